@@ -1,0 +1,1 @@
+//! What the XDP program and its loader agree on.

@@ -1,0 +1,1 @@
+//! Internal to Net64: the router's decisions, over plain memory.

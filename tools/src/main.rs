@@ -1,0 +1,2 @@
+//! Kernel-bypass networking for game servers: the router and its tools.
+fn main() {}

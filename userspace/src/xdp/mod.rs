@@ -1,0 +1,3 @@
+//! The XDP program and AF_XDP sockets.
+
+pub mod program;

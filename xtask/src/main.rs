@@ -1,0 +1,2 @@
+//! Set-up, checks and benchmarks of Net64.
+fn main() {}
