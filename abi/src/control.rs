@@ -1,0 +1,118 @@
+//! The attach handshake, over a `SOCK_SEQPACKET` Unix socket.
+//!
+//! A node connects and sends a [`Hello`]. The router answers with a [`Welcome`] or a refusal, and after a welcome the
+//! connection stays open so that each side learns of the other's end. Every message starts with a [`Header`] and is
+//! in the host's byte order. Messages grow only at their end, and a reader ignores bytes that it does not know.
+
+use bytemuck::{Pod, Zeroable};
+
+/// The version of the node protocol that this build speaks.
+pub const VERSION: u16 = 1;
+
+/// No message is longer.
+pub const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// The environment variable that holds the path of the router's socket.
+pub const PATH_VARIABLE: &str = "NET64_CONTROL";
+
+const MAGIC: [u8; 4] = *b"Nt64";
+
+/// The start of every message.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Header {
+    magic: [u8; 4],
+    /// The sender's [`VERSION`].
+    pub version: u16,
+    /// One of the constants of this type.
+    pub kind: u16,
+}
+
+impl Header {
+    /// A [`Hello`].
+    pub const HELLO: u16 = 1;
+    /// A [`Welcome`].
+    pub const WELCOME: u16 = 2;
+    /// The router will not serve this node, or no longer does. The rest of the message says why, in UTF-8.
+    pub const REFUSAL: u16 = 3;
+
+    /// The header of a message that this build sends.
+    pub const fn new(kind: u16) -> Self {
+        Self { magic: MAGIC, version: VERSION, kind }
+    }
+
+    /// Splits a message into header and body. `None` if it is not of this protocol.
+    pub fn split(message: &[u8]) -> Option<(Self, &[u8])> {
+        let header: Self = read_prefix(message)?;
+        (header.magic == MAGIC).then_some((header, message.get(size_of::<Self>()..)?))
+    }
+}
+
+/// Reads the `T` at the start of `bytes`, if they are long enough.
+pub fn read_prefix<T: Pod>(bytes: &[u8]) -> Option<T> {
+    bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
+}
+
+/// A node's request to attach.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Hello {
+    /// [`Hello::POOL`] or [`Hello::OWN`].
+    pub claim: u16,
+    /// The port. Zero means the router's first port for a pool, and any free one for an owner.
+    pub port: u16,
+    /// A label for people, in UTF-8 and padded with zeros.
+    pub name: [u8; Hello::NAME_BYTES],
+}
+
+impl Hello {
+    /// Share the port with other nodes.
+    pub const POOL: u16 = 0;
+    /// Have the port alone.
+    pub const OWN: u16 = 1;
+    /// The longest name.
+    pub const NAME_BYTES: usize = 60;
+}
+
+/// The router's consent, with the shape of the memory that comes with it.
+///
+/// It carries these descriptors, in order: the receive area, the node's send area, its [lanes](crate::lane), and an
+/// eventfd for each lane. The send area's descriptor holds a `flock` that lasts as long as any mapping made from it,
+/// which is how the router knows when the node can no longer touch its frames. A node must therefore unmap the send
+/// area no sooner than it stops reading the receive area.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Welcome {
+    /// The node's own [address](crate::address::Address).
+    pub address: u64,
+    /// Every session's index is below this.
+    pub session_indices: u32,
+    /// How many lanes there are.
+    pub lanes: u32,
+    /// The distance from one lane to the next.
+    pub lane_bytes: u32,
+    /// Where the outbox ring starts within a lane.
+    pub outbox_offset: u32,
+    /// The send area starts with this many frames.
+    pub send_frames: u32,
+    /// The size of a frame. A payload and its headroom lie within one frame or one large buffer.
+    pub frame_bytes: u32,
+    /// This many large buffers follow the frames.
+    pub send_large_buffers: u32,
+    /// The size of a large buffer.
+    pub large_bytes: u32,
+    /// The bytes before each outgoing payload that the router may overwrite with headers.
+    pub send_headroom: u32,
+    /// The largest payload, in either direction.
+    pub max_payload: u16,
+    /// The port that the node serves.
+    pub port: u16,
+}
+
+/// The most lanes that a node is given.
+pub const MAX_LANES: usize = 64;
+
+/// The descriptors in a [`Welcome`] that come before the lanes' eventfds.
+pub const AREA_DESCRIPTORS: usize = 3;
+
+const _: () = assert!(size_of::<Header>() == 8 && size_of::<Hello>() == 64 && size_of::<Welcome>() == 48);

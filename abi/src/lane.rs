@@ -1,0 +1,31 @@
+//! The layout of the segment that holds one node's rings.
+//!
+//! A node has a *lane* to each of the router's receive loops: an inbox, an outbox, and the words below. Every ring
+//! thus has one producer and one consumer, and all of a session's traffic uses one lane, which keeps it in order.
+//!
+//! Frames go back in the order in which they came, so each direction returns them by publishing a running count.
+//! No value of that count can free a frame twice, or free somebody else's.
+//!
+//! Words have 128 bytes each, because CPUs fetch cache lines in pairs.
+
+/// The wake word on which the node sleeps, from the start of the segment.
+pub const NODE_SIGNAL: usize = 0;
+
+/// Where lane 0 starts.
+pub const FIRST_LANE: usize = 128;
+
+/// Within a lane: the wake word of the TX worker. The node rings it by writing to the lane's eventfd.
+pub const DOORBELL: usize = 0;
+
+/// Within a lane: a `u64` in which the node counts the inbox entries whose frames it has finished reading.
+pub const RELEASED: usize = 128;
+
+/// Within a lane: a `u64` in which the router counts the outbox entries whose bytes nobody will read again.
+pub const COMPLETED: usize = 256;
+
+/// Within a lane: the inbox ring. Each entry is the offset in the receive area of an
+/// [`EventRecord`](crate::record::EventRecord).
+///
+/// The outbox ring follows it. Each entry there is the offset in the node's send area of a
+/// [`SendRecord`](crate::record::SendRecord).
+pub const INBOX: usize = 384;

@@ -1,0 +1,153 @@
+//! The router's view of the frame areas.
+
+#![allow(unsafe_code)]
+
+use core::marker::PhantomData;
+use core::ptr::NonNull;
+
+use bytemuck::Pod;
+
+/// Bytes that the kernel and other processes use too.
+///
+/// Values are copied in and out with their bounds checked, and no reference into the memory is ever made. Which thread
+/// may touch which frame is the ledger's business. A node that breaks that rule changes the bytes that we read, and
+/// since any bytes are a valid [`Pod`], it changes nothing else.
+#[derive(Clone, Copy)]
+pub struct Memory<'a> {
+    base: NonNull<u8>,
+    len: u32,
+    mapping: PhantomData<&'a [u8]>,
+}
+
+// SAFETY: the memory is valid on every thread for `'a`, and is only ever copied from and to.
+unsafe impl Send for Memory<'_> {}
+// SAFETY: as for `Send`; the type is `Copy`, so sharing it is the same as sending it.
+unsafe impl Sync for Memory<'_> {}
+
+impl<'a> Memory<'a> {
+    /// A view of a mapping.
+    ///
+    /// # Safety
+    ///
+    /// `len` bytes at `base` must stay readable and writable for `'a`, and no Rust reference to them may exist.
+    pub unsafe fn from_raw(base: NonNull<u8>, len: u32) -> Self {
+        Self { base, len, mapping: PhantomData }
+    }
+
+    /// A view of ordinary memory, or of its first 4 GiB.
+    pub fn from_words(words: &'a mut [u64]) -> Self {
+        let len = u32::try_from(size_of_val(words)).unwrap_or(u32::MAX);
+        Self { base: NonNull::from(words).cast(), len, mapping: PhantomData }
+    }
+
+    /// The size in bytes.
+    #[inline]
+    pub fn len(self) -> u32 {
+        self.len
+    }
+
+    /// Whether there are no bytes.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The address of the first byte, for handing to the kernel.
+    #[inline]
+    pub fn as_ptr(self) -> *mut u8 {
+        self.base.as_ptr()
+    }
+
+    /// The `len` bytes at `offset`, if they are all inside.
+    #[inline]
+    pub fn slice(self, offset: u32, len: u32) -> Option<Self> {
+        if u64::from(offset) + u64::from(len) > u64::from(self.len) {
+            return None;
+        }
+        // SAFETY: the offset is within the memory or at its end, as just checked.
+        Some(Self { base: unsafe { self.base.add(offset as usize) }, len, mapping: PhantomData })
+    }
+
+    /// Copies out the value at `offset`, which need not be aligned.
+    #[inline]
+    pub fn read<T: Pod>(self, offset: u32) -> Option<T> {
+        let place = self.place::<T>(offset)?;
+        // SAFETY: the place is in bounds, and any bytes are a valid `T`.
+        Some(unsafe { place.read_unaligned() })
+    }
+
+    /// Copies out an aligned word that its owner may be changing. The compiler may not load it a second time, so what
+    /// the caller checks is what the caller uses.
+    #[inline]
+    pub fn read_once(self, offset: u32) -> Option<u64> {
+        let place = self.place::<u64>(offset).filter(|place| place.is_aligned())?;
+        // SAFETY: the place is in bounds and aligned.
+        Some(unsafe { place.read_volatile() })
+    }
+
+    /// Copies `value` to `offset`, which need not be aligned. `None` if it does not fit.
+    #[inline]
+    pub fn write<T: Pod>(self, offset: u32, value: T) -> Option<()> {
+        let place = self.place::<T>(offset)?;
+        // SAFETY: the place is in bounds and writable, and no reference to it exists.
+        unsafe { place.write_unaligned(value) };
+        Some(())
+    }
+
+    /// Copies `bytes` to `offset`. `None` if they do not fit.
+    pub fn write_bytes(self, offset: u32, bytes: &[u8]) -> Option<()> {
+        let place = self.slice(offset, bytes.len().try_into().ok()?)?;
+        // SAFETY: the place is in bounds, and `bytes` is a reference, so it lies elsewhere.
+        unsafe { place.as_ptr().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Some(())
+    }
+
+    /// Fills `bytes` from `offset`. `None` if there are too few.
+    pub fn read_bytes(self, offset: u32, bytes: &mut [u8]) -> Option<()> {
+        let place = self.slice(offset, bytes.len().try_into().ok()?)?;
+        // SAFETY: the place is in bounds, and `bytes` is a reference, so it lies elsewhere.
+        unsafe { place.as_ptr().copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) };
+        Some(())
+    }
+
+    /// Starts fetching the cache line at `offset`, which may be anywhere.
+    #[inline]
+    pub fn prefetch(self, offset: u32) {
+        prefetch(self.as_ptr().wrapping_add(offset as usize));
+    }
+
+    #[inline]
+    fn place<T>(self, offset: u32) -> Option<NonNull<T>> {
+        Some(self.slice(offset, size_of::<T>().try_into().ok()?)?.base.cast())
+    }
+}
+
+/// Starts fetching the cache line at `address`, where the CPU has a stable instruction for that.
+#[inline]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and every x86-64 CPU has SSE.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nothing_is_reached_past_the_end() {
+        let mut words = [0; 2];
+        let memory = Memory::from_words(&mut words);
+        assert_eq!(memory.write(12, 7_u32), Some(()));
+        assert_eq!(memory.read::<u32>(12), Some(7));
+        assert_eq!(memory.write(13, 7_u32), None);
+        assert_eq!(memory.read::<u32>(u32::MAX), None);
+        assert_eq!(memory.read_once(4), None, "not aligned");
+        assert!(memory.slice(8, u32::MAX).is_none());
+        assert_eq!(memory.slice(4, 4).and_then(|part| part.read::<u64>(0)), None);
+    }
+}

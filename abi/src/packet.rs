@@ -1,0 +1,105 @@
+//! How the backends and the engine describe packets to each other.
+
+use core::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use bytemuck::{Pod, Zeroable};
+
+/// The size of a frame, which is the smallest chunk that AF_XDP allows.
+pub const FRAME_BYTES: u32 = 2048;
+
+/// The longest Ethernet frame that fits a frame after the 256 bytes that the kernel keeps for XDP.
+pub const MAX_WIRE_BYTES: u32 = FRAME_BYTES - 256;
+
+/// The size of a large buffer, for a datagram that does not fit a frame.
+pub const LARGE_BYTES: u32 = 16 * 1024;
+
+/// The largest datagram, in either direction.
+pub const MAX_PAYLOAD: u16 = 16_000;
+
+/// Where a socket backend puts the payload within a frame or large buffer. The router uses the bytes before it.
+pub const SOCKET_HEADROOM: u32 = 96;
+
+/// An IP address of either family in 16 bytes: IPv4 is IPv4-mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct Ip(pub [u8; 16]);
+
+impl Ip {
+    /// The address with these four IPv4 octets.
+    #[inline]
+    pub const fn v4([a, b, c, d]: [u8; 4]) -> Self {
+        Self([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d])
+    }
+
+    /// The four octets, if this is IPv4.
+    #[inline]
+    pub fn as_v4(self) -> Option<[u8; 4]> {
+        let bits = u128::from_be_bytes(self.0);
+        (bits >> 32 == 0xffff).then_some((bits as u32).to_be_bytes())
+    }
+}
+
+impl From<IpAddr> for Ip {
+    #[inline]
+    fn from(ip: IpAddr) -> Self {
+        match ip {
+            IpAddr::V4(ip) => Self::v4(ip.octets()),
+            IpAddr::V6(ip) => Self(ip.octets()),
+        }
+    }
+}
+
+impl From<Ip> for IpAddr {
+    #[inline]
+    fn from(ip: Ip) -> Self {
+        ip.as_v4().map_or(Self::V6(Ipv6Addr::from(ip.0)), Self::from)
+    }
+}
+
+/// The two ends of a UDP conversation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Flow {
+    /// The client's address.
+    pub peer_ip: Ip,
+    /// The address of ours that the client used.
+    pub local_ip: Ip,
+    /// The client's port.
+    pub peer_port: u16,
+    /// The served port.
+    pub local_port: u16,
+}
+
+impl Flow {
+    /// The flow from `peer` to `local`.
+    #[inline]
+    pub fn new(peer: SocketAddr, local: SocketAddr) -> Self {
+        Self {
+            peer_ip: peer.ip().into(),
+            local_ip: local.ip().into(),
+            peer_port: peer.port(),
+            local_port: local.port(),
+        }
+    }
+}
+
+/// Some bytes of the frame memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Span {
+    /// From the start of the receive area, which the send areas follow.
+    pub offset: u32,
+    /// In bytes.
+    pub len: u32,
+}
+
+/// A payload that came from a kernel socket, or is to leave through one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram {
+    /// Whose it is.
+    pub flow: Flow,
+    /// The interface on which a link-local IPv6 client lives, or zero.
+    pub scope: u32,
+    /// Where it is.
+    pub payload: Span,
+}
