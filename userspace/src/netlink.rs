@@ -1,1 +1,154 @@
 //! Requests to the kernel over rtnetlink.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use netlink_packet_core::{NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST};
+pub use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_core::{NetlinkHeader, NetlinkMessage, NetlinkPayload};
+/// The messages that [`Netlink`] sends and receives.
+pub use netlink_packet_route as route;
+use netlink_packet_route::RouteNetlinkMessage;
+use netlink_packet_route::address::AddressMessage;
+use netlink_packet_route::link::LinkMessage;
+use rustix::io::retry_on_intr;
+use rustix::net::netlink::SocketAddrNetlink;
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+
+/// How often a dump starts again because its table changed under it. Fewer tries fail on a host that is starting
+/// containers; without a bound, one that never stops would hang the caller.
+const DUMP_TRIES: usize = 16;
+
+/// A blocking rtnetlink socket. For life it speaks of the network namespace of the thread that opened it.
+#[derive(Debug)]
+pub struct Netlink {
+    socket: OwnedFd,
+    sequence: u32,
+}
+
+/// All that the kernel sent in answer to one message.
+#[derive(Default)]
+struct Answer {
+    messages: Vec<RouteNetlinkMessage>,
+    /// The table changed during the dump, so entries may be missing or doubled.
+    inconsistent: bool,
+}
+
+impl Netlink {
+    /// Opens a socket in the calling thread's network namespace. Reading needs no privileges.
+    pub fn open() -> io::Result<Self> {
+        // Protocol 0 is NETLINK_ROUTE.
+        let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+        rustix::net::connect(&socket, &SocketAddrNetlink::new(0, 0))?;
+        Ok(Self { socket, sequence: 0 })
+    }
+
+    /// Sends `message` with extra `flags`, such as [`NLM_F_CREATE`], and waits for the acknowledgement.
+    ///
+    /// Returns the replies, of which a change has none. A refusal comes back as its errno.
+    pub fn request(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<RouteNetlinkMessage>> {
+        Ok(self.exchange(message, flags | NLM_F_ACK)?.messages)
+    }
+
+    /// Returns a consistent copy of the whole table that `message` asks for.
+    pub fn dump(&mut self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+        for _ in 0..DUMP_TRIES {
+            let answer = self.exchange(message.clone(), NLM_F_DUMP)?;
+            if !answer.inconsistent {
+                return Ok(answer.messages);
+            }
+        }
+        Err(io::Error::other("the network configuration kept changing while it was read; try again"))
+    }
+
+    /// Lists every interface.
+    pub fn links(&mut self) -> io::Result<Vec<LinkMessage>> {
+        let messages = self.dump(RouteNetlinkMessage::GetLink(LinkMessage::default()))?;
+        let links = messages.into_iter().filter_map(|message| match message {
+            RouteNetlinkMessage::NewLink(link) => Some(link),
+            _ => None,
+        });
+        Ok(links.collect())
+    }
+
+    /// Lists the addresses of the interface with this index.
+    pub fn addresses(&mut self, index: u32) -> io::Result<Vec<AddressMessage>> {
+        let messages = self.dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?;
+        let addresses = messages.into_iter().filter_map(|message| match message {
+            RouteNetlinkMessage::NewAddress(address) if address.header.index == index => Some(address),
+            _ => None,
+        });
+        Ok(addresses.collect())
+    }
+
+    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Answer> {
+        self.send(message, flags)?;
+        let mut answer = Answer::default();
+        loop {
+            let datagram = self.receive()?;
+            let mut rest = datagram.as_slice();
+            while !rest.is_empty() {
+                let reply = NetlinkMessage::<RouteNetlinkMessage>::deserialize(rest)
+                    .map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error))?;
+                rest = rest.get((reply.header.length as usize).next_multiple_of(4)..).unwrap_or_default();
+                if reply.header.sequence_number != self.sequence {
+                    // Left over from an exchange that failed part-way.
+                    continue;
+                }
+                answer.inconsistent |= reply.header.flags & NLM_F_DUMP_INTR != 0;
+                match reply.payload {
+                    NetlinkPayload::InnerMessage(message) => answer.messages.push(message),
+                    NetlinkPayload::Error(error) if error.code.is_some() => return Err(error.to_io()),
+                    NetlinkPayload::Done(done) if done.code < 0 => {
+                        return Err(io::Error::from_raw_os_error(-done.code));
+                    }
+                    // An error message without a code is the acknowledgement.
+                    NetlinkPayload::Error(_) | NetlinkPayload::Done(_) => return Ok(answer),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    fn send(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {
+        self.sequence = self.sequence.wrapping_add(1);
+        let mut packet = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(message));
+        packet.header.flags = NLM_F_REQUEST | flags;
+        packet.header.sequence_number = self.sequence;
+        packet.finalize();
+        let mut bytes = vec![0; packet.buffer_len()];
+        packet.serialize(&mut bytes);
+        retry_on_intr(|| rustix::net::send(&self.socket, &bytes, SendFlags::empty()))?;
+        Ok(())
+    }
+
+    /// Receives one datagram whole, whatever its size.
+    fn receive(&self) -> io::Result<Vec<u8>> {
+        let peek = RecvFlags::PEEK | RecvFlags::TRUNC;
+        let (_, length) = retry_on_intr(|| rustix::net::recv(&self.socket, &mut [0u8; 0], peek))?;
+        let mut bytes = vec![0; length];
+        retry_on_intr(|| rustix::net::recv(&self.socket, &mut bytes[..], RecvFlags::empty()))?;
+        Ok(bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn get_link(index: u32) -> RouteNetlinkMessage {
+        let mut link = LinkMessage::default();
+        link.header.index = index;
+        RouteNetlinkMessage::GetLink(link)
+    }
+
+    #[test]
+    fn a_refusal_carries_its_errno_and_leaves_the_socket_usable() {
+        let mut netlink = Netlink::open().unwrap();
+        let error = netlink.request(get_link(i32::MAX as u32), 0).unwrap_err();
+        assert_eq!(error.raw_os_error(), Some(libc::ENODEV));
+
+        let replies = netlink.request(get_link(1), 0).unwrap();
+        assert!(matches!(&replies[..], [RouteNetlinkMessage::NewLink(link)] if link.header.index == 1));
+    }
+}
