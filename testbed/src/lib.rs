@@ -1,1 +1,20 @@
-//! Internal to Net64: private networks and child processes for the demo, tests and benchmarks.
+//! Private networks and child processes for Net64's demo, tests and benchmarks.
+//!
+//! **Internal.** Anything here may change in any release.
+//!
+//! Nothing made here outlives its process, even one that is killed: namespaces have no names and are held by
+//! descriptor, and children die with their parent.
+
+mod namespace;
+mod network;
+mod port;
+mod privileges;
+mod process;
+mod wait;
+
+pub use namespace::Namespace;
+pub use network::{Host, Network};
+pub use port::free_udp_port;
+pub use privileges::{check_privileges, has_privileges, privileged};
+pub use process::Process;
+pub use wait::wait_until;
