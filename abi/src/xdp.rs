@@ -1,1 +1,50 @@
 //! What the XDP program and its loader agree on.
+//!
+//! The program compiles this file as a module of its own instead of depending on the crate, so that nothing else in
+//! the crate can change the built object. The file therefore uses only `core`.
+
+/// The symbols by which a loader finds the parts of the object.
+pub mod name {
+    /// The XDP program.
+    pub const PROGRAM: &str = "net64";
+    /// A `u32` constant, set at load: longer frames are left to the kernel.
+    pub const MAX_FRAME_LEN: &str = "MAX_FRAME_LEN";
+    /// The AF_XDP socket of each receive queue. The loader sets its size.
+    pub const SOCKETS: &str = "SOCKETS";
+    /// The served ports: an array of `u64`, with the bits laid out by [`port_bit`](super::port_bit).
+    pub const PORTS: &str = "PORTS";
+    /// The served addresses: a hash map from [`AddressKey`](super::AddressKey) to a byte that means nothing.
+    pub const ADDRESSES: &str = "ADDRESSES";
+    /// An array that spares most packets the hash lookup. Each entry is all zeros, or a served address at its
+    /// [`cache_slot`](super::cache_slot).
+    pub const ADDRESS_CACHE: &str = "ADDRESS_CACHE";
+}
+
+/// The 16 bytes of an IPv6 address, in network order. An IPv4 address takes its IPv4-mapped form.
+///
+/// They are typed as words because the compiler copies and compares a BPF program's byte arrays a byte at a time.
+pub type AddressKey = [u64; 2];
+
+/// The most addresses that can be served at once.
+pub const MAX_ADDRESSES: usize = 4096;
+
+/// The length of the address cache.
+pub const CACHE_SLOTS: usize = 256;
+
+/// The length of the port bitmap, in `u64` words.
+pub const PORT_WORDS: usize = (u16::MAX as usize + 1) / 64;
+
+/// The key of the IPv6 address with these [bits](core::net::Ipv6Addr::to_bits).
+pub const fn address_key(bits: u128) -> AddressKey {
+    [((bits >> 64) as u64).to_be(), (bits as u64).to_be()]
+}
+
+/// Where `address` belongs in the address cache. A host's addresses tend to differ in their last byte.
+pub const fn cache_slot(address: &AddressKey) -> u32 {
+    u64::from_be(address[1]) as u8 as u32
+}
+
+/// The index of the bitmap word that holds `port`, and the mask of its bit.
+pub const fn port_bit(port: u16) -> (u32, u64) {
+    (port as u32 / 64, 1 << (port % 64))
+}

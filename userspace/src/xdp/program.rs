@@ -1,1 +1,286 @@
 //! Loads the XDP program and keeps its maps.
+//!
+//! The program's source is in `ebpf/`, and `cargo xtask ebpf` builds the object that is embedded here.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::{fmt, io, iter};
+
+use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
+use aya::programs::{ProgramFd, Xdp};
+use aya::{Ebpf, EbpfLoader};
+use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, name, port_bit};
+
+use self::link::Link;
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("program.o");
+
+/// Where in the kernel the program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttachMode {
+    /// In the driver, before the kernel spends anything on the packet. Zero-copy needs this.
+    Native,
+    /// In the network stack. Slower, but every interface has it.
+    Generic,
+}
+
+/// The XDP program, loaded into the kernel with maps of its own.
+///
+/// It redirects nothing until it has a socket, an address and a port. Dropping it detaches it, and so does the death
+/// of the process.
+pub struct Program {
+    link: Option<Link>,
+    fd: ProgramFd,
+    sockets: XskMap<MapData>,
+    ports: Array<MapData, u64>,
+    addresses: HashMap<MapData, AddressKey, u8>,
+    address_cache: Array<MapData, AddressKey>,
+}
+
+impl Program {
+    /// Loads the program for an interface with `queues` receive queues. It leaves frames of more than `max_frame_len`
+    /// bytes, counted from the Ethernet header, to the kernel.
+    ///
+    /// Needs Linux 6.1, CAP_BPF and CAP_NET_ADMIN.
+    pub fn load(queues: u32, max_frame_len: u32) -> Result<Self, ProgramError> {
+        if queues == 0 {
+            return Err(ProgramError::NoQueues);
+        }
+        Self::load_object(queues, max_frame_len).map_err(|error| ProgramError::Load(root_cause(&*error)))
+    }
+
+    fn load_object(queues: u32, max_frame_len: u32) -> Result<Self, Box<dyn Error>> {
+        let mut object = EbpfLoader::new()
+            .btf(None)
+            .map_max_entries(name::SOCKETS, queues)
+            .override_global(name::MAX_FRAME_LEN, &max_frame_len, true)
+            .load(OBJECT)?;
+        let program: &mut Xdp = object.program_mut(name::PROGRAM).ok_or("the object has no program")?.try_into()?;
+        program.load()?;
+        Ok(Self {
+            link: None,
+            fd: program.fd()?.try_clone()?,
+            sockets: take_map(&mut object, name::SOCKETS)?,
+            ports: take_map(&mut object, name::PORTS)?,
+            addresses: take_map(&mut object, name::ADDRESSES)?,
+            address_cache: take_map(&mut object, name::ADDRESS_CACHE)?,
+        })
+    }
+
+    /// Attaches to an interface of the calling thread's network namespace, after ending any earlier attachment of this
+    /// program. It never displaces another program, and never falls back to the other mode.
+    pub fn attach(&mut self, ifindex: u32, mode: AttachMode) -> Result<(), ProgramError> {
+        self.detach();
+        let link = Link::create(self.fd.as_fd(), ifindex, mode);
+        self.link = Some(link.map_err(|cause| ProgramError::Attach { ifindex, mode, cause })?);
+        Ok(())
+    }
+
+    /// Gives all of the interface's traffic back to the kernel. The maps keep their contents.
+    pub fn detach(&mut self) {
+        self.link = None;
+    }
+
+    /// Redirects the frames of `queue` to `socket`, an AF_XDP socket bound to that queue. The kernel empties the entry
+    /// when the socket is closed.
+    pub fn set_socket(&mut self, queue: u32, socket: BorrowedFd<'_>) -> Result<(), ProgramError> {
+        let queues = self.sockets.len();
+        if queue >= queues {
+            return Err(ProgramError::NoSuchQueue { queue, queues });
+        }
+        self.sockets.set(queue, socket, 0).map_err(|error| ProgramError::Socket { queue, cause: root_cause(&error) })
+    }
+
+    /// Replaces the served addresses. One that is in both the old set and the new is served throughout.
+    pub fn set_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), ProgramError> {
+        let wanted: BTreeSet<AddressKey> = addresses.iter().map(key_of).collect();
+        if wanted.len() > MAX_ADDRESSES {
+            return Err(ProgramError::TooManyAddresses { count: wanted.len() });
+        }
+        self.write_addresses(&wanted)
+            .and_then(|()| self.write_address_cache(&wanted))
+            .map_err(|error| ProgramError::Update { what: "addresses", cause: root_cause(&error) })
+    }
+
+    fn write_addresses(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
+        let present = self.addresses.keys().collect::<Result<BTreeSet<_>, _>>()?;
+        // Removals come first, to make room.
+        present.difference(wanted).try_for_each(|key| self.addresses.remove(key))?;
+        wanted.difference(&present).try_for_each(|key| self.addresses.insert(key, 0, 0))
+    }
+
+    /// An address that loses its slot, or whose slot is half written, is still found in the hash map.
+    fn write_address_cache(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
+        let mut cache = [AddressKey::default(); CACHE_SLOTS];
+        // Where addresses share a slot, the one with the lowest key is written last. That favours IPv4.
+        for key in wanted.iter().rev() {
+            cache[cache_slot(key) as usize] = *key;
+        }
+        (0..).zip(cache).try_for_each(|(slot, key)| self.address_cache.set(slot, key, 0))
+    }
+
+    /// Starts or stops redirecting datagrams for `port`.
+    pub fn set_port(&mut self, port: u16, served: bool) -> Result<(), ProgramError> {
+        let (index, mask) = port_bit(port);
+        self.ports
+            .get(&index, 0)
+            .and_then(|word| self.ports.set(index, if served { word | mask } else { word & !mask }, 0))
+            .map_err(|error| ProgramError::Update { what: "ports", cause: root_cause(&error) })
+    }
+}
+
+/// The program's own descriptor, by which the kernel can be asked about it or made to run it on a test frame.
+impl AsFd for Program {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Program").field("fd", &self.fd).field("link", &self.link).finish_non_exhaustive()
+    }
+}
+
+fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> Result<M, Box<dyn Error>> {
+    Ok(object.take_map(name).ok_or_else(|| format!("the object has no map {name}"))?.try_into()?)
+}
+
+fn key_of(address: &IpAddr) -> AddressKey {
+    match address {
+        IpAddr::V4(address) => address_key(address.to_ipv6_mapped().to_bits()),
+        IpAddr::V6(address) => address_key(address.to_bits()),
+    }
+}
+
+/// Why a [`Program`] could not do what was asked. Each message is one line, and includes its cause.
+#[derive(Debug, thiserror::Error)]
+#[expect(missing_docs, reason = "the messages say what each variant and field means")]
+pub enum ProgramError {
+    #[error("cannot load the XDP program: {0}; {advice}", advice = load_advice(.0))]
+    Load(io::Error),
+    #[error("cannot load the XDP program for 0 queues: an interface has at least one")]
+    NoQueues,
+    #[error(
+        "cannot attach the XDP program to interface {ifindex} in {} mode: {cause}; {}",
+        match mode { AttachMode::Native => "native", AttachMode::Generic => "generic" },
+        attach_advice(cause, *mode)
+    )]
+    Attach { ifindex: u32, mode: AttachMode, cause: io::Error },
+    #[error("cannot steer queue {queue}: the XDP program was loaded for {queues} queues; load it again for more")]
+    NoSuchQueue { queue: u32, queues: u32 },
+    #[error("cannot steer queue {queue} to its socket: {cause}; it must be an AF_XDP socket")]
+    Socket { queue: u32, cause: io::Error },
+    #[error("cannot serve {count} addresses over XDP: the limit is {MAX_ADDRESSES}; name those to listen on")]
+    TooManyAddresses { count: usize },
+    #[error("cannot update the XDP program's {what}: {cause}; the process may have lost CAP_BPF, or be out of memory")]
+    Update { what: &'static str, cause: io::Error },
+}
+
+impl ProgramError {
+    /// The kernel's error number, if it was the kernel that refused.
+    pub fn errno(&self) -> Option<i32> {
+        match self {
+            Self::Load(cause)
+            | Self::Attach { cause, .. }
+            | Self::Socket { cause, .. }
+            | Self::Update { cause, .. } => cause.raw_os_error(),
+            Self::NoQueues | Self::NoSuchQueue { .. } | Self::TooManyAddresses { .. } => None,
+        }
+    }
+}
+
+const PRIVILEGES_ADVICE: &str = "XDP needs CAP_BPF and CAP_NET_ADMIN outside any user namespace: use sudo, or grant \
+                                 them with setcap or the container's --cap-add";
+
+fn load_advice(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EPERM) => PRIVILEGES_ADVICE,
+        Some(libc::EACCES) => "a security module or the verifier refused it: look for a denial in `dmesg`",
+        Some(libc::ENOMEM) => "BPF maps count against the memory cgroup: raise its limit",
+        _ => "it needs Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_XDP_SOCKETS: check `uname -r`",
+    }
+}
+
+fn attach_advice(cause: &io::Error, mode: AttachMode) -> &'static str {
+    match (cause.raw_os_error(), mode) {
+        (Some(libc::EPERM), _) => PRIVILEGES_ADVICE,
+        (Some(libc::EBUSY | libc::EEXIST), _) => {
+            "another XDP program is attached (`ip link show` names it): stop its owner, or run \
+             `ip link set dev NAME xdp off`"
+        }
+        (Some(libc::EOPNOTSUPP), AttachMode::Native) => {
+            "the driver has no native XDP, or not with this MTU or these offloads: use generic mode"
+        }
+        (Some(libc::ERANGE), AttachMode::Native) => {
+            "the MTU is too large for native XDP: lower it with `ip link set dev NAME mtu 1500`, or use generic mode"
+        }
+        (Some(libc::ENOSPC | libc::ENOMEM), AttachMode::Native) => {
+            "the driver lacks queues or memory for XDP: change the queue count with `ethtool -L`, or use generic mode"
+        }
+        (_, AttachMode::Native) => {
+            "the interface is gone, or its driver wants a smaller MTU or fewer queues: see `ip link show` and `dmesg`"
+        }
+        (_, AttachMode::Generic) => "the interface may be gone: see `ip link show`",
+    }
+}
+
+/// The system call's error beneath one of aya's, or else the first line of aya's message.
+fn root_cause(error: &(dyn Error + 'static)) -> io::Error {
+    iter::successors(Some(error), |&error| error.source())
+        .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
+        .map(io::Error::from_raw_os_error)
+        .unwrap_or_else(|| io::Error::other(error.to_string().lines().next().unwrap_or_default()))
+}
+
+/// Attaches by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would outlive a crash.
+mod link {
+    #![allow(unsafe_code)]
+
+    use std::io;
+    use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+    use super::AttachMode;
+
+    const BPF_LINK_CREATE: libc::c_int = 28;
+    const BPF_LINK_DETACH: libc::c_int = 34;
+    const BPF_XDP: u32 = 37;
+    const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
+    const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
+
+    /// The program is attached for as long as this lives.
+    #[derive(Debug)]
+    pub struct Link(OwnedFd);
+
+    impl Link {
+        pub fn create(program: BorrowedFd<'_>, ifindex: u32, mode: AttachMode) -> io::Result<Self> {
+            let flags = match mode {
+                AttachMode::Native => XDP_FLAGS_DRV_MODE,
+                AttachMode::Generic => XDP_FLAGS_SKB_MODE,
+            };
+            // The leading fields of `bpf_attr.link_create`. The kernel takes the rest as zero.
+            let attributes = [program.as_raw_fd() as u32, ifindex, BPF_XDP, flags];
+            // SAFETY: the kernel only reads the attributes, within the size given, and they hold no pointer.
+            let fd = unsafe {
+                libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &raw const attributes, size_of_val(&attributes))
+            };
+            if fd < 0 {
+                return Err(io::Error::last_os_error());
+            }
+            // SAFETY: the call returned a new descriptor, which nothing else owns.
+            Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
+        }
+    }
+
+    impl Drop for Link {
+        /// Closing alone would leave the program attached while a child, between fork and exec, holds a copy of the
+        /// descriptor. Should this call fail, closing still detaches.
+        fn drop(&mut self) {
+            let fd = self.0.as_raw_fd();
+            // SAFETY: `bpf_attr.link_detach` is one descriptor, which the kernel only reads.
+            unsafe { libc::syscall(libc::SYS_bpf, BPF_LINK_DETACH, &raw const fd, size_of_val(&fd)) };
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Bounds-checked, read-only views of the frame.
+
+#![allow(unsafe_code)]
+
+use aya_ebpf::helpers::generated::bpf_xdp_get_buff_len;
+use aya_ebpf::programs::XdpContext;
+
+use crate::headers::{Ethernet, Headers, Ipv4, Ipv6};
+
+/// The frame that the program is running on. Each view is `None` when the frame is too short for it.
+pub struct Frame<'a> {
+    context: &'a XdpContext,
+}
+
+impl<'a> Frame<'a> {
+    pub fn new(context: &'a XdpContext) -> Self {
+        Self { context }
+    }
+
+    /// The length of the whole frame, padding included.
+    pub fn len(&self) -> u64 {
+        // The verifier allows `data_end - data` only to a loader with CAP_PERFMON. The helper needs no capability.
+        // SAFETY: the pointer is the context that the kernel passed to this run.
+        unsafe { bpf_xdp_get_buff_len(self.context.ctx) }
+    }
+
+    pub fn ethernet(&self) -> Option<&'a Ethernet> {
+        // SAFETY: the type is made of byte arrays alone.
+        unsafe { self.view() }
+    }
+
+    pub fn udp_over_ipv4(&self) -> Option<&'a Headers<Ipv4>> {
+        // SAFETY: the type is made of byte arrays alone.
+        unsafe { self.view() }
+    }
+
+    pub fn udp_over_ipv6(&self) -> Option<&'a Headers<Ipv6>> {
+        // SAFETY: the type is made of byte arrays alone.
+        unsafe { self.view() }
+    }
+
+    /// # Safety
+    ///
+    /// `T` has an alignment of 1, and any bytes are a valid `T`.
+    #[inline(always)]
+    unsafe fn view<T>(&self) -> Option<&'a T> {
+        let start = self.context.data();
+        if start + size_of::<T>() > self.context.data_end() {
+            return None;
+        }
+        // SAFETY: the bytes lie within the frame, which nothing moves or writes during this run.
+        Some(unsafe { &*(start as *const T) })
+    }
+}

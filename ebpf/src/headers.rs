@@ -1,0 +1,127 @@
+//! The headers of a UDP datagram as they lie on the wire, and what makes them ordinary.
+
+use crate::abi::{AddressKey, address_key};
+
+pub const ETHER_TYPE_IPV4: [u8; 2] = [0x08, 0x00];
+pub const ETHER_TYPE_IPV6: [u8; 2] = [0x86, 0xdd];
+const PROTOCOL_UDP: u8 = 17;
+/// The upper 96 bits of an IPv4-mapped IPv6 address.
+const IPV4_MAPPED: u128 = 0xffff;
+
+/// The start of a frame, read as if UDP directly followed a bare IP header. [`Ip::is_plain_udp`] says whether it does.
+#[repr(C)]
+pub struct Headers<I> {
+    pub ethernet: Ethernet,
+    pub ip: I,
+    pub udp: Udp,
+}
+
+impl<I: Ip> Headers<I> {
+    /// The frame's length without padding, or `None` if the IP and UDP lengths disagree or cut the UDP header short.
+    pub fn unpadded_len(&self) -> Option<u64> {
+        let udp_len = u64::from(u16::from_be_bytes(self.udp.len));
+        let packet_len = size_of::<I>() as u64 + udp_len;
+        let consistent = udp_len >= size_of::<Udp>() as u64 && packet_len == self.ip.packet_len();
+        consistent.then_some(size_of::<Ethernet>() as u64 + packet_len)
+    }
+}
+
+#[repr(C)]
+pub struct Ethernet {
+    destination: [u8; 6],
+    source: [u8; 6],
+    pub ether_type: [u8; 2],
+}
+
+impl Ethernet {
+    pub fn is_unicast(&self) -> bool {
+        self.destination[0] & 1 == 0
+    }
+}
+
+/// What the two versions of IP have in common.
+pub trait Ip {
+    /// Whether a whole UDP datagram follows this header directly.
+    fn is_plain_udp(&self) -> bool;
+    /// The length that the header claims for itself and its payload.
+    fn packet_len(&self) -> u64;
+    fn destination(&self) -> AddressKey;
+}
+
+#[repr(C)]
+pub struct Ipv4 {
+    version_and_header_len: u8,
+    type_of_service: u8,
+    total_len: [u8; 2],
+    identification: [u8; 2],
+    flags_and_offset: [u8; 2],
+    time_to_live: u8,
+    protocol: u8,
+    checksum: [u8; 2],
+    source: [u8; 4],
+    destination: [u8; 4],
+}
+
+impl Ip for Ipv4 {
+    fn is_plain_udp(&self) -> bool {
+        const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
+        const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+        self.version_and_header_len == VERSION_4_WITHOUT_OPTIONS
+            && self.protocol == PROTOCOL_UDP
+            && u16::from_be_bytes(self.flags_and_offset) & MORE_FRAGMENTS_AND_OFFSET == 0
+    }
+
+    fn packet_len(&self) -> u64 {
+        u16::from_be_bytes(self.total_len).into()
+    }
+
+    fn destination(&self) -> AddressKey {
+        address_key(IPV4_MAPPED << 32 | u128::from(u32::from_be_bytes(self.destination)))
+    }
+}
+
+#[repr(C)]
+pub struct Ipv6 {
+    version_class_and_flow: [u8; 4],
+    payload_len: [u8; 2],
+    next_header: u8,
+    hop_limit: u8,
+    source: [u8; 16],
+    destination: [u8; 16],
+}
+
+impl Ip for Ipv6 {
+    fn is_plain_udp(&self) -> bool {
+        // Net64 writes IPv4 addresses in the mapped form, so an IPv6 packet that carried one could pose as IPv4.
+        self.version_class_and_flow[0] >> 4 == 6
+            && self.next_header == PROTOCOL_UDP
+            && !is_ipv4_mapped(self.source)
+            && !is_ipv4_mapped(self.destination)
+    }
+
+    fn packet_len(&self) -> u64 {
+        size_of::<Self>() as u64 + u64::from(u16::from_be_bytes(self.payload_len))
+    }
+
+    fn destination(&self) -> AddressKey {
+        address_key(u128::from_be_bytes(self.destination))
+    }
+}
+
+fn is_ipv4_mapped(address: [u8; 16]) -> bool {
+    u128::from_be_bytes(address) >> 32 == IPV4_MAPPED
+}
+
+#[repr(C)]
+pub struct Udp {
+    source_port: [u8; 2],
+    destination_port: [u8; 2],
+    len: [u8; 2],
+    checksum: [u8; 2],
+}
+
+impl Udp {
+    pub fn destination_port(&self) -> u16 {
+        u16::from_be_bytes(self.destination_port)
+    }
+}

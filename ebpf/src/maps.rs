@@ -1,0 +1,47 @@
+//! What the loader tells the program. [`crate::abi::name`] describes each symbol.
+
+use aya_ebpf::Global;
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::btf_maps::{Array, HashMap, XskMap};
+use aya_ebpf::macros::btf_map;
+
+use crate::abi::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, PORT_WORDS, cache_slot, port_bit};
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+static MAX_FRAME_LEN: Global<u32> = Global::new(0);
+
+#[btf_map]
+static SOCKETS: XskMap<1> = XskMap::new();
+
+#[btf_map]
+static PORTS: Array<u64, PORT_WORDS> = Array::new();
+
+#[btf_map]
+static ADDRESSES: HashMap<AddressKey, u8, MAX_ADDRESSES> = HashMap::new();
+
+#[btf_map]
+static ADDRESS_CACHE: Array<AddressKey, CACHE_SLOTS> = Array::new();
+
+pub fn max_frame_len() -> u64 {
+    MAX_FRAME_LEN.load().into()
+}
+
+pub fn serves_port(port: u16) -> bool {
+    let (index, mask) = port_bit(port);
+    PORTS.get(index).is_some_and(|word| word & mask != 0)
+}
+
+/// The verifier turns an array lookup into a few instructions, whereas a hash lookup calls into the kernel.
+#[inline(always)]
+pub fn serves_address(address: &AddressKey) -> bool {
+    let [high, low] = *address;
+    let cached = ADDRESS_CACHE.get(cache_slot(address)).is_some_and(|entry| entry[0] == high && entry[1] == low);
+    // An empty entry equals the unspecified address.
+    (cached && high | low != 0) || ADDRESSES.get_ptr(address).is_some()
+}
+
+/// The verdict that sends the frame to the socket of `queue`, or to the kernel if that queue has none.
+pub fn redirect_or_pass(queue: u32) -> u32 {
+    SOCKETS.redirect(queue, XDP_PASS.into()).unwrap_or(XDP_PASS)
+}
