@@ -171,7 +171,7 @@ pub enum ProgramError {
     Attach { ifindex: u32, mode: AttachMode, cause: io::Error },
     #[error("cannot steer queue {queue}: the XDP program was loaded for {queues} queues; load it again for more")]
     NoSuchQueue { queue: u32, queues: u32 },
-    #[error("cannot steer queue {queue} to its socket: {cause}; it must be an AF_XDP socket")]
+    #[error("cannot steer queue {queue} to its socket: {cause}; it must be an AF_XDP socket with a receive ring")]
     Socket { queue: u32, cause: io::Error },
     #[error("cannot serve {count} addresses over XDP: the limit is {MAX_ADDRESSES}; name those to listen on")]
     TooManyAddresses { count: usize },

@@ -1,0 +1,335 @@
+//! What [`Program`] puts in the maps, how it attaches, and what it says when it cannot.
+
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use libbpf_rs::{ErrorKind, Xdp, XdpFlags};
+use net64_abi::xdp::MAX_ADDRESSES;
+use net64_testbed::{Host, Namespace, Network, privileged};
+use net64_userspace::interface::Interface;
+use net64_userspace::xdp::program::AttachMode::{self, Generic, Native};
+use net64_userspace::xdp::program::{Program, ProgramError};
+use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
+
+use crate::frame::datagram;
+use crate::kernel::Verdict::{Pass, Redirect};
+use crate::kernel::{PRIVILEGES, verdict, verdict_on_queue, xdp_socket};
+
+const PORT: u16 = 7777;
+/// The server's address in a [`Network`].
+const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
+const LOOPBACK_INDEX: u32 = 1;
+
+/// A program for two queues, which serves [`ADDRESS`] and [`PORT`] on queue 0 while the socket is open.
+fn serving() -> (Program, OwnedFd) {
+    let (mut program, socket) = (Program::load(2, 1000).unwrap(), xdp_socket());
+    program.set_socket(0, socket.as_fd()).unwrap();
+    program.set_addresses(&[ADDRESS]).unwrap();
+    program.set_port(PORT, true).unwrap();
+    (program, socket)
+}
+
+fn serves(program: &Program, address: IpAddr, port: u16) -> bool {
+    verdict(program, &datagram(address, port, 0)) == Redirect
+}
+
+fn many_addresses(first: u32, count: usize) -> Vec<IpAddr> {
+    (first..).take(count).map(|number| Ipv4Addr::from_bits(0x0a00_0000 + number).into()).collect()
+}
+
+fn ifindex(host: &Host) -> u32 {
+    host.namespace.run(|| Interface::by_name(&host.iface)).unwrap().index
+}
+
+fn attach(program: &mut Program, host: &Host, mode: AttachMode) -> Result<(), ProgramError> {
+    let ifindex = ifindex(host);
+    host.namespace.run(|| program.attach(ifindex, mode))
+}
+
+/// The mode in which the kernel says that the host's interface runs a program.
+fn attached_mode(host: &Host) -> Option<AttachMode> {
+    // The query wants a descriptor, but does not use it.
+    let query = Xdp::new(host.namespace.as_fd());
+    let ifindex = ifindex(host) as i32;
+    let found =
+        host.namespace.run(|| query.query(ifindex, XdpFlags::NONE).map(|ids| (ids.drv_prog_id, ids.skb_prog_id)));
+    match found.unwrap() {
+        (0, 0) => None,
+        (_, 0) => Some(Native),
+        _ => Some(Generic),
+    }
+}
+
+/// Runs `work` on a thread that has only these capabilities.
+fn with_capabilities<T: Send>(effective: CapabilitySet, work: impl FnOnce() -> T + Send) -> T {
+    // aya probes the kernel once for the whole process, and would take a refusal for a missing feature.
+    aya::features();
+    Namespace::new().unwrap().run(|| {
+        let mut sets = capabilities(None).unwrap();
+        sets.effective = effective;
+        set_capabilities(None, sets).unwrap();
+        work()
+    })
+}
+
+#[track_caller]
+fn assert_refused<T>(outcome: Result<T, ProgramError>, errno: Option<i32>, words: &str) {
+    let error = outcome.err().expect("it should have been refused");
+    let message = error.to_string();
+    assert_eq!(error.errno(), errno, "{message}");
+    assert!(message.contains(words) && !message.contains('\n'), "{message}");
+}
+
+#[test]
+fn the_frame_limit_is_the_one_given_at_load() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (program, _socket) = serving();
+    assert_eq!(verdict(&program, &datagram(ADDRESS, PORT, 1000 - 42)), Redirect);
+    assert_eq!(verdict(&program, &datagram(ADDRESS, PORT, 1001 - 42)), Pass);
+}
+
+#[test]
+fn a_queue_is_redirected_only_while_it_has_a_socket() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let Network { server, client: _client } = Network::new(3).unwrap();
+    let (ifindex, frame) = (ifindex(&server), datagram(ADDRESS, PORT, 0));
+    let verdicts = |program: &Program| {
+        server.namespace.run(|| [0, 1, 2].map(|queue| verdict_on_queue(program, &frame, ifindex, queue)))
+    };
+
+    let (mut program, first) = serving();
+    assert_eq!(verdicts(&program), [Redirect, Pass, Pass]);
+    let second = xdp_socket();
+    program.set_socket(1, second.as_fd()).unwrap();
+    assert_eq!(verdicts(&program), [Redirect, Redirect, Pass]);
+    drop(first);
+    // Another test's child may hold a copy of the socket until it calls exec.
+    net64_testbed::wait_until("the socket to close", || (verdicts(&program) == [Pass, Redirect, Pass]).then_some(()))
+        .unwrap();
+}
+
+#[test]
+fn a_port_is_switched_without_touching_its_neighbours() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (mut program, _socket) = serving();
+    let served = |program: &Program| (0..=u16::MAX).filter(|&port| serves(program, ADDRESS, port)).collect::<Vec<_>>();
+    for port in [0, 63, 64, PORT + 1, u16::MAX, u16::MAX] {
+        program.set_port(port, true).unwrap();
+    }
+    for port in [63, PORT, PORT, 9] {
+        program.set_port(port, false).unwrap();
+    }
+    assert_eq!(served(&program), [0, 64, PORT + 1, u16::MAX]);
+}
+
+#[test]
+fn a_new_set_of_addresses_replaces_the_old() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (mut program, _socket) = serving();
+    // The first three share a cache slot.
+    let all = ["192.0.2.1", "198.51.100.1", "2001:db8::1", "2001:db8::2"].map(|text| text.parse::<IpAddr>().unwrap());
+    for set in [&all[..], &all[1..], &all[2..3], &[all[0], all[0]], &[]] {
+        program.set_addresses(set).unwrap();
+        for address in all {
+            assert_eq!(serves(&program, address, PORT), set.contains(&address), "{address} with {set:?}");
+        }
+    }
+}
+
+#[test]
+fn an_address_that_stays_is_served_while_the_others_change() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (mut program, _socket) = serving();
+    let fd = program.as_fd().try_clone_to_owned().unwrap();
+    let (frame, watching) = (datagram(ADDRESS, PORT, 0), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let changes = scope.spawn(|| {
+            while !watching.load(Ordering::Relaxed) {
+                thread::yield_now();
+            }
+            // Every other set has a rival for each cache slot.
+            for round in 0..200 {
+                program
+                    .set_addresses(&[many_addresses(round, round as usize % 2 * 256), vec![ADDRESS]].concat())
+                    .unwrap();
+            }
+        });
+        watching.store(true, Ordering::Relaxed);
+        while !changes.is_finished() {
+            assert_eq!(verdict(&fd, &frame), Redirect);
+        }
+    });
+}
+
+#[test]
+fn a_full_set_of_addresses_can_be_replaced_but_not_exceeded() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (mut program, _socket) = serving();
+    let (old, new) = (many_addresses(0, MAX_ADDRESSES), many_addresses(10_000, MAX_ADDRESSES));
+    program.set_addresses(&old).unwrap();
+    program.set_addresses(&new).unwrap();
+    assert_refused(program.set_addresses(&many_addresses(0, MAX_ADDRESSES + 1)), None, "the limit is 4096");
+    assert!(new.iter().all(|&address| serves(&program, address, PORT)));
+    assert!(!old.iter().any(|&address| serves(&program, address, PORT)));
+}
+
+#[test]
+fn served_datagrams_bypass_the_kernel_until_the_program_detaches() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    for mode in [Native, Generic] {
+        let Network { server, client } = Network::new(1).unwrap();
+        let (mut program, _socket) = serving();
+        let receiver = server.namespace.run(|| UdpSocket::bind((ADDRESS, PORT))).unwrap();
+        receiver.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        let sender = client.namespace.run(|| UdpSocket::bind((client.ipv4, 0))).unwrap();
+        let send = |len: usize| sender.send_to(&vec![0; len], (ADDRESS, PORT)).unwrap();
+        let receive = || receiver.recv(&mut [0; 2000]).unwrap();
+
+        attach(&mut program, &server, mode).unwrap();
+        // The first is redirected, and lost in the unbound socket. The second is over the frame limit.
+        send(10);
+        send(1200);
+        assert_eq!(receive(), 1200, "{mode:?}");
+        program.detach();
+        send(20);
+        assert_eq!(receive(), 20, "{mode:?}");
+    }
+}
+
+#[test]
+fn the_program_attaches_in_the_mode_asked_for_until_it_is_dropped() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let network = Network::new(1).unwrap();
+    let mut program = Program::load(1, 1514).unwrap();
+    for mode in [Native, Generic, Generic, Native] {
+        attach(&mut program, &network.server, mode).unwrap();
+        assert_eq!(attached_mode(&network.server), Some(mode));
+    }
+    drop(program);
+    assert_eq!(attached_mode(&network.server), None);
+}
+
+/// A link ends with its last descriptor, and so with its process. The kernel tells one by refusing netlink's removal.
+#[test]
+fn the_attachment_is_a_link() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let network = Network::new(1).unwrap();
+    let (mut program, ifindex) = (Program::load(1, 1514).unwrap(), ifindex(&network.server) as i32);
+    attach(&mut program, &network.server, Native).unwrap();
+    let removal = network.server.namespace.run(|| Xdp::new(program.as_fd()).detach(ifindex, XdpFlags::DRV_MODE));
+    assert_eq!(removal.unwrap_err().kind(), ErrorKind::Other);
+    assert_eq!(attached_mode(&network.server), Some(Native));
+}
+
+#[test]
+fn another_program_on_the_interface_is_named_and_left_alone() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let network = Network::new(1).unwrap();
+    let [mut first, mut second] = [(); 2].map(|()| Program::load(1, 1514).unwrap());
+    attach(&mut first, &network.server, Native).unwrap();
+    assert_refused(attach(&mut second, &network.server, Native), Some(libc::EBUSY), "another XDP program");
+    assert_refused(attach(&mut second, &network.server, Generic), Some(libc::EEXIST), "another XDP program");
+    drop(second);
+    assert_eq!(attached_mode(&network.server), Some(Native));
+}
+
+#[test]
+fn a_driver_without_native_xdp_is_explained() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let mut program = Program::load(1, 1514).unwrap();
+    let outcome = Namespace::new().unwrap().run(|| program.attach(LOOPBACK_INDEX, Native));
+    assert_refused(outcome, Some(libc::EOPNOTSUPP), "no native XDP");
+}
+
+#[test]
+fn too_large_an_mtu_is_explained() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let Network { server, client } = Network::new(1).unwrap();
+    for host in [&server, &client] {
+        let status = host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", "65535"]).status();
+        assert!(status.unwrap().success());
+    }
+    let mut program = Program::load(1, 1514).unwrap();
+    assert_refused(attach(&mut program, &server, Native), Some(libc::ERANGE), "MTU is too large");
+}
+
+#[test]
+fn a_missing_interface_is_explained() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let mut program = Program::load(1, 1514).unwrap();
+    // Netlink would have said ENODEV, so this also shows that it was not tried.
+    let outcome = Namespace::new().unwrap().run(|| program.attach(999, Native));
+    assert_refused(outcome, Some(libc::EINVAL), "interface is gone");
+}
+
+#[test]
+fn a_wrong_queue_or_socket_is_explained() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (mut program, socket) = serving();
+    assert_refused(program.set_socket(2, socket.as_fd()), None, "loaded for 2 queues");
+    let udp = Namespace::new().unwrap().run(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+    assert_refused(program.set_socket(1, udp.as_fd()), Some(libc::EOPNOTSUPP), "must be an AF_XDP socket");
+}
+
+#[test]
+fn an_interface_without_queues_is_refused() {
+    assert_refused(Program::load(0, 1514), None, "0 queues");
+}
+
+#[test]
+fn missing_capabilities_are_named() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    for held in [CapabilitySet::empty(), CapabilitySet::BPF, CapabilitySet::NET_ADMIN] {
+        let outcome = with_capabilities(held, || Program::load(1, 1514));
+        assert_refused(outcome, Some(libc::EPERM), "CAP_BPF and CAP_NET_ADMIN");
+    }
+}
+
+#[test]
+fn the_two_named_capabilities_are_enough() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let socket = xdp_socket();
+    let program = with_capabilities(CapabilitySet::BPF | CapabilitySet::NET_ADMIN, || {
+        let mut program = Program::load(1, 1514)?;
+        program.set_socket(0, socket.as_fd())?;
+        program.set_addresses(&[ADDRESS])?;
+        program.set_port(PORT, true)?;
+        program.attach(LOOPBACK_INDEX, Generic).map(|()| program)
+    });
+    assert!(serves(&program.unwrap(), ADDRESS, PORT));
+}

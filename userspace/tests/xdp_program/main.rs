@@ -1,0 +1,6 @@
+//! The XDP program and its loader, tried in the running kernel.
+
+mod frame;
+mod kernel;
+mod loader;
+mod steering;
