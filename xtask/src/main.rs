@@ -1,2 +1,82 @@
-//! Set-up, checks and benchmarks of Net64.
-fn main() {}
+//! Set-up, checks and benchmarks of Net64. `docs/development.md` describes each command.
+
+mod bench;
+mod ebpf;
+mod lint;
+mod packages;
+mod test;
+
+use std::env;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use xshell::Shell;
+
+/// Set-up, checks and benchmarks of Net64.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    /// Install what is missing and run every test
+    Test(test::Options),
+    /// Run rustfmt, clippy, rustdoc and shellcheck, with warnings denied
+    Lint,
+    /// Rebuild the committed eBPF objects
+    Ebpf {
+        /// Change nothing, and fail if an object does not match its source
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the benchmarks
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Test(options) => test::run(&options),
+        Command::Lint => lint::run(),
+        Command::Ebpf { check: true } => ebpf::check(),
+        Command::Ebpf { check: false } => ebpf::rebuild(),
+        Command::Bench(options) => bench::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// The top of the checkout.
+fn root() -> PathBuf {
+    // Cargo's value at run time stays right when checkouts share a target folder.
+    let mut path = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into()));
+    path.pop();
+    path
+}
+
+/// The root workspace's target folder.
+fn target_dir() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A shell at the top of the checkout. Every workspace that it builds uses the one target folder.
+fn shell() -> Result<Shell> {
+    let sh = Shell::new()?;
+    sh.change_dir(root());
+    sh.set_var("CARGO_TARGET_DIR", target_dir());
+    Ok(sh)
+}
+
+/// In CI, whatever would be skipped fails instead.
+fn in_ci() -> bool {
+    env::var_os("CI").is_some_and(|value| value == "true")
+}
+
+/// Prints a message that stands out from cargo's output.
+fn announce(message: &str) {
+    let rule = "=".repeat(100);
+    eprintln!("\n{rule}\n{message}\n{rule}\n");
+}

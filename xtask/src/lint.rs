@@ -1,0 +1,30 @@
+//! `cargo xtask lint`: formatting, clippy and rustdoc for every workspace, with warnings denied.
+
+use anyhow::Result;
+use xshell::cmd;
+
+use crate::{ebpf, packages};
+
+/// The workspaces that build for the host. The eBPF programs have their own list.
+const WORKSPACES: &[&str] = &[".", "bench"];
+
+pub fn run() -> Result<()> {
+    let sh = crate::shell()?;
+    packages::ensure(&sh, &[packages::BUILD, packages::LINT])?;
+    sh.set_var("RUSTDOCFLAGS", "-D warnings");
+
+    cmd!(sh, "shellcheck .ci/run").run()?;
+    for workspace in WORKSPACES {
+        let manifest = format!("{workspace}/Cargo.toml");
+        if sh.path_exists(&manifest) {
+            cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
+            cmd!(sh, "cargo clippy --manifest-path {manifest} --locked --workspace --all-targets -- -D warnings")
+                .run()?;
+            cmd!(sh, "cargo doc --manifest-path {manifest} --locked --workspace --no-deps").run()?;
+        }
+    }
+    cmd!(sh, "cargo clippy --locked --package shm-ring --all-targets -- -D warnings")
+        .env("RUSTFLAGS", "--cfg loom")
+        .run()?;
+    ebpf::lint()
+}

@@ -1,0 +1,75 @@
+//! The system packages that the checks need, and their installation.
+
+use std::env;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use xshell::{Shell, cmd};
+
+/// A Debian package, and the sign that its contents are present on any distribution.
+pub struct Package(&'static str, Sign);
+
+enum Sign {
+    Program(&'static str),
+    Library(&'static str),
+}
+
+/// What it takes to compile libbpf, which the XDP tests use as a second loader.
+pub const BUILD: &[Package] = &[
+    Package("gcc", Sign::Program("cc")),
+    Package("make", Sign::Program("make")),
+    Package("pkg-config", Sign::Program("pkg-config")),
+    Package("libelf-dev", Sign::Library("libelf")),
+    Package("zlib1g-dev", Sign::Library("zlib")),
+];
+
+/// What tests and benchmarks run to build their networks and to watch them.
+pub const NETWORK: &[Package] = &[
+    Package("iproute2", Sign::Program("ip")),
+    Package("iputils-ping", Sign::Program("ping")),
+    Package("ethtool", Sign::Program("ethtool")),
+    Package("strace", Sign::Program("strace")),
+];
+
+pub const LINT: &[Package] = &[Package("shellcheck", Sign::Program("shellcheck"))];
+
+/// Installs those packages of `groups` that are missing, or says which to install where it cannot.
+pub fn ensure(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
+    let missing: Vec<&str> = groups
+        .iter()
+        .flat_map(|group| group.iter())
+        .filter(|Package(_, sign)| !is_present(sh, sign))
+        .map(|Package(name, _)| *name)
+        .collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    let list = missing.join(" ");
+    ensure!(has_program("apt-get"), "install your distribution's equivalents of these Debian packages: {list}");
+
+    let advice = || format!("cannot install packages; as root, run `apt-get install {list}`");
+    let sudo = (cmd!(sh, "id -u").read()? != "0").then_some("sudo");
+    // One unreachable source fails the update, yet the others may well have the packages.
+    if let Err(error) = cmd!(sh, "env {sudo...} apt-get update -qq").run() {
+        eprintln!("warning: {error}");
+    }
+    cmd!(
+        sh,
+        "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends {missing...}"
+    )
+    .run()
+    .with_context(advice)
+}
+
+fn is_present(sh: &Shell, sign: &Sign) -> bool {
+    match sign {
+        Sign::Program(name) => has_program(name),
+        Sign::Library(name) => cmd!(sh, "pkg-config --exists {name}").quiet().run().is_ok(),
+    }
+}
+
+/// Looks in `PATH`, and in the `sbin` folders that Debian leaves out of an ordinary user's.
+pub fn has_program(name: &str) -> bool {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from)).any(|folder| folder.join(name).is_file())
+}

@@ -1,0 +1,62 @@
+//! `cargo xtask test`: every test of the project, and an account of those that could not run.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{announce, ebpf, in_ci, packages};
+
+/// Makes cargo build as the caller, and start each test binary as root.
+const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Leave out the eBPF check, the loom models and the weakened orderings
+    #[arg(long)]
+    quick: bool,
+    /// Run the test binaries, and not the build, under sudo, so that no test is skipped
+    #[arg(long)]
+    sudo: bool,
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    let sh = crate::shell()?;
+    packages::ensure(&sh, &[packages::BUILD, packages::NETWORK])?;
+
+    let scratch = tempfile::tempdir()?;
+    let skip_log = scratch.path().join("skipped");
+    sh.write_file(&skip_log, "")?;
+    sh.set_var("NET64_SKIP_LOG", &skip_log);
+    if in_ci() || options.sudo {
+        sh.set_var("NET64_REQUIRE_PRIVILEGES", "1");
+    }
+
+    let outcome = run_steps(&sh, options);
+    report_skipped(&sh.read_file(&skip_log)?);
+    outcome
+}
+
+fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
+    let runner = options.sudo.then_some(SUDO_RUNNER);
+    cmd!(sh, "cargo test {runner...} --workspace --locked --no-fail-fast").run()?;
+    // As a test, criterion runs each benchmark once.
+    cmd!(sh, "cargo test {runner...} --workspace --locked --benches").run()?;
+    if !options.quick {
+        ebpf::check()?;
+    }
+    Ok(())
+}
+
+fn report_skipped(log: &str) {
+    // Unit tests run again beside the benchmarks, so a line can be there twice.
+    let skipped: BTreeSet<&str> = log.lines().collect();
+    if !skipped.is_empty() {
+        let list: String = skipped.iter().map(|line| format!("  {line}\n")).collect();
+        announce(&format!(
+            "SKIPPED for lack of privileges, though counted as passed above: {}\n\n{list}\n\
+             To run them: cargo xtask test --sudo",
+            skipped.len()
+        ));
+    }
+}
