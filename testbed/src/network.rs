@@ -20,9 +20,9 @@ const MTU: u32 = 1500;
 /// Two namespaces joined by a veth pair. Neither has a route to anywhere else.
 #[derive(Debug)]
 pub struct Network {
-    /// `server0`, at 192.0.2.1/24 and 2001:db8::1/64.
+    /// At 192.0.2.1/24 and 2001:db8::1/64.
     pub server: Host,
-    /// `client0`, at 192.0.2.2/24 and 2001:db8::2/64.
+    /// At 192.0.2.2/24 and 2001:db8::2/64.
     pub client: Host,
 }
 
@@ -44,7 +44,12 @@ pub struct Host {
 impl Network {
     /// Makes a network with `queues` queues in each direction, and returns once it carries IPv4 and IPv6.
     pub fn new(queues: u32) -> io::Result<Self> {
-        let network = Self { server: Host::new("server0", 1)?, client: Host::new("client0", 2)? };
+        Self::with_names(queues, "server0", "client0")
+    }
+
+    /// As [`Network::new`], with other names for the two interfaces.
+    pub fn with_names(queues: u32, server_iface: &str, client_iface: &str) -> io::Result<Self> {
+        let network = Self { server: Host::new(server_iface, 1)?, client: Host::new(client_iface, 2)? };
         network.connect(queues).map_err(|error| {
             let cause = "which takes CAP_NET_ADMIN and a kernel with veth and IPv6";
             io::Error::new(error.kind(), format!("cannot set up a veth pair of {queues} queues, {cause}: {error}"))
@@ -125,9 +130,9 @@ fn is_ready(netlink: &mut Netlink, index: u32) -> io::Result<bool> {
     // Asking for one link, unlike a dump, makes recent kernels act on its carrier at once.
     let mut query = LinkMessage::default();
     query.header.index = index;
-    let running = netlink.request(RouteNetlinkMessage::GetLink(query), 0)?.iter().any(|reply| {
-        matches!(reply, RouteNetlinkMessage::NewLink(link) if link.attributes.contains(&LinkAttribute::OperState(State::Up)))
-    });
+    let replies = netlink.request(RouteNetlinkMessage::GetLink(query), 0)?;
+    let up = LinkAttribute::OperState(State::Up);
+    let running = matches!(&replies[..], [RouteNetlinkMessage::NewLink(link)] if link.attributes.contains(&up));
     let addresses = netlink.addresses(index)?;
     Ok(running && !addresses.iter().any(|address| address.header.flags.contains(AddressHeaderFlags::Tentative)))
 }
