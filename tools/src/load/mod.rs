@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=65_535))]
     clients: u32,
     /// Packets a second, from all clients together
-    #[arg(long, value_name = "PPS", default_value_t = 10_000, value_parser = value_parser!(u64).range(1..=plan::MAX_RATE))]
+    #[arg(long, value_name = "PPS", default_value_t = 10_000, value_parser = value_parser!(u64).range(plan::RATES))]
     rate: u64,
     /// The size of each payload
     #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = value_parser!(u16).range(probe::SIZES))]

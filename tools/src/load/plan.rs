@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// More than one thread could ever send.
-pub const MAX_RATE: u64 = 100_000_000;
+/// Packets a second, up to more than one thread could ever send.
+pub const RATES: RangeInclusive<u64> = 1..=100_000_000;
 /// A reply later than this is of no use to a game.
 pub const DEFAULT_LINGER: Duration = Duration::from_secs(1);
 const LONGEST_RUN: Duration = Duration::from_secs(24 * 60 * 60);

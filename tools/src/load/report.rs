@@ -112,8 +112,8 @@ impl Report {
                 bail!("{server} answers, but not with what it was sent; the load needs a server such as `net64 echo`")
             }
             Packets { refused: 1.., .. } => bail!(
-                "nothing listens on {server}, or a firewall rejects it; start `net64 router` and `net64 echo` there, or \
-                 any UDP echo server"
+                "nothing listens on {server}, or a firewall rejects it; start `net64 router` and `net64 echo` there, \
+                 or any UDP echo server"
             ),
             _ => bail!(
                 "no reply from {server}; check the address and any firewall, and that `net64 status` there lists a node"
