@@ -5,6 +5,7 @@ mod ebpf;
 mod lint;
 mod packages;
 mod test;
+mod weaken;
 
 use std::env;
 use std::path::PathBuf;
@@ -28,6 +29,8 @@ enum Command {
         #[arg(long)]
         check: bool,
     },
+    /// Weaken each ordering and fence of the ring in turn, and expect a loom model to catch it
+    Weaken,
     /// Run the benchmarks
     Bench(bench::Options),
 }
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
         Command::Lint => lint::run(),
         Command::Ebpf { check: true } => ebpf::check(),
         Command::Ebpf { check: false } => ebpf::rebuild(),
+        Command::Weaken => weaken::run(),
         Command::Bench(options) => bench::run(&options),
     };
     match outcome {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{announce, ebpf, in_ci, packages};
+use crate::{announce, ebpf, in_ci, packages, weaken};
 
 /// Makes cargo build as the caller, and start each test binary as root.
 const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
@@ -44,6 +44,8 @@ fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     cmd!(sh, "cargo test {runner...} --workspace --locked --benches").run()?;
     if !options.quick {
         ebpf::check()?;
+        weaken::models()?;
+        weaken::run()?;
     }
     Ok(())
 }
