@@ -1,7 +1,7 @@
 //! Spinning only where it has been paying.
 //!
 //! A spin pays if work arrives while the thread is really running. It cannot when the peer needs this very core, and
-//! seldom does when traffic is sparse. Each spin that fails doubles, twice over, the number of waits that go straight
+//! seldom does when traffic is sparse. Each spin that fails quadruples the number of waits that go straight
 //! to sleep before the next try.
 
 use std::hint;
@@ -73,5 +73,75 @@ impl AdaptiveSpin {
             self.waits_to_skip = (1 << self.doubt) - 1;
             self.doubt = (self.doubt + DOUBT_PER_FAILURE).min(MAX_DOUBT);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    const LOOK: Duration = Duration::from_nanos(50);
+
+    /// When work arrives, counted from the start of a wait.
+    #[derive(Clone, Copy)]
+    enum Peer {
+        /// On another core, after this long.
+        Elsewhere(Duration),
+        /// On this core: it preempts this look, counted from zero, and runs for three microseconds.
+        Preempting(u32),
+    }
+
+    const BUSY: Peer = Peer::Elsewhere(Duration::from_micros(5));
+    const SPARSE: Peer = Peer::Elsewhere(Duration::from_millis(1));
+
+    /// Simulates one wait, and returns how long it spun.
+    fn wait(spin: &mut AdaptiveSpin, peer: Peer) -> Duration {
+        let (start, elapsed, mut looks) = (Instant::now(), Cell::new(Duration::ZERO), 0);
+        let ready = || {
+            let preempted = matches!(peer, Peer::Preempting(look) if look == looks);
+            looks += 1;
+            elapsed.set(elapsed.get() + if preempted { Duration::from_micros(3) } else { LOOK });
+            preempted || matches!(peer, Peer::Elsewhere(delay) if elapsed.get() >= delay)
+        };
+        spin.spin(start + Duration::from_secs(1), || start + elapsed.get(), ready);
+        elapsed.get()
+    }
+
+    fn spins(spin: &mut AdaptiveSpin, waits: usize, peers: &[Peer]) -> usize {
+        peers.iter().cycle().take(waits).filter(|&&peer| !wait(spin, peer).is_zero()).count()
+    }
+
+    #[test]
+    fn a_spin_is_brief() {
+        assert_eq!(wait(&mut AdaptiveSpin::default(), SPARSE), SPIN);
+    }
+
+    #[test]
+    fn spinning_outlasts_pauses_in_busy_traffic() {
+        assert_eq!(spins(&mut AdaptiveSpin::default(), 1000, &[BUSY, BUSY, BUSY, SPARSE]), 1000);
+    }
+
+    #[test]
+    fn spinning_all_but_stops_under_sparse_traffic_or_on_a_shared_core() {
+        for peer in [SPARSE, Peer::Preempting(1), Peer::Preempting(100)] {
+            let mut spin = AdaptiveSpin::default();
+            assert!(spins(&mut spin, 100, &[peer]) <= 5);
+            assert!(spins(&mut spin, 100_000, &[peer]) <= 30);
+        }
+    }
+
+    #[test]
+    fn an_occasional_success_does_not_keep_spinning_alive() {
+        assert!(spins(&mut AdaptiveSpin::default(), 100_000, &[BUSY, SPARSE, SPARSE]) <= 200);
+    }
+
+    #[test]
+    fn spinning_resumes_once_it_pays_again() {
+        let mut spin = AdaptiveSpin::default();
+        spins(&mut spin, 100_000, &[SPARSE]);
+        spins(&mut spin, 1 << MAX_DOUBT, &[BUSY]);
+        assert_eq!(spins(&mut spin, 1000, &[BUSY]), 1000);
     }
 }

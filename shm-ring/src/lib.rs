@@ -43,6 +43,10 @@ mod waiter;
 // The models replace the operating system and the atomics, and run every other module as it ships.
 #[cfg(not(all(test, loom)))]
 mod os;
+#[cfg(all(test, loom))]
+use models::os;
+#[cfg(all(test, loom))]
+mod models;
 
 pub use consumer::Consumer;
 pub use error::{Corrupt, Error, PushError};

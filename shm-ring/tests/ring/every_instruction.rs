@@ -1,0 +1,132 @@
+//! A real process is halted after each machine instruction in turn, and then either killed or let go on.
+
+use shm_ring::{Consumer, Options, Producer, Signal};
+
+use crate::child::Child;
+use crate::kit::{drain, peek, poke, ring_at, segment};
+
+const CAPACITY: usize = 4;
+/// The last slot of a lap, so that the victim's batch wraps around.
+const START: u64 = CAPACITY as u64 - 1;
+
+/// Calls `trial` with 0, 1, 2... until it returns `None` because its victim had fewer instructions than that.
+fn for_each_instruction(mut trial: impl FnMut(usize) -> Option<()>) {
+    let instructions = (0..).take_while(|&instructions| trial(instructions).is_some()).count();
+    assert!(instructions > 10, "the victim did no work");
+}
+
+fn halt_after(instructions: usize, work: impl FnOnce()) -> Option<Child> {
+    let mut victim = Child::fork_traced(work);
+    (0..instructions).all(|_| victim.step()).then_some(victim)
+}
+
+/// Shows that an empty ring works to its full capacity.
+fn run_laps(producer: &mut Producer, consumer: &mut Consumer) {
+    for lap in [[10, 11, 12, 13], [14, 15, 16, 17]] {
+        assert_eq!(producer.push_batch(&lap), Ok(CAPACITY));
+        assert_eq!(drain(consumer), lap);
+    }
+}
+
+#[test]
+fn a_producer_killed_anywhere_leaves_a_prefix_and_a_working_ring() {
+    for options in [Options::new(CAPACITY), Options::new(CAPACITY).exclusive_producer()] {
+        let mut prefixes = Vec::new();
+        for_each_instruction(|instructions| {
+            let (_, ring) = ring_at(options, START);
+            let mut doomed = ring.producer().unwrap();
+            halt_after(instructions, || assert_eq!(doomed.push_batch(&[1, 2]), Ok(2)))?.kill();
+
+            let (mut heir, mut consumer) = (ring.take_over_producer(), ring.consumer().unwrap());
+            heir.push(9).unwrap();
+            prefixes.push(drain(&mut consumer));
+            run_laps(&mut heir, &mut consumer);
+            Some(())
+        });
+        prefixes.dedup();
+        assert_eq!(prefixes, [&[9][..], &[1, 9], &[1, 2, 9]]);
+    }
+}
+
+#[test]
+fn a_consumer_killed_anywhere_takes_its_whole_batch_or_nothing() {
+    for options in [Options::new(CAPACITY), Options::new(CAPACITY).exclusive_consumer()] {
+        let mut remainders = Vec::new();
+        for_each_instruction(|instructions| {
+            let (_, ring) = ring_at(options, START);
+            let (mut producer, mut doomed) = (ring.producer().unwrap(), ring.consumer().unwrap());
+            producer.push_batch(&[1, 2, 3]).unwrap();
+            halt_after(instructions, || assert_eq!(doomed.pop_batch(&mut [0; 2]), Ok(2)))?.kill();
+
+            let mut heir = ring.take_over_consumer();
+            remainders.push(drain(&mut heir));
+            run_laps(&mut producer, &mut heir);
+            Some(())
+        });
+        remainders.dedup();
+        assert_eq!(remainders, [&[1, 2, 3][..], &[3]]);
+    }
+}
+
+#[test]
+fn a_producer_stopped_anywhere_can_be_lapped_and_then_finish() {
+    for_each_instruction(|instructions| {
+        let (_, ring) = ring_at(Options::new(CAPACITY), START);
+        let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+        let mut consumer = ring.consumer().unwrap();
+        let victim = halt_after(instructions, || assert_eq!(slow.push_batch(&[1, 2]), Ok(2)))?;
+
+        let mut popped = drain(&mut consumer);
+        run_laps(&mut producer, &mut consumer);
+        victim.finish();
+        popped.extend(drain(&mut consumer));
+        assert_eq!(popped, [1, 2]);
+        run_laps(&mut producer, &mut consumer);
+        Some(())
+    });
+}
+
+#[test]
+fn a_consumer_stopped_anywhere_can_be_lapped_and_repeats_nothing() {
+    for_each_instruction(|instructions| {
+        let (_, ring) = ring_at(Options::new(CAPACITY), START);
+        let (mut slow, mut consumer) = (ring.consumer().unwrap(), ring.consumer().unwrap());
+        let (mut producer, report) = (ring.producer().unwrap(), segment(8));
+        let victims_value = report.atomic_u64(0).unwrap();
+        producer.push(1).unwrap();
+        let victim = halt_after(instructions, || {
+            victims_value.store(slow.pop().unwrap().unwrap().into(), std::sync::atomic::Ordering::Relaxed);
+        })?;
+
+        let mut popped = drain(&mut consumer);
+        run_laps(&mut producer, &mut consumer);
+        producer.push(2).unwrap();
+        victim.finish();
+        popped.push(peek(&report, 0) as u32);
+        popped.extend(drain(&mut consumer));
+        assert_eq!(popped, [1, 2]);
+        Some(())
+    });
+}
+
+#[test]
+fn a_notifier_halted_anywhere_costs_no_sleeper_its_wake_up() {
+    const WOKEN: usize = 8;
+    for_each_instruction(|instructions| {
+        let shared = segment(16);
+        let signal = Signal::at(&shared, 0).unwrap();
+        let notify = || signal.notify_with(|| poke(&shared, WOKEN, 1));
+        signal.arm();
+        let victim = halt_after(instructions, notify)?;
+        notify();
+        assert_eq!(peek(&shared, WOKEN), 1);
+
+        // The sleeper goes back to sleep, and the victim's late steps must not disarm it.
+        signal.arm();
+        poke(&shared, WOKEN, 0);
+        victim.finish();
+        notify();
+        assert_eq!(peek(&shared, WOKEN), 1);
+        Some(())
+    });
+}
