@@ -10,7 +10,8 @@
 //! sleeper's, the notifier reads the word that the sleeper armed, or a later one:
 //!
 //! - If that is not `IDLE`, the notifier wakes everybody after the word has changed from what the sleeper armed. So the
-//!   sleeper is either woken, or refused by the kernel when it tries to sleep.
+//!   sleeper is either woken, or refused by the kernel when it tries to sleep. The epoch keeps a second sleeper from
+//!   changing the word back in between.
 //! - If it is `IDLE`, another notifier has already done just that. The epoch makes sure of it: a slow notifier, whose
 //!   wake-up came before the sleeper armed, cannot mark the new epoch `IDLE`.
 //!
@@ -72,7 +73,7 @@ pub struct Signal {
 }
 
 impl Signal {
-    /// The signal in the four bytes at `offset`. Use them for nothing else, and keep busy words out of their cache line.
+    /// The signal in the four bytes at `offset`. Use them for nothing else, and keep busy words off their cache line.
     ///
     /// # Errors
     ///

@@ -1,7 +1,7 @@
 //! The slots of a ring, and the rules that producers and consumers keep.
 //!
 //! Values occupy 64-bit *positions*, counted from zero. Position `p` lives in slot `p % capacity`, during *lap*
-//! `p / capacity`. A slot is one word: a 32-bit *turn*, which is one more than the lap of its last value, and the value.
+//! `p / capacity`. A slot is one word: a 32-bit *turn*, which is the lap of its last value plus one, and the value.
 //! So zeroed memory is an empty ring.
 //!
 //! - A push is one write to one slot. It fills the first unfilled position, provided that this is below

@@ -11,7 +11,7 @@ use crate::{Error, Signal};
 /// time; longer delays the dead notifier's last values.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-/// How often a pure spin looks for work between readings of the clock. Fewer adds latency; more overshoots the deadline.
+/// How often a pure spin looks for work between clock readings. Fewer adds latency; more overshoots the deadline.
 const LOOKS_PER_CLOCK_READING: u32 = 16;
 
 /// How to pass the time until there is work.

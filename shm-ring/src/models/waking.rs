@@ -1,11 +1,13 @@
 //! No wake-up is lost. The modelled futex never times out, so loom reports a lost one as a deadlock.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
 
+use super::os::AtomicU32;
 use super::{every_kind, explore, never, ring};
 use crate::{Consumer, Options, Ring, Segment, Signal, WaitStrategy, Waiter};
 
@@ -35,7 +37,7 @@ fn a_sleeper_is_woken_for_each_push() {
 }
 
 #[test]
-fn a_slow_notifier_does_not_disarm_the_next_sleep() {
+fn a_sleeper_is_woken_by_each_of_two_producers() {
     explore(3, || {
         let ring = ring(Options::new(2).exclusive_consumer());
         let mut consumer = sleeper(&ring);
@@ -58,6 +60,22 @@ fn two_sleepers_are_both_woken() {
     });
 }
 
+#[test]
+fn a_sleeper_that_arms_late_does_not_hide_a_wake_up_from_another() {
+    explore(3, || {
+        let signal = Signal::at(&Segment::default(), 0).unwrap();
+        let ring = ring(Options::new(1).exclusive_producer().exclusive_consumer());
+        let (mut producer, consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+        let (notifier, latecomer) = (signal.clone(), signal.clone());
+        thread::spawn(move || {
+            producer.push_batch_quietly(&[1]).unwrap();
+            notifier.notify();
+            latecomer.arm();
+        });
+        assert!(Waiter::new(WaitStrategy::Sleep).wait(&signal, never(), || !consumer.is_empty()));
+    });
+}
+
 /// Two rings behind one signal. A thread for each pushes quietly and then calls `notify`.
 fn two_quiet_producers(signal: &Signal, notify: impl Fn(&Signal) + Clone + 'static) -> [Consumer; 2] {
     let rings = [(); 2].map(|()| ring(Options::new(1).exclusive_producer().exclusive_consumer()));
@@ -77,7 +95,7 @@ fn one_signal_serves_two_rings_whatever_it_held_at_first() {
     for garbage in u32::MAX - 3..=u32::MAX {
         explore(2, move || {
             let segment = Segment::default();
-            segment.view::<super::os::AtomicU32>(0).unwrap().store(garbage, std::sync::atomic::Ordering::Relaxed);
+            segment.view::<AtomicU32>(0).unwrap().store(garbage, Ordering::Relaxed);
             let signal = Signal::at(&segment, 0).unwrap();
             let consumers = two_quiet_producers(&signal, Signal::notify);
             let both_arrived = || consumers.iter().all(|consumer| !consumer.is_empty());

@@ -14,7 +14,7 @@ use crate::Error;
 /// Shared memory, mapped for reading and writing. Clones share one mapping, which lasts until the last clone and the
 /// last handle into it are dropped.
 ///
-/// A new segment is zeroed and allocated in full, so a shortage of memory shows at creation and not as a `SIGBUS` later.
+/// A new segment is zeroed and allocated in full, so a lack of memory shows at creation, not as a `SIGBUS` later.
 ///
 /// ```
 /// use shm_ring::Segment;

@@ -107,6 +107,11 @@ impl Drop for Child {
     }
 }
 
+/// Kills the calling child.
+pub fn die() {
+    signal(std::process::id().cast_signed(), libc::SIGKILL);
+}
+
 /// From here on, any system call but the one that ends the child kills it with `SIGSYS`.
 ///
 /// This is a filter, because the kernel refuses seccomp's strict mode in a container that has a filter of its own.

@@ -92,11 +92,8 @@ fn a_consumer_stopped_anywhere_can_be_lapped_and_repeats_nothing() {
         let (_, ring) = ring_at(Options::new(CAPACITY), START);
         let (mut slow, mut consumer) = (ring.consumer().unwrap(), ring.consumer().unwrap());
         let (mut producer, report) = (ring.producer().unwrap(), segment(8));
-        let victims_value = report.atomic_u64(0).unwrap();
         producer.push(1).unwrap();
-        let victim = halt_after(instructions, || {
-            victims_value.store(slow.pop().unwrap().unwrap().into(), std::sync::atomic::Ordering::Relaxed);
-        })?;
+        let victim = halt_after(instructions, || poke(&report, 0, slow.pop().unwrap().unwrap().into()))?;
 
         let mut popped = drain(&mut consumer);
         run_laps(&mut producer, &mut consumer);

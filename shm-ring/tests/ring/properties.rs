@@ -8,7 +8,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use shm_ring::{Consumer, Corrupt, Options, Producer, PushError, Ring, Segment};
 
-use crate::kit::{HEAD, SHAPE, SLOTS, TAIL, drain, every_kind, peek, poke, ring, ring_at};
+use crate::kit::{HEAD, SHAPE, SLOTS, TAIL, drain, every_kind, peek, poke, ring, ring_at, wait_for};
 
 fn for_each_seed(seeds: u64, trial: impl Fn(&mut Rng, Options, usize)) {
     for seed in 0..seeds {
@@ -130,7 +130,7 @@ fn scribbles_during_calls_cause_no_panic_and_no_hang() {
         let started = AtomicBool::new(false);
         thread::scope(|scope| {
             let victim = scope.spawn(|| {
-                crate::kit::wait_for("the scribbler", || started.load(Relaxed));
+                wait_for("the scribbler", || started.load(Relaxed));
                 (0..50_000).for_each(|_| assert_calls_stay_in_bounds(&mut producer, &mut consumer, 8));
             });
             let mut rng = Rng::with_seed(1);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use shm_ring::{Options, Signal, WaitStrategy, Waiter};
 
-use crate::child::{Child, Status};
+use crate::child::{Child, Status, die};
 use crate::kit::{PATIENCE, poke, ring, segment, wait_for};
 
 const STRATEGIES: [WaitStrategy; 3] = [WaitStrategy::Spin, WaitStrategy::Sleep, WaitStrategy::Adaptive];
@@ -66,6 +66,20 @@ fn a_wait_past_its_deadline_looks_once_and_does_not_arm() {
         assert_eq!(looks, 1);
         signal.notify_with(|| panic!("{strategy} armed the signal"));
     }
+}
+
+#[test]
+fn a_slow_notifier_does_not_cancel_the_wake_up_that_a_dead_one_owes() {
+    let signal = Signal::at(&segment(4), 0).unwrap();
+    signal.arm();
+    signal.notify_with(|| {
+        signal.arm();
+        let mut dead = Child::fork(|| signal.notify_with(die));
+        assert_eq!(dead.wait(), Status::Killed(libc::SIGKILL));
+    });
+    let mut woken = false;
+    signal.notify_with(|| woken = true);
+    assert!(woken);
 }
 
 #[test]
