@@ -23,7 +23,8 @@ pub fn run() -> Result<()> {
             cmd!(sh, "cargo doc --manifest-path {manifest} --locked --workspace --no-deps").run()?;
         }
     }
-    cmd!(sh, "cargo clippy --locked --package shm-ring --all-targets -- -D warnings")
+    // The loom models are the ring's unit tests, and its other targets do not build with them.
+    cmd!(sh, "cargo clippy --locked --package shm-ring --lib --profile test -- -D warnings")
         .env("RUSTFLAGS", "--cfg loom")
         .run()?;
     ebpf::lint()
