@@ -21,15 +21,14 @@ impl Tally {
         Self(u64::from(datagrams) << 32 | u64::from(bytes))
     }
 
-    /// The largest payload that may be sent next to a session that has sent us `self` and been sent `sent`, or
-    /// `None` if not even an empty one may.
-    pub fn allows(self, sent: Self) -> Option<u64> {
-        if sent.bytes() == u32::MAX || sent.datagrams() == u32::MAX {
-            return None;
-        }
-        let by_payload = (FACTOR * u64::from(self.bytes())).checked_sub(sent.bytes().into())?;
-        let by_wire = (FACTOR * self.wire_bytes()).checked_sub(sent.wire_bytes() + HEADER_BYTES)?;
-        Some(by_payload.min(by_wire))
+    /// This tally of replies and one more, provided that what was `received` pays for them all.
+    pub fn spend(self, payload_len: u16, received: Self) -> Option<Self> {
+        let sent = self.plus(payload_len);
+        let affordable = sent.bytes() < u32::MAX
+            && sent.datagrams() < u32::MAX
+            && u64::from(sent.bytes()) <= FACTOR * u64::from(received.bytes())
+            && sent.wire_bytes() <= FACTOR * received.wire_bytes();
+        affordable.then_some(sent)
     }
 
     fn datagrams(self) -> u32 {
@@ -49,19 +48,21 @@ impl Tally {
 mod tests {
     use super::*;
 
+    /// Whether a session that sent one datagram of `request` bytes may be sent all of `replies`.
+    fn affordable(request: u16, replies: &[u16]) -> bool {
+        let received = Tally::default().plus(request);
+        replies.iter().try_fold(Tally::default(), |sent, &len| sent.spend(len, received)).is_some()
+    }
+
     #[test]
     fn three_times_the_payload_is_allowed_and_no_more() {
-        let received = Tally::default().plus(100);
-        assert_eq!(received.allows(Tally::default()), Some(300));
-        assert_eq!(received.allows(Tally::default().plus(100).plus(150)), Some(50));
-        assert_eq!(Tally::default().allows(Tally::default()), None);
+        assert!(affordable(100, &[300]) && affordable(100, &[100, 150, 50]));
+        assert!(!affordable(100, &[301]) && !affordable(100, &[100, 150, 51]));
     }
 
     #[test]
     fn empty_replies_are_not_free() {
-        let received = Tally::default().plus(0);
-        let two = Tally::default().plus(0).plus(0);
-        assert_eq!(received.allows(two), Some(0));
-        assert_eq!(received.allows(two.plus(0)), None);
+        assert!(affordable(0, &[0; 3]) && !affordable(0, &[0; 4]));
+        assert!(!affordable(1000, &[0; 200]));
     }
 }

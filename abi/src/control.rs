@@ -15,6 +15,33 @@ pub const MAX_MESSAGE_BYTES: usize = 1024;
 /// The environment variable that holds the path of the router's socket.
 pub const PATH_VARIABLE: &str = "NET64_CONTROL";
 
+/// Where a router listens when nobody names a path: that of the user with this id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DefaultPath(pub u32);
+
+impl DefaultPath {
+    /// Where to look, in order: the user's own router, that of the user behind `sudo`, and root's.
+    pub fn candidates(user: u32, sudo_user: Option<u32>) -> impl Iterator<Item = Self> {
+        let sudo_user = sudo_user.filter(|&id| id != user && id != 0);
+        [Some(user), sudo_user, (user != 0).then_some(0)].into_iter().flatten().map(Self)
+    }
+
+    /// Whether the path can be trusted if its folder belongs to this user. Anybody can make a folder in `/tmp`, but
+    /// only root can make one in `/run` and give it to a service's user.
+    pub fn trusts(self, folder_owner: u32) -> bool {
+        self.0 == 0 || self.0 == folder_owner
+    }
+}
+
+impl core::fmt::Display for DefaultPath {
+    fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+        match self.0 {
+            0 => f.write_str("/run/net64/control"),
+            user => write!(f, "/tmp/net64-{user}/control"),
+        }
+    }
+}
+
 const MAGIC: [u8; 4] = *b"Nt64";
 
 /// The start of every message.

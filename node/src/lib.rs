@@ -1,1 +1,57 @@
-//! The Net64 SDK: write a game server that runs behind the Net64 router.
+//! Write a game server that runs behind the Net64 router.
+//!
+//! A *node* is an ordinary process that needs no privileges. It attaches to the router and gets an [`Inbox`] of
+//! events and an [`Outbox`] for its replies. It reads payloads where the NIC put them, and writes replies where the NIC
+//! will read them.
+//!
+//! ```no_run
+//! use std::time::{Duration, Instant};
+//!
+//! use net64_node::{Event, Node};
+//!
+//! let (mut inbox, mut out) = Node::builder().port(7777).attach()?;
+//! let mut players = Vec::new();
+//! let mut next_tick = Instant::now();
+//! for tick in 0_u64.. {
+//!     while Instant::now() < next_tick {
+//!         for event in &inbox.recv_until(next_tick)? {
+//!             match event {
+//!                 Event::Packet { session, payload: b"join", .. } if !players.contains(&session) => {
+//!                     out.accept(session)?;
+//!                     players.push(session);
+//!                 }
+//!                 Event::Closed { session, .. } => players.retain(|&player| player != session),
+//!                 _ => {}
+//!             }
+//!         }
+//!     }
+//!     for &player in &players {
+//!         out.send(player, &tick.to_le_bytes())?;
+//!     }
+//!     out.flush();
+//!     next_tick += Duration::from_secs(1) / 60;
+//! }
+//! # Ok::<(), net64_node::Error>(())
+//! ```
+//!
+//! Each client address is a [`Session`]. A new one is *pending*: its address may be forged, so it can be sent only
+//! three times what it has sent, and it expires within seconds. [`Outbox::accept`] it once your handshake has shown
+//! that the client is real.
+
+mod areas;
+mod attachment;
+mod builder;
+mod error;
+mod event;
+mod handshake;
+mod inbox;
+mod outbox;
+mod send_frames;
+mod sessions;
+
+pub use builder::{Builder, Node};
+pub use error::{Error, SendError};
+pub use event::{CloseReason, Event, Session};
+pub use inbox::{Batch, Events, Inbox};
+pub use outbox::Outbox;
+pub use shm_ring::WaitStrategy;

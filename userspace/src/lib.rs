@@ -1,7 +1,11 @@
-//! Packet I/O for Net64.
+//! Packet I/O for Net64: AF_XDP sockets and kernel UDP sockets, both working on the frames of one [`umem::Umem`].
+//! Nothing here knows of nodes or sessions.
 //!
 //! **Internal.** Anything here may change in any release.
 
 pub mod interface;
 pub mod netlink;
+mod sys;
+pub mod udp;
+pub mod umem;
 pub mod xdp;

@@ -1,1 +1,20 @@
-//! Internal to Net64: the router's threads and control sockets.
+//! The router as a process: it gives the engine packets, time and threads, and lets nodes and operators in.
+//!
+//! [`serve`] picks a backend and starts the receive loops and TX workers, which own all that the packet path touches.
+//! The calling thread becomes the control thread. It does everything slow, and reaches the others only by sending
+//! them short jobs.
+//!
+//! **Internal.** Anything here may change in any release.
+
+mod backend;
+mod config;
+mod control;
+mod ports;
+mod serve;
+pub mod status;
+mod threads;
+
+pub use config::{BackendChoice, Config, TxPlacement};
+pub use ports::PortRange;
+pub use serve::serve;
+pub use shm_ring::WaitStrategy;

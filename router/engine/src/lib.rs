@@ -1,1 +1,38 @@
-//! Internal to Net64: the router's decisions, over plain memory.
+//! The router's decisions, over plain memory.
+//!
+//! Once built, nothing here makes a system call, reads a clock, takes a lock or allocates. The daemon supplies packets,
+//! the time and threads; tests and benchmarks supply the same by hand.
+//!
+//! ```text
+//! packets -> Ingress: parse, find the session, lend the frame -> inbox  -> node
+//! packets <- Egress:  check the request, write the headers    <- outbox <- node
+//! ```
+//!
+//! There is one [`Ingress`] and one [`Egress`] for each receive loop, and they may run on different threads. All that
+//! they share is in [`Engine`].
+//!
+//! **Internal.** Anything here may change in any release.
+
+mod counters;
+mod egress;
+mod engine;
+mod ingress;
+mod lanes;
+mod layout;
+mod sessions;
+mod wire;
+
+pub use counters::{Counters, DropReason};
+pub use egress::{Egress, Link, Outbox};
+pub use engine::{Engine, Policy};
+pub use ingress::{Inbox, Ingress, Wake};
+pub use lanes::Lanes;
+pub use layout::{Layout, LayoutError, Sizes};
+pub use sessions::SessionCounts;
+pub use wire::Ethernet;
+
+/// A node's place among the router's `max_nodes`, which decides its send area.
+pub type NodeSlot = u16;
+
+/// Nanoseconds on a clock that never goes back.
+pub type Nanos = u64;

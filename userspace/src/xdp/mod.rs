@@ -1,3 +1,16 @@
 //! The XDP program and AF_XDP sockets.
+//!
+//! ```text
+//!  free frames --fill ring--> kernel --RX ring--> Receiver
+//!  Transmitter --TX ring----> kernel --completion ring--> Transmitter
+//! ```
 
 pub mod program;
+mod receiver;
+mod ring;
+mod socket;
+mod transmitter;
+
+pub use receiver::Receiver;
+pub use socket::{BindMode, RING_ENTRIES, Socket, SocketError};
+pub use transmitter::Transmitter;

@@ -1,0 +1,63 @@
+//! The frame areas, as a node maps them.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use memmap2::{MmapOptions, MmapRaw};
+
+/// Both mappings. They are sealed files, so they cannot shrink under us.
+struct Mappings {
+    receive: MmapRaw,
+    /// Unmapping this tells the router that every frame may be used again, so it is dropped last.
+    send: MmapRaw,
+}
+
+/// Maps the receive area read-only and the send area writable.
+pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd) -> io::Result<(ReceiveArea, SendArea)> {
+    // Populated now, so that no tick pays for a page fault.
+    let mut options = MmapOptions::new();
+    options.populate();
+    let mappings = Arc::new(Mappings { receive: options.map_raw_read_only(receive)?, send: options.map_raw(send)? });
+    Ok((ReceiveArea(mappings.clone()), SendArea(mappings)))
+}
+
+/// Every node's received frames.
+pub(crate) struct ReceiveArea(Arc<Mappings>);
+
+impl ReceiveArea {
+    /// Some bytes of a frame that the inbox has been lent. The borrow must end before the inbox releases that frame,
+    /// which [`Batch`](crate::Batch) ensures by borrowing the inbox.
+    #[inline]
+    pub(crate) fn lent(&self, offset: usize, len: usize) -> Option<&[u8]> {
+        let start = start_of(&self.0.receive, offset, len)?;
+        // SAFETY: the bytes are mapped for as long as `self` lives. No node can write them, and neither the router nor
+        // the kernel touches a frame while it is lent.
+        Some(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+}
+
+/// This node's send frames. There is one such handle for each mapping.
+pub(crate) struct SendArea(Arc<Mappings>);
+
+impl SendArea {
+    pub(crate) fn len(&self) -> usize {
+        self.0.send.len()
+    }
+
+    /// Some bytes that [`SendFrames`](crate::send_frames::SendFrames) has reserved.
+    #[inline]
+    pub(crate) fn reserved(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
+        let start = start_of(&self.0.send, offset, len)?;
+        // SAFETY: the bytes are mapped writable for as long as `self` lives, and this handle is the only way to them
+        // in this process. The router touches bytes only between their push to the outbox and their completion.
+        Some(unsafe { std::slice::from_raw_parts_mut(start, len) })
+    }
+}
+
+#[inline]
+fn start_of(mapping: &MmapRaw, offset: usize, len: usize) -> Option<*mut u8> {
+    (offset.checked_add(len)? <= mapping.len()).then(|| mapping.as_mut_ptr().wrapping_add(offset))
+}

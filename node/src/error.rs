@@ -1,0 +1,93 @@
+//! What can go wrong.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Why a node could not attach, or is attached no longer.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No router answered within [`Builder::timeout`](crate::Builder::timeout).
+    #[error("no router answers at {searched}: start one with `net64 router`, or set NET64_CONTROL to its path")]
+    #[non_exhaustive]
+    NoRouter {
+        /// The paths that were tried.
+        searched: String,
+    },
+    /// The router's socket is closed to this user.
+    #[error("this user may not use the router at {}: start it with `--allow-user`", path.display())]
+    #[non_exhaustive]
+    NotAllowed {
+        /// The socket.
+        path: PathBuf,
+    },
+    /// The router would not attach this node, or has detached it, for the reason given.
+    #[error("the router refused this node: {0}")]
+    Refused(String),
+    /// The router has exited. Drop the inbox and the outbox, and attach again.
+    #[error("the router has exited")]
+    RouterGone,
+    /// A setting of the [`Builder`](crate::Builder) cannot be honoured.
+    #[error("{0}")]
+    Setting(String),
+    /// The router, or something that wrote over this process's memory, broke the protocol.
+    #[error("the router's {0} makes no sense: check that this process does not write to memory that is not its own")]
+    Protocol(&'static str),
+    /// A system call failed.
+    #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
+    System {
+        /// What was being done.
+        action: String,
+        /// What the system said.
+        cause: io::Error,
+    },
+    /// A send was refused. No call returns this; it lets one function use `?` on both kinds of error.
+    #[error(transparent)]
+    Send(#[from] SendError),
+}
+
+impl Error {
+    pub(crate) fn system<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System { action: action.into(), cause: cause.into() }
+    }
+
+    pub(crate) fn ring(cause: shm_ring::Error) -> Self {
+        Self::system("open the router's rings")(io::Error::other(cause))
+    }
+}
+
+/// The same as `Display`, because this is what `main` prints when it returns an error.
+impl std::fmt::Debug for Error {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
+}
+
+/// Why the [`Outbox`](crate::Outbox) refused. Nothing was sent, and the node is as it was.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendError {
+    /// The router has not yet sent enough of what came before. Flush, and drop the datagram or try it again later.
+    #[error("the outbox is full: flush it and try later, or give the router more `--node-frames`")]
+    Full,
+    /// The session is pending, and this would be more than three times what it has sent.
+    #[error("a pending session can be sent only three times what it has sent: call `accept` once its client is proven")]
+    NotAccepted,
+    /// The session is not one of this node's open sessions.
+    #[error("the session has closed")]
+    Closed,
+    /// The payload is longer than [`Outbox::max_payload`](crate::Outbox::max_payload), or than the length that was
+    /// given to [`Outbox::send_with`](crate::Outbox::send_with).
+    #[error("a payload of {len} bytes is over the limit of {max}")]
+    #[non_exhaustive]
+    TooLarge {
+        /// The payload's length.
+        len: usize,
+        /// The limit.
+        max: usize,
+    },
+    /// The [`Inbox`](crate::Inbox) has reported that this node is no longer attached.
+    #[error("this node is no longer attached to a router")]
+    Detached,
+}

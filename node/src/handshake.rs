@@ -1,0 +1,142 @@
+//! Finding the router and being let in: the node's side of [`net64_abi::control`].
+
+use std::io::{IoSliceMut, IsTerminal};
+use std::mem::MaybeUninit;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use bytemuck::bytes_of;
+use net64_abi::control::{
+    AREA_DESCRIPTORS, DefaultPath, Header, Hello, MAX_LANES, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix,
+};
+use rustix::io::Errno;
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendFlags, SocketAddrUnix,
+    SocketFlags, SocketType,
+};
+
+use crate::Error;
+
+/// How often a node looks for a router that has not started.
+const RETRY: Duration = Duration::from_millis(20);
+
+/// How long a router that is there gets to answer, however short the caller's time-out.
+const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+
+/// What the router gives a node.
+pub(crate) struct Admission {
+    pub(crate) connection: OwnedFd,
+    pub(crate) welcome: Welcome,
+    pub(crate) descriptors: Vec<OwnedFd>,
+}
+
+/// A path to try, and which default it is if nobody named it.
+type Place = (PathBuf, Option<DefaultPath>);
+
+pub(crate) fn attach(named: Option<PathBuf>, timeout: Option<Duration>, hello: &Hello) -> Result<Admission, Error> {
+    let places = places(named);
+    let searched = || places.iter().map(|(path, _)| path.display().to_string()).collect::<Vec<_>>().join(" or ");
+    let started = Instant::now();
+    let mut to_announce = timeout.is_none() && std::io::stderr().is_terminal();
+    loop {
+        let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
+        for place in &places {
+            if let Some(connection) = connect(place, left)?
+                && let Some(admission) = greet(connection, hello)?
+            {
+                return Ok(admission);
+            }
+        }
+        if left == Some(Duration::ZERO) {
+            return Err(Error::NoRouter { searched: searched() });
+        }
+        if std::mem::take(&mut to_announce) {
+            eprintln!("waiting for `net64 router` at {}", searched());
+        }
+        std::thread::sleep(RETRY);
+    }
+}
+
+fn places(named: Option<PathBuf>) -> Vec<Place> {
+    let from_environment = || std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+    if let Some(path) = named.or_else(from_environment) {
+        return vec![(path, None)];
+    }
+    let sudo_user = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok());
+    let candidates = DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user);
+    candidates.map(|default| (default.to_string().into(), Some(default))).collect()
+}
+
+/// `None` if no router listens there yet.
+fn connect((path, default): &Place, left: Option<Duration>) -> Result<Option<OwnedFd>, Error> {
+    let folder_owner = || Some(path.parent()?.symlink_metadata().ok()?.uid());
+    if default.is_some_and(|default| !folder_owner().is_some_and(|owner| default.trusts(owner))) {
+        return Ok(None);
+    }
+    let attempt = || {
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let patience = left.map(|left| left.clamp(LEAST_PATIENCE, Duration::from_secs(u32::MAX.into())));
+        sockopt::set_socket_timeout(&socket, Timeout::Send, patience)?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, patience)?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+        Ok(socket)
+    };
+    match attempt() {
+        Ok(socket) => Ok(Some(socket)),
+        Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+        Err(Errno::ACCESS) => Err(Error::NotAllowed { path: path.clone() }),
+        Err(errno) => Err(Error::system(format!("connect to the router at {}", path.display()))(errno)),
+    }
+}
+
+/// `None` if the router went away without an answer.
+fn greet(connection: OwnedFd, hello: &Hello) -> Result<Option<Admission>, Error> {
+    // If this fails the router has hung up, and may have said why first.
+    _ = rustix::net::send(
+        &connection,
+        &[bytes_of(&Header::new(Header::HELLO)), bytes_of(hello)].concat(),
+        SendFlags::NOSIGNAL,
+    );
+    match receive(&connection, RecvFlags::empty()) {
+        Ok(Some((welcome, descriptors))) => Ok(Some(Admission { connection, welcome, descriptors })),
+        Ok(None) | Err(Error::RouterGone) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+/// Reads the router's next message. `None` if there is none yet, and an error if it is a refusal or a hang-up.
+pub(crate) fn receive(connection: &OwnedFd, flags: RecvFlags) -> Result<Option<(Welcome, Vec<OwnedFd>)>, Error> {
+    let mut message = [0; MAX_MESSAGE_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(AREA_DESCRIPTORS + MAX_LANES))];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    let received = loop {
+        let flags = flags | RecvFlags::CMSG_CLOEXEC;
+        match rustix::net::recvmsg(connection, &mut [IoSliceMut::new(&mut message)], &mut ancillary, flags) {
+            // A reset is reported once, ahead of any message that the router sent before it hung up.
+            Err(Errno::INTR | Errno::CONNRESET) => {}
+            Err(Errno::AGAIN) => return Ok(None),
+            outcome => break outcome.map_err(Error::system("hear from the router"))?,
+        }
+    };
+    if received.bytes == 0 {
+        return Err(Error::RouterGone);
+    }
+    if received.flags.contains(ReturnFlags::CTRUNC) {
+        return Err(Error::system("take the router's descriptors; raise `ulimit -n`")(Errno::MFILE));
+    }
+    let (header, body) = Header::split(&message[..received.bytes]).ok_or(Error::Protocol("message"))?;
+    match header.kind {
+        Header::WELCOME => {
+            let descriptors = ancillary.drain().filter_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
+                _ => None,
+            });
+            Ok(Some((read_prefix(body).ok_or(Error::Protocol("welcome"))?, descriptors.flatten().collect())))
+        }
+        Header::REFUSAL => Err(Error::Refused(String::from_utf8_lossy(body).into_owned())),
+        _ => Ok(None),
+    }
+}

@@ -1,0 +1,245 @@
+//! Sending.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use net64_abi::lane;
+use net64_abi::record::SendRecord;
+use shm_ring::{Producer, Signal};
+
+use crate::areas::SendArea;
+use crate::attachment::Attachment;
+use crate::send_frames::{LaneFrames, SendFrames};
+use crate::sessions::Open;
+use crate::{Error, SendError, Session};
+
+/// A lane is flushed when it has this many entries, so that the router starts on a long run of sends before it ends.
+const AUTO_FLUSH: usize = 256;
+
+const RECORD_BYTES: u32 = size_of::<SendRecord>() as u32;
+
+/// A node's replies, and its decisions about sessions.
+///
+/// No call blocks. Each is queued, and takes effect in order after a [`flush`](Self::flush). Dropping the outbox
+/// flushes it, and what has been flushed is sent even if the process then exits.
+pub struct Outbox {
+    /// Before `attachment`, so that the frames are unmapped before the router hears that the node has left.
+    area: SendArea,
+    attachment: Arc<Attachment>,
+    frames: SendFrames,
+    lanes: Vec<Lane>,
+    /// Accepts and closes that found the outbox full, each with its lane. Nothing else is queued until they are.
+    deferred: VecDeque<(usize, SendRecord)>,
+}
+
+struct Lane {
+    ring: Producer,
+    capacity: u64,
+    doorbell: Signal,
+    completed_at: usize,
+    frames: LaneFrames,
+    /// Entries not yet pushed.
+    staged: Vec<u32>,
+    /// Counts of entries: all so far, and those that the router had finished with when we last looked.
+    queued: u64,
+    completed: u64,
+}
+
+impl Outbox {
+    pub(crate) fn new(attachment: Arc<Attachment>, area: SendArea) -> Result<Self, Error> {
+        let frames = SendFrames::new(&attachment.welcome, area.len()).ok_or(Error::Protocol("welcome"))?;
+        let lane_at = |start: usize| {
+            let ring = attachment.ring(start + attachment.welcome.outbox_offset as usize)?;
+            Ok(Lane {
+                capacity: ring.capacity() as u64,
+                ring: ring.producer().map_err(Error::ring)?,
+                doorbell: attachment.signal(start + lane::DOORBELL)?,
+                completed_at: start + lane::COMPLETED,
+                frames: frames.new_lane(),
+                staged: Vec::with_capacity(AUTO_FLUSH),
+                queued: 0,
+                completed: 0,
+            })
+        };
+        let lanes = attachment.lane_starts().map(lane_at).collect::<Result<_, Error>>()?;
+        Ok(Self { area, attachment, frames, lanes, deferred: VecDeque::with_capacity(AUTO_FLUSH) })
+    }
+
+    /// The largest payload. Those that exceed the MTU leave through the kernel, which fragments them.
+    pub fn max_payload(&self) -> usize {
+        self.attachment.welcome.max_payload.into()
+    }
+
+    /// Queues a copy of `payload` for the session's client.
+    #[inline]
+    pub fn send(&mut self, session: Session, payload: &[u8]) -> Result<(), SendError> {
+        self.send_with(session, payload.len(), |buffer| {
+            buffer.copy_from_slice(payload);
+            payload.len()
+        })
+    }
+
+    /// Queues a payload that `write` puts straight into the frame that the NIC will read. It is given `max_len` bytes,
+    /// which hold leftovers of earlier sends, and returns how many it filled.
+    ///
+    /// ```no_run
+    /// # let (_, mut out) = net64_node::Node::builder().attach()?;
+    /// # let (session, positions) = (net64_node::Session::from_bits(0), [1.0_f32; 3]);
+    /// out.send_with(session, 1200, |buffer| {
+    ///     let fields = buffer.chunks_exact_mut(4).zip(positions);
+    ///     fields.map(|(field, position)| field.copy_from_slice(&position.to_le_bytes())).count() * 4
+    /// })?;
+    /// # Ok::<(), net64_node::Error>(())
+    /// ```
+    #[inline]
+    pub fn send_with(
+        &mut self,
+        session: Session,
+        max_len: usize,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
+        let open = self.look_up(session)?;
+        if max_len > self.max_payload() {
+            return Err(SendError::TooLarge { len: max_len, max: self.max_payload() });
+        }
+        if !self.deferred.is_empty() && !self.queue_deferred() {
+            return Err(SendError::Full);
+        }
+        let headroom = self.attachment.welcome.send_headroom;
+        let offset = self.reserve(open.lane, headroom + max_len as u32).ok_or(SendError::Full)?;
+        let payload = offset + headroom;
+        let len = write(self.area.reserved(payload as usize, max_len).ok_or(SendError::Full)?);
+        if len > max_len {
+            return Err(SendError::TooLarge { len, max: max_len });
+        }
+        if open.pending && !self.attachment.sessions.charge(session.0, len as u16) {
+            return Err(SendError::NotAccepted);
+        }
+        let record = SendRecord { session: session.to_bits(), payload, len: len as u16, kind: SendRecord::SEND };
+        self.queue(open.lane, offset, headroom + len as u32, record);
+        Ok(())
+    }
+
+    /// Declares that the session's client is real. From now on it can be sent any amount, and it stays open until it
+    /// falls silent. Accepting twice does nothing, and a full outbox only delays it.
+    pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
+        let open = self.look_up(session)?;
+        if open.pending {
+            self.attachment.sessions.accept(session.0);
+            self.decide(open, session, SendRecord::ACCEPT);
+        }
+        Ok(())
+    }
+
+    /// Ends the session, after the sends that came before. The client is told nothing, and its next packet opens a new
+    /// session. Closing a closed session does nothing, and a full outbox only delays it.
+    pub fn close(&mut self, session: Session) {
+        if let Ok(open) = self.look_up(session) {
+            self.attachment.sessions.close(session.0);
+            self.decide(open, session, SendRecord::CLOSE);
+        }
+    }
+
+    /// Hands all that is queued to the router. It makes a system call only if the router is asleep. Call it after each
+    /// batch or tick.
+    pub fn flush(&mut self) {
+        self.queue_deferred();
+        for lane in 0..self.lanes.len() {
+            self.flush_lane(lane);
+        }
+    }
+
+    #[inline]
+    fn look_up(&self, session: Session) -> Result<Open, SendError> {
+        if self.attachment.has_ended() {
+            return Err(SendError::Detached);
+        }
+        self.attachment.sessions.get(session.0).ok_or(SendError::Closed)
+    }
+
+    fn decide(&mut self, open: Open, session: Session, kind: u16) {
+        self.deferred.push_back((open.lane, SendRecord { session: session.to_bits(), payload: 0, len: 0, kind }));
+        self.queue_deferred();
+    }
+
+    /// Returns whether they all found room.
+    fn queue_deferred(&mut self) -> bool {
+        while let Some(&(lane, record)) = self.deferred.front() {
+            let Some(offset) = self.reserve(lane, RECORD_BYTES) else { return false };
+            self.queue(lane, offset, RECORD_BYTES, record);
+            self.deferred.pop_front();
+        }
+        true
+    }
+
+    /// Finds an entry in the lane's ring and `len` bytes of the send area.
+    #[inline]
+    fn reserve(&mut self, lane: usize, len: u32) -> Option<u32> {
+        self.try_reserve(lane, len).or_else(|| self.reserve_after_flush(lane, len))
+    }
+
+    #[inline]
+    fn try_reserve(&mut self, lane: usize, len: u32) -> Option<u32> {
+        let lane = &mut self.lanes[lane];
+        if lane.queued - lane.completed >= lane.capacity {
+            return None;
+        }
+        self.frames.reserve(&mut lane.frames, len, lane.queued)
+    }
+
+    #[cold]
+    fn reserve_after_flush(&mut self, lane: usize, len: u32) -> Option<u32> {
+        for lane in 0..self.lanes.len() {
+            self.flush_lane(lane);
+        }
+        self.try_reserve(lane, len)
+    }
+
+    /// Writes the record at the start of the reservation, and stages it.
+    #[inline]
+    fn queue(&mut self, number: usize, offset: u32, len: u32, record: SendRecord) {
+        if let Some(place) = self.area.reserved(offset as usize, RECORD_BYTES as usize) {
+            place.copy_from_slice(bytemuck::bytes_of(&record));
+        }
+        let lane = &mut self.lanes[number];
+        self.frames.commit(&mut lane.frames, offset, len, lane.queued);
+        lane.queued += 1;
+        lane.staged.push(offset);
+        if lane.staged.len() >= AUTO_FLUSH {
+            self.flush_lane(number);
+        }
+    }
+
+    fn flush_lane(&mut self, number: usize) {
+        let lane = &mut self.lanes[number];
+        if lane.completed == lane.queued {
+            return;
+        }
+        // Before the push: afterwards the router is about to write this count, and would take the line away again.
+        if let Some(count) = self.attachment.count(lane.completed_at) {
+            lane.completed = count.load(Ordering::Acquire).clamp(lane.completed, lane.queued);
+            self.frames.reclaim(&mut lane.frames, lane.completed);
+        }
+        if !lane.staged.is_empty() {
+            // `try_reserve` saw to it that there is room. If the ring is corrupt the router detaches this node.
+            let pushed = lane.ring.push_batch_quietly(&lane.staged).unwrap_or(lane.staged.len());
+            lane.staged.drain(..pushed);
+            lane.doorbell
+                .notify_with(|| _ = rustix::io::write(&self.attachment.doorbells[number], &1_u64.to_ne_bytes()));
+        }
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        self.flush();
+    }
+}
+
+impl fmt::Debug for Outbox {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outbox").field("port", &self.attachment.welcome.port).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,119 @@
+//! Answers requests on the admin socket.
+
+use std::io::{Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Duration;
+
+use net64_engine::{Counters, DropReason};
+use serde::Serialize;
+
+use super::listeners::Caller;
+use super::{Control, Resources};
+use crate::status::{ByWay, Frames, Node, Packets, Queue, REQUEST, Refusal, Sessions, Status};
+use crate::threads::ReceiveLoop;
+
+/// An answer fits the socket's buffer, so this is only a backstop.
+const WRITE_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(super) fn refuse(caller: Caller, reason: &str) {
+    answer(caller.socket.into(), &Refusal { error: reason.to_owned() });
+}
+
+/// A caller that has gone needs no answer, so errors are dropped.
+fn answer(mut stream: UnixStream, document: &impl Serialize) {
+    _ = stream.set_nonblocking(false);
+    _ = stream.set_write_timeout(Some(WRITE_PATIENCE));
+    _ = stream.write_all(&serde_json::to_vec(document).unwrap_or_default());
+}
+
+/// One loop at one instant, so that its frames add up.
+struct LoopSnapshot {
+    counters: Counters,
+    queues: Vec<Queue>,
+    free: u32,
+    with_kernel: u32,
+    /// By node slot: frames held and packets received.
+    lent: Vec<(u32, u64)>,
+}
+
+impl LoopSnapshot {
+    fn take(receive: &mut ReceiveLoop<'_>, max_nodes: u16) -> Self {
+        receive.ingress.reclaim();
+        Self {
+            counters: receive.counters(),
+            queues: receive
+                .queues
+                .iter()
+                .map(|queue| Queue { queue: queue.number, received: queue.received })
+                .collect(),
+            free: receive.ingress.unused_places(),
+            with_kernel: receive.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum(),
+            lent: (0..max_nodes).map(|node| receive.ingress.lent_to(node)).collect(),
+        }
+    }
+}
+
+impl Control<'_> {
+    pub(super) fn answer_admin(&self, caller: Caller) {
+        let mut stream = UnixStream::from(caller.socket);
+        let mut request = [0; 256];
+        match stream.read(&mut request) {
+            Ok(len) if request[..len] == *REQUEST.as_bytes() => answer(stream, &self.status()),
+            _ => answer(stream, &Refusal { error: "the request is unknown: is this a newer `net64`?".to_owned() }),
+        }
+    }
+
+    fn status(&self) -> Status {
+        let Resources { config, site, engine, backend, ref reason, tx_threads, .. } = self.resources;
+        let layout = *engine.layout();
+        let mut loops = self.threads.on_loops(move |receive| LoopSnapshot::take(receive, layout.max_nodes));
+        let tx_workers = self.threads.on_tx_workers(|worker, _| worker.egress.counters().clone());
+        let mut sum = Counters::default();
+        loops.iter().map(|one| &one.counters).chain(&tx_workers).for_each(|counters| sum.add(counters));
+        let mut queues: Vec<_> = loops.iter_mut().flat_map(|one| one.queues.drain(..)).collect();
+        queues.sort_by_key(|queue| queue.queue);
+
+        let nodes = self.nodes.iter().map(|(&slot, node)| Node {
+            address: node.address.to_string(),
+            name: node.name.clone(),
+            pid: node.pid,
+            port: node.port,
+            pool: node.pool,
+            sessions: engine.sessions_of(slot),
+            frames_held: loops.iter().map(|one| one.lent[usize::from(slot)].0).sum(),
+            packets_received: loops.iter().map(|one| one.lent[usize::from(slot)].1).sum(),
+        });
+        let sessions = engine.session_counts();
+        Status {
+            pid: std::process::id(),
+            backend,
+            backend_reason: reason.clone(),
+            iface: config.iface.clone(),
+            addresses: site.ips(),
+            ports: config.ports.iter().map(ToString::to_string).collect(),
+            loops: layout.loops,
+            tx_threads,
+            max_nodes: layout.max_nodes,
+            nodes: nodes.collect(),
+            nodes_leaving: self.leaving.len(),
+            sessions: Sessions { accepted: sessions.accepted, pending: sessions.pending },
+            packets: Packets {
+                received: sum.received_xdp + sum.received_socket,
+                sent: sum.sent_xdp + sum.sent_socket,
+                received_by: ByWay { xdp: sum.received_xdp, socket: sum.received_socket },
+                sent_by: ByWay { xdp: sum.sent_xdp, socket: sum.sent_socket },
+                forwarded: sum.forwarded,
+                partial_checksums: sum.partial_checksums,
+            },
+            queues,
+            frame_bytes: layout.frame_bytes(),
+            frames: Frames {
+                total: layout.receive_places(),
+                free: loops.iter().map(|one| one.free).sum(),
+                with_kernel: loops.iter().map(|one| one.with_kernel).sum(),
+                with_nodes: loops.iter().flat_map(|one| &one.lent).map(|&(held, _)| held).sum(),
+            },
+            drops: DropReason::ALL.iter().map(|&reason| (reason.name().to_owned(), sum.drops(reason))).collect(),
+        }
+    }
+}

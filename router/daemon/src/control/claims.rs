@@ -1,0 +1,95 @@
+//! Which ports are served. A port is taken from the kernel when its first node comes, and given back with its last.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use net64_userspace::xdp::program::Program;
+use tracing::warn;
+
+use super::Control;
+use super::protocol::Request;
+use crate::PortRange;
+use crate::ports::Port;
+
+pub(super) struct Claims {
+    program: Option<Program>,
+    served: BTreeMap<u16, Arc<Port>>,
+    /// The port last given to a node that asked for any.
+    last_picked: u16,
+}
+
+impl Claims {
+    pub(super) fn new(program: Option<Program>) -> Self {
+        Self { program, served: BTreeMap::new(), last_picked: 0 }
+    }
+}
+
+impl Control<'_> {
+    /// The port that a node asks for, bound but not yet served if it is new.
+    pub(super) fn claim_port(&mut self, request: &Request) -> Result<Arc<Port>> {
+        let allowed = &self.resources.config.ports;
+        let number = match request.port {
+            0 if !request.pool => return self.claim_any_port(),
+            0 => allowed.iter().flat_map(|range| range.ports()).next().context("the router allows no port")?,
+            number => number,
+        };
+        ensure!(
+            allowed.iter().any(|range| range.ports().contains(&number)),
+            "the router allows port {}, not {number}: start it with `--port {number}` as well",
+            PortRange::describe(allowed)
+        );
+        match self.nodes.values().find(|node| node.port == number) {
+            Some(node) if !node.pool => bail!("port {number} is owned by {node}: stop it, or use another port"),
+            Some(node) if !request.pool => {
+                bail!("port {number} is shared by a pool with {node}: join it, or use another")
+            }
+            _ => {}
+        }
+        match self.claims.served.get(&number) {
+            Some(port) => Ok(port.clone()),
+            None => Ok(Arc::new(Port::bind(number, &self.resources.site.addresses)?)),
+        }
+    }
+
+    /// Goes round the allowed ports, so that a new match does not get the stragglers of the one just ended.
+    fn claim_any_port(&mut self) -> Result<Arc<Port>> {
+        let allowed = &self.resources.config.ports;
+        let ports =
+            allowed.iter().flat_map(|range| range.ports()).filter(|port| !self.claims.served.contains_key(port));
+        let (earlier, later): (Vec<_>, Vec<_>) = ports.partition(|&port| port <= self.claims.last_picked);
+        let bind = |number| Port::bind(number, &self.resources.site.addresses).ok();
+        let port = later.into_iter().chain(earlier).find_map(bind).with_context(|| {
+            format!("no port of {} is free: start the router with a wider `--port` range", PortRange::describe(allowed))
+        })?;
+        self.claims.last_picked = port.number;
+        Ok(Arc::new(port))
+    }
+
+    /// Starts reading a port, unless it is served already. Even after an error,
+    /// [`release_port`](Self::release_port) undoes it.
+    pub(super) fn serve_port(&mut self, port: Arc<Port>) -> Result<()> {
+        let number = port.number;
+        if self.claims.served.insert(number, port.clone()).is_none() {
+            self.threads.on_loop(self.loop_of(number), |receive, poller| receive.add_port(port, poller))?;
+            self.claims.program.as_mut().map(|program| program.set_port(number, true)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Gives a port back to the kernel, unless a node still serves it.
+    pub(super) fn release_port(&mut self, number: u16) {
+        if self.nodes.values().any(|node| node.port == number) || self.claims.served.remove(&number).is_none() {
+            return;
+        }
+        if let Some(Err(error)) = self.claims.program.as_mut().map(|program| program.set_port(number, false)) {
+            warn!("XDP still takes the packets of port {number}: {error}");
+        }
+        self.threads.on_loop(self.loop_of(number), move |receive, poller| receive.remove_port(number, poller));
+    }
+
+    /// The loop that reads a port's kernel sockets.
+    fn loop_of(&self, port: u16) -> usize {
+        usize::from(port) % self.resources.engine.layout().loops as usize
+    }
+}

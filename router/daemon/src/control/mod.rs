@@ -1,0 +1,151 @@
+//! The control thread: it waits for callers, for nodes to end, and for the order to stop.
+
+mod admin;
+mod claims;
+mod listeners;
+mod nodes;
+mod protocol;
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use claims::Claims;
+use listeners::{Caller, Listener};
+pub(crate) use listeners::{Listeners, admin_path, sudo_user};
+use net64_engine::{Engine, NodeSlot};
+use net64_userspace::umem::Umem;
+use net64_userspace::xdp::program::Program;
+use nodes::{Leaving, Node};
+use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
+use tracing::{info, warn};
+
+use crate::backend::Site;
+use crate::status::Backend;
+use crate::threads::{Alarms, Threads};
+use crate::{Config, PortRange};
+
+/// How long a caller may take to say what it wants, and how many may be doing so. The rest wait in the backlog.
+const CALLER_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_CALLERS: usize = 128;
+
+/// What start-up made, and what it decided.
+pub(crate) struct Resources<'a> {
+    pub(crate) config: &'a Config,
+    pub(crate) site: &'a Site,
+    pub(crate) engine: &'a Engine,
+    pub(crate) umem: &'a Umem,
+    pub(crate) backend: Backend,
+    pub(crate) reason: String,
+    pub(crate) tx_threads: bool,
+}
+
+pub(crate) struct Control<'a> {
+    resources: Resources<'a>,
+    /// Holds the XDP program, and so is dropped before the threads that hold its sockets.
+    claims: Claims,
+    threads: Threads<'a>,
+    nodes: BTreeMap<NodeSlot, Node>,
+    leaving: Vec<Leaving>,
+    /// By slot: how many nodes have had it.
+    generations: Vec<u32>,
+}
+
+/// A caller that has yet to say what it wants.
+struct Waiting {
+    caller: Caller,
+    is_admin: bool,
+    deadline: Instant,
+}
+
+impl<'a> Control<'a> {
+    pub(crate) fn new(resources: Resources<'a>, program: Option<Program>, threads: Threads<'a>) -> Self {
+        let generations = vec![0; resources.config.max_nodes.into()];
+        Self {
+            resources,
+            claims: Claims::new(program),
+            threads,
+            nodes: BTreeMap::new(),
+            leaving: Vec::new(),
+            generations,
+        }
+    }
+
+    pub(crate) fn run(mut self, listeners: &Listeners, alarms: &Alarms, stop: BorrowedFd<'_>) -> Result<()> {
+        self.announce(listeners);
+        let mut waiting: Vec<Waiting> = Vec::new();
+        loop {
+            let accepting = if waiting.len() < MAX_CALLERS { PollFlags::IN } else { PollFlags::empty() };
+            let mut watched = vec![PollFd::new(&stop, PollFlags::IN), PollFd::new(&alarms.control, PollFlags::IN)];
+            watched.extend([&listeners.nodes, &listeners.admin].map(|listener| PollFd::new(listener, accepting)));
+            watched.extend(waiting.iter().map(|waiting| PollFd::new(&waiting.caller.socket, PollFlags::IN)));
+            watched.extend(self.nodes.values().map(Node::watch));
+            let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(self.next_look_at_leaving()).min();
+            let ready = poll(watched, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))?;
+            if ready[0] {
+                info!("stopping");
+                return Ok(());
+            }
+
+            for node in alarms.take_corrupt() {
+                self.expel(node, "it wrote to its rings what no correct node writes");
+            }
+            // After the poll and before any request, so that a node that ended before a request was sent has left.
+            self.see_off_ended_nodes()?;
+            self.reclaim_from_leaving();
+
+            for (waiter, &has_spoken) in std::mem::take(&mut waiting).into_iter().zip(&ready[4..]) {
+                match waiter {
+                    Waiting { caller, is_admin: true, .. } if has_spoken => self.answer_admin(caller),
+                    Waiting { caller, .. } if has_spoken => self.answer_node(caller),
+                    _ if Instant::now() < waiter.deadline => waiting.push(waiter),
+                    _ => {}
+                }
+            }
+            waiting.extend(accept(&listeners.nodes, false));
+            waiting.extend(accept(&listeners.admin, true));
+        }
+    }
+
+    fn announce(&self, listeners: &Listeners) {
+        let Resources { config, site, backend, reason, .. } = &self.resources;
+        info!("backend {backend}: {reason}");
+        if *backend != Backend::Socket {
+            warn!("packets that XDP steers bypass this host's firewall, and tcpdump");
+        }
+        let (ports, control) = (PortRange::describe(&config.ports), listeners.nodes.path.display());
+        info!("serving port {ports} of {:?}; nodes attach at {control}", site.ips());
+    }
+}
+
+/// Waits, and returns which descriptors are ready.
+fn poll(mut watched: Vec<PollFd<'_>>, timeout: Option<Duration>) -> Result<Vec<bool>> {
+    let timeout = timeout.map(TryInto::try_into).transpose()?;
+    match rustix::event::poll(&mut watched, timeout.as_ref()) {
+        Ok(_) | Err(Errno::INTR) => Ok(watched.iter().map(|fd| !fd.revents().is_empty()).collect()),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Takes a caller if there is one, and turns it away unless its user is allowed.
+fn accept(listener: &Listener, is_admin: bool) -> Option<Waiting> {
+    let caller = listener.accept().unwrap_or_else(|error| {
+        // The caller is still there, so without a pause we would be back at once.
+        warn!("cannot accept a caller at {}: {error}", listener.path.display());
+        std::thread::sleep(Duration::from_millis(100));
+        None
+    })?;
+    if listener.admits(&caller) {
+        return Some(Waiting { caller, is_admin, deadline: Instant::now() + CALLER_PATIENCE });
+    }
+    let user = caller.user;
+    if is_admin {
+        admin::refuse(caller, &format!("user {user} did not start this router: use sudo"));
+    } else {
+        let reason = format!("user {user} may not attach: start the router with `--allow-user {user}`");
+        protocol::refuse(caller.socket.as_fd(), &reason);
+    }
+    None
+}

@@ -1,0 +1,162 @@
+//! Start-up, from settings to running threads.
+
+use std::os::fd::BorrowedFd;
+
+use anyhow::{Context, Result};
+use net64_abi::control::MAX_LANES;
+use net64_engine::{Engine, Layout, Policy, Sizes};
+use net64_userspace::umem::Umem;
+use net64_userspace::xdp::RING_ENTRIES;
+use rustix::process::{Resource, Rlimit};
+
+use crate::backend::{Site, Xdp};
+use crate::control::{Control, Listeners, Resources};
+use crate::status::Backend;
+use crate::threads::{Alarms, LoopParts, Threads};
+use crate::{BackendChoice, Config, TxPlacement};
+
+/// Why one attempt to serve ended early.
+enum Failure {
+    /// XDP cannot be had here, and the host is as it was.
+    NoXdp(anyhow::Error),
+    Fatal(anyhow::Error),
+}
+
+impl<E: Into<anyhow::Error>> From<E> for Failure {
+    fn from(error: E) -> Self {
+        Self::Fatal(error.into())
+    }
+}
+
+/// Runs a router until `stop` becomes readable.
+pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
+    let site = Site::find(config)?;
+    // Before anything touches the interface, so that a second router started by mistake disturbs nothing.
+    let listeners = Listeners::open(config)?;
+    // Each node takes a descriptor for each loop, and each port one for each address.
+    let descriptors = rustix::process::getrlimit(Resource::Nofile);
+    _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
+
+    let attempt = |mode| serve_with(mode, config, &site, &listeners, stop);
+    let outcome = match config.backend {
+        BackendChoice::Socket => attempt(Mode::Sockets("it was asked for".to_owned())),
+        BackendChoice::Xdp => attempt(Mode::Xdp),
+        BackendChoice::Auto => match attempt(Mode::Xdp) {
+            Err(Failure::NoXdp(why)) => attempt(Mode::Sockets(format!("{why:#}"))),
+            outcome => outcome,
+        },
+    };
+    outcome.map_err(|failure| match failure {
+        Failure::NoXdp(error) => error.context("cannot use the xdp backend"),
+        Failure::Fatal(error) => error,
+    })
+}
+
+enum Mode {
+    Xdp,
+    /// With the reason.
+    Sockets(String),
+}
+
+fn serve_with(
+    mode: Mode,
+    config: &Config,
+    site: &Site,
+    listeners: &Listeners,
+    stop: BorrowedFd<'_>,
+) -> Result<(), Failure> {
+    let (mut xdp, mut backend, mut reason) = match mode {
+        Mode::Xdp => (Some(Xdp::attach(site).map_err(Failure::NoXdp)?), Backend::Socket, String::new()),
+        Mode::Sockets(reason) => (None, Backend::Socket, reason),
+    };
+    let queues = xdp.as_ref().map(|xdp| xdp.queues);
+    let (loops, tx_threads) = plan_threads(config, queues, allowed_cores());
+    let layout = Layout::new(Sizes {
+        max_nodes: config.max_nodes,
+        node_frames: config.node_frames,
+        max_sessions: config.max_sessions,
+        loops,
+        kernel_frames: queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES,
+    })?;
+    let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
+        format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
+    })?;
+    let engine = Engine::new(layout, policy(config)?)?;
+
+    let ethernet = xdp.as_ref().map(|xdp| xdp.ethernet);
+    let mut parts = Vec::new();
+    for index in 0..loops as u8 {
+        parts
+            .push(LoopParts::new(engine.ingress(index, umem.memory())?, engine.egress(index, umem.memory(), ethernet)));
+    }
+    if let Some(xdp) = &mut xdp {
+        let loop_of = |queue: u32| (queue % loops) as usize;
+        let sockets;
+        (sockets, backend, reason) = xdp
+            .bind(&umem, |queue, receiver| receiver.refill(parts[loop_of(queue)].ingress.free_places().0))
+            .map_err(Failure::NoXdp)?;
+        for (queue, socket) in (0..).zip(sockets) {
+            parts[loop_of(queue)].add_queue(queue, socket);
+        }
+    }
+
+    let alarms = Alarms::new(&layout)?;
+    std::thread::scope(|scope| {
+        let threads = Threads::start(scope, parts, umem.memory(), &alarms, tx_threads, config.wait)?;
+        // The program goes to the control thread, which drops it first: traffic is the kernel's again before the
+        // sockets close.
+        let program = xdp.map(|xdp| xdp.program);
+        let resources = Resources { config, site, engine: &engine, umem: &umem, backend, reason, tx_threads };
+        Ok(Control::new(resources, program, threads).run(listeners, &alarms, stop)?)
+    })
+}
+
+fn policy(config: &Config) -> Result<Policy> {
+    let mut key = [0_u8; 16];
+    rustix::rand::getrandom(&mut key, rustix::rand::GetRandomFlags::empty()).context("cannot get a random key")?;
+    Ok(Policy {
+        host: 0,
+        max_pending: config.max_pending,
+        pending_timeout: config.pending_timeout,
+        idle_timeout: config.idle_timeout,
+        session_rate: config.session_rate,
+        accept_partial_checksums: !config.strict_checksums,
+        hash_key: bytemuck::cast(key),
+    })
+}
+
+fn allowed_cores() -> u32 {
+    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
+}
+
+/// How many receive loops to run, and whether their TX workers get threads. Unless told otherwise, the router leaves
+/// half of the cores to the nodes. `queues` is `None` for kernel sockets.
+fn plan_threads(config: &Config, queues: Option<u32>, cores: u32) -> (u32, bool) {
+    let ours = (cores / 2).clamp(1, MAX_LANES as u32);
+    let loops = match queues {
+        Some(queues) => config.loops.unwrap_or(ours).min(queues),
+        None => config.loops.unwrap_or(1),
+    };
+    let tx_threads = match config.tx_worker {
+        TxPlacement::Auto => loops <= cores / 4,
+        placement => placement == TxPlacement::Thread,
+    };
+    (loops, tx_threads)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_follow_the_cores_allowed() {
+        let plan = |queues, cores| plan_threads(&Config::default(), queues, cores);
+        assert_eq!(plan(Some(8), 1), (1, false));
+        assert_eq!(plan(Some(8), 2), (1, false));
+        assert_eq!(plan(Some(8), 16), (8, false));
+        assert_eq!(plan(Some(8), 32), (8, true));
+        assert_eq!(plan(Some(128), 256), (64, true));
+        assert_eq!(plan(None, 2), (1, false));
+        assert_eq!(plan(None, 4), (1, true));
+    }
+}

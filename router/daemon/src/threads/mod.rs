@@ -1,0 +1,143 @@
+//! The threads of the packet path, and the control thread's way of reaching them.
+
+mod alarms;
+mod poller;
+mod receive_loop;
+mod tx_worker;
+mod worker;
+
+use std::panic::AssertUnwindSafe;
+use std::sync::mpsc;
+use std::thread::Scope;
+
+pub(crate) use alarms::{Alarms, Bell};
+use anyhow::{Context, Result};
+use net64_abi::memory::Memory;
+use net64_engine::{Egress, Ingress};
+use net64_userspace::xdp;
+pub(crate) use poller::Poller;
+use receive_loop::Queue;
+pub(crate) use receive_loop::ReceiveLoop;
+pub(crate) use tx_worker::TxWorker;
+use worker::{Job, Worker};
+
+use crate::WaitStrategy;
+
+/// What one receive loop and its TX worker are made from.
+pub(crate) struct LoopParts<'a> {
+    pub(crate) ingress: Ingress<'a>,
+    egress: Egress<'a>,
+    queues: Vec<Queue>,
+    transmitter: Option<xdp::Transmitter>,
+}
+
+impl<'a> LoopParts<'a> {
+    pub(crate) fn new(ingress: Ingress<'a>, egress: Egress<'a>) -> Self {
+        Self { ingress, egress, queues: Vec::new(), transmitter: None }
+    }
+
+    /// The loop receives from all of its queues, and sends on the first.
+    pub(crate) fn add_queue(&mut self, number: u32, socket: xdp::Socket) {
+        self.queues.push(Queue { number, receiver: socket.receiver, received: 0 });
+        self.transmitter.get_or_insert(socket.transmitter);
+    }
+}
+
+/// The running threads. Dropping this ends them.
+pub(crate) struct Threads<'a> {
+    /// One for each loop, and then one for each TX worker that has a thread of its own.
+    remotes: Vec<Remote<'a>>,
+    loops: usize,
+}
+
+impl<'a> Threads<'a> {
+    pub(crate) fn start<'scope>(
+        scope: &'scope Scope<'scope, '_>,
+        parts: Vec<LoopParts<'a>>,
+        memory: Memory<'a>,
+        alarms: &'a Alarms,
+        tx_threads: bool,
+        wait: WaitStrategy,
+    ) -> Result<Self>
+    where
+        'a: 'scope,
+    {
+        let loops = parts.len();
+        let spawn = |name: String, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
+            let (jobs, job_queue) = mpsc::channel();
+            let worker = Worker::new(receive, transmit, bell, job_queue, wait)?;
+            // Half a router would swallow packets. Once the process is gone, the kernel has its traffic back.
+            let run =
+                move || std::panic::catch_unwind(AssertUnwindSafe(|| worker.run())).map_err(|_| std::process::abort());
+            std::thread::Builder::new().name(name).spawn_scoped(scope, run).context("cannot start a thread")?;
+            Ok(Remote { jobs, bell: RingOnDrop(bell) })
+        };
+        let (mut remotes, mut tx_remotes) = (Vec::new(), Vec::new());
+        for (index, LoopParts { ingress, egress, queues, transmitter }) in parts.into_iter().enumerate() {
+            let receive = ReceiveLoop::new(ingress, queues, memory, alarms, index);
+            let mut transmit = Some(TxWorker::new(egress, transmitter, memory, alarms));
+            if tx_threads {
+                tx_remotes.push(spawn(format!("net64-tx-{index}"), alarms.tx_worker(index), None, transmit.take())?);
+            }
+            remotes.push(spawn(format!("net64-loop-{index}"), alarms.receive_loop(index), Some(receive), transmit)?);
+        }
+        remotes.append(&mut tx_remotes);
+        Ok(Self { remotes, loops })
+    }
+
+    /// Runs `job` on a receive loop's thread, between two turns, and waits for its result.
+    pub(crate) fn on_loop<T: Send + 'a>(
+        &self,
+        index: usize,
+        job: impl FnOnce(&mut ReceiveLoop<'a>, &Poller) -> T + Send + 'a,
+    ) -> T {
+        self.remotes[index].call(|worker| job(worker.receive.as_mut().expect("this thread has a loop"), &worker.poller))
+    }
+
+    /// The same for a TX worker.
+    pub(crate) fn on_tx_worker<T: Send + 'a>(
+        &self,
+        index: usize,
+        job: impl FnOnce(&mut TxWorker<'a>, &Poller) -> T + Send + 'a,
+    ) -> T {
+        let remote = &self.remotes[self.remotes.len() - self.loops + index];
+        remote.call(|worker| job(worker.transmit.as_mut().expect("this thread has a TX worker"), &worker.poller))
+    }
+
+    /// Runs `job` on every receive loop in turn.
+    pub(crate) fn on_loops<T: Send + 'a>(&self, job: impl Fn(&mut ReceiveLoop<'a>) -> T + Copy + Send + 'a) -> Vec<T> {
+        (0..self.loops).map(|index| self.on_loop(index, move |receive, _| job(receive))).collect()
+    }
+
+    /// Runs `job` on every TX worker in turn.
+    pub(crate) fn on_tx_workers<T: Send + 'a>(
+        &self,
+        job: impl Fn(&mut TxWorker<'a>, &Poller) -> T + Copy + Send + 'a,
+    ) -> Vec<T> {
+        (0..self.loops).map(|index| self.on_tx_worker(index, job)).collect()
+    }
+}
+
+/// The control thread's end of one worker.
+struct Remote<'a> {
+    jobs: mpsc::Sender<Job<'a>>,
+    /// Dropped after `jobs`, so that the worker wakes to find the channel closed.
+    bell: RingOnDrop<'a>,
+}
+
+impl<'a> Remote<'a> {
+    fn call<T: Send + 'a>(&self, job: impl FnOnce(&mut Worker<'a>) -> T + Send + 'a) -> T {
+        let (reply, result) = mpsc::sync_channel(1);
+        _ = self.jobs.send(Box::new(move |worker| _ = reply.send(job(worker))));
+        self.bell.0.ring();
+        result.recv().expect("a worker runs until its remote is dropped")
+    }
+}
+
+struct RingOnDrop<'a>(&'a Bell);
+
+impl Drop for RingOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.ring();
+    }
+}

@@ -1,0 +1,59 @@
+//! One thread's epoll set.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+
+const MAX_EVENTS: usize = 256;
+
+/// The mark of a descriptor that only wakes us. Any other mark is a [`SocketId`].
+const ALARM: u64 = u64::MAX;
+
+/// A kernel socket: its port, and its place among that port's sockets.
+#[derive(Clone, Copy)]
+pub(super) struct SocketId {
+    pub(super) port: u16,
+    pub(super) index: u16,
+}
+
+pub(crate) struct Poller {
+    epoll: OwnedFd,
+    /// The sockets that may have datagrams. A loop removes each as it finds it empty.
+    pub(super) readable: Vec<SocketId>,
+}
+
+impl Poller {
+    pub(super) fn new() -> io::Result<Self> {
+        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+        Ok(Self { epoll, readable: Vec::with_capacity(MAX_EVENTS) })
+    }
+
+    /// Ends a wait each time that `source` is written to. The work itself is found in shared memory.
+    pub(super) fn wake_on(&self, source: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?)
+    }
+
+    pub(super) fn watch_socket(&self, socket: impl AsFd, id: SocketId) -> io::Result<()> {
+        let mark = EventData::new_u64(u64::from(id.port) << 16 | u64::from(id.index));
+        Ok(epoll::add(&self.epoll, socket, mark, EventFlags::IN)?)
+    }
+
+    /// Closing is not enough for a descriptor of which a node has a copy.
+    pub(super) fn forget(&self, source: impl AsFd) {
+        _ = epoll::delete(&self.epoll, source);
+    }
+
+    /// Waits for any event, and lists the readable sockets afresh.
+    pub(super) fn wait(&mut self, timeout: Option<Duration>) {
+        self.readable.clear();
+        let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        // Only a signal can make this fail, and the next turn waits again.
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return };
+        let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark != ALARM);
+        self.readable.extend(marks.map(|mark| SocketId { port: (mark >> 16) as u16, index: mark as u16 }));
+    }
+}

@@ -1,0 +1,146 @@
+//! Moves packets from AF_XDP queues and kernel sockets into the engine, and wakes the nodes that got some.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, Span};
+use net64_engine::{Counters, DropReason, Ingress, Nanos, Wake};
+use net64_userspace::{udp, xdp};
+
+use super::poller::SocketId;
+use super::{Alarms, Poller};
+use crate::ports::Port;
+
+/// The most packets taken from one queue or socket in a turn. Each turn may wake nodes, so smaller turns cost more
+/// system calls a packet, and larger ones keep the first packet waiting.
+const TURN_PACKETS: usize = 256;
+
+/// A receive queue of the NIC.
+pub(crate) struct Queue {
+    pub(crate) number: u32,
+    pub(crate) receiver: xdp::Receiver,
+    pub(crate) received: u64,
+}
+
+pub(crate) struct ReceiveLoop<'a> {
+    pub(crate) ingress: Ingress<'a>,
+    pub(crate) queues: Vec<Queue>,
+    /// The ports whose kernel sockets this loop reads.
+    ports: BTreeMap<u16, Arc<Port>>,
+    reader: udp::Reader<'a>,
+    frames: Vec<Span>,
+    datagrams: Vec<Datagram>,
+    alarms: &'a Alarms,
+    index: usize,
+    /// Time zero of the engine's clock.
+    started: Instant,
+}
+
+impl<'a> ReceiveLoop<'a> {
+    pub(super) fn new(
+        ingress: Ingress<'a>,
+        queues: Vec<Queue>,
+        memory: Memory<'a>,
+        alarms: &'a Alarms,
+        index: usize,
+    ) -> Self {
+        Self {
+            ingress,
+            queues,
+            ports: BTreeMap::new(),
+            reader: udp::Reader::new(memory),
+            frames: Vec::with_capacity(TURN_PACKETS),
+            datagrams: Vec::with_capacity(udp::BATCH),
+            alarms,
+            index,
+            started: Instant::now(),
+        }
+    }
+
+    /// Returns whether there were any packets.
+    pub(super) fn turn(&mut self, now: Instant, readable: &mut Vec<SocketId>) -> bool {
+        let now = self.engine_time(now);
+        let mut busy = !readable.is_empty();
+        self.ingress.reclaim();
+        for queue in &mut self.queues {
+            queue.receiver.refill(self.ingress.free_places().0);
+            self.frames.clear();
+            queue.receiver.receive(&mut self.frames, TURN_PACKETS as u32);
+            if !self.frames.is_empty() {
+                busy = true;
+                queue.received += self.frames.len() as u64;
+                self.ingress.receive_frames(&self.frames, now);
+            }
+        }
+        readable.retain(|&socket| self.read_socket(socket, now));
+        if self.ingress.has_forwarded() {
+            busy = true;
+            self.ingress.receive_forwarded(now);
+        }
+        self.ingress.expire(now);
+        self.ingress.publish(|wake| match wake {
+            Wake::Node(signal) => signal.notify(),
+            Wake::Loop(index) => self.alarms.wake_loop(index.into()),
+            Wake::Corrupt(node) => self.alarms.report_corrupt(node),
+        });
+        busy
+    }
+
+    /// Returns whether the socket may have more.
+    fn read_socket(&mut self, id: SocketId, now: Nanos) -> bool {
+        let Some(socket) = self.ports.get(&id.port).and_then(|port| port.sockets.get(usize::from(id.index))) else {
+            return false;
+        };
+        (0..TURN_PACKETS / udp::BATCH).all(|_| {
+            let (frames, large_buffers) = self.ingress.free_places();
+            self.datagrams.clear();
+            let more = self.reader.read(socket, frames, large_buffers, &mut self.datagrams);
+            self.ingress.receive_datagrams(&self.datagrams, now);
+            more
+        })
+    }
+
+    /// Whether a ring has packets. Kernel sockets are not looked at.
+    pub(super) fn has_work(&self) -> bool {
+        self.queues.iter().any(|queue| queue.receiver.has_packets()) || self.ingress.has_forwarded()
+    }
+
+    /// Prepares for sleep, and returns how long that may last.
+    pub(super) fn arm(&self, now: Instant) -> Option<Duration> {
+        self.alarms.arm_loop(self.index);
+        self.ingress.expiry_due().map(|due| Duration::from_nanos(due.saturating_sub(self.engine_time(now))))
+    }
+
+    fn engine_time(&self, now: Instant) -> Nanos {
+        now.duration_since(self.started).as_nanos() as Nanos
+    }
+
+    /// Starts reading a port's sockets. Even after an error, [`remove_port`](Self::remove_port) undoes it.
+    pub(crate) fn add_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
+        let port = self.ports.entry(port.number).or_insert(port);
+        let watch = |(index, socket)| poller.watch_socket(socket, SocketId { port: port.number, index });
+        (0..).zip(&port.sockets).try_for_each(watch)
+    }
+
+    pub(crate) fn remove_port(&mut self, number: u16, poller: &Poller) {
+        if let Some(port) = self.ports.remove(&number) {
+            port.sockets.iter().for_each(|socket| poller.forget(socket));
+            self.ingress.counters.count_drops(DropReason::SocketFull, port.drops());
+        }
+    }
+
+    /// This loop's counts, with those that the kernel keeps for its queues and sockets.
+    pub(crate) fn counters(&self) -> Counters {
+        let mut counters = self.ingress.counters.clone();
+        let udp::Discarded { too_large, no_large_buffer } = self.reader.discarded;
+        counters.received_socket += too_large + no_large_buffer;
+        counters.count_drops(DropReason::TooLarge, too_large);
+        counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);
+        counters.count_drops(DropReason::QueueFull, self.queues.iter().map(|queue| queue.receiver.drops()).sum());
+        counters.count_drops(DropReason::SocketFull, self.ports.values().map(|port| port.drops()).sum());
+        counters
+    }
+}

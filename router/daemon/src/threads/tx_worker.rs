@@ -1,0 +1,122 @@
+//! Moves what the engine has checked and addressed out through AF_XDP and kernel sockets.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, Span};
+use net64_engine::{DropReason, Egress, Link, NodeSlot, Outbox};
+use net64_userspace::{udp, xdp};
+
+use super::{Alarms, Bell, Poller};
+use crate::ports::Port;
+
+/// The kernel says neither when it has room again nor when it has finished with a packet, so we look. Soon, if a node
+/// may be waiting for that; otherwise late, because a short time-out makes every sleep reprogram the CPU's timer.
+const LOOK_SOON: Duration = Duration::from_millis(1);
+const LOOK_LATER: Duration = Duration::from_millis(20);
+const MANY_IN_FLIGHT: u32 = 512;
+
+pub(crate) struct TxWorker<'a> {
+    pub(crate) egress: Egress<'a>,
+    exits: Exits<'a>,
+}
+
+/// The ways out.
+struct Exits<'a> {
+    transmitter: Option<xdp::Transmitter>,
+    writer: udp::Writer<'a>,
+    /// Each node's port, and the eventfd of its lane.
+    nodes: BTreeMap<NodeSlot, (Arc<Port>, Arc<Bell>)>,
+    alarms: &'a Alarms,
+}
+
+impl<'a> TxWorker<'a> {
+    pub(super) fn new(
+        egress: Egress<'a>,
+        transmitter: Option<xdp::Transmitter>,
+        memory: Memory<'a>,
+        alarms: &'a Alarms,
+    ) -> Self {
+        Self { egress, exits: Exits { transmitter, writer: udp::Writer::new(memory), nodes: BTreeMap::new(), alarms } }
+    }
+
+    /// Returns whether any node had something to send.
+    pub(super) fn turn(&mut self) -> bool {
+        let busy = self.egress.send(&mut self.exits);
+        if let Some(transmitter) = self.exits.transmitter.as_mut().filter(|transmitter| transmitter.in_flight() > 0) {
+            let dropped = transmitter.kick().into();
+            let counters = self.egress.counters();
+            counters.sent_xdp -= dropped;
+            counters.count_drops(DropReason::SendFailed, dropped);
+            transmitter.reap(|offset| self.egress.complete(offset));
+        }
+        self.egress.report_completed();
+        busy
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.egress.has_work(&self.exits)
+    }
+
+    /// Prepares for sleep, and returns how long that may last.
+    pub(super) fn arm(&self) -> Option<Duration> {
+        self.egress.arm_doorbells();
+        let transmitter = self.exits.transmitter.as_ref();
+        let in_flight = transmitter.map_or(0, xdp::Transmitter::in_flight);
+        if in_flight >= MANY_IN_FLIGHT
+            || transmitter.is_some_and(xdp::Transmitter::has_backlog)
+            || self.egress.has_unsent()
+        {
+            return Some(LOOK_SOON);
+        }
+        (in_flight > 0).then_some(LOOK_LATER)
+    }
+
+    /// Starts serving a node. Even after an error, [`withdraw`](Self::withdraw) undoes it.
+    pub(crate) fn attach(
+        &mut self,
+        node: NodeSlot,
+        outbox: Outbox,
+        (port, doorbell): (Arc<Port>, Arc<Bell>),
+        poller: &Poller,
+    ) -> io::Result<()> {
+        self.egress.attach(outbox);
+        let watched = poller.wake_on(&doorbell);
+        self.exits.nodes.insert(node, (port, doorbell));
+        watched
+    }
+
+    pub(crate) fn withdraw(&mut self, node: NodeSlot, poller: &Poller) {
+        self.egress.withdraw(node);
+        if let Some((_, doorbell)) = self.exits.nodes.remove(&node) {
+            poller.forget(doorbell);
+        }
+    }
+}
+
+impl Link for Exits<'_> {
+    #[inline]
+    fn room(&self) -> usize {
+        self.transmitter.as_ref().map_or(usize::MAX, |transmitter| transmitter.room() as usize)
+    }
+
+    #[inline]
+    fn submit(&mut self, frames: &[Span]) {
+        if let Some(transmitter) = &mut self.transmitter {
+            transmitter.submit(frames);
+        }
+    }
+
+    fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> (usize, usize) {
+        let sockets = self.nodes.get(&node).map_or(&[][..], |(port, _)| &port.sockets);
+        let udp::Written { sent, failed } = self.writer.write(sockets, datagrams);
+        (sent + failed, failed)
+    }
+
+    fn corrupt(&mut self, node: NodeSlot) {
+        self.alarms.report_corrupt(node);
+    }
+}

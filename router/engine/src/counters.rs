@@ -1,0 +1,106 @@
+//! What became of the packets.
+
+macro_rules! drop_reasons {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// Why a packet went no further.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum DropReason {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl DropReason {
+            /// Every reason.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            /// The name under which operators see it.
+            pub fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+    };
+}
+
+drop_reasons! {
+    /// The kernel had no empty frame for an AF_XDP socket.
+    QueueFull = "queue_full",
+    /// The kernel dropped it at a UDP socket.
+    SocketFull = "socket_full",
+    /// Its headers made no sense.
+    Malformed = "malformed",
+    /// Its IP or UDP checksum was wrong.
+    BadChecksum = "bad_checksum",
+    /// No client can have its source address.
+    BadSource = "bad_source",
+    /// It was longer than the largest datagram.
+    TooLarge = "too_large",
+    /// It needed a large buffer, and its node's share was used up.
+    NoLargeBuffer = "no_large_buffer",
+    /// Its session lives on another receive loop, which was behind.
+    LoopFull = "loop_full",
+    /// It would have opened a session on a port whose last node had just left.
+    NoNode = "no_node",
+    /// It would have opened a session, and too many were pending.
+    PendingFull = "pending_full",
+    /// It would have opened a session, and the table was full.
+    SessionsFull = "sessions_full",
+    /// Its session was over the rate limit.
+    SessionRate = "session_rate",
+    /// Its node held all the frames that it may.
+    NodeFull = "node_full",
+    /// Its node left before it was read or sent.
+    NodeLeft = "node_left",
+    /// A node sent it to a session that had closed.
+    SessionClosed = "session_closed",
+    /// A node sent it to another node's session.
+    ForeignSession = "foreign_session",
+    /// A node sent it to a pending session that had had its allowance.
+    Allowance = "allowance",
+    /// The kernel or the device refused to send it.
+    SendFailed = "send_failed",
+}
+
+/// Counts kept by one thread, or the sum of several threads'.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Packets that came through AF_XDP, whatever became of them.
+    pub received_xdp: u64,
+    /// Packets that came through a kernel socket, whatever became of them.
+    pub received_socket: u64,
+    /// Packets passed to the loop on which their session lives.
+    pub forwarded: u64,
+    /// Packets accepted with a checksum that their sender left for a NIC to finish.
+    pub partial_checksums: u64,
+    /// Packets handed to AF_XDP.
+    pub sent_xdp: u64,
+    /// Packets handed to a kernel socket.
+    pub sent_socket: u64,
+    drops: [u64; DropReason::ALL.len()],
+}
+
+impl Counters {
+    /// Counts `packets` as dropped.
+    #[inline]
+    pub fn count_drops(&mut self, reason: DropReason, packets: u64) {
+        self.drops[reason as usize] += packets;
+    }
+
+    /// How many were dropped for this reason.
+    pub fn drops(&self, reason: DropReason) -> u64 {
+        self.drops[reason as usize]
+    }
+
+    /// Adds another thread's counts to these.
+    pub fn add(&mut self, other: &Self) {
+        self.received_xdp += other.received_xdp;
+        self.received_socket += other.received_socket;
+        self.forwarded += other.forwarded;
+        self.partial_checksums += other.partial_checksums;
+        self.sent_xdp += other.sent_xdp;
+        self.sent_socket += other.sent_socket;
+        for (sum, count) in self.drops.iter_mut().zip(other.drops) {
+            *sum += count;
+        }
+    }
+}

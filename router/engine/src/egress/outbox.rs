@@ -1,0 +1,99 @@
+//! The router's end of an outbox, and the account of which of its entries are finished with.
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, MAX_PAYLOAD, Span};
+use net64_abi::record::SendRecord;
+use shm_ring::{Consumer, Signal};
+
+use super::BATCH;
+use crate::lanes::SharedCount;
+use crate::wire::SEND_HEADROOM;
+use crate::{Layout, NodeSlot};
+
+/// One loop's lane from a node. Entries are numbered from zero in the order in which they are taken.
+pub struct Outbox {
+    pub(super) node: NodeSlot,
+    pub(super) ring: Consumer,
+    pub(super) capacity: usize,
+    pub(super) doorbell: Signal,
+    /// False once the node has left or its lane was found corrupt.
+    pub(super) open: bool,
+    /// The node's send area.
+    area: Span,
+    completed_for_node: SharedCount,
+    completed: u64,
+    /// The number of the next entry.
+    pub(super) taken: u64,
+
+    /// How many of its packets AF_XDP has, and a number that none of theirs is below.
+    pub(super) on_wire: u32,
+    pub(super) first_on_wire: u64,
+    /// Datagrams for which a kernel socket has had no room yet, and a number that none of theirs is below. While there
+    /// are any the ring is not read, so the node feels the back-pressure.
+    pub(super) unsent: Vec<Datagram>,
+    pub(super) first_unsent: u64,
+}
+
+impl Outbox {
+    pub(crate) fn new(
+        layout: &Layout,
+        node: NodeSlot,
+        ring: Consumer,
+        completed_for_node: SharedCount,
+        doorbell: Signal,
+    ) -> Self {
+        Self {
+            node,
+            ring,
+            capacity: layout.outbox_entries() as usize,
+            doorbell,
+            open: true,
+            area: Span { offset: layout.send_area(node), len: layout.send_bytes },
+            completed_for_node,
+            completed: 0,
+            taken: 0,
+            on_wire: 0,
+            first_on_wire: 0,
+            unsent: Vec::with_capacity(BATCH),
+            first_unsent: 0,
+        }
+    }
+
+    /// The node's send area, which its entries and records are relative to.
+    #[inline]
+    pub(super) fn area<'a>(&self, memory: Memory<'a>) -> Option<Memory<'a>> {
+        memory.slice(self.area.offset, self.area.len)
+    }
+
+    /// Where a record's payload is, provided that it and its headroom lie in this node's own area.
+    #[inline]
+    pub(super) fn payload_of(&self, record: &SendRecord) -> Option<Span> {
+        let inside = record.payload >= SEND_HEADROOM
+            && record.len <= MAX_PAYLOAD
+            && u64::from(record.payload) + u64::from(record.len) <= self.area.len.into();
+        inside.then(|| Span { offset: self.area.offset + record.payload, len: record.len.into() })
+    }
+
+    /// Tells the node how many entries are finished with, so that it can use their bytes again.
+    #[inline]
+    pub(super) fn report_completed(&mut self) {
+        let mut completed = self.taken;
+        if self.on_wire > 0 {
+            completed = self.first_on_wire;
+        }
+        if !self.unsent.is_empty() {
+            completed = completed.min(self.first_unsent);
+        }
+        if completed > self.completed {
+            self.completed = completed;
+            self.completed_for_node.store(completed);
+        }
+    }
+}
+
+/// Copies out the record that an entry points at. The node may be changing it, so it is read exactly once.
+#[inline]
+pub(super) fn read_record(area: Memory<'_>, entry: u32) -> Option<SendRecord> {
+    let record = area.slice(entry, size_of::<SendRecord>() as u32)?;
+    Some(bytemuck::cast([record.read_once(0)?, record.read_once(8)?]))
+}

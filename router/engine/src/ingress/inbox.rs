@@ -1,0 +1,194 @@
+//! The router's end of an inbox, with the ledger of the frames that its node holds.
+
+use std::collections::VecDeque;
+
+use shm_ring::{Producer, Signal};
+
+use super::stock::{Stock, place_of};
+use crate::lanes::SharedCount;
+use crate::{DropReason, Layout, NodeSlot};
+
+/// How far a node is on its way out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Standing {
+    Serving,
+    /// Its lane was found corrupt, and the daemon has yet to be told.
+    Corrupt,
+    /// It gets no new sessions and no more packets. Its frames are still its own.
+    Withdrawn,
+}
+
+/// One loop's lane to a node.
+pub struct Inbox {
+    pub(super) node: NodeSlot,
+    port: u16,
+    pub(super) standing: Standing,
+    /// Packets lent so far.
+    pub(super) packets: u64,
+    pub(super) signal: Signal,
+    ring: Producer,
+    released_by_node: SharedCount,
+
+    /// The ledger, which the node cannot touch: every entry lent and not yet released, by its number modulo the
+    /// length. The three counts below index it, and `released <= published <= lent`.
+    ledger: Box<[u32]>,
+    released: u64,
+    published: u64,
+    lent: u64,
+
+    /// How many more packets the node may be lent.
+    packet_room: u32,
+    /// How many of those may be in large buffers.
+    large_room: u32,
+    max_large: u32,
+    /// Notices of closed sessions among the lent entries: each one's number, and the index to free after it.
+    notices: VecDeque<(u64, u32)>,
+    max_notices: usize,
+}
+
+/// The node wrote something to its lane that no correct node writes.
+pub(super) struct Corrupt;
+
+impl Inbox {
+    pub(crate) fn new(
+        layout: &Layout,
+        node: NodeSlot,
+        port: u16,
+        ring: Producer,
+        released_by_node: SharedCount,
+        signal: Signal,
+    ) -> Self {
+        Self {
+            node,
+            port,
+            standing: Standing::Serving,
+            packets: 0,
+            signal,
+            ring,
+            released_by_node,
+            ledger: vec![0; layout.inbox_entries() as usize].into(),
+            released: 0,
+            published: 0,
+            lent: 0,
+            packet_room: layout.lane_packets,
+            large_room: layout.lane_large_buffers,
+            max_large: layout.lane_large_buffers,
+            notices: VecDeque::with_capacity(layout.lane_notices as usize),
+            max_notices: layout.lane_notices as usize,
+        }
+    }
+
+    /// Whether the node takes new sessions on this port.
+    pub(super) fn serves(&self, port: u16) -> bool {
+        self.port == port && self.standing == Standing::Serving
+    }
+
+    /// How many frames and large buffers the node holds.
+    pub(super) fn held(&self) -> u32 {
+        (self.lent - self.released) as u32
+    }
+
+    /// How many of those are packets.
+    pub(super) fn packets_held(&self) -> u32 {
+        self.held() - self.notices.len() as u32
+    }
+
+    /// Why the node cannot take a packet now, if it cannot.
+    #[inline]
+    pub(super) fn check_room(&self, large: bool) -> Result<(), DropReason> {
+        match self.standing {
+            Standing::Corrupt | Standing::Withdrawn => Err(DropReason::NodeLeft),
+            _ if self.packet_room == 0 => Err(DropReason::NodeFull),
+            _ if large && self.large_room == 0 => Err(DropReason::NoLargeBuffer),
+            _ => Ok(()),
+        }
+    }
+
+    /// Lends the packet whose record is at `record`, after [`check_room`](Self::check_room).
+    #[inline]
+    pub(super) fn lend_packet(&mut self, record: u32, large: bool) {
+        self.packet_room -= 1;
+        self.large_room -= u32::from(large);
+        self.packets += 1;
+        self.append(record);
+    }
+
+    pub(super) fn has_room_for_notice(&self) -> bool {
+        self.standing == Standing::Serving && self.notices.len() < self.max_notices
+    }
+
+    /// Lends the notice that the session with this index has closed.
+    pub(super) fn lend_notice(&mut self, record: u32, session: u32) {
+        self.notices.push_back((self.lent, session));
+        self.append(record);
+    }
+
+    #[inline]
+    fn append(&mut self, record: u32) {
+        self.ledger[self.lent as usize & (self.ledger.len() - 1)] = record;
+        self.lent += 1;
+    }
+
+    /// Shows the node what has been lent since the last call, and returns whether there was anything.
+    #[inline]
+    pub(super) fn publish(&mut self) -> Result<bool, Corrupt> {
+        let before = self.published;
+        while self.published < self.lent {
+            let run = run_of(&self.ledger, self.published, self.lent);
+            match self.ring.push_batch_quietly(run) {
+                // The ring holds all that can be lent, and a node releases only what it has popped.
+                Ok(0) | Err(_) => return Err(Corrupt),
+                Ok(pushed) => self.published += pushed as u64,
+            }
+        }
+        Ok(self.published != before)
+    }
+
+    /// Takes back what the node has released. `told` gets the index of each session that it now knows to be closed.
+    #[inline]
+    pub(super) fn reclaim(&mut self, stock: &mut Stock, told: impl FnMut(u32)) -> Result<(), Corrupt> {
+        if self.released == self.published {
+            return Ok(());
+        }
+        let count = self.released_by_node.load();
+        if !(self.released..=self.published).contains(&count) {
+            return Err(Corrupt);
+        }
+        self.take_back(count, stock, told);
+        Ok(())
+    }
+
+    /// Takes back everything, from a node that can no longer read it.
+    pub(super) fn reclaim_all(&mut self, stock: &mut Stock, told: impl FnMut(u32)) {
+        self.take_back(self.lent, stock, told);
+    }
+
+    #[inline]
+    fn take_back(&mut self, count: u64, stock: &mut Stock, mut told: impl FnMut(u32)) {
+        let mut packets = (count - self.released) as u32;
+        while self.released < count {
+            let run = run_of(&self.ledger, self.released, count);
+            self.released += run.len() as u64;
+            if self.large_room == self.max_large {
+                stock.frames.free.extend(run.iter().copied().map(place_of));
+                continue;
+            }
+            for &record in run {
+                self.large_room += u32::from(stock.is_large(record));
+                stock.put(record);
+            }
+        }
+        while let Some((_, session)) = self.notices.pop_front_if(|(number, _)| *number < count) {
+            packets -= 1;
+            told(session);
+        }
+        self.packet_room += packets;
+    }
+}
+
+/// The entries from number `from` up to `to`, or as many of them as come before the ledger wraps.
+#[inline]
+fn run_of(ledger: &[u32], from: u64, to: u64) -> &[u32] {
+    let rest = &ledger[from as usize & (ledger.len() - 1)..];
+    &rest[..rest.len().min((to - from) as usize)]
+}

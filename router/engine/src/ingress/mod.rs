@@ -1,0 +1,237 @@
+//! From a received packet to a node's inbox. [`Ingress::receive_frames`] and what it calls read in that order.
+
+mod crossings;
+mod expiry;
+mod flows;
+mod inbox;
+mod nodes;
+mod opening;
+mod stock;
+
+pub(crate) use crossings::Crossings;
+use flows::Flows;
+pub use inbox::Inbox;
+use net64_abi::address::Address;
+use net64_abi::memory::{Memory, prefetch};
+use net64_abi::packet::{Datagram, Flow, Span};
+use net64_abi::record::EventRecord;
+pub use nodes::Wake;
+use shm_ring::{Consumer, Producer};
+use stock::{Stock, place_of};
+
+use crate::sessions::{FreeIndices, Identity, Sessions, State};
+use crate::wire::{self, Checksum, Packet, Way};
+use crate::{Counters, DropReason, Engine, Nanos};
+
+/// How many packets go through each stage before the next begins, so that their cache misses overlap. Past the number
+/// of misses that a core can have outstanding, more gains nothing.
+const STAGE: usize = 32;
+
+const SECOND: Nanos = 1_000_000_000;
+
+/// The receiving side of one loop.
+///
+/// A turn of the loop calls [`reclaim`](Self::reclaim), then the `receive` methods and [`expire`](Self::expire), then
+/// [`publish`](Self::publish).
+pub struct Ingress<'a> {
+    engine: &'a Engine,
+    sessions: &'a Sessions,
+    memory: Memory<'a>,
+    index: u8,
+    /// What each packet adds to its session's `paid_until`.
+    packet_price: Nanos,
+    flows: Flows,
+    free_indices: FreeIndices,
+    stock: Stock,
+    /// By node slot.
+    inboxes: Vec<Option<Inbox>>,
+    /// Packets from other loops.
+    forwarded: Consumer,
+    to_loops: Vec<Producer>,
+    /// A bit for each loop that has been passed packets since the last `publish`.
+    loops_to_wake: u64,
+    sweep: expiry::Sweep,
+    /// What this loop has counted. The daemon adds what the kernel reports.
+    pub counters: Counters,
+}
+
+impl<'a> Ingress<'a> {
+    pub(crate) fn new(engine: &'a Engine, index: u8, memory: Memory<'a>) -> Result<Self, shm_ring::Error> {
+        let Engine { layout, policy, sessions, crossings } = engine;
+        Ok(Self {
+            engine,
+            sessions,
+            memory,
+            index,
+            packet_price: (SECOND / Nanos::from(policy.session_rate.max(1))).max(1),
+            flows: Flows::new(layout.loop_sessions(), policy.hash_key),
+            free_indices: sessions.free_indices()?,
+            stock: Stock::new(engine, index)?,
+            inboxes: (0..layout.max_nodes).map(|_| None).collect(),
+            forwarded: crossings.forwarded[usize::from(index)].consumer()?,
+            to_loops: crossings.forwarded.iter().map(|ring| ring.producer()).collect::<Result<_, _>>()?,
+            loops_to_wake: 0,
+            sweep: expiry::Sweep::default(),
+            counters: Counters::default(),
+        })
+    }
+
+    /// The empty frames and the empty large buffers. A backend takes from their ends, and gives each one back by way
+    /// of a `receive` method.
+    #[inline]
+    pub fn free_places(&mut self) -> (&mut Vec<u32>, &mut Vec<u32>) {
+        (&mut self.stock.frames.free, &mut self.stock.large_buffers.free)
+    }
+
+    /// Takes Ethernet frames from AF_XDP.
+    pub fn receive_frames(&mut self, frames: &[Span], now: Nanos) {
+        self.counters.received_xdp += frames.len() as u64;
+        let mut packets = [bytemuck::Zeroable::zeroed(); STAGE];
+        for frames in frames.chunks(STAGE) {
+            for frame in frames {
+                self.memory.prefetch(frame.offset);
+                self.memory.prefetch(frame.offset.wrapping_add(64));
+            }
+            let mut parsed = 0;
+            for &frame in frames {
+                match self.parse(frame) {
+                    Ok(packet) => {
+                        packets[parsed] = self.hashed(packet);
+                        parsed += 1;
+                    }
+                    Err(reason) => self.discard(frame.offset, reason),
+                }
+            }
+            self.deliver_all(&packets[..parsed], now);
+        }
+    }
+
+    /// Takes datagrams from a kernel socket, which has checked them already.
+    pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
+        self.counters.received_socket += datagrams.len() as u64;
+        let mut packets = [bytemuck::Zeroable::zeroed(); STAGE];
+        for datagrams in datagrams.chunks(STAGE) {
+            for (packet, &Datagram { flow, scope, payload }) in packets.iter_mut().zip(datagrams) {
+                *packet = self.hashed(Packet { way: Way::socket(scope), payload, flow, hash: 0 });
+            }
+            self.deliver_all(&packets[..datagrams.len()], now);
+        }
+    }
+
+    #[inline(always)]
+    fn parse(&mut self, frame: Span) -> Result<Packet, DropReason> {
+        let (packet, checksum) = wire::parse(self.memory, frame)?;
+        if checksum == Checksum::Partial {
+            if !self.engine.policy.accept_partial_checksums {
+                return Err(DropReason::BadChecksum);
+            }
+            self.counters.partial_checksums += 1;
+        }
+        Ok(packet)
+    }
+
+    #[inline(always)]
+    fn hashed(&self, packet: Packet) -> Packet {
+        let hash = self.flows.hash(&packet.flow);
+        self.flows.prefetch(hash);
+        Packet { hash, ..packet }
+    }
+
+    fn deliver_all(&mut self, packets: &[Packet], now: Nanos) {
+        for packet in packets {
+            self.flows.find(packet.hash, |index| self.sessions.entry(index).map(|entry| prefetch(entry)));
+        }
+        for packet in packets {
+            if let Err(reason) = self.deliver(packet, now) {
+                self.discard(packet.payload.offset, reason);
+            }
+        }
+    }
+
+    /// Finds the packet's session, applies its rate limit, and lends the frame to its node.
+    #[inline(always)]
+    fn deliver(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
+        let sessions = self.sessions;
+        let found = self.flows.find(packet.hash, |index| {
+            sessions.entry(index).filter(|entry| entry.has_flow(&packet.flow)).map(|entry| (index, entry))
+        });
+        let Some((position, (index, entry))) = found else { return self.open(packet, now) };
+        let identity = entry.identity();
+        if identity.state() == State::Closed {
+            self.forget_closed(position, index);
+            return self.open(packet, now);
+        }
+
+        let paid_until = &mut self.flows.slot(position).paid_until;
+        let due = now.max(*paid_until) + self.packet_price;
+        if due > now + SECOND {
+            return Err(DropReason::SessionRate);
+        }
+        *paid_until = due;
+
+        entry.learn_way(packet.way);
+        self.lend(packet, index, identity, EventRecord::PACKET)
+    }
+
+    #[inline(always)]
+    fn lend(&mut self, packet: &Packet, index: u32, identity: Identity, kind: u16) -> Result<(), DropReason> {
+        let Some(Some(inbox)) = self.inboxes.get_mut(usize::from(identity.node())) else {
+            return Err(DropReason::NodeLeft);
+        };
+        let (len, large) = (packet.payload.len as u16, self.stock.is_large(packet.payload.offset));
+        inbox.check_room(large)?;
+        if identity.state() == State::Pending {
+            self.sessions.credit(index, len);
+        }
+        // Every backend leaves at least a record's length of headers or headroom before the payload.
+        let at = packet.payload.offset - size_of::<EventRecord>() as u32;
+        self.memory.write(at, event(self.sessions.address(index, identity), &packet.flow, kind, len));
+        inbox.lend_packet(at, large);
+        Ok(())
+    }
+
+    #[cold]
+    fn discard(&mut self, offset: u32, reason: DropReason) {
+        self.counters.count_drops(reason, 1);
+        self.stock.put(offset);
+    }
+
+    /// Passes a packet to the loop on which its session lives. What we know of it travels at the start of its frame.
+    fn forward(&mut self, packet: &Packet, home: u8) -> Result<(), DropReason> {
+        let place = place_of(packet.payload.offset);
+        let shelf = self.stock.shelf_of(place);
+        self.memory.write(place, *packet);
+        if !shelf.can_spare_one() || self.to_loops[usize::from(home)].push_batch_quietly(&[place]) != Ok(1) {
+            return Err(DropReason::LoopFull);
+        }
+        shelf.moved(-1);
+        self.counters.forwarded += 1;
+        self.loops_to_wake |= 1 << home;
+        Ok(())
+    }
+
+    /// Whether other loops have passed packets to this one.
+    #[inline]
+    pub fn has_forwarded(&self) -> bool {
+        !self.forwarded.is_empty()
+    }
+
+    /// Takes a batch of those packets.
+    pub fn receive_forwarded(&mut self, now: Nanos) {
+        let mut places = [0; 8 * STAGE];
+        let count = self.forwarded.pop_batch(&mut places).unwrap_or(0);
+        for &place in &places[..count] {
+            self.stock.shelf_of(place).moved(1);
+            if let Some(packet) = self.memory.read(place) {
+                self.deliver_all(&[packet], now);
+            }
+        }
+    }
+}
+
+const _: () = assert!(size_of::<Packet>() + size_of::<EventRecord>() <= net64_abi::packet::SOCKET_HEADROOM as usize);
+
+#[inline(always)]
+fn event(session: Address, flow: &Flow, kind: u16, len: u16) -> EventRecord {
+    EventRecord { session: session.to_bits(), peer_ip: flow.peer_ip.0, peer_port: flow.peer_port, len, kind, detail: 0 }
+}

@@ -1,0 +1,102 @@
+//! A loop's dealings with its nodes: their coming and going, showing them their packets, and taking frames back.
+
+use shm_ring::Signal;
+
+use super::inbox::{Corrupt, Standing};
+use super::{Inbox, Ingress};
+use crate::sessions::State;
+use crate::{DropReason, NodeSlot};
+
+/// Somebody who needs to be told of work. Telling may take a system call, which is for the daemon to make.
+pub enum Wake<'a> {
+    /// A node has new events.
+    Node(&'a Signal),
+    /// Another loop has been passed packets.
+    Loop(u8),
+    /// This node's lane is corrupt. It gets no more packets, and should be detached.
+    Corrupt(NodeSlot),
+}
+
+impl Ingress<'_> {
+    /// Starts giving a node sessions of its port.
+    pub fn attach(&mut self, inbox: Inbox) {
+        let node = usize::from(inbox.node);
+        self.inboxes[node] = Some(inbox);
+    }
+
+    /// Takes back the frames that nodes have finished with.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        for inbox in self.inboxes.iter_mut().flatten().filter(|inbox| inbox.standing == Standing::Serving) {
+            let told = |index| self.sessions.free(&mut self.free_indices, index);
+            if let Err(Corrupt) = inbox.reclaim(&mut self.stock, told) {
+                inbox.standing = Standing::Corrupt;
+            }
+        }
+        self.stock.frames.settle();
+        self.stock.large_buffers.settle();
+    }
+
+    /// Shows nodes all that has been lent to them, and says who must be woken.
+    #[inline]
+    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) {
+        for inbox in self.inboxes.iter_mut().flatten() {
+            let outcome = match inbox.standing {
+                Standing::Serving => inbox.publish(),
+                Standing::Corrupt => Err(Corrupt),
+                Standing::Withdrawn => continue,
+            };
+            match outcome {
+                Ok(true) => wake(Wake::Node(&inbox.signal)),
+                Ok(false) => {}
+                Err(Corrupt) => {
+                    inbox.standing = Standing::Withdrawn;
+                    wake(Wake::Corrupt(inbox.node));
+                }
+            }
+        }
+        while self.loops_to_wake != 0 {
+            wake(Wake::Loop(self.loops_to_wake.trailing_zeros() as u8));
+            self.loops_to_wake &= self.loops_to_wake - 1;
+        }
+    }
+
+    /// The first step of a node's leaving: it gets nothing more. Its sessions stay, so that its last replies can go.
+    pub fn withdraw(&mut self, node: NodeSlot) {
+        self.reclaim();
+        if let Some(inbox) = &mut self.inboxes[usize::from(node)] {
+            inbox.standing = Standing::Withdrawn;
+        }
+    }
+
+    /// The second step, once its outbox is no longer read: its sessions close. In a pool, their clients' next packets
+    /// open new ones on other nodes.
+    pub fn close_sessions(&mut self, node: NodeSlot) {
+        self.visit(0..self.flows.positions(), |this, position, index, entry| {
+            let identity = entry.identity();
+            if identity.node() == node {
+                this.sessions.advance(entry, identity, State::Closed);
+                this.forget_closed(position, index);
+            }
+        });
+    }
+
+    /// The last step, once the node is known to have no mapping left: its frames come back, and its slot is empty.
+    pub fn detach(&mut self, node: NodeSlot) -> Option<Inbox> {
+        let mut inbox = self.inboxes[usize::from(node)].take()?;
+        self.counters.count_drops(DropReason::NodeLeft, inbox.packets_held().into());
+        inbox.reclaim_all(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
+        Some(inbox)
+    }
+
+    /// How many frames a node holds from this loop, and how many packets it has had from it.
+    pub fn lent_to(&self, node: NodeSlot) -> (u32, u64) {
+        self.inboxes[usize::from(node)].as_ref().map_or((0, 0), |inbox| (inbox.held(), inbox.packets))
+    }
+
+    /// How many of this loop's share of frames and large buffers are neither with a node nor with the kernel. Over all
+    /// loops, the three add up to [`Layout::receive_places`](crate::Layout::receive_places).
+    pub fn unused_places(&self) -> u32 {
+        (self.stock.frames.unused() + self.stock.large_buffers.unused()).max(0) as u32
+    }
+}

@@ -1,0 +1,115 @@
+//! Lays a node's rings out in a segment, as [`net64_abi::lane`] describes.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use net64_abi::address::Address;
+use net64_abi::control::Welcome;
+use net64_abi::lane;
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD};
+use shm_ring::{Options, Ring, Segment, Signal};
+
+use crate::wire::SEND_HEADROOM;
+use crate::{Inbox, Layout, NodeSlot, Outbox};
+
+/// The router's ends of one node's lanes, one for each loop.
+pub struct Lanes {
+    /// For each loop's [`Ingress`](crate::Ingress).
+    pub inboxes: Vec<Inbox>,
+    /// For each loop's [`Egress`](crate::Egress).
+    pub outboxes: Vec<Outbox>,
+    /// What the node needs to find its ends.
+    pub welcome: Welcome,
+}
+
+impl Lanes {
+    /// The size of the segment that [`new`](Self::new) needs.
+    pub fn segment_bytes(layout: &Layout) -> usize {
+        lane::FIRST_LANE + layout.loops as usize * Shape::new(layout).lane_bytes
+    }
+
+    /// Makes the rings in a fresh segment, for the node with this address, whose index is its slot.
+    pub fn new(segment: &Segment, layout: &Layout, address: Address, port: u16) -> Result<Self, shm_ring::Error> {
+        let shape = Shape::new(layout);
+        let node = address.index() as NodeSlot;
+        let (mut inboxes, mut outboxes) = (Vec::new(), Vec::new());
+        for start in (0..layout.loops as usize).map(|n| lane::FIRST_LANE + n * shape.lane_bytes) {
+            inboxes.push(Inbox::new(
+                layout,
+                node,
+                port,
+                Ring::create_in(segment, start + lane::INBOX, shape.inbox)?.producer()?,
+                SharedCount::at(segment, start + lane::RELEASED)?,
+                Signal::at(segment, lane::NODE_SIGNAL)?,
+            ));
+            outboxes.push(Outbox::new(
+                layout,
+                node,
+                Ring::create_in(segment, start + shape.outbox_offset, shape.outbox)?.consumer()?,
+                SharedCount::at(segment, start + lane::COMPLETED)?,
+                Signal::at(segment, start + lane::DOORBELL)?,
+            ));
+        }
+        let welcome = Welcome {
+            address: address.to_bits(),
+            session_indices: layout.session_indices(),
+            lanes: layout.loops,
+            lane_bytes: shape.lane_bytes as u32,
+            outbox_offset: shape.outbox_offset as u32,
+            send_frames: layout.send_frames,
+            frame_bytes: FRAME_BYTES,
+            send_large_buffers: layout.send_large_buffers,
+            large_bytes: LARGE_BYTES,
+            send_headroom: SEND_HEADROOM,
+            max_payload: MAX_PAYLOAD,
+            port,
+        };
+        Ok(Self { inboxes, outboxes, welcome })
+    }
+}
+
+struct Shape {
+    inbox: Options,
+    outbox: Options,
+    outbox_offset: usize,
+    lane_bytes: usize,
+}
+
+impl Shape {
+    fn new(layout: &Layout) -> Self {
+        let ring = |entries: u32| Options::new(entries as usize).exclusive_producer().exclusive_consumer();
+        let (inbox, outbox) = (ring(layout.inbox_entries()), ring(layout.outbox_entries()));
+        let outbox_offset = lane::INBOX + inbox.segment_len();
+        Self { inbox, outbox, outbox_offset, lane_bytes: outbox_offset + outbox.segment_len() }
+    }
+}
+
+/// One of a lane's running counts. The node can write it, so whatever is loaded from it is input.
+pub(crate) struct SharedCount {
+    segment: Segment,
+    offset: usize,
+}
+
+impl SharedCount {
+    fn at(segment: &Segment, offset: usize) -> Result<Self, shm_ring::Error> {
+        segment.atomic_u64(offset)?;
+        Ok(Self { segment: segment.clone(), offset })
+    }
+
+    #[inline]
+    fn word(&self) -> Option<&AtomicU64> {
+        self.segment.atomic_u64(self.offset).ok()
+    }
+
+    /// Acquire, so that the other side has finished with every frame that the count covers.
+    #[inline]
+    pub(crate) fn load(&self) -> u64 {
+        self.word().map_or(0, |word| word.load(Ordering::Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn store(&self, count: u64) {
+        if let Some(word) = self.word() {
+            word.store(count, Ordering::Release);
+        }
+    }
+}

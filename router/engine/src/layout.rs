@@ -1,0 +1,182 @@
+//! How many frames there are, and where.
+//!
+//! ```text
+//! | receive area                                    | send area of node 0    | of node 1 | ...
+//! | frames of loop 0 | of loop 1 | .. | large buffers | frames | large buffers |
+//! ```
+//!
+//! Each loop has enough frames for every node to hold its whole quota while the kernel's rings stay full. Stalled
+//! nodes therefore cannot starve the NIC, or each other.
+
+use net64_abi::address::Address;
+use net64_abi::control::MAX_LANES;
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES};
+
+use crate::NodeSlot;
+
+/// The most nodes that a router can be sized for.
+const MAX_NODES: u16 = 256;
+
+/// Session indices that always wait their turn, even with the table full. An index is thus used at most once in this
+/// many openings, and an address comes round again only after 2^40: 30 hours at ten million new sessions a second.
+const RESTING_INDICES: u32 = 1024;
+
+/// The large buffers that a node may hold, and that it has for sending.
+const NODE_LARGE_BUFFERS: u32 = 32;
+
+/// The frames that a loop may have out with other loops.
+pub(crate) const FORWARDED_FRAMES: u32 = 1024;
+/// The large buffers that a loop may have out with other loops.
+pub(crate) const FORWARDED_LARGE_BUFFERS: u32 = 8;
+
+/// The frames that a loop has in hand: a batch being read from sockets, or from a queue that was just refilled.
+const WORKING_FRAMES: u32 = 512;
+const WORKING_LARGE_BUFFERS: u32 = 64;
+
+/// Areas are whole pages for any page size up to this.
+const AREA_ALIGN: u64 = 64 << 10;
+
+/// What the operator and the host decide.
+#[derive(Clone, Copy, Debug)]
+pub struct Sizes {
+    /// How many nodes can be attached at once.
+    pub max_nodes: u16,
+    /// How many packets a node may leave unread, or `None` for a share that suits `max_nodes`.
+    pub node_frames: Option<u32>,
+    /// How many sessions there can be.
+    pub max_sessions: u32,
+    /// How many receive loops there are.
+    pub loops: u32,
+    /// The most frames that the kernel holds for any one loop.
+    pub kernel_frames: u32,
+}
+
+/// [`Sizes`] that cannot be.
+#[derive(Debug, thiserror::Error)]
+pub enum LayoutError {
+    /// One setting is out of range.
+    #[error("{setting} is {value}, and must be from {min} to {max}")]
+    #[allow(missing_docs)]
+    Range { setting: &'static str, value: u32, min: u32, max: u32 },
+    /// Descriptors have 32 bits.
+    #[error("the frame areas would take {0} MiB, and must stay under 4096: lower --max-nodes or --node-frames")]
+    TooLarge(u64),
+}
+
+/// All sizes that follow from [`Sizes`].
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    /// How many nodes can be attached at once.
+    pub max_nodes: u16,
+    /// How many receive loops there are.
+    pub loops: u32,
+    /// The size of the receive area.
+    pub receive_bytes: u32,
+    /// The size of each send area.
+    pub send_bytes: u32,
+    pub(crate) max_sessions: u32,
+    /// The packets that a node may hold from one loop.
+    pub(crate) lane_packets: u32,
+    /// How many of those may be in large buffers.
+    pub(crate) lane_large_buffers: u32,
+    /// The notices of closed sessions that it may hold besides, so that a flood of packets cannot keep them out.
+    pub(crate) lane_notices: u32,
+    pub(crate) loop_frames: u32,
+    pub(crate) loop_large_buffers: u32,
+    pub(crate) send_frames: u32,
+    pub(crate) send_large_buffers: u32,
+}
+
+impl Layout {
+    /// Checks the sizes and works out the rest.
+    pub fn new(sizes: Sizes) -> Result<Self, LayoutError> {
+        let max_nodes = within("--max-nodes", sizes.max_nodes.into(), 1, MAX_NODES.into())?;
+        let loops = within("--loops", sizes.loops, 1, MAX_LANES as u32)?;
+        let max_sessions = within("--max-sessions", sizes.max_sessions, 1, Address::INDICES - RESTING_INDICES)?;
+        // A few nodes are likely shards with thousands of players each, and many are likely matches with dozens.
+        let node_frames = sizes.node_frames.unwrap_or((32_768 / max_nodes).clamp(1024, 4096));
+        let node_frames = within("--node-frames", node_frames, 64, 1 << 18)?;
+
+        // Flows do not spread evenly over many loops, so a lane's share has a floor.
+        let lane_packets = node_frames.div_ceil(loops).max(node_frames.min(256));
+        let lane_notices = lane_packets / 8;
+        let lane_large_buffers = NODE_LARGE_BUFFERS.div_ceil(loops).max(4);
+        let forwards = u32::from(loops > 1);
+        let loop_frames = (max_nodes * (lane_packets + lane_notices) + WORKING_FRAMES + forwards * FORWARDED_FRAMES)
+            .saturating_add(sizes.kernel_frames)
+            .min(u32::MAX / FRAME_BYTES)
+            .next_multiple_of(LARGE_BYTES / FRAME_BYTES);
+        let loop_large_buffers =
+            max_nodes * lane_large_buffers + WORKING_LARGE_BUFFERS + forwards * FORWARDED_LARGE_BUFFERS;
+        // Replies are packed several to a frame, and each lane has one frame open.
+        let send_frames = (node_frames / 2 + loops).next_multiple_of(LARGE_BYTES / FRAME_BYTES);
+
+        let area = |copies: u32, frames: u32, large: u32| {
+            let bytes = u64::from(frames) * u64::from(FRAME_BYTES) + u64::from(large) * u64::from(LARGE_BYTES);
+            (u64::from(copies) * bytes).next_multiple_of(AREA_ALIGN)
+        };
+        let receive_bytes = area(loops, loop_frames, loop_large_buffers);
+        let send_bytes = area(1, send_frames, NODE_LARGE_BUFFERS);
+        let all = receive_bytes + u64::from(max_nodes) * send_bytes;
+        if all > u32::MAX.into() {
+            return Err(LayoutError::TooLarge(all >> 20));
+        }
+        Ok(Self {
+            max_nodes: sizes.max_nodes,
+            loops,
+            receive_bytes: receive_bytes as u32,
+            send_bytes: send_bytes as u32,
+            max_sessions,
+            lane_packets,
+            lane_large_buffers,
+            lane_notices,
+            loop_frames,
+            loop_large_buffers,
+            send_frames,
+            send_large_buffers: NODE_LARGE_BUFFERS,
+        })
+    }
+
+    /// The size of all areas together.
+    pub fn frame_bytes(&self) -> u32 {
+        self.receive_bytes + u32::from(self.max_nodes) * self.send_bytes
+    }
+
+    /// How many frames and large buffers the receive area has.
+    pub fn receive_places(&self) -> u32 {
+        self.loops * (self.loop_frames + self.loop_large_buffers)
+    }
+
+    /// Where a node's send area starts.
+    pub fn send_area(&self, node: NodeSlot) -> u32 {
+        self.receive_bytes + u32::from(node) * self.send_bytes
+    }
+
+    /// Where the receive area's large buffers start.
+    pub(crate) fn first_large_buffer(&self) -> u32 {
+        self.loops * self.loop_frames * FRAME_BYTES
+    }
+
+    pub(crate) fn session_indices(&self) -> u32 {
+        self.max_sessions + RESTING_INDICES
+    }
+
+    /// How many sessions one loop can be home to: twice its even share.
+    pub(crate) fn loop_sessions(&self) -> u32 {
+        (2 * self.max_sessions.div_ceil(self.loops)).max(1024).min(self.max_sessions)
+    }
+
+    /// An inbox holds all that its node may be lent, so a push never finds it full.
+    pub(crate) fn inbox_entries(&self) -> u32 {
+        (self.lane_packets + self.lane_notices).next_power_of_two()
+    }
+
+    /// An outbox holds an accept and a reply for every packet that its node may hold.
+    pub(crate) fn outbox_entries(&self) -> u32 {
+        (2 * self.lane_packets).next_power_of_two()
+    }
+}
+
+fn within(setting: &'static str, value: u32, min: u32, max: u32) -> Result<u32, LayoutError> {
+    if (min..=max).contains(&value) { Ok(value) } else { Err(LayoutError::Range { setting, value, min, max }) }
+}

@@ -1,0 +1,308 @@
+//! The session table, which receive loops and TX workers share without locks.
+//!
+//! A session's *home* loop opens it, and alone frees its index. Its node accepts or closes it through the TX worker of
+//! that loop. Every change of state is one compare-and-swap of the entry's identity word, so when the two race, as
+//! when a session expires just as it is accepted, exactly one wins and keeps the counts.
+
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+
+use bytemuck::Zeroable;
+use crossbeam_utils::CachePadded;
+use net64_abi::address::Address;
+use net64_abi::allowance::Tally;
+use net64_abi::packet::Flow;
+use shm_ring::{Consumer, Producer, Ring};
+
+use crate::engine::private_ring;
+use crate::wire::Way;
+use crate::{DropReason, Layout, Nanos, NodeSlot, Policy};
+
+/// How many sessions are open.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SessionCounts {
+    /// Accepted by their node.
+    pub accepted: u32,
+    /// Not yet.
+    pub pending: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum State {
+    Closed,
+    Pending,
+    Accepted,
+}
+
+/// Who has an entry now. From the top: state, home loop, node and generation.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Identity(u64);
+
+impl Identity {
+    const STATE_SHIFT: u32 = 56;
+
+    fn new(state: State, home: u8, node: NodeSlot, generation: u32) -> Self {
+        Self(u64::from(home) << 48 | u64::from(node) << 32 | u64::from(generation)).with_state(state)
+    }
+
+    fn with_state(self, state: State) -> Self {
+        Self(self.0 & !(u64::MAX << Self::STATE_SHIFT) | (state as u64) << Self::STATE_SHIFT)
+    }
+
+    #[inline]
+    pub(crate) fn state(self) -> State {
+        match self.0 >> Self::STATE_SHIFT {
+            2 => State::Accepted,
+            1 => State::Pending,
+            _ => State::Closed,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn home(self) -> u8 {
+        (self.0 >> 48) as u8
+    }
+
+    #[inline]
+    pub(crate) fn node(self) -> NodeSlot {
+        (self.0 >> 32) as NodeSlot
+    }
+
+    #[inline]
+    pub(crate) fn generation(self) -> u32 {
+        self.0 as u32
+    }
+}
+
+/// One session, in one cache line that steady traffic only reads.
+#[derive(Zeroable)]
+#[repr(C, align(64))]
+pub(crate) struct Entry {
+    identity: AtomicU64,
+    ips: [AtomicU64; 4],
+    ports: AtomicU32,
+    way: AtomicU64,
+    opened: AtomicU64,
+}
+
+const _: () = assert!(size_of::<Entry>() == 64);
+
+impl Entry {
+    #[inline]
+    pub(crate) fn identity(&self) -> Identity {
+        Identity(self.identity.load(Ordering::Acquire))
+    }
+
+    /// Any thread but the home loop must [`confirm`](Self::confirm) what it read.
+    #[inline]
+    pub(crate) fn flow(&self) -> Flow {
+        let [peer_ip, local_ip] = bytemuck::cast(self.ips.each_ref().map(|word| word.load(Ordering::Relaxed)));
+        let [peer_port, local_port] = bytemuck::cast(self.ports.load(Ordering::Relaxed));
+        Flow { peer_ip, local_ip, peer_port, local_port }
+    }
+
+    #[inline]
+    pub(crate) fn has_flow(&self, flow: &Flow) -> bool {
+        let ips: [u64; 4] = bytemuck::cast([flow.peer_ip, flow.local_ip]);
+        self.ports.load(Ordering::Relaxed) == bytemuck::cast([flow.peer_port, flow.local_port])
+            && self.ips.iter().zip(ips).all(|(ours, theirs)| ours.load(Ordering::Relaxed) == theirs)
+    }
+
+    #[inline]
+    pub(crate) fn way(&self) -> Way {
+        Way(self.way.load(Ordering::Relaxed))
+    }
+
+    /// Replies go back the way that the last Ethernet frame came. A datagram from the companion socket says nothing
+    /// of that, so it changes nothing.
+    #[inline]
+    pub(crate) fn learn_way(&self, way: Way) {
+        if self.way() != way && way.next_hop().is_some() {
+            self.way.store(way.0, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn opened(&self) -> Nanos {
+        self.opened.load(Ordering::Relaxed)
+    }
+
+    /// Whether everything read since `seen` was loaded belongs to that session, and not to the entry's next one.
+    /// The fence pairs with the one in [`Sessions::open`], as in a seqlock.
+    #[inline]
+    pub(crate) fn confirm(&self, seen: Identity) -> bool {
+        fence(Ordering::Acquire);
+        Identity(self.identity.load(Ordering::Relaxed)) == seen
+    }
+}
+
+/// A pending session's traffic. The home loop writes `received`, and its TX worker `sent`.
+#[derive(Zeroable)]
+struct Handshake {
+    received: AtomicU64,
+    sent: AtomicU64,
+}
+
+pub(crate) struct Sessions {
+    host: u16,
+    max_sessions: u32,
+    max_pending: u32,
+    entries: Box<[Entry]>,
+    handshakes: Box<[Handshake]>,
+    /// Indices that have been used before, oldest first.
+    free: Ring,
+    loads: Box<[AtomicU32]>,
+    counts: CachePadded<Counts>,
+}
+
+#[derive(Default)]
+struct Counts {
+    /// The first index that has never been used.
+    unused: AtomicU32,
+    /// Indices that are not free, which includes closed sessions whose node has yet to hear of it.
+    taken: AtomicU32,
+    pending: AtomicU32,
+    accepted: AtomicU32,
+}
+
+/// One loop's ends of the ring of free indices.
+pub(crate) struct FreeIndices {
+    oldest: Consumer,
+    newest: Producer,
+}
+
+/// What a new session is made of.
+pub(crate) struct Opening {
+    pub(crate) flow: Flow,
+    pub(crate) way: Way,
+    pub(crate) node: NodeSlot,
+    pub(crate) home: u8,
+    pub(crate) now: Nanos,
+}
+
+impl Sessions {
+    pub(crate) fn new(layout: &Layout, policy: &Policy) -> Result<Self, shm_ring::Error> {
+        let indices = layout.session_indices();
+        Ok(Self {
+            host: policy.host,
+            max_sessions: layout.max_sessions,
+            max_pending: policy.max_pending,
+            entries: bytemuck::zeroed_slice_box(indices as usize),
+            handshakes: bytemuck::zeroed_slice_box(indices as usize),
+            free: private_ring(indices)?,
+            loads: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
+            counts: CachePadded::default(),
+        })
+    }
+
+    pub(crate) fn free_indices(&self) -> Result<FreeIndices, shm_ring::Error> {
+        Ok(FreeIndices { oldest: self.free.consumer()?, newest: self.free.producer()? })
+    }
+
+    #[inline]
+    pub(crate) fn entry(&self, index: u32) -> Option<&Entry> {
+        self.entries.get(index as usize)
+    }
+
+    #[inline]
+    pub(crate) fn address(&self, index: u32, identity: Identity) -> Address {
+        Address::session(self.host, index, identity.generation())
+    }
+
+    pub(crate) fn counts(&self) -> SessionCounts {
+        let Counts { accepted, pending, .. } = &*self.counts;
+        SessionCounts { accepted: accepted.load(Ordering::Relaxed), pending: pending.load(Ordering::Relaxed) }
+    }
+
+    pub(crate) fn load_of(&self, node: NodeSlot) -> u32 {
+        self.loads[usize::from(node)].load(Ordering::Relaxed)
+    }
+
+    /// Whether [`open`](Self::open) would refuse for lack of pending budget. It lets a flood be refused cheaply.
+    pub(crate) fn pending_is_full(&self) -> bool {
+        self.counts.pending.load(Ordering::Relaxed) >= self.max_pending
+    }
+
+    /// Opens a pending session, and returns its index and identity.
+    pub(crate) fn open(&self, free: &mut FreeIndices, new: Opening) -> Result<(u32, Identity), DropReason> {
+        increment_below(&self.counts.pending, self.max_pending).ok_or(DropReason::PendingFull)?;
+        let Some(index) = self.take_index(free) else {
+            self.counts.pending.fetch_sub(1, Ordering::Relaxed);
+            return Err(DropReason::SessionsFull);
+        };
+        self.loads[usize::from(new.node)].fetch_add(1, Ordering::Relaxed);
+
+        let (entry, handshake) = (&self.entries[index as usize], &self.handshakes[index as usize]);
+        let generation = (entry.identity().generation() + 1) % Address::GENERATIONS;
+        // A reader that sees any of the stores below also sees that the entry's last session closed.
+        fence(Ordering::Release);
+        let ips: [u64; 4] = bytemuck::cast([new.flow.peer_ip, new.flow.local_ip]);
+        for (word, value) in entry.ips.iter().zip(ips) {
+            word.store(value, Ordering::Relaxed);
+        }
+        entry.ports.store(bytemuck::cast([new.flow.peer_port, new.flow.local_port]), Ordering::Relaxed);
+        entry.way.store(new.way.0, Ordering::Relaxed);
+        entry.opened.store(new.now, Ordering::Relaxed);
+        handshake.received.store(0, Ordering::Relaxed);
+        handshake.sent.store(0, Ordering::Relaxed);
+        let identity = Identity::new(State::Pending, new.home, new.node, generation);
+        entry.identity.store(identity.0, Ordering::Release);
+        Ok((index, identity))
+    }
+
+    fn take_index(&self, free: &mut FreeIndices) -> Option<u32> {
+        increment_below(&self.counts.taken, self.max_sessions)?;
+        let index = increment_below(&self.counts.unused, self.entries.len() as u32)
+            .or_else(|| free.oldest.pop().ok().flatten());
+        if index.is_none() {
+            self.counts.taken.fetch_sub(1, Ordering::Relaxed);
+        }
+        index
+    }
+
+    /// Puts a closed session's index at the back of the queue.
+    pub(crate) fn free(&self, free: &mut FreeIndices, index: u32) {
+        // The ring has room for every index, so a refusal means only that other loops got there first.
+        while free.newest.push_batch_quietly(&[index]) == Ok(0) {}
+        self.counts.taken.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// Moves a session from the state in `seen` to a later one. False if it has changed since.
+    pub(crate) fn advance(&self, entry: &Entry, seen: Identity, to: State) -> bool {
+        let before = match seen.state() {
+            State::Pending => &self.counts.pending,
+            State::Accepted => &self.counts.accepted,
+            State::Closed => return false,
+        };
+        // Counted first, so that a close that follows at once never takes the count below zero.
+        if to == State::Accepted {
+            self.counts.accepted.fetch_add(1, Ordering::Relaxed);
+        }
+        let won = entry.identity.compare_exchange(seen.0, seen.with_state(to).0, Ordering::AcqRel, Ordering::Relaxed);
+        match (won, to) {
+            (Ok(_), State::Closed) => _ = self.loads[usize::from(seen.node())].fetch_sub(1, Ordering::Relaxed),
+            (Err(_), State::Accepted) => _ = self.counts.accepted.fetch_sub(1, Ordering::Relaxed),
+            _ => {}
+        }
+        if won.is_ok() {
+            before.fetch_sub(1, Ordering::Relaxed);
+        }
+        won.is_ok()
+    }
+
+    /// Credits a pending session with a datagram that it sent.
+    pub(crate) fn credit(&self, index: u32, len: u16) {
+        let received = &self.handshakes[index as usize].received;
+        received.store(Tally(received.load(Ordering::Relaxed)).plus(len).0, Ordering::Relaxed);
+    }
+
+    /// Charges a pending session for a reply, if its allowance covers it.
+    pub(crate) fn charge(&self, index: u32, len: u16) -> bool {
+        let Handshake { received, sent } = &self.handshakes[index as usize];
+        let after = Tally(sent.load(Ordering::Relaxed)).spend(len, Tally(received.load(Ordering::Relaxed)));
+        after.inspect(|after| sent.store(after.0, Ordering::Relaxed)).is_some()
+    }
+}
+
+/// Adds one unless the count has reached `limit`, and returns what it was.
+fn increment_below(count: &AtomicU32, limit: u32) -> Option<u32> {
+    count.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |now| (now < limit).then(|| now + 1)).ok()
+}

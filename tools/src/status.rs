@@ -1,0 +1,65 @@
+//! `net64 status`.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use net64_router::status::{Frames, Packets, Status};
+
+use crate::control::ControlArg;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print JSON, for scripts
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    control: ControlArg,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let status = Status::fetch(args.control.path().as_deref())?;
+    let mut out = io::stdout().lock();
+    let printed =
+        if args.json { writeln!(out, "{}", serde_json::to_string_pretty(&status)?) } else { print(&mut out, &status) };
+    match printed {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let Packets { received, sent, received_by, sent_by, .. } = &status.packets;
+    let Frames { free, with_kernel, with_nodes, .. } = status.frames;
+    let addresses: Vec<_> = status.addresses.iter().map(ToString::to_string).collect();
+    let drops = status.drops.iter().filter(|&(_, &count)| count > 0);
+    let drops: Vec<_> = drops.map(|(reason, count)| format!("{count} {reason}")).collect();
+
+    writeln!(out, "backend   {}: {}", status.backend, status.backend_reason)?;
+    writeln!(out, "serving   port {} of {}", status.ports.join(", "), addresses.join(", "))?;
+    writeln!(out, "sessions  {} accepted, {} pending", status.sessions.accepted, status.sessions.pending)?;
+    writeln!(out, "received  {received} ({} by XDP, {} by socket)", received_by.xdp, received_by.socket)?;
+    writeln!(out, "sent      {sent} ({} by XDP, {} by socket)", sent_by.xdp, sent_by.socket)?;
+    writeln!(out, "dropped   {}", if drops.is_empty() { "nothing".to_owned() } else { drops.join(", ") })?;
+    let mebibytes = status.frame_bytes >> 20;
+    writeln!(
+        out,
+        "frames    {free} free, {with_kernel} with the kernel, {with_nodes} with nodes; {mebibytes} MiB in all"
+    )?;
+    let leaving = match status.nodes_leaving {
+        0 => String::new(),
+        count => format!(", and {count} detached but still mapping frames"),
+    };
+    writeln!(out, "nodes     {} of {}{leaving}", status.nodes.len(), status.max_nodes)?;
+    if !status.nodes.is_empty() {
+        writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  NAME")?;
+    }
+    for node in &status.nodes {
+        let port = format!("{}{}", node.port, if node.pool { " pool" } else { "" });
+        writeln!(
+            out,
+            "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {}",
+            node.address, node.pid, node.sessions, node.frames_held, node.packets_received, node.name
+        )?;
+    }
+    Ok(())
+}

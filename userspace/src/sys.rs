@@ -1,0 +1,38 @@
+//! The socket options that rustix lacks.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use libc::c_int;
+
+/// Sets an option whose value is an `int`.
+pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
+    let len = size_of::<c_int>() as libc::socklen_t;
+    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
+    let status = unsafe { libc::setsockopt(socket.as_fd().as_raw_fd(), level, name, (&raw const value).cast(), len) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// How many datagrams the kernel has dropped instead of queueing them on this socket.
+pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
+    let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
+    let mut len = size_of_val(&counters) as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `counters`.
+    let status =
+        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, counters.as_mut_ptr().cast(), &raw mut len) };
+    if status == 0 { Ok(counters[libc::SK_MEMINFO_DROPS as usize]) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Gives a socket room for bursts. With CAP_NET_ADMIN it gets all that it asks for; without, the kernel caps the sizes
+/// at `net.core.rmem_max` and `wmem_max`.
+pub fn enlarge_buffers(socket: impl AsFd) -> io::Result<()> {
+    const BYTES: c_int = 4 << 20;
+    for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
+        set_option(&socket, libc::SOL_SOCKET, forced, BYTES)
+            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, capped, BYTES))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Receiving from kernel sockets into frames.
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
+
+use super::message::Messages;
+use super::{BATCH, Socket};
+
+const FRAME_ROOM: u32 = FRAME_BYTES - SOCKET_HEADROOM;
+const OVERFLOW_BYTES: usize = MAX_PAYLOAD as usize - FRAME_ROOM as usize;
+
+/// Datagrams that were read and could not be kept.
+#[derive(Clone, Copy, Default)]
+pub struct Discarded {
+    /// Longer than [`MAX_PAYLOAD`].
+    pub too_large: u64,
+    /// Too long for a frame, while no large buffer was free.
+    pub no_large_buffer: u64,
+}
+
+/// Reads batches from any number of sockets.
+pub struct Reader<'a> {
+    memory: Memory<'a>,
+    messages: Messages<'a>,
+    /// A datagram's size is not known until it is read, so the end of one that outgrows its frame lands here, and the
+    /// whole is then copied to a large buffer. The pages cost nothing until that happens.
+    overflow: Box<[u8]>,
+    /// Since the reader was made.
+    pub discarded: Discarded,
+}
+
+impl<'a> Reader<'a> {
+    /// A reader that fills frames of `memory`.
+    pub fn new(memory: Memory<'a>) -> Self {
+        let overflow = vec![0; BATCH * OVERFLOW_BYTES].into();
+        Self { memory, messages: Messages::new(), overflow, discarded: Discarded::default() }
+    }
+
+    /// Makes one system call, and appends up to [`BATCH`] datagrams to `datagrams`. Each takes its place from the end
+    /// of `frames` or `large_buffers`. Returns whether more may be waiting.
+    pub fn read(
+        &mut self,
+        socket: &Socket,
+        frames: &mut Vec<u32>,
+        large_buffers: &mut Vec<u32>,
+        datagrams: &mut Vec<Datagram>,
+    ) -> bool {
+        self.messages.clear();
+        let mut offered = [0; BATCH];
+        for (slot, &frame) in offered.iter_mut().zip(frames.iter().rev()) {
+            let Some(room) = self.memory.slice(frame + SOCKET_HEADROOM, FRAME_ROOM) else { break };
+            self.messages.push(room);
+            *slot = frame;
+        }
+        // An unconnected socket reports nothing but "empty" and "interrupted". Either way it is polled again.
+        let count = self.messages.receive(socket, &mut self.overflow).unwrap_or(0);
+        frames.truncate(frames.len() - count);
+
+        for (n, &frame) in offered.iter().enumerate().take(count) {
+            let len = self.messages.received_len(n);
+            let place = match len {
+                Some(len) if len <= FRAME_ROOM => Some(frame),
+                Some(len) => self.move_to_large_buffer(n, frame, len, large_buffers),
+                None => {
+                    self.discarded.too_large += 1;
+                    None
+                }
+            };
+            if place != Some(frame) {
+                frames.push(frame);
+            }
+            if let (Some(place), Some(len)) = (place, len) {
+                datagrams.push(self.describe(n, socket, Span { offset: place + SOCKET_HEADROOM, len }));
+            }
+        }
+        count == BATCH
+    }
+
+    #[inline]
+    fn describe(&self, n: usize, socket: &Socket, payload: Span) -> Datagram {
+        let envelope = &self.messages.envelopes[n];
+        let flow = Flow {
+            peer_ip: envelope.peer.ip(),
+            local_ip: if socket.is_wildcard() { envelope.local.ip() } else { socket.address.ip().into() },
+            peer_port: envelope.peer.port(),
+            local_port: socket.address.port(),
+        };
+        Datagram { flow, scope: if socket.address.is_ipv6() { envelope.peer.scope } else { 0 }, payload }
+    }
+
+    #[cold]
+    fn move_to_large_buffer(&mut self, n: usize, frame: u32, len: u32, free: &mut Vec<u32>) -> Option<u32> {
+        let Some(&buffer) = free.last() else {
+            self.discarded.no_large_buffer += 1;
+            return None;
+        };
+        let start: [u8; FRAME_ROOM as usize] = self.memory.read(frame + SOCKET_HEADROOM)?;
+        let rest = self.overflow.get(n * OVERFLOW_BYTES..)?.get(..(len - FRAME_ROOM) as usize)?;
+        self.memory.write(buffer + SOCKET_HEADROOM, start)?;
+        self.memory.write_bytes(buffer + FRAME_BYTES, rest)?;
+        free.pop()
+    }
+}

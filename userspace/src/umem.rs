@@ -1,0 +1,115 @@
+//! The memory that holds every frame: one virtual range made of several shared-memory objects.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+
+use memmap2::{MmapMut, MmapRaw};
+use net64_abi::memory::Memory;
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
+use rustix::mm::{MapFlags, ProtFlags};
+
+/// The receive area, followed by one send area for each node.
+///
+/// Each area is a memfd of its own, so that a node can be given exactly the access that it needs. Seals enforce that
+/// whatever the node's privileges: no area can change size, which would kill the router with SIGBUS, and the receive
+/// area can never be mapped writable again.
+pub struct Umem {
+    mapping: MmapRaw,
+    receive_area: OwnedFd,
+    send_areas: Vec<OwnedFd>,
+}
+
+impl Umem {
+    /// Allocates every page now, so that nothing can run out later. Both sizes must be whole pages.
+    pub fn new(receive_bytes: u32, send_bytes: u32, send_areas: u32) -> io::Result<Self> {
+        let len = send_bytes
+            .checked_mul(send_areas)
+            .and_then(|all| all.checked_add(receive_bytes))
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the frame areas exceed 4 GiB"))?;
+        let mapping = MmapRaw::from(MmapMut::map_anon(len as usize)?);
+        let receive_area = place_area(&mapping, "net64-receive", 0, receive_bytes, SealFlags::FUTURE_WRITE)?;
+        let send_areas = (0..send_areas)
+            .map(|n| place_area(&mapping, "net64-send", receive_bytes + n * send_bytes, send_bytes, SealFlags::empty()))
+            .collect::<io::Result<_>>()?;
+        Ok(Self { mapping, receive_area, send_areas })
+    }
+
+    /// All areas, as the router sees them.
+    pub fn memory(&self) -> Memory<'_> {
+        let base = NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address zero");
+        // SAFETY: the mapping is readable and writable, lives as long as `self`, and is never borrowed as a slice.
+        unsafe { Memory::from_raw(base, self.mapping.len() as u32) }
+    }
+
+    /// The receive area, which its holder can only read.
+    pub fn receive_area(&self) -> BorrowedFd<'_> {
+        self.receive_area.as_fd()
+    }
+
+    /// Opens a send area for a node, or fails with `WouldBlock` while it [is leased](Self::is_leased).
+    ///
+    /// The descriptor is a new open file that holds a `flock`. Every mapping made from it keeps that file open, so the
+    /// lock ends exactly when the last descriptor and the last mapping are gone, in whichever process and namespace
+    /// they are, however they got there.
+    pub fn lease_send_area(&self, area: usize) -> io::Result<OwnedFd> {
+        let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
+        let lease = File::options().read(true).write(true).open(format!("/proc/self/fd/{}", area.as_raw_fd()))?;
+        lease.try_lock()?;
+        Ok(lease.into())
+    }
+
+    /// Whether some process may still have this send area mapped.
+    pub fn is_leased(&self, area: usize) -> bool {
+        self.lease_send_area(area).is_err()
+    }
+}
+
+/// Makes one area and maps it over its part of the reserved range.
+fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFlags) -> io::Result<OwnedFd> {
+    assert!(offset as usize + len as usize <= range.len());
+    let area = rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::fallocate(&area, FallocateFlags::empty(), 0, len.into())?;
+    let address = range.as_mut_ptr().wrapping_add(offset as usize).cast();
+    let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE;
+    // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
+    unsafe { rustix::mm::mmap(address, len as usize, ProtFlags::READ | ProtFlags::WRITE, flags, &area, 0) }?;
+    rustix::fs::fcntl_add_seals(&area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(area)
+}
+
+#[cfg(test)]
+mod tests {
+    use memmap2::MmapOptions;
+
+    use super::*;
+
+    const AREA: u32 = 64 << 10;
+
+    #[test]
+    fn the_receive_area_cannot_be_written_and_no_area_resized() {
+        let umem = Umem::new(AREA, AREA, 1).unwrap();
+        assert!(MmapOptions::new().map_raw_read_only(&umem.receive_area()).is_ok());
+        assert!(MmapOptions::new().map_raw(&umem.receive_area()).is_err());
+        assert!(rustix::io::write(umem.receive_area(), b"x").is_err());
+        assert!(rustix::fs::ftruncate(umem.receive_area(), 0).is_err());
+        assert!(rustix::fs::ftruncate(umem.lease_send_area(0).unwrap(), 0).is_err());
+    }
+
+    #[test]
+    fn a_lease_lasts_as_long_as_its_mapping() {
+        let umem = Umem::new(AREA, AREA, 2).unwrap();
+        let lease = umem.lease_send_area(1).unwrap();
+        rustix::io::pwrite(&lease, b"node", 8).unwrap();
+        assert_eq!(umem.memory().read(2 * AREA + 8), Some(*b"node"));
+
+        let mapping = MmapOptions::new().map_raw(&lease).unwrap();
+        drop(lease);
+        assert!(umem.is_leased(1) && !umem.is_leased(0));
+        drop(mapping);
+        assert!(!umem.is_leased(1));
+    }
+}

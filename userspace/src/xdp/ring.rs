@@ -1,0 +1,139 @@
+//! The rings that an AF_XDP socket shares with the kernel. Each has one producer and one consumer, whose indices run
+//! freely and wrap at 2^32.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::BorrowedFd;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::{MmapOptions, MmapRaw};
+use rustix::net::xdp::{XdpRingFlags, XdpRingOffset};
+
+/// An entry of the RX and TX rings: the kernel's `xdp_desc`. The other two rings hold bare offsets.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Descriptor {
+    pub offset: u64,
+    pub len: u32,
+    pub options: u32,
+}
+
+/// One mapped ring of `T`.
+pub struct Ring<T> {
+    mapping: MmapRaw,
+    producer_at: usize,
+    consumer_at: usize,
+    flags_at: usize,
+    entries_at: usize,
+    mask: u32,
+    entry: PhantomData<T>,
+}
+
+impl<T: Pod> Ring<T> {
+    /// Maps the ring that the kernel keeps at `page_offset`. It must have been given `len` entries, a power of two.
+    pub fn map(socket: BorrowedFd<'_>, page_offset: u64, at: XdpRingOffset, len: u32) -> io::Result<Self> {
+        let flags = at.flags.ok_or(io::ErrorKind::Unsupported)?;
+        let words_fit = [at.producer, at.consumer, flags].iter().all(|word| word % 4 == 0 && word + 4 <= at.desc);
+        if !words_fit || !at.desc.is_multiple_of(align_of::<T>() as u64) || !len.is_power_of_two() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        let bytes = at.desc as usize + len as usize * size_of::<T>();
+        Ok(Self {
+            mapping: MmapOptions::new().offset(page_offset).len(bytes).populate().map_raw(&socket)?,
+            producer_at: at.producer as usize,
+            consumer_at: at.consumer as usize,
+            flags_at: flags as usize,
+            entries_at: at.desc as usize,
+            mask: len - 1,
+            entry: PhantomData,
+        })
+    }
+
+    #[inline]
+    fn word(&self, at: usize) -> &AtomicU32 {
+        // SAFETY: `map` checked that each word is aligned and inside the mapping, which outlives the borrow.
+        unsafe { AtomicU32::from_ptr(self.mapping.as_mut_ptr().wrapping_add(at).cast()) }
+    }
+
+    #[inline]
+    fn entries(&self) -> *mut T {
+        self.mapping.as_mut_ptr().wrapping_add(self.entries_at).cast()
+    }
+}
+
+/// Our end of a ring that the kernel consumes.
+pub struct Producer<T> {
+    ring: Ring<T>,
+    next: u32,
+}
+
+impl<T: Pod> Producer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        Self { ring, next: 0 }
+    }
+
+    /// How many entries the kernel has not yet taken.
+    #[inline]
+    pub fn waiting(&self) -> u32 {
+        self.next.wrapping_sub(self.ring.word(self.ring.consumer_at).load(Ordering::Acquire))
+    }
+
+    /// Publishes as many of `entries` as fit, and returns how many that was.
+    #[inline]
+    pub fn push(&mut self, entries: impl Iterator<Item = T>) -> u32 {
+        let (base, mask, first) = (self.ring.entries(), self.ring.mask, self.next);
+        let mut next = first;
+        for entry in entries.take((mask + 1).saturating_sub(self.waiting()) as usize) {
+            // SAFETY: a masked index is inside the mapping, and the kernel has finished with this slot.
+            unsafe { base.wrapping_add((next & mask) as usize).write(entry) };
+            next = next.wrapping_add(1);
+        }
+        self.next = next;
+        self.ring.word(self.ring.producer_at).store(next, Ordering::Release);
+        next.wrapping_sub(first)
+    }
+
+    /// Whether the kernel will ignore this ring until a system call tells it to look.
+    #[inline]
+    pub fn needs_wakeup(&self) -> bool {
+        self.ring.word(self.ring.flags_at).load(Ordering::Relaxed) & XdpRingFlags::XDP_RING_NEED_WAKEUP.bits() != 0
+    }
+}
+
+/// Our end of a ring that the kernel produces.
+pub struct Consumer<T> {
+    ring: Ring<T>,
+    next: u32,
+}
+
+impl<T: Pod> Consumer<T> {
+    pub fn new(ring: Ring<T>) -> Self {
+        Self { ring, next: 0 }
+    }
+
+    /// How many entries the kernel has published and we have not taken.
+    #[inline]
+    pub fn waiting(&self) -> u32 {
+        self.ring.word(self.ring.producer_at).load(Ordering::Acquire).wrapping_sub(self.next)
+    }
+
+    /// Passes up to `limit` entries to `take`, and returns how many there were.
+    #[inline]
+    pub fn pop(&mut self, limit: u32, mut take: impl FnMut(T)) -> u32 {
+        let count = self.waiting().min(limit);
+        if count == 0 {
+            return 0;
+        }
+        let (base, mask, first) = (self.ring.entries(), self.ring.mask, self.next);
+        for n in 0..count {
+            // SAFETY: a masked index is inside the mapping, and the kernel has published this slot.
+            take(unsafe { base.wrapping_add((first.wrapping_add(n) & mask) as usize).read() });
+        }
+        self.next = first.wrapping_add(count);
+        self.ring.word(self.ring.consumer_at).store(self.next, Ordering::Release);
+        count
+    }
+}

@@ -1,0 +1,174 @@
+//! Opening and binding an AF_XDP socket.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use net64_abi::packet::FRAME_BYTES;
+use rustix::io::Errno;
+use rustix::net::xdp::{
+    SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
+    XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags, XdpUmemReg, XdpUmemRegFlags,
+};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::ring::{Consumer, Producer, Ring};
+use super::{Receiver, Transmitter};
+use crate::sys;
+use crate::umem::Umem;
+
+/// The length of each ring, and the most frames that the kernel holds for a queue. Fewer would starve a zero-copy
+/// driver, whose own ring draws on them, and lose bursts; more only costs memory and cache.
+pub const RING_ENTRIES: u32 = 4096;
+
+/// How many packets one system call may send in copy mode, on kernels that can go past 32.
+const TX_BUDGET: i32 = 256;
+const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
+
+/// The kernel frees a closed socket's queue in the background, so a quick restart finds it busy for a moment.
+const BUSY_PATIENCE: Duration = Duration::from_secs(3);
+
+/// How packets get into and out of the frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BindMode {
+    /// The NIC reads and writes the frames itself.
+    ZeroCopy,
+    /// The kernel copies between the frames and its own buffers.
+    Copy,
+}
+
+/// Why an AF_XDP socket could not be had.
+#[derive(Debug, thiserror::Error)]
+pub enum SocketError {
+    /// `socket` was refused.
+    #[error("AF_XDP needs CAP_NET_RAW: run as root, or grant it with `setcap`")]
+    NotPermitted,
+    /// The frames could not be pinned.
+    #[error("cannot lock {0} MiB of frames in memory: raise `ulimit -l`, or grant CAP_IPC_LOCK")]
+    MemoryLock(u32),
+    /// Another socket has the queue.
+    #[error("queue {0} belongs to another AF_XDP socket: stop the program that has it")]
+    QueueTaken(u32),
+    /// Any other failure of the named step.
+    #[error("cannot {0}: {1}")]
+    Failed(&'static str, io::Error),
+}
+
+fn failed<E: Into<io::Error>>(step: &'static str) -> impl Fn(E) -> SocketError {
+    move |error| SocketError::Failed(step, error.into())
+}
+
+/// An AF_XDP socket for one queue. Fill its [`receiver`](Self::receiver) before binding it: a zero-copy queue with no
+/// frames receives nothing, not even for the kernel.
+pub struct Socket {
+    fd: Arc<OwnedFd>,
+    /// The receiving half.
+    pub receiver: Receiver,
+    /// The sending half, which may go to another thread.
+    pub transmitter: Transmitter,
+}
+
+impl Socket {
+    /// The first socket of a router, which registers the frames with the kernel.
+    pub fn with_umem(umem: &Umem) -> Result<Self, SocketError> {
+        let fd = open()?;
+        let memory = umem.memory();
+        let registration = XdpUmemReg {
+            addr: memory.as_ptr() as u64,
+            len: memory.len().into(),
+            chunk_size: FRAME_BYTES,
+            headroom: 0,
+            flags: XdpUmemRegFlags::empty(),
+            tx_metadata_len: 0,
+        };
+        sockopt::set_xdp_umem_reg(&fd, registration).map_err(|errno| match errno {
+            Errno::NOBUFS => SocketError::MemoryLock(memory.len().div_ceil(1 << 20)),
+            other => failed("register the frames with AF_XDP")(other),
+        })?;
+        Self::with_rings(fd).map_err(failed("make the AF_XDP rings"))
+    }
+
+    /// A further socket, to be bound with [`bind_beside`](Self::bind_beside).
+    pub fn without_umem() -> Result<Self, SocketError> {
+        Self::with_rings(open()?).map_err(failed("make the AF_XDP rings"))
+    }
+
+    fn with_rings(fd: OwnedFd) -> io::Result<Self> {
+        sockopt::set_xdp_umem_fill_ring_size(&fd, RING_ENTRIES)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, RING_ENTRIES)?;
+        sockopt::set_xdp_rx_ring_size(&fd, RING_ENTRIES)?;
+        sockopt::set_xdp_tx_ring_size(&fd, RING_ENTRIES)?;
+        sys::enlarge_buffers(&fd)?;
+        // Older kernels refuse this, and `Transmitter::kick` then makes more calls.
+        _ = sys::set_option(&fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, TX_BUDGET);
+
+        let at = sockopt::xdp_mmap_offsets(&fd)?;
+        let fill = Producer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_FILL_RING, at.fr, RING_ENTRIES)?);
+        let rx = Consumer::new(Ring::map(fd.as_fd(), XDP_PGOFF_RX_RING, at.rx, RING_ENTRIES)?);
+        let tx = Producer::new(Ring::map(fd.as_fd(), XDP_PGOFF_TX_RING, at.tx, RING_ENTRIES)?);
+        let completion = Consumer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_COMPLETION_RING, at.cr, RING_ENTRIES)?);
+        let fd = Arc::new(fd);
+        Ok(Self {
+            receiver: Receiver::new(fd.clone(), fill, rx),
+            transmitter: Transmitter::new(fd.clone(), tx, completion),
+            fd,
+        })
+    }
+
+    /// Binds the first socket in exactly this mode. After a failure another mode may be tried.
+    pub fn bind(&mut self, ifindex: u32, queue: u32, mode: BindMode) -> Result<(), SocketError> {
+        let flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP
+            | match mode {
+                BindMode::ZeroCopy => SocketAddrXdpFlags::XDP_ZEROCOPY,
+                BindMode::Copy => SocketAddrXdpFlags::XDP_COPY,
+            };
+        bind_patiently(queue, || rustix::net::bind(&self.fd, &SocketAddrXdp::new(flags, ifindex, queue)))?;
+        self.learn_mode()
+    }
+
+    /// Binds a further socket, to the frames and in the mode of `first`.
+    pub fn bind_beside(&mut self, first: &Self, ifindex: u32, queue: u32) -> Result<(), SocketError> {
+        let address = SocketAddrXdpWithSharedUmem {
+            addr: SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, ifindex, queue),
+            shared_umem_fd: first.as_fd(),
+        };
+        bind_patiently(queue, || rustix::net::bind(&self.fd, &address))?;
+        self.learn_mode()
+    }
+
+    /// The mode that the kernel reports for the bound socket.
+    pub fn mode(&self) -> BindMode {
+        self.transmitter.mode
+    }
+
+    fn learn_mode(&mut self) -> Result<(), SocketError> {
+        let options = sockopt::xdp_options(&self.fd).map_err(failed("ask for the AF_XDP mode"))?;
+        let zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
+        self.transmitter.mode = if zero_copy { BindMode::ZeroCopy } else { BindMode::Copy };
+        Ok(())
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+fn open() -> Result<OwnedFd, SocketError> {
+    rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None).map_err(|errno| {
+        if errno == Errno::PERM { SocketError::NotPermitted } else { failed("open an AF_XDP socket")(errno) }
+    })
+}
+
+fn bind_patiently(queue: u32, bind: impl Fn() -> rustix::io::Result<()>) -> Result<(), SocketError> {
+    let deadline = Instant::now() + BUSY_PATIENCE;
+    loop {
+        match bind() {
+            Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
+            Err(Errno::BUSY) => return Err(SocketError::QueueTaken(queue)),
+            outcome => return outcome.map_err(failed("bind an AF_XDP socket")),
+        }
+    }
+}
