@@ -23,7 +23,10 @@ struct Program {
     object: &'static str,
 }
 
-const PROGRAMS: &[Program] = &[Program { folder: "ebpf", binary: "net64-ebpf", object: "userspace/src/xdp/program.o" }];
+const PROGRAMS: &[Program] = &[
+    Program { folder: "ebpf", binary: "net64-ebpf", object: "userspace/src/xdp/program.o" },
+    Program { folder: "bench/reflector", binary: "net64-reflector", object: "bench/reflector/reflector.o" },
+];
 
 const TARGET: &str = "bpfel-unknown-none";
 
