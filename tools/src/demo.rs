@@ -50,7 +50,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         writeln!(out, "Interrupted before the clients started")?;
         return Ok(());
     };
-    writeln!(out, "backend   {} ({})", status.backend, status.backend_reason)?;
+    writeln!(out, "backend   {}: {}", status.backend, status.backend_reason)?;
 
     let plan = Plan {
         server: stage.address,

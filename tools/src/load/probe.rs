@@ -12,7 +12,7 @@ pub fn write(sequence: u64, payload: &mut [u8]) {
     fastrand::Rng::with_seed(sequence).fill(noise);
 }
 
-/// Returns the sequence number of `reply`, if it is exactly what [`write`] makes of a buffer as long as `scratch`.
+/// Returns the sequence number of `reply`, if it is exactly what [`write()`] makes of a buffer as long as `scratch`.
 pub fn verify(reply: &[u8], scratch: &mut [u8]) -> Option<u64> {
     let sequence = u64::from_be_bytes(*reply.first_chunk()?);
     write(sequence, scratch);
