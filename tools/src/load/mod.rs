@@ -29,7 +29,7 @@ pub use report::Report;
 /// The arguments of `net64 load`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The echo server, as 192.0.2.1:7777 or [2001:db8::1]:7777
+    /// The echo server, as `192.0.2.1:7777` or `[2001:db8::1]:7777`
     #[arg(value_name = "ADDR:PORT", default_value = "127.0.0.1:7777", value_parser = plan::parse_server)]
     server: SocketAddr,
     /// How many clients, each with a socket of its own
