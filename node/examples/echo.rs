@@ -1,5 +1,3 @@
-//! An echo server on port 7777.
-
 use net64_node::{Error, Event, Node};
 
 fn main() -> Result<(), Error> {

@@ -17,10 +17,10 @@ struct Mappings {
 
 /// Maps the receive area read-only and the send area writable.
 pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd) -> io::Result<(ReceiveArea, SendArea)> {
-    // Populated now, so that no tick pays for a page fault.
-    let mut options = MmapOptions::new();
-    options.populate();
-    let mappings = Arc::new(Mappings { receive: options.map_raw_read_only(receive)?, send: options.map_raw(send)? });
+    // Only the send area is populated. A node sees a small part of the receive area, and page tables for all of it
+    // would slow both its start and the return of its frames when it dies.
+    let receive = MmapOptions::new().map_raw_read_only(receive)?;
+    let mappings = Arc::new(Mappings { receive, send: MmapOptions::new().populate().map_raw(send)? });
     Ok((ReceiveArea(mappings.clone()), SendArea(mappings)))
 }
 

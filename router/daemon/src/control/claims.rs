@@ -55,11 +55,12 @@ impl Control<'_> {
     /// Goes round the allowed ports, so that a new match does not get the stragglers of the one just ended.
     fn claim_any_port(&mut self) -> Result<Arc<Port>> {
         let allowed = &self.resources.config.ports;
-        let ports =
-            allowed.iter().flat_map(|range| range.ports()).filter(|port| !self.claims.served.contains_key(port));
-        let (earlier, later): (Vec<_>, Vec<_>) = ports.partition(|&port| port <= self.claims.last_picked);
+        let mut ports: Vec<_> = allowed.iter().flat_map(|range| range.ports()).collect();
+        let next = ports.iter().position(|&port| port == self.claims.last_picked).map_or(0, |last| last + 1);
+        ports.rotate_left(next);
+        ports.retain(|port| !self.claims.served.contains_key(port));
         let bind = |number| Port::bind(number, &self.resources.site.addresses).ok();
-        let port = later.into_iter().chain(earlier).find_map(bind).with_context(|| {
+        let port = ports.into_iter().find_map(bind).with_context(|| {
             format!("no port of {} is free: start the router with a wider `--port` range", PortRange::describe(allowed))
         })?;
         self.claims.last_picked = port.number;

@@ -46,14 +46,16 @@ impl Poller {
         _ = epoll::delete(&self.epoll, source);
     }
 
-    /// Waits for any event, and lists the readable sockets afresh.
-    pub(super) fn wait(&mut self, timeout: Option<Duration>) {
+    /// Waits for any event, lists the readable sockets afresh, and returns whether there was one. An alarm is reported
+    /// only once, so after `true` the caller must look for work everywhere before it sleeps.
+    pub(super) fn wait(&mut self, timeout: Option<Duration>) -> bool {
         self.readable.clear();
         let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // Only a signal can make this fail, and the next turn waits again.
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return };
+        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return false };
         let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark != ALARM);
         self.readable.extend(marks.map(|mark| SocketId { port: (mark >> 16) as u16, index: mark as u16 }));
+        !events.is_empty()
     }
 }

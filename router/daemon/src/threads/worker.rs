@@ -90,10 +90,8 @@ impl<'a> Worker<'a> {
         // The first look leaves the sockets out: if there is no spin, the sleep below looks at them anyway.
         let mut first_look = true;
         let found = self.waiter.spin(now + LONGEST_SPIN, || {
-            if !std::mem::take(&mut first_look) && self.sockets_only {
-                self.poller.wait(Some(Duration::ZERO));
-            }
-            in_rings() || !self.poller.readable.is_empty()
+            let polls = !std::mem::take(&mut first_look) && self.sockets_only;
+            in_rings() || (polls && self.poller.wait(Some(Duration::ZERO)))
         });
         if found {
             return;

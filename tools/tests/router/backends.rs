@@ -1,0 +1,176 @@
+//! Starting and stopping a router: which backend it picks, where it listens, and what it refuses.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use net64_router::status::Backend;
+use net64_testbed::{Network, Process, privileged};
+use rustix::process::Signal;
+
+use crate::kit::{NET64, Rig, Setup, Site, assert_fails_saying, succeed};
+
+fn veth_site() -> Option<Site> {
+    privileged("a veth pair").then(|| Site::new(Some(Network::new(2).unwrap())))
+}
+
+fn assert_picked(rig: &Rig, backend: Backend, why: &str) {
+    let status = rig.status();
+    assert!(status.backend == backend && status.backend_reason.contains(why), "{status:?}");
+    assert!(rig.router.output().contains(&format!("backend {backend}: {}", status.backend_reason)));
+    let _echo = rig.echo("");
+    rig.client().assert_echo(100);
+}
+
+#[test]
+fn auto_without_an_interface_picks_sockets_and_says_why() {
+    assert_picked(&Site::new(None).start_router(""), Backend::Socket, "--iface");
+}
+
+#[test]
+fn auto_on_veth_picks_copy_mode_and_says_why() {
+    let Some(site) = veth_site() else { return };
+    assert_picked(&site.start_router("--iface server0"), Backend::XdpCopy, "refused zero-copy");
+}
+
+#[test]
+fn auto_picks_generic_mode_where_the_driver_has_no_xdp() {
+    let Some(site) = veth_site() else { return };
+    let server = &site.network.as_ref().unwrap().server.namespace;
+    for step in [
+        "link add bridge0 type bridge",
+        "address flush server0",
+        "link set server0 master bridge0",
+        "address add 192.0.2.1/24 dev bridge0",
+        "link set bridge0 up",
+    ] {
+        succeed(server.command("ip").args(step.split(' ')));
+    }
+    assert_picked(&site.start_router("--iface bridge0"), Backend::XdpGeneric, "native");
+}
+
+#[test]
+fn without_capabilities_auto_falls_back_and_xdp_by_name_does_not() {
+    let Some(site) = veth_site() else { return };
+    let powerless = |backend| {
+        let mut command = site.network.as_ref().unwrap().server.namespace.command("setpriv");
+        command.args(["--bounding-set=-all", NET64, "router", "--iface", "server0", "--backend", backend]);
+        command.env("NET64_CONTROL", &site.control).env_remove("SUDO_UID");
+        Process::spawn(command).unwrap()
+    };
+    assert_fails_saying(&powerless("xdp"), &["cannot use the xdp backend", "CAP_BPF"]);
+    let router = powerless("auto");
+    router.wait_for_output("serving").unwrap();
+    assert_picked(&Rig { router, site }, Backend::Socket, "CAP_BPF");
+}
+
+#[test]
+fn xdp_by_name_fails_beside_another_program_and_leaves_it_serving() {
+    let Some(site) = veth_site() else { return };
+    let rig = site.start_router("--iface server0");
+    let other_control = rig.control.with_file_name("other");
+    let second = rig.spawn_router(&format!("--iface server0 --backend xdp --control {}", other_control.display()));
+    assert_fails_saying(&second, &["cannot use the xdp backend", "another XDP program"]);
+    assert_picked(&rig, Backend::XdpCopy, "");
+}
+
+#[test]
+fn a_killed_router_can_be_started_again_at_once() {
+    let Some(mut site) = veth_site() else { return };
+    for _ in 0..3 {
+        let rig = site.start_router("--iface server0");
+        assert_picked(&rig, Backend::XdpCopy, "");
+        site = rig.site;
+    }
+}
+
+#[test]
+fn a_wildcard_listener_answers_from_the_address_that_the_client_used() {
+    let Some(site) = veth_site() else { return };
+    let rig = site.start_router("--listen ::");
+    let server = &rig.network.as_ref().unwrap().server.namespace;
+    for address in ["192.0.2.9/24", "2001:db8::9/64 nodad"] {
+        succeed(server.command("ip").args(["address", "add", "dev", "server0"]).args(address.split(' ')));
+    }
+    let _echo = rig.echo("");
+    for ip in ["192.0.2.1", "192.0.2.9", "2001:db8::1", "2001:db8::9"] {
+        rig.client_of(SocketAddr::new(ip.parse().unwrap(), rig.port), 0).assert_echo(100);
+    }
+}
+
+#[test]
+fn by_default_only_loopback_is_served() {
+    let addresses = Site::new(None).start_router("").status().addresses;
+    assert!(addresses.contains(&Ipv4Addr::LOCALHOST.into()) && addresses.iter().all(|ip| ip.is_loopback()));
+}
+
+#[test]
+fn a_second_router_is_refused_and_the_first_goes_on() {
+    let rig = Rig::start(Setup::Socket, "");
+    assert_fails_saying(&rig.spawn_router(""), &["already running"]);
+    assert_picked(&rig, Backend::Socket, "asked for");
+}
+
+#[test]
+fn a_signal_ends_the_router_cleanly_and_its_nodes_hear_of_it() {
+    for signal in [Signal::TERM, Signal::INT] {
+        let rig = Rig::start(Setup::SocketThreads, "");
+        let echo = rig.echo("");
+        rig.router.signal(signal);
+        assert!(rig.router.wait_for_exit().unwrap().success());
+        assert_eq!(std::fs::read_dir(rig.control.parent().unwrap()).unwrap().count(), 0);
+        assert_fails_saying(&echo, &["the router has exited"]);
+        assert_fails_saying(&Process::spawn(rig.net64(["status"])).unwrap(), &["no router answers", "net64 router"]);
+    }
+}
+
+#[test]
+fn bad_settings_are_refused_with_their_cure() {
+    let site = Site::new(None);
+    for (flags, words) in [
+        ("--backend xdp", &["--iface"][..]),
+        ("--backend xdp --iface lo", &["Ethernet"]),
+        ("--iface nosuch0", &["nosuch0", "lo"]),
+        ("--iface lo --listen 192.0.2.77", &["does not have the address 192.0.2.77"]),
+        ("--listen 127.0.0.1:7777", &["--port"]),
+        ("--port 0", &["1 to 65535"]),
+        ("--port 9-7", &["7-9"]),
+        ("--max-nodes 0", &["--max-nodes", "1 to 256"]),
+        ("--max-nodes 256 --node-frames 200000", &["lower --max-nodes or --node-frames"]),
+        ("--max-sessions 0", &["--max-sessions"]),
+        ("--loops 0", &["--loops"]),
+        ("--idle-timeout 30", &["30s"]),
+        ("--allow-user no-such-user", &["no-such-user"]),
+    ] {
+        assert_fails_saying(&site.spawn_router(flags), words);
+        assert_eq!(std::fs::read_dir(site.control.parent().unwrap()).unwrap().count(), 0, "after {flags}");
+    }
+}
+
+#[test]
+fn a_file_at_the_control_path_is_left_alone() {
+    let site = Site::new(None);
+    std::fs::write(&site.control, "precious").unwrap();
+    assert_fails_saying(&site.spawn_router(""), &["is not a socket"]);
+    assert_eq!(std::fs::read_to_string(&site.control).unwrap(), "precious");
+}
+
+#[test]
+fn status_has_the_fields_that_scripts_rely_on() {
+    let rig = Rig::start(Setup::Socket, "--pending-timeout off --idle-timeout off");
+    let echo = rig.echo("--accept-prefix JOIN");
+    let (player, stranger) = (rig.client(), rig.client());
+    for (client, payload) in [(&player, "hello"), (&player, "JOIN me"), (&stranger, "no JOIN")] {
+        client.send(payload.as_bytes());
+        assert_eq!(client.recv(), payload.as_bytes());
+    }
+    rig.wait_for("the counts to settle", |status| status.packets.sent == 3 && status.frames.with_nodes == 0);
+
+    let json: serde_json::Value = serde_json::from_str(&succeed(&mut rig.net64(["status", "--json"]))).unwrap();
+    assert_eq!(json["backend"], "socket");
+    assert_eq!(json["sessions"], serde_json::json!({ "accepted": 1, "pending": 1 }));
+    let numbers = ["/nodes/0/pid", "/nodes/0/sessions", "/nodes/0/frames_held", "/packets/received", "/packets/sent"];
+    assert_eq!(numbers.map(|field| json.pointer(field).unwrap().as_u64().unwrap()), [echo.pid().into(), 2, 0, 3, 3]);
+    assert!(json["frame_bytes"].as_u64().unwrap() > 0 && json["drops"]["node_full"] == 0);
+
+    let text = succeed(&mut rig.net64(["status"]));
+    assert!(text.contains("1 accepted, 1 pending") && text.contains(&echo.pid().to_string()), "{text}");
+}

@@ -1,0 +1,317 @@
+//! A router under test, and the clients and nodes around it.
+
+use std::ffi::OsStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use net64_node::{Builder, CloseReason, Event, Inbox, Node, Outbox, Session};
+use net64_router::status::{Backend, Status};
+use net64_testbed::{Network, Process, free_udp_port, privileged, wait_until};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+pub const NET64: &str = env!("CARGO_BIN_EXE_net64");
+
+/// Only a failure waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Makes each of these functions of a [`Setup`] a test on every setup.
+macro_rules! on_every_setup {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            on_every_setup!(@ $test: xdp Xdp, xdp_threads XdpThreads, xdp_generic XdpGeneric);
+            on_every_setup!(@ $test: socket Socket, socket_threads SocketThreads);
+        }
+    )*};
+    (@ $test:ident: $($name:ident $setup:ident),*) => {$(
+        #[test]
+        fn $name() {
+            if crate::kit::Setup::$setup.can_run() {
+                super::$test(crate::kit::Setup::$setup);
+            }
+        }
+    )*};
+}
+
+/// A backend and a way of threading it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    /// One queue and one thread.
+    Xdp,
+    /// Four queues, two loops, and TX workers on threads of their own.
+    XdpThreads,
+    /// On an MTU at which veth refuses native XDP.
+    XdpGeneric,
+    /// On loopback, with no privileges.
+    Socket,
+    SocketThreads,
+}
+
+impl Setup {
+    pub fn can_run(self) -> bool {
+        self.backend() == Backend::Socket || privileged("XDP on a veth pair")
+    }
+
+    fn backend(self) -> Backend {
+        match self {
+            Self::Xdp | Self::XdpThreads => Backend::XdpCopy,
+            Self::XdpGeneric => Backend::XdpGeneric,
+            Self::Socket | Self::SocketThreads => Backend::Socket,
+        }
+    }
+
+    fn network(self) -> Option<Network> {
+        let queues = if self == Self::XdpThreads { 4 } else { 1 };
+        let network = (self.backend() != Backend::Socket).then(|| Network::new(queues).unwrap())?;
+        if self == Self::XdpGeneric {
+            for host in [&network.server, &network.client] {
+                succeed(host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", "9000"]));
+            }
+        }
+        Some(network)
+    }
+}
+
+/// The hosts and the control path of a router, which need not be running.
+pub struct Site {
+    pub network: Option<Network>,
+    pub control: PathBuf,
+    /// The router's first port.
+    pub port: u16,
+    _folder: TempDir,
+}
+
+impl Site {
+    pub fn new(network: Option<Network>) -> Self {
+        let folder = TempDir::new().unwrap();
+        let port = if network.is_some() { 7777 } else { free_udp_port() };
+        Self { network, control: folder.path().join("control"), port, _folder: folder }
+    }
+
+    /// A `net64` command on the server's host.
+    pub fn net64<S: AsRef<OsStr>>(&self, args: impl IntoIterator<Item = S>) -> Command {
+        let mut command = self
+            .network
+            .as_ref()
+            .map_or_else(|| Command::new(NET64), |network| network.server.namespace.command(NET64));
+        command.args(args).env("NET64_CONTROL", &self.control).env_remove("SUDO_UID");
+        command
+    }
+
+    /// Starts a router with these flags, and does not wait for it.
+    pub fn spawn_router(&self, flags: &str) -> Process {
+        let mut command = self.net64(["router", "--port", &self.port.to_string()]);
+        command.args(flags.split_whitespace());
+        Process::spawn(command).unwrap()
+    }
+
+    /// Starts a router, and waits until it serves.
+    pub fn start_router(self, flags: &str) -> Rig {
+        let router = self.spawn_router(flags);
+        router.wait_for_output("serving").unwrap();
+        Rig { router, site: self }
+    }
+
+    pub fn on_server<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        match &self.network {
+            Some(network) => network.server.namespace.run(work),
+            None => work(),
+        }
+    }
+
+    /// A node's settings, for one in this process.
+    pub fn node(&self) -> Builder {
+        Node::builder().control(&self.control).timeout(PATIENCE)
+    }
+
+    pub fn server_ip(&self, ipv6: bool) -> IpAddr {
+        match (&self.network, ipv6) {
+            (Some(network), false) => network.server.ipv4.into(),
+            (Some(network), true) => network.server.ipv6.into(),
+            (None, false) => Ipv4Addr::LOCALHOST.into(),
+            (None, true) => Ipv6Addr::LOCALHOST.into(),
+        }
+    }
+
+    /// A client of the router's first port, over IPv4.
+    pub fn client(&self) -> Client {
+        self.client_of((self.server_ip(false), self.port).into(), 0)
+    }
+
+    /// A client of `server`, from this port of the client's host, or from any if it is zero.
+    pub fn client_of(&self, server: SocketAddr, port: u16) -> Client {
+        let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let open = || {
+            let socket = UdpSocket::bind((any, port))?;
+            socket.connect(server)?;
+            socket.set_read_timeout(Some(PATIENCE))?;
+            std::io::Result::Ok(Client(socket))
+        };
+        self.network.as_ref().map_or_else(open, |network| network.client.namespace.run(open)).unwrap()
+    }
+}
+
+/// A router that is serving.
+pub struct Rig {
+    pub router: Process,
+    pub site: Site,
+}
+
+impl std::ops::Deref for Rig {
+    type Target = Site;
+
+    fn deref(&self) -> &Site {
+        &self.site
+    }
+}
+
+impl Rig {
+    /// Fails unless the router has the very backend that the setup names.
+    pub fn start(setup: Setup, flags: &str) -> Self {
+        let site = Site::new(setup.network());
+        let backend = if site.network.is_some() { "--backend xdp --iface server0" } else { "--backend socket" };
+        let threads = match setup {
+            Setup::XdpThreads | Setup::SocketThreads => "--loops 2 --tx-worker thread",
+            _ => "--loops 1 --tx-worker inline",
+        };
+        let rig = site.start_router(&format!("{backend} {threads} {flags}"));
+        assert_eq!(rig.status().backend, setup.backend());
+        rig
+    }
+
+    /// Also checks that the ledger accounts for every frame.
+    pub fn status(&self) -> Status {
+        let status = Status::fetch(Some(&self.control)).unwrap();
+        let frames = &status.frames;
+        assert_eq!(frames.free + frames.with_kernel + frames.with_nodes, frames.total, "{frames:?}");
+        status
+    }
+
+    pub fn wait_for(&self, what: &str, holds: impl Fn(&Status) -> bool) -> Status {
+        wait_until(what, || Some(self.status()).filter(&holds))
+            .unwrap_or_else(|error| panic!("{error}: {:#?}", self.status()))
+    }
+
+    /// Starts `net64 echo` with these flags, and waits until it is attached.
+    pub fn echo(&self, flags: &str) -> Process {
+        let echo = Process::spawn(self.net64(["echo"].into_iter().chain(flags.split_whitespace()))).unwrap();
+        echo.wait_for_output("echoing on port").unwrap();
+        echo
+    }
+
+    /// A node in this process, in the default pool.
+    pub fn attach(&self) -> (Inbox, Outbox) {
+        self.node().attach().unwrap()
+    }
+
+    /// Sends a burst, in steps small enough for any socket buffer, and waits until the router has had it all.
+    pub fn deliver(&self, client: &Client, packets: u64) {
+        let before = self.status().packets.received;
+        for sent in 1..=packets {
+            client.send(b"burst");
+            if sent % 100 == 0 || sent == packets {
+                self.wait_for("a burst to arrive", |status| status.packets.received >= before + sent);
+            }
+        }
+    }
+}
+
+/// The drop reasons that have counted anything.
+pub fn drops(status: &Status) -> Vec<(&str, u64)> {
+    status.drops.iter().filter(|&(_, &count)| count > 0).map(|(reason, &count)| (reason.as_str(), count)).collect()
+}
+
+/// A connected socket, so it hears only replies that come from the very address that it used.
+pub struct Client(pub UdpSocket);
+
+impl Client {
+    pub fn address(&self) -> SocketAddr {
+        self.0.local_addr().unwrap()
+    }
+
+    pub fn send(&self, payload: &[u8]) {
+        assert_eq!(self.0.send(payload).unwrap(), payload.len());
+    }
+
+    pub fn recv(&self) -> Vec<u8> {
+        let mut buffer = vec![0; 1 << 16];
+        let len = self.0.recv(&mut buffer).expect("no reply");
+        buffer.truncate(len);
+        buffer
+    }
+
+    /// Sends random bytes, and checks that they come back.
+    pub fn assert_echo(&self, len: usize) {
+        let mut payload = vec![0; len];
+        fastrand::Rng::with_seed(len as u64).fill(&mut payload);
+        self.send(&payload);
+        assert!(self.recv() == payload, "the echo of {len} bytes differs");
+    }
+}
+
+/// An [`Event`] that owns its payload.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Seen {
+    Opened(Session, SocketAddr),
+    Packet(Session, SocketAddr, Vec<u8>),
+    Closed(Session, SocketAddr, CloseReason),
+}
+
+impl Seen {
+    pub fn session(&self) -> Session {
+        let (Self::Opened(session, ..) | Self::Packet(session, ..) | Self::Closed(session, ..)) = self;
+        *session
+    }
+}
+
+/// Reads until there are `count` events, and fails if there are more.
+pub fn events(inbox: &mut Inbox, count: usize) -> Vec<Seen> {
+    let (mut seen, deadline) = (Vec::new(), Instant::now() + PATIENCE);
+    while seen.len() < count && Instant::now() < deadline {
+        seen.extend(inbox.recv_until(deadline).unwrap().iter().map(|event| match event {
+            Event::Opened { session, peer, .. } => Seen::Opened(session, peer),
+            Event::Packet { session, peer, payload, .. } => Seen::Packet(session, peer, payload.to_vec()),
+            Event::Closed { session, peer, reason, .. } => Seen::Closed(session, peer, reason),
+            other => panic!("unexpected {other:?}"),
+        }));
+    }
+    assert_eq!(seen.len(), count, "{seen:?}");
+    seen
+}
+
+/// Has the client open a session, which stays pending.
+pub fn open_session(client: &Client, inbox: &mut Inbox, payload: &[u8]) -> Session {
+    client.send(payload);
+    let seen = events(inbox, 2);
+    let (session, peer) = (seen[0].session(), client.address());
+    assert_eq!(seen, [Seen::Opened(session, peer), Seen::Packet(session, peer, payload.to_vec())]);
+    session
+}
+
+/// Runs a command that must succeed, and returns its output.
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Waits for a process to fail without a panic, and checks that it says all of `words`.
+pub fn assert_fails_saying(process: &Process, words: &[&str]) {
+    let code = process.wait_for_exit().unwrap().code();
+    let output = process.output();
+    assert!(matches!(code, Some(1 | 2)), "exit code {code:?}: {output}");
+    assert!(words.iter().all(|word| output.contains(word)), "expected {words:?} in: {output}");
+}
+
+/// Sends SIGSTOP, and waits until every thread has stopped.
+pub fn freeze(process: &Process) {
+    process.signal(Signal::STOP);
+    let is_stopped = |task: std::fs::DirEntry| {
+        let status = std::fs::read_to_string(task.path().join("status")).unwrap_or_default();
+        status.to_lowercase().contains("state:\tt")
+    };
+    let tasks = || std::fs::read_dir(format!("/proc/{}/task", process.pid())).unwrap().flatten();
+    wait_until("a process to stop", || tasks().all(is_stopped).then_some(())).unwrap();
+}
