@@ -1,0 +1,329 @@
+//! What the engine costs a packet, on one thread and with no kernel.
+//!
+//! | group | what is timed |
+//! |---|---|
+//! | `round` | all of the router's work for an echo: reclaim, parse, checksum, session, lend, reply header, complete |
+//! | `receive` | the [`Ingress`] half of that |
+//! | `send` | the [`Egress`] half |
+//! | `swap_headers` | the least that an echo can do: it swaps addresses in place, and checks and sums nothing |
+//! | `open` | `receive`, where every packet is the first of its flow |
+//!
+//! An iteration is a batch of [`BATCH`] IPv4 packets, from clients in a shuffled order.
+//!
+//! # What is left out
+//!
+//! The engine writes its record over a packet's headers, so no frame can be received twice. Before each batch a
+//! stand-in for the NIC therefore writes whole packets into free frames, and between the halves a stand-in for the node
+//! writes the replies. Neither is the router's work, so the clock is stopped for both, in every group alike. So:
+//!
+//! - Frames and rings are in this core's cache. In a router they come from a device or another core, which costs more.
+//!   The session tables are as warm as their size lets them be, and share the cache with the stand-ins' data.
+//! - The clock is read twice for each timed half, and that is counted. It is spread over the batch.
+
+use std::hint::black_box;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
+use etherparse::PacketBuilder;
+use net64_abi::address::Address;
+use net64_abi::lane;
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span};
+use net64_abi::record::{EventRecord, SendRecord};
+use net64_engine::{Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Sizes, Wake};
+use shm_ring::{Consumer, Producer, Ring, Segment};
+
+/// What a busy receive loop takes from a queue in a turn.
+const BATCH: usize = 256;
+const PAYLOADS: [usize; 3] = [64, 400, 1200];
+const SESSIONS: [usize; 2] = [1_000, 100_000];
+
+const PORT: u16 = 7777;
+const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+const HEADER_BYTES: usize = 42;
+
+/// The engine's clock moves this much a batch, so that expiry does its share of the work.
+const BATCH_TIME: Nanos = 25_000;
+
+/// Stands in for the NIC's receiving side.
+struct Clients {
+    headers: Vec<[u8; HEADER_BYTES]>,
+    payload: Vec<u8>,
+    next: usize,
+}
+
+impl Clients {
+    fn new(count: usize, payload_len: usize) -> Self {
+        let mut random = fastrand::Rng::with_seed(0);
+        let payload: Vec<u8> = (0..payload_len).map(|_| random.u8(..)).collect();
+        let mut frame = Vec::new();
+        let header = |number: u32| {
+            frame.clear();
+            PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], MAC)
+                .ipv4((0x0a00_0001 + number).to_be_bytes(), [192, 0, 2, 1], 64)
+                .udp(random.u16(1024..), PORT)
+                .write(&mut frame, &payload)
+                .unwrap();
+            *frame.first_chunk().unwrap()
+        };
+        let headers = (0..count as u32).map(header).collect();
+        Self { headers, payload, next: 0 }
+    }
+
+    /// Makes the order of packets differ from that in which the sessions were opened, and so laid out.
+    fn shuffle(&mut self) {
+        fastrand::Rng::with_seed(1).shuffle(&mut self.headers);
+    }
+
+    /// Writes the next client's packet into the frame at `place`.
+    fn fill(&mut self, memory: Memory<'_>, place: u32) -> Span {
+        let offset = place + FRAME_BYTES - MAX_WIRE_BYTES;
+        memory.write_bytes(offset, &self.headers[self.next]).unwrap();
+        memory.write_bytes(offset + HEADER_BYTES as u32, &self.payload).unwrap();
+        self.next = (self.next + 1) % self.headers.len();
+        Span { offset, len: (HEADER_BYTES + self.payload.len()) as u32 }
+    }
+}
+
+/// Stands in for the NIC's sending side, and is never short of room.
+struct Device(Vec<Span>);
+
+impl Link for Device {
+    fn room(&self) -> usize {
+        BATCH
+    }
+
+    fn submit(&mut self, frames: &[Span]) {
+        self.0.extend_from_slice(frames);
+    }
+
+    fn write(&mut self, _: NodeSlot, _: &[Datagram]) -> (usize, usize) {
+        panic!("a reply left the fast path");
+    }
+
+    fn corrupt(&mut self, _: NodeSlot) {
+        panic!("the outbox is corrupt");
+    }
+}
+
+/// Stands in for a node.
+struct Node {
+    segment: Segment,
+    inbox: Consumer,
+    outbox: Producer,
+    send_area: Memory<'static>,
+    headroom: u32,
+    released: u64,
+}
+
+impl Node {
+    /// Makes a request of this kind for each event of a whole batch, packed several to a frame as the SDK packs them.
+    fn answer(&mut self, memory: Memory<'_>, expected: Option<u16>, kind: u16, payload: &[u8]) {
+        let mut entries = [0; BATCH];
+        assert_eq!(self.inbox.pop_batch(&mut entries), Ok(BATCH), "packets were dropped");
+        let size = (self.headroom + payload.len() as u32).next_multiple_of(64);
+        let per_frame = FRAME_BYTES / size;
+        for (number, entry) in (0..).zip(&mut entries) {
+            let event: EventRecord = memory.read(*entry).unwrap();
+            assert!(expected.is_none_or(|expected| event.kind == expected));
+            *entry = number / per_frame * FRAME_BYTES + number % per_frame * size;
+            let (at, len) = (*entry + self.headroom, payload.len() as u16);
+            self.send_area.write(*entry, SendRecord { session: event.session, payload: at, len, kind }).unwrap();
+            self.send_area.write_bytes(at, payload).unwrap();
+        }
+        assert_eq!(self.outbox.push_batch_quietly(&entries), Ok(BATCH));
+        self.released += BATCH as u64;
+        self.segment.atomic_u64(lane::FIRST_LANE + lane::RELEASED).unwrap().store(self.released, Ordering::Release);
+    }
+}
+
+/// One loop with one node, sized as a router is by default.
+struct Rig {
+    engine: &'static Engine,
+    memory: Memory<'static>,
+    ingress: Ingress<'static>,
+    egress: Egress<'static>,
+    node: Node,
+    device: Device,
+    clients: Clients,
+    frames: Vec<Span>,
+    now: Nanos,
+}
+
+impl Rig {
+    fn new(clients: Clients) -> Self {
+        let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 4096 };
+        let layout = Layout::new(sizes).unwrap();
+        // Every limit is checked and none is reached.
+        let policy = Policy {
+            host: 0,
+            max_pending: 16_384,
+            pending_timeout: Duration::from_secs(5),
+            idle_timeout: Some(Duration::from_secs(30)),
+            session_rate: 1_000_000,
+            accept_partial_checksums: false,
+            hash_key: [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7344],
+        };
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy).unwrap()));
+        let memory = page_aligned(layout.frame_bytes());
+        let mut ingress = engine.ingress(0, memory).unwrap();
+        let mut egress = engine.egress(0, memory, Some(Ethernet::new(MAC, 1500)));
+
+        let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout)).unwrap();
+        let mut lanes = Lanes::new(&segment, &layout, Address::node(0, 0, 1), PORT).unwrap();
+        ingress.attach(lanes.inboxes.remove(0));
+        egress.attach(lanes.outboxes.remove(0));
+        let ring = |offset| Ring::open_in(&segment, lane::FIRST_LANE + offset).unwrap();
+        let node = Node {
+            inbox: ring(lane::INBOX).consumer().unwrap(),
+            outbox: ring(lanes.welcome.outbox_offset as usize).producer().unwrap(),
+            segment,
+            send_area: memory.slice(layout.send_area(0), layout.send_bytes).unwrap(),
+            headroom: lanes.welcome.send_headroom,
+            released: 0,
+        };
+        Self { engine, memory, ingress, egress, node, device: Device(Vec::new()), clients, frames: Vec::new(), now: 0 }
+    }
+
+    /// A rig in which every client has an accepted session.
+    fn connected(sessions: usize, payload_len: usize) -> Self {
+        let mut rig = Self::new(Clients::new(sessions, payload_len));
+        for _ in 0..sessions.div_ceil(BATCH) {
+            rig.receive();
+            rig.node.answer(rig.memory, None, SendRecord::ACCEPT, &[]);
+            rig.send();
+        }
+        assert_eq!(rig.engine.session_counts().accepted as usize, sessions);
+        rig.clients.shuffle();
+        rig
+    }
+
+    /// Receives a batch, and returns how long the engine took.
+    fn receive(&mut self) -> Duration {
+        let free = self.ingress.free_places().0;
+        self.frames.clear();
+        self.frames.extend(free.drain(free.len() - BATCH..).map(|place| self.clients.fill(self.memory, place)));
+        self.now += BATCH_TIME;
+        timed(|| {
+            self.ingress.reclaim();
+            self.ingress.receive_frames(&self.frames, self.now);
+            self.ingress.expire(self.now);
+            self.ingress.publish(|wake| match wake {
+                Wake::Node(signal) => signal.notify(),
+                Wake::Loop(_) | Wake::Corrupt(_) => panic!("only the node should be woken"),
+            });
+        })
+    }
+
+    /// Serves a batch of requests, and returns how long the engine took.
+    fn send(&mut self) -> Duration {
+        self.device.0.clear();
+        timed(|| {
+            self.egress.send(&mut self.device);
+            self.device.0.iter().for_each(|frame| self.egress.complete(frame.offset));
+            self.egress.report_completed();
+        })
+    }
+
+    /// Echoes a batch, and returns how long each half took.
+    fn echo(&mut self) -> [Duration; 2] {
+        let receiving = self.receive();
+        self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
+        let sending = self.send();
+        assert_eq!(self.device.0.len(), BATCH, "replies were dropped");
+        [receiving, sending]
+    }
+
+    /// Opens a batch of sessions, and returns how long that took. The node closes them, and once all clients have had
+    /// a turn the engine forgets them, with the clock stopped. The table thus fills and empties as in a flood.
+    fn open(&mut self) -> Duration {
+        let opening = self.receive();
+        self.node.answer(self.memory, Some(EventRecord::OPENED), SendRecord::CLOSE, &[]);
+        self.send();
+        if self.clients.next == 0 {
+            self.ingress.close_sessions(0);
+        }
+        opening
+    }
+}
+
+/// Frames lie across cache lines and pages as they do in a real mapping.
+fn page_aligned(bytes: u32) -> Memory<'static> {
+    const PAGE: usize = 4096;
+    let memory = Memory::from_words(vec![0; (bytes as usize + PAGE) / 8].leak());
+    memory.slice(memory.as_ptr().align_offset(PAGE) as u32, bytes).unwrap()
+}
+
+fn timed(work: impl FnOnce()) -> Duration {
+    let start = Instant::now();
+    work();
+    start.elapsed()
+}
+
+fn echoes(criterion: &mut Criterion) {
+    type Share = fn([Duration; 2]) -> Duration;
+    let groups: [(&str, Share); 3] = [
+        ("round", |[receiving, sending]| receiving + sending),
+        ("receive", |[receiving, _]| receiving),
+        ("send", |[_, sending]| sending),
+    ];
+    for payload_len in PAYLOADS {
+        for sessions in SESSIONS {
+            // Made on first use, so that listing or filtering the benchmarks builds no tables.
+            let mut rig = None;
+            for (name, share) in groups {
+                let id = BenchmarkId::new(format!("{payload_len}_bytes"), format!("{sessions}_sessions"));
+                let mut group = criterion.benchmark_group(name);
+                group.throughput(Throughput::Elements(BATCH as u64)).bench_function(id, |bencher| {
+                    let rig = rig.get_or_insert_with(|| Rig::connected(sessions, payload_len));
+                    bencher.iter_custom(|batches| (0..batches).map(|_| share(rig.echo())).sum());
+                });
+            }
+        }
+    }
+}
+
+/// Swapping both ends leaves both checksums right, so the payload is never read.
+fn swap(memory: Memory<'_>, frame: Span) -> Option<()> {
+    let [to, from]: [[u8; 6]; 2] = memory.read(frame.offset)?;
+    memory.write(frame.offset, [from, to])?;
+    let [from, to]: [u32; 2] = memory.read(frame.offset + 26)?;
+    memory.write(frame.offset + 26, [to, from])?;
+    let [from, to]: [u16; 2] = memory.read(frame.offset + 34)?;
+    memory.write(frame.offset + 34, [to, from])
+}
+
+fn swap_headers(criterion: &mut Criterion) {
+    let mut group = criterion.benchmark_group("swap_headers");
+    group.throughput(Throughput::Elements(BATCH as u64));
+    // The engine alternates between two batches' worth of frames, so this does too.
+    let memory = page_aligned(2 * BATCH as u32 * FRAME_BYTES);
+    let mut places = (0..memory.len()).step_by(FRAME_BYTES as usize).cycle();
+    for payload_len in PAYLOADS {
+        let mut clients = Clients::new(SESSIONS[0], payload_len);
+        let mut batch = || {
+            let frames: [Span; BATCH] = std::array::from_fn(|_| clients.fill(memory, places.next().unwrap()));
+            timed(|| black_box(&frames).iter().for_each(|&frame| swap(black_box(memory), frame).unwrap()))
+        };
+        group.bench_function(format!("{payload_len}_bytes"), |bencher| {
+            bencher.iter_custom(|batches| (0..batches).map(|_| batch()).sum());
+        });
+    }
+}
+
+fn opening(criterion: &mut Criterion) {
+    let mut rig = None;
+    let mut group = criterion.benchmark_group("open");
+    group.throughput(Throughput::Elements(BATCH as u64)).bench_function("64_bytes", |bencher| {
+        let rig = rig.get_or_insert_with(|| Rig::new(Clients::new(64 * BATCH, 64)));
+        bencher.iter_custom(|batches| (0..batches).map(|_| rig.open()).sum());
+    });
+}
+
+criterion_group! {
+    name = benches;
+    config = Criterion::default().warm_up_time(Duration::from_millis(500)).measurement_time(Duration::from_secs(2));
+    targets = echoes, swap_headers, opening
+}
+criterion_main!(benches);

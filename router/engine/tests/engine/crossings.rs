@@ -1,0 +1,121 @@
+//! One flow is one session, whichever loop or socket its packets arrive on.
+
+use std::collections::HashMap;
+use std::sync::Barrier;
+
+use net64_abi::record::EventRecord;
+use net64_engine::DropReason::LoopFull;
+
+use crate::harness::{Client, Event, PENDING_TIMEOUT, Router, SWEEP};
+
+#[test]
+fn a_flow_on_several_loops_and_a_socket_is_one_session() {
+    let mut router = Router::with(|it| it.sizes.loops = 3);
+    let mut node = router.attach(0);
+    let client = Client::v6(0);
+    router.loops[1].receive_frame(&client.frame(b"first"));
+    router.loops[0].receive_frame(&client.frame(b"second"));
+    router.loops[2].receive_datagram(client.flow(), 0, b"third");
+    router.loops[2].receive_datagram(client.flow(), 0, &[4; 9000]);
+    router.turn();
+
+    let events = node.take();
+    let payloads: Vec<_> = events.iter().map(|event| &event.payload[..]).collect();
+    assert_eq!(payloads, [&b"first"[..], b"second", b"third", &[4; 9000]]);
+    assert!(events.iter().all(|event| (event.lane, event.session) == (1, events[0].session)));
+    assert_eq!((router.sessions(), router.counters().forwarded), ((1, 0), 3));
+    assert_eq!(router.loops.iter().map(|each| &each.woken[..]).collect::<Vec<_>>(), [&[1][..], &[], &[1]]);
+    router.assert_all_places_are_free();
+}
+
+#[test]
+fn the_last_of_the_most_loops_can_be_a_home() {
+    let mut router = Router::with(|it| (it.sizes.loops, it.sizes.max_nodes) = (64, 1));
+    let mut node = router.attach(0);
+    router.loops.iter_mut().rev().for_each(|each| _ = each.receive_frame(&Client::v4(0).frame(b"")));
+    router.turn();
+    assert_eq!(node.take().iter().map(|event| event.lane).collect::<Vec<_>>(), [63; 64]);
+    assert_eq!((router.sessions(), &router.loops[0].woken[..]), ((1, 0), &[63][..]));
+}
+
+#[test]
+fn a_flow_that_has_no_session_can_settle_on_any_loop() {
+    let mut router = Router::with(|it| it.sizes.loops = 2);
+    let frame = Client::v4(0).frame(b"");
+    // With no node yet, this one is refused.
+    router.loops[0].receive_frame(&frame);
+    let mut node = router.attach(0);
+    for lane in [1, 0, 1] {
+        router.loops[lane].receive_frame(&frame);
+        router.pass(PENDING_TIMEOUT + SWEEP);
+        let events: Vec<_> = node.take().iter().map(|event| (event.lane, event.kind)).collect();
+        assert_eq!(events, [(lane, EventRecord::OPENED), (lane, EventRecord::CLOSED)]);
+    }
+    assert_eq!(router.counters().forwarded, 0);
+}
+
+#[test]
+fn a_stalled_loop_cannot_drain_the_frames_of_another() {
+    let mut router = Router::with(|it| it.sizes.loops = 2);
+    let mut node = router.attach(0);
+    let client = Client::v4(0);
+    router.connect(&mut node, client);
+    let other = &mut router.loops[1];
+    (0..5000).for_each(|_| _ = other.receive_frame(&client.frame(b"")));
+    (0..500).for_each(|_| other.receive_datagram(client.flow(), 0, &[0; 3000]));
+    assert!(other.ingress.free_places().0.len() >= 128, "enough are left for the kernel");
+    let forwarded = router.counters().forwarded;
+    assert_eq!(router.drops(), [(LoopFull, 5500 - forwarded)]);
+
+    while router.loops[0].ingress.has_forwarded() {
+        router.turn();
+        node.take();
+    }
+    router.assert_all_places_are_free();
+    router.loops[1].receive_frame(&client.frame(b"again"));
+    router.turn();
+    assert_eq!(node.take_one().payload, b"again");
+}
+
+#[test]
+fn loops_that_race_for_a_flow_open_one_session() {
+    const LOOPS: u32 = 3;
+    const FLOWS: u32 = 250;
+    for _ in 0..20 {
+        // Nothing is dropped however the threads are scheduled: one lane could hold every packet.
+        let mut router = Router::with(|it| {
+            (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (LOOPS, 1, Some(LOOPS * LOOPS * FLOWS));
+        });
+        let mut node = router.attach(0);
+        let start = &Barrier::new(LOOPS as usize);
+        std::thread::scope(|scope| {
+            for (number, each) in (0..).zip(&mut router.loops) {
+                scope.spawn(move || {
+                    start.wait();
+                    for client in (0..FLOWS).map(Client::v4) {
+                        match number {
+                            0 => each.receive_datagram(client.flow(), 0, &[number]),
+                            _ => _ = each.receive_frame(&client.frame(&[number])),
+                        }
+                        each.turn();
+                        std::thread::yield_now();
+                    }
+                });
+            }
+        });
+        while router.loops.iter().any(|each| each.ingress.has_forwarded()) {
+            router.turn();
+        }
+
+        let mut by_peer: HashMap<_, Vec<Event>> = HashMap::new();
+        node.take().into_iter().for_each(|event| by_peer.entry(event.peer).or_default().push(event));
+        assert_eq!((by_peer.len(), router.sessions(), router.drops()), (FLOWS as usize, (FLOWS, 0), vec![]));
+        for events in by_peer.values() {
+            let kinds: Vec<_> = events.iter().map(|event| event.kind).collect();
+            assert_eq!(kinds, [EventRecord::OPENED, EventRecord::PACKET, EventRecord::PACKET]);
+            assert!(events.iter().all(|event| (event.lane, event.session) == (events[0].lane, events[0].session)));
+            assert!((0..3).all(|number| events.iter().any(|event| event.payload == [number])));
+        }
+        router.assert_all_places_are_free();
+    }
+}

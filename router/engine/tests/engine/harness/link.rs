@@ -1,0 +1,71 @@
+//! A device and kernel sockets that record what they are given.
+
+use std::collections::VecDeque;
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, Span};
+use net64_engine::{Link, NodeSlot};
+
+use super::{Reply, bytes_at};
+
+pub struct RecordingLink {
+    /// How many frames the device can hold.
+    pub capacity: usize,
+    /// How many more datagrams the sockets will take.
+    pub socket_room: usize,
+    /// How many of the next datagrams they will refuse for good.
+    pub refusals: usize,
+    /// Submitted and not yet finished with, oldest first.
+    pub on_wire: VecDeque<Span>,
+    pub sent: Vec<Reply>,
+    /// The nodes whose outbox was reported corrupt.
+    pub corrupt: Vec<NodeSlot>,
+    memory: Memory<'static>,
+}
+
+impl RecordingLink {
+    pub(super) fn new(memory: Memory<'static>) -> Self {
+        Self {
+            capacity: usize::MAX,
+            socket_room: usize::MAX,
+            refusals: 0,
+            on_wire: VecDeque::new(),
+            sent: Vec::new(),
+            corrupt: Vec::new(),
+            memory,
+        }
+    }
+
+    /// Reads a frame at the last moment that a device may, and returns its offset.
+    pub(super) fn finish(&mut self, position: usize) -> u32 {
+        let span = self.on_wire.remove(position).unwrap();
+        self.sent.push(Reply::Frame { span, bytes: bytes_at(self.memory, span) });
+        span.offset
+    }
+}
+
+impl Link for RecordingLink {
+    fn room(&self) -> usize {
+        self.capacity - self.on_wire.len()
+    }
+
+    fn submit(&mut self, frames: &[Span]) {
+        assert!(frames.len() <= self.room(), "more frames than there was room for");
+        self.on_wire.extend(frames);
+    }
+
+    fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> (usize, usize) {
+        let done = datagrams.len().min(self.socket_room);
+        let refused = done.min(self.refusals);
+        self.socket_room -= done;
+        self.refusals -= refused;
+        for &datagram in &datagrams[refused..done] {
+            self.sent.push(Reply::Datagram { node, datagram, payload: bytes_at(self.memory, datagram.payload) });
+        }
+        (done, refused)
+    }
+
+    fn corrupt(&mut self, node: NodeSlot) {
+        self.corrupt.push(node);
+    }
+}

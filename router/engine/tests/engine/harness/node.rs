@@ -1,0 +1,174 @@
+//! A node that speaks the lane protocol and does only what it is told. Unlike the SDK, it refuses nothing.
+
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use net64_abi::address::Address;
+use net64_abi::control::Welcome;
+use net64_abi::lane;
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Ip, Span};
+use net64_abi::record::{EventRecord, SendRecord};
+use shm_ring::{Consumer, Producer, Ring, Segment};
+
+use super::bytes_at;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub lane: usize,
+    pub kind: u16,
+    pub detail: u16,
+    pub session: Address,
+    pub peer: SocketAddr,
+    /// Where the payload lies in the receive area.
+    pub span: Span,
+    /// A copy of it, made when the event was read.
+    pub payload: Vec<u8>,
+}
+
+pub struct Node {
+    pub segment: Segment,
+    pub welcome: Welcome,
+    pub send_area: Memory<'static>,
+    receive_area: Memory<'static>,
+    lanes: Vec<Lane>,
+    /// Where the next request goes. It goes round the send area, which is larger than any test's backlog.
+    cursor: u32,
+}
+
+struct Lane {
+    inbox: Consumer,
+    outbox: Producer,
+    read: u64,
+}
+
+impl Node {
+    pub(super) fn new(
+        segment: Segment,
+        welcome: Welcome,
+        receive_area: Memory<'static>,
+        send_area: Memory<'static>,
+    ) -> Self {
+        let ring = |lane, offset| Ring::open_in(&segment, lane_start(&welcome, lane) + offset).unwrap();
+        let open = |lane| Lane {
+            inbox: ring(lane, lane::INBOX).consumer().unwrap(),
+            outbox: ring(lane, welcome.outbox_offset as usize).producer().unwrap(),
+            read: 0,
+        };
+        let lanes = (0..welcome.lanes as usize).map(open).collect();
+        Self { segment, welcome, send_area, receive_area, lanes, cursor: 0 }
+    }
+
+    /// Reads all new events, and keeps their frames.
+    pub fn read(&mut self) -> Vec<Event> {
+        let mut events = Vec::new();
+        for (number, lane) in self.lanes.iter_mut().enumerate() {
+            while let Some(entry) = lane.inbox.pop().unwrap() {
+                lane.read += 1;
+                let record: EventRecord = self.receive_area.read(entry).unwrap();
+                let span = Span { offset: entry + size_of::<EventRecord>() as u32, len: record.len.into() };
+                events.push(Event {
+                    lane: number,
+                    kind: record.kind,
+                    detail: record.detail,
+                    session: Address::from_bits(record.session),
+                    peer: SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port),
+                    span,
+                    payload: bytes_at(self.receive_area, span),
+                });
+            }
+        }
+        events
+    }
+
+    /// Gives back the frames of all that has been read.
+    pub fn release(&mut self) {
+        for (number, lane) in self.lanes.iter().enumerate() {
+            self.released(number).store(lane.read, Ordering::Release);
+        }
+    }
+
+    /// Reads and releases.
+    pub fn take(&mut self) -> Vec<Event> {
+        let events = self.read();
+        self.release();
+        events
+    }
+
+    #[track_caller]
+    pub fn take_one(&mut self) -> Event {
+        let mut events = self.take();
+        assert_eq!(events.len(), 1, "{events:?}");
+        events.remove(0)
+    }
+
+    pub fn accept(&mut self, to: &Event) {
+        self.request(to, SendRecord::ACCEPT, &[]);
+    }
+
+    pub fn close(&mut self, to: &Event) {
+        self.request(to, SendRecord::CLOSE, &[]);
+    }
+
+    /// Returns where the payload lies in the send area.
+    pub fn send(&mut self, to: &Event, payload: &[u8]) -> u32 {
+        self.request(to, SendRecord::SEND, payload)
+    }
+
+    /// Sends a payload from an offset of the caller's choice.
+    pub fn send_from(&mut self, to: &Event, offset: u32, payload: &[u8]) {
+        self.send_area.write_bytes(offset, payload).unwrap();
+        let (session, len) = (to.session.to_bits(), payload.len() as u16);
+        self.push_record(to.lane, SendRecord { session, payload: offset, len, kind: SendRecord::SEND });
+    }
+
+    /// Pushes any record at all.
+    pub fn push_record(&mut self, lane: usize, record: SendRecord) {
+        let entry = self.allocate(size_of::<SendRecord>() as u32);
+        self.send_area.write(entry, record).unwrap();
+        self.push_entry(lane, entry);
+    }
+
+    /// Pushes any entry at all.
+    pub fn push_entry(&mut self, lane: usize, entry: u32) {
+        self.lanes[lane].outbox.push(entry).unwrap();
+    }
+
+    pub fn released(&self, lane: usize) -> &AtomicU64 {
+        self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::RELEASED).unwrap()
+    }
+
+    pub fn completed(&self, lane: usize) -> u64 {
+        self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::COMPLETED).unwrap().load(Ordering::Acquire)
+    }
+
+    /// Puts the record in the payload's headroom, where the headers will overwrite it.
+    fn request(&mut self, to: &Event, kind: u16, payload: &[u8]) -> u32 {
+        let headroom = self.welcome.send_headroom;
+        let offset = self.allocate(headroom + payload.len() as u32) + headroom;
+        let entry = offset - size_of::<SendRecord>() as u32;
+        let record = SendRecord { session: to.session.to_bits(), payload: offset, len: payload.len() as u16, kind };
+        self.send_area.write(entry, record).unwrap();
+        self.send_area.write_bytes(offset, payload).unwrap();
+        self.push_entry(to.lane, entry);
+        offset
+    }
+
+    /// Aligned bytes, within one frame if they fit one.
+    fn allocate(&mut self, len: u32) -> u32 {
+        let frame_bytes = self.welcome.frame_bytes;
+        let mut start = self.cursor;
+        if start % frame_bytes + len > frame_bytes {
+            start = start.next_multiple_of(frame_bytes);
+        }
+        if start + len > self.send_area.len() {
+            start = 0;
+        }
+        self.cursor = (start + len).next_multiple_of(8);
+        start
+    }
+}
+
+fn lane_start(welcome: &Welcome, lane: usize) -> usize {
+    lane::FIRST_LANE + lane * welcome.lane_bytes as usize
+}

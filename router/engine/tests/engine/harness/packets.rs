@@ -1,0 +1,127 @@
+//! Clients' packets and the replies to them, built and checked by etherparse, which shares no code with the engine.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use etherparse::{LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use net64_abi::packet::{Datagram, Flow, Span};
+use net64_engine::NodeSlot;
+
+pub const PORT: u16 = 7777;
+pub const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
+const CLIENT_MAC: [u8; 6] = [2, 0xc1, 0xc2, 0xc3, 0xc4, 0xc5];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Client {
+    pub mac: [u8; 6],
+    pub address: SocketAddr,
+    pub server: SocketAddr,
+}
+
+impl Client {
+    pub fn v4(number: u32) -> Self {
+        Self::new(Ipv4Addr::from_bits(0x0a00_0001 + number).into(), Ipv4Addr::new(192, 0, 2, 1).into())
+    }
+
+    pub fn v6(number: u32) -> Self {
+        let address = |network: u128, host: u32| Ipv6Addr::from_bits(network << 80 | u128::from(host)).into();
+        Self::new(address(0x2001_0db8_000c, number), address(0x2001_0db8_0005, 1))
+    }
+
+    pub fn of_each_family() -> [Self; 2] {
+        [Self::v4(0), Self::v6(0)]
+    }
+
+    fn new(ip: IpAddr, server: IpAddr) -> Self {
+        Self { mac: CLIENT_MAC, address: (ip, 40_000).into(), server: (server, PORT).into() }
+    }
+
+    pub fn on_port(mut self, port: u16) -> Self {
+        self.server.set_port(port);
+        self
+    }
+
+    pub fn flow(self) -> Flow {
+        Flow::new(self.address, self.server)
+    }
+
+    /// The length of the Ethernet, IP and UDP headers. The UDP checksum is their last two bytes.
+    pub fn header_len(self) -> usize {
+        if self.address.is_ipv4() { 42 } else { 62 }
+    }
+
+    pub fn frame(self, payload: &[u8]) -> Vec<u8> {
+        let ethernet = PacketBuilder::ethernet2(self.mac, ROUTER_MAC);
+        let ip = match (self.address.ip(), self.server.ip()) {
+            (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
+            (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
+            _ => panic!("{self:?} mixes families"),
+        };
+        let mut frame = Vec::new();
+        ip.udp(self.address.port(), self.server.port()).write(&mut frame, payload).unwrap();
+        frame
+    }
+
+    /// Two bytes of payload for which the UDP checksum comes out as zero, in either direction.
+    pub fn payload_that_sums_to_zero(self) -> [u8; 2] {
+        let frame = self.frame(&[0, 0]);
+        [frame[self.header_len() - 2], frame[self.header_len() - 1]]
+    }
+}
+
+/// Something that left the router.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Reply {
+    Frame { span: Span, bytes: Vec<u8> },
+    Datagram { node: NodeSlot, datagram: Datagram, payload: Vec<u8> },
+}
+
+impl Reply {
+    pub fn is_frame(&self) -> bool {
+        matches!(self, Self::Frame { .. })
+    }
+
+    /// Where it lay in the frame memory.
+    pub fn span(&self) -> Span {
+        match self {
+            Self::Frame { span, .. } => *span,
+            Self::Datagram { datagram, .. } => datagram.payload,
+        }
+    }
+
+    /// The payload, after checking that the reply is well formed and addressed to `client`.
+    #[track_caller]
+    pub fn payload_for(&self, client: Client) -> &[u8] {
+        let bytes = match self {
+            Self::Frame { bytes, .. } => bytes,
+            Self::Datagram { datagram, payload, .. } => {
+                assert_eq!(datagram.flow, client.flow());
+                return payload;
+            }
+        };
+        let packet = SlicedPacket::from_ethernet(bytes).unwrap();
+        let (Some(LinkSlice::Ethernet2(ethernet)), Some(TransportSlice::Udp(udp))) = (packet.link, packet.transport)
+        else {
+            panic!("not UDP over Ethernet: {bytes:02x?}");
+        };
+        let (from, to, checksum): (IpAddr, IpAddr, _) = match packet.net {
+            Some(NetSlice::Ipv4(ip)) => {
+                let ip = ip.header().to_header();
+                assert_eq!(ip.header_checksum, ip.calc_header_checksum());
+                assert!(ip.time_to_live >= 64);
+                (ip.source.into(), ip.destination.into(), udp.to_header().calc_checksum_ipv4(&ip, udp.payload()))
+            }
+            Some(NetSlice::Ipv6(ip)) => {
+                let ip = ip.header().to_header();
+                assert!(ip.hop_limit >= 64);
+                (ip.source.into(), ip.destination.into(), udp.to_header().calc_checksum_ipv6(&ip, udp.payload()))
+            }
+            other => panic!("not IP: {other:?}"),
+        };
+        assert_eq!(SocketAddr::new(to, udp.destination_port()), client.address);
+        assert_eq!(SocketAddr::new(from, udp.source_port()), client.server);
+        assert_eq!((ethernet.source(), ethernet.destination()), (ROUTER_MAC, client.mac));
+        assert_eq!(udp.checksum(), checksum.unwrap());
+        assert_eq!(bytes.len(), client.header_len() + udp.payload().len());
+        udp.payload()
+    }
+}
