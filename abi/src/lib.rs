@@ -3,6 +3,7 @@
 //! **Internal.** The Rust items here may change in any release. The bytes that [`control`], [`lane`] and [`record`]
 //! describe are the node protocol, and may only be added to.
 
+#![warn(missing_docs)]
 #![no_std]
 
 pub mod address;

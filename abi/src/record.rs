@@ -40,7 +40,7 @@ impl EventRecord {
 /// A request from a node, aligned to 8 bytes.
 ///
 /// It names its payload and need not lie next to it. It may lie in the payload's headroom, because the router reads it
-/// before writing any header.
+/// before writing any header. Each [`SendRecord::SEND`] needs a headroom of its own until it is completed.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct SendRecord {

@@ -13,6 +13,7 @@ mod reflector;
 mod rig;
 mod stats;
 mod sys;
+mod system_calls;
 mod veth;
 mod workloads;
 

@@ -2,10 +2,13 @@
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::time::Duration;
 
+use rustix::fs::{Mode, OFlags};
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 const ETHTOOL_SGRO: u32 = 0x2c;
@@ -50,4 +53,12 @@ pub fn schedule_as_batch() -> io::Result<()> {
 
 fn check(result: libc::c_int) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Opens a file in a fresh mount of a kernel file system. The mount is attached nowhere, and ends with the file.
+pub fn open_in_new_mount(file_system: &str, path: &str, access: OFlags) -> io::Result<File> {
+    let context = rustix::mount::fsopen(file_system, FsOpenFlags::FSOPEN_CLOEXEC)?;
+    rustix::mount::fsconfig_create(&context)?;
+    let mount = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
+    Ok(rustix::fs::openat(&mount, path, access | OFlags::CLOEXEC, Mode::empty())?.into())
 }

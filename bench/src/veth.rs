@@ -8,8 +8,7 @@ use std::{fs, io, process};
 
 use anyhow::{Context, Result, bail};
 use net64_testbed::{Host, Network};
-use rustix::fs::{Mode, OFlags};
-use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags};
+use rustix::fs::OFlags;
 use rustix::process::Pid;
 
 use crate::cores;
@@ -59,12 +58,8 @@ fn set(host: &Host, setting: &str, value: u32) -> Result<()> {
 }
 
 fn write_sysfs(path: &str, value: u32) -> io::Result<()> {
-    // sysfs shows the network namespace in which it was mounted. This mount is attached nowhere, and ends with its
-    // descriptor.
-    let context = rustix::mount::fsopen("sysfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
-    rustix::mount::fsconfig_create(&context)?;
-    let sysfs = rustix::mount::fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?;
-    let file = rustix::fs::openat(&sysfs, path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?;
+    // sysfs shows the network namespace in which it was mounted.
+    let file = crate::sys::open_in_new_mount("sysfs", path, OFlags::WRONLY)?;
     rustix::io::write(&file, value.to_string().as_bytes())?;
     Ok(())
 }

@@ -38,6 +38,8 @@
 //! three times what it has sent, and it expires within seconds. [`Outbox::accept`] it once your handshake has shown
 //! that the client is real.
 
+#![warn(missing_docs)]
+
 mod areas;
 mod attachment;
 mod builder;

@@ -28,6 +28,8 @@
 //! To put several rings and buffers in one segment, use [`Ring::create_in`]. To sleep on several rings at once, or in
 //! `epoll`, use a [`Signal`].
 
+#![warn(missing_docs)]
+
 mod adaptive;
 mod claim;
 mod consumer;

@@ -5,6 +5,8 @@
 //! Nothing made here outlives its process, even one that is killed: namespaces have no names and are held by
 //! descriptor, and children die with their parent.
 
+#![warn(missing_docs)]
+
 mod namespace;
 mod network;
 mod port;

@@ -1,5 +1,7 @@
 //! Child processes that cannot be left behind.
 
+#![allow(clippy::disallowed_types, reason = "no packet of the router's comes this way")]
+
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::process::{Child, Command, ExitStatus, Stdio};

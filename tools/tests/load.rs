@@ -1,5 +1,7 @@
 //! `net64 load`, against echo servers made of ordinary sockets.
 
+#![allow(clippy::disallowed_types, reason = "no packet of the router's comes this way")]
+
 use std::collections::HashSet;
 use std::net::{SocketAddr, UdpSocket};
 use std::process::Command;

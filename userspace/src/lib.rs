@@ -3,6 +3,8 @@
 //!
 //! **Internal.** Anything here may change in any release.
 
+#![warn(missing_docs)]
+
 pub mod interface;
 pub mod netlink;
 mod sys;

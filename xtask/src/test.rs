@@ -12,7 +12,7 @@ const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preser
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Leave out the eBPF check, the loom models and the weakened orderings
+    /// Leave out the benchmark harness, the eBPF check, the loom models and the weakened orderings
     #[arg(long)]
     quick: bool,
     /// Run the test binaries, and not the build, under sudo, so that no test is skipped
@@ -43,6 +43,7 @@ fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     // As a test, criterion runs each benchmark once.
     cmd!(sh, "cargo test {runner...} --workspace --locked --benches").run()?;
     if !options.quick {
+        cmd!(sh, "cargo test --locked --manifest-path bench/Cargo.toml --target-dir target").run()?;
         ebpf::check()?;
         weaken::models()?;
         weaken::run()?;

@@ -12,6 +12,7 @@ use crate::contenders::{Contender, Kind};
 use crate::reflector::Reflector;
 use crate::rig::{Rig, Usage};
 use crate::stats::Summary;
+use crate::system_calls::SystemCalls;
 use crate::veth;
 
 /// Net64's rate must be this many times that of the best socket server,
@@ -20,6 +21,9 @@ const TARGET_RATIO: f64 = 3.0;
 const TARGET_SIZE: u16 = 64;
 /// from at least this many clients.
 const TARGET_FLOWS: u16 = 1000;
+
+/// Net64's router and node together must make fewer system calls than this for each packet received and echoed.
+const TARGET_SYSTEM_CALLS: f64 = 0.1;
 
 /// Time for the caches and the scheduler to settle after the previous contender, before a measurement starts.
 const SETTLING_TIME: Duration = Duration::from_millis(30);
@@ -58,7 +62,9 @@ fn compare(run: &Run, size: u16) -> Result<Verdict> {
     }
     let turns = run.interleave(&mut entrants, |entrant| entrant.take_turn(run, *round_time))?;
 
-    print_table(&run.contenders, &turns);
+    let calls = entrants.iter_mut().map(|entrant| entrant.system_calls_per_echo(run)).collect::<Result<Vec<_>>>()?;
+
+    print_table(&run.contenders, &turns, &calls);
     for Entrant { rig, .. } in &entrants {
         rig.resume();
         let name = rig.contender.name;
@@ -67,7 +73,7 @@ fn compare(run: &Run, size: u16) -> Result<Verdict> {
         }
     }
     print_warnings(run, &turns);
-    Ok(judge(run, size, &turns))
+    Ok(judge(run, size, &turns).max(judge_system_calls(run, &calls)))
 }
 
 impl Entrant {
@@ -79,6 +85,13 @@ impl Entrant {
         let mut entrant = Self { reflector, rig };
         entrant.take_turn(run, WARM_UP_TIME)?;
         Ok(entrant)
+    }
+
+    /// In a turn of its own, because counting slows every call down.
+    fn system_calls_per_echo(&mut self, run: &Run) -> Result<f64> {
+        let (mut calls, echoes_before) = (SystemCalls::on_core(run.cores.server)?, self.reflector.reflected()?);
+        self.take_turn(run, WARM_UP_TIME)?;
+        Ok(calls.so_far()? as f64 / (self.reflector.reflected()? - echoes_before) as f64)
     }
 
     fn take_turn(&mut self, run: &Run, time: Duration) -> Result<Turn> {
@@ -117,16 +130,18 @@ fn summarise(turns: &[Turn], figure: impl Fn(&Turn) -> f64) -> Summary {
     Summary::of(turns.iter().map(figure))
 }
 
-fn print_table(contenders: &[&Contender], turns: &[Vec<Turn>]) {
-    let row =
-        |[name, rate, cpu, clients, lost]: [&str; 5]| println!("{name:<15}{rate:<22}{cpu:<22}{clients:<13}{lost}");
+fn print_table(contenders: &[&Contender], turns: &[Vec<Turn>], calls: &[f64]) {
+    let row = |[name, rate, cpu, calls, clients, lost]: [&str; 6]| {
+        println!("{name:<15}{rate:<22}{cpu:<22}{calls:<19}{clients:<13}{lost}");
+    };
     println!();
-    row(["", "million echoes/s", "server CPU, ns/echo", "client core", "packets lost"]);
-    for (contender, turns) in contenders.iter().zip(turns) {
+    row(["", "million echoes/s", "server CPU, ns/echo", "system calls/echo", "client core", "packets lost"]);
+    for ((contender, turns), calls) in contenders.iter().zip(turns).zip(calls) {
         row([
             contender.name,
             &summarise(turns, |turn| turn.rate() / 1e6).show(3),
             &summarise(turns, Turn::cpu_nanos_per_echo).show(0),
+            &format!("{calls:.3}"),
             &format!("{:.0}% busy", 100.0 * summarise(turns, |turn| turn.usage.client_load).median),
             &turns.iter().map(|turn| turn.lost).sum::<u64>().to_string(),
         ]);
@@ -148,6 +163,15 @@ fn print_warnings(run: &Run, turns: &[Vec<Turn>]) {
             println!("Warning: {} lost packets, and finished those rounds with a smaller window.", contender.name);
         }
     }
+}
+
+fn judge_system_calls(run: &Run, calls: &[f64]) -> Verdict {
+    let ours = run.contenders.iter().zip(calls).filter(|(contender, _)| contender.kind == Kind::Net64);
+    let Some(most) = ours.map(|(_, &calls)| calls).reduce(f64::max) else { return Verdict::Passed };
+    let (verdict, word) =
+        if most < TARGET_SYSTEM_CALLS { (Verdict::Passed, "met") } else { (Verdict::Missed, "MISSED") };
+    println!("  Target of under {TARGET_SYSTEM_CALLS} system calls an echo: {word}");
+    verdict
 }
 
 /// Compares Net64, round by round, with the socket server whose median rate is highest.

@@ -6,6 +6,8 @@
 //!
 //! **Internal.** Anything here may change in any release.
 
+#![warn(missing_docs)]
+
 mod backend;
 mod config;
 mod control;

@@ -13,6 +13,8 @@
 //!
 //! **Internal.** Anything here may change in any release.
 
+#![warn(missing_docs)]
+
 mod counters;
 mod egress;
 mod engine;

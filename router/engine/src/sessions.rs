@@ -31,6 +31,8 @@ pub(crate) enum State {
     Closed,
     Pending,
     Accepted,
+    /// It was not accepted in time, and its node has yet to be told. It no longer uses the pending budget.
+    Lapsed,
 }
 
 /// Who has an entry now. From the top: state, home loop, node and generation.
@@ -51,10 +53,16 @@ impl Identity {
     #[inline]
     pub(crate) fn state(self) -> State {
         match self.0 >> Self::STATE_SHIFT {
+            3 => State::Lapsed,
             2 => State::Accepted,
             1 => State::Pending,
             _ => State::Closed,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_open(self) -> bool {
+        matches!(self.state(), State::Pending | State::Accepted)
     }
 
     #[inline]
@@ -265,12 +273,12 @@ impl Sessions {
         self.counts.taken.fetch_sub(1, Ordering::Relaxed);
     }
 
-    /// Moves a session from the state in `seen` to a later one. False if it has changed since.
+    /// Moves an open session from the state in `seen` to another. False if it has changed since.
     pub(crate) fn advance(&self, entry: &Entry, seen: Identity, to: State) -> bool {
         let before = match seen.state() {
             State::Pending => &self.counts.pending,
             State::Accepted => &self.counts.accepted,
-            State::Closed => return false,
+            State::Closed | State::Lapsed => return false,
         };
         // Counted first, so that a close that follows at once never takes the count below zero.
         if to == State::Accepted {
@@ -278,7 +286,9 @@ impl Sessions {
         }
         let won = entry.identity.compare_exchange(seen.0, seen.with_state(to).0, Ordering::AcqRel, Ordering::Relaxed);
         match (won, to) {
-            (Ok(_), State::Closed) => _ = self.loads[usize::from(seen.node())].fetch_sub(1, Ordering::Relaxed),
+            (Ok(_), State::Closed | State::Lapsed) => {
+                _ = self.loads[usize::from(seen.node())].fetch_sub(1, Ordering::Relaxed)
+            }
             (Err(_), State::Accepted) => _ = self.counts.accepted.fetch_sub(1, Ordering::Relaxed),
             _ => {}
         }

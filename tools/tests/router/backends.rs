@@ -146,6 +146,15 @@ fn bad_settings_are_refused_with_their_cure() {
 }
 
 #[test]
+fn a_router_that_polls_its_sockets_while_spinning_misses_no_request() {
+    // Each fresh router starts out spinning, and a poll must not swallow the bell that announces a job.
+    for _ in 0..10 {
+        let rig = Rig::start(Setup::Socket, "--max-nodes 1 --node-frames 64 --max-sessions 1");
+        (0..50).for_each(|_| assert_eq!(rig.status().pid, rig.router.pid()));
+    }
+}
+
+#[test]
 fn a_file_at_the_control_path_is_left_alone() {
     let site = Site::new(None);
     std::fs::write(&site.control, "precious").unwrap();

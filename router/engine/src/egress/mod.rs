@@ -186,9 +186,13 @@ impl<'a> Egress<'a> {
         let Some(outbox) = &mut self.outboxes[usize::from(node)] else { return };
         let mut left = std::mem::take(&mut outbox.unsent).len();
         if std::mem::replace(&mut outbox.open, false) {
-            let mut entries = [0; BATCH];
+            let (mut entries, area) = ([0; BATCH], outbox.area(self.writer.memory));
+            let is_send = |&&entry: &&u32| {
+                area.and_then(|area| read_record(area, entry)).is_some_and(|record| record.kind == SendRecord::SEND)
+            };
             for _ in 0..outbox.capacity.div_ceil(BATCH) {
-                left += outbox.ring.pop_batch(&mut entries).unwrap_or(0);
+                let count = outbox.ring.pop_batch(&mut entries).unwrap_or(0);
+                left += entries[..count].iter().filter(is_send).count();
             }
         }
         self.writer.counters.count_drops(DropReason::NodeLeft, left as u64);
@@ -263,7 +267,7 @@ impl<'a> Writer<'a> {
     fn session_of(&self, node: NodeSlot, address: Address) -> Result<(&'a Entry, Identity), DropReason> {
         let entry = self.sessions.entry(address.index()).ok_or(DropReason::SessionClosed)?;
         let identity = entry.identity();
-        if identity.state() == State::Closed || self.sessions.address(address.index(), identity) != address {
+        if !identity.is_open() || self.sessions.address(address.index(), identity) != address {
             return Err(DropReason::SessionClosed);
         }
         if identity.node() != node || identity.home() != self.index {

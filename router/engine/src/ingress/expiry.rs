@@ -1,13 +1,15 @@
 //! Closes sessions that have fallen silent or were never accepted.
 //!
-//! A hand goes round the flow table once a second, a little at a time. A session is closed only when its node has room
-//! for the notice; otherwise it stays until a later round. So no notice is ever queued, and none is ever lost.
+//! A hand goes round the flow table once a second, a little at a time. A session stays in the table until its node has
+//! room for the notice. So no notice is ever queued, and none is ever lost.
+
+use std::time::Duration;
 
 use net64_abi::record::EventRecord;
 
 use super::{Ingress, SECOND, event};
-use crate::Nanos;
 use crate::sessions::{Entry, Identity, State};
+use crate::{DropReason, Nanos};
 
 /// More steps make each one shorter, and wake an idle router more often.
 const STEPS: usize = 32;
@@ -37,10 +39,7 @@ impl Ingress<'_> {
         let start = self.sweep.hand;
         let end = self.flows.positions().min(start + self.flows.positions().div_ceil(STEPS));
         self.sweep = Sweep { hand: end % self.flows.positions(), due: now + STEP_TIME };
-        self.visit(start..end, |this, position, index, entry| match entry.identity() {
-            identity if identity.state() == State::Closed => this.forget_closed(position, index),
-            identity => this.close_if_expired(position, index, entry, identity, now),
-        });
+        self.visit(start..end, |this, position, index, entry| this.look_at(position, index, entry, now));
     }
 
     /// Calls `look` for each session in a range of the flow table. It may remove that session.
@@ -60,22 +59,55 @@ impl Ingress<'_> {
         }
     }
 
-    fn close_if_expired(&mut self, position: usize, index: u32, entry: &Entry, identity: Identity, now: Nanos) {
-        let policy = &self.engine.policy;
-        // A pending session's time runs from its opening, or a stranger could hold the budget by sending on.
-        let (since, limit, reason) = match identity.state() {
-            State::Pending => (entry.opened(), Some(policy.pending_timeout), EventRecord::NOT_ACCEPTED),
-            _ => (self.flows.slot(position).paid_until, policy.idle_timeout, EventRecord::IDLE),
-        };
-        if limit.is_none_or(|limit| u128::from(now.saturating_sub(since)) < limit.as_nanos()) {
-            return;
+    fn look_at(&mut self, position: usize, index: u32, entry: &Entry, now: Nanos) {
+        let (policy, identity) = (&self.engine.policy, entry.identity());
+        let is_over = |limit: Duration, since: Nanos| u128::from(now.saturating_sub(since)) >= limit.as_nanos();
+        match identity.state() {
+            // Its time runs from its opening, or a stranger could hold the budget by sending on. It lapses whether or
+            // not its node can be told, or a stalled node could.
+            State::Pending => {
+                if is_over(policy.pending_timeout, entry.opened()) {
+                    self.sessions.advance(entry, identity, State::Lapsed);
+                    _ = self.finish(position, index, entry);
+                }
+            }
+            State::Accepted => {
+                if policy.idle_timeout.is_some_and(|limit| is_over(limit, self.flows.slot(position).paid_until))
+                    && self.can_notify(identity)
+                    && self.sessions.advance(entry, identity, State::Closed)
+                {
+                    self.notify(position, index, entry, EventRecord::IDLE);
+                }
+            }
+            State::Closed | State::Lapsed => _ = self.finish(position, index, entry),
         }
-        if let Some(Some(inbox)) = self.inboxes.get_mut(usize::from(identity.node()))
-            && inbox.has_room_for_notice()
-            && let Some(&frame) = self.stock.frames.free.last()
-            && self.sessions.advance(entry, identity, State::Closed)
+    }
+
+    /// Takes a session that has ended out of the table, unless its node has no room to hear of it.
+    #[cold]
+    pub(super) fn finish(&mut self, position: usize, index: u32, entry: &Entry) -> Result<(), DropReason> {
+        match entry.identity().state() {
+            State::Closed => self.forget_closed(position, index),
+            State::Lapsed if self.can_notify(entry.identity()) => {
+                self.notify(position, index, entry, EventRecord::NOT_ACCEPTED);
+            }
+            _ => return Err(DropReason::NodeFull),
+        }
+        Ok(())
+    }
+
+    fn can_notify(&self, identity: Identity) -> bool {
+        let inbox = self.inboxes[usize::from(identity.node())].as_ref();
+        inbox.is_some_and(|inbox| inbox.has_room_for_notice()) && !self.stock.frames.free.is_empty()
+    }
+
+    /// Tells a session's node that it has closed, after [`can_notify`](Self::can_notify). Its index is freed when the
+    /// node releases the notice.
+    fn notify(&mut self, position: usize, index: u32, entry: &Entry, reason: u16) {
+        let identity = entry.identity();
+        if let Some(inbox) = &mut self.inboxes[usize::from(identity.node())]
+            && let Some(frame) = self.stock.frames.free.pop()
         {
-            self.stock.frames.free.pop();
             let notice = event(self.sessions.address(index, identity), &entry.flow(), EventRecord::CLOSED, 0);
             self.memory.write(frame, EventRecord { detail: reason, ..notice });
             inbox.lend_notice(frame, index);

@@ -157,8 +157,8 @@ impl<'a> Ingress<'a> {
         });
         let Some((position, (index, entry))) = found else { return self.open(packet, now) };
         let identity = entry.identity();
-        if identity.state() == State::Closed {
-            self.forget_closed(position, index);
+        if !identity.is_open() {
+            self.finish(position, index, entry)?;
             return self.open(packet, now);
         }
 

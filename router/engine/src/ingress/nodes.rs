@@ -84,6 +84,7 @@ impl Ingress<'_> {
     /// The last step, once the node is known to have no mapping left: its frames come back, and its slot is empty.
     pub fn detach(&mut self, node: NodeSlot) -> Option<Inbox> {
         let mut inbox = self.inboxes[usize::from(node)].take()?;
+        _ = inbox.reclaim(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
         self.counters.count_drops(DropReason::NodeLeft, inbox.packets_held().into());
         inbox.reclaim_all(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
         Some(inbox)

@@ -1,4 +1,4 @@
-//! Checks an Ethernet frame as the kernel would have, and finds its UDP payload.
+//! Checks an Ethernet frame that no kernel has checked, and finds its UDP payload.
 
 use bytemuck::cast;
 use net64_abi::memory::Memory;

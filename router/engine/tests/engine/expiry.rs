@@ -125,7 +125,6 @@ fn a_node_that_leaves_with_a_notice_unread_frees_its_index() {
 }
 
 #[test]
-#[ignore = "a pending session keeps its share of the budget until its node has room for the notice"]
 fn a_stalled_node_cannot_keep_the_pending_budget_from_others() {
     let mut router = Router::with(|it| it.policy.max_pending = QUOTA / 2);
     let (_stalled, mut healthy) = (router.attach(0), router.attach_to(1, 8888));

@@ -137,20 +137,3 @@ fn a_datagram_that_the_kernel_refuses_is_counted_and_not_offered_again() {
     assert_eq!(router.drops(), [(DropReason::SendFailed, 1)]);
     assert_eq!((router.counters().sent_socket, node.completed(0)), (1, 3));
 }
-
-#[test]
-#[ignore = "the second destination's headers overwrite the first's while the device still has them"]
-fn one_payload_can_have_many_destinations() {
-    let mut router = Router::new();
-    let mut node = router.attach(0);
-    let clients = [Client::v4(0), Client::v4(1)];
-    for session in clients.map(|client| router.connect(&mut node, client)) {
-        node.send_from(&session, 10 * FRAME_BYTES + 128, b"snapshot");
-    }
-    let mut replies = router.transmit();
-    replies.sort_by_key(|reply| !reply.is_frame());
-    assert_eq!(replies.len(), 2);
-    for (reply, client) in replies.iter().zip(clients) {
-        assert_eq!(reply.payload_for(client), b"snapshot");
-    }
-}
