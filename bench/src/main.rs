@@ -8,6 +8,7 @@
 
 mod contenders;
 mod cores;
+mod hand_off;
 mod hardware;
 mod reflector;
 mod rig;

@@ -13,7 +13,7 @@ use crate::reflector::Reflector;
 use crate::rig::{Rig, Usage};
 use crate::stats::Summary;
 use crate::system_calls::SystemCalls;
-use crate::veth;
+use crate::{hand_off, veth};
 
 /// Net64's rate must be this many times that of the best socket server,
 const TARGET_RATIO: f64 = 3.0;
@@ -43,6 +43,8 @@ struct Turn {
     /// Packets of the window that never came home. They are replaced at the next turn.
     lost: u64,
     usage: Usage,
+    /// How long a cache line took between the two cores, just afterwards.
+    hand_off: Duration,
 }
 
 pub fn run(run: &Run) -> Result<Verdict> {
@@ -112,7 +114,7 @@ impl Entrant {
             bail!("{} echoed nothing in {time:?}, and lost {lost} packets; {hint}", rig.contender.name);
         }
         rig.pause();
-        Ok(Turn { echoes, lost, usage: after.since(&before) })
+        Ok(Turn { echoes, lost, usage: after.since(&before), hand_off: hand_off::measure(run.cores)? })
     }
 }
 
@@ -187,6 +189,16 @@ fn judge(run: &Run, size: u16, turns: &[Vec<Turn>]) -> Verdict {
     let (rate, cpu) = (ratio(Turn::rate), ratio(Turn::cpu_nanos_per_echo));
     println!("\n{} beside {}, the best socket server, as medians of the ratios in each round:", net64.name, rival.name);
     println!("  {} times the rate, at {} times the CPU an echo", rate.show(2), cpu.show(2));
+
+    for (near, words) in [(true, "shared a cache"), (false, "did not")] {
+        let pairs = ours.iter().zip(theirs).filter(|(ours, _)| (ours.hand_off < hand_off::SHARED_CACHE) == near);
+        let rounds = pairs.clone().count();
+        if rounds > 0 {
+            let nanos = Summary::of(pairs.clone().map(|(ours, _)| ours.hand_off.as_nanos() as f64)).median;
+            let ratio = Summary::of(pairs.map(|(ours, theirs)| ours.rate() / theirs.rate())).show(2);
+            println!("  {ratio} in the {rounds} rounds when the two cores {words} ({nanos:.0} ns a hand-off)");
+        }
+    }
 
     if size != TARGET_SIZE || run.flows < TARGET_FLOWS {
         println!("  No target: it is set for {TARGET_SIZE} bytes and at least {TARGET_FLOWS} flows");

@@ -22,6 +22,7 @@ mod ingress;
 mod lanes;
 mod layout;
 mod sessions;
+mod tables;
 mod wire;
 
 pub use counters::{Counters, DropReason};

@@ -193,7 +193,7 @@ impl Sessions {
             host: policy.host,
             max_sessions: layout.max_sessions,
             max_pending: policy.max_pending,
-            entries: bytemuck::zeroed_slice_box(indices as usize),
+            entries: crate::tables::zeroed(indices as usize),
             handshakes: bytemuck::zeroed_slice_box(indices as usize),
             free: private_ring(indices)?,
             loads: bytemuck::zeroed_slice_box(layout.max_nodes.into()),

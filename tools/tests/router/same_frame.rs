@@ -94,6 +94,7 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
         let Some(Event::Packet { session, payload, .. }) = batch.iter().last() else { panic!("{:?}", batch.iter()) };
         assert_eq!(payload, [round as u8; 300]);
         let (read_at, filled) = (payload.as_ptr() as u64, word_at(rx_ring + 16 * round));
+        let filled = (filled & 0xffff_ffff_ffff) + (filled >> 48);
         assert_eq!(node.byte_at(read_at), router.byte_at(umem + filled + HEADER_BYTES));
         assert_eq!(node.mapping_at(read_at).access, "r--s");
 

@@ -32,7 +32,7 @@ impl Receiver {
     /// Appends up to `limit` Ethernet frames to `packets`. Their frames are the caller's from now on.
     #[inline]
     pub fn receive(&mut self, packets: &mut Vec<Span>, limit: u32) {
-        let count = self.rx.pop(limit, |entry| packets.push(Span { offset: entry.offset as u32, len: entry.len }));
+        let count = self.rx.pop(limit, |entry| packets.push(Span { offset: entry.packet_offset(), len: entry.len }));
         self.with_kernel = self.with_kernel.saturating_sub(count);
     }
 

@@ -21,6 +21,14 @@ pub struct Descriptor {
     pub options: u32,
 }
 
+impl Descriptor {
+    /// Where a received packet starts. The kernel gives the frame in the low 48 bits, and the rest of the way above.
+    #[inline]
+    pub fn packet_offset(self) -> u32 {
+        (self.offset as u32).wrapping_add((self.offset >> 48) as u32)
+    }
+}
+
 /// One mapped ring of `T`.
 pub struct Ring<T> {
     mapping: MmapRaw,
@@ -128,6 +136,10 @@ impl<T: Pod> Consumer<T> {
             return 0;
         }
         let (base, mask, first) = (self.ring.entries(), self.ring.mask, self.next);
+        // Another core may have written these, and fetching the lines together costs little more than one.
+        for n in (0..count).step_by(64 / size_of::<T>()) {
+            net64_abi::memory::prefetch(base.wrapping_add((first.wrapping_add(n) & mask) as usize));
+        }
         for n in 0..count {
             // SAFETY: a masked index is inside the mapping, and the kernel has published this slot.
             take(unsafe { base.wrapping_add((first.wrapping_add(n) & mask) as usize).read() });

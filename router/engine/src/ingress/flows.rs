@@ -43,7 +43,7 @@ pub(super) struct Flows {
 
 impl Flows {
     pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
-        let slots = bytemuck::zeroed_slice_box((2 * capacity as usize).next_power_of_two());
+        let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
         Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
     }
 
