@@ -4,6 +4,7 @@
 //! work. With threaded NAPI each end has a kernel thread for that, which can be pinned, and whose CPU time can be read.
 
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::Duration;
 use std::{fs, io, process};
 
 use anyhow::{Context, Result, bail};
@@ -13,8 +14,6 @@ use rustix::process::Pid;
 
 use crate::cores;
 
-/// Shorter keeps the clients' core busy with timers. Much longer, and a fast server runs out of packets meanwhile.
-const POLL_INTERVAL_NANOS: u32 = 20_000;
 /// Polls that find nothing before the timer stops: enough to bridge a slow server's pause between two batches.
 const EMPTY_POLLS: u32 = 100;
 
@@ -45,8 +44,11 @@ pub fn receive_on(host: &Host, core: usize) -> Result<u32> {
 ///
 /// This is for the clients' end. Being faster than any server, it would otherwise fall asleep after each reply, and
 /// the server would pay for an interrupt to another core on every send. No NIC charges that.
-pub fn poll_on_timer(host: &Host) -> Result<()> {
-    set(host, "gro_flush_timeout", POLL_INTERVAL_NANOS)?;
+///
+/// A shorter `interval` keeps the two cores fighting over the same cache lines. With a longer one, a fast server runs
+/// out of packets meanwhile.
+pub fn poll_on_timer(host: &Host, interval: Duration) -> Result<()> {
+    set(host, "gro_flush_timeout", interval.as_nanos().try_into()?)?;
     set(host, "napi_defer_hard_irqs", EMPTY_POLLS)
 }
 

@@ -11,6 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use net64_testbed::{Host, Process};
@@ -41,6 +42,16 @@ pub enum Kind {
     Net64,
     /// A single process on a kernel socket.
     SocketServer,
+}
+
+impl Kind {
+    /// How often the clients should look for replies for such a server to be at its fastest.
+    pub fn best_client_poll(self) -> Duration {
+        Duration::from_micros(match self {
+            Self::Net64 => 20,
+            Self::SocketServer => 100,
+        })
+    }
 }
 
 /// A running server. Dropping it ends its processes.

@@ -83,7 +83,7 @@ impl Entrant {
         let rig = Rig::start(contender, run.cores, run.net64.as_deref())?;
         let reflector = Reflector::attach(&rig.network, size)?;
         veth::receive_on(&rig.network.client, run.cores.client)?;
-        veth::poll_on_timer(&rig.network.client)?;
+        veth::poll_on_timer(&rig.network.client, contender.kind.best_client_poll())?;
         let mut entrant = Self { reflector, rig };
         entrant.take_turn(run, WARM_UP_TIME)?;
         Ok(entrant)
