@@ -31,10 +31,21 @@ impl Ip {
         Self([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d])
     }
 
+    /// The address as a number, in the order of addresses.
+    #[inline]
+    pub const fn to_bits(self) -> u128 {
+        u128::from_be_bytes(self.0)
+    }
+
+    /// The address that is this number.
+    pub const fn from_bits(bits: u128) -> Self {
+        Self(bits.to_be_bytes())
+    }
+
     /// The four octets, if this is IPv4.
     #[inline]
     pub fn as_v4(self) -> Option<[u8; 4]> {
-        let bits = u128::from_be_bytes(self.0);
+        let bits = self.to_bits();
         (bits >> 32 == 0xffff).then_some((bits as u32).to_be_bytes())
     }
 }

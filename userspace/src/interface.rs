@@ -8,7 +8,7 @@ use std::net::IpAddr;
 
 use crate::netlink::Netlink;
 use crate::netlink::route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
-use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage, Prop};
+use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, Prop};
 
 /// A network interface, as it was when it was looked up.
 #[derive(Clone, Debug)]
@@ -23,6 +23,8 @@ pub struct Interface {
     pub mtu: u32,
     /// Whether it is switched on. It may still have no carrier.
     pub up: bool,
+    /// Whether it is a bond or a team, whose packets arrive on other interfaces.
+    pub aggregate: bool,
     /// Its addresses, link-local ones included. A new IPv6 address is listed while it is still being checked for
     /// duplicates, when no socket can bind it; one that failed the check is not.
     pub addresses: Vec<IpAddr>,
@@ -71,11 +73,17 @@ impl Interface {
             mac: None,
             mtu: 0,
             up: link.header.flags.contains(LinkFlags::Up),
+            aggregate: false,
             addresses: Vec::new(),
         };
         for attribute in &link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name.clone_from(name),
+                LinkAttribute::LinkInfo(info) => {
+                    let is_aggregate = |kind: String| kind == "bond" || kind == "team";
+                    interface.aggregate =
+                        info.iter().any(|item| matches!(item, LinkInfo::Kind(kind) if is_aggregate(kind.to_string())));
+                }
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
                 LinkAttribute::Address(bytes) if link.header.link_layer_type == LinkLayerType::Ether => {
                     interface.mac = bytes.as_slice().try_into().ok();

@@ -6,8 +6,11 @@
 #![warn(missing_docs)]
 
 pub mod interface;
+pub mod neighbours;
 pub mod netlink;
+pub mod routes;
 mod sys;
 pub mod udp;
 pub mod umem;
+pub mod watcher;
 pub mod xdp;

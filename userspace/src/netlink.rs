@@ -47,15 +47,27 @@ impl Netlink {
     ///
     /// Returns the replies, of which a change has none. A refusal comes back as its errno.
     pub fn request(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Vec<RouteNetlinkMessage>> {
-        Ok(self.exchange(message, flags | NLM_F_ACK)?.messages)
+        Ok(self.exchange(message, flags | NLM_F_ACK, usize::MAX)?.messages)
     }
 
     /// Returns a consistent copy of the whole table that `message` asks for.
     pub fn dump(&mut self, message: RouteNetlinkMessage) -> io::Result<Vec<RouteNetlinkMessage>> {
+        Ok(self.dump_at_most(message, usize::MAX)?.unwrap_or_default())
+    }
+
+    /// The same, but gives up on a table of more than `limit` entries. After that the socket can dump nothing else.
+    pub fn dump_at_most(
+        &mut self,
+        message: RouteNetlinkMessage,
+        limit: usize,
+    ) -> io::Result<Option<Vec<RouteNetlinkMessage>>> {
         for _ in 0..DUMP_TRIES {
-            let answer = self.exchange(message.clone(), NLM_F_DUMP)?;
+            let answer = self.exchange(message.clone(), NLM_F_DUMP, limit)?;
+            if answer.messages.len() > limit {
+                return Ok(None);
+            }
             if !answer.inconsistent {
-                return Ok(answer.messages);
+                return Ok(Some(answer.messages));
             }
         }
         Err(io::Error::other("the network configuration kept changing while it was read; try again"))
@@ -81,10 +93,10 @@ impl Netlink {
         Ok(addresses.collect())
     }
 
-    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<Answer> {
+    fn exchange(&mut self, message: RouteNetlinkMessage, flags: u16, limit: usize) -> io::Result<Answer> {
         self.send(message, flags)?;
         let mut answer = Answer::default();
-        loop {
+        while answer.messages.len() <= limit {
             let datagram = self.receive()?;
             let mut rest = datagram.as_slice();
             while !rest.is_empty() {
@@ -108,6 +120,7 @@ impl Netlink {
                 }
             }
         }
+        Ok(answer)
     }
 
     fn send(&mut self, message: RouteNetlinkMessage, flags: u16) -> io::Result<()> {

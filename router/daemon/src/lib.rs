@@ -13,6 +13,7 @@ mod config;
 mod control;
 mod ports;
 mod serve;
+mod site;
 pub mod status;
 mod threads;
 

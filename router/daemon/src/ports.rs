@@ -4,6 +4,7 @@ use std::fmt;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use anyhow::anyhow;
 use net64_userspace::udp::Socket;
@@ -56,25 +57,36 @@ impl fmt::Display for PortRange {
 /// kernel's again.
 pub(crate) struct Port {
     pub(crate) number: u16,
-    pub(crate) sockets: Vec<Socket>,
+    pub(crate) sockets: Vec<Arc<Socket>>,
 }
 
 impl Port {
     pub(crate) fn bind(number: u16, addresses: &[SocketAddr]) -> anyhow::Result<Self> {
-        let bind = |mut address: SocketAddr| {
-            address.set_port(number);
-            Socket::bind(address).map_err(|error| match error.kind() {
-                ErrorKind::AddrInUse => {
-                    anyhow!("another program has {address}: `ss -ulpn sport = {number}` shows which")
-                }
-                ErrorKind::PermissionDenied => anyhow!("the router needs CAP_NET_BIND_SERVICE for port {number}"),
-                _ => anyhow!("cannot bind {address}: {error}"),
-            })
+        Ok(Self { number, sockets: addresses.iter().map(|&address| bind(address, number)).collect::<Result<_, _>>()? })
+    }
+
+    /// The same port on these addresses. It shares the sockets of those that stay, so they lose nothing.
+    pub(crate) fn moved_to(&self, addresses: &[SocketAddr]) -> Self {
+        let socket_for = |&(mut address): &SocketAddr| {
+            address.set_port(self.number);
+            let kept = self.sockets.iter().find(|socket| socket.address() == address).cloned();
+            kept.or_else(|| bind(address, self.number).inspect_err(|error| tracing::warn!("{error}")).ok())
         };
-        Ok(Self { number, sockets: addresses.iter().copied().map(bind).collect::<Result<_, _>>()? })
+        Self { number: self.number, sockets: addresses.iter().filter_map(socket_for).collect() }
     }
 
     pub(crate) fn drops(&self) -> u64 {
-        self.sockets.iter().map(Socket::drops).sum()
+        self.sockets.iter().map(|socket| socket.drops()).sum()
     }
+}
+
+fn bind(mut address: SocketAddr, port: u16) -> anyhow::Result<Arc<Socket>> {
+    address.set_port(port);
+    Socket::bind(address).map(Arc::new).map_err(|error| match error.kind() {
+        ErrorKind::AddrInUse => {
+            anyhow!("another program has {address}: stop it (`ss -ulpn sport = {port}` names it), or use another port")
+        }
+        ErrorKind::PermissionDenied => anyhow!("the router needs CAP_NET_BIND_SERVICE for port {port}"),
+        _ => anyhow!("cannot bind {address}: {error}"),
+    })
 }

@@ -9,10 +9,10 @@ use net64_userspace::umem::Umem;
 use net64_userspace::xdp::RING_ENTRIES;
 use rustix::process::{Resource, Rlimit};
 
-use crate::backend::{Site, Xdp};
+use crate::backend::Xdp;
 use crate::control::{Control, Listeners, Resources};
-use crate::status::Backend;
-use crate::threads::{Alarms, LoopParts, Threads};
+use crate::site::Site;
+use crate::threads::{Alarms, Threads};
 use crate::{BackendChoice, Config, TxPlacement};
 
 /// Why one attempt to serve ended early.
@@ -65,49 +65,34 @@ fn serve_with(
     listeners: &Listeners,
     stop: BorrowedFd<'_>,
 ) -> Result<(), Failure> {
-    let (mut xdp, mut backend, mut reason) = match mode {
-        Mode::Xdp => (Some(Xdp::attach(site).map_err(Failure::NoXdp)?), Backend::Socket, String::new()),
-        Mode::Sockets(reason) => (None, Backend::Socket, reason),
+    let (xdp, queues, reason) = match mode {
+        Mode::Xdp => {
+            let (xdp, queues) = Xdp::start(site).map_err(Failure::NoXdp)?;
+            (Some(xdp), Some(queues), String::new())
+        }
+        Mode::Sockets(reason) => (None, None, reason),
     };
-    let queues = xdp.as_ref().map(|xdp| xdp.queues);
     let (loops, tx_threads) = plan_threads(config, queues, allowed_cores());
+    let kernel_frames = queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES;
     let layout = Layout::new(Sizes {
         max_nodes: config.max_nodes,
         node_frames: config.node_frames,
         max_sessions: config.max_sessions,
         loops,
-        kernel_frames: queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES,
+        kernel_frames,
     })?;
     let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
         format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
     })?;
     let engine = Engine::new(layout, policy(config)?)?;
 
-    let ethernet = xdp.as_ref().map(|xdp| xdp.ethernet);
-    let mut parts = Vec::new();
-    for index in 0..loops as u8 {
-        parts
-            .push(LoopParts::new(engine.ingress(index, umem.memory())?, engine.egress(index, umem.memory(), ethernet)));
-    }
-    if let Some(xdp) = &mut xdp {
-        let loop_of = |queue: u32| (queue % loops) as usize;
-        let sockets;
-        (sockets, backend, reason) = xdp
-            .bind(&umem, |queue, receiver| receiver.refill(parts[loop_of(queue)].ingress.free_places().0))
-            .map_err(Failure::NoXdp)?;
-        for (queue, socket) in (0..).zip(sockets) {
-            parts[loop_of(queue)].add_queue(queue, socket);
-        }
-    }
-
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {
-        let threads = Threads::start(scope, parts, umem.memory(), &alarms, tx_threads, config.wait)?;
-        // The program goes to the control thread, which drops it first: traffic is the kernel's again before the
-        // sockets close.
-        let program = xdp.map(|xdp| xdp.program);
-        let resources = Resources { config, site, engine: &engine, umem: &umem, backend, reason, tx_threads };
-        Ok(Control::new(resources, program, threads).run(listeners, &alarms, stop)?)
+        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, tx_threads, config.wait)?;
+        let resources = Resources { config, engine: &engine, umem: &umem, kernel_frames, tx_threads };
+        let mut control = Control::new(resources, site.clone(), xdp, reason, threads)?;
+        control.start_xdp().map_err(Failure::NoXdp)?;
+        Ok(control.run(listeners, &alarms, stop)?)
     })
 }
 

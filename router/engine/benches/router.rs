@@ -31,7 +31,9 @@ use net64_abi::lane;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span};
 use net64_abi::record::{EventRecord, SendRecord};
-use net64_engine::{Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Sizes, Wake};
+use net64_engine::{
+    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Route, Routes, Sizes, Wake,
+};
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
 /// What a busy receive loop takes from a queue in a turn.
@@ -168,7 +170,8 @@ impl Rig {
         let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy).unwrap()));
         let memory = page_aligned(layout.frame_bytes());
         let mut ingress = engine.ingress(0, memory).unwrap();
-        let mut egress = engine.egress(0, memory, Some(Ethernet::new(MAC, 1500)));
+        let mut egress =
+            engine.egress(0, memory, Some(Ethernet::new(MAC, Routes::new(vec![Route::on_link(1500)]).into())));
 
         let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout)).unwrap();
         let mut lanes = Lanes::new(&segment, &layout, Address::node(0, 0, 1), PORT).unwrap();

@@ -21,6 +21,7 @@ mod engine;
 mod ingress;
 mod lanes;
 mod layout;
+mod routes;
 mod sessions;
 mod tables;
 mod wire;
@@ -31,6 +32,7 @@ pub use engine::{Engine, Policy};
 pub use ingress::{Inbox, Ingress, Wake};
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, Sizes};
+pub use routes::{Route, Routes};
 pub use sessions::SessionCounts;
 pub use wire::Ethernet;
 

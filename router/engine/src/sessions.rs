@@ -88,6 +88,8 @@ pub(crate) struct Entry {
     identity: AtomicU64,
     ips: [AtomicU64; 4],
     ports: AtomicU32,
+    /// For [`Routes::find`](crate::Routes::find).
+    pub(crate) route_hint: AtomicU32,
     way: AtomicU64,
     opened: AtomicU64,
 }
@@ -120,11 +122,11 @@ impl Entry {
         Way(self.way.load(Ordering::Relaxed))
     }
 
-    /// Replies go back the way that the last Ethernet frame came. A datagram from the companion socket says nothing
-    /// of that, so it changes nothing.
+    /// Remembers who sent the last Ethernet frame. A datagram from the companion socket says nothing of that, so it
+    /// changes nothing.
     #[inline]
     pub(crate) fn learn_way(&self, way: Way) {
-        if self.way() != way && way.next_hop().is_some() {
+        if self.way() != way && way.sender().is_some() {
             self.way.store(way.0, Ordering::Relaxed);
         }
     }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use net64_node::{Builder, CloseReason, Event, Inbox, Node, Outbox, Session};
 use net64_router::status::{Backend, Status};
-use net64_testbed::{Network, Process, free_udp_port, privileged, wait_until};
+use net64_testbed::{Host, Network, Process, free_udp_port, privileged, wait_until};
 use rustix::process::Signal;
 use tempfile::TempDir;
 
@@ -114,6 +114,14 @@ impl Site {
         Rig { router, site: self }
     }
 
+    pub fn server(&self) -> &Host {
+        &self.network.as_ref().unwrap().server
+    }
+
+    pub fn client_host(&self) -> &Host {
+        &self.network.as_ref().unwrap().client
+    }
+
     pub fn on_server<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         match &self.network {
             Some(network) => network.server.namespace.run(work),
@@ -206,6 +214,20 @@ impl Rig {
         self.node().attach().unwrap()
     }
 
+    /// Waits until the client's echoes come back, and stay off the companion socket.
+    pub fn assert_echoes_by_xdp(&self, client: &Client) {
+        let by_socket = || {
+            let packets = self.status().packets;
+            (packets.received_by.socket, packets.sent_by.socket)
+        };
+        let by_xdp = || {
+            let before = by_socket();
+            (0..20).all(|_| client.try_echo()).then(by_socket).filter(|&after| after == before)
+        };
+        wait_until("twenty echoes in a row by XDP", by_xdp)
+            .unwrap_or_else(|error| panic!("{error}: {:#?}", self.status()));
+    }
+
     /// Sends a burst, in steps small enough for any socket buffer, and waits until the router has had it all.
     pub fn deliver(&self, client: &Client, packets: u64) {
         let before = self.status().packets.received;
@@ -240,6 +262,16 @@ impl Client {
         let len = self.0.recv(&mut buffer).expect("no reply");
         buffer.truncate(len);
         buffer
+    }
+
+    /// For a network that may be losing packets: sends one, and says whether it came back soon.
+    pub fn try_echo(&self) -> bool {
+        let (mark, mut reply) = (fastrand::u128(..).to_ne_bytes(), [0; 16]);
+        self.0.set_read_timeout(Some(Duration::from_millis(200))).unwrap();
+        _ = self.0.send(&mark);
+        while reply != mark && self.0.recv(&mut reply).is_ok() {}
+        self.0.set_read_timeout(Some(PATIENCE)).unwrap();
+        reply == mark
     }
 
     /// Sends random bytes, and checks that they come back.
@@ -295,6 +327,11 @@ pub fn succeed(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     assert!(output.status.success(), "{command:?}: {output:?}");
     String::from_utf8_lossy(&output.stdout).into_owned()
+}
+
+/// Runs shell commands on a host, all of which must succeed, and returns their output.
+pub fn run_on(host: &Host, script: &str) -> String {
+    succeed(host.namespace.command("sh").args(["-ec", script]))
 }
 
 /// Waits for a process to fail without a panic, and checks that it says all of `words`.

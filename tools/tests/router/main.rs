@@ -5,8 +5,10 @@ mod kit;
 
 mod attaching;
 mod backends;
+mod changes;
 mod conformance;
 mod cost;
 mod discovery;
+mod next_hops;
 mod same_frame;
 mod xdp;

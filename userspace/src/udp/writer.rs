@@ -1,6 +1,7 @@
 //! Sending from frames through kernel sockets.
 
 use std::io;
+use std::sync::Arc;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::Datagram;
@@ -30,7 +31,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Sends `datagrams` in order, each through the one of `sockets` that has its local address.
-    pub fn write(&mut self, sockets: &[Socket], datagrams: &[Datagram]) -> Written {
+    pub fn write(&mut self, sockets: &[Arc<Socket>], datagrams: &[Datagram]) -> Written {
         let mut written = Written::default();
         while let Some(rest @ [first, ..]) = datagrams.get(written.sent + written.failed..) {
             let socket = sockets.iter().find(|socket| socket.serves(first.flow.local_ip));

@@ -3,24 +3,42 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use net64_abi::packet::Span;
+use net64_abi::packet::{FRAME_BYTES, Span};
 use rustix::net::{RecvFlags, sockopt};
 
 use super::RING_ENTRIES;
 use super::ring::{Consumer, Descriptor, Producer};
+
+/// Enough for every frame that an offset can name. Only the pages in use cost memory.
+const HELD_WORDS: usize = (u32::MAX / FRAME_BYTES / u64::BITS) as usize + 1;
+
+#[inline]
+fn toggle(held: &mut [u64; HELD_WORDS], offset: u32) {
+    let frame = offset / FRAME_BYTES;
+    held[(frame / u64::BITS) as usize] ^= 1 << (frame % u64::BITS);
+}
 
 /// Gives the kernel empty frames and gets them back full.
 pub struct Receiver {
     socket: Arc<OwnedFd>,
     fill: Producer<u64>,
     rx: Consumer<Descriptor>,
-    /// Frames in either ring or in the driver. Keeping this within one ring's length means that neither overflows.
+    /// How many frames are in either ring or in the driver, and the limit on that. Within one ring's length, neither
+    /// overflows.
     with_kernel: u32,
+    depth: u32,
+    /// A bit for each of those frames. The kernel does not hand them back when the socket closes.
+    held: Box<[u64; HELD_WORDS]>,
 }
 
 impl Receiver {
     pub(super) fn new(socket: Arc<OwnedFd>, fill: Producer<u64>, rx: Consumer<Descriptor>) -> Self {
-        Self { socket, fill, rx, with_kernel: 0 }
+        Self { socket, fill, rx, with_kernel: 0, depth: RING_ENTRIES, held: bytemuck::zeroed_box() }
+    }
+
+    /// Gives the kernel at most this many frames at a time.
+    pub fn limit_frames(&mut self, frames: u32) {
+        self.depth = frames.min(RING_ENTRIES);
     }
 
     /// Whether a packet is waiting.
@@ -32,17 +50,20 @@ impl Receiver {
     /// Appends up to `limit` Ethernet frames to `packets`. Their frames are the caller's from now on.
     #[inline]
     pub fn receive(&mut self, packets: &mut Vec<Span>, limit: u32) {
-        let count = self.rx.pop(limit, |entry| packets.push(Span { offset: entry.packet_offset(), len: entry.len }));
+        let count = self.rx.pop(limit, |entry| {
+            toggle(&mut self.held, entry.packet_offset());
+            packets.push(Span { offset: entry.packet_offset(), len: entry.len });
+        });
         self.with_kernel = self.with_kernel.saturating_sub(count);
     }
 
     /// Tops the kernel up from the end of `free`.
     #[inline]
     pub fn refill(&mut self, free: &mut Vec<u32>) {
-        let wanted = RING_ENTRIES - self.with_kernel;
+        let wanted = self.depth.saturating_sub(self.with_kernel);
         if wanted > 0 {
             let given = self.fill.push(free.iter().rev().take(wanted as usize).map(|&frame| frame.into()));
-            free.truncate(free.len() - given as usize);
+            free.drain(free.len() - given as usize..).for_each(|frame| toggle(&mut self.held, frame));
             self.with_kernel += given;
         }
         if self.fill.needs_wakeup() {
@@ -54,6 +75,22 @@ impl Receiver {
     /// How many frames the kernel holds.
     pub fn frames_with_kernel(&self) -> u32 {
         self.with_kernel
+    }
+
+    /// Which frames those are. They may be used again once the kernel has let go of the socket's queue.
+    pub fn into_frames(self) -> Vec<u32> {
+        let words = (0..).zip(self.held.iter()).filter(|&(_, &word)| word != 0);
+        let set = |(index, &word): (u32, &u64)| {
+            (0..u64::BITS)
+                .filter(move |bit| word >> bit & 1 != 0)
+                .map(move |bit| (index * u64::BITS + bit) * FRAME_BYTES)
+        };
+        words.flat_map(set).collect()
+    }
+
+    /// Whether the socket's device has been removed, or moved to another namespace.
+    pub fn has_lost_device(&self) -> bool {
+        rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT).err() == Some(rustix::io::Errno::NXIO)
     }
 
     /// How many packets the kernel has dropped because it had no empty frame: the router was behind.

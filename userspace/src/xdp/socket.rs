@@ -139,9 +139,9 @@ impl Socket {
         self.learn_mode()
     }
 
-    /// The mode that the kernel reports for the bound socket.
-    pub fn mode(&self) -> BindMode {
-        self.transmitter.mode
+    /// Whether the kernel reports that the socket is bound in zero-copy mode.
+    pub fn is_zero_copy(&self) -> bool {
+        self.transmitter.mode == BindMode::ZeroCopy
     }
 
     fn learn_mode(&mut self) -> Result<(), SocketError> {

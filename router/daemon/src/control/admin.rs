@@ -47,7 +47,7 @@ impl LoopSnapshot {
                 .map(|queue| Queue { queue: queue.number, received: queue.received })
                 .collect(),
             free: receive.ingress.unused_places(),
-            with_kernel: receive.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum(),
+            with_kernel: receive.frames_with_kernel(),
             lent: (0..max_nodes).map(|node| receive.ingress.lent_to(node)).collect(),
         }
     }
@@ -64,7 +64,7 @@ impl Control<'_> {
     }
 
     fn status(&self) -> Status {
-        let Resources { config, site, engine, backend, ref reason, tx_threads, .. } = self.resources;
+        let Resources { config, engine, tx_threads, .. } = self.resources;
         let layout = *engine.layout();
         let mut loops = self.threads.on_loops(move |receive| LoopSnapshot::take(receive, layout.max_nodes));
         let tx_workers = self.threads.on_tx_workers(|worker, _| worker.egress.counters().clone());
@@ -86,10 +86,10 @@ impl Control<'_> {
         let sessions = engine.session_counts();
         Status {
             pid: std::process::id(),
-            backend,
-            backend_reason: reason.clone(),
+            backend: self.backend,
+            backend_reason: self.full_reason(),
             iface: config.iface.clone(),
-            addresses: site.ips(),
+            addresses: self.site.ips(),
             ports: config.ports.iter().map(ToString::to_string).collect(),
             loops: layout.loops,
             tx_threads,

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use net64_userspace::xdp::program::Program;
 use tracing::warn;
 
 use super::Control;
@@ -12,17 +11,11 @@ use super::protocol::Request;
 use crate::PortRange;
 use crate::ports::Port;
 
+#[derive(Default)]
 pub(super) struct Claims {
-    program: Option<Program>,
     served: BTreeMap<u16, Arc<Port>>,
     /// The port last given to a node that asked for any.
     last_picked: u16,
-}
-
-impl Claims {
-    pub(super) fn new(program: Option<Program>) -> Self {
-        Self { program, served: BTreeMap::new(), last_picked: 0 }
-    }
 }
 
 impl Control<'_> {
@@ -48,7 +41,7 @@ impl Control<'_> {
         }
         match self.claims.served.get(&number) {
             Some(port) => Ok(port.clone()),
-            None => Ok(Arc::new(Port::bind(number, &self.resources.site.addresses)?)),
+            None => Ok(Arc::new(Port::bind(number, &self.site.addresses)?)),
         }
     }
 
@@ -59,7 +52,7 @@ impl Control<'_> {
         let next = ports.iter().position(|&port| port == self.claims.last_picked).map_or(0, |last| last + 1);
         ports.rotate_left(next);
         ports.retain(|port| !self.claims.served.contains_key(port));
-        let bind = |number| Port::bind(number, &self.resources.site.addresses).ok();
+        let bind = |number| Port::bind(number, &self.site.addresses).ok();
         let port = ports.into_iter().find_map(bind).with_context(|| {
             format!("no port of {} is free: start the router with a wider `--port` range", PortRange::describe(allowed))
         })?;
@@ -73,7 +66,7 @@ impl Control<'_> {
         let number = port.number;
         if self.claims.served.insert(number, port.clone()).is_none() {
             self.threads.on_loop(self.loop_of(number), |receive, poller| receive.add_port(port, poller))?;
-            self.claims.program.as_mut().map(|program| program.set_port(number, true)).transpose()?;
+            self.xdp.as_mut().map(|xdp| xdp.program.set_port(number, true)).transpose()?;
         }
         Ok(())
     }
@@ -83,10 +76,27 @@ impl Control<'_> {
         if self.nodes.values().any(|node| node.port == number) || self.claims.served.remove(&number).is_none() {
             return;
         }
-        if let Some(Err(error)) = self.claims.program.as_mut().map(|program| program.set_port(number, false)) {
+        if let Some(Err(error)) = self.xdp.as_mut().map(|xdp| xdp.program.set_port(number, false)) {
             warn!("XDP still takes the packets of port {number}: {error}");
         }
         self.threads.on_loop(self.loop_of(number), move |receive, poller| receive.remove_port(number, poller));
+    }
+
+    /// Gives every served port a socket on each of the site's addresses, and on no other.
+    pub(super) fn move_ports(&mut self) {
+        for old in self.claims.served.values().cloned().collect::<Vec<_>>() {
+            let port = Arc::new(old.moved_to(&self.site.addresses));
+            self.claims.served.insert(port.number, port.clone());
+            for index in 0..self.resources.engine.layout().loops as usize {
+                let port = port.clone();
+                self.threads.on_tx_worker(index, move |worker, _| worker.replace_port(&port));
+            }
+            let replaced = self.threads.on_loop(self.loop_of(port.number), |receive, poller| {
+                receive.remove_port(port.number, poller);
+                receive.add_port(port, poller)
+            });
+            _ = replaced.inspect_err(|error| warn!("cannot read the sockets of port {}: {error}", old.number));
+        }
     }
 
     /// The loop that reads a port's kernel sockets.

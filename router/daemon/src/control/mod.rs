@@ -1,10 +1,13 @@
-//! The control thread: it waits for callers, for nodes to end, and for the order to stop.
+//! The control thread: it waits for callers, for nodes to end, for the network to change, and for the order to stop.
 
 mod admin;
 mod claims;
+mod interface;
 mod listeners;
+mod next_hops;
 mod nodes;
 mod protocol;
+mod queues;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -12,17 +15,20 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use claims::Claims;
+use interface::Follower;
 use listeners::{Caller, Listener};
 pub(crate) use listeners::{Listeners, admin_path, sudo_user};
 use net64_engine::{Engine, NodeSlot};
 use net64_userspace::umem::Umem;
-use net64_userspace::xdp::program::Program;
+use next_hops::NextHops;
 use nodes::{Leaving, Node};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use tracing::{info, warn};
 
-use crate::backend::Site;
+use crate::backend::Xdp;
+use crate::ports::Port;
+use crate::site::Site;
 use crate::status::Backend;
 use crate::threads::{Alarms, Threads};
 use crate::{Config, PortRange};
@@ -34,17 +40,25 @@ const MAX_CALLERS: usize = 128;
 /// What start-up made, and what it decided.
 pub(crate) struct Resources<'a> {
     pub(crate) config: &'a Config,
-    pub(crate) site: &'a Site,
     pub(crate) engine: &'a Engine,
     pub(crate) umem: &'a Umem,
-    pub(crate) backend: Backend,
-    pub(crate) reason: String,
+    /// The most frames that the kernel may hold for one loop.
+    pub(crate) kernel_frames: u32,
     pub(crate) tx_threads: bool,
 }
 
 pub(crate) struct Control<'a> {
     resources: Resources<'a>,
-    /// Holds the XDP program, and so is dropped before the threads that hold its sockets.
+    site: Site,
+    /// What carries packets at the moment, and why.
+    backend: Backend,
+    reason: String,
+    /// Dropped before the threads, so that traffic is the kernel's again before their sockets close.
+    xdp: Option<Xdp>,
+    queues: queues::State,
+    next_hops: NextHops,
+    /// If an interface was named.
+    follower: Option<Follower>,
     claims: Claims,
     threads: Threads<'a>,
     nodes: BTreeMap<NodeSlot, Node>,
@@ -61,16 +75,29 @@ struct Waiting {
 }
 
 impl<'a> Control<'a> {
-    pub(crate) fn new(resources: Resources<'a>, program: Option<Program>, threads: Threads<'a>) -> Self {
-        let generations = vec![0; resources.config.max_nodes.into()];
-        Self {
-            resources,
-            claims: Claims::new(program),
+    /// `reason` says why there is no `xdp`, if there is none.
+    pub(crate) fn new(
+        resources: Resources<'a>,
+        site: Site,
+        xdp: Option<Xdp>,
+        reason: String,
+        threads: Threads<'a>,
+    ) -> Result<Self> {
+        Ok(Self {
+            site,
+            backend: Backend::Socket,
+            reason,
+            xdp,
+            queues: queues::State::default(),
+            next_hops: NextHops::default(),
+            follower: resources.config.iface.clone().map(Follower::new).transpose()?,
+            claims: Claims::default(),
             threads,
             nodes: BTreeMap::new(),
             leaving: Vec::new(),
-            generations,
-        }
+            generations: vec![0; resources.config.max_nodes.into()],
+            resources,
+        })
     }
 
     pub(crate) fn run(mut self, listeners: &Listeners, alarms: &Alarms, stop: BorrowedFd<'_>) -> Result<()> {
@@ -82,13 +109,16 @@ impl<'a> Control<'a> {
             watched.extend([&listeners.nodes, &listeners.admin].map(|listener| PollFd::new(listener, accepting)));
             watched.extend(waiting.iter().map(|waiting| PollFd::new(&waiting.caller.socket, PollFlags::IN)));
             watched.extend(self.nodes.values().map(Node::watch));
-            let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(self.next_look_at_leaving()).min();
+            watched.extend(self.follower.iter().map(Follower::watch));
+            let timers = self.next_look_at_leaving().into_iter().chain(self.follower.iter().map(Follower::due));
+            let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(timers).min();
             let ready = poll(watched, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))?;
             if ready[0] {
                 info!("stopping");
                 return Ok(());
             }
 
+            self.follow_interface();
             for node in alarms.take_corrupt() {
                 self.expel(node, "it wrote to its rings what no correct node writes");
             }
@@ -110,13 +140,27 @@ impl<'a> Control<'a> {
     }
 
     fn announce(&self, listeners: &Listeners) {
-        let Resources { config, site, backend, reason, .. } = &self.resources;
-        info!("backend {backend}: {reason}");
-        if *backend != Backend::Socket {
+        let config = self.resources.config;
+        info!("backend {}: {}", self.backend, self.full_reason());
+        if self.xdp.is_some() {
             warn!("packets that XDP steers bypass this host's firewall, and tcpdump");
         }
+        if let Some(name) = config.iface.as_ref().filter(|_| self.site.addresses.is_empty()) {
+            warn!("{name} has no address yet; if it is a member of a bond or a bridge, name that instead");
+        }
+        for lone_port in config.ports.iter().map(|range| range.ports()).filter(|ports| ports.len() == 1).flatten() {
+            _ = Port::bind(lone_port, &self.site.addresses)
+                .inspect_err(|error| warn!("no node can attach yet: {error}"));
+        }
         let (ports, control) = (PortRange::describe(&config.ports), listeners.nodes.path.display());
-        info!("serving port {ports} of {:?}; nodes attach at {control}", site.ips());
+        info!("serving port {ports} of {:?}; nodes attach at {control}", self.site.ips());
+    }
+
+    fn full_reason(&self) -> String {
+        match self.next_hops.obstacle() {
+            Some(obstacle) => format!("{}; replies go through the kernel, because {obstacle}", self.reason),
+            None => self.reason.clone(),
+        }
     }
 }
 

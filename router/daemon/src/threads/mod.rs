@@ -13,35 +13,13 @@ use std::thread::Scope;
 pub(crate) use alarms::{Alarms, Bell};
 use anyhow::{Context, Result};
 use net64_abi::memory::Memory;
-use net64_engine::{Egress, Ingress};
-use net64_userspace::xdp;
+use net64_engine::Engine;
 pub(crate) use poller::Poller;
-use receive_loop::Queue;
 pub(crate) use receive_loop::ReceiveLoop;
 pub(crate) use tx_worker::TxWorker;
 use worker::{Job, Worker};
 
 use crate::WaitStrategy;
-
-/// What one receive loop and its TX worker are made from.
-pub(crate) struct LoopParts<'a> {
-    pub(crate) ingress: Ingress<'a>,
-    egress: Egress<'a>,
-    queues: Vec<Queue>,
-    transmitter: Option<xdp::Transmitter>,
-}
-
-impl<'a> LoopParts<'a> {
-    pub(crate) fn new(ingress: Ingress<'a>, egress: Egress<'a>) -> Self {
-        Self { ingress, egress, queues: Vec::new(), transmitter: None }
-    }
-
-    /// The loop receives from all of its queues, and sends on the first.
-    pub(crate) fn add_queue(&mut self, number: u32, socket: xdp::Socket) {
-        self.queues.push(Queue { number, receiver: socket.receiver, received: 0 });
-        self.transmitter.get_or_insert(socket.transmitter);
-    }
-}
 
 /// The running threads. Dropping this ends them.
 pub(crate) struct Threads<'a> {
@@ -53,7 +31,7 @@ pub(crate) struct Threads<'a> {
 impl<'a> Threads<'a> {
     pub(crate) fn start<'scope>(
         scope: &'scope Scope<'scope, '_>,
-        parts: Vec<LoopParts<'a>>,
+        engine: &'a Engine,
         memory: Memory<'a>,
         alarms: &'a Alarms,
         tx_threads: bool,
@@ -62,7 +40,7 @@ impl<'a> Threads<'a> {
     where
         'a: 'scope,
     {
-        let loops = parts.len();
+        let loops = engine.layout().loops as usize;
         let spawn = |name: String, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
             let (jobs, job_queue) = mpsc::channel();
             let worker = Worker::new(receive, transmit, bell, job_queue, wait)?;
@@ -73,9 +51,9 @@ impl<'a> Threads<'a> {
             Ok(Remote { jobs, bell: RingOnDrop(bell) })
         };
         let (mut remotes, mut tx_remotes) = (Vec::new(), Vec::new());
-        for (index, LoopParts { ingress, egress, queues, transmitter }) in parts.into_iter().enumerate() {
-            let receive = ReceiveLoop::new(ingress, queues, memory, alarms, index);
-            let mut transmit = Some(TxWorker::new(egress, transmitter, memory, alarms));
+        for index in 0..loops {
+            let receive = ReceiveLoop::new(engine.ingress(index as u8, memory)?, memory, alarms, index);
+            let mut transmit = Some(TxWorker::new(engine.egress(index as u8, memory, None), memory, alarms));
             if tx_threads {
                 tx_remotes.push(spawn(format!("net64-tx-{index}"), alarms.tx_worker(index), None, transmit.take())?);
             }

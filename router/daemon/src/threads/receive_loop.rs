@@ -28,6 +28,10 @@ pub(crate) struct Queue {
 pub(crate) struct ReceiveLoop<'a> {
     pub(crate) ingress: Ingress<'a>,
     pub(crate) queues: Vec<Queue>,
+    /// Frames that the kernel held for sockets that are closed. A zero-copy NIC may still write to them.
+    in_quarantine: Vec<u32>,
+    /// What to add to the open sockets' own drop counts, modulo 2^64, to get all since the router started.
+    socket_drops_base: u64,
     /// The ports whose kernel sockets this loop reads.
     ports: BTreeMap<u16, Arc<Port>>,
     reader: udp::Reader<'a>,
@@ -40,16 +44,12 @@ pub(crate) struct ReceiveLoop<'a> {
 }
 
 impl<'a> ReceiveLoop<'a> {
-    pub(super) fn new(
-        ingress: Ingress<'a>,
-        queues: Vec<Queue>,
-        memory: Memory<'a>,
-        alarms: &'a Alarms,
-        index: usize,
-    ) -> Self {
+    pub(super) fn new(ingress: Ingress<'a>, memory: Memory<'a>, alarms: &'a Alarms, index: usize) -> Self {
         Self {
             ingress,
-            queues,
+            queues: Vec::new(),
+            in_quarantine: Vec::new(),
+            socket_drops_base: 0,
             ports: BTreeMap::new(),
             reader: udp::Reader::new(memory),
             frames: Vec::with_capacity(TURN_PACKETS),
@@ -108,6 +108,11 @@ impl<'a> ReceiveLoop<'a> {
         self.queues.iter().any(|queue| queue.receiver.has_packets()) || self.ingress.has_forwarded()
     }
 
+    /// Whether all packets come by kernel sockets, which only a system call can look at.
+    pub(super) fn has_only_sockets(&self) -> bool {
+        self.queues.is_empty()
+    }
+
     /// Prepares for sleep, and returns how long that may last.
     pub(super) fn arm(&self, now: Instant) -> Option<Duration> {
         self.alarms.arm_loop(self.index);
@@ -118,8 +123,42 @@ impl<'a> ReceiveLoop<'a> {
         now.duration_since(self.started).as_nanos() as Nanos
     }
 
+    /// Starts reading a queue whose socket is bound.
+    pub(crate) fn add_queue(&mut self, number: u32, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
+        let watched = poller.wake_on(&receiver);
+        self.queues.push(Queue { number, receiver, received: 0 });
+        watched
+    }
+
+    /// Stops reading every queue. The sockets are returned, because closing them is slow.
+    pub(crate) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
+        let receivers: Vec<_> = self.queues.drain(..).map(|queue| queue.receiver).collect();
+        for receiver in &receivers {
+            poller.forget(receiver);
+            self.ingress.counters.count_drops(DropReason::QueueFull, receiver.drops());
+        }
+        receivers
+    }
+
+    /// Keeps the frames of a closed socket out of use.
+    pub(crate) fn quarantine(&mut self, frames: Vec<u32>) {
+        self.in_quarantine.extend(frames);
+    }
+
+    /// Uses them again, now that the NIC has let go of them.
+    pub(crate) fn end_quarantine(&mut self) {
+        self.ingress.free_places().0.append(&mut self.in_quarantine);
+    }
+
+    /// How many frames the kernel holds, or may hold.
+    pub(crate) fn frames_with_kernel(&self) -> u32 {
+        self.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum::<u32>()
+            + self.in_quarantine.len() as u32
+    }
+
     /// Starts reading a port's sockets. Even after an error, [`remove_port`](Self::remove_port) undoes it.
     pub(crate) fn add_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
+        self.socket_drops_base = self.socket_drops_base.wrapping_sub(port.drops());
         let port = self.ports.entry(port.number).or_insert(port);
         let watch = |(index, socket)| poller.watch_socket(socket, SocketId { port: port.number, index });
         (0..).zip(&port.sockets).try_for_each(watch)
@@ -128,7 +167,7 @@ impl<'a> ReceiveLoop<'a> {
     pub(crate) fn remove_port(&mut self, number: u16, poller: &Poller) {
         if let Some(port) = self.ports.remove(&number) {
             port.sockets.iter().for_each(|socket| poller.forget(socket));
-            self.ingress.counters.count_drops(DropReason::SocketFull, port.drops());
+            self.socket_drops_base = self.socket_drops_base.wrapping_add(port.drops());
         }
     }
 
@@ -140,7 +179,8 @@ impl<'a> ReceiveLoop<'a> {
         counters.count_drops(DropReason::TooLarge, too_large);
         counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);
         counters.count_drops(DropReason::QueueFull, self.queues.iter().map(|queue| queue.receiver.drops()).sum());
-        counters.count_drops(DropReason::SocketFull, self.ports.values().map(|port| port.drops()).sum());
+        let socket_drops = self.ports.values().map(|port| port.drops()).fold(self.socket_drops_base, u64::wrapping_add);
+        counters.count_drops(DropReason::SocketFull, socket_drops);
         counters
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
-use net64_engine::{DropReason, Egress, Link, NodeSlot, Outbox};
+use net64_engine::{DropReason, Egress, Ethernet, Link, NodeSlot, Outbox};
 use net64_userspace::{udp, xdp};
 
 use super::{Alarms, Bell, Poller};
@@ -34,13 +34,9 @@ struct Exits<'a> {
 }
 
 impl<'a> TxWorker<'a> {
-    pub(super) fn new(
-        egress: Egress<'a>,
-        transmitter: Option<xdp::Transmitter>,
-        memory: Memory<'a>,
-        alarms: &'a Alarms,
-    ) -> Self {
-        Self { egress, exits: Exits { transmitter, writer: udp::Writer::new(memory), nodes: BTreeMap::new(), alarms } }
+    pub(super) fn new(egress: Egress<'a>, memory: Memory<'a>, alarms: &'a Alarms) -> Self {
+        let exits = Exits { transmitter: None, writer: udp::Writer::new(memory), nodes: BTreeMap::new(), alarms };
+        Self { egress, exits }
     }
 
     /// Returns whether any node had something to send.
@@ -48,10 +44,8 @@ impl<'a> TxWorker<'a> {
         let busy = self.egress.send(&mut self.exits);
         if let Some(transmitter) = self.exits.transmitter.as_mut().filter(|transmitter| transmitter.in_flight() > 0) {
             let dropped = transmitter.kick().into();
-            let counters = self.egress.counters();
-            counters.sent_xdp -= dropped;
-            counters.count_drops(DropReason::SendFailed, dropped);
             transmitter.reap(|offset| self.egress.complete(offset));
+            self.count_failed(dropped);
         }
         self.egress.report_completed();
         busy
@@ -73,6 +67,42 @@ impl<'a> TxWorker<'a> {
             return Some(LOOK_SOON);
         }
         (in_flight > 0).then_some(LOOK_LATER)
+    }
+
+    /// Starts sending through a socket that is bound. It is used once there are [routes](Self::set_ethernet).
+    pub(crate) fn add_transmitter(&mut self, transmitter: xdp::Transmitter) {
+        self.exits.transmitter = Some(transmitter);
+    }
+
+    /// Goes back to kernel sockets. The AF_XDP socket is returned, because closing it is slow.
+    pub(crate) fn remove_transmitter(&mut self) -> Option<xdp::Transmitter> {
+        self.turn();
+        self.egress.set_ethernet(None);
+        self.exits.transmitter.take()
+    }
+
+    /// Gives up on the packets of the socket that was removed, now that the NIC has let go of them.
+    pub(crate) fn end_quarantine(&mut self) {
+        let lost = self.egress.complete_all() as u64;
+        self.count_failed(lost);
+    }
+
+    fn count_failed(&mut self, packets: u64) {
+        let counters = self.egress.counters();
+        counters.sent_xdp = counters.sent_xdp.saturating_sub(packets);
+        counters.count_drops(DropReason::SendFailed, packets);
+    }
+
+    /// Returns the old value, so that its table is freed off the packet path.
+    pub(crate) fn set_ethernet(&mut self, ethernet: Ethernet) -> Option<Ethernet> {
+        self.egress.set_ethernet(self.exits.transmitter.is_some().then_some(ethernet))
+    }
+
+    /// Takes the place of the port with the same number, whose addresses have changed.
+    pub(crate) fn replace_port(&mut self, new: &Arc<Port>) {
+        for (port, _) in self.exits.nodes.values_mut().filter(|(port, _)| port.number == new.number) {
+            *port = new.clone();
+        }
     }
 
     /// Starts serving a node. Even after an error, [`withdraw`](Self::withdraw) undoes it.

@@ -27,8 +27,6 @@ pub(super) struct Worker<'a> {
     jobs: mpsc::Receiver<Job<'a>>,
     strategy: WaitStrategy,
     waiter: Waiter,
-    /// Whether all packets come by kernel sockets, which only a system call can look at.
-    sockets_only: bool,
     /// When a busy loop next polls. `None` just after a poll, when the time is not known.
     next_poll: Option<Instant>,
 }
@@ -43,20 +41,7 @@ impl<'a> Worker<'a> {
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
         poller.wake_on(bell)?;
-        for queue in receive.iter().flat_map(|receive| &receive.queues) {
-            poller.wake_on(&queue.receiver)?;
-        }
-        let sockets_only = receive.as_ref().is_some_and(|receive| receive.queues.is_empty());
-        Ok(Self {
-            receive,
-            transmit,
-            poller,
-            jobs,
-            strategy,
-            waiter: Waiter::new(strategy),
-            sockets_only,
-            next_poll: None,
-        })
+        Ok(Self { receive, transmit, poller, jobs, strategy, waiter: Waiter::new(strategy), next_poll: None })
     }
 
     pub(super) fn run(mut self) {
@@ -64,7 +49,7 @@ impl<'a> Worker<'a> {
             let now = Instant::now();
             let mut busy = false;
             if let Some(receive) = &mut self.receive {
-                let interval = if self.sockets_only { SOCKET_POLL } else { COMPANION_POLL };
+                let interval = if receive.has_only_sockets() { SOCKET_POLL } else { COMPANION_POLL };
                 if now >= *self.next_poll.get_or_insert(now + interval) {
                     self.poller.wait(Some(Duration::ZERO));
                     self.next_poll = Some(now + interval);
@@ -90,7 +75,7 @@ impl<'a> Worker<'a> {
         // The first look leaves the sockets out: if there is no spin, the sleep below looks at them anyway.
         let mut first_look = true;
         let found = self.waiter.spin(now + LONGEST_SPIN, || {
-            let polls = !std::mem::take(&mut first_look) && self.sockets_only;
+            let polls = !std::mem::take(&mut first_look) && receive.is_some_and(ReceiveLoop::has_only_sockets);
             in_rings() || (polls && self.poller.wait(Some(Duration::ZERO)))
         });
         if found {

@@ -134,6 +134,20 @@ impl<'a> Egress<'a> {
         }
     }
 
+    /// Notes that AF_XDP will read none of its packets again, though it has not said so, and returns how many they were.
+    pub fn complete_all(&mut self) -> usize {
+        self.outboxes.iter_mut().flatten().for_each(|outbox| outbox.on_wire = 0);
+        self.writer.on_wire.drain(..).filter(|packet| !packet.done).count()
+    }
+
+    /// Changes how frames are addressed, and returns the old way. Without one, everything leaves through kernel sockets.
+    pub fn set_ethernet(&mut self, mut ethernet: Option<Ethernet>) -> Option<Ethernet> {
+        if let (Some(new), Some(old)) = (&mut ethernet, &self.writer.ethernet) {
+            new.succeed(old);
+        }
+        std::mem::replace(&mut self.writer.ethernet, ethernet)
+    }
+
     /// Gives nodes back the bytes of all that has been sent.
     #[inline]
     pub fn report_completed(&mut self) {
@@ -287,8 +301,8 @@ impl<'a> Writer<'a> {
         if identity.state() == State::Pending && !self.sessions.charge(address.index(), payload.len as u16) {
             return Err(DropReason::Allowance);
         }
-        if let Some(next_hop) = way.next_hop()
-            && let Some(ethernet) = &mut self.ethernet
+        if let Some(ethernet) = &mut self.ethernet
+            && let Some(next_hop) = ethernet.hop(&flow, way, &entry.route_hint)
             && let Some(frame) = ethernet.wrap(self.memory, payload, &flow, next_hop)
         {
             if outbox.on_wire == 0 {

@@ -32,7 +32,7 @@ pub(crate) struct Packet {
     pub(crate) hash: u32,
 }
 
-/// How to reach a client: by Ethernet through a next hop, or through a kernel socket with an IPv6 scope.
+/// How a client's packet came: by Ethernet from a hardware address, or through a kernel socket with an IPv6 scope.
 #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Way(pub(crate) u64);
@@ -49,14 +49,14 @@ impl Way {
     }
 
     #[inline]
-    pub(crate) fn next_hop(self) -> Option<[u8; 6]> {
+    pub(crate) fn sender(self) -> Option<[u8; 6]> {
         let [mac @ .., _, is_ethernet] = self.0.to_le_bytes();
         (is_ethernet != 0).then_some(mac)
     }
 
     #[inline]
     pub(crate) fn scope(self) -> u32 {
-        if self.next_hop().is_some() { 0 } else { self.0 as u32 }
+        if self.sender().is_some() { 0 } else { self.0 as u32 }
     }
 }
 

@@ -11,7 +11,8 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span};
 use net64_engine::{
-    Counters, DropReason, Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, NodeSlot, Policy, Sizes, Wake,
+    Counters, DropReason, Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, NodeSlot, Policy, Route, Routes,
+    Sizes, Wake,
 };
 pub use node::{Event, Node};
 pub use packets::{Client, PORT, ROUTER_MAC, Reply};
@@ -79,7 +80,11 @@ impl Router {
         let memory = Memory::from_words(vec![0; layout.frame_bytes() as usize / 8].leak());
         let new_loop = |index| Loop {
             ingress: engine.ingress(index, memory).unwrap(),
-            egress: engine.egress(index, memory, Some(Ethernet::new(ROUTER_MAC, settings.mtu))),
+            egress: engine.egress(
+                index,
+                memory,
+                Some(Ethernet::new(ROUTER_MAC, Routes::new(vec![Route::on_link(settings.mtu)]).into())),
+            ),
             link: RecordingLink::new(memory),
             now: 0,
             corrupt: Vec::new(),

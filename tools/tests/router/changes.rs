@@ -1,0 +1,192 @@
+//! The interface changes under a running router, and service resumes with the same node and the same session.
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+
+use net64_router::status::{Backend, Status};
+use net64_testbed::{Network, Process, privileged};
+
+use crate::kit::{Client, NET64, Rig, Setup, Site, assert_fails_saying, run_on};
+
+/// A router with a node and one player.
+struct Game {
+    rig: Rig,
+    _echo: Process,
+    player: Client,
+}
+
+impl Game {
+    fn on(rig: Rig) -> Self {
+        let (echo, player) = (rig.echo(""), rig.client());
+        player.assert_echo(10);
+        Self { rig, _echo: echo, player }
+    }
+
+    fn start() -> Option<Self> {
+        Setup::XdpThreads.can_run().then(|| Self::on(Rig::start(Setup::XdpThreads, "--idle-timeout off")))
+    }
+
+    fn assert_resumes(&self) {
+        self.rig.wait_for("XDP to resume", |status| status.backend == Backend::XdpCopy);
+        self.rig.assert_echoes_by_xdp(&self.player);
+        let status = self.rig.status();
+        assert_eq!((status.nodes[0].address.as_str(), status.sessions.accepted), ("n0.0.1", 1));
+    }
+}
+
+#[test]
+fn service_resumes_after_the_link_goes_down_and_up() {
+    let Some(game) = Game::start() else { return };
+    for _ in 0..3 {
+        run_on(game.rig.server(), "ip link set server0 down");
+        let status = game.rig.wait_for("the router to notice", |status| status.backend == Backend::Socket);
+        assert!(status.backend_reason.contains("server0 is down") && status.frames.with_kernel == 0, "{status:?}");
+        run_on(game.rig.server(), "ip link set server0 up");
+        game.assert_resumes();
+    }
+}
+
+#[test]
+fn service_resumes_after_the_carrier_is_lost() {
+    let Some(game) = Game::start() else { return };
+    run_on(game.rig.client_host(), "ip link set client0 down; ip link set client0 up");
+    game.assert_resumes();
+}
+
+#[test]
+fn a_router_may_start_before_its_interface_is_ready() {
+    if !privileged("a veth pair") {
+        return;
+    }
+    let site = Site::new(Some(Network::new(2).unwrap()));
+    run_on(site.server(), "ip link set server0 down; ip address flush server0");
+    let rig = site.start_router("--iface server0 --backend xdp");
+    let _echo = rig.echo("");
+    run_on(rig.server(), "ip link set server0 up; ip address add 192.0.2.1/24 dev server0");
+    rig.assert_echoes_by_xdp(&rig.client());
+}
+
+#[test]
+fn an_added_address_is_served_and_answers_for_itself_until_it_is_removed() {
+    for setup in [Setup::XdpThreads, Setup::Socket] {
+        if !privileged("a veth pair") {
+            return;
+        }
+        let backend = if setup == Setup::Socket { "socket" } else { "xdp" };
+        let site = Site::new(Some(Network::new(2).unwrap()));
+        let game = Game::on(site.start_router(&format!("--iface server0 --backend {backend} --idle-timeout off")));
+        let rig = &game.rig;
+        for (ip, rest) in [("192.0.2.9", "/24 dev server0"), ("2001:db8::9", "/64 dev server0 nodad")] {
+            let address = SocketAddr::new(ip.parse().unwrap(), rig.port);
+            let is_served = |status: &Status| status.addresses.contains(&address.ip());
+            run_on(rig.server(), &format!("ip address add {ip}{rest}"));
+            rig.wait_for("the new address", is_served);
+            let client = rig.client_of(address, 0);
+            if setup != Setup::Socket {
+                rig.assert_echoes_by_xdp(&client);
+            }
+            client.assert_echo(5000);
+            run_on(rig.server(), &format!("ip address del {ip}{rest}"));
+            rig.wait_for("the address to go", |status| !is_served(status));
+            game.player.assert_echo(5000);
+        }
+    }
+}
+
+#[test]
+fn queues_that_are_added_get_sockets() {
+    if !privileged("a veth pair") {
+        return;
+    }
+    let site = Site::new(Some(Network::new(4).unwrap()));
+    run_on(site.client_host(), "ethtool -L client0 tx 1");
+    run_on(site.server(), "ethtool -L server0 rx 1");
+    let game = Game::on(site.start_router("--iface server0 --idle-timeout off"));
+    assert_eq!(game.rig.status().queues.len(), 1);
+
+    run_on(game.rig.server(), "ethtool -L server0 rx 4");
+    run_on(game.rig.client_host(), "ethtool -L client0 tx 4");
+    // Until the router notices, the new queues' packets take the companion socket.
+    let server = game.player.0.peer_addr().unwrap();
+    game.rig.wait_for("XDP on every queue", |status| {
+        game.player.0.connect(server).unwrap();
+        game.player.try_echo();
+        status.queues.iter().filter(|queue| queue.received > 0).count() == 4
+    });
+    game.assert_resumes();
+}
+
+#[test]
+fn service_resumes_after_the_device_is_removed_and_made_again() {
+    let Some(game) = Game::start() else { return };
+    let (server, client) = (game.rig.server(), game.rig.client_host());
+    let there = format!("/proc/{}/fd/{}", std::process::id(), client.namespace.as_fd().as_raw_fd());
+    // With fewer queues than loops, with more, and then with the same index while the router is not looking.
+    for (queues, unseen) in [(1, false), (6, false), (6, true)] {
+        if unseen {
+            crate::kit::freeze(&game.rig.router);
+        }
+        run_on(server, "ip link del server0");
+        if !unseen {
+            game.rig.wait_for("the router to notice", |status| status.backend_reason.contains("server0 is gone"));
+        }
+        let shape = format!("numrxqueues {queues} numtxqueues {queues}");
+        run_on(server, &format!("ip link add server0 index 40 {shape} type veth peer client0 {shape} netns {there}"));
+        run_on(server, "ip address add 192.0.2.1/24 dev server0; ip link set server0 up");
+        run_on(client, "ip address add 192.0.2.2/24 dev client0; ip link set client0 up");
+        game.rig.router.signal(rustix::process::Signal::CONT);
+        if queues == 1 {
+            // A loop that is left with no queue sends through the kernel.
+            game.rig.wait_for("an echo", |status| status.queues.len() == 1 && game.player.try_echo());
+        } else {
+            game.assert_resumes();
+        }
+        assert_eq!(game.rig.status().queues.len(), queues);
+    }
+}
+
+#[test]
+fn a_router_that_cannot_have_xdp_names_the_cure_and_leaves_the_host_as_it_was() {
+    if !privileged("a veth pair") {
+        return;
+    }
+    let site = Site::new(Some(Network::new(2).unwrap()));
+    let link = || run_on(site.server(), "ip -details link show server0; ss -uan");
+    let before = link();
+    for (restriction, words) in [
+        ("setpriv --bounding-set=-net_raw", &["CAP_NET_RAW", "setcap"][..]),
+        ("setpriv --bounding-set=-bpf,-sys_admin", &["CAP_BPF"]),
+        ("setpriv --bounding-set=-net_admin,-sys_admin", &["CAP_NET_ADMIN"]),
+        ("prlimit --memlock=1000000 setpriv --bounding-set=-ipc_lock", &["MiB", "ulimit -l", "CAP_IPC_LOCK"]),
+    ] {
+        let mut command = site.server().namespace.command("env");
+        command.args(restriction.split(' ')).args([NET64, "router", "--iface", "server0", "--backend", "xdp"]);
+        command.env("NET64_CONTROL", &site.control).env_remove("SUDO_UID");
+        assert_fails_saying(&Process::spawn(command).unwrap(), words);
+        assert_eq!(link(), before, "after {restriction}");
+        assert_eq!(std::fs::read_dir(site.control.parent().unwrap()).unwrap().count(), 0);
+    }
+}
+
+#[test]
+fn a_tiny_dev_shm_is_no_obstacle() {
+    if !privileged("a private mount") {
+        return;
+    }
+    let site = Site::new(Some(Network::new(1).unwrap()));
+    let mut command = site.server().namespace.command("unshare");
+    let script = "mount -t tmpfs -o size=4k none /dev/shm && exec \"$0\" router --iface server0 --backend xdp";
+    command.args(["--mount", "sh", "-c", script, NET64]).env("NET64_CONTROL", &site.control);
+    let game = Game::on(Rig { router: Process::spawn(command).unwrap(), site });
+    game.rig.assert_echoes_by_xdp(&game.player);
+}
+
+#[test]
+fn a_port_that_is_taken_is_named_at_start_up_and_to_the_node() {
+    let site = Site::new(None);
+    let _holder = std::net::UdpSocket::bind(("127.0.0.1", site.port)).unwrap();
+    let rig = site.start_router("");
+    let words = [&format!("another program has 127.0.0.1:{}", rig.port), "ss -ulpn"];
+    assert!(words.iter().all(|word| rig.router.output().contains(word)), "{}", rig.router.output());
+    assert_fails_saying(&Process::spawn(rig.net64(["echo"])).unwrap(), &words);
+}
