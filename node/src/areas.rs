@@ -55,6 +55,14 @@ impl SendArea {
         // in this process. The router touches bytes only between their push to the outbox and their completion.
         Some(unsafe { std::slice::from_raw_parts_mut(start, len) })
     }
+
+    /// Copies from one reservation to another.
+    pub(crate) fn copy(&mut self, from: usize, to: usize, len: usize) -> Option<()> {
+        let (from, to) = (start_of(&self.0.send, from, len)?, start_of(&self.0.send, to, len)?);
+        // SAFETY: as for `reserved`, for both ranges.
+        unsafe { to.copy_from(from, len) };
+        Some(())
+    }
 }
 
 #[inline]

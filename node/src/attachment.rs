@@ -3,6 +3,7 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
 use net64_abi::control::{AREA_DESCRIPTORS, Welcome};
 use net64_abi::lane;
@@ -13,6 +14,9 @@ use crate::Error;
 use crate::areas::{self, ReceiveArea, SendArea};
 use crate::handshake::{self, Admission};
 use crate::sessions::Sessions;
+
+/// How often an empty inbox or a full outbox asks whether the router is still there. Each time is a system call.
+pub(crate) const ROUTER_CHECK: Duration = Duration::from_millis(100);
 
 pub(crate) struct Attachment {
     pub(crate) welcome: Welcome,
@@ -67,8 +71,8 @@ impl Attachment {
     }
 
     /// Asks the connection whether the router still serves this node, at the cost of a system call.
-    pub(crate) fn check_router(&self) -> Result<(), Error> {
-        let outcome = handshake::receive(&self.connection, RecvFlags::DONTWAIT);
+    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<(), Error> {
+        let outcome = handshake::receive(&self.connection, flags | RecvFlags::DONTWAIT);
         outcome.map(drop).inspect_err(|_| self.ended.store(true, Ordering::Relaxed))
     }
 

@@ -14,7 +14,7 @@ pub enum Error {
         /// The paths that were tried.
         searched: String,
     },
-    /// The router's socket is closed to this user.
+    /// The socket that was named is closed to this user.
     #[error("this user may not use the router at {}: start it with `--allow-user`", path.display())]
     #[non_exhaustive]
     NotAllowed {
@@ -69,7 +69,9 @@ impl std::fmt::Debug for Error {
 #[non_exhaustive]
 pub enum SendError {
     /// The router has not yet sent enough of what came before. Flush, and drop the datagram or try it again later.
-    #[error("the outbox is full: flush it and try later, or give the router more `--node-frames`")]
+    #[error(
+        "the outbox is full: flush it and try later; for bursts of ordinary packets, raise the router's `--node-frames`"
+    )]
     Full,
     /// The session is pending, and this would be more than three times what it has sent.
     #[error("a pending session can be sent only three times what it has sent: call `accept` once its client is proven")]
@@ -87,7 +89,7 @@ pub enum SendError {
         /// The limit.
         max: usize,
     },
-    /// The [`Inbox`](crate::Inbox) has reported that this node is no longer attached.
+    /// The router has exited, or has detached this node. The [`Inbox`](crate::Inbox) says which.
     #[error("this node is no longer attached to a router")]
     Detached,
 }

@@ -38,23 +38,34 @@ type Place = (PathBuf, Option<DefaultPath>);
 
 pub(crate) fn attach(named: Option<PathBuf>, timeout: Option<Duration>, hello: &Hello) -> Result<Admission, Error> {
     let places = places(named);
-    let searched = || places.iter().map(|(path, _)| path.display().to_string()).collect::<Vec<_>>().join(" or ");
     let started = Instant::now();
     let mut to_announce = timeout.is_none() && std::io::stderr().is_terminal();
     loop {
         let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
-        for place in &places {
-            if let Some(connection) = connect(place, left)?
-                && let Some(admission) = greet(connection, hello)?
-            {
-                return Ok(admission);
+        let mut searched = Vec::new();
+        for place @ (path, default) in &places {
+            let mut shown = path.display().to_string();
+            match connect(place, left) {
+                // It may be all that is left of somebody else's router, while ours is about to start.
+                Err(Error::NotAllowed { .. }) if default.is_some() => {
+                    shown += " (closed to this user: see --allow-user)"
+                }
+                connection => {
+                    if let Some(admission) =
+                        connection?.map(|connection| greet(connection, hello)).transpose()?.flatten()
+                    {
+                        return Ok(admission);
+                    }
+                }
             }
+            searched.push(shown);
         }
+        let searched = searched.join(" or ");
         if left == Some(Duration::ZERO) {
-            return Err(Error::NoRouter { searched: searched() });
+            return Err(Error::NoRouter { searched });
         }
         if std::mem::take(&mut to_announce) {
-            eprintln!("waiting for `net64 router` at {}", searched());
+            eprintln!("waiting for `net64 router` at {searched}");
         }
         std::thread::sleep(RETRY);
     }

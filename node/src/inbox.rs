@@ -4,19 +4,17 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use net64_abi::address::Address;
 use net64_abi::lane;
 use net64_abi::packet::Ip;
 use net64_abi::record::EventRecord;
+use rustix::net::RecvFlags;
 use shm_ring::{Consumer, Signal, Waiter};
 
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, ROUTER_CHECK};
 use crate::{CloseReason, Error, Event, Session, WaitStrategy};
-
-/// How often an inbox with nothing in it asks whether the router is still there. Each time is a system call.
-const ROUTER_CHECK: Duration = Duration::from_millis(100);
 
 /// A node's events.
 ///
@@ -92,7 +90,7 @@ impl Inbox {
         while !self.take()? {
             let now = Instant::now();
             if now >= self.next_router_check {
-                self.attachment.check_router()?;
+                self.attachment.check_router(RecvFlags::empty())?;
                 self.next_router_check = now + ROUTER_CHECK;
             }
             if deadline.is_some_and(|deadline| now >= deadline) {

@@ -13,7 +13,8 @@
 //! let mut players = Vec::new();
 //! let mut next_tick = Instant::now();
 //! for tick in 0_u64.. {
-//!     while Instant::now() < next_tick {
+//!     // At least once, so that a server that is running late still hears its players.
+//!     loop {
 //!         for event in &inbox.recv_until(next_tick)? {
 //!             match event {
 //!                 Event::Packet { session, payload: b"join", .. } if !players.contains(&session) => {
@@ -24,9 +25,13 @@
 //!                 _ => {}
 //!             }
 //!         }
+//!         if Instant::now() >= next_tick {
+//!             break;
+//!         }
 //!     }
 //!     for &player in &players {
-//!         out.send(player, &tick.to_le_bytes())?;
+//!         // If the outbox is full this update is lost, and the next one replaces it.
+//!         _ = out.send(player, &tick.to_le_bytes());
 //!     }
 //!     out.flush();
 //!     next_tick += Duration::from_secs(1) / 60;

@@ -4,19 +4,28 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Instant;
 
 use net64_abi::lane;
 use net64_abi::record::SendRecord;
+use rustix::net::RecvFlags;
 use shm_ring::{Producer, Signal};
 
 use crate::areas::SendArea;
-use crate::attachment::Attachment;
+use crate::attachment::{Attachment, ROUTER_CHECK};
 use crate::send_frames::{LaneFrames, SendFrames};
 use crate::sessions::Open;
 use crate::{Error, SendError, Session};
 
 /// A lane is flushed when it has this many entries, so that the router starts on a long run of sends before it ends.
 const AUTO_FLUSH: usize = 256;
+
+/// Sends leave a part of the ring and of the frames alone, so that a flood of them does not hold up an accept.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Send,
+    Decision,
+}
 
 const RECORD_BYTES: u32 = size_of::<SendRecord>() as u32;
 
@@ -30,8 +39,10 @@ pub struct Outbox {
     attachment: Arc<Attachment>,
     frames: SendFrames,
     lanes: Vec<Lane>,
-    /// Accepts and closes that found the outbox full, each with its lane. Nothing else is queued until they are.
+    /// Accepts and closes that found even their own part of the outbox full, each with its lane. Every later call tries
+    /// them first.
     deferred: VecDeque<(usize, SendRecord)>,
+    next_router_check: Instant,
 }
 
 struct Lane {
@@ -64,7 +75,14 @@ impl Outbox {
             })
         };
         let lanes = attachment.lane_starts().map(lane_at).collect::<Result<_, Error>>()?;
-        Ok(Self { area, attachment, frames, lanes, deferred: VecDeque::with_capacity(AUTO_FLUSH) })
+        Ok(Self {
+            area,
+            attachment,
+            frames,
+            lanes,
+            deferred: VecDeque::with_capacity(AUTO_FLUSH),
+            next_router_check: Instant::now(),
+        })
     }
 
     /// The largest payload. Those that exceed the MTU leave through the kernel, which fragments them.
@@ -82,7 +100,8 @@ impl Outbox {
     }
 
     /// Queues a payload that `write` puts straight into the frame that the NIC will read. It is given `max_len` bytes,
-    /// which hold leftovers of earlier sends, and returns how many it filled.
+    /// which hold leftovers of earlier sends, and returns how many it filled. Keep `max_len` under about 1,900
+    /// where you can: past that it is given a large buffer, and a short payload is then copied to a frame.
     ///
     /// ```no_run
     /// # let (_, mut out) = net64_node::Node::builder().attach()?;
@@ -108,22 +127,27 @@ impl Outbox {
             return Err(SendError::Full);
         }
         let headroom = self.attachment.welcome.send_headroom;
-        let offset = self.reserve(open.lane, headroom + max_len as u32).ok_or(SendError::Full)?;
-        let payload = offset + headroom;
-        let len = write(self.area.reserved(payload as usize, max_len).ok_or(SendError::Full)?);
+        let Some(mut offset) = self.reserve(open.lane, headroom + max_len as u32, Purpose::Send) else {
+            return Err(self.why_full());
+        };
+        let len = write(self.area.reserved((offset + headroom) as usize, max_len).ok_or(SendError::Full)?);
         if len > max_len {
             return Err(SendError::TooLarge { len, max: max_len });
         }
         if open.pending && !self.attachment.sessions.charge(session.0, len as u16) {
             return Err(SendError::NotAccepted);
         }
+        if self.frames.is_large(headroom + max_len as u32) && !self.frames.is_large(headroom + len as u32) {
+            offset = self.move_to_frame(open.lane, offset, headroom + len as u32).unwrap_or(offset);
+        }
+        let payload = offset + headroom;
         let record = SendRecord { session: session.to_bits(), payload, len: len as u16, kind: SendRecord::SEND };
         self.queue(open.lane, offset, headroom + len as u32, record);
         Ok(())
     }
 
     /// Declares that the session's client is real. From now on it can be sent any amount, and it stays open until it
-    /// falls silent. Accepting twice does nothing, and a full outbox only delays it.
+    /// falls silent. Accepting twice does nothing, and it never fails for lack of room.
     pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
         let open = self.look_up(session)?;
         if open.pending {
@@ -134,7 +158,7 @@ impl Outbox {
     }
 
     /// Ends the session, after the sends that came before. The client is told nothing, and its next packet opens a new
-    /// session. Closing a closed session does nothing, and a full outbox only delays it.
+    /// session. Closing a closed session does nothing, and it never fails for lack of room.
     pub fn close(&mut self, session: Session) {
         if let Ok(open) = self.look_up(session) {
             self.attachment.sessions.close(session.0);
@@ -167,7 +191,7 @@ impl Outbox {
     /// Returns whether they all found room.
     fn queue_deferred(&mut self) -> bool {
         while let Some(&(lane, record)) = self.deferred.front() {
-            let Some(offset) = self.reserve(lane, RECORD_BYTES) else { return false };
+            let Some(offset) = self.reserve(lane, RECORD_BYTES, Purpose::Decision) else { return false };
             self.queue(lane, offset, RECORD_BYTES, record);
             self.deferred.pop_front();
         }
@@ -176,25 +200,46 @@ impl Outbox {
 
     /// Finds an entry in the lane's ring and `len` bytes of the send area.
     #[inline]
-    fn reserve(&mut self, lane: usize, len: u32) -> Option<u32> {
-        self.try_reserve(lane, len).or_else(|| self.reserve_after_flush(lane, len))
+    fn reserve(&mut self, lane: usize, len: u32, purpose: Purpose) -> Option<u32> {
+        self.try_reserve(lane, len, purpose).or_else(|| self.reserve_after_flush(lane, len, purpose))
     }
 
     #[inline]
-    fn try_reserve(&mut self, lane: usize, len: u32) -> Option<u32> {
+    fn try_reserve(&mut self, lane: usize, len: u32, purpose: Purpose) -> Option<u32> {
         let lane = &mut self.lanes[lane];
-        if lane.queued - lane.completed >= lane.capacity {
-            return None;
-        }
-        self.frames.reserve(&mut lane.frames, len, lane.queued)
+        let room = lane.capacity - (lane.queued - lane.completed);
+        let is_full = match purpose {
+            Purpose::Send => room <= lane.capacity / 4 || self.frames.is_nearly_full(),
+            Purpose::Decision => room == 0,
+        };
+        if is_full { None } else { self.frames.reserve(&mut lane.frames, len, lane.queued) }
     }
 
     #[cold]
-    fn reserve_after_flush(&mut self, lane: usize, len: u32) -> Option<u32> {
+    fn reserve_after_flush(&mut self, lane: usize, len: u32, purpose: Purpose) -> Option<u32> {
         for lane in 0..self.lanes.len() {
             self.flush_lane(lane);
         }
-        self.try_reserve(lane, len)
+        self.try_reserve(lane, len, purpose)
+    }
+
+    /// Large buffers are few, so a short payload gives its own back.
+    #[cold]
+    fn move_to_frame(&mut self, lane: usize, from: u32, len: u32) -> Option<u32> {
+        let to = self.try_reserve(lane, len, Purpose::Send)?;
+        self.area.copy(from as usize, to as usize, len as usize).map(|()| to)
+    }
+
+    /// An outbox also fills when its router has gone, which a node that never receives could not otherwise learn.
+    #[cold]
+    fn why_full(&mut self) -> SendError {
+        let now = Instant::now();
+        if now >= self.next_router_check {
+            self.next_router_check = now + ROUTER_CHECK;
+            // Peeking leaves the router's reason for the inbox to report.
+            _ = self.attachment.check_router(RecvFlags::PEEK);
+        }
+        if self.attachment.has_ended() { SendError::Detached } else { SendError::Full }
     }
 
     /// Writes the record at the start of the reservation, and stages it.

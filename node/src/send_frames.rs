@@ -16,6 +16,8 @@ pub(crate) struct SendFrames {
     /// Stacks, so that the next to be used is the likeliest to be in cache.
     free_frames: Vec<u32>,
     free_large_buffers: Vec<u32>,
+    /// How many frames only accepts and closes may use.
+    kept_for_decisions: usize,
 }
 
 /// The frames that one lane is using.
@@ -40,6 +42,7 @@ impl SendFrames {
         sane.then(|| Self {
             frame_bytes,
             first_large_buffer,
+            kept_for_decisions: send_frames.div_ceil(32) as usize,
             free_frames: (0..send_frames).rev().map(|n| n * frame_bytes).collect(),
             free_large_buffers: (0..send_large_buffers).rev().map(|n| first_large_buffer + n * large_bytes).collect(),
         })
@@ -50,6 +53,18 @@ impl SendFrames {
         LaneFrames { next: 0, end: 0, busy: VecDeque::with_capacity(places) }
     }
 
+    /// Whether `len` bytes need a large buffer.
+    #[inline]
+    pub(crate) fn is_large(&self, len: u32) -> bool {
+        len > self.frame_bytes
+    }
+
+    /// Whether only the frames that are kept for accepts and closes are left.
+    #[inline]
+    pub(crate) fn is_nearly_full(&self) -> bool {
+        self.free_frames.len() <= self.kept_for_decisions
+    }
+
     /// Finds `len` free bytes for the lane's next entry, whose number is `entry`. They stay free until
     /// [`commit`](Self::commit).
     #[inline]
@@ -57,7 +72,7 @@ impl SendFrames {
         if len <= lane.end - lane.next {
             return Some(lane.next);
         }
-        if len > self.frame_bytes {
+        if self.is_large(len) {
             return self.free_large_buffers.last().copied();
         }
         let frame = self.free_frames.pop()?;

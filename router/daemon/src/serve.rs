@@ -3,7 +3,6 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result};
-use net64_abi::control::MAX_LANES;
 use net64_engine::{Engine, Layout, Policy, Sizes};
 use net64_userspace::umem::Umem;
 use net64_userspace::xdp::RING_ENTRIES;
@@ -14,6 +13,9 @@ use crate::control::{Control, Listeners, Resources};
 use crate::site::Site;
 use crate::threads::{Alarms, Threads};
 use crate::{BackendChoice, Config, TxPlacement};
+
+/// Every node has a lane to every loop, with frames of its own, so more loops than this cost much and seldom help.
+const DEFAULT_MAX_LOOPS: u32 = 16;
 
 /// Why one attempt to serve ended early.
 enum Failure {
@@ -89,10 +91,10 @@ fn serve_with(
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {
         let threads = Threads::start(scope, &engine, umem.memory(), &alarms, tx_threads, config.wait)?;
-        let resources = Resources { config, engine: &engine, umem: &umem, kernel_frames, tx_threads };
+        let resources = Resources { config, engine: &engine, umem: &umem, alarms: &alarms, kernel_frames, tx_threads };
         let mut control = Control::new(resources, site.clone(), xdp, reason, threads)?;
         control.start_xdp().map_err(Failure::NoXdp)?;
-        Ok(control.run(listeners, &alarms, stop)?)
+        Ok(control.run(listeners, stop)?)
     })
 }
 
@@ -117,7 +119,7 @@ fn allowed_cores() -> u32 {
 /// How many receive loops to run, and whether their TX workers get threads. Unless told otherwise, the router leaves
 /// half of the cores to the nodes. `queues` is `None` for kernel sockets.
 fn plan_threads(config: &Config, queues: Option<u32>, cores: u32) -> (u32, bool) {
-    let ours = (cores / 2).clamp(1, MAX_LANES as u32);
+    let ours = (cores / 2).clamp(1, DEFAULT_MAX_LOOPS);
     let loops = match queues {
         Some(queues) => config.loops.unwrap_or(ours).min(queues),
         None => config.loops.unwrap_or(1),
@@ -140,7 +142,7 @@ mod tests {
         assert_eq!(plan(Some(8), 2), (1, false));
         assert_eq!(plan(Some(8), 16), (8, false));
         assert_eq!(plan(Some(8), 32), (8, true));
-        assert_eq!(plan(Some(128), 256), (64, true));
+        assert_eq!(plan(Some(128), 256), (16, true));
         assert_eq!(plan(None, 2), (1, false));
         assert_eq!(plan(None, 4), (1, true));
     }

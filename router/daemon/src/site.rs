@@ -1,5 +1,6 @@
 //! Which addresses the router serves.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -70,10 +71,12 @@ fn on_host(listen: &[IpAddr]) -> Result<Vec<IpAddr>> {
     }
     let mut ips = listen.to_vec();
     for &ip in listen {
-        ensure!(!ip.is_multicast(), "cannot listen on {ip}: replies cannot come from a multicast address");
-        try_bind(ip).with_context(|| {
+        let socket = try_bind(ip).with_context(|| {
             format!("cannot listen on {ip}; `ip address` lists this host's, and a link-local one needs --iface")
         })?;
+        // Connecting sends nothing, and is refused for a broadcast address.
+        let is_broadcast = socket.connect((ip, 9)).is_err_and(|error| error.kind() == ErrorKind::PermissionDenied);
+        ensure!(!ip.is_multicast() && !is_broadcast, "cannot listen on {ip}: replies cannot come from a group address");
         if ip == Ipv6Addr::UNSPECIFIED {
             ips.push(Ipv4Addr::UNSPECIFIED.into());
         }

@@ -59,7 +59,9 @@ pub enum LayoutError {
     #[allow(missing_docs)]
     Range { setting: &'static str, value: u32, min: u32, max: u32 },
     /// Descriptors have 32 bits.
-    #[error("the frame areas would take {0} MiB, and must stay under 4096: lower --max-nodes or --node-frames")]
+    #[error(
+        "the frame areas would take {0} MiB, and must stay under 4096: lower --max-nodes, --node-frames or --loops"
+    )]
     TooLarge(u64),
 }
 

@@ -114,6 +114,16 @@ fn a_node_keeps_its_payloads_and_gets_errors_when_the_router_is_killed() {
 }
 
 #[test]
+fn an_outbox_on_its_own_learns_that_the_router_has_gone() {
+    let rig = Rig::start(Setup::Socket, "--pending-timeout off");
+    let (mut inbox, mut out) = rig.attach();
+    let session = open_session(&rig.client(), &mut inbox, b"hello");
+    out.accept(session).unwrap();
+    drop((inbox, rig));
+    assert_eq!((0..100_000).find_map(|_| out.send(session, b"x").err()), Some(SendError::Detached));
+}
+
+#[test]
 fn a_node_that_corrupts_its_rings_is_detached_and_keeps_its_frames_until_it_unmaps_them() {
     use std::os::unix::fs::FileExt;
 

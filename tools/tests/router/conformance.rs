@@ -18,6 +18,8 @@ on_every_setup!(
     a_session_that_is_never_accepted_expires,
     a_close_follows_the_sends_before_it,
     a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick,
+    a_stopped_node_of_a_pool_is_passed_over_for_new_sessions,
+    a_generous_max_len_costs_no_large_buffer,
     a_killed_node_gives_back_its_frames_and_its_clients_move,
     a_port_is_the_kernels_except_while_a_node_serves_it,
     what_a_node_flushed_is_sent_after_it_has_gone,
@@ -156,6 +158,34 @@ fn a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick(setup: Setu
     assert_eq!(loads(), [(8, 14), (8, 8)]);
 }
 
+fn a_stopped_node_of_a_pool_is_passed_over_for_new_sessions(setup: Setup) {
+    let rig = Rig::start(setup, "--idle-timeout off --pending-timeout 1s");
+    let _healthy = rig.echo("");
+    let _players: Vec<_> = (0..50).map(|_| rig.client()).inspect(|client| client.assert_echo(8)).collect();
+    let stopped = rig.echo("");
+    freeze(&stopped);
+    // With fewer sessions it is chosen at first. Those lapse, and their clients' next packets go elsewhere.
+    let newcomers: Vec<_> = (0..10).map(|_| rig.client()).inspect(|client| client.send(b"hello")).collect();
+    wait_until("every newcomer to be answered", || newcomers.iter().all(|client| client.try_echo()).then_some(()))
+        .unwrap();
+}
+
+fn a_generous_max_len_costs_no_large_buffer(setup: Setup) {
+    let rig = Rig::start(setup, "--pending-timeout off");
+    let (mut inbox, mut out) = rig.attach();
+    let client = rig.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    out.accept(session).unwrap();
+    freeze(&rig.router);
+    for n in 0..100 {
+        out.send_with(session, out.max_payload(), |buffer| buffer[..20].iter_mut().map(|byte| *byte = n).count())
+            .unwrap();
+    }
+    out.flush();
+    rig.router.signal(Signal::CONT);
+    (0..100).for_each(|n| assert_eq!(client.recv(), [n; 20]));
+}
+
 fn a_killed_node_gives_back_its_frames_and_its_clients_move(setup: Setup) {
     let rig = Rig::start(setup, "--idle-timeout off --max-nodes 2");
     let (victim, client) = (rig.echo(""), rig.client());
@@ -276,11 +306,13 @@ fn a_full_outbox_refuses_at_the_call_and_recovers(setup: Setup) {
 
     freeze(&rig.router);
     let queued = (0..=u8::MAX).take_while(|&n| out.send(session, &[n]).is_ok()).count();
-    assert_eq!((queued, out.send(session, b"x")), (127, Err(SendError::Full)));
+    assert_eq!((queued, out.send(session, b"x")), (95, Err(SendError::Full)));
     out.accept(late_session).unwrap();
+    out.flush();
     rig.router.signal(Signal::CONT);
+    rig.wait_for("the accept that came after the refusal", |status| status.sessions.accepted == 2);
 
-    (0..127).for_each(|n| assert_eq!(client.recv(), [n]));
+    (0..95).for_each(|n| assert_eq!(client.recv(), [n]));
     wait_until("room in the outbox", || out.send(late_session, &[9; 500]).ok()).unwrap();
     out.flush();
     assert_eq!(latecomer.recv(), [9; 500]);

@@ -80,8 +80,19 @@ fn a_users_node_waits_for_and_finds_a_router_under_sudo_which_is_closed_to_other
     let _router = machine.sudo_router("");
     echo.wait_for_output("echoing on port 7777").unwrap();
     machine.assert_echoes_and_shows(&echo);
-    assert_fails_saying(&machine.spawn(STRANGER, "net64 echo"), &["--allow-user"]);
+    machine.spawn(STRANGER, "net64 echo").wait_for_output("closed to this user: see --allow-user").unwrap();
+    assert_fails_saying(&machine.spawn(STRANGER, "net64 echo --control /run/net64/control"), &["--allow-user"]);
     assert_fails_saying(&machine.spawn(STRANGER, "net64 status"), &["sudo"]);
+}
+
+#[test]
+fn what_a_killed_router_of_roots_left_behind_does_not_stop_a_users_node() {
+    let Some(machine) = Machine::new() else { return };
+    machine.spawn(0, "net64 router").wait_for_output("serving").unwrap();
+    let echo = machine.spawn(DEVELOPER, "net64 echo");
+    echo.wait_for_output("waiting for").unwrap();
+    let _router = machine.spawn(DEVELOPER, "net64 router");
+    echo.wait_for_output("echoing").unwrap();
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use rustix::process::Signal;
 
-use crate::kit::{Client, PATIENCE, Rig, Seen, Setup, Site, drops, events, open_session, succeed};
+use crate::kit::{Client, PATIENCE, Rig, Seen, Setup, Site, drops, events, open_session, run_on, succeed};
 
 /// Pings the server over both families, and echoes a megabyte over TCP on the very port that the router serves.
 fn assert_ping_and_tcp_work(site: &Site) {
@@ -100,6 +100,25 @@ fn a_client_on_the_servers_own_host_is_served_by_the_companion_socket() {
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     Client(socket).assert_echo(100);
     assert_eq!(rig.status().packets.received_by.socket, 1);
+}
+
+#[test]
+fn a_packet_that_claims_to_come_from_a_served_address_opens_no_session() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let rig = Rig::start(Setup::Xdp, "");
+    let _echo = rig.echo("");
+    run_on(rig.server(), "ip address add 192.0.2.3/24 dev server0");
+    rig.wait_for("the address", |status| status.addresses.iter().any(|ip| ip.to_string() == "192.0.2.3"));
+    let host = rig.client_host();
+    run_on(
+        host,
+        "ip address add 192.0.2.3/32 dev lo; ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:64:01 dev client0",
+    );
+    let forger = host.namespace.run(|| UdpSocket::bind(("192.0.2.3", rig.port))).unwrap();
+    forger.send_to(b"talk to yourself", (rig.server_ip(false), rig.port)).unwrap();
+    rig.wait_for("the drop", |status| drops(status) == [("bad_source", 1)]);
 }
 
 #[test]

@@ -72,6 +72,14 @@ impl Control<'_> {
         self.follower = Some(follower);
     }
 
+    /// Tells the loops which source addresses can only be forged.
+    pub(super) fn refuse_own_addresses(&self) {
+        for index in 0..self.resources.engine.layout().loops as usize {
+            let ips = self.site.ips().into_iter().map(Into::into);
+            self.threads.on_loop(index, |receive, _| receive.ingress.set_own_addresses(ips));
+        }
+    }
+
     fn follow_addresses(&mut self, name: &str) {
         let interface = match Interface::by_name(name) {
             Ok(interface) => Some(interface),
@@ -80,6 +88,7 @@ impl Control<'_> {
         };
         let before = std::mem::replace(&mut self.site, Site::on(interface, self.resources.config));
         if before.addresses != self.site.addresses {
+            self.refuse_own_addresses();
             self.move_ports();
             if let Some(Err(error)) = self.xdp.as_mut().map(|xdp| xdp.program.set_addresses(&self.site.ips())) {
                 warn!("{error}");

@@ -72,6 +72,7 @@ fn make_folder(folder: &Path) -> std::io::Result<bool> {
     if folder.is_dir() {
         return Ok(false);
     }
+    folder.parent().filter(|parent| !parent.as_os_str().is_empty()).map(make_folder).transpose()?;
     DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
     fs::set_permissions(folder, Permissions::from_mode(0o755))?;
     Ok(true)

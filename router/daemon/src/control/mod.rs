@@ -42,6 +42,7 @@ pub(crate) struct Resources<'a> {
     pub(crate) config: &'a Config,
     pub(crate) engine: &'a Engine,
     pub(crate) umem: &'a Umem,
+    pub(crate) alarms: &'a Alarms,
     /// The most frames that the kernel may hold for one loop.
     pub(crate) kernel_frames: u32,
     pub(crate) tx_threads: bool,
@@ -100,8 +101,9 @@ impl<'a> Control<'a> {
         })
     }
 
-    pub(crate) fn run(mut self, listeners: &Listeners, alarms: &Alarms, stop: BorrowedFd<'_>) -> Result<()> {
+    pub(crate) fn run(mut self, listeners: &Listeners, stop: BorrowedFd<'_>) -> Result<()> {
         self.announce(listeners);
+        let alarms = self.resources.alarms;
         let mut waiting: Vec<Waiting> = Vec::new();
         loop {
             let accepting = if waiting.len() < MAX_CALLERS { PollFlags::IN } else { PollFlags::empty() };

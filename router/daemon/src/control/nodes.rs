@@ -73,6 +73,7 @@ impl Control<'_> {
         let (umem, layout) = (self.resources.umem, self.resources.engine.layout());
         let port = self.claim_port(&request)?;
         let slot = self.free_slot()?;
+        self.resources.alarms.forget_corrupt(slot);
         let generation = &mut self.generations[usize::from(slot)];
         *generation = generation.wrapping_add(1);
         let address = Address::node(0, slot.into(), *generation);

@@ -23,6 +23,7 @@ pub(super) struct State {
 impl Control<'_> {
     /// At start-up, when a failure means that XDP cannot be had.
     pub(crate) fn start_xdp(&mut self) -> Result<()> {
+        self.refuse_own_addresses();
         match self.site.interface.clone().filter(|_| self.xdp.is_some()) {
             Some(interface) if interface.up => self.bind_queues(&interface)?,
             Some(interface) => self.reason = waiting_for(&interface.name, "is down"),

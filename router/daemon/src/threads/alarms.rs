@@ -77,6 +77,11 @@ impl Alarms {
         self.control.ring();
     }
 
+    /// Drops any report about the last node to have this slot.
+    pub(crate) fn forget_corrupt(&self, node: NodeSlot) {
+        self.corrupt[usize::from(node)].store(false, Ordering::Relaxed);
+    }
+
     /// The nodes reported since the last call.
     pub(crate) fn take_corrupt(&self) -> Vec<NodeSlot> {
         _ = rustix::io::read(&self.control, &mut [0; 8]);

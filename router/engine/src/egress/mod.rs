@@ -234,8 +234,16 @@ impl<'a> Writer<'a> {
         let mut entries = [0; BATCH];
         let count = outbox.ring.pop_batch(&mut entries[..room]).map_err(|_| Corrupt)?;
         outbox.first_unsent = outbox.taken;
+        let end = outbox.taken + count as u64;
+        let outcome = self.serve_all(outbox, area, &entries[..count]);
+        // What a corrupt entry kept from being served.
+        self.counters.count_drops(DropReason::NodeLeft, end - outbox.taken);
+        outcome
+    }
+
+    fn serve_all(&mut self, outbox: &mut Outbox, area: Memory<'_>, entries: &[u32]) -> Result<(), Corrupt> {
         let mut records = [bytemuck::Zeroable::zeroed(); STAGE];
-        for entries in entries[..count].chunks(STAGE) {
+        for entries in entries.chunks(STAGE) {
             for &entry in entries {
                 area.prefetch(entry);
             }

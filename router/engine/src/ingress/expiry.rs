@@ -36,6 +36,7 @@ impl Ingress<'_> {
     }
 
     fn sweep_step(&mut self, now: Nanos) {
+        self.inboxes.iter_mut().flatten().for_each(|inbox| inbox.watch_for_stall(now));
         let start = self.sweep.hand;
         let end = self.flows.positions().min(start + self.flows.positions().div_ceil(STEPS));
         self.sweep = Sweep { hand: end % self.flows.positions(), due: now + STEP_TIME };

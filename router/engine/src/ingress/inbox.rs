@@ -6,7 +6,10 @@ use shm_ring::{Producer, Signal};
 
 use super::stock::{Stock, place_of};
 use crate::lanes::SharedCount;
-use crate::{DropReason, Layout, NodeSlot};
+use crate::{DropReason, Layout, Nanos, NodeSlot};
+
+/// A node that leaves its packets unread for this long is passed over for new sessions. It must be longer than any tick.
+const STALL: Nanos = 500_000_000;
 
 /// How far a node is on its way out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +47,8 @@ pub struct Inbox {
     /// Notices of closed sessions among the lent entries: each one's number, and the index to free after it.
     notices: VecDeque<(u64, u32)>,
     max_notices: usize,
+    /// Since when the node has held frames and released none, as far as we have seen.
+    holding_since: Option<Nanos>,
 }
 
 /// The node wrote something to its lane that no correct node writes.
@@ -75,12 +80,24 @@ impl Inbox {
             max_large: layout.lane_large_buffers,
             notices: VecDeque::with_capacity(layout.lane_notices as usize),
             max_notices: layout.lane_notices as usize,
+            holding_since: None,
         }
     }
 
     /// Whether the node takes new sessions on this port.
     pub(super) fn serves(&self, port: u16) -> bool {
         self.port == port && self.standing == Standing::Serving
+    }
+
+    /// Starts the clock if the node holds frames. Releasing any stops it.
+    pub(super) fn watch_for_stall(&mut self, now: Nanos) {
+        if self.held() > 0 {
+            self.holding_since.get_or_insert(now);
+        }
+    }
+
+    pub(super) fn is_stalled(&self, now: Nanos) -> bool {
+        self.holding_since.is_some_and(|since| now.saturating_sub(since) >= STALL)
     }
 
     /// How many frames and large buffers the node holds.
@@ -169,6 +186,7 @@ impl Inbox {
         while self.released < count {
             let run = run_of(&self.ledger, self.released, count);
             self.released += run.len() as u64;
+            self.holding_since = None;
             if self.large_room == self.max_large {
                 stock.frames.free.extend(run.iter().copied().map(place_of));
                 continue;

@@ -51,6 +51,8 @@ pub struct Ingress<'a> {
     /// A bit for each loop that has been passed packets since the last `publish`.
     loops_to_wake: u64,
     sweep: expiry::Sweep,
+    /// In order.
+    own_addresses: Vec<u128>,
     /// What this loop has counted. The daemon adds what the kernel reports.
     pub counters: Counters,
 }
@@ -72,6 +74,7 @@ impl<'a> Ingress<'a> {
             to_loops: crossings.forwarded.iter().map(|ring| ring.producer()).collect::<Result<_, _>>()?,
             loops_to_wake: 0,
             sweep: expiry::Sweep::default(),
+            own_addresses: Vec::new(),
             counters: Counters::default(),
         })
     }

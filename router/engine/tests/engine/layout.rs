@@ -29,7 +29,7 @@ fn a_setting_out_of_range_is_named_with_its_limits() {
 fn areas_beyond_four_gibibytes_name_the_settings_to_lower() {
     let error = Layout::new(Sizes { max_nodes: 64, node_frames: Some(32_768), ..USUAL }).unwrap_err();
     assert!(matches!(error, LayoutError::TooLarge(4096..)));
-    assert!(error.to_string().ends_with("lower --max-nodes or --node-frames"), "{error}");
+    assert!(error.to_string().ends_with("lower --max-nodes, --node-frames or --loops"), "{error}");
 }
 
 #[test]
