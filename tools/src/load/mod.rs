@@ -4,15 +4,18 @@
 //! from there, not from when it left. A stall, in the server or here, therefore shows in every datagram that it held
 //! up, instead of thinning out the samples.
 
+mod capture;
 mod clients;
 mod plan;
 mod probe;
 mod receiver;
+mod replay;
 mod report;
 mod sender;
 
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
@@ -26,24 +29,29 @@ use clients::Clients;
 pub use plan::{DEFAULT_LINGER, Plan, parse_seconds};
 pub use report::Report;
 
+const DEFAULT_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7777);
+
 /// The arguments of `net64 load`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The echo server, as `192.0.2.1:7777` or `[2001:db8::1]:7777`
-    #[arg(value_name = "ADDR:PORT", default_value = "127.0.0.1:7777", value_parser = plan::parse_server)]
-    server: SocketAddr,
-    /// How many clients, each with a socket of its own
-    #[arg(long, value_name = "N", default_value_t = 100, value_parser = value_parser!(u32).range(1..=65_535))]
-    clients: u32,
-    /// Packets a second, from all clients together
-    #[arg(long, value_name = "PPS", default_value_t = 10_000, value_parser = value_parser!(u64).range(plan::RATES))]
-    rate: u64,
+    /// The echo server, as `192.0.2.1:7777` or `[2001:db8::1]:7777` [default: 127.0.0.1:7777, but none with --replay]
+    #[arg(value_name = "ADDR:PORT", value_parser = plan::parse_server)]
+    server: Option<SocketAddr>,
+    /// Send the UDP payloads of this pcap or pcapng file to ADDR:PORT, from a client for each flow
+    #[arg(long, value_name = "FILE", conflicts_with = "size")]
+    replay: Option<PathBuf>,
+    /// How many clients, each with a socket of its own [default: 100; with --replay, up to 10000]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=65_535))]
+    clients: Option<u32>,
+    /// Packets a second, from all clients together [default: 10000; with --replay, the capture's own pace]
+    #[arg(long, value_name = "PPS", value_parser = value_parser!(u64).range(plan::RATES))]
+    rate: Option<u64>,
     /// The size of each payload
     #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = value_parser!(u16).range(probe::SIZES))]
     size: u16,
-    /// How long to send
-    #[arg(long, value_name = "N", default_value = "5", value_parser = parse_seconds)]
-    seconds: Duration,
+    /// How long to send [default: 5; with --replay, up to 60]
+    #[arg(long, value_name = "N", value_parser = parse_seconds)]
+    seconds: Option<Duration>,
     /// How long to wait afterwards for missing replies, before they count as lost [default: 1]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     linger: Option<Duration>,
@@ -54,12 +62,15 @@ pub struct Args {
 
 /// Runs the load and prints its report. Fails if nothing came back intact.
 pub fn run(args: Args) -> anyhow::Result<()> {
+    if let Some(file) = &args.replay {
+        return replay::run(file, &args);
+    }
     let plan = Plan {
-        server: args.server,
-        clients: args.clients,
-        rate: args.rate,
+        server: args.server.unwrap_or(DEFAULT_SERVER),
+        clients: args.clients.unwrap_or(100),
+        rate: args.rate.unwrap_or(10_000),
         size: args.size.into(),
-        duration: args.seconds,
+        duration: args.seconds.unwrap_or(Duration::from_secs(5)),
         linger: args.linger.unwrap_or(DEFAULT_LINGER),
     };
     let interrupted = catch_interrupts()?;
@@ -86,13 +97,22 @@ pub fn catch_interrupts() -> anyhow::Result<Arc<AtomicBool>> {
 
 /// Carries out `plan` from the calling thread's network namespace. Stops early once `interrupted` is set.
 pub fn generate(plan: &Plan, interrupted: &AtomicBool) -> anyhow::Result<Report> {
+    exchange(plan, plan, receiver::Tally::new(plan), interrupted)
+}
+
+/// Sends what `schedule` says, within the bounds of `plan`, and has `judge` look at what comes back.
+fn exchange(
+    plan: &Plan,
+    schedule: &impl sender::Schedule,
+    judge: impl receiver::Judge + Send,
+    interrupted: &AtomicBool,
+) -> anyhow::Result<Report> {
     let clients = Clients::connect(plan.server, plan.clients)?;
     let progress = Progress::default();
-    let tally = receiver::Tally::new(plan);
     let start = Instant::now();
     thread::scope(|scope| {
-        let receiving = scope.spawn(|| receiver::run(tally, &clients, start, &progress));
-        let sent = sender::run(plan, &clients, start, &progress, interrupted);
+        let receiving = scope.spawn(|| receiver::run(plan, judge, &clients, start, &progress));
+        let sent = sender::run(plan, schedule, &clients, start, &progress, interrupted);
         if let Ok(sent) = &sent {
             linger(plan.linger, interrupted, || progress.answered.load(Ordering::Relaxed) >= sent.packets);
         }

@@ -32,45 +32,85 @@ pub struct Received {
     pub latency: Histogram<u64>,
 }
 
+impl Default for Received {
+    fn default() -> Self {
+        Self { packets: 0, duplicates: 0, invalid: 0, refusals: 0, latency: report::histogram() }
+    }
+}
+
+impl Received {
+    fn count(&mut self, verdict: Verdict, now: Duration) {
+        match verdict {
+            Verdict::Intact { due } => {
+                self.packets += 1;
+                self.latency.saturating_record(now.saturating_sub(due).as_nanos() as u64);
+            }
+            Verdict::Duplicate => self.duplicates += 1,
+            Verdict::Invalid => self.invalid += 1,
+        }
+    }
+}
+
+/// What one reply is.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// The first echo of the datagram that was due then.
+    Intact {
+        due: Duration,
+    },
+    Duplicate,
+    Invalid,
+}
+
 /// Judges replies, one at a time.
+pub trait Judge {
+    /// No datagram numbered `next_sequence` or later has been sent.
+    fn judge(&mut self, client: usize, reply: &[u8], next_sequence: u64) -> Verdict;
+}
+
+/// Judges replies to the payloads that [`probe`] makes.
 pub struct Tally<'a> {
     plan: &'a Plan,
     /// For each sequence number modulo [`HISTORY`]: in which lap, counted from 1, it was last answered.
     laps: Vec<u32>,
     scratch: Vec<u8>,
-    received: Received,
 }
 
 impl<'a> Tally<'a> {
     /// Starts with nothing received.
     pub fn new(plan: &'a Plan) -> Self {
-        let received = Received { packets: 0, duplicates: 0, invalid: 0, refusals: 0, latency: report::histogram() };
-        Self { plan, laps: vec![0; HISTORY as usize], scratch: vec![0; plan.size], received }
+        Self { plan, laps: vec![0; HISTORY as usize], scratch: vec![0; plan.size] }
     }
+}
 
-    fn record(&mut self, client: usize, reply: &[u8], now: Duration, next_sequence: u64) {
+impl Judge for Tally<'_> {
+    fn judge(&mut self, client: usize, reply: &[u8], next_sequence: u64) -> Verdict {
         let sent_by_client = |&sequence: &u64| sequence < next_sequence && self.plan.client(sequence) == client;
         let Some(sequence) = probe::verify(reply, &mut self.scratch).filter(sent_by_client) else {
-            self.received.invalid += 1;
-            return;
+            return Verdict::Invalid;
         };
         let lap = (sequence / HISTORY) as u32 + 1;
         let last_lap = &mut self.laps[(sequence % HISTORY) as usize];
         if *last_lap >= lap {
-            self.received.duplicates += 1;
-            return;
+            return Verdict::Duplicate;
         }
         *last_lap = lap;
-        self.received.packets += 1;
-        self.received.latency.saturating_record(now.saturating_sub(self.plan.due(sequence)).as_nanos() as u64);
+        Verdict::Intact { due: self.plan.due(sequence) }
     }
 }
 
 /// Reads every client's replies until the run is finished.
-pub fn run(mut tally: Tally<'_>, clients: &Clients, start: Instant, progress: &Progress) -> anyhow::Result<Received> {
+pub fn run(
+    plan: &Plan,
+    mut judge: impl Judge,
+    clients: &Clients,
+    start: Instant,
+    progress: &Progress,
+) -> anyhow::Result<Received> {
+    let mut received = Received::default();
     let mut events = Vec::with_capacity(256);
     // The extra byte shows up a reply that is too long.
-    let mut reply = vec![0; tally.plan.size + 1];
+    let mut reply = vec![0; plan.size + 1];
     while !progress.finished.load(Ordering::Relaxed) {
         events.clear();
         rustix::io::retry_on_intr(|| epoll::wait(&clients.epoll, spare_capacity(&mut events), Some(&WAIT)))
@@ -81,16 +121,17 @@ pub fn run(mut tally: Tally<'_>, clients: &Clients, start: Instant, progress: &P
             match clients.sockets[client].recv(&mut reply) {
                 Ok(length) => {
                     let next_sequence = progress.next_sequence.load(Ordering::Acquire);
-                    tally.record(client, &reply[..length], start.elapsed(), next_sequence);
+                    let now = start.elapsed();
+                    received.count(judge.judge(client, &reply[..length], next_sequence), now);
                 }
-                Err(error) if is_refusal(&error) => tally.received.refusals += 1,
+                Err(error) if is_refusal(&error) => received.refusals += 1,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Err(error) => return Err(error).with_context(|| format!("cannot reach {}", tally.plan.server)),
+                Err(error) => return Err(error).with_context(|| format!("cannot reach {}", plan.server)),
             }
         }
-        progress.answered.store(tally.received.packets, Ordering::Relaxed);
+        progress.answered.store(received.packets, Ordering::Relaxed);
     }
-    Ok(tally.received)
+    Ok(received)
 }
 
 #[cfg(test)]
@@ -106,35 +147,35 @@ mod tests {
     #[test]
     fn latency_counts_from_the_schedule_so_a_stall_shows_in_all_that_it_held_up() {
         let plan = Plan::example();
-        let mut tally = Tally::new(&plan);
+        let (mut tally, mut received) = (Tally::new(&plan), Received::default());
         for sequence in 0..100 {
-            tally.record(plan.client(sequence), &echo(sequence), Duration::from_millis(100), 100);
+            received.count(tally.judge(plan.client(sequence), &echo(sequence), 100), Duration::from_millis(100));
         }
-        let millis = |quantile| tally.received.latency.value_at_quantile(quantile) / 1_000_000;
+        let millis = |quantile| received.latency.value_at_quantile(quantile) / 1_000_000;
         assert_eq!((millis(0.5), millis(1.0)), (50, 100));
     }
 
     #[test]
     fn only_an_exact_echo_to_the_client_that_sent_it_counts() {
         let plan = Plan::example();
-        let mut tally = Tally::new(&plan);
+        let (mut tally, mut received) = (Tally::new(&plan), Received::default());
         let mut flipped = echo(0);
         flipped[63] ^= 1;
         let (short, long) = (echo(0)[..63].to_vec(), [echo(0), vec![0]].concat());
         let (for_another_client, never_sent) = (echo(1), echo(4));
         for reply in [flipped, short, long, Vec::new(), for_another_client, never_sent] {
-            tally.record(0, &reply, Duration::ZERO, 4);
+            received.count(tally.judge(0, &reply, 4), Duration::ZERO);
         }
-        assert_eq!((tally.received.packets, tally.received.invalid), (0, 6));
+        assert_eq!((received.packets, received.invalid), (0, 6));
     }
 
     #[test]
     fn a_second_echo_is_a_duplicate_but_the_next_lap_is_not() {
         let plan = Plan::example();
-        let mut tally = Tally::new(&plan);
+        let (mut tally, mut received) = (Tally::new(&plan), Received::default());
         for sequence in [4, 0, 4, HISTORY + 4, 4] {
-            tally.record(0, &echo(sequence), Duration::ZERO, u64::MAX);
+            received.count(tally.judge(0, &echo(sequence), u64::MAX), Duration::ZERO);
         }
-        assert_eq!((tally.received.packets, tally.received.duplicates), (3, 2));
+        assert_eq!((received.packets, received.duplicates), (3, 2));
     }
 }

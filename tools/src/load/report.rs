@@ -101,6 +101,21 @@ impl Report {
         }
     }
 
+    /// How many datagrams came back intact.
+    pub(super) fn intact(&self) -> u64 {
+        self.packets.received
+    }
+
+    /// How many datagrams had their turn before the run ended.
+    pub(super) fn due(&self) -> u64 {
+        self.packets.sent + self.packets.unsent
+    }
+
+    /// Whether the server replied with anything but echoes.
+    pub(super) fn has_other_replies(&self) -> bool {
+        self.packets.invalid > 0
+    }
+
     /// Fails, with the likely cause, unless some datagram came back intact.
     pub fn ensure_answered(&self) -> anyhow::Result<()> {
         let server = self.server;

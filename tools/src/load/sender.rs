@@ -19,6 +19,31 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(50);
 /// How often one datagram is offered to a socket that keeps reporting refusals of earlier ones.
 const SEND_TRIES: usize = 3;
 
+/// Which datagrams to send, and when. They are numbered from 0, in the order of their times.
+pub trait Schedule {
+    /// When, after the start, this datagram should leave; `None` past the last.
+    fn time(&self, sequence: u64) -> Option<Duration>;
+    /// How many datagrams should leave before `elapsed`.
+    fn count_before(&self, elapsed: Duration) -> u64;
+    /// This datagram's client and payload. `scratch` has the plan's size.
+    fn datagram<'a>(&'a self, sequence: u64, scratch: &'a mut [u8]) -> (usize, &'a [u8]);
+}
+
+impl Schedule for Plan {
+    fn time(&self, sequence: u64) -> Option<Duration> {
+        Some(self.due(sequence))
+    }
+
+    fn count_before(&self, elapsed: Duration) -> u64 {
+        self.due_before(elapsed)
+    }
+
+    fn datagram<'a>(&'a self, sequence: u64, scratch: &'a mut [u8]) -> (usize, &'a [u8]) {
+        probe::write(sequence, scratch);
+        (self.client(sequence), scratch)
+    }
+}
+
 /// What the sender did.
 pub struct Sent {
     /// Datagrams that the kernel took.
@@ -35,9 +60,11 @@ pub struct Sent {
     pub interrupted: bool,
 }
 
-/// Sends until the plan's time is up. When it falls behind it sends as fast as it can, but never for longer.
+/// Sends until the schedule ends or the plan's time is up. When it falls behind it sends as fast as it can, but never
+/// for longer.
 pub fn run(
     plan: &Plan,
+    schedule: &impl Schedule,
     clients: &Clients,
     start: Instant,
     progress: &Progress,
@@ -45,31 +72,31 @@ pub fn run(
 ) -> anyhow::Result<Sent> {
     // By default the kernel may lengthen each sleep by 50 µs, which would count as latency.
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
-    let mut payload = vec![0; plan.size];
+    let mut scratch = vec![0; plan.size];
     let mut lag = report::histogram();
     let (mut sequence, mut packets, mut refusals) = (0, 0, 0);
-    let elapsed = loop {
+    let (elapsed, interrupted) = loop {
         let now = start.elapsed();
+        let Some(due) = schedule.time(sequence) else { break (now, false) };
         if now >= plan.duration || interrupted.load(Ordering::Relaxed) {
-            break now.min(plan.duration);
+            break (now.min(plan.duration), now < plan.duration);
         }
-        let due = plan.due(sequence);
         if now < due {
             thread::sleep((due.min(plan.duration) - now).min(LONGEST_SLEEP));
             continue;
         }
-        probe::write(sequence, &mut payload);
+        let (client, payload) = schedule.datagram(sequence, &mut scratch);
         // Before the send, because the reply may be read before the call returns.
         progress.next_sequence.store(sequence + 1, Ordering::Release);
-        let socket = &clients.sockets[plan.client(sequence)];
-        if send(socket, &payload, &mut refusals).with_context(|| format!("cannot send to {}", plan.server))? {
+        let socket = &clients.sockets[client];
+        if send(socket, payload, &mut refusals).with_context(|| format!("cannot send to {}", plan.server))? {
             packets += 1;
             lag.saturating_record((now - due).as_nanos() as u64);
         }
         sequence += 1;
     };
-    let due = plan.due_before(elapsed).max(sequence);
-    Ok(Sent { packets, due, refusals, elapsed, lag, interrupted: elapsed < plan.duration })
+    let due = schedule.count_before(elapsed).max(sequence);
+    Ok(Sent { packets, due, refusals, elapsed, lag, interrupted })
 }
 
 /// Returns whether the kernel took the datagram. One for which this host has no room is not the server's loss.

@@ -1,0 +1,199 @@
+//! From a captured packet down to its UDP payload.
+//!
+//! Checksums are not looked at: a host that captures its own packets sees them before the NIC has filled those in.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use etherparse::err::{ipv4, ipv6};
+use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6FragmentHeaderSlice, Ipv6HeaderSlice, Ipv6RawExtHeaderSlice};
+use etherparse::{UdpHeader, UdpHeaderSlice};
+
+use super::file::Packet;
+use super::fragments::{Fragment, Key, Reassembly};
+
+/// The most that a client can send to a server of either family.
+const MAX_PAYLOAD: usize = 65_507;
+
+/// Why a packet gave no datagram.
+pub enum Skip {
+    NotUdp,
+    /// It ends before its headers say that it does.
+    Short,
+    Malformed,
+    TooLarge,
+    UnknownLink,
+    /// It is kept until the rest of its datagram comes.
+    Fragment,
+}
+
+pub struct Udp<'a> {
+    /// Sorted, so that both directions have the same.
+    pub ends: [SocketAddr; 2],
+    pub payload: Cow<'a, [u8]>,
+}
+
+/// Takes a file's packets in order.
+#[derive(Default)]
+pub struct Unwrapper<'a> {
+    reassembly: Reassembly<'a>,
+}
+
+impl<'a> Unwrapper<'a> {
+    /// The datagram that this packet holds or completes.
+    pub fn udp(&mut self, packet: &Packet<'a>) -> Result<Udp<'a>, Skip> {
+        let bytes = strip_link(packet.link, packet.bytes)?;
+        let ip = match bytes.first().ok_or(Skip::Short)? >> 4 {
+            4 => Ip::v4(bytes)?,
+            6 => Ip::v6(bytes)?,
+            _ => return Err(Skip::Malformed),
+        };
+        self.above_ip(ip, packet.time)
+    }
+
+    /// How many datagrams have lacked a fragment so far.
+    pub fn incomplete(&self) -> u64 {
+        self.reassembly.incomplete()
+    }
+
+    fn above_ip(&mut self, ip: Ip<'a>, time: Duration) -> Result<Udp<'a>, Skip> {
+        if ip.protocol != IpNumber::UDP && !(ip.hosts[0].is_ipv6() && is_extension(ip.protocol)) {
+            return Err(Skip::NotUdp);
+        }
+        let Some(Place { id, offset, last }) = ip.place else {
+            let (ends, payload) = udp(ip.hosts, ip.payload)?;
+            return Ok(Udp { ends, payload: payload.into() });
+        };
+        if !ip.whole {
+            return Err(Skip::Short);
+        }
+        let key = Key { hosts: ip.hosts, protocol: ip.protocol.0, id };
+        let joined = self.reassembly.add(key, time, Fragment { offset, bytes: ip.payload, last })?;
+        let (IpNumber::UDP, rest) = skip_extensions(ip.protocol, &joined)? else { return Err(Skip::NotUdp) };
+        let (ends, payload) = udp(ip.hosts, rest)?;
+        Ok(Udp { ends, payload: payload.to_vec().into() })
+    }
+}
+
+/// Returns the IP packet in a frame of this link type.
+fn strip_link(link: u16, frame: &[u8]) -> Result<&[u8], Skip> {
+    let (type_at, header_bytes) = match link {
+        // Ethernet, and Linux's cooked headers v1 and v2.
+        1 => (12, 14),
+        113 => (14, 16),
+        276 => (0, 20),
+        // Raw IP, under each of its numbers.
+        12 | 14 | 101 | 228 | 229 => return Ok(frame),
+        // Loopback: an address family in the capturing host's byte order. Each system has its own number for IPv6.
+        0 | 108 => {
+            return match frame.split_first_chunk().ok_or(Skip::Short)? {
+                ([2 | 10 | 23 | 24 | 28 | 30, 0, 0, 0] | [0, 0, 0, 2 | 10 | 23 | 24 | 28 | 30], ip) => Ok(ip),
+                _ => Err(Skip::NotUdp),
+            };
+        }
+        _ => return Err(Skip::UnknownLink),
+    };
+    let (header, mut rest) = frame.split_at_checked(header_bytes).ok_or(Skip::Short)?;
+    let mut ether_type = u16::from_be_bytes([header[type_at], header[type_at + 1]]);
+    while matches!(ether_type, 0x8100 | 0x88a8 | 0x9100) {
+        let (&[_, _, high, low], inner) = rest.split_first_chunk().ok_or(Skip::Short)?;
+        (ether_type, rest) = (u16::from_be_bytes([high, low]), inner);
+    }
+    match (ether_type, rest) {
+        (0x0800 | 0x86dd, ip) => Ok(ip),
+        // A PPPoE session that carries IPv4 or IPv6.
+        (0x8864, [_, _, _, _, _, _, 0, 0x21 | 0x57, ip @ ..]) => Ok(ip),
+        _ => Err(Skip::NotUdp),
+    }
+}
+
+struct Ip<'a> {
+    /// Source and destination.
+    hosts: [IpAddr; 2],
+    protocol: IpNumber,
+    /// Without the link's padding.
+    payload: &'a [u8],
+    /// The payload is as long as the header says.
+    whole: bool,
+    place: Option<Place>,
+}
+
+/// Where a fragment belongs.
+struct Place {
+    id: u32,
+    offset: usize,
+    last: bool,
+}
+
+impl<'a> Ip<'a> {
+    fn v4(bytes: &'a [u8]) -> Result<Self, Skip> {
+        let header = Ipv4HeaderSlice::from_slice(bytes).map_err(|error| match error {
+            ipv4::HeaderSliceError::Len(_) => Skip::Short,
+            ipv4::HeaderSliceError::Content(_) => Skip::Malformed,
+        })?;
+        // Segmentation offload can leave the length for the NIC to fill in.
+        let length = if header.total_len() == 0 { bytes.len() } else { header.total_len().into() };
+        Ok(Self {
+            hosts: [header.source_addr().into(), header.destination_addr().into()],
+            protocol: header.protocol(),
+            payload: bytes.get(header.slice().len()..length.min(bytes.len())).ok_or(Skip::Malformed)?,
+            whole: length <= bytes.len(),
+            place: header.is_fragmenting_payload().then(|| Place {
+                id: header.identification().into(),
+                offset: usize::from(header.fragments_offset().value()) * 8,
+                last: !header.more_fragments(),
+            }),
+        })
+    }
+
+    fn v6(bytes: &'a [u8]) -> Result<Self, Skip> {
+        let header = Ipv6HeaderSlice::from_slice(bytes).map_err(|error| match error {
+            ipv6::HeaderSliceError::Len(_) => Skip::Short,
+            ipv6::HeaderSliceError::Content(_) => Skip::Malformed,
+        })?;
+        let rest = &bytes[header.slice().len()..];
+        let length = if header.payload_length() == 0 { rest.len() } else { header.payload_length().into() };
+        let (mut protocol, mut payload) = skip_extensions(header.next_header(), &rest[..length.min(rest.len())])?;
+        let mut place = None;
+        while protocol == IpNumber::IPV6_FRAGMENTATION_HEADER && place.is_none() {
+            let fragment = Ipv6FragmentHeaderSlice::from_slice(payload).map_err(|_| Skip::Short)?;
+            (protocol, payload) = (fragment.next_header(), &payload[fragment.slice().len()..]);
+            // The offset is the upper 13 bits, in units of 8 bytes, and the lowest bit says that more follows.
+            let field = u16::from_be_bytes([fragment.slice()[2], fragment.slice()[3]]);
+            match (usize::from(field & !7), field & 1 == 0) {
+                (0, true) => (protocol, payload) = skip_extensions(protocol, payload)?,
+                (offset, last) => place = Some(Place { id: fragment.identification(), offset, last }),
+            }
+        }
+        let hosts = [header.source_addr().into(), header.destination_addr().into()];
+        Ok(Self { hosts, protocol, payload, whole: length <= rest.len(), place })
+    }
+}
+
+fn is_extension(protocol: IpNumber) -> bool {
+    protocol == IpNumber::AUTHENTICATION_HEADER || Ipv6RawExtHeaderSlice::header_type_supported(protocol)
+}
+
+/// Steps over IPv6 extension headers, up to a fragment header or the upper protocol.
+fn skip_extensions(mut protocol: IpNumber, mut bytes: &[u8]) -> Result<(IpNumber, &[u8]), Skip> {
+    while is_extension(protocol) {
+        let &[next, units] = bytes.first_chunk().ok_or(Skip::Short)?;
+        let units = usize::from(units);
+        let length = if protocol == IpNumber::AUTHENTICATION_HEADER { (units + 2) * 4 } else { (units + 1) * 8 };
+        (protocol, bytes) = (IpNumber(next), bytes.get(length..).ok_or(Skip::Short)?);
+    }
+    Ok((protocol, bytes))
+}
+
+fn udp([source, destination]: [IpAddr; 2], bytes: &[u8]) -> Result<([SocketAddr; 2], &[u8]), Skip> {
+    let header = UdpHeaderSlice::from_slice(bytes).map_err(|_| Skip::Short)?;
+    let length = usize::from(header.length()).checked_sub(UdpHeader::LEN).ok_or(Skip::Malformed)?;
+    let payload = bytes[UdpHeader::LEN..].get(..length).ok_or(Skip::Short)?;
+    if length > MAX_PAYLOAD {
+        return Err(Skip::TooLarge);
+    }
+    let mut ends = [(source, header.source_port()).into(), (destination, header.destination_port()).into()];
+    ends.sort();
+    Ok((ends, payload))
+}
