@@ -8,6 +8,7 @@
 pub mod interface;
 pub mod neighbours;
 pub mod netlink;
+pub mod query;
 pub mod routes;
 mod sys;
 pub mod udp;

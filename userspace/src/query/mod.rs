@@ -1,0 +1,7 @@
+//! Questions about this host, for diagnosis. None changes anything, and all are about the calling thread's network
+//! namespace.
+
+pub mod device;
+pub mod filters;
+pub mod probe;
+mod wire;
