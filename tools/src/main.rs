@@ -2,6 +2,7 @@
 
 mod control;
 mod demo;
+mod doctor;
 mod echo;
 mod load;
 mod router;
@@ -25,6 +26,8 @@ enum Command {
     Status(status::Args),
     /// Send traffic from many clients to an echo server, and report rate, loss and latency
     Load(load::Args),
+    /// Report what a router would get on this host, and why. Changes nothing
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
@@ -34,6 +37,7 @@ fn main() -> ExitCode {
         Command::Echo(args) => echo::run(args),
         Command::Status(args) => status::run(args),
         Command::Load(args) => load::run(args),
+        Command::Doctor(args) => doctor::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

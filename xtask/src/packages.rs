@@ -28,6 +28,7 @@ pub const NETWORK: &[Package] = &[
     Package("iproute2", Sign::Program("ip")),
     Package("iputils-ping", Sign::Program("ping")),
     Package("ethtool", Sign::Program("ethtool")),
+    Package("nftables", Sign::Program("nft")),
     Package("strace", Sign::Program("strace")),
 ];
 

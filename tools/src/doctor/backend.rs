@@ -1,0 +1,108 @@
+//! Which backend `auto` will take.
+
+use std::fmt;
+
+use serde::{Serialize, Serializer};
+
+use super::drivers::{self, Obstacle};
+use super::facts::{Device, Host, Probe};
+
+/// In the order in which `auto` tries them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Backend {
+    XdpZerocopy,
+    XdpCopy,
+    XdpGeneric,
+    IoUring,
+    Socket,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::XdpZerocopy => "xdp-zerocopy",
+            Self::XdpCopy => "xdp-copy",
+            Self::XdpGeneric => "xdp-generic",
+            Self::IoUring => "io-uring",
+            Self::Socket => "socket",
+        })
+    }
+}
+
+impl Serialize for Backend {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub struct Prediction {
+    /// For a router started as the doctor was; `None` if it would not start.
+    pub backend: Option<Backend>,
+    pub backend_reason: String,
+    /// For one that has every capability.
+    pub backend_as_root: Option<Backend>,
+}
+
+/// For a router with default settings, given `device` or no interface.
+pub fn predict(host: &Host, device: Option<&Device>) -> Prediction {
+    let mut root = Host { missing_capabilities: Vec::new(), may_lock: true, ..host.clone() };
+    if root.xdp == Probe::Denied && !host.missing_capabilities.is_empty() {
+        root.xdp = Probe::Works;
+    }
+    // The value 1 spares root.
+    if root.io_uring == Probe::Denied && host.io_uring_disabled == 1 {
+        root.io_uring = Probe::Works;
+    }
+    let (backend, backend_reason) = choose(host, device);
+    Prediction { backend, backend_reason, backend_as_root: choose(&root, device).0 }
+}
+
+/// The best XDP mode that the interface allows, and what keeps it from the next better one.
+pub fn xdp_mode(device: &Device) -> (Backend, Option<Obstacle>) {
+    match (drivers::against_native(device), drivers::against_zero_copy(device)) {
+        (Some(obstacle), _) => (Backend::XdpGeneric, Some(obstacle)),
+        (None, Some(obstacle)) => (Backend::XdpCopy, Some(obstacle)),
+        (None, None) => (Backend::XdpZerocopy, None),
+    }
+}
+
+/// Whether this process could lock the frames for `device`.
+pub fn may_lock_frames(host: &Host, device: &Device) -> bool {
+    let short = host.memlock_bytes.zip(host.frame_bytes(device.queues())).is_some_and(|(limit, need)| limit < need);
+    host.may_lock || !short
+}
+
+fn choose(host: &Host, device: Option<&Device>) -> (Option<Backend>, String) {
+    let why_not_xdp = match device {
+        None => "XDP needs --iface".to_owned(),
+        Some(Device { name, has_address: false, .. }) => return (None, format!("{name} has no address to serve")),
+        Some(device) => match against_xdp(host, device) {
+            Some(reason) => reason,
+            None => {
+                let (mode, obstacle) = xdp_mode(device);
+                let reason = obstacle.map_or_else(|| format!("{} has zero-copy", device.driver()), |it| it.reason);
+                return (Some(mode), reason);
+            }
+        },
+    };
+    if host.io_uring == Probe::Works && host.is_supported() {
+        (Some(Backend::IoUring), why_not_xdp)
+    } else {
+        (Some(Backend::Socket), format!("{why_not_xdp}, and io_uring cannot be had"))
+    }
+}
+
+fn against_xdp(host: &Host, device: &Device) -> Option<String> {
+    let name = &device.name;
+    Some(match (&host.xdp, device.xdp_program) {
+        _ if !device.ethernet => format!("XDP needs Ethernet, which {name} is not"),
+        _ if !host.is_supported() => "XDP needs Linux 6.1".to_owned(),
+        (Probe::Missing(_), _) => "this kernel has no AF_XDP".to_owned(),
+        _ if !host.missing_capabilities.is_empty() => format!("XDP needs {}", host.missing_capabilities.join(", ")),
+        (Probe::Denied, _) => "a sandbox forbids XDP".to_owned(),
+        (_, Some(id)) => format!("{name} already has XDP program {id}"),
+        _ if !may_lock_frames(host, device) => "XDP's frames are over the limit on locked memory".to_owned(),
+        _ => return None,
+    })
+}

@@ -1,0 +1,125 @@
+//! What was seen of the host, as plain data.
+
+use std::collections::BTreeSet;
+
+use net64_abi::control::MAX_LANES;
+use net64_engine::{Layout, Sizes};
+use net64_router::Config;
+use net64_userspace::query::device::{Channels, XdpFeatures};
+use net64_userspace::xdp::RING_ENTRIES;
+
+/// A fact, or why it could not be seen.
+pub type Seen<T> = Result<T, String>;
+
+/// CPUs by number.
+pub type Cpus = BTreeSet<u32>;
+
+/// How an attempt to use a kernel facility went.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Probe {
+    Works,
+    Denied,
+    /// With the error.
+    Missing(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    /// As `uname -r` gives it.
+    pub kernel: String,
+    /// Those that XDP needs and this process lacks.
+    pub missing_capabilities: Vec<&'static str>,
+    /// CAP_IPC_LOCK, which lifts the limit on locked memory.
+    pub may_lock: bool,
+    /// CAP_NET_ADMIN, which lifts the limits on socket buffers.
+    pub may_force_buffers: bool,
+    /// Loading a program and opening an AF_XDP socket.
+    pub xdp: Probe,
+    pub io_uring: Probe,
+    /// The sysctl `kernel.io_uring_disabled`.
+    pub io_uring_disabled: u64,
+    /// The soft limit; `None` is unlimited.
+    pub memlock_bytes: Option<u64>,
+    /// The hard limit, to which the router raises its own.
+    pub open_files: Option<u64>,
+    /// `rmem_max` and `wmem_max`.
+    pub socket_buffer_bytes: Seen<[u64; 2]>,
+    /// Those that this process may run on.
+    pub cpus: Cpus,
+    /// How many it can keep busy, which a cgroup's quota may make fewer.
+    pub cores: u32,
+    pub nftables_chains: Seen<Vec<String>>,
+    pub legacy_tables: Seen<Vec<String>>,
+    pub ipsec_policies: Seen<usize>,
+}
+
+impl Host {
+    /// Whether the kernel is one that Net64 supports. One whose version cannot be read is given the benefit.
+    pub fn is_supported(&self) -> bool {
+        let mut numbers = self.kernel.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse::<u32>().ok());
+        numbers.next().flatten().zip(numbers.next().flatten()).is_none_or(|version| version >= (6, 1))
+    }
+
+    /// How many receive loops a router with default settings runs for this many XDP queues.
+    pub fn loops(&self, queues: u32) -> u32 {
+        (self.cores / 2).clamp(1, MAX_LANES as u32).min(queues)
+    }
+
+    /// The frame memory of that router; `None` if there would be too much to address.
+    pub fn frame_bytes(&self, queues: u32) -> Option<u64> {
+        let (Config { max_nodes, node_frames, max_sessions, .. }, loops) = (Config::default(), self.loops(queues));
+        let kernel_frames = queues.div_ceil(loops).saturating_mul(RING_ENTRIES);
+        let layout = Layout::new(Sizes { max_nodes, node_frames, max_sessions, loops, kernel_frames });
+        layout.ok().map(|layout| layout.frame_bytes().into())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub name: String,
+    pub driver: Seen<String>,
+    /// `veth`, `bridge` and so on; `None` for hardware.
+    pub kind: Option<String>,
+    /// The bridge or bond of which it is a port.
+    pub controller: Option<String>,
+    pub ethernet: bool,
+    pub up: bool,
+    pub carrier: bool,
+    pub has_address: bool,
+    pub mtu: u32,
+    pub xdp_program: Option<u32>,
+    /// `None` before Linux 6.3.
+    pub advertised: Option<XdpFeatures>,
+    /// `None` if the driver does not say.
+    pub channels: Option<Channels>,
+    /// Those that are on.
+    pub offloads: Seen<BTreeSet<String>>,
+    /// The feature bits that a virtio device and its driver have agreed on.
+    pub virtio_features: Option<u64>,
+    /// `None` where no hardware is behind it.
+    pub placement: Seen<Option<Placement>>,
+}
+
+impl Device {
+    /// How many queues receive.
+    pub fn queues(&self) -> u32 {
+        self.channels.map_or(1, |channels| channels.rx + channels.combined).max(1)
+    }
+
+    pub fn driver(&self) -> &str {
+        self.driver.as_deref().unwrap_or("the driver")
+    }
+
+    pub fn has_offload(&self, name: &str) -> bool {
+        self.offloads.as_ref().is_ok_and(|on| on.contains(name))
+    }
+}
+
+/// Where a NIC sits in the machine.
+#[derive(Clone, Debug, Default)]
+pub struct Placement {
+    /// Its NUMA node, with that node's CPUs; `None` if the machine does not say.
+    pub node: Option<(u32, Cpus)>,
+    /// The interrupts of its receive queues, each with the CPUs that take it.
+    pub irqs: Vec<(u32, Cpus)>,
+}

@@ -1,0 +1,102 @@
+//! Reading the host. Nothing here judges, and nothing writes.
+
+use std::{fs, io, thread};
+
+use anyhow::Context;
+use net64_userspace::interface::Interface;
+use net64_userspace::query::device::{self, Link};
+use net64_userspace::query::{filters, probe};
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, CpuSet};
+
+use super::facts::{Device, Host, Probe, Seen};
+use super::placement::Sysfs;
+
+pub fn host() -> Host {
+    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    let needed = [
+        ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
+        ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
+        ("CAP_NET_RAW", CapabilitySet::NET_RAW),
+    ];
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    Host {
+        kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+        missing_capabilities: needed.iter().filter(|(_, any)| !held.intersects(*any)).map(|(name, _)| *name).collect(),
+        may_lock: held.contains(CapabilitySet::IPC_LOCK),
+        may_force_buffers: held.contains(CapabilitySet::NET_ADMIN),
+        xdp: tried(probe::xdp_socket().and_then(|()| probe::xdp_program())),
+        io_uring: tried(probe::io_uring()),
+        io_uring_disabled: sysctl("kernel/io_uring_disabled").unwrap_or(0),
+        memlock_bytes: getrlimit(Resource::Memlock).current,
+        open_files: getrlimit(Resource::Nofile).maximum,
+        socket_buffer_bytes: sysctl("net/core/rmem_max").and_then(|read| Ok([read, sysctl("net/core/wmem_max")?])),
+        cpus: (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect(),
+        cores: thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+        nftables_chains: seen(filters::nftables_chains()),
+        legacy_tables: seen(filters::legacy_tables()),
+        ipsec_policies: seen(filters::ipsec_policies()),
+    }
+}
+
+/// The interface with this name, or else those that a router might be given.
+pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
+    let named = name.map(Interface::by_name).transpose()?;
+    let links =
+        device::links().context("cannot list the network interfaces; let this process open AF_NETLINK sockets")?;
+    if let Some(interface) = named {
+        let link = links.iter().find(|link| link.index == interface.index);
+        return Ok(vec![describe(&interface, link.context("the interface has just been removed")?, &links)]);
+    }
+    let is_reachable = |ip: &std::net::IpAddr| !matches!(ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let candidates = links.iter().filter(|link| !link.loopback).filter_map(|link| {
+        let interface = Interface::by_name(&link.name).ok()?;
+        (interface.up && interface.addresses.iter().any(is_reachable)).then(|| describe(&interface, link, &links))
+    });
+    Ok(candidates.collect())
+}
+
+fn describe(interface: &Interface, link: &Link, links: &[Link]) -> Device {
+    let sysfs = Sysfs::of("/".as_ref(), &interface.name, interface.index, interface.mac);
+    // A VRF routes for its ports, and leaves them their packets.
+    let controller = links.iter().find(|other| Some(other.index) == link.controller);
+    let controller = controller.filter(|controller| controller.kind.as_deref() != Some("vrf"));
+    Device {
+        name: interface.name.clone(),
+        driver: seen(probe::driver(&interface.name)),
+        kind: link.kind.clone(),
+        controller: controller.map(|controller| controller.name.clone()),
+        ethernet: interface.mac.is_some(),
+        up: interface.up,
+        carrier: link.carrier,
+        has_address: !interface.addresses.is_empty(),
+        mtu: interface.mtu,
+        xdp_program: link.xdp_program,
+        advertised: device::xdp_features(link.index).ok(),
+        channels: device::channels(link.index).ok(),
+        offloads: seen(device::offloads(link.index)),
+        virtio_features: sysfs.as_ref().ok().and_then(Sysfs::virtio_features),
+        placement: if link.kind.is_some() || link.loopback { Ok(None) } else { sysfs.map(|sysfs| sysfs.placement()) },
+    }
+}
+
+fn sysctl(name: &str) -> Seen<u64> {
+    let path = format!("/proc/sys/{name}");
+    let text = fs::read_to_string(&path).map_err(|error| format!("{path}: {error}"))?;
+    text.trim().parse().map_err(|_| format!("{path} is not a number"))
+}
+
+fn seen<T>(outcome: io::Result<T>) -> Seen<T> {
+    outcome.map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => "that takes root".to_owned(),
+        _ => error.to_string(),
+    })
+}
+
+fn tried(outcome: io::Result<()>) -> Probe {
+    match outcome {
+        Ok(()) => Probe::Works,
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Probe::Denied,
+        Err(error) => Probe::Missing(error.to_string()),
+    }
+}

@@ -1,0 +1,54 @@
+//! `net64 doctor`: what a router would get on this host, and why. It changes nothing.
+//!
+//! [`gather`] reads the host into plain [`facts`]. [`backend`], [`host`] and [`device`] judge those without a system
+//! call, and so can be tested on hardware that is not at hand.
+
+mod backend;
+mod device;
+mod drivers;
+mod facts;
+mod gather;
+mod host;
+mod placement;
+mod report;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+
+use facts::{Device, Host};
+use report::{InterfaceReport, Report};
+
+/// The arguments of `net64 doctor`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// Look at this interface [default: each but loopback that is up and has more than a link-local address]
+    #[arg(long, value_name = "NAME")]
+    iface: Option<String>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Prints the report. No finding makes it fail.
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let devices = gather::devices(args.iface.as_deref())?;
+    let report = judge(&gather::host(), &devices, args.iface.is_some());
+    if args.json {
+        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        write!(io::stdout(), "{report}")?;
+    }
+    Ok(())
+}
+
+fn judge(host: &Host, devices: &[Device], named: bool) -> Report {
+    let interfaces = Vec::from_iter(devices.iter().map(|device| InterfaceReport {
+        name: device.name.clone(),
+        prediction: backend::predict(host, Some(device)),
+        frame_bytes: host.frame_bytes(device.queues()),
+        findings: device::findings(host, device),
+    }));
+    let prediction = backend::predict(host, devices.first().filter(|_| named));
+    Report { prediction, named, findings: host::findings(host), interfaces }
+}

@@ -1,0 +1,97 @@
+//! The findings, for people and as JSON.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::backend::Prediction;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Level {
+    Ok,
+    /// Worth knowing; it may be as intended, or beyond help.
+    Note,
+    /// It costs speed or safety, and can be mended.
+    Warning,
+    /// It could not be seen.
+    Unknown,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Finding {
+    pub topic: &'static str,
+    pub level: Level,
+    pub text: String,
+    /// Mends it, or else shows it.
+    pub command: String,
+}
+
+impl Finding {
+    /// Returns a maker of findings on this topic, from a level, a text and a command.
+    pub fn about(topic: &'static str) -> impl Fn(Level, String, &str) -> Self {
+        move |level, text, command| Self { topic, level, text, command: command.to_owned() }
+    }
+}
+
+/// The fields are those of `--json`.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// For `net64 router` with the same `--iface`, or with none.
+    #[serde(flatten)]
+    pub prediction: Prediction,
+    /// Whether there was an `--iface`.
+    #[serde(skip)]
+    pub named: bool,
+    pub findings: Vec<Finding>,
+    pub interfaces: Vec<InterfaceReport>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct InterfaceReport {
+    pub name: String,
+    #[serde(flatten)]
+    pub prediction: Prediction,
+    /// On XDP, with default settings.
+    pub frame_bytes: Option<u64>,
+    pub findings: Vec<Finding>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let interfaces = self.interfaces.iter().map(|interface| (interface.name.as_str(), &interface.findings));
+        for (title, findings) in [("This host", &self.findings)].into_iter().chain(interfaces) {
+            writeln!(f, "{title}")?;
+            findings.iter().try_for_each(|finding| write!(f, "{finding}"))?;
+            writeln!(f)?;
+        }
+        if !self.named {
+            writeln!(f, "`net64 router` {}", self.prediction)?;
+        }
+        self.interfaces.iter().try_for_each(|it| writeln!(f, "`net64 router --iface {}` {}", it.name, it.prediction))
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { topic, level, text, command } = self;
+        let label = format!("{level:?}").to_lowercase();
+        match level {
+            Level::Ok => writeln!(f, "  {label:8} {topic:12} {text}  [{command}]"),
+            _ => writeln!(f, "  {label:8} {topic:12} {text}\n{:24}$ {command}", ""),
+        }
+    }
+}
+
+impl fmt::Display for Prediction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.backend {
+            Some(backend) => write!(f, "will get {backend}: {}.", self.backend_reason)?,
+            None => write!(f, "will not start: {}.", self.backend_reason)?,
+        }
+        match self.backend_as_root {
+            Some(better) if self.backend != Some(better) => write!(f, " As root it would get {better}."),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! The judging, on made-up hosts.
+
+use net64_userspace::query::device::{Channels, XdpFeatures};
+
+use super::backend::Backend::{self, *};
+use super::facts::{Placement, Probe};
+use super::report::{Finding, Level};
+use super::*;
+
+const COPY: XdpFeatures = XdpFeatures { native: true, zero_copy: false, multi_buffer: false };
+const ALL: XdpFeatures = XdpFeatures { native: true, zero_copy: true, multi_buffer: true };
+
+fn root() -> Host {
+    Host {
+        kernel: "6.12.9-amd64".to_owned(),
+        missing_capabilities: Vec::new(),
+        may_lock: true,
+        may_force_buffers: true,
+        xdp: Probe::Works,
+        io_uring: Probe::Works,
+        io_uring_disabled: 0,
+        memlock_bytes: Some(8 << 20),
+        open_files: Some(524_288),
+        socket_buffer_bytes: Ok([212_992; 2]),
+        cpus: (0..8).collect(),
+        cores: 8,
+        nftables_chains: Ok(Vec::new()),
+        legacy_tables: Ok(Vec::new()),
+        ipsec_policies: Ok(0),
+    }
+}
+
+fn user() -> Host {
+    Host {
+        missing_capabilities: vec!["CAP_BPF"],
+        may_lock: false,
+        may_force_buffers: false,
+        xdp: Probe::Denied,
+        nftables_chains: Err("that takes root".to_owned()),
+        ..root()
+    }
+}
+
+fn nic(driver: &str, advertised: impl Into<Option<XdpFeatures>>) -> Device {
+    Device {
+        name: "eth0".to_owned(),
+        driver: Ok(driver.to_owned()),
+        kind: None,
+        controller: None,
+        ethernet: true,
+        up: true,
+        carrier: true,
+        has_address: true,
+        mtu: 1500,
+        xdp_program: None,
+        advertised: advertised.into(),
+        channels: Some(Channels { combined: 4, max_combined: 8, ..Channels::default() }),
+        offloads: Ok(["rx-gro".to_owned()].into()),
+        virtio_features: None,
+        placement: Ok(None),
+    }
+}
+
+fn with_offload(mut device: Device, name: &str) -> Device {
+    device.offloads.as_mut().unwrap().insert(name.to_owned());
+    device
+}
+
+fn picked(host: &Host, device: &Device) -> Backend {
+    backend::predict(host, Some(device)).backend.unwrap()
+}
+
+fn findings(host: &Host, device: &Device) -> Vec<Finding> {
+    host::findings(host).into_iter().chain(device::findings(host, device)).collect()
+}
+
+/// The commands of all warnings.
+fn cures(host: &Host, device: &Device) -> Vec<String> {
+    findings(host, device).into_iter().filter(|it| it.level == Level::Warning).map(|it| it.command).collect()
+}
+
+#[test]
+fn a_sound_host_gets_zero_copy_and_no_advice() {
+    assert_eq!(picked(&root(), &nic("ice", ALL)), XdpZerocopy);
+    assert!(findings(&root(), &nic("ice", ALL)).iter().all(|finding| finding.level == Level::Ok));
+}
+
+#[test]
+fn the_kernels_word_beats_the_drivers_name() {
+    let by_name = ["mlx5_core", "igb", "bnxt_en", "r8169"].map(|driver| picked(&root(), &nic(driver, None)));
+    assert_eq!(by_name, [XdpZerocopy, XdpCopy, XdpCopy, XdpGeneric]);
+    assert_eq!(picked(&root(), &nic("igb", ALL)), XdpZerocopy);
+    assert_eq!(picked(&root(), &nic("ice", XdpFeatures::default())), XdpGeneric);
+}
+
+#[test]
+fn ena_as_it_boots_is_told_both_of_its_limits() {
+    let channels = Some(Channels { combined: 8, max_combined: 8, ..Channels::default() });
+    for advertised in [None, Some(XdpFeatures::default())] {
+        let ena = Device { mtu: 9001, channels, ..nic("ena", advertised) };
+        assert_eq!(picked(&root(), &ena), XdpGeneric);
+        assert_eq!(cures(&root(), &ena), ["sudo ip link set eth0 mtu 1500 && sudo ethtool -L eth0 combined 4"]);
+    }
+    assert_eq!([3498, 3499].map(|mtu| picked(&root(), &Device { mtu, ..nic("ena", COPY) })), [XdpCopy, XdpGeneric]);
+}
+
+#[test]
+fn gve_needs_half_of_its_queues_free() {
+    let gve = |count| Device {
+        channels: Some(Channels { rx: count, tx: count, max_rx: 4, max_tx: 4, ..Channels::default() }),
+        ..nic("gve", ALL)
+    };
+    assert_eq!([2, 3].map(|count| picked(&root(), &gve(count))), [XdpZerocopy, XdpGeneric]);
+    assert_eq!(cures(&root(), &gve(4)), ["sudo ethtool -L eth0 rx 2 tx 2"]);
+    assert!(findings(&root(), &gve(2)).iter().all(|finding| !finding.command.contains("-L")));
+}
+
+#[test]
+fn virtio_depends_on_what_the_hypervisor_offers() {
+    let virtio = |bits| picked(&root(), &Device { virtio_features: Some(bits), ..nic("virtio_net", ALL) });
+    let (offloads, switchable, iommu) = (1 << 7, 1 << 2, 1 << 33);
+    let modes = [offloads | iommu, offloads | switchable, offloads | switchable | iommu].map(virtio);
+    assert_eq!(modes, [XdpGeneric, XdpCopy, XdpZerocopy]);
+}
+
+#[test]
+fn a_jumbo_mtu_gets_copy_mode_only_with_multi_buffer() {
+    let jumbo = |features| picked(&root(), &Device { mtu: 9000, ..nic("ixgbe", features) });
+    assert_eq!([ALL, XdpFeatures { multi_buffer: false, ..ALL }].map(jumbo), [XdpCopy, XdpGeneric]);
+}
+
+#[test]
+fn stacked_devices_get_generic_mode_whatever_they_advertise() {
+    for kind in ["bond", "team", "vlan", "bridge"] {
+        assert_eq!(picked(&root(), &Device { kind: Some(kind.to_owned()), ..nic(kind, ALL) }), XdpGeneric);
+    }
+}
+
+#[test]
+fn merging_offloads_are_warned_of_only_where_they_matter() {
+    for offload in ["rx-gro-list", "rx-udp-gro-forwarding"] {
+        let [generic, native] =
+            ["r8169", "ice"].map(|driver| cures(&root(), &with_offload(nic(driver, None), offload)));
+        assert_eq!((generic, native), (vec![format!("sudo ethtool -K eth0 {offload} off")], vec![]));
+    }
+    let mlx5 = with_offload(nic("mlx5_core", ALL), "rx-lro");
+    assert_eq!(picked(&root(), &mlx5), XdpGeneric);
+    assert_eq!(cures(&root(), &mlx5), ["sudo ethtool -K eth0 lro off"]);
+}
+
+#[test]
+fn whatever_forbids_xdp_leaves_io_uring_or_else_sockets() {
+    let ice = nic("ice", ALL);
+    let cases = [
+        (user(), ice.clone(), "CAP_BPF", XdpZerocopy),
+        (Host { may_lock: false, ..root() }, ice.clone(), "locked memory", XdpZerocopy),
+        (Host { xdp: Probe::Denied, ..root() }, ice.clone(), "sandbox", IoUring),
+        (root(), Device { xdp_program: Some(7), ..ice.clone() }, "program 7", IoUring),
+        (root(), Device { ethernet: false, ..ice.clone() }, "Ethernet", IoUring),
+    ];
+    for (host, device, reason, as_root) in cases {
+        let prediction = backend::predict(&host, Some(&device));
+        assert_eq!((prediction.backend, prediction.backend_as_root), (Some(IoUring), Some(as_root)));
+        assert!(prediction.backend_reason.contains(reason), "{prediction:?}");
+        assert_eq!(picked(&Host { io_uring: Probe::Denied, ..host }, &device), Socket);
+    }
+    let on = |kernel: &str| picked(&Host { kernel: kernel.to_owned(), ..root() }, &ice);
+    assert_eq!(["5.15.0-91", "6.1-rc1", "10.0"].map(on), [Socket, XdpZerocopy, XdpZerocopy]);
+}
+
+#[test]
+fn low_limits_come_with_their_commands_and_the_unseen_is_not_called_fine() {
+    let (host, ice) = (Host { open_files: Some(1024), ..user() }, nic("ice", ALL));
+    let cures = cures(&host, &ice).join("\n");
+    for words in ["setcap", "rmem_max=4194304", "--nofile", "--memlock"] {
+        assert!(cures.contains(words), "{cures}");
+    }
+    let firewall = Vec::from_iter(findings(&host, &ice).into_iter().filter(|it| it.topic == "firewall"));
+    assert!(matches!(firewall[..], [Finding { level: Level::Unknown, .. }]), "{firewall:?}");
+}
+
+#[test]
+fn interrupts_on_one_cpu_or_the_wrong_node_are_spread_over_the_right_one() {
+    let placed = |cpus: [u32; 2]| {
+        let irqs = vec![(40, [cpus[0]].into()), (41, [cpus[1]].into())];
+        Device { placement: Ok(Some(Placement { node: Some((1, (4..8).collect())), irqs })), ..nic("ice", ALL) }
+    };
+    assert!(cures(&root(), &placed([5, 7])).is_empty());
+    for cpus in [[4, 4], [0, 5]] {
+        assert!(cures(&root(), &placed(cpus))[0].starts_with("for i in 40:4 41:5;"));
+    }
+    let far = Host { cpus: [0, 1].into(), ..root() };
+    assert_eq!(cures(&far, &placed([5, 7])), ["sudo taskset -c 4-7 net64 router --iface eth0"]);
+}
+
+#[test]
+fn on_any_host_root_does_no_worse_and_a_lesser_mode_is_explained() {
+    for seed in 0..2000 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let host = Host { cores: rng.u32(1..300), ..if rng.bool() { root() } else { user() } };
+        let features = XdpFeatures { native: rng.bool(), zero_copy: rng.bool(), multi_buffer: rng.bool() };
+        let [rx, tx, combined, max_rx, max_tx, max_combined] = [(); 6].map(|()| rng.u32(..300));
+        let device = Device {
+            mtu: rng.u32(68..10_000),
+            channels: rng.bool().then_some(Channels { rx, tx, combined, max_rx, max_tx, max_combined }),
+            ..nic(rng.choice(["ena", "gve", "ice", "veth", "e1000"]).unwrap(), rng.bool().then_some(features))
+        };
+        let report = judge(&host, &[device], true);
+        let (prediction, findings) = (&report.prediction, &report.interfaces[0].findings);
+        assert!(prediction.backend_as_root <= prediction.backend, "seed {seed}");
+        let mode = findings.iter().find(|finding| finding.topic == "xdp mode").unwrap();
+        assert_eq!(mode.level == Level::Ok, prediction.backend_as_root == Some(XdpZerocopy), "seed {seed}");
+        assert!(findings.iter().all(|finding| report.to_string().contains(&finding.command)), "seed {seed}");
+    }
+}

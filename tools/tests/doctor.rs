@@ -1,0 +1,178 @@
+//! `net64 doctor`, in namespaces, held against what the router then does.
+
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+use net64_testbed::{Network, Process, privileged};
+use serde_json::Value;
+use tempfile::TempDir;
+
+const NET64: &str = env!("CARGO_BIN_EXE_net64");
+const NOBODY: u32 = 65_534;
+
+/// The server's side of a network.
+struct Site {
+    network: Network,
+    folder: TempDir,
+}
+
+impl Site {
+    fn new(queues: u32) -> Option<Self> {
+        privileged("a veth pair")
+            .then(|| Self { network: Network::new(queues).unwrap(), folder: TempDir::new().unwrap() })
+    }
+
+    fn command(&self, program: &str, args: &str) -> Command {
+        let mut command = self.network.server.namespace.command(program);
+        command.args(args.split_whitespace()).env("NET64_CONTROL", self.folder.path().join("control"));
+        command
+    }
+
+    fn run(&self, program: &str, args: &str) -> String {
+        succeed(&mut self.command(program, args))
+    }
+
+    fn doctor(&self, iface: &str) -> Value {
+        serde_json::from_str(&self.run(NET64, &format!("doctor --json --iface {iface}"))).unwrap()
+    }
+
+    fn router(&self, iface: &str) -> Process {
+        let router = Process::spawn(self.command(NET64, &format!("router --iface {iface}"))).unwrap();
+        router.wait_for_output("serving").unwrap();
+        router
+    }
+
+    fn assert_predicts(&self, iface: &str, backend: &str) {
+        let report = self.doctor(iface);
+        let _router = self.router(iface);
+        let status: Value = serde_json::from_str(&self.run(NET64, "status --json")).unwrap();
+        assert_eq!([&report["backend"], &status["backend"]], [backend; 2], "{report:#}");
+        assert_eq!(report["interfaces"][0]["frame_bytes"], status["frame_bytes"]);
+    }
+
+    fn add_bridge(&self) {
+        for args in ["link add br0 type bridge", "link set server0 master br0", "address add 198.51.100.1/24 dev br0"] {
+            self.run("ip", args);
+        }
+        self.run("ip", "link set br0 up");
+    }
+}
+
+fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {output:?}");
+    String::from_utf8(output.stdout).unwrap()
+}
+
+/// The first on this topic, of the host or of the first interface.
+fn finding<'a>(report: &'a Value, topic: &str) -> &'a Value {
+    let lists = [&report["findings"], &report["interfaces"][0]["findings"]];
+    lists.into_iter().filter_map(Value::as_array).flatten().find(|finding| finding["topic"] == topic).unwrap()
+}
+
+#[test]
+fn the_prediction_for_veth_is_what_the_router_picks() {
+    let Some(site) = Site::new(4) else { return };
+    let report = site.doctor("server0");
+    assert_eq!(finding(&report, "driver")["text"], "veth");
+    assert!(finding(&report, "queues")["text"].as_str().unwrap().starts_with("4 "), "{report:#}");
+    site.assert_predicts("server0", "xdp-copy");
+}
+
+#[test]
+fn the_prediction_for_a_bridge_is_what_the_router_picks() {
+    let Some(site) = Site::new(1) else { return };
+    site.add_bridge();
+    assert_eq!(finding(&site.doctor("server0"), "link")["command"], "net64 doctor --iface br0");
+    site.assert_predicts("br0", "xdp-generic");
+}
+
+#[test]
+fn the_command_given_for_an_offload_mends_it() {
+    let Some(site) = Site::new(1) else { return };
+    site.add_bridge();
+    site.run("ethtool", "-K br0 gro on rx-gro-list on");
+    let report = site.doctor("br0");
+    assert_eq!(finding(&report, "offloads")["level"], "warning");
+    site.run(
+        "ethtool",
+        finding(&report, "offloads")["command"].as_str().unwrap().strip_prefix("sudo ethtool").unwrap(),
+    );
+    assert_eq!(finding(&site.doctor("br0"), "offloads")["level"], "ok");
+}
+
+#[test]
+fn a_program_that_is_attached_already_is_reported() {
+    let Some(site) = Site::new(1) else { return };
+    let _router = site.router("server0");
+    let report = site.doctor("server0");
+    assert_eq!(finding(&report, "xdp program")["level"], "warning");
+    assert!(!report["backend"].as_str().unwrap().starts_with("xdp"), "{report:#}");
+}
+
+#[test]
+fn a_firewall_is_reported_once_it_filters_this_hosts_packets() {
+    let Some(site) = Site::new(1) else { return };
+    let level_after = |rules| {
+        site.run("nft", rules);
+        finding(&site.doctor("server0"), "firewall")["level"].clone()
+    };
+    assert_eq!(level_after("add table inet t; add chain inet t in { type filter hook input priority 0; }"), "ok");
+    assert_eq!(level_after("add chain inet t through { type filter hook forward priority 0; policy drop; }"), "ok");
+    assert_eq!(level_after("add rule inet t in udp dport 7777 drop"), "warning");
+    assert_eq!(level_after("flush table inet t; add chain inet t in { policy drop; }"), "warning");
+}
+
+#[test]
+fn an_ipsec_policy_is_reported_unless_it_is_for_forwarding() {
+    let Some(site) = Site::new(1) else { return };
+    for (direction, level) in [("fwd", "ok"), ("in", "warning")] {
+        site.run("ip", &format!("xfrm policy add src 192.0.2.2 dst 192.0.2.1 dir {direction} action block"));
+        assert_eq!(finding(&site.doctor("server0"), "ipsec")["level"], level);
+    }
+}
+
+#[test]
+fn nothing_is_attached_bound_or_changed() {
+    let Some(site) = Site::new(2) else { return };
+    let views = [("ip", "-details address"), ("ethtool", "-k server0"), ("ethtool", "-l server0")];
+    let state = || views.map(|(program, args)| site.run(program, args));
+    let (before, log) = (state(), site.folder.path().join("calls"));
+    let mut strace = site.command("strace", "-f -e trace=bpf,bind,setsockopt,sendto,openat -o");
+    let report = succeed(strace.arg(&log).args([NET64, "doctor"]));
+    assert!(report.contains("`net64 router --iface server0` will get xdp-copy"), "{report}");
+    assert_eq!(state(), before);
+    let calls = std::fs::read_to_string(log).unwrap();
+    assert!(calls.contains("BPF_PROG_LOAD"), "{calls}");
+    for change in ["BPF_LINK_CREATE", "bind(", "SOL_XDP", "RTM_SETLINK", "RTM_NEW", "O_WRONLY", "O_RDWR"] {
+        assert!(!calls.contains(change), "{change} in: {calls}");
+    }
+}
+
+#[test]
+fn without_root_it_says_what_root_would_get_and_what_it_could_not_see() {
+    let Some(site) = Site::new(1) else { return };
+    site.run("nft", "add table inet t");
+    // The build folder may be closed to other users. `cp` holds the copy open for writing, where a thread of this
+    // process would let another test's child inherit it and make it unrunnable.
+    let copy = site.folder.path().join("net64");
+    succeed(Command::new("cp").arg(NET64).arg(&copy));
+    for path in [site.folder.path(), &copy] {
+        std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
+    }
+    let doctor =
+        || succeed(Command::new(&copy).args(["doctor", "--json", "--iface", "server0"]).uid(NOBODY).gid(NOBODY));
+    let report: Value = serde_json::from_str(&site.network.server.namespace.run(doctor)).unwrap();
+    assert!(matches!(report["backend"].as_str(), Some("io-uring" | "socket")), "{report:#}");
+    assert_eq!(report["backend_as_root"], "xdp-copy");
+    let levels = ["privileges", "firewall", "driver", "offloads"].map(|topic| &finding(&report, topic)["level"]);
+    assert_eq!(levels, ["warning", "unknown", "ok", "ok"], "{report:#}");
+}
+
+#[test]
+fn a_missing_interface_is_an_error_that_lists_the_others() {
+    let output = Command::new(NET64).args(["doctor", "--iface", "no-such-link"]).output().unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("choose one of: lo"), "{output:?}");
+}
