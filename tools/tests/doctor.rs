@@ -89,6 +89,33 @@ fn the_prediction_for_a_bridge_is_what_the_router_picks() {
 }
 
 #[test]
+fn an_interface_with_no_address_is_warned_of_and_still_gets_xdp() {
+    let Some(site) = Site::new(1) else { return };
+    site.run("ip", "address flush server0");
+    assert_eq!(finding(&site.doctor("server0"), "link")["level"], "warning");
+    site.assert_predicts("server0", "xdp-copy");
+}
+
+#[test]
+fn a_low_memlock_limit_is_foreseen_to_cost_the_router_xdp() {
+    let Some(site) = Site::new(1) else { return };
+    let limited = |args: &str| {
+        let mut command =
+            site.command("prlimit", "--memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock");
+        command.arg(NET64).args(args.split_whitespace());
+        command
+    };
+    let report: Value = serde_json::from_str(&succeed(&mut limited("doctor --json --iface server0"))).unwrap();
+    assert_eq!(finding(&report, "memlock")["level"], "warning");
+    let router = Process::spawn(limited("router --iface server0")).unwrap();
+    router.wait_for_output("serving").unwrap();
+    let status: Value = serde_json::from_str(&site.run(NET64, "status --json")).unwrap();
+    for backend in [&report["backend"], &status["backend"]] {
+        assert!(matches!(backend.as_str(), Some("io-uring" | "socket")), "{backend}");
+    }
+}
+
+#[test]
 fn the_command_given_for_an_offload_mends_it() {
     let Some(site) = Site::new(1) else { return };
     site.add_bridge();

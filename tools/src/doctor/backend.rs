@@ -37,11 +37,11 @@ impl Serialize for Backend {
 
 #[derive(Debug, Serialize)]
 pub struct Prediction {
-    /// For a router started as the doctor was; `None` if it would not start.
-    pub backend: Option<Backend>,
+    /// For a router started as the doctor was.
+    pub backend: Backend,
     pub backend_reason: String,
     /// For one that has every capability.
-    pub backend_as_root: Option<Backend>,
+    pub backend_as_root: Backend,
 }
 
 /// For a router with default settings, given `device` or no interface.
@@ -73,23 +73,22 @@ pub fn may_lock_frames(host: &Host, device: &Device) -> bool {
     host.may_lock || !short
 }
 
-fn choose(host: &Host, device: Option<&Device>) -> (Option<Backend>, String) {
+fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
     let why_not_xdp = match device {
         None => "XDP needs --iface".to_owned(),
-        Some(Device { name, has_address: false, .. }) => return (None, format!("{name} has no address to serve")),
         Some(device) => match against_xdp(host, device) {
             Some(reason) => reason,
             None => {
                 let (mode, obstacle) = xdp_mode(device);
                 let reason = obstacle.map_or_else(|| format!("{} has zero-copy", device.driver()), |it| it.reason);
-                return (Some(mode), reason);
+                return (mode, reason);
             }
         },
     };
     if host.io_uring == Probe::Works && host.is_supported() {
-        (Some(Backend::IoUring), why_not_xdp)
+        (Backend::IoUring, why_not_xdp)
     } else {
-        (Some(Backend::Socket), format!("{why_not_xdp}, and io_uring cannot be had"))
+        (Backend::Socket, format!("{why_not_xdp}, and io_uring cannot be had"))
     }
 }
 

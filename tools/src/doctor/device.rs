@@ -42,7 +42,7 @@ fn link(device: &Device) -> Finding {
         ),
         _ if !device.up => ("it is down".to_owned(), format!("sudo ip link set {name} up")),
         _ if !device.has_address => {
-            ("it has no address".to_owned(), format!("sudo ip address add ADDR/LEN dev {name}"))
+            ("it has no address to serve yet".to_owned(), format!("sudo ip address add ADDR/LEN dev {name}"))
         }
         _ if !device.carrier => ("no carrier: check the cable and the far end".to_owned(), format!("ethtool {name}")),
         _ => return Finding::about("link")(Level::Ok, "up".to_owned(), &format!("ip address show {name}")),

@@ -85,13 +85,10 @@ impl fmt::Display for Finding {
 
 impl fmt::Display for Prediction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.backend {
-            Some(backend) => write!(f, "will get {backend}: {}.", self.backend_reason)?,
-            None => write!(f, "will not start: {}.", self.backend_reason)?,
+        write!(f, "will get {}: {}.", self.backend, self.backend_reason)?;
+        if self.backend_as_root != self.backend {
+            write!(f, " As root it would get {}.", self.backend_as_root)?;
         }
-        match self.backend_as_root {
-            Some(better) if self.backend != Some(better) => write!(f, " As root it would get {better}."),
-            _ => Ok(()),
-        }
+        Ok(())
     }
 }

@@ -67,7 +67,7 @@ fn with_offload(mut device: Device, name: &str) -> Device {
 }
 
 fn picked(host: &Host, device: &Device) -> Backend {
-    backend::predict(host, Some(device)).backend.unwrap()
+    backend::predict(host, Some(device)).backend
 }
 
 fn findings(host: &Host, device: &Device) -> Vec<Finding> {
@@ -160,7 +160,7 @@ fn whatever_forbids_xdp_leaves_io_uring_or_else_sockets() {
     ];
     for (host, device, reason, as_root) in cases {
         let prediction = backend::predict(&host, Some(&device));
-        assert_eq!((prediction.backend, prediction.backend_as_root), (Some(IoUring), Some(as_root)));
+        assert_eq!((prediction.backend, prediction.backend_as_root), (IoUring, as_root));
         assert!(prediction.backend_reason.contains(reason), "{prediction:?}");
         assert_eq!(picked(&Host { io_uring: Probe::Denied, ..host }, &device), Socket);
     }
@@ -209,7 +209,7 @@ fn on_any_host_root_does_no_worse_and_a_lesser_mode_is_explained() {
         let (prediction, findings) = (&report.prediction, &report.interfaces[0].findings);
         assert!(prediction.backend_as_root <= prediction.backend, "seed {seed}");
         let mode = findings.iter().find(|finding| finding.topic == "xdp mode").unwrap();
-        assert_eq!(mode.level == Level::Ok, prediction.backend_as_root == Some(XdpZerocopy), "seed {seed}");
+        assert_eq!(mode.level == Level::Ok, prediction.backend_as_root == XdpZerocopy, "seed {seed}");
         assert!(findings.iter().all(|finding| report.to_string().contains(&finding.command)), "seed {seed}");
     }
 }
