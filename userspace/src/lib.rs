@@ -1,4 +1,4 @@
-//! Packet I/O for Net64: AF_XDP sockets and kernel UDP sockets, both working on the frames of one [`umem::Umem`].
+//! Packet I/O for Net64: AF_XDP, io_uring and kernel UDP sockets, all working on the frames of one [`umem::Umem`].
 //! Nothing here knows of nodes or sessions.
 //!
 //! **Internal.** Anything here may change in any release.
@@ -13,5 +13,6 @@ pub mod routes;
 mod sys;
 pub mod udp;
 pub mod umem;
+pub mod uring;
 pub mod watcher;
 pub mod xdp;

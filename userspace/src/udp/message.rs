@@ -3,12 +3,13 @@
 #![allow(unsafe_code)]
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 use bytemuck::{Pod, Zeroable};
 use libc::c_int;
 use net64_abi::memory::Memory;
-use net64_abi::packet::Ip;
+use net64_abi::packet::{Datagram, Flow, Ip, Span};
 
 use super::{BATCH, Socket};
 
@@ -84,6 +85,18 @@ impl LocalAddress {
     }
 }
 
+/// A datagram that came from `peer` to the socket that is bound to `bound`. Only a wildcard socket is told `local`.
+#[inline]
+pub fn describe(bound: SocketAddr, peer: &Peer, local: &LocalAddress, payload: Span) -> Datagram {
+    let flow = Flow {
+        peer_ip: peer.ip(),
+        local_ip: if bound.ip().is_unspecified() { local.ip() } else { bound.ip().into() },
+        peer_port: peer.port(),
+        local_port: bound.port(),
+    };
+    Datagram { flow, scope: if bound.is_ipv6() { peer.scope } else { 0 }, payload }
+}
+
 /// What one datagram needs beside its payload.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(8))]
@@ -151,6 +164,13 @@ impl<'a> Messages<'a> {
         let (headers, len) = (self.link(socket, 1), self.len as u32);
         // SAFETY: `link` pointed the first `len` headers at live memory of the stated sizes.
         checked(unsafe { libc::sendmmsg(socket.fd.as_raw_fd(), headers, len, 0) })
+    }
+
+    /// The messages' headers, for sending them some other way. What they point to is valid while they are borrowed.
+    #[inline]
+    pub fn for_sending(&mut self, socket: &Socket) -> &[libc::mmsghdr] {
+        self.link(socket, 1);
+        &self.headers[..self.len]
     }
 
     /// The length of received message `n`, or `None` if it was cut short.

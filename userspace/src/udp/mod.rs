@@ -3,7 +3,7 @@
 //! They are the whole of the socket backend. Beside AF_XDP they are the *companion sockets*, which reserve a port and
 //! carry whatever the XDP program leaves to the kernel.
 
-mod message;
+pub(crate) mod message;
 mod reader;
 mod writer;
 

@@ -1,9 +1,9 @@
 //! Receiving from kernel sockets into frames.
 
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
+use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
 
-use super::message::Messages;
+use super::message::{Envelope, Messages, describe};
 use super::{BATCH, Socket};
 
 const FRAME_ROOM: u32 = FRAME_BYTES - SOCKET_HEADROOM;
@@ -70,22 +70,11 @@ impl<'a> Reader<'a> {
                 frames.push(frame);
             }
             if let (Some(place), Some(len)) = (place, len) {
-                datagrams.push(self.describe(n, socket, Span { offset: place + SOCKET_HEADROOM, len }));
+                let Envelope { peer, local, .. } = &self.messages.envelopes[n];
+                datagrams.push(describe(socket.address, peer, local, Span { offset: place + SOCKET_HEADROOM, len }));
             }
         }
         count == BATCH
-    }
-
-    #[inline]
-    fn describe(&self, n: usize, socket: &Socket, payload: Span) -> Datagram {
-        let envelope = &self.messages.envelopes[n];
-        let flow = Flow {
-            peer_ip: envelope.peer.ip(),
-            local_ip: if socket.is_wildcard() { envelope.local.ip() } else { socket.address.ip().into() },
-            peer_port: envelope.peer.port(),
-            local_port: socket.address.port(),
-        };
-        Datagram { flow, scope: if socket.address.is_ipv6() { envelope.peer.scope } else { 0 }, payload }
     }
 
     #[cold]

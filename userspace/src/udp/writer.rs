@@ -8,6 +8,7 @@ use net64_abi::packet::Datagram;
 
 use super::message::{LocalAddress, Messages, Peer};
 use super::{BATCH, Socket};
+use crate::uring;
 
 /// What became of the datagrams at the front of a list. The rest found a socket's buffer full, and can be tried again.
 #[derive(Clone, Copy, Default, Debug, PartialEq, Eq)]
@@ -22,12 +23,19 @@ pub struct Written {
 pub struct Writer<'a> {
     memory: Memory<'a>,
     messages: Messages<'a>,
+    /// Used in place of `sendmmsg`.
+    ring: Option<uring::Sender>,
 }
 
 impl<'a> Writer<'a> {
     /// A writer of payloads that lie in `memory`.
     pub fn new(memory: Memory<'a>) -> Self {
-        Self { memory, messages: Messages::new() }
+        Self { memory, messages: Messages::new(), ring: None }
+    }
+
+    /// The same, sending through io_uring.
+    pub fn with_uring(memory: Memory<'a>) -> Result<Self, uring::Unavailable> {
+        Ok(Self { ring: Some(uring::Sender::new()?), ..Self::new(memory) })
     }
 
     /// Sends `datagrams` in order, each through the one of `sockets` that has its local address.
@@ -59,6 +67,9 @@ impl<'a> Writer<'a> {
                 envelope.local = LocalAddress::new(flow.local_ip);
             }
         }
-        self.messages.send(socket)
+        match &mut self.ring {
+            Some(ring) => ring.send(&mut self.messages, socket),
+            None => self.messages.send(socket),
+        }
     }
 }

@@ -1,0 +1,203 @@
+//! Receiving from any number of kernel sockets, with a standing request on each.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
+
+use super::Unavailable;
+use super::multishot::{Completion, Multishot, Preamble};
+use super::strips::{STRIPS, Strips};
+use crate::udp::message::describe;
+use crate::udp::{Discarded, Socket};
+
+/// Where a buffer starts within its frame, so that the payload lands where `recvmmsg` would put it.
+const PREAMBLE_AT: u32 = SOCKET_HEADROOM - size_of::<Preamble>() as u32;
+const BUFFER_BYTES: u32 = size_of::<Preamble>() as u32 + MAX_PAYLOAD as u32;
+const _: () = assert!(PREAMBLE_AT + BUFFER_BYTES <= LARGE_BYTES);
+
+/// A socket that is being read.
+struct Source {
+    socket: Arc<Socket>,
+    /// The value of `Receiver::arrivals` at its latest datagram.
+    last_served: u64,
+}
+
+/// Receives datagrams of every size into frames, in each socket's order.
+///
+/// The kernel does its part on the thread that calls [`receive`](Self::receive), so all calls but `new` belong on one
+/// thread. That thread may sleep in epoll on the receiver's descriptor unless it [has work](Self::has_work).
+pub struct Receiver<'a> {
+    /// Dropped before the sockets that it uses.
+    ring: Multishot<'a>,
+    memory: Memory<'a>,
+    strips: Strips,
+    /// The window that each strip has on offer.
+    offered: [u32; STRIPS as usize],
+    /// By token.
+    sources: Vec<Option<Source>>,
+    /// The tokens of those with no receive running. It has the capacity for all.
+    stopped: Vec<usize>,
+    /// The strips whose windows hold a datagram, oldest first, each with its socket's address.
+    landed: Vec<(u16, SocketAddr)>,
+    arrivals: u64,
+    scratch: Box<[u8]>,
+    /// Since the receiver was made.
+    pub discarded: Discarded,
+}
+
+impl<'a> Receiver<'a> {
+    /// The most datagrams that one call of [`receive`](Self::receive) yields.
+    pub const BATCH: usize = STRIPS as usize;
+
+    /// Takes [`KERNEL_FRAMES`](super::KERNEL_FRAMES) from the end of `frames`, which must be adjacent frames of
+    /// `memory` with the lowest last.
+    pub fn new(memory: Memory<'a>, frames: &mut Vec<u32>) -> Result<Self, Unavailable> {
+        let ring = Multishot::new()?;
+        let strips = Strips::take_from(frames).ok_or_else(|| io::Error::other("too few adjacent frames"))?;
+        let mut receiver = Self {
+            ring,
+            memory,
+            strips,
+            offered: [0; _],
+            sources: Vec::new(),
+            stopped: Vec::new(),
+            landed: Vec::with_capacity(Self::BATCH),
+            arrivals: 0,
+            scratch: vec![0; MAX_PAYLOAD.into()].into(),
+            discarded: Discarded::default(),
+        };
+        (0..STRIPS).for_each(|strip| receiver.offer(strip));
+        Ok(receiver)
+    }
+
+    /// Reads this socket from the next [`receive`](Self::receive) on. It stays bound until it is
+    /// [removed](Self::remove).
+    pub fn add(&mut self, socket: Arc<Socket>) {
+        let source = Source { socket, last_served: 0 };
+        let token = self.sources.iter().position(Option::is_none).unwrap_or_else(|| {
+            self.sources.push(None);
+            self.sources.len() - 1
+        });
+        self.sources[token] = Some(source);
+        self.stopped.reserve(self.sources.len() - self.stopped.len());
+        self.stopped.push(token);
+    }
+
+    /// Stops reading this socket, and waits until the kernel has let go of it: closing it then frees its port at once.
+    /// What had been read by then still comes out of the next [`receive`](Self::receive).
+    pub fn remove(&mut self, socket: &Arc<Socket>) {
+        let is_it = |source: &Option<Source>| source.as_ref().is_some_and(|source| Arc::ptr_eq(&source.socket, socket));
+        let Some(token) = self.sources.iter().position(is_it) else { return };
+        while !self.stopped.contains(&token) {
+            self.ring.cancel(token as u64);
+            self.take_completions();
+        }
+        self.stopped.retain(|&other| other != token);
+        self.sources[token] = None;
+    }
+
+    /// Appends the datagrams that have arrived. Each is in a frame that the receiver had, or in a place from the end
+    /// of `frames` or `large_buffers`. The caller puts all of them back there, and a later call takes the receiver's.
+    pub fn receive(&mut self, frames: &mut Vec<u32>, large_buffers: &mut Vec<u32>, datagrams: &mut Vec<Datagram>) {
+        self.strips.collect(frames);
+        self.restart();
+        self.ring.enter();
+        self.take_completions();
+        for at in 0..self.landed.len() {
+            let (strip, address) = self.landed[at];
+            datagrams.extend(self.place(self.offered[usize::from(strip)], address, frames, large_buffers));
+            self.offer(strip);
+        }
+        self.landed.clear();
+    }
+
+    /// Whether [`receive`](Self::receive) has anything to do. Makes no system call.
+    #[inline]
+    pub fn has_work(&mut self) -> bool {
+        self.ring.has_work() || !self.stopped.is_empty() || !self.landed.is_empty()
+    }
+
+    /// How many frames the receiver holds for the kernel.
+    pub fn frames_with_kernel(&self) -> u32 {
+        self.strips.frames()
+    }
+
+    #[inline]
+    fn offer(&mut self, strip: u16) {
+        let window = self.strips.window(strip);
+        self.offered[usize::from(strip)] = window;
+        if let Some(buffer) = self.memory.slice(window + PREAMBLE_AT, BUFFER_BYTES) {
+            self.ring.provide(strip, buffer);
+        }
+    }
+
+    /// A receive ends whenever the buffers run out, even on an idle socket, and its datagrams then wait in the socket.
+    /// The first to start again may take every buffer, so that is the one which has gone longest without.
+    #[inline]
+    fn restart(&mut self) {
+        let Self { stopped, sources, ring, .. } = self;
+        stopped.sort_unstable_by_key(|&token| sources[token].as_ref().map(|source| source.last_served));
+        stopped.retain(|&token| sources[token].as_ref().is_some_and(|it| !ring.start(it.socket.as_fd(), token as u64)));
+    }
+
+    #[inline]
+    fn take_completions(&mut self) {
+        while let Some(Completion { token, buffer, result, ended }) = self.ring.completion() {
+            let Some(Some(source)) = self.sources.get_mut(token as usize) else { continue };
+            match buffer {
+                Some(strip) if result >= size_of::<Preamble>() as i32 => {
+                    self.arrivals += 1;
+                    source.last_served = self.arrivals;
+                    self.landed.push((strip, source.socket.address()));
+                }
+                Some(strip) => self.offer(strip),
+                None => {}
+            }
+            if ended {
+                self.stopped.push(token as usize);
+            }
+        }
+    }
+
+    /// Leaves the datagram in its window's first frame if it can, and otherwise copies it out.
+    #[inline]
+    fn place(
+        &mut self,
+        window: u32,
+        address: SocketAddr,
+        frames: &mut Vec<u32>,
+        large_buffers: &mut Vec<u32>,
+    ) -> Option<Datagram> {
+        let Preamble { payload_len: len, peer, local, .. } = self.memory.read(window + PREAMBLE_AT)?;
+        if len > MAX_PAYLOAD.into() {
+            self.discarded.too_large += 1;
+            return None;
+        }
+        let fits = len <= FRAME_BYTES - SOCKET_HEADROOM;
+        let place = if fits && self.strips.lend(window) {
+            window
+        } else {
+            // A large buffer does for a small datagram too, though the caller's budget never lets frames run out.
+            let frame = fits.then(|| self.strips.spare_frame(frames)).flatten();
+            let Some(place) = frame.or_else(|| large_buffers.pop()) else {
+                self.discarded.no_large_buffer += 1;
+                return None;
+            };
+            let payload = &mut self.scratch[..len as usize];
+            self.memory.read_bytes(window + SOCKET_HEADROOM, payload)?;
+            self.memory.write_bytes(place + SOCKET_HEADROOM, payload)?;
+            place
+        };
+        Some(describe(address, &peer, &local, Span { offset: place + SOCKET_HEADROOM, len }))
+    }
+}
+
+impl AsFd for Receiver<'_> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.ring.as_fd()
+    }
+}

@@ -1,0 +1,255 @@
+//! Receiving and sending through io_uring, on loopback.
+
+#![allow(clippy::disallowed_types, reason = "the lock is between tests, not on the packet path")]
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, LARGE_BYTES, SOCKET_HEADROOM, Span};
+use net64_testbed::{Network, privileged, wait_until};
+use net64_userspace::udp::{Socket, Writer, Written};
+use net64_userspace::uring::{self, KERNEL_FRAMES, Receiver};
+
+const FRAMES: u32 = 2 * KERNEL_FRAMES;
+const LARGE_BUFFERS: u32 = 8;
+
+/// Held by the tests that start processes. A child has a copy of every socket for a moment, which keeps its port taken.
+static CHILDREN: Mutex<()> = Mutex::new(());
+
+struct Bench {
+    memory: Memory<'static>,
+    receiver: Receiver<'static>,
+    frames: Vec<u32>,
+    large_buffers: Vec<u32>,
+}
+
+impl Bench {
+    fn new() -> Self {
+        uring::probe().unwrap();
+        let memory = memory();
+        let mut frames = (0..FRAMES).rev().map(|n| n * FRAME_BYTES).collect();
+        let large_buffers = (0..LARGE_BUFFERS).map(|n| FRAMES * FRAME_BYTES + n * LARGE_BYTES).collect();
+        Self { memory, receiver: Receiver::new(memory, &mut frames).unwrap(), frames, large_buffers }
+    }
+
+    /// A socket that is being read, and a client of it.
+    fn listen(&mut self, address: &str) -> (Arc<Socket>, UdpSocket) {
+        let socket = Arc::new(Socket::bind(address.parse().unwrap()).unwrap());
+        self.receiver.add(socket.clone());
+        let client = UdpSocket::bind((socket.address().ip(), 0)).unwrap();
+        client.connect(socket.address()).unwrap();
+        (socket, client)
+    }
+
+    fn turn(&mut self) -> Vec<Datagram> {
+        let mut datagrams = Vec::new();
+        self.receiver.receive(&mut self.frames, &mut self.large_buffers, &mut datagrams);
+        datagrams
+    }
+
+    fn receive(&mut self, count: usize) -> Vec<Datagram> {
+        let mut all = Vec::new();
+        wait_until("datagrams", || {
+            all.extend(self.turn());
+            (all.len() >= count).then_some(())
+        })
+        .unwrap();
+        assert_eq!(all.len(), count);
+        all
+    }
+
+    fn payload(&self, datagram: &Datagram) -> Vec<u8> {
+        let mut bytes = vec![0; datagram.payload.len as usize];
+        self.memory.read_bytes(datagram.payload.offset, &mut bytes).unwrap();
+        bytes
+    }
+
+    fn release(&mut self, datagram: &Datagram) {
+        let place = datagram.payload.offset - SOCKET_HEADROOM;
+        if place < FRAMES * FRAME_BYTES { &mut self.frames } else { &mut self.large_buffers }.push(place);
+    }
+}
+
+fn memory() -> Memory<'static> {
+    Memory::from_words(vec![0; (FRAMES * FRAME_BYTES + LARGE_BUFFERS * LARGE_BYTES) as usize / 8].leak())
+}
+
+fn noise(seed: usize, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed as u64).fill(&mut bytes);
+    bytes
+}
+
+#[test]
+fn datagrams_of_every_size_arrive_whole_and_in_order_and_a_longer_one_is_counted() {
+    for address in ["127.0.0.1:0", "[::1]:0"] {
+        let mut bench = Bench::new();
+        let (socket, client) = bench.listen(address);
+        let lens = [0, 16_000, 1, 1952, 1953, 16_001, 9000, 64];
+        lens.iter().for_each(|&len| _ = client.send(&noise(len, len)).unwrap());
+        for (datagram, &len) in bench.receive(7).iter().zip(lens.iter().filter(|&&len| len <= 16_000)) {
+            assert!(bench.payload(datagram) == noise(len, len), "{len} bytes");
+            assert_eq!(datagram.flow, Flow::new(client.local_addr().unwrap(), socket.address()));
+        }
+        assert_eq!((bench.receiver.discarded.too_large, bench.large_buffers.len()), (1, 5));
+    }
+}
+
+#[test]
+fn a_large_datagram_with_no_buffer_free_is_counted() {
+    let mut bench = Bench::new();
+    let (_socket, client) = bench.listen("127.0.0.1:0");
+    bench.large_buffers.clear();
+    client.send(&[1; 3000]).and_then(|_| client.send(b"next")).unwrap();
+    assert_eq!(bench.receive(1)[0].payload.len, 4);
+    assert_eq!(bench.receiver.discarded.no_large_buffer, 1);
+}
+
+#[test]
+fn while_frames_come_back_nearly_every_datagram_stays_where_the_kernel_put_it() {
+    let mut bench = Bench::new();
+    let (_socket, client) = bench.listen("127.0.0.1:0");
+    let mut copied = 0;
+    for _ in 0..100 {
+        (0..64).for_each(|_| _ = client.send(b"small").unwrap());
+        for datagram in bench.receive(64) {
+            copied += u32::from(datagram.payload.offset >= KERNEL_FRAMES * FRAME_BYTES);
+            bench.release(&datagram);
+        }
+    }
+    assert_eq!(copied, 6400 / 25);
+    bench.turn();
+    assert_eq!((bench.receiver.frames_with_kernel(), bench.frames.len() as u32), (KERNEL_FRAMES, KERNEL_FRAMES));
+}
+
+#[test]
+fn frames_that_are_never_given_back_stay_intact_and_stop_nothing() {
+    let mut bench = Bench::new();
+    let (_socket, client) = bench.listen("127.0.0.1:0");
+    let mut held = Vec::new();
+    for round in 0..120 {
+        (0..50).for_each(|n| _ = client.send(&noise(round * 50 + n, 200)).unwrap());
+        client.send(&[0xff; 16_000]).unwrap();
+        held.extend(bench.receive(51));
+        bench.release(&held.pop().unwrap());
+    }
+    assert!(held.iter().enumerate().all(|(n, datagram)| bench.payload(datagram) == noise(n, 200)));
+    assert_eq!(bench.receiver.frames_with_kernel() + (bench.frames.len() + held.len()) as u32, FRAMES);
+}
+
+#[test]
+fn sockets_take_turns_when_the_buffers_run_out_and_lose_nothing() {
+    const EACH: usize = 2 * Receiver::BATCH;
+    let mut bench = Bench::new();
+    let pairs = [(); 3].map(|()| bench.listen("127.0.0.1:0"));
+    let (quiet, latecomer) = bench.listen("127.0.0.1:0");
+    pairs.iter().for_each(|(_, client)| (0..EACH).for_each(|n| _ = client.send(&[n as u8]).unwrap()));
+    let all = bench.receive(3 * EACH);
+    for (socket, _) in &pairs {
+        let is_its = |datagram: &&Datagram| datagram.flow.local_port == socket.address().port();
+        assert!(all.iter().filter(is_its).map(|datagram| bench.payload(datagram)[0]).eq((0..EACH).map(|n| n as u8)));
+        assert!(all[..3 * Receiver::BATCH].iter().any(|datagram| is_its(&datagram)));
+    }
+    latecomer.send(b"late").unwrap();
+    assert_eq!(bench.receive(1)[0].flow.local_port, quiet.address().port());
+    bench.turn();
+    assert!(!bench.receiver.has_work());
+}
+
+#[test]
+fn more_sockets_than_the_rings_have_entries_are_all_read() {
+    let mut bench = Bench::new();
+    let sockets = [(); 300].map(|()| bench.listen("127.0.0.1:0").0);
+    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+    for _ in 0..3 {
+        sockets.iter().for_each(|socket| _ = client.send_to(b"each", socket.address()).unwrap());
+        assert_eq!(bench.receive(sockets.len()).len(), sockets.len());
+    }
+}
+
+#[test]
+fn a_port_is_free_as_soon_as_its_socket_is_removed_or_the_receiver_dropped() {
+    if !privileged("a network namespace") {
+        return;
+    }
+    let _no_children = CHILDREN.lock();
+    Network::new(1).unwrap().server.namespace.run(|| {
+        let mut bench = Bench::new();
+        let (_other, bystander) = bench.listen("127.0.0.1:0");
+        for _ in 0..100 {
+            let (socket, client) = bench.listen("127.0.0.1:7777");
+            client.send(b"mine").unwrap();
+            bench.receive(1);
+            bystander.send(b"kept").unwrap();
+            bench.receiver.remove(&socket);
+            assert_eq!(bench.receive(1).iter().map(|datagram| bench.payload(datagram)).next().unwrap(), b"kept");
+        }
+        drop(bench.listen("127.0.0.1:7777"));
+        bench.turn();
+        drop(bench);
+        UdpSocket::bind("127.0.0.1:7777").unwrap();
+    });
+}
+
+#[test]
+fn a_batch_is_sent_in_order_past_a_datagram_that_the_kernel_refuses() {
+    let (memory, socket) = (memory(), Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+    client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+    let mut datagrams = numbered(memory, 150, 4, Flow::new(client.local_addr().unwrap(), socket.address()));
+    datagrams[70].flow.peer_port = 0;
+    assert_eq!(
+        Writer::with_uring(memory).unwrap().write(&[socket.into()], &datagrams),
+        Written { sent: 149, failed: 1 }
+    );
+    (0..150).filter(|&n| n != 70).for_each(|n| assert_eq!(next_number(&client), n));
+}
+
+#[test]
+fn a_full_socket_buffer_holds_datagrams_back_and_loses_none() {
+    if !privileged("a veth pair") {
+        return;
+    }
+    let _children = CHILDREN.lock();
+    let Network { server, client, .. } = &Network::new(1).unwrap();
+    // A slow queue keeps sent datagrams charged to their socket.
+    let shaping = format!("qdisc add dev {} root tbf rate 1mbit burst 2kb limit 1mb", server.iface);
+    assert!(server.namespace.command("tc").args(shaping.split(' ')).status().unwrap().success());
+    let address = |ip: Ipv4Addr| SocketAddr::new(IpAddr::V4(ip), 7777);
+    let sockets = [Arc::new(server.namespace.run(|| Socket::bind(address(server.ipv4))).unwrap())];
+    rustix::net::sockopt::set_socket_send_buffer_size(&sockets[0], 8192).unwrap();
+    let peer = client.namespace.run(|| UdpSocket::bind(address(client.ipv4))).unwrap();
+    peer.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
+
+    let memory = memory();
+    let datagrams = numbered(memory, 40, 1000, Flow::new(address(client.ipv4), address(server.ipv4)));
+    let (mut writer, mut done, mut calls) = (Writer::with_uring(memory).unwrap(), 0, 0);
+    wait_until("room for all", || {
+        let Written { sent, failed } = writer.write(&sockets, &datagrams[done..]);
+        assert_eq!(failed, 0);
+        (done, calls) = (done + sent, calls + 1);
+        (done == datagrams.len()).then_some(())
+    })
+    .unwrap();
+    assert!(calls > 1, "the buffer never filled");
+    // veth hands each to the core that sent it, so they may arrive in any order.
+    let mut numbers = [(); 40].map(|()| next_number(&peer));
+    numbers.sort_unstable();
+    assert!(numbers.into_iter().eq(0..40));
+}
+
+fn numbered(memory: Memory<'_>, count: u32, len: u32, flow: Flow) -> Vec<Datagram> {
+    let datagram = |n| {
+        memory.write(n * FRAME_BYTES, n).unwrap();
+        Datagram { flow, scope: 0, payload: Span { offset: n * FRAME_BYTES, len } }
+    };
+    (0..count).map(datagram).collect()
+}
+
+fn next_number(socket: &UdpSocket) -> u32 {
+    let mut number = [0; 4];
+    socket.recv(&mut number).unwrap();
+    u32::from_ne_bytes(number)
+}
