@@ -77,6 +77,7 @@ pub struct Args {
 enum Backend {
     Auto,
     Xdp,
+    IoUring,
     Socket,
 }
 
@@ -131,6 +132,7 @@ pub fn run(args: Args) -> Result<()> {
         backend: match args.backend {
             Backend::Auto => BackendChoice::Auto,
             Backend::Xdp => BackendChoice::Xdp,
+            Backend::IoUring => BackendChoice::IoUring,
             Backend::Socket => BackendChoice::Socket,
         },
         control: args.control.path(),

@@ -13,6 +13,8 @@ pub enum BackendChoice {
     Auto,
     /// AF_XDP in its fastest mode that works here, or an error.
     Xdp,
+    /// Kernel sockets through io_uring, or an error.
+    IoUring,
     /// `recvmmsg` and `sendmmsg`.
     Socket,
 }

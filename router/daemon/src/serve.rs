@@ -2,15 +2,17 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use net64_engine::{Engine, Layout, Policy, Sizes};
 use net64_userspace::umem::Umem;
+use net64_userspace::uring;
 use net64_userspace::xdp::RING_ENTRIES;
 use rustix::process::{Resource, Rlimit};
 
 use crate::backend::Xdp;
 use crate::control::{Control, Listeners, Resources};
 use crate::site::Site;
+use crate::status::Backend;
 use crate::threads::{Alarms, Threads};
 use crate::{BackendChoice, Config, TxPlacement};
 
@@ -19,14 +21,15 @@ const DEFAULT_MAX_LOOPS: u32 = 16;
 
 /// Why one attempt to serve ended early.
 enum Failure {
-    /// XDP cannot be had here, and the host is as it was.
-    NoXdp(anyhow::Error),
+    /// This backend cannot be had here, and the host is as it was.
+    Unavailable(anyhow::Error),
     Fatal(anyhow::Error),
 }
 
 impl<E: Into<anyhow::Error>> From<E> for Failure {
     fn from(error: E) -> Self {
-        Self::Fatal(error.into())
+        let error = error.into();
+        if error.is::<uring::Unavailable>() { Self::Unavailable(error) } else { Self::Fatal(error) }
     }
 }
 
@@ -39,43 +42,64 @@ pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
     _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 
-    let attempt = |mode| serve_with(mode, config, &site, &listeners, stop);
-    let outcome = match config.backend {
-        BackendChoice::Socket => attempt(Mode::Sockets("it was asked for".to_owned())),
-        BackendChoice::Xdp => attempt(Mode::Xdp),
-        BackendChoice::Auto => match attempt(Mode::Xdp) {
-            Err(Failure::NoXdp(why)) => attempt(Mode::Sockets(format!("{why:#}"))),
-            outcome => outcome,
-        },
+    let attempt = |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, stop);
+    let modes: &[Mode] = match config.backend {
+        BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
+        BackendChoice::Xdp => &[Mode::Xdp],
+        BackendChoice::IoUring => &[Mode::IoUring],
+        BackendChoice::Socket => &[Mode::Socket],
     };
-    outcome.map_err(|failure| match failure {
-        Failure::NoXdp(error) => error.context("cannot use the xdp backend"),
-        Failure::Fatal(error) => error,
-    })
+    let mut passed_over = Vec::new();
+    for &mode in modes {
+        let reason = if passed_over.is_empty() { "it was asked for".to_owned() } else { passed_over.join("; ") };
+        match attempt(mode, &reason) {
+            Ok(()) => return Ok(()),
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::Unavailable(why)) => {
+                passed_over.push(format!("cannot use the {} backend: {why:#}", mode.name()))
+            }
+        }
+    }
+    bail!(passed_over.join("; "))
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
     Xdp,
-    /// With the reason.
-    Sockets(String),
+    IoUring,
+    Socket,
 }
 
+impl Mode {
+    /// As `--backend` has it.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Xdp => "xdp",
+            Self::IoUring => "io-uring",
+            Self::Socket => "socket",
+        }
+    }
+}
+
+/// `reason` says why this mode is tried. XDP gives a reason of its own, for the mode that the driver allows.
 fn serve_with(
     mode: Mode,
+    reason: &str,
     config: &Config,
     site: &Site,
     listeners: &Listeners,
     stop: BorrowedFd<'_>,
 ) -> Result<(), Failure> {
-    let (xdp, queues, reason) = match mode {
-        Mode::Xdp => {
-            let (xdp, queues) = Xdp::start(site).map_err(Failure::NoXdp)?;
-            (Some(xdp), Some(queues), String::new())
-        }
-        Mode::Sockets(reason) => (None, None, reason),
-    };
+    let (xdp, queues) =
+        (mode == Mode::Xdp).then(|| Xdp::start(site)).transpose().map_err(Failure::Unavailable)?.unzip();
+    let reason = if xdp.is_some() { "" } else { reason };
+    let io_uring = mode == Mode::IoUring;
+    if io_uring {
+        uring::probe()?;
+    }
     let (loops, tx_threads) = plan_threads(config, queues, allowed_cores());
-    let kernel_frames = queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES;
+    let kernel_frames =
+        if io_uring { uring::KERNEL_FRAMES } else { queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES };
     let layout = Layout::new(Sizes {
         max_nodes: config.max_nodes,
         node_frames: config.node_frames,
@@ -90,10 +114,11 @@ fn serve_with(
 
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {
-        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, tx_threads, config.wait)?;
+        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, io_uring, tx_threads, config.wait)?;
         let resources = Resources { config, engine: &engine, umem: &umem, alarms: &alarms, kernel_frames, tx_threads };
-        let mut control = Control::new(resources, site.clone(), xdp, reason, threads)?;
-        control.start_xdp().map_err(Failure::NoXdp)?;
+        let backend = if io_uring { Backend::IoUring } else { Backend::Socket };
+        let mut control = Control::new(resources, site.clone(), xdp, backend, reason.to_owned(), threads)?;
+        control.start_xdp().map_err(Failure::Unavailable)?;
         Ok(control.run(listeners, stop)?)
     })
 }

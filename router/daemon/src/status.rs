@@ -56,6 +56,8 @@ pub enum Backend {
     XdpCopy,
     /// AF_XDP, with the network stack running the program and copying.
     XdpGeneric,
+    /// Kernel sockets, with multishot receives and batched sends.
+    IoUring,
     /// `recvmmsg` and `sendmmsg`.
     Socket,
 }

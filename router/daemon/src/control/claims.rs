@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 use tracing::warn;
@@ -11,11 +12,33 @@ use super::protocol::Request;
 use crate::PortRange;
 use crate::ports::Port;
 
-#[derive(Default)]
+/// A router that is killed while it uses io_uring keeps its ports until the kernel has torn its rings down, some
+/// milliseconds after the process has gone. For this long after starting, the next router tries a taken port again.
+const PREDECESSOR_PATIENCE: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_millis(5);
+
 pub(super) struct Claims {
     served: BTreeMap<u16, Arc<Port>>,
     /// The port last given to a node that asked for any.
     last_picked: u16,
+    started: Instant,
+}
+
+impl Claims {
+    pub(super) fn new() -> Self {
+        Self { served: BTreeMap::new(), last_picked: 0, started: Instant::now() }
+    }
+
+    /// Repeats an attempt to bind for as long as the router before this one may be what stands in its way.
+    pub(super) fn patiently(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
+        loop {
+            let is_last = self.started.elapsed() >= PREDECESSOR_PATIENCE;
+            match bind() {
+                Err(_) if !is_last => std::thread::sleep(RETRY_PAUSE),
+                outcome => return outcome,
+            }
+        }
+    }
 }
 
 impl Control<'_> {
@@ -41,7 +64,7 @@ impl Control<'_> {
         }
         match self.claims.served.get(&number) {
             Some(port) => Ok(port.clone()),
-            None => Ok(Arc::new(Port::bind(number, &self.site.addresses)?)),
+            None => Ok(Arc::new(self.claims.patiently(|| Port::bind(number, &self.site.addresses))?)),
         }
     }
 
@@ -53,8 +76,13 @@ impl Control<'_> {
         ports.rotate_left(next);
         ports.retain(|port| !self.claims.served.contains_key(port));
         let bind = |number| Port::bind(number, &self.site.addresses).ok();
-        let port = ports.into_iter().find_map(bind).with_context(|| {
-            format!("no port of {} is free: start the router with a wider `--port` range", PortRange::describe(allowed))
+        let port = self.claims.patiently(|| {
+            ports.iter().copied().find_map(bind).with_context(|| {
+                format!(
+                    "no port of {} is free: start the router with a wider `--port` range",
+                    PortRange::describe(allowed)
+                )
+            })
         })?;
         self.claims.last_picked = port.number;
         Ok(Arc::new(port))

@@ -76,23 +76,24 @@ struct Waiting {
 }
 
 impl<'a> Control<'a> {
-    /// `reason` says why there is no `xdp`, if there is none.
+    /// `backend` is what the threads use until `xdp` has queues. If there is no `xdp`, `reason` says why.
     pub(crate) fn new(
         resources: Resources<'a>,
         site: Site,
         xdp: Option<Xdp>,
+        backend: Backend,
         reason: String,
         threads: Threads<'a>,
     ) -> Result<Self> {
         Ok(Self {
             site,
-            backend: Backend::Socket,
+            backend,
             reason,
             xdp,
             queues: queues::State::default(),
             next_hops: NextHops::default(),
             follower: resources.config.iface.clone().map(Follower::new).transpose()?,
-            claims: Claims::default(),
+            claims: Claims::new(),
             threads,
             nodes: BTreeMap::new(),
             leaving: Vec::new(),
@@ -151,7 +152,9 @@ impl<'a> Control<'a> {
             warn!("{name} has no address yet; if it is a member of a bond or a bridge, name that instead");
         }
         for lone_port in config.ports.iter().map(|range| range.ports()).filter(|ports| ports.len() == 1).flatten() {
-            _ = Port::bind(lone_port, &self.site.addresses)
+            _ = self
+                .claims
+                .patiently(|| Port::bind(lone_port, &self.site.addresses))
                 .inspect_err(|error| warn!("no node can attach yet: {error}"));
         }
         let (ports, control) = (PortRange::describe(&config.ports), listeners.nodes.path.display());

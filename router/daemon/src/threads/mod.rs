@@ -14,6 +14,7 @@ pub(crate) use alarms::{Alarms, Bell};
 use anyhow::{Context, Result};
 use net64_abi::memory::Memory;
 use net64_engine::Engine;
+use net64_userspace::{udp, uring};
 pub(crate) use poller::Poller;
 pub(crate) use receive_loop::ReceiveLoop;
 pub(crate) use tx_worker::TxWorker;
@@ -34,6 +35,7 @@ impl<'a> Threads<'a> {
         engine: &'a Engine,
         memory: Memory<'a>,
         alarms: &'a Alarms,
+        io_uring: bool,
         tx_threads: bool,
         wait: WaitStrategy,
     ) -> Result<Self>
@@ -52,8 +54,11 @@ impl<'a> Threads<'a> {
         };
         let (mut remotes, mut tx_remotes) = (Vec::new(), Vec::new());
         for index in 0..loops {
-            let receive = ReceiveLoop::new(engine.ingress(index as u8, memory)?, memory, alarms, index);
-            let mut transmit = Some(TxWorker::new(engine.egress(index as u8, memory, None), memory, alarms));
+            let mut ingress = engine.ingress(index as u8, memory)?;
+            let ring = io_uring.then(|| uring::Receiver::new(memory, ingress.free_places().0)).transpose()?;
+            let writer = if io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
+            let receive = ReceiveLoop::new(ingress, ring, memory, alarms, index);
+            let mut transmit = Some(TxWorker::new(engine.egress(index as u8, memory, None), writer, alarms));
             if tx_threads {
                 tx_remotes.push(spawn(format!("net64-tx-{index}"), alarms.tx_worker(index), None, transmit.take())?);
             }

@@ -52,7 +52,7 @@ impl Poller {
         self.readable.clear();
         let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
-        // Only a signal can make this fail, and the next turn waits again.
+        // Only a signal, or io_uring having work for this thread, can make this fail, and the next turn waits again.
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return false };
         let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark != ALARM);
         self.readable.extend(marks.map(|mark| SocketId { port: (mark >> 16) as u16, index: mark as u16 }));

@@ -1,4 +1,4 @@
-//! Moves packets from AF_XDP queues and kernel sockets into the engine, and wakes the nodes that got some.
+//! Moves packets from AF_XDP queues, io_uring and kernel sockets into the engine, and wakes the nodes that got some.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
 use net64_engine::{Counters, DropReason, Ingress, Nanos, Wake};
-use net64_userspace::{udp, xdp};
+use net64_userspace::{udp, uring, xdp};
 
 use super::poller::SocketId;
 use super::{Alarms, Poller};
@@ -35,6 +35,8 @@ pub(crate) struct ReceiveLoop<'a> {
     /// The ports whose kernel sockets this loop reads.
     ports: BTreeMap<u16, Arc<Port>>,
     reader: udp::Reader<'a>,
+    /// On the io_uring backend, this reads the sockets. The poller and the reader then never see them.
+    pub(super) ring: Option<uring::Receiver<'a>>,
     frames: Vec<Span>,
     datagrams: Vec<Datagram>,
     alarms: &'a Alarms,
@@ -44,7 +46,13 @@ pub(crate) struct ReceiveLoop<'a> {
 }
 
 impl<'a> ReceiveLoop<'a> {
-    pub(super) fn new(ingress: Ingress<'a>, memory: Memory<'a>, alarms: &'a Alarms, index: usize) -> Self {
+    pub(super) fn new(
+        ingress: Ingress<'a>,
+        ring: Option<uring::Receiver<'a>>,
+        memory: Memory<'a>,
+        alarms: &'a Alarms,
+        index: usize,
+    ) -> Self {
         Self {
             ingress,
             queues: Vec::new(),
@@ -52,8 +60,9 @@ impl<'a> ReceiveLoop<'a> {
             socket_drops_base: 0,
             ports: BTreeMap::new(),
             reader: udp::Reader::new(memory),
+            ring,
             frames: Vec::with_capacity(TURN_PACKETS),
-            datagrams: Vec::with_capacity(udp::BATCH),
+            datagrams: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
             alarms,
             index,
             started: Instant::now(),
@@ -74,6 +83,13 @@ impl<'a> ReceiveLoop<'a> {
                 queue.received += self.frames.len() as u64;
                 self.ingress.receive_frames(&self.frames, now);
             }
+        }
+        if let Some(ring) = &mut self.ring {
+            let (frames, large_buffers) = self.ingress.free_places();
+            self.datagrams.clear();
+            ring.receive(frames, large_buffers, &mut self.datagrams);
+            busy |= !self.datagrams.is_empty();
+            self.ingress.receive_datagrams(&self.datagrams, now);
         }
         readable.retain(|&socket| self.read_socket(socket, now));
         if self.ingress.has_forwarded() {
@@ -104,13 +120,15 @@ impl<'a> ReceiveLoop<'a> {
     }
 
     /// Whether a ring has packets. Kernel sockets are not looked at.
-    pub(super) fn has_work(&self) -> bool {
-        self.queues.iter().any(|queue| queue.receiver.has_packets()) || self.ingress.has_forwarded()
+    pub(super) fn has_work(&mut self) -> bool {
+        self.queues.iter().any(|queue| queue.receiver.has_packets())
+            || self.ring.as_mut().is_some_and(uring::Receiver::has_work)
+            || self.ingress.has_forwarded()
     }
 
     /// Whether all packets come by kernel sockets, which only a system call can look at.
     pub(super) fn has_only_sockets(&self) -> bool {
-        self.queues.is_empty()
+        self.queues.is_empty() && self.ring.is_none()
     }
 
     /// Prepares for sleep, and returns how long that may last.
@@ -153,6 +171,7 @@ impl<'a> ReceiveLoop<'a> {
     /// How many frames the kernel holds, or may hold.
     pub(crate) fn frames_with_kernel(&self) -> u32 {
         self.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum::<u32>()
+            + self.ring.as_ref().map_or(0, uring::Receiver::frames_with_kernel)
             + self.in_quarantine.len() as u32
     }
 
@@ -160,13 +179,22 @@ impl<'a> ReceiveLoop<'a> {
     pub(crate) fn add_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
         self.socket_drops_base = self.socket_drops_base.wrapping_sub(port.drops());
         let port = self.ports.entry(port.number).or_insert(port);
+        if let Some(ring) = &mut self.ring {
+            port.sockets.iter().for_each(|socket| ring.add(socket.clone()));
+            return Ok(());
+        }
         let watch = |(index, socket)| poller.watch_socket(socket, SocketId { port: port.number, index });
         (0..).zip(&port.sockets).try_for_each(watch)
     }
 
     pub(crate) fn remove_port(&mut self, number: u16, poller: &Poller) {
         if let Some(port) = self.ports.remove(&number) {
-            port.sockets.iter().for_each(|socket| poller.forget(socket));
+            for socket in &port.sockets {
+                match &mut self.ring {
+                    Some(ring) => ring.remove(socket),
+                    None => poller.forget(socket),
+                }
+            }
             self.socket_drops_base = self.socket_drops_base.wrapping_add(port.drops());
         }
     }
@@ -174,7 +202,8 @@ impl<'a> ReceiveLoop<'a> {
     /// This loop's counts, with those that the kernel keeps for its queues and sockets.
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = self.ingress.counters.clone();
-        let udp::Discarded { too_large, no_large_buffer } = self.reader.discarded;
+        let udp::Discarded { too_large, no_large_buffer } =
+            self.ring.as_ref().map_or(self.reader.discarded, |ring| ring.discarded);
         counters.received_socket += too_large + no_large_buffer;
         counters.count_drops(DropReason::TooLarge, too_large);
         counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);

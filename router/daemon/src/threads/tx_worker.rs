@@ -5,7 +5,6 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
 use net64_engine::{DropReason, Egress, Ethernet, Link, NodeSlot, Outbox};
 use net64_userspace::{udp, xdp};
@@ -34,8 +33,8 @@ struct Exits<'a> {
 }
 
 impl<'a> TxWorker<'a> {
-    pub(super) fn new(egress: Egress<'a>, memory: Memory<'a>, alarms: &'a Alarms) -> Self {
-        let exits = Exits { transmitter: None, writer: udp::Writer::new(memory), nodes: BTreeMap::new(), alarms };
+    pub(super) fn new(egress: Egress<'a>, writer: udp::Writer<'a>, alarms: &'a Alarms) -> Self {
+        let exits = Exits { transmitter: None, writer, nodes: BTreeMap::new(), alarms };
         Self { egress, exits }
     }
 

@@ -41,6 +41,9 @@ impl<'a> Worker<'a> {
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
         poller.wake_on(bell)?;
+        if let Some(ring) = receive.as_ref().and_then(|receive| receive.ring.as_ref()) {
+            poller.wake_on(ring)?;
+        }
         Ok(Self { receive, transmit, poller, jobs, strategy, waiter: Waiter::new(strategy), next_poll: None })
     }
 
@@ -69,14 +72,17 @@ impl<'a> Worker<'a> {
     }
 
     fn wait_for_work(&mut self, now: Instant) {
-        let (receive, transmit) = (self.receive.as_ref(), self.transmit.as_ref());
-        let in_rings = || receive.is_some_and(ReceiveLoop::has_work) || transmit.is_some_and(TxWorker::has_work);
+        let (receive, transmit) = (&mut self.receive, self.transmit.as_ref());
+        let only_sockets = receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
+        let in_rings = |receive: &mut Option<ReceiveLoop<'a>>| {
+            receive.as_mut().is_some_and(ReceiveLoop::has_work) || transmit.is_some_and(TxWorker::has_work)
+        };
 
         // The first look leaves the sockets out: if there is no spin, the sleep below looks at them anyway.
         let mut first_look = true;
         let found = self.waiter.spin(now + LONGEST_SPIN, || {
-            let polls = !std::mem::take(&mut first_look) && receive.is_some_and(ReceiveLoop::has_only_sockets);
-            in_rings() || (polls && self.poller.wait(Some(Duration::ZERO)))
+            let polls = !std::mem::take(&mut first_look) && only_sockets;
+            in_rings(receive) || (polls && self.poller.wait(Some(Duration::ZERO)))
         });
         if found {
             return;
@@ -85,8 +91,8 @@ impl<'a> Worker<'a> {
         let timeout = if self.strategy == WaitStrategy::Spin {
             Some(Duration::ZERO)
         } else {
-            let timeouts = [receive.and_then(|receive| receive.arm(now)), transmit.and_then(TxWorker::arm)];
-            if in_rings() {
+            let timeouts = [receive.as_ref().and_then(|receive| receive.arm(now)), transmit.and_then(TxWorker::arm)];
+            if in_rings(receive) {
                 return;
             }
             timeouts.into_iter().flatten().min()
