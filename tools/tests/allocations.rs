@@ -90,12 +90,12 @@ fn play(clients: &[UdpSocket], closed: &AtomicU64) {
     wait_until("the sessions to expire", || (closed.load(Ordering::Relaxed) >= expiring).then_some(())).unwrap();
 }
 
-fn assert_no_allocations(network: Option<&Network>, loops: u32, tx_worker: TxPlacement) {
+fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loops: u32, tx_worker: TxPlacement) {
     let (folder, port) = (tempfile::tempdir().unwrap(), free_udp_port());
     let control = folder.path().join("control");
     let config = Config {
         iface: network.map(|network| network.server.iface.clone()),
-        backend: if network.is_some() { BackendChoice::Xdp } else { BackendChoice::Socket },
+        backend,
         ports: vec![PortRange::only(port)],
         control: Some(control.clone()),
         pending_timeout: Duration::from_millis(300),
@@ -133,7 +133,7 @@ fn assert_no_allocations(network: Option<&Network>, loops: u32, tx_worker: TxPla
         assert_eq!(ALLOCATIONS.load(Ordering::Relaxed) - before, 0, "with {config:?}");
 
         let status = Status::fetch(Some(&control)).unwrap();
-        assert_eq!(status.backend == Backend::Socket, network.is_none());
+        assert_eq!(matches!(status.backend, Backend::IoUring | Backend::Socket), network.is_none());
         assert!(status.packets.sent >= 4000 && status.drops["too_large"] > 0, "{status:?}");
         assert!(network.is_none() || status.packets.sent_by.xdp > 2000, "{status:?}");
     });
@@ -142,10 +142,12 @@ fn assert_no_allocations(network: Option<&Network>, loops: u32, tx_worker: TxPla
 #[test]
 fn the_packet_path_allocates_nothing() {
     EXEMPT.set(true);
-    assert_no_allocations(None, 1, TxPlacement::Inline);
-    assert_no_allocations(None, 2, TxPlacement::Thread);
+    for backend in [BackendChoice::IoUring, BackendChoice::Socket] {
+        assert_no_allocations(backend, None, 1, TxPlacement::Inline);
+        assert_no_allocations(backend, None, 2, TxPlacement::Thread);
+    }
     if privileged("XDP on a veth pair") {
-        assert_no_allocations(Some(&Network::new(1).unwrap()), 1, TxPlacement::Inline);
-        assert_no_allocations(Some(&Network::new(4).unwrap()), 2, TxPlacement::Thread);
+        assert_no_allocations(BackendChoice::Xdp, Some(&Network::new(1).unwrap()), 1, TxPlacement::Inline);
+        assert_no_allocations(BackendChoice::Xdp, Some(&Network::new(4).unwrap()), 2, TxPlacement::Thread);
     }
 }

@@ -21,8 +21,8 @@ fn assert_picked(rig: &Rig, backend: Backend, why: &str) {
 }
 
 #[test]
-fn auto_without_an_interface_picks_sockets_and_says_why() {
-    assert_picked(&Site::new(None).start_router(""), Backend::Socket, "--iface");
+fn auto_without_an_interface_picks_io_uring_and_says_why() {
+    assert_picked(&Site::new(None).start_router(""), Backend::IoUring, "--iface");
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn without_capabilities_auto_falls_back_and_xdp_by_name_does_not() {
     assert_fails_saying(&powerless("xdp"), &["cannot use the xdp backend", "CAP_BPF"]);
     let router = powerless("auto");
     router.wait_for_output("serving").unwrap();
-    assert_picked(&Rig { router, site }, Backend::Socket, "CAP_BPF");
+    assert_picked(&Rig { router, site }, Backend::IoUring, "CAP_BPF");
 }
 
 #[test]
@@ -84,8 +84,12 @@ fn a_killed_router_can_be_started_again_at_once() {
 
 #[test]
 fn a_wildcard_listener_answers_from_the_address_that_the_client_used() {
+    ["io-uring", "socket"].into_iter().for_each(assert_wildcard_answers);
+}
+
+fn assert_wildcard_answers(backend: &str) {
     let Some(site) = veth_site() else { return };
-    let rig = site.start_router("--listen ::");
+    let rig = site.start_router(&format!("--listen :: --backend {backend}"));
     let server = &rig.network.as_ref().unwrap().server.namespace;
     for address in ["192.0.2.9/24", "2001:db8::9/64 nodad"] {
         succeed(server.command("ip").args(["address", "add", "dev", "server0"]).args(address.split(' ')));

@@ -68,11 +68,10 @@ fn a_router_may_start_before_its_interface_is_ready() {
 
 #[test]
 fn an_added_address_is_served_and_answers_for_itself_until_it_is_removed() {
-    for setup in [Setup::XdpThreads, Setup::Socket] {
+    for backend in ["xdp", "io-uring", "socket"] {
         if !privileged("a veth pair") {
             return;
         }
-        let backend = if setup == Setup::Socket { "socket" } else { "xdp" };
         let site = Site::new(Some(Network::new(2).unwrap()));
         let game = Game::on(site.start_router(&format!("--iface server0 --backend {backend} --idle-timeout off")));
         let rig = &game.rig;
@@ -82,7 +81,7 @@ fn an_added_address_is_served_and_answers_for_itself_until_it_is_removed() {
             run_on(rig.server(), &format!("ip address add {ip}{rest}"));
             rig.wait_for("the new address", is_served);
             let client = rig.client_of(address, 0);
-            if setup != Setup::Socket {
+            if backend == "xdp" {
                 rig.assert_echoes_by_xdp(&client);
             }
             client.assert_echo(5000);

@@ -13,6 +13,7 @@ use crate::kit::{PATIENCE, Rig, Seen, Setup, drops, events, freeze, open_session
 on_every_setup!(
     every_payload_that_fits_a_packet_comes_back_intact,
     large_datagrams_keep_their_session_and_one_too_large_is_refused,
+    a_backlog_of_mixed_sizes_arrives_whole,
     a_pending_session_gets_three_times_what_it_sent_until_it_is_accepted,
     a_silent_session_expires_and_its_address_then_names_nobody,
     a_session_that_is_never_accepted_expires,
@@ -70,6 +71,22 @@ fn large_datagrams_keep_their_session_and_one_too_large_is_refused(setup: Setup)
         }
     }
     assert_eq!(drops(&rig.status()), [("too_large", 2)]);
+}
+
+fn a_backlog_of_mixed_sizes_arrives_whole(setup: Setup) {
+    let rig = Rig::start(setup, "--pending-timeout off");
+    let (mut inbox, _out) = rig.attach();
+    let client = rig.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    let payloads = [64, 16_000, 65, 1953, 1952, 9000, 0, 1400].map(|len| vec![len as u8; len]);
+    freeze(&rig.router);
+    payloads.iter().for_each(|payload| client.send(payload));
+    rig.router.signal(Signal::CONT);
+    let seen = events(&mut inbox, payloads.len());
+    let sent = payloads.map(|payload| Seen::Packet(session, client.address(), payload));
+    assert!(sent.iter().all(|packet| seen.contains(packet)));
+    // Beside XDP, the large ones come another way.
+    assert!(rig.network.is_some() || seen == sent, "they are out of order");
 }
 
 fn a_pending_session_gets_three_times_what_it_sent_until_it_is_accepted(setup: Setup) {

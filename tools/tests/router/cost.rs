@@ -1,15 +1,17 @@
-//! What a packet costs in system calls while there is a backlog. `cargo xtask bench` counts them under live load.
+//! What a packet costs in system calls while there is a backlog, and what idling costs. `cargo xtask bench` counts
+//! system calls under live load.
 
 use std::process::Command;
+use std::time::Duration;
 
 use net64_testbed::{Process, privileged, wait_until};
 use rustix::process::Signal;
 
-use crate::kit::{Rig, Setup, drops, freeze};
+use crate::kit::{Rig, Setup, drops, freeze, open_session};
 
 const PACKETS: usize = 2000;
 
-on_every_setup!(a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock);
+on_every_setup!(a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock, an_idle_router_sleeps);
 
 fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(setup: Setup) {
     if !privileged("strace, and socket buffers past rmem_max") {
@@ -38,9 +40,42 @@ fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(se
     let log = std::fs::read_to_string(log.path()).unwrap();
     let is_call = |line: &&str| !line.contains("resumed>") && !line.contains("--- ");
     let calls = log.lines().filter(is_call).count();
-    assert!(log.contains("sendto(") || log.contains("sendmmsg("), "the trace missed the traffic:\n{log}");
+    assert!(
+        ["sendto(", "sendmmsg(", "io_uring_enter("].iter().any(|call| log.contains(call)),
+        "the trace missed the traffic:\n{log}"
+    );
     assert!(calls < PACKETS / 10, "{calls} system calls for {PACKETS} packets:\n{log}");
     // A lock that had to wait would use a private futex. The wake words are shared ones.
     assert!(!log.contains("_PRIVATE"), "{log}");
     assert_eq!(drops(&rig.status()), []);
+}
+
+fn an_idle_router_sleeps(setup: Setup) {
+    let rig = Rig::start(setup, "--pending-timeout off");
+    let ((mut inbox, mut out), client) = (rig.attach(), rig.client());
+    let session = open_session(&client, &mut inbox, b"hello");
+    // More than the kernel can deliver in one turn.
+    freeze(&rig.router);
+    (0..200).for_each(|_| client.send(b"burst"));
+    rig.router.signal(Signal::CONT);
+    rig.wait_for("the burst", |status| status.packets.received == 201);
+    // While there is a session, the search for expired ones wakes its loop.
+    out.send(session, b"bye").unwrap();
+    out.close(session);
+    out.flush();
+    assert_eq!(client.recv(), b"bye");
+
+    // A thread that neither runs nor waits to run is in state S, and each time that it wakes counts as a switch.
+    let activity = || {
+        let tasks = std::fs::read_dir(format!("/proc/{}/task", rig.router.pid())).unwrap().flatten();
+        let statuses: String = tasks.flat_map(|task| std::fs::read_to_string(task.path().join("status"))).collect();
+        let is_telling = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
+        statuses.lines().filter(is_telling).collect::<String>()
+    };
+    let slept = || {
+        let before = activity();
+        std::thread::sleep(Duration::from_millis(100));
+        (!before.contains("running") && activity() == before).then_some(())
+    };
+    wait_until("a tenth of a second in which no thread runs", slept).unwrap();
 }

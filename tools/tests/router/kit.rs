@@ -22,6 +22,7 @@ macro_rules! on_every_setup {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
             on_every_setup!(@ $test: xdp Xdp, xdp_threads XdpThreads, xdp_generic XdpGeneric);
+            on_every_setup!(@ $test: io_uring IoUring, io_uring_threads IoUringThreads);
             on_every_setup!(@ $test: socket Socket, socket_threads SocketThreads);
         }
     )*};
@@ -44,27 +45,34 @@ pub enum Setup {
     XdpThreads,
     /// On an MTU at which veth refuses native XDP.
     XdpGeneric,
-    /// On loopback, with no privileges.
+    /// This and the rest are on loopback, with no privileges.
+    IoUring,
+    IoUringThreads,
     Socket,
     SocketThreads,
 }
 
 impl Setup {
     pub fn can_run(self) -> bool {
-        self.backend() == Backend::Socket || privileged("XDP on a veth pair")
+        !self.is_xdp() || privileged("XDP on a veth pair")
+    }
+
+    fn is_xdp(self) -> bool {
+        matches!(self, Self::Xdp | Self::XdpThreads | Self::XdpGeneric)
     }
 
     fn backend(self) -> Backend {
         match self {
             Self::Xdp | Self::XdpThreads => Backend::XdpCopy,
             Self::XdpGeneric => Backend::XdpGeneric,
+            Self::IoUring | Self::IoUringThreads => Backend::IoUring,
             Self::Socket | Self::SocketThreads => Backend::Socket,
         }
     }
 
     fn network(self) -> Option<Network> {
         let queues = if self == Self::XdpThreads { 4 } else { 1 };
-        let network = (self.backend() != Backend::Socket).then(|| Network::new(queues).unwrap())?;
+        let network = self.is_xdp().then(|| Network::new(queues).unwrap())?;
         if self == Self::XdpGeneric {
             for host in [&network.server, &network.client] {
                 succeed(host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", "9000"]));
@@ -179,12 +187,12 @@ impl Rig {
     /// Fails unless the router has the very backend that the setup names.
     pub fn start(setup: Setup, flags: &str) -> Self {
         let site = Site::new(setup.network());
-        let backend = if site.network.is_some() { "--backend xdp --iface server0" } else { "--backend socket" };
+        let backend = if setup.is_xdp() { "xdp --iface server0".to_owned() } else { setup.backend().to_string() };
         let threads = match setup {
-            Setup::XdpThreads | Setup::SocketThreads => "--loops 2 --tx-worker thread",
+            Setup::XdpThreads | Setup::IoUringThreads | Setup::SocketThreads => "--loops 2 --tx-worker thread",
             _ => "--loops 1 --tx-worker inline",
         };
-        let rig = site.start_router(&format!("{backend} {threads} {flags}"));
+        let rig = site.start_router(&format!("--backend {backend} {threads} {flags}"));
         assert_eq!(rig.status().backend, setup.backend());
         rig
     }

@@ -9,6 +9,7 @@ mod changes;
 mod conformance;
 mod cost;
 mod discovery;
+mod io_uring;
 mod next_hops;
 mod same_frame;
 mod xdp;
