@@ -11,6 +11,7 @@
 mod backend;
 mod config;
 mod control;
+mod plan;
 mod ports;
 mod serve;
 mod site;
@@ -18,6 +19,7 @@ pub mod status;
 mod threads;
 
 pub use config::{BackendChoice, Config, TxPlacement};
+pub use plan::{Plan, Source};
 pub use ports::PortRange;
 pub use serve::serve;
 pub use shm_ring::WaitStrategy;

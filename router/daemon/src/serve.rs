@@ -3,10 +3,9 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, bail};
-use net64_engine::{Engine, Layout, Policy, Sizes};
+use net64_engine::{Engine, Policy};
 use net64_userspace::umem::Umem;
 use net64_userspace::uring;
-use net64_userspace::xdp::RING_ENTRIES;
 use rustix::process::{Resource, Rlimit};
 
 use crate::backend::Xdp;
@@ -14,10 +13,7 @@ use crate::control::{Control, Listeners, Resources};
 use crate::site::Site;
 use crate::status::Backend;
 use crate::threads::{Alarms, Threads};
-use crate::{BackendChoice, Config, TxPlacement};
-
-/// Every node has a lane to every loop, with frames of its own, so more loops than this cost much and seldom help.
-const DEFAULT_MAX_LOOPS: u32 = 16;
+use crate::{BackendChoice, Config, Plan, Source};
 
 /// Why one attempt to serve ended early.
 enum Failure {
@@ -97,16 +93,9 @@ fn serve_with(
     if io_uring {
         uring::probe()?;
     }
-    let (loops, tx_threads) = plan_threads(config, queues, allowed_cores());
-    let kernel_frames =
-        if io_uring { uring::KERNEL_FRAMES } else { queues.unwrap_or(0).div_ceil(loops.max(1)) * RING_ENTRIES };
-    let layout = Layout::new(Sizes {
-        max_nodes: config.max_nodes,
-        node_frames: config.node_frames,
-        max_sessions: config.max_sessions,
-        loops,
-        kernel_frames,
-    })?;
+    let source = queues.map_or(if io_uring { Source::IoUring } else { Source::Sockets }, Source::Queues);
+    let plan = Plan::new(config, source, std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32));
+    let (layout, tx_threads, kernel_frames) = (plan.layout()?, plan.tx_threads, plan.sizes.kernel_frames);
     let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
         format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
     })?;
@@ -135,40 +124,4 @@ fn policy(config: &Config) -> Result<Policy> {
         accept_partial_checksums: !config.strict_checksums,
         hash_key: bytemuck::cast(key),
     })
-}
-
-fn allowed_cores() -> u32 {
-    std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32)
-}
-
-/// How many receive loops to run, and whether their TX workers get threads. Unless told otherwise, the router leaves
-/// half of the cores to the nodes. `queues` is `None` for kernel sockets.
-fn plan_threads(config: &Config, queues: Option<u32>, cores: u32) -> (u32, bool) {
-    let ours = (cores / 2).clamp(1, DEFAULT_MAX_LOOPS);
-    let loops = match queues {
-        Some(queues) => config.loops.unwrap_or(ours).min(queues),
-        None => config.loops.unwrap_or(1),
-    };
-    let tx_threads = match config.tx_worker {
-        TxPlacement::Auto => loops <= cores / 4,
-        placement => placement == TxPlacement::Thread,
-    };
-    (loops, tx_threads)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn threads_follow_the_cores_allowed() {
-        let plan = |queues, cores| plan_threads(&Config::default(), queues, cores);
-        assert_eq!(plan(Some(8), 1), (1, false));
-        assert_eq!(plan(Some(8), 2), (1, false));
-        assert_eq!(plan(Some(8), 16), (8, false));
-        assert_eq!(plan(Some(8), 32), (8, true));
-        assert_eq!(plan(Some(128), 256), (16, true));
-        assert_eq!(plan(None, 2), (1, false));
-        assert_eq!(plan(None, 4), (1, true));
-    }
 }

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use net64_abi::control::MAX_LANES;
-use net64_engine::{Layout, Sizes};
-use net64_router::Config;
+use net64_router::{Config, Plan, Source};
 use net64_userspace::query::device::{Channels, XdpFeatures};
-use net64_userspace::xdp::RING_ENTRIES;
 
 /// A fact, or why it could not be seen.
 pub type Seen<T> = Result<T, String>;
@@ -62,15 +59,16 @@ impl Host {
 
     /// How many receive loops a router with default settings runs for this many XDP queues.
     pub fn loops(&self, queues: u32) -> u32 {
-        (self.cores / 2).clamp(1, MAX_LANES as u32).min(queues)
+        self.plan(queues).sizes.loops
     }
 
     /// The frame memory of that router; `None` if there would be too much to address.
     pub fn frame_bytes(&self, queues: u32) -> Option<u64> {
-        let (Config { max_nodes, node_frames, max_sessions, .. }, loops) = (Config::default(), self.loops(queues));
-        let kernel_frames = queues.div_ceil(loops).saturating_mul(RING_ENTRIES);
-        let layout = Layout::new(Sizes { max_nodes, node_frames, max_sessions, loops, kernel_frames });
-        layout.ok().map(|layout| layout.frame_bytes().into())
+        self.plan(queues).layout().ok().map(|layout| layout.frame_bytes().into())
+    }
+
+    fn plan(&self, queues: u32) -> Plan {
+        Plan::new(&Config::default(), Source::Queues(queues), self.cores)
     }
 }
 
