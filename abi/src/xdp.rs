@@ -7,6 +7,10 @@
 pub mod name {
     /// The XDP program.
     pub const PROGRAM: &str = "net64";
+    /// The same program, declared able to take frames that span several buffers.
+    pub const FRAGS_PROGRAM: &str = "net64_frags";
+    /// An array of one `u64`: the [`interface_word`](super::interface_word).
+    pub const INTERFACE: &str = "INTERFACE";
     /// A `u32` constant, set at load: longer frames are left to the kernel.
     pub const MAX_FRAME_LEN: &str = "MAX_FRAME_LEN";
     /// The AF_XDP socket of each receive queue. The loader sets its size.
@@ -33,6 +37,14 @@ pub const CACHE_SLOTS: usize = 256;
 
 /// The length of the port bitmap, in `u64` words.
 pub const PORT_WORDS: usize = (u16::MAX as usize + 1) / 64;
+
+/// The bit of an [`interface_word`] which says that the program runs in generic mode.
+pub const GENERIC: u64 = 1 << 48;
+
+/// What the program knows of its interface. It is one word, so that the program reads it with one load.
+pub const fn interface_word([a, b, c, d, e, f]: [u8; 6], generic: bool) -> u64 {
+    u64::from_le_bytes([a, b, c, d, e, f, generic as u8, 0])
+}
 
 /// The key of the IPv6 address with these [bits](core::net::Ipv6Addr::to_bits).
 pub const fn address_key(bits: u128) -> AddressKey {

@@ -1,11 +1,24 @@
-//! Bounds-checked, read-only views of the frame.
+//! Bounds-checked, read-only views of the frame, and how it lies in memory.
 
 #![allow(unsafe_code)]
 
-use aya_ebpf::helpers::generated::bpf_xdp_get_buff_len;
+use aya_ebpf::helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len};
 use aya_ebpf::programs::XdpContext;
 
 use crate::headers::{Ethernet, Headers, Ipv4, Ipv6};
+
+/// Whether the whole frame is in its first buffer. It borrows the context mutably because no view survives it.
+///
+/// Without CAP_PERFMON a program can neither subtract packet pointers nor add a variable to one. But the kernel moves
+/// the start of a frame only as far as leaves an Ethernet header's length in the first buffer, so this tries that move
+/// and takes it back.
+#[inline(always)]
+pub fn is_one_buffer(context: &mut XdpContext) -> bool {
+    let step = Frame::new(context).len() as i32 - size_of::<Ethernet>() as i32;
+    // SAFETY: the pointer is the context that the kernel passed to this run, and no view of the frame is alive.
+    let moves_by = |step| unsafe { bpf_xdp_adjust_head(context.ctx, step) } == 0;
+    moves_by(step) && moves_by(-step)
+}
 
 /// The frame that the program is running on. Each view is `None` when the frame is too short for it.
 pub struct Frame<'a> {

@@ -24,19 +24,32 @@ impl<I: Ip> Headers<I> {
         let consistent = udp_len >= size_of::<Udp>() as u64 && packet_len == self.ip.packet_len();
         consistent.then_some(size_of::<Ethernet>() as u64 + packet_len)
     }
+
+    /// Whether a reply could be addressed to the sender. If not, whether to deliver is the kernel's decision.
+    #[inline(always)]
+    pub fn has_ordinary_source(&self) -> bool {
+        self.ethernet.source[0] & 1 == 0 && self.udp.source_port != [0, 0]
+    }
+
+    /// Whether the checksum field holds just the sum of the pseudo-header, as left for a NIC to finish.
+    #[inline(always)]
+    pub fn has_partial_checksum(&self) -> bool {
+        let sum = self.ip.address_sum() + u32::from(PROTOCOL_UDP) + word_sum(&self.udp.len);
+        let sum = (sum & 0xffff) + (sum >> 16);
+        (sum & 0xffff) + (sum >> 16) == word_sum(&self.udp.checksum)
+    }
+}
+
+#[inline(always)]
+fn word_sum<const N: usize>(bytes: &[u8; N]) -> u32 {
+    bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum()
 }
 
 #[repr(C)]
 pub struct Ethernet {
-    destination: [u8; 6],
+    pub destination: [u8; 6],
     source: [u8; 6],
     pub ether_type: [u8; 2],
-}
-
-impl Ethernet {
-    pub fn is_unicast(&self) -> bool {
-        self.destination[0] & 1 == 0
-    }
 }
 
 /// What the two versions of IP have in common.
@@ -46,6 +59,10 @@ pub trait Ip {
     /// The length that the header claims for itself and its payload.
     fn packet_len(&self) -> u64;
     fn destination(&self) -> AddressKey;
+    /// The source, in the version of IP in which the kernel refuses a packet from one of the host's own addresses.
+    fn source_that_must_be_foreign(&self) -> Option<AddressKey>;
+    /// The sum of both addresses' 16-bit words.
+    fn address_sum(&self) -> u32;
 }
 
 #[repr(C)]
@@ -69,6 +86,8 @@ impl Ip for Ipv4 {
         self.version_and_header_len == VERSION_4_WITHOUT_OPTIONS
             && self.protocol == PROTOCOL_UDP
             && u16::from_be_bytes(self.flags_and_offset) & MORE_FRAGMENTS_AND_OFFSET == 0
+            // The kernel takes part of 0.0.0.0/8 for ordinary addresses, and the router's parser takes none.
+            && self.source[0] != 0
     }
 
     fn packet_len(&self) -> u64 {
@@ -76,8 +95,20 @@ impl Ip for Ipv4 {
     }
 
     fn destination(&self) -> AddressKey {
-        address_key(IPV4_MAPPED << 32 | u128::from(u32::from_be_bytes(self.destination)))
+        ipv4_key(self.destination)
     }
+
+    fn source_that_must_be_foreign(&self) -> Option<AddressKey> {
+        Some(ipv4_key(self.source))
+    }
+
+    fn address_sum(&self) -> u32 {
+        word_sum(&self.source) + word_sum(&self.destination)
+    }
+}
+
+fn ipv4_key(address: [u8; 4]) -> AddressKey {
+    address_key(IPV4_MAPPED << 32 | u128::from(u32::from_be_bytes(address)))
 }
 
 #[repr(C)]
@@ -105,6 +136,14 @@ impl Ip for Ipv6 {
 
     fn destination(&self) -> AddressKey {
         address_key(u128::from_be_bytes(self.destination))
+    }
+
+    fn source_that_must_be_foreign(&self) -> Option<AddressKey> {
+        None
+    }
+
+    fn address_sum(&self) -> u32 {
+        word_sum(&self.source) + word_sum(&self.destination)
     }
 }
 

@@ -5,7 +5,7 @@ use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::btf_maps::{Array, HashMap, XskMap};
 use aya_ebpf::macros::btf_map;
 
-use crate::abi::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, PORT_WORDS, cache_slot, port_bit};
+use crate::abi::{AddressKey, CACHE_SLOTS, GENERIC, MAX_ADDRESSES, PORT_WORDS, cache_slot, interface_word, port_bit};
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
@@ -23,6 +23,27 @@ static ADDRESSES: HashMap<AddressKey, u8, MAX_ADDRESSES> = HashMap::new();
 #[btf_map]
 static ADDRESS_CACHE: Array<AddressKey, CACHE_SLOTS> = Array::new();
 
+#[btf_map]
+static INTERFACE: Array<u64, 1> = Array::new();
+
+/// The interface that the program is attached to.
+#[derive(Clone, Copy)]
+pub struct Interface(u64);
+
+impl Interface {
+    pub fn get() -> Self {
+        Self(INTERFACE.get(0).copied().unwrap_or_default())
+    }
+
+    pub fn has_mac(self, mac: [u8; 6]) -> bool {
+        self.0 & !GENERIC == interface_word(mac, false)
+    }
+
+    pub fn is_generic(self) -> bool {
+        self.0 & GENERIC != 0
+    }
+}
+
 pub fn max_frame_len() -> u64 {
     MAX_FRAME_LEN.load().into()
 }
@@ -35,10 +56,15 @@ pub fn serves_port(port: u16) -> bool {
 /// The verifier turns an array lookup into a few instructions, whereas a hash lookup calls into the kernel.
 #[inline(always)]
 pub fn serves_address(address: &AddressKey) -> bool {
+    is_cached(address) || ADDRESSES.get_ptr(address).is_some()
+}
+
+/// Whether `address` is served and holds its slot of the cache.
+#[inline(always)]
+pub fn is_cached(address: &AddressKey) -> bool {
     let [high, low] = *address;
-    let cached = ADDRESS_CACHE.get(cache_slot(address)).is_some_and(|entry| entry[0] == high && entry[1] == low);
     // An empty entry equals the unspecified address.
-    (cached && high | low != 0) || ADDRESSES.get_ptr(address).is_some()
+    ADDRESS_CACHE.get(cache_slot(address)).is_some_and(|entry| entry[0] == high && entry[1] == low) && high | low != 0
 }
 
 /// The verdict that sends the frame to the socket of `queue`, or to the kernel if that queue has none.

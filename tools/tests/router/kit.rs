@@ -21,7 +21,7 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 macro_rules! on_every_setup {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
-            on_every_setup!(@ $test: xdp Xdp, xdp_threads XdpThreads, xdp_generic XdpGeneric);
+            on_every_setup!(@ $test: xdp Xdp, xdp_threads XdpThreads, xdp_generic XdpGeneric, xdp_jumbo XdpJumbo);
             on_every_setup!(@ $test: io_uring IoUring, io_uring_threads IoUringThreads);
             on_every_setup!(@ $test: socket Socket, socket_threads SocketThreads);
         }
@@ -43,8 +43,10 @@ pub enum Setup {
     Xdp,
     /// Four queues, two loops, and TX workers on threads of their own.
     XdpThreads,
-    /// On an MTU at which veth refuses native XDP.
+    /// With fewer queues than the client, for which veth refuses native XDP. The client finishes its checksums.
     XdpGeneric,
+    /// On an MTU of 9,000 bytes, at which veth takes only a frags-aware program.
+    XdpJumbo,
     /// This and the rest are on loopback, with no privileges.
     IoUring,
     IoUringThreads,
@@ -63,7 +65,7 @@ impl Setup {
 
     fn backend(self) -> Backend {
         match self {
-            Self::Xdp | Self::XdpThreads => Backend::XdpCopy,
+            Self::Xdp | Self::XdpThreads | Self::XdpJumbo => Backend::XdpCopy,
             Self::XdpGeneric => Backend::XdpGeneric,
             Self::IoUring | Self::IoUringThreads => Backend::IoUring,
             Self::Socket | Self::SocketThreads => Backend::Socket,
@@ -71,9 +73,18 @@ impl Setup {
     }
 
     fn network(self) -> Option<Network> {
-        let queues = if self == Self::XdpThreads { 4 } else { 1 };
+        let queues = match self {
+            Self::XdpThreads => 4,
+            Self::XdpGeneric => 2,
+            _ => 1,
+        };
         let network = self.is_xdp().then(|| Network::new(queues).unwrap())?;
         if self == Self::XdpGeneric {
+            let Network { server, client } = &network;
+            succeed(server.namespace.command("ethtool").args(["-L", &server.iface, "rx", "1", "tx", "1"]));
+            succeed(client.namespace.command("ethtool").args(["-K", &client.iface, "tx", "off"]));
+        }
+        if self == Self::XdpJumbo {
             for host in [&network.server, &network.client] {
                 succeed(host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", "9000"]));
             }

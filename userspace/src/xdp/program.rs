@@ -6,16 +6,21 @@ use std::collections::BTreeSet;
 use std::error::Error;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixDatagram;
 use std::{fmt, io, iter};
 
 use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
 use aya::programs::{ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
-use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, name, port_bit};
+use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, interface_word, name, port_bit};
 
 use self::link::Link;
+use crate::interface::Interface;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("program.o");
+
+/// Every driver fits a frame of this MTU in one buffer.
+const STANDARD_MTU: u32 = 1500;
 
 /// Where in the kernel the program runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,11 +33,18 @@ pub enum AttachMode {
 
 /// The XDP program, loaded into the kernel with maps of its own.
 ///
-/// It redirects nothing until it has a socket, an address and a port. Dropping it detaches it, and so does the death
-/// of the process.
+/// It redirects nothing until it is attached and has a socket, an address and a port. Dropping it detaches it, and so
+/// does the death of the process.
 pub struct Program {
     link: Option<Link>,
-    fd: ProgramFd,
+    plain: ProgramFd,
+    /// The copy that takes frames of several buffers. It shares the maps.
+    frags: ProgramFd,
+    /// Whether the latest attachment was of that copy.
+    uses_frags: bool,
+    /// Of the latest attachment.
+    mode: AttachMode,
+    interface: Array<MapData, u64>,
     sockets: XskMap<MapData>,
     ports: Array<MapData, u64>,
     addresses: HashMap<MapData, AddressKey, u8>,
@@ -57,11 +69,13 @@ impl Program {
             .map_max_entries(name::SOCKETS, queues)
             .override_global(name::MAX_FRAME_LEN, &max_frame_len, true)
             .load(OBJECT)?;
-        let program: &mut Xdp = object.program_mut(name::PROGRAM).ok_or("the object has no program")?.try_into()?;
-        program.load()?;
         Ok(Self {
             link: None,
-            fd: program.fd()?.try_clone()?,
+            plain: load_program(&mut object, name::PROGRAM)?,
+            frags: load_program(&mut object, name::FRAGS_PROGRAM)?,
+            uses_frags: false,
+            mode: AttachMode::Native,
+            interface: take_map(&mut object, name::INTERFACE)?,
             sockets: take_map(&mut object, name::SOCKETS)?,
             ports: take_map(&mut object, name::PORTS)?,
             addresses: take_map(&mut object, name::ADDRESSES)?,
@@ -71,11 +85,38 @@ impl Program {
 
     /// Attaches to an interface of the calling thread's network namespace, after ending any earlier attachment of this
     /// program. It never displaces another program, and never falls back to the other mode.
+    ///
+    /// If the driver refuses the MTU, it is offered the frags-aware copy of the program. That is never the first offer,
+    /// because some drivers refuse such a program at any MTU.
     pub fn attach(&mut self, ifindex: u32, mode: AttachMode) -> Result<(), ProgramError> {
         self.detach();
-        let link = Link::create(self.fd.as_fd(), ifindex, mode);
-        self.link = Some(link.map_err(|cause| ProgramError::Attach { ifindex, mode, cause })?);
+        self.mode = mode;
+        let interface = find_interface(ifindex);
+        let (mac, mtu) = interface.as_ref().map_or((None, 0), |interface| (interface.mac, interface.mtu));
+        self.set_mac(mac.unwrap_or_default())?;
+
+        let refused = |cause| ProgramError::Attach { ifindex, mode, cause };
+        let plain = Link::create(self.plain.as_fd(), ifindex, mode);
+        self.uses_frags = mode == AttachMode::Native && plain.as_ref().is_err_and(|cause| may_be_the_mtu(cause, mtu));
+        let link = match plain {
+            // A driver that knows nothing of frags gave the better reason the first time.
+            Err(first) if self.uses_frags => Link::create(self.frags.as_fd(), ifindex, mode)
+                .map_err(|second| if may_be_the_mtu(&second, mtu) { first } else { second }),
+            link => link,
+        };
+        let link = link.map_err(refused)?;
+        // Without the interface's MAC address, the program would steer nothing.
+        interface.map_err(refused)?;
+        self.link = Some(link);
         Ok(())
+    }
+
+    /// Redirects only the frames that are sent to `mac`. [`Program::attach`] sets the interface's own address, so this
+    /// is for when that changes.
+    pub fn set_mac(&mut self, mac: [u8; 6]) -> Result<(), ProgramError> {
+        self.interface
+            .set(0, interface_word(mac, self.mode == AttachMode::Generic), 0)
+            .map_err(|error| ProgramError::Update { what: "MAC address", cause: root_cause(&error) })
     }
 
     /// Gives all of the interface's traffic back to the kernel. The maps keep their contents.
@@ -131,16 +172,37 @@ impl Program {
     }
 }
 
-/// The program's own descriptor, by which the kernel can be asked about it or made to run it on a test frame.
+/// The descriptor of the copy in use, by which the kernel can be asked about it or made to run it on a test frame.
 impl AsFd for Program {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.fd.as_fd()
+        if self.uses_frags { self.frags.as_fd() } else { self.plain.as_fd() }
     }
 }
 
 impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Program").field("fd", &self.fd).field("link", &self.link).finish_non_exhaustive()
+        f.debug_struct("Program").field("fd", &self.as_fd()).field("link", &self.link).finish_non_exhaustive()
+    }
+}
+
+fn load_program(object: &mut Ebpf, name: &str) -> Result<ProgramFd, Box<dyn Error>> {
+    let program: &mut Xdp =
+        object.program_mut(name).ok_or_else(|| format!("the object has no program {name}"))?.try_into()?;
+    program.load()?;
+    Ok(program.fd()?.try_clone()?)
+}
+
+fn find_interface(ifindex: u32) -> io::Result<Interface> {
+    let name = rustix::net::netdevice::index_to_name(UnixDatagram::unbound()?, ifindex)?;
+    Interface::by_name(&name).map_err(|error| root_cause(&error))
+}
+
+/// Drivers do not agree on an error for too large an MTU. veth's is ERANGE, and is about its peer's MTU.
+fn may_be_the_mtu(refusal: &io::Error, mtu: u32) -> bool {
+    match refusal.raw_os_error() {
+        Some(libc::ERANGE) => true,
+        Some(libc::EINVAL | libc::EOPNOTSUPP) => mtu > STANDARD_MTU,
+        _ => false,
     }
 }
 

@@ -1,6 +1,9 @@
-//! Builds Ethernet frames to show to the program. It checks no checksum, so they have none.
+//! Builds Ethernet frames to show to the program. It verifies no checksum, so they have none.
 
 use std::net::IpAddr;
+
+/// Where every frame is sent.
+pub const MAC: [u8; 6] = [2, 0, 0, 0, 0x64, 1];
 
 /// The offset of the IP header.
 pub const IP: usize = 14;
@@ -11,7 +14,7 @@ pub const UDP_V6: usize = IP + 40;
 /// An ordinary datagram to `address` and `port`, from a client of the same family.
 pub fn datagram(address: IpAddr, port: u16, payload_len: usize) -> Vec<u8> {
     let udp_len = u16::try_from(8 + payload_len).unwrap();
-    let mut frame = vec![2, 0, 0, 0, 0, 1, 2, 0, 0, 0, 0, 2];
+    let mut frame = [MAC, [2, 0, 0, 0, 0x64, 2]].concat();
     match address {
         IpAddr::V4(address) => {
             frame.extend([0x08, 0x00, 0x45, 0]);
@@ -30,6 +33,14 @@ pub fn datagram(address: IpAddr, port: u16, payload_len: usize) -> Vec<u8> {
     frame.extend([40_000, port, udp_len, 0].into_iter().flat_map(u16::to_be_bytes));
     frame.extend((0..payload_len).map(|index| index as u8));
     frame
+}
+
+/// The offset of the UDP checksum in an ordinary datagram, and the sum of its pseudo-header.
+pub fn partial_checksum(frame: &[u8]) -> (usize, u16) {
+    let (addresses, udp) = if frame[12] == 0x08 { (IP + 12, UDP_V4) } else { (IP + 8, UDP_V6) };
+    let words = frame[addresses..udp].chunks(2).chain([&frame[udp + 4..udp + 6]]);
+    let sum = 17 + words.map(|word| u32::from(word[0]) * 256 + u32::from(word[1])).sum::<u32>();
+    (udp + 6, ((sum - 1) % 0xffff + 1) as u16)
 }
 
 /// Changes to a frame, which can be chained.

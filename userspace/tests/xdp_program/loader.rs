@@ -14,7 +14,7 @@ use net64_userspace::xdp::program::AttachMode::{self, Generic, Native};
 use net64_userspace::xdp::program::{Program, ProgramError};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::frame::datagram;
+use crate::frame::{Edit, MAC, datagram, partial_checksum};
 use crate::kernel::Verdict::{Pass, Redirect};
 use crate::kernel::{PRIVILEGES, verdict, verdict_on_queue, xdp_socket};
 
@@ -29,6 +29,7 @@ fn serving() -> (Program, OwnedFd) {
     program.set_socket(0, socket.as_fd()).unwrap();
     program.set_addresses(&[ADDRESS]).unwrap();
     program.set_port(PORT, true).unwrap();
+    program.set_mac(MAC).unwrap();
     (program, socket)
 }
 
@@ -198,6 +199,9 @@ fn served_datagrams_bypass_the_kernel_until_the_program_detaches() {
         let (mut program, _socket) = serving();
         let receiver = server.namespace.run(|| UdpSocket::bind((ADDRESS, PORT))).unwrap();
         receiver.set_read_timeout(Some(Duration::from_secs(30))).unwrap();
+        // Generic mode leaves unfinished checksums to the kernel.
+        let offload_off = client.namespace.command("ethtool").args(["-K", &client.iface, "tx", "off"]).output();
+        assert!(offload_off.unwrap().status.success());
         let sender = client.namespace.run(|| UdpSocket::bind((client.ipv4, 0))).unwrap();
         let send = |len: usize| sender.send_to(&vec![0; len], (ADDRESS, PORT)).unwrap();
         let receive = || receiver.recv(&mut [0; 2000]).unwrap();
@@ -267,17 +271,49 @@ fn a_driver_without_native_xdp_is_explained() {
 }
 
 #[test]
-fn too_large_an_mtu_is_explained() {
+fn only_a_jumbo_mtu_gets_the_copy_that_passes_frames_of_several_buffers() {
     if !privileged(PRIVILEGES) {
         return;
     }
     let Network { server, client } = Network::new(1).unwrap();
-    for host in [&server, &client] {
-        let status = host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", "65535"]).status();
-        assert!(status.unwrap().success());
+    let (mut program, socket) = (Program::load(1, u32::MAX).unwrap(), xdp_socket());
+    program.set_socket(0, socket.as_fd()).unwrap();
+    program.set_addresses(&[ADDRESS]).unwrap();
+    program.set_port(PORT, true).unwrap();
+    // A test run splits a frame that does not fit a page. This one's datagram is whole in the first buffer.
+    let split = datagram(ADDRESS, PORT, 100).resized(rustix::param::page_size());
+    for (mtu, verdict_on_split) in [("9000", Pass), ("1500", Redirect)] {
+        for host in [&server, &client] {
+            let status = host.namespace.command("ip").args(["link", "set", &host.iface, "mtu", mtu]).status();
+            assert!(status.unwrap().success());
+        }
+        attach(&mut program, &server, Native).unwrap();
+        assert_eq!(attached_mode(&server), Some(Native));
+        assert_eq!(verdict(&program, &datagram(ADDRESS, PORT, 3000)), Redirect);
+        assert_eq!(verdict(&program, &split), verdict_on_split, "at an MTU of {mtu}");
     }
-    let mut program = Program::load(1, 1514).unwrap();
-    assert_refused(attach(&mut program, &server, Native), Some(libc::ERANGE), "MTU is too large");
+}
+
+#[test]
+fn attaching_tells_the_program_its_mode_and_a_mac_that_can_be_changed() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let network = Network::new(1).unwrap();
+    let (mut program, _socket) = serving();
+    let (frame, other_mac) = (datagram(ADDRESS, PORT, 10), [2, 9, 9, 9, 9, 9]);
+    let (at, sum) = partial_checksum(&frame);
+    let verdicts = |program: &Program, mac: &[u8]| {
+        [0, sum].map(|checksum| verdict(program, &frame.clone().with(0, mac).with_u16(at, checksum)))
+    };
+    for (mode, verdict_on_partial) in [(Generic, Pass), (Native, Redirect)] {
+        attach(&mut program, &network.server, mode).unwrap();
+        assert_eq!(verdicts(&program, &network.server.mac), [Redirect, verdict_on_partial]);
+        assert_eq!(verdicts(&program, &other_mac), [Pass, Pass]);
+        program.set_mac(other_mac).unwrap();
+        assert_eq!(verdicts(&program, &network.server.mac), [Pass, Pass]);
+        assert_eq!(verdicts(&program, &other_mac), [Redirect, verdict_on_partial]);
+    }
 }
 
 #[test]
@@ -329,7 +365,8 @@ fn the_two_named_capabilities_are_enough() {
         program.set_socket(0, socket.as_fd())?;
         program.set_addresses(&[ADDRESS])?;
         program.set_port(PORT, true)?;
-        program.attach(LOOPBACK_INDEX, Generic).map(|()| program)
+        program.attach(LOOPBACK_INDEX, Generic)?;
+        program.set_mac(MAC).map(|()| program)
     });
     assert!(serves(&program.unwrap(), ADDRESS, PORT));
 }

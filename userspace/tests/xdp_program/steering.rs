@@ -5,10 +5,10 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use fastrand::Rng;
 use libbpf_rs::{MapCore, MapFlags, Object, ObjectBuilder};
-use net64_abi::xdp::name;
+use net64_abi::xdp::{interface_word, name};
 use net64_testbed::privileged;
 
-use crate::frame::{Edit, IP, UDP_V4, UDP_V6, datagram};
+use crate::frame::{Edit, IP, MAC, UDP_V4, UDP_V6, datagram, partial_checksum};
 use crate::kernel::Verdict::{self, Pass, Redirect};
 use crate::kernel::{self, PRIVILEGES};
 
@@ -30,6 +30,10 @@ struct Steering {
 
 impl Steering {
     fn load() -> Self {
+        Self::load_in_mode(false)
+    }
+
+    fn load_in_mode(generic: bool) -> Self {
         let mut open = ObjectBuilder::default().open_memory(include_bytes!("../../src/xdp/program.o")).unwrap();
         let mut constants = open.maps_mut().find(|map| map.name().to_string_lossy().ends_with(".rodata")).unwrap();
         constants.set_initial_value(&(MAX_FRAME_LEN as u32).to_ne_bytes()).unwrap();
@@ -40,6 +44,7 @@ impl Steering {
         };
         let socket = kernel::xdp_socket();
         set(name::SOCKETS, &0_u32.to_ne_bytes(), &socket.as_raw_fd().to_ne_bytes());
+        set(name::INTERFACE, &0_u32.to_ne_bytes(), &interface_word(MAC, generic).to_ne_bytes());
         for port in PORTS {
             set(name::PORTS, &u32::from(port / 64).to_ne_bytes(), &(1_u64 << (port % 64)).to_ne_bytes());
         }
@@ -52,8 +57,13 @@ impl Steering {
         Self { object, _socket: socket }
     }
 
+    /// The verdict of both copies of the program, which must agree.
     fn verdict(&self, frame: &[u8]) -> Verdict {
-        kernel::verdict(self.object.progs().find(|program| program.name() == name::PROGRAM).unwrap().as_fd(), frame)
+        let [plain, frags] = [name::PROGRAM, name::FRAGS_PROGRAM].map(|name| {
+            kernel::verdict(self.object.progs().find(|program| program.name() == name).unwrap().as_fd(), frame)
+        });
+        assert_eq!(plain, frags, "the copies differ on {frame:02x?}");
+        plain
     }
 
     fn expect(&self, expected: Verdict, cases: &[(&str, Vec<u8>)]) {
@@ -84,7 +94,9 @@ fn is_served_datagram(frame: &[u8]) -> Option<bool> {
         0x0800 => {
             let destination = Ipv4Addr::from(*ip.get(16..)?.first_chunk::<4>()?);
             let (more_fragments, offset) = (ip[6] & 0x20 != 0, field(ip, 6)? & 0x1fff);
-            let plain = ip[0] == 0x45 && ip[9] == 17 && !more_fragments && offset == 0;
+            let source = Ipv4Addr::from(*ip[12..].first_chunk::<4>()?);
+            let foreign = ip[12] != 0 && source != V4;
+            let plain = ip[0] == 0x45 && ip[9] == 17 && !more_fragments && offset == 0 && foreign;
             (plain, IpAddr::V4(destination), ip.get(20..field(ip, 2)?.into())?)
         }
         0x86dd => {
@@ -98,10 +110,12 @@ fn is_served_datagram(frame: &[u8]) -> Option<bool> {
     };
     Some(
         plain
-            && frame[0] & 1 == 0
+            && frame[..6] == MAC
+            && frame[6] & 1 == 0
             && frame.len() <= MAX_FRAME_LEN
             && udp.len() >= 8
             && usize::from(field(udp, 4)?) == udp.len()
+            && field(udp, 0)? != 0
             && PORTS.contains(&field(udp, 2)?)
             && ADDRESSES.contains(&destination),
     )
@@ -152,6 +166,8 @@ fn traffic_for_others_is_passed() {
         ("ICMP", v4().with(IP + 9, &[1])),
         ("TCP over IPv4", v4().with(IP + 9, &[6])),
         ("TCP over IPv6", v6().with(IP + 6, &[6])),
+        ("a unicast MAC that differs in its first byte", v4().with(0, &[6])),
+        ("a unicast MAC that differs in its last byte", v6().with(5, &[9])),
         ("a broadcast MAC", v4().with(0, &[0xff; 6])),
         ("a multicast MAC", v6().with(0, &[0x33, 0x33])),
         ("an IPv4 address with an empty cache slot", to("192.0.2.9")),
@@ -182,6 +198,10 @@ fn unusual_datagrams_are_left_to_the_kernel() {
         ("IPv6 hop-by-hop options", v6().with(IP + 6, &[0])),
         ("an IPv4-mapped destination", to("::ffff:192.0.2.1")),
         ("an IPv4-mapped source", v6().with(IP + 8, &octets(V4))),
+        ("a multicast source MAC", v4().with(6, &[1])),
+        ("a source port of 0", v6().with_u16(UDP_V6, 0)),
+        ("a source in 0.0.0.0/8", v4().with(IP + 12, &[0])),
+        ("a served IPv4 address as the source", datagram(ADDRESSES[2], PORT, 32).with(IP + 12, &[192, 0, 2, 1])),
         ("IPv4 a byte over the limit", datagram(V4, PORT, 1473)),
         ("IPv6 a byte over the limit", datagram(V6, PORT, 1453)),
         ("padding over the limit", v4().resized(MAX_FRAME_LEN + 1)),
@@ -209,6 +229,27 @@ fn malformed_datagrams_are_left_to_the_kernel() {
         ("lengths that agree only modulo 65536", v4().with_u16(IP + 2, 19).with_u16(UDP_V4 + 4, u16::MAX)),
     ];
     Steering::load().expect(Pass, &cases);
+}
+
+#[test]
+fn a_partial_checksum_is_left_to_the_kernel_in_generic_mode_alone() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let (native, generic) = (Steering::load(), Steering::load_in_mode(true));
+    // The source's last word takes the sum through every value, and so through every carry.
+    for (frame, last_word) in [(v4(), IP + 14), (v6(), IP + 22)] {
+        for word in 0..=u16::MAX {
+            let frame = frame.clone().with_u16(last_word, word);
+            let (at, sum) = partial_checksum(&frame);
+            assert_eq!(generic.verdict(&frame.with_u16(at, sum)), Pass, "{word}");
+        }
+        let (at, sum) = partial_checksum(&frame);
+        assert_eq!(native.verdict(&frame.clone().with_u16(at, sum)), Redirect);
+        for other in [0, sum - 1, sum + 1, !sum, sum.swap_bytes()] {
+            assert_eq!(generic.verdict(&frame.clone().with_u16(at, other)), Redirect, "{other}");
+        }
+    }
 }
 
 #[test]
