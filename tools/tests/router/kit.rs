@@ -60,7 +60,7 @@ impl Setup {
     }
 
     fn is_xdp(self) -> bool {
-        matches!(self, Self::Xdp | Self::XdpThreads | Self::XdpGeneric)
+        matches!(self, Self::Xdp | Self::XdpThreads | Self::XdpGeneric | Self::XdpJumbo)
     }
 
     fn backend(self) -> Backend {

@@ -11,5 +11,6 @@ mod cost;
 mod discovery;
 mod io_uring;
 mod next_hops;
+mod packets;
 mod same_frame;
 mod xdp;
