@@ -54,6 +54,15 @@ fn service_resumes_after_the_carrier_is_lost() {
 }
 
 #[test]
+fn service_resumes_after_the_hardware_address_and_the_mtu_change() {
+    let Some(game) = Game::start() else { return };
+    run_on(game.rig.server(), "ip link set server0 address 02:00:00:00:00:77 mtu 1300");
+    run_on(game.rig.client_host(), "ip link set client0 mtu 1300; ip neighbour flush dev client0");
+    game.assert_resumes();
+    game.player.assert_echo(1400);
+}
+
+#[test]
 fn a_router_may_start_before_its_interface_is_ready() {
     if !privileged("a veth pair") {
         return;

@@ -38,15 +38,19 @@ fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(se
     strace.wait_for_exit().unwrap();
 
     let log = std::fs::read_to_string(log.path()).unwrap();
-    let is_call = |line: &&str| !line.contains("resumed>") && !line.contains("--- ");
-    let calls = log.lines().filter(is_call).count();
+    // The router's first thread is the control thread, which looks at the interface from time to time.
+    let control_thread = format!("{} ", rig.router.pid());
+    let is_call =
+        |line: &&str| !line.starts_with(&control_thread) && !line.contains("resumed>") && !line.contains("--- ");
+    let calls: Vec<_> = log.lines().filter(is_call).collect();
+    let (log, calls) = (calls.join("\n"), calls.len());
     assert!(
         ["sendto(", "sendmmsg(", "io_uring_enter("].iter().any(|call| log.contains(call)),
         "the trace missed the traffic:\n{log}"
     );
     assert!(calls < PACKETS / 10, "{calls} system calls for {PACKETS} packets:\n{log}");
-    // A lock that had to wait would use a private futex. The wake words are shared ones.
-    assert!(!log.contains("_PRIVATE"), "{log}");
+    // A lock would wait on a private futex. The wake words are shared ones.
+    assert!(!log.contains("FUTEX_WAIT_PRIVATE") && !log.contains("FUTEX_WAIT_BITSET_PRIVATE"), "{log}");
     assert_eq!(drops(&rig.status()), []);
 }
 

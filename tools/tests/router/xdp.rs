@@ -109,15 +109,15 @@ fn a_packet_that_claims_to_come_from_a_served_address_opens_no_session() {
     }
     let rig = Rig::start(Setup::Xdp, "");
     let _echo = rig.echo("");
-    run_on(rig.server(), "ip address add 192.0.2.3/24 dev server0");
-    rig.wait_for("the address", |status| status.addresses.iter().any(|ip| ip.to_string() == "192.0.2.3"));
+    run_on(rig.server(), "ip address add 2001:db8::3/64 dev server0 nodad");
+    rig.wait_for("the address", |status| status.addresses.iter().any(|ip| ip.to_string() == "2001:db8::3"));
     let host = rig.client_host();
     run_on(
         host,
-        "ip address add 192.0.2.3/32 dev lo; ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:64:01 dev client0",
+        "ip address add 2001:db8::3/128 dev lo; ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:64:01 dev client0",
     );
-    let forger = host.namespace.run(|| UdpSocket::bind(("192.0.2.3", rig.port))).unwrap();
-    forger.send_to(b"talk to yourself", (rig.server_ip(false), rig.port)).unwrap();
+    let forger = host.namespace.run(|| UdpSocket::bind(("2001:db8::3", rig.port))).unwrap();
+    forger.send_to(b"talk to yourself", (rig.server_ip(true), rig.port)).unwrap();
     rig.wait_for("the drop", |status| drops(status) == [("bad_source", 1)]);
 }
 

@@ -87,6 +87,12 @@ impl Control<'_> {
             Err(error) => return warn!("{:#}", anyhow::Error::from(error)),
         };
         let before = std::mem::replace(&mut self.site, Site::on(interface, self.resources.config));
+        let mac_of = |site: &Site| site.interface.as_ref()?.mac;
+        if let Some((xdp, mac)) =
+            self.xdp.as_mut().zip(mac_of(&self.site)).filter(|&(_, mac)| mac_of(&before) != Some(mac))
+        {
+            _ = xdp.program.set_mac(mac).inspect_err(|error| warn!("{error}"));
+        }
         if before.addresses != self.site.addresses {
             self.refuse_own_addresses();
             self.move_ports();
