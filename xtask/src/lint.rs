@@ -13,7 +13,7 @@ pub fn run() -> Result<()> {
     packages::ensure(&sh, &[packages::BUILD, packages::LINT])?;
     sh.set_var("RUSTDOCFLAGS", "-D warnings");
 
-    cmd!(sh, "shellcheck .ci/run").run()?;
+    cmd!(sh, "shellcheck .ci/run xtask/src/vm/init.sh").run()?;
     for workspace in WORKSPACES {
         let manifest = format!("{workspace}/Cargo.toml");
         if sh.path_exists(&manifest) {
@@ -23,6 +23,8 @@ pub fn run() -> Result<()> {
             cmd!(sh, "cargo doc --manifest-path {manifest} --locked --workspace --no-deps").run()?;
         }
     }
+    // `--all-targets` leaves out a target that `cargo test` does not run.
+    cmd!(sh, "cargo clippy --locked --workspace --test vm -- -D warnings").run()?;
     // The loom models are the ring's unit tests, and its other targets do not build with them.
     cmd!(sh, "cargo clippy --locked --package shm-ring --lib --profile test -- -D warnings")
         .env("RUSTFLAGS", "--cfg loom")

@@ -5,13 +5,14 @@ mod ebpf;
 mod lint;
 mod packages;
 mod test;
+mod vm;
 mod weaken;
 
-use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::{env, fs};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use xshell::Shell;
 
@@ -31,6 +32,8 @@ enum Command {
     },
     /// Weaken each ordering and fence of the ring in turn, and expect a loom model to catch it
     Weaken,
+    /// Boot QEMU guests, and test the router on their NICs and kernels
+    Vm(vm::Options),
     /// Run the benchmarks
     Bench(bench::Options),
 }
@@ -42,6 +45,7 @@ fn main() -> ExitCode {
         Command::Ebpf { check: true } => ebpf::check(),
         Command::Ebpf { check: false } => ebpf::rebuild(),
         Command::Weaken => weaken::run(),
+        Command::Vm(options) => vm::run(&options),
         Command::Bench(options) => bench::run(&options),
     };
     match outcome {
@@ -66,12 +70,33 @@ fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// Where downloaded and built tools are kept, for all checkouts.
+fn cache_dir() -> Result<PathBuf> {
+    let base = env::var_os("XDG_CACHE_HOME")
+        .map(PathBuf::from)
+        .filter(|path| path.is_absolute())
+        .or_else(|| Some(env::home_dir()?.join(".cache")))
+        .context("there is no folder to keep tools in: set XDG_CACHE_HOME or HOME")?;
+    Ok(base.join("net64"))
+}
+
 /// A shell at the top of the checkout. Every workspace that it builds uses the one target folder.
 fn shell() -> Result<Shell> {
     let sh = Shell::new()?;
     sh.change_dir(root());
     sh.set_var("CARGO_TARGET_DIR", target_dir());
     Ok(sh)
+}
+
+/// Every file in a folder and beneath it, sorted.
+fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(directory)? {
+        let path = entry?.path();
+        files.extend(if path.is_dir() { files_under(&path)? } else { vec![path] });
+    }
+    files.sort();
+    Ok(files)
 }
 
 /// In CI, whatever would be skipped fails instead.

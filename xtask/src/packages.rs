@@ -32,6 +32,9 @@ pub const NETWORK: &[Package] = &[
     Package("strace", Sign::Program("strace")),
 ];
 
+/// What it takes to unpack the guests' kernel modules.
+pub const VM: &[Package] = &[Package("xz-utils", Sign::Program("xz"))];
+
 pub const LINT: &[Package] = &[Package("shellcheck", Sign::Program("shellcheck"))];
 
 /// Installs those packages of `groups` that are missing, or says which to install where it cannot.
@@ -69,8 +72,13 @@ fn is_present(sh: &Shell, sign: &Sign) -> bool {
     }
 }
 
-/// Looks in `PATH`, and in the `sbin` folders that Debian leaves out of an ordinary user's.
 pub fn has_program(name: &str) -> bool {
+    find_program(name).is_some()
+}
+
+/// Looks in `PATH`, and in the `sbin` folders that Debian leaves out of an ordinary user's.
+pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from)).any(|folder| folder.join(name).is_file())
+    let folders = env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    folders.map(|folder| folder.join(name)).find(|program| program.is_file())
 }

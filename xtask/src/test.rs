@@ -5,14 +5,14 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{announce, ebpf, in_ci, packages, weaken};
+use crate::{announce, ebpf, in_ci, packages, vm, weaken};
 
 /// Makes cargo build as the caller, and start each test binary as root.
 const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Leave out the benchmark harness, the eBPF check, the loom models and the weakened orderings
+    /// Leave out the benchmark harness, the eBPF check, the guests, the loom models and the weakened orderings
     #[arg(long)]
     quick: bool,
     /// Run the test binaries, and not the build, under sudo, so that no test is skipped
@@ -45,6 +45,7 @@ fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     if !options.quick {
         cmd!(sh, "cargo test --locked --manifest-path bench/Cargo.toml --target-dir target").run()?;
         ebpf::check()?;
+        vm::check()?;
         weaken::models()?;
         weaken::run()?;
     }

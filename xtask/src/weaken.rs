@@ -123,7 +123,7 @@ fn copy_crate(sh: &Shell) -> Result<Vec<Mutant>> {
 
     let sources = Path::new(CRATE).join("src");
     let mut mutants = Vec::new();
-    for path in files_under(&root.join(CRATE))? {
+    for path in crate::files_under(&root.join(CRATE))? {
         let (file, contents) = (path.strip_prefix(&root)?, fs::read(&path)?);
         sh.write_file(file, &contents)?;
         let is_rust = file.extension().is_some_and(|extension| extension == "rs");
@@ -132,16 +132,6 @@ fn copy_crate(sh: &Shell) -> Result<Vec<Mutant>> {
         }
     }
     Ok(mutants)
-}
-
-fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(directory)? {
-        let path = entry?.path();
-        files.extend(if path.is_dir() { files_under(&path)? } else { vec![path] });
-    }
-    files.sort();
-    Ok(files)
 }
 
 /// A source file with one ordering made one step weaker.

@@ -1,12 +1,12 @@
 //! Finds or installs the tools that build eBPF, in a cache folder that all checkouts share.
 
-use std::env;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::cache_dir;
 use crate::packages::has_program;
 
 /// The compiler of the committed objects. The linker's version and feature must suit its LLVM.
@@ -114,13 +114,4 @@ fn rust_version(sh: &Shell) -> Result<String> {
 
 fn sysroot(sh: &Shell) -> Result<PathBuf> {
     Ok(cmd!(sh, "rustc --print sysroot").read()?.into())
-}
-
-fn cache_dir() -> Result<PathBuf> {
-    let base = env::var_os("XDG_CACHE_HOME")
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute())
-        .or_else(|| Some(env::home_dir()?.join(".cache")))
-        .context("there is no folder to keep the eBPF tools in: set XDG_CACHE_HOME or HOME")?;
-    Ok(base.join("net64"))
 }

@@ -1,0 +1,95 @@
+//! Datagrams through a real driver, both ways.
+
+use std::collections::BTreeSet;
+
+use rustix::process::Signal;
+
+use crate::guest::{self, assert_backend, run};
+use crate::kit::{drops, freeze};
+use crate::load::{Load, number_of, numbered};
+
+#[test]
+fn every_size_comes_back_intact_and_none_takes_the_companion_socket() {
+    let rig = guest::start("");
+    let _echo = rig.echo("");
+    let mut count = 0;
+    for (ipv6, largest) in [(false, 1472), (true, 1452)] {
+        let client = rig.client_of((rig.server_ip(ipv6), rig.port).into(), 0);
+        (0..=largest).for_each(|len| client.assert_echo(len));
+        count += largest as u64 + 1;
+    }
+    let status = rig.status();
+    assert_backend(&status);
+    assert_eq!((status.packets.received_by.xdp, status.packets.sent_by.xdp), (count, count));
+    assert_eq!(drops(&status), []);
+}
+
+#[test]
+fn a_fragmented_datagram_reaches_the_same_session_through_the_kernel() {
+    let rig = guest::start("");
+    let _echo = rig.echo("");
+    let client = rig.client();
+    client.assert_echo(100);
+    client.assert_echo(9000);
+    let status = rig.status();
+    assert_eq!((status.packets.received_by.xdp, status.packets.received_by.socket), (1, 1));
+    assert_eq!(status.sessions.accepted, 1);
+}
+
+#[test]
+fn ping_is_undisturbed_under_load() {
+    let rig = guest::start("");
+    let _echo = rig.echo("");
+    Load::during(&rig.client(), |load| {
+        load.assert_served();
+        let client = &rig.network.as_ref().unwrap().client;
+        for ip in [false, true].map(|ipv6| rig.server_ip(ipv6)) {
+            // With a deadline, ping sends until it has its replies, so the numbers show whether one was lost.
+            let ping = run(client, &format!("ping -n -c 10 -i 0.02 -s 1400 -w 60 {ip}"));
+            assert!((1..=10).all(|n| ping.contains(&format!("icmp_seq={n} "))) && !ping.contains("wrong"), "{ping}");
+        }
+        load.assert_served();
+    });
+    assert_backend(&rig.status());
+}
+
+/// A stopped process makes each burst arrive whole at the next stage. Together the bursts wrap every AF_XDP ring.
+#[test]
+fn bursts_come_back_whole() {
+    const BURST: u64 = 1000;
+    const BURSTS: u64 = 6;
+    let rig = guest::start("");
+    let echo = rig.echo("");
+    let client = rig.client();
+    client.assert_echo(1);
+    for (burst, stopped) in (0..BURSTS).zip([&rig.router, &echo].into_iter().cycle()) {
+        let sent: BTreeSet<u64> = (burst * BURST..(burst + 1) * BURST).collect();
+        freeze(stopped);
+        sent.iter().for_each(|&number| client.send(&numbered(number)));
+        stopped.signal(Signal::CONT);
+        let echoed: BTreeSet<u64> = sent.iter().map(|_| number_of(&client.recv())).collect();
+        assert!(echoed == sent, "burst {burst} came back with other datagrams");
+    }
+    let status = rig.status();
+    assert_backend(&status);
+    assert_eq!((status.packets.sent, drops(&status)), (1 + BURSTS * BURST, vec![]));
+}
+
+/// With every frame full, a zero-copy driver stops, and must be started again.
+#[test]
+fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
+    let rig = guest::start("");
+    let _echo = rig.echo("");
+    let flood = rig.client();
+    flood.assert_echo(1);
+    freeze(&rig.router);
+    // The hub may push back, and a send must not wait for the router.
+    flood.0.set_nonblocking(true).unwrap();
+    let accepted = (0..8000).filter(|_| flood.0.send(b"more than the fill ring holds").is_ok()).count();
+    assert!(accepted > 4096, "only {accepted} datagrams left the client");
+    rig.router.signal(Signal::CONT);
+
+    Load::during(&rig.client(), Load::assert_served);
+    guest::wait_for_link(rig.network.as_ref().unwrap());
+    assert_backend(&rig.status());
+}

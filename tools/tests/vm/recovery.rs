@@ -1,0 +1,80 @@
+//! Processes die and links fail while the NIC holds frames.
+
+use net64_testbed::Process;
+use rustix::process::Signal;
+
+use crate::guest::{self, assert_backend, run, wait_for_link};
+use crate::kit::Rig;
+use crate::load::Load;
+
+fn kill(process: &Process) {
+    process.signal(Signal::KILL);
+    process.wait_for_exit().unwrap();
+}
+
+/// The router has two slots, so a killed node's must come free for the next.
+#[test]
+fn a_node_killed_under_load_gives_back_its_frames_and_its_slot() {
+    let rig = guest::start("");
+    let mut node = rig.echo("");
+    Load::during(&rig.client(), |load| {
+        for _ in 0..3 {
+            load.assert_served();
+            let successor = rig.echo("");
+            kill(&std::mem::replace(&mut node, successor));
+            rig.wait_for("the slot to be free", |status| status.nodes.len() == 1 && status.nodes_leaving == 0);
+        }
+        load.assert_served();
+    });
+    assert_backend(&rig.status());
+    kill(&node);
+    rig.wait_for("every frame to be back", |status| {
+        status.nodes.is_empty() && status.nodes_leaving == 0 && status.frames.with_nodes == 0
+    });
+}
+
+#[test]
+fn a_router_killed_under_load_leaves_the_nic_working_and_starts_again() {
+    let rig = guest::start("");
+    Load::during(&rig.client(), |load| {
+        let _old_node = rig.echo("");
+        load.assert_served();
+        let Rig { router, site } = rig;
+        kill(&router);
+        let network = site.network.as_ref().unwrap();
+        wait_for_link(network);
+        assert!(!run(&network.server, "ip link show server0").contains("xdp"));
+
+        let rig = guest::serve(site, "");
+        let _new_node = rig.echo("");
+        load.assert_served();
+        assert_serves_by_xdp(&rig, load);
+    });
+}
+
+#[test]
+fn service_resumes_when_the_link_comes_back() {
+    let rig = guest::start("");
+    let _echo = rig.echo("");
+    let network = rig.network.as_ref().unwrap();
+    Load::during(&rig.client(), |load| {
+        for _ in 0..2 {
+            load.assert_served();
+            run(&network.server, "ip link set server0 down");
+            run(&network.server, "ip link set server0 up");
+            wait_for_link(network);
+        }
+        load.assert_served();
+        assert_serves_by_xdp(&rig, load);
+    });
+}
+
+/// A few packets may take the companion socket while steering starts. From now on none may.
+fn assert_serves_by_xdp(rig: &Rig, load: &Load) {
+    let before = rig.status().packets;
+    load.assert_served();
+    let status = rig.status();
+    assert_eq!(status.backend.to_string(), guest::backend(), "{}", status.backend_reason);
+    assert_eq!(status.packets.received_by.socket, before.received_by.socket);
+    assert!(status.packets.sent_by.xdp > before.sent_by.xdp, "{status:#?}");
+}

@@ -1,0 +1,74 @@
+//! A guest's only file system.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use cpio::NewcBuilder;
+use xshell::{Shell, cmd};
+
+use super::kernel::Module;
+
+const FOLDER: u32 = 0o040_755;
+const FILE: u32 = 0o100_755;
+
+/// An archive in a file that has no name, and so cannot be left behind.
+pub struct Initramfs {
+    archive: File,
+    paths: BTreeSet<PathBuf>,
+}
+
+impl Initramfs {
+    /// Starts with `init.sh`, and the static BusyBox that runs it.
+    pub fn new(busybox: &Path) -> Result<Self> {
+        let mut initramfs = Self { archive: tempfile::tempfile()?, paths: BTreeSet::from(["/".into()]) };
+        initramfs.add("/init".as_ref(), FILE, include_bytes!("init.sh"))?;
+        initramfs.add("/bin/busybox".as_ref(), FILE, &read(busybox)?)?;
+        Ok(initramfs)
+    }
+
+    /// The guest loads them in this order.
+    pub fn add_modules(&mut self, modules: Vec<Module>) -> Result<()> {
+        for (index, (name, contents)) in modules.iter().enumerate() {
+            self.add(format!("/modules/{index:02}-{name}.ko").as_ref(), FILE, contents)?;
+        }
+        Ok(())
+    }
+
+    /// Adds one of the host's programs, with the libraries that it loads.
+    pub fn add_program(&mut self, sh: &Shell, program: &Path, in_guest: &Path) -> Result<()> {
+        self.add(in_guest, FILE, &read(program)?)?;
+        let libraries = cmd!(sh, "ldd {program}").env_remove("LD_LIBRARY_PATH").read()?;
+        for library in libraries.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new) {
+            self.add(library, FILE, &read(library)?)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the archive with the command that the guest is to run.
+    pub fn finish(mut self, command: &[String]) -> Result<File> {
+        let words: Vec<_> = command.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+        self.add("/command".as_ref(), FILE, words.join(" ").as_bytes())?;
+        Ok(cpio::newc::trailer(self.archive)?)
+    }
+
+    fn add(&mut self, path: &Path, mode: u32, contents: &[u8]) -> Result<()> {
+        if !self.paths.insert(path.to_owned()) {
+            return Ok(());
+        }
+        if let Some(parent) = path.parent() {
+            self.add(parent, FOLDER, &[])?;
+        }
+        let name = path.to_str().with_context(|| format!("{} is not UTF-8", path.display()))?;
+        let mut entry = NewcBuilder::new(name).mode(mode).write(&self.archive, contents.len().try_into()?);
+        entry.write_all(contents)?;
+        entry.finish()?;
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}

@@ -1,0 +1,166 @@
+//! `cargo xtask vm`: the router on the drivers and kernels that only a guest has.
+
+mod debian;
+mod initramfs;
+mod kernel;
+mod qemu;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::PossibleValuesParser;
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+use self::debian::Bundle;
+use self::initramfs::Initramfs;
+use self::kernel::Kernel;
+use crate::{announce, in_ci, packages};
+
+/// A kind of network card.
+struct Nic {
+    /// For QEMU's `-device`.
+    device: &'static str,
+    modules: &'static [&'static str],
+    /// The tests that it cannot run.
+    skip: &'static [&'static str],
+}
+
+/// The driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one queue.
+const VIRTIO: Nic = Nic {
+    device: "virtio-net-pci,disable-legacy=on,iommu_platform=on",
+    modules: &["virtio_pci", "virtio_net"],
+    skip: &["queues::"],
+};
+const IGB: Nic = Nic { device: "igb", modules: &["igb"], skip: &[] };
+
+struct Guest {
+    name: &'static str,
+    kernel: &'static Bundle,
+    nic: Nic,
+    /// What the router must pick on the bare NIC.
+    backend: &'static str,
+}
+
+const GUESTS: [Guest; 4] = [
+    Guest { name: "virtio", kernel: &kernel::NEWEST, nic: VIRTIO, backend: "xdp-zerocopy" },
+    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy" },
+    Guest { name: "virtio-6.1", kernel: &kernel::OLDEST, nic: VIRTIO, backend: "xdp-copy" },
+    Guest { name: "igb-6.1", kernel: &kernel::OLDEST, nic: IGB, backend: "xdp-copy" },
+];
+
+/// The modules of the virtual interfaces that tests put on top of a NIC.
+const STACKED_MODULES: &[&str] = &["8021q", "bonding"];
+
+/// What the tests run besides `net64`. The guests get the host's own.
+const HOST_PROGRAMS: &[&str] = &["ip", "ping", "ethtool"];
+
+#[derive(clap::Args, Default)]
+pub struct Options {
+    /// Boot only this guest; may be repeated
+    #[arg(long, value_name = "NAME", value_parser = PossibleValuesParser::new(GUESTS.map(|guest| guest.name)))]
+    guest: Vec<String>,
+    /// Run only the tests whose names contain one of these
+    filters: Vec<String>,
+}
+
+/// Runs every guest, or says that this host cannot.
+pub fn check() -> Result<()> {
+    match unsuitable_host() {
+        Some(reason) if !in_ci() => {
+            announce(&format!("SKIPPED the tests in guests: {reason}"));
+            Ok(())
+        }
+        _ => run(&Options::default()),
+    }
+}
+
+pub fn run(options: &Options) -> Result<()> {
+    if let Some(reason) = unsuitable_host() {
+        bail!(reason);
+    }
+    let sh = crate::shell()?;
+    packages::ensure(&sh, &[packages::BUILD, packages::NETWORK, packages::VM])?;
+    let programs = Programs::build(&sh)?;
+    let tools = debian::unpacked(&sh, &qemu::TOOLS)?;
+
+    let (mut summary, mut failed, mut total) = (Vec::new(), Vec::new(), 0);
+    for guest in GUESTS.iter().filter(|guest| options.guest.is_empty() || options.guest.iter().any(|n| n == guest.name))
+    {
+        let kernel = Kernel::find(&debian::unpacked(&sh, guest.kernel)?)?;
+        let title = format!("{}: Linux {}, {}", guest.name, kernel.release, guest.backend);
+        announce(&format!("Guest {title}"));
+        let start = Instant::now();
+
+        let mut initramfs = Initramfs::new(&tools.join("usr/bin/busybox"))?;
+        initramfs.add_modules(kernel.modules(&sh, &[guest.nic.modules, STACKED_MODULES].concat())?)?;
+        programs.add_to(&sh, &mut initramfs)?;
+        let outcome =
+            qemu::boot(&tools, &kernel, &guest.nic, &initramfs.finish(&test_command(guest, &options.filters))?);
+
+        let seconds = start.elapsed().as_secs();
+        match outcome {
+            Ok(passed) => {
+                total += passed;
+                summary.push(format!("ok      {title}: {passed} passed in {seconds} s"));
+            }
+            Err(error) => {
+                failed.push(guest.name);
+                summary.push(format!("FAILED  {title}: {error:#}"));
+            }
+        }
+    }
+    announce(&summary.join("\n"));
+    ensure!(failed.is_empty(), "to try again: cargo xtask vm --guest {}", failed.join(" --guest "));
+    ensure!(total > 0, "no test matches {:?}", options.filters);
+    Ok(())
+}
+
+fn unsuitable_host() -> Option<&'static str> {
+    let suits = cfg!(target_arch = "x86_64") && std::fs::exists("/etc/debian_version").unwrap_or(false);
+    (!suits).then_some("the guests are made of Debian's packages and this host's programs, so they need x86-64 Debian")
+}
+
+/// What the guests test, and what tests it.
+struct Programs {
+    net64: PathBuf,
+    tests: PathBuf,
+}
+
+impl Programs {
+    fn build(sh: &Shell) -> Result<Self> {
+        // With `--workspace`, dependencies have the features that `cargo xtask test` has built them with.
+        let messages =
+            cmd!(sh, "cargo test --locked --workspace --test vm --no-run --message-format json-render-diagnostics")
+                .read()?;
+        let messages = messages.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
+        let executable = |name: &str| {
+            let mut built = messages.iter().filter(|message| message["target"]["name"] == name);
+            let path = built.find_map(|message| message["executable"].as_str());
+            path.map(PathBuf::from).with_context(|| format!("cargo built no program named {name}"))
+        };
+        Ok(Self { net64: executable("net64")?, tests: executable("vm")? })
+    }
+
+    fn add_to(&self, sh: &Shell, initramfs: &mut Initramfs) -> Result<()> {
+        // The tests look for `net64` where cargo built it.
+        initramfs.add_program(sh, &self.net64, &self.net64)?;
+        initramfs.add_program(sh, &self.tests, TESTS_IN_GUEST.as_ref())?;
+        for name in HOST_PROGRAMS {
+            let program = packages::find_program(name).with_context(|| format!("cannot find `{name}`"))?;
+            initramfs.add_program(sh, &program, &PathBuf::from("/bin").join(name))?;
+        }
+        Ok(())
+    }
+}
+
+const TESTS_IN_GUEST: &str = "/bin/tests";
+
+/// The words of the command that the guest runs. There is one pair of NICs, so tests take turns.
+fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
+    let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
+    let words = ["env", &backend, TESTS_IN_GUEST, "--test-threads=1", "--color=never"].map(String::from);
+    let skips = guest.nic.skip.iter().map(|name| format!("--skip={name}"));
+    words.into_iter().chain(skips).chain(filters.iter().cloned()).collect()
+}

@@ -1,0 +1,97 @@
+//! Booting a guest, and reading the verdict off its console.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::process::{self, Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Nic;
+use super::debian::Bundle;
+use super::kernel::Kernel;
+
+/// QEMU with every library that it loads, so that the host's release does not matter, and the guests' shell.
+pub const TOOLS: Bundle =
+    Bundle { name: "qemu-trixie", suite: "trixie", packages: &["qemu-system-x86", "busybox-static"], prefix: "" };
+
+/// Only a hung guest takes this long: each wait in a test has a shorter limit of its own.
+const LIMIT_SECONDS: &str = "900";
+/// The exit code of `timeout` at the limit.
+const TIMED_OUT: i32 = 124;
+
+/// The timer check fails when the host is too busy to run the guest for a moment.
+const KERNEL_FLAGS: &str = "console=ttyS0 loglevel=3 oops=panic panic=-1 no_timer_check mitigations=off nokaslr";
+
+/// Runs a guest until it ends, showing its console. Returns how many tests passed, unless any did not.
+pub fn boot(tools: &Path, kernel: &Kernel, nic: &Nic, initramfs: &File) -> Result<u32> {
+    let mut command = emulator(tools);
+    command.args("-accel tcg -machine q35 -smp 2 -m 1G -nodefaults -no-user-config -no-reboot".split(' '));
+    command.args(["-display", "none", "-serial", "stdio", "-append", KERNEL_FLAGS]);
+    command.arg("-kernel").arg(&kernel.image);
+    command.arg("-initrd").arg(format!("/proc/{}/fd/{}", process::id(), initramfs.as_raw_fd()));
+    // The hub joins the two NICs to each other and to nothing else. The tests know them by these addresses.
+    for n in 1..=2 {
+        command.arg("-netdev").arg(format!("hubport,id=net{n},hubid=0"));
+        command.arg("-device").arg(format!("pcie-root-port,id=slot{n},chassis={n}"));
+        command
+            .arg("-device")
+            .arg(format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device));
+    }
+
+    let mut qemu = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
+    let console = show(qemu.stdout.take().expect("it is piped"));
+    let status = qemu.wait()?;
+    ensure!(status.code() != Some(TIMED_OUT), "it was still running after {LIMIT_SECONDS} s");
+    ensure!(status.success(), "QEMU ended with {status}");
+    verdict(&console?)
+}
+
+/// QEMU on its own libraries and firmware. It ends at the time limit, or when this process does.
+fn emulator(tools: &Path) -> Command {
+    let libraries = tools.join("usr/lib/x86_64-linux-gnu");
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "TERM", "timeout", "--foreground", "--kill-after=10", LIMIT_SECONDS]);
+    command.arg(libraries.join("ld-linux-x86-64.so.2")).arg("--library-path").arg(&libraries);
+    command.arg(tools.join("usr/bin/qemu-system-x86_64")).env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    for firmware in ["usr/share/qemu", "usr/share/seabios"] {
+        command.arg("-L").arg(tools.join(firmware));
+    }
+    command
+}
+
+/// Copies the console to standard output as it comes, and returns all of it.
+fn show(mut console: impl Read) -> io::Result<String> {
+    let (mut all, mut chunk, mut out) = (Vec::new(), [0; 4096], io::stdout());
+    while let length @ 1.. = console.read(&mut chunk)? {
+        let start = all.len();
+        all.extend(chunk[..length].iter().filter(|&&byte| byte != b'\r'));
+        out.write_all(&all[start..])?;
+        out.flush()?;
+    }
+    Ok(String::from_utf8_lossy(&all).into_owned())
+}
+
+fn verdict(console: &str) -> Result<u32> {
+    ensure!(!console.contains("Kernel panic"), "its kernel panicked");
+    let (_, result) = console.rsplit_once("test result: ").context("it ended before its tests did")?;
+    match result.strip_prefix("ok. ").and_then(|counts| counts.split_once(" passed")) {
+        Some((passed, _)) => Ok(passed.parse()?),
+        None => bail!("{}", result.lines().next().unwrap_or_default().trim_start_matches("FAILED. ")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guest_passes_only_if_its_tests_say_so_and_its_kernel_survives() {
+        let passed = "test a ... ok\n\ntest result: ok. 12 passed; 0 failed\n";
+        assert_eq!(verdict(passed).unwrap(), 12);
+        assert!(verdict("test result: FAILED. 11 passed; 1 failed\n").is_err());
+        assert!(verdict("test a ... ok\ntest b ... ").is_err());
+        assert!(verdict(&format!("{passed}[ 9.1] Kernel panic - not syncing\n")).is_err());
+    }
+}
