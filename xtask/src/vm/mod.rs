@@ -160,7 +160,7 @@ const TESTS_IN_GUEST: &str = "/bin/tests";
 /// The words of the command that the guest runs. There is one pair of NICs, so tests take turns.
 fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
-    let words = ["env", &backend, TESTS_IN_GUEST, "--test-threads=1", "--color=never"].map(String::from);
+    let words = ["env", &backend, TESTS_IN_GUEST, "--test-threads=1", "--no-capture"].map(String::from);
     let skips = guest.nic.skip.iter().map(|name| format!("--skip={name}"));
     words.into_iter().chain(skips).chain(filters.iter().cloned()).collect()
 }
