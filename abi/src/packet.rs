@@ -10,6 +10,10 @@ pub const FRAME_BYTES: u32 = 2048;
 /// The longest Ethernet frame that fits a frame after the 256 bytes that the kernel keeps for XDP.
 pub const MAX_WIRE_BYTES: u32 = FRAME_BYTES - 256;
 
+/// How far apart frames lie when a NIC may write into them. Some, such as igb, round a chunk's room down to whole KiB,
+/// and so would cut every packet over 1,024 bytes in two if a chunk were only a frame.
+pub const NIC_CHUNK_BYTES: u32 = 4096;
+
 /// The size of a large buffer, for a datagram that does not fit a frame.
 pub const LARGE_BYTES: u32 = 16 * 1024;
 

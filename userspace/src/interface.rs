@@ -25,6 +25,8 @@ pub struct Interface {
     pub up: bool,
     /// Whether it is a bond or a team, whose packets arrive on other interfaces.
     pub aggregate: bool,
+    /// Whether the kernel made it up, as it does a veth or a VLAN, so that no NIC is behind it.
+    pub software: bool,
     /// Its addresses, link-local ones included. A new IPv6 address is listed while it is still being checked for
     /// duplicates, when no socket can bind it; one that failed the check is not.
     pub addresses: Vec<IpAddr>,
@@ -74,12 +76,14 @@ impl Interface {
             mtu: 0,
             up: link.header.flags.contains(LinkFlags::Up),
             aggregate: false,
+            software: false,
             addresses: Vec::new(),
         };
         for attribute in &link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name.clone_from(name),
                 LinkAttribute::LinkInfo(info) => {
+                    interface.software = info.iter().any(|item| matches!(item, LinkInfo::Kind(_)));
                     let is_aggregate = |kind: String| kind == "bond" || kind == "team";
                     interface.aggregate =
                         info.iter().any(|item| matches!(item, LinkInfo::Kind(kind) if is_aggregate(kind.to_string())));

@@ -74,12 +74,13 @@ impl Xdp {
     pub(crate) fn bind(
         &mut self,
         umem: &Umem,
+        chunk_bytes: u32,
         queues: u32,
         sockets: &mut Vec<Socket>,
         mut fill: impl FnMut(u32, Socket) -> Socket,
     ) -> Result<(Backend, String)> {
         let ifindex = self.attached.context("the XDP program is not attached")?;
-        sockets.push(fill(0, Socket::with_umem(umem)?));
+        sockets.push(fill(0, Socket::with_umem(umem, chunk_bytes)?));
         let mode = self.bind_first(&mut sockets[0], ifindex)?;
         for queue in 1..queues {
             sockets.push(fill(queue, Socket::without_umem()?));

@@ -52,6 +52,11 @@ impl Plan {
     pub fn layout(&self) -> Result<Layout, LayoutError> {
         Layout::new(self.sizes)
     }
+
+    /// Where they go when XDP runs on hardware, which needs them further apart.
+    pub fn layout_for_nic(&self) -> Result<Layout, LayoutError> {
+        Layout::for_nic(self.sizes)
+    }
 }
 
 #[cfg(test)]

@@ -95,7 +95,9 @@ fn serve_with(
     }
     let source = queues.map_or(if io_uring { Source::IoUring } else { Source::Sockets }, Source::Queues);
     let plan = Plan::new(config, source, std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32));
-    let (layout, tx_threads, kernel_frames) = (plan.layout()?, plan.tx_threads, plan.sizes.kernel_frames);
+    let on_nic = xdp.is_some() && site.interface.as_ref().is_some_and(|interface| !interface.software);
+    let layout = if on_nic { plan.layout_for_nic() } else { plan.layout() }?;
+    let (tx_threads, kernel_frames) = (plan.tx_threads, plan.sizes.kernel_frames);
     let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
         format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
     })?;

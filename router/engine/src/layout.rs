@@ -10,7 +10,7 @@
 
 use net64_abi::address::Address;
 use net64_abi::control::MAX_LANES;
-use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES};
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES};
 
 use crate::NodeSlot;
 
@@ -76,6 +76,8 @@ pub struct Layout {
     pub receive_bytes: u32,
     /// The size of each send area.
     pub send_bytes: u32,
+    /// The distance from one frame of the receive area to the next.
+    pub chunk_bytes: u32,
     pub(crate) max_sessions: u32,
     /// The packets that a node may hold from one loop.
     pub(crate) lane_packets: u32,
@@ -92,6 +94,15 @@ pub struct Layout {
 impl Layout {
     /// Checks the sizes and works out the rest.
     pub fn new(sizes: Sizes) -> Result<Self, LayoutError> {
+        Self::with_chunks(sizes, FRAME_BYTES)
+    }
+
+    /// The same, with each frame of the receive area at the start of a chunk that suits any NIC.
+    pub fn for_nic(sizes: Sizes) -> Result<Self, LayoutError> {
+        Self::with_chunks(sizes, NIC_CHUNK_BYTES)
+    }
+
+    fn with_chunks(sizes: Sizes, chunk_bytes: u32) -> Result<Self, LayoutError> {
         let max_nodes = within("--max-nodes", sizes.max_nodes.into(), 1, MAX_NODES.into())?;
         let loops = within("--loops", sizes.loops, 1, MAX_LANES as u32)?;
         let max_sessions = within("--max-sessions", sizes.max_sessions, 1, Address::INDICES - RESTING_INDICES)?;
@@ -113,12 +124,12 @@ impl Layout {
         // Replies are packed several to a frame, and each lane has one frame open.
         let send_frames = (node_frames / 2 + loops).next_multiple_of(LARGE_BYTES / FRAME_BYTES);
 
-        let area = |copies: u32, frames: u32, large: u32| {
-            let bytes = u64::from(frames) * u64::from(FRAME_BYTES) + u64::from(large) * u64::from(LARGE_BYTES);
+        let area = |copies: u32, frames: u32, each: u32, large: u32| {
+            let bytes = u64::from(frames) * u64::from(each) + u64::from(large) * u64::from(LARGE_BYTES);
             (u64::from(copies) * bytes).next_multiple_of(AREA_ALIGN)
         };
-        let receive_bytes = area(loops, loop_frames, loop_large_buffers);
-        let send_bytes = area(1, send_frames, NODE_LARGE_BUFFERS);
+        let receive_bytes = area(loops, loop_frames, chunk_bytes, loop_large_buffers);
+        let send_bytes = area(1, send_frames, FRAME_BYTES, NODE_LARGE_BUFFERS);
         let all = receive_bytes + u64::from(max_nodes) * send_bytes;
         if all > u32::MAX.into() {
             return Err(LayoutError::TooLarge(all >> 20));
@@ -128,6 +139,7 @@ impl Layout {
             loops,
             receive_bytes: receive_bytes as u32,
             send_bytes: send_bytes as u32,
+            chunk_bytes,
             max_sessions,
             lane_packets,
             lane_large_buffers,
@@ -156,7 +168,7 @@ impl Layout {
 
     /// Where the receive area's large buffers start.
     pub(crate) fn first_large_buffer(&self) -> u32 {
-        self.loops * self.loop_frames * FRAME_BYTES
+        self.loops * self.loop_frames * self.chunk_bytes
     }
 
     pub(crate) fn session_indices(&self) -> u32 {

@@ -5,7 +5,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use net64_abi::packet::FRAME_BYTES;
 use rustix::io::Errno;
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
@@ -70,14 +69,15 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// The first socket of a router, which registers the frames with the kernel.
-    pub fn with_umem(umem: &Umem) -> Result<Self, SocketError> {
+    /// The first socket of a router, which registers the frames with the kernel. The kernel may write anywhere in the
+    /// `chunk_bytes` that start at each frame that it is given.
+    pub fn with_umem(umem: &Umem, chunk_bytes: u32) -> Result<Self, SocketError> {
         let fd = open()?;
         let memory = umem.memory();
         let registration = XdpUmemReg {
             addr: memory.as_ptr() as u64,
             len: memory.len().into(),
-            chunk_size: FRAME_BYTES,
+            chunk_size: chunk_bytes,
             headroom: 0,
             // Our frames are aligned all the same. In this mode the kernel reuses its most recent record of a frame,
             // instead of keeping a cold one for each, which saves a cache miss a packet.

@@ -86,7 +86,8 @@ impl Control<'_> {
             })
         };
         let mut sockets = Vec::new();
-        let mut outcome = xdp.bind(self.resources.umem, queues, &mut sockets, fill);
+        let chunk_bytes = self.resources.engine.layout().chunk_bytes;
+        let mut outcome = xdp.bind(self.resources.umem, chunk_bytes, queues, &mut sockets, fill);
         if outcome.is_ok() {
             // A queue can be bound only when the kernel has finished with its last socket.
             self.end_quarantine();

@@ -35,7 +35,7 @@ impl Stock {
             })
         };
         Ok(Self {
-            frames: shelf(0, layout.loop_frames, FRAME_BYTES, FORWARDED_FRAMES, &crossings.spare_frames)?,
+            frames: shelf(0, layout.loop_frames, layout.chunk_bytes, FORWARDED_FRAMES, &crossings.spare_frames)?,
             large_buffers: shelf(
                 first_large_buffer,
                 layout.loop_large_buffers,
