@@ -41,6 +41,15 @@ pub fn bring_up(network: &Network) {
         run(host, &format!("ip link set {iface} up"));
     }
     wait_for_link(network);
+    // A reply takes the companion socket while its next hop is unknown, and a NIC's reset clears learned entries.
+    let Network { server, client } = network;
+    for ip in [client.ipv4.to_string(), client.ipv6.to_string()] {
+        run(server, &format!("ip neighbour replace {ip} lladdr {} dev {} nud permanent", mac(client), server.iface));
+    }
+}
+
+fn mac(host: &Host) -> String {
+    host.mac.map(|byte| format!("{byte:02x}")).join(":")
 }
 
 /// Waits until ping crosses the link. Attaching XDP and binding a queue can each reset a NIC.
@@ -71,7 +80,7 @@ fn take_nic(iface: &str, number: u8) -> Host {
     }
 
     // The kernel hands a NIC back some time after the last test's namespace has gone.
-    let mac = host.mac.map(|byte| format!("{byte:02x}")).join(":");
+    let mac = mac(&host);
     let has_mac = |nic: &fs::DirEntry| fs::read_to_string(nic.path().join("address")).is_ok_and(|it| it.trim() == mac);
     let nic = wait_until(&format!("the NIC {mac}"), || fs::read_dir("/sys/class/net").ok()?.flatten().find(has_mac));
     let namespace = format!("/proc/{}/fd/{}", process::id(), host.namespace.as_fd().as_raw_fd());

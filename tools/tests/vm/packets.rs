@@ -1,7 +1,9 @@
 //! Datagrams through a real driver, both ways.
 
 use std::collections::BTreeSet;
+use std::iter::repeat_with;
 
+use net64_testbed::wait_until;
 use rustix::process::Signal;
 
 use crate::guest::{self, assert_backend, run};
@@ -12,10 +14,18 @@ use crate::load::{Load, number_of, numbered};
 fn every_size_comes_back_intact_and_none_takes_the_companion_socket() {
     let rig = guest::start("");
     let _echo = rig.echo("");
-    let mut count = 0;
+    let (mut count, mut random) = (0, fastrand::Rng::with_seed(64));
     for (ipv6, largest) in [(false, 1472), (true, 1452)] {
         let client = rig.client_of((rig.server_ip(ipv6), rig.port).into(), 0);
-        (0..=largest).for_each(|len| client.assert_echo(len));
+        let payloads: Vec<Vec<u8>> =
+            (0..=largest).map(|len| repeat_with(|| random.u8(..)).take(len).collect()).collect();
+        // Several at a time, because a NIC delays the interrupt for a lone packet.
+        for sent in payloads.chunks(64) {
+            sent.iter().for_each(|payload| client.send(payload));
+            let mut echoed: Vec<_> = sent.iter().map(|_| client.recv()).collect();
+            echoed.sort_by_key(Vec::len);
+            assert!(echoed == sent, "an echo of {} bytes or a little more differs", sent[0].len());
+        }
         count += largest as u64 + 1;
     }
     let status = rig.status();
@@ -78,6 +88,7 @@ fn bursts_come_back_whole() {
 /// With every frame full, a zero-copy driver stops, and must be started again.
 #[test]
 fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
+    const FILL_RING: usize = 4096;
     let rig = guest::start("");
     let _echo = rig.echo("");
     let flood = rig.client();
@@ -85,8 +96,12 @@ fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
     freeze(&rig.router);
     // The hub may push back, and a send must not wait for the router.
     flood.0.set_nonblocking(true).unwrap();
-    let accepted = (0..8000).filter(|_| flood.0.send(b"more than the fill ring holds").is_ok()).count();
-    assert!(accepted > 4096, "only {accepted} datagrams left the client");
+    let mut sent = 0;
+    let send_more = || {
+        sent += (0..2 * FILL_RING).filter(|_| flood.0.send(b"flood").is_ok()).count();
+        (sent > FILL_RING + 100).then_some(())
+    };
+    wait_until("more datagrams to leave than the fill ring holds", send_more).unwrap();
     rig.router.signal(Signal::CONT);
 
     Load::during(&rig.client(), Load::assert_served);

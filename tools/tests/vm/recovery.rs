@@ -1,6 +1,7 @@
 //! Processes die and links fail while the NIC holds frames.
 
-use net64_testbed::Process;
+use net64_router::status::Status;
+use net64_testbed::{Process, wait_until};
 use rustix::process::Signal;
 
 use crate::guest::{self, assert_backend, run, wait_for_link};
@@ -47,7 +48,6 @@ fn a_router_killed_under_load_leaves_the_nic_working_and_starts_again() {
 
         let rig = guest::serve(site, "");
         let _new_node = rig.echo("");
-        load.assert_served();
         assert_serves_by_xdp(&rig, load);
     });
 }
@@ -64,17 +64,18 @@ fn service_resumes_when_the_link_comes_back() {
             run(&network.server, "ip link set server0 up");
             wait_for_link(network);
         }
-        load.assert_served();
         assert_serves_by_xdp(&rig, load);
     });
 }
 
-/// A few packets may take the companion socket while steering starts. From now on none may.
+/// The companion socket serves until the queues are bound and the client's hardware address is known again.
 fn assert_serves_by_xdp(rig: &Rig, load: &Load) {
-    let before = rig.status().packets;
-    load.assert_served();
-    let status = rig.status();
+    let by_socket = |status: &Status| (status.packets.received_by.socket, status.packets.sent_by.socket);
+    let served_by_xdp = || {
+        let before = by_socket(&rig.status());
+        load.assert_served();
+        Some(rig.status()).filter(|status| by_socket(status) == before)
+    };
+    let status = wait_until("the load to stay off the companion socket", served_by_xdp).unwrap();
     assert_eq!(status.backend.to_string(), guest::backend(), "{}", status.backend_reason);
-    assert_eq!(status.packets.received_by.socket, before.received_by.socket);
-    assert!(status.packets.sent_by.xdp > before.sent_by.xdp, "{status:#?}");
 }

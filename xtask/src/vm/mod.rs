@@ -23,17 +23,12 @@ struct Nic {
     /// For QEMU's `-device`.
     device: &'static str,
     modules: &'static [&'static str],
-    /// The tests that it cannot run.
-    skip: &'static [&'static str],
 }
 
 /// The driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one queue.
-const VIRTIO: Nic = Nic {
-    device: "virtio-net-pci,disable-legacy=on,iommu_platform=on",
-    modules: &["virtio_pci", "virtio_net"],
-    skip: &["queues::"],
-};
-const IGB: Nic = Nic { device: "igb", modules: &["igb"], skip: &[] };
+const VIRTIO: Nic =
+    Nic { device: "virtio-net-pci,disable-legacy=on,iommu_platform=on", modules: &["virtio_pci", "virtio_net"] };
+const IGB: Nic = Nic { device: "igb", modules: &["igb"] };
 
 struct Guest {
     name: &'static str,
@@ -41,13 +36,22 @@ struct Guest {
     nic: Nic,
     /// What the router must pick on the bare NIC.
     backend: &'static str,
+    /// The tests that it leaves out.
+    skip: &'static [&'static str],
 }
 
 const GUESTS: [Guest; 4] = [
-    Guest { name: "virtio", kernel: &kernel::NEWEST, nic: VIRTIO, backend: "xdp-zerocopy" },
-    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy" },
-    Guest { name: "virtio-6.1", kernel: &kernel::OLDEST, nic: VIRTIO, backend: "xdp-copy" },
-    Guest { name: "igb-6.1", kernel: &kernel::OLDEST, nic: IGB, backend: "xdp-copy" },
+    Guest { name: "virtio", kernel: &kernel::NEWEST, nic: VIRTIO, backend: "xdp-zerocopy", skip: &["queues::"] },
+    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy", skip: &[] },
+    Guest { name: "virtio-6.1", kernel: &kernel::OLDEST, nic: VIRTIO, backend: "xdp-copy", skip: &["queues::"] },
+    // Each reset of an igb takes seconds, so this guest runs only what the one above cannot.
+    Guest {
+        name: "igb-6.1",
+        kernel: &kernel::OLDEST,
+        nic: IGB,
+        backend: "xdp-copy",
+        skip: &["packets::", "recovery::", "stacked::"],
+    },
 ];
 
 /// The modules of the virtual interfaces that tests put on top of a NIC.
@@ -161,6 +165,6 @@ const TESTS_IN_GUEST: &str = "/bin/tests";
 fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
     let words = ["env", &backend, TESTS_IN_GUEST, "--test-threads=1", "--no-capture"].map(String::from);
-    let skips = guest.nic.skip.iter().map(|name| format!("--skip={name}"));
+    let skips = guest.skip.iter().map(|name| format!("--skip={name}"));
     words.into_iter().chain(skips).chain(filters.iter().cloned()).collect()
 }
