@@ -62,9 +62,11 @@ impl Host {
         self.plan(queues).sizes.loops
     }
 
-    /// The frame memory of that router; `None` if there would be too much to address.
-    pub fn frame_bytes(&self, queues: u32) -> Option<u64> {
-        self.plan(queues).layout().ok().map(|layout| layout.frame_bytes().into())
+    /// The frame memory of such a router on `device`; `None` if there would be too much to address.
+    pub fn frame_bytes(&self, device: &Device) -> Option<u64> {
+        let plan = self.plan(device.queues());
+        let layout = if device.kind.is_none() { plan.layout_for_nic() } else { plan.layout() };
+        layout.ok().map(|layout| layout.frame_bytes().into())
     }
 
     fn plan(&self, queues: u32) -> Plan {
