@@ -27,6 +27,8 @@ pub struct Interface {
     pub aggregate: bool,
     /// Whether the kernel made it up, as it does a veth or a VLAN, so that no NIC is behind it.
     pub software: bool,
+    /// How many receive queues the kernel made for it, active or not.
+    pub max_rx_queues: u32,
     /// Its addresses, link-local ones included. A new IPv6 address is listed while it is still being checked for
     /// duplicates, when no socket can bind it; one that failed the check is not.
     pub addresses: Vec<IpAddr>,
@@ -63,8 +65,12 @@ impl Interface {
 
     /// Asks the driver how many receive queues are active now; attaching an XDP program can change that.
     ///
-    /// A driver that does not say is taken to have one.
+    /// A driver that does not say is taken to have one. A bond's packets keep the queue number that its member gave
+    /// them, so it may use any of its queues.
     pub fn rx_queues(&self) -> u32 {
+        if self.aggregate {
+            return self.max_rx_queues;
+        }
         ethtool::rx_channels(&self.name).unwrap_or(1).max(1)
     }
 
@@ -77,6 +83,7 @@ impl Interface {
             up: link.header.flags.contains(LinkFlags::Up),
             aggregate: false,
             software: false,
+            max_rx_queues: 1,
             addresses: Vec::new(),
         };
         for attribute in &link.attributes {
@@ -88,6 +95,7 @@ impl Interface {
                     interface.aggregate =
                         info.iter().any(|item| matches!(item, LinkInfo::Kind(kind) if is_aggregate(kind.to_string())));
                 }
+                LinkAttribute::NumRxQueues(queues) => interface.max_rx_queues = *queues,
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
                 LinkAttribute::Address(bytes) if link.header.link_layer_type == LinkLayerType::Ether => {
                     interface.mac = bytes.as_slice().try_into().ok();
