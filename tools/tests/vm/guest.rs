@@ -26,7 +26,7 @@ pub fn bare_network() -> Network {
 }
 
 /// Both NICs, up and with their addresses.
-pub fn network() -> Network {
+fn network() -> Network {
     let network = bare_network();
     bring_up(&network);
     network
@@ -87,9 +87,10 @@ fn take_nic(iface: &str, number: u8) -> Host {
     let name = nic.unwrap().file_name();
     succeed(Command::new("ip").args(["link", "set"]).arg(name).args(["netns", &namespace, "name", iface]));
 
-    // The hub holds packets back for virtio-net, which therefore drops none.
+    // virtio-net has one queue here, and drops nothing because the hub holds packets back for it.
     if run(&host, &format!("ethtool --driver {iface}")).contains("driver: igb") {
         run(&host, &format!("ethtool --set-ring {iface} rx {RING_ENTRIES}"));
+        run(&host, &format!("ethtool --config-nfc {iface} rx-flow-hash udp4 sdfn"));
     }
     host
 }

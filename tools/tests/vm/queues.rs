@@ -1,15 +1,13 @@
 //! A NIC that spreads flows over its queues.
 
-use crate::guest::{self, assert_backend, run};
-use crate::kit::{Site, drops};
+use crate::guest::{self, assert_backend};
+use crate::kit::drops;
 
 /// The NIC's hash key is random. The chance that this many flows all take one of two queues is 1 in 2^63.
 const FLOWS: usize = 64;
 
 fn every_queue_serves(threads: &str) {
-    let network = guest::network();
-    run(&network.server, "ethtool --config-nfc server0 rx-flow-hash udp4 sdfn");
-    let rig = guest::serve(Site::new(Some(network)), threads);
+    let rig = guest::start(threads);
     let _nodes = [rig.echo(""), rig.echo("")];
     let clients: Vec<_> = (0..FLOWS).map(|_| rig.client()).collect();
     for len in [0, 64, 700, 1472] {

@@ -18,9 +18,10 @@ fn assert_serves(network: Network, largest: usize) {
     let rig = guest::serve(Site::new(Some(network)), "");
     let _echo = rig.echo("");
     for ipv6 in [false, true] {
-        let client = rig.client_of((rig.server_ip(ipv6), rig.port).into(), 0);
+        // A flow for each size, so that they come by all of the NIC's queues.
+        let client = || rig.client_of((rig.server_ip(ipv6), rig.port).into(), 0);
         let largest = if ipv6 { largest - 20 } else { largest };
-        (0..largest).step_by(61).chain([largest]).for_each(|len| client.assert_echo(len));
+        (0..largest).step_by(61).chain([largest]).for_each(|len| client().assert_echo(len));
     }
     let status = rig.status();
     assert_eq!((status.backend.to_string().as_str(), drops(&status)), ("xdp-generic", vec![]));
