@@ -1,6 +1,6 @@
 //! The UDP datagrams in a capture file.
 //!
-//! [`file`] finds the packets, [`packet`] unwraps each, and [`fragments`] joins those that IP split. No length in a
+//! `file` finds the packets, `packet` unwraps each, and `fragments` joins those that IP split. No length in a
 //! file is believed before its bytes are there, so time and memory are bounded by the file's size. Addresses only tell
 //! flows apart, and do not leave this module.
 
