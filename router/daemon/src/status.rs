@@ -46,8 +46,8 @@ pub struct Status {
     pub drops: BTreeMap<String, u64>,
 }
 
-/// How packets get in and out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// How packets get in and out, in the order in which `auto` tries them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Backend {
     /// AF_XDP, with the NIC reading and writing the frames.

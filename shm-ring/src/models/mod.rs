@@ -2,6 +2,8 @@
 //!
 //! Run them with `RUSTFLAGS="--cfg loom" cargo test -p shm-ring --lib`.
 
+#![allow(clippy::disallowed_types, reason = "the models keep their own records, outside the ring")]
+
 mod death;
 pub(crate) mod os;
 mod queue;

@@ -1,39 +1,10 @@
 //! Which backend `auto` will take.
 
-use std::fmt;
-
-use serde::{Serialize, Serializer};
+pub use net64_router::status::Backend;
+use serde::Serialize;
 
 use super::drivers::{self, Obstacle};
 use super::facts::{Device, Host, Probe};
-
-/// In the order in which `auto` tries them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Backend {
-    XdpZerocopy,
-    XdpCopy,
-    XdpGeneric,
-    IoUring,
-    Socket,
-}
-
-impl fmt::Display for Backend {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::XdpZerocopy => "xdp-zerocopy",
-            Self::XdpCopy => "xdp-copy",
-            Self::XdpGeneric => "xdp-generic",
-            Self::IoUring => "io-uring",
-            Self::Socket => "socket",
-        })
-    }
-}
-
-impl Serialize for Backend {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
 
 #[derive(Debug, Serialize)]
 pub struct Prediction {
