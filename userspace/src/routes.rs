@@ -57,6 +57,7 @@ pub fn survey(interface: &Interface, served: &[IpAddr]) -> Result<Vec<Path>, Sur
             continue;
         }
         let (sources, destinations) = read_cuts(&mut netlink, family)?;
+        let link_mtu = link_mtu(interface, family);
         for locals in sources.ranges() {
             let Some(&local) = served.iter().find(|&&ip| locals.contains(&Ip::from(ip).to_bits())) else { continue };
             for clients in destinations.ranges() {
@@ -66,6 +67,7 @@ pub fn survey(interface: &Interface, served: &[IpAddr]) -> Result<Vec<Path>, Sur
                 }
                 let client = Ip::from_bits(clients.start().midpoint(*clients.end())).into();
                 let Some((gateway, mtu)) = ask(&mut netlink, interface, local, client) else { continue };
+                let mtu = mtu.min(link_mtu);
                 match paths.last_mut() {
                     Some(last)
                         if (&last.locals, last.gateway, last.mtu) == (&locals, gateway, mtu)
@@ -79,6 +81,16 @@ pub fn survey(interface: &Interface, served: &[IpAddr]) -> Result<Vec<Path>, Sur
         }
     }
     Ok(paths)
+}
+
+/// IPv6 has a setting of its own, which router advertisements can lower.
+fn link_mtu(interface: &Interface, family: AddressFamily) -> u32 {
+    let setting = || std::fs::read_to_string(format!("/proc/sys/net/ipv6/conf/{}/mtu", interface.name)).ok();
+    (family == AddressFamily::Inet6)
+        .then(setting)
+        .flatten()
+        .and_then(|mtu| mtu.trim().parse().ok())
+        .unwrap_or(interface.mtu)
 }
 
 fn family_of(ip: IpAddr) -> AddressFamily {

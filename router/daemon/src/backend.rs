@@ -1,5 +1,6 @@
 //! Bringing AF_XDP up on an interface, in the fastest mode that works.
 
+use std::net::IpAddr;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
@@ -23,6 +24,7 @@ pub(crate) struct Xdp {
     attached: Option<u32>,
     /// Why it runs in generic mode, if it does.
     not_native: Option<String>,
+    steered: Vec<IpAddr>,
 }
 
 impl Xdp {
@@ -31,15 +33,29 @@ impl Xdp {
     pub(crate) fn start(site: &Site) -> Result<(Self, u32)> {
         let interface = site.interface.as_ref().context("XDP needs an interface: name one with --iface")?;
         needs_ethernet(interface)?;
-        let mut xdp = Self { program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES)?, attached: None, not_native: None };
-        xdp.program.set_addresses(&site.ips())?;
+        let mut xdp = Self {
+            program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES)?,
+            attached: None,
+            not_native: None,
+            steered: Vec::new(),
+        };
+        xdp.steer(site.ips())?;
         xdp.attach(interface)?;
         Ok((xdp, interface.rx_queues()))
     }
 
+    /// Has the program take the packets of these addresses, and of no other.
+    pub(crate) fn steer(&mut self, addresses: Vec<IpAddr>) -> Result<()> {
+        if addresses != self.steered {
+            self.program.set_addresses(&addresses)?;
+            self.steered = addresses;
+        }
+        Ok(())
+    }
+
     /// Does nothing if the program is on this interface already: attaching can take the link down for seconds.
     pub(crate) fn attach(&mut self, interface: &Interface) -> Result<()> {
-        if self.attached == Some(interface.index) {
+        if self.attached == Some(interface.index) && !self.program.has_lost_device() {
             return Ok(());
         }
         needs_ethernet(interface)?;

@@ -65,12 +65,13 @@ impl Port {
         Ok(Self { number, sockets: addresses.iter().map(|&address| bind(address, number)).collect::<Result<_, _>>()? })
     }
 
-    /// The same port on these addresses. It shares the sockets of those that stay, so they lose nothing.
-    pub(crate) fn moved_to(&self, addresses: &[SocketAddr]) -> Self {
+    /// The same port on these addresses. It shares the sockets of those that stay, so they lose nothing. An
+    /// address that cannot be bound is reported and left out.
+    pub(crate) fn moved_to(&self, addresses: &[SocketAddr], report: impl Fn(&anyhow::Error)) -> Self {
         let socket_for = |&(mut address): &SocketAddr| {
             address.set_port(self.number);
             let kept = self.sockets.iter().find(|socket| socket.address() == address).cloned();
-            kept.or_else(|| bind(address, self.number).inspect_err(|error| tracing::warn!("{error}")).ok())
+            kept.or_else(|| bind(address, self.number).inspect_err(&report).ok())
         };
         Self { number: self.number, sockets: addresses.iter().filter_map(socket_for).collect() }
     }

@@ -71,7 +71,8 @@ fn program(device: &Device) -> Finding {
             Level::Warning,
             format!(
                 "program {id} is attached, and there is room for one. Unless it is a running router's, stop its \
-                 owner, or detach it with `sudo ip link set {name} xdp off` (or `xdpgeneric off`)"
+                 owner, or detach it with `sudo ip link set {name} xdp off` (or `xdpgeneric off`, or \
+                 `bpftool link detach` if `bpftool link` lists it)"
             ),
             &format!("sudo bpftool prog show id {id}"),
         ),

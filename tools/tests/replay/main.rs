@@ -147,6 +147,11 @@ fn a_capture_comes_back_intact_through_sockets() {
 }
 
 #[test]
+fn a_capture_comes_back_intact_through_io_uring() {
+    assert_intact_through_router(None, "--backend io-uring", ([127, 0, 0, 1], free_udp_port()).into());
+}
+
+#[test]
 fn a_capture_comes_back_intact_through_xdp() {
     if privileged("XDP on a veth pair") {
         let network = Network::new(1).unwrap();

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
 use net64_router::status::{Backend, Status};
-use net64_testbed::{Network, Process, privileged};
+use net64_testbed::{Host, Network, Process, privileged};
 
 use crate::kit::{Client, NET64, Rig, Setup, Site, assert_fails_saying, run_on};
 
@@ -124,11 +124,19 @@ fn queues_that_are_added_get_sockets() {
     game.assert_resumes();
 }
 
+/// Joins the two hosts again, by a pair whose server end has this index.
+fn make_pair(server: &Host, client: &Host, index: &str, queues: usize) {
+    let there = format!("/proc/{}/fd/{}", std::process::id(), client.namespace.as_fd().as_raw_fd());
+    let shape = format!("numrxqueues {queues} numtxqueues {queues}");
+    run_on(server, &format!("ip link add server0 index {index} {shape} type veth peer client0 {shape} netns {there}"));
+    run_on(server, "ip address add 192.0.2.1/24 dev server0; ip link set server0 up");
+    run_on(client, "ip address add 192.0.2.2/24 dev client0; ip link set client0 up");
+}
+
 #[test]
 fn service_resumes_after_the_device_is_removed_and_made_again() {
     let Some(game) = Game::start() else { return };
     let (server, client) = (game.rig.server(), game.rig.client_host());
-    let there = format!("/proc/{}/fd/{}", std::process::id(), client.namespace.as_fd().as_raw_fd());
     // With fewer queues than loops, with more, and then with the same index while the router is not looking.
     for (queues, unseen) in [(1, false), (6, false), (6, true)] {
         if unseen {
@@ -138,10 +146,7 @@ fn service_resumes_after_the_device_is_removed_and_made_again() {
         if !unseen {
             game.rig.wait_for("the router to notice", |status| status.backend_reason.contains("server0 is gone"));
         }
-        let shape = format!("numrxqueues {queues} numtxqueues {queues}");
-        run_on(server, &format!("ip link add server0 index 40 {shape} type veth peer client0 {shape} netns {there}"));
-        run_on(server, "ip address add 192.0.2.1/24 dev server0; ip link set server0 up");
-        run_on(client, "ip address add 192.0.2.2/24 dev client0; ip link set client0 up");
+        make_pair(server, client, "40", queues);
         game.rig.router.signal(rustix::process::Signal::CONT);
         if queues == 1 {
             // A loop that is left with no queue sends through the kernel.
@@ -151,6 +156,49 @@ fn service_resumes_after_the_device_is_removed_and_made_again() {
         }
         assert_eq!(game.rig.status().queues.len(), queues);
     }
+}
+
+#[test]
+fn the_program_returns_to_a_device_that_was_replaced_while_it_was_down() {
+    let Some(game) = Game::start() else { return };
+    let (server, client) = (game.rig.server(), game.rig.client_host());
+    let link = run_on(server, "ip link set server0 down; ip -oneline link show server0");
+    game.rig.wait_for("the router to notice", |status| status.backend == Backend::Socket);
+    crate::kit::freeze(&game.rig.router);
+    run_on(server, "ip link del server0");
+    make_pair(server, client, link.split(':').next().unwrap(), 4);
+    game.rig.router.signal(rustix::process::Signal::CONT);
+    game.assert_resumes();
+}
+
+#[test]
+fn queues_can_be_taken_away_while_the_link_is_down() {
+    let Some(game) = Game::start() else { return };
+    run_on(game.rig.client_host(), "ethtool -L client0 tx 2");
+    run_on(game.rig.server(), "ip link set server0 down");
+    game.rig.wait_for("the router to notice", |status| status.backend == Backend::Socket);
+    let shrink = || game.rig.server().namespace.command("ethtool").args(["-L", "server0", "rx", "2"]).output().unwrap();
+    net64_testbed::wait_until("the queues to be free", || shrink().status.success().then_some(())).unwrap();
+    run_on(game.rig.server(), "ip link set server0 up");
+    game.assert_resumes();
+    assert_eq!(game.rig.status().queues.len(), 2);
+}
+
+#[test]
+fn an_added_address_whose_port_is_taken_is_left_alone_until_it_is_free() {
+    let Some(game) = Game::start() else { return };
+    let (rig, address) = (&game.rig, SocketAddr::from(([192, 0, 2, 9], game.rig.port)));
+    let holder = rig.on_server(|| net64_userspace::udp::Socket::bind(address)).unwrap();
+    run_on(rig.server(), "ip address add 192.0.2.9/24 dev server0");
+    rig.wait_for("the new address", |status| status.addresses.contains(&address.ip()));
+    let client = rig.client_of(address, 0);
+    client.send(b"not for the router");
+    let receive = || rustix::net::recv(&holder, &mut [0; 32], rustix::net::RecvFlags::empty()).ok();
+    assert_eq!(net64_testbed::wait_until("the holder to get its packet", receive).unwrap().0, 18);
+
+    drop(holder);
+    rig.assert_echoes_by_xdp(&client);
+    client.assert_echo(3000);
 }
 
 #[test]

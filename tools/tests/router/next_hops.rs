@@ -140,6 +140,18 @@ fn a_reply_over_its_routes_mtu_is_fragmented_and_one_with_no_route_is_counted() 
 }
 
 #[test]
+fn an_ipv6_reply_over_the_links_ipv6_mtu_goes_through_the_kernel() {
+    let Some(net) = Internet::new() else { return };
+    run_on(net.rig.server(), "echo 1280 > /proc/sys/net/ipv6/conf/server0/mtu");
+    let client = net.client("2001:db8::2", "2001:db8::1");
+    net.rig.wait_for("a reply through the kernel", |status| {
+        client.assert_echo(1400);
+        status.packets.sent_by.socket > 0
+    });
+    net.rig.assert_echoes_by_xdp(&client);
+}
+
+#[test]
 fn routing_that_cannot_be_followed_leaves_replies_to_the_kernel_and_says_so() {
     let Some(net) = Internet::new() else { return };
     run_on(net.rig.server(), "ip rule add ipproto udp sport 7777 table 7");

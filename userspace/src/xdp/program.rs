@@ -119,6 +119,11 @@ impl Program {
             .map_err(|error| ProgramError::Update { what: "MAC address", cause: root_cause(&error) })
     }
 
+    /// Whether the device that it was attached to has been removed, even if another now has its index.
+    pub fn has_lost_device(&self) -> bool {
+        self.link.as_ref().is_some_and(Link::has_lost_device)
+    }
+
     /// Gives all of the interface's traffic back to the kernel. The maps keep their contents.
     pub fn detach(&mut self) {
         self.link = None;
@@ -270,8 +275,8 @@ fn attach_advice(cause: &io::Error, mode: AttachMode) -> &'static str {
     match (cause.raw_os_error(), mode) {
         (Some(libc::EPERM), _) => PRIVILEGES_ADVICE,
         (Some(libc::EBUSY | libc::EEXIST), _) => {
-            "another XDP program is attached (`ip link show` names it): stop its owner, or run \
-             `ip link set dev NAME xdp off`"
+            "another XDP program is attached (`ip link show` names it): stop its owner, or detach it with \
+             `bpftool link detach` if `bpftool link` lists it, and otherwise with `ip link set dev NAME xdp off`"
         }
         (Some(libc::EOPNOTSUPP), AttachMode::Native) => {
             "the driver has no native XDP, or not with this MTU or these offloads: use generic mode"
@@ -317,6 +322,11 @@ mod link {
     pub struct Link(OwnedFd);
 
     impl Link {
+        pub fn has_lost_device(&self) -> bool {
+            let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()));
+            info.is_ok_and(|info| info.lines().any(|line| line.split_whitespace().eq(["ifindex:", "0"])))
+        }
+
         pub fn create(program: BorrowedFd<'_>, ifindex: u32, mode: AttachMode) -> io::Result<Self> {
             let flags = match mode {
                 AttachMode::Native => XDP_FLAGS_DRV_MODE,

@@ -1,6 +1,7 @@
 //! Which ports are served. A port is taken from the kernel when its first node comes, and given back with its last.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -111,9 +112,9 @@ impl Control<'_> {
     }
 
     /// Gives every served port a socket on each of the site's addresses, and on no other.
-    pub(super) fn move_ports(&mut self) {
+    pub(super) fn move_ports(&mut self, report: impl Fn(&anyhow::Error)) {
         for old in self.claims.served.values().cloned().collect::<Vec<_>>() {
-            let port = Arc::new(old.moved_to(&self.site.addresses));
+            let port = Arc::new(old.moved_to(&self.site.addresses, &report));
             self.claims.served.insert(port.number, port.clone());
             for index in 0..self.resources.engine.layout().loops as usize {
                 let port = port.clone();
@@ -125,6 +126,12 @@ impl Control<'_> {
             });
             _ = replaced.inspect_err(|error| warn!("cannot read the sockets of port {}: {error}", old.number));
         }
+    }
+
+    /// The site's addresses on which every served port has its socket. On any other, some port is another program's.
+    pub(super) fn bound_addresses(&self) -> Vec<IpAddr> {
+        let has = |port: &Port, ip| port.sockets.iter().any(|socket| socket.address().ip() == ip);
+        self.site.ips().into_iter().filter(|&ip| self.claims.served.values().all(|port| has(port, ip))).collect()
     }
 
     /// The loop that reads a port's kernel sockets.

@@ -95,11 +95,12 @@ impl Control<'_> {
         }
         if before.addresses != self.site.addresses {
             self.refuse_own_addresses();
-            self.move_ports();
-            if let Some(Err(error)) = self.xdp.as_mut().map(|xdp| xdp.program.set_addresses(&self.site.ips())) {
-                warn!("{error}");
-            }
+            self.move_ports(|error| warn!("{error}"));
             info!("the addresses are now {:?}", self.site.ips());
+        } else if self.bound_addresses() != self.site.ips() {
+            self.move_ports(|_| {});
         }
+        let bound = self.bound_addresses();
+        _ = self.xdp.as_mut().map(|xdp| xdp.steer(bound).inspect_err(|error| warn!("{error}")));
     }
 }

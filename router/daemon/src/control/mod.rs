@@ -31,7 +31,7 @@ use crate::ports::Port;
 use crate::site::Site;
 use crate::status::Backend;
 use crate::threads::{Alarms, Threads};
-use crate::{Config, PortRange};
+use crate::{BackendChoice, Config, PortRange};
 
 /// How long a caller may take to say what it wants, and how many may be doing so. The rest wait in the backlog.
 const CALLER_PATIENCE: Duration = Duration::from_secs(5);
@@ -144,7 +144,11 @@ impl<'a> Control<'a> {
 
     fn announce(&self, listeners: &Listeners) {
         let config = self.resources.config;
-        info!("backend {}: {}", self.backend, self.full_reason());
+        if config.iface.is_some() && config.backend == BackendChoice::Auto && self.xdp.is_none() {
+            warn!("backend {}: {}", self.backend, self.full_reason());
+        } else {
+            info!("backend {}: {}", self.backend, self.full_reason());
+        }
         if self.xdp.is_some() {
             warn!("packets that XDP steers bypass this host's firewall, and tcpdump");
         }
