@@ -44,13 +44,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Ok(_) => writeln!(out, "network   a veth pair between two private namespaces")?,
         Err(reason) => writeln!(out, "network   loopback, without XDP: {reason}")?,
     }
+    let on_loopback = network.is_err();
     let stage = Stage::new(network.ok())?;
     let server = Server::start(&stage)?;
     let Some(status) = server.wait_until_serving(&interrupted)? else {
         writeln!(out, "Interrupted before the clients started")?;
         return Ok(());
     };
-    writeln!(out, "backend   {}: {}", status.backend, status.backend_reason)?;
+    // On loopback the router's reason would name a flag that the demo does not have, and the line above has said why.
+    let reason = if on_loopback { "the first choice after XDP that works here" } else { &status.backend_reason };
+    writeln!(out, "backend   {}: {reason}", status.backend)?;
 
     let plan = Plan {
         server: stage.address,
