@@ -10,7 +10,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 /// The two sides of the benchmark.
 #[derive(Clone, Copy)]
 pub struct Cores {
+    /// For what is measured.
     pub server: usize,
+    /// For the harness, and what drives the measured side.
     pub client: usize,
 }
 
