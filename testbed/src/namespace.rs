@@ -36,8 +36,13 @@ impl Namespace {
                 io::Error::new(errno.kind(), message)
             })?;
             switch_on(&mut Netlink::open()?, LOOPBACK_INDEX)?;
-            Ok(Self { descriptor: Arc::new(File::open("/proc/thread-self/ns/net")?.into()) })
+            Self::current()
         })
+    }
+
+    /// The one that the calling thread is in.
+    pub fn current() -> io::Result<Self> {
+        Ok(Self { descriptor: Arc::new(File::open("/proc/thread-self/ns/net")?.into()) })
     }
 
     /// Runs `work` on a thread inside the namespace, and passes on its result or its panic.

@@ -1,33 +1,49 @@
-//! `cargo xtask bench`: the full path beside its rivals, or the microbenchmarks.
+//! `cargo xtask bench`: Net64 beside its rivals.
 
 use std::ffi::OsString;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
 use xshell::cmd;
 
 use crate::{packages, target_dir};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run the criterion microbenchmarks instead of the full path
-    #[arg(long)]
-    micro: bool,
-    /// Passed to the benchmark program or, with --micro, to `cargo bench`
-    #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-    args: Vec<OsString>,
+    /// Run just this one. `cargo xtask bench NAME -- --help` lists its flags
+    #[arg(value_enum)]
+    name: Option<Benchmark>,
+    /// Passed to each benchmark
+    #[arg(last = true)]
+    flags: Vec<OsString>,
 }
 
-pub fn run(Options { micro, args }: &Options) -> Result<()> {
+#[derive(Clone, Copy, ValueEnum)]
+enum Benchmark {
+    /// The ring, beside other queues
+    Rings,
+    /// The router's engine alone, and its way to a node
+    Engine,
+    /// The full path, beside socket servers and an AF_XDP loop. Needs root
+    Path,
+}
+
+pub fn run(Options { name, flags }: &Options) -> Result<()> {
     let sh = crate::shell()?;
-    if *micro {
-        packages::ensure(&sh, &[packages::BUILD])?;
-        cmd!(sh, "cargo bench --workspace --locked {args...}").run()?;
-    } else {
-        packages::ensure(&sh, &[packages::BUILD, packages::NETWORK])?;
-        cmd!(sh, "cargo build --release --locked --package net64").run()?;
-        cmd!(sh, "cargo run --release --locked --manifest-path bench/Cargo.toml -- {args...}")
-            .env("NET64_BIN", target_dir().join("release/net64"))
-            .run()?;
+    packages::ensure(&sh, &[packages::BUILD, packages::RIVALS])?;
+    let target = target_dir();
+    cmd!(sh, "cargo build --release --locked --package net64").run()?;
+    // All are built first, so that no compiler runs beside a measurement.
+    cmd!(sh, "cargo build --release --locked --manifest-path bench/Cargo.toml --target-dir {target}").run()?;
+
+    let chosen = name.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref);
+    let mut failed = Vec::new();
+    for name in chosen.iter().filter_map(Benchmark::to_possible_value).map(|value| value.get_name().to_owned()) {
+        let program = target.join(format!("release/net64-bench-{name}"));
+        if cmd!(sh, "{program} {flags...}").env("NET64_BIN", target.join("release/net64")).run().is_err() {
+            failed.push(name);
+        }
     }
+    ensure!(failed.is_empty(), "failed, or missed a target: {}", failed.join(", "));
     Ok(())
 }

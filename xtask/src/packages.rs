@@ -32,6 +32,9 @@ pub const NETWORK: &[Package] = &[
     Package("strace", Sign::Program("strace")),
 ];
 
+/// What the benchmarks' rivals link with.
+pub const RIVALS: &[Package] = &[Package("libxdp-dev", Sign::Library("libxdp"))];
+
 /// What it takes to unpack the guests' kernel modules.
 pub const VM: &[Package] = &[Package("xz-utils", Sign::Program("xz"))];
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{announce, ebpf, in_ci, packages, vm, weaken};
+use crate::{announce, ebpf, in_ci, packages, target_dir, vm, weaken};
 
 /// Makes cargo build as the caller, and start each test binary as root.
 const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
@@ -39,11 +39,15 @@ pub fn run(options: &Options) -> Result<()> {
 
 fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     let runner = options.sudo.then_some(SUDO_RUNNER);
+    let target = target_dir();
     cmd!(sh, "cargo test {runner...} --workspace --locked --no-fail-fast").run()?;
     // As a test, criterion runs each benchmark once.
     cmd!(sh, "cargo test {runner...} --workspace --locked --benches").run()?;
     if !options.quick {
-        cmd!(sh, "cargo test --locked --manifest-path bench/Cargo.toml --target-dir target").run()?;
+        packages::ensure(sh, &[packages::RIVALS])?;
+        cmd!(sh, "cargo test {runner...} --locked --manifest-path bench/Cargo.toml --target-dir {target}")
+            .env("NET64_BIN", target.join("debug/net64"))
+            .run()?;
         ebpf::check()?;
         vm::check()?;
         weaken::models()?;

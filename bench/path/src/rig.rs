@@ -1,98 +1,104 @@
-//! One contender's server, on a network of its own, with a meter on each core.
+//! One contender, with a link and clients, ready to take turns.
 
-use std::path::Path;
-use std::time::{Duration, Instant};
+use std::rc::Rc;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use net64_testbed::Network;
 use rustix::process::Signal;
 
-use crate::contenders::{Contender, Server, Site};
-use crate::cores::{self, Cores};
-use crate::{sys, veth};
+use crate::clients::{Clients, Outcome, Schedule, Traffic};
+use crate::contenders::{Contender, Job, Server, Site};
+use crate::link::Link;
+use crate::napi::Napi;
+use crate::sys;
+use crate::workloads::Bench;
 
-/// A running server whose kernel work, like itself, is confined to the server core.
-pub struct Rig {
+/// Slow enough for any server to open its sessions without loss.
+const GREETING_RATE: u32 = 50_000;
+
+pub struct Rig<'a> {
     pub contender: &'static Contender,
-    pub server: Box<dyn Server>,
-    pub network: Network,
-    cores: Cores,
-    /// The kernel thread that receives for the server.
-    napi_thread: u32,
+    bench: &'a Bench<'a>,
+    link: Rc<Link>,
+    job: Job,
+    pub traffic: Traffic,
+    /// A server with a link to itself stays, and is stopped between its turns so that even its idling disturbs nobody.
+    resting: Option<Running>,
+    /// What its router had to say, if it has one.
+    pub remark: Option<String>,
 }
 
-/// The meters at one moment.
-pub struct Reading {
-    at: Instant,
-    server_cpu: Duration,
-    server_core_idle: Duration,
-    client_core_idle: Duration,
+struct Running {
+    napi: Napi,
+    server: Server,
 }
 
-/// What was used between two readings.
-pub struct Usage {
-    pub elapsed: Duration,
-    /// By the server's processes, in user space and in the kernel, and by its NAPI thread.
-    pub server_cpu: Duration,
-    /// The share of the server core that went to anything else.
-    pub disturbance: f64,
-    /// The share of the client core that was in use. Near 1, the clients may be the limit.
-    pub client_load: f64,
+/// A server whose turn it is. Its kernel work, like itself, is confined to the server core.
+pub struct Turn<'a> {
+    pub server: &'a Server,
+    pub clients: &'a mut Clients,
+    napi: &'a Napi,
+    link: &'a Link,
 }
 
-impl Rig {
-    /// Starts the contender's server, and returns once it serves.
-    pub fn start(contender: &'static Contender, cores: Cores, net64: Option<&Path>) -> Result<Self> {
-        let network = veth::network()?;
-        let site = Site { host: &network.server, core: cores.server, net64 };
-        let server = (contender.start)(&site).with_context(|| format!("cannot start {}", contender.name))?;
-        let napi_thread = veth::receive_on(&network.server, cores.server)?;
-        Ok(Self { contender, server, network, cores, napi_thread })
+impl<'a> Rig<'a> {
+    pub fn new(bench: &'a Bench<'a>, contender: &'static Contender, job: Job, traffic: Traffic) -> Result<Self> {
+        Ok(Self { contender, bench, link: bench.link()?, job, traffic, resting: None, remark: None })
     }
 
-    /// Stops the server's processes, so that even their idling takes nothing from another contender's turn.
-    pub fn pause(&self) {
-        self.server.processes().iter().for_each(|process| process.signal(Signal::STOP));
-    }
+    /// Runs `work` while this contender has the server core.
+    pub fn take_turn<T>(&mut self, work: impl FnOnce(&mut Turn<'_>) -> Result<T>) -> Result<T> {
+        let name = self.contender.name;
+        let is_new = self.resting.is_none();
+        let running = self.resting.take().map_or_else(|| self.start(), Ok);
+        let Running { napi, server } = running.with_context(|| format!("cannot start {name}"))?;
+        server.processes.iter().for_each(|process| process.signal(Signal::CONT));
 
-    /// Undoes [`Rig::pause`].
-    pub fn resume(&self) {
-        self.server.processes().iter().for_each(|process| process.signal(Signal::CONT));
-    }
+        let clients = &mut *self.link.clients.borrow_mut();
+        clients.aim(self.link.address, self.traffic)?;
+        let mut turn = Turn { server: &server, clients, napi: &napi, link: &self.link };
+        // Outside the measurement, sessions open and pages are first touched. Sessions may have expired meanwhile.
+        let requests = self.traffic.flows * if is_new { 5 } else { 1 };
+        let greeting = Schedule { requests, rate: GREETING_RATE, random: false, moderation: Duration::ZERO };
+        let outcome = if requests > 0 { turn.send(greeting).and_then(|_| work(&mut turn)) } else { work(&mut turn) };
 
-    /// The ids of the server's processes and of its NAPI thread.
-    pub fn pids(&self) -> Vec<u32> {
-        self.server.processes().iter().map(|process| process.pid()).chain([self.napi_thread]).collect()
-    }
-
-    /// Reads the meters. Fails if the server has died.
-    pub fn read(&self) -> Result<Reading> {
-        for process in self.server.processes() {
+        for process in &server.processes {
             if let Some(status) = process.exit_status() {
-                bail!("a process of {} ended ({status}):\n{}", self.contender.name, process.output());
+                bail!("a process of {name} ended ({status}):\n{}", process.output());
             }
         }
-        Ok(Reading {
-            server_core_idle: cores::idle_time(self.cores.server)?,
-            client_core_idle: cores::idle_time(self.cores.client)?,
-            server_cpu: self.pids().into_iter().map(sys::cpu_time).sum::<Result<_, _>>()?,
-            at: Instant::now(),
-        })
+        let outcome = outcome.with_context(|| format!("in a turn of {name}"))?;
+        let remark = server.router.as_ref().map(|router| router.verify(self.traffic.flows)).transpose();
+        self.remark = remark.with_context(|| format!("the figures of {name} are void"))?;
+        if self.link.is_veth {
+            server.processes.iter().for_each(|process| process.signal(Signal::STOP));
+            self.resting = Some(Running { napi, server });
+        }
+        Ok(outcome)
+    }
+
+    fn start(&self) -> Result<Running> {
+        let (link, core) = (&*self.link, self.bench.run.cores.server);
+        let server = self.contender.start(&Site { bench: self.bench, link, job: self.job })?;
+        Ok(Running { napi: link.on_server(|iface| Napi::on_core(iface, core))?, server })
     }
 }
 
-impl Reading {
-    pub fn since(&self, earlier: &Self) -> Usage {
-        let elapsed = self.at - earlier.at;
-        let server_cpu = self.server_cpu.saturating_sub(earlier.server_cpu);
-        let server_idle = self.server_core_idle.saturating_sub(earlier.server_core_idle);
-        let client_idle = self.client_core_idle.saturating_sub(earlier.client_core_idle);
-        let share_without = |time| elapsed.saturating_sub(time).div_duration_f64(elapsed);
-        Usage {
-            elapsed,
-            server_cpu,
-            disturbance: share_without(server_idle + server_cpu),
-            client_load: share_without(client_idle),
-        }
+impl Turn<'_> {
+    /// All that the server's processes have used, in user space and in the kernel, and its NAPI thread too.
+    pub fn cpu_time(&self) -> Result<Duration> {
+        let pids = self.server.processes.iter().map(|process| process.pid()).chain([self.napi.pid]);
+        Ok(pids.map(sys::cpu_time).sum::<Result<_, _>>()?)
+    }
+
+    /// Sends open-loop, and returns the outcome with the server's CPU time for it.
+    pub fn send(&mut self, schedule: Schedule) -> Result<(Outcome, Duration)> {
+        self.napi.preempt(true)?;
+        let (cpu_before, drops_before) = (self.cpu_time()?, self.link.server_drops()?);
+        let mut outcome = self.clients.send(schedule)?;
+        let cpu = self.cpu_time()? - cpu_before;
+        outcome.link_drops += self.link.server_drops()? - drops_before;
+        self.napi.preempt(false)?;
+        Ok((outcome, cpu))
     }
 }

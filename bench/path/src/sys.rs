@@ -4,7 +4,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
@@ -44,11 +44,18 @@ pub fn enable_gro(interface: &str) -> io::Result<()> {
     check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) })
 }
 
-/// Puts the calling thread under SCHED_BATCH, so that on waking it does not pre-empt the thread that woke it.
-pub fn schedule_as_batch() -> io::Result<()> {
-    let parameters = libc::sched_param { sched_priority: 0 };
+/// Puts a thread, or with 0 the calling one, under a scheduling policy.
+pub fn schedule(thread: u32, policy: libc::c_int) -> io::Result<()> {
+    let parameters = libc::sched_param { sched_priority: (policy == libc::SCHED_FIFO).into() };
     // SAFETY: the pointer is to a live `sched_param`.
-    check(unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &raw const parameters) })
+    check(unsafe { libc::sched_setscheduler(thread as libc::pid_t, policy, &raw const parameters) })
+}
+
+/// Sets a socket option that is an integer.
+pub fn set_option(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_int, value: libc::c_int) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the pointer is to a live integer of the stated size.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) })
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

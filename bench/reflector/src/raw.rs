@@ -1,26 +1,35 @@
-//! Safe access to the frame and to the map.
+//! Safe access to the frame, the maps and the kernel's helpers.
 
 #![allow(unsafe_code)]
 
-use aya_ebpf::btf_maps::Array;
+use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::btf_maps::{Array, XskMap};
+use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_ns};
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::XdpContext;
 
-use crate::Headers;
-use crate::shared::{SLOT_COUNT, Slot};
+use crate::Packet;
+use crate::shared::{BUCKETS, SLOT_COUNT, Slot};
 
 #[btf_map]
 static SLOTS: Array<u64, { SLOT_COUNT as usize }> = Array::new();
 
+/// One entry, so that the harness reads it with one system call.
+#[btf_map]
+static ROUND_TRIPS: Array<[u32; BUCKETS], 1> = Array::new();
+
+#[btf_map]
+static SOCKET: XskMap<1> = XskMap::new();
+
 /// The start of the frame, unless it is too short.
 #[inline(always)]
-pub fn headers(context: &mut XdpContext) -> Option<&mut Headers> {
+pub fn packet(context: &mut XdpContext) -> Option<&mut Packet> {
     let start = context.data();
-    if start + size_of::<Headers>() > context.data_end() {
+    if start + size_of::<Packet>() > context.data_end() {
         return None;
     }
-    // SAFETY: the bytes lie within the frame, which belongs to this run, and the type is made of bytes alone.
-    Some(unsafe { &mut *(start as *mut Headers) })
+    // SAFETY: the bytes lie within the frame, which belongs to this run. The type is unaligned, and any bytes make one.
+    Some(unsafe { &mut *(start as *mut Packet) })
 }
 
 #[inline(always)]
@@ -28,12 +37,45 @@ pub fn get(slot: Slot) -> u64 {
     SLOTS.get(slot as u32).copied().unwrap_or(0)
 }
 
-/// Adds one to a counter, and returns its new value.
 #[inline(always)]
-pub fn increment(slot: Slot) -> u64 {
-    let Some(counter) = SLOTS.get_ptr_mut(slot as u32) else { return 0 };
-    // SAFETY: the entry lives as long as the map. The interface has one queue, so runs never overlap.
-    let counter = unsafe { &mut *counter };
-    *counter += 1;
-    *counter
+pub fn set(slot: Slot, value: u64) {
+    if let Some(entry) = SLOTS.get_ptr_mut(slot as u32) {
+        // SAFETY: the entry lives as long as the map. Only one program writes it, whose runs never overlap.
+        unsafe { *entry = value };
+    }
+}
+
+/// Adds to a counter, and returns its old value.
+#[inline(always)]
+pub fn add(slot: Slot, amount: u64) -> u64 {
+    let old = get(slot);
+    set(slot, old + amount);
+    old
+}
+
+#[inline(always)]
+pub fn count_round_trip(bucket: usize) {
+    // SAFETY: as in `set`.
+    let buckets = ROUND_TRIPS.get_ptr_mut(0).map(|buckets| unsafe { &mut *buckets });
+    // The compiler knows that the bucket is in range, and would leave out the check that the verifier needs.
+    if let Some(count) = buckets.and_then(|buckets| buckets.get_mut(core::hint::black_box(bucket))) {
+        *count += 1;
+    }
+}
+
+#[inline(always)]
+pub fn redirect_to_socket() -> u32 {
+    SOCKET.redirect(0, XDP_PASS.into()).unwrap_or(XDP_PASS)
+}
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes nothing and cannot fail.
+    unsafe { bpf_get_prandom_u32() }
 }

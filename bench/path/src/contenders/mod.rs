@@ -1,105 +1,152 @@
-//! The echo servers that are compared, a file for each.
+//! The servers that are compared, and how each is started.
 
 mod net64;
-mod recvmmsg;
-mod socket_server;
+mod rival;
 
-use std::convert::Infallible;
+use std::env;
 use std::ffi::OsStr;
-use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
 use std::process::Command;
-use std::thread;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use net64_testbed::{Host, Process};
+use anyhow::{Result, anyhow};
+use net64_bench_kit::cores;
+use net64_testbed::Process;
 
-use crate::cores;
-use crate::reflector::SERVER_PORT;
+pub use self::net64::Router;
+use crate::clients::SERVER_PORT;
+use crate::clients::programs::Programs;
+use crate::link::Link;
+use crate::servers::{Program, READY, Role, Rules};
+use crate::workloads::Bench;
 
-/// Every contender, in the order of the report.
-pub const ALL: &[Contender] = &[net64::OVER_XDP, recvmmsg::WITH_GRO, recvmmsg::WITH_XDP_PASS];
-
-/// One way to echo UDP.
+/// One way to serve UDP.
 pub struct Contender {
     /// For `--only` and the report.
     pub name: &'static str,
-    /// How it is tuned, and how its end of the veth pair is set up.
-    pub description: &'static str,
     pub kind: Kind,
-    /// Starts the server and returns once it serves. By then its interface must use NAPI, or XDP_TX cannot reach it.
-    pub start: fn(&Site<'_>) -> Result<Box<dyn Server>>,
-    /// For a server that is part of this program: the loop that a copy of the program runs.
-    pub serve: Option<fn(SocketAddr) -> Result<Infallible>>,
 }
 
-/// Targets are set against the best contender of a kind.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// The shipped router and node, over XDP.
-    Net64,
-    /// A single process on a kernel socket.
-    SocketServer,
+    /// The shipped router and separate nodes, with this `--backend` and this `--wait`.
+    Net64 { backend: &'static str, wait: &'static str },
+    /// The same as [`NET64`], but for the command that starts its router.
+    Baseline,
+    /// A single process.
+    Rival(Program),
 }
 
-impl Kind {
-    /// How often the clients should look for replies for such a server to be at its fastest.
-    pub fn best_client_poll(self) -> Duration {
-        Duration::from_micros(match self {
-            Self::Net64 => 20,
-            Self::SocketServer => 100,
-        })
+const fn net64(name: &'static str, backend: &'static str, wait: &'static str) -> Contender {
+    Contender { name, kind: Kind::Net64 { backend, wait } }
+}
+
+pub const NET64: Contender = net64("net64", "xdp", "adaptive");
+pub const NET64_SLEEP: Contender = net64("net64-sleep", "xdp", "sleep");
+pub const NET64_SPIN: Contender = net64("net64-spin", "xdp", "spin");
+pub const NET64_SOCKET: Contender = net64("net64-socket", "socket", "adaptive");
+pub const NET64_IO_URING: Contender = net64("net64-io-uring", "io-uring", "adaptive");
+pub const BASELINE: Contender = Contender { name: "baseline", kind: Kind::Baseline };
+pub const LIBXDP: Contender = Contender { name: "libxdp", kind: Kind::Rival(Program::Libxdp) };
+pub const RECVFROM: Contender = Contender { name: "recvfrom", kind: Kind::Rival(Program::Recvfrom) };
+pub const RECVMMSG: Contender = Contender { name: "recvmmsg", kind: Kind::Rival(Program::Recvmmsg) };
+pub const IO_URING: Contender = Contender { name: "io-uring", kind: Kind::Rival(Program::IoUring) };
+pub const TOKIO: Contender = Contender { name: "tokio", kind: Kind::Rival(Program::Tokio) };
+
+pub const SOCKET_SERVERS: [Contender; 4] = [RECVFROM, RECVMMSG, IO_URING, TOKIO];
+
+pub const ALL: [Contender; 11] = [
+    NET64,
+    NET64_SLEEP,
+    NET64_SPIN,
+    NET64_SOCKET,
+    NET64_IO_URING,
+    BASELINE,
+    LIBXDP,
+    RECVFROM,
+    RECVMMSG,
+    IO_URING,
+    TOKIO,
+];
+
+impl Contender {
+    /// Whether its packets go through the kernel's UDP stack.
+    pub fn uses_sockets(&self) -> bool {
+        !matches!(self.kind, Kind::Net64 { backend: "xdp", .. } | Kind::Baseline | Kind::Rival(Program::Libxdp))
+    }
+
+    /// Returns once it serves.
+    pub fn start(&self, site: &Site<'_>) -> Result<Server> {
+        let pass = if self.uses_sockets() { rival::tune_host(site)? } else { None };
+        let (router, processes) = match self.kind {
+            Kind::Net64 { backend, wait } => net64::start(site, &site.bench.net64()?, backend, wait)?,
+            Kind::Baseline => net64::start(site, &site.bench.options.baseline, "xdp", "adaptive")?,
+            Kind::Rival(program) => (None, rival::start(site, program)?),
+        };
+        Ok(Server { processes, router, _pass: pass })
     }
 }
 
-/// A running server. Dropping it ends its processes.
-pub trait Server {
-    /// All of its processes.
-    fn processes(&self) -> Vec<&Process>;
-
-    /// After traffic from `flows` clients: fails if the server did not work in the way that is being measured.
-    /// Returns anything that the report should say about it.
-    fn verify(&self, _flows: u16) -> Result<Option<String>> {
-        Ok(None)
-    }
+/// What the servers are to do.
+#[derive(Clone, Copy)]
+pub struct Job {
+    /// Each has a port.
+    pub processes: u16,
+    /// Without one, they echo.
+    pub game: Option<Rules>,
 }
 
-/// Where a server is to run.
+impl Job {
+    pub const ECHO: Self = Self { processes: 1, game: None };
+}
+
+/// A contender that is running. Dropping it ends its processes.
+pub struct Server {
+    /// The router, if there is one, is the first.
+    pub processes: Vec<Process>,
+    pub router: Option<Router>,
+    _pass: Option<Programs>,
+}
+
+/// Where a server is to run, and at what.
 pub struct Site<'a> {
-    pub host: &'a Host,
-    pub core: usize,
-    /// The `net64` executable, if one was given.
-    pub net64: Option<&'a Path>,
+    pub bench: &'a Bench<'a>,
+    pub link: &'a Link,
+    pub job: Job,
 }
 
 impl Site<'_> {
-    /// The address to serve.
-    pub fn address(&self) -> SocketAddr {
-        (self.host.ipv4, SERVER_PORT).into()
-    }
-
     /// Prepares a command on the server's host, out of the way of Ctrl-C: the harness stops what it started.
-    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.host.namespace.command(program);
+    fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.link.namespace.command(program);
         command.process_group(0);
         command
     }
 
-    /// Starts a process that from its first instruction may use only the server core.
-    pub fn spawn(&self, command: Command) -> Result<Process> {
-        let core = self.core;
-        let spawner = thread::spawn(move || {
-            cores::pin(None, core)?;
-            Ok(Process::spawn(command)?)
-        });
-        spawner.join().map_err(|_| anyhow!("the thread that starts a server panicked"))?
+    /// The commands that make copies of this program into the job's servers, with their ticks spread evenly.
+    fn servers(&self, program: Program) -> Result<Vec<Command>> {
+        let Job { processes, game } = self.job;
+        let server = |index: u16| {
+            let phase = game.map_or(Duration::ZERO, |rules| rules.period() * index.into() / processes.into());
+            let address = (self.link.address, SERVER_PORT + index).into();
+            let role = Role { program, iface: self.link.iface.clone(), address, game, phase };
+            let mut command = self.command(env::current_exe()?);
+            command.args(["serve", &serde_json::to_string(&role)?]);
+            Ok(command)
+        };
+        (0..processes).map(server).collect()
     }
 }
 
-/// Runs the loop of the contender with this name.
-pub fn serve(name: &str, address: SocketAddr) -> Result<Infallible> {
-    let serve = ALL.iter().find(|contender| contender.name == name).and_then(|contender| contender.serve);
-    serve.with_context(|| format!("{name} is not a server within this program"))?(address)
+/// Starts processes that from their first instruction may use only `core`.
+fn spawn_on(core: usize, commands: impl IntoIterator<Item = Command> + Send) -> Result<Vec<Process>> {
+    let spawn = || {
+        cores::pin(None, core)?;
+        commands.into_iter().map(|command| Ok(Process::spawn(command)?)).collect()
+    };
+    std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| anyhow!("cannot start a server"))?
+}
+
+fn wait_until_ready(servers: &[Process]) -> Result<()> {
+    Ok(servers.iter().try_for_each(|server| server.wait_for_output(READY))?)
 }

@@ -1,115 +1,121 @@
-//! The full path: the shipped router over XDP, and `net64 echo` as a separate process, sharing the one core.
+//! The full path: the shipped router, and nodes that are processes of their own.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::ffi::OsString;
 use std::process::Command;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use net64_testbed::{Process, wait_until};
 use serde::Deserialize;
 use tempfile::TempDir;
 
-use super::{Contender, Kind, Server, Site};
-
-pub const OVER_XDP: Contender = Contender {
-    name: "net64",
-    description: "`net64 router` and a separate `net64 echo`; defaults, but for a raised --session-rate",
-    kind: Kind::Net64,
-    start,
-    serve: None,
-};
+use super::{Site, spawn_on, wait_until_ready};
+use crate::clients::SERVER_PORT;
+use crate::servers::Program;
+use crate::sys;
 
 /// Out of reach even for a single flow. The limit is raised, not removed, so its check is part of the cost.
 const SESSION_RATE: &str = "10000000";
+const DEFAULT_MAX_NODES: u16 = 8;
 
-struct FullPath {
-    node: Process,
-    router: Process,
-    executable: PathBuf,
+/// The way to a running router.
+pub struct Router {
+    executable: OsString,
     folder: TempDir,
 }
 
-fn start(site: &Site<'_>) -> Result<Box<dyn Server>> {
-    let executable = site.net64.context("NET64_BIN does not name the net64 executable; run `cargo xtask bench`")?;
+/// `net64` is the executable, and then any further flags for the router.
+pub(super) fn start(
+    site: &Site<'_>,
+    net64: &[OsString],
+    backend: &str,
+    wait: &str,
+) -> Result<(Option<Router>, Vec<Process>)> {
+    let (executable, flags) = net64.split_first().context("no net64 executable was named")?;
     let folder = TempDir::with_prefix("net64-bench-").context("cannot make a folder for the control socket")?;
-    let spawn = |args: &[&str]| {
+    let router = Router { executable: executable.clone(), folder };
+    let (core, node_core) = (site.bench.run.cores.server, site.bench.options.node_core);
+    // Two spinners on one core would only take turns. The node spins, in the time that the router leaves.
+    let shared_spin = wait == "spin" && node_core.is_none();
+    let ports = SERVER_PORT..SERVER_PORT + site.job.processes;
+
+    let mut command = site.command(executable);
+    command.args(["router", "--iface", &site.link.iface, "--backend", backend, "--session-rate", SESSION_RATE]);
+    command.args(["--port", &format!("{}-{}", ports.start, ports.end - 1)]);
+    command.args(["--max-nodes", &site.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
+    command.args(["--wait", if shared_spin { "sleep" } else { wait }]).args(flags);
+    let mut processes = spawn_on(core, [router.reached_by(command)])?;
+    wait_until("the router to start", || {
+        (router.status().is_ok() || processes[0].exit_status().is_some()).then_some(())
+    })?;
+    ensure!(processes[0].exit_status().is_none(), "the router ended:\n{}", processes[0].output());
+
+    let echo = |port: u16| {
         let mut command = site.command(executable);
-        command.args(args).env("NET64_CONTROL", folder.path().join("control"));
-        site.spawn(command)
+        command.args(["echo", "--port", &port.to_string(), "--wait", wait]);
+        command
     };
-    let port = site.address().port().to_string();
-    let router = spawn(&["router", "--iface", &site.host.iface, "--port", &port, "--session-rate", SESSION_RATE])?;
-    let node = spawn(&["echo"])?;
-    let server = FullPath { node, router, executable: executable.to_owned(), folder };
-
-    let status = server.wait_until_serving()?;
-    let Status { backend, backend_reason, .. } = &status;
-    ensure!(backend.starts_with("xdp-"), "the router chose the {backend} backend, not XDP: {backend_reason}");
-    Ok(Box::new(server))
+    let commands = if site.job.game.is_some() { site.servers(Program::Node)? } else { ports.map(echo).collect() };
+    let nodes = spawn_on(node_core.unwrap_or(core), commands.into_iter().map(|command| router.reached_by(command)))?;
+    match site.job.game {
+        Some(_) => wait_until_ready(&nodes)?,
+        None => nodes.iter().try_for_each(|node| node.wait_for_output("echoing"))?,
+    }
+    if shared_spin {
+        nodes.iter().try_for_each(|node| sys::schedule(node.pid(), libc::SCHED_IDLE))?;
+    }
+    processes.extend(nodes);
+    Ok((Some(router), processes))
 }
 
-impl FullPath {
-    fn wait_until_serving(&self) -> Result<Status> {
-        let outcome = wait_until("the router and its node to start", || {
-            if self.processes().iter().any(|process| process.exit_status().is_some()) {
-                return Some(None);
-            }
-            self.status().ok().filter(|status| !status.nodes.is_empty()).map(Some)
-        });
-        let failure = match outcome {
-            Ok(Some(status)) => return Ok(status),
-            Ok(None) => anyhow!("the router or its node ended"),
-            Err(timeout) => self.status().err().unwrap_or(timeout.into()),
-        };
-        bail!("{failure:#}:\n{}{}", self.router.output(), self.node.output())
+impl Router {
+    fn reached_by(&self, mut command: Command) -> Command {
+        command.env("NET64_CONTROL", self.folder.path().join("control"));
+        command
     }
 
-    fn status(&self) -> Result<Status> {
-        let mut command = Command::new(&self.executable);
-        command.args(["status", "--json"]).env("NET64_CONTROL", self.folder.path().join("control"));
-        let process = Process::spawn(command)?;
-        ensure!(process.wait_for_exit()?.success(), "`net64 status` failed: {}", process.output().trim_end());
-        serde_json::from_str(&process.output()).context("cannot read what `net64 status --json` printed")
-    }
-}
-
-impl Server for FullPath {
-    fn processes(&self) -> Vec<&Process> {
-        vec![&self.router, &self.node]
-    }
-
-    fn verify(&self, flows: u16) -> Result<Option<String>> {
-        let Status { backend, nodes, packets: Packets { received_by, sent_by }, drops, .. } = self.status()?;
+    pub fn status(&self) -> Result<Status> {
+        let mut command = self.reached_by(Command::new(&self.executable));
+        let output = command.args(["status", "--json"]).output().context("cannot run `net64 status`")?;
         ensure!(
-            received_by.socket == 0 && sent_by.socket == 0,
+            output.status.success(),
+            "`net64 status` failed: {}",
+            String::from_utf8_lossy(&output.stderr).trim_end()
+        );
+        serde_json::from_slice(&output.stdout).context("cannot read what `net64 status --json` printed")
+    }
+
+    /// After traffic from `flows` clients: fails unless it went the way that is being measured. Returns a remark for
+    /// the report.
+    pub fn verify(&self, flows: u32) -> Result<String> {
+        let Status { backend, sessions, packets: Packets { received_by, sent_by }, drops, .. } = self.status()?;
+        ensure!(
+            !backend.starts_with("xdp-") || (received_by.socket, sent_by.socket) == (0, 0),
             "the companion socket received {} packets and sent {}, so this is not the XDP path",
             received_by.socket,
             sent_by.socket
         );
-        let sessions: u64 = nodes.iter().map(|node| node.sessions).sum();
-        ensure!(sessions == u64::from(flows), "the node has {sessions} sessions for {flows} flows; drops: {drops:?}");
-
-        let mut remark = format!("backend {backend}, {sessions} sessions, no packet through the companion socket");
-        for (reason, count) in drops.iter().filter(|(_, count)| **count > 0) {
-            remark += &format!(", {count} dropped as {reason}");
-        }
-        Ok(Some(remark))
+        let sessions = sessions.accepted;
+        ensure!(sessions == flows, "the router has {sessions} sessions for {flows} flows; drops: {drops:?}");
+        let drops = drops.iter().filter(|(_, count)| **count > 0);
+        let drops: String = drops.map(|(reason, count)| format!(", {count} dropped as {reason}")).collect();
+        Ok(format!("backend {backend}, {sessions} sessions{drops}"))
     }
 }
 
-/// The part of `net64 status --json` that is checked.
+/// The part of `net64 status --json` that is used.
 #[derive(Deserialize)]
-struct Status {
+pub struct Status {
     backend: String,
-    backend_reason: String,
-    nodes: Vec<Node>,
+    pub sessions: Sessions,
     packets: Packets,
+    pub frame_bytes: u64,
     drops: BTreeMap<String, u64>,
 }
 
 #[derive(Deserialize)]
-struct Node {
-    sessions: u64,
+pub struct Sessions {
+    pub accepted: u32,
 }
 
 #[derive(Deserialize)]

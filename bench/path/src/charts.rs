@@ -1,0 +1,99 @@
+//! The charts of the manual, as SVG.
+
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use net64_bench_kit::Summary;
+use plotters::coord::Shift;
+use plotters::prelude::*;
+
+const WIDTH: u32 = 900;
+const FONT: (&str, u32) = ("sans-serif", 15);
+const OURS: RGBColor = RGBColor(0, 114, 178);
+const THEIRS: RGBColor = RGBColor(160, 160, 160);
+const CURVES: [RGBColor; 5] = [OURS, RGBColor(86, 180, 233), RGBColor(0, 158, 115), RGBColor(213, 94, 0), THEIRS];
+
+/// One panel of a bar chart.
+pub struct Bars {
+    pub title: String,
+    pub bars: Vec<(&'static str, Summary)>,
+}
+
+/// One server's p50 and p99 in microseconds, by packets a second.
+pub struct Curve {
+    pub name: &'static str,
+    pub points: Vec<(f64, [f64; 2])>,
+}
+
+/// Panels side by side, to one scale. A line over each bar marks the middle half of the rounds.
+pub fn bars(folder: Option<&Path>, name: &str, unit: &str, panels: &[Bars]) -> Result<()> {
+    let rows = panels.first().map_or(0, |panel| panel.bars.len());
+    let end = panels.iter().flat_map(|panel| &panel.bars).map(|(_, bar)| 1.05 * bar.upper_quartile).fold(0.0, f64::max);
+    draw(folder.filter(|_| rows > 0), name, 85 + 24 * rows as u32, |page| {
+        for (area, Bars { title, bars }) in page.split_evenly((1, panels.len())).iter().zip(panels) {
+            let mut builder = ChartBuilder::on(area);
+            builder.caption(title, FONT).margin(8).x_label_area_size(40).y_label_area_size(100);
+            let mut chart = builder.build_cartesian_2d(0.0..end, -0.5..rows as f64 - 0.5)?;
+            let label = |row: &f64| bars.iter().rev().nth(row.round() as usize).map_or("", |bar| bar.0).to_owned();
+            let mut mesh = chart.configure_mesh();
+            mesh.disable_y_mesh().max_light_lines(0).x_labels(5).x_desc(unit).label_style(FONT);
+            mesh.y_labels(rows).y_label_formatter(&label).draw()?;
+            for (row, (name, bar)) in bars.iter().rev().enumerate() {
+                let (row, colour) = (row as f64, if name.starts_with("net64") { OURS } else { THEIRS });
+                chart.draw_series([Rectangle::new([(0.0, row - 0.35), (bar.median, row + 0.35)], colour.filled())])?;
+                chart.draw_series([PathElement::new([(bar.lower_quartile, row), (bar.upper_quartile, row)], BLACK)])?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// The two percentiles side by side, on logarithmic axes.
+pub fn curves(folder: Option<&Path>, name: &str, curves: &[Curve]) -> Result<()> {
+    let points = || curves.iter().flat_map(|curve| &curve.points);
+    let range = |values: Vec<f64>| {
+        values.iter().fold(f64::MAX, |a, b| a.min(b * 0.8))..values.iter().fold(0.0, |a, b| f64::max(a, b * 1.25))
+    };
+    let (rates, times) =
+        (range(points().map(|point| point.0).collect()), range(points().flat_map(|point| point.1).collect()));
+    draw(folder.filter(|_| points().next().is_some()), name, 340, |page| {
+        for (index, (area, title)) in page.split_evenly((1, 2)).iter().zip(["p50", "p99"]).enumerate() {
+            let mut builder = ChartBuilder::on(area);
+            builder.caption(title, FONT).margin(8).x_label_area_size(40).y_label_area_size(55);
+            let mut chart = builder.build_cartesian_2d(rates.clone().log_scale(), times.clone().log_scale())?;
+            let whole = |value: &f64| format!("{value:.0}");
+            let mut mesh = chart.configure_mesh();
+            mesh.max_light_lines(0).x_desc("packets a second").y_desc("round trip, µs").label_style(FONT);
+            mesh.x_label_formatter(&whole).y_label_formatter(&whole).draw()?;
+            for (curve, colour) in curves.iter().zip(CURVES) {
+                let (points, stroke) =
+                    (curve.points.iter().map(|(rate, times)| (*rate, times[index])), colour.stroke_width(2));
+                let series = chart.draw_series(LineSeries::new(points, stroke).point_size(2))?;
+                series.label(curve.name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], stroke));
+            }
+            if index == 0 {
+                chart.configure_series_labels().position(SeriesLabelPosition::UpperLeft).label_font(FONT).draw()?;
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Does nothing without a folder.
+fn draw(
+    folder: Option<&Path>,
+    name: &str,
+    height: u32,
+    fill: impl FnOnce(&DrawingArea<SVGBackend<'_>, Shift>) -> Result<()>,
+) -> Result<()> {
+    let Some(folder) = folder else { return Ok(()) };
+    let (path, mut svg) = (folder.join(format!("{name}.svg")), String::new());
+    {
+        let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
+        page.fill(&WHITE)?;
+        fill(&page)?;
+        page.present()?;
+    }
+    let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, svg));
+    written.with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,82 @@
+//! The game that every contender plays: sleep until the tick, read all input, and send each player a snapshot.
+//!
+//! Sleeping through the input is the cheapest way to run on a socket, since the kernel then never has to wake the
+//! server. A packet names its player, so no server pays for looking up an address.
+
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+
+use super::{READY, Transport};
+use crate::clients::Probe;
+
+pub const SNAPSHOT_BYTES: usize = 400;
+
+/// A player who sends nothing gets this many snapshots, so that a turn's traffic ends with its input.
+const PATIENCE_TICKS: u32 = 2;
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Rules {
+    pub players: u32,
+    pub ticks_a_second: u32,
+}
+
+impl Rules {
+    pub fn period(self) -> Duration {
+        Duration::from_secs(1) / self.ticks_a_second
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Player<Peer> {
+    peer: Peer,
+    /// The input that the next snapshot answers.
+    unanswered: Probe,
+    snapshots_left: u32,
+}
+
+pub(super) fn play<T: Transport>(rules: Rules, phase: Duration, mut transport: T) -> Result<Infallible> {
+    let mut players: Vec<Option<Player<T::Peer>>> = vec![None; rules.players as usize];
+    println!("{READY}");
+    loop {
+        transport.sleep_until(next_tick(rules.period(), phase));
+        transport.drain(|peer, payload| {
+            let Some(input) = read_probe(payload) else { return };
+            let Some(place) = players.get_mut(input.player as usize) else { return };
+            let unanswered = match place.map(|player| player.unanswered) {
+                Some(earlier @ Probe { requests: 1.., .. }) => Probe { requests: earlier.requests + 1, ..earlier },
+                _ => input,
+            };
+            *place = Some(Player { peer, unanswered, snapshots_left: PATIENCE_TICKS });
+        })?;
+        for player in players.iter_mut().flatten().filter(|player| player.snapshots_left > 0) {
+            player.snapshots_left -= 1;
+            let answer = std::mem::take(&mut player.unanswered);
+            transport.send(player.peer, |snapshot| write_snapshot(snapshot, answer))?;
+        }
+        transport.flush()?;
+    }
+}
+
+/// By the clock that all processes share, so that they keep their phases. A tick that was missed is skipped.
+fn next_tick(period: Duration, phase: Duration) -> Instant {
+    let clock = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
+    let into_period = (clock + period - phase).as_nanos() % period.as_nanos();
+    Instant::now() + (period - Duration::from_nanos(into_period as u64))
+}
+
+fn read_probe(payload: &[u8]) -> Option<Probe> {
+    let (due, rest) = payload.split_first_chunk()?;
+    let (requests, rest) = rest.split_first_chunk()?;
+    let player = u32::from_ne_bytes(*rest.first_chunk()?);
+    Some(Probe { due: u64::from_ne_bytes(*due), requests: u32::from_ne_bytes(*requests), player })
+}
+
+fn write_snapshot(snapshot: &mut [u8], Probe { due, requests, player }: Probe) {
+    snapshot[..8].copy_from_slice(&due.to_ne_bytes());
+    snapshot[8..12].copy_from_slice(&requests.to_ne_bytes());
+    snapshot[12..].fill(player as u8);
+}
