@@ -30,7 +30,7 @@ enum Benchmark {
 
 pub fn run(Options { name, flags }: &Options) -> Result<()> {
     let sh = crate::shell()?;
-    packages::ensure(&sh, &[packages::BUILD, packages::RIVALS])?;
+    packages::ensure(&sh, &[packages::BUILD, packages::NETWORK, packages::RIVALS])?;
     let target = target_dir();
     cmd!(sh, "cargo build --release --locked --package net64").run()?;
     // All are built first, so that no compiler runs beside a measurement.

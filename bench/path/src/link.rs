@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use net64_testbed::{Namespace, Network};
 use net64_userspace::interface::Interface;
 
@@ -28,8 +28,15 @@ impl Link {
         // Like no other on the machine, so that its NAPI threads can be told apart, and short enough for their names.
         let tag = format!("{:x}{:02x}", process::id(), LINKS.fetch_add(1, Ordering::Relaxed));
         let Network { server, client } = Network::with_names(1, &format!("s{tag}"), &format!("c{tag}"))?;
+        let (near, far) = (format!("n{tag}"), format!("f{tag}"));
+        let one_queue = "numtxqueues 1 numrxqueues 1";
+        let add = format!("link add {near} up {one_queue} type veth peer name {far} {one_queue}");
+        for words in [add, format!("link set {far} up")] {
+            let status = client.namespace.command("ip").args(words.split(' ')).status().context("cannot run `ip`")?;
+            ensure!(status.success(), "`ip {words}` failed");
+        }
         let mut command = client.namespace.command(env::current_exe()?);
-        command.args(["clients", &client.iface, "--core", &client_core.to_string()]);
+        command.args(["clients", &client.iface, "--core", &client_core.to_string(), "--relay", &near, &far]);
         let clients = RefCell::new(Clients::start(command)?);
         Ok(Self { clients, namespace: server.namespace, iface: server.iface, address: server.ipv4, is_veth: true })
     }

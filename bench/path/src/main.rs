@@ -40,6 +40,9 @@ enum Part {
         /// The core to run on
         #[arg(long, value_name = "N", default_value_t = 0)]
         core: usize,
+        /// The two ends of a spare veth pair to send through
+        #[arg(long, hide = true, num_args = 2)]
+        relay: Vec<String>,
     },
     /// Be one of the servers
     #[command(hide = true)]
@@ -63,7 +66,7 @@ fn main() -> ExitCode {
 
 fn play(part: Part) -> Result<()> {
     match part {
-        Part::Clients { iface, core } => clients::agent::serve(&iface, core),
+        Part::Clients { iface, core, relay } => clients::agent::serve(&iface, core, &relay),
         Part::Serve { role } => match servers::serve(&serde_json::from_str(&role)?)? {},
     }
 }

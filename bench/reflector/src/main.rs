@@ -4,6 +4,7 @@
 #![no_main]
 
 mod raw;
+#[allow(dead_code, reason = "some is for the harness alone")]
 mod shared;
 
 use core::mem;
@@ -12,7 +13,7 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS, XDP_TX};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
-use crate::shared::{FIRST_CLIENT_PORT, Probe, SERVER_PORT, Slot};
+use crate::shared::{Client, Probe, SERVER_PORT, Slot};
 
 const ETHER_TYPE_IPV4: u16 = 0x0800;
 const IPV4_WITHOUT_OPTIONS: u8 = 0x45;
@@ -60,35 +61,19 @@ fn reflect(mut context: XdpContext) -> u32 {
     // it for the hardware to finish, and veth never does.
     mem::swap(&mut packet.source_mac, &mut packet.destination_mac);
     mem::swap(&mut packet.source_ip, &mut packet.destination_ip);
-    packet.address(Client::of(raw::add(Slot::Bounced, 1)), 0);
+    let client = Client::of(raw::add(Slot::Bounced, 1), raw::get(Slot::Flows), raw::get(Slot::Ports));
+    [packet.source_port, packet.destination_port] = client.ports().map(u16::to_be_bytes);
+    packet.udp_checksum = client.checksum(raw::get(Slot::ConstantSum) as u32).to_be_bytes();
     XDP_TX
 }
 
-/// Sends requests on a schedule, whatever becomes of them. It is not attached: the kernel runs it again and again on
-/// copies of one request, and it lets through those that are due.
+/// Passes the open-loop sender's requests on to the clients' interface.
 #[xdp]
-fn send(mut context: XdpContext) -> u32 {
-    let Some(packet) = raw::packet(&mut context) else { return XDP_DROP };
-    let (now, sent) = (raw::now(), raw::get(Slot::Sent));
-    let due = if sent == 0 { now } else { raw::get(Slot::Due) };
-    if sent >= raw::get(Slot::Total) {
-        return XDP_DROP;
+fn relay(mut context: XdpContext) -> u32 {
+    match raw::packet(&mut context) {
+        Some(packet) if packet.is_udp() => raw::redirect_to_interface(raw::get(Slot::RelayTo) as u32),
+        _ => XDP_DROP,
     }
-    if due > raw::get(Slot::Burst) {
-        if now < due.max(raw::get(Slot::Burst) + raw::get(Slot::Moderation)) {
-            return XDP_DROP;
-        }
-        raw::set(Slot::Burst, now);
-    }
-    raw::set(Slot::Sent, sent + 1);
-    raw::set(Slot::Due, due + raw::get(Slot::Gap) + u64::from(raw::random()) % raw::get(Slot::Jitter).max(1));
-
-    let client = Client::of(sent);
-    // Stamped with when it should have left, so that a late sender cannot flatter the server.
-    packet.probe = Probe { due, requests: 1, player: client.player.into() };
-    let halves = |word: u32| u32::from(u16::from_be(word as u16)) + u32::from(u16::from_be((word >> 16) as u16));
-    packet.address(client, halves(due as u32) + halves((due >> 32) as u32) + halves(1) + halves(client.player.into()));
-    XDP_TX
 }
 
 /// Leaves every packet to the kernel. On a server's end, it makes veth receive through NAPI.
@@ -108,21 +93,6 @@ fn steer(mut context: XdpContext) -> u32 {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Client {
-    server: u16,
-    player: u16,
-}
-
-impl Client {
-    /// Whose turn it is to send the request with this number.
-    #[inline(always)]
-    fn of(request: u64) -> Self {
-        let (flow, ports) = (request % raw::get(Slot::Flows).max(1), raw::get(Slot::Ports).max(1));
-        Self { server: (flow % ports) as u16, player: (flow / ports) as u16 }
-    }
-}
-
 impl Packet {
     #[inline(always)]
     fn is_udp(&self) -> bool {
@@ -136,20 +106,6 @@ impl Packet {
         self.is_udp()
             && u64::from(u16::from_be_bytes(self.source_port).wrapping_sub(SERVER_PORT)) < raw::get(Slot::Ports)
             && u64::from(u16::from_be_bytes(self.udp_length)) == raw::get(Slot::ReplyLength)
-    }
-
-    /// Sets the ports, and the checksum, given the sum of the probe's 16-bit words.
-    #[inline(always)]
-    fn address(&mut self, client: Client, probe_sum: u32) {
-        let (from, to) = (FIRST_CLIENT_PORT + client.player, SERVER_PORT + client.server);
-        self.source_port = from.to_be_bytes();
-        self.destination_port = to.to_be_bytes();
-        let sum = raw::get(Slot::ConstantSum) as u32 + u32::from(from) + u32::from(to) + probe_sum;
-        self.udp_checksum = match !shared::fold(sum) {
-            // 0 would mean that there is none.
-            0 => [0xff; 2],
-            checksum => checksum.to_be_bytes(),
-        };
     }
 }
 

@@ -4,7 +4,7 @@
 
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::btf_maps::{Array, XskMap};
-use aya_ebpf::helpers::generated::{bpf_get_prandom_u32, bpf_ktime_get_ns};
+use aya_ebpf::helpers::generated::{bpf_ktime_get_ns, bpf_redirect};
 use aya_ebpf::macros::btf_map;
 use aya_ebpf::programs::XdpContext;
 
@@ -37,25 +37,20 @@ pub fn get(slot: Slot) -> u64 {
     SLOTS.get(slot as u32).copied().unwrap_or(0)
 }
 
-#[inline(always)]
-pub fn set(slot: Slot, value: u64) {
-    if let Some(entry) = SLOTS.get_ptr_mut(slot as u32) {
-        // SAFETY: the entry lives as long as the map. Only one program writes it, whose runs never overlap.
-        unsafe { *entry = value };
-    }
-}
-
 /// Adds to a counter, and returns its old value.
 #[inline(always)]
 pub fn add(slot: Slot, amount: u64) -> u64 {
     let old = get(slot);
-    set(slot, old + amount);
+    if let Some(entry) = SLOTS.get_ptr_mut(slot as u32) {
+        // SAFETY: the entry lives as long as the map. Only one program writes it, whose runs never overlap.
+        unsafe { *entry = old + amount };
+    }
     old
 }
 
 #[inline(always)]
 pub fn count_round_trip(bucket: usize) {
-    // SAFETY: as in `set`.
+    // SAFETY: as in `add`.
     let buckets = ROUND_TRIPS.get_ptr_mut(0).map(|buckets| unsafe { &mut *buckets });
     // The compiler knows that the bucket is in range, and would leave out the check that the verifier needs.
     if let Some(count) = buckets.and_then(|buckets| buckets.get_mut(core::hint::black_box(bucket))) {
@@ -75,7 +70,7 @@ pub fn now() -> u64 {
 }
 
 #[inline(always)]
-pub fn random() -> u32 {
-    // SAFETY: the helper takes nothing and cannot fail.
-    unsafe { bpf_get_prandom_u32() }
+pub fn redirect_to_interface(index: u32) -> u32 {
+    // SAFETY: the helper takes two numbers, and the kernel checks them.
+    unsafe { bpf_redirect(index, 0) as u32 }
 }

@@ -19,20 +19,8 @@ pub enum Slot {
     ReplyLength,
     /// Setting: the ones' complement sum of all that a request's UDP checksum covers, but for its ports and its probe.
     ConstantSum,
-    /// Setting: how many requests the sender is to send.
-    Total,
-    /// Setting: the least time from one request to the next, in nanoseconds.
-    Gap,
-    /// Setting: a random time below this is added to each gap. At least 1.
-    Jitter,
-    /// Setting: the least time between two bursts. Requests that fall due meanwhile wait for the next.
-    Moderation,
-    /// When the next request is due.
-    Due,
-    /// When the last burst started.
-    Burst,
-    /// Requests that the sender has sent.
-    Sent,
+    /// Setting: the index of the interface to which `relay` passes packets.
+    RelayTo,
     /// Replies that went back as requests.
     Bounced,
     /// Replies that did not.
@@ -56,6 +44,51 @@ pub struct Probe {
     pub player: u32,
 }
 
+impl Probe {
+    /// As it is in a packet.
+    pub fn to_bytes(self) -> [u8; size_of::<Self>()] {
+        let mut bytes = [0; size_of::<Self>()];
+        bytes[..8].copy_from_slice(&self.due.to_ne_bytes());
+        bytes[8..12].copy_from_slice(&self.requests.to_ne_bytes());
+        bytes[12..].copy_from_slice(&self.player.to_ne_bytes());
+        bytes
+    }
+}
+
+/// One flow.
+#[derive(Clone, Copy)]
+pub struct Client {
+    server: u16,
+    /// Its number among those of its server port.
+    pub player: u16,
+}
+
+impl Client {
+    /// Whose turn it is to send the request with this number.
+    #[inline(always)]
+    pub fn of(request: u64, flows: u64, ports: u64) -> Self {
+        let (flow, ports) = (request % flows.max(1), ports.max(1));
+        Self { server: (flow % ports) as u16, player: (flow / ports) as u16 }
+    }
+
+    /// Its requests' source and destination.
+    #[inline(always)]
+    pub fn ports(self) -> [u16; 2] {
+        [FIRST_CLIENT_PORT + self.player, SERVER_PORT + self.server]
+    }
+
+    /// A request's UDP checksum, given the sum of all that it covers but for the ports.
+    #[inline(always)]
+    pub fn checksum(self, rest: u32) -> u16 {
+        let [from, to] = self.ports();
+        match !fold(rest + u32::from(from) + u32::from(to)) {
+            // 0 would mean that there is none.
+            0 => 0xffff,
+            checksum => checksum,
+        }
+    }
+}
+
 /// Each doubling of a round-trip time is cut into 2 to this power buckets, so that a bucket is under 1% wide.
 pub const PRECISION: u32 = 7;
 /// Enough for any 32-bit number of nanoseconds.
@@ -67,8 +100,12 @@ pub fn bucket(nanos: u32) -> usize {
     ((shift << PRECISION) + (nanos >> shift)) as usize
 }
 
-/// Folds a sum of 16-bit words as Internet checksums do.
-pub fn fold(sum: u32) -> u16 {
+/// The ones' complement sum of Internet checksums.
+pub fn sum(bytes: &[u8]) -> u16 {
+    fold(bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0))).sum())
+}
+
+fn fold(sum: u32) -> u16 {
     let sum = (sum & 0xffff) + (sum >> 16);
     (sum + (sum >> 16)) as u16
 }

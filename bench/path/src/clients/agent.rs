@@ -1,8 +1,6 @@
 //! The process that runs the clients.
 
 use std::net::{Ipv4Addr, UdpSocket};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
@@ -10,11 +8,11 @@ use anyhow::{Context, Result};
 use net64_bench_kit::cores;
 use net64_testbed::wait_until;
 use net64_userspace::interface::Interface;
-use rustix::process::{Signal, getpid, kill_process};
 use serde_json::{Value, json};
 
 use super::programs::Programs;
-use super::shared::{FIRST_CLIENT_PORT, Slot, fold};
+use super::sender::Sender;
+use super::shared::{FIRST_CLIENT_PORT, Slot, sum};
 use super::{Order, Outcome, Probe, SERVER_PORT, Schedule, Traffic};
 use crate::link;
 use crate::napi::Napi;
@@ -24,8 +22,6 @@ const UDP_HEADER_BYTES: u16 = 8;
 const DISCARD_PORT: u16 = 9;
 /// A packet that has not come home after this long is lost. Were it only late, it would count in the next turn.
 const DRAIN_LIMIT: Duration = Duration::from_millis(250);
-/// How far behind its schedule the sender may fall before it is stopped.
-const SENDER_PATIENCE: Duration = Duration::from_secs(5);
 
 struct Agent {
     napi: Napi,
@@ -35,19 +31,19 @@ struct Agent {
     socket: UdpSocket,
     server: Ipv4Addr,
     payload: Vec<u8>,
-    /// A whole request, but for its ports, its checksum and its probe.
-    frame: Vec<u8>,
+    sender: Sender,
     loop_started: Instant,
 }
 
 /// Obeys the orders on standard input until that ends.
-pub fn serve(iface: &str, core: usize) -> Result<()> {
+pub fn serve(iface: &str, core: usize, relay: &[String]) -> Result<()> {
     cores::pin(None, core)?;
-    // Its only job is to interrupt the sender.
-    signal_hook::flag::register(libc::SIGUSR1, Arc::new(AtomicBool::new(false)))?;
     let interface = Interface::by_name(iface)?;
-    let mut programs = Programs::attach("reflect", iface)?;
-    programs.load("send")?;
+    let programs = Programs::attach("reflect", iface)?;
+    let sender = match relay {
+        [near, far] => Sender::relayed(&interface, near, far, core)?,
+        _ => Sender::new(&interface)?,
+    };
     let mut agent = Agent {
         napi: Napi::on_core(iface, core)?,
         programs,
@@ -55,10 +51,10 @@ pub fn serve(iface: &str, core: usize) -> Result<()> {
         interface,
         server: Ipv4Addr::UNSPECIFIED,
         payload: Vec::new(),
-        frame: Vec::new(),
+        sender,
         loop_started: Instant::now(),
     };
-    // The sender never gives up the core.
+    // Like the sender, which gives way to nothing less.
     agent.napi.preempt(true)?;
     for line in io::stdin().lines() {
         println!("{}", agent.obey(serde_json::from_str(&line?).context("cannot read an order")?)?);
@@ -94,14 +90,16 @@ impl Agent {
         let ip_checksum = (!sum(&[&ip[..], &addresses].concat())).to_be_bytes();
         let macs = [self.resolve()?, self.interface.mac.context("the clients need an Ethernet interface")?.to_vec()];
         let udp = [&[0; 4][..], &udp_length, &[0; 2], &self.payload].concat();
-        self.frame = [&macs.concat()[..], &[8, 0], &ip, &ip_checksum, &addresses, &udp].concat();
+        let frame = [&macs.concat()[..], &[8, 0], &ip, &ip_checksum, &addresses, &udp].concat();
+        let constant_sum = sum(&[&addresses[..], &[0, protocol], &udp_length, &udp].concat());
+        self.sender.aim(&frame, constant_sum, traffic)?;
 
         self.napi.poll_every(traffic.poll)?;
         self.programs.set(&[
             (Slot::Flows, traffic.flows.into()),
             (Slot::Ports, traffic.ports.into()),
             (Slot::ReplyLength, (UDP_HEADER_BYTES + traffic.reply_bytes).into()),
-            (Slot::ConstantSum, sum(&[&addresses[..], &[0, protocol], &udp_length, &udp].concat()).into()),
+            (Slot::ConstantSum, constant_sum.into()),
         ])
     }
 
@@ -133,36 +131,12 @@ impl Agent {
         Ok(())
     }
 
-    fn send(&mut self, Schedule { requests, rate, random, moderation }: Schedule) -> Result<Outcome> {
-        let mean_gap = 1_000_000_000 / u64::from(rate);
-        let (gap, jitter) = if random { (0, 2 * mean_gap + 1) } else { (mean_gap, 1) };
-        self.programs.set(&[Slot::Burst, Slot::Sent, Slot::Absorbed, Slot::Answered].map(|slot| (slot, 0)))?;
-        self.programs.set(&[
-            (Slot::Total, requests.into()),
-            (Slot::Gap, gap),
-            (Slot::Jitter, jitter),
-            (Slot::Moderation, moderation.as_nanos() as u64),
-        ])?;
+    fn send(&mut self, schedule: Schedule) -> Result<Outcome> {
+        self.programs.set(&[(Slot::Absorbed, 0), (Slot::Answered, 0)])?;
         self.programs.take_round_trips()?;
         let drops_before = link::transmit_drops(&self.interface.name)?;
-
-        let (this, stopped) = (&*self, AtomicBool::new(false));
-        thread::scope(|scope| {
-            scope.spawn(|| {
-                thread::sleep(Duration::from_nanos(mean_gap) * requests);
-                _ = this.wait_for(Slot::Sent, requests.into(), SENDER_PATIENCE);
-                while !stopped.load(Ordering::Relaxed) {
-                    // The kernel gives a signal to the main thread if it can.
-                    _ = kill_process(getpid(), Signal::USR1);
-                    thread::sleep(Duration::from_millis(1));
-                }
-            });
-            let outcome = this.programs.run_sender(this.interface.index, &this.frame);
-            stopped.store(true, Ordering::Relaxed);
-            outcome
-        })?;
-
-        let sent = self.programs.get(Slot::Sent)?;
+        self.sender.send(schedule)?;
+        let sent = schedule.requests.into();
         let link_drops = link::transmit_drops(&self.interface.name)? - drops_before;
         Ok(Outcome {
             sent,
@@ -181,8 +155,4 @@ impl Agent {
         }
         self.programs.get(slot)
     }
-}
-
-fn sum(bytes: &[u8]) -> u16 {
-    fold(bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0))).sum())
 }

@@ -1,9 +1,10 @@
-//! The clients, which are XDP programs. An [`agent`] process runs them, on this host or another, and takes its orders
-//! as lines of JSON.
+//! The clients: an XDP program that takes the replies, and a [`sender`]. An [`agent`] process runs them, on this host or
+//! another, and takes its orders as lines of JSON.
 
 pub mod agent;
 mod histogram;
 pub mod programs;
+mod sender;
 #[allow(dead_code, reason = "some is for the programs alone")]
 #[path = "../../../reflector/src/shared.rs"]
 mod shared;

@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result};
 use aya::Ebpf;
 use aya::maps::{Array, Map, XskMap};
-use aya::programs::{ProgramError, TestRun, TestRunAttrs, TestRunOptions, Xdp, XdpMode};
+use aya::programs::{Xdp, XdpMode};
 
 use super::Histogram;
 use super::shared::{BUCKETS, Slot};
@@ -15,10 +15,6 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../reflector/reflector
 
 const STALE: &str = "reflector.o is out of date; run `cargo xtask ebpf`";
 
-/// How many runs of the sender the kernel makes before it passes on what they let through, which delays a request by
-/// a microsecond or so. It is also the number of pages that the kernel recycles, as a NIC's driver would.
-const SENDER_BATCH: u32 = 64;
-
 /// Dropping this detaches whatever was attached.
 pub struct Programs(Ebpf);
 
@@ -26,38 +22,16 @@ impl Programs {
     /// Attaches one program to an interface of the calling thread's namespace.
     pub fn attach(name: &str, iface: &str) -> Result<Self> {
         let mut programs = Self(Ebpf::load(OBJECT).context("cannot load XDP programs; run as root")?);
-        let attached = programs.load(name)?.attach(iface, XdpMode::Driver);
+        let program: &mut Xdp = programs.0.program_mut(name).context(STALE)?.try_into()?;
+        program.load().with_context(|| format!("cannot load the XDP program `{name}`"))?;
+        let attached = program.attach(iface, XdpMode::Driver);
         attached.with_context(|| format!("cannot attach the XDP program `{name}` to {iface} in native mode"))?;
         Ok(programs)
-    }
-
-    pub(super) fn load(&mut self, name: &str) -> Result<&mut Xdp> {
-        let program: &mut Xdp = self.0.program_mut(name).context(STALE)?.try_into()?;
-        program.load().with_context(|| format!("cannot load the XDP program `{name}`"))?;
-        Ok(program)
     }
 
     /// Gives `steer` its socket.
     pub fn steer_to(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
         Ok(XskMap::try_from(self.map("SOCKET")?)?.set(0, socket, 0)?)
-    }
-
-    /// Runs `send` on copies of `frame`, as if they had come in on that interface, until a signal arrives.
-    pub(super) fn run_sender(&self, ifindex: u32, frame: &[u8]) -> Result<()> {
-        // `struct xdp_md`: where the data starts and ends, where its metadata starts, the interface, and the queue.
-        let context = [0, frame.len() as u32, 0, ifindex, 0, 0].map(u32::to_ne_bytes);
-        let program: &Xdp = self.0.program("send").context(STALE)?.try_into()?;
-        let outcome = program.test_run(TestRunOptions {
-            data_in: Some(frame),
-            ctx_in: Some(context.as_flattened()),
-            repeat: u32::MAX,
-            attrs: TestRunAttrs::new().xdp_live_frames(SENDER_BATCH),
-            ..TestRunOptions::new()
-        });
-        match outcome {
-            Err(ProgramError::SyscallError(error)) if error.io_error.raw_os_error() == Some(libc::EINTR) => Ok(()),
-            outcome => outcome.map(drop).context("cannot run the sender, which takes Linux 5.18"),
-        }
     }
 
     pub(super) fn get(&self, slot: Slot) -> Result<u64> {

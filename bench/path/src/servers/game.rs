@@ -75,8 +75,8 @@ fn read_probe(payload: &[u8]) -> Option<Probe> {
     Some(Probe { due: u64::from_ne_bytes(*due), requests: u32::from_ne_bytes(*requests), player })
 }
 
-fn write_snapshot(snapshot: &mut [u8], Probe { due, requests, player }: Probe) {
-    snapshot[..8].copy_from_slice(&due.to_ne_bytes());
-    snapshot[8..12].copy_from_slice(&requests.to_ne_bytes());
-    snapshot[12..].fill(player as u8);
+fn write_snapshot(snapshot: &mut [u8], answer: Probe) {
+    let (probe, state) = snapshot.split_at_mut(size_of::<Probe>());
+    probe.copy_from_slice(&answer.to_bytes());
+    state.fill(answer.player as u8);
 }
