@@ -11,6 +11,11 @@
 /// The wake word on which the node sleeps, from the start of the segment.
 pub const NODE_SIGNAL: usize = 0;
 
+/// From the start of the segment: a `u64` in which the node says for how many nanoseconds the router may leave its
+/// packets waiting, to take in more at once. It is only a hint, and shares the wake word's line because the router
+/// reads the two together.
+pub const PATIENCE: usize = 8;
+
 /// Where lane 0 starts.
 pub const FIRST_LANE: usize = 128;
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use net64_abi::address::Address;
 use net64_abi::lane;
@@ -14,6 +14,7 @@ use rustix::net::RecvFlags;
 use shm_ring::{Consumer, Signal, Waiter};
 
 use crate::attachment::{Attachment, ROUTER_CHECK};
+use crate::patience::Patience;
 use crate::{CloseReason, Error, Event, Session, WaitStrategy};
 
 /// A node's events.
@@ -27,6 +28,7 @@ pub struct Inbox {
     first_lane: usize,
     signal: Signal,
     waiter: Waiter,
+    patience: Patience,
     next_router_check: Instant,
     /// Room for a batch, of which the first `held` are the entries whose frames we hold.
     entries: Box<[u32]>,
@@ -56,6 +58,7 @@ impl Inbox {
             lanes,
             first_lane: 0,
             waiter: Waiter::new(wait),
+            patience: Patience::new(),
             next_router_check: Instant::now(),
             entries: vec![0; capacity.min(max_batch)].into(),
             held: 0,
@@ -70,21 +73,34 @@ impl Inbox {
 
     /// Waits for events.
     pub fn recv(&mut self) -> Result<Batch<'_>, Error> {
-        self.receive(None)
+        let offer = self.patience.wait();
+        self.receive(offer, None)
     }
 
     /// Waits for events until `deadline`, and returns an empty batch if none came. Events that are already there are
     /// returned even after the deadline.
     pub fn recv_until(&mut self, deadline: Instant) -> Result<Batch<'_>, Error> {
-        self.receive(Some(deadline))
+        let offer = self.patience.wait();
+        self.receive(offer, Some(deadline))
     }
 
     /// Returns the events that are already there, if any.
+    ///
+    /// Sleeping until the tick and then calling this is the cheapest way to run. The router notices, and under heavy
+    /// traffic sleeps too, which can hold a packet back for a 32nd of the tick and by default at most half a
+    /// millisecond.
     pub fn try_recv(&mut self) -> Result<Batch<'_>, Error> {
-        self.receive(Some(Instant::now()))
+        let now = Instant::now();
+        let offer = self.patience.look(now);
+        self.receive(offer, Some(now))
     }
 
-    fn receive(&mut self, deadline: Option<Instant>) -> Result<Batch<'_>, Error> {
+    fn receive(&mut self, new_patience: Option<Duration>, deadline: Option<Instant>) -> Result<Batch<'_>, Error> {
+        if let Some(patience) = new_patience
+            && let Some(word) = self.attachment.count(lane::PATIENCE)
+        {
+            word.store(patience.as_nanos() as u64, Ordering::Relaxed);
+        }
         // In case the last batch was leaked.
         self.release();
         while !self.take()? {

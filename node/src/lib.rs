@@ -53,6 +53,7 @@ mod event;
 mod handshake;
 mod inbox;
 mod outbox;
+mod patience;
 mod send_frames;
 mod sessions;
 

@@ -71,6 +71,10 @@ pub struct Args {
     /// How an idle thread waits
     #[arg(long, default_value_t, value_parser = wait_parser(), help_heading = "Threads")]
     wait: WaitStrategy,
+    /// How long a loop may let packets collect for nodes that read only once a tick, up to 10ms, or "off"
+    #[arg(long, value_name = "TIME", default_value_t = Timeout(Config::default().coalesce))]
+    #[arg(value_parser = parse_coalesce, help_heading = "Threads")]
+    coalesce: Timeout,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -95,6 +99,11 @@ pub fn wait_parser() -> impl TypedValueParser<Value = WaitStrategy> {
 fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
     let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
     bare.parse().map_err(|_| "give an IP address such as 192.0.2.1 or ::, and its ports with --port")
+}
+
+fn parse_coalesce(text: &str) -> Result<Timeout, &'static str> {
+    let time = text.parse::<Timeout>().ok().filter(|time| time.0 <= Some(Duration::from_millis(10)));
+    time.ok_or("give a time of at most 10ms with its unit, such as 200us, or \"off\"")
 }
 
 /// A time with its unit, or none.
@@ -152,6 +161,7 @@ pub fn run(args: Args) -> Result<()> {
             TxWorker::Thread => TxPlacement::Thread,
         },
         wait: args.wait,
+        coalesce: args.coalesce.0,
     };
     let (stop, on_signal) = UnixStream::pair()?;
     for signal in [SIGINT, SIGTERM] {

@@ -53,6 +53,7 @@ pub struct Config {
     pub loops: Option<u32>,
     pub tx_worker: TxPlacement,
     pub wait: WaitStrategy,
+    pub coalesce: Option<Duration>,
 }
 
 impl Default for Config {
@@ -75,6 +76,7 @@ impl Default for Config {
             loops: None,
             tx_worker: TxPlacement::Auto,
             wait: WaitStrategy::default(),
+            coalesce: Some(Duration::from_micros(500)),
         }
     }
 }

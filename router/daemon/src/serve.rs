@@ -105,7 +105,7 @@ fn serve_with(
 
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {
-        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, io_uring, tx_threads, config.wait)?;
+        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, io_uring, tx_threads, config)?;
         let resources = Resources { config, engine: &engine, umem: &umem, alarms: &alarms, kernel_frames, tx_threads };
         let backend = if io_uring { Backend::IoUring } else { Backend::Socket };
         let mut control = Control::new(resources, site.clone(), xdp, backend, reason.to_owned(), threads)?;

@@ -40,6 +40,7 @@ impl Lanes {
                 Ring::create_in(segment, start + lane::INBOX, shape.inbox)?.producer()?,
                 SharedCount::at(segment, start + lane::RELEASED)?,
                 Signal::at(segment, lane::NODE_SIGNAL)?,
+                SharedCount::at(segment, lane::PATIENCE)?,
             ));
             outboxes.push(Outbox::new(
                 layout,

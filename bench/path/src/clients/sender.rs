@@ -64,7 +64,9 @@ impl Sender {
     /// `request` is a whole frame but for its ports, checksum and probe. `constant_sum` is as [`Slot::ConstantSum`].
     pub fn aim(&mut self, request: &[u8], constant_sum: u16, traffic: Traffic) -> Result<()> {
         let memory = self.umem.memory();
-        (0..FRAMES).try_for_each(|n| memory.write_bytes(n * FRAME_BYTES, request)).context("the request is too long")?;
+        (0..FRAMES)
+            .try_for_each(|n| memory.write_bytes(n * FRAME_BYTES, request))
+            .context("the request is too long")?;
         (self.request_bytes, self.constant_sum) = (request.len() as u32, constant_sum.into());
         (self.flows, self.ports) = (traffic.flows.into(), traffic.ports.into());
         Ok(())

@@ -62,7 +62,10 @@ pub struct Options {
     /// Open-loop requests come in bursts at least this far apart [default: 50, like a NIC's interrupts; 0 with --iface]
     #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(..=1000))]
     moderation: Option<u64>,
-    /// On veth, give socket servers GRO in place of an XDP program that passes everything
+    /// How often the clients look for echoes [default: 100 for servers on sockets, 20 for the others]
+    #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(..=10_000))]
+    client_poll: Option<u64>,
+    /// On veth, give socket servers servers GRO in place of an XDP program that passes everything
     #[arg(long)]
     pub gro: bool,
     /// Give Net64's nodes this core, instead of sharing the router's

@@ -43,7 +43,9 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let (flows, window) = (bench.options.flows, bench.options.window);
     // The interval at which each kind of server is fastest. A shorter one keeps the two cores fighting over the same
     // cache lines. With a longer one, a fast server runs out of packets meanwhile.
-    let poll = |contender: &Contender| Duration::from_micros(if contender.uses_sockets() { 100 } else { 20 });
+    let poll = |contender: &Contender| {
+        Duration::from_micros(bench.options.client_poll.unwrap_or(if contender.uses_sockets() { 100 } else { 20 }))
+    };
     let traffic =
         |contender: &Contender| Traffic { flows, ports: 1, request_bytes: 0, reply_bytes: 0, poll: poll(contender) };
     let mut rigs = bench.rigs(CONTENDERS, Job::ECHO, traffic)?;

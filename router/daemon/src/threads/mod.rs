@@ -1,6 +1,7 @@
 //! The threads of the packet path, and the control thread's way of reaching them.
 
 mod alarms;
+mod naps;
 mod poller;
 mod receive_loop;
 mod tx_worker;
@@ -20,7 +21,7 @@ pub(crate) use receive_loop::ReceiveLoop;
 pub(crate) use tx_worker::TxWorker;
 use worker::{Job, Worker};
 
-use crate::WaitStrategy;
+use crate::{Config, WaitStrategy};
 
 /// The running threads. Dropping this ends them.
 pub(crate) struct Threads<'a> {
@@ -37,15 +38,16 @@ impl<'a> Threads<'a> {
         alarms: &'a Alarms,
         io_uring: bool,
         tx_threads: bool,
-        wait: WaitStrategy,
+        config: &Config,
     ) -> Result<Self>
     where
         'a: 'scope,
     {
         let loops = engine.layout().loops as usize;
+        let longest_nap = config.coalesce.filter(|_| config.wait != WaitStrategy::Spin).unwrap_or_default();
         let spawn = |name: String, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
             let (jobs, job_queue) = mpsc::channel();
-            let worker = Worker::new(receive, transmit, bell, job_queue, wait)?;
+            let worker = Worker::new(receive, transmit, bell, job_queue, config.wait)?;
             // Half a router would swallow packets. Once the process is gone, the kernel has its traffic back.
             let run =
                 move || std::panic::catch_unwind(AssertUnwindSafe(|| worker.run())).map_err(|_| std::process::abort());
@@ -57,7 +59,7 @@ impl<'a> Threads<'a> {
             let mut ingress = engine.ingress(index as u8, memory)?;
             let ring = io_uring.then(|| uring::Receiver::new(memory, ingress.free_places().0)).transpose()?;
             let writer = if io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
-            let receive = ReceiveLoop::new(ingress, ring, memory, alarms, index);
+            let receive = ReceiveLoop::new(ingress, ring, memory, alarms, index, longest_nap);
             let mut transmit = Some(TxWorker::new(engine.egress(index as u8, memory, None), writer, alarms));
             if tx_threads {
                 tx_remotes.push(spawn(format!("net64-tx-{index}"), alarms.tx_worker(index), None, transmit.take())?);

@@ -1,4 +1,4 @@
-//! One thread's epoll set.
+//! One thread's epoll sets.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 const MAX_EVENTS: usize = 256;
 
@@ -21,18 +22,26 @@ pub(super) struct SocketId {
 
 pub(crate) struct Poller {
     epoll: OwnedFd,
+    /// The part of that which ends a nap.
+    bells: OwnedFd,
     /// The sockets that may have datagrams. A loop removes each as it finds it empty.
     pub(super) readable: Vec<SocketId>,
 }
 
 impl Poller {
     pub(super) fn new() -> io::Result<Self> {
-        let epoll = epoll::create(CreateFlags::CLOEXEC)?;
-        Ok(Self { epoll, readable: Vec::with_capacity(MAX_EVENTS) })
+        let (epoll, bells) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
+        Ok(Self { epoll, bells, readable: Vec::with_capacity(MAX_EVENTS) })
     }
 
-    /// Ends a wait each time that `source` is written to. The work itself is found in shared memory.
-    pub(super) fn wake_on(&self, source: impl AsFd) -> io::Result<()> {
+    /// Ends a wait or a nap each time that `bell` is written to. The work itself is found in shared memory.
+    pub(super) fn wake_on(&self, bell: impl AsFd) -> io::Result<()> {
+        epoll::add(&self.bells, &bell, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
+        self.wake_on_packets(bell)
+    }
+
+    /// The same for a ring of packets, which ends no nap.
+    pub(super) fn wake_on_packets(&self, source: impl AsFd) -> io::Result<()> {
         Ok(epoll::add(&self.epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?)
     }
 
@@ -43,7 +52,17 @@ impl Poller {
 
     /// Closing is not enough for a descriptor of which a node has a copy.
     pub(super) fn forget(&self, source: impl AsFd) {
+        _ = epoll::delete(&self.bells, &source);
         _ = epoll::delete(&self.epoll, source);
+    }
+
+    /// Sleeps for `time`, or until a bell rings.
+    pub(super) fn nap(&self, time: Duration) {
+        // `epoll_wait` counts in milliseconds, and some containers forbid its finer successor.
+        let time = Timespec::try_from(time).unwrap_or_default();
+        if rustix::event::poll(&mut [PollFd::new(&self.bells, PollFlags::IN)], Some(&time)) == Ok(1) {
+            _ = epoll::wait(&self.bells, &mut [MaybeUninit::uninit(); MAX_EVENTS], Some(&Timespec::default()));
+        }
     }
 
     /// Waits for any event, lists the readable sockets afresh, and returns whether there was one. An alarm is reported

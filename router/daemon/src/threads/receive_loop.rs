@@ -10,6 +10,7 @@ use net64_abi::packet::{Datagram, Span};
 use net64_engine::{Counters, DropReason, Ingress, Nanos, Wake};
 use net64_userspace::{udp, uring, xdp};
 
+use super::naps::Naps;
 use super::poller::SocketId;
 use super::{Alarms, Poller};
 use crate::ports::Port;
@@ -39,6 +40,7 @@ pub(crate) struct ReceiveLoop<'a> {
     pub(super) ring: Option<uring::Receiver<'a>>,
     frames: Vec<Span>,
     datagrams: Vec<Datagram>,
+    pub(super) naps: Naps,
     alarms: &'a Alarms,
     index: usize,
     /// Time zero of the engine's clock.
@@ -52,6 +54,7 @@ impl<'a> ReceiveLoop<'a> {
         memory: Memory<'a>,
         alarms: &'a Alarms,
         index: usize,
+        longest_nap: Duration,
     ) -> Self {
         Self {
             ingress,
@@ -63,6 +66,7 @@ impl<'a> ReceiveLoop<'a> {
             ring,
             frames: Vec::with_capacity(TURN_PACKETS),
             datagrams: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
+            naps: Naps::new(longest_nap, Instant::now()),
             alarms,
             index,
             started: Instant::now(),
@@ -70,8 +74,8 @@ impl<'a> ReceiveLoop<'a> {
     }
 
     /// Returns whether there were any packets.
-    pub(super) fn turn(&mut self, now: Instant, readable: &mut Vec<SocketId>) -> bool {
-        let now = self.engine_time(now);
+    pub(super) fn turn(&mut self, time: Instant, readable: &mut Vec<SocketId>) -> bool {
+        let (now, before) = (self.engine_time(time), self.received());
         let mut busy = !readable.is_empty();
         self.ingress.reclaim();
         for queue in &mut self.queues {
@@ -97,12 +101,19 @@ impl<'a> ReceiveLoop<'a> {
             self.ingress.receive_forwarded(now);
         }
         self.ingress.expire(now);
-        self.ingress.publish(|wake| match wake {
+        let patience = self.ingress.publish(|wake| match wake {
             Wake::Node(signal) => signal.notify(),
             Wake::Loop(index) => self.alarms.wake_loop(index.into()),
             Wake::Corrupt(node) => self.alarms.report_corrupt(node),
         });
+        if let packets @ 1.. = self.received() - before {
+            self.naps.note(time, packets as usize, patience);
+        }
         busy
+    }
+
+    fn received(&self) -> u64 {
+        self.ingress.counters.received_xdp + self.ingress.counters.received_socket
     }
 
     /// Returns whether the socket may have more.
@@ -143,7 +154,7 @@ impl<'a> ReceiveLoop<'a> {
 
     /// Starts reading a queue whose socket is bound.
     pub(crate) fn add_queue(&mut self, number: u32, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
-        let watched = poller.wake_on(&receiver);
+        let watched = poller.wake_on_packets(&receiver);
         self.queues.push(Queue { number, receiver, received: 0 });
         watched
     }

@@ -1,4 +1,4 @@
-//! One thread of the packet path: it takes turns while there is work, and then spins or sleeps.
+//! One thread of the packet path: it takes turns while there is work, and then naps, spins or sleeps.
 
 use std::io;
 use std::sync::mpsc::{self, TryRecvError};
@@ -42,7 +42,7 @@ impl<'a> Worker<'a> {
         let poller = Poller::new()?;
         poller.wake_on(bell)?;
         if let Some(ring) = receive.as_ref().and_then(|receive| receive.ring.as_ref()) {
-            poller.wake_on(ring)?;
+            poller.wake_on_packets(ring)?;
         }
         Ok(Self { receive, transmit, poller, jobs, strategy, waiter: Waiter::new(strategy), next_poll: None })
     }
@@ -66,37 +66,58 @@ impl<'a> Worker<'a> {
                 Ok(job) => job(&mut self),
                 Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) if busy => {}
-                Err(TryRecvError::Empty) => self.wait_for_work(now),
+                Err(TryRecvError::Empty) => match self.receive.as_ref().and_then(|receive| receive.naps.due(now)) {
+                    Some(time) => self.nap(now, time),
+                    None => self.wait_for_work(now),
+                },
             }
         }
     }
 
-    fn wait_for_work(&mut self, now: Instant) {
-        let (receive, transmit) = (&mut self.receive, self.transmit.as_ref());
-        let only_sockets = receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
-        let in_rings = |receive: &mut Option<ReceiveLoop<'a>>| {
-            receive.as_mut().is_some_and(ReceiveLoop::has_work) || transmit.is_some_and(TxWorker::has_work)
-        };
+    /// Sleeps through packets, but not through replies.
+    fn nap(&mut self, now: Instant, time: Duration) {
+        let time = self.arm(now).map_or(time, |timeout| timeout.min(time));
+        if self.transmit.as_ref().is_some_and(TxWorker::has_work)
+            || self.receive.as_ref().is_some_and(|receive| receive.ingress.has_forwarded())
+        {
+            return;
+        }
+        self.poller.nap(time);
+        if self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets) {
+            self.next_poll = Some(now);
+        }
+    }
 
+    /// Asks to be woken for work, and returns how long a sleep may last.
+    fn arm(&self, now: Instant) -> Option<Duration> {
+        let receive = self.receive.as_ref().and_then(|receive| receive.arm(now));
+        receive.into_iter().chain(self.transmit.as_ref().and_then(TxWorker::arm)).min()
+    }
+
+    /// Whether any ring has work. Kernel sockets are not looked at.
+    fn in_rings(&mut self) -> bool {
+        self.receive.as_mut().is_some_and(ReceiveLoop::has_work)
+            || self.transmit.as_ref().is_some_and(TxWorker::has_work)
+    }
+
+    fn wait_for_work(&mut self, now: Instant) {
+        let only_sockets = self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
         // The first look leaves the sockets out: if there is no spin, the sleep below looks at them anyway.
-        let mut first_look = true;
-        let found = self.waiter.spin(now + LONGEST_SPIN, || {
+        let (mut waiter, mut first_look) = (std::mem::take(&mut self.waiter), true);
+        let found = waiter.spin(now + LONGEST_SPIN, || {
             let polls = !std::mem::take(&mut first_look) && only_sockets;
-            in_rings(receive) || (polls && self.poller.wait(Some(Duration::ZERO)))
+            self.in_rings() || (polls && self.poller.wait(Some(Duration::ZERO)))
         });
+        self.waiter = waiter;
         if found {
             return;
         }
 
-        let timeout = if self.strategy == WaitStrategy::Spin {
-            Some(Duration::ZERO)
-        } else {
-            let timeouts = [receive.as_ref().and_then(|receive| receive.arm(now)), transmit.and_then(TxWorker::arm)];
-            if in_rings(receive) {
-                return;
-            }
-            timeouts.into_iter().flatten().min()
-        };
+        let spins = self.strategy == WaitStrategy::Spin;
+        let timeout = if spins { Some(Duration::ZERO) } else { self.arm(now) };
+        if !spins && self.in_rings() {
+            return;
+        }
         self.poller.wait(timeout);
         self.next_poll = None;
     }

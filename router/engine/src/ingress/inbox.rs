@@ -29,6 +29,7 @@ pub struct Inbox {
     /// Packets lent so far.
     pub(super) packets: u64,
     pub(super) signal: Signal,
+    pub(super) patience: SharedCount,
     ring: Producer,
     released_by_node: SharedCount,
 
@@ -62,6 +63,7 @@ impl Inbox {
         ring: Producer,
         released_by_node: SharedCount,
         signal: Signal,
+        patience: SharedCount,
     ) -> Self {
         Self {
             node,
@@ -69,6 +71,7 @@ impl Inbox {
             standing: Standing::Serving,
             packets: 0,
             signal,
+            patience,
             ring,
             released_by_node,
             ledger: vec![0; layout.inbox_entries() as usize].into(),

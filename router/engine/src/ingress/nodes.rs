@@ -1,5 +1,7 @@
 //! A loop's dealings with its nodes: their coming and going, showing them their packets, and taking frames back.
 
+use std::time::Duration;
+
 use shm_ring::Signal;
 
 use super::inbox::{Corrupt, Standing};
@@ -37,9 +39,12 @@ impl Ingress<'_> {
         self.stock.large_buffers.settle();
     }
 
-    /// Shows nodes all that has been lent to them, and says who must be woken.
+    /// Shows nodes all that has been lent to them, and says who must be woken. Returns the least
+    /// [patience](net64_abi::lane::PATIENCE) of those that were shown anything, or zero if another loop was.
     #[inline]
-    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) {
+    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Duration {
+        // What crosses to another loop may be for any node.
+        let mut patience = if self.loops_to_wake == 0 { u64::MAX } else { 0 };
         for inbox in self.inboxes.iter_mut().flatten() {
             let outcome = match inbox.standing {
                 Standing::Serving => inbox.publish(),
@@ -47,7 +52,10 @@ impl Ingress<'_> {
                 Standing::Withdrawn => continue,
             };
             match outcome {
-                Ok(true) => wake(Wake::Node(&inbox.signal)),
+                Ok(true) => {
+                    wake(Wake::Node(&inbox.signal));
+                    patience = patience.min(inbox.patience.load());
+                }
                 Ok(false) => {}
                 Err(Corrupt) => {
                     inbox.standing = Standing::Withdrawn;
@@ -59,6 +67,7 @@ impl Ingress<'_> {
             wake(Wake::Loop(self.loops_to_wake.trailing_zeros() as u8));
             self.loops_to_wake &= self.loops_to_wake - 1;
         }
+        Duration::from_nanos(patience)
     }
 
     /// The first step of a node's leaving: it gets nothing more. Its sessions stay, so that its last replies can go.
