@@ -32,8 +32,7 @@ impl Link {
         let one_queue = "numtxqueues 1 numrxqueues 1";
         let add = format!("link add {near} up {one_queue} type veth peer name {far} {one_queue}");
         for words in [add, format!("link set {far} up")] {
-            let status = client.namespace.command("ip").args(words.split(' ')).status().context("cannot run `ip`")?;
-            ensure!(status.success(), "`ip {words}` failed");
+            run(&client.namespace, "ip", &words)?;
         }
         let mut command = client.namespace.command(env::current_exe()?);
         command.args(["clients", &client.iface, "--core", &client_core.to_string(), "--relay", &near, &far]);
@@ -50,6 +49,16 @@ impl Link {
         Ok(Self { clients, namespace, iface: iface.to_owned(), address, is_veth: false })
     }
 
+    /// Makes the server's end push back when its ring is full, as a NIC does, where veth would drop the packet. It does
+    /// that from Linux 6.16, if it has a queueing discipline. AF_XDP goes round the queue itself, but sockets would pay
+    /// for it, and are too slow to need it.
+    pub fn push_back(&self) -> Result<()> {
+        if !self.is_veth {
+            return Ok(());
+        }
+        run(&self.namespace, "tc", &format!("qdisc replace dev {} root pfifo", self.iface))
+    }
+
     /// How many packets the server's end has failed to pass on, since it was made.
     pub fn server_drops(&self) -> Result<u64> {
         self.on_server(transmit_drops)
@@ -60,6 +69,12 @@ impl Link {
         let iface = &self.iface;
         self.namespace.run(|| work(iface))
     }
+}
+
+fn run(namespace: &Namespace, program: &str, words: &str) -> Result<()> {
+    let status = namespace.command(program).args(words.split(' ')).status();
+    ensure!(status.with_context(|| format!("cannot run `{program}`"))?.success(), "`{program} {words}` failed");
+    Ok(())
 }
 
 pub fn ipv4_of(interface: &Interface) -> Result<Ipv4Addr> {

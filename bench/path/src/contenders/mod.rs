@@ -77,7 +77,7 @@ impl Contender {
 
     /// Returns once it serves.
     pub fn start(&self, site: &Site<'_>) -> Result<Server> {
-        let pass = if self.uses_sockets() { rival::tune_host(site)? } else { None };
+        let pass = if self.uses_sockets() { rival::tune_host(site)? } else { site.link.push_back().map(|()| None)? };
         let (router, processes) = match self.kind {
             Kind::Net64 { backend, wait } => net64::start(site, &site.bench.net64()?, backend, wait)?,
             Kind::Baseline => net64::start(site, &site.bench.options.baseline, "xdp", "adaptive")?,
