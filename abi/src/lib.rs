@@ -14,3 +14,7 @@ pub mod memory;
 pub mod packet;
 pub mod record;
 pub mod xdp;
+
+/// A file's huge pages help only a mapping that starts on a multiple of this. From Linux 6.7, an anonymous mapping does
+/// if its length is such a multiple, so both sides make one and map the receive area over it.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;

@@ -7,6 +7,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
+use net64_abi::HUGE_PAGE_BYTES;
+use rustix::mm::{MapFlags, ProtFlags};
 
 /// Both mappings. They are sealed files, so they cannot shrink under us.
 struct Mappings {
@@ -19,9 +21,19 @@ struct Mappings {
 pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd) -> io::Result<(ReceiveArea, SendArea)> {
     // Only the send area is populated. A node sees a small part of the receive area, and page tables for all of it
     // would slow both its start and the return of its frames when it dies.
-    let receive = MmapOptions::new().map_raw_read_only(receive)?;
+    let receive = map_for_huge_pages(receive)?;
     let mappings = Arc::new(Mappings { receive, send: MmapOptions::new().populate().map_raw(send)? });
     Ok((ReceiveArea(mappings.clone()), SendArea(mappings)))
+}
+
+/// Read-only, and padded with zeros to a whole number of huge pages.
+fn map_for_huge_pages(file: &OwnedFd) -> io::Result<MmapRaw> {
+    let len = rustix::fs::fstat(file)?.st_size as usize;
+    let range = MmapRaw::from(MmapOptions::new().len(len.next_multiple_of(HUGE_PAGE_BYTES)).map_anon()?);
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
+    // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
+    unsafe { rustix::mm::mmap(range.as_mut_ptr().cast(), len, ProtFlags::READ, flags, file, 0) }?;
+    Ok(range)
 }
 
 /// Every node's received frames.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use net64_abi::address::Address;
 use net64_abi::lane;
+use net64_abi::memory::prefetch;
 use net64_abi::packet::Ip;
 use net64_abi::record::EventRecord;
 use rustix::net::RecvFlags;
@@ -16,6 +17,9 @@ use shm_ring::{Consumer, Signal, Waiter};
 use crate::attachment::{Attachment, ROUTER_CHECK};
 use crate::patience::Patience;
 use crate::{CloseReason, Error, Event, Session, WaitStrategy};
+
+/// About as many cache misses as a core can have under way.
+const FETCH_AHEAD: usize = 16;
 
 /// A node's events.
 ///
@@ -126,7 +130,12 @@ impl Inbox {
             let count = lane.ring.pop_batch(room).map_err(|_| Error::Protocol("inbox"))?;
             lane.taken += count as u64;
             self.held += count;
-            for &entry in &room[..count] {
+            // A tick's records are cold. Asking for them ahead lets their cache misses overlap.
+            let (entries, area) = (&room[..count], &self.attachment.receive_area);
+            let fetch = |&entry: &u32| area.lent(entry as usize, 1).map_or((), |record| prefetch(record.as_ptr()));
+            entries.iter().take(FETCH_AHEAD).for_each(fetch);
+            for (at, &entry) in entries.iter().enumerate() {
+                entries.get(at + FETCH_AHEAD).into_iter().for_each(fetch);
                 let record = record_at(&self.attachment, entry).ok_or(Error::Protocol("inbox"))?;
                 let session = Address::from_bits(record.session);
                 match record.kind {

@@ -8,9 +8,10 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
 use memmap2::{MmapMut, MmapRaw};
+use net64_abi::HUGE_PAGE_BYTES;
 use net64_abi::memory::Memory;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
 
 /// The receive area, followed by one send area for each node.
 ///
@@ -19,6 +20,7 @@ use rustix::mm::{MapFlags, ProtFlags};
 /// area can never be mapped writable again.
 pub struct Umem {
     mapping: MmapRaw,
+    len: u32,
     receive_area: OwnedFd,
     send_areas: Vec<OwnedFd>,
 }
@@ -30,19 +32,19 @@ impl Umem {
             .checked_mul(send_areas)
             .and_then(|all| all.checked_add(receive_bytes))
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the frame areas exceed 4 GiB"))?;
-        let mapping = MmapRaw::from(MmapMut::map_anon(len as usize)?);
+        let mapping = MmapRaw::from(MmapMut::map_anon((len as usize).next_multiple_of(HUGE_PAGE_BYTES))?);
         let receive_area = place_area(&mapping, "net64-receive", 0, receive_bytes, SealFlags::FUTURE_WRITE)?;
         let send_areas = (0..send_areas)
             .map(|n| place_area(&mapping, "net64-send", receive_bytes + n * send_bytes, send_bytes, SealFlags::empty()))
             .collect::<io::Result<_>>()?;
-        Ok(Self { mapping, receive_area, send_areas })
+        Ok(Self { mapping, len, receive_area, send_areas })
     }
 
     /// All areas, as the router sees them.
     pub fn memory(&self) -> Memory<'_> {
         let base = NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address zero");
         // SAFETY: the mapping is readable and writable, lives as long as `self`, and is never borrowed as a slice.
-        unsafe { Memory::from_raw(base, self.mapping.len() as u32) }
+        unsafe { Memory::from_raw(base, self.len) }
     }
 
     /// The receive area, which its holder can only read.
@@ -72,13 +74,37 @@ impl Umem {
 fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFlags) -> io::Result<OwnedFd> {
     assert!(offset as usize + len as usize <= range.len());
     let area = rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    rustix::fs::fallocate(&area, FallocateFlags::empty(), 0, len.into())?;
+    rustix::fs::ftruncate(&area, len.into())?;
     let address = range.as_mut_ptr().wrapping_add(offset as usize).cast();
-    let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::POPULATE;
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
     unsafe { rustix::mm::mmap(address, len as usize, ProtFlags::READ | ProtFlags::WRITE, flags, &area, 0) }?;
+    make_huge(range, &area, offset as usize, len as usize);
+    rustix::fs::fallocate(&area, FallocateFlags::empty(), 0, len.into())?;
+    // SAFETY: this changes no byte. A kernel too old for it maps each page when it is first used.
+    _ = unsafe { rustix::mm::madvise(address, len as usize, Advice::LinuxPopulateWrite) };
     rustix::fs::fcntl_add_seals(&area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(area)
+}
+
+/// Backs an empty area with huge pages, as far as the kernel will. Without them, the router and the node each miss the
+/// TLB on every packet.
+///
+/// Hosts seldom allow shared memory huge pages unasked, or reserve any for hugetlbfs. `MADV_COLLAPSE` needs neither,
+/// only one small page to start each from.
+fn make_huge(range: &MmapRaw, area: &OwnedFd, offset: usize, len: usize) {
+    const MADV_COLLAPSE: i32 = 25;
+    let start = range.as_mut_ptr().wrapping_add(offset);
+    if !start.addr().is_multiple_of(HUGE_PAGE_BYTES) {
+        return;
+    }
+    for at in (0..len / HUGE_PAGE_BYTES).map(|page| page * HUGE_PAGE_BYTES) {
+        _ = rustix::fs::fallocate(area, FallocateFlags::empty(), at as u64, 1);
+        // SAFETY: this changes no byte, and the pages are those of `range`.
+        if unsafe { libc::madvise(start.wrapping_add(at).cast(), HUGE_PAGE_BYTES, MADV_COLLAPSE) } != 0 {
+            return;
+        }
+    }
 }
 
 #[cfg(test)]
