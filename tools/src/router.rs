@@ -75,6 +75,13 @@ pub struct Args {
     #[arg(long, value_name = "TIME", default_value_t = Timeout(Config::default().coalesce))]
     #[arg(value_parser = parse_coalesce, help_heading = "Threads")]
     coalesce: Timeout,
+    /// Run the loops, and then the TX workers, on these cores in turn, with the frames on the first one's NUMA node
+    #[arg(long, value_name = "CORE,...", value_delimiter = ',', help_heading = "Threads")]
+    pin: Vec<usize>,
+
+    /// Have each loop drive its queues' driver, in place of interrupts. The NIC must be set to defer those
+    #[arg(long, requires = "iface", help_heading = "NIC")]
+    busy_poll: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -162,6 +169,8 @@ pub fn run(args: Args) -> Result<()> {
         },
         wait: args.wait,
         coalesce: args.coalesce.0,
+        pin: args.pin,
+        busy_poll: args.busy_poll,
     };
     let (stop, on_signal) = UnixStream::pair()?;
     for signal in [SIGINT, SIGTERM] {

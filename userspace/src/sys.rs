@@ -1,4 +1,4 @@
-//! The socket options that rustix lacks.
+//! The calls that rustix lacks.
 
 #![allow(unsafe_code)]
 
@@ -24,6 +24,15 @@ pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
     let status =
         unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, counters.as_mut_ptr().cast(), &raw mut len) };
     if status == 0 { Ok(counters[libc::SK_MEMINFO_DROPS as usize]) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Gives freed memory back to the kernel, where the allocator would keep it.
+pub fn return_free_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no conditions.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// Gives a socket room for bursts. With CAP_NET_ADMIN it gets all that it asks for; without, the kernel caps the sizes

@@ -54,6 +54,8 @@ pub struct Config {
     pub tx_worker: TxPlacement,
     pub wait: WaitStrategy,
     pub coalesce: Option<Duration>,
+    pub pin: Vec<usize>,
+    pub busy_poll: bool,
 }
 
 impl Default for Config {
@@ -77,6 +79,8 @@ impl Default for Config {
             tx_worker: TxPlacement::Auto,
             wait: WaitStrategy::default(),
             coalesce: Some(Duration::from_micros(500)),
+            pin: Vec::new(),
+            busy_poll: false,
         }
     }
 }

@@ -32,6 +32,8 @@ pub struct Plan {
 impl Plan {
     /// For a router that may use this many cores.
     pub fn new(config: &Config, source: Source, cores: u32) -> Self {
+        // Cores that are named are the router's half.
+        let cores = if config.pin.is_empty() { cores } else { 2 * config.pin.len() as u32 };
         let (loops, kernel_frames) = match source {
             Source::Queues(queues) => {
                 let loops = config.loops.unwrap_or((cores / 2).clamp(1, DEFAULT_MAX_LOOPS)).min(queues);
@@ -76,5 +78,15 @@ mod tests {
         assert_eq!(plan(Source::Queues(128), 256), (16, true));
         assert_eq!(plan(Source::Sockets, 2), (1, false));
         assert_eq!(plan(Source::IoUring, 4), (1, true));
+    }
+
+    #[test]
+    fn cores_that_are_named_are_all_used() {
+        let plan = |queues| {
+            let config = Config { pin: vec![4, 5, 6, 7], ..Config::default() };
+            let Plan { sizes, tx_threads } = Plan::new(&config, Source::Queues(queues), 64);
+            (sizes.loops, tx_threads)
+        };
+        assert_eq!([plan(8), plan(2)], [(4, false), (2, true)]);
     }
 }

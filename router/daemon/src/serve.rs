@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use net64_engine::{Engine, Policy};
 use net64_userspace::umem::Umem;
 use net64_userspace::uring;
@@ -12,7 +12,7 @@ use crate::backend::Xdp;
 use crate::control::{Control, Listeners, Resources};
 use crate::site::Site;
 use crate::status::Backend;
-use crate::threads::{Alarms, Threads};
+use crate::threads::{Alarms, Placement, Threads};
 use crate::{BackendChoice, Config, Plan, Source};
 
 /// Why one attempt to serve ended early.
@@ -31,6 +31,9 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 
 /// Runs a router until `stop` becomes readable.
 pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
+    let may_be_xdp = matches!(config.backend, BackendChoice::Auto | BackendChoice::Xdp);
+    ensure!(may_be_xdp || !config.busy_poll, "--busy-poll is for XDP: leave it out, or change --backend");
+    Placement::new(&config.pin)?;
     let site = Site::find(config)?;
     // Before anything touches the interface, so that a second router started by mistake disturbs nothing.
     let listeners = Listeners::open(config)?;
@@ -98,10 +101,12 @@ fn serve_with(
     let on_nic = xdp.is_some() && site.interface.as_ref().is_some_and(|interface| !interface.software);
     let layout = if on_nic { plan.layout_for_nic() } else { plan.layout() }?;
     let (tx_threads, kernel_frames) = (plan.tx_threads, plan.sizes.kernel_frames);
-    let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
-        format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
+    let (umem, engine) = Placement::new(&config.pin)?.on_core_of(0, || {
+        let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
+            format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
+        })?;
+        Ok((umem, Engine::new(layout, policy(config)?)?))
     })?;
-    let engine = Engine::new(layout, policy(config)?)?;
 
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {

@@ -13,4 +13,5 @@ mod io_uring;
 mod next_hops;
 mod packets;
 mod same_frame;
+mod tuning;
 mod xdp;

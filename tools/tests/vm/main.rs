@@ -11,3 +11,4 @@ mod packets;
 mod queues;
 mod recovery;
 mod stacked;
+mod tuning;

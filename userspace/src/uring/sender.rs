@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
-use io_uring::squeue::Flags;
+use io_uring::squeue::{Entry, Flags};
 use io_uring::types::Fd;
 use io_uring::{IoUring, opcode};
 
@@ -24,30 +24,37 @@ impl Sender {
     /// The requests are linked, so a failure cancels all after it and none can overtake. They may not wait for room, so
     /// they are over when this returns, and the kernel keeps neither a node's frames nor its socket.
     pub fn send(&mut self, messages: &mut Messages<'_>, socket: &Socket) -> io::Result<usize> {
-        let headers = messages.for_sending(socket);
+        let (headers, fd) = (messages.for_sending(socket), Fd(socket.as_fd().as_raw_fd()));
         let mut queue = self.0.submission();
         for (n, header) in headers.iter().enumerate() {
-            let send = opcode::SendMsg::new(Fd(socket.as_fd().as_raw_fd()), &raw const header.msg_hdr);
-            let link = if n + 1 < headers.len() { Flags::IO_LINK } else { Flags::empty() };
-            let send = send.flags(libc::MSG_DONTWAIT as u32).build().flags(link).user_data(n as u64);
-            // SAFETY: the header and all that it points to are borrowed until every request has completed, below.
-            unsafe { queue.push(&send) }.expect("the queue starts empty, and holds a batch");
+            // A chain of such requests leaves one completion: that of the one that failed, or else of the last.
+            let flags = if n + 1 < headers.len() { Flags::IO_LINK | Flags::SKIP_SUCCESS } else { Flags::empty() };
+            // SAFETY: the header and all that it points to are borrowed until the chain has completed, below.
+            unsafe { queue.push(&request(fd, &header.msg_hdr).flags(flags).user_data(n as u64)) }
+                .expect("the queue starts empty, and holds a batch");
         }
         drop(queue);
 
-        let mut results = [0; BATCH];
-        let mut outstanding = headers.len();
-        while outstanding > 0 {
+        while !headers.is_empty() {
             // A signal or a passing want of memory can cut this short.
-            _ = self.0.submit_and_wait(outstanding);
-            for completion in self.0.completion() {
-                results[completion.user_data() as usize] = completion.result();
-                outstanding -= 1;
+            _ = self.0.submit_and_wait(1);
+            match self.0.completion().next().map(|last| (last.user_data() as usize, last.result())) {
+                Some((0, errno @ ..0)) => return Err(io::Error::from_raw_os_error(-errno)),
+                Some((n, result)) => return Ok(n + usize::from(result >= 0)),
+                None => {}
             }
         }
-        match results[..headers.len()].iter().position(|&result| result < 0) {
-            Some(0) => Err(io::Error::from_raw_os_error(-results[0])),
-            failure => Ok(failure.unwrap_or(headers.len())),
-        }
+        Ok(0)
     }
+}
+
+/// A plain send spares the kernel reading a header, but cannot name its source address.
+fn request(fd: Fd, header: &libc::msghdr) -> Entry {
+    if header.msg_controllen != 0 {
+        return opcode::SendMsg::new(fd, header).flags(libc::MSG_DONTWAIT as u32).build();
+    }
+    // SAFETY: a header for sending points to one part.
+    let payload = unsafe { *header.msg_iov };
+    let send = opcode::Send::new(fd, payload.iov_base.cast(), payload.iov_len as u32).flags(libc::MSG_DONTWAIT);
+    send.dest_addr(header.msg_name.cast()).dest_addr_len(header.msg_namelen).build()
 }

@@ -60,7 +60,10 @@ impl Program {
         if queues == 0 {
             return Err(ProgramError::NoQueues);
         }
-        Self::load_object(queues, max_frame_len).map_err(|error| ProgramError::Load(root_cause(&*error)))
+        let program = Self::load_object(queues, max_frame_len);
+        // aya parses all of the kernel's types, even when it is told to use none.
+        crate::sys::return_free_heap();
+        program.map_err(|error| ProgramError::Load(root_cause(&*error)))
     }
 
     fn load_object(queues: u32, max_frame_len: u32) -> Result<Self, Box<dyn Error>> {

@@ -29,11 +29,20 @@ pub struct Receiver {
     depth: u32,
     /// A bit for each of those frames. The kernel does not hand them back when the socket closes.
     held: Box<[u64; HELD_WORDS]>,
+    pub(super) polls_busily: bool,
 }
 
 impl Receiver {
     pub(super) fn new(socket: Arc<OwnedFd>, fill: Producer<u64>, rx: Consumer<Descriptor>) -> Self {
-        Self { socket, fill, rx, with_kernel: 0, depth: RING_ENTRIES, held: bytemuck::zeroed_box() }
+        Self {
+            socket,
+            fill,
+            rx,
+            with_kernel: 0,
+            depth: RING_ENTRIES,
+            held: bytemuck::zeroed_box(),
+            polls_busily: false,
+        }
     }
 
     /// Gives the kernel at most this many frames at a time.
@@ -44,6 +53,9 @@ impl Receiver {
     /// Whether a packet is waiting.
     #[inline]
     pub fn has_packets(&self) -> bool {
+        if self.polls_busily && self.rx.waiting() == 0 {
+            self.prod_driver();
+        }
         self.rx.waiting() != 0
     }
 
@@ -66,10 +78,15 @@ impl Receiver {
             free.drain(free.len() - given as usize..).for_each(|frame| toggle(&mut self.held, frame));
             self.with_kernel += given;
         }
-        if self.fill.needs_wakeup() {
-            // A zero-copy driver ran dry and stopped. If this fails the link is down, and the next call tries again.
-            _ = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);
+        // The first means that a zero-copy driver ran dry and stopped.
+        if self.fill.needs_wakeup() || self.polls_busily {
+            self.prod_driver();
         }
+    }
+
+    /// If this fails the link is down, and the next call tries again.
+    fn prod_driver(&self) {
+        _ = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);
     }
 
     /// How many frames the kernel holds.

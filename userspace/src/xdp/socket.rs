@@ -25,6 +25,9 @@ pub const RING_ENTRIES: u32 = 4096;
 const TX_BUDGET: i32 = 256;
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
 
+/// How many packets one busy poll may take from the driver: as many as an interrupt's.
+const BUSY_POLL_BUDGET: i32 = 64;
+
 /// The kernel frees a closed socket's queue in the background, so a quick restart finds it busy for a moment.
 const BUSY_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -137,6 +140,21 @@ impl Socket {
         };
         bind_patiently(queue, || rustix::net::bind(&self.fd, &address))?;
         self.learn_mode()
+    }
+
+    /// Has the receiver run the driver itself whenever it finds no packet, and asks the kernel to leave that to it.
+    ///
+    /// The kernel does so for the interface's `gro_flush_timeout` after each poll, and then goes back to interrupts. So
+    /// the socket can still be slept on.
+    pub fn poll_busily(&mut self) -> Result<(), SocketError> {
+        // A non-blocking call polls once, whatever the time in SO_BUSY_POLL, but zero would turn polling off.
+        let options =
+            [(libc::SO_PREFER_BUSY_POLL, 1), (libc::SO_BUSY_POLL, 1), (libc::SO_BUSY_POLL_BUDGET, BUSY_POLL_BUDGET)];
+        for (name, value) in options {
+            sys::set_option(&self.fd, libc::SOL_SOCKET, name, value).map_err(failed("turn busy polling on"))?;
+        }
+        self.receiver.polls_busily = true;
+        Ok(())
     }
 
     /// Whether the kernel reports that the socket is bound in zero-copy mode.

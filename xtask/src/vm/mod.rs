@@ -50,7 +50,7 @@ const GUESTS: [Guest; 4] = [
         kernel: &kernel::OLDEST,
         nic: IGB,
         backend: "xdp-copy",
-        skip: &["packets::", "recovery::", "stacked::"],
+        skip: &["packets::", "recovery::", "stacked::", "tuning::"],
     },
 ];
 

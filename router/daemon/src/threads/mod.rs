@@ -2,6 +2,7 @@
 
 mod alarms;
 mod naps;
+mod placement;
 mod poller;
 mod receive_loop;
 mod tx_worker;
@@ -16,6 +17,7 @@ use anyhow::{Context, Result};
 use net64_abi::memory::Memory;
 use net64_engine::Engine;
 use net64_userspace::{udp, uring};
+pub(crate) use placement::Placement;
 pub(crate) use poller::Poller;
 pub(crate) use receive_loop::ReceiveLoop;
 pub(crate) use tx_worker::TxWorker;
@@ -45,26 +47,40 @@ impl<'a> Threads<'a> {
     {
         let loops = engine.layout().loops as usize;
         let longest_nap = config.coalesce.filter(|_| config.wait != WaitStrategy::Spin).unwrap_or_default();
-        let spawn = |name: String, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
+        let placement = Placement::new(&config.pin)?;
+        let spawn = |name: String, number: usize, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
             let (jobs, job_queue) = mpsc::channel();
             let worker = Worker::new(receive, transmit, bell, job_queue, config.wait)?;
             // Half a router would swallow packets. Once the process is gone, the kernel has its traffic back.
             let run =
                 move || std::panic::catch_unwind(AssertUnwindSafe(|| worker.run())).map_err(|_| std::process::abort());
-            std::thread::Builder::new().name(name).spawn_scoped(scope, run).context("cannot start a thread")?;
+            let thread = std::thread::Builder::new().name(name);
+            placement.on_core_of(number, || thread.spawn_scoped(scope, run).context("cannot start a thread"))?;
             Ok(Remote { jobs, bell: RingOnDrop(bell) })
         };
         let (mut remotes, mut tx_remotes) = (Vec::new(), Vec::new());
         for index in 0..loops {
-            let mut ingress = engine.ingress(index as u8, memory)?;
+            let mut ingress = placement.on_core_of(index, || Ok(engine.ingress(index as u8, memory)?))?;
             let ring = io_uring.then(|| uring::Receiver::new(memory, ingress.free_places().0)).transpose()?;
             let writer = if io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
             let receive = ReceiveLoop::new(ingress, ring, memory, alarms, index, longest_nap);
             let mut transmit = Some(TxWorker::new(engine.egress(index as u8, memory, None), writer, alarms));
             if tx_threads {
-                tx_remotes.push(spawn(format!("net64-tx-{index}"), alarms.tx_worker(index), None, transmit.take())?);
+                tx_remotes.push(spawn(
+                    format!("net64-tx-{index}"),
+                    loops + index,
+                    alarms.tx_worker(index),
+                    None,
+                    transmit.take(),
+                )?);
             }
-            remotes.push(spawn(format!("net64-loop-{index}"), alarms.receive_loop(index), Some(receive), transmit)?);
+            remotes.push(spawn(
+                format!("net64-loop-{index}"),
+                index,
+                alarms.receive_loop(index),
+                Some(receive),
+                transmit,
+            )?);
         }
         remotes.append(&mut tx_remotes);
         Ok(Self { remotes, loops })

@@ -1,0 +1,119 @@
+//! The settings that trade one cost for another.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use net64_node::{Event, Inbox};
+use net64_testbed::wait_until;
+
+use crate::kit::{Rig, Setup, Site, assert_fails_saying, drops, open_session};
+
+on_every_setup!(a_napping_router_loses_nothing_and_keeps_the_order);
+
+/// One field of each of the router's threads whose name starts with `prefix`, in the order of their names.
+fn of_threads(rig: &Rig, prefix: &str, field: &str) -> Vec<String> {
+    let tasks = fs::read_dir(format!("/proc/{}/task", rig.router.pid())).unwrap().flatten();
+    let mut statuses: Vec<_> = tasks.flat_map(|task| fs::read_to_string(task.path().join("status"))).collect();
+    statuses.sort();
+    let chosen = statuses.iter().filter(|status| status.starts_with(&format!("Name:\t{prefix}")));
+    chosen
+        .flat_map(|status| status.lines().find_map(|line| Some(line.strip_prefix(field)?.trim().to_owned())))
+        .collect()
+}
+
+/// Whether a loop is in the system call that only a nap makes.
+fn is_napping(rig: &Rig) -> bool {
+    let tasks = fs::read_dir(format!("/proc/{}/task", rig.router.pid())).unwrap().flatten();
+    let read = |task: &fs::DirEntry, file| fs::read_to_string(task.path().join(file)).unwrap_or_default();
+    let mut loops = tasks.filter(|task| read(task, "comm").starts_with("net64-loop"));
+    loops.any(|task| read(&task, "wchan").contains("poll_schedule_timeout"))
+}
+
+/// Reads as a game with a slow tick does, and returns the numbers in the packets.
+fn tick(inbox: &mut Inbox) -> Vec<u32> {
+    std::thread::sleep(Duration::from_millis(200));
+    let batch = inbox.try_recv().unwrap();
+    let number = |event| match event {
+        Event::Packet { payload, .. } => payload.try_into().ok().map(u32::from_ne_bytes),
+        _ => None,
+    };
+    batch.iter().filter_map(number).collect()
+}
+
+fn a_napping_router_loses_nothing_and_keeps_the_order(setup: Setup) {
+    let rig = Rig::start(setup, "--coalesce 10ms --session-rate 1000000 --pending-timeout off");
+    let ((mut inbox, mut out), client) = (rig.attach(), rig.client());
+    let session = open_session(&client, &mut inbox, b"hello");
+    let (mut sent, mut received) = (0_u32, Vec::new());
+    wait_until("the router to nap", || {
+        received.extend(tick(&mut inbox));
+        let mut send_and_look = |_| {
+            client.send(&sent.to_ne_bytes());
+            sent += 1;
+            std::thread::yield_now();
+            is_napping(&rig)
+        };
+        (0..100).any(&mut send_and_look).then_some(())
+    })
+    .unwrap();
+
+    // These arrive during the nap, or just after it, and nothing follows that would wake the router for them.
+    (sent..sent + 10).for_each(|number| client.send(&number.to_ne_bytes()));
+    out.send(session, b"reply").unwrap();
+    out.flush();
+    assert_eq!(client.recv(), b"reply");
+    wait_until("the last packets", || {
+        received.extend(tick(&mut inbox));
+        (received.len() >= sent as usize + 10).then_some(())
+    })
+    .unwrap();
+    assert_eq!((received, drops(&rig.status())), ((0..sent + 10).collect(), vec![]));
+}
+
+#[test]
+fn a_router_never_naps_on_a_node_that_waits_or_when_told_not_to() {
+    for (flags, waits) in [("--coalesce 10ms", true), ("--coalesce off", false), ("--coalesce 10ms --wait spin", false)]
+    {
+        let rig = Rig::start(Setup::Socket, &format!("{flags} --session-rate 1000000"));
+        let ((mut inbox, _out), client) = (rig.attach(), rig.client());
+        tick(&mut inbox);
+        tick(&mut inbox);
+        if waits {
+            drop(inbox.recv_until(Instant::now()).unwrap());
+        }
+        for _ in 0..200 {
+            client.send(b"dense");
+            std::thread::yield_now();
+            assert!(!is_napping(&rig), "{flags}");
+        }
+    }
+}
+
+#[test]
+fn pinned_threads_take_the_cores_in_order_and_the_control_thread_stays_free() {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap();
+    let mut cores = (0..rustix::thread::CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core));
+    let first = cores.next().unwrap();
+    let second = cores.next().unwrap_or(first);
+    let rig = Rig::start(Setup::SocketThreads, &format!("--pin {second},{first},{first}"));
+    let _echo = rig.echo("");
+    rig.client().assert_echo(64);
+
+    let field = "Cpus_allowed_list:";
+    assert_eq!(of_threads(&rig, "net64-", field), [second, first, first, second].map(|core| core.to_string()));
+    let ours = fs::read_to_string("/proc/thread-self/status").unwrap();
+    assert!(ours.contains(&format!("{field}\t{}\n", of_threads(&rig, "net64\n", field)[0])));
+}
+
+#[test]
+fn bad_tuning_is_refused_with_its_cure() {
+    let site = Site::new(None);
+    for (flags, words) in [
+        ("--pin 100000", &["cannot pin to core 100000", "may run only on"][..]),
+        ("--coalesce 1s", &["at most 10ms"]),
+        ("--busy-poll", &["--iface"]),
+        ("--busy-poll --iface lo --backend socket", &["--busy-poll", "XDP"]),
+    ] {
+        assert_fails_saying(&site.spawn_router(flags), words);
+    }
+}

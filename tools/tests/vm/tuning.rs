@@ -1,0 +1,34 @@
+//! The settings that need a NIC's driver.
+
+use crate::guest::{self, assert_backend};
+use crate::kit::{Rig, drops, run_on};
+
+/// How many packets the kernel has taken from drivers by busy polling.
+fn busy_polled(rig: &Rig) -> u64 {
+    let table = rig.on_server(|| std::fs::read_to_string("/proc/thread-self/net/netstat")).unwrap();
+    let mut lines = table.lines().map(str::split_whitespace);
+    let mut counts = lines.next().unwrap().zip(lines.next().unwrap());
+    counts.find(|(name, _)| *name == "BusyPollRxPackets").unwrap().1.parse().unwrap()
+}
+
+#[test]
+fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_sleep() {
+    for wait in ["spin", "sleep"] {
+        let rig = guest::start(&format!("--busy-poll --wait {wait}"));
+        let settings = "/mnt/class/net/server0";
+        let defer = format!("echo 2 > {settings}/napi_defer_hard_irqs; echo 5000000 > {settings}/gro_flush_timeout");
+        let with_sysfs = |script: &str| format!("mkdir -p /mnt; mount -t sysfs none /mnt; {script}; umount /mnt");
+        run_on(rig.server(), &with_sysfs(&defer));
+        let (_echo, client) = (rig.echo("--wait sleep"), rig.client());
+        (0..200).for_each(|len| client.assert_echo(len));
+        run_on(
+            rig.server(),
+            &with_sysfs(&format!("echo 0 > {settings}/napi_defer_hard_irqs; echo 0 > {settings}/gro_flush_timeout")),
+        );
+
+        let status = rig.status();
+        assert_backend(&status);
+        assert_eq!(drops(&status), []);
+        assert!(wait == "sleep" || busy_polled(&rig) > 0, "every packet came by an interrupt");
+    }
+}
