@@ -51,7 +51,7 @@ impl Consumer {
     /// # Errors
     ///
     /// [`Corrupt`].
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Result<Option<u32>, Corrupt> {
         let mut value = [0];
         Ok((self.pop_batch(&mut value)? > 0).then_some(value[0]))
@@ -65,9 +65,32 @@ impl Consumer {
     /// # Errors
     ///
     /// [`Corrupt`], once the intact values before the damage have been popped.
-    #[inline]
+    #[inline(always)]
     pub fn pop_batch(&mut self, values: &mut [u32]) -> Result<usize, Corrupt> {
-        self.reader.take(values)
+        self.reader.take(values)?.map_or_else(|| self.reader.take_again(values), Ok)
+    }
+
+    /// Like [`Consumer::pop_batch`], but returns zero as soon as another consumer wins a race.
+    ///
+    /// Consumers that try again at once keep taking cache lines from each other. Where several are busy on one ring,
+    /// they move more values if the loser does something else for a few microseconds. Zero does not show that the ring
+    /// is empty, so ask [`Consumer::is_empty`] before you sleep.
+    ///
+    /// ```
+    /// # use shm_ring::{Options, Ring, Segment};
+    /// # let options = Options::new(4);
+    /// # let ring = Ring::create_in(&Segment::anonymous("doc", options.segment_len())?.0, 0, options)?;
+    /// ring.producer()?.push_batch(&[1, 2, 3])?;
+    /// assert_eq!(ring.consumer()?.pop_batch_once(&mut [0; 8])?, 3);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// [`Corrupt`], once the intact values before the damage have been popped.
+    #[inline(always)]
+    pub fn pop_batch_once(&mut self, values: &mut [u32]) -> Result<usize, Corrupt> {
+        Ok(self.reader.take(values)?.unwrap_or(0))
     }
 
     /// Whether there is nothing to pop. It writes nothing, so it suits a spinning loop.
@@ -157,42 +180,56 @@ impl Reader {
         turn.state(slot.load(Ordering::Relaxed)) == State::Unfilled
     }
 
-    #[inline]
-    fn take(&mut self, values: &mut [u32]) -> Result<usize, Corrupt> {
+    /// One attempt. `None` if another consumer won.
+    ///
+    /// The way here is always inlined, so that a caller that wants one value gets none of the code for batches.
+    #[inline(always)]
+    fn take(&mut self, values: &mut [u32]) -> Result<Option<usize>, Corrupt> {
         let Some(side) = &mut self.exclusive else { return self.take_shared(values) };
         let count = copy_filled(&self.slots, side.head, values).ok_or(Corrupt)?;
         if count > 0 {
             side.head = side.head.wrapping_add(count as u64);
             self.shared_head.store(side.head, Ordering::Release);
         }
-        Ok(count)
+        Ok(Some(count))
     }
 
     /// Copies first and races for the head afterwards. The loser's copy is void, and the winner has nothing left to do.
-    #[inline]
-    fn take_shared(&self, values: &mut [u32]) -> Result<usize, Corrupt> {
-        for _ in 0..RETRIES {
-            let head = self.shared_head.load(Ordering::Acquire);
-            match copy_filled(&self.slots, head, values) {
-                Some(0) => return Ok(0),
-                Some(count) => {
-                    let next = head.wrapping_add(count as u64);
-                    if self.shared_head.compare_exchange(head, next, Ordering::Release, Ordering::Relaxed).is_ok() {
-                        return Ok(count);
-                    }
-                }
-                None if self.shared_head.load(Ordering::Relaxed) == head => return Err(Corrupt),
-                None => {}
+    #[inline(always)]
+    fn take_shared(&self, values: &mut [u32]) -> Result<Option<usize>, Corrupt> {
+        let shared_head = &*self.shared_head;
+        let head = shared_head.load(Ordering::Acquire);
+        match copy_filled(&self.slots, head, values) {
+            Some(0) => Ok(Some(0)),
+            Some(count) => {
+                let next = head.wrapping_add(count as u64);
+                Ok(shared_head.compare_exchange(head, next, Ordering::Release, Ordering::Relaxed).ok().map(|_| count))
             }
+            None if shared_head.load(Ordering::Relaxed) == head => Err(Corrupt),
+            None => Ok(None),
         }
-        Ok(0)
+    }
+
+    #[cold]
+    fn take_again(&self, values: &mut [u32]) -> Result<usize, Corrupt> {
+        (0..RETRIES).find_map(|_| self.take_shared(values).transpose()).unwrap_or(Ok(0))
     }
 }
 
 /// Copies the values of the filled positions from `head` on, and counts them. `None` if the very first slot belongs to
 /// another lap.
-#[inline]
+#[inline(always)]
 fn copy_filled(slots: &Slots, head: u64, values: &mut [u32]) -> Option<usize> {
+    let [value] = values else { return copy_many(slots, head, values) };
+    let (slot, turn) = slots.at(head);
+    let word = slot.load(Ordering::Acquire);
+    let Some(filled) = turn.value(word) else { return (turn.state(word) == State::Unfilled).then_some(0) };
+    *value = filled;
+    Some(1)
+}
+
+#[inline]
+fn copy_many(slots: &Slots, head: u64, values: &mut [u32]) -> Option<usize> {
     // More than a lap cannot be filled, so a peer that forges turns cannot enlarge a batch beyond that.
     let wanted = values.len().min(slots.capacity());
     let mut count = 0;

@@ -4,9 +4,13 @@ use std::fmt;
 use std::sync::atomic::Ordering;
 
 use crate::claim::Claim;
-use crate::os::{AtomicU64, View};
+use crate::os::{AtomicU64, View, WORDS_PER_LINE, cpu};
 use crate::slots::{Slots, State};
 use crate::{Corrupt, PushError, RETRIES, Ring, Signal};
+
+/// How many slots ahead of its writes a shared producer asks for cache lines. With fewer, a line from a distant core
+/// comes too late. With more, less of a small ring is covered.
+const LOOKAHEAD: usize = 64;
 
 /// Pushes values into a [`Ring`]. No call blocks.
 ///
@@ -27,6 +31,9 @@ pub struct Producer {
     /// The head when last seen. It is read again only when it seems to leave no room, so that its cache line stays
     /// with the consumers.
     head: u64,
+    /// What a shared producer last saw in the slot at its tail. A look at the time of the push would fetch the line for
+    /// reading, and the exchange would have to fetch it again. If it is out of date, that exchange fails.
+    foreseen: u64,
     shared_tail: View<AtomicU64>,
     shared_head: View<AtomicU64>,
     signal: Signal,
@@ -40,12 +47,14 @@ impl Producer {
             slots: ring.slots.clone(),
             tail: 0,
             head: 0,
+            foreseen: 0,
             shared_tail: ring.tail.clone(),
             shared_head: ring.head.clone(),
             signal: ring.signal.clone(),
             claim,
         };
         producer.refresh_head();
+        producer.tail = producer.head;
         if producer.claim.is_some() {
             producer.find_tail();
         }
@@ -57,7 +66,7 @@ impl Producer {
     /// # Errors
     ///
     /// See [`PushError`]. The value was not pushed.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, value: u32) -> Result<(), PushError> {
         self.fill(&[value])?;
         self.signal.notify();
@@ -71,7 +80,7 @@ impl Producer {
     /// # Errors
     ///
     /// [`Corrupt`], in which case it pushed nothing.
-    #[inline]
+    #[inline(always)]
     pub fn push_batch(&mut self, values: &[u32]) -> Result<usize, Corrupt> {
         let pushed = self.push_batch_quietly(values)?;
         if pushed > 0 {
@@ -87,7 +96,7 @@ impl Producer {
     /// # Errors
     ///
     /// [`Corrupt`], in which case it pushed nothing.
-    #[inline]
+    #[inline(always)]
     pub fn push_batch_quietly(&mut self, values: &[u32]) -> Result<usize, Corrupt> {
         match self.fill(values) {
             Ok(pushed) => Ok(pushed),
@@ -97,7 +106,9 @@ impl Producer {
     }
 
     /// Pushes a prefix of `values`, or says why not even the first went in.
-    #[inline]
+    ///
+    /// The way here is always inlined, so that a caller with one value gets none of the code for batches.
+    #[inline(always)]
     fn fill(&mut self, values: &[u32]) -> Result<usize, PushError> {
         if self.claim.is_some() { self.fill_exclusive(values) } else { self.fill_shared(values) }
     }
@@ -129,20 +140,106 @@ impl Producer {
         Ok(count)
     }
 
-    #[inline]
+    #[inline(always)]
     fn fill_shared(&mut self, values: &[u32]) -> Result<usize, PushError> {
-        let start = self.shared_tail.load(Ordering::Acquire);
-        self.tail = start;
+        let hint = self.shared_tail.load(Ordering::Acquire);
+        if hint.wrapping_sub(self.tail).cast_signed() > 0 {
+            self.tail = hint;
+        }
+        match *values {
+            [value] if self.fill_unopposed(value) => Ok(1),
+            // A copy, so that the caller's value can stay in a register.
+            [value] => self.fill_and_hint(&[value]),
+            _ => self.fill_and_hint(values),
+        }
+    }
+
+    /// Fills the position at the tail if nothing is in the way, and says whether it did.
+    #[inline(always)]
+    fn fill_unopposed(&mut self, value: u32) -> bool {
+        if matches!(self.room(), None | Some(0)) {
+            return false;
+        }
+        let (slot, turn) = self.slots.at(self.tail);
+        let next = self.tail.wrapping_add(1);
+        let unfilled = turn.unfilled_like(self.foreseen);
+        if slot.compare_exchange(unfilled, turn.with(value), Ordering::Release, Ordering::Relaxed).is_err() {
+            return false;
+        }
+        self.tail = next;
+        self.foresee();
+        if next.is_multiple_of(WORDS_PER_LINE as u64) {
+            self.publish_hint();
+            self.prefetch(1);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn fill_and_hint(&mut self, values: &[u32]) -> Result<usize, PushError> {
+        let line = |position| position / WORDS_PER_LINE as u64;
+        let start = self.tail;
+        self.prefetch(values.len());
+        let outcome = self.fill_each(values);
+        self.foresee();
+        if line(self.tail) != line(start) {
+            self.publish_hint();
+        }
+        outcome
+    }
+
+    /// Goes by pairs where it can, and takes each obstacle singly.
+    #[inline]
+    fn fill_each(&mut self, values: &[u32]) -> Result<usize, PushError> {
         let mut retries = RETRIES;
-        let mut pushed = 0;
-        let outcome = values.iter().try_for_each(|&value| self.fill_next(value, &mut retries).map(|()| pushed += 1));
-        if self.tail != start {
-            self.shared_tail.store(self.tail, Ordering::Release);
+        let mut pushed = self.fill_pairs(values);
+        while let Some(&value) = values.get(pushed) {
+            match self.fill_next(value, &mut retries) {
+                Ok(()) => pushed += 1 + self.fill_pairs(&values[pushed + 1..]),
+                Err(error) if pushed == 0 => return Err(error),
+                Err(_) => break,
+            }
         }
-        match outcome {
-            Err(error) if pushed == 0 => Err(error),
-            _ => Ok(pushed),
+        Ok(pushed)
+    }
+
+    /// Fills two positions at a time until something is in the way: an odd slot or value, the end of the lap or of the
+    /// known room, or another producer's value. Returns how many it filled.
+    #[inline(always)]
+    fn fill_pairs(&mut self, values: &[u32]) -> usize {
+        let (slots, turn) = self.slots.rest_of_lap(self.tail);
+        let fitting = &values[..values.len().min(self.room().unwrap_or(0))];
+        let mut filled = 0;
+        for (pair, two) in cpu::pairs(slots).iter().zip(fitting.as_chunks().0) {
+            let unfilled = pair.load().map(|word| turn.unfilled_like(word));
+            if !pair.exchange(unfilled, two.map(|value| turn.with(value))) {
+                break;
+            }
+            filled += 2;
         }
+        self.tail = self.tail.wrapping_add(filled as u64);
+        filled
+    }
+
+    #[inline]
+    fn foresee(&mut self) {
+        self.foreseen = self.slots.at(self.tail).0.load(Ordering::Relaxed);
+    }
+
+    /// Asks for the lines of `count` free slots that lie well ahead. An exchange holds up all that follows it, so
+    /// without this the cache misses would come one after another.
+    #[inline]
+    fn prefetch(&self, count: usize) {
+        let horizon = self.room().unwrap_or(0).min(LOOKAHEAD + count);
+        for ahead in (LOOKAHEAD..horizon).step_by(WORDS_PER_LINE) {
+            cpu::prefetch_for_write(self.slots.at(self.tail.wrapping_add(ahead as u64)).0);
+        }
+    }
+
+    /// Once for each line of slots is enough: a search within a line is cheaper than a fight over the hint's.
+    #[inline]
+    fn publish_hint(&self) {
+        self.shared_tail.store(self.tail, Ordering::Release);
     }
 
     /// Races the other producers for the first unfilled position.
@@ -206,7 +303,6 @@ impl Producer {
 
     /// Finds where the previous exclusive producer stopped. The slots are the one record that its death cannot spoil.
     fn find_tail(&mut self) {
-        self.tail = self.head;
         for _ in 0..self.slots.capacity() {
             let (slot, turn) = self.slots.at(self.tail);
             if turn.state(slot.load(Ordering::Relaxed)) != State::Filled {

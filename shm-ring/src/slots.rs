@@ -5,7 +5,7 @@
 //! So zeroed memory is an empty ring.
 //!
 //! - A push is one write to one slot. It fills the first unfilled position, provided that this is below
-//!   `head + capacity`. Only producers write slots.
+//!   `head + capacity`. Only producers write slots. One write may also make two pushes, to adjacent slots.
 //! - A pop reads filled positions from the head onwards, and then takes them all with one write to the head. Only
 //!   consumers write the head.
 //!
@@ -45,15 +45,23 @@ impl Slots {
     /// The slot of `position`, and the turn that it has once that position is filled.
     #[inline]
     pub(crate) fn at(&self, position: u64) -> (&AtomicU64, Turn) {
-        let (slots, turn) = self.rest_of_lap(position);
-        (&slots[0], turn)
+        (&self.words[self.index(position)], self.turn(position))
     }
 
     /// The slots from `position` to the end of its lap, which are adjacent and share a turn.
     #[inline]
     pub(crate) fn rest_of_lap(&self, position: u64) -> (&[AtomicU64], Turn) {
-        let index = position as usize & (self.words.len() - 1);
-        (&self.words[index..], Turn(((position >> self.lap_shift) as u32).wrapping_add(1)))
+        (&self.words[self.index(position)..], self.turn(position))
+    }
+
+    #[inline]
+    fn index(&self, position: u64) -> usize {
+        position as usize & (self.words.len() - 1)
+    }
+
+    #[inline]
+    fn turn(&self, position: u64) -> Turn {
+        Turn(((position >> self.lap_shift) as u32).wrapping_add(1))
     }
 }
 
@@ -76,6 +84,12 @@ impl Turn {
     #[inline]
     pub(crate) fn with(self, value: u32) -> u64 {
         u64::from(self.0) << 32 | u64::from(value)
+    }
+
+    /// An unfilled slot with the same old value as `word`. An exchange that expects this needs no other check.
+    #[inline]
+    pub(crate) fn unfilled_like(self, word: u64) -> u64 {
+        Self(self.0.wrapping_sub(1)).with(word as u32)
     }
 
     /// The value in `word`, if it is of this turn.

@@ -11,6 +11,13 @@ use loom::sync::{Condvar, Mutex, atomic};
 
 use crate::Error;
 
+// An exchange of a pair is two single ones with no step in between, which is among the interleavings explored here.
+#[path = "../os/plain_cpu.rs"]
+pub(crate) mod cpu;
+
+/// So that what happens once in a line happens in the smallest ring.
+pub(crate) const WORDS_PER_LINE: usize = 1;
+
 loom::thread_local! {
     static STEPS_LEFT: Cell<u32> = Cell::new(u32::MAX);
 }

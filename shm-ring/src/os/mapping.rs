@@ -1,4 +1,4 @@
-//! Typed access to mapped memory. This is the only `unsafe` in the library.
+//! Typed access to mapped memory.
 
 #![allow(unsafe_code)]
 

@@ -49,6 +49,62 @@ fn a_producer_killed_anywhere_leaves_a_prefix_and_a_working_ring() {
 }
 
 #[test]
+fn a_producer_killed_anywhere_in_a_run_of_pairs_leaves_no_gap() {
+    const BATCH: [u32; 3] = [1, 2, 3];
+    for start in [0, 1] {
+        for_each_instruction(|instructions| {
+            let (_, ring) = ring_at(Options::new(CAPACITY), start);
+            let (mut doomed, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+            halt_after(instructions, || assert_eq!(doomed.push_batch(&BATCH), Ok(3)))?.kill();
+
+            let mut consumer = ring.consumer().unwrap();
+            producer.push(9).unwrap();
+            let mut popped = drain(&mut consumer);
+            assert_eq!(popped.pop(), Some(9));
+            assert!(BATCH.starts_with(&popped), "{popped:?}");
+            run_laps(&mut producer, &mut consumer);
+            Some(())
+        });
+    }
+}
+
+#[test]
+fn a_producer_stopped_anywhere_overwrites_nothing_that_came_meanwhile() {
+    for (batch, rivals) in [(&[1][..], &[8][..]), (&[1, 2], &[8]), (&[1, 2], &[8, 9])] {
+        for_each_instruction(|instructions| {
+            let (_, ring) = ring_at(Options::new(CAPACITY), 0);
+            let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+            let victim = halt_after(instructions, || assert_eq!(slow.push_batch(batch), Ok(batch.len())))?;
+            assert_eq!(producer.push_batch(rivals), Ok(rivals.len()));
+            victim.finish();
+
+            let popped = drain(&mut ring.consumer().unwrap());
+            let (ours, theirs): (Vec<u32>, Vec<u32>) = popped.iter().partition(|value| batch.contains(value));
+            assert_eq!((&ours[..], &theirs[..]), (batch, rivals));
+            Some(())
+        });
+    }
+}
+
+#[test]
+fn a_single_attempt_that_loses_its_race_takes_nothing() {
+    let mut outcomes = Vec::new();
+    for_each_instruction(|instructions| {
+        let (_, ring) = ring_at(Options::new(CAPACITY), START);
+        let (mut slow, mut consumer, report) = (ring.consumer().unwrap(), ring.consumer().unwrap(), segment(8));
+        ring.producer().unwrap().push_batch(&[1, 2, 3]).unwrap();
+        let victim = halt_after(instructions, || poke(&report, 0, slow.pop_batch_once(&mut [0; 2]).unwrap() as u64))?;
+
+        let first = consumer.pop().unwrap().unwrap();
+        victim.finish();
+        outcomes.push((first, peek(&report, 0), drain(&mut consumer)));
+        Some(())
+    });
+    outcomes.dedup();
+    assert_eq!(outcomes, [(1, 2, vec![]), (1, 0, vec![2, 3]), (3, 2, vec![])]);
+}
+
+#[test]
 fn a_consumer_killed_anywhere_takes_its_whole_batch_or_nothing() {
     for options in [Options::new(CAPACITY), Options::new(CAPACITY).exclusive_consumer()] {
         let mut remainders = Vec::new();
@@ -70,20 +126,23 @@ fn a_consumer_killed_anywhere_takes_its_whole_batch_or_nothing() {
 
 #[test]
 fn a_producer_stopped_anywhere_can_be_lapped_and_then_finish() {
-    for_each_instruction(|instructions| {
-        let (_, ring) = ring_at(Options::new(CAPACITY), START);
-        let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
-        let mut consumer = ring.consumer().unwrap();
-        let victim = halt_after(instructions, || assert_eq!(slow.push_batch(&[1, 2]), Ok(2)))?;
+    // Across the end of a lap, as a pair, and alone.
+    for (start, batch) in [(START, &[1, 2][..]), (0, &[1, 2]), (0, &[1])] {
+        for_each_instruction(|instructions| {
+            let (_, ring) = ring_at(Options::new(CAPACITY), start);
+            let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+            let mut consumer = ring.consumer().unwrap();
+            let victim = halt_after(instructions, || assert_eq!(slow.push_batch(batch), Ok(batch.len())))?;
 
-        let mut popped = drain(&mut consumer);
-        run_laps(&mut producer, &mut consumer);
-        victim.finish();
-        popped.extend(drain(&mut consumer));
-        assert_eq!(popped, [1, 2]);
-        run_laps(&mut producer, &mut consumer);
-        Some(())
-    });
+            let mut popped = drain(&mut consumer);
+            run_laps(&mut producer, &mut consumer);
+            victim.finish();
+            popped.extend(drain(&mut consumer));
+            assert_eq!(popped, batch);
+            run_laps(&mut producer, &mut consumer);
+            Some(())
+        });
+    }
 }
 
 #[test]

@@ -1,0 +1,24 @@
+//! `cpu` for other processors, and for the models: nothing is prefetched, and words are exchanged one at a time.
+
+use crate::os::AtomicU64;
+
+#[inline]
+pub(crate) fn prefetch_for_write(_word: &AtomicU64) {}
+
+/// There are none.
+pub(crate) enum Pair {}
+
+#[inline]
+pub(crate) fn pairs(_words: &[AtomicU64]) -> &[Pair] {
+    &[]
+}
+
+impl Pair {
+    pub(crate) fn load(&self) -> [u64; 2] {
+        match *self {}
+    }
+
+    pub(crate) fn exchange(&self, _old: [u64; 2], _new: [u64; 2]) -> bool {
+        match *self {}
+    }
+}
