@@ -1,0 +1,88 @@
+//! The floor: a store that the other process is polling for, with no queue around it.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use anyhow::Result;
+use shm_ring::Segment;
+
+use super::link::{End, Link};
+use super::pool::Pool;
+
+const PAGE: usize = 4096;
+
+/// A word for each direction, `GAP` bytes apart.
+///
+/// Two words in one line let the answer ride in the line that brought the question. No one-way channel can do that.
+pub struct BareLines<const GAP: usize> {
+    segment: Segment,
+    end: End,
+    seen: u64,
+}
+
+impl<const GAP: usize> Link for BareLines<GAP> {
+    fn create() -> Result<(Self, OwnedFd)> {
+        let (segment, fd) = Segment::anonymous("bare", PAGE)?;
+        Ok((Self { segment, end: End::Harness, seen: 0 }, fd))
+    }
+
+    fn join(fd: OwnedFd) -> Result<Self> {
+        Ok(Self { segment: Segment::from_fd(fd)?, end: End::Partner, seen: 0 })
+    }
+
+    #[inline]
+    fn send(&mut self, number: u32) -> Result<()> {
+        self.segment.atomic_u64(self.end.outward() * GAP)?.store(number.into(), Release);
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<Option<u32>> {
+        let word = self.segment.atomic_u64(self.end.inward() * GAP)?.load(Acquire);
+        if word == self.seen {
+            return Ok(None);
+        }
+        self.seen = word;
+        Ok(Some(word as u32))
+    }
+}
+
+/// One fixed buffer for each direction, and a word that says when it is full.
+pub struct BareBuffers<const WORDS: usize> {
+    flags: BareLines<128>,
+    outward: Pool<WORDS>,
+    inward: Pool<WORDS>,
+}
+
+impl<const WORDS: usize> BareBuffers<WORDS> {
+    fn new(segment: Segment, end: End) -> Result<Self> {
+        let pool = |direction| Pool::at(&segment, PAGE + direction * Pool::<WORDS>::BYTES);
+        Ok(Self {
+            outward: pool(end.outward())?,
+            inward: pool(end.inward())?,
+            flags: BareLines { segment, end, seen: 0 },
+        })
+    }
+}
+
+impl<const WORDS: usize> Link for BareBuffers<WORDS> {
+    fn create() -> Result<(Self, OwnedFd)> {
+        let (segment, fd) = Segment::anonymous("bare", PAGE + 2 * Pool::<WORDS>::BYTES)?;
+        Ok((Self::new(segment, End::Harness)?, fd))
+    }
+
+    fn join(fd: OwnedFd) -> Result<Self> {
+        Self::new(Segment::from_fd(fd)?, End::Partner)
+    }
+
+    #[inline]
+    fn send(&mut self, number: u32) -> Result<()> {
+        self.outward.write(0, number)?;
+        self.flags.send(number)
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<Option<u32>> {
+        self.flags.poll()?.map(|_| self.inward.read(0)).transpose()
+    }
+}

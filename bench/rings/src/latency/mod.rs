@@ -1,0 +1,89 @@
+//! One-way latency between two processes: half the time for a numbered message to go there and back.
+
+mod bare;
+mod iceoryx;
+mod link;
+mod partner;
+mod payload;
+mod pool;
+mod rally;
+mod ring;
+mod socket;
+
+use std::any::type_name;
+
+use anyhow::{Context, Result};
+use net64_bench_kit::Bound;
+
+use self::bare::{BareBuffers, BareLines};
+use self::iceoryx::Iceoryx;
+use self::link::Link;
+use self::ring::{RingBuffers, Rings};
+use self::socket::Socket;
+use crate::contest::{Comparison, Contender, Contest};
+
+/// A link as the harness and its partner each know it.
+struct Entry {
+    contender: Contender,
+    /// What the harness passes to `--partner`.
+    key: &'static str,
+    serve: fn() -> Result<()>,
+}
+
+fn entry<L: Link>(name: &'static str) -> Entry {
+    Entry { contender: Contender { name, turn: rally::lead::<L> }, key: type_name::<L>(), serve: rally::follow::<L> }
+}
+
+fn values() -> [Entry; 4] {
+    [
+        entry::<Rings<true>>("exclusive ring"),
+        entry::<Rings<false>>("shared ring"),
+        entry::<BareLines<128>>("bare hand-off"),
+        entry::<BareLines<8>>("one line for both ways"),
+    ]
+}
+
+fn buffers<const WORDS: usize>() -> [Entry; 4] {
+    [
+        entry::<RingBuffers<WORDS>>("ring"),
+        entry::<Iceoryx<WORDS>>("iceoryx2"),
+        entry::<Socket<WORDS>>("Unix socket"),
+        entry::<BareBuffers<WORDS>>("bare buffer and flag"),
+    ]
+}
+
+fn buffer_contest<const WORDS: usize>() -> Contest {
+    let bytes = WORDS * size_of::<u64>();
+    Contest {
+        name: format!("buffers-{bytes}"),
+        title: format!("nanoseconds to write {bytes} bytes in one process and read them in another"),
+        contenders: buffers::<WORDS>().map(|entry| entry.contender).into(),
+        comparisons: vec![
+            Comparison { ours: "ring", theirs: "iceoryx2", bound: Some(Bound::AtMost(0.6)) },
+            Comparison { ours: "ring", theirs: "Unix socket", bound: None },
+            Comparison { ours: "ring", theirs: "bare buffer and flag", bound: None },
+        ],
+    }
+}
+
+/// The contests between processes.
+pub fn contests() -> Vec<Contest> {
+    let beside_bare = |ours| Comparison { ours, theirs: "bare hand-off", bound: Some(Bound::AtMost(1.25)) };
+    let latency = Contest {
+        name: "latency".to_owned(),
+        title: "nanoseconds for a value to reach a spinning process".to_owned(),
+        contenders: values().map(|entry| entry.contender).into(),
+        comparisons: vec![
+            beside_bare("exclusive ring"),
+            beside_bare("shared ring"),
+            Comparison { ours: "exclusive ring", theirs: "one line for both ways", bound: None },
+        ],
+    };
+    vec![latency, buffer_contest::<8>(), buffer_contest::<128>()]
+}
+
+/// All that a partner process does.
+pub fn serve(key: &str) -> Result<()> {
+    let mut entries = [values(), buffers::<8>(), buffers::<128>()].into_iter().flatten();
+    (entries.find(|entry| entry.key == key).with_context(|| format!("there is no link {key}"))?.serve)()
+}

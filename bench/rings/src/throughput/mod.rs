@@ -1,0 +1,81 @@
+//! Values a second through one queue. Two threads do the work, because two of the rivals cannot leave their process.
+
+mod queues;
+mod tally;
+mod workloads;
+
+use net64_bench_kit::Bound;
+
+use self::queues::{BackingOff, Crossbeam, Rtrb, Shaq, ShmRing};
+use self::workloads::{contended, stream};
+use crate::contest::{Comparison, Contender, Contest};
+
+type Quiet = ShmRing<false, false>;
+type Waking = ShmRing<false, true>;
+type Exclusive = ShmRing<true, false>;
+
+/// The contests between threads.
+pub fn contests() -> Vec<Contest> {
+    vec![
+        shared_stream::<1>(1.0),
+        shared_stream::<32>(2.0),
+        shared_contended::<1>(1.0),
+        shared_contended::<32>(2.0),
+        exclusive_stream::<32>(),
+        exclusive_stream::<256>(),
+    ]
+}
+
+fn shared_stream<const BATCH: usize>(times_array_queue: f64) -> Contest {
+    Contest {
+        name: format!("stream-{BATCH}"),
+        title: format!("millions of values a second from one thread to another, {BATCH} at a time, MPMC queues"),
+        contenders: vec![
+            Contender { name: "ring", turn: stream::<Quiet, BATCH> },
+            Contender { name: "ArrayQueue", turn: stream::<Crossbeam, BATCH> },
+            Contender { name: "waking ring", turn: stream::<Waking, BATCH> },
+            Contender { name: "shaq", turn: stream::<Shaq, BATCH> },
+        ],
+        comparisons: vec![beside_array_queue("ring", Some(times_array_queue)), beside_shaq("waking ring", BATCH)],
+    }
+}
+
+fn shared_contended<const BATCH: usize>(times_array_queue: f64) -> Contest {
+    Contest {
+        name: format!("contended-{BATCH}"),
+        title: format!("millions of values a second while two threads each push and pop, {BATCH} at a time"),
+        contenders: vec![
+            Contender { name: "ring", turn: contended::<Quiet, BATCH> },
+            Contender { name: "ring, backing off", turn: contended::<BackingOff<false>, BATCH> },
+            Contender { name: "ArrayQueue", turn: contended::<Crossbeam, BATCH> },
+            Contender { name: "waking ring, backing off", turn: contended::<BackingOff<true>, BATCH> },
+            Contender { name: "shaq", turn: contended::<Shaq, BATCH> },
+        ],
+        comparisons: vec![
+            beside_array_queue("ring", None),
+            beside_array_queue("ring, backing off", Some(times_array_queue)),
+            beside_shaq("waking ring, backing off", BATCH),
+        ],
+    }
+}
+
+fn beside_array_queue(ours: &'static str, at_least: Option<f64>) -> Comparison {
+    Comparison { ours, theirs: "ArrayQueue", bound: at_least.map(Bound::AtLeast) }
+}
+
+/// shaq looks for sleepers after each push, so it meets the ring that does the same.
+fn beside_shaq(ours: &'static str, batch: usize) -> Comparison {
+    Comparison { ours, theirs: "shaq", bound: (batch == 1).then_some(Bound::AtLeast(1.0)) }
+}
+
+fn exclusive_stream<const BATCH: usize>() -> Contest {
+    Contest {
+        name: format!("exclusive-{BATCH}"),
+        title: format!("millions of values a second from one thread to another, {BATCH} at a time, exclusive sides"),
+        contenders: vec![
+            Contender { name: "ring", turn: stream::<Exclusive, BATCH> },
+            Contender { name: "rtrb", turn: stream::<Rtrb, BATCH> },
+        ],
+        comparisons: vec![Comparison { ours: "ring", theirs: "rtrb", bound: None }],
+    }
+}

@@ -1,0 +1,217 @@
+//! Each queue behind one interface, by the fastest calls that it has for a value and for a batch.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::Result;
+use crossbeam_queue::ArrayQueue;
+use shm_ring::{Options, Ring, Segment};
+
+/// The same for all.
+pub const CAPACITY: usize = 4096;
+
+/// A kind of queue.
+pub trait Queue {
+    type Producer: Push + Send;
+    type Consumer: Pop + Send;
+
+    /// Both sides of a new queue.
+    fn create() -> Result<(Self::Producer, Self::Consumer)>;
+}
+
+/// A queue that allows several handles on each side.
+pub trait SharedQueue: Queue {
+    /// Both sides of a new queue, twice.
+    fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]>;
+}
+
+/// The side that values go into.
+pub trait Push {
+    /// Pushes the first of `values` without waiting, and returns how many.
+    fn push(&mut self, values: &[u32]) -> Result<usize>;
+}
+
+/// The side that values come out of.
+pub trait Pop {
+    /// Pops into the start of `values` without waiting, and returns how many.
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize>;
+}
+
+/// The ring. If `WAKES`, each push also looks for sleepers, which of the rivals only shaq does.
+pub struct ShmRing<const IS_EXCLUSIVE: bool, const WAKES: bool>;
+
+/// The producer of a [`ShmRing`].
+pub struct RingProducer<const WAKES: bool>(shm_ring::Producer);
+
+fn ring(is_exclusive: bool) -> Result<Ring> {
+    let shared = Options::new(CAPACITY);
+    let options = if is_exclusive { shared.exclusive_producer().exclusive_consumer() } else { shared };
+    Ok(Ring::create_in(&Segment::anonymous("ring", options.segment_len())?.0, 0, options)?)
+}
+
+fn sides<const WAKES: bool>(ring: &Ring) -> Result<(RingProducer<WAKES>, shm_ring::Consumer)> {
+    Ok((RingProducer(ring.producer()?), ring.consumer()?))
+}
+
+impl<const IS_EXCLUSIVE: bool, const WAKES: bool> Queue for ShmRing<IS_EXCLUSIVE, WAKES> {
+    type Producer = RingProducer<WAKES>;
+    type Consumer = shm_ring::Consumer;
+
+    fn create() -> Result<(Self::Producer, Self::Consumer)> {
+        sides(&ring(IS_EXCLUSIVE)?)
+    }
+}
+
+impl<const WAKES: bool> SharedQueue for ShmRing<false, WAKES> {
+    fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]> {
+        let ring = ring(false)?;
+        Ok([sides(&ring)?, sides(&ring)?])
+    }
+}
+
+impl<const WAKES: bool> Push for RingProducer<WAKES> {
+    #[inline(always)]
+    fn push(&mut self, values: &[u32]) -> Result<usize> {
+        Ok(if WAKES { self.0.push_batch(values) } else { self.0.push_batch_quietly(values) }?)
+    }
+}
+
+impl Pop for shm_ring::Consumer {
+    #[inline(always)]
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
+        Ok(self.pop_batch(values)?)
+    }
+}
+
+/// The shared ring, whose consumers give up at a lost race and so take the workload's pause. `ArrayQueue` has such a
+/// pause inside its calls.
+pub struct BackingOff<const WAKES: bool>;
+
+/// The consumer of a [`BackingOff`].
+pub struct OneAttempt(shm_ring::Consumer);
+
+impl<const WAKES: bool> Queue for BackingOff<WAKES> {
+    type Producer = RingProducer<WAKES>;
+    type Consumer = OneAttempt;
+
+    fn create() -> Result<(Self::Producer, Self::Consumer)> {
+        Self::create_twice().map(|[sides, _]| sides)
+    }
+}
+
+impl<const WAKES: bool> SharedQueue for BackingOff<WAKES> {
+    fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]> {
+        Ok(ShmRing::create_twice()?.map(|(producer, consumer)| (producer, OneAttempt(consumer))))
+    }
+}
+
+impl Pop for OneAttempt {
+    #[inline(always)]
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
+        Ok(self.0.pop_batch_once(values)?)
+    }
+}
+
+/// crossbeam's `ArrayQueue`. It has no call for a batch, so its users loop.
+pub type Crossbeam = Arc<ArrayQueue<u32>>;
+
+impl Queue for Crossbeam {
+    type Producer = Self;
+    type Consumer = Self;
+
+    fn create() -> Result<(Self, Self)> {
+        let queue = Arc::new(ArrayQueue::new(CAPACITY));
+        Ok((queue.clone(), queue))
+    }
+}
+
+impl SharedQueue for Crossbeam {
+    fn create_twice() -> Result<[(Self, Self); 2]> {
+        Self::create().map(|sides| [sides.clone(), sides])
+    }
+}
+
+impl Push for Crossbeam {
+    #[inline(always)]
+    fn push(&mut self, values: &[u32]) -> Result<usize> {
+        let queue: &ArrayQueue<u32> = self;
+        Ok(values.iter().take_while(|&&value| queue.push(value).is_ok()).count())
+    }
+}
+
+impl Pop for Crossbeam {
+    #[inline(always)]
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
+        let queue: &ArrayQueue<u32> = self;
+        Ok(values.iter_mut().map_while(|place| queue.pop().map(|value| *place = value)).count())
+    }
+}
+
+/// shaq's MPMC queue.
+pub struct Shaq;
+
+impl Queue for Shaq {
+    type Producer = shaq::mpmc::Producer<u32>;
+    type Consumer = shaq::mpmc::Consumer<u32>;
+
+    fn create() -> Result<(Self::Producer, Self::Consumer)> {
+        Ok(shaq::mpmc::pair(CAPACITY)?)
+    }
+}
+
+impl SharedQueue for Shaq {
+    fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]> {
+        Self::create().map(|sides| [sides.clone(), sides])
+    }
+}
+
+impl Push for shaq::mpmc::Producer<u32> {
+    #[inline(always)]
+    fn push(&mut self, values: &[u32]) -> Result<usize> {
+        let pushed = if let [value] = *values { self.try_write(value).is_ok() } else { self.try_write_slice(values) };
+        Ok(if pushed { values.len() } else { 0 })
+    }
+}
+
+impl Pop for shaq::mpmc::Consumer<u32> {
+    #[inline(always)]
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
+        if BATCH == 1 {
+            return Ok(self.try_read().map(|value| values[0] = value).map_or(0, |()| 1));
+        }
+        let Some(batch) = NonZeroUsize::new(BATCH).and_then(|most| self.try_reserve_read_batch(most)) else {
+            return Ok(0);
+        };
+        let (first, second) = batch.as_slices();
+        values[..first.len()].copy_from_slice(first);
+        values[first.len()..batch.len()].copy_from_slice(second);
+        Ok(batch.len())
+    }
+}
+
+/// rtrb, which has one producer and one consumer.
+pub struct Rtrb;
+
+impl Queue for Rtrb {
+    type Producer = rtrb::Producer<u32>;
+    type Consumer = rtrb::Consumer<u32>;
+
+    fn create() -> Result<(Self::Producer, Self::Consumer)> {
+        Ok(rtrb::RingBuffer::new(CAPACITY))
+    }
+}
+
+impl Push for rtrb::Producer<u32> {
+    #[inline(always)]
+    fn push(&mut self, values: &[u32]) -> Result<usize> {
+        Ok(self.push_entire_slice(values).map_or(0, |()| values.len()))
+    }
+}
+
+impl Pop for rtrb::Consumer<u32> {
+    #[inline(always)]
+    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
+        // A pop of nothing would still write the head, and take its cache line from the producer.
+        Ok(if self.is_empty() { 0 } else { self.pop_partial_slice(values).0.len() })
+    }
+}
