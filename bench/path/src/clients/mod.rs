@@ -19,7 +19,7 @@ use anyhow::{Context, Result, anyhow};
 pub use histogram::Histogram;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use shared::{Probe, SERVER_PORT};
+pub use shared::{Probe, SERVER_PORT, sum};
 
 /// Who sends what.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -94,10 +94,12 @@ pub struct Job {
     pub processes: u16,
     /// Without one, they echo.
     pub game: Option<Rules>,
+    /// For a router, in place of its default.
+    pub max_sessions: Option<u32>,
 }
 
 impl Job {
-    pub const ECHO: Self = Self { processes: 1, game: None };
+    pub const ECHO: Self = Self { processes: 1, game: None, max_sessions: None };
 }
 
 /// A contender that is running. Dropping it ends its processes.
@@ -125,7 +127,7 @@ impl Site<'_> {
 
     /// The commands that make copies of this program into the job's servers, with their ticks spread evenly.
     fn servers(&self, program: Program) -> Result<Vec<Command>> {
-        let Job { processes, game } = self.job;
+        let Job { processes, game, .. } = self.job;
         let server = |index: u16| {
             let phase = game.map_or(Duration::ZERO, |rules| rules.period() * index.into() / processes.into());
             let address = (self.link.address, SERVER_PORT + index).into();

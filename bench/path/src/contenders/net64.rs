@@ -43,6 +43,7 @@ pub(super) fn start(
     command.args(["router", "--iface", &site.link.iface, "--backend", backend, "--session-rate", SESSION_RATE]);
     command.args(["--port", &format!("{}-{}", ports.start, ports.end - 1)]);
     command.args(["--max-nodes", &site.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
+    command.args(site.job.max_sessions.map(|sessions| format!("--max-sessions={sessions}")));
     command.args(["--wait", if shared_spin { "sleep" } else { wait }]).args(flags);
     let mut processes = spawn_on(core, [router.reached_by(command)])?;
     wait_until("the router to start", || {

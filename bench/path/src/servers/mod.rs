@@ -8,6 +8,7 @@ mod recvfrom;
 mod recvmmsg;
 mod socket;
 mod tokio;
+mod xsk;
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -78,8 +79,9 @@ pub fn serve(role: &Role) -> Result<Infallible> {
         (Program::IoUring, _) => run(role, io_uring::Server::new(socket()?, role.game)?),
         (Program::Tokio, _) => run(role, tokio::Server::new(socket()?)?),
         (Program::Libxdp, None) => libxdp::echo(&role.iface),
+        (Program::Libxdp, Some(rules)) => game::play(rules, role.phase, libxdp::Server::new(&role.iface)?),
         (Program::Node, Some(rules)) => game::play(rules, role.phase, node::Server::attach(role.address.port())?),
-        _ => bail!("this server cannot do that job"),
+        (Program::Node, None) => bail!("`net64 echo` is the node that echoes"),
     }
 }
 

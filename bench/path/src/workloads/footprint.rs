@@ -27,7 +27,7 @@ struct Sample {
 pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     println!("\n## An idle router with {NODES} nodes");
     let traffic = Traffic { flows: 0, ports: NODES, request_bytes: 64, reply_bytes: 64, poll: Duration::ZERO };
-    let mut rig = Rig::new(bench, &NET64, Job { processes: NODES, game: None }, traffic)?;
+    let mut rig = Rig::new(bench, &NET64, Job { processes: NODES, ..Job::ECHO }, traffic)?;
     let mut samples = Vec::new();
     for sessions in SESSIONS {
         rig.traffic.flows = sessions;
@@ -48,7 +48,14 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
         &megabytes(full.other_bytes),
         Bound::AtMost(20.0),
     );
-    let each = (full.other_bytes - empty.other_bytes) / f64::from(sessions);
+
+    // A router allocates its tables at the start, so it takes a smaller one to show what they cost. The places that
+    // are empty in the larger are charged to those that are not.
+    drop(rig);
+    let job = Job { processes: NODES, max_sessions: Some(SESSIONS[1]), ..Job::ECHO };
+    let small =
+        Rig::new(bench, &NET64, job, Traffic { flows: SESSIONS[1], ..traffic })?.take_turn(|it| sample(bench, it))?;
+    let each = (full.other_bytes - small.other_bytes) / f64::from(sessions - SESSIONS[1]);
     targets.judge("Bytes a session", &Summary::of([each]), Bound::AtMost(256.0));
     Ok(())
 }

@@ -11,7 +11,8 @@ use crate::clients::{Outcome, Schedule, Traffic};
 use crate::contenders::*;
 use crate::servers::{Rules, SNAPSHOT_BYTES};
 
-const CONTENDERS: &[Contender] = &[NET64, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO];
+/// The first can serve only one process, since a queue takes only one AF_XDP socket.
+const CONTENDERS: &[Contender] = &[LIBXDP, NET64, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
 const INPUT_BYTES: u16 = 64;
 /// A turn ends with a tick or two of snapshots for no input, which are then a small part of it.
@@ -64,7 +65,11 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game) -> Resu
     let rate = flows * ticks_a_second;
     let schedule = Schedule { requests: flows * ticks, rate, random: false, moderation: bench.moderation() };
 
-    let mut rigs = bench.rigs(CONTENDERS, Job { processes, game: Some(rules) }, |_| traffic)?;
+    let mut rigs = bench.rigs(
+        &CONTENDERS[usize::from(processes > 1)..],
+        Job { processes, game: Some(rules), ..Job::ECHO },
+        |_| traffic,
+    )?;
     let results = Results::measure(bench, &mut rigs, |rig| {
         let (outcome, cpu) = rig.take_turn(|turn| turn.send(schedule))?;
         ensure!(outcome.answered > 0, "{} answered nothing", rig.contender.name);
@@ -85,10 +90,12 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game) -> Resu
     });
     print_table(&["server", "CPU a packet, ns", "of a core", "p50, ms", "p99, ms", "inputs lost", "link drops"], &rows);
 
-    if let Some(ratio) = results.ratio(&NET64, &BASELINE, Sample::cpu_a_packet) {
-        println!("\nCPU, net64 over baseline: {ratio}");
-    }
     let best = results.best(&SOCKET_SERVERS, Sample::cpu_a_packet);
+    for (ours, theirs) in [(&NET64, &BASELINE), (&NET64, &LIBXDP), (&LIBXDP, best.unwrap_or(&RECVMMSG))] {
+        if let Some(ratio) = results.ratio(ours, theirs, Sample::cpu_a_packet) {
+            println!("CPU a packet, {} over {}: {ratio}", ours.name, theirs.name);
+        }
+    }
     if let Some((ours, best)) = results.of(&NET64).zip(best) {
         let mut judge = |what: &str, rival: &Contender, figure: fn(&Sample) -> f64, most| {
             let ratio = results.ratio(&NET64, rival, figure);
