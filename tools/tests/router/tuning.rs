@@ -26,7 +26,7 @@ fn is_napping(rig: &Rig) -> bool {
     let tasks = fs::read_dir(format!("/proc/{}/task", rig.router.pid())).unwrap().flatten();
     let read = |task: &fs::DirEntry, file| fs::read_to_string(task.path().join(file)).unwrap_or_default();
     let mut loops = tasks.filter(|task| read(task, "comm").starts_with("net64-loop"));
-    loops.any(|task| read(&task, "wchan").contains("poll_schedule_timeout"))
+    loops.any(|task| read(&task, "syscall").starts_with(&format!("{} ", libc::SYS_ppoll)))
 }
 
 /// Reads as a game with a slow tick does, and returns the numbers in the packets.
