@@ -1,3 +1,81 @@
-//! To be written.
+//! The router's engine and the SDK, with no kernel between them and the packets.
+//!
+//! [`cost`] finds what a packet costs in time and in instructions, and [`latency`] how soon a node has it. Both put the
+//! code that ships on a [`stage`], where only the NIC is a stand-in.
 
-fn main() {}
+mod cost;
+mod latency;
+mod stage;
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, Result};
+use clap::{Parser, Subcommand, ValueEnum};
+use net64_bench_kit::Options;
+
+/// The router's engine without a kernel. Exits non-zero if a target is missed
+#[derive(Parser)]
+#[command(name = "cargo xtask bench engine")]
+struct Args {
+    #[command(flatten)]
+    options: Options,
+    /// Run just this part; may be repeated
+    #[arg(long, value_name = "PART")]
+    only: Vec<Section>,
+    /// Measure the cost of just the rows whose names contain this, to profile them for instance
+    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    rows: String,
+    #[command(subcommand)]
+    role: Option<Role>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Section {
+    /// The instructions that a packet costs
+    Instructions,
+    /// The time that a packet costs
+    Time,
+    /// From a descriptor to a spinning node
+    Latency,
+}
+
+/// What the harness starts copies of itself for.
+#[derive(Subcommand)]
+enum Role {
+    #[command(hide = true)]
+    Stepped { row: String },
+    #[command(hide = true)]
+    Node { control: PathBuf, core: usize },
+}
+
+fn main() -> ExitCode {
+    let Args { options, only, rows, role } = Args::parse();
+    if let Some(role) = role {
+        let outcome = match role {
+            Role::Stepped { row } => cost::be_stepped(&row),
+            Role::Node { control, core } => latency::be_node(&control, core),
+        };
+        return outcome.inspect_err(|error| eprintln!("benchmark: {error:#}")).map_or(ExitCode::FAILURE, |()| 0.into());
+    }
+    let wanted = |section| only.is_empty() || only.contains(&section);
+    options.run(|run, targets| {
+        if wanted(Section::Instructions) {
+            cost::report_instructions(run, targets, &rows)?;
+        }
+        if wanted(Section::Time) {
+            cost::report_time(run, targets, &rows)?;
+        }
+        if wanted(Section::Latency) {
+            latency::report(run, targets)?;
+        }
+        Ok(())
+    })
+}
+
+/// This program again, in one of its [roles](Role).
+fn copy_of_self(role: &str) -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe().context("cannot find this program")?);
+    command.arg(role);
+    Ok(command)
+}

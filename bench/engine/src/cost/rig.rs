@@ -1,0 +1,174 @@
+//! Answers batches of packets on one thread, with the NIC's work left out of what is measured.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use anyhow::{Context, Result, anyhow};
+use net64_abi::memory::Memory;
+use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_engine::Link;
+use net64_node::{Event, Inbox, Node, Outbox};
+use net64_userspace::xdp::RING_ENTRIES;
+
+use super::meter::{Meter, Part};
+use super::rows::{Row, Server};
+use crate::stage::{Clients, Door, Host, Nic, Router};
+
+/// Twice the largest second-level cache that is common.
+const EVICTION_BYTES: usize = 4 << 20;
+
+pub struct Rig<'a> {
+    pub row: Row,
+    server: Running<'a>,
+    /// Reading this empties the core's caches. It is empty unless the row is cold.
+    ballast: Vec<[u8; 64]>,
+}
+
+#[allow(clippy::large_enum_variant, reason = "there are only a few, and none is moved while it is measured")]
+enum Running<'a> {
+    Net64(Router<'a>, Responder),
+    Swap { nic: Nic<'a>, memory: Memory<'a>, free: Vec<u32> },
+}
+
+impl<'a> Rig<'a> {
+    /// A rig in which every client has an accepted session.
+    pub fn new(host: &'a Host, row: Row) -> Result<Self> {
+        let clients = Clients::new(row.sessions, row.family, row.request_bytes)?;
+        let server = match row.server {
+            Server::Net64 => {
+                let door = Door::open()?;
+                let attaching = Node::builder().control(door.path());
+                let attaching = std::thread::spawn(|| attaching.attach());
+                let mut router = Router::new(host, clients, &door)?;
+                let (inbox, out) = attaching.join().map_err(|_| anyhow!("attaching panicked"))??;
+                let state = (row.reply_bytes != row.request_bytes).then(|| (0..row.reply_bytes).map(|n| n as u8));
+                let mut node = Responder { inbox, out, state: state.map(Vec::from_iter), past: Instant::now() };
+                router.connect_all(|_| node.accept())?;
+                Running::Net64(router, node)
+            }
+            Server::Swap => {
+                let (memory, free) = (host.umem().memory(), (0..RING_ENTRIES).map(|n| n * FRAME_BYTES).collect());
+                Running::Swap { nic: Nic::new(memory, clients), memory, free }
+            }
+        };
+        Ok(Self { row, server, ballast: vec![[1; 64]; if row.cold { EVICTION_BYTES / 64 } else { 0 }] })
+    }
+
+    /// Has one batch arrive and be answered.
+    pub fn batch(&mut self, meter: &mut dyn Meter) -> Result<()> {
+        let mut measure = |part, work: &mut dyn FnMut()| {
+            black_box(self.ballast.iter().fold(0, |all, line| all ^ line[0]));
+            meter.begin();
+            black_box(work)();
+            meter.end(part);
+        };
+        match &mut self.server {
+            Running::Net64(router, node) => {
+                let mut answered = Ok(());
+                router.arrive(self.row.batch)?;
+                measure(Part::Receive, &mut || router.receive());
+                measure(Part::Node, &mut || answered = node.answer());
+                measure(Part::Send, &mut || router.send());
+                answered.and_then(|()| router.nic.count_replies())?;
+            }
+            Running::Swap { nic, memory, free } => {
+                nic.receive_any(free, self.row.batch)?;
+                let frames = nic.received.clone();
+                measure(Part::Receive, &mut || frames.iter().for_each(|&frame| _ = swap(*memory, frame)));
+                nic.submit(&frames);
+                free.extend(frames.iter().map(|frame| frame.offset / FRAME_BYTES * FRAME_BYTES));
+            }
+        }
+        meter.begin();
+        meter.end(Part::Empty);
+        Ok(())
+    }
+
+    /// Checks every byte of the last batch's replies.
+    pub fn check(&self) -> Result<()> {
+        let (nic, state) = match &self.server {
+            Running::Net64(router, node) => (&router.nic, node.state.as_deref()),
+            Running::Swap { nic, .. } => (nic, None),
+        };
+        nic.check_replies(state.unwrap_or(nic.clients.payload())).context(self.row.name)
+    }
+}
+
+/// A node that answers each packet.
+struct Responder {
+    inbox: Inbox,
+    out: Outbox,
+    /// What it answers with, unless it echoes.
+    state: Option<Vec<u8>>,
+    /// A deadline that spares a reading of the clock.
+    past: Instant,
+}
+
+impl Responder {
+    fn accept(&mut self) -> Result<()> {
+        for event in &self.inbox.try_recv()? {
+            if let Event::Opened { session, .. } = event {
+                self.out.accept(session)?;
+            }
+        }
+        self.out.flush();
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn answer(&mut self) -> Result<()> {
+        for event in &self.inbox.recv_until(self.past)? {
+            if let Event::Packet { session, payload, .. } = event {
+                self.out.send(session, self.state.as_deref().unwrap_or(payload))?;
+            }
+        }
+        self.out.flush();
+        Ok(())
+    }
+}
+
+/// The least that an IPv4 echo can do. Exchanging both ends leaves both checksums right, so the payload is never read.
+fn swap(memory: Memory<'_>, frame: Span) -> Option<()> {
+    let headers = memory.slice(frame.offset, 42)?;
+    let ([mac_0, mac_1], [ip_0, ip_1], [port_0, port_1]): ([[u8; 6]; 2], [u32; 2], [u16; 2]) =
+        (headers.read(0)?, headers.read(26)?, headers.read(34)?);
+    headers.write(0, [mac_1, mac_0])?;
+    headers.write(26, [ip_1, ip_0])?;
+    headers.write(34, [port_1, port_0])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::meter::Stopwatch;
+    use super::super::rows;
+    use super::*;
+
+    #[test]
+    fn every_row_answers_every_packet_while_its_frames_go_round() -> Result<()> {
+        for row in rows::ALL {
+            let host = Host::new()?;
+            let mut rig = Rig::new(&host, Row { sessions: row.sessions.min(3000), ..row })?;
+            for _ in 0..(2 * RING_ENTRIES as usize).div_ceil(row.batch) {
+                rig.batch(&mut Stopwatch::new())?;
+                rig.check()?;
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_reply_with_any_wrong_byte_fails_the_check() -> Result<()> {
+        let host = Host::new()?;
+        let mut rig = Rig::new(&host, Row { batch: 1, ..rows::PLAIN })?;
+        rig.batch(&mut Stopwatch::new())?;
+        let Running::Net64(router, _) = &rig.server else { unreachable!() };
+        let (Span { offset, len }, memory) = (router.nic.sent[0], host.umem().memory());
+        let flip = |at| memory.read::<u8>(at).and_then(|byte| memory.write(at, byte ^ 1));
+        for at in offset..offset + len {
+            flip(at);
+            assert!(rig.check().is_err(), "byte {}", at - offset);
+            flip(at);
+        }
+        rig.check()
+    }
+}

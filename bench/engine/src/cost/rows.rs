@@ -1,0 +1,56 @@
+//! The workloads whose cost is measured.
+
+use crate::stage::Family;
+
+/// Who answers the packets.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Server {
+    /// The engine, and a node that uses the SDK.
+    Net64,
+    /// A loop that only swaps headers.
+    Swap,
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub name: &'static str,
+    pub server: Server,
+    pub sessions: usize,
+    pub family: Family,
+    pub request_bytes: usize,
+    pub reply_bytes: usize,
+    /// Packets in a turn.
+    pub batch: usize,
+    /// Whether the core's own caches are emptied before each part, as the kernel's work on that core empties them.
+    pub cold: bool,
+}
+
+/// What the other rows differ from. Its batch is what a busy receive loop takes from a queue.
+pub const PLAIN: Row = Row {
+    name: "64 bytes, 1,000 sessions",
+    server: Server::Net64,
+    sessions: 1000,
+    family: Family::V4,
+    request_bytes: 64,
+    reply_bytes: 64,
+    batch: 256,
+    cold: false,
+};
+
+pub const SWAP: Row = Row { name: "only swapping headers", server: Server::Swap, ..PLAIN };
+
+pub const CROWD: Row = Row { name: "64 bytes, 100,000 sessions", sessions: 100_000, ..PLAIN };
+
+const WORLD: Row = Row { name: "64 in, 400 out, 2,000 sessions", sessions: 2000, reply_bytes: 400, ..PLAIN };
+
+pub const ALL: [Row; 9] = [
+    SWAP,
+    PLAIN,
+    CROWD,
+    Row { name: "400 bytes", request_bytes: 400, reply_bytes: 400, ..PLAIN },
+    Row { name: "1,200 bytes", request_bytes: 1200, reply_bytes: 1200, ..PLAIN },
+    Row { name: "64 bytes, IPv6", family: Family::V6, ..PLAIN },
+    Row { name: "64 bytes, batches of 8", batch: 8, ..PLAIN },
+    WORLD,
+    Row { name: "64 in, 400 out, cold caches", batch: 64, cold: true, ..WORLD },
+];

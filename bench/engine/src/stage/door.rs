@@ -1,0 +1,47 @@
+//! The control socket, by which the SDK attaches as it does to any router.
+
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use net64_abi::control::{Header, MAX_MESSAGE_BYTES, Welcome};
+use rustix::net::sockopt::{self, Timeout};
+use rustix::net::{self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SocketFlags, SocketType};
+use tempfile::TempDir;
+
+const PATIENCE: Duration = Duration::from_secs(20);
+
+pub struct Door {
+    folder: TempDir,
+    listener: OwnedFd,
+}
+
+impl Door {
+    pub fn open() -> Result<Self> {
+        let listener = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let door = Self { folder: TempDir::new()?, listener };
+        sockopt::set_socket_timeout(&door.listener, Timeout::Recv, Some(PATIENCE))?;
+        net::bind(&door.listener, &net::SocketAddrUnix::new(door.path())?)?;
+        net::listen(&door.listener, 1)?;
+        Ok(door)
+    }
+
+    pub fn path(&self) -> PathBuf {
+        self.folder.path().join("control")
+    }
+
+    /// Answers the next node, whatever it asks for. It stays attached for as long as the connection is kept.
+    pub(super) fn welcome(&self, welcome: &Welcome, descriptors: [BorrowedFd<'_>; 4]) -> Result<OwnedFd> {
+        let connection = net::accept_with(&self.listener, SocketFlags::CLOEXEC).context("no node came")?;
+        rustix::io::read(&connection, &mut [0; MAX_MESSAGE_BYTES])?;
+        let message = [bytemuck::bytes_of(&Header::new(Header::WELCOME)), bytemuck::bytes_of(welcome)].concat();
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut rights = SendAncillaryBuffer::new(&mut room);
+        ensure!(rights.push(SendAncillaryMessage::ScmRights(&descriptors)), "the descriptors do not fit");
+        net::sendmsg(&connection, &[IoSlice::new(&message)], &mut rights, net::SendFlags::NOSIGNAL)?;
+        Ok(connection)
+    }
+}

@@ -1,0 +1,93 @@
+//! Stands in for a NIC and its AF_XDP socket.
+
+use std::collections::VecDeque;
+
+use anyhow::{Context, Result, ensure};
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span};
+use net64_engine::{Link, NodeSlot};
+use net64_userspace::xdp::RING_ENTRIES;
+
+use super::Clients;
+
+pub struct Nic<'a> {
+    memory: Memory<'a>,
+    pub clients: Clients,
+    /// First in, first out, and as long as the kernel's, so a frame comes round no sooner than it does in a router.
+    fill_ring: VecDeque<u32>,
+    /// Who sent each frame of the last batch.
+    senders: Vec<usize>,
+    /// The descriptors of that batch.
+    pub received: Vec<Span>,
+    /// The frames that have been submitted since.
+    pub sent: Vec<Span>,
+}
+
+impl<'a> Nic<'a> {
+    pub fn new(memory: Memory<'a>, clients: Clients) -> Self {
+        let sent = Vec::with_capacity(RING_ENTRIES as usize);
+        Self { memory, clients, fill_ring: VecDeque::new(), senders: Vec::new(), received: Vec::new(), sent }
+    }
+
+    /// Has `packets` packets arrive from clients drawn at random.
+    pub fn receive_any(&mut self, free: &mut Vec<u32>, packets: usize) -> Result<()> {
+        self.senders.clear();
+        self.senders.extend((0..packets).map(|_| self.clients.draw()));
+        self.receive(free)
+    }
+
+    /// Has a packet arrive from each of these clients.
+    pub fn receive_from(&mut self, free: &mut Vec<u32>, clients: impl Iterator<Item = usize>) -> Result<()> {
+        self.senders.clear();
+        self.senders.extend(clients);
+        self.receive(free)
+    }
+
+    fn receive(&mut self, free: &mut Vec<u32>) -> Result<()> {
+        let wanted = RING_ENTRIES as usize - self.fill_ring.len();
+        self.fill_ring.extend(free.drain(free.len().saturating_sub(wanted)..));
+        self.received.clear();
+        self.sent.clear();
+        for &client in &self.senders {
+            let offset = self.fill_ring.pop_front().context("the frames have run out")? + FRAME_BYTES - MAX_WIRE_BYTES;
+            let (headers, payload) = (self.clients.headers(client), self.clients.payload());
+            self.memory.write_bytes(offset, headers).context("a frame lies outside the memory")?;
+            self.memory.write_bytes(offset + headers.len() as u32, payload).context("a frame is cut short")?;
+            self.received.push(Span { offset, len: (headers.len() + payload.len()) as u32 });
+        }
+        Ok(())
+    }
+
+    /// Fails unless there is a reply for each packet of the last batch.
+    pub fn count_replies(&self) -> Result<()> {
+        ensure!(self.sent.len() == self.senders.len(), "{} replies to {} packets", self.sent.len(), self.senders.len());
+        Ok(())
+    }
+
+    /// Fails unless each of them is also a faultless frame that carries `payload` to the right client.
+    pub fn check_replies(&self, payload: &[u8]) -> Result<()> {
+        self.count_replies()?;
+        self.senders.iter().zip(&self.sent).try_for_each(|(&client, frame)| {
+            let mut reply = vec![0; frame.len as usize];
+            self.memory.read_bytes(frame.offset, &mut reply).context("a reply lies outside the memory")?;
+            self.clients.check_reply(client, &reply, payload)
+        })
+    }
+}
+
+/// A reply that takes any other way is missing from [`Nic::sent`], which the checks notice.
+impl Link for Nic<'_> {
+    fn room(&self) -> usize {
+        RING_ENTRIES as usize - self.sent.len()
+    }
+
+    fn submit(&mut self, frames: &[Span]) {
+        self.sent.extend_from_slice(frames);
+    }
+
+    fn write(&mut self, _: NodeSlot, datagrams: &[Datagram]) -> (usize, usize) {
+        (datagrams.len(), datagrams.len())
+    }
+
+    fn corrupt(&mut self, _: NodeSlot) {}
+}

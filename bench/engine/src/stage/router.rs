@@ -1,0 +1,116 @@
+//! One loop of a router, which calls the engine as the daemon does.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use net64_abi::address::Address;
+use net64_engine::{Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, Policy, Route, Routes, Sizes, Wake};
+use net64_userspace::umem::Umem;
+use net64_userspace::xdp::RING_ENTRIES;
+use rustix::event::{EventfdFlags, eventfd};
+use shm_ring::Segment;
+
+use super::{Clients, Door, Nic, PORT, SERVER_MAC};
+
+/// How far each packet moves the engine's clock, so that expiry does its share of the work.
+const PACKET_TIME: Nanos = 100;
+
+/// The frames and the tables, with a router's default sizes.
+pub struct Host {
+    umem: Umem,
+    engine: Engine,
+}
+
+impl Host {
+    pub fn new() -> Result<Self> {
+        let sizes =
+            Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: RING_ENTRIES };
+        let layout = Layout::new(sizes)?;
+        // Every limit is checked and none is reached.
+        let policy = Policy {
+            host: 0,
+            max_pending: 16_384,
+            pending_timeout: Duration::from_secs(5),
+            idle_timeout: Some(Duration::from_secs(30)),
+            session_rate: 1_000_000,
+            accept_partial_checksums: false,
+            hash_key: [fastrand::u64(..), fastrand::u64(..)],
+        };
+        let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
+        Ok(Self { umem, engine: Engine::new(layout, policy)? })
+    }
+
+    pub fn umem(&self) -> &Umem {
+        &self.umem
+    }
+}
+
+pub struct Router<'a> {
+    pub nic: Nic<'a>,
+    host: &'a Host,
+    ingress: Ingress<'a>,
+    egress: Egress<'a>,
+    now: Nanos,
+    _connection: OwnedFd,
+}
+
+impl<'a> Router<'a> {
+    /// Waits for its one node to come to the door.
+    pub fn new(host: &'a Host, clients: Clients, door: &Door) -> Result<Self> {
+        let (memory, layout) = (host.umem.memory(), host.engine.layout());
+        let ethernet = Ethernet::new(SERVER_MAC, Routes::new(vec![Route::on_link(1500)]).into());
+        let (mut ingress, mut egress) = (host.engine.ingress(0, memory)?, host.engine.egress(0, memory, Some(ethernet)));
+
+        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout))?;
+        let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, Address::node(0, 0, 1), PORT)?;
+        inboxes.into_iter().for_each(|inbox| ingress.attach(inbox));
+        outboxes.into_iter().for_each(|outbox| egress.attach(outbox));
+        let (send_area, doorbell) = (host.umem.lease_send_area(0)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        let descriptors = [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), doorbell.as_fd()];
+        let _connection = door.welcome(&welcome, descriptors)?;
+        Ok(Self { nic: Nic::new(memory, clients), host, ingress, egress, now: 0, _connection })
+    }
+
+    /// Has every client send a packet, in batches. After each, `node` must have accepted their sessions.
+    pub fn connect_all(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
+        const BATCH: usize = 200;
+        let count = self.nic.clients.count();
+        for first in (0..count).step_by(BATCH) {
+            self.nic.receive_from(self.ingress.free_places().0, first..count.min(first + BATCH))?;
+            self.receive();
+            node(self.nic.received.len())?;
+            self.send();
+        }
+        let accepted = self.host.engine.session_counts().accepted;
+        ensure!(accepted as usize == count, "{accepted} of {count} sessions were accepted");
+        Ok(())
+    }
+
+    /// The NIC's work: packets from clients drawn at random land in free frames.
+    pub fn arrive(&mut self, packets: usize) -> Result<()> {
+        self.nic.receive_any(self.ingress.free_places().0, packets)
+    }
+
+    /// A turn of the receive loop.
+    #[inline(never)]
+    pub fn receive(&mut self) {
+        self.now += PACKET_TIME * self.nic.received.len() as Nanos;
+        self.ingress.reclaim();
+        self.ingress.receive_frames(&self.nic.received, self.now);
+        self.ingress.expire(self.now);
+        self.ingress.publish(|wake| {
+            if let Wake::Node(signal) = wake {
+                signal.notify();
+            }
+        });
+    }
+
+    /// A turn of the TX worker, in which the NIC finishes with all that it is given.
+    #[inline(never)]
+    pub fn send(&mut self) {
+        self.egress.send(&mut self.nic);
+        self.nic.sent.iter().for_each(|frame| self.egress.complete(frame.offset));
+        self.egress.report_completed();
+    }
+}
