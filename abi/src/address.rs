@@ -48,6 +48,14 @@ impl Address {
         )
     }
 
+    /// This address, whose index and generation are zero, with others that are within their ranges.
+    #[inline]
+    pub const fn with(self, index: u32, generation: u32) -> Self {
+        debug_assert!(self.index() == 0 && self.generation() == 0);
+        debug_assert!(index < Self::INDICES && generation < Self::GENERATIONS);
+        Self(self.0 | (index as u64) << GENERATION_BITS | generation as u64)
+    }
+
     /// Any 64 bits are an address, though most name nobody.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
@@ -70,6 +78,12 @@ impl Address {
     #[inline]
     pub const fn generation(self) -> u32 {
         self.0 as u32 % Self::GENERATIONS
+    }
+
+    /// Whether the two are of one kind and on one host.
+    #[inline]
+    pub const fn is_like(self, other: Self) -> bool {
+        self.0 >> HOST_SHIFT == other.0 >> HOST_SHIFT
     }
 
     const fn host(self) -> u16 {

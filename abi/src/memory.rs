@@ -68,6 +68,22 @@ impl<'a> Memory<'a> {
         Some(Self { base: unsafe { self.base.add(offset as usize) }, len, mapping: PhantomData })
     }
 
+    /// The first `len` bytes and the rest, if there are so many.
+    #[inline]
+    pub fn split_at(self, len: u32) -> Option<(Self, Self)> {
+        let rest = self.len.checked_sub(len)?;
+        // SAFETY: the offset is within the memory or at its end, as just checked.
+        Some((Self { len, ..self }, Self { base: unsafe { self.base.add(len as usize) }, len: rest, ..self }))
+    }
+
+    /// Copies out the value at the start, and leaves what follows it. If there are too few bytes, it leaves them all.
+    #[inline]
+    pub fn take<T: Pod>(&mut self) -> Option<T> {
+        let (value, rest) = self.split_at(size_of::<T>().try_into().ok()?)?;
+        *self = rest;
+        value.read(0)
+    }
+
     /// Copies out the value at `offset`, which need not be aligned.
     #[inline]
     pub fn read<T: Pod>(self, offset: u32) -> Option<T> {
@@ -147,7 +163,10 @@ mod tests {
         assert_eq!(memory.write(13, 7_u32), None);
         assert_eq!(memory.read::<u32>(u32::MAX), None);
         assert_eq!(memory.read_once(4), None, "not aligned");
-        assert!(memory.slice(8, u32::MAX).is_none());
+        assert!(memory.slice(8, u32::MAX).is_none() && memory.split_at(17).is_none());
+        let mut rest = memory;
+        assert_eq!((rest.take::<[u32; 3]>(), rest.take::<u64>(), rest.take::<u32>()), (Some([0; 3]), None, Some(7)));
+        assert!(rest.is_empty());
         assert_eq!(memory.slice(4, 4).and_then(|part| part.read::<u64>(0)), None);
     }
 }

@@ -29,10 +29,13 @@ pub const SOCKET_HEADROOM: u32 = 96;
 pub struct Ip(pub [u8; 16]);
 
 impl Ip {
+    /// The 12 bytes before an IPv4 address, read as little-endian, which spares most CPUs from swapping them.
+    const MAPPED: u128 = 0xffff << 80;
+
     /// The address with these four IPv4 octets.
     #[inline]
-    pub const fn v4([a, b, c, d]: [u8; 4]) -> Self {
-        Self([0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff, a, b, c, d])
+    pub const fn v4(octets: [u8; 4]) -> Self {
+        Self(((u32::from_le_bytes(octets) as u128) << 96 | Self::MAPPED).to_le_bytes())
     }
 
     /// The address as a number, in the order of addresses.
@@ -49,8 +52,8 @@ impl Ip {
     /// The four octets, if this is IPv4.
     #[inline]
     pub fn as_v4(self) -> Option<[u8; 4]> {
-        let bits = self.to_bits();
-        (bits >> 32 == 0xffff).then_some((bits as u32).to_be_bytes())
+        let [first, second] = bytemuck::cast::<_, [u64; 2]>(self).map(u64::from_le);
+        (first == 0 && second as u32 == (Self::MAPPED >> 64) as u32).then_some(((second >> 32) as u32).to_le_bytes())
     }
 }
 

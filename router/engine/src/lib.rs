@@ -19,6 +19,7 @@ mod counters;
 mod egress;
 mod engine;
 mod ingress;
+mod key;
 mod lanes;
 mod layout;
 mod routes;

@@ -3,7 +3,10 @@
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use net64_abi::packet::Flow;
+use net64_abi::packet::Ip;
+
+use crate::key::Key;
+use crate::wire::Way;
 
 /// How replies from any of `locals` reach any of `clients`. Addresses are as
 /// [`Ip::to_bits`](net64_abi::packet::Ip::to_bits) has them.
@@ -30,14 +33,72 @@ impl Route {
 #[derive(Debug)]
 pub struct Routes {
     routes: Vec<Route>,
-    used: Vec<AtomicBool>,
+    /// One for each route.
+    hops: Vec<Hop>,
+}
+
+/// A route as packets use it.
+#[derive(Debug)]
+#[repr(align(64))]
+pub(crate) struct Hop {
+    neighbour: Option<Way>,
+    mtu: u32,
+    v4_locals: V4Range,
+    v4_clients: V4Range,
+    used: AtomicBool,
+}
+
+/// Where one frame goes.
+#[derive(Clone, Copy)]
+pub(crate) struct NextHop {
+    pub(crate) way: Way,
+    pub(crate) mtu: u32,
+}
+
+impl Hop {
+    fn of(route: &Route) -> Self {
+        Self {
+            neighbour: route.next_hop.map(Way::neighbour),
+            mtu: route.mtu,
+            v4_locals: V4Range::within(&route.locals),
+            v4_clients: V4Range::within(&route.clients),
+            used: AtomicBool::new(false),
+        }
+    }
+
+    /// The route's neighbour, or else the one from which the client's packets come, if they come by Ethernet.
+    #[inline(always)]
+    pub(crate) fn or_back(&self, clients_way: impl FnOnce() -> Way) -> Option<NextHop> {
+        let way = self.neighbour.or_else(|| Some(clients_way()).filter(|way| way.is_ethernet()))?;
+        Some(NextHop { way, mtu: self.mtu })
+    }
+}
+
+/// The IPv4 part of a range of addresses.
+#[derive(Debug)]
+struct V4Range {
+    first: u32,
+    len: u64,
+}
+
+impl V4Range {
+    fn within(range: &RangeInclusive<u128>) -> Self {
+        let [lowest, highest] = [[0; 4], [255; 4]].map(|octets| Ip::v4(octets).to_bits());
+        let (first, last) = (lowest.max(*range.start()), highest.min(*range.end()));
+        Self { first: first as u32, len: (last + 1).saturating_sub(first) as u64 }
+    }
+
+    #[inline(always)]
+    fn contains(&self, stored: u32) -> bool {
+        u64::from(u32::from_be(stored).wrapping_sub(self.first)) < self.len
+    }
 }
 
 impl Routes {
     /// The routes must not overlap, and their `locals` must be equal or apart.
     pub fn new(mut routes: Vec<Route>) -> Self {
         routes.sort_by_key(|route| (*route.locals.start(), *route.clients.start()));
-        Self { used: routes.iter().map(|_| AtomicBool::new(false)).collect(), routes }
+        Self { hops: routes.iter().map(Hop::of).collect(), routes }
     }
 
     /// All of them, in order.
@@ -49,43 +110,72 @@ impl Routes {
     pub fn take_used(&self) -> impl Iterator<Item = &Route> {
         self.routes
             .iter()
-            .zip(&self.used)
-            .filter(|(_, used)| used.swap(false, Ordering::Relaxed))
+            .zip(&self.hops)
+            .filter(|(_, hop)| hop.used.swap(false, Ordering::Relaxed))
             .map(|(route, _)| route)
     }
 
     /// A flow's route. `hint` remembers where it was last time, in this table or an earlier one. It is checked and not
     /// trusted, so a new table needs no session to be told.
-    #[inline(always)]
-    pub(crate) fn find(&self, flow: &Flow, hint: &AtomicU32) -> Option<&Route> {
-        let (local, client) = (flow.local_ip.to_bits(), flow.peer_ip.to_bits());
-        let covers = |route: &&Route| {
-            (*route.clients.start()..=*route.clients.end()).contains(&client)
-                && (*route.locals.start()..=*route.locals.end()).contains(&local)
-        };
-        let mut index = hint.load(Ordering::Relaxed) as usize;
-        let route = self.routes.get(index).filter(covers).or_else(|| {
-            index = self.search(local, client);
-            self.routes.get(index).filter(covers).inspect(|_| hint.store(index as u32, Ordering::Relaxed))
-        })?;
-        // Looking first keeps the line shared between TX workers.
-        if !self.used[index].load(Ordering::Relaxed) {
-            self.used[index].store(true, Ordering::Relaxed);
-        }
-        Some(route)
+    #[inline]
+    pub(crate) fn find(&self, key: &Key, hint: &AtomicU32) -> Option<&Hop> {
+        self.hints().follow(key, hint).or_else(|| self.search(key, hint))
+    }
+
+    #[inline]
+    pub(crate) fn hints(&self) -> Hints<'_> {
+        Hints { routes: &self.routes, hops: &self.hops }
     }
 
     #[cold]
-    fn search(&self, local: u128, client: u128) -> usize {
-        self.routes.partition_point(|Route { locals, clients, .. }| {
+    fn search(&self, key: &Key, hint: &AtomicU32) -> Option<&Hop> {
+        let flow = key.flow();
+        let (local, client) = (flow.local_ip.to_bits(), flow.peer_ip.to_bits());
+        let index = self.routes.partition_point(|Route { locals, clients, .. }| {
             *locals.end() < local || (*locals.start() <= local && *clients.end() < client)
-        })
+        });
+        let hop = self.hints().covering(index, key)?;
+        hint.store(index as u32, Ordering::Relaxed);
+        // Looking first keeps the line shared between TX workers.
+        if !hop.used.load(Ordering::Relaxed) {
+            hop.used.store(true, Ordering::Relaxed);
+        }
+        Some(hop)
+    }
+}
+
+/// The part of [`Routes::find`] that neither searches nor writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Hints<'a> {
+    routes: &'a [Route],
+    hops: &'a [Hop],
+}
+
+impl<'a> Hints<'a> {
+    /// The flow's route, if the hint is right and the route is already noted as used.
+    #[inline(always)]
+    pub(crate) fn follow(self, key: &Key, hint: &AtomicU32) -> Option<&'a Hop> {
+        self.covering(hint.load(Ordering::Relaxed) as usize, key).filter(|hop| hop.used.load(Ordering::Relaxed))
+    }
+
+    #[inline(always)]
+    fn covering(self, index: usize, key: &Key) -> Option<&'a Hop> {
+        let hop = self.hops.get(index)?;
+        let covers = if key.is_v6() {
+            let (Route { locals, clients, .. }, flow) = (self.routes.get(index)?, key.flow());
+            let within = |range: &RangeInclusive<u128>, ip: Ip| (*range.start()..=*range.end()).contains(&ip.to_bits());
+            within(clients, flow.peer_ip) && within(locals, flow.local_ip)
+        } else {
+            let [client, local] = key.v4_addresses();
+            hop.v4_clients.contains(client) && hop.v4_locals.contains(local)
+        };
+        covers.then_some(hop)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use net64_abi::packet::Ip;
+    use net64_abi::packet::Flow;
 
     use super::*;
 
@@ -93,20 +183,22 @@ mod tests {
     fn a_flow_finds_the_route_that_covers_it_whatever_its_hint() {
         let mut random = fastrand::Rng::with_seed(5);
         let hint = AtomicU32::new(0);
-        for _ in 0..200 {
-            let cells = (0..4).flat_map(|local| (0..8).map(move |client| (local * 5, client * 5)));
+        // Some routes lie across each end of the IPv4 addresses.
+        let bases = [0, Ip::v4([0; 4]).to_bits() - 7, Ip::v4([10, 0, 0, 0]).to_bits(), Ip::v4([255; 4]).to_bits() - 7];
+        for base in bases.repeat(100) {
+            let cells = (0..4).flat_map(|local| (0..8).map(move |client| (base + local * 5, base + client * 5)));
             let mut all: Vec<_> = cells
                 .map(|(local, client)| Route {
                     locals: local..=local + 3,
                     clients: client..=client + 3,
-                    ..Route::on_link(0)
+                    ..Route::on_link(fastrand::u32(..))
                 })
                 .filter(|_| random.bool())
                 .collect();
             random.shuffle(&mut all);
             let table = Routes::new(all.clone());
             for _ in 0..50 {
-                let (local, client) = (random.u128(..22), random.u128(..42));
+                let (local, client) = (base + random.u128(..22), base + random.u128(..42));
                 let flow = Flow {
                     peer_ip: Ip::from_bits(client),
                     local_ip: Ip::from_bits(local),
@@ -115,7 +207,8 @@ mod tests {
                 };
                 let expected =
                     all.iter().find(|route| route.locals.contains(&local) && route.clients.contains(&client));
-                assert_eq!(table.find(&flow, &hint), expected);
+                let found = table.find(&Key::of(&flow), &hint);
+                assert_eq!(found.map(|hop| hop.mtu), expected.map(|route| route.mtu));
                 assert_eq!(table.take_used().collect::<Vec<_>>(), Vec::from_iter(expected));
             }
         }

@@ -10,10 +10,11 @@ use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
-use net64_abi::packet::Flow;
+use net64_abi::memory::prefetch;
 use shm_ring::{Consumer, Producer, Ring};
 
 use crate::engine::private_ring;
+use crate::key::Key;
 use crate::wire::Way;
 use crate::{DropReason, Layout, Nanos, NodeSlot, Policy};
 
@@ -35,15 +36,26 @@ pub(crate) enum State {
     Lapsed,
 }
 
-/// Who has an entry now. From the top: state, home loop, node and generation.
+/// Who has an entry now. From the top: state, family, home loop, node and generation.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Identity(u64);
 
 impl Identity {
-    const STATE_SHIFT: u32 = 56;
+    const STATE_SHIFT: u32 = 57;
+    const V6_SHIFT: u32 = 56;
 
     fn new(state: State, home: u8, node: NodeSlot, generation: u32) -> Self {
         Self(u64::from(home) << 48 | u64::from(node) << 32 | u64::from(generation)).with_state(state)
+    }
+
+    #[inline]
+    fn with_family(self, is_v6: bool) -> Self {
+        Self(self.0 | u64::from(is_v6) << Self::V6_SHIFT)
+    }
+
+    #[inline]
+    pub(crate) fn is_v6(self) -> bool {
+        self.0 >> Self::V6_SHIFT & 1 != 0
     }
 
     fn with_state(self, state: State) -> Self {
@@ -58,6 +70,11 @@ impl Identity {
             1 => State::Pending,
             _ => State::Closed,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_accepted_on(self, is_v6: bool) -> bool {
+        self.0 >> Self::V6_SHIFT == (State::Accepted as u64) << 1 | u64::from(is_v6)
     }
 
     #[inline]
@@ -81,12 +98,30 @@ impl Identity {
     }
 }
 
+/// What the accepted sessions of one lane have in common, so that two comparisons check a send.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner {
+    /// Both with index and generation zero.
+    address: Address,
+    identity: Identity,
+}
+
+impl Owner {
+    /// Whether `address` names the session that has `identity` at its index, and that is one of these, of that family.
+    #[inline(always)]
+    pub(crate) fn has_accepted(self, address: Address, identity: Identity, is_v6: bool) -> bool {
+        address.is_like(self.address)
+            && identity.0 == self.identity.with_family(is_v6).0 | u64::from(address.generation())
+    }
+}
+
 /// One session, in one cache line that steady traffic only reads.
 #[derive(Zeroable)]
 #[repr(C, align(64))]
 pub(crate) struct Entry {
     identity: AtomicU64,
-    ips: [AtomicU64; 4],
+    /// As in a [`Key`].
+    addresses: [AtomicU64; 4],
     ports: AtomicU32,
     /// For [`Routes::find`](crate::Routes::find).
     pub(crate) route_hint: AtomicU32,
@@ -103,18 +138,25 @@ impl Entry {
     }
 
     /// Any thread but the home loop must [`confirm`](Self::confirm) what it read.
-    #[inline]
-    pub(crate) fn flow(&self) -> Flow {
-        let [peer_ip, local_ip] = bytemuck::cast(self.ips.each_ref().map(|word| word.load(Ordering::Relaxed)));
-        let [peer_port, local_port] = bytemuck::cast(self.ports.load(Ordering::Relaxed));
-        Flow { peer_ip, local_ip, peer_port, local_port }
+    #[inline(always)]
+    pub(crate) fn key(&self, is_v6: bool) -> Key {
+        let (load, ports) = (|word: &AtomicU64| word.load(Ordering::Relaxed), self.ports.load(Ordering::Relaxed));
+        if is_v6 {
+            Key::v6(self.addresses.each_ref().map(load), ports)
+        } else {
+            Key::v4(load(&self.addresses[0]), ports)
+        }
     }
 
-    #[inline]
-    pub(crate) fn has_flow(&self, flow: &Flow) -> bool {
-        let ips: [u64; 4] = bytemuck::cast([flow.peer_ip, flow.local_ip]);
-        self.ports.load(Ordering::Relaxed) == bytemuck::cast([flow.peer_port, flow.local_port])
-            && self.ips.iter().zip(ips).all(|(ours, theirs)| ours.load(Ordering::Relaxed) == theirs)
+    pub(crate) fn has_key(&self, key: &Key) -> bool {
+        self.identity().is_v6() == key.is_v6() && self.has_ends_of(key)
+    }
+
+    /// Whether the addresses and ports are those of a key of the same family.
+    #[inline(always)]
+    pub(crate) fn has_ends_of(&self, key: &Key) -> bool {
+        let agrees = |word: usize| self.addresses[word].load(Ordering::Relaxed) == key.addresses[word];
+        self.ports.load(Ordering::Relaxed) == key.ports && agrees(0) && (!key.is_v6() || (1..4).all(agrees))
     }
 
     #[inline]
@@ -126,7 +168,7 @@ impl Entry {
     /// changes nothing.
     #[inline]
     pub(crate) fn learn_way(&self, way: Way) {
-        if self.way() != way && way.sender().is_some() {
+        if self.way() != way && way.is_ethernet() {
             self.way.store(way.0, Ordering::Relaxed);
         }
     }
@@ -151,8 +193,34 @@ struct Handshake {
     sent: AtomicU64,
 }
 
+/// The entries, in a form that a loop can keep in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    entries: &'a [Entry],
+    /// With index and generation zero.
+    first_address: Address,
+}
+
+impl<'a> Table<'a> {
+    #[inline(always)]
+    pub(crate) fn entry(self, index: u32) -> Option<&'a Entry> {
+        self.entries.get(index as usize)
+    }
+
+    /// Starts fetching an entry. Any index will do.
+    #[inline(always)]
+    pub(crate) fn prefetch(self, index: u32) {
+        prefetch(self.entries.as_ptr().wrapping_add(index as usize));
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(self, index: u32, identity: Identity) -> Address {
+        self.first_address.with(index, identity.generation())
+    }
+}
+
 pub(crate) struct Sessions {
-    host: u16,
+    first_address: Address,
     max_sessions: u32,
     max_pending: u32,
     entries: Box<[Entry]>,
@@ -181,7 +249,7 @@ pub(crate) struct FreeIndices {
 
 /// What a new session is made of.
 pub(crate) struct Opening {
-    pub(crate) flow: Flow,
+    pub(crate) key: Key,
     pub(crate) way: Way,
     pub(crate) node: NodeSlot,
     pub(crate) home: u8,
@@ -192,7 +260,7 @@ impl Sessions {
     pub(crate) fn new(layout: &Layout, policy: &Policy) -> Result<Self, shm_ring::Error> {
         let indices = layout.session_indices();
         Ok(Self {
-            host: policy.host,
+            first_address: Address::session(policy.host, 0, 0),
             max_sessions: layout.max_sessions,
             max_pending: policy.max_pending,
             entries: crate::tables::zeroed(indices as usize),
@@ -213,8 +281,17 @@ impl Sessions {
     }
 
     #[inline]
+    pub(crate) fn table(&self) -> Table<'_> {
+        Table { entries: &self.entries, first_address: self.first_address }
+    }
+
+    #[inline]
     pub(crate) fn address(&self, index: u32, identity: Identity) -> Address {
-        Address::session(self.host, index, identity.generation())
+        self.table().address(index, identity)
+    }
+
+    pub(crate) fn owner(&self, home: u8, node: NodeSlot) -> Owner {
+        Owner { address: self.first_address, identity: Identity::new(State::Accepted, home, node, 0) }
     }
 
     pub(crate) fn counts(&self) -> SessionCounts {
@@ -244,16 +321,15 @@ impl Sessions {
         let generation = (entry.identity().generation() + 1) % Address::GENERATIONS;
         // A reader that sees any of the stores below also sees that the entry's last session closed.
         fence(Ordering::Release);
-        let ips: [u64; 4] = bytemuck::cast([new.flow.peer_ip, new.flow.local_ip]);
-        for (word, value) in entry.ips.iter().zip(ips) {
+        for (word, value) in entry.addresses.iter().zip(new.key.addresses) {
             word.store(value, Ordering::Relaxed);
         }
-        entry.ports.store(bytemuck::cast([new.flow.peer_port, new.flow.local_port]), Ordering::Relaxed);
+        entry.ports.store(new.key.ports, Ordering::Relaxed);
         entry.way.store(new.way.0, Ordering::Relaxed);
         entry.opened.store(new.now, Ordering::Relaxed);
         handshake.received.store(0, Ordering::Relaxed);
         handshake.sent.store(0, Ordering::Relaxed);
-        let identity = Identity::new(State::Pending, new.home, new.node, generation);
+        let identity = Identity::new(State::Pending, new.home, new.node, generation).with_family(new.key.is_v6());
         entry.identity.store(identity.0, Ordering::Release);
         Ok((index, identity))
     }

@@ -1,6 +1,7 @@
 //! What a packet costs the engine, from its descriptor to its reply's completion, and what it costs the node.
 //!
-//! All runs on one core. The NIC's stand-in has just written each packet, as the kernel has in copy mode.
+//! All runs on one thread, and on one core unless the row says otherwise.
+//! The NIC's stand-in has just written each packet, as the kernel has in copy mode.
 
 mod meter;
 mod rig;
@@ -13,12 +14,13 @@ use anyhow::{Context, Result};
 use meter::{Costs, Part, Stopwatch};
 use net64_bench_kit::{Bound, Run, Summary, Targets, print_table};
 use rig::Rig;
-use rows::Row;
+use rows::{Caches, Row};
 
 use crate::stage::Host;
 
 /// How many packets of each row are stepped through, and how many come first so that frames have been round.
-const STEPPED_PACKETS: usize = 256;
+/// A step takes tens of microseconds, so this is a smaller batch than is timed, and shares a turn's fixed work less.
+const STEPPED_PACKETS: usize = 64;
 const WARMING_PACKETS: usize = 8192;
 
 fn chosen(filter: &str) -> impl Iterator<Item = Row> {
@@ -37,7 +39,7 @@ fn cells(row: Row, turns: &[Costs]) -> Vec<String> {
 
 pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Result<()> {
     let mut table = Vec::new();
-    for row in chosen(filter).filter(|row| !row.cold) {
+    for row in chosen(filter).filter(|row| row.caches == Caches::Warm) {
         run.check_interrupt()?;
         let costs = stepping::count(crate::copy_of_self("stepped")?.arg(row.name))?.each_of(STEPPED_PACKETS);
         table.push(cells(row, &[costs]));
@@ -53,7 +55,7 @@ pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Re
 /// The process whose instructions are counted.
 pub fn be_stepped(name: &str) -> Result<()> {
     let row = rows::ALL.into_iter().find(|row| row.name == name).context("there is no such row")?;
-    let host = Host::new()?;
+    let (row, host) = (Row { batch: row.batch.min(STEPPED_PACKETS), ..row }, Host::new()?);
     let mut rig = Rig::new(&host, row)?;
     (0..WARMING_PACKETS / row.batch).try_for_each(|_| rig.batch(&mut Stopwatch::new()))?;
     let mut meter = stepping::Stepped::new()?;
@@ -63,7 +65,7 @@ pub fn be_stepped(name: &str) -> Result<()> {
 
 pub fn report_time(run: &Run, targets: &mut Targets, filter: &str) -> Result<()> {
     let hosts = chosen(filter).map(|_| Host::new()).collect::<Result<Vec<_>>>()?;
-    let rigs = hosts.iter().zip(chosen(filter)).map(|(host, row)| Rig::new(host, row));
+    let rigs = hosts.iter().zip(chosen(filter)).map(|(host, row)| Rig::new(host, row).map(|rig| rig.on(run.cores)));
     let results = run.interleave(&mut rigs.collect::<Result<Vec<_>>>()?, |rig| {
         let (started, mut stopwatch, mut packets) = (Instant::now(), Stopwatch::new(), 0);
         while packets == 0 || started.elapsed() < run.round_time {

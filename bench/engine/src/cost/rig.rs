@@ -6,12 +6,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, anyhow};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_bench_kit::cores::{self, Cores};
 use net64_engine::Link;
 use net64_node::{Event, Inbox, Node, Outbox};
 use net64_userspace::xdp::RING_ENTRIES;
 
 use super::meter::{Meter, Part};
-use super::rows::{Row, Server};
+use super::rows::{Caches, Row, Server};
 use crate::stage::{Clients, Door, Host, Nic, Router};
 
 /// Twice the largest second-level cache that is common.
@@ -20,8 +21,10 @@ const EVICTION_BYTES: usize = 4 << 20;
 pub struct Rig<'a> {
     pub row: Row,
     server: Running<'a>,
-    /// Reading this empties the core's caches. It is empty unless the row is cold.
+    /// Reading this empties the core's caches. It is empty unless the row asks for that.
     ballast: Vec<[u8; 64]>,
+    /// Present if the thread is to move between them. The router's is the one on which the harness runs.
+    cores: Option<Cores>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "there are only a few, and none is moved while it is measured")]
@@ -51,7 +54,13 @@ impl<'a> Rig<'a> {
                 Running::Swap { nic: Nic::new(memory, clients), memory, free }
             }
         };
-        Ok(Self { row, server, ballast: vec![[1; 64]; if row.cold { EVICTION_BYTES / 64 } else { 0 }] })
+        let ballast = vec![[1; 64]; if row.caches == Caches::Emptied { EVICTION_BYTES / 64 } else { 0 }];
+        Ok(Self { row, server, ballast, cores: None })
+    }
+
+    /// Gives the rig a second core, if its row needs one.
+    pub fn on(self, cores: Cores) -> Self {
+        Self { cores: (self.row.caches == Caches::OtherCore).then_some(cores), ..self }
     }
 
     /// Has one batch arrive and be answered.
@@ -65,9 +74,15 @@ impl<'a> Rig<'a> {
         match &mut self.server {
             Running::Net64(router, node) => {
                 let mut answered = Ok(());
+                let leave = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.server));
+                let come_back = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.client));
+                leave()?;
                 router.arrive(self.row.batch)?;
+                come_back()?;
                 measure(Part::Receive, &mut || router.receive());
+                leave()?;
                 measure(Part::Node, &mut || answered = node.answer());
+                come_back()?;
                 measure(Part::Send, &mut || router.send());
                 answered.and_then(|()| router.nic.count_replies())?;
             }

@@ -11,6 +11,17 @@ pub enum Server {
     Swap,
 }
 
+/// Where each part of the work finds its data.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Caches {
+    /// Wherever the last part left it, on the same core.
+    Warm,
+    /// Not in the core's own caches, which are emptied before each part as the kernel's work on that core empties them.
+    Emptied,
+    /// On another core, where the NIC's stand-in and the node run.
+    OtherCore,
+}
+
 #[derive(Clone, Copy)]
 pub struct Row {
     pub name: &'static str,
@@ -21,8 +32,7 @@ pub struct Row {
     pub reply_bytes: usize,
     /// Packets in a turn.
     pub batch: usize,
-    /// Whether the core's own caches are emptied before each part, as the kernel's work on that core empties them.
-    pub cold: bool,
+    pub caches: Caches,
 }
 
 /// What the other rows differ from. Its batch is what a busy receive loop takes from a queue.
@@ -34,7 +44,7 @@ pub const PLAIN: Row = Row {
     request_bytes: 64,
     reply_bytes: 64,
     batch: 256,
-    cold: false,
+    caches: Caches::Warm,
 };
 
 pub const SWAP: Row = Row { name: "only swapping headers", server: Server::Swap, ..PLAIN };
@@ -43,7 +53,7 @@ pub const CROWD: Row = Row { name: "64 bytes, 100,000 sessions", sessions: 100_0
 
 const WORLD: Row = Row { name: "64 in, 400 out, 2,000 sessions", sessions: 2000, reply_bytes: 400, ..PLAIN };
 
-pub const ALL: [Row; 9] = [
+pub const ALL: [Row; 11] = [
     SWAP,
     PLAIN,
     CROWD,
@@ -52,5 +62,7 @@ pub const ALL: [Row; 9] = [
     Row { name: "64 bytes, IPv6", family: Family::V6, ..PLAIN },
     Row { name: "64 bytes, batches of 8", batch: 8, ..PLAIN },
     WORLD,
-    Row { name: "64 in, 400 out, cold caches", batch: 64, cold: true, ..WORLD },
+    Row { name: "64 in, 400 out, cold caches", batch: 64, caches: Caches::Emptied, ..WORLD },
+    Row { name: "64 in, 400 out, cold, two cores", caches: Caches::OtherCore, ..WORLD },
+    Row { name: "64 bytes, cold, two cores", caches: Caches::OtherCore, ..PLAIN },
 ];

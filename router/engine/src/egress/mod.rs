@@ -1,17 +1,19 @@
 //! From a node's outbox to the network. [`Egress::send`] and what it calls read in that order.
 
+mod on_wire;
 mod outbox;
-
-use std::collections::VecDeque;
+mod steady;
 
 use net64_abi::address::Address;
-use net64_abi::memory::{Memory, prefetch};
+use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
 use net64_abi::record::SendRecord;
+use on_wire::OnWire;
 pub use outbox::Outbox;
 use outbox::read_record;
+use steady::Steady;
 
-use crate::sessions::{Entry, Identity, Sessions, State};
+use crate::sessions::{Entry, Identity, Sessions, State, Table};
 use crate::{Counters, DropReason, Engine, Ethernet, NodeSlot};
 
 /// The most entries taken from one node in a turn. More would let a busy node delay the others; fewer would make more
@@ -20,9 +22,6 @@ const BATCH: usize = 256;
 
 /// How many entries go through each stage before the next begins, so that their cache misses overlap.
 const STAGE: usize = 32;
-
-/// The most packets that AF_XDP may have from one TX worker.
-const MAX_ON_WIRE: usize = 4096;
 
 /// Where a TX worker's packets go.
 pub trait Link {
@@ -43,16 +42,6 @@ pub trait Link {
 /// The node wrote something to its lane that no correct node writes.
 struct Corrupt;
 
-/// A packet that AF_XDP has.
-struct OnWire {
-    /// The number of its outbox entry.
-    number: u64,
-    offset: u32,
-    node: NodeSlot,
-    /// It was completed ahead of an earlier one.
-    done: bool,
-}
-
 /// The sending side of one loop: what its TX worker decides.
 pub struct Egress<'a> {
     /// By node slot.
@@ -60,6 +49,15 @@ pub struct Egress<'a> {
     /// Where the next turn starts, so that no node is always last when the link is short of room.
     first_served: usize,
     writer: Writer<'a>,
+    room: Box<Room>,
+}
+
+/// For one batch on its way through. It is kept so that no turn has to clear it.
+#[derive(bytemuck::Zeroable)]
+struct Room {
+    entries: [u32; BATCH],
+    records: [SendRecord; STAGE],
+    frames: [Span; BATCH],
 }
 
 /// All of [`Egress`] that is not a node's.
@@ -68,10 +66,7 @@ struct Writer<'a> {
     memory: Memory<'a>,
     index: u8,
     ethernet: Option<Ethernet>,
-    /// Ready to submit.
-    frames: Vec<Span>,
-    /// Oldest first.
-    on_wire: VecDeque<OnWire>,
+    on_wire: OnWire,
     counters: Counters,
 }
 
@@ -82,11 +77,11 @@ impl<'a> Egress<'a> {
             memory,
             index,
             ethernet,
-            frames: Vec::with_capacity(BATCH),
-            on_wire: VecDeque::with_capacity(MAX_ON_WIRE),
+            on_wire: OnWire::new(),
             counters: Counters::default(),
         };
-        Self { outboxes: (0..engine.layout.max_nodes).map(|_| None).collect(), first_served: 0, writer }
+        let outboxes = (0..engine.layout.max_nodes).map(|_| None).collect();
+        Self { outboxes, first_served: 0, writer, room: bytemuck::zeroed_box() }
     }
 
     /// Serves a batch from each node, and returns whether anything was done.
@@ -98,15 +93,14 @@ impl<'a> Egress<'a> {
             if outbox.unsent.is_empty() && !outbox.ring.is_empty() {
                 match self.writer.room(link) {
                     0 => first_starved = first_starved.or(Some(outbox.node)),
-                    room => {
+                    most => {
                         busy = true;
-                        if let Err(Corrupt) = self.writer.take_batch(outbox, room) {
+                        let (frames, outcome) = self.writer.take_batch(outbox, most, &mut self.room);
+                        if let Err(Corrupt) = outcome {
                             outbox.open = false;
                             link.corrupt(outbox.node);
                         }
-                        link.submit(&self.writer.frames);
-                        self.writer.counters.sent_xdp += self.writer.frames.len() as u64;
-                        self.writer.frames.clear();
+                        link.submit(frames);
                     }
                 }
             }
@@ -121,23 +115,12 @@ impl<'a> Egress<'a> {
     /// Notes that AF_XDP has finished with the packet at `offset`.
     #[inline]
     pub fn complete(&mut self, offset: u32) {
-        let on_wire = &mut self.writer.on_wire;
-        // In copy mode a dropped packet can overtake one that the device is still reading.
-        if let Some(packet) = on_wire.iter_mut().find(|packet| packet.offset == offset && !packet.done) {
-            packet.done = true;
-        }
-        while let Some(packet) = on_wire.pop_front_if(|packet| packet.done) {
-            if let Some(outbox) = &mut self.outboxes[usize::from(packet.node)] {
-                outbox.on_wire -= 1;
-                outbox.first_on_wire = packet.number + 1;
-            }
-        }
+        self.writer.on_wire.complete(offset);
     }
 
     /// Notes that AF_XDP will read none of its packets again, though it has not said so, and returns how many they were.
     pub fn complete_all(&mut self) -> usize {
-        self.outboxes.iter_mut().flatten().for_each(|outbox| outbox.on_wire = 0);
-        self.writer.on_wire.drain(..).filter(|packet| !packet.done).count()
+        self.writer.on_wire.complete_all()
     }
 
     /// Changes how frames are addressed, and returns the old way. Without one, everything leaves through kernel sockets.
@@ -151,7 +134,17 @@ impl<'a> Egress<'a> {
     /// Gives nodes back the bytes of all that has been sent.
     #[inline]
     pub fn report_completed(&mut self) {
-        self.outboxes.iter_mut().flatten().for_each(Outbox::report_completed);
+        self.settle();
+        self.outboxes.iter_mut().flatten().for_each(|outbox| outbox.report_completed(&self.writer.on_wire));
+    }
+
+    #[inline]
+    fn settle(&mut self) {
+        self.writer.on_wire.settle(|node, first_on_wire| {
+            if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
+                outbox.first_on_wire = outbox.first_on_wire.max(first_on_wire);
+            }
+        });
     }
 
     /// Whether [`send`](Self::send) would take anything from a node.
@@ -214,11 +207,15 @@ impl<'a> Egress<'a> {
 
     /// Whether the NIC may still read from a node's send area.
     pub fn is_on_wire(&self, node: NodeSlot) -> bool {
-        self.outboxes[usize::from(node)].as_ref().is_some_and(|outbox| outbox.on_wire > 0)
+        self.outboxes[usize::from(node)]
+            .as_ref()
+            .is_some_and(|outbox| self.writer.on_wire.still_has_any_before(outbox.wire_end))
     }
 
     /// Empties the slot of a node that has been withdrawn and has nothing [on the wire](Self::is_on_wire).
     pub fn detach(&mut self, node: NodeSlot) -> Option<Outbox> {
+        // Its last batches must not be put down to the slot's next node.
+        self.settle();
         self.outboxes[usize::from(node)].take()
     }
 }
@@ -226,52 +223,75 @@ impl<'a> Egress<'a> {
 impl<'a> Writer<'a> {
     #[inline]
     fn room(&self, link: &impl Link) -> usize {
-        link.room().min(MAX_ON_WIRE - self.on_wire.len()).min(BATCH)
+        link.room().min(self.on_wire.room()).min(BATCH)
     }
 
-    fn take_batch(&mut self, outbox: &mut Outbox, room: usize) -> Result<(), Corrupt> {
-        let area = outbox.area(self.memory).ok_or(Corrupt)?;
-        let mut entries = [0; BATCH];
-        let count = outbox.ring.pop_batch(&mut entries[..room]).map_err(|_| Corrupt)?;
-        outbox.first_unsent = outbox.taken;
-        let end = outbox.taken + count as u64;
-        let outcome = self.serve_all(outbox, area, &entries[..count]);
+    /// Serves up to `most` entries, and returns the frames that they make for AF_XDP.
+    fn take_batch<'r>(
+        &mut self,
+        outbox: &mut Outbox,
+        most: usize,
+        room: &'r mut Room,
+    ) -> (&'r [Span], Result<(), Corrupt>) {
+        let Room { entries, records, frames } = room;
+        let (Some(area), Ok(count)) = (outbox.area(self.memory), outbox.ring.pop_batch(&mut entries[..most])) else {
+            return (&[], Err(Corrupt));
+        };
+        let (first, mut made) = (outbox.taken, 0);
+        let outcome = entries[..count].chunks(STAGE).try_for_each(|entries| {
+            let records = read_records(area, self.sessions.table(), entries, records).ok_or(Corrupt)?;
+            self.serve_all(outbox, area, records, frames, &mut made)
+        });
         // What a corrupt entry kept from being served.
-        self.counters.count_drops(DropReason::NodeLeft, end - outbox.taken);
-        outcome
-    }
-
-    fn serve_all(&mut self, outbox: &mut Outbox, area: Memory<'_>, entries: &[u32]) -> Result<(), Corrupt> {
-        let mut records = [bytemuck::Zeroable::zeroed(); STAGE];
-        for entries in entries.chunks(STAGE) {
-            for &entry in entries {
-                area.prefetch(entry);
+        self.counters.count_drops(DropReason::NodeLeft, first + count as u64 - outbox.taken);
+        outbox.first_unsent = first;
+        if made > 0 {
+            if !self.on_wire.has_any_before(outbox.wire_end) {
+                outbox.first_on_wire = first;
             }
-            for (record, &entry) in records.iter_mut().zip(entries) {
-                *record = read_record(area, entry).ok_or(Corrupt)?;
-                area.prefetch(record.payload);
-                if let Some(session) = self.sessions.entry(Address::from_bits(record.session).index()) {
-                    prefetch(session);
-                }
-            }
-            for record in &records[..entries.len()] {
-                self.serve(outbox, record)?;
-                outbox.taken += 1;
-            }
+            outbox.wire_end = self.on_wire.add(outbox.node, first, &frames[..made]);
+            self.counters.sent_xdp += made as u64;
         }
-        Ok(())
+        (&frames[..made], outcome)
     }
 
-    #[inline(always)]
-    fn serve(&mut self, outbox: &mut Outbox, record: &SendRecord) -> Result<(), Corrupt> {
+    /// Adds to the first `made` of `frames`.
+    fn serve_all(
+        &mut self,
+        outbox: &mut Outbox,
+        area: Memory<'_>,
+        mut records: &[SendRecord],
+        frames: &mut [Span],
+        made: &mut usize,
+    ) -> Result<(), Corrupt> {
+        let (sessions, owner) = (self.sessions.table(), self.sessions.owner(self.index, outbox.node));
+        loop {
+            if let Some(Ethernet { routes, framer }) = &mut self.ethernet {
+                let steady =
+                    Steady { sessions, owner, routes: routes.hints(), area, area_offset: outbox.area_offset() };
+                let count = steady.frame_all(framer, records, &mut frames[*made..]);
+                records = &records[count..];
+                *made += count;
+                outbox.taken += count as u64;
+            }
+            let Some(record) = records.split_off_first() else { return Ok(()) };
+            if let Some(frame) = self.serve(outbox, record)? {
+                frames[*made] = frame;
+                *made += 1;
+            }
+            outbox.taken += 1;
+        }
+    }
+
+    /// Does what an entry asks, and returns the frame for AF_XDP if it makes one.
+    #[inline(never)]
+    fn serve(&mut self, outbox: &mut Outbox, record: &SendRecord) -> Result<Option<Span>, Corrupt> {
         let address = Address::from_bits(record.session);
         let to = match record.kind {
             SendRecord::SEND => {
                 let payload = outbox.payload_of(record).ok_or(Corrupt)?;
-                if let Err(reason) = self.address_packet(outbox, address, payload) {
-                    self.counters.count_drops(reason, 1);
-                }
-                return Ok(());
+                let frame = self.address_packet(outbox, address, payload);
+                return Ok(frame.inspect_err(|&reason| self.counters.count_drops(reason, 1)).unwrap_or(None));
             }
             SendRecord::ACCEPT => State::Accepted,
             SendRecord::CLOSE => State::Closed,
@@ -281,7 +301,7 @@ impl<'a> Writer<'a> {
         if let Ok((entry, identity)) = self.session_of(outbox.node, address) {
             self.sessions.advance(entry, identity, to);
         }
-        Ok(())
+        Ok(None)
     }
 
     /// The session with this address, provided that it is open and that the request came by its own lane.
@@ -298,36 +318,30 @@ impl<'a> Writer<'a> {
         Ok((entry, identity))
     }
 
-    /// Checks a send, and queues it for AF_XDP or for a kernel socket.
+    /// Checks a send, and makes a frame of it for AF_XDP or queues it for a kernel socket.
     #[inline(always)]
-    fn address_packet(&mut self, outbox: &mut Outbox, address: Address, payload: Span) -> Result<(), DropReason> {
+    fn address_packet(
+        &mut self,
+        outbox: &mut Outbox,
+        address: Address,
+        payload: Span,
+    ) -> Result<Option<Span>, DropReason> {
         let (entry, identity) = self.session_of(outbox.node, address)?;
-        let (flow, way) = (entry.flow(), entry.way());
+        let (key, way) = (entry.key(identity.is_v6()), entry.way());
         if !entry.confirm(identity) {
             return Err(DropReason::SessionClosed);
         }
         if identity.state() == State::Pending && !self.sessions.charge(address.index(), payload.len as u16) {
             return Err(DropReason::Allowance);
         }
-        if let Some(ethernet) = &mut self.ethernet
-            && let Some(next_hop) = ethernet.hop(&flow, way, &entry.route_hint)
-            && let Some(frame) = ethernet.wrap(self.memory, payload, &flow, next_hop)
+        if let Some(Ethernet { routes, framer }) = &mut self.ethernet
+            && let Some(next_hop) = routes.find(&key, &entry.route_hint).and_then(|hop| hop.or_back(|| way))
+            && let Some(frame) = framer.wrap(self.memory, payload, &key, next_hop)
         {
-            if outbox.on_wire == 0 {
-                outbox.first_on_wire = outbox.taken;
-            }
-            outbox.on_wire += 1;
-            self.frames.push(frame);
-            self.on_wire.push_back(OnWire {
-                number: outbox.taken,
-                offset: frame.offset,
-                node: outbox.node,
-                done: false,
-            });
-        } else {
-            outbox.unsent.push(Datagram { flow, scope: way.scope(), payload });
+            return Ok(Some(frame));
         }
-        Ok(())
+        outbox.unsent.push(Datagram { flow: key.flow(), scope: way.scope(), payload });
+        Ok(None)
     }
 
     fn write_unsent(&mut self, outbox: &mut Outbox, link: &mut impl Link) -> bool {
@@ -337,4 +351,23 @@ impl<'a> Writer<'a> {
         self.counters.count_drops(DropReason::SendFailed, refused as u64);
         done > 0
     }
+}
+
+/// Copies out the entries' records, and starts fetching what those name.
+#[inline(never)]
+fn read_records<'r>(
+    area: Memory<'_>,
+    sessions: Table<'_>,
+    entries: &[u32],
+    records: &'r mut [SendRecord],
+) -> Option<&'r [SendRecord]> {
+    for &entry in entries {
+        area.prefetch(entry);
+    }
+    for (record, &entry) in records.iter_mut().zip(entries) {
+        *record = read_record(area, entry)?;
+        area.prefetch(record.payload);
+        sessions.prefetch(Address::from_bits(record.session).index());
+    }
+    records.get(..entries.len())
 }

@@ -6,6 +6,7 @@ use net64_abi::record::SendRecord;
 use shm_ring::{Consumer, Signal};
 
 use super::BATCH;
+use super::on_wire::OnWire;
 use crate::lanes::SharedCount;
 use crate::wire::SEND_HEADROOM;
 use crate::{Layout, NodeSlot};
@@ -25,8 +26,8 @@ pub struct Outbox {
     /// The number of the next entry.
     pub(super) taken: u64,
 
-    /// How many of its packets AF_XDP has, and a number that none of theirs is below.
-    pub(super) on_wire: u32,
+    /// The [position](OnWire) after its last packet for AF_XDP, and a number that none of those still there is below.
+    pub(super) wire_end: u64,
     pub(super) first_on_wire: u64,
     /// Datagrams for which a kernel socket has had no room yet, and a number that none of theirs is below. While there
     /// are any the ring is not read, so the node feels the back-pressure.
@@ -52,7 +53,7 @@ impl Outbox {
             completed_for_node,
             completed: 0,
             taken: 0,
-            on_wire: 0,
+            wire_end: 0,
             first_on_wire: 0,
             unsent: Vec::with_capacity(BATCH),
             first_unsent: 0,
@@ -63,6 +64,11 @@ impl Outbox {
     #[inline]
     pub(super) fn area<'a>(&self, memory: Memory<'a>) -> Option<Memory<'a>> {
         memory.slice(self.area.offset, self.area.len)
+    }
+
+    #[inline]
+    pub(super) fn area_offset(&self) -> u32 {
+        self.area.offset
     }
 
     /// Where a record's payload is, provided that it and its headroom lie in this node's own area.
@@ -76,9 +82,9 @@ impl Outbox {
 
     /// Tells the node how many entries are finished with, so that it can use their bytes again.
     #[inline]
-    pub(super) fn report_completed(&mut self) {
+    pub(super) fn report_completed(&mut self, on_wire: &OnWire) {
         let mut completed = self.taken;
-        if self.on_wire > 0 {
+        if on_wire.has_any_before(self.wire_end) {
             completed = self.first_on_wire;
         }
         if !self.unsent.is_empty() {

@@ -109,7 +109,8 @@ impl Ingress<'_> {
         if let Some(inbox) = &mut self.inboxes[usize::from(identity.node())]
             && let Some(frame) = self.stock.frames.free.pop()
         {
-            let notice = event(self.sessions.address(index, identity), &entry.flow(), EventRecord::CLOSED, 0);
+            let key = entry.key(identity.is_v6());
+            let notice = event(self.sessions.address(index, identity), &key, EventRecord::CLOSED, 0);
             self.memory.write(frame, EventRecord { detail: reason, ..notice });
             inbox.lend_notice(frame, index);
             self.unlist(position);

@@ -9,9 +9,9 @@ use bytemuck::Zeroable;
 use foldhash::SharedSeed;
 use foldhash::fast::FoldHasher;
 use net64_abi::memory::prefetch;
-use net64_abi::packet::Flow;
 
 use crate::Nanos;
+use crate::key::Key;
 
 /// A session, and the part of its state that every packet changes. Keeping that here, out of the shared entry, stops
 /// the entry's cache line from bouncing between a loop and its TX worker.
@@ -30,11 +30,25 @@ impl Slot {
     pub(super) fn session(&self) -> Option<u32> {
         self.occupant.checked_sub(1)
     }
+
+    /// The same, with an index that no table has for none.
+    #[inline]
+    pub(super) fn index(&self) -> u32 {
+        self.occupant.wrapping_sub(1)
+    }
+
+    /// What `paid_until` becomes with one more packet, unless that would be more than a second away.
+    #[inline]
+    pub(super) fn paid_after(&self, price: Nanos, now: Nanos) -> Option<Nanos> {
+        Some(now.max(self.paid_until) + price).filter(|&due| due <= now + super::SECOND)
+    }
 }
 
 pub(super) struct Flows {
     /// At most half full, so every probe ends.
     slots: Box<[Slot]>,
+    /// One less than their number, which is a power of two.
+    mask: u32,
     len: u32,
     capacity: u32,
     seed: u64,
@@ -44,17 +58,24 @@ pub(super) struct Flows {
 impl Flows {
     pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
         let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
-        Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
+        let mask = slots.len() as u32 - 1;
+        Self { slots, mask, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
     }
 
-    #[inline]
-    pub(super) fn hash(&self, flow: &Flow) -> u32 {
+    /// Hashes a key, and starts fetching the slot at which the search for it starts. Returns that position too.
+    #[inline(always)]
+    pub(super) fn hash(&self, key: &Key) -> (u32, u32) {
         let mut hasher = FoldHasher::with_seed(self.seed, &self.shared_seed);
-        hasher.write_u128(u128::from_ne_bytes(flow.local_ip.0));
-        hasher.write_u128(u128::from_ne_bytes(flow.peer_ip.0));
-        hasher.write_u32(bytemuck::cast([flow.peer_port, flow.local_port]));
+        if key.is_v6() {
+            key.addresses[1..].iter().for_each(|&word| hasher.write_u64(word));
+        }
+        hasher.write_u64(key.addresses[0]);
+        hasher.write_u32(key.ports);
         let hash = hasher.finish();
-        (hash ^ hash >> 32) as u32
+        let hash = (hash ^ hash >> 32) as u32;
+        let position = hash & self.mask;
+        prefetch(self.slots.as_ptr().wrapping_add(position as usize));
+        (hash, position)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -76,8 +97,20 @@ impl Flows {
     }
 
     #[inline]
-    pub(super) fn prefetch(&self, hash: u32) {
-        prefetch(self.slots.as_ptr().wrapping_add(self.wrap(hash as usize)));
+    pub(super) fn slots(&mut self) -> &mut [Slot] {
+        &mut self.slots
+    }
+
+    /// Moves `position` on to the first session with this hash, or else an empty slot. Returns that slot's index.
+    #[inline(always)]
+    pub(super) fn guess(&self, hash: u32, position: &mut u32) -> u32 {
+        loop {
+            let slot = &self.slots[*position as usize];
+            if slot.hash == hash || slot.session().is_none() {
+                return slot.index();
+            }
+            *position = (*position + 1) & self.mask;
+        }
     }
 
     /// The position of the first session with this hash that `is_it` returns something for, and that something.
@@ -123,7 +156,7 @@ impl Flows {
 
     #[inline]
     fn wrap(&self, position: usize) -> usize {
-        position & (self.slots.len() - 1)
+        position & self.mask as usize
     }
 }
 

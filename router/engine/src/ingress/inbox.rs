@@ -25,9 +25,7 @@ pub(super) enum Standing {
 pub struct Inbox {
     pub(super) node: NodeSlot,
     port: u16,
-    pub(super) standing: Standing,
-    /// Packets lent so far.
-    pub(super) packets: u64,
+    standing: Standing,
     pub(super) signal: Signal,
     ring: Producer,
     released_by_node: SharedCount,
@@ -38,10 +36,12 @@ pub struct Inbox {
     released: u64,
     published: u64,
     lent: u64,
+    notices_lent: u64,
 
-    /// How many more packets the node may be lent.
-    packet_room: u32,
-    /// How many of those may be in large buffers.
+    /// A packet may be lent while `lent` is below this.
+    packet_limit: u64,
+    max_packets: u32,
+    /// How many more may be in large buffers.
     large_room: u32,
     max_large: u32,
     /// Notices of closed sessions among the lent entries: each one's number, and the index to free after it.
@@ -67,7 +67,6 @@ impl Inbox {
             node,
             port,
             standing: Standing::Serving,
-            packets: 0,
             signal,
             ring,
             released_by_node,
@@ -75,7 +74,9 @@ impl Inbox {
             released: 0,
             published: 0,
             lent: 0,
-            packet_room: layout.lane_packets,
+            notices_lent: 0,
+            packet_limit: layout.lane_packets.into(),
+            max_packets: layout.lane_packets,
             large_room: layout.lane_large_buffers,
             max_large: layout.lane_large_buffers,
             notices: VecDeque::with_capacity(layout.lane_notices as usize),
@@ -115,7 +116,7 @@ impl Inbox {
     pub(super) fn check_room(&self, large: bool) -> Result<(), DropReason> {
         match self.standing {
             Standing::Corrupt | Standing::Withdrawn => Err(DropReason::NodeLeft),
-            _ if self.packet_room == 0 => Err(DropReason::NodeFull),
+            _ if self.lent >= self.packet_limit => Err(DropReason::NodeFull),
             _ if large && self.large_room == 0 => Err(DropReason::NoLargeBuffer),
             _ => Ok(()),
         }
@@ -124,10 +125,35 @@ impl Inbox {
     /// Lends the packet whose record is at `record`, after [`check_room`](Self::check_room).
     #[inline]
     pub(super) fn lend_packet(&mut self, record: u32, large: bool) {
-        self.packet_room -= 1;
         self.large_room -= u32::from(large);
-        self.packets += 1;
         self.append(record);
+    }
+
+    /// Both at once, for a packet that is not in a large buffer.
+    #[inline(always)]
+    pub(super) fn try_lend_frame(&mut self, record: u32) -> Option<()> {
+        (self.lent < self.packet_limit).then(|| self.append(record))
+    }
+
+    pub(super) fn standing(&self) -> Standing {
+        self.standing
+    }
+
+    /// Lends the node nothing more.
+    pub(super) fn stop(&mut self, standing: Standing) {
+        (self.standing, self.packet_limit) = (standing, 0);
+    }
+
+    /// Packets lent so far.
+    pub(super) fn packets(&self) -> u64 {
+        self.lent - self.notices_lent
+    }
+
+    /// Notices do not count against the node's quota of packets.
+    fn move_limit(&mut self) {
+        if self.standing == Standing::Serving {
+            self.packet_limit = self.released + self.notices.len() as u64 + u64::from(self.max_packets);
+        }
     }
 
     pub(super) fn has_room_for_notice(&self) -> bool {
@@ -137,13 +163,16 @@ impl Inbox {
     /// Lends the notice that the session with this index has closed.
     pub(super) fn lend_notice(&mut self, record: u32, session: u32) {
         self.notices.push_back((self.lent, session));
+        self.notices_lent += 1;
         self.append(record);
+        self.move_limit();
     }
 
     #[inline]
     fn append(&mut self, record: u32) {
-        self.ledger[self.lent as usize & (self.ledger.len() - 1)] = record;
+        let number = self.lent;
         self.lent += 1;
+        self.ledger[number as usize & (self.ledger.len() - 1)] = record;
     }
 
     /// Shows the node what has been lent since the last call, and returns whether there was anything.
@@ -182,7 +211,6 @@ impl Inbox {
 
     #[inline]
     fn take_back(&mut self, count: u64, stock: &mut Stock, mut told: impl FnMut(u32)) {
-        let mut packets = (count - self.released) as u32;
         while self.released < count {
             let run = run_of(&self.ledger, self.released, count);
             self.released += run.len() as u64;
@@ -197,10 +225,9 @@ impl Inbox {
             }
         }
         while let Some((_, session)) = self.notices.pop_front_if(|(number, _)| *number < count) {
-            packets -= 1;
             told(session);
         }
-        self.packet_room += packets;
+        self.move_limit();
     }
 }
 

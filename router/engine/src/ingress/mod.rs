@@ -6,21 +6,25 @@ mod flows;
 mod inbox;
 mod nodes;
 mod opening;
+mod staging;
+mod steady;
 mod stock;
 
 pub(crate) use crossings::Crossings;
 use flows::Flows;
 pub use inbox::Inbox;
 use net64_abi::address::Address;
-use net64_abi::memory::{Memory, prefetch};
-use net64_abi::packet::{Datagram, Flow, Span};
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, Span};
 use net64_abi::record::EventRecord;
 pub use nodes::Wake;
 use shm_ring::{Consumer, Producer};
+use staging::{guess_all, parse_sound, stage_packet};
 use stock::{Stock, place_of};
 
+use crate::key::Key;
 use crate::sessions::{FreeIndices, Identity, Sessions, State};
-use crate::wire::{self, Checksum, Packet, Way};
+use crate::wire::{Packet, Way};
 use crate::{Counters, DropReason, Engine, Nanos};
 
 /// How many packets go through each stage before the next begins, so that their cache misses overlap. Past the number
@@ -53,6 +57,8 @@ pub struct Ingress<'a> {
     sweep: expiry::Sweep,
     /// In order.
     own_addresses: Vec<u128>,
+    /// Room for a stage's packets. It is kept so that no turn has to clear it.
+    stage: Box<[Packet]>,
     /// What this loop has counted. The daemon adds what the kernel reports.
     pub counters: Counters,
 }
@@ -75,6 +81,7 @@ impl<'a> Ingress<'a> {
             loops_to_wake: 0,
             sweep: expiry::Sweep::default(),
             own_addresses: Vec::new(),
+            stage: bytemuck::zeroed_slice_box(STAGE),
             counters: Counters::default(),
         })
     }
@@ -89,74 +96,67 @@ impl<'a> Ingress<'a> {
     /// Takes Ethernet frames from AF_XDP.
     pub fn receive_frames(&mut self, frames: &[Span], now: Nanos) {
         self.counters.received_xdp += frames.len() as u64;
-        let mut packets = [bytemuck::Zeroable::zeroed(); STAGE];
+        let mut stage = std::mem::take(&mut self.stage);
         for frames in frames.chunks(STAGE) {
             for frame in frames {
                 self.memory.prefetch(frame.offset);
                 self.memory.prefetch(frame.offset.wrapping_add(64));
             }
-            let mut parsed = 0;
-            for &frame in frames {
-                match self.parse(frame) {
-                    Ok(packet) => {
-                        packets[parsed] = self.hashed(packet);
-                        parsed += 1;
-                    }
-                    Err(reason) => self.discard(frame.offset, reason),
-                }
-            }
-            self.deliver_all(&packets[..parsed], now);
+            let parsed = self.parse_all(frames, &mut stage);
+            self.deliver_all(&mut stage[..parsed], now);
         }
+        self.stage = stage;
     }
 
     /// Takes datagrams from a kernel socket, which has checked them already.
     pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
         self.counters.received_socket += datagrams.len() as u64;
-        let mut packets = [bytemuck::Zeroable::zeroed(); STAGE];
+        let mut stage = std::mem::take(&mut self.stage);
         for datagrams in datagrams.chunks(STAGE) {
-            for (packet, &Datagram { flow, scope, payload }) in packets.iter_mut().zip(datagrams) {
-                *packet = self.hashed(Packet { way: Way::socket(scope), payload, flow, hash: 0 });
+            for (packet, &Datagram { flow, scope, payload }) in stage.iter_mut().zip(datagrams) {
+                stage_packet(&self.flows, packet, Way::socket(scope), payload, &Key::of(&flow));
             }
-            self.deliver_all(&packets[..datagrams.len()], now);
+            self.deliver_all(&mut stage[..datagrams.len()], now);
+        }
+        self.stage = stage;
+    }
+
+    /// Puts the packets of the sound frames in `stage`, and returns how many they are.
+    fn parse_all(&mut self, mut frames: &[Span], stage: &mut [Packet]) -> usize {
+        let mut partial = self.engine.policy.accept_partial_checksums.then_some(self.counters.partial_checksums);
+        let mut parsed = 0;
+        while let Err((sound, reason)) =
+            parse_sound(self.memory, &self.flows, &mut partial, frames, &mut stage[parsed..])
+        {
+            self.discard(frames[sound].offset, reason);
+            (frames, parsed) = (&frames[sound + 1..], parsed + sound);
+        }
+        self.counters.partial_checksums = partial.unwrap_or(0);
+        parsed + frames.len()
+    }
+
+    fn deliver_all(&mut self, packets: &mut [Packet], now: Nanos) {
+        guess_all(&self.flows, self.sessions.table(), packets);
+        let mut rest = &*packets;
+        while let Some((packet, later)) = self.deliver_steady(rest, now).split_first() {
+            self.deliver_or_discard(packet, now);
+            rest = later;
         }
     }
 
-    #[inline(always)]
-    fn parse(&mut self, frame: Span) -> Result<Packet, DropReason> {
-        let (packet, checksum) = wire::parse(self.memory, frame)?;
-        if checksum == Checksum::Partial {
-            if !self.engine.policy.accept_partial_checksums {
-                return Err(DropReason::BadChecksum);
-            }
-            self.counters.partial_checksums += 1;
-        }
-        Ok(packet)
-    }
-
-    #[inline(always)]
-    fn hashed(&self, packet: Packet) -> Packet {
-        let hash = self.flows.hash(&packet.flow);
-        self.flows.prefetch(hash);
-        Packet { hash, ..packet }
-    }
-
-    fn deliver_all(&mut self, packets: &[Packet], now: Nanos) {
-        for packet in packets {
-            self.flows.find(packet.hash, |index| self.sessions.entry(index).map(|entry| prefetch(entry)));
-        }
-        for packet in packets {
-            if let Err(reason) = self.deliver(packet, now) {
-                self.discard(packet.payload.offset, reason);
-            }
+    #[inline(never)]
+    fn deliver_or_discard(&mut self, packet: &Packet, now: Nanos) {
+        if let Err(reason) = self.deliver(packet, now) {
+            self.discard(packet.payload.offset, reason);
         }
     }
 
     /// Finds the packet's session, applies its rate limit, and lends the frame to its node.
-    #[inline(always)]
+    #[inline]
     fn deliver(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
         let sessions = self.sessions;
         let found = self.flows.find(packet.hash, |index| {
-            sessions.entry(index).filter(|entry| entry.has_flow(&packet.flow)).map(|entry| (index, entry))
+            sessions.entry(index).filter(|entry| entry.has_key(&packet.key)).map(|entry| (index, entry))
         });
         let Some((position, (index, entry))) = found else { return self.open(packet, now) };
         let identity = entry.identity();
@@ -164,19 +164,13 @@ impl<'a> Ingress<'a> {
             self.finish(position, index, entry)?;
             return self.open(packet, now);
         }
-
-        let paid_until = &mut self.flows.slot(position).paid_until;
-        let due = now.max(*paid_until) + self.packet_price;
-        if due > now + SECOND {
-            return Err(DropReason::SessionRate);
-        }
-        *paid_until = due;
-
+        let slot = self.flows.slot(position);
+        slot.paid_until = slot.paid_after(self.packet_price, now).ok_or(DropReason::SessionRate)?;
         entry.learn_way(packet.way);
         self.lend(packet, index, identity, EventRecord::PACKET)
     }
 
-    #[inline(always)]
+    #[inline]
     fn lend(&mut self, packet: &Packet, index: u32, identity: Identity, kind: u16) -> Result<(), DropReason> {
         let Some(Some(inbox)) = self.inboxes.get_mut(usize::from(identity.node())) else {
             return Err(DropReason::NodeLeft);
@@ -186,10 +180,8 @@ impl<'a> Ingress<'a> {
         if identity.state() == State::Pending {
             self.sessions.credit(index, len);
         }
-        // Every backend leaves at least a record's length of headers or headroom before the payload.
-        let at = packet.payload.offset - size_of::<EventRecord>() as u32;
-        self.memory.write(at, event(self.sessions.address(index, identity), &packet.flow, kind, len));
-        inbox.lend_packet(at, large);
+        self.memory.write(record_of(packet), event(self.sessions.address(index, identity), &packet.key, kind, len));
+        inbox.lend_packet(record_of(packet), large);
         Ok(())
     }
 
@@ -226,7 +218,7 @@ impl<'a> Ingress<'a> {
         for &place in &places[..count] {
             self.stock.shelf_of(place).moved(1);
             if let Some(packet) = self.memory.read(place) {
-                self.deliver_all(&[packet], now);
+                self.deliver_or_discard(&packet, now);
             }
         }
     }
@@ -234,7 +226,14 @@ impl<'a> Ingress<'a> {
 
 const _: () = assert!(size_of::<Packet>() + size_of::<EventRecord>() <= net64_abi::packet::SOCKET_HEADROOM as usize);
 
+/// Where a packet's record goes. Every backend leaves at least that much of headers or headroom before the payload.
 #[inline(always)]
-fn event(session: Address, flow: &Flow, kind: u16, len: u16) -> EventRecord {
+fn record_of(packet: &Packet) -> u32 {
+    packet.payload.offset - size_of::<EventRecord>() as u32
+}
+
+#[inline(always)]
+fn event(session: Address, key: &Key, kind: u16, len: u16) -> EventRecord {
+    let flow = key.flow();
     EventRecord { session: session.to_bits(), peer_ip: flow.peer_ip.0, peer_port: flow.peer_port, len, kind, detail: 0 }
 }

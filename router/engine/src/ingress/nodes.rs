@@ -27,10 +27,10 @@ impl Ingress<'_> {
     /// Takes back the frames that nodes have finished with.
     #[inline]
     pub fn reclaim(&mut self) {
-        for inbox in self.inboxes.iter_mut().flatten().filter(|inbox| inbox.standing == Standing::Serving) {
+        for inbox in self.inboxes.iter_mut().flatten().filter(|inbox| inbox.standing() == Standing::Serving) {
             let told = |index| self.sessions.free(&mut self.free_indices, index);
             if let Err(Corrupt) = inbox.reclaim(&mut self.stock, told) {
-                inbox.standing = Standing::Corrupt;
+                inbox.stop(Standing::Corrupt);
             }
         }
         self.stock.frames.settle();
@@ -41,7 +41,7 @@ impl Ingress<'_> {
     #[inline]
     pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) {
         for inbox in self.inboxes.iter_mut().flatten() {
-            let outcome = match inbox.standing {
+            let outcome = match inbox.standing() {
                 Standing::Serving => inbox.publish(),
                 Standing::Corrupt => Err(Corrupt),
                 Standing::Withdrawn => continue,
@@ -50,7 +50,7 @@ impl Ingress<'_> {
                 Ok(true) => wake(Wake::Node(&inbox.signal)),
                 Ok(false) => {}
                 Err(Corrupt) => {
-                    inbox.standing = Standing::Withdrawn;
+                    inbox.stop(Standing::Withdrawn);
                     wake(Wake::Corrupt(inbox.node));
                 }
             }
@@ -65,7 +65,7 @@ impl Ingress<'_> {
     pub fn withdraw(&mut self, node: NodeSlot) {
         self.reclaim();
         if let Some(inbox) = &mut self.inboxes[usize::from(node)] {
-            inbox.standing = Standing::Withdrawn;
+            inbox.stop(Standing::Withdrawn);
         }
     }
 
@@ -92,7 +92,7 @@ impl Ingress<'_> {
 
     /// How many frames a node holds from this loop, and how many packets it has had from it.
     pub fn lent_to(&self, node: NodeSlot) -> (u32, u64) {
-        self.inboxes[usize::from(node)].as_ref().map_or((0, 0), |inbox| (inbox.held(), inbox.packets))
+        self.inboxes[usize::from(node)].as_ref().map_or((0, 0), |inbox| (inbox.held(), inbox.packets()))
     }
 
     /// How many of this loop's share of frames and large buffers are neither with a node nor with the kernel. Over all

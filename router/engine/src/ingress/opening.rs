@@ -20,7 +20,7 @@ impl Ingress<'_> {
     #[inline(never)]
     pub(super) fn open(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
         // Only a forger sends from one of our addresses, to have a node answer itself for ever.
-        if packet.way.sender().is_some() && self.own_addresses.binary_search(&packet.flow.peer_ip.to_bits()).is_ok() {
+        if packet.way.is_ethernet() && self.own_addresses.binary_search(&packet.key.flow().peer_ip.to_bits()).is_ok() {
             return Err(DropReason::BadSource);
         }
         let crossings = &self.engine.crossings;
@@ -39,7 +39,7 @@ impl Ingress<'_> {
             return Err(DropReason::SessionsFull);
         }
         let node = self.choose_node(packet, now)?;
-        let opening = Opening { flow: packet.flow, way: packet.way, node, home: self.index, now };
+        let opening = Opening { key: packet.key, way: packet.way, node, home: self.index, now };
         let (index, identity) = self.sessions.open(&mut self.free_indices, opening)?;
         self.flows.insert(packet.hash, index, now + self.packet_price);
         // The node was chosen for having room, so it hears of every session that is opened for it.
@@ -49,8 +49,8 @@ impl Ingress<'_> {
     /// Of the port's nodes that can take the packet, the one with the fewest sessions. A stalled one comes last.
     fn choose_node(&self, packet: &Packet, now: Nanos) -> Result<NodeSlot, DropReason> {
         let large = self.stock.is_large(packet.payload.offset);
-        let mut refusal = DropReason::NoNode;
-        let serving = self.inboxes.iter().flatten().filter(|inbox| inbox.serves(packet.flow.local_port));
+        let (port, mut refusal) = (packet.key.flow().local_port, DropReason::NoNode);
+        let serving = self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port));
         serving
             .filter(|inbox| inbox.check_room(large).map_err(|reason| refusal = reason).is_ok())
             .min_by_key(|inbox| (inbox.is_stalled(now), self.sessions.load_of(inbox.node)))

@@ -15,7 +15,7 @@ pub(super) fn place_of(offset: u32) -> u32 {
 pub(super) struct Stock {
     pub(super) frames: Shelf,
     pub(super) large_buffers: Shelf,
-    first_large_buffer: u32,
+    pub(super) first_large_buffer: u32,
 }
 
 impl Stock {

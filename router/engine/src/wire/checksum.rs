@@ -5,62 +5,110 @@
 
 use net64_abi::memory::Memory;
 
-use super::UDP;
+use super::vector_sum;
 
-/// A sum that has not been folded. The upper half collects the carries.
+/// A sum that has not been folded. It is zero only if all that was added is.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Sum(u128);
+pub(super) struct Sum(u64);
 
 impl Sum {
-    /// The part of UDP's pseudo-header that is not addresses.
-    #[inline]
-    pub(super) fn of_protocol_and_len(udp_len: [u8; 2]) -> Self {
-        Self::default().plus(u32::from_ne_bytes([0, UDP, udp_len[0], udp_len[1]]))
-    }
-
-    #[inline]
-    pub(super) fn plus(self, word: impl Into<u64>) -> Self {
-        Self(self.0 + u128::from(word.into()))
-    }
-
-    #[inline]
-    pub(super) fn plus_sum(self, other: Self) -> Self {
-        Self(self.0 + other.0)
-    }
-
-    #[inline]
-    pub(super) fn plus_words<W: Into<u64>, const N: usize>(self, words: [W; N]) -> Self {
-        words.into_iter().fold(self, Self::plus)
-    }
-
-    /// Adds bytes that start at an even position of the checksummed data.
+    /// Of a few short fields, which cannot carry.
     #[inline(always)]
-    pub(super) fn plus_bytes(mut self, bytes: Memory<'_>) -> Self {
-        let mut at = 0;
-        while let Some(words) = bytes.read::<[u64; 8]>(at) {
-            self = self.plus_words(words);
-            at += 64;
-        }
-        while let Some(word) = bytes.read::<u64>(at) {
-            self = self.plus(word);
-            at += 8;
-        }
-        if at == bytes.len() {
-            return self;
-        }
-        while let Some(word) = bytes.read::<u16>(at) {
-            self = self.plus(word);
-            at += 2;
-        }
-        self.plus(u16::from_ne_bytes([bytes.read(at).unwrap_or(0), 0]))
+    pub(super) fn of<const N: usize>(fields: [u32; N]) -> Self {
+        Self::default().plus_short(fields)
     }
 
-    #[inline]
+    /// Adds short fields to a sum that has had nothing longer.
+    #[inline(always)]
+    pub(super) fn plus_short<const N: usize>(self, fields: [u32; N]) -> Self {
+        Self(self.0 + fields.into_iter().map(u64::from).sum::<u64>())
+    }
+
+    #[inline(always)]
+    pub(super) fn plus<const N: usize>(self, words: [u64; N]) -> Self {
+        let (sum, carry) = words.into_iter().fold((self.0, false), |(sum, carry), word| sum.carrying_add(word, carry));
+        // The chain starts without a carry, so it cannot end with both a carry and all ones.
+        Self(sum + u64::from(carry))
+    }
+
+    /// Adds `len` bytes of `frame` from the even position `start`, which must be 8 or more.
+    #[inline(always)]
+    pub(super) fn plus_bytes(mut self, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
+        let (bytes, _padding) = frame.split_at(start)?.1.split_at(len)?;
+        let (blocks, mut rest) = bytes.split_at(len / 64 * 64)?;
+        if blocks.len() == 64 {
+            self = self.plus::<8>(blocks.read(0)?);
+        } else if !blocks.is_empty() {
+            self = self.plus([vector_sum::of_blocks(blocks)]);
+        }
+        if rest.is_empty() {
+            return Some(self);
+        }
+        self = self.plus_next::<4>(&mut rest).plus_next::<2>(&mut rest).plus_next::<1>(&mut rest);
+        // Under 8 bytes are left. They are the end of the last 8, and move to the front of that word.
+        let last = u64::from_le(frame.read((start + len).checked_sub(8)?)?);
+        Some(self.plus([(last >> 8 >> (56 - 8 * rest.len())).to_le()]))
+    }
+
+    /// Takes `N` words off the front of `bytes` and adds them, if there are so many.
+    #[inline(always)]
+    fn plus_next<const N: usize>(self, bytes: &mut Memory<'_>) -> Self {
+        bytes.take().map_or(self, |words: [u64; N]| self.plus(words))
+    }
+
+    /// Whether it folds to all ones, as data does with its checksum. The data must not be all zeros.
+    #[inline(always)]
+    pub(super) fn verifies(self) -> bool {
+        self.0.is_multiple_of(0xffff)
+    }
+
+    #[inline(always)]
     pub(super) fn fold(self) -> u16 {
-        let (sum, carry) = (self.0 as u64).overflowing_add((self.0 >> 64) as u64);
-        let sum = sum + u64::from(carry);
-        // Adding a word to itself with its halves swapped leaves their ones' complement sum in the upper half.
-        let sum = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
-        (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
+        Self::fold_short([self.0 as u32, (self.0 >> 32) as u32])
+    }
+
+    /// The same as folding [`of`](Self::of), in fewer steps.
+    #[inline(always)]
+    pub(super) fn fold_short<const N: usize>(fields: [u32; N]) -> u16 {
+        let (sum, carry) =
+            fields.into_iter().fold((0_u32, false), |(sum, carry), field| sum.carrying_add(field, carry));
+        fold_halves(sum + u32::from(carry))
+    }
+}
+
+/// Adding a word to itself with its halves swapped leaves their ones' complement sum in the upper half.
+#[inline(always)]
+fn fold_halves(sum: u32) -> u16 {
+    (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As RFC 1071 defines it.
+    fn plain_sum(bytes: &[u8]) -> u16 {
+        let words = bytes.chunks(2).map(|pair| u16::from_ne_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
+        words.fold(0, |sum: u16, word| {
+            let (sum, carry) = sum.overflowing_add(word);
+            sum + u16::from(carry)
+        })
+    }
+
+    #[test]
+    fn every_length_at_any_alignment_sums_as_the_plain_way_does() {
+        let (mut random, mut words) = (fastrand::Rng::with_seed(3), [0; 300]);
+        let memory = Memory::from_words(&mut words);
+        // Bytes near all ones make the longest runs of carries.
+        for values in [0..=255, 255..=255, 254..=255, 0..=0] {
+            for len in 0..=2048 {
+                let bytes: Vec<u8> = (0..8 + len).map(|_| random.u8(values.clone())).collect();
+                let frame = memory.slice(random.u32(..64), 8 + len).unwrap();
+                frame.write_bytes(0, &bytes).unwrap();
+                let sum = Sum::default().plus([frame.read(0).unwrap()]).plus_bytes(frame, 8, len).unwrap();
+                assert_eq!(sum.fold(), plain_sum(&bytes), "{len} bytes in {values:?}");
+                assert_eq!(sum.verifies(), matches!(sum.fold(), 0 | 0xffff));
+            }
+        }
     }
 }

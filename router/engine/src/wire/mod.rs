@@ -6,11 +6,15 @@
 mod checksum;
 mod parse;
 mod reply;
+mod vector_sum;
 
 use bytemuck::{Pod, Zeroable};
-use net64_abi::packet::{Flow, Span};
-pub(crate) use parse::{Checksum, parse};
+use net64_abi::packet::{Ip, Span};
+pub(crate) use parse::{Receiver, parse};
 pub use reply::Ethernet;
+pub(crate) use reply::Framer;
+
+use crate::key::Key;
 
 /// The room that nodes leave before each payload. It covers Ethernet, two VLAN tags, IPv6 and UDP.
 pub(crate) const SEND_HEADROOM: u32 = 80;
@@ -27,20 +31,27 @@ const UDP: u8 = 17;
 pub(crate) struct Packet {
     pub(crate) way: Way,
     pub(crate) payload: Span,
-    pub(crate) flow: Flow,
-    /// Of the flow, once it has been worked out.
+    pub(crate) key: Key,
     pub(crate) hash: u32,
+    /// Where in the flow table its session seems to be.
+    pub(crate) position: u32,
 }
 
-/// How a client's packet came: by Ethernet from a hardware address, or through a kernel socket with an IPv6 scope.
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+/// How a packet came: by Ethernet from a hardware address, or through a kernel socket with an IPv6 scope.
+///
+/// For Ethernet it is the header's source and type, read as little-endian. For a socket the type is zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]
 pub(crate) struct Way(pub(crate) u64);
 
 impl Way {
-    #[inline]
-    pub(crate) fn ethernet([a, b, c, d, e, f]: [u8; 6]) -> Self {
-        Self(u64::from_le_bytes([a, b, c, d, e, f, 0, 1]))
+    fn ethernet([a, b, c, d, e, f]: [u8; 6], [g, h]: [u8; 2]) -> Self {
+        Self(u64::from_le_bytes([a, b, c, d, e, f, g, h]))
+    }
+
+    /// For sending to this hardware address, for which the type does not matter.
+    pub(crate) fn neighbour(mac: [u8; 6]) -> Self {
+        Self::ethernet(mac, IPV4)
     }
 
     #[inline]
@@ -49,58 +60,66 @@ impl Way {
     }
 
     #[inline]
-    pub(crate) fn sender(self) -> Option<[u8; 6]> {
-        let [mac @ .., _, is_ethernet] = self.0.to_le_bytes();
-        (is_ethernet != 0).then_some(mac)
+    pub(crate) fn is_ethernet(self) -> bool {
+        self.0 >> 48 != 0
     }
 
     #[inline]
     pub(crate) fn scope(self) -> u32 {
-        if self.sender().is_some() { 0 } else { self.0 as u32 }
+        if self.is_ethernet() { 0 } else { self.0 as u32 }
     }
 }
 
-// Checksum fields are `u16` in the order in which they are stored. All other numbers are big-endian byte pairs.
-
+/// A big-endian number, as it is stored.
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct EthernetHeader {
-    destination: [u8; 6],
-    source: [u8; 6],
-    kind: [u8; 2],
+#[repr(transparent)]
+struct Be16(u16);
+
+impl Be16 {
+    #[inline]
+    const fn new(number: u16) -> Self {
+        Self(number.to_be())
+    }
+
+    #[inline]
+    fn get(self) -> u16 {
+        u16::from_be(self.0)
+    }
 }
+
+// Plain integers are in the order in which they are stored.
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Ipv4Header {
     version_and_length: u8,
     service: u8,
-    total_len: [u8; 2],
-    id: [u8; 2],
-    fragment: [u8; 2],
+    total_len: Be16,
+    id: u16,
+    fragment: u16,
     time_to_live: u8,
     protocol: u8,
     checksum: u16,
-    source: [u8; 4],
-    destination: [u8; 4],
+    source: u32,
+    destination: u32,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Ipv6Header {
     version_class_and_label: [u8; 4],
-    payload_len: [u8; 2],
+    payload_len: Be16,
     next_header: u8,
     hop_limit: u8,
-    source: [u8; 16],
-    destination: [u8; 16],
+    source: Ip,
+    destination: Ip,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct UdpHeader {
-    source_port: [u8; 2],
-    destination_port: [u8; 2],
-    len: [u8; 2],
+    /// The source's and then the destination's.
+    ports: u32,
+    len: Be16,
     checksum: u16,
 }

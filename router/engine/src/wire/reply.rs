@@ -1,119 +1,125 @@
 //! Writes the headers of a reply in front of its payload.
 
+use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use bytemuck::{Pod, cast};
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, Flow, Span};
+use net64_abi::packet::{FRAME_BYTES, Span};
 
 use super::checksum::Sum;
-use super::{ETHERNET_BYTES, EthernetHeader, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
+use super::{Be16, ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
 use crate::Routes;
+use crate::key::Key;
+use crate::routes::NextHop;
 
 const HOP_LIMIT: u8 = 64;
 
 /// Our end of the Ethernet link.
 #[derive(Clone, Debug)]
 pub struct Ethernet {
-    mac: [u8; 6],
-    routes: Arc<Routes>,
-    next_id: u16,
-}
-
-/// Where one frame goes.
-#[derive(Clone, Copy)]
-pub(crate) struct Hop {
-    mac: [u8; 6],
-    mtu: u32,
+    pub(crate) routes: Arc<Routes>,
+    pub(crate) framer: Framer,
 }
 
 impl Ethernet {
     /// For an interface with this address.
     pub fn new(mac: [u8; 6], routes: Arc<Routes>) -> Self {
-        Self { mac, routes, next_id: 0 }
+        Self {
+            routes,
+            framer: Framer { as_ipv4: Way::ethernet(mac, IPV4), as_ipv6: Way::ethernet(mac, IPV6), next_id: 0 },
+        }
     }
 
     /// Takes the place of `earlier`, and goes on with its IP ids, which must not repeat soon.
     pub(crate) fn succeed(&mut self, earlier: &Self) {
-        self.next_id = earlier.next_id;
+        self.framer.next_id = earlier.framer.next_id;
     }
+}
 
-    /// The hop that the kernel would choose, or `None` if that is for the kernel to find out.
-    #[inline(always)]
-    pub(crate) fn hop(&self, flow: &Flow, way: Way, route_hint: &AtomicU32) -> Option<Hop> {
-        let route = self.routes.find(flow, route_hint)?;
-        Some(Hop { mac: route.next_hop.or(way.sender())?, mtu: route.mtu })
-    }
+/// What goes into every header.
+#[derive(Clone, Debug)]
+pub(crate) struct Framer {
+    /// How our frames come, to whoever gets them.
+    as_ipv4: Way,
+    as_ipv6: Way,
+    next_id: u16,
+}
 
-    /// Makes an Ethernet frame of `payload`, and returns where it is. `None` if it is longer than the MTU or does not
-    /// lie in one frame, which leaves it to the kernel to send.
+impl Framer {
+    /// Makes an Ethernet frame of `payload`, and returns where it is. `None`, with nothing written, if it would be longer
+    /// than the MTU or would not lie in one frame of `memory`.
     #[inline(always)]
-    pub(crate) fn wrap(&mut self, memory: Memory<'_>, payload: Span, flow: &Flow, next_hop: Hop) -> Option<Span> {
-        let udp_len = payload.len + UDP_BYTES;
-        let (Some(source), Some(destination)) = (flow.local_ip.as_v4(), flow.peer_ip.as_v4()) else {
+    pub(crate) fn wrap(&mut self, memory: Memory<'_>, payload: Span, key: &Key, next_hop: NextHop) -> Option<Span> {
+        let udp_len = Be16::new((payload.len + UDP_BYTES) as u16);
+        if key.is_v6() {
+            let (span, frame) = start_frame::<Ipv6Header>(memory, payload, next_hop, self.as_ipv6)?;
+            let [destination, source] = cast(key.addresses);
             let ip = Ipv6Header {
                 version_class_and_label: [0x60, 0, 0, 0],
-                payload_len: (udp_len as u16).to_be_bytes(),
+                payload_len: udp_len,
                 next_header: UDP,
                 hop_limit: HOP_LIMIT,
-                source: flow.local_ip.0,
-                destination: flow.peer_ip.0,
+                source,
+                destination,
             };
-            let addresses = Sum::default().plus_words::<u64, 4>(cast([ip.source, ip.destination]));
-            return self.write(memory, payload, flow, addresses, (next_hop, IPV6, ip));
-        };
+            return finish_frame(frame, ip, key, udp_len, |rest| rest.plus(key.addresses)).map(|()| span);
+        }
+        let (span, frame) = start_frame::<Ipv4Header>(memory, payload, next_hop, self.as_ipv4)?;
         // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
         self.next_id = self.next_id.wrapping_add(1);
-        let mut ip = Ipv4Header {
+        let [destination, source] = key.v4_addresses();
+        let (total_len, id) = (Be16::new((span.len - ETHERNET_BYTES) as u16), self.next_id);
+        let fixed = u32::from_ne_bytes([0x45, 0, HOP_LIMIT, UDP]);
+        let ip = Ipv4Header {
             version_and_length: 0x45,
             service: 0,
-            total_len: ((udp_len + size_of::<Ipv4Header>() as u32) as u16).to_be_bytes(),
-            id: self.next_id.to_be_bytes(),
-            fragment: [0, 0],
+            total_len,
+            id,
+            fragment: 0,
             time_to_live: HOP_LIMIT,
             protocol: UDP,
-            checksum: 0,
+            checksum: !Sum::fold_short([source, destination, fixed, u32::from(total_len.0) + u32::from(id)]),
             source,
             destination,
         };
-        ip.checksum = !Sum::default().plus_words::<u32, 5>(cast(ip)).fold();
-        let addresses = Sum::default().plus(cast::<_, u64>([source, destination]));
-        self.write(memory, payload, flow, addresses, (next_hop, IPV4, ip))
+        finish_frame(frame, ip, key, udp_len, |rest| rest.plus([key.addresses[0]])).map(|()| span)
     }
+}
 
-    #[inline(always)]
-    fn write<IpHeader: Pod>(
-        &self,
-        memory: Memory<'_>,
-        payload: Span,
-        flow: &Flow,
-        addresses: Sum,
-        (next_hop, kind, ip): (Hop, [u8; 2], IpHeader),
-    ) -> Option<Span> {
-        let udp_at = ETHERNET_BYTES + size_of::<IpHeader>() as u32;
-        let header_len = udp_at + UDP_BYTES;
-        let span = Span { offset: payload.offset.checked_sub(header_len)?, len: header_len + payload.len };
-        if span.len - ETHERNET_BYTES > next_hop.mtu || span.offset % FRAME_BYTES + span.len > FRAME_BYTES {
-            return None;
-        }
-        let frame = memory.slice(span.offset, span.len)?;
+/// Finds the frame around a payload, and writes its Ethernet header.
+#[inline(always)]
+fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, next_hop: NextHop, us: Way) -> Option<(Span, Memory<'_>)> {
+    let header_len = ETHERNET_BYTES + size_of::<IpHeader>() as u32 + UDP_BYTES;
+    let span = Span { offset: payload.offset.checked_sub(header_len)?, len: header_len + payload.len };
+    if span.len - ETHERNET_BYTES > next_hop.mtu || span.offset % FRAME_BYTES + span.len > FRAME_BYTES {
+        return None;
+    }
+    let frame = memory.slice(span.offset, span.len)?;
+    // The second word covers all of the first but its address.
+    frame.write(0, next_hop.way.0.to_le())?;
+    frame.write(6, us.0.to_le())?;
+    Some((span, frame))
+}
 
-        let mut udp = UdpHeader {
-            source_port: flow.local_port.to_be_bytes(),
-            destination_port: flow.peer_port.to_be_bytes(),
-            len: ((payload.len + UDP_BYTES) as u16).to_be_bytes(),
-            checksum: 0,
-        };
-        let headers = Sum::of_protocol_and_len(udp.len).plus_sum(addresses).plus(cast::<_, u64>(udp));
-        // Zero would mean "no checksum", and 0xffff is the same number in ones' complement.
-        udp.checksum = match !headers.plus_bytes(frame.slice(header_len, payload.len)?).fold() {
-            0 => 0xffff,
-            checksum => checksum,
-        };
-        frame.write(0, EthernetHeader { destination: next_hop.mac, source: self.mac, kind })?;
-        frame.write(ETHERNET_BYTES, ip)?;
-        frame.write(udp_at, udp)?;
-        Some(span)
+/// Writes the IP and UDP headers.
+#[inline(always)]
+fn finish_frame<IpHeader: Pod>(
+    frame: Memory<'_>,
+    ip: IpHeader,
+    key: &Key,
+    len: Be16,
+    plus_addresses: impl FnOnce(Sum) -> Sum,
+) -> Option<()> {
+    let (udp_at, ports) = (ETHERNET_BYTES + size_of::<IpHeader>() as u32, key.ports.rotate_left(16));
+    frame.write(ETHERNET_BYTES, ip)?;
+    frame.write(udp_at, UdpHeader { ports, len, checksum: 0xffff })?;
+    let payload_at = udp_at + UDP_BYTES;
+    // The length is in the pseudo-header too.
+    let headers = plus_addresses(Sum::of([ports, Be16::new(UDP.into()).0.into(), 2 * u32::from(len.0)]));
+    // A checksum of zero would mean that there is none, so the 0xffff stays: in ones' complement they are the same.
+    match !headers.plus_bytes(frame, payload_at, frame.len() - payload_at)?.fold() {
+        0 => Some(()),
+        checksum => frame.write(udp_at + offset_of!(UdpHeader, checksum) as u32, checksum),
     }
 }
