@@ -80,10 +80,10 @@ impl Address {
         self.0 as u32 % Self::GENERATIONS
     }
 
-    /// Whether the two are of one kind and on one host.
+    /// The index if the kind and host are those of `first`, whose own index is zero. Otherwise more than any index.
     #[inline]
-    pub const fn is_like(self, other: Self) -> bool {
-        self.0 >> HOST_SHIFT == other.0 >> HOST_SHIFT
+    pub const fn index_beside(self, first: Self) -> u64 {
+        (self.0 ^ first.0) >> GENERATION_BITS
     }
 
     const fn host(self) -> u16 {

@@ -92,13 +92,18 @@ impl<'a> Memory<'a> {
         Some(unsafe { place.read_unaligned() })
     }
 
-    /// Copies out an aligned word that its owner may be changing. The compiler may not load it a second time, so what
-    /// the caller checks is what the caller uses.
+    /// Copies out two aligned words that their owner may be changing. The compiler may not load them a second time, so
+    /// what the caller checks is what the caller uses.
     #[inline]
-    pub fn read_once(self, offset: u32) -> Option<u64> {
-        let place = self.place::<u64>(offset).filter(|place| place.is_aligned())?;
-        // SAFETY: the place is in bounds and aligned.
-        Some(unsafe { place.read_volatile() })
+    pub fn read_once(self, offset: u32) -> Option<[u64; 2]> {
+        let words = Some(self.base.cast::<u64>()).filter(|words| words.is_aligned())?;
+        // An offset that is not aligned becomes more than any index, so one comparison checks both.
+        let index = offset.rotate_right(3);
+        if index >= (self.len / 8).saturating_sub(1) {
+            return None;
+        }
+        // SAFETY: this word and the next are in bounds and aligned, as just checked.
+        Some([0, 1].map(|next| unsafe { words.as_ptr().wrapping_add(index as usize + next).read_volatile() }))
     }
 
     /// Copies `value` to `offset`, which need not be aligned. `None` if it does not fit.
@@ -132,6 +137,12 @@ impl<'a> Memory<'a> {
         prefetch(self.as_ptr().wrapping_add(offset as usize));
     }
 
+    /// The same for several lines in a row.
+    #[inline]
+    pub fn prefetch_lines(self, offset: u32, lines: usize) {
+        (0..lines).for_each(|line| prefetch(self.as_ptr().wrapping_add(offset as usize).wrapping_add(64 * line)));
+    }
+
     #[inline]
     fn place<T>(self, offset: u32) -> Option<NonNull<T>> {
         Some(self.slice(offset, size_of::<T>().try_into().ok()?)?.base.cast())
@@ -162,7 +173,8 @@ mod tests {
         assert_eq!(memory.read::<u32>(12), Some(7));
         assert_eq!(memory.write(13, 7_u32), None);
         assert_eq!(memory.read::<u32>(u32::MAX), None);
-        assert_eq!(memory.read_once(4), None, "not aligned");
+        assert!(memory.read_once(0).is_some() && (1..=16).all(|offset| memory.read_once(offset).is_none()));
+        assert_eq!(Memory::from_words(&mut [0; 8]).read_once(4), None, "not aligned");
         assert!(memory.slice(8, u32::MAX).is_none() && memory.split_at(17).is_none());
         let mut rest = memory;
         assert_eq!((rest.take::<[u32; 3]>(), rest.take::<u64>(), rest.take::<u32>()), (Some([0; 3]), None, Some(7)));

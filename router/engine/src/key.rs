@@ -45,7 +45,8 @@ impl Key {
     #[inline(always)]
     pub(crate) fn set(&mut self, other: &Self) {
         if other.is_v6() {
-            *self = *other;
+            let [a, b, c, d] = other.addresses;
+            (self.addresses, self.ports, self.is_v6) = ([a, b, c, d], other.ports, 1);
         } else {
             (self.addresses[0], self.ports, self.is_v6) = (other.addresses[0], other.ports, 0);
         }

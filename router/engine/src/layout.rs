@@ -19,7 +19,7 @@ const MAX_NODES: u16 = 256;
 
 /// Session indices that always wait their turn, even with the table full. An index is thus used at most once in this
 /// many openings, and an address comes round again only after 2^40: 30 hours at ten million new sessions a second.
-const RESTING_INDICES: u32 = 1024;
+pub(crate) const RESTING_INDICES: u32 = 1024;
 
 /// The large buffers that a node may hold, and that it has for sending.
 const NODE_LARGE_BUFFERS: u32 = 32;

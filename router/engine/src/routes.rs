@@ -1,12 +1,11 @@
 //! The next hop of each client, as the daemon has worked it out from the kernel's routes and neighbours.
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use net64_abi::packet::Ip;
 
-use crate::key::Key;
-use crate::wire::Way;
+use crate::wire::{Addresses, Way};
 
 /// How replies from any of `locals` reach any of `clients`. Addresses are as
 /// [`Ip::to_bits`](net64_abi::packet::Ip::to_bits) has them.
@@ -40,12 +39,12 @@ pub struct Routes {
 /// A route as packets use it.
 #[derive(Debug)]
 #[repr(align(64))]
-pub(crate) struct Hop {
+struct Hop {
     neighbour: Option<Way>,
-    mtu: u32,
     v4_locals: V4Range,
     v4_clients: V4Range,
-    used: AtomicBool,
+    /// The route's MTU once it has been used, and until then zero, which no packet fits.
+    mtu_if_used: AtomicU32,
 }
 
 /// Where one frame goes.
@@ -59,18 +58,17 @@ impl Hop {
     fn of(route: &Route) -> Self {
         Self {
             neighbour: route.next_hop.map(Way::neighbour),
-            mtu: route.mtu,
             v4_locals: V4Range::within(&route.locals),
             v4_clients: V4Range::within(&route.clients),
-            used: AtomicBool::new(false),
+            mtu_if_used: AtomicU32::new(0),
         }
     }
 
     /// The route's neighbour, or else the one from which the client's packets come, if they come by Ethernet.
     #[inline(always)]
-    pub(crate) fn or_back(&self, clients_way: impl FnOnce() -> Way) -> Option<NextHop> {
+    fn or_back(&self, clients_way: impl FnOnce() -> Way, mtu: u32) -> Option<NextHop> {
         let way = self.neighbour.or_else(|| Some(clients_way()).filter(|way| way.is_ethernet()))?;
-        Some(NextHop { way, mtu: self.mtu })
+        Some(NextHop { way, mtu })
     }
 }
 
@@ -89,8 +87,8 @@ impl V4Range {
     }
 
     #[inline(always)]
-    fn contains(&self, stored: u32) -> bool {
-        u64::from(u32::from_be(stored).wrapping_sub(self.first)) < self.len
+    fn contains(&self, address: u32) -> bool {
+        u64::from(address.wrapping_sub(self.first)) < self.len
     }
 }
 
@@ -111,15 +109,25 @@ impl Routes {
         self.routes
             .iter()
             .zip(&self.hops)
-            .filter(|(_, hop)| hop.used.swap(false, Ordering::Relaxed))
+            .filter(|(_, hop)| hop.mtu_if_used.swap(0, Ordering::Relaxed) != 0)
             .map(|(route, _)| route)
     }
 
-    /// A flow's route. `hint` remembers where it was last time, in this table or an earlier one. It is checked and not
+    /// A flow's next hop. `hint` remembers where its route was last time, in this table or an earlier one. It is checked and not
     /// trusted, so a new table needs no session to be told.
     #[inline]
-    pub(crate) fn find(&self, key: &Key, hint: &AtomicU32) -> Option<&Hop> {
-        self.hints().follow(key, hint).or_else(|| self.search(key, hint))
+    pub(crate) fn find(&self, addresses: Addresses, hint: &AtomicU32, clients_way: Way) -> Option<NextHop> {
+        let mut index = hint.load(Ordering::Relaxed) as usize;
+        let hop = self.hints().covering(index, addresses).or_else(|| {
+            index = self.search(addresses);
+            self.hints().covering(index, addresses).inspect(|_| hint.store(index as u32, Ordering::Relaxed))
+        })?;
+        let mtu = self.routes[index].mtu;
+        // Looking first keeps the line shared between TX workers.
+        if hop.mtu_if_used.load(Ordering::Relaxed) == 0 {
+            hop.mtu_if_used.store(mtu, Ordering::Relaxed);
+        }
+        hop.or_back(|| clients_way, mtu)
     }
 
     #[inline]
@@ -128,19 +136,14 @@ impl Routes {
     }
 
     #[cold]
-    fn search(&self, key: &Key, hint: &AtomicU32) -> Option<&Hop> {
-        let flow = key.flow();
-        let (local, client) = (flow.local_ip.to_bits(), flow.peer_ip.to_bits());
-        let index = self.routes.partition_point(|Route { locals, clients, .. }| {
+    fn search(&self, addresses: Addresses) -> usize {
+        let [client, local] = match addresses {
+            Addresses::V4(v4) => [v4.client, v4.local].map(|number| Ip::v4(number.to_be_bytes()).to_bits()),
+            Addresses::V6(ips) => ips.map(Ip::to_bits),
+        };
+        self.routes.partition_point(|Route { locals, clients, .. }| {
             *locals.end() < local || (*locals.start() <= local && *clients.end() < client)
-        });
-        let hop = self.hints().covering(index, key)?;
-        hint.store(index as u32, Ordering::Relaxed);
-        // Looking first keeps the line shared between TX workers.
-        if !hop.used.load(Ordering::Relaxed) {
-            hop.used.store(true, Ordering::Relaxed);
-        }
-        Some(hop)
+        })
     }
 }
 
@@ -152,22 +155,29 @@ pub(crate) struct Hints<'a> {
 }
 
 impl<'a> Hints<'a> {
-    /// The flow's route, if the hint is right and the route is already noted as used.
+    /// The flow's next hop, if the hint is right. It takes no packet unless the route is already noted as used.
     #[inline(always)]
-    pub(crate) fn follow(self, key: &Key, hint: &AtomicU32) -> Option<&'a Hop> {
-        self.covering(hint.load(Ordering::Relaxed) as usize, key).filter(|hop| hop.used.load(Ordering::Relaxed))
+    pub(crate) fn follow(
+        self,
+        addresses: Addresses,
+        hint: &AtomicU32,
+        clients_way: impl FnOnce() -> Way,
+    ) -> Option<NextHop> {
+        let hop = self.covering(hint.load(Ordering::Relaxed) as usize, addresses)?;
+        hop.or_back(clients_way, hop.mtu_if_used.load(Ordering::Relaxed))
     }
 
     #[inline(always)]
-    fn covering(self, index: usize, key: &Key) -> Option<&'a Hop> {
+    fn covering(self, index: usize, addresses: Addresses) -> Option<&'a Hop> {
         let hop = self.hops.get(index)?;
-        let covers = if key.is_v6() {
-            let (Route { locals, clients, .. }, flow) = (self.routes.get(index)?, key.flow());
-            let within = |range: &RangeInclusive<u128>, ip: Ip| (*range.start()..=*range.end()).contains(&ip.to_bits());
-            within(clients, flow.peer_ip) && within(locals, flow.local_ip)
-        } else {
-            let [client, local] = key.v4_addresses();
-            hop.v4_clients.contains(client) && hop.v4_locals.contains(local)
+        let covers = match addresses {
+            Addresses::V4(v4) => hop.v4_clients.contains(v4.client) && hop.v4_locals.contains(v4.local),
+            Addresses::V6([client, local]) => {
+                let Route { locals, clients, .. } = self.routes.get(index)?;
+                let within =
+                    |range: &RangeInclusive<u128>, ip: Ip| (*range.start()..=*range.end()).contains(&ip.to_bits());
+                within(clients, client) && within(locals, local)
+            }
         };
         covers.then_some(hop)
     }
@@ -178,6 +188,8 @@ mod tests {
     use net64_abi::packet::Flow;
 
     use super::*;
+    use crate::key::Key;
+    use crate::wire::V4Template;
 
     #[test]
     fn a_flow_finds_the_route_that_covers_it_whatever_its_hint() {
@@ -191,7 +203,7 @@ mod tests {
                 .map(|(local, client)| Route {
                     locals: local..=local + 3,
                     clients: client..=client + 3,
-                    ..Route::on_link(fastrand::u32(..))
+                    ..Route::on_link(fastrand::u32(1..))
                 })
                 .filter(|_| random.bool())
                 .collect();
@@ -207,7 +219,11 @@ mod tests {
                 };
                 let expected =
                     all.iter().find(|route| route.locals.contains(&local) && route.clients.contains(&client));
-                let found = table.find(&Key::of(&flow), &hint);
+                let addresses = match Key::of(&flow) {
+                    key if key.is_v6() => Addresses::V6([flow.peer_ip, flow.local_ip]),
+                    key => Addresses::V4(V4Template::of(&key)),
+                };
+                let found = table.find(addresses, &hint, Way::neighbour([2; 6]));
                 assert_eq!(found.map(|hop| hop.mtu), expected.map(|route| route.mtu));
                 assert_eq!(table.take_used().collect::<Vec<_>>(), Vec::from_iter(expected));
             }

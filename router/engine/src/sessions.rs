@@ -15,7 +15,8 @@ use shm_ring::{Consumer, Producer, Ring};
 
 use crate::engine::private_ring;
 use crate::key::Key;
-use crate::wire::Way;
+use crate::layout::RESTING_INDICES;
+use crate::wire::{Addresses, Ends, V4Template, Way};
 use crate::{DropReason, Layout, Nanos, NodeSlot, Policy};
 
 /// How many sessions are open.
@@ -36,35 +37,33 @@ pub(crate) enum State {
     Lapsed,
 }
 
-/// Who has an entry now. From the top: state, family, home loop, node and generation.
+/// Who has an entry now. From the top: 32 bits of generation, 16 of node, 8 of home loop, 7 of state and 1 for IPv6.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Identity(u64);
 
 impl Identity {
-    const STATE_SHIFT: u32 = 57;
-    const V6_SHIFT: u32 = 56;
-
-    fn new(state: State, home: u8, node: NodeSlot, generation: u32) -> Self {
-        Self(u64::from(home) << 48 | u64::from(node) << 32 | u64::from(generation)).with_state(state)
+    fn new(state: State, home: u8, node: NodeSlot) -> Self {
+        Self(u64::from(node) << 16 | u64::from(home) << 8).with_state(state)
     }
 
+    /// Completes one that is [`new`](Self::new).
     #[inline]
-    fn with_family(self, is_v6: bool) -> Self {
-        Self(self.0 | u64::from(is_v6) << Self::V6_SHIFT)
+    fn of_session(self, generation: u32, is_v6: bool) -> Self {
+        Self(self.0 | u64::from(is_v6) | u64::from(generation) << 32)
+    }
+
+    fn with_state(self, state: State) -> Self {
+        Self(self.0 & !0xfe | (state as u64) << 1)
     }
 
     #[inline]
     pub(crate) fn is_v6(self) -> bool {
-        self.0 >> Self::V6_SHIFT & 1 != 0
-    }
-
-    fn with_state(self, state: State) -> Self {
-        Self(self.0 & !(u64::MAX << Self::STATE_SHIFT) | (state as u64) << Self::STATE_SHIFT)
+        self.0 & 1 != 0
     }
 
     #[inline]
     pub(crate) fn state(self) -> State {
-        match self.0 >> Self::STATE_SHIFT {
+        match self.0 as u8 >> 1 {
             3 => State::Lapsed,
             2 => State::Accepted,
             1 => State::Pending,
@@ -74,7 +73,7 @@ impl Identity {
 
     #[inline]
     pub(crate) fn is_accepted_on(self, is_v6: bool) -> bool {
-        self.0 >> Self::V6_SHIFT == (State::Accepted as u64) << 1 | u64::from(is_v6)
+        self.0 as u8 == (State::Accepted as u8) << 1 | u8::from(is_v6)
     }
 
     #[inline]
@@ -84,34 +83,33 @@ impl Identity {
 
     #[inline]
     pub(crate) fn home(self) -> u8 {
-        (self.0 >> 48) as u8
+        (self.0 >> 8) as u8
     }
 
     #[inline]
     pub(crate) fn node(self) -> NodeSlot {
-        (self.0 >> 32) as NodeSlot
+        (self.0 >> 16) as NodeSlot
     }
 
     #[inline]
     pub(crate) fn generation(self) -> u32 {
-        self.0 as u32
+        (self.0 >> 32) as u32
     }
 }
 
-/// What the accepted sessions of one lane have in common, so that two comparisons check a send.
+/// What the accepted sessions of one lane have in common, so that one comparison checks a send.
 #[derive(Clone, Copy)]
-pub(crate) struct Owner {
-    /// Both with index and generation zero.
-    address: Address,
-    identity: Identity,
-}
+pub(crate) struct Owner(Identity);
 
 impl Owner {
-    /// Whether `address` names the session that has `identity` at its index, and that is one of these, of that family.
+    pub(crate) fn new(home: u8, node: NodeSlot) -> Self {
+        Self(Identity::new(State::Accepted, home, node))
+    }
+
+    /// The identity that `address` has, if it names one of them and is of this family.
     #[inline(always)]
-    pub(crate) fn has_accepted(self, address: Address, identity: Identity, is_v6: bool) -> bool {
-        address.is_like(self.address)
-            && identity.0 == self.identity.with_family(is_v6).0 | u64::from(address.generation())
+    pub(crate) fn expects(self, address: Address, is_v6: bool) -> Identity {
+        self.0.of_session(address.generation(), is_v6)
     }
 }
 
@@ -120,7 +118,7 @@ impl Owner {
 #[repr(C, align(64))]
 pub(crate) struct Entry {
     identity: AtomicU64,
-    /// As in a [`Key`].
+    /// As in a [`Key`]. For IPv4 the other three words are a [`V4Template`].
     addresses: [AtomicU64; 4],
     ports: AtomicU32,
     /// For [`Routes::find`](crate::Routes::find).
@@ -146,6 +144,17 @@ impl Entry {
         } else {
             Key::v4(load(&self.addresses[0]), ports)
         }
+    }
+
+    /// The same for a reply.
+    #[inline(always)]
+    pub(crate) fn ends(&self, is_v6: bool) -> Ends {
+        let load = |word: usize| self.addresses[word].load(Ordering::Relaxed);
+        let addresses = match is_v6 {
+            true => Addresses::V6(bytemuck::cast([load(0), load(1), load(2), load(3)])),
+            false => Addresses::V4(bytemuck::cast([load(1), load(2), load(3)])),
+        };
+        Ends { addresses, ports: self.ports.load(Ordering::Relaxed) }
     }
 
     pub(crate) fn has_key(&self, key: &Key) -> bool {
@@ -205,6 +214,19 @@ impl<'a> Table<'a> {
     #[inline(always)]
     pub(crate) fn entry(self, index: u32) -> Option<&'a Entry> {
         self.entries.get(index as usize)
+    }
+
+    /// The entry at an address's index, provided that the address is a session's on this host.
+    #[inline(always)]
+    pub(crate) fn entry_of(self, address: Address) -> Option<&'a Entry> {
+        self.entries.get(usize::try_from(address.index_beside(self.first_address)).ok()?)
+    }
+
+    /// Starts fetching that entry. Any address will do.
+    #[inline(always)]
+    pub(crate) fn prefetch_of(self, address: Address) {
+        let [first, this] = [self.first_address, address].map(|address| address.index_beside(Address::from_bits(0)));
+        prefetch(self.entries.as_ptr().wrapping_sub(first as usize).wrapping_add(this as usize));
     }
 
     /// Starts fetching an entry. Any index will do.
@@ -290,10 +312,6 @@ impl Sessions {
         self.table().address(index, identity)
     }
 
-    pub(crate) fn owner(&self, home: u8, node: NodeSlot) -> Owner {
-        Owner { address: self.first_address, identity: Identity::new(State::Accepted, home, node, 0) }
-    }
-
     pub(crate) fn counts(&self) -> SessionCounts {
         let Counts { accepted, pending, .. } = &*self.counts;
         SessionCounts { accepted: accepted.load(Ordering::Relaxed), pending: pending.load(Ordering::Relaxed) }
@@ -321,7 +339,11 @@ impl Sessions {
         let generation = (entry.identity().generation() + 1) % Address::GENERATIONS;
         // A reader that sees any of the stores below also sees that the entry's last session closed.
         fence(Ordering::Release);
-        for (word, value) in entry.addresses.iter().zip(new.key.addresses) {
+        let mut words = new.key.addresses;
+        if !new.key.is_v6() {
+            [words[1], words[2], words[3]] = bytemuck::cast(V4Template::of(&new.key));
+        }
+        for (word, value) in entry.addresses.iter().zip(words) {
             word.store(value, Ordering::Relaxed);
         }
         entry.ports.store(new.key.ports, Ordering::Relaxed);
@@ -329,15 +351,17 @@ impl Sessions {
         entry.opened.store(new.now, Ordering::Relaxed);
         handshake.received.store(0, Ordering::Relaxed);
         handshake.sent.store(0, Ordering::Relaxed);
-        let identity = Identity::new(State::Pending, new.home, new.node, generation).with_family(new.key.is_v6());
+        let identity = Identity::new(State::Pending, new.home, new.node).of_session(generation, new.key.is_v6());
         entry.identity.store(identity.0, Ordering::Release);
         Ok((index, identity))
     }
 
     fn take_index(&self, free: &mut FreeIndices) -> Option<u32> {
-        increment_below(&self.counts.taken, self.max_sessions)?;
-        let index = increment_below(&self.counts.unused, self.entries.len() as u32)
-            .or_else(|| free.oldest.pop().ok().flatten());
+        let taken = increment_below(&self.counts.taken, self.max_sessions)? + 1;
+        // A fresh index is used only while too few are resting. So the indices, and the memory that the router and its
+        // nodes touch, follow the most sessions that there have been at once and not all that there have been.
+        let index =
+            increment_below(&self.counts.unused, taken + RESTING_INDICES).or_else(|| free.oldest.pop().ok().flatten());
         if index.is_none() {
             self.counts.taken.fetch_sub(1, Ordering::Relaxed);
         }

@@ -13,7 +13,8 @@ pub use outbox::Outbox;
 use outbox::read_record;
 use steady::Steady;
 
-use crate::sessions::{Entry, Identity, Sessions, State, Table};
+use crate::sessions::{Entry, Identity, Owner, Sessions, State, Table};
+use crate::wire::Scope;
 use crate::{Counters, DropReason, Engine, Ethernet, NodeSlot};
 
 /// The most entries taken from one node in a turn. More would let a busy node delay the others; fewer would make more
@@ -21,7 +22,7 @@ use crate::{Counters, DropReason, Engine, Ethernet, NodeSlot};
 const BATCH: usize = 256;
 
 /// How many entries go through each stage before the next begins, so that their cache misses overlap.
-const STAGE: usize = 32;
+const STAGE: usize = 64;
 
 /// Where a TX worker's packets go.
 pub trait Link {
@@ -264,7 +265,7 @@ impl<'a> Writer<'a> {
         frames: &mut [Span],
         made: &mut usize,
     ) -> Result<(), Corrupt> {
-        let (sessions, owner) = (self.sessions.table(), self.sessions.owner(self.index, outbox.node));
+        let (sessions, owner) = (self.sessions.table(), Owner::new(self.index, outbox.node));
         loop {
             if let Some(Ethernet { routes, framer }) = &mut self.ethernet {
                 let steady =
@@ -327,7 +328,7 @@ impl<'a> Writer<'a> {
         payload: Span,
     ) -> Result<Option<Span>, DropReason> {
         let (entry, identity) = self.session_of(outbox.node, address)?;
-        let (key, way) = (entry.key(identity.is_v6()), entry.way());
+        let (key, ends, way) = (entry.key(identity.is_v6()), entry.ends(identity.is_v6()), entry.way());
         if !entry.confirm(identity) {
             return Err(DropReason::SessionClosed);
         }
@@ -335,8 +336,8 @@ impl<'a> Writer<'a> {
             return Err(DropReason::Allowance);
         }
         if let Some(Ethernet { routes, framer }) = &mut self.ethernet
-            && let Some(next_hop) = routes.find(&key, &entry.route_hint).and_then(|hop| hop.or_back(|| way))
-            && let Some(frame) = framer.wrap(self.memory, payload, &key, next_hop)
+            && let Some(next_hop) = routes.find(ends.addresses, &entry.route_hint, way)
+            && let Some(frame) = framer.wrap(Scope::Full, self.memory, payload, ends, next_hop)
         {
             return Ok(Some(frame));
         }
@@ -362,12 +363,12 @@ fn read_records<'r>(
     records: &'r mut [SendRecord],
 ) -> Option<&'r [SendRecord]> {
     for &entry in entries {
-        area.prefetch(entry);
+        // The SDK puts a record in its payload's headroom.
+        area.prefetch_lines(entry, 3);
     }
     for (record, &entry) in records.iter_mut().zip(entries) {
         *record = read_record(area, entry)?;
-        area.prefetch(record.payload);
-        sessions.prefetch(Address::from_bits(record.session).index());
+        sessions.prefetch_of(Address::from_bits(record.session));
     }
     records.get(..entries.len())
 }

@@ -100,6 +100,5 @@ impl Outbox {
 /// Copies out the record that an entry points at. The node may be changing it, so it is read exactly once.
 #[inline]
 pub(super) fn read_record(area: Memory<'_>, entry: u32) -> Option<SendRecord> {
-    let record = area.slice(entry, size_of::<SendRecord>() as u32)?;
-    Some(bytemuck::cast([record.read_once(0)?, record.read_once(8)?]))
+    area.read_once(entry).map(bytemuck::cast)
 }

@@ -8,10 +8,9 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_abi::record::SendRecord;
 
-use crate::key::Key;
 use crate::routes::Hints;
 use crate::sessions::{Entry, Identity, Owner, Table};
-use crate::wire::{Framer, SEND_HEADROOM};
+use crate::wire::{Ends, Framer, LONG_PAYLOAD, SEND_HEADROOM, Scope};
 
 pub(super) struct Steady<'a> {
     pub(super) sessions: Table<'a>,
@@ -25,24 +24,41 @@ pub(super) struct Steady<'a> {
 
 impl Steady<'_> {
     /// Makes a frame of each record from the front, and returns how many.
-    #[inline(never)]
+    #[inline]
     pub(super) fn frame_all(&self, framer: &mut Framer, records: &[SendRecord], frames: &mut [Span]) -> usize {
-        let framed = |(record, frame): (_, &mut Span)| self.frame(framer, record).map(|made| *frame = made);
+        match self.frame_within::<true>(framer, records, frames) {
+            all if all == records.len() => all,
+            some => some + self.frame_within::<false>(framer, &records[some..], &mut frames[some..]),
+        }
+    }
+
+    #[inline(never)]
+    fn frame_within<const NARROW: bool>(
+        &self,
+        framer: &mut Framer,
+        records: &[SendRecord],
+        frames: &mut [Span],
+    ) -> usize {
+        let scope = if NARROW { Scope::Narrow } else { Scope::Full };
+        let framed = |(record, frame): (_, &mut Span)| self.frame(scope, framer, record).map(|made| *frame = made);
         records.iter().zip(frames).map_while(framed).count()
     }
 
     #[inline(always)]
-    fn frame(&self, framer: &mut Framer, record: &SendRecord) -> Option<Span> {
-        if record.kind != SendRecord::SEND || record.payload < SEND_HEADROOM {
+    fn frame(&self, scope: Scope, framer: &mut Framer, record: &SendRecord) -> Option<Span> {
+        if record.kind != SendRecord::SEND
+            || record.payload < SEND_HEADROOM
+            || (scope == Scope::Narrow && u32::from(record.len) >= LONG_PAYLOAD)
+        {
             return None;
         }
         let address = Address::from_bits(record.session);
-        let entry = self.sessions.entry(address.index())?;
+        let entry = self.sessions.entry_of(address)?;
         let identity = entry.identity();
-        if self.owner.has_accepted(address, identity, false) {
-            self.wrap(framer, record, (entry, identity), entry.key(false))
-        } else if self.owner.has_accepted(address, identity, true) {
-            self.wrap(framer, record, (entry, identity), entry.key(true))
+        if identity == self.owner.expects(address, false) {
+            self.wrap(scope, framer, record, (entry, identity), entry.ends(false))
+        } else if scope == Scope::Full && identity == self.owner.expects(address, true) {
+            self.wrap(scope, framer, record, (entry, identity), entry.ends(true))
         } else {
             None
         }
@@ -51,17 +67,18 @@ impl Steady<'_> {
     #[inline(always)]
     fn wrap(
         &self,
+        scope: Scope,
         framer: &mut Framer,
         record: &SendRecord,
         (entry, seen): (&Entry, Identity),
-        key: Key,
+        ends: Ends,
     ) -> Option<Span> {
-        let hop = self.routes.follow(&key, &entry.route_hint)?;
-        let next_hop = hop.or_back(|| entry.way())?;
+        let next_hop = self.routes.follow(ends.addresses, &entry.route_hint, || entry.way())?;
         if !entry.confirm(seen) {
             return None;
         }
-        let frame = framer.wrap(self.area, Span { offset: record.payload, len: record.len.into() }, &key, next_hop)?;
+        let frame =
+            framer.wrap(scope, self.area, Span { offset: record.payload, len: record.len.into() }, ends, next_hop)?;
         Some(Span { offset: self.area_offset + frame.offset, ..frame })
     }
 }

@@ -47,35 +47,53 @@ impl Slot {
 pub(super) struct Flows {
     /// At most half full, so every probe ends.
     slots: Box<[Slot]>,
-    /// One less than their number, which is a power of two.
-    mask: u32,
     len: u32,
     capacity: u32,
     seed: u64,
     shared_seed: SharedSeed,
 }
 
-impl Flows {
-    pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
-        let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
-        let mask = slots.len() as u32 - 1;
-        Self { slots, mask, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
-    }
+pub(super) struct FlowHasher<'a> {
+    seed: u64,
+    shared_seed: SharedSeed,
+    slots: &'a [Slot],
+    mask: u32,
+}
 
-    /// Hashes a key, and starts fetching the slot at which the search for it starts. Returns that position too.
+impl FlowHasher<'_> {
+    /// Hashes a key, and starts fetching the slot at which the search for it starts.
     #[inline(always)]
-    pub(super) fn hash(&self, key: &Key) -> (u32, u32) {
+    pub(super) fn hash(&self, key: &Key) -> u32 {
         let mut hasher = FoldHasher::with_seed(self.seed, &self.shared_seed);
+        let [first, second, third, fourth] = key.addresses;
         if key.is_v6() {
-            key.addresses[1..].iter().for_each(|&word| hasher.write_u64(word));
+            hasher.write_u128(u128::from(first) << 64 | u128::from(second));
+            hasher.write_u128(u128::from(third) << 64 | u128::from(fourth));
+        } else {
+            hasher.write_u64(first);
         }
-        hasher.write_u64(key.addresses[0]);
         hasher.write_u32(key.ports);
         let hash = hasher.finish();
         let hash = (hash ^ hash >> 32) as u32;
-        let position = hash & self.mask;
-        prefetch(self.slots.as_ptr().wrapping_add(position as usize));
-        (hash, position)
+        prefetch(self.slots.as_ptr().wrapping_add((hash & self.mask) as usize));
+        hash
+    }
+}
+
+impl Flows {
+    pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
+        let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
+        Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
+    }
+
+    #[inline(always)]
+    pub(super) fn hasher(&self) -> FlowHasher<'_> {
+        FlowHasher {
+            seed: self.seed,
+            shared_seed: self.shared_seed.clone(),
+            slots: &self.slots,
+            mask: self.slots.len() as u32 - 1,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -101,16 +119,16 @@ impl Flows {
         &mut self.slots
     }
 
-    /// Moves `position` on to the first session with this hash, or else an empty slot. Returns that slot's index.
+    /// Sets `position` to that of the first session with this hash, or else an empty slot. Returns that slot's index.
     #[inline(always)]
     pub(super) fn guess(&self, hash: u32, position: &mut u32) -> u32 {
-        loop {
-            let slot = &self.slots[*position as usize];
-            if slot.hash == hash || slot.session().is_none() {
-                return slot.index();
-            }
-            *position = (*position + 1) & self.mask;
+        let Some(last) = self.slots.len().checked_sub(1) else { return u32::MAX };
+        let mut at = hash as usize & last;
+        while self.slots[at].hash != hash && self.slots[at].session().is_some() {
+            at = (at + 1) & last;
         }
+        *position = at as u32;
+        self.slots[at].index()
     }
 
     /// The position of the first session with this hash that `is_it` returns something for, and that something.
@@ -156,7 +174,7 @@ impl Flows {
 
     #[inline]
     fn wrap(&self, position: usize) -> usize {
-        position & self.mask as usize
+        position & (self.slots.len() - 1)
     }
 }
 

@@ -33,6 +33,7 @@ pub struct Inbox {
     /// The ledger, which the node cannot touch: every entry lent and not yet released, by its number modulo the
     /// length. The three counts below index it, and `released <= published <= lent`.
     ledger: Box<[u32]>,
+    ledger_mask: u64,
     released: u64,
     published: u64,
     lent: u64,
@@ -71,6 +72,7 @@ impl Inbox {
             ring,
             released_by_node,
             ledger: vec![0; layout.inbox_entries() as usize].into(),
+            ledger_mask: u64::from(layout.inbox_entries()) - 1,
             released: 0,
             published: 0,
             lent: 0,
@@ -170,9 +172,8 @@ impl Inbox {
 
     #[inline]
     fn append(&mut self, record: u32) {
-        let number = self.lent;
+        self.ledger[(self.lent & self.ledger_mask) as usize] = record;
         self.lent += 1;
-        self.ledger[number as usize & (self.ledger.len() - 1)] = record;
     }
 
     /// Shows the node what has been lent since the last call, and returns whether there was anything.

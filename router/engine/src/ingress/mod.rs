@@ -29,7 +29,7 @@ use crate::{Counters, DropReason, Engine, Nanos};
 
 /// How many packets go through each stage before the next begins, so that their cache misses overlap. Past the number
 /// of misses that a core can have outstanding, more gains nothing.
-const STAGE: usize = 32;
+const STAGE: usize = 64;
 
 const SECOND: Nanos = 1_000_000_000;
 
@@ -99,8 +99,7 @@ impl<'a> Ingress<'a> {
         let mut stage = std::mem::take(&mut self.stage);
         for frames in frames.chunks(STAGE) {
             for frame in frames {
-                self.memory.prefetch(frame.offset);
-                self.memory.prefetch(frame.offset.wrapping_add(64));
+                self.memory.prefetch_lines(frame.offset, 2);
             }
             let parsed = self.parse_all(frames, &mut stage);
             self.deliver_all(&mut stage[..parsed], now);
@@ -114,7 +113,7 @@ impl<'a> Ingress<'a> {
         let mut stage = std::mem::take(&mut self.stage);
         for datagrams in datagrams.chunks(STAGE) {
             for (packet, &Datagram { flow, scope, payload }) in stage.iter_mut().zip(datagrams) {
-                stage_packet(&self.flows, packet, Way::socket(scope), payload, &Key::of(&flow));
+                stage_packet(&self.flows.hasher(), packet, Way::socket(scope), payload, &Key::of(&flow));
             }
             self.deliver_all(&mut stage[..datagrams.len()], now);
         }
@@ -124,15 +123,20 @@ impl<'a> Ingress<'a> {
     /// Puts the packets of the sound frames in `stage`, and returns how many they are.
     fn parse_all(&mut self, mut frames: &[Span], stage: &mut [Packet]) -> usize {
         let mut partial = self.engine.policy.accept_partial_checksums.then_some(self.counters.partial_checksums);
-        let mut parsed = 0;
-        while let Err((sound, reason)) =
-            parse_sound(self.memory, &self.flows, &mut partial, frames, &mut stage[parsed..])
-        {
-            self.discard(frames[sound].offset, reason);
-            (frames, parsed) = (&frames[sound + 1..], parsed + sound);
+        let (mut parsed, mut narrow) = (0, true);
+        while !frames.is_empty() {
+            let parse = if narrow { parse_sound::<true> } else { parse_sound::<false> };
+            let (sound, fault) = parse(self.memory, &self.flows.hasher(), &mut partial, frames, &mut stage[parsed..]);
+            (frames, parsed) = (&frames[sound..], parsed + sound);
+            match fault {
+                Some(reason) => {
+                    frames.split_off_first().into_iter().for_each(|frame| self.discard(frame.offset, reason))
+                }
+                None => narrow = false,
+            }
         }
         self.counters.partial_checksums = partial.unwrap_or(0);
-        parsed + frames.len()
+        parsed
     }
 
     fn deliver_all(&mut self, packets: &mut [Packet], now: Nanos) {
@@ -213,7 +217,7 @@ impl<'a> Ingress<'a> {
 
     /// Takes a batch of those packets.
     pub fn receive_forwarded(&mut self, now: Nanos) {
-        let mut places = [0; 8 * STAGE];
+        let mut places = [0; 4 * STAGE];
         let count = self.forwarded.pop_batch(&mut places).unwrap_or(0);
         for &place in &places[..count] {
             self.stock.shelf_of(place).moved(1);

@@ -3,30 +3,36 @@
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 
-use super::flows::Flows;
+use super::flows::{FlowHasher, Flows};
 use crate::DropReason;
 use crate::key::Key;
 use crate::sessions::Table;
-use crate::wire::{self, Packet, Way};
+use crate::wire::{self, Packet, Scope, Way};
 
-/// Makes a packet of each frame, and stops at one that is not sound, to say which it is and why. `partial` counts
-/// unfinished checksums, and is `None` if they are refused.
+/// Makes a packet of each frame, up to one that is not sound or not within the scope. Returns how many, and what is wrong
+/// with the next if anything is. `partial` counts unfinished checksums, and is `None` if they are refused.
 #[inline(never)]
-pub(super) fn parse_sound(
+pub(super) fn parse_sound<const NARROW: bool>(
     memory: Memory<'_>,
-    flows: &Flows,
+    hasher: &FlowHasher<'_>,
     partial: &mut Option<u64>,
     frames: &[Span],
     packets: &mut [Packet],
-) -> Result<(), (usize, DropReason)> {
+) -> (usize, Option<DropReason>) {
+    let scope = if NARROW { Scope::Narrow } else { Scope::Full };
     for (number, (&frame, packet)) in frames.iter().zip(packets).enumerate() {
-        wire::parse(memory, frame, Place { flows, partial, packet }).map_err(|reason| (number, reason))?;
+        if NARROW && !wire::is_narrow(memory, frame) {
+            return (number, None);
+        }
+        if let Err(reason) = wire::parse(scope, memory, frame, Place { hasher, partial, packet }) {
+            return (number, Some(reason));
+        }
     }
-    Ok(())
+    (frames.len(), None)
 }
 
 struct Place<'a> {
-    flows: &'a Flows,
+    hasher: &'a FlowHasher<'a>,
     partial: &'a mut Option<u64>,
     packet: &'a mut Packet,
 }
@@ -39,15 +45,15 @@ impl wire::Receiver for Place<'_> {
 
     #[inline(always)]
     fn take(self, way: Way, payload: Span, key: &Key) {
-        stage_packet(self.flows, self.packet, way, payload, key);
+        stage_packet(self.hasher, self.packet, way, payload, key);
     }
 }
 
 #[inline(always)]
-pub(super) fn stage_packet(flows: &Flows, packet: &mut Packet, way: Way, payload: Span, key: &Key) {
+pub(super) fn stage_packet(hasher: &FlowHasher<'_>, packet: &mut Packet, way: Way, payload: Span, key: &Key) {
     (packet.way, packet.payload) = (way, payload);
     packet.key.set(key);
-    (packet.hash, packet.position) = flows.hash(key);
+    packet.hash = hasher.hash(key);
 }
 
 /// Finds the likely session of each packet, by its hash alone.

@@ -20,7 +20,11 @@ impl Ingress<'_> {
             return packets;
         };
         let steady = Steady { sessions: self.sessions.table(), frames, price: self.packet_price, now };
-        steady.deliver_all(self.flows.slots(), &mut self.inboxes, packets)
+        let (slots, inboxes) = (self.flows.slots(), &mut self.inboxes[..]);
+        match steady.deliver_ipv4(slots, inboxes, packets) {
+            rest @ [first, ..] if first.key.is_v6() => steady.deliver_either(slots, inboxes, rest),
+            rest => rest,
+        }
     }
 }
 
@@ -32,25 +36,28 @@ struct Steady<'a> {
 }
 
 impl Steady<'_> {
+    /// It is a loop apart for the reason that [`Scope`](crate::wire::Scope) gives.
     #[inline(never)]
-    fn deliver_all<'p>(
+    fn deliver_ipv4<'p>(
         &self,
         slots: &mut [Slot],
         inboxes: &mut [Option<Inbox>],
         packets: &'p [Packet],
     ) -> &'p [Packet] {
-        let mut rest = packets.iter();
-        while let Some(packet) = rest.as_slice().first() {
-            let delivered = match packet.key.is_v6() {
-                false => self.deliver::<false>(slots, inboxes, packet),
-                true => self.deliver::<true>(slots, inboxes, packet),
-            };
-            if delivered.is_none() {
-                break;
-            }
-            rest.next();
-        }
-        rest.as_slice()
+        skip_while(packets, |packet| !packet.key.is_v6() && self.deliver::<false>(slots, inboxes, packet).is_some())
+    }
+
+    #[inline(never)]
+    fn deliver_either<'p>(
+        &self,
+        slots: &mut [Slot],
+        inboxes: &mut [Option<Inbox>],
+        packets: &'p [Packet],
+    ) -> &'p [Packet] {
+        skip_while(packets, |packet| match packet.key.is_v6() {
+            false => self.deliver::<false>(slots, inboxes, packet).is_some(),
+            true => self.deliver::<true>(slots, inboxes, packet).is_some(),
+        })
     }
 
     #[inline(always)]
@@ -77,4 +84,14 @@ impl Steady<'_> {
             event(self.sessions.address(index, identity), &key, EventRecord::PACKET, packet.payload.len as u16),
         )
     }
+}
+
+#[inline(always)]
+fn skip_while(mut packets: &[Packet], mut done: impl FnMut(&Packet) -> bool) -> &[Packet] {
+    while let [first, rest @ ..] = packets
+        && done(first)
+    {
+        packets = rest;
+    }
+    packets
 }

@@ -5,7 +5,7 @@
 
 use net64_abi::memory::Memory;
 
-use super::vector_sum;
+use super::{LONG_PAYLOAD, Scope, vector_sum};
 
 /// A sum that has not been folded. It is zero only if all that was added is.
 #[derive(Clone, Copy, Default)]
@@ -15,13 +15,7 @@ impl Sum {
     /// Of a few short fields, which cannot carry.
     #[inline(always)]
     pub(super) fn of<const N: usize>(fields: [u32; N]) -> Self {
-        Self::default().plus_short(fields)
-    }
-
-    /// Adds short fields to a sum that has had nothing longer.
-    #[inline(always)]
-    pub(super) fn plus_short<const N: usize>(self, fields: [u32; N]) -> Self {
-        Self(self.0 + fields.into_iter().map(u64::from).sum::<u64>())
+        Self(fields.into_iter().map(u64::from).sum())
     }
 
     #[inline(always)]
@@ -31,15 +25,17 @@ impl Sum {
         Self(sum + u64::from(carry))
     }
 
-    /// Adds `len` bytes of `frame` from the even position `start`, which must be 8 or more.
+    /// Adds `len` bytes of `frame` from the even position `start`, which must be 8 or more. `scope` must cover so many.
     #[inline(always)]
-    pub(super) fn plus_bytes(mut self, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
+    pub(super) fn plus_bytes(mut self, scope: Scope, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
         let (bytes, _padding) = frame.split_at(start)?.1.split_at(len)?;
-        let (blocks, mut rest) = bytes.split_at(len / 64 * 64)?;
-        if blocks.len() == 64 {
-            self = self.plus::<8>(blocks.read(0)?);
-        } else if !blocks.is_empty() {
+        let mut rest = bytes;
+        if scope == Scope::Full && len >= LONG_PAYLOAD {
+            let blocks;
+            (blocks, rest) = bytes.split_at(len / 64 * 64)?;
             self = self.plus([vector_sum::of_blocks(blocks)]);
+        } else {
+            self = self.plus_next::<8>(&mut rest);
         }
         if rest.is_empty() {
             return Some(self);
@@ -64,21 +60,14 @@ impl Sum {
 
     #[inline(always)]
     pub(super) fn fold(self) -> u16 {
-        Self::fold_short([self.0 as u32, (self.0 >> 32) as u32])
-    }
-
-    /// The same as folding [`of`](Self::of), in fewer steps.
-    #[inline(always)]
-    pub(super) fn fold_short<const N: usize>(fields: [u32; N]) -> u16 {
-        let (sum, carry) =
-            fields.into_iter().fold((0_u32, false), |(sum, carry), field| sum.carrying_add(field, carry));
-        fold_halves(sum + u32::from(carry))
+        // Adding a word to itself with its halves swapped leaves their ones' complement sum in the upper half.
+        fold_halves((self.0.wrapping_add(self.0.rotate_left(32)) >> 32) as u32)
     }
 }
 
-/// Adding a word to itself with its halves swapped leaves their ones' complement sum in the upper half.
+/// Folds a sum that fits 32 bits, in the same way.
 #[inline(always)]
-fn fold_halves(sum: u32) -> u16 {
+pub(super) fn fold_halves(sum: u32) -> u16 {
     (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
 }
 
@@ -101,11 +90,13 @@ mod tests {
         let memory = Memory::from_words(&mut words);
         // Bytes near all ones make the longest runs of carries.
         for values in [0..=255, 255..=255, 254..=255, 0..=0] {
-            for len in 0..=2048 {
+            for (len, scope) in
+                (0..=2048).map(|len| (len, Scope::Full)).chain((0..LONG_PAYLOAD).map(|len| (len, Scope::Narrow)))
+            {
                 let bytes: Vec<u8> = (0..8 + len).map(|_| random.u8(values.clone())).collect();
                 let frame = memory.slice(random.u32(..64), 8 + len).unwrap();
                 frame.write_bytes(0, &bytes).unwrap();
-                let sum = Sum::default().plus([frame.read(0).unwrap()]).plus_bytes(frame, 8, len).unwrap();
+                let sum = Sum::default().plus([frame.read(0).unwrap()]).plus_bytes(scope, frame, 8, len).unwrap();
                 assert_eq!(sum.fold(), plain_sum(&bytes), "{len} bytes in {values:?}");
                 assert_eq!(sum.verifies(), matches!(sum.fold(), 0 | 0xffff));
             }

@@ -6,13 +6,15 @@
 mod checksum;
 mod parse;
 mod reply;
+mod v4_template;
 mod vector_sum;
 
 use bytemuck::{Pod, Zeroable};
 use net64_abi::packet::{Ip, Span};
-pub(crate) use parse::{Receiver, parse};
+pub(crate) use parse::{Receiver, is_narrow, parse};
 pub use reply::Ethernet;
-pub(crate) use reply::Framer;
+pub(crate) use reply::{Addresses, Ends, Framer};
+pub(crate) use v4_template::V4Template;
 
 use crate::key::Key;
 
@@ -24,6 +26,21 @@ const UDP_BYTES: u32 = 8;
 const IPV4: [u8; 2] = [0x08, 0x00];
 const IPV6: [u8; 2] = [0x86, 0xdd];
 const UDP: u8 = 17;
+const HOP_LIMIT: u8 = 64;
+
+/// Which packets a loop takes.
+///
+/// Code for IPv6 and for long payloads crowds the registers of a loop even where it never runs. So each loop has a copy
+/// without it, which takes packets for as long as it can, and a full copy takes the rest of the stage.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Scope {
+    /// IPv4, with a payload of less than [`LONG_PAYLOAD`].
+    Narrow,
+    Full,
+}
+
+/// From this length on, vectors repay the call that it takes to sum with them.
+pub(crate) const LONG_PAYLOAD: u32 = 128;
 
 /// A received datagram, whichever backend it came from.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -90,7 +107,7 @@ impl Be16 {
 // Plain integers are in the order in which they are stored.
 
 #[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
+#[repr(C, packed)]
 struct Ipv4Header {
     version_and_length: u8,
     service: u8,
@@ -100,8 +117,8 @@ struct Ipv4Header {
     time_to_live: u8,
     protocol: u8,
     checksum: u16,
-    source: u32,
-    destination: u32,
+    /// The source and then the destination.
+    addresses: u64,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -9,6 +9,7 @@ use net64_abi::packet::Span;
 
 use super::checksum::Sum;
 use super::{Be16, ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
+use super::{LONG_PAYLOAD, Scope};
 use crate::DropReason::{self, BadChecksum, BadSource, Malformed};
 use crate::key::Key;
 
@@ -32,55 +33,62 @@ static IS_SPECIAL: [bool; 256] = {
     table
 };
 
-/// Parses the frame at `span`. Lengths come from the headers, since short frames are padded.
+/// Whether the frame is within [`Scope::Narrow`], and long enough for its headers.
 #[inline(always)]
-pub(crate) fn parse(memory: Memory<'_>, span: Span, receiver: impl Receiver) -> Result<(), DropReason> {
+pub(crate) fn is_narrow(memory: Memory<'_>, span: Span) -> bool {
+    span.len.wrapping_sub(payload_at::<Ipv4Header>()) < LONG_PAYLOAD
+        && memory.slice(span.offset, span.len).and_then(|frame| frame.read(12)) == Some(u16::from_ne_bytes(IPV4))
+}
+
+/// Parses the frame at `span`, which `scope` must cover. Lengths come from the headers, since short frames are padded.
+#[inline(always)]
+pub(crate) fn parse(scope: Scope, memory: Memory<'_>, span: Span, receiver: impl Receiver) -> Result<(), DropReason> {
     let frame = need(memory.slice(span.offset, span.len))?;
     check(frame.len() >= payload_at::<Ipv4Header>(), Malformed)?;
-    let (source, kind): (u8, u16) = (need(frame.read(6))?, need(frame.read(12))?);
-    check(source & 1 == 0, BadSource)?;
-    if kind == u16::from_ne_bytes(IPV4) {
-        return parse_ipv4(frame, span.offset, receiver);
+    check(need(frame.read::<u8>(6))? & 1 == 0, BadSource)?;
+    let kind: u16 = need(frame.read(12))?;
+    if scope == Scope::Narrow || kind == u16::from_ne_bytes(IPV4) {
+        return parse_ipv4(scope, frame, span.offset, receiver);
     }
     check(kind == u16::from_ne_bytes(IPV6), Malformed)?;
-    parse_ipv6(frame, span.offset, receiver)
+    parse_ipv6(scope, frame, span.offset, receiver)
 }
 
 #[inline(always)]
-fn parse_ipv4(frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Result<(), DropReason> {
+fn parse_ipv4(scope: Scope, frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Result<(), DropReason> {
     // The flag for more fragments, the fragment's offset, and the protocol.
     const FORM_MASK: u32 = u32::from_ne_bytes([0x3f, 0xff, 0, 0xff]);
     const WHOLE_UDP: u32 = u32::from_ne_bytes([0, 0, 0, UDP]);
     let ip: Ipv4Header = need(frame.read(ETHERNET_BYTES))?;
     let form: u32 = need(frame.read(ETHERNET_BYTES + offset_of!(Ipv4Header, fragment) as u32))?;
-    check(ip.version_and_length == 0x45, Malformed)?;
-    check(form & FORM_MASK == WHOLE_UDP, Malformed)?;
+    check((form & FORM_MASK ^ WHOLE_UDP) | u32::from(ip.version_and_length ^ 0x45) == 0, Malformed)?;
     let words @ [_, addresses] = need(frame.read(ETHERNET_BYTES + 4))?;
     check(Sum::of([need(frame.read(ETHERNET_BYTES))?]).plus(words).verifies(), BadChecksum)?;
-    let source = ip.source.to_ne_bytes();
+    let [source, destination]: [u32; 2] = cast(addresses);
+    // Our own address would have a node talk to itself for ever.
+    check(source != destination, BadSource)?;
+    let source = source.to_ne_bytes();
     if IS_SPECIAL[usize::from(source[0])] {
         // "This network", loopback, multicast and broadcast.
         cold_path();
         check(!matches!(source, [0 | 127 | 224..=239, ..] | [255, 255, 255, 255]), BadSource)?;
     }
-    // Our own address would have a node talk to itself for ever.
-    check(ip.source != ip.destination, BadSource)?;
-    let udp_len = u32::from(ip.total_len.get()).wrapping_sub(size_of::<Ipv4Header>() as u32);
-    let (payload, ports) = parse_udp::<Ipv4Header, 1>(frame, offset, udp_len, [addresses], &mut receiver)?;
+    let udp_len = ip.total_len.get().wrapping_sub(size_of::<Ipv4Header>() as u16);
+    let (payload, ports) = parse_udp::<Ipv4Header, 1>(scope, frame, offset, udp_len, [addresses], &mut receiver)?;
     receiver.take(way_of(frame)?, payload, &Key::v4(addresses, ports));
     Ok(())
 }
 
 #[inline(always)]
-fn parse_ipv6(frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Result<(), DropReason> {
+fn parse_ipv6(scope: Scope, frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Result<(), DropReason> {
     let ip @ Ipv6Header { source, destination, .. } = need(frame.read(ETHERNET_BYTES))?;
     check(ip.version_class_and_label[0] >> 4 == 6 && ip.next_header == UDP, Malformed)?;
     check(destination.as_v4().is_none(), Malformed)?;
     // Unspecified, loopback, multicast, and IPv4-mapped, which would pass for an IPv4 client.
     check(source.to_bits() > 1 && source.0[0] != 0xff && source.as_v4().is_none(), BadSource)?;
     check(source != destination, BadSource)?;
-    let (udp_len, addresses) = (ip.payload_len.get().into(), cast([source, destination]));
-    let (payload, ports) = parse_udp::<Ipv6Header, 4>(frame, offset, udp_len, addresses, &mut receiver)?;
+    let (udp_len, addresses) = (ip.payload_len.get(), cast([source, destination]));
+    let (payload, ports) = parse_udp::<Ipv6Header, 4>(scope, frame, offset, udp_len, addresses, &mut receiver)?;
     receiver.take(way_of(frame)?, payload, &Key::v6(addresses, ports));
     Ok(())
 }
@@ -88,32 +96,39 @@ fn parse_ipv6(frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Re
 /// Returns the payload and the ports. `udp_len` is what the IP header says.
 #[inline(always)]
 fn parse_udp<IpHeader, const WORDS: usize>(
+    scope: Scope,
     frame: Memory<'_>,
     offset: u32,
-    udp_len: u32,
+    udp_len: u16,
     addresses: [u64; WORDS],
     receiver: &mut impl Receiver,
 ) -> Result<(Span, u32), DropReason> {
     let (payload_at, is_ipv4) = (payload_at::<IpHeader>(), WORDS == 1);
-    let udp: UdpHeader = need(frame.read(payload_at - UDP_BYTES))?;
-    check(u32::from(udp.len.get()) == udp_len, Malformed)?;
-    // A length too short for the header wraps round, to more than any frame has.
-    let len = udp_len.wrapping_sub(UDP_BYTES);
+    let udp = need(frame.slice(payload_at - UDP_BYTES, UDP_BYTES))?;
+    let field = |at: usize| need(udp.read::<u16>(at as u32));
+    let stated_len = Be16(field(offset_of!(UdpHeader, len))?);
+    check(stated_len.get() == udp_len, Malformed)?;
+    // A length too short for its header has wrapped round, or does now, to more than any frame has.
+    let len = u32::from(udp_len.wrapping_sub(UDP_BYTES as u16));
     check(len <= frame.len() - payload_at, Malformed)?;
-    check(cast::<_, [u16; 2]>(udp.ports)[0] != 0, BadSource)?;
-    if udp.checksum == 0 {
+    check(field(offset_of!(UdpHeader, ports))? != 0, BadSource)?;
+    let checksum = field(offset_of!(UdpHeader, checksum))?;
+    if checksum == 0 {
         check(is_ipv4, BadChecksum)?;
     } else {
-        let rest_of_pseudo_header = [Be16::new(UDP.into()).0.into(), udp.len.0.into()];
-        let own = [udp.ports, u32::from(udp.len.0) + u32::from(udp.checksum)];
-        let headers = Sum::of(rest_of_pseudo_header).plus_short(own).plus(addresses);
-        if !need(headers.plus_bytes(frame, payload_at, len))?.verifies() {
+        let rest_of_pseudo_header = Sum::of([Be16::new(UDP.into()).0.into(), stated_len.0.into()]);
+        let own = need(udp.read(0))?;
+        let headers = match *addresses.as_slice() {
+            [both] => rest_of_pseudo_header.plus([both, own]),
+            _ => rest_of_pseudo_header.plus(addresses).plus([own]),
+        };
+        if !need(headers.plus_bytes(scope, frame, payload_at, len))?.verifies() {
             cold_path();
-            let pseudo_header = Sum::of(rest_of_pseudo_header).plus(addresses);
-            check(udp.checksum == pseudo_header.fold() && receiver.accepts_partial_checksum(), BadChecksum)?;
+            let pseudo_header = rest_of_pseudo_header.plus(addresses);
+            check(checksum == pseudo_header.fold() && receiver.accepts_partial_checksum(), BadChecksum)?;
         }
     }
-    Ok((Span { offset: offset + payload_at, len }, udp.ports))
+    Ok((Span { offset: offset + payload_at, len }, need(udp.read(0))?))
 }
 
 const fn payload_at<IpHeader>() -> u32 {

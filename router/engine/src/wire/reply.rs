@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, cast};
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_abi::packet::{FRAME_BYTES, Ip, Span};
 
-use super::checksum::Sum;
-use super::{Be16, ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
+use super::Scope;
+use super::checksum::{Sum, fold_halves};
+use super::{
+    Be16, ETHERNET_BYTES, HOP_LIMIT, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, V4Template, Way,
+};
 use crate::Routes;
-use crate::key::Key;
 use crate::routes::NextHop;
-
-const HOP_LIMIT: u8 = 64;
 
 /// Our end of the Ethernet link.
 #[derive(Clone, Debug)]
@@ -37,6 +37,21 @@ impl Ethernet {
     }
 }
 
+/// The two ends of a session, as its replies need them.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub(crate) addresses: Addresses,
+    /// As in the client's packets.
+    pub(crate) ports: u32,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Addresses {
+    V4(V4Template),
+    /// The client's and then ours.
+    V6([Ip; 2]),
+}
+
 /// What goes into every header.
 #[derive(Clone, Debug)]
 pub(crate) struct Framer {
@@ -50,40 +65,51 @@ impl Framer {
     /// Makes an Ethernet frame of `payload`, and returns where it is. `None`, with nothing written, if it would be longer
     /// than the MTU or would not lie in one frame of `memory`.
     #[inline(always)]
-    pub(crate) fn wrap(&mut self, memory: Memory<'_>, payload: Span, key: &Key, next_hop: NextHop) -> Option<Span> {
+    pub(crate) fn wrap(
+        &mut self,
+        scope: Scope,
+        memory: Memory<'_>,
+        payload: Span,
+        ends: Ends,
+        next_hop: NextHop,
+    ) -> Option<Span> {
         let udp_len = Be16::new((payload.len + UDP_BYTES) as u16);
-        if key.is_v6() {
-            let (span, frame) = start_frame::<Ipv6Header>(memory, payload, next_hop, self.as_ipv6)?;
-            let [destination, source] = cast(key.addresses);
-            let ip = Ipv6Header {
-                version_class_and_label: [0x60, 0, 0, 0],
-                payload_len: udp_len,
-                next_header: UDP,
-                hop_limit: HOP_LIMIT,
-                source,
-                destination,
-            };
-            return finish_frame(frame, ip, key, udp_len, |rest| rest.plus(key.addresses)).map(|()| span);
+        match ends.addresses {
+            Addresses::V4(template) => {
+                let (span, frame) = start_frame::<Ipv4Header>(memory, payload, next_hop, self.as_ipv4)?;
+                // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
+                self.next_id = self.next_id.wrapping_add(1);
+                let (total_len, id) = (Be16::new((span.len - ETHERNET_BYTES) as u16), self.next_id);
+                let ip = Ipv4Header {
+                    version_and_length: 0x45,
+                    service: 0,
+                    total_len,
+                    id,
+                    fragment: 0,
+                    time_to_live: HOP_LIMIT,
+                    protocol: UDP,
+                    checksum: !fold_halves(template.ip_sum.wrapping_add(u32::from(total_len.0) + u32::from(id))),
+                    addresses: template.addresses,
+                };
+                finish_frame(scope, frame, ip, ends.ports, udp_len, |lens| {
+                    Sum::of([template.udp_sum.wrapping_add(lens)])
+                })?;
+                Some(span)
+            }
+            Addresses::V6(addresses @ [destination, source]) => {
+                let (span, frame) = start_frame::<Ipv6Header>(memory, payload, next_hop, self.as_ipv6)?;
+                let ip = Ipv6Header {
+                    version_class_and_label: [0x60, 0, 0, 0],
+                    payload_len: udp_len,
+                    next_header: UDP,
+                    hop_limit: HOP_LIMIT,
+                    source,
+                    destination,
+                };
+                let sum = |lens| Sum::of([lens, ends.ports, Be16::new(UDP.into()).0.into()]).plus::<4>(cast(addresses));
+                finish_frame(scope, frame, ip, ends.ports, udp_len, sum).map(|()| span)
+            }
         }
-        let (span, frame) = start_frame::<Ipv4Header>(memory, payload, next_hop, self.as_ipv4)?;
-        // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
-        self.next_id = self.next_id.wrapping_add(1);
-        let [destination, source] = key.v4_addresses();
-        let (total_len, id) = (Be16::new((span.len - ETHERNET_BYTES) as u16), self.next_id);
-        let fixed = u32::from_ne_bytes([0x45, 0, HOP_LIMIT, UDP]);
-        let ip = Ipv4Header {
-            version_and_length: 0x45,
-            service: 0,
-            total_len,
-            id,
-            fragment: 0,
-            time_to_live: HOP_LIMIT,
-            protocol: UDP,
-            checksum: !Sum::fold_short([source, destination, fixed, u32::from(total_len.0) + u32::from(id)]),
-            source,
-            destination,
-        };
-        finish_frame(frame, ip, key, udp_len, |rest| rest.plus([key.addresses[0]])).map(|()| span)
     }
 }
 
@@ -102,23 +128,22 @@ fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, next_hop: NextHop, u
     Some((span, frame))
 }
 
-/// Writes the IP and UDP headers.
+/// Writes the IP and UDP headers. `sum_headers` is given the sum of the lengths in UDP's header and pseudo-header.
 #[inline(always)]
 fn finish_frame<IpHeader: Pod>(
+    scope: Scope,
     frame: Memory<'_>,
     ip: IpHeader,
-    key: &Key,
+    clients_ports: u32,
     len: Be16,
-    plus_addresses: impl FnOnce(Sum) -> Sum,
+    sum_headers: impl FnOnce(u32) -> Sum,
 ) -> Option<()> {
-    let (udp_at, ports) = (ETHERNET_BYTES + size_of::<IpHeader>() as u32, key.ports.rotate_left(16));
+    let udp_at = ETHERNET_BYTES + size_of::<IpHeader>() as u32;
     frame.write(ETHERNET_BYTES, ip)?;
-    frame.write(udp_at, UdpHeader { ports, len, checksum: 0xffff })?;
-    let payload_at = udp_at + UDP_BYTES;
-    // The length is in the pseudo-header too.
-    let headers = plus_addresses(Sum::of([ports, Be16::new(UDP.into()).0.into(), 2 * u32::from(len.0)]));
+    frame.write(udp_at, UdpHeader { ports: clients_ports.rotate_left(16), len, checksum: 0xffff })?;
+    let (payload_at, headers) = (udp_at + UDP_BYTES, sum_headers(2 * u32::from(len.0)));
     // A checksum of zero would mean that there is none, so the 0xffff stays: in ones' complement they are the same.
-    match !headers.plus_bytes(frame, payload_at, frame.len() - payload_at)?.fold() {
+    match !headers.plus_bytes(scope, frame, payload_at, frame.len() - payload_at)?.fold() {
         0 => Some(()),
         checksum => frame.write(udp_at + offset_of!(UdpHeader, checksum) as u32, checksum),
     }

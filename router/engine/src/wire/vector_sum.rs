@@ -1,4 +1,4 @@
-//! Sums long payloads with the widest vectors that the CPU turns out to have.
+//! Sums long payloads with AVX2, where the CPU turns out to have it.
 
 #![allow(unsafe_code)]
 
@@ -12,28 +12,35 @@ pub(super) fn of_blocks(bytes: Memory<'_>) -> u64 {
         // SAFETY: the CPU has the feature, as just checked.
         return unsafe { with_avx2(bytes) };
     }
-    in_lanes(bytes)
+    portably(bytes)
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2")]
-fn with_avx2(bytes: Memory<'_>) -> u64 {
-    in_lanes(bytes)
+fn with_avx2(mut bytes: Memory<'_>) -> u64 {
+    use std::arch::x86_64::{
+        __m256i, _mm256_add_epi64 as add, _mm256_setzero_si256 as zero, _mm256_srli_epi64 as shift,
+    };
+
+    let (mut wholes, mut highs) = (zero(), zero());
+    while let Some(block) = bytes.take::<[u64; 8]>() {
+        let [first, second]: [__m256i; 2] = bytemuck::cast(block);
+        wholes = add(wholes, add(first, second));
+        highs = add(highs, add(shift::<32>(first), shift::<32>(second)));
+    }
+    let [wholes, highs] = [wholes, highs].map(bytemuck::cast::<_, [u64; 4]>);
+    let (wholes, highs) = (wholes.into_iter().fold(0, u64::wrapping_add), highs.into_iter().sum::<u64>());
+    // What the wholes lost by wrapping was all in their high halves.
+    wholes.wrapping_sub(highs << 32) + highs
 }
 
-/// Written so that the compiler makes vectors of it, for whichever features its caller has.
-#[inline(always)]
-fn in_lanes(mut bytes: Memory<'_>) -> u64 {
-    let (mut wholes, mut highs) = ([0_u64; 8], [0_u64; 8]);
-    while let Some(block) = bytes.take::<[u64; 8]>() {
-        for lane in 0..8 {
-            wholes[lane] = wholes[lane].wrapping_add(block[lane]);
-            highs[lane] += block[lane] >> 32;
-        }
+/// Compilers make vectors of this, as wide as every CPU of the target has.
+fn portably(mut bytes: Memory<'_>) -> u64 {
+    let mut sum = 0;
+    while let Some(block) = bytes.take::<[u32; 16]>() {
+        sum += block.into_iter().map(u64::from).sum::<u64>();
     }
-    let (wholes, highs) = (wholes.into_iter().fold(0, u64::wrapping_add), highs.into_iter().sum::<u64>());
-    // What the wholes lost by wrapping was all in the high halves.
-    wholes.wrapping_sub(highs << 32) + highs
+    sum
 }
 
 #[cfg(test)]
@@ -48,7 +55,7 @@ mod tests {
             let mut words: Vec<u64> = (0..8 * blocks).map(|_| random.u64(least..)).collect();
             let expected: u64 = bytemuck::cast_slice::<_, u32>(&words).iter().map(|&word| u64::from(word)).sum();
             let bytes = Memory::from_words(&mut words);
-            assert_eq!([of_blocks(bytes), in_lanes(bytes)], [expected; 2]);
+            assert_eq!([of_blocks(bytes), portably(bytes)], [expected; 2]);
         }
     }
 }
