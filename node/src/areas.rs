@@ -7,6 +7,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
+use net64_abi::memory::prefetch;
+use net64_abi::record::EventRecord;
 
 /// Both mappings. They are sealed files, so they cannot shrink under us.
 struct Mappings {
@@ -33,6 +35,10 @@ impl ReceiveArea {
     #[inline]
     pub(crate) fn lent(&self, offset: usize, len: usize) -> Option<&[u8]> {
         let start = start_of(&self.0.receive, offset, len)?;
+        if len == size_of::<EventRecord>() {
+            // Whoever reads a record goes on to the payload behind it, and the two misses might as well overlap.
+            prefetch(start.wrapping_add(64));
+        }
         // SAFETY: the bytes are mapped for as long as `self` lives. No node can write them, and neither the router nor
         // the kernel touches a frame while it is lent.
         Some(unsafe { std::slice::from_raw_parts(start, len) })

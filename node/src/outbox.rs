@@ -58,6 +58,27 @@ struct Lane {
     completed: u64,
 }
 
+impl Lane {
+    #[inline]
+    fn has_room(&self, purpose: Purpose) -> bool {
+        let kept = if purpose == Purpose::Send { self.capacity / 4 } else { 0 };
+        self.queued - self.completed + kept < self.capacity
+    }
+
+    /// Returns whether it is time to flush.
+    #[inline]
+    fn stage(&mut self, entry: u32) -> bool {
+        self.queued += 1;
+        self.staged.push(entry);
+        self.staged.len() >= AUTO_FLUSH
+    }
+}
+
+#[inline]
+fn send_record(session: Session, payload: u32, len: usize) -> SendRecord {
+    SendRecord { session: session.to_bits(), payload, len: len as u16, kind: SendRecord::SEND }
+}
+
 impl Outbox {
     pub(crate) fn new(attachment: Arc<Attachment>, area: SendArea) -> Result<Self, Error> {
         let frames = SendFrames::new(&attachment.welcome, area.len()).ok_or(Error::Protocol("welcome"))?;
@@ -120,6 +141,41 @@ impl Outbox {
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
         let open = self.look_up(session)?;
+        let headroom = self.attachment.welcome.send_headroom;
+        // The usual send is for an accepted session, and fits the lane's open frame.
+        if !open.pending
+            && self.deferred.is_empty()
+            && !self.frames.is_nearly_full()
+            && max_len <= self.attachment.welcome.max_payload.into()
+            && let Some(lane) = self.lanes.get_mut(open.lane)
+            && lane.has_room(Purpose::Send)
+            && let Some(offset) = lane.frames.in_open_frame(headroom + max_len as u32)
+            && let Some(bytes) = self.area.reserved(offset as usize, headroom as usize + max_len)
+            && let Some((front, buffer)) = bytes.split_at_mut_checked(headroom as usize)
+            && let Some(place) = front.first_chunk_mut::<{ RECORD_BYTES as usize }>()
+        {
+            let len = write(buffer);
+            if len > max_len {
+                return Err(SendError::TooLarge { len, max: max_len });
+            }
+            *place = bytemuck::cast(send_record(session, offset + headroom, len));
+            lane.frames.advance(headroom + len as u32);
+            if lane.stage(offset) {
+                self.flush_lane(open.lane);
+            }
+            return Ok(());
+        }
+        self.send_otherwise(session, open, max_len, write)
+    }
+
+    #[inline(never)]
+    fn send_otherwise(
+        &mut self,
+        session: Session,
+        open: Open,
+        max_len: usize,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) -> Result<(), SendError> {
         if max_len > self.max_payload() {
             return Err(SendError::TooLarge { len: max_len, max: self.max_payload() });
         }
@@ -140,9 +196,7 @@ impl Outbox {
         if self.frames.is_large(headroom + max_len as u32) && !self.frames.is_large(headroom + len as u32) {
             offset = self.move_to_frame(open.lane, offset, headroom + len as u32).unwrap_or(offset);
         }
-        let payload = offset + headroom;
-        let record = SendRecord { session: session.to_bits(), payload, len: len as u16, kind: SendRecord::SEND };
-        self.queue(open.lane, offset, headroom + len as u32, record);
+        self.queue(open.lane, offset, headroom + len as u32, send_record(session, offset + headroom, len));
         Ok(())
     }
 
@@ -207,11 +261,7 @@ impl Outbox {
     #[inline]
     fn try_reserve(&mut self, lane: usize, len: u32, purpose: Purpose) -> Option<u32> {
         let lane = &mut self.lanes[lane];
-        let room = lane.capacity - (lane.queued - lane.completed);
-        let is_full = match purpose {
-            Purpose::Send => room <= lane.capacity / 4 || self.frames.is_nearly_full(),
-            Purpose::Decision => room == 0,
-        };
+        let is_full = !lane.has_room(purpose) || (purpose == Purpose::Send && self.frames.is_nearly_full());
         if is_full { None } else { self.frames.reserve(&mut lane.frames, len, lane.queued) }
     }
 
@@ -250,9 +300,7 @@ impl Outbox {
         }
         let lane = &mut self.lanes[number];
         self.frames.commit(&mut lane.frames, offset, len, lane.queued);
-        lane.queued += 1;
-        lane.staged.push(offset);
-        if lane.staged.len() >= AUTO_FLUSH {
+        if lane.stage(offset) {
             self.flush_lane(number);
         }
     }

@@ -29,6 +29,20 @@ pub(crate) struct LaneFrames {
     busy: VecDeque<(u64, u32)>,
 }
 
+impl LaneFrames {
+    /// Where `len` bytes would go, if the open frame has so many left.
+    #[inline]
+    pub(crate) fn in_open_frame(&self, len: u32) -> Option<u32> {
+        (len <= self.end - self.next).then_some(self.next)
+    }
+
+    /// Marks so many of those as used.
+    #[inline]
+    pub(crate) fn advance(&mut self, len: u32) {
+        self.next += len.next_multiple_of(ALIGN);
+    }
+}
+
 impl SendFrames {
     /// `None` if the welcome describes more than an area of `area_len` holds.
     pub(crate) fn new(welcome: &Welcome, area_len: usize) -> Option<Self> {
@@ -69,8 +83,8 @@ impl SendFrames {
     /// [`commit`](Self::commit).
     #[inline]
     pub(crate) fn reserve(&mut self, lane: &mut LaneFrames, len: u32, entry: u64) -> Option<u32> {
-        if len <= lane.end - lane.next {
-            return Some(lane.next);
+        if let Some(offset) = lane.in_open_frame(len) {
+            return Some(offset);
         }
         if self.is_large(len) {
             return self.free_large_buffers.last().copied();
@@ -87,7 +101,7 @@ impl SendFrames {
     #[inline]
     pub(crate) fn commit(&mut self, lane: &mut LaneFrames, offset: u32, len: u32, entry: u64) {
         if offset < self.first_large_buffer {
-            lane.next += len.next_multiple_of(ALIGN);
+            lane.advance(len);
         } else {
             self.free_large_buffers.pop();
             lane.busy.push_back((entry + 1, offset));

@@ -10,18 +10,12 @@ use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
 
-const CLOSED: u64 = 0;
-const PENDING: u64 = 1;
-const ACCEPTED: u64 = 2;
-const STATE_MASK: u64 = 0xff;
-const LANE_SHIFT: u32 = 8;
+/// An open session's entry is its address, with its status XORed into the index, which its place implies. A closed
+/// one's is zero. So one load and one comparison tell all.
+const STATUS_SHIFT: u32 = Address::GENERATIONS.trailing_zeros();
 
-#[derive(Zeroable)]
-struct Entry {
-    /// The session's address. Its index is where the entry is, but comparing all of it costs no more.
-    address: AtomicU64,
-    lane_and_state: AtomicU64,
-}
+/// The status is the lane, above this bit.
+const PENDING: u64 = 1;
 
 #[derive(Zeroable)]
 struct Handshake {
@@ -38,7 +32,7 @@ pub(crate) struct Open {
 
 /// By session index. The pages of indices that this node never sees are never touched.
 pub(crate) struct Sessions {
-    entries: Box<[Entry]>,
+    entries: Box<[AtomicU64]>,
     handshakes: Box<[Handshake]>,
 }
 
@@ -48,16 +42,18 @@ impl Sessions {
         Self { entries: bytemuck::zeroed_slice_box(indices), handshakes: bytemuck::zeroed_slice_box(indices) }
     }
 
+    /// The entry and the status of a session that is open.
     #[inline]
-    fn entry(&self, session: Address) -> Option<&Entry> {
-        self.entries.get(session.index() as usize).filter(|entry| entry.address.load(Relaxed) == session.to_bits())
+    fn find(&self, session: Address) -> Option<(&AtomicU64, u64)> {
+        let entry = self.entries.get(session.index() as usize)?;
+        let word = entry.load(Relaxed);
+        let status = (word ^ session.to_bits()).rotate_right(STATUS_SHIFT);
+        (word != 0 && status < Address::INDICES.into()).then_some((entry, status))
     }
 
     #[inline]
     pub(crate) fn get(&self, session: Address) -> Option<Open> {
-        let word = self.entry(session)?.lane_and_state.load(Relaxed);
-        let open = Open { lane: (word >> LANE_SHIFT) as usize, pending: word & STATE_MASK == PENDING };
-        (word & STATE_MASK != CLOSED).then_some(open)
+        self.find(session).map(|(_, status)| Open { lane: (status >> 1) as usize, pending: status & PENDING != 0 })
     }
 
     pub(crate) fn open(&self, session: Address, lane: usize) {
@@ -65,22 +61,20 @@ impl Sessions {
         if let (Some(entry), Some(handshake)) = (self.entries.get(index), self.handshakes.get(index)) {
             handshake.received.store(0, Relaxed);
             handshake.sent.store(0, Relaxed);
-            entry.address.store(session.to_bits(), Relaxed);
-            entry.lane_and_state.store((lane as u64) << LANE_SHIFT | PENDING, Relaxed);
+            entry.store(word_of(session, (lane as u64) << 1 | PENDING), Relaxed);
         }
     }
 
     /// Marks a pending session as accepted, unless the inbox has just closed it.
     pub(crate) fn accept(&self, session: Address) {
-        if let Some(entry) = self.entry(session) {
-            let accepted = |word| (word & STATE_MASK == PENDING).then_some(word & !STATE_MASK | ACCEPTED);
-            _ = entry.lane_and_state.fetch_update(Relaxed, Relaxed, accepted);
+        if let Some((entry, status)) = self.find(session) {
+            _ = entry.compare_exchange(word_of(session, status), word_of(session, status & !PENDING), Relaxed, Relaxed);
         }
     }
 
     pub(crate) fn close(&self, session: Address) {
-        if let Some(entry) = self.entry(session) {
-            entry.lane_and_state.store(CLOSED, Relaxed);
+        if let Some((entry, _)) = self.find(session) {
+            entry.store(0, Relaxed);
         }
     }
 
@@ -96,5 +90,29 @@ impl Sessions {
         let Handshake { received, sent } = &self.handshakes[session.index() as usize];
         let after = Tally(sent.load(Relaxed)).spend(len, Tally(received.load(Relaxed)));
         after.inspect(|after| sent.store(after.0, Relaxed)).is_some()
+    }
+}
+
+fn word_of(session: Address, status: u64) -> u64 {
+    session.to_bits() ^ status << STATUS_SHIFT
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_its_own_address_finds_a_session_and_only_while_it_is_open() {
+        let (sessions, session) = (Sessions::new(16), Address::session(3, 5, 7));
+        let status = |session| sessions.get(session).map(|open| (open.lane, open.pending));
+        sessions.open(session, 63);
+        assert_eq!(status(session), Some((63, true)));
+        sessions.accept(session);
+        assert_eq!(status(session), Some((63, false)));
+        assert!((0..64).all(|bit| status(Address::from_bits(session.to_bits() ^ 1 << bit)).is_none()));
+        sessions.close(session);
+        sessions.accept(session);
+        assert_eq!(status(session), None);
+        assert!((0..16).all(|index| status(Address::from_bits(index << STATUS_SHIFT)).is_none()));
     }
 }
