@@ -1,6 +1,7 @@
 //! The router's decisions, over plain memory.
 //!
-//! Once built, nothing here makes a system call, reads a clock, takes a lock or allocates. The daemon supplies packets,
+//! Once built, nothing here makes a system call, reads a clock, takes a lock or allocates, though the session
+//! table's pages are first touched as it fills. The daemon supplies packets,
 //! the time and threads; tests and benchmarks supply the same by hand.
 //!
 //! ```text

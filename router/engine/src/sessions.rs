@@ -16,6 +16,7 @@ use shm_ring::{Consumer, Producer, Ring};
 use crate::engine::private_ring;
 use crate::key::Key;
 use crate::layout::RESTING_INDICES;
+use crate::tables::Pages;
 use crate::wire::{Addresses, Ends, V4Template, Way};
 use crate::{DropReason, Layout, Nanos, NodeSlot, Policy};
 
@@ -37,7 +38,7 @@ pub(crate) enum State {
     Lapsed,
 }
 
-/// Who has an entry now. From the top: 32 bits of generation, 16 of node, 8 of home loop, 7 of state and 1 for IPv6.
+/// Who has an entry now. From the top: 30 bits of generation, 2 spare, 16 of node, 8 of home loop, 7 of state and 1 for IPv6.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Identity(u64);
 
@@ -49,7 +50,7 @@ impl Identity {
     /// Completes one that is [`new`](Self::new).
     #[inline]
     fn of_session(self, generation: u32, is_v6: bool) -> Self {
-        Self(self.0 | u64::from(is_v6) | u64::from(generation) << 32)
+        Self(self.0 | u64::from(is_v6) | u64::from(generation) << 34)
     }
 
     fn with_state(self, state: State) -> Self {
@@ -93,7 +94,7 @@ impl Identity {
 
     #[inline]
     pub(crate) fn generation(self) -> u32 {
-        (self.0 >> 32) as u32
+        (self.0 >> 34) as u32
     }
 }
 
@@ -127,7 +128,7 @@ pub(crate) struct Entry {
     opened: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Entry>() == 64);
+const _: () = assert!(size_of::<Entry>() == 64 && Address::GENERATIONS == 1 << 30);
 
 impl Entry {
     #[inline]
@@ -245,7 +246,7 @@ pub(crate) struct Sessions {
     first_address: Address,
     max_sessions: u32,
     max_pending: u32,
-    entries: Box<[Entry]>,
+    entries: Pages<Entry>,
     handshakes: Box<[Handshake]>,
     /// Indices that have been used before, oldest first.
     free: Ring,
@@ -285,7 +286,7 @@ impl Sessions {
             first_address: Address::session(policy.host, 0, 0),
             max_sessions: layout.max_sessions,
             max_pending: policy.max_pending,
-            entries: crate::tables::zeroed(indices as usize),
+            entries: Pages::zeroed(indices as usize),
             handshakes: bytemuck::zeroed_slice_box(indices as usize),
             free: private_ring(indices)?,
             loads: bytemuck::zeroed_slice_box(layout.max_nodes.into()),

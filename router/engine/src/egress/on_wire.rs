@@ -22,7 +22,7 @@ const DONE: u32 = u32::MAX;
 /// Packets are counted from zero, and a packet's count is its *position*.
 pub(super) struct OnWire {
     /// By position, modulo the length.
-    offsets: Box<[u32; PLACES]>,
+    offsets: [u32; PLACES],
     /// Every earlier position is completed.
     oldest: u64,
     next: u64,
@@ -38,7 +38,7 @@ struct Batch {
 
 impl OnWire {
     pub(super) fn new() -> Self {
-        Self { offsets: Box::new([DONE; PLACES]), oldest: 0, next: 0, batches: VecDeque::with_capacity(CAPACITY) }
+        Self { offsets: [DONE; PLACES], oldest: 0, next: 0, batches: VecDeque::with_capacity(CAPACITY) }
     }
 
     #[inline]

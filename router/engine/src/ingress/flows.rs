@@ -12,6 +12,7 @@ use net64_abi::memory::prefetch;
 
 use crate::Nanos;
 use crate::key::Key;
+use crate::tables::Pages;
 
 /// A session, and the part of its state that every packet changes. Keeping that here, out of the shared entry, stops
 /// the entry's cache line from bouncing between a loop and its TX worker.
@@ -21,20 +22,16 @@ pub(super) struct Slot {
     /// last packet and at most a second later, so it also tells how long the session has been silent.
     pub(super) paid_until: Nanos,
     pub(super) hash: u32,
-    /// The session's index plus one. Zero marks an empty slot.
-    occupant: u32,
+    /// The session's index. In an empty slot it is one that no table has.
+    pub(super) index: u32,
 }
 
 impl Slot {
+    const EMPTY: Self = Self { paid_until: 0, hash: 0, index: u32::MAX };
+
     #[inline]
     pub(super) fn session(&self) -> Option<u32> {
-        self.occupant.checked_sub(1)
-    }
-
-    /// The same, with an index that no table has for none.
-    #[inline]
-    pub(super) fn index(&self) -> u32 {
-        self.occupant.wrapping_sub(1)
+        Some(self.index).filter(|&index| index != Self::EMPTY.index)
     }
 
     /// What `paid_until` becomes with one more packet, unless that would be more than a second away.
@@ -46,7 +43,7 @@ impl Slot {
 
 pub(super) struct Flows {
     /// At most half full, so every probe ends.
-    slots: Box<[Slot]>,
+    slots: Pages<Slot>,
     len: u32,
     capacity: u32,
     seed: u64,
@@ -82,7 +79,8 @@ impl FlowHasher<'_> {
 
 impl Flows {
     pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
-        let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
+        let mut slots = Pages::zeroed((2 * capacity as usize).next_power_of_two());
+        slots.fill(Slot::EMPTY);
         Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
     }
 
@@ -124,11 +122,14 @@ impl Flows {
     pub(super) fn guess(&self, hash: u32, position: &mut u32) -> u32 {
         let Some(last) = self.slots.len().checked_sub(1) else { return u32::MAX };
         let mut at = hash as usize & last;
-        while self.slots[at].hash != hash && self.slots[at].session().is_some() {
+        loop {
+            let Slot { hash: found, index, .. } = self.slots[at];
+            if found == hash || index == Slot::EMPTY.index {
+                *position = at as u32;
+                return index;
+            }
             at = (at + 1) & last;
         }
-        *position = at as u32;
-        self.slots[at].index()
     }
 
     /// The position of the first session with this hash that `is_it` returns something for, and that something.
@@ -153,7 +154,7 @@ impl Flows {
         while self.slots[position].session().is_some() {
             position = self.wrap(position + 1);
         }
-        self.slots[position] = Slot { paid_until, hash, occupant: session + 1 };
+        self.slots[position] = Slot { paid_until, hash, index: session };
         self.len += 1;
     }
 
@@ -168,7 +169,7 @@ impl Flows {
             }
             position = self.wrap(position + 1);
         }
-        self.slots[gap] = Slot::zeroed();
+        self.slots[gap] = Slot::EMPTY;
         self.len -= 1;
     }
 

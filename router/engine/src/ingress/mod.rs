@@ -24,7 +24,7 @@ use stock::{Stock, place_of};
 
 use crate::key::Key;
 use crate::sessions::{FreeIndices, Identity, Sessions, State};
-use crate::wire::{Packet, Way};
+use crate::wire::{Packet, Way, check_source};
 use crate::{Counters, DropReason, Engine, Nanos};
 
 /// How many packets go through each stage before the next begins, so that their cache misses overlap. Past the number
@@ -155,9 +155,10 @@ impl<'a> Ingress<'a> {
         }
     }
 
-    /// Finds the packet's session, applies its rate limit, and lends the frame to its node.
+    /// Checks the packet's source, finds its session, applies its rate limit, and lends the frame to its node.
     #[inline]
     fn deliver(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
+        check_source(packet)?;
         let sessions = self.sessions;
         let found = self.flows.find(packet.hash, |index| {
             sessions.entry(index).filter(|entry| entry.has_key(&packet.key)).map(|entry| (index, entry))

@@ -1,4 +1,5 @@
 //! Delivers the packets that need no decision: an accepted session's, within every limit, come the way of its last.
+//! Its source is then one that has [passed](crate::wire::check_source).
 //!
 //! Nearly all are such, so they have a loop of their own, which calls nothing. It stops before any other packet, having
 //! changed nothing for it, and [`Ingress::deliver`](super::Ingress::deliver) gives the same outcome for every packet.
@@ -68,7 +69,7 @@ impl Steady<'_> {
         packet: &Packet,
     ) -> Option<()> {
         let slot = slots.get_mut(packet.position as usize)?;
-        let (index, key) = (slot.index(), packet.key.known_as(V6));
+        let (index, key) = (slot.index, packet.key.known_as(V6));
         let entry = self.sessions.entry(index)?;
         let identity = entry.identity();
         if !identity.is_accepted_on(V6) || !entry.has_ends_of(&key) || entry.way() != packet.way {

@@ -29,17 +29,15 @@ impl Sum {
     #[inline(always)]
     pub(super) fn plus_bytes(mut self, scope: Scope, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
         let (bytes, _padding) = frame.split_at(start)?.1.split_at(len)?;
-        let mut rest = bytes;
         if scope == Scope::Full && len >= LONG_PAYLOAD {
-            let blocks;
-            (blocks, rest) = bytes.split_at(len / 64 * 64)?;
-            self = self.plus([vector_sum::of_blocks(blocks)]);
-        } else {
-            self = self.plus_next::<8>(&mut rest);
+            self = self.plus([vector_sum::of_blocks(bytes)]);
+        } else if let Some(block) = bytes.read::<[u64; 8]>(0) {
+            self = self.plus(block);
         }
-        if rest.is_empty() {
+        if len.is_multiple_of(64) {
             return Some(self);
         }
+        let (_blocks, mut rest) = bytes.split_at(len / 64 * 64)?;
         self = self.plus_next::<4>(&mut rest).plus_next::<2>(&mut rest).plus_next::<1>(&mut rest);
         // Under 8 bytes are left. They are the end of the last 8, and move to the front of that word.
         let last = u64::from_le(frame.read((start + len).checked_sub(8)?)?);

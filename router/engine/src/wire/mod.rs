@@ -6,6 +6,7 @@
 mod checksum;
 mod parse;
 mod reply;
+mod source;
 mod v4_template;
 mod vector_sum;
 
@@ -14,6 +15,7 @@ use net64_abi::packet::{Ip, Span};
 pub(crate) use parse::{Receiver, is_narrow, parse};
 pub use reply::Ethernet;
 pub(crate) use reply::{Addresses, Ends, Framer};
+pub(crate) use source::check_source;
 pub(crate) use v4_template::V4Template;
 
 use crate::key::Key;
@@ -79,6 +81,12 @@ impl Way {
     #[inline]
     pub(crate) fn is_ethernet(self) -> bool {
         self.0 >> 48 != 0
+    }
+
+    /// Whether the hardware address is a multicast or the broadcast one.
+    #[inline]
+    fn is_group(self) -> bool {
+        self.0 & 1 != 0
     }
 
     #[inline]

@@ -1,16 +1,17 @@
 //! Checks an Ethernet frame that no kernel has checked, and finds its UDP payload.
+//!
+//! Its source is for [`check_source`](super::check_source) to judge.
 
 use std::hint::cold_path;
 use std::mem::offset_of;
 
-use bytemuck::cast;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 
 use super::checksum::Sum;
 use super::{Be16, ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
 use super::{LONG_PAYLOAD, Scope};
-use crate::DropReason::{self, BadChecksum, BadSource, Malformed};
+use crate::DropReason::{self, BadChecksum, Malformed};
 use crate::key::Key;
 
 /// Whoever wants a frame parsed. It is called, and not returned to, so that each family gets a copy of its code.
@@ -22,16 +23,6 @@ pub(crate) trait Receiver {
     /// The frame is sound.
     fn take(self, way: Way, payload: Span, key: &Key);
 }
-
-/// First bytes of IPv4 addresses that call for a closer look.
-static IS_SPECIAL: [bool; 256] = {
-    let (mut table, mut first) = ([false; 256], 0);
-    while first < 256 {
-        table[first] = matches!(first, 0 | 127 | 224..);
-        first += 1;
-    }
-    table
-};
 
 /// Whether the frame is within [`Scope::Narrow`], and long enough for its headers.
 #[inline(always)]
@@ -45,7 +36,6 @@ pub(crate) fn is_narrow(memory: Memory<'_>, span: Span) -> bool {
 pub(crate) fn parse(scope: Scope, memory: Memory<'_>, span: Span, receiver: impl Receiver) -> Result<(), DropReason> {
     let frame = need(memory.slice(span.offset, span.len))?;
     check(frame.len() >= payload_at::<Ipv4Header>(), Malformed)?;
-    check(need(frame.read::<u8>(6))? & 1 == 0, BadSource)?;
     let kind: u16 = need(frame.read(12))?;
     if scope == Scope::Narrow || kind == u16::from_ne_bytes(IPV4) {
         return parse_ipv4(scope, frame, span.offset, receiver);
@@ -61,18 +51,10 @@ fn parse_ipv4(scope: Scope, frame: Memory<'_>, offset: u32, mut receiver: impl R
     const WHOLE_UDP: u32 = u32::from_ne_bytes([0, 0, 0, UDP]);
     let ip: Ipv4Header = need(frame.read(ETHERNET_BYTES))?;
     let form: u32 = need(frame.read(ETHERNET_BYTES + offset_of!(Ipv4Header, fragment) as u32))?;
-    check((form & FORM_MASK ^ WHOLE_UDP) | u32::from(ip.version_and_length ^ 0x45) == 0, Malformed)?;
+    check(ip.version_and_length == 0x45, Malformed)?;
     let words @ [_, addresses] = need(frame.read(ETHERNET_BYTES + 4))?;
     check(Sum::of([need(frame.read(ETHERNET_BYTES))?]).plus(words).verifies(), BadChecksum)?;
-    let [source, destination]: [u32; 2] = cast(addresses);
-    // Our own address would have a node talk to itself for ever.
-    check(source != destination, BadSource)?;
-    let source = source.to_ne_bytes();
-    if IS_SPECIAL[usize::from(source[0])] {
-        // "This network", loopback, multicast and broadcast.
-        cold_path();
-        check(!matches!(source, [0 | 127 | 224..=239, ..] | [255, 255, 255, 255]), BadSource)?;
-    }
+    check(form & FORM_MASK == WHOLE_UDP, Malformed)?;
     let udp_len = ip.total_len.get().wrapping_sub(size_of::<Ipv4Header>() as u16);
     let (payload, ports) = parse_udp::<Ipv4Header, 1>(scope, frame, offset, udp_len, [addresses], &mut receiver)?;
     receiver.take(way_of(frame)?, payload, &Key::v4(addresses, ports));
@@ -81,13 +63,10 @@ fn parse_ipv4(scope: Scope, frame: Memory<'_>, offset: u32, mut receiver: impl R
 
 #[inline(always)]
 fn parse_ipv6(scope: Scope, frame: Memory<'_>, offset: u32, mut receiver: impl Receiver) -> Result<(), DropReason> {
-    let ip @ Ipv6Header { source, destination, .. } = need(frame.read(ETHERNET_BYTES))?;
+    let ip: Ipv6Header = need(frame.read(ETHERNET_BYTES))?;
     check(ip.version_class_and_label[0] >> 4 == 6 && ip.next_header == UDP, Malformed)?;
-    check(destination.as_v4().is_none(), Malformed)?;
-    // Unspecified, loopback, multicast, and IPv4-mapped, which would pass for an IPv4 client.
-    check(source.to_bits() > 1 && source.0[0] != 0xff && source.as_v4().is_none(), BadSource)?;
-    check(source != destination, BadSource)?;
-    let (udp_len, addresses) = (ip.payload_len.get(), cast([source, destination]));
+    let (udp_len, addresses) =
+        (ip.payload_len.get(), need(frame.read(ETHERNET_BYTES + offset_of!(Ipv6Header, source) as u32))?);
     let (payload, ports) = parse_udp::<Ipv6Header, 4>(scope, frame, offset, udp_len, addresses, &mut receiver)?;
     receiver.take(way_of(frame)?, payload, &Key::v6(addresses, ports));
     Ok(())
@@ -111,17 +90,12 @@ fn parse_udp<IpHeader, const WORDS: usize>(
     // A length too short for its header has wrapped round, or does now, to more than any frame has.
     let len = u32::from(udp_len.wrapping_sub(UDP_BYTES as u16));
     check(len <= frame.len() - payload_at, Malformed)?;
-    check(field(offset_of!(UdpHeader, ports))? != 0, BadSource)?;
     let checksum = field(offset_of!(UdpHeader, checksum))?;
     if checksum == 0 {
         check(is_ipv4, BadChecksum)?;
     } else {
         let rest_of_pseudo_header = Sum::of([Be16::new(UDP.into()).0.into(), stated_len.0.into()]);
-        let own = need(udp.read(0))?;
-        let headers = match *addresses.as_slice() {
-            [both] => rest_of_pseudo_header.plus([both, own]),
-            _ => rest_of_pseudo_header.plus(addresses).plus([own]),
-        };
+        let headers = rest_of_pseudo_header.plus(addresses).plus([need(udp.read(0))?]);
         if !need(headers.plus_bytes(scope, frame, payload_at, len))?.verifies() {
             cold_path();
             let pseudo_header = rest_of_pseudo_header.plus(addresses);

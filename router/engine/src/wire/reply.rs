@@ -79,7 +79,8 @@ impl Framer {
                 let (span, frame) = start_frame::<Ipv4Header>(memory, payload, next_hop, self.as_ipv4)?;
                 // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
                 self.next_id = self.next_id.wrapping_add(1);
-                let (total_len, id) = (Be16::new((span.len - ETHERNET_BYTES) as u16), self.next_id);
+                let (total_len, id) =
+                    (Be16::new((payload.len + UDP_BYTES + size_of::<Ipv4Header>() as u32) as u16), self.next_id);
                 let ip = Ipv4Header {
                     version_and_length: 0x45,
                     service: 0,

@@ -9,6 +9,9 @@ use net64_engine::DropReason::{Allowance, ForeignSession, PendingFull, SessionCl
 
 use crate::harness::{Client, Event, Node, PENDING_TIMEOUT, Router, SWEEP, for_seeds};
 
+/// How many freed indices always wait their turn.
+const RESTING_INDICES: u32 = 1024;
+
 /// Closes a session and has its index freed at once, which its client's next packet does by opening another.
 fn reopen(router: &mut Router, node: &mut Node, session: &Event, client: Client) -> Event {
     node.close(session);
@@ -91,6 +94,17 @@ fn indices_are_reused_first_in_first_out_and_addresses_never() {
 }
 
 #[test]
+fn churn_does_not_spread_a_few_sessions_over_the_table() {
+    let mut router = Router::with(|it| it.sizes.max_sessions = 10_000);
+    let mut node = router.attach(0);
+    let mut session = router.open(&mut node, Client::v4(0));
+    for _ in 0..4000 {
+        session = reopen(&mut router, &mut node, &session, Client::v4(0));
+        assert!(session.session.index() <= RESTING_INDICES);
+    }
+}
+
+#[test]
 fn a_stale_address_never_reaches_the_next_holder_of_its_index() {
     let mut router = Router::with(|it| it.sizes.max_sessions = 2);
     let mut node = router.attach(0);
@@ -99,7 +113,8 @@ fn a_stale_address_never_reaches_the_next_holder_of_its_index() {
     router.transmit();
     router.pass(SWEEP);
     let mut holder = router.open(&mut node, Client::v4(1));
-    for _ in 1..node.welcome.session_indices {
+    for _ in 0..RESTING_INDICES {
+        assert_ne!(holder.session.index(), stale.session.index());
         holder = reopen(&mut router, &mut node, &holder, Client::v4(1));
     }
     assert_eq!(holder.session.index(), stale.session.index());
