@@ -1,9 +1,11 @@
 //! The router's engine and the SDK, with no kernel between them and the packets.
 //!
-//! [`cost`] finds what a packet costs in time and in instructions, and [`latency`] how soon a node has it. Both put the
-//! code that ships on a [`stage`], where only the NIC is a stand-in.
+//! [`cost`] finds what a packet costs in time and in instructions, [`latency`] how soon a node has it, and
+//! [`footprint`] how much memory a session takes. All put the code that ships on a [`stage`],
+//! where only the NIC is a stand-in.
 
 mod cost;
+mod footprint;
 mod latency;
 mod stage;
 
@@ -32,6 +34,8 @@ struct Args {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Section {
+    /// The memory that tables and rings take
+    Memory,
     /// The instructions that a packet costs
     Instructions,
     /// The time that a packet costs
@@ -60,6 +64,9 @@ fn main() -> ExitCode {
     }
     let wanted = |section| only.is_empty() || only.contains(&section);
     options.run(|run, targets| {
+        if wanted(Section::Memory) {
+            footprint::report(targets)?;
+        }
         if wanted(Section::Instructions) {
             cost::report_instructions(run, targets, &rows)?;
         }

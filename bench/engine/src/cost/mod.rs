@@ -18,10 +18,20 @@ use rows::{Caches, Row};
 
 use crate::stage::Host;
 
-/// How many packets of each row are stepped through, and how many come first so that frames have been round.
-/// A step takes tens of microseconds, so this is a smaller batch than is timed, and shares a turn's fixed work less.
-const STEPPED_PACKETS: usize = 64;
+/// The rows that have a target for instructions.
+const JUDGED: [Row; 2] = [rows::PLAIN, rows::CROWD];
+
+/// How many packets come before those that are stepped through, so that frames have been round.
 const WARMING_PACKETS: usize = 8192;
+
+fn is_judged(row: Row) -> bool {
+    JUDGED.iter().any(|judged| judged.name == row.name)
+}
+
+/// A step takes tens of microseconds, so a row without a target gets a short batch, which shares a turn's work less.
+fn as_stepped(row: Row) -> Row {
+    if is_judged(row) { row } else { Row { batch: row.batch.min(32), ..row } }
+}
 
 fn chosen(filter: &str) -> impl Iterator<Item = Row> {
     rows::ALL.into_iter().filter(move |row| row.name.contains(filter))
@@ -41,25 +51,24 @@ pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Re
     let mut table = Vec::new();
     for row in chosen(filter).filter(|row| row.caches == Caches::Warm) {
         run.check_interrupt()?;
-        let costs = stepping::count(crate::copy_of_self("stepped")?.arg(row.name))?.each_of(STEPPED_PACKETS);
-        table.push(cells(row, &[costs]));
-        if [rows::PLAIN.name, rows::CROWD.name].contains(&row.name) {
+        let costs = stepping::count(crate::copy_of_self("stepped")?.arg(row.name))?.each_of(as_stepped(row).batch);
+        table.push([cells(row, &[costs]), vec![as_stepped(row).batch.to_string()]].concat());
+        if is_judged(row) {
             let what = format!("engine instructions a packet, {}", row.name);
             targets.judge(&what, &Summary::of([costs.engine()]), Bound::AtMost(400.0));
         }
     }
-    print_table(&["instructions a packet", "engine", "receiving", "sending", "node"], &table);
+    print_table(&["instructions a packet", "engine", "receiving", "sending", "node", "batch"], &table);
     Ok(())
 }
 
 /// The process whose instructions are counted.
 pub fn be_stepped(name: &str) -> Result<()> {
     let row = rows::ALL.into_iter().find(|row| row.name == name).context("there is no such row")?;
-    let (row, host) = (Row { batch: row.batch.min(STEPPED_PACKETS), ..row }, Host::new()?);
+    let (row, host) = (as_stepped(row), Host::new()?);
     let mut rig = Rig::new(&host, row)?;
     (0..WARMING_PACKETS / row.batch).try_for_each(|_| rig.batch(&mut Stopwatch::new()))?;
-    let mut meter = stepping::Stepped::new()?;
-    (0..STEPPED_PACKETS / row.batch).try_for_each(|_| rig.batch(&mut meter))?;
+    rig.batch(&mut stepping::Stepped::new()?)?;
     rig.check()
 }
 

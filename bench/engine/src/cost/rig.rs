@@ -1,19 +1,17 @@
 //! Answers batches of packets on one thread, with the NIC's work left out of what is measured.
 
 use std::hint::black_box;
-use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, Span};
 use net64_bench_kit::cores::{self, Cores};
 use net64_engine::Link;
-use net64_node::{Event, Inbox, Node, Outbox};
 use net64_userspace::xdp::RING_ENTRIES;
 
 use super::meter::{Meter, Part};
 use super::rows::{Caches, Row, Server};
-use crate::stage::{Clients, Door, Host, Nic, Router};
+use crate::stage::{Clients, Host, Nic, Responder, Router};
 
 /// Twice the largest second-level cache that is common.
 const EVICTION_BYTES: usize = 4 << 20;
@@ -39,13 +37,9 @@ impl<'a> Rig<'a> {
         let clients = Clients::new(row.sessions, row.family, row.request_bytes)?;
         let server = match row.server {
             Server::Net64 => {
-                let door = Door::open()?;
-                let attaching = Node::builder().control(door.path());
-                let attaching = std::thread::spawn(|| attaching.attach());
-                let mut router = Router::new(host, clients, &door)?;
-                let (inbox, out) = attaching.join().map_err(|_| anyhow!("attaching panicked"))??;
+                let (mut router, mut node) = Router::with_node(host, clients)?;
                 let state = (row.reply_bytes != row.request_bytes).then(|| (0..row.reply_bytes).map(|n| n as u8));
-                let mut node = Responder { inbox, out, state: state.map(Vec::from_iter), past: Instant::now() };
+                node.state = state.map(Vec::from_iter);
                 router.connect_all(|_| node.accept())?;
                 Running::Net64(router, node)
             }
@@ -106,39 +100,6 @@ impl<'a> Rig<'a> {
             Running::Swap { nic, .. } => (nic, None),
         };
         nic.check_replies(state.unwrap_or(nic.clients.payload())).context(self.row.name)
-    }
-}
-
-/// A node that answers each packet.
-struct Responder {
-    inbox: Inbox,
-    out: Outbox,
-    /// What it answers with, unless it echoes.
-    state: Option<Vec<u8>>,
-    /// A deadline that spares a reading of the clock.
-    past: Instant,
-}
-
-impl Responder {
-    fn accept(&mut self) -> Result<()> {
-        for event in &self.inbox.try_recv()? {
-            if let Event::Opened { session, .. } = event {
-                self.out.accept(session)?;
-            }
-        }
-        self.out.flush();
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn answer(&mut self) -> Result<()> {
-        for event in &self.inbox.recv_until(self.past)? {
-            if let Event::Packet { session, payload, .. } = event {
-                self.out.send(session, self.state.as_deref().unwrap_or(payload))?;
-            }
-        }
-        self.out.flush();
-        Ok(())
     }
 }
 

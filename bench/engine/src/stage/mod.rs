@@ -3,12 +3,14 @@
 mod clients;
 mod door;
 mod nic;
+mod responder;
 mod router;
 
 pub use clients::{Clients, Family};
 pub use door::Door;
 pub use nic::Nic;
-pub use router::{Host, Router};
+pub use responder::Responder;
+pub use router::{Host, MAX_SESSIONS, Router};
 
 const PORT: u16 = 7777;
 const SERVER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];

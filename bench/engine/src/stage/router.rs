@@ -3,18 +3,22 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_engine::{Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, Policy, Route, Routes, Sizes, Wake};
+use net64_node::Node;
 use net64_userspace::umem::Umem;
 use net64_userspace::xdp::RING_ENTRIES;
 use rustix::event::{EventfdFlags, eventfd};
 use shm_ring::Segment;
 
-use super::{Clients, Door, Nic, PORT, SERVER_MAC};
+use super::{Clients, Door, Nic, PORT, Responder, SERVER_MAC};
 
 /// How far each packet moves the engine's clock, so that expiry does its share of the work.
 const PACKET_TIME: Nanos = 100;
+
+/// A router's default.
+pub const MAX_SESSIONS: u32 = 128_000;
 
 /// The frames and the tables, with a router's default sizes.
 pub struct Host {
@@ -24,8 +28,13 @@ pub struct Host {
 
 impl Host {
     pub fn new() -> Result<Self> {
-        let sizes =
-            Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: RING_ENTRIES };
+        let sizes = Sizes {
+            max_nodes: 8,
+            node_frames: None,
+            max_sessions: MAX_SESSIONS,
+            loops: 1,
+            kernel_frames: RING_ENTRIES,
+        };
         let layout = Layout::new(sizes)?;
         // Every limit is checked and none is reached.
         let policy = Policy {
@@ -60,7 +69,8 @@ impl<'a> Router<'a> {
     pub fn new(host: &'a Host, clients: Clients, door: &Door) -> Result<Self> {
         let (memory, layout) = (host.umem.memory(), host.engine.layout());
         let ethernet = Ethernet::new(SERVER_MAC, Routes::new(vec![Route::on_link(1500)]).into());
-        let (mut ingress, mut egress) = (host.engine.ingress(0, memory)?, host.engine.egress(0, memory, Some(ethernet)));
+        let (mut ingress, mut egress) =
+            (host.engine.ingress(0, memory)?, host.engine.egress(0, memory, Some(ethernet)));
 
         let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout))?;
         let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, Address::node(0, 0, 1), PORT)?;
@@ -70,6 +80,15 @@ impl<'a> Router<'a> {
         let descriptors = [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), doorbell.as_fd()];
         let _connection = door.welcome(&welcome, descriptors)?;
         Ok(Self { nic: Nic::new(memory, clients), host, ingress, egress, now: 0, _connection })
+    }
+
+    /// A router and its node, both for this thread.
+    pub fn with_node(host: &'a Host, clients: Clients) -> Result<(Self, Responder)> {
+        let door = Door::open()?;
+        let attaching = Node::builder().control(door.path());
+        let attaching = std::thread::spawn(|| attaching.attach());
+        let router = Self::new(host, clients, &door)?;
+        Ok((router, Responder::new(attaching.join().map_err(|_| anyhow!("attaching panicked"))??)))
     }
 
     /// Has every client send a packet, in batches. After each, `node` must have accepted their sessions.
