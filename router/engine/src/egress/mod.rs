@@ -1,4 +1,6 @@
 //! From a node's outbox to the network. [`Egress::send`] and what it calls read in that order.
+//!
+//! [`Writer::serve`] says what becomes of any entry, and [`steady`] is a quicker way to the same for the usual ones.
 
 mod on_wire;
 mod outbox;

@@ -1,4 +1,6 @@
 //! From a received packet to a node's inbox. [`Ingress::receive_frames`] and what it calls read in that order.
+//!
+//! [`Ingress::deliver`] says what becomes of any packet, and [`steady`] is a quicker way to the same for the usual ones.
 
 mod crossings;
 mod expiry;
@@ -27,8 +29,8 @@ use crate::sessions::{FreeIndices, Identity, Sessions, State};
 use crate::wire::{Packet, Way, check_source};
 use crate::{Counters, DropReason, Engine, Nanos};
 
-/// How many packets go through each stage before the next begins, so that their cache misses overlap. Past the number
-/// of misses that a core can have outstanding, more gains nothing.
+/// How many packets go through each stage before the next begins, so that their cache misses overlap. Fewer is slower
+/// when caches are cold, and many more would push the first frames out again.
 const STAGE: usize = 64;
 
 const SECOND: Nanos = 1_000_000_000;

@@ -14,7 +14,7 @@ use super::{LONG_PAYLOAD, Scope};
 use crate::DropReason::{self, BadChecksum, Malformed};
 use crate::key::Key;
 
-/// Whoever wants a frame parsed. It is called, and not returned to, so that each family gets a copy of its code.
+/// Whoever wants a frame parsed. It is called, and not returned to, so that each family gets a copy of the receiver's code.
 pub(crate) trait Receiver {
     /// Whether to take a packet whose UDP checksum holds just the pseudo-header's sum. Its sender meant a NIC to finish
     /// it, and a virtual one did not.

@@ -11,3 +11,4 @@ mod receiving;
 mod replying;
 mod scribbling;
 mod sessions;
+mod steady;
