@@ -75,9 +75,10 @@ pub fn be_stepped(name: &str) -> Result<()> {
 pub fn report_time(run: &Run, targets: &mut Targets, filter: &str) -> Result<()> {
     let hosts = chosen(filter).map(|_| Host::new()).collect::<Result<Vec<_>>>()?;
     let rigs = hosts.iter().zip(chosen(filter)).map(|(host, row)| Rig::new(host, row).map(|rig| rig.on(run.cores)));
+    let turn_time = run.round_time / 2;
     let results = run.interleave(&mut rigs.collect::<Result<Vec<_>>>()?, |rig| {
         let (started, mut stopwatch, mut packets) = (Instant::now(), Stopwatch::new(), 0);
-        while packets == 0 || started.elapsed() < run.round_time {
+        while packets == 0 || started.elapsed() < turn_time {
             rig.batch(&mut stopwatch)?;
             packets += rig.row.batch;
         }
@@ -86,6 +87,7 @@ pub fn report_time(run: &Run, targets: &mut Targets, filter: &str) -> Result<()>
     })?;
 
     let table: Vec<_> = chosen(filter).zip(&results).map(|(row, turns)| cells(row, turns)).collect();
+    println!("\nThe rows are many, so each has half a round at a time: {turn_time:?}");
     print_table(&["ns a packet", "engine", "receiving", "sending", "node"], &table);
     let turns_of = |row: Row| chosen(filter).position(|other| other.name == row.name).map(|place| &results[place]);
     let ratio = |ours, theirs| Some(Summary::ratio(turns_of(ours)?, turns_of(theirs)?, Costs::engine));
