@@ -48,6 +48,14 @@ impl Address {
         )
     }
 
+    /// This address, whose index and generation are zero, with others that are within their ranges.
+    #[inline]
+    pub const fn with(self, index: u32, generation: u32) -> Self {
+        debug_assert!(self.index() == 0 && self.generation() == 0);
+        debug_assert!(index < Self::INDICES && generation < Self::GENERATIONS);
+        Self(self.0 | (index as u64) << GENERATION_BITS | generation as u64)
+    }
+
     /// Any 64 bits are an address, though most name nobody.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
@@ -70,6 +78,12 @@ impl Address {
     #[inline]
     pub const fn generation(self) -> u32 {
         self.0 as u32 % Self::GENERATIONS
+    }
+
+    /// The index if the kind and host are those of `first`, whose own index is zero. Otherwise more than any index.
+    #[inline]
+    pub const fn index_beside(self, first: Self) -> u64 {
+        (self.0 ^ first.0) >> GENERATION_BITS
     }
 
     const fn host(self) -> u16 {

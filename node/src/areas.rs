@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
 use net64_abi::HUGE_PAGE_BYTES;
+use net64_abi::memory::prefetch;
 use rustix::mm::{MapFlags, ProtFlags};
 
 /// Both mappings. They are sealed files, so they cannot shrink under us.
@@ -48,6 +49,14 @@ impl ReceiveArea {
         // SAFETY: the bytes are mapped for as long as `self` lives. No node can write them, and neither the router nor
         // the kernel touches a frame while it is lent.
         Some(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// Asks the cache for the record at `offset`, and for the start of the payload behind it.
+    #[inline]
+    pub(crate) fn prefetch(&self, offset: u32) {
+        let record = self.0.receive.as_ptr().wrapping_add(offset as usize);
+        prefetch(record);
+        prefetch(record.wrapping_add(64));
     }
 }
 

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 
 use net64_abi::address::Address;
 use net64_abi::lane;
-use net64_abi::memory::prefetch;
 use net64_abi::packet::Ip;
 use net64_abi::record::EventRecord;
 use rustix::net::RecvFlags;
@@ -132,7 +131,7 @@ impl Inbox {
             self.held += count;
             // A tick's records are cold. Asking for them ahead lets their cache misses overlap.
             let (entries, area) = (&room[..count], &self.attachment.receive_area);
-            let fetch = |&entry: &u32| area.lent(entry as usize, 1).map_or((), |record| prefetch(record.as_ptr()));
+            let fetch = |&entry: &u32| area.prefetch(entry);
             entries.iter().take(FETCH_AHEAD).for_each(fetch);
             for (at, &entry) in entries.iter().enumerate() {
                 entries.get(at + FETCH_AHEAD).into_iter().for_each(fetch);

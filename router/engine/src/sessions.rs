@@ -10,11 +10,14 @@ use bytemuck::Zeroable;
 use crossbeam_utils::CachePadded;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
-use net64_abi::packet::Flow;
+use net64_abi::memory::prefetch;
 use shm_ring::{Consumer, Producer, Ring};
 
 use crate::engine::private_ring;
-use crate::wire::Way;
+use crate::key::Key;
+use crate::layout::RESTING_INDICES;
+use crate::tables::Pages;
+use crate::wire::{Addresses, Ends, V4Template, Way};
 use crate::{DropReason, Layout, Nanos, NodeSlot, Policy};
 
 /// How many sessions are open.
@@ -35,29 +38,43 @@ pub(crate) enum State {
     Lapsed,
 }
 
-/// Who has an entry now. From the top: state, home loop, node and generation.
+/// Who has an entry now. From the top: 30 bits of generation, 2 spare, 16 of node, 8 of home loop, 7 of state and 1 for IPv6.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Identity(u64);
 
 impl Identity {
-    const STATE_SHIFT: u32 = 56;
+    fn new(state: State, home: u8, node: NodeSlot) -> Self {
+        Self(u64::from(node) << 16 | u64::from(home) << 8).with_state(state)
+    }
 
-    fn new(state: State, home: u8, node: NodeSlot, generation: u32) -> Self {
-        Self(u64::from(home) << 48 | u64::from(node) << 32 | u64::from(generation)).with_state(state)
+    /// Completes one that is [`new`](Self::new).
+    #[inline]
+    fn of_session(self, generation: u32, is_v6: bool) -> Self {
+        Self(self.0 | u64::from(is_v6) | u64::from(generation) << 34)
     }
 
     fn with_state(self, state: State) -> Self {
-        Self(self.0 & !(u64::MAX << Self::STATE_SHIFT) | (state as u64) << Self::STATE_SHIFT)
+        Self(self.0 & !0xfe | (state as u64) << 1)
+    }
+
+    #[inline]
+    pub(crate) fn is_v6(self) -> bool {
+        self.0 & 1 != 0
     }
 
     #[inline]
     pub(crate) fn state(self) -> State {
-        match self.0 >> Self::STATE_SHIFT {
+        match self.0 as u8 >> 1 {
             3 => State::Lapsed,
             2 => State::Accepted,
             1 => State::Pending,
             _ => State::Closed,
         }
+    }
+
+    #[inline]
+    pub(crate) fn is_accepted_on(self, is_v6: bool) -> bool {
+        self.0 as u8 == (State::Accepted as u8) << 1 | u8::from(is_v6)
     }
 
     #[inline]
@@ -67,17 +84,33 @@ impl Identity {
 
     #[inline]
     pub(crate) fn home(self) -> u8 {
-        (self.0 >> 48) as u8
+        (self.0 >> 8) as u8
     }
 
     #[inline]
     pub(crate) fn node(self) -> NodeSlot {
-        (self.0 >> 32) as NodeSlot
+        (self.0 >> 16) as NodeSlot
     }
 
     #[inline]
     pub(crate) fn generation(self) -> u32 {
-        self.0 as u32
+        (self.0 >> 34) as u32
+    }
+}
+
+/// What the accepted sessions of one lane have in common, so that one comparison checks a send.
+#[derive(Clone, Copy)]
+pub(crate) struct Owner(Identity);
+
+impl Owner {
+    pub(crate) fn new(home: u8, node: NodeSlot) -> Self {
+        Self(Identity::new(State::Accepted, home, node))
+    }
+
+    /// The identity that `address` has, if it names one of them and is of this family.
+    #[inline(always)]
+    pub(crate) fn expects(self, address: Address, is_v6: bool) -> Identity {
+        self.0.of_session(address.generation(), is_v6)
     }
 }
 
@@ -86,7 +119,8 @@ impl Identity {
 #[repr(C, align(64))]
 pub(crate) struct Entry {
     identity: AtomicU64,
-    ips: [AtomicU64; 4],
+    /// As in a [`Key`]. For IPv4 the other three words are a [`V4Template`].
+    addresses: [AtomicU64; 4],
     ports: AtomicU32,
     /// For [`Routes::find`](crate::Routes::find).
     pub(crate) route_hint: AtomicU32,
@@ -94,7 +128,7 @@ pub(crate) struct Entry {
     opened: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Entry>() == 64);
+const _: () = assert!(size_of::<Entry>() == 64 && Address::GENERATIONS == 1 << 30);
 
 impl Entry {
     #[inline]
@@ -103,18 +137,36 @@ impl Entry {
     }
 
     /// Any thread but the home loop must [`confirm`](Self::confirm) what it read.
-    #[inline]
-    pub(crate) fn flow(&self) -> Flow {
-        let [peer_ip, local_ip] = bytemuck::cast(self.ips.each_ref().map(|word| word.load(Ordering::Relaxed)));
-        let [peer_port, local_port] = bytemuck::cast(self.ports.load(Ordering::Relaxed));
-        Flow { peer_ip, local_ip, peer_port, local_port }
+    #[inline(always)]
+    pub(crate) fn key(&self, is_v6: bool) -> Key {
+        let (load, ports) = (|word: &AtomicU64| word.load(Ordering::Relaxed), self.ports.load(Ordering::Relaxed));
+        if is_v6 {
+            Key::v6(self.addresses.each_ref().map(load), ports)
+        } else {
+            Key::v4(load(&self.addresses[0]), ports)
+        }
     }
 
-    #[inline]
-    pub(crate) fn has_flow(&self, flow: &Flow) -> bool {
-        let ips: [u64; 4] = bytemuck::cast([flow.peer_ip, flow.local_ip]);
-        self.ports.load(Ordering::Relaxed) == bytemuck::cast([flow.peer_port, flow.local_port])
-            && self.ips.iter().zip(ips).all(|(ours, theirs)| ours.load(Ordering::Relaxed) == theirs)
+    /// The same for a reply.
+    #[inline(always)]
+    pub(crate) fn ends(&self, is_v6: bool) -> Ends {
+        let load = |word: usize| self.addresses[word].load(Ordering::Relaxed);
+        let addresses = match is_v6 {
+            true => Addresses::V6(bytemuck::cast([load(0), load(1), load(2), load(3)])),
+            false => Addresses::V4(bytemuck::cast([load(1), load(2), load(3)])),
+        };
+        Ends { addresses, ports: self.ports.load(Ordering::Relaxed) }
+    }
+
+    pub(crate) fn has_key(&self, key: &Key) -> bool {
+        self.identity().is_v6() == key.is_v6() && self.has_ends_of(key)
+    }
+
+    /// Whether the addresses and ports are those of a key of the same family.
+    #[inline(always)]
+    pub(crate) fn has_ends_of(&self, key: &Key) -> bool {
+        let agrees = |word: usize| self.addresses[word].load(Ordering::Relaxed) == key.addresses[word];
+        self.ports.load(Ordering::Relaxed) == key.ports && agrees(0) && (!key.is_v6() || (1..4).all(agrees))
     }
 
     #[inline]
@@ -126,7 +178,7 @@ impl Entry {
     /// changes nothing.
     #[inline]
     pub(crate) fn learn_way(&self, way: Way) {
-        if self.way() != way && way.sender().is_some() {
+        if self.way() != way && way.is_ethernet() {
             self.way.store(way.0, Ordering::Relaxed);
         }
     }
@@ -151,11 +203,50 @@ struct Handshake {
     sent: AtomicU64,
 }
 
+/// The entries, in a form that a loop can keep in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct Table<'a> {
+    entries: &'a [Entry],
+    /// With index and generation zero.
+    first_address: Address,
+}
+
+impl<'a> Table<'a> {
+    #[inline(always)]
+    pub(crate) fn entry(self, index: u32) -> Option<&'a Entry> {
+        self.entries.get(index as usize)
+    }
+
+    /// The entry at an address's index, provided that the address is a session's on this host.
+    #[inline(always)]
+    pub(crate) fn entry_of(self, address: Address) -> Option<&'a Entry> {
+        self.entries.get(usize::try_from(address.index_beside(self.first_address)).ok()?)
+    }
+
+    /// Starts fetching that entry. Any address will do.
+    #[inline(always)]
+    pub(crate) fn prefetch_of(self, address: Address) {
+        let [first, this] = [self.first_address, address].map(|address| address.index_beside(Address::from_bits(0)));
+        prefetch(self.entries.as_ptr().wrapping_sub(first as usize).wrapping_add(this as usize));
+    }
+
+    /// Starts fetching an entry. Any index will do.
+    #[inline(always)]
+    pub(crate) fn prefetch(self, index: u32) {
+        prefetch(self.entries.as_ptr().wrapping_add(index as usize));
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(self, index: u32, identity: Identity) -> Address {
+        self.first_address.with(index, identity.generation())
+    }
+}
+
 pub(crate) struct Sessions {
-    host: u16,
+    first_address: Address,
     max_sessions: u32,
     max_pending: u32,
-    entries: Box<[Entry]>,
+    entries: Pages<Entry>,
     handshakes: Box<[Handshake]>,
     /// Indices that have been used before, oldest first.
     free: Ring,
@@ -181,7 +272,7 @@ pub(crate) struct FreeIndices {
 
 /// What a new session is made of.
 pub(crate) struct Opening {
-    pub(crate) flow: Flow,
+    pub(crate) key: Key,
     pub(crate) way: Way,
     pub(crate) node: NodeSlot,
     pub(crate) home: u8,
@@ -192,10 +283,10 @@ impl Sessions {
     pub(crate) fn new(layout: &Layout, policy: &Policy) -> Result<Self, shm_ring::Error> {
         let indices = layout.session_indices();
         Ok(Self {
-            host: policy.host,
+            first_address: Address::session(policy.host, 0, 0),
             max_sessions: layout.max_sessions,
             max_pending: policy.max_pending,
-            entries: crate::tables::zeroed(indices as usize),
+            entries: Pages::zeroed(indices as usize),
             handshakes: bytemuck::zeroed_slice_box(indices as usize),
             free: private_ring(indices)?,
             loads: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
@@ -213,8 +304,13 @@ impl Sessions {
     }
 
     #[inline]
+    pub(crate) fn table(&self) -> Table<'_> {
+        Table { entries: &self.entries, first_address: self.first_address }
+    }
+
+    #[inline]
     pub(crate) fn address(&self, index: u32, identity: Identity) -> Address {
-        Address::session(self.host, index, identity.generation())
+        self.table().address(index, identity)
     }
 
     pub(crate) fn counts(&self) -> SessionCounts {
@@ -244,24 +340,29 @@ impl Sessions {
         let generation = (entry.identity().generation() + 1) % Address::GENERATIONS;
         // A reader that sees any of the stores below also sees that the entry's last session closed.
         fence(Ordering::Release);
-        let ips: [u64; 4] = bytemuck::cast([new.flow.peer_ip, new.flow.local_ip]);
-        for (word, value) in entry.ips.iter().zip(ips) {
+        let mut words = new.key.addresses;
+        if !new.key.is_v6() {
+            [words[1], words[2], words[3]] = bytemuck::cast(V4Template::of(&new.key));
+        }
+        for (word, value) in entry.addresses.iter().zip(words) {
             word.store(value, Ordering::Relaxed);
         }
-        entry.ports.store(bytemuck::cast([new.flow.peer_port, new.flow.local_port]), Ordering::Relaxed);
+        entry.ports.store(new.key.ports, Ordering::Relaxed);
         entry.way.store(new.way.0, Ordering::Relaxed);
         entry.opened.store(new.now, Ordering::Relaxed);
         handshake.received.store(0, Ordering::Relaxed);
         handshake.sent.store(0, Ordering::Relaxed);
-        let identity = Identity::new(State::Pending, new.home, new.node, generation);
+        let identity = Identity::new(State::Pending, new.home, new.node).of_session(generation, new.key.is_v6());
         entry.identity.store(identity.0, Ordering::Release);
         Ok((index, identity))
     }
 
     fn take_index(&self, free: &mut FreeIndices) -> Option<u32> {
-        increment_below(&self.counts.taken, self.max_sessions)?;
-        let index = increment_below(&self.counts.unused, self.entries.len() as u32)
-            .or_else(|| free.oldest.pop().ok().flatten());
+        let taken = increment_below(&self.counts.taken, self.max_sessions)? + 1;
+        // A fresh index is used only while too few are resting. So the indices, and the memory that the router and its
+        // nodes touch, follow the most sessions that there have been at once and not all that there have been.
+        let index =
+            increment_below(&self.counts.unused, taken + RESTING_INDICES).or_else(|| free.oldest.pop().ok().flatten());
         if index.is_none() {
             self.counts.taken.fetch_sub(1, Ordering::Relaxed);
         }

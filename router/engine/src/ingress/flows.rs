@@ -9,9 +9,10 @@ use bytemuck::Zeroable;
 use foldhash::SharedSeed;
 use foldhash::fast::FoldHasher;
 use net64_abi::memory::prefetch;
-use net64_abi::packet::Flow;
 
 use crate::Nanos;
+use crate::key::Key;
+use crate::tables::Pages;
 
 /// A session, and the part of its state that every packet changes. Keeping that here, out of the shared entry, stops
 /// the entry's cache line from bouncing between a loop and its TX worker.
@@ -21,40 +22,76 @@ pub(super) struct Slot {
     /// last packet and at most a second later, so it also tells how long the session has been silent.
     pub(super) paid_until: Nanos,
     pub(super) hash: u32,
-    /// The session's index plus one. Zero marks an empty slot.
-    occupant: u32,
+    /// The session's index. In an empty slot it is one that no table has.
+    pub(super) index: u32,
 }
 
 impl Slot {
+    const EMPTY: Self = Self { paid_until: 0, hash: 0, index: u32::MAX };
+
     #[inline]
     pub(super) fn session(&self) -> Option<u32> {
-        self.occupant.checked_sub(1)
+        Some(self.index).filter(|&index| index != Self::EMPTY.index)
+    }
+
+    /// What `paid_until` becomes with one more packet, unless that would be more than a second away.
+    #[inline]
+    pub(super) fn paid_after(&self, price: Nanos, now: Nanos) -> Option<Nanos> {
+        Some(now.max(self.paid_until) + price).filter(|&due| due <= now + super::SECOND)
     }
 }
 
 pub(super) struct Flows {
     /// At most half full, so every probe ends.
-    slots: Box<[Slot]>,
+    slots: Pages<Slot>,
     len: u32,
     capacity: u32,
     seed: u64,
     shared_seed: SharedSeed,
 }
 
+pub(super) struct FlowHasher<'a> {
+    seed: u64,
+    shared_seed: SharedSeed,
+    slots: &'a [Slot],
+    mask: u32,
+}
+
+impl FlowHasher<'_> {
+    /// Hashes a key, and starts fetching the slot at which the search for it starts.
+    #[inline(always)]
+    pub(super) fn hash(&self, key: &Key) -> u32 {
+        let mut hasher = FoldHasher::with_seed(self.seed, &self.shared_seed);
+        let [first, second, third, fourth] = key.addresses;
+        if key.is_v6() {
+            hasher.write_u128(u128::from(first) << 64 | u128::from(second));
+            hasher.write_u128(u128::from(third) << 64 | u128::from(fourth));
+        } else {
+            hasher.write_u64(first);
+        }
+        hasher.write_u32(key.ports);
+        let hash = hasher.finish();
+        let hash = (hash ^ hash >> 32) as u32;
+        prefetch(self.slots.as_ptr().wrapping_add((hash & self.mask) as usize));
+        hash
+    }
+}
+
 impl Flows {
     pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
-        let slots = crate::tables::zeroed((2 * capacity as usize).next_power_of_two());
+        let mut slots = Pages::zeroed((2 * capacity as usize).next_power_of_two());
+        slots.fill(Slot::EMPTY);
         Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
     }
 
-    #[inline]
-    pub(super) fn hash(&self, flow: &Flow) -> u32 {
-        let mut hasher = FoldHasher::with_seed(self.seed, &self.shared_seed);
-        hasher.write_u128(u128::from_ne_bytes(flow.local_ip.0));
-        hasher.write_u128(u128::from_ne_bytes(flow.peer_ip.0));
-        hasher.write_u32(bytemuck::cast([flow.peer_port, flow.local_port]));
-        let hash = hasher.finish();
-        (hash ^ hash >> 32) as u32
+    #[inline(always)]
+    pub(super) fn hasher(&self) -> FlowHasher<'_> {
+        FlowHasher {
+            seed: self.seed,
+            shared_seed: self.shared_seed.clone(),
+            slots: &self.slots,
+            mask: self.slots.len() as u32 - 1,
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -76,8 +113,23 @@ impl Flows {
     }
 
     #[inline]
-    pub(super) fn prefetch(&self, hash: u32) {
-        prefetch(self.slots.as_ptr().wrapping_add(self.wrap(hash as usize)));
+    pub(super) fn slots(&mut self) -> &mut [Slot] {
+        &mut self.slots
+    }
+
+    /// Sets `position` to that of the first session with this hash, or else an empty slot. Returns that slot's index.
+    #[inline(always)]
+    pub(super) fn guess(&self, hash: u32, position: &mut u32) -> u32 {
+        let Some(last) = self.slots.len().checked_sub(1) else { return u32::MAX };
+        let mut at = hash as usize & last;
+        loop {
+            let Slot { hash: found, index, .. } = self.slots[at];
+            if found == hash || index == Slot::EMPTY.index {
+                *position = at as u32;
+                return index;
+            }
+            at = (at + 1) & last;
+        }
     }
 
     /// The position of the first session with this hash that `is_it` returns something for, and that something.
@@ -102,7 +154,7 @@ impl Flows {
         while self.slots[position].session().is_some() {
             position = self.wrap(position + 1);
         }
-        self.slots[position] = Slot { paid_until, hash, occupant: session + 1 };
+        self.slots[position] = Slot { paid_until, hash, index: session };
         self.len += 1;
     }
 
@@ -117,7 +169,7 @@ impl Flows {
             }
             position = self.wrap(position + 1);
         }
-        self.slots[gap] = Slot::zeroed();
+        self.slots[gap] = Slot::EMPTY;
         self.len -= 1;
     }
 

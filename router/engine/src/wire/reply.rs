@@ -1,119 +1,151 @@
 //! Writes the headers of a reply in front of its payload.
 
+use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 
 use bytemuck::{Pod, cast};
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, Flow, Span};
+use net64_abi::packet::{FRAME_BYTES, Ip, Span};
 
-use super::checksum::Sum;
-use super::{ETHERNET_BYTES, EthernetHeader, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, Way};
+use super::Scope;
+use super::checksum::{Sum, fold_halves};
+use super::{
+    Be16, ETHERNET_BYTES, HOP_LIMIT, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader, V4Template, Way,
+};
 use crate::Routes;
-
-const HOP_LIMIT: u8 = 64;
+use crate::routes::NextHop;
 
 /// Our end of the Ethernet link.
 #[derive(Clone, Debug)]
 pub struct Ethernet {
-    mac: [u8; 6],
-    routes: Arc<Routes>,
-    next_id: u16,
-}
-
-/// Where one frame goes.
-#[derive(Clone, Copy)]
-pub(crate) struct Hop {
-    mac: [u8; 6],
-    mtu: u32,
+    pub(crate) routes: Arc<Routes>,
+    pub(crate) framer: Framer,
 }
 
 impl Ethernet {
     /// For an interface with this address.
     pub fn new(mac: [u8; 6], routes: Arc<Routes>) -> Self {
-        Self { mac, routes, next_id: 0 }
+        Self {
+            routes,
+            framer: Framer { as_ipv4: Way::ethernet(mac, IPV4), as_ipv6: Way::ethernet(mac, IPV6), next_id: 0 },
+        }
     }
 
     /// Takes the place of `earlier`, and goes on with its IP ids, which must not repeat soon.
     pub(crate) fn succeed(&mut self, earlier: &Self) {
-        self.next_id = earlier.next_id;
+        self.framer.next_id = earlier.framer.next_id;
     }
+}
 
-    /// The hop that the kernel would choose, or `None` if that is for the kernel to find out.
-    #[inline(always)]
-    pub(crate) fn hop(&self, flow: &Flow, way: Way, route_hint: &AtomicU32) -> Option<Hop> {
-        let route = self.routes.find(flow, route_hint)?;
-        Some(Hop { mac: route.next_hop.or(way.sender())?, mtu: route.mtu })
-    }
+/// The two ends of a session, as its replies need them.
+#[derive(Clone, Copy)]
+pub(crate) struct Ends {
+    pub(crate) addresses: Addresses,
+    /// As in the client's packets.
+    pub(crate) ports: u32,
+}
 
-    /// Makes an Ethernet frame of `payload`, and returns where it is. `None` if it is longer than the MTU or does not
-    /// lie in one frame, which leaves it to the kernel to send.
-    #[inline(always)]
-    pub(crate) fn wrap(&mut self, memory: Memory<'_>, payload: Span, flow: &Flow, next_hop: Hop) -> Option<Span> {
-        let udp_len = payload.len + UDP_BYTES;
-        let (Some(source), Some(destination)) = (flow.local_ip.as_v4(), flow.peer_ip.as_v4()) else {
-            let ip = Ipv6Header {
-                version_class_and_label: [0x60, 0, 0, 0],
-                payload_len: (udp_len as u16).to_be_bytes(),
-                next_header: UDP,
-                hop_limit: HOP_LIMIT,
-                source: flow.local_ip.0,
-                destination: flow.peer_ip.0,
-            };
-            let addresses = Sum::default().plus_words::<u64, 4>(cast([ip.source, ip.destination]));
-            return self.write(memory, payload, flow, addresses, (next_hop, IPV6, ip));
-        };
-        // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
-        self.next_id = self.next_id.wrapping_add(1);
-        let mut ip = Ipv4Header {
-            version_and_length: 0x45,
-            service: 0,
-            total_len: ((udp_len + size_of::<Ipv4Header>() as u32) as u16).to_be_bytes(),
-            id: self.next_id.to_be_bytes(),
-            fragment: [0, 0],
-            time_to_live: HOP_LIMIT,
-            protocol: UDP,
-            checksum: 0,
-            source,
-            destination,
-        };
-        ip.checksum = !Sum::default().plus_words::<u32, 5>(cast(ip)).fold();
-        let addresses = Sum::default().plus(cast::<_, u64>([source, destination]));
-        self.write(memory, payload, flow, addresses, (next_hop, IPV4, ip))
-    }
+#[derive(Clone, Copy)]
+pub(crate) enum Addresses {
+    V4(V4Template),
+    /// The client's and then ours.
+    V6([Ip; 2]),
+}
 
+/// What goes into every header.
+#[derive(Clone, Debug)]
+pub(crate) struct Framer {
+    /// How our frames come, to whoever gets them.
+    as_ipv4: Way,
+    as_ipv6: Way,
+    next_id: u16,
+}
+
+impl Framer {
+    /// Makes an Ethernet frame of `payload`, and returns where it is. `None`, with nothing written, if it would be longer
+    /// than the MTU or would not lie in one frame of `memory`.
     #[inline(always)]
-    fn write<IpHeader: Pod>(
-        &self,
+    pub(crate) fn wrap(
+        &mut self,
+        scope: Scope,
         memory: Memory<'_>,
         payload: Span,
-        flow: &Flow,
-        addresses: Sum,
-        (next_hop, kind, ip): (Hop, [u8; 2], IpHeader),
+        ends: Ends,
+        next_hop: NextHop,
     ) -> Option<Span> {
-        let udp_at = ETHERNET_BYTES + size_of::<IpHeader>() as u32;
-        let header_len = udp_at + UDP_BYTES;
-        let span = Span { offset: payload.offset.checked_sub(header_len)?, len: header_len + payload.len };
-        if span.len - ETHERNET_BYTES > next_hop.mtu || span.offset % FRAME_BYTES + span.len > FRAME_BYTES {
-            return None;
+        let udp_len = Be16::new((payload.len + UDP_BYTES) as u16);
+        match ends.addresses {
+            Addresses::V4(template) => {
+                let (span, frame) = start_frame::<Ipv4Header>(memory, payload, next_hop, self.as_ipv4)?;
+                // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
+                self.next_id = self.next_id.wrapping_add(1);
+                let (total_len, id) =
+                    (Be16::new((payload.len + UDP_BYTES + size_of::<Ipv4Header>() as u32) as u16), self.next_id);
+                let ip = Ipv4Header {
+                    version_and_length: 0x45,
+                    service: 0,
+                    total_len,
+                    id,
+                    fragment: 0,
+                    time_to_live: HOP_LIMIT,
+                    protocol: UDP,
+                    checksum: !fold_halves(template.ip_sum.wrapping_add(u32::from(total_len.0) + u32::from(id))),
+                    addresses: template.addresses,
+                };
+                finish_frame(scope, frame, ip, ends.ports, udp_len, |lens| {
+                    Sum::of([template.udp_sum.wrapping_add(lens)])
+                })?;
+                Some(span)
+            }
+            Addresses::V6(addresses @ [destination, source]) => {
+                let (span, frame) = start_frame::<Ipv6Header>(memory, payload, next_hop, self.as_ipv6)?;
+                let ip = Ipv6Header {
+                    version_class_and_label: [0x60, 0, 0, 0],
+                    payload_len: udp_len,
+                    next_header: UDP,
+                    hop_limit: HOP_LIMIT,
+                    source,
+                    destination,
+                };
+                let sum = |lens| Sum::of([lens, ends.ports, Be16::new(UDP.into()).0.into()]).plus::<4>(cast(addresses));
+                finish_frame(scope, frame, ip, ends.ports, udp_len, sum).map(|()| span)
+            }
         }
-        let frame = memory.slice(span.offset, span.len)?;
+    }
+}
 
-        let mut udp = UdpHeader {
-            source_port: flow.local_port.to_be_bytes(),
-            destination_port: flow.peer_port.to_be_bytes(),
-            len: ((payload.len + UDP_BYTES) as u16).to_be_bytes(),
-            checksum: 0,
-        };
-        let headers = Sum::of_protocol_and_len(udp.len).plus_sum(addresses).plus(cast::<_, u64>(udp));
-        // Zero would mean "no checksum", and 0xffff is the same number in ones' complement.
-        udp.checksum = match !headers.plus_bytes(frame.slice(header_len, payload.len)?).fold() {
-            0 => 0xffff,
-            checksum => checksum,
-        };
-        frame.write(0, EthernetHeader { destination: next_hop.mac, source: self.mac, kind })?;
-        frame.write(ETHERNET_BYTES, ip)?;
-        frame.write(udp_at, udp)?;
-        Some(span)
+/// Finds the frame around a payload, and writes its Ethernet header.
+#[inline(always)]
+fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, next_hop: NextHop, us: Way) -> Option<(Span, Memory<'_>)> {
+    let header_len = ETHERNET_BYTES + size_of::<IpHeader>() as u32 + UDP_BYTES;
+    let span = Span { offset: payload.offset.checked_sub(header_len)?, len: header_len + payload.len };
+    if span.len - ETHERNET_BYTES > next_hop.mtu || span.offset % FRAME_BYTES + span.len > FRAME_BYTES {
+        return None;
+    }
+    let frame = memory.slice(span.offset, span.len)?;
+    // The second word covers all of the first but its address.
+    frame.write(0, next_hop.way.0.to_le())?;
+    frame.write(6, us.0.to_le())?;
+    Some((span, frame))
+}
+
+/// Writes the IP and UDP headers. `sum_headers` is given the sum of the lengths in UDP's header and pseudo-header.
+#[inline(always)]
+fn finish_frame<IpHeader: Pod>(
+    scope: Scope,
+    frame: Memory<'_>,
+    ip: IpHeader,
+    clients_ports: u32,
+    len: Be16,
+    sum_headers: impl FnOnce(u32) -> Sum,
+) -> Option<()> {
+    let udp_at = ETHERNET_BYTES + size_of::<IpHeader>() as u32;
+    frame.write(ETHERNET_BYTES, ip)?;
+    frame.write(udp_at, UdpHeader { ports: clients_ports.rotate_left(16), len, checksum: 0xffff })?;
+    let (payload_at, headers) = (udp_at + UDP_BYTES, sum_headers(2 * u32::from(len.0)));
+    // A checksum of zero would mean that there is none, so the 0xffff stays: in ones' complement they are the same.
+    match !headers.plus_bytes(scope, frame, payload_at, frame.len() - payload_at)?.fold() {
+        0 => Some(()),
+        checksum => frame.write(udp_at + offset_of!(UdpHeader, checksum) as u32, checksum),
     }
 }
