@@ -23,6 +23,29 @@ pub const MAX_PAYLOAD: u16 = 16_000;
 /// Where a socket backend puts the payload within a frame or large buffer. The router uses the bytes before it.
 pub const SOCKET_HEADROOM: u32 = 96;
 
+/// With checksum offload, Ethernet frames of at least this length have an [`OffloadRequest`] in front of them. A shorter
+/// one is summed in less time than it takes to ask.
+pub const OFFLOAD_FROM_BYTES: u32 = 256;
+
+/// Asks the kernel or the NIC to finish a frame's UDP checksum: the start of the kernel's `xsk_tx_metadata`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct OffloadRequest {
+    flags: u64,
+    udp_at: u16,
+    checksum_in_udp: u16,
+    padding: u32,
+}
+
+impl OffloadRequest {
+    /// For a frame whose UDP header starts at `udp_at`, and has the pseudo-header's sum as its checksum.
+    #[inline]
+    pub const fn new(udp_at: u16) -> Self {
+        const CHECKSUM: u64 = 1 << 1;
+        Self { flags: CHECKSUM, udp_at, checksum_in_udp: 6, padding: 0 }
+    }
+}
+
 /// An IP address of either family in 16 bytes: IPv4 is IPv4-mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(transparent)]

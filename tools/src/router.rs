@@ -82,6 +82,9 @@ pub struct Args {
     /// Have each loop drive its queues' driver, in place of interrupts. The NIC must be set to defer those
     #[arg(long, requires = "iface", help_heading = "NIC")]
     busy_poll: bool,
+    /// Leave the UDP checksums of long replies to the NIC. Needs Linux 6.11, and in zero-copy mode a driver that can
+    #[arg(long, requires = "iface", help_heading = "NIC")]
+    checksum_offload: bool,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -171,6 +174,7 @@ pub fn run(args: Args) -> Result<()> {
         coalesce: args.coalesce.0,
         pin: args.pin,
         busy_poll: args.busy_poll,
+        checksum_offload: args.checksum_offload,
     };
     let (stop, on_signal) = UnixStream::pair()?;
     for signal in [SIGINT, SIGTERM] {

@@ -3,14 +3,16 @@
 use std::net::IpAddr;
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use net64_abi::packet::MAX_WIRE_BYTES;
 use net64_userspace::interface::Interface;
+use net64_userspace::query::device;
 use net64_userspace::umem::Umem;
 use net64_userspace::xdp::program::{AttachMode, Program};
 use net64_userspace::xdp::{BindMode, Socket, SocketError};
 use rustix::io::Errno;
 
+use crate::Config;
 use crate::site::Site;
 use crate::status::Backend;
 
@@ -25,12 +27,14 @@ pub(crate) struct Xdp {
     /// Why it runs in generic mode, if it does.
     not_native: Option<String>,
     steered: Vec<IpAddr>,
+    busy_poll: bool,
+    checksum_offload: bool,
 }
 
 impl Xdp {
     /// Loads the program and attaches it. That comes before all else because it can change the number of queues, and
     /// because some drivers bind no socket without it.
-    pub(crate) fn start(site: &Site) -> Result<(Self, u32)> {
+    pub(crate) fn start(site: &Site, config: &Config) -> Result<(Self, u32)> {
         let interface = site.interface.as_ref().context("XDP needs an interface: name one with --iface")?;
         needs_ethernet(interface)?;
         let mut xdp = Self {
@@ -38,6 +42,8 @@ impl Xdp {
             attached: None,
             not_native: None,
             steered: Vec::new(),
+            busy_poll: config.busy_poll,
+            checksum_offload: config.checksum_offload,
         };
         xdp.steer(site.ips())?;
         xdp.attach(interface)?;
@@ -96,8 +102,13 @@ impl Xdp {
         mut fill: impl FnMut(u32, Socket) -> Socket,
     ) -> Result<(Backend, String)> {
         let ifindex = self.attached.context("the XDP program is not attached")?;
-        sockets.push(fill(0, Socket::with_umem(umem, chunk_bytes)?));
+        sockets.push(fill(0, Socket::with_umem(umem, chunk_bytes, self.checksum_offload)?));
         let mode = self.bind_first(&mut sockets[0], ifindex)?;
+        // In copy mode the kernel stands in for a NIC that cannot. In zero-copy mode the request would be ignored.
+        ensure!(
+            !self.checksum_offload || !sockets[0].is_zero_copy() || device::finishes_zero_copy_checksums(ifindex),
+            "this driver does not finish the checksums of AF_XDP: leave out --checksum-offload"
+        );
         for queue in 1..queues {
             sockets.push(fill(queue, Socket::without_umem()?));
             if let [first, .., newest] = &mut sockets[..] {
@@ -105,6 +116,10 @@ impl Xdp {
             }
         }
         for (queue, socket) in (0..).zip(sockets) {
+            socket.transmitter.offloads_checksums = self.checksum_offload;
+            if self.busy_poll {
+                socket.poll_busily()?;
+            }
             self.program.set_socket(queue, socket.as_fd())?;
         }
         Ok(mode)

@@ -56,6 +56,7 @@ pub struct Config {
     pub coalesce: Option<Duration>,
     pub pin: Vec<usize>,
     pub busy_poll: bool,
+    pub checksum_offload: bool,
 }
 
 impl Default for Config {
@@ -81,6 +82,7 @@ impl Default for Config {
             coalesce: Some(Duration::from_micros(500)),
             pin: Vec::new(),
             busy_poll: false,
+            checksum_offload: false,
         }
     }
 }

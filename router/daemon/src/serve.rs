@@ -32,7 +32,9 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 /// Runs a router until `stop` becomes readable.
 pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
     let may_be_xdp = matches!(config.backend, BackendChoice::Auto | BackendChoice::Xdp);
-    ensure!(may_be_xdp || !config.busy_poll, "--busy-poll is for XDP: leave it out, or change --backend");
+    for (is_set, flag) in [(config.busy_poll, "--busy-poll"), (config.checksum_offload, "--checksum-offload")] {
+        ensure!(may_be_xdp || !is_set, "{flag} is for XDP: leave it out, or change --backend");
+    }
     Placement::new(&config.pin)?;
     let site = Site::find(config)?;
     // Before anything touches the interface, so that a second router started by mistake disturbs nothing.
@@ -90,7 +92,7 @@ fn serve_with(
     stop: BorrowedFd<'_>,
 ) -> Result<(), Failure> {
     let (xdp, queues) =
-        (mode == Mode::Xdp).then(|| Xdp::start(site)).transpose().map_err(Failure::Unavailable)?.unzip();
+        (mode == Mode::Xdp).then(|| Xdp::start(site, config)).transpose().map_err(Failure::Unavailable)?.unzip();
     let reason = if xdp.is_some() { "" } else { reason };
     let io_uring = mode == Mode::IoUring;
     if io_uring {

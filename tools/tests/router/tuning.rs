@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use net64_node::{Event, Inbox};
 use net64_testbed::wait_until;
 
-use crate::kit::{Rig, Setup, Site, assert_fails_saying, drops, open_session};
+use crate::kit::{Rig, Setup, Site, assert_fails_saying, drops, open_session, run_on};
 
 on_every_setup!(a_napping_router_loses_nothing_and_keeps_the_order);
 
@@ -106,11 +106,30 @@ fn pinned_threads_take_the_cores_in_order_and_the_control_thread_stays_free() {
 }
 
 #[test]
+fn offloaded_checksums_are_finished_and_right() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let rig = Rig::start(Setup::Xdp, "--checksum-offload --session-rate 1000000");
+    let _echo = rig.echo("");
+    // Without the feature, the kernel does a NIC's part, and the client's kernel checks the result.
+    run_on(rig.server(), "ethtool -K server0 tx off");
+    for ipv6 in [false, true] {
+        let client = rig.client_of((rig.server_ip(ipv6), rig.port).into(), 0);
+        rig.assert_echoes_by_xdp(&client);
+        let before = rig.status().packets.sent_by.socket;
+        (0..=1452).for_each(|len| client.assert_echo(len));
+        assert_eq!(rig.status().packets.sent_by.socket, before);
+    }
+}
+
+#[test]
 fn bad_tuning_is_refused_with_its_cure() {
     let site = Site::new(None);
     for (flags, words) in [
         ("--pin 100000", &["cannot pin to core 100000", "may run only on"][..]),
         ("--coalesce 1s", &["at most 10ms"]),
+        ("--checksum-offload --iface lo --backend io-uring", &["--checksum-offload", "XDP"]),
         ("--busy-poll", &["--iface"]),
         ("--busy-poll --iface lo --backend socket", &["--busy-poll", "XDP"]),
     ] {

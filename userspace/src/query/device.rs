@@ -73,16 +73,27 @@ pub struct XdpFeatures {
 
 /// Asks what the driver advertises as it is now configured. Fails before Linux 6.3.
 pub fn xdp_features(index: u32) -> io::Result<XdpFeatures> {
-    const DEV_GET: u8 = 1;
-    const IFINDEX: u16 = 1;
     const XDP_FEATURES: u16 = 3;
     const BASIC_AND_REDIRECT: u64 = 0b11;
     const XSK_ZEROCOPY: u64 = 1 << 3;
     const RX_SG: u64 = 1 << 5;
-    let reply = wire::generic("netdev", DEV_GET, &wire::attribute(IFINDEX, &index.to_ne_bytes()))?;
-    let bits = u64::from_ne_bytes(wire::fixed(&reply, XDP_FEATURES).ok_or_else(wire::garbled)?);
+    let bits = netdev_bits(index, XDP_FEATURES)?;
     let has = |mask| bits & mask == mask;
     Ok(XdpFeatures { native: has(BASIC_AND_REDIRECT), zero_copy: has(XSK_ZEROCOPY), multi_buffer: has(RX_SG) })
+}
+
+/// Whether the driver finishes the checksums of packets that AF_XDP sends without a copy.
+pub fn finishes_zero_copy_checksums(index: u32) -> bool {
+    const XSK_FEATURES: u16 = 6;
+    const TX_CHECKSUM: u64 = 1 << 1;
+    netdev_bits(index, XSK_FEATURES).is_ok_and(|bits| bits & TX_CHECKSUM != 0)
+}
+
+fn netdev_bits(index: u32, attribute: u16) -> io::Result<u64> {
+    const DEV_GET: u8 = 1;
+    const IFINDEX: u16 = 1;
+    let reply = wire::generic("netdev", DEV_GET, &wire::attribute(IFINDEX, &index.to_ne_bytes()))?;
+    Ok(u64::from_ne_bytes(wire::fixed(&reply, attribute).ok_or_else(wire::garbled)?))
 }
 
 /// Counts of queues, as `ethtool -l` shows them.

@@ -1,4 +1,4 @@
-//! Questions about this host, for diagnosis. None changes anything, and all are about the calling thread's network
+//! Questions about this host, mostly for diagnosis. None changes anything, and all are about the calling thread's network
 //! namespace.
 
 pub mod device;

@@ -104,6 +104,18 @@ impl<T: Pod> Producer<T> {
         next.wrapping_sub(first)
     }
 
+    /// Changes the entry that the kernel will take next, and returns what it was. Only for a ring that the kernel reads
+    /// during our own system calls and at no other time.
+    pub fn amend_oldest(&mut self, change: impl FnOnce(T) -> T) -> Option<T> {
+        let waiting = Some(self.waiting()).filter(|&waiting| waiting > 0)?;
+        let entry = self.ring.entries().wrapping_add((self.next.wrapping_sub(waiting) & self.ring.mask) as usize);
+        // SAFETY: a masked index is inside the mapping, and the kernel never writes an entry of this ring.
+        let old = unsafe { entry.read() };
+        // SAFETY: the same. Whatever the kernel reads from the ring, it validates.
+        unsafe { entry.write_volatile(change(old)) };
+        Some(old)
+    }
+
     /// Whether the kernel will ignore this ring until a system call tells it to look.
     #[inline]
     pub fn needs_wakeup(&self) -> bool {

@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use net64_abi::packet::OffloadRequest;
 use rustix::io::Errno;
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
@@ -24,6 +25,7 @@ pub const RING_ENTRIES: u32 = 4096;
 /// How many packets one system call may send in copy mode, on kernels that can go past 32.
 const TX_BUDGET: i32 = 256;
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
+const XDP_UMEM_TX_METADATA_LEN: u32 = 1 << 2;
 
 /// How many packets one busy poll may take from the driver: as many as an interrupt's.
 const BUSY_POLL_BUDGET: i32 = 64;
@@ -52,6 +54,9 @@ pub enum SocketError {
     /// Another socket has the queue.
     #[error("queue {0} belongs to another AF_XDP socket: stop the program that has it")]
     QueueTaken(u32),
+    /// The kernel has no TX metadata.
+    #[error("checksum offload needs Linux 6.11")]
+    NoOffload,
     /// Any other failure of the named step.
     #[error("cannot {0}: {1}")]
     Failed(&'static str, io::Error),
@@ -73,11 +78,12 @@ pub struct Socket {
 
 impl Socket {
     /// The first socket of a router, which registers the frames with the kernel. The kernel may write anywhere in the
-    /// `chunk_bytes` that start at each frame that it is given.
-    pub fn with_umem(umem: &Umem, chunk_bytes: u32) -> Result<Self, SocketError> {
+    /// `chunk_bytes` that start at each frame that it is given. With `offload`, every frame that is sent has room for an
+    /// [`OffloadRequest`] in front of it.
+    pub fn with_umem(umem: &Umem, chunk_bytes: u32, offload: bool) -> Result<Self, SocketError> {
         let fd = open()?;
         let memory = umem.memory();
-        let registration = XdpUmemReg {
+        let mut registration = XdpUmemReg {
             addr: memory.as_ptr() as u64,
             len: memory.len().into(),
             chunk_size: chunk_bytes,
@@ -87,8 +93,13 @@ impl Socket {
             flags: XdpUmemRegFlags::XDP_UMEM_UNALIGNED_CHUNK_FLAG,
             tx_metadata_len: 0,
         };
+        if offload {
+            registration.flags |= XdpUmemRegFlags::from_bits_retain(XDP_UMEM_TX_METADATA_LEN);
+            registration.tx_metadata_len = size_of::<OffloadRequest>() as u32;
+        }
         sockopt::set_xdp_umem_reg(&fd, registration).map_err(|errno| match errno {
             Errno::NOBUFS => SocketError::MemoryLock(memory.len().div_ceil(1 << 20)),
+            Errno::INVAL if offload => SocketError::NoOffload,
             other => failed("register the frames with AF_XDP")(other),
         })?;
         Self::with_rings(fd).map_err(failed("make the AF_XDP rings"))
@@ -153,7 +164,7 @@ impl Socket {
         for (name, value) in options {
             sys::set_option(&self.fd, libc::SOL_SOCKET, name, value).map_err(failed("turn busy polling on"))?;
         }
-        self.receiver.polls_busily = true;
+        (self.receiver.polls_busily, self.transmitter.polls_busily) = (true, true);
         Ok(())
     }
 

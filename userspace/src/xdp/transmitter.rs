@@ -3,12 +3,15 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use net64_abi::packet::Span;
+use net64_abi::packet::{OFFLOAD_FROM_BYTES, Span};
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::ring::{Consumer, Descriptor, Producer};
 use super::{BindMode, RING_ENTRIES};
+
+const XDP_TX_METADATA: u32 = 1 << 1;
 
 /// Hands the kernel Ethernet frames to send, and reports when it has finished reading them.
 pub struct Transmitter {
@@ -18,11 +21,22 @@ pub struct Transmitter {
     /// Submitted and not yet completed. Keeping this within one ring's length means that neither ring overflows.
     in_flight: u32,
     pub(super) mode: BindMode,
+    pub(super) polls_busily: bool,
+    /// Whether [long frames](OFFLOAD_FROM_BYTES) have a request in front of them.
+    pub offloads_checksums: bool,
 }
 
 impl Transmitter {
     pub(super) fn new(socket: Arc<OwnedFd>, tx: Producer<Descriptor>, completion: Consumer<u64>) -> Self {
-        Self { socket, tx, completion, in_flight: 0, mode: BindMode::Copy }
+        Self {
+            socket,
+            tx,
+            completion,
+            in_flight: 0,
+            mode: BindMode::Copy,
+            polls_busily: false,
+            offloads_checksums: false,
+        }
     }
 
     /// How many packets [`submit`](Self::submit) can take.
@@ -47,7 +61,12 @@ impl Transmitter {
     /// that does not.
     #[inline]
     pub fn submit(&mut self, packets: &[Span]) {
-        let entries = packets.iter().map(|span| Descriptor { offset: span.offset.into(), len: span.len, options: 0 });
+        let long_options = if self.offloads_checksums { XDP_TX_METADATA } else { 0 };
+        let entries = packets.iter().map(|&Span { offset, len }| Descriptor {
+            offset: offset.into(),
+            len,
+            options: if len >= OFFLOAD_FROM_BYTES { long_options } else { 0 },
+        });
         let queued = self.tx.push(entries);
         debug_assert_eq!(queued as usize, packets.len());
         self.in_flight += queued;
@@ -56,22 +75,42 @@ impl Transmitter {
     /// Makes the kernel send what is queued, as far as it will now. Returns how many packets the device dropped.
     #[inline]
     pub fn kick(&mut self) -> u32 {
-        let mut dropped = 0;
-        let mut waiting = self.tx.waiting();
-        while waiting > 0 && (self.mode == BindMode::Copy || self.tx.needs_wakeup()) {
+        if self.mode == BindMode::ZeroCopy {
+            self.wake_driver();
+            return 0;
+        }
+        let (mut dropped, mut waiting) = (0, self.tx.waiting());
+        while waiting > 0 {
             // EBUSY means that one packet was dropped and completed. EAGAIN means that the budget of one call is spent
             // or that the device is full, and progress tells which. With the link down there is no progress either.
             let outcome = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
-            if self.mode == BindMode::ZeroCopy {
-                break;
-            }
             dropped += u32::from(outcome == Err(Errno::BUSY));
             let before = std::mem::replace(&mut waiting, self.tx.waiting());
-            if waiting == before {
+            if waiting == before && !(outcome == Err(Errno::INVAL) && self.withdraw_request()) {
                 break;
             }
         }
         dropped
+    }
+
+    fn wake_driver(&self) {
+        let waiting = self.tx.waiting();
+        if waiting == 0 || !(self.polls_busily || self.tx.needs_wakeup()) {
+            return;
+        }
+        _ = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
+        // With busy polling, that only ran the code that receives for the queue. Some drivers, such as virtio-net and
+        // igb, send from elsewhere, and `poll` is the one call that still wakes them.
+        if self.polls_busily && self.tx.waiting() == waiting {
+            _ = rustix::event::poll(&mut [PollFd::new(&self.socket, PollFlags::empty())], Some(&Timespec::default()));
+        }
+    }
+
+    /// A node can spoil the request in front of its frame, and the kernel would then refuse that frame for ever. It
+    /// goes without, and its checksum stays unfinished. Returns whether the oldest frame had a request.
+    #[cold]
+    fn withdraw_request(&mut self) -> bool {
+        self.tx.amend_oldest(|oldest| Descriptor { options: 0, ..oldest }).is_some_and(|old| old.options != 0)
     }
 
     /// Passes the offset of each packet that the kernel has finished with to `done`, and returns how many there were.

@@ -43,7 +43,7 @@ impl Sender {
     /// Sends straight out of `interface`.
     pub fn new(interface: &Interface) -> Result<Self> {
         let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
-        let mut socket = Socket::with_umem(&umem, FRAME_BYTES)?;
+        let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
         socket.bind(interface.index, 0, BindMode::Copy)?;
         let (free, random) = ((0..FRAMES).map(|n| n * FRAME_BYTES).collect(), fastrand::Rng::with_seed(64));
         Ok(Self { socket, umem, free, request_bytes: 0, constant_sum: 0, flows: 1, ports: 1, random, _relay: None })

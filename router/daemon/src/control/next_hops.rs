@@ -67,7 +67,7 @@ impl Control<'_> {
         }
         let (_, table) = hops.published.insert((mac, Arc::new(table)));
         for index in 0..self.resources.engine.layout().loops as usize {
-            let ethernet = Ethernet::new(mac, table.clone());
+            let ethernet = Ethernet::new(mac, table.clone()).offloading(self.resources.config.checksum_offload);
             self.threads.on_tx_worker(index, |worker, _| worker.set_ethernet(ethernet));
         }
     }

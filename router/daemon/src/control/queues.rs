@@ -88,10 +88,6 @@ impl Control<'_> {
         let mut sockets = Vec::new();
         let chunk_bytes = self.resources.engine.layout().chunk_bytes;
         let mut outcome = xdp.bind(self.resources.umem, chunk_bytes, queues, &mut sockets, fill);
-        if self.resources.config.busy_poll {
-            outcome =
-                outcome.and_then(|mode| Ok(sockets.iter_mut().try_for_each(Socket::poll_busily).map(|()| mode)?));
-        }
         if outcome.is_ok() {
             // A queue can be bound only when the kernel has finished with its last socket.
             self.end_quarantine();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, cast};
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, Ip, Span};
+use net64_abi::packet::{FRAME_BYTES, Ip, OFFLOAD_FROM_BYTES, OffloadRequest, Span};
 
 use super::Scope;
 use super::checksum::{Sum, fold_halves};
@@ -14,6 +14,8 @@ use super::{
 };
 use crate::Routes;
 use crate::routes::NextHop;
+
+const REQUEST_BYTES: u32 = size_of::<OffloadRequest>() as u32;
 
 /// Our end of the Ethernet link.
 #[derive(Clone, Debug)]
@@ -27,8 +29,19 @@ impl Ethernet {
     pub fn new(mac: [u8; 6], routes: Arc<Routes>) -> Self {
         Self {
             routes,
-            framer: Framer { as_ipv4: Way::ethernet(mac, IPV4), as_ipv6: Way::ethernet(mac, IPV6), next_id: 0 },
+            framer: Framer {
+                as_ipv4: Way::ethernet(mac, IPV4),
+                as_ipv6: Way::ethernet(mac, IPV6),
+                next_id: 0,
+                offloads: false,
+            },
         }
+    }
+
+    /// Sets whether the UDP checksums of [long frames](OFFLOAD_FROM_BYTES) are left to the NIC.
+    pub fn offloading(mut self, offloads: bool) -> Self {
+        self.framer.offloads = offloads;
+        self
     }
 
     /// Takes the place of `earlier`, and goes on with its IP ids, which must not repeat soon.
@@ -59,6 +72,7 @@ pub(crate) struct Framer {
     as_ipv4: Way,
     as_ipv6: Way,
     next_id: u16,
+    offloads: bool,
 }
 
 impl Framer {
@@ -92,9 +106,11 @@ impl Framer {
                     checksum: !fold_halves(template.ip_sum.wrapping_add(u32::from(total_len.0) + u32::from(id))),
                     addresses: template.addresses,
                 };
-                finish_frame(scope, frame, ip, ends.ports, udp_len, |lens| {
-                    Sum::of([template.udp_sum.wrapping_add(lens)])
-                })?;
+                let sum = |lens| Sum::of([template.udp_sum.wrapping_add(lens)]);
+                if self.offloads_frame(scope, span) {
+                    return leave_to_nic(memory, span, ip, ends.ports, udp_len, sum);
+                }
+                finish_frame(scope, frame, ip, ends.ports, udp_len, sum)?;
                 Some(span)
             }
             Addresses::V6(addresses @ [destination, source]) => {
@@ -108,9 +124,17 @@ impl Framer {
                     destination,
                 };
                 let sum = |lens| Sum::of([lens, ends.ports, Be16::new(UDP.into()).0.into()]).plus::<4>(cast(addresses));
+                if self.offloads_frame(scope, span) {
+                    return leave_to_nic(memory, span, ip, ends.ports, udp_len, sum);
+                }
                 finish_frame(scope, frame, ip, ends.ports, udp_len, sum).map(|()| span)
             }
         }
+    }
+
+    #[inline(always)]
+    fn offloads_frame(&self, scope: Scope, frame: Span) -> bool {
+        scope == Scope::Full && self.offloads && frame.len >= OFFLOAD_FROM_BYTES
     }
 }
 
@@ -118,8 +142,10 @@ impl Framer {
 #[inline(always)]
 fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, next_hop: NextHop, us: Way) -> Option<(Span, Memory<'_>)> {
     let header_len = ETHERNET_BYTES + size_of::<IpHeader>() as u32 + UDP_BYTES;
-    let span = Span { offset: payload.offset.checked_sub(header_len)?, len: header_len + payload.len };
-    if span.len - ETHERNET_BYTES > next_hop.mtu || span.offset % FRAME_BYTES + span.len > FRAME_BYTES {
+    // With offload, the kernel counts the room for a request as part of every frame.
+    let start = payload.offset.checked_sub(REQUEST_BYTES + header_len)?;
+    let span = Span { offset: start + REQUEST_BYTES, len: header_len + payload.len };
+    if span.len - ETHERNET_BYTES > next_hop.mtu || start % FRAME_BYTES + REQUEST_BYTES + span.len > FRAME_BYTES {
         return None;
     }
     let frame = memory.slice(span.offset, span.len)?;
@@ -148,4 +174,23 @@ fn finish_frame<IpHeader: Pod>(
         0 => Some(()),
         checksum => frame.write(udp_at + offset_of!(UdpHeader, checksum) as u32, checksum),
     }
+}
+
+/// The same without reading the payload: the checksum is only the pseudo-header's sum, and a request precedes the frame.
+#[inline]
+fn leave_to_nic<IpHeader: Pod>(
+    memory: Memory<'_>,
+    span: Span,
+    ip: IpHeader,
+    clients_ports: u32,
+    len: Be16,
+    sum_headers: impl FnOnce(u32) -> Sum,
+) -> Option<Span> {
+    let udp_at = ETHERNET_BYTES + size_of::<IpHeader>() as u32;
+    // The NIC sums UDP's own header. Adding the ports' complement takes them out again.
+    let checksum = sum_headers(len.0.into()).plus([u64::from(!clients_ports)]).fold();
+    memory.write(span.offset - REQUEST_BYTES, OffloadRequest::new(udp_at as u16))?;
+    memory.write(span.offset + ETHERNET_BYTES, ip)?;
+    memory.write(span.offset + udp_at, UdpHeader { ports: clients_ports.rotate_left(16), len, checksum })?;
+    Some(span)
 }
