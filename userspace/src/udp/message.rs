@@ -97,21 +97,36 @@ pub fn describe(bound: SocketAddr, peer: &Peer, local: &LocalAddress, payload: S
     Datagram { flow, scope: if bound.is_ipv6() { peer.scope } else { 0 }, payload }
 }
 
-/// What one datagram needs beside its payload.
+/// The control message that has the kernel cut a message into datagrams of one length, and a last that may be shorter.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Segmenting {
+    len: usize,
+    level: c_int,
+    kind: c_int,
+    data: [u16; 4],
+}
+
+/// What one message needs beside its payload. The two control messages are neighbours, as the kernel wants them.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(8))]
 pub struct Envelope {
+    segmenting: Segmenting,
     pub local: LocalAddress,
     pub peer: Peer,
-    padding: u32,
+    /// How many datagrams a message that is being sent has.
+    datagrams: u32,
 }
 
-/// Up to [`BATCH`] messages, each with a payload in two parts that lie in memory that lives for `'a`.
+/// Messages with up to [`BATCH`] payloads among them, which lie in memory that lives for `'a`.
 pub struct Messages<'a> {
     pub envelopes: Box<[Envelope; BATCH]>,
+    payloads: Box<[libc::iovec; BATCH]>,
+    /// For receiving: each payload, and then room for what does not fit it.
     parts: Box<[[libc::iovec; 2]; BATCH]>,
     headers: Box<[libc::mmsghdr; BATCH]>,
     len: usize,
+    payload_count: usize,
     memory: std::marker::PhantomData<Memory<'a>>,
 }
 
@@ -123,53 +138,84 @@ impl<'a> Messages<'a> {
         Self {
             envelopes: bytemuck::zeroed_box(),
             // SAFETY: all zeros is a valid `iovec`.
+            payloads: Box::new(unsafe { std::mem::zeroed() }),
+            // SAFETY: the same.
             parts: Box::new(unsafe { std::mem::zeroed() }),
             // SAFETY: all zeros is a valid `mmsghdr`.
             headers: Box::new(unsafe { std::mem::zeroed() }),
             len: 0,
+            payload_count: 0,
             memory: std::marker::PhantomData,
         }
     }
 
     #[inline]
     pub fn clear(&mut self) {
-        self.len = 0;
+        (self.len, self.payload_count) = (0, 0);
     }
 
-    /// Adds a message, and returns its envelope. There must be fewer than [`BATCH`].
+    /// Adds a message, and returns its envelope. There must be fewer than [`BATCH`] payloads.
     #[inline]
     pub fn push(&mut self, payload: Memory<'a>) -> &mut Envelope {
-        let at = self.len;
+        self.push_payload(payload);
         self.len += 1;
-        self.parts[at][0] = libc::iovec { iov_base: payload.as_ptr().cast(), iov_len: payload.len() as usize };
-        &mut self.envelopes[at]
+        let envelope = &mut self.envelopes[self.len - 1];
+        envelope.datagrams = 1;
+        envelope
+    }
+
+    /// Adds a datagram to the last message, to be sent as a segment of it. Those before it must all be `segment_len`
+    /// long, and it no longer.
+    #[inline]
+    pub fn join(&mut self, payload: Memory<'a>, segment_len: u16) {
+        self.push_payload(payload);
+        let envelope = &mut self.envelopes[self.len - 1];
+        let len = size_of::<libc::cmsghdr>() + size_of_val(&segment_len);
+        envelope.segmenting = Segmenting { len, level: libc::SOL_UDP, kind: libc::UDP_SEGMENT, data: [segment_len; 4] };
+        envelope.datagrams += 1;
+    }
+
+    #[inline]
+    fn push_payload(&mut self, payload: Memory<'a>) {
+        self.payloads[self.payload_count] =
+            libc::iovec { iov_base: payload.as_ptr().cast(), iov_len: payload.len() as usize };
+        self.payload_count += 1;
+    }
+
+    /// How many datagrams the first `messages` have.
+    #[inline]
+    pub fn datagrams_in(&self, messages: usize) -> usize {
+        self.envelopes[..messages.min(self.len)].iter().map(|envelope| envelope.datagrams as usize).sum()
     }
 
     /// Receives into the messages. Whatever does not fit message `n` goes on in the `n`th of [`BATCH`] equal parts of
     /// `overflow`.
     #[inline]
     pub fn receive(&mut self, socket: &Socket, overflow: &mut [u8]) -> io::Result<usize> {
-        let part_len = overflow.len() / BATCH;
-        for (parts, rest) in self.parts[..self.len].iter_mut().zip(overflow.chunks_exact_mut(part_len)) {
-            parts[1] = libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() };
+        self.link(socket);
+        let rests = overflow.chunks_exact_mut(overflow.len() / BATCH);
+        let messages = self.headers[..self.len].iter_mut().zip(self.parts.iter_mut()).zip(self.payloads.iter());
+        for (((header, parts), &payload), rest) in messages.zip(rests) {
+            *parts = [payload, libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() }];
+            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (parts.as_mut_ptr(), 2);
         }
-        let (headers, len) = (self.link(socket, 2), self.len as u32);
-        // SAFETY: `link` pointed the first `len` headers at live memory of the stated sizes, which may be written.
+        let (headers, len) = (self.headers.as_mut_ptr(), self.len as u32);
+        // SAFETY: the first `len` headers point at live memory of the stated sizes, which may be written.
         checked(unsafe { libc::recvmmsg(socket.fd.as_raw_fd(), headers, len, 0, std::ptr::null_mut()) })
     }
 
     /// Sends the messages, and returns how many went before the first failure.
     #[inline]
     pub fn send(&mut self, socket: &Socket) -> io::Result<usize> {
-        let (headers, len) = (self.link(socket, 1), self.len as u32);
+        self.link(socket);
         // SAFETY: `link` pointed the first `len` headers at live memory of the stated sizes.
-        checked(unsafe { libc::sendmmsg(socket.fd.as_raw_fd(), headers, len, 0) })
+        checked(unsafe { libc::sendmmsg(socket.fd.as_raw_fd(), self.headers.as_mut_ptr(), self.len as u32, 0) })
     }
 
     /// The messages' headers, for sending them some other way. What they point to is valid while they are borrowed.
     #[inline]
     pub fn for_sending(&mut self, socket: &Socket) -> &[libc::mmsghdr] {
-        self.link(socket, 1);
+        self.link(socket);
         &self.headers[..self.len]
     }
 
@@ -181,19 +227,20 @@ impl<'a> Messages<'a> {
     }
 
     #[inline]
-    fn link(&mut self, socket: &Socket, parts_used: usize) -> *mut libc::mmsghdr {
-        let control_len = if socket.is_wildcard() { size_of::<LocalAddress>() } else { 0 };
-        let messages = self.headers.iter_mut().zip(self.envelopes.iter_mut()).zip(self.parts.iter_mut());
-        for ((header, envelope), parts) in messages.take(self.len) {
-            let header = &mut header.msg_hdr;
-            header.msg_name = (&raw mut envelope.peer).cast();
+    fn link(&mut self, socket: &Socket) {
+        let local_len = if socket.is_wildcard() { size_of::<LocalAddress>() } else { 0 };
+        let mut payloads = self.payloads.as_mut_ptr();
+        for (header, envelope) in self.headers.iter_mut().zip(self.envelopes.iter_mut()).take(self.len) {
+            let (header, datagrams) = (&mut header.msg_hdr, envelope.datagrams as usize);
+            let unused = if datagrams > 1 { 0 } else { size_of::<Segmenting>() };
+            let envelope = std::ptr::from_mut(envelope);
+            header.msg_name = envelope.wrapping_byte_add(std::mem::offset_of!(Envelope, peer)).cast();
             header.msg_namelen = size_of::<Peer>() as _;
-            header.msg_control = (&raw mut envelope.local).cast();
-            header.msg_controllen = control_len as _;
-            header.msg_iov = parts.as_mut_ptr();
-            header.msg_iovlen = parts_used as _;
+            header.msg_control = envelope.wrapping_byte_add(unused).cast();
+            header.msg_controllen = (size_of::<Segmenting>() - unused + local_len) as _;
+            (header.msg_iov, header.msg_iovlen) = (payloads, datagrams as _);
+            payloads = payloads.wrapping_add(datagrams);
         }
-        self.headers.as_mut_ptr()
     }
 }
 

@@ -48,12 +48,12 @@ impl Sender {
     }
 }
 
-/// A plain send spares the kernel reading a header, but cannot name its source address.
+/// A plain send spares the kernel reading a header, but can have no control message.
 fn request(fd: Fd, header: &libc::msghdr) -> Entry {
     if header.msg_controllen != 0 {
         return opcode::SendMsg::new(fd, header).flags(libc::MSG_DONTWAIT as u32).build();
     }
-    // SAFETY: a header for sending points to one part.
+    // SAFETY: a header with no control message points to one payload.
     let payload = unsafe { *header.msg_iov };
     let send = opcode::Send::new(fd, payload.iov_base.cast(), payload.iov_len as u32).flags(libc::MSG_DONTWAIT);
     send.dest_addr(header.msg_name.cast()).dest_addr_len(header.msg_namelen).build()
