@@ -224,7 +224,8 @@ fn a_full_socket_buffer_holds_datagrams_back_and_loses_none() {
     peer.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
 
     let memory = memory();
-    let datagrams = numbered(memory, 40, 1000, Flow::new(address(client.ipv4), address(server.ipv4)));
+    // Too long to be joined into one message.
+    let datagrams = numbered(memory, 40, 1460, Flow::new(address(client.ipv4), address(server.ipv4)));
     let (mut writer, mut done, mut calls) = (Writer::with_uring(memory).unwrap(), 0, 0);
     wait_until("room for all", || {
         let Written { sent, failed } = writer.write(&sockets, &datagrams[done..]);

@@ -84,7 +84,8 @@ fn replies_that_cross_a_frame_go_to_the_socket() {
     let (boundary, payload) = (10 * FRAME_BYTES, [9; 100]);
     for client in Client::of_each_family() {
         let session = router.connect(&mut node, client);
-        let (last_before, first_after) = (boundary - 100, boundary + client.header_len() as u32);
+        let in_front = size_of::<net64_abi::packet::OffloadRequest>() + client.header_len();
+        let (last_before, first_after) = (boundary - 100, boundary + in_front as u32);
         for offset in last_before - 2..=first_after + 2 {
             node.send_from(&session, offset, &payload);
             let [sent] = router.transmit().try_into().unwrap();
