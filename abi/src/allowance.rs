@@ -31,7 +31,8 @@ impl Tally {
         affordable.then_some(sent)
     }
 
-    fn datagrams(self) -> u32 {
+    /// How many datagrams it has counted.
+    pub fn datagrams(self) -> u32 {
         (self.0 >> 32) as u32
     }
 

@@ -3,6 +3,10 @@
 //! A node connects and sends a [`Hello`]. The router answers with a [`Welcome`] or a refusal, and after a welcome the
 //! connection stays open so that each side learns of the other's end. Every message starts with a [`Header`] and is
 //! in the host's byte order. Messages grow only at their end, and a reader ignores bytes that it does not know.
+//!
+//! A node outlives its router in one of two ways. A router that takes over sends another [`Welcome`] on the same
+//! connection. After a crash the node connects again, with its last [`Welcome::ticket`] in its [`Hello`]. Either way it
+//! first reads its old inbox to the end.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -90,6 +94,8 @@ pub struct Hello {
     pub port: u16,
     /// A label for people, in UTF-8 and padded with zeros.
     pub name: [u8; Hello::NAME_BYTES],
+    /// Zeros, or the ticket of an earlier [`Welcome`]. If the router does not know it, the node starts afresh.
+    pub ticket: [u8; 16],
 }
 
 impl Hello {
@@ -103,8 +109,9 @@ impl Hello {
 
 /// The router's consent, with the shape of the memory that comes with it.
 ///
-/// It carries these descriptors, in order: the receive area, the node's send area, its [lanes](crate::lane), and an
-/// eventfd for each lane. The send area's descriptor holds a `flock` that lasts as long as any mapping made from it,
+/// It carries these descriptors, in order: the receive area, the node's send area, its [lanes](crate::lane), its
+/// presence, and an eventfd for each lane. The node only keeps its presence open: that holds a lock by which the next
+/// router can tell whether to wait for it. The send area's descriptor holds a `flock` that lasts as long as any mapping made from it,
 /// which is how the router knows when the node can no longer touch its frames. A node must therefore unmap the send
 /// area no sooner than it stops reading the receive area.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -112,6 +119,14 @@ impl Hello {
 pub struct Welcome {
     /// The node's own [address](crate::address::Address).
     pub address: u64,
+    /// The secret by which the next router knows this node.
+    pub ticket: [u8; 16],
+    /// The router's `CLOCK_MONOTONIC` as it sent this, in nanoseconds. It is not the node's across time namespaces.
+    pub clock: u64,
+    /// The node skips packets that have waited for more nanoseconds than this. `u64::MAX` means never.
+    pub stale_after: u64,
+    /// How many [`Kept`](crate::lane::Kept) sessions follow the lanes.
+    pub kept: u64,
     /// Every session's index is below this.
     pub session_indices: u32,
     /// How many lanes there are.
@@ -140,6 +155,6 @@ pub struct Welcome {
 pub const MAX_LANES: usize = 64;
 
 /// The descriptors in a [`Welcome`] that come before the lanes' eventfds.
-pub const AREA_DESCRIPTORS: usize = 3;
+pub const AREA_DESCRIPTORS: usize = 4;
 
-const _: () = assert!(size_of::<Header>() == 8 && size_of::<Hello>() == 64 && size_of::<Welcome>() == 48);
+const _: () = assert!(size_of::<Header>() == 8 && size_of::<Hello>() == 80 && size_of::<Welcome>() == 88);

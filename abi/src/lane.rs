@@ -16,6 +16,9 @@ pub const NODE_SIGNAL: usize = 0;
 /// reads the two together.
 pub const PATIENCE: usize = 8;
 
+/// From the start of the segment: a `u64` that the router sets, with a wake-up, when the node should read its connection.
+pub const SUMMONS: usize = 16;
+
 /// Where lane 0 starts.
 pub const FIRST_LANE: usize = 128;
 
@@ -24,6 +27,9 @@ pub const DOORBELL: usize = 0;
 
 /// Within a lane: a `u64` in which the node counts the inbox entries whose frames it has finished reading.
 pub const RELEASED: usize = 128;
+
+/// Within a lane: a `u64` in which the node counts the packets that it has skipped because they were stale.
+pub const STALE: usize = 136;
 
 /// Within a lane: a `u64` in which the router counts the outbox entries whose bytes nobody will read again.
 pub const COMPLETED: usize = 256;
@@ -34,3 +40,16 @@ pub const COMPLETED: usize = 256;
 /// The outbox ring follows it. Each entry there is the offset in the node's send area of a
 /// [`SendRecord`](crate::record::SendRecord).
 pub const INBOX: usize = 384;
+
+/// A session that a node keeps from its last router. These follow the last lane, as many as the
+/// [`Welcome`](crate::control::Welcome) says. A session that is not among them has closed.
+#[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Kept {
+    /// Its [address](crate::address::Address).
+    pub session: u64,
+    /// The lane that it has now.
+    pub lane: u32,
+    /// One if the router knows it to be accepted, and zero if pending.
+    pub accepted: u32,
+}

@@ -9,6 +9,7 @@
 pub mod address;
 pub mod allowance;
 pub mod control;
+pub mod guard;
 pub mod lane;
 pub mod memory;
 pub mod packet;

@@ -11,6 +11,8 @@ use bytemuck::{Pod, Zeroable};
 pub struct EventRecord {
     /// The session's [address](crate::address::Address).
     pub session: u64,
+    /// When the router took the packet in, or made the notice: nanoseconds on its `CLOCK_MONOTONIC`.
+    pub arrived: u64,
     /// The client's IP address, IPv4-mapped if it is IPv4.
     pub peer_ip: [u8; 16],
     /// The client's port.
@@ -30,6 +32,8 @@ impl EventRecord {
     pub const OPENED: u16 = 2;
     /// The last event of a session. Its index is not used again until the node has released this record.
     pub const CLOSED: u16 = 3;
+    /// An accepted session of a node that has left is now this node's. There is no payload.
+    pub const INHERITED: u16 = 4;
 
     /// Why a session closed: the client fell silent.
     pub const IDLE: u16 = 1;
@@ -61,6 +65,8 @@ impl SendRecord {
     pub const ACCEPT: u16 = 2;
     /// Close the session. There is no payload.
     pub const CLOSE: u16 = 3;
+    /// As [`SendRecord::SEND`]. What a pending session's allowance does not cover is charged to the port's budget.
+    pub const VOUCH: u16 = 4;
 }
 
-const _: () = assert!(size_of::<EventRecord>() == 32 && size_of::<SendRecord>() == 16);
+const _: () = assert!(size_of::<EventRecord>() == 40 && size_of::<SendRecord>() == 16);

@@ -22,6 +22,12 @@ pub mod name {
     /// An array that spares most packets the hash lookup. Each entry is all zeros, or a served address at its
     /// [`cache_slot`](super::cache_slot).
     pub const ADDRESS_CACHE: &str = "ADDRESS_CACHE";
+    /// The guard's memory: an array of cache lines, which the router maps. The loader sets its size.
+    pub const GUARD: &str = "GUARD";
+    /// A longest-prefix map from [`AddressKey`](super::AddressKey) to the guard's `Rule`.
+    pub const RULES: &str = "RULES";
+    /// For each CPU, a `u64` for each of the guard's refusals.
+    pub const DROPS: &str = "DROPS";
 }
 
 /// The 16 bytes of an IPv6 address, in network order. An IPv4 address takes its IPv4-mapped form.
@@ -31,6 +37,9 @@ pub type AddressKey = [u64; 2];
 
 /// The most addresses that can be served at once.
 pub const MAX_ADDRESSES: usize = 4096;
+
+/// The most ranges that can be denied or allowed.
+pub const MAX_RULES: usize = 65_536;
 
 /// The length of the address cache.
 pub const CACHE_SLOTS: usize = 256;

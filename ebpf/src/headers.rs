@@ -1,6 +1,7 @@
 //! The headers of a UDP datagram as they lie on the wire, and what makes them ordinary.
 
 use crate::abi::{AddressKey, address_key};
+use crate::guard::Flow;
 
 pub const ETHER_TYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub const ETHER_TYPE_IPV6: [u8; 2] = [0x86, 0xdd];
@@ -23,6 +24,18 @@ impl<I: Ip> Headers<I> {
         let packet_len = size_of::<I>() as u64 + udp_len;
         let consistent = udp_len >= size_of::<Udp>() as u64 && packet_len == self.ip.packet_len();
         consistent.then_some(size_of::<Ethernet>() as u64 + packet_len)
+    }
+
+    #[inline(always)]
+    pub fn flow(&self) -> Flow {
+        let ports = word_sum(&self.udp.source_port) << 16 | word_sum(&self.udp.destination_port);
+        Flow { source: self.ip.source(), destination: self.ip.destination(), ports }
+    }
+
+    /// Provided that there is an [`unpadded_len`](Self::unpadded_len).
+    #[inline(always)]
+    pub fn payload_len(&self) -> u32 {
+        word_sum(&self.udp.len).wrapping_sub(size_of::<Udp>() as u32)
     }
 
     /// Whether a reply could be addressed to the sender. If not, whether to deliver is the kernel's decision.
@@ -54,13 +67,15 @@ pub struct Ethernet {
 
 /// What the two versions of IP have in common.
 pub trait Ip {
+    /// Whether the kernel refuses a packet from one of the host's own addresses.
+    const SOURCE_MUST_BE_FOREIGN: bool;
+
     /// Whether a whole UDP datagram follows this header directly.
     fn is_plain_udp(&self) -> bool;
     /// The length that the header claims for itself and its payload.
     fn packet_len(&self) -> u64;
+    fn source(&self) -> AddressKey;
     fn destination(&self) -> AddressKey;
-    /// The source, in the version of IP in which the kernel refuses a packet from one of the host's own addresses.
-    fn source_that_must_be_foreign(&self) -> Option<AddressKey>;
     /// The sum of both addresses' 16-bit words.
     fn address_sum(&self) -> u32;
 }
@@ -80,6 +95,8 @@ pub struct Ipv4 {
 }
 
 impl Ip for Ipv4 {
+    const SOURCE_MUST_BE_FOREIGN: bool = true;
+
     fn is_plain_udp(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
         const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
@@ -98,8 +115,8 @@ impl Ip for Ipv4 {
         ipv4_key(self.destination)
     }
 
-    fn source_that_must_be_foreign(&self) -> Option<AddressKey> {
-        Some(ipv4_key(self.source))
+    fn source(&self) -> AddressKey {
+        ipv4_key(self.source)
     }
 
     fn address_sum(&self) -> u32 {
@@ -122,6 +139,8 @@ pub struct Ipv6 {
 }
 
 impl Ip for Ipv6 {
+    const SOURCE_MUST_BE_FOREIGN: bool = false;
+
     fn is_plain_udp(&self) -> bool {
         // Net64 writes IPv4 addresses in the mapped form, so an IPv6 packet that carried one could pose as IPv4.
         self.version_class_and_flow[0] >> 4 == 6
@@ -138,8 +157,8 @@ impl Ip for Ipv6 {
         address_key(u128::from_be_bytes(self.destination))
     }
 
-    fn source_that_must_be_foreign(&self) -> Option<AddressKey> {
-        None
+    fn source(&self) -> AddressKey {
+        address_key(u128::from_be_bytes(self.source))
     }
 
     fn address_sum(&self) -> u32 {

@@ -1,4 +1,5 @@
-//! The XDP program: it steers ordinary UDP datagrams for the served addresses and ports into AF_XDP.
+//! The XDP program: it steers ordinary UDP datagrams for the served addresses and ports into AF_XDP, unless the
+//! [`guard`] drops them.
 //!
 //! Everything else goes on to the kernel untouched. That includes unusual datagrams for a served port (fragments, IP
 //! options, VLAN tags, oversized frames, merged datagrams), which the kernel then delivers to the router's companion
@@ -11,10 +12,15 @@
 #[path = "../../abi/src/xdp.rs"]
 mod abi;
 mod frame;
+#[expect(dead_code, reason = "some of it is for the router")]
+#[path = "../../abi/src/guard.rs"]
+mod guard;
 mod headers;
+mod lines;
 mod maps;
+mod screen;
 
-use aya_ebpf::bindings::xdp_action::XDP_PASS;
+use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
@@ -24,23 +30,36 @@ use crate::maps::Interface;
 
 #[xdp]
 fn net64(context: XdpContext) -> u32 {
-    if is_ours(&Frame::new(&context)) { maps::redirect_or_pass(context.rx_queue_index()) } else { XDP_PASS }
+    verdict(&Frame::new(&context)).unwrap_or_else(|| maps::redirect_or_pass(context.rx_queue_index()))
 }
 
 /// For an MTU at which the driver may spread a frame over several buffers. AF_XDP would drop such a frame.
 #[xdp(frags)]
 fn net64_frags(mut context: XdpContext) -> u32 {
-    let ours = is_ours(&Frame::new(&context)) && frame::is_one_buffer(&mut context);
-    if ours { maps::redirect_or_pass(context.rx_queue_index()) } else { XDP_PASS }
+    match verdict(&Frame::new(&context)) {
+        None if frame::is_one_buffer(&mut context) => maps::redirect_or_pass(context.rx_queue_index()),
+        other => other.unwrap_or(XDP_PASS),
+    }
+}
+
+/// `None` for a frame that the router should have.
+#[inline(always)]
+fn verdict(frame: &Frame<'_>) -> Option<u32> {
+    match frame.ethernet().map(|ethernet| ethernet.ether_type) {
+        Some(ETHER_TYPE_IPV4) => verdict_on::<Ipv4>(frame, frame.udp_over_ipv4()),
+        Some(ETHER_TYPE_IPV6) => verdict_on::<Ipv6>(frame, frame.udp_over_ipv6()),
+        _ => Some(XDP_PASS),
+    }
 }
 
 #[inline(always)]
-fn is_ours(frame: &Frame<'_>) -> bool {
-    match frame.ethernet().map(|ethernet| ethernet.ether_type) {
-        Some(ETHER_TYPE_IPV4) => matches!(frame.udp_over_ipv4(), Some(headers) if is_served::<Ipv4>(frame, headers)),
-        Some(ETHER_TYPE_IPV6) => matches!(frame.udp_over_ipv6(), Some(headers) if is_served::<Ipv6>(frame, headers)),
-        _ => false,
+fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<u32> {
+    let Some(headers) = headers else { return Some(XDP_PASS) };
+    if !is_served(frame, headers) {
+        return Some(XDP_PASS);
     }
+    lines::count(screen::judge(&headers.flow(), headers.payload_len()).err()?);
+    Some(XDP_DROP)
 }
 
 /// The cheapest test comes first: most of the host's other traffic leaves at the port.
@@ -56,7 +75,7 @@ fn is_served<I: Ip>(frame: &Frame<'_>, headers: &Headers<I>) -> bool {
         && headers.unpadded_len().is_some_and(|unpadded| (unpadded..=maps::max_frame_len()).contains(&frame.len()))
         && maps::serves_address(&headers.ip.destination())
         // Only the cache is asked, since every client would miss it and pay for a hash lookup.
-        && !matches!(headers.ip.source_that_must_be_foreign(), Some(source) if maps::is_cached(&source))
+        && !(I::SOURCE_MUST_BE_FOREIGN && maps::is_cached(&headers.ip.source()))
         // Generic XDP sees datagrams that GSO or GRO merged as one. Their only mark is an unfinished checksum.
         && !(interface.is_generic() && headers.has_partial_checksum())
 }

@@ -2,10 +2,14 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
-use aya_ebpf::btf_maps::{Array, HashMap, XskMap};
+use aya_ebpf::btf_maps::lpm_trie::Key;
+use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
-use crate::abi::{AddressKey, CACHE_SLOTS, GENERIC, MAX_ADDRESSES, PORT_WORDS, cache_slot, interface_word, port_bit};
+use crate::abi::{
+    AddressKey, CACHE_SLOTS, GENERIC, MAX_ADDRESSES, MAX_RULES, PORT_WORDS, cache_slot, interface_word, port_bit,
+};
+use crate::guard::Rule;
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
@@ -25,6 +29,9 @@ static ADDRESS_CACHE: Array<AddressKey, CACHE_SLOTS> = Array::new();
 
 #[btf_map]
 static INTERFACE: Array<u64, 1> = Array::new();
+
+#[btf_map]
+static RULES: LpmTrie<AddressKey, u8, MAX_RULES> = LpmTrie::new();
 
 /// The interface that the program is attached to.
 #[derive(Clone, Copy)]
@@ -65,6 +72,16 @@ pub fn is_cached(address: &AddressKey) -> bool {
     let [high, low] = *address;
     // An empty entry equals the unspecified address.
     ADDRESS_CACHE.get(cache_slot(address)).is_some_and(|entry| entry[0] == high && entry[1] == low) && high | low != 0
+}
+
+/// The [`Rule`] with the longest prefix of `source`.
+#[inline(always)]
+pub fn rule_for(source: AddressKey) -> u8 {
+    /// The address follows a `u32` in the key, and the verifier refuses a store to the stack that is not aligned.
+    #[repr(C, align(8))]
+    struct Padded(u32, Key<AddressKey>);
+    let padded = Padded(0, Key::new(128, source));
+    RULES.get(&padded.1).copied().unwrap_or(Rule::Allow as u8)
 }
 
 /// The verdict that sends the frame to the socket of `queue`, or to the kernel if that queue has none.

@@ -1,18 +1,21 @@
-//! What a node's inbox and outbox share.
+//! What a node's inbox and outbox share, for as long as they have the same router.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use net64_abi::control::{AREA_DESCRIPTORS, Welcome};
-use net64_abi::lane;
+use net64_abi::lane::{self, Kept};
+use net64_abi::record::EventRecord;
 use rustix::net::RecvFlags;
 use shm_ring::{Ring, Segment, Signal};
 
 use crate::Error;
 use crate::areas::{self, ReceiveArea, SendArea};
 use crate::handshake::{self, Admission};
+use crate::outbox::Outbox;
 use crate::sessions::Sessions;
 
 /// How often an empty inbox or a full outbox asks whether the router is still there. Each time is a system call.
@@ -26,8 +29,11 @@ pub(crate) struct Attachment {
     pub(crate) doorbells: Vec<OwnedFd>,
     lanes: Segment,
     ended: AtomicBool,
+    /// The outbox that the next router gave, which the inbox leaves here for this one's to find.
+    successor: AtomicCell<Option<Box<Outbox>>>,
+    _presence: OwnedFd,
     /// Closing it tells the router that the node has left, so it is dropped after the mappings.
-    connection: OwnedFd,
+    connection: Arc<OwnedFd>,
 }
 
 impl Attachment {
@@ -46,6 +52,8 @@ impl Attachment {
             doorbells,
             lanes: Segment::from_fd(&descriptors[2]).map_err(Error::ring)?,
             ended: AtomicBool::new(false),
+            successor: AtomicCell::default(),
+            _presence: descriptors.swap_remove(3),
             connection,
         };
         Ok((Arc::new(attachment), send_area))
@@ -70,15 +78,46 @@ impl Attachment {
         self.lanes.atomic_u64(offset).ok()
     }
 
-    /// Asks the connection whether the router still serves this node, at the cost of a system call.
-    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<(), Error> {
-        let outcome = handshake::receive(&self.connection, flags | RecvFlags::DONTWAIT);
-        outcome.map(drop).inspect_err(|_| self.ended.store(true, Ordering::Relaxed))
+    /// The record that an inbox entry points at.
+    #[inline]
+    pub(crate) fn record_at(&self, entry: u32) -> Option<EventRecord> {
+        self.receive_area.lent(entry as usize, size_of::<EventRecord>()).map(bytemuck::pod_read_unaligned)
     }
 
-    /// Whether [`check_router`](Self::check_router) has failed.
+    /// The sessions that the node keeps from its last router.
+    pub(crate) fn kept(&self) -> impl Iterator<Item = Kept> {
+        let start = lane::FIRST_LANE + self.welcome.lanes as usize * self.welcome.lane_bytes as usize;
+        let words = self.lanes.atomic_u64_slice(start, (self.welcome.kept as usize).saturating_mul(2));
+        let read = |pair: &[AtomicU64; 2]| bytemuck::cast(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));
+        let kept = words.unwrap_or_default().as_chunks().0.iter().map(read);
+        kept.filter(|kept: &Kept| kept.lane < self.welcome.lanes)
+    }
+
+    /// Whether the router wants the node to [check](Self::check_router) now.
+    #[inline]
+    pub(crate) fn is_summoned(&self) -> bool {
+        self.count(lane::SUMMONS).is_some_and(|word| word.load(Ordering::Relaxed) != 0)
+    }
+
+    /// Asks the connection whether the router still serves this node, at the cost of a system call. Returns the welcome
+    /// of one that has taken over.
+    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<Option<Admission>, Error> {
+        let outcome = handshake::receive(&self.connection, flags | RecvFlags::DONTWAIT);
+        outcome.inspect_err(|_| self.ended.store(true, Ordering::Relaxed))
+    }
+
+    /// Whether [`check_router`](Self::check_router) has failed, or there is a successor.
     #[inline]
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn end_with(&self, successor: Outbox) {
+        self.successor.store(Some(Box::new(successor)));
+        self.ended.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn take_successor(&self) -> Option<Box<Outbox>> {
+        self.successor.take()
     }
 }

@@ -7,6 +7,7 @@ use net64_abi::control::Hello;
 use rustix::thread::CpuSet;
 
 use crate::attachment::Attachment;
+use crate::tie::Tie;
 use crate::{Error, Inbox, Outbox, WaitStrategy, handshake};
 
 /// A simulation process. Start with [`Node::builder`].
@@ -23,6 +24,7 @@ impl Node {
             name: None,
             control: None,
             timeout: None,
+            rejoin_timeout: Duration::MAX,
             wait: WaitStrategy::default(),
             max_batch: usize::MAX,
             core: None,
@@ -46,6 +48,7 @@ pub struct Builder {
     name: Option<String>,
     control: Option<PathBuf>,
     timeout: Option<Duration>,
+    rejoin_timeout: Duration,
     wait: WaitStrategy,
     max_batch: usize,
     core: Option<usize>,
@@ -79,6 +82,12 @@ impl Builder {
         Self { timeout: Some(timeout), ..self }
     }
 
+    /// How long the node waits for another router after its own has gone, before the inbox fails with
+    /// [`Error::RouterGone`]. The default is for ever.
+    pub fn rejoin_timeout(self, rejoin_timeout: Duration) -> Self {
+        Self { rejoin_timeout, ..self }
+    }
+
     /// How the inbox waits for events. The default spins briefly where that has been paying, and otherwise sleeps.
     pub fn wait(self, wait: WaitStrategy) -> Self {
         Self { wait, ..self }
@@ -100,9 +109,13 @@ impl Builder {
     /// both halves are dropped or the process ends. Each half may go to a thread of its own.
     pub fn attach(self) -> Result<(Inbox, Outbox), Error> {
         let pinned = self.core.map(only_core).transpose()?;
-        let hello = Hello { claim: self.claim, port: self.port, name: padded(&self.name.unwrap_or_else(program_name)) };
-        let (attachment, send_area) = Attachment::new(handshake::attach(self.control, self.timeout, &hello)?)?;
-        let halves = (Inbox::new(attachment.clone(), self.wait, self.max_batch)?, Outbox::new(attachment, send_area)?);
+        let name = padded(&self.name.unwrap_or_else(program_name));
+        let hello = Hello { claim: self.claim, port: self.port, name, ticket: [0; 16] };
+        let (admission, application) = handshake::attach(self.control, self.timeout, hello)?;
+        let (attachment, send_area) = Attachment::new(admission)?;
+        let tie = Tie::new(application, self.rejoin_timeout);
+        let halves =
+            (Inbox::new(attachment.clone(), tie, self.wait, self.max_batch)?, Outbox::new(attachment, send_area)?);
         if let Some(core) = pinned {
             rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
         }

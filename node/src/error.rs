@@ -24,7 +24,7 @@ pub enum Error {
     /// The router would not attach this node, or has detached it, for the reason given.
     #[error("the router refused this node: {0}")]
     Refused(String),
-    /// The router has exited. Drop the inbox and the outbox, and attach again.
+    /// The router has exited, and no other came within [`Builder::rejoin_timeout`](crate::Builder::rejoin_timeout).
     #[error("the router has exited")]
     RouterGone,
     /// A setting of the [`Builder`](crate::Builder) cannot be honoured.
@@ -89,7 +89,7 @@ pub enum SendError {
         /// The limit.
         max: usize,
     },
-    /// The router has exited, or has detached this node. The [`Inbox`](crate::Inbox) says which.
-    #[error("this node is no longer attached to a router")]
+    /// There is no router at the moment. The [`Inbox`](crate::Inbox)'s calls find the next, or say why they cannot.
+    #[error("this node is not attached to a router")]
     Detached,
 }

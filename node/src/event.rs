@@ -36,16 +36,20 @@ impl fmt::Debug for Session {
     }
 }
 
-/// Something that happened to a session. Each session's events come in order: `Opened`, packets, `Closed`.
+/// Something that happened to a session. Each session's events come in order: `Opened` or `Inherited`, packets, `Closed`.
 ///
 /// `peer` is always the client's real address. An IPv4 client has an IPv4 one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants' docs cover their fields")]
 pub enum Event<'a> {
-    /// A new client has sent its first packet, which is the next event. The session is pending.
+    /// A new client has sent its first packet, which is the next event unless it has gone stale. The session is pending.
     #[non_exhaustive]
     Opened { session: Session, peer: SocketAddr },
+    /// Another node of the pool has left, and this one has been given an accepted session of it, though none of its
+    /// state. It happens only where the router was told that the pool inherits.
+    #[non_exhaustive]
+    Inherited { session: Session, peer: SocketAddr },
     /// A datagram, borrowed from the frame in which it arrived.
     #[non_exhaustive]
     Packet { session: Session, peer: SocketAddr, payload: &'a [u8] },
@@ -60,8 +64,10 @@ pub enum Event<'a> {
 pub enum CloseReason {
     /// The client sent nothing for the router's `--idle-timeout`.
     Idle,
-    /// The node did not accept it within the router's `--pending-timeout`.
+    /// The node did not accept it within the router's `--pending-timeout`, or before a flood needed its place.
     NotAccepted,
+    /// The router that had it has gone, and the next does not know it. That is so after a clean exit.
+    RouterGone,
     /// A reason of a newer router.
     Other,
 }

@@ -5,6 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytemuck::bytes_of;
@@ -21,14 +22,14 @@ use rustix::net::{
 use crate::Error;
 
 /// How often a node looks for a router that has not started.
-const RETRY: Duration = Duration::from_millis(20);
+pub(crate) const RETRY: Duration = Duration::from_millis(20);
 
 /// How long a router that is there gets to answer, however short the caller's time-out.
 const LEAST_PATIENCE: Duration = Duration::from_secs(5);
 
 /// What the router gives a node.
 pub(crate) struct Admission {
-    pub(crate) connection: OwnedFd,
+    pub(crate) connection: Arc<OwnedFd>,
     pub(crate) welcome: Welcome,
     pub(crate) descriptors: Vec<OwnedFd>,
 }
@@ -36,7 +37,27 @@ pub(crate) struct Admission {
 /// A path to try, and which default it is if nobody named it.
 type Place = (PathBuf, Option<DefaultPath>);
 
-pub(crate) fn attach(named: Option<PathBuf>, timeout: Option<Duration>, hello: &Hello) -> Result<Admission, Error> {
+/// What a node asks for, and where.
+pub(crate) struct Application {
+    hello: Hello,
+    /// The one at which a router answered.
+    place: Place,
+}
+
+impl Application {
+    /// Asks a router for what the last one gave, if there is one to ask. It waits for nothing.
+    pub(crate) fn call_again(&self, last: &Welcome) -> Option<Arc<OwnedFd>> {
+        let connection = connect(&self.place, SocketFlags::NONBLOCK, None).ok()??;
+        say(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello });
+        Some(connection)
+    }
+}
+
+pub(crate) fn attach(
+    named: Option<PathBuf>,
+    timeout: Option<Duration>,
+    hello: Hello,
+) -> Result<(Admission, Application), Error> {
     let places = places(named);
     let started = Instant::now();
     let mut to_announce = timeout.is_none() && std::io::stderr().is_terminal();
@@ -45,16 +66,17 @@ pub(crate) fn attach(named: Option<PathBuf>, timeout: Option<Duration>, hello: &
         let mut searched = Vec::new();
         for place @ (path, default) in &places {
             let mut shown = path.display().to_string();
-            match connect(place, left) {
+            match connect(place, SocketFlags::empty(), left) {
                 // It may be all that is left of somebody else's router, while ours is about to start.
                 Err(Error::NotAllowed { .. }) if default.is_some() => {
                     shown += " (closed to this user: see --allow-user)"
                 }
                 connection => {
-                    if let Some(admission) =
-                        connection?.map(|connection| greet(connection, hello)).transpose()?.flatten()
-                    {
-                        return Ok(admission);
+                    if let Some(admission) = connection?.map(|it| greet(&it, &hello)).transpose()?.flatten() {
+                        // The node may change its working folder. A path too long for a socket is better left relative.
+                        let absolute = std::path::absolute(path).ok().filter(|path| SocketAddrUnix::new(path).is_ok());
+                        let place = (absolute.unwrap_or_else(|| path.clone()), *default);
+                        return Ok((admission, Application { hello, place }));
                     }
                 }
             }
@@ -82,13 +104,14 @@ fn places(named: Option<PathBuf>) -> Vec<Place> {
 }
 
 /// `None` if no router listens there yet.
-fn connect((path, default): &Place, left: Option<Duration>) -> Result<Option<OwnedFd>, Error> {
+fn connect((path, default): &Place, flags: SocketFlags, left: Option<Duration>) -> Result<Option<Arc<OwnedFd>>, Error> {
     let folder_owner = || Some(path.parent()?.symlink_metadata().ok()?.uid());
     if default.is_some_and(|default| !folder_owner().is_some_and(|owner| default.trusts(owner))) {
         return Ok(None);
     }
     let attempt = || {
-        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
+        let socket =
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?;
         let patience = left.map(|left| left.clamp(LEAST_PATIENCE, Duration::from_secs(u32::MAX.into())));
         sockopt::set_socket_timeout(&socket, Timeout::Send, patience)?;
         sockopt::set_socket_timeout(&socket, Timeout::Recv, patience)?;
@@ -96,30 +119,30 @@ fn connect((path, default): &Place, left: Option<Duration>) -> Result<Option<Own
         Ok(socket)
     };
     match attempt() {
-        Ok(socket) => Ok(Some(socket)),
+        Ok(socket) => Ok(Some(Arc::new(socket))),
         Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
         Err(Errno::ACCESS) => Err(Error::NotAllowed { path: path.clone() }),
         Err(errno) => Err(Error::system(format!("connect to the router at {}", path.display()))(errno)),
     }
 }
 
-/// `None` if the router went away without an answer.
-fn greet(connection: OwnedFd, hello: &Hello) -> Result<Option<Admission>, Error> {
+fn say(connection: &OwnedFd, hello: &Hello) {
+    let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(hello)].concat();
     // If this fails the router has hung up, and may have said why first.
-    _ = rustix::net::send(
-        &connection,
-        &[bytes_of(&Header::new(Header::HELLO)), bytes_of(hello)].concat(),
-        SendFlags::NOSIGNAL,
-    );
-    match receive(&connection, RecvFlags::empty()) {
-        Ok(Some((welcome, descriptors))) => Ok(Some(Admission { connection, welcome, descriptors })),
-        Ok(None) | Err(Error::RouterGone) => Ok(None),
-        Err(error) => Err(error),
+    _ = rustix::net::send(connection, &message, SendFlags::NOSIGNAL);
+}
+
+/// `None` if the router went away without an answer.
+fn greet(connection: &Arc<OwnedFd>, hello: &Hello) -> Result<Option<Admission>, Error> {
+    say(connection, hello);
+    match receive(connection, RecvFlags::empty()) {
+        Err(Error::RouterGone) => Ok(None),
+        outcome => outcome,
     }
 }
 
 /// Reads the router's next message. `None` if there is none yet, and an error if it is a refusal or a hang-up.
-pub(crate) fn receive(connection: &OwnedFd, flags: RecvFlags) -> Result<Option<(Welcome, Vec<OwnedFd>)>, Error> {
+pub(crate) fn receive(connection: &Arc<OwnedFd>, flags: RecvFlags) -> Result<Option<Admission>, Error> {
     let mut message = [0; MAX_MESSAGE_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(AREA_DESCRIPTORS + MAX_LANES))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -145,7 +168,12 @@ pub(crate) fn receive(connection: &OwnedFd, flags: RecvFlags) -> Result<Option<(
                 RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
                 _ => None,
             });
-            Ok(Some((read_prefix(body).ok_or(Error::Protocol("welcome"))?, descriptors.flatten().collect())))
+            let welcome = read_prefix(body).ok_or(Error::Protocol("welcome"))?;
+            Ok(Some(Admission {
+                connection: connection.clone(),
+                welcome,
+                descriptors: descriptors.flatten().collect(),
+            }))
         }
         Header::REFUSAL => Err(Error::Refused(String::from_utf8_lossy(body).into_owned())),
         _ => Ok(None),

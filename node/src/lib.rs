@@ -42,24 +42,31 @@
 //! Each client address is a [`Session`]. A new one is *pending*: its address may be forged, so it can be sent only
 //! three times what it has sent, and it expires within seconds. [`Outbox::accept`] it once your handshake has shown
 //! that the client is real.
+//!
+//! A node outlives its router. The inbox's calls attach to the next one, and sessions keep their addresses.
 
 #![warn(missing_docs)]
 
 mod areas;
 mod attachment;
+mod batch;
 mod builder;
 mod error;
 mod event;
 mod handshake;
 mod inbox;
+mod lanes;
 mod outbox;
 mod patience;
 mod send_frames;
 mod sessions;
+mod staleness;
+mod tie;
 
+pub use batch::{Batch, Events};
 pub use builder::{Builder, Node};
 pub use error::{Error, SendError};
 pub use event::{CloseReason, Event, Session};
-pub use inbox::{Batch, Events, Inbox};
+pub use inbox::Inbox;
 pub use outbox::Outbox;
 pub use shm_ring::WaitStrategy;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
 
-use net64_abi::lane;
+use net64_abi::lane::{self, Kept};
 use net64_abi::record::SendRecord;
 use rustix::net::RecvFlags;
 use shm_ring::{Producer, Signal};
@@ -75,8 +75,8 @@ impl Lane {
 }
 
 #[inline]
-fn send_record(session: Session, payload: u32, len: usize) -> SendRecord {
-    SendRecord { session: session.to_bits(), payload, len: len as u16, kind: SendRecord::SEND }
+fn send_record(session: Session, payload: u32, len: usize, kind: u16) -> SendRecord {
+    SendRecord { session: session.to_bits(), payload, len: len as u16, kind }
 }
 
 impl Outbox {
@@ -158,14 +158,27 @@ impl Outbox {
             if len > max_len {
                 return Err(SendError::TooLarge { len, max: max_len });
             }
-            *place = bytemuck::cast(send_record(session, offset + headroom, len));
+            *place = bytemuck::cast(send_record(session, offset + headroom, len, SendRecord::SEND));
             lane.frames.advance(headroom + len as u32);
             if lane.stage(offset) {
                 self.flush_lane(open.lane);
             }
             return Ok(());
         }
-        self.send_otherwise(session, open, max_len, write)
+        self.send_otherwise(session, open, SendRecord::SEND, max_len, write)
+    }
+
+    /// Sends one reply that a pending session's allowance need not cover, because you know that its client is at that
+    /// address: it has just returned a server browser's challenge, say. The session stays pending.
+    ///
+    /// Each port has a budget for such replies, the router's `--vouch-budget`. One that is past it is dropped and counted
+    /// by the router, and is no error here.
+    pub fn send_vouched(&mut self, session: Session, payload: &[u8]) -> Result<(), SendError> {
+        let open = self.look_up(session)?;
+        self.send_otherwise(session, open, SendRecord::VOUCH, payload.len(), |buffer| {
+            buffer.copy_from_slice(payload);
+            payload.len()
+        })
     }
 
     #[inline(never)]
@@ -173,6 +186,7 @@ impl Outbox {
         &mut self,
         session: Session,
         open: Open,
+        kind: u16,
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
@@ -190,39 +204,46 @@ impl Outbox {
         if len > max_len {
             return Err(SendError::TooLarge { len, max: max_len });
         }
-        if open.pending && !self.attachment.sessions.charge(session.0, len as u16) {
+        if open.pending && !self.attachment.sessions.charge(session.0, len as u16) && kind != SendRecord::VOUCH {
             return Err(SendError::NotAccepted);
         }
         if self.frames.is_large(headroom + max_len as u32) && !self.frames.is_large(headroom + len as u32) {
             offset = self.move_to_frame(open.lane, offset, headroom + len as u32).unwrap_or(offset);
         }
-        self.queue(open.lane, offset, headroom + len as u32, send_record(session, offset + headroom, len));
+        self.queue(open.lane, offset, headroom + len as u32, send_record(session, offset + headroom, len, kind));
         Ok(())
     }
 
     /// Declares that the session's client is real. From now on it can be sent any amount, and it stays open until it
-    /// falls silent. Accepting twice does nothing, and it never fails for lack of room.
+    /// falls silent. Accepting twice does nothing, and it never fails for lack of room or of a router.
     pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
-        let open = self.look_up(session)?;
+        self.follow_inbox();
+        let open = self.attachment.sessions.get(session.0).ok_or(SendError::Closed)?;
         if open.pending {
             self.attachment.sessions.accept(session.0);
-            self.decide(open, session, SendRecord::ACCEPT);
+            self.decide(open.lane, session, SendRecord::ACCEPT);
         }
         Ok(())
     }
 
     /// Ends the session, after the sends that came before. The client is told nothing, and its next packet opens a new
-    /// session. Closing a closed session does nothing, and it never fails for lack of room.
+    /// session. Closing a closed session does nothing, and it never fails for lack of room or of a router.
     pub fn close(&mut self, session: Session) {
-        if let Ok(open) = self.look_up(session) {
+        self.follow_inbox();
+        if let Some(open) = self.attachment.sessions.get(session.0) {
             self.attachment.sessions.close(session.0);
-            self.decide(open, session, SendRecord::CLOSE);
+            self.decide(open.lane, session, SendRecord::CLOSE);
         }
     }
 
     /// Hands all that is queued to the router. It makes a system call only if the router is asleep. Call it after each
     /// batch or tick.
     pub fn flush(&mut self) {
+        self.follow_inbox();
+        self.flush_here();
+    }
+
+    fn flush_here(&mut self) {
         self.queue_deferred();
         for lane in 0..self.lanes.len() {
             self.flush_lane(lane);
@@ -230,15 +251,46 @@ impl Outbox {
     }
 
     #[inline]
-    fn look_up(&self, session: Session) -> Result<Open, SendError> {
-        if self.attachment.has_ended() {
+    fn look_up(&mut self, session: Session) -> Result<Open, SendError> {
+        if !self.follow_inbox() {
             return Err(SendError::Detached);
         }
         self.attachment.sessions.get(session.0).ok_or(SendError::Closed)
     }
 
-    fn decide(&mut self, open: Open, session: Session, kind: u16) {
-        self.deferred.push_back((open.lane, SendRecord { session: session.to_bits(), payload: 0, len: 0, kind }));
+    /// Moves to the router that the inbox has moved to, if it has. Returns whether there is one.
+    #[inline]
+    fn follow_inbox(&mut self) -> bool {
+        !self.attachment.has_ended() || self.change_router()
+    }
+
+    /// A router that has been taken over still sends what it is given. The new one may not have heard of the node's last
+    /// accepts and closes, so it is told again of every one that it does not know.
+    #[cold]
+    fn change_router(&mut self) -> bool {
+        while let Some(successor) = self.attachment.take_successor() {
+            self.flush_here();
+            let (last, next) = (std::mem::replace(self, *successor), self.attachment.clone());
+            for Kept { session, lane, accepted } in next.kept() {
+                let session = Session::from_bits(session);
+                match last.attachment.sessions.get(session.0) {
+                    None => {
+                        next.sessions.close(session.0);
+                        self.decide(lane as usize, session, SendRecord::CLOSE);
+                    }
+                    Some(Open { pending: false, .. }) if accepted == 0 => {
+                        next.sessions.accept(session.0);
+                        self.decide(lane as usize, session, SendRecord::ACCEPT);
+                    }
+                    Some(_) => {}
+                }
+            }
+        }
+        !self.attachment.has_ended()
+    }
+
+    fn decide(&mut self, lane: usize, session: Session, kind: u16) {
+        self.deferred.push_back((lane, SendRecord { session: session.to_bits(), payload: 0, len: 0, kind }));
         self.queue_deferred();
     }
 

@@ -56,12 +56,21 @@ impl Sessions {
         self.find(session).map(|(_, status)| Open { lane: (status >> 1) as usize, pending: status & PENDING != 0 })
     }
 
-    pub(crate) fn open(&self, session: Address, lane: usize) {
+    /// Every open session.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Address> {
+        let address = |(index, entry): (u64, &AtomicU64)| {
+            let word = Some(entry.load(Relaxed)).filter(|&word| word != 0)?;
+            Some(Address::from_bits(word & !(u64::from(Address::INDICES - 1) << STATUS_SHIFT) | index << STATUS_SHIFT))
+        };
+        (0..).zip(&self.entries).filter_map(address)
+    }
+
+    pub(crate) fn open(&self, session: Address, Open { lane, pending }: Open) {
         let index = session.index() as usize;
         if let (Some(entry), Some(handshake)) = (self.entries.get(index), self.handshakes.get(index)) {
             handshake.received.store(0, Relaxed);
             handshake.sent.store(0, Relaxed);
-            entry.store(word_of(session, (lane as u64) << 1 | PENDING), Relaxed);
+            entry.store(word_of(session, (lane as u64) << 1 | u64::from(pending)), Relaxed);
         }
     }
 
@@ -105,7 +114,8 @@ mod tests {
     fn only_its_own_address_finds_a_session_and_only_while_it_is_open() {
         let (sessions, session) = (Sessions::new(16), Address::session(3, 5, 7));
         let status = |session| sessions.get(session).map(|open| (open.lane, open.pending));
-        sessions.open(session, 63);
+        sessions.open(session, Open { lane: 63, pending: true });
+        assert!(sessions.all().eq([session]));
         assert_eq!(status(session), Some((63, true)));
         sessions.accept(session);
         assert_eq!(status(session), Some((63, false)));

@@ -21,10 +21,7 @@ pub fn run(args: Args) -> Result<()> {
     let mut out = io::stdout().lock();
     let printed =
         if args.json { writeln!(out, "{}", serde_json::to_string_pretty(&status)?) } else { print(&mut out, &status) };
-    match printed {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
-        _ => Ok(()),
-    }
+    crate::unless_cut_off(printed)
 }
 
 fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
@@ -51,14 +48,20 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     };
     writeln!(out, "nodes     {} of {}{leaving}", status.nodes.len(), status.max_nodes)?;
     if !status.nodes.is_empty() {
-        writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  NAME")?;
+        writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  STATE     NAME")?;
     }
     for node in &status.nodes {
         let port = format!("{}{}", node.port, if node.pool { " pool" } else { "" });
         writeln!(
             out,
-            "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {}",
-            node.address, node.pid, node.sessions, node.frames_held, node.packets_received, node.name
+            "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {:<8}  {}",
+            node.address,
+            node.pid,
+            node.sessions,
+            node.frames_held,
+            node.packets_received,
+            node.state.to_string(),
+            node.name
         )?;
     }
     Ok(())

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use net64_node::{Event, Inbox, Node, Outbox};
 use net64_router::status::{Backend, Status};
-use net64_router::{BackendChoice, Config, PortRange, TxPlacement};
+use net64_router::{BackendChoice, Config, PoolPolicy, PortRange, TxPlacement};
 use net64_testbed::{Network, free_udp_port, privileged, wait_until};
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
@@ -93,13 +93,13 @@ fn play(clients: &[UdpSocket], closed: &AtomicU64) {
 fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loops: u32, tx_worker: TxPlacement) {
     let (folder, port) = (tempfile::tempdir().unwrap(), free_udp_port());
     let control = folder.path().join("control");
+    let soon = Some(Duration::from_millis(300));
     let config = Config {
         iface: network.map(|network| network.server.iface.clone()),
         backend,
         ports: vec![PortRange::only(port)],
         control: Some(control.clone()),
-        pending_timeout: Duration::from_millis(300),
-        idle_timeout: Some(Duration::from_millis(300)),
+        pool: PoolPolicy { pending_timeout: soon, idle_timeout: soon, ..PoolPolicy::default() },
         loops: Some(loops),
         tx_worker,
         ..Config::default()
@@ -118,7 +118,8 @@ fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loop
     std::thread::scope(|scope| {
         let _stop_on_drop = stop_on_drop;
         scope.spawn(|| network.map_or_else(serve, |network| network.server.namespace.run(serve)));
-        let halves = Node::builder().control(&control).timeout(Duration::from_secs(60)).attach().unwrap();
+        let node = Node::builder().control(&control).timeout(Duration::from_secs(60));
+        let halves = node.rejoin_timeout(Duration::ZERO).attach().unwrap();
         let (started, has_started) = std::sync::mpsc::sync_channel(1);
         let closed = &closed;
         scope.spawn(move || {

@@ -15,4 +15,5 @@ pub mod udp;
 pub mod umem;
 pub mod uring;
 pub mod watcher;
+pub mod words;
 pub mod xdp;

@@ -38,7 +38,7 @@ pub fn return_free_heap() {
 /// Gives a socket room for bursts. With CAP_NET_ADMIN it gets all that it asks for; without, the kernel caps the sizes
 /// at `net.core.rmem_max` and `wmem_max`.
 pub fn enlarge_buffers(socket: impl AsFd) -> io::Result<()> {
-    const BYTES: c_int = 4 << 20;
+    const BYTES: c_int = crate::udp::BUFFER_BYTES as c_int;
     for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
         set_option(&socket, libc::SOL_SOCKET, forced, BYTES)
             .or_else(|_| set_option(&socket, libc::SOL_SOCKET, capped, BYTES))?;

@@ -1,20 +1,22 @@
 //! Bringing AF_XDP up on an interface, in the fastest mode that works.
 
 use std::net::IpAddr;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::packet::MAX_WIRE_BYTES;
 use net64_userspace::interface::Interface;
 use net64_userspace::query::device;
 use net64_userspace::umem::Umem;
-use net64_userspace::xdp::program::{AttachMode, Program};
+use net64_userspace::xdp::program::{AttachMode, Attachment, Program};
 use net64_userspace::xdp::{BindMode, Socket, SocketError};
 use rustix::io::Errno;
+use tracing::warn;
 
 use crate::Config;
 use crate::site::Site;
 use crate::status::Backend;
+use crate::takeover::LinkOffer;
 
 /// The size of the program's map of sockets. The number of queues can change, so it is not that.
 const MAX_QUEUES: u32 = 1024;
@@ -33,12 +35,13 @@ pub(crate) struct Xdp {
 
 impl Xdp {
     /// Loads the program and attaches it. That comes before all else because it can change the number of queues, and
-    /// because some drivers bind no socket without it.
-    pub(crate) fn start(site: &Site, config: &Config) -> Result<(Self, u32)> {
+    /// because some drivers bind no socket without it. If a running router has a `link` on the interface, its program
+    /// stays there until this one is [enthroned](Self::enthrone).
+    pub(crate) fn start(site: &Site, config: &Config, link: Option<&(LinkOffer, OwnedFd)>) -> Result<(Self, u32)> {
         let interface = site.interface.as_ref().context("XDP needs an interface: name one with --iface")?;
-        needs_ethernet(interface)?;
+        let mac = needs_ethernet(interface)?;
         let mut xdp = Self {
-            program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES)?,
+            program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?,
             attached: None,
             not_native: None,
             steered: Vec::new(),
@@ -46,8 +49,32 @@ impl Xdp {
             checksum_offload: config.checksum_offload,
         };
         xdp.steer(site.ips())?;
+        if let Some((offer, link)) = link.filter(|(offer, _)| offer.ifindex == interface.index) {
+            let mode = if offer.not_native.is_some() { AttachMode::Generic } else { AttachMode::Native };
+            xdp.program.adopt_link(link.try_clone()?, Attachment { mode, uses_frags: offer.uses_frags }, mac)?;
+            (xdp.attached, xdp.not_native) = (Some(offer.ifindex), offer.not_native.clone());
+        }
         xdp.attach(interface)?;
         Ok((xdp, interface.rx_queues()))
+    }
+
+    /// For a router that takes over.
+    pub(crate) fn offer_link(&self) -> Option<(LinkOffer, BorrowedFd<'_>)> {
+        let (link, Attachment { uses_frags, .. }) = self.program.link()?;
+        Some((LinkOffer { ifindex: self.attached?, not_native: self.not_native.clone(), uses_frags }, link))
+    }
+
+    /// Makes the link this router's alone, with this program in it.
+    pub(crate) fn enthrone(&mut self) {
+        self.program.share_link(false);
+        if let Err(error) = self.program.enthrone() {
+            warn!("{error}");
+            self.forget_device();
+        }
+    }
+
+    pub(crate) fn is_attached(&self) -> bool {
+        self.attached.is_some()
     }
 
     /// Has the program take the packets of these addresses, and of no other.

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{PortRange, WaitStrategy};
+use crate::{Lists, Policy, PoolPolicy, PortRange, WaitStrategy};
 
 /// How packets get in and out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,14 +42,19 @@ pub struct Config {
     pub control: Option<PathBuf>,
     /// Names or numbers.
     pub allowed_users: Vec<String>,
+    pub allowed_admins: Vec<String>,
+    pub user: Option<String>,
+    pub takeover: bool,
     pub max_nodes: u16,
     pub node_frames: Option<u32>,
     pub max_sessions: u32,
-    pub max_pending: u32,
-    pub session_rate: u32,
-    pub pending_timeout: Duration,
-    pub idle_timeout: Option<Duration>,
-    pub strict_checksums: bool,
+    /// The router draws its key and its first generation.
+    pub policy: Policy,
+    /// For every port that `pools` leaves out.
+    pub pool: PoolPolicy,
+    /// The last that has a port counts.
+    pub pools: Vec<(PortRange, PoolPolicy)>,
+    pub lists: Lists,
     pub loops: Option<u32>,
     pub tx_worker: TxPlacement,
     pub wait: WaitStrategy,
@@ -57,6 +62,16 @@ pub struct Config {
     pub pin: Vec<usize>,
     pub busy_poll: bool,
     pub checksum_offload: bool,
+}
+
+impl Config {
+    pub(crate) fn pool_on(&self, port: u16) -> PoolPolicy {
+        self.pools.iter().rfind(|(range, _)| range.ports().contains(&port)).map_or(self.pool, |&(_, pool)| pool)
+    }
+
+    pub(crate) fn allows(&self, port: u16) -> bool {
+        self.ports.iter().any(|range| range.ports().contains(&port))
+    }
 }
 
 impl Default for Config {
@@ -68,14 +83,16 @@ impl Default for Config {
             backend: BackendChoice::Auto,
             control: None,
             allowed_users: Vec::new(),
+            allowed_admins: Vec::new(),
+            user: None,
+            takeover: false,
             max_nodes: 8,
             node_frames: None,
             max_sessions: 128_000,
-            max_pending: 16_384,
-            session_rate: 2_000,
-            pending_timeout: Duration::from_secs(5),
-            idle_timeout: Some(Duration::from_secs(30)),
-            strict_checksums: false,
+            policy: Policy::default(),
+            pool: PoolPolicy::default(),
+            pools: Vec::new(),
+            lists: Lists::new(),
             loops: None,
             tx_worker: TxPlacement::Auto,
             wait: WaitStrategy::default(),

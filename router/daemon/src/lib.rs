@@ -8,17 +8,26 @@
 
 #![warn(missing_docs)]
 
+pub mod admin;
 mod backend;
+mod channel;
 mod config;
 mod control;
+mod estate;
+mod lists;
 mod plan;
 mod ports;
+mod privileges;
 mod serve;
 mod site;
 pub mod status;
+mod takeover;
 mod threads;
 
 pub use config::{BackendChoice, Config, TxPlacement};
+pub use control::protocol::{NodeRequest, parse_node_request};
+pub use lists::{Cidr, Listing, Lists};
+pub use net64_engine::{Policy, PoolPolicy};
 pub use plan::{Plan, Source};
 pub use ports::PortRange;
 pub use serve::serve;

@@ -67,11 +67,11 @@ impl Port {
 
     /// The same port on these addresses. It shares the sockets of those that stay, so they lose nothing. An
     /// address that cannot be bound is reported and left out.
-    pub(crate) fn moved_to(&self, addresses: &[SocketAddr], report: impl Fn(&anyhow::Error)) -> Self {
+    pub(crate) fn moved_to(&self, addresses: &[SocketAddr], mut report: impl FnMut(&anyhow::Error)) -> Self {
         let socket_for = |&(mut address): &SocketAddr| {
             address.set_port(self.number);
             let kept = self.sockets.iter().find(|socket| socket.address() == address).cloned();
-            kept.or_else(|| bind(address, self.number).inspect_err(&report).ok())
+            kept.or_else(|| bind(address, self.number).inspect_err(&mut report).ok())
         };
         Self { number: self.number, sockets: addresses.iter().filter_map(socket_for).collect() }
     }

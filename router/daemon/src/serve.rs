@@ -3,17 +3,20 @@
 use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, bail, ensure};
-use net64_engine::{Engine, Policy};
+use net64_engine::{Engine, Policy, Shared, register_words};
 use net64_userspace::umem::Umem;
 use net64_userspace::uring;
 use rustix::process::{Resource, Rlimit};
+use rustix::thread::CapabilitySet;
 
 use crate::backend::Xdp;
 use crate::control::{Control, Listeners, Resources};
+use crate::estate::Estate;
 use crate::site::Site;
 use crate::status::Backend;
+use crate::takeover::{Predecessor, Step};
 use crate::threads::{Alarms, Placement, Threads};
-use crate::{BackendChoice, Config, Plan, Source};
+use crate::{BackendChoice, Config, Plan, Source, privileges};
 
 /// Why one attempt to serve ended early.
 enum Failure {
@@ -29,22 +32,28 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// Runs a router until `stop` becomes readable.
+/// Runs a router until `stop` becomes readable, or another takes over.
 pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
     let may_be_xdp = matches!(config.backend, BackendChoice::Auto | BackendChoice::Xdp);
     for (is_set, flag) in [(config.busy_poll, "--busy-poll"), (config.checksum_offload, "--checksum-offload")] {
         ensure!(may_be_xdp || !is_set, "{flag} is for XDP: leave it out, or change --backend");
     }
+    for (range, _) in &config.pools {
+        ensure!(range.ports().any(|port| config.allows(port)), "--pool names port {range}, which no --port allows");
+    }
     Placement::new(&config.pin)?;
     let site = Site::find(config)?;
     // Before anything touches the interface, so that a second router started by mistake disturbs nothing.
-    let listeners = Listeners::open(config)?;
+    let (listeners, mut predecessor) = Listeners::open(config)?;
     // Each node takes a descriptor for each loop, and each port one for each address.
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
     _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 
-    let attempt = |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, stop);
+    let has_xdp = config.iface.is_some() && predecessor.as_ref().is_some_and(|it| it.link.is_some());
+    let mut attempt = |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, &mut predecessor, stop);
     let modes: &[Mode] = match config.backend {
+        // It is better that the running router goes on than that a slower one replaces it.
+        BackendChoice::Auto if has_xdp => &[Mode::Xdp],
         BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
         BackendChoice::Xdp => &[Mode::Xdp],
         BackendChoice::IoUring => &[Mode::IoUring],
@@ -89,10 +98,15 @@ fn serve_with(
     config: &Config,
     site: &Site,
     listeners: &Listeners,
+    predecessor: &mut Option<Predecessor>,
     stop: BorrowedFd<'_>,
 ) -> Result<(), Failure> {
-    let (xdp, queues) =
-        (mode == Mode::Xdp).then(|| Xdp::start(site, config)).transpose().map_err(Failure::Unavailable)?.unzip();
+    let link = predecessor.as_ref().and_then(|predecessor| predecessor.link.as_ref());
+    let xdp = (mode == Mode::Xdp).then(|| Xdp::start(site, config, link));
+    let (xdp, queues) = xdp.transpose().map_err(Failure::Unavailable)?.unzip();
+    let needed = privileges::needed(config, xdp.is_some());
+    // io_uring's rings count as locked memory.
+    privileges::give_up(config, needed | CapabilitySet::IPC_LOCK, listeners.folder())?;
     let reason = if xdp.is_some() { "" } else { reason };
     let io_uring = mode == Mode::IoUring;
     if io_uring {
@@ -103,34 +117,43 @@ fn serve_with(
     let on_nic = xdp.is_some() && site.interface.as_ref().is_some_and(|interface| !interface.software);
     let layout = if on_nic { plan.layout_for_nic() } else { plan.layout() }?;
     let (tx_threads, kernel_frames) = (plan.tx_threads, plan.sizes.kernel_frames);
+
+    let remains = if predecessor.is_none() { Estate::remains(listeners.control()) } else { None };
+    let old_key = predecessor.as_ref().map(|it| it.hash_key).or(remains.as_ref().map(|(state, _)| state.hash_key));
+    let (estate, register) = Estate::new(listeners.control(), register_words(&layout), old_key.is_some())?;
+    let hash_key = old_key.map_or_else(random, Ok)?;
+    let policy = Policy { hash_key, first_generation: random()?, ..config.policy.clone() };
+    let guard = xdp.as_ref().map(|xdp| xdp.program.guard()).transpose()?;
+    let shared = Shared { guard: guard.map(|words| Box::new(words) as _), register: Some(Box::new(register)) };
     let (umem, engine) = Placement::new(&config.pin)?.on_core_of(0, || {
         let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
             format!("cannot allocate {} MiB of frames; lower --max-nodes or --node-frames", layout.frame_bytes() >> 20)
         })?;
-        Ok((umem, Engine::new(layout, policy(config)?)?))
+        Ok((umem, Engine::new(layout, policy, shared)?))
     })?;
 
     let alarms = Alarms::new(&layout)?;
     std::thread::scope(|scope| {
-        let threads = Threads::start(scope, &engine, umem.memory(), &alarms, io_uring, tx_threads, config)?;
-        let resources = Resources { config, engine: &engine, umem: &umem, alarms: &alarms, kernel_frames, tx_threads };
+        let (engine, umem, alarms, estate) = (&engine, &umem, &alarms, &estate);
+        let threads = Threads::start(scope, engine, umem.memory(), alarms, io_uring, tx_threads, config)?;
+        let resources = Resources { config, engine, umem, alarms, estate, hash_key, kernel_frames, tx_threads };
         let backend = if io_uring { Backend::IoUring } else { Backend::Socket };
         let mut control = Control::new(resources, site.clone(), xdp, backend, reason.to_owned(), threads)?;
+        predecessor.as_mut().map(|predecessor| predecessor.ask::<()>(Step::Release)).transpose()?;
         control.start_xdp().map_err(Failure::Unavailable)?;
+        privileges::keep_only(needed | CapabilitySet::DAC_OVERRIDE)?;
+        match predecessor.take() {
+            Some(mut predecessor) => control.take_over(&mut predecessor, listeners)?,
+            None => control.recover(remains)?,
+        }
         Ok(control.run(listeners, stop)?)
     })
 }
 
-fn policy(config: &Config) -> Result<Policy> {
-    let mut key = [0_u8; 16];
-    rustix::rand::getrandom(&mut key, rustix::rand::GetRandomFlags::empty()).context("cannot get a random key")?;
-    Ok(Policy {
-        host: 0,
-        max_pending: config.max_pending,
-        pending_timeout: config.pending_timeout,
-        idle_timeout: config.idle_timeout,
-        session_rate: config.session_rate,
-        accept_partial_checksums: !config.strict_checksums,
-        hash_key: bytemuck::cast(key),
-    })
+/// From the kernel, and so fit for a secret.
+pub(crate) fn random<T: bytemuck::Pod>() -> Result<T> {
+    let mut value = T::zeroed();
+    rustix::rand::getrandom(bytemuck::bytes_of_mut(&mut value), rustix::rand::GetRandomFlags::empty())
+        .context("cannot get random bytes")?;
+    Ok(value)
 }

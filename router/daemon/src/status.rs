@@ -1,27 +1,14 @@
-//! What `net64 status` asks for, and how.
-//!
-//! A client connects to the admin socket and sends one line that names its request. The router answers with one JSON
-//! document and hangs up.
+//! What `net64 status` shows.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::{ErrorKind, Read, Write};
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
-use std::os::unix::net::UnixStream;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
-use net64_abi::control::DefaultPath;
+use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
-use crate::control::{admin_path, sudo_user};
-
-pub(crate) const REQUEST: &str = "status\n";
-
-/// Long enough for a router that is still allocating its frames or waiting for a link.
-const PATIENCE: Duration = Duration::from_secs(15);
+use crate::admin::Request;
 
 /// A snapshot of a router. The manual describes each field.
 #[derive(Debug, Serialize, Deserialize)]
@@ -77,9 +64,30 @@ pub struct Node {
     pub pid: u32,
     pub port: u16,
     pub pool: bool,
+    pub state: NodeState,
     pub sessions: u32,
     pub frames_held: u32,
     pub packets_received: u64,
+}
+
+/// Whether a node gets new sessions, and why not. The first that applies is shown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeState {
+    /// It lives, and has yet to come back after a router's crash. Its packets wait for it.
+    Awaited,
+    /// An operator has said that it should get none.
+    Draining,
+    /// It has stopped reading.
+    Stalled,
+    /// It gets them.
+    Serving,
+}
+
+impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
 }
 
 /// Open sessions.
@@ -98,6 +106,7 @@ pub struct Packets {
     pub sent: u64,
     pub received_by: ByWay,
     pub sent_by: ByWay,
+    pub dropped_by_xdp: u64,
     pub forwarded: u64,
     pub partial_checksums: u64,
 }
@@ -128,52 +137,9 @@ pub struct Frames {
     pub with_nodes: u32,
 }
 
-/// The answer to a request that was not carried out.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Refusal {
-    pub(crate) error: String,
-}
-
 impl Status {
     /// Asks the router at `control`, or else the one that a node would find.
     pub fn fetch(control: Option<&Path>) -> Result<Self> {
-        let (path, mut stream) = connect(control)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        // If the router has hung up, its answer says why.
-        _ = stream.write_all(REQUEST.as_bytes());
-        let mut answer = Vec::new();
-        let read = stream.read_to_end(&mut answer);
-        if let Ok(Refusal { error }) = serde_json::from_slice(&answer) {
-            bail!("the router at {} refused: {error}", path.display());
-        }
-        if read.is_err() || answer.is_empty() {
-            bail!("the router at {} did not answer: it is stopped, or on its way out", path.display());
-        }
-        serde_json::from_slice(&answer).context("cannot read the router's answer; is it another version?")
+        Request::Status.ask(control)
     }
-}
-
-fn connect(control: Option<&Path>) -> Result<(PathBuf, UnixStream)> {
-    let places: Vec<(PathBuf, _)> = match control {
-        Some(path) => vec![(path.to_owned(), None)],
-        None => DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user())
-            .map(|default| (default.to_string().into(), Some(default)))
-            .collect(),
-    };
-    for (path, default) in &places {
-        let folder = path.parent().and_then(|folder| folder.symlink_metadata().ok());
-        if default.is_some_and(|default| !folder.is_some_and(|folder| default.trusts(folder.uid()))) {
-            continue;
-        }
-        match UnixStream::connect(admin_path(path)) {
-            Ok(stream) => return Ok((path.clone(), stream)),
-            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                bail!("the router at {} answers only root and the user who started it: use sudo", path.display())
-            }
-            Err(error) => bail!("cannot connect to the router at {}: {error}", path.display()),
-        }
-    }
-    let searched = places.iter().map(|(path, _)| path.display().to_string()).collect::<Vec<_>>().join(" or ");
-    Err(anyhow!("no router answers at {searched}: start one with `net64 router`, or set NET64_CONTROL to its path"))
 }

@@ -32,7 +32,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Route, Routes, Sizes, Wake,
+    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Route, Routes, Shared, Sizes,
+    Tenant, Wake,
 };
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
@@ -158,23 +159,16 @@ impl Rig {
         let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 4096 };
         let layout = Layout::new(sizes).unwrap();
         // Every limit is checked and none is reached.
-        let policy = Policy {
-            host: 0,
-            max_pending: 16_384,
-            pending_timeout: Duration::from_secs(5),
-            idle_timeout: Some(Duration::from_secs(30)),
-            session_rate: 1_000_000,
-            accept_partial_checksums: false,
-            hash_key: [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7344],
-        };
-        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy).unwrap()));
+        let policy = Policy { session_rate: 1_000_000, accept_partial_checksums: false, ..Policy::default() };
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy, Shared::default()).unwrap()));
         let memory = page_aligned(layout.frame_bytes());
         let mut ingress = engine.ingress(0, memory).unwrap();
         let mut egress =
             engine.egress(0, memory, Some(Ethernet::new(MAC, Routes::new(vec![Route::on_link(1500)]).into())));
 
-        let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout)).unwrap();
-        let mut lanes = Lanes::new(&segment, &layout, Address::node(0, 0, 1), PORT).unwrap();
+        let tenant = Tenant::new(Address::node(0, 0, 1), PORT);
+        let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout, &tenant)).unwrap();
+        let mut lanes = Lanes::new(&segment, &layout, &tenant).unwrap();
         ingress.attach(lanes.inboxes.remove(0));
         egress.attach(lanes.outboxes.remove(0));
         let ring = |offset| Ring::open_in(&segment, lane::FIRST_LANE + offset).unwrap();
@@ -245,7 +239,7 @@ impl Rig {
         self.node.answer(self.memory, Some(EventRecord::OPENED), SendRecord::CLOSE, &[]);
         self.send();
         if self.clients.next == 0 {
-            self.ingress.close_sessions(0);
+            self.ingress.end_sessions(0, 0);
         }
         opening
     }

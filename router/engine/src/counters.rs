@@ -1,5 +1,7 @@
 //! What became of the packets.
 
+use net64_abi::guard::Refusal;
+
 macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// Why a packet went no further.
@@ -33,14 +35,24 @@ drop_reasons! {
     BadChecksum = "bad_checksum",
     /// No client can have its source address.
     BadSource = "bad_source",
+    /// Its source is on the deny list.
+    Denied = "denied",
+    /// Its payload's length is not one that the operator allows.
+    Length = "length",
+    /// It was not an accepted session's, and its source had sent too many such.
+    SourceBudget = "source_budget",
+    /// It was not an accepted session's, and all sources together had sent too many such.
+    TotalBudget = "total_budget",
     /// It was longer than the largest datagram.
     TooLarge = "too_large",
     /// It needed a large buffer, and its node's share was used up.
     NoLargeBuffer = "no_large_buffer",
     /// Its session lives on another receive loop, which was behind.
     LoopFull = "loop_full",
-    /// It would have opened a session on a port whose last node had just left.
+    /// It would have opened a session on a port whose nodes had all left or were draining.
     NoNode = "no_node",
+    /// It would have opened a session on a port whose nodes were not reading.
+    NodeStalled = "node_stalled",
     /// It would have opened a session, and too many were pending.
     PendingFull = "pending_full",
     /// It would have opened a session, and the table was full.
@@ -49,6 +61,10 @@ drop_reasons! {
     SessionRate = "session_rate",
     /// Its node held all the frames that it may.
     NodeFull = "node_full",
+    /// Its node was overloaded, and its session had had its share.
+    OverShare = "over_share",
+    /// It waited too long for its node.
+    Stale = "stale",
     /// Its node left before it was read or sent.
     NodeLeft = "node_left",
     /// A node sent it to a session that had closed.
@@ -57,8 +73,22 @@ drop_reasons! {
     ForeignSession = "foreign_session",
     /// A node sent it to a pending session that had had its allowance.
     Allowance = "allowance",
+    /// A node vouched for it, and its port's budget for that was used up.
+    VouchBudget = "vouch_budget",
     /// The kernel or the device refused to send it.
     SendFailed = "send_failed",
+}
+
+impl From<Refusal> for DropReason {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Denied => Self::Denied,
+            Refusal::Length => Self::Length,
+            Refusal::SessionRate => Self::SessionRate,
+            Refusal::SourceBudget => Self::SourceBudget,
+            Refusal::TotalBudget => Self::TotalBudget,
+        }
+    }
 }
 
 /// Counts kept by one thread, or the sum of several threads'.

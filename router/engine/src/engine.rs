@@ -1,31 +1,25 @@
 //! What all loops share.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use crossbeam_utils::CachePadded;
 use net64_abi::memory::Memory;
 use shm_ring::{Options, Ring, Segment};
 
 use crate::ingress::Crossings;
 use crate::sessions::Sessions;
-use crate::{Egress, Ethernet, Ingress, Layout, NodeSlot, SessionCounts};
+use crate::{Egress, Ethernet, Ingress, Layout, NodeSlot, Policy, SessionCounts};
 
-/// The limits that the engine enforces.
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    /// This host's number in Net64 addresses.
-    pub host: u16,
-    /// How many sessions may wait to be accepted.
-    pub max_pending: u32,
-    /// How long a node has to accept a session.
-    pub pending_timeout: Duration,
-    /// How long an accepted session may be silent, if there is a limit.
-    pub idle_timeout: Option<Duration>,
-    /// Packets a second from one session. A second's worth may come at once.
-    pub session_rate: u32,
-    /// Whether to accept a UDP checksum that covers only the pseudo-header, as senders behind virtual devices leave it.
-    pub accept_partial_checksums: bool,
-    /// The key of the flow hash. It must be secret, or clients could pick flows that collide.
-    pub hash_key: [u64; 2],
+/// Memory that somebody else has mapped.
+pub type Words = Box<dyn AsRef<[AtomicU64]> + Send + Sync>;
+
+/// What the engine shares with those outside its process. Both start as zeros.
+#[derive(Default)]
+pub struct Shared {
+    /// The XDP program's guard, of [`guard_lines`](crate::guard_lines).
+    pub guard: Option<Words>,
+    /// What the next router will [restore](Engine::restore), of [`register_words`](crate::register_words).
+    pub register: Option<Words>,
 }
 
 /// The state that every loop shares, and the maker of the loops' own.
@@ -34,12 +28,18 @@ pub struct Engine {
     pub(crate) policy: Policy,
     pub(crate) sessions: Sessions,
     pub(crate) crossings: Crossings,
+    /// By node slot: a bit for each loop whose packets it has stopped reading.
+    pub(crate) stalls: Box<[AtomicU64]>,
+    /// The time as of some loop's last step of expiry, for the TX workers, which are given none.
+    pub(crate) rough_time: CachePadded<AtomicU64>,
 }
 
 impl Engine {
     /// Allocates all shared tables.
-    pub fn new(layout: Layout, policy: Policy) -> Result<Self, shm_ring::Error> {
-        Ok(Self { sessions: Sessions::new(&layout, &policy)?, crossings: Crossings::new(&layout)?, layout, policy })
+    pub fn new(layout: Layout, policy: Policy, shared: Shared) -> Result<Self, shm_ring::Error> {
+        let (sessions, crossings) = (Sessions::new(&layout, &policy, shared)?, Crossings::new(&layout)?);
+        let stalls = bytemuck::zeroed_slice_box(layout.max_nodes.into());
+        Ok(Self { layout, policy, sessions, crossings, stalls, rough_time: CachePadded::default() })
     }
 
     /// The receiving side of loop `index`, which starts with that loop's frames. Call it once for each loop.
@@ -57,12 +57,22 @@ impl Engine {
         &self.layout
     }
 
+    /// Says whether the XDP program has any rule to look up.
+    pub fn set_has_rules(&self, has_rules: bool) {
+        self.sessions.guard.set_has_rules(has_rules);
+    }
+
     /// How many sessions are open.
     pub fn session_counts(&self) -> SessionCounts {
         self.sessions.counts()
     }
 
-    /// How many of them a node has.
+    /// Whether a node has stopped reading any loop's packets.
+    pub fn is_stalled(&self, node: NodeSlot) -> bool {
+        self.stalls[usize::from(node)].load(Ordering::Relaxed) != 0
+    }
+
+    /// How many sessions a node has.
     pub fn sessions_of(&self, node: NodeSlot) -> u32 {
         self.sessions.load_of(node)
     }

@@ -1,7 +1,11 @@
 //! A flow in the form in which packets carry it.
 
 use bytemuck::{Pod, Zeroable, cast};
+use net64_abi::address::Address;
 use net64_abi::packet::{Flow, Ip};
+use net64_abi::record::EventRecord;
+
+use crate::Nanos;
 
 /// The addresses and ports of a client's packet, in the order and the byte order of its headers. They are thus copied,
 /// hashed and compared as whole words, and for IPv4 as only two.
@@ -71,5 +75,12 @@ impl Key {
         };
         let [peer_port, local_port] = cast::<_, [u16; 2]>(self.ports).map(u16::from_be);
         Flow { peer_ip, local_ip, peer_port, local_port }
+    }
+
+    /// An event of this flow's session.
+    #[inline(always)]
+    pub(crate) fn event(&self, session: Address, kind: u16, len: u16, arrived: Nanos) -> EventRecord {
+        let Flow { peer_ip, peer_port, .. } = self.flow();
+        EventRecord { session: session.to_bits(), arrived, peer_ip: peer_ip.0, peer_port, len, kind, detail: 0 }
     }
 }

@@ -1,15 +1,43 @@
 //! Lays a node's rings out in a segment, as [`net64_abi::lane`] describes.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
-use net64_abi::lane;
+use net64_abi::lane::{self, Kept};
 use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD};
 use shm_ring::{Options, Ring, Segment, Signal};
 
+use crate::policy::nanos;
 use crate::wire::SEND_HEADROOM;
-use crate::{Inbox, Layout, NodeSlot, Outbox};
+use crate::{Inbox, Layout, NodeSlot, Outbox, PoolPolicy, VouchBudget};
+
+/// The node that lanes are made for.
+#[derive(Clone)]
+pub struct Tenant {
+    /// Its index is the node's slot.
+    pub address: Address,
+    /// The port that it serves.
+    pub port: u16,
+    /// That port's limits.
+    pub pool: PoolPolicy,
+    /// That port's budget.
+    pub vouch_budget: Arc<VouchBudget>,
+    /// The sessions that it had with an earlier router.
+    pub kept: Vec<Kept>,
+}
+
+impl Tenant {
+    /// A new node, alone on a port that has the default limits.
+    pub fn new(address: Address, port: u16) -> Self {
+        Self { address, port, pool: PoolPolicy::default(), vouch_budget: Arc::default(), kept: Vec::new() }
+    }
+
+    pub(crate) fn slot(&self) -> NodeSlot {
+        self.address.index() as NodeSlot
+    }
+}
 
 /// The router's ends of one node's lanes, one for each loop.
 pub struct Lanes {
@@ -17,41 +45,48 @@ pub struct Lanes {
     pub inboxes: Vec<Inbox>,
     /// For each loop's [`Egress`](crate::Egress).
     pub outboxes: Vec<Outbox>,
-    /// What the node needs to find its ends.
+    /// What the node needs to find its ends. The ticket and the clock are for the caller to fill in.
     pub welcome: Welcome,
 }
 
 impl Lanes {
     /// The size of the segment that [`new`](Self::new) needs.
-    pub fn segment_bytes(layout: &Layout) -> usize {
-        lane::FIRST_LANE + layout.loops as usize * Shape::new(layout).lane_bytes
+    pub fn segment_bytes(layout: &Layout, tenant: &Tenant) -> usize {
+        lane::FIRST_LANE + layout.loops as usize * Shape::new(layout).lane_bytes + size_of_val(&tenant.kept[..])
     }
 
-    /// Makes the rings in a fresh segment, for the node with this address, whose index is its slot.
-    pub fn new(segment: &Segment, layout: &Layout, address: Address, port: u16) -> Result<Self, shm_ring::Error> {
+    /// Makes the rings in a fresh segment.
+    pub fn new(segment: &Segment, layout: &Layout, tenant: &Tenant) -> Result<Self, shm_ring::Error> {
         let shape = Shape::new(layout);
-        let node = address.index() as NodeSlot;
         let (mut inboxes, mut outboxes) = (Vec::new(), Vec::new());
         for start in (0..layout.loops as usize).map(|n| lane::FIRST_LANE + n * shape.lane_bytes) {
             inboxes.push(Inbox::new(
                 layout,
-                node,
-                port,
+                tenant,
                 Ring::create_in(segment, start + lane::INBOX, shape.inbox)?.producer()?,
-                SharedCount::at(segment, start + lane::RELEASED)?,
+                [SharedCount::at(segment, start + lane::RELEASED)?, SharedCount::at(segment, start + lane::STALE)?],
                 Signal::at(segment, lane::NODE_SIGNAL)?,
                 SharedCount::at(segment, lane::PATIENCE)?,
             ));
             outboxes.push(Outbox::new(
                 layout,
-                node,
+                tenant,
                 Ring::create_in(segment, start + shape.outbox_offset, shape.outbox)?.consumer()?,
                 SharedCount::at(segment, start + lane::COMPLETED)?,
                 Signal::at(segment, start + lane::DOORBELL)?,
             ));
         }
+        let kept: &[u64] = bytemuck::cast_slice(&tenant.kept);
+        for (number, &word) in kept.iter().enumerate() {
+            let at = lane::FIRST_LANE + layout.loops as usize * shape.lane_bytes + size_of_val(&kept[..number]);
+            segment.atomic_u64(at)?.store(word, Ordering::Relaxed);
+        }
         let welcome = Welcome {
-            address: address.to_bits(),
+            address: tenant.address.to_bits(),
+            ticket: [0; 16],
+            clock: 0,
+            stale_after: nanos(tenant.pool.stale_after),
+            kept: tenant.kept.len() as u64,
             session_indices: layout.session_indices(),
             lanes: layout.loops,
             lane_bytes: shape.lane_bytes as u32,
@@ -62,7 +97,7 @@ impl Lanes {
             large_bytes: LARGE_BYTES,
             send_headroom: SEND_HEADROOM,
             max_payload: MAX_PAYLOAD,
-            port,
+            port: tenant.port,
         };
         Ok(Self { inboxes, outboxes, welcome })
     }

@@ -19,27 +19,34 @@
 mod counters;
 mod egress;
 mod engine;
+mod guard;
 mod ingress;
 mod key;
 mod lanes;
 mod layout;
+mod policy;
 mod routes;
+mod rules;
 mod sessions;
 mod tables;
 mod wire;
 
 pub use counters::{Counters, DropReason};
-pub use egress::{Egress, Link, Outbox};
-pub use engine::{Engine, Policy};
-pub use ingress::{Inbox, Ingress, Wake};
-pub use lanes::Lanes;
+pub use egress::{Egress, Link, Outbox, VouchBudget};
+pub use engine::{Engine, Shared, Words};
+pub use guard::guard_lines;
+pub use ingress::{Homeless, Inbox, Ingress, Restored, Wake};
+pub use lanes::{Lanes, Tenant};
 pub use layout::{Layout, LayoutError, Sizes};
+pub use policy::{Policy, PoolPolicy};
 pub use routes::{Route, Routes};
+pub use rules::Rules;
 pub use sessions::SessionCounts;
+pub use sessions::register::register_words;
 pub use wire::Ethernet;
 
 /// A node's place among the router's `max_nodes`, which decides its send area.
 pub type NodeSlot = u16;
 
-/// Nanoseconds on a clock that never goes back.
+/// Nanoseconds on a clock that never goes back. In a router it is `CLOCK_MONOTONIC`, which the XDP program reads too.
 pub type Nanos = u64;

@@ -20,6 +20,9 @@ use crate::sys;
 /// The most datagrams that one system call moves.
 pub const BATCH: usize = 64;
 
+/// What each socket asks for in either direction.
+pub const BUFFER_BYTES: usize = 4 << 20;
+
 /// A non-blocking socket bound to one address of one family, or to all of that family's.
 pub struct Socket {
     fd: OwnedFd,
@@ -45,6 +48,11 @@ impl Socket {
             SocketAddr::V6(_) => sys::set_option(&fd, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?,
         }
         rustix::net::bind(&fd, &address)?;
+        Self::adopt(fd)
+    }
+
+    /// Takes a socket that another process has bound in this way.
+    pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         Ok(Self { address: rustix::net::getsockname(&fd)?.try_into()?, fd })
     }
 

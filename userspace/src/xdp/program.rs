@@ -5,17 +5,21 @@
 use std::collections::BTreeSet;
 use std::error::Error;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::{fmt, io, iter};
 
-use aya::maps::{Array, HashMap, Map, MapData, MapError, XskMap};
+use aya::maps::lpm_trie::Key;
+use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::{ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
+use net64_abi::guard::{Refusal, Rule};
+use net64_abi::packet::Ip;
 use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, interface_word, name, port_bit};
 
-use self::link::Link;
+use super::link::Link;
 use crate::interface::Interface;
+use crate::words::SharedWords;
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("program.o");
 
@@ -49,33 +53,52 @@ pub struct Program {
     ports: Array<MapData, u64>,
     addresses: HashMap<MapData, AddressKey, u8>,
     address_cache: Array<MapData, AddressKey>,
+    guard: MapData,
+    guard_lines: u32,
+    rules: LpmTrie<MapData, AddressKey, u8>,
+    drops: PerCpuArray<MapData, u64>,
+}
+
+/// How a program is attached, for another process that is to put its own in its place.
+#[derive(Clone, Copy, Debug)]
+#[expect(missing_docs)]
+pub struct Attachment {
+    pub mode: AttachMode,
+    pub uses_frags: bool,
 }
 
 impl Program {
     /// Loads the program for an interface with `queues` receive queues. It leaves frames of more than `max_frame_len`
-    /// bytes, counted from the Ethernet header, to the kernel.
+    /// bytes, counted from the Ethernet header, to the kernel. Its guard gets `guard_lines` of memory, and lets
+    /// everything pass until that is written.
     ///
     /// Needs Linux 6.1, CAP_BPF and CAP_NET_ADMIN.
-    pub fn load(queues: u32, max_frame_len: u32) -> Result<Self, ProgramError> {
+    pub fn load(queues: u32, max_frame_len: u32, guard_lines: u32) -> Result<Self, ProgramError> {
         if queues == 0 {
             return Err(ProgramError::NoQueues);
         }
-        let program = Self::load_object(queues, max_frame_len);
+        let program = Self::load_object(queues, max_frame_len, guard_lines);
         // aya parses all of the kernel's types, even when it is told to use none.
         crate::sys::return_free_heap();
         program.map_err(|error| ProgramError::Load(root_cause(&*error)))
     }
 
-    fn load_object(queues: u32, max_frame_len: u32) -> Result<Self, Box<dyn Error>> {
+    fn load_object(queues: u32, max_frame_len: u32, guard_lines: u32) -> Result<Self, Box<dyn Error>> {
         let mut object = EbpfLoader::new()
             .btf(None)
             .map_max_entries(name::SOCKETS, queues)
+            .map_max_entries(name::GUARD, guard_lines)
             .override_global(name::MAX_FRAME_LEN, &max_frame_len, true)
             .load(OBJECT)?;
+        let (plain, frags) =
+            (load_program(&mut object, name::PROGRAM)?, load_program(&mut object, name::FRAGS_PROGRAM)?);
+        let Some(Map::Array(guard)) = object.take_map(name::GUARD) else {
+            return Err("the object has no guard".into());
+        };
         Ok(Self {
             link: None,
-            plain: load_program(&mut object, name::PROGRAM)?,
-            frags: load_program(&mut object, name::FRAGS_PROGRAM)?,
+            plain,
+            frags,
             uses_frags: false,
             mode: AttachMode::Native,
             interface: take_map(&mut object, name::INTERFACE)?,
@@ -83,6 +106,10 @@ impl Program {
             ports: take_map(&mut object, name::PORTS)?,
             addresses: take_map(&mut object, name::ADDRESSES)?,
             address_cache: take_map(&mut object, name::ADDRESS_CACHE)?,
+            guard,
+            guard_lines,
+            rules: take_map(&mut object, name::RULES)?,
+            drops: take_map(&mut object, name::DROPS)?,
         })
     }
 
@@ -114,6 +141,49 @@ impl Program {
         Ok(())
     }
 
+    /// The link by which it is attached, if it is.
+    pub fn link(&self) -> Option<(BorrowedFd<'_>, Attachment)> {
+        Some((self.link.as_ref()?.as_fd(), Attachment { mode: self.mode, uses_frags: self.uses_frags }))
+    }
+
+    /// Takes a share in another process's link, whose program goes on running until [`enthrone`](Self::enthrone).
+    pub fn adopt_link(&mut self, link: OwnedFd, how: Attachment, mac: [u8; 6]) -> Result<(), ProgramError> {
+        (self.link, self.mode, self.uses_frags) = (Some(Link::shared(link)), how.mode, how.uses_frags);
+        self.set_mac(mac)
+    }
+
+    /// Says whether another process has a share in the link. If so, dropping this program leaves the link attached.
+    pub fn share_link(&mut self, shared: bool) {
+        self.link.iter_mut().for_each(|link| link.is_shared = shared);
+    }
+
+    /// Makes this the program that its link runs. No packet misses both, and the driver does not reset.
+    pub fn enthrone(&self) -> Result<(), ProgramError> {
+        let replaced = self.link.iter().try_for_each(|link| link.replace_program(self.as_fd()));
+        replaced.map_err(|cause| ProgramError::Update { what: "link", cause })
+    }
+
+    /// Maps the memory of its [guard](net64_abi::guard).
+    pub fn guard(&self) -> Result<SharedWords, ProgramError> {
+        SharedWords::map(self.guard.fd(), 8 * self.guard_lines as usize)
+            .map_err(|cause| ProgramError::Update { what: "guard", cause })
+    }
+
+    /// Sets or removes the rule for the sources that have the first `bits` of `prefix`.
+    pub fn set_rule(&mut self, prefix: Ip, bits: u8, rule: Option<Rule>) -> Result<(), ProgramError> {
+        let key = Key::new(bits.into(), address_key(prefix.to_bits()));
+        let outcome = match rule {
+            Some(rule) => self.rules.insert(&key, rule as u8, 0),
+            None => self.rules.remove(&key),
+        };
+        outcome.map_err(|error| ProgramError::Update { what: "lists", cause: root_cause(&error) })
+    }
+
+    /// How many packets its guard has dropped for this reason.
+    pub fn drops(&self, reason: Refusal) -> u64 {
+        self.drops.get(&(reason as u32), 0).map_or(0, |by_cpu| by_cpu.iter().sum())
+    }
+
     /// Redirects only the frames that are sent to `mac`. [`Program::attach`] sets the interface's own address, so this
     /// is for when that changes.
     pub fn set_mac(&mut self, mac: [u8; 6]) -> Result<(), ProgramError> {
@@ -140,6 +210,12 @@ impl Program {
             return Err(ProgramError::NoSuchQueue { queue, queues });
         }
         self.sockets.set(queue, socket, 0).map_err(|error| ProgramError::Socket { queue, cause: root_cause(&error) })
+    }
+
+    /// Leaves the frames of `queue` to the kernel.
+    pub fn unset_socket(&mut self, queue: u32) {
+        // It fails only for a queue that cannot have a socket.
+        _ = self.sockets.unset(queue);
     }
 
     /// Replaces the served addresses. One that is in both the old set and the new is served throughout.
@@ -245,7 +321,7 @@ pub enum ProgramError {
     Socket { queue: u32, cause: io::Error },
     #[error("cannot serve {count} addresses over XDP: the limit is {MAX_ADDRESSES}; name those to listen on")]
     TooManyAddresses { count: usize },
-    #[error("cannot update the XDP program's {what}: {cause}; the process may have lost CAP_BPF, or be out of memory")]
+    #[error("cannot update the XDP program's {what}: {cause}; the process may be out of memory")]
     Update { what: &'static str, cause: io::Error },
 }
 
@@ -303,59 +379,4 @@ fn root_cause(error: &(dyn Error + 'static)) -> io::Error {
         .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())
         .map(io::Error::from_raw_os_error)
         .unwrap_or_else(|| io::Error::other(error.to_string().lines().next().unwrap_or_default()))
-}
-
-/// Attaches by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would outlive a crash.
-mod link {
-    #![allow(unsafe_code)]
-
-    use std::io;
-    use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
-
-    use super::AttachMode;
-
-    const BPF_LINK_CREATE: libc::c_int = 28;
-    const BPF_LINK_DETACH: libc::c_int = 34;
-    const BPF_XDP: u32 = 37;
-    const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
-    const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
-
-    /// The program is attached for as long as this lives.
-    #[derive(Debug)]
-    pub struct Link(OwnedFd);
-
-    impl Link {
-        pub fn has_lost_device(&self) -> bool {
-            let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.0.as_raw_fd()));
-            info.is_ok_and(|info| info.lines().any(|line| line.split_whitespace().eq(["ifindex:", "0"])))
-        }
-
-        pub fn create(program: BorrowedFd<'_>, ifindex: u32, mode: AttachMode) -> io::Result<Self> {
-            let flags = match mode {
-                AttachMode::Native => XDP_FLAGS_DRV_MODE,
-                AttachMode::Generic => XDP_FLAGS_SKB_MODE,
-            };
-            // The leading fields of `bpf_attr.link_create`. The kernel takes the rest as zero.
-            let attributes = [program.as_raw_fd() as u32, ifindex, BPF_XDP, flags];
-            // SAFETY: the kernel only reads the attributes, within the size given, and they hold no pointer.
-            let fd = unsafe {
-                libc::syscall(libc::SYS_bpf, BPF_LINK_CREATE, &raw const attributes, size_of_val(&attributes))
-            };
-            if fd < 0 {
-                return Err(io::Error::last_os_error());
-            }
-            // SAFETY: the call returned a new descriptor, which nothing else owns.
-            Ok(Self(unsafe { OwnedFd::from_raw_fd(fd as RawFd) }))
-        }
-    }
-
-    impl Drop for Link {
-        /// Closing alone would leave the program attached while a child, between fork and exec, holds a copy of the
-        /// descriptor. Should this call fail, closing still detaches.
-        fn drop(&mut self) {
-            let fd = self.0.as_raw_fd();
-            // SAFETY: `bpf_attr.link_detach` is one descriptor, which the kernel only reads.
-            unsafe { libc::syscall(libc::SYS_bpf, BPF_LINK_DETACH, &raw const fd, size_of_val(&fd)) };
-        }
-    }
 }

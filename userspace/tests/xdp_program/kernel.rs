@@ -5,7 +5,7 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
-use libbpf_rs::libbpf_sys::{XDP_PASS, XDP_REDIRECT, bpf_prog_test_run_opts, bpf_test_run_opts, xdp_md};
+use libbpf_rs::libbpf_sys::{XDP_DROP, XDP_PASS, XDP_REDIRECT, bpf_prog_test_run_opts, bpf_test_run_opts, xdp_md};
 use net64_testbed::Namespace;
 use rustix::net::sockopt::set_xdp_rx_ring_size;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -14,6 +14,7 @@ pub const PRIVILEGES: &str = "to load an XDP program and open AF_XDP sockets";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verdict {
+    Drop,
     Pass,
     Redirect,
 }
@@ -52,6 +53,7 @@ pub fn verdict_on_queue(program: impl AsFd, frame: &[u8], ifindex: u32, queue: u
     assert_eq!(status, 0, "the test run failed: {}", io::Error::from_raw_os_error(-status));
     assert_eq!(&output[..options.data_size_out as usize], frame, "the program changed the frame");
     match options.retval {
+        XDP_DROP => Verdict::Drop,
         XDP_PASS => Verdict::Pass,
         XDP_REDIRECT => Verdict::Redirect,
         other => panic!("the program returned {other} for {frame:02x?}"),

@@ -25,7 +25,7 @@ const LOOPBACK_INDEX: u32 = 1;
 
 /// A program for two queues, which serves [`ADDRESS`] and [`PORT`] on queue 0 while the socket is open.
 fn serving() -> (Program, OwnedFd) {
-    let (mut program, socket) = (Program::load(2, 1000).unwrap(), xdp_socket());
+    let (mut program, socket) = (Program::load(2, 1000, 1).unwrap(), xdp_socket());
     program.set_socket(0, socket.as_fd()).unwrap();
     program.set_addresses(&[ADDRESS]).unwrap();
     program.set_port(PORT, true).unwrap();
@@ -223,7 +223,7 @@ fn the_program_attaches_in_the_mode_asked_for_until_it_is_dropped() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let mut program = Program::load(1, 1514).unwrap();
+    let mut program = Program::load(1, 1514, 1).unwrap();
     for mode in [Native, Generic, Generic, Native] {
         attach(&mut program, &network.server, mode).unwrap();
         assert_eq!(attached_mode(&network.server), Some(mode));
@@ -239,7 +239,7 @@ fn the_attachment_is_a_link() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let (mut program, ifindex) = (Program::load(1, 1514).unwrap(), ifindex(&network.server) as i32);
+    let (mut program, ifindex) = (Program::load(1, 1514, 1).unwrap(), ifindex(&network.server) as i32);
     attach(&mut program, &network.server, Native).unwrap();
     let removal = network.server.namespace.run(|| Xdp::new(program.as_fd()).detach(ifindex, XdpFlags::DRV_MODE));
     assert_eq!(removal.unwrap_err().kind(), ErrorKind::Other);
@@ -252,7 +252,7 @@ fn another_program_on_the_interface_is_named_and_left_alone() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let [mut first, mut second] = [(); 2].map(|()| Program::load(1, 1514).unwrap());
+    let [mut first, mut second] = [(); 2].map(|()| Program::load(1, 1514, 1).unwrap());
     attach(&mut first, &network.server, Native).unwrap();
     assert_refused(attach(&mut second, &network.server, Native), Some(libc::EBUSY), "another XDP program");
     assert_refused(attach(&mut second, &network.server, Generic), Some(libc::EEXIST), "another XDP program");
@@ -265,7 +265,7 @@ fn a_driver_without_native_xdp_is_explained() {
     if !privileged(PRIVILEGES) {
         return;
     }
-    let mut program = Program::load(1, 1514).unwrap();
+    let mut program = Program::load(1, 1514, 1).unwrap();
     let outcome = Namespace::new().unwrap().run(|| program.attach(LOOPBACK_INDEX, Native));
     assert_refused(outcome, Some(libc::EOPNOTSUPP), "no native XDP");
 }
@@ -276,7 +276,7 @@ fn only_a_jumbo_mtu_gets_the_copy_that_passes_frames_of_several_buffers() {
         return;
     }
     let Network { server, client } = Network::new(1).unwrap();
-    let (mut program, socket) = (Program::load(1, u32::MAX).unwrap(), xdp_socket());
+    let (mut program, socket) = (Program::load(1, u32::MAX, 1).unwrap(), xdp_socket());
     program.set_socket(0, socket.as_fd()).unwrap();
     program.set_addresses(&[ADDRESS]).unwrap();
     program.set_port(PORT, true).unwrap();
@@ -321,7 +321,7 @@ fn a_missing_interface_is_explained() {
     if !privileged(PRIVILEGES) {
         return;
     }
-    let mut program = Program::load(1, 1514).unwrap();
+    let mut program = Program::load(1, 1514, 1).unwrap();
     // Netlink would have said ENODEV, so this also shows that it was not tried.
     let outcome = Namespace::new().unwrap().run(|| program.attach(999, Native));
     assert_refused(outcome, Some(libc::EINVAL), "interface is gone");
@@ -340,7 +340,7 @@ fn a_wrong_queue_or_socket_is_explained() {
 
 #[test]
 fn an_interface_without_queues_is_refused() {
-    assert_refused(Program::load(0, 1514), None, "0 queues");
+    assert_refused(Program::load(0, 1514, 1), None, "0 queues");
 }
 
 #[test]
@@ -349,7 +349,7 @@ fn missing_capabilities_are_named() {
         return;
     }
     for held in [CapabilitySet::empty(), CapabilitySet::BPF, CapabilitySet::NET_ADMIN] {
-        let outcome = with_capabilities(held, || Program::load(1, 1514));
+        let outcome = with_capabilities(held, || Program::load(1, 1514, 1));
         assert_refused(outcome, Some(libc::EPERM), "CAP_BPF and CAP_NET_ADMIN");
     }
 }
@@ -361,7 +361,7 @@ fn the_two_named_capabilities_are_enough() {
     }
     let socket = xdp_socket();
     let program = with_capabilities(CapabilitySet::BPF | CapabilitySet::NET_ADMIN, || {
-        let mut program = Program::load(1, 1514)?;
+        let mut program = Program::load(1, 1514, 1)?;
         program.set_socket(0, socket.as_fd())?;
         program.set_addresses(&[ADDRESS])?;
         program.set_port(PORT, true)?;

@@ -1,6 +1,7 @@
 //! The XDP program and its loader, tried in the running kernel.
 
 mod frame;
+mod guard;
 mod kernel;
 mod loader;
 mod steering;

@@ -34,11 +34,11 @@ impl Door {
     }
 
     /// Answers the next node, whatever it asks for. It stays attached for as long as the connection is kept.
-    pub(super) fn welcome(&self, welcome: &Welcome, descriptors: [BorrowedFd<'_>; 4]) -> Result<OwnedFd> {
+    pub(super) fn welcome(&self, welcome: &Welcome, descriptors: [BorrowedFd<'_>; 5]) -> Result<OwnedFd> {
         let connection = net::accept_with(&self.listener, SocketFlags::CLOEXEC).context("no node came")?;
         rustix::io::read(&connection, &mut [0; MAX_MESSAGE_BYTES])?;
         let message = [bytemuck::bytes_of(&Header::new(Header::WELCOME)), bytemuck::bytes_of(welcome)].concat();
-        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
+        let mut room = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(5))];
         let mut rights = SendAncillaryBuffer::new(&mut room);
         ensure!(rights.push(SendAncillaryMessage::ScmRights(&descriptors)), "the descriptors do not fit");
         net::sendmsg(&connection, &[IoSlice::new(&message)], &mut rights, net::SendFlags::NOSIGNAL)?;

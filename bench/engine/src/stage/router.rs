@@ -1,11 +1,13 @@
 //! One loop of a router, which calls the engine as the daemon does.
 
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
-use net64_engine::{Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, Policy, Route, Routes, Sizes, Wake};
+use net64_engine::{
+    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, Policy, PoolPolicy, Route, Routes, Shared, Sizes, Tenant,
+    Wake,
+};
 use net64_node::Node;
 use net64_userspace::umem::Umem;
 use net64_userspace::xdp::RING_ENTRIES;
@@ -38,16 +40,13 @@ impl Host {
         let layout = Layout::new(sizes)?;
         // Every limit is checked and none is reached.
         let policy = Policy {
-            host: 0,
-            max_pending: 16_384,
-            pending_timeout: Duration::from_secs(5),
-            idle_timeout: Some(Duration::from_secs(30)),
             session_rate: 1_000_000,
             accept_partial_checksums: false,
-            hash_key: [fastrand::u64(..), fastrand::u64(..)],
+            hash_key: [(); _].map(|()| fastrand::u64(..)),
+            ..Policy::default()
         };
         let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
-        Ok(Self { umem, engine: Engine::new(layout, policy)? })
+        Ok(Self { umem, engine: Engine::new(layout, policy, Shared::default())? })
     }
 
     pub fn umem(&self) -> &Umem {
@@ -72,12 +71,17 @@ impl<'a> Router<'a> {
         let (mut ingress, mut egress) =
             (host.engine.ingress(0, memory)?, host.engine.egress(0, memory, Some(ethernet)));
 
-        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout))?;
-        let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, Address::node(0, 0, 1), PORT)?;
+        // The engine's clock here is slower than the node's. Packets are still judged, and none is found stale.
+        let pool = PoolPolicy { stale_after: None, ..PoolPolicy::default() };
+        let tenant = Tenant { pool, ..Tenant::new(Address::node(0, 0, 1), PORT) };
+        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &tenant))?;
+        let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, &tenant)?;
         inboxes.into_iter().for_each(|inbox| ingress.attach(inbox));
         outboxes.into_iter().for_each(|outbox| egress.attach(outbox));
         let (send_area, doorbell) = (host.umem.lease_send_area(0)?, eventfd(0, EventfdFlags::CLOEXEC)?);
-        let descriptors = [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), doorbell.as_fd()];
+        // No router follows this one, so any descriptor will do for the node's presence.
+        let descriptors =
+            [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), doorbell.as_fd(), doorbell.as_fd()];
         let _connection = door.welcome(&welcome, descriptors)?;
         Ok(Self { nic: Nic::new(memory, clients), host, ingress, egress, now: 0, _connection })
     }

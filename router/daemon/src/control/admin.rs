@@ -1,119 +1,63 @@
 //! Answers requests on the admin socket.
 
-use std::io::{Read, Write};
-use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use net64_engine::{Counters, DropReason};
+use anyhow::{Result, anyhow, bail};
 use serde::Serialize;
+use tracing::info;
 
-use super::listeners::Caller;
-use super::{Control, Resources};
-use crate::status::{ByWay, Frames, Node, Packets, Queue, REQUEST, Refusal, Sessions, Status};
-use crate::threads::ReceiveLoop;
+use super::{Control, Listeners};
+use crate::admin::Request;
+use crate::channel::Channel;
 
-/// An answer fits the socket's buffer, so this is only a backstop.
+/// Only the longest lists do not fit the socket's buffer.
 const WRITE_PATIENCE: Duration = Duration::from_secs(1);
 
-pub(super) fn refuse(caller: Caller, reason: &str) {
-    answer(caller.socket.into(), &Refusal { error: reason.to_owned() });
-}
-
-/// A caller that has gone needs no answer, so errors are dropped.
-fn answer(mut stream: UnixStream, document: &impl Serialize) {
-    _ = stream.set_nonblocking(false);
-    _ = stream.set_write_timeout(Some(WRITE_PATIENCE));
-    _ = stream.write_all(&serde_json::to_vec(document).unwrap_or_default());
-}
-
-/// One loop at one instant, so that its frames add up.
-struct LoopSnapshot {
-    counters: Counters,
-    queues: Vec<Queue>,
-    free: u32,
-    with_kernel: u32,
-    /// By node slot: frames held and packets received.
-    lent: Vec<(u32, u64)>,
-}
-
-impl LoopSnapshot {
-    fn take(receive: &mut ReceiveLoop<'_>, max_nodes: u16) -> Self {
-        receive.ingress.reclaim();
-        Self {
-            counters: receive.counters(),
-            queues: receive
-                .queues
-                .iter()
-                .map(|queue| Queue { queue: queue.number, received: queue.received })
-                .collect(),
-            free: receive.ingress.unused_places(),
-            with_kernel: receive.frames_with_kernel(),
-            lent: (0..max_nodes).map(|node| receive.ingress.lent_to(node)).collect(),
-        }
+fn answer(channel: &Channel, outcome: Result<impl Serialize>) {
+    match outcome {
+        // A caller that has gone needs no answer.
+        Ok(document) => _ = channel.send(&document, &[], WRITE_PATIENCE),
+        Err(error) => channel.refuse(&error),
     }
 }
 
 impl Control<'_> {
-    pub(super) fn answer_admin(&self, caller: Caller) {
-        let mut stream = UnixStream::from(caller.socket);
-        let mut request = [0; 256];
-        match stream.read(&mut request) {
-            Ok(len) if request[..len] == *REQUEST.as_bytes() => answer(stream, &self.status()),
-            _ => answer(stream, &Refusal { error: "the request is unknown: is this a newer `net64`?".to_owned() }),
+    /// Gives the channel back if the request has not all come.
+    pub(super) fn answer_admin(&mut self, mut channel: Channel, user: u32, listeners: &Listeners) -> Option<Channel> {
+        let Some(line) = channel.next_line().transpose() else { return Some(channel) };
+        match line.and_then(|line| Request::parse(&line)) {
+            Ok(Request::Status) => answer(&channel, Ok(self.status())),
+            Ok(Request::Drain { node, draining }) => answer(&channel, self.drain(&node, draining)),
+            Ok(Request::Lists) => answer(&channel, Ok(&self.lists)),
+            Ok(Request::List { ranges, listing }) => answer(&channel, self.list(&ranges, listing)),
+            Ok(Request::Unlist { ranges, denied }) => answer(&channel, self.unlist(&ranges, denied)),
+            // It would be given the XDP link and every node.
+            Ok(Request::Takeover) if user != 0 && user != rustix::process::geteuid().as_raw() => {
+                channel.refuse(&anyhow!("only root and the router's own user may take over"));
+            }
+            Ok(Request::Takeover) => self.begin_yielding(channel, listeners),
+            Err(error) => channel.refuse(&error),
         }
+        None
     }
 
-    fn status(&self) -> Status {
-        let Resources { config, engine, tx_threads, .. } = self.resources;
-        let layout = *engine.layout();
-        let mut loops = self.threads.on_loops(move |receive| LoopSnapshot::take(receive, layout.max_nodes));
-        let tx_workers = self.threads.on_tx_workers(|worker, _| worker.egress.counters().clone());
-        let mut sum = Counters::default();
-        loops.iter().map(|one| &one.counters).chain(&tx_workers).for_each(|counters| sum.add(counters));
-        let mut queues: Vec<_> = loops.iter_mut().flat_map(|one| one.queues.drain(..)).collect();
-        queues.sort_by_key(|queue| queue.queue);
-
-        let nodes = self.nodes.iter().map(|(&slot, node)| Node {
-            address: node.address.to_string(),
-            name: node.name.clone(),
-            pid: node.pid,
-            port: node.port,
-            pool: node.pool,
-            sessions: engine.sessions_of(slot),
-            frames_held: loops.iter().map(|one| one.lent[usize::from(slot)].0).sum(),
-            packets_received: loops.iter().map(|one| one.lent[usize::from(slot)].1).sum(),
+    /// Returns the node's address.
+    fn drain(&mut self, wanted: &str, draining: bool) -> Result<String> {
+        let mut matches = self.nodes.iter_mut().filter(|(_, node)| {
+            [&node.address().to_string(), &node.member.name, &node.member.pid.to_string()]
+                .iter()
+                .any(|it| *it == wanted)
         });
-        let sessions = engine.session_counts();
-        Status {
-            pid: std::process::id(),
-            backend: self.backend,
-            backend_reason: self.full_reason(),
-            iface: config.iface.clone(),
-            addresses: self.site.ips(),
-            ports: config.ports.iter().map(ToString::to_string).collect(),
-            loops: layout.loops,
-            tx_threads,
-            max_nodes: layout.max_nodes,
-            nodes: nodes.collect(),
-            nodes_leaving: self.leaving.len(),
-            sessions: Sessions { accepted: sessions.accepted, pending: sessions.pending },
-            packets: Packets {
-                received: sum.received_xdp + sum.received_socket,
-                sent: sum.sent_xdp + sum.sent_socket,
-                received_by: ByWay { xdp: sum.received_xdp, socket: sum.received_socket },
-                sent_by: ByWay { xdp: sum.sent_xdp, socket: sum.sent_socket },
-                forwarded: sum.forwarded,
-                partial_checksums: sum.partial_checksums,
-            },
-            queues,
-            frame_bytes: layout.frame_bytes(),
-            frames: Frames {
-                total: layout.receive_places(),
-                free: loops.iter().map(|one| one.free).sum(),
-                with_kernel: loops.iter().map(|one| one.with_kernel).sum(),
-                with_nodes: loops.iter().flat_map(|one| &one.lent).map(|&(held, _)| held).sum(),
-            },
-            drops: DropReason::ALL.iter().map(|&reason| (reason.name().to_owned(), sum.drops(reason))).collect(),
-        }
+        let (&slot, node) = match (matches.next(), matches.next()) {
+            (Some(only), None) => only,
+            (None, _) => bail!("no node has the address, name or pid {wanted:?}: `net64 status` lists them"),
+            (Some(_), Some(_)) => bail!("several nodes match {wanted:?}: give an address from `net64 status`"),
+        };
+        node.member.draining = draining;
+        info!("{node} {}", if draining { "is draining" } else { "takes new sessions again" });
+        let address = node.address().to_string();
+        self.threads.on_loops(move |receive| receive.ingress.set_draining(slot, draining));
+        self.save();
+        Ok(address)
     }
 }

@@ -5,11 +5,11 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::warn;
 
 use super::Control;
-use super::protocol::Request;
+use super::protocol::NodeRequest;
 use crate::PortRange;
 use crate::ports::Port;
 
@@ -30,6 +30,15 @@ impl Claims {
         Self { served: BTreeMap::new(), last_picked: 0, started: Instant::now() }
     }
 
+    /// A router that has been taken over keeps its ports for about as long.
+    pub(super) fn expect_predecessor(&mut self) {
+        self.started = Instant::now();
+    }
+
+    pub(super) fn served(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.served.values()
+    }
+
     /// Repeats an attempt to bind for as long as the router before this one may be what stands in its way.
     pub(super) fn patiently(&self, bind: impl Fn() -> Result<Port>) -> Result<Port> {
         loop {
@@ -44,29 +53,42 @@ impl Claims {
 
 impl Control<'_> {
     /// The port that a node asks for, bound but not yet served if it is new.
-    pub(super) fn claim_port(&mut self, request: &Request) -> Result<Arc<Port>> {
+    pub(super) fn claim_port(&mut self, request: &NodeRequest) -> Result<Arc<Port>> {
         let allowed = &self.resources.config.ports;
         let number = match request.port {
             0 if !request.pool => return self.claim_any_port(),
             0 => allowed.iter().flat_map(|range| range.ports()).next().context("the router allows no port")?,
             number => number,
         };
-        ensure!(
-            allowed.iter().any(|range| range.ports().contains(&number)),
-            "the router allows port {}, not {number}: start it with `--port {number}` as well",
-            PortRange::describe(allowed)
-        );
-        match self.nodes.values().find(|node| node.port == number) {
-            Some(node) if !node.pool => bail!("port {number} is owned by {node}: stop it, or use another port"),
+        self.check_allowed(number)?;
+        match self.nodes.values().find(|node| node.member.port == number) {
+            Some(node) if !node.member.pool => bail!("port {number} is owned by {node}: stop it, or use another port"),
             Some(node) if !request.pool => {
                 bail!("port {number} is shared by a pool with {node}: join it, or use another")
             }
             _ => {}
         }
-        match self.claims.served.get(&number) {
-            Some(port) => Ok(port.clone()),
-            None => Ok(Arc::new(self.claims.patiently(|| Port::bind(number, &self.site.addresses))?)),
-        }
+        self.claims.served.get(&number).cloned().map_or_else(|| self.bind_port(number, None), Ok)
+    }
+
+    pub(super) fn check_allowed(&self, number: u16) -> Result<()> {
+        ensure!(
+            self.resources.config.allows(number),
+            "the router allows port {}, not {number}: start it with `--port {number}` as well",
+            PortRange::describe(&self.resources.config.ports)
+        );
+        Ok(())
+    }
+
+    /// With the sockets of a running router's `old` port, as far as it has the addresses.
+    pub(super) fn bind_port(&self, number: u16, old: Option<&Port>) -> Result<Arc<Port>> {
+        let Some(old) = old else {
+            return self.claims.patiently(|| Port::bind(number, &self.site.addresses)).map(Arc::new);
+        };
+        let mut trouble = None;
+        let port = old.moved_to(&self.site.addresses, |error| trouble = Some(anyhow!("{error}")));
+        // An address that the old router could not have either is no reason to stop.
+        trouble.filter(|_| port.sockets.len() < old.sockets.len()).map_or(Ok(Arc::new(port)), Err)
     }
 
     /// Goes round the allowed ports, so that a new match does not get the stragglers of the one just ended.
@@ -102,13 +124,41 @@ impl Control<'_> {
 
     /// Gives a port back to the kernel, unless a node still serves it.
     pub(super) fn release_port(&mut self, number: u16) {
-        if self.nodes.values().any(|node| node.port == number) || self.claims.served.remove(&number).is_none() {
+        if self.nodes.values().any(|node| node.member.port == number) || self.claims.served.remove(&number).is_none() {
             return;
         }
         if let Some(Err(error)) = self.xdp.as_mut().map(|xdp| xdp.program.set_port(number, false)) {
             warn!("XDP still takes the packets of port {number}: {error}");
         }
         self.threads.on_loop(self.loop_of(number), move |receive, poller| receive.remove_port(number, poller));
+    }
+
+    /// Leaves all datagrams in their sockets, and all sessions as they are. What has been read reaches its node.
+    pub(super) fn pause_ports(&self) {
+        for &number in self.claims.served.keys() {
+            self.threads.on_loop(self.loop_of(number), move |receive, poller| receive.remove_port(number, poller));
+        }
+        // The second round is for what crossed between loops in the first.
+        for _ in 0..2 {
+            self.threads.on_loops(|receive| {
+                receive.is_paused = true;
+                receive.catch_up();
+            });
+        }
+    }
+
+    pub(super) fn resume_ports(&self) {
+        self.threads.on_loops(|receive| receive.is_paused = false);
+        self.claims.served().cloned().for_each(|port| self.read_port(port));
+    }
+
+    fn read_port(&self, port: Arc<Port>) {
+        let number = port.number;
+        let reading = self.threads.on_loop(self.loop_of(number), move |receive, poller| {
+            receive.remove_port(number, poller);
+            receive.add_port(port, poller)
+        });
+        _ = reading.inspect_err(|error| warn!("cannot read the sockets of port {number}: {error}"));
     }
 
     /// Gives every served port a socket on each of the site's addresses, and on no other.
@@ -120,11 +170,7 @@ impl Control<'_> {
                 let port = port.clone();
                 self.threads.on_tx_worker(index, move |worker, _| worker.replace_port(&port));
             }
-            let replaced = self.threads.on_loop(self.loop_of(port.number), |receive, poller| {
-                receive.remove_port(port.number, poller);
-                receive.add_port(port, poller)
-            });
-            _ = replaced.inspect_err(|error| warn!("cannot read the sockets of port {}: {error}", old.number));
+            self.read_port(port);
         }
     }
 

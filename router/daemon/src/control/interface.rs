@@ -41,6 +41,10 @@ impl Follower {
         PollFd::new(&self.watcher, PollFlags::IN)
     }
 
+    pub(super) fn look_soon(&mut self) {
+        self.changed = Some(Changed::Anything);
+    }
+
     pub(super) fn due(&self) -> Instant {
         if self.changed.is_some() { self.earliest } else { self.next_routine }
     }

@@ -3,20 +3,22 @@
 //! Nodes attach at the control path, which grants nothing else. Operators use the same path with `.admin` added. A lock
 //! on a third file, with `.lock` added, marks the path as taken for as long as the router lives.
 
+use std::cell::{Cell, RefCell};
 use std::fs::{self, DirBuilder, File, Permissions, TryLockError};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use net64_abi::control::DefaultPath;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::User;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use crate::Config;
+use crate::privileges::Account;
+use crate::takeover::Predecessor;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -36,35 +38,92 @@ pub(crate) struct Listeners {
     pub(super) nodes: Listener,
     pub(super) admin: Listener,
     /// Dropped last.
-    _lock: Lock,
+    lock: Lock,
 }
 
 impl Listeners {
-    pub(crate) fn open(config: &Config) -> Result<Self> {
+    /// With `--takeover`, it also returns the router that has the path, if one does. The sockets then stay under other
+    /// names until they are [published](Self::publish).
+    pub(crate) fn open(config: &Config) -> Result<(Self, Option<Predecessor>)> {
         let user = rustix::process::geteuid().as_raw();
         let owner = sudo_user().filter(|_| user == 0).unwrap_or(user);
-        let guests = config.allowed_users.iter().map(|name| user_id(name)).collect::<Result<Vec<_>>>()?;
+        let users = |flag, names: &[String]| -> Result<Vec<_>> {
+            names.iter().map(|name| Ok(Account::find(flag, name)?.user)).collect()
+        };
+        let (guests, admins) =
+            (users("--allow-user", &config.allowed_users)?, users("--allow-admin", &config.allowed_admins)?);
+        let account = Account::to_become(config)?;
 
         let default = DefaultPath(user);
         let path = config.control.clone().unwrap_or_else(|| default.to_string().into());
         let shown = path.display();
         ensure!(path.as_os_str().len() <= LONGEST_PATH, "the control path {shown} is over {LONGEST_PATH} bytes long");
         ensure!(!path.is_dir(), "the control path {shown} is a folder: name a socket in it, such as {shown}/control");
-        let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
+        let folder = folder_of(&path);
         let made_folder = make_folder(folder).with_context(|| format!("cannot make the folder of {shown}"))?;
         if config.control.is_none() && !default.trusts(folder.symlink_metadata()?.uid()) {
             bail!("{} belongs to another user: remove it, or set NET64_CONTROL to another path", folder.display());
         }
 
-        let lock = Lock::take(&path, made_folder.then(|| folder.to_owned()))?;
-        let admin = Listener::open(admin_path(&path), SocketType::STREAM, owner, &[])?;
-        Ok(Self { nodes: Listener::open(path, SocketType::SEQPACKET, owner, &guests)?, admin, _lock: lock })
+        let (file, predecessor) = match Lock::take(&path)? {
+            Some(file) => (file, None),
+            None if config.takeover => Predecessor::call(&path, account.map_or(user, |account| account.user))
+                .map(|(predecessor, file)| (file, Some(predecessor)))
+                .with_context(|| format!("cannot take over from the router at {shown}"))?,
+            None => bail!(
+                "a router is already running at {shown}: stop it, replace it with --takeover, or give this one another \
+                 --control path"
+            ),
+        };
+        let is_ours = made_folder || config.control.is_none();
+        if let Some(Account { user, group }) = account.filter(|_| is_ours && predecessor.is_none()) {
+            // If this is refused, so is the change of user, with a better message.
+            _ = std::os::unix::fs::lchown(folder, Some(user), Some(group));
+        }
+        let (folder, is_ours) = (is_ours.then(|| folder.to_owned()), Cell::new(predecessor.is_none()));
+        let lock = Lock { path: path.with_added_extension("lock"), folder, file, is_ours };
+        let admin = Listener::open(admin_path(&path), SocketType::STREAM, owner, &admins)?;
+        let listeners = Self { nodes: Listener::open(path, SocketType::SEQPACKET, owner, &guests)?, admin, lock };
+        if predecessor.is_none() {
+            listeners.publish()?;
+        }
+        Ok((listeners, predecessor))
+    }
+
+    pub(crate) fn control(&self) -> &Path {
+        &self.nodes.path
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        folder_of(self.control())
+    }
+
+    /// Puts the sockets at their paths. They have their owner and mode by now, so a waiting node is never turned away.
+    pub(super) fn publish(&self) -> Result<()> {
+        self.lock.is_ours.set(true);
+        [&self.admin, &self.nodes].into_iter().try_for_each(|listener| {
+            let mut name = listener.name.borrow_mut();
+            name.iter()
+                .try_for_each(|unfinished| fs::rename(unfinished, &listener.path))
+                .with_context(|| format!("cannot listen at {}", listener.path.display()))?;
+            *name = Some(listener.path.clone());
+            Ok(())
+        })
+    }
+
+    pub(super) fn lock(&self) -> BorrowedFd<'_> {
+        self.lock.file.as_fd()
+    }
+
+    /// Leaves the paths to the router that has taken over.
+    pub(super) fn disown(&self) {
+        self.lock.is_ours.set(false);
+        [&self.admin, &self.nodes].into_iter().for_each(|listener| _ = listener.name.take());
     }
 }
 
-fn user_id(name: &str) -> Result<u32> {
-    let by_name = || User::from_name(name).ok().flatten().map(|user| user.uid.as_raw());
-    name.parse().ok().or_else(by_name).ok_or_else(|| anyhow!("--allow-user names `{name}`, and there is no such user"))
+fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref())
 }
 
 /// Returns whether it had to be made. Others may enter it whatever the umask: the sockets guard themselves.
@@ -80,13 +139,16 @@ fn make_folder(folder: &Path) -> std::io::Result<bool> {
 
 struct Lock {
     path: PathBuf,
-    /// The folder, if this router made it.
+    /// The folder, if this router made it or it is the default one.
     folder: Option<PathBuf>,
-    _file: File,
+    file: File,
+    /// Whether the file is this router's to remove.
+    is_ours: Cell<bool>,
 }
 
 impl Lock {
-    fn take(control: &Path, folder: Option<PathBuf>) -> Result<Self> {
+    /// `None` if another router has it.
+    fn take(control: &Path) -> Result<Option<File>> {
         let path = control.with_added_extension("lock");
         let mut options = File::options();
         options.write(true).create(true).mode(0o600).custom_flags(OFlags::NOFOLLOW.bits() as i32);
@@ -96,17 +158,14 @@ impl Lock {
             })?;
             match file.try_lock() {
                 Ok(()) => {}
-                Err(TryLockError::WouldBlock) => bail!(
-                    "a router is already running at {}: stop it, or give this one another --control path",
-                    control.display()
-                ),
+                Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(error)) => bail!("cannot lock {}: {error}", path.display()),
             }
             let locked = file.metadata()?;
             ensure!(locked.len() == 0, "{} is somebody's file, and in the way: move it", path.display());
             // A router on its way out may have removed the file between our opening and our locking it.
             if fs::metadata(&path).is_ok_and(|named| named.ino() == locked.ino()) {
-                return Ok(Self { path, folder, _file: file });
+                return Ok(Some(file));
             }
         }
     }
@@ -114,13 +173,17 @@ impl Lock {
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
-        _ = self.folder.as_ref().map(fs::remove_dir);
+        if self.is_ours.get() {
+            _ = fs::remove_file(&self.path);
+            _ = self.folder.as_ref().map(fs::remove_dir);
+        }
     }
 }
 
 pub(super) struct Listener {
     pub(super) path: PathBuf,
+    /// The name that it has now, and removes when it is dropped.
+    name: RefCell<Option<PathBuf>>,
     socket: OwnedFd,
     users: Vec<u32>,
 }
@@ -133,12 +196,18 @@ pub(super) struct Caller {
     pub(super) user: u32,
 }
 
+impl Caller {
+    pub(super) fn new(socket: OwnedFd) -> Result<Self> {
+        let peer = getsockopt(&socket, PeerCredentials)?;
+        Ok(Self { socket, pid: peer.pid() as u32, user: peer.uid() })
+    }
+}
+
 impl Listener {
-    /// The socket appears at `path` only once it has its owner and mode, so a waiting node is never turned away.
     fn open(path: PathBuf, kind: SocketType, owner: u32, guests: &[u32]) -> Result<Self> {
         let unfinished = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
         for place in [&path, &unfinished] {
-            // We hold the lock, so a socket there was left by a router that died.
+            // We hold the lock, so a socket there was left by a router that died or is being replaced.
             if place.symlink_metadata().is_ok_and(|found| !found.file_type().is_socket()) {
                 bail!(
                     "{} is not a socket, and is in the way: move it, or give another --control path",
@@ -154,13 +223,12 @@ impl Listener {
             fs::set_permissions(&unfinished, Permissions::from_mode(if guests.is_empty() { 0o600 } else { 0o666 }))?;
             std::os::unix::fs::lchown(&unfinished, Some(owner), None)?;
             rustix::net::listen(&socket, 1024)?;
-            fs::rename(&unfinished, &path)?;
             Ok(socket)
         };
         let socket = listen()
             .inspect_err(|_| _ = fs::remove_file(&unfinished))
             .with_context(|| format!("cannot listen at {}", path.display()))?;
-        Ok(Self { path, socket, users: [&[0, owner], guests].concat() })
+        Ok(Self { path, name: Some(unfinished).into(), socket, users: [&[0, owner], guests].concat() })
     }
 
     /// `None` if nobody is calling.
@@ -169,8 +237,7 @@ impl Listener {
             Err(Errno::AGAIN | Errno::CONNABORTED) => return Ok(None),
             outcome => outcome?,
         };
-        let peer = getsockopt(&socket, PeerCredentials)?;
-        Ok(Some(Caller { socket, pid: peer.pid() as u32, user: peer.uid() }))
+        Caller::new(socket).map(Some)
     }
 
     pub(super) fn admits(&self, caller: &Caller) -> bool {
@@ -186,6 +253,6 @@ impl AsFd for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        _ = fs::remove_file(&self.path);
+        _ = self.name.take().map(fs::remove_file);
     }
 }

@@ -4,16 +4,20 @@ mod admin;
 mod claims;
 mod interface;
 mod listeners;
+mod lists;
 mod next_hops;
 mod nodes;
-mod protocol;
+pub(crate) mod protocol;
 mod queues;
+mod report;
+mod succession;
+mod yielding;
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use claims::Claims;
 use interface::Follower;
 use listeners::{Caller, Listener};
@@ -25,13 +29,16 @@ use nodes::{Leaving, Node};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use tracing::{info, warn};
+use yielding::Successor;
 
 use crate::backend::Xdp;
+use crate::channel::Channel;
+use crate::estate::Estate;
 use crate::ports::Port;
 use crate::site::Site;
 use crate::status::Backend;
 use crate::threads::{Alarms, Threads};
-use crate::{BackendChoice, Config, PortRange};
+use crate::{BackendChoice, Config, Lists, PortRange};
 
 /// How long a caller may take to say what it wants, and how many may be doing so. The rest wait in the backlog.
 const CALLER_PATIENCE: Duration = Duration::from_secs(5);
@@ -43,6 +50,8 @@ pub(crate) struct Resources<'a> {
     pub(crate) engine: &'a Engine,
     pub(crate) umem: &'a Umem,
     pub(crate) alarms: &'a Alarms,
+    pub(crate) estate: &'a Estate,
+    pub(crate) hash_key: [u64; 7],
     /// The most frames that the kernel may hold for one loop.
     pub(crate) kernel_frames: u32,
     pub(crate) tx_threads: bool,
@@ -66,13 +75,33 @@ pub(crate) struct Control<'a> {
     leaving: Vec<Leaving>,
     /// By slot: how many nodes have had it.
     generations: Vec<u32>,
+    lists: Lists,
+    successor: Option<Successor>,
 }
 
 /// A caller that has yet to say what it wants.
 struct Waiting {
-    caller: Caller,
-    is_admin: bool,
+    who: Who,
     deadline: Instant,
+}
+
+enum Who {
+    Node(Caller),
+    /// With its user.
+    Admin(Channel, u32),
+}
+
+impl Waiting {
+    fn is_admin(&self) -> bool {
+        matches!(self.who, Who::Admin(..))
+    }
+
+    fn watch(&self) -> PollFd<'_> {
+        match &self.who {
+            Who::Node(caller) => PollFd::new(&caller.socket, PollFlags::IN),
+            Who::Admin(channel, _) => PollFd::new(channel, PollFlags::IN),
+        }
+    }
 }
 
 impl<'a> Control<'a> {
@@ -85,7 +114,7 @@ impl<'a> Control<'a> {
         reason: String,
         threads: Threads<'a>,
     ) -> Result<Self> {
-        Ok(Self {
+        let mut control = Self {
             site,
             backend,
             reason,
@@ -98,8 +127,12 @@ impl<'a> Control<'a> {
             nodes: BTreeMap::new(),
             leaving: Vec::new(),
             generations: vec![0; resources.config.max_nodes.into()],
+            lists: Lists::new(),
+            successor: None,
             resources,
-        })
+        };
+        control.set_lists(control.resources.config.lists.clone())?;
+        Ok(control)
     }
 
     pub(crate) fn run(mut self, listeners: &Listeners, stop: BorrowedFd<'_>) -> Result<()> {
@@ -107,17 +140,26 @@ impl<'a> Control<'a> {
         let alarms = self.resources.alarms;
         let mut waiting: Vec<Waiting> = Vec::new();
         loop {
-            let accepting = if waiting.len() < MAX_CALLERS { PollFlags::IN } else { PollFlags::empty() };
             let mut watched = vec![PollFd::new(&stop, PollFlags::IN), PollFd::new(&alarms.control, PollFlags::IN)];
-            watched.extend([&listeners.nodes, &listeners.admin].map(|listener| PollFd::new(listener, accepting)));
-            watched.extend(waiting.iter().map(|waiting| PollFd::new(&waiting.caller.socket, PollFlags::IN)));
-            watched.extend(self.nodes.values().map(Node::watch));
+            // Each socket has its own count, so that silent callers at the nodes' cannot keep an operator out.
+            let has_room = |is_admin| waiting.iter().filter(|it| it.is_admin() == is_admin).count() < MAX_CALLERS;
+            let doors =
+                [(&listeners.nodes, false), (&listeners.admin, true)].map(|door| has_room(door.1).then_some(door));
+            watched.extend(waiting.iter().map(Waiting::watch));
+            watched.extend(doors.iter().flatten().map(|(listener, _)| PollFd::new(listener, PollFlags::IN)));
+            watched.extend(self.nodes.values().filter_map(Node::watch));
             watched.extend(self.follower.iter().map(Follower::watch));
-            let timers = self.next_look_at_leaving().into_iter().chain(self.follower.iter().map(Follower::due));
-            let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(timers).min();
+            watched.extend(self.successor.iter().map(Successor::watch));
+            let timers = [
+                self.next_look_at_nodes(),
+                self.follower.as_ref().map(Follower::due),
+                self.successor.as_ref().map(|successor| successor.deadline),
+            ];
+            let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(timers.into_iter().flatten()).min();
             let ready = poll(watched, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))?;
             if ready[0] {
                 info!("stopping");
+                self.resources.estate.remove();
                 return Ok(());
             }
 
@@ -129,16 +171,23 @@ impl<'a> Control<'a> {
             self.see_off_ended_nodes()?;
             self.reclaim_from_leaving();
 
-            for (waiter, &has_spoken) in std::mem::take(&mut waiting).into_iter().zip(&ready[4..]) {
-                match waiter {
-                    Waiting { caller, is_admin: true, .. } if has_spoken => self.answer_admin(caller),
-                    Waiting { caller, .. } if has_spoken => self.answer_node(caller),
-                    _ if Instant::now() < waiter.deadline => waiting.push(waiter),
-                    _ => {}
-                }
+            for (Waiting { who, deadline }, &has_spoken) in std::mem::take(&mut waiting).into_iter().zip(&ready[2..]) {
+                let unanswered = match who {
+                    Who::Admin(channel, user) if has_spoken => {
+                        self.answer_admin(channel, user, listeners).map(|channel| Who::Admin(channel, user))
+                    }
+                    Who::Node(caller) if has_spoken => {
+                        self.answer_node(caller);
+                        None
+                    }
+                    silent => Some(silent),
+                };
+                waiting.extend(unanswered.filter(|_| Instant::now() < deadline).map(|who| Waiting { who, deadline }));
             }
-            waiting.extend(accept(&listeners.nodes, false));
-            waiting.extend(accept(&listeners.admin, true));
+            if self.go_on_yielding(listeners) {
+                return Ok(());
+            }
+            waiting.extend(doors.into_iter().flatten().filter_map(|(listener, is_admin)| accept(listener, is_admin)));
         }
     }
 
@@ -155,7 +204,8 @@ impl<'a> Control<'a> {
         if let Some(name) = config.iface.as_ref().filter(|_| self.site.addresses.is_empty()) {
             warn!("{name} has no address yet; if it is a member of a bond or a bridge, name that instead");
         }
-        for lone_port in config.ports.iter().map(|range| range.ports()).filter(|ports| ports.len() == 1).flatten() {
+        let lone_ports = config.ports.iter().map(|range| range.ports()).filter(|ports| ports.len() == 1).flatten();
+        for lone_port in lone_ports.filter(|&number| self.claims.served().all(|port| port.number != number)) {
             _ = self
                 .claims
                 .patiently(|| Port::bind(lone_port, &self.site.addresses))
@@ -190,15 +240,16 @@ fn accept(listener: &Listener, is_admin: bool) -> Option<Waiting> {
         std::thread::sleep(Duration::from_millis(100));
         None
     })?;
-    if listener.admits(&caller) {
-        return Some(Waiting { caller, is_admin, deadline: Instant::now() + CALLER_PATIENCE });
-    }
-    let user = caller.user;
-    if is_admin {
-        admin::refuse(caller, &format!("user {user} did not start this router: use sudo"));
-    } else {
-        let reason = format!("user {user} may not attach: start the router with `--allow-user {user}`");
-        protocol::refuse(caller.socket.as_fd(), &reason);
+    let (user, deadline) = (caller.user, Instant::now() + CALLER_PATIENCE);
+    match (listener.admits(&caller), is_admin) {
+        (true, true) => return Some(Waiting { who: Who::Admin(Channel::new(caller.socket), user), deadline }),
+        (true, false) => return Some(Waiting { who: Who::Node(caller), deadline }),
+        (false, true) => Channel::new(caller.socket)
+            .refuse(&anyhow!("user {user} did not start this router: use sudo, or `--allow-admin {user}`")),
+        (false, false) => {
+            let reason = format!("user {user} may not attach: start the router with `--allow-user {user}`");
+            protocol::refuse(caller.socket.as_fd(), &reason);
+        }
     }
     None
 }

@@ -1,24 +1,29 @@
-//! A node's life as the router sees it: attached, leaving, gone.
+//! A node's life as the router sees it: awaited, attached, leaving, gone.
 //!
 //! Its port and sessions end as soon as its connection does. Its frames and its slot come back only once no process has
 //! them mapped and the NIC has finished with them, however long that takes.
 
 use std::fmt;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use net64_abi::address::Address;
-use net64_engine::{Lanes, NodeSlot};
+use net64_abi::control::Welcome;
+use net64_abi::lane::{self, Kept};
+use net64_engine::{Lanes, NodeSlot, Tenant, VouchBudget};
 use rustix::event::{PollFd, PollFlags};
-use shm_ring::Segment;
+use shm_ring::{Segment, Signal};
 use tracing::{info, warn};
 
 use super::listeners::Caller;
-use super::protocol::{self, Request};
+use super::protocol::{self, NodeRequest};
 use super::{Control, poll};
-use crate::threads::Bell;
+use crate::estate::Member;
+use crate::ports::Port;
+use crate::threads::{Bell, clock};
 
 /// How long a node's last replies get to leave. Only a link or socket that is stuck needs more than a moment.
 const DRAIN_TIME: Duration = Duration::from_millis(50);
@@ -28,27 +33,58 @@ const DRAIN_TIME: Duration = Duration::from_millis(50);
 const SLOT_PATIENCE: Duration = Duration::from_millis(250);
 
 /// The pause between two looks at something that nothing will tell us of.
-const MOMENT: Duration = Duration::from_micros(500);
+pub(super) const MOMENT: Duration = Duration::from_micros(500);
+
+/// How often we ask whether a node that has yet to come back still lives.
+const PRESENCE_CHECK: Duration = Duration::from_millis(20);
 
 pub(super) struct Node {
-    pub(super) address: Address,
-    pub(super) name: String,
-    pub(super) pid: u32,
-    pub(super) port: u16,
-    pub(super) pool: bool,
-    connection: OwnedFd,
+    pub(super) member: Member,
+    tie: Tie,
+    lanes: Segment,
+    vouch_budget: Arc<VouchBudget>,
+}
+
+enum Tie {
+    /// Its lanes are ready, and it has yet to be given them.
+    Awaited(Parcel),
+    Connected(OwnedFd),
+    /// The next router has its connection.
+    HandedOver,
+}
+
+struct Parcel {
+    welcome: Welcome,
+    send_area: OwnedFd,
+    lanes: OwnedFd,
+    doorbells: Vec<Arc<Bell>>,
 }
 
 impl Node {
+    pub(super) fn address(&self) -> Address {
+        Address::from_bits(self.member.address)
+    }
+
+    pub(super) fn connection(&self) -> Option<BorrowedFd<'_>> {
+        if let Tie::Connected(connection) = &self.tie { Some(connection.as_fd()) } else { None }
+    }
+
     /// Ready once the node has hung up. It has nothing more to say, so what it sends is never read.
-    pub(super) fn watch(&self) -> PollFd<'_> {
-        PollFd::new(&self.connection, PollFlags::RDHUP)
+    pub(super) fn watch(&self) -> Option<PollFd<'_>> {
+        self.connection().map(|connection| PollFd::from_borrowed_fd(connection, PollFlags::RDHUP))
+    }
+
+    /// Has it read the next router's welcome at once.
+    pub(super) fn summon(&mut self) {
+        self.tie = Tie::HandedOver;
+        _ = self.lanes.atomic_u64(lane::SUMMONS).map(|word| word.store(1, Ordering::Release));
+        _ = Signal::at(&self.lanes, lane::NODE_SIGNAL).map(|signal| signal.notify());
     }
 }
 
 impl fmt::Display for Node {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "node {} ({}, pid {})", self.address, self.name, self.pid)
+        write!(f, "node {} ({}, pid {})", self.address(), self.member.name, self.member.pid)
     }
 }
 
@@ -69,39 +105,77 @@ impl Control<'_> {
         }
     }
 
-    fn attach(&mut self, caller: &Caller, request: Request) -> Result<()> {
-        let (umem, layout) = (self.resources.umem, self.resources.engine.layout());
+    fn attach(&mut self, caller: &Caller, request: NodeRequest) -> Result<()> {
+        let is_it = |node: &Node| node.connection().is_none() && node.member.ticket == request.ticket;
+        if let Some(slot) = self.nodes.iter().find_map(|(&slot, node)| is_it(node).then_some(slot)) {
+            self.welcome(slot, caller)?;
+            info!("{} is back", self.nodes[&slot]);
+            return Ok(());
+        }
+
         let port = self.claim_port(&request)?;
         let slot = self.free_slot()?;
-        self.resources.alarms.forget_corrupt(slot);
         let generation = &mut self.generations[usize::from(slot)];
         *generation = generation.wrapping_add(1);
-        let address = Address::node(0, slot.into(), *generation);
-
-        let send_area = umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
-        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout))?;
-        let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, address, port.number)?;
-        let doorbells = (0..layout.loops).map(|_| Bell::new().map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
-        let Request { name, pool, .. } = request;
-        let connection = caller.socket.try_clone()?;
-        self.nodes.insert(slot, Node { address, name, pid: caller.pid, port: port.number, pool, connection });
-
-        // The way out first, then the way in, and only then the node is told: when `attach` returns, it is served.
-        let connect = || -> Result<()> {
-            for (index, (outbox, doorbell)) in outboxes.into_iter().zip(&doorbells).enumerate() {
-                let exits = (port.clone(), doorbell.clone());
-                self.threads.on_tx_worker(index, move |worker, poller| worker.attach(slot, outbox, exits, poller))?;
-            }
-            for (index, inbox) in inboxes.into_iter().enumerate() {
-                self.threads.on_loop(index, |receive, _| receive.ingress.attach(inbox));
-            }
+        let (address, NodeRequest { name, pool, .. }) = (Address::node(0, slot.into(), *generation).to_bits(), request);
+        let (number, ticket) = (port.number, crate::serve::random()?);
+        let member = Member { address, ticket, name, pid: caller.pid, port: number, pool, draining: false };
+        // The node is told last: when its `attach` returns, it is served, and would outlive a crash.
+        let connect = || {
+            self.prepare(member, port.clone(), Vec::new())?;
+            self.save();
             self.serve_port(port)?;
-            let mut descriptors = vec![umem.receive_area(), send_area.as_fd(), rings.as_fd()];
-            descriptors.extend(doorbells.iter().map(|doorbell| doorbell.as_fd()));
-            protocol::welcome(caller.socket.as_fd(), &welcome, &descriptors)
+            self.welcome(slot, caller)
         };
         connect().inspect_err(|_| self.withdraw(slot))?;
-        info!("{} {} port {}", self.nodes[&slot], if pool { "joined the pool on" } else { "owns" }, welcome.port);
+        info!("{} {} port {number}", self.nodes[&slot], if pool { "joined the pool on" } else { "owns" });
+        Ok(())
+    }
+
+    /// Gives a node its slot and its lanes: the way out first, and then the way in.
+    pub(super) fn prepare(&mut self, member: Member, port: Arc<Port>, kept: Vec<Kept>) -> Result<()> {
+        let (umem, layout) = (self.resources.umem, self.resources.engine.layout());
+        let (address, draining) = (Address::from_bits(member.address), member.draining);
+        let slot = address.index() as NodeSlot;
+        self.resources.alarms.forget_corrupt(slot);
+        let sibling = self.nodes.values().find(|node| node.member.port == port.number);
+        let vouch_budget = sibling.map_or_else(Arc::default, |node| node.vouch_budget.clone());
+        let pool = self.resources.config.pool_on(port.number);
+        let tenant = Tenant { address, port: port.number, pool, vouch_budget, kept };
+
+        let send_area = umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
+        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &tenant))?;
+        let Lanes { inboxes, outboxes, welcome } = Lanes::new(&segment, layout, &tenant)?;
+        let doorbells = (0..layout.loops).map(|_| Bell::new().map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
+        let tie = Tie::Awaited(Parcel { welcome, send_area, lanes, doorbells: doorbells.clone() });
+        self.nodes.insert(slot, Node { member, tie, lanes: segment, vouch_budget: tenant.vouch_budget });
+
+        for (index, (outbox, doorbell)) in outboxes.into_iter().zip(doorbells).enumerate() {
+            let exits = (port.clone(), doorbell);
+            self.threads.on_tx_worker(index, move |worker, poller| worker.attach(slot, outbox, exits, poller))?;
+        }
+        for (index, inbox) in inboxes.into_iter().enumerate() {
+            self.threads.on_loop(index, move |receive, _| {
+                receive.ingress.attach(inbox);
+                receive.ingress.set_draining(slot, draining);
+                receive.ingress.set_awaited(slot, true);
+            });
+        }
+        Ok(())
+    }
+
+    /// Gives a node what has been prepared for it.
+    pub(super) fn welcome(&mut self, slot: NodeSlot, caller: &Caller) -> Result<()> {
+        let node = self.nodes.get_mut(&slot).context("it has no slot")?;
+        let Tie::Awaited(Parcel { welcome, send_area, lanes, doorbells }) = &node.tie else { return Ok(()) };
+        let (presence, connection) = (self.resources.estate.presence_of(node.address())?, caller.socket.try_clone()?);
+        let mut descriptors =
+            vec![self.resources.umem.receive_area(), send_area.as_fd(), lanes.as_fd(), presence.as_fd()];
+        descriptors.extend(doorbells.iter().map(|doorbell| doorbell.as_fd()));
+        let welcome = Welcome { ticket: node.member.ticket, clock: clock(), ..*welcome };
+        self.threads.on_loops(move |receive| receive.ingress.set_awaited(slot, false));
+        protocol::welcome(connection.as_fd(), &welcome, &descriptors)?;
+        (node.tie, node.member.pid) = (Tie::Connected(connection), caller.pid);
         Ok(())
     }
 
@@ -122,11 +196,21 @@ impl Control<'_> {
     }
 
     pub(super) fn see_off_ended_nodes(&mut self) -> Result<()> {
-        let ended = poll(self.nodes.values().map(Node::watch).collect(), Some(Duration::ZERO))?;
-        let ended: Vec<_> = self.nodes.keys().zip(ended).filter_map(|(&slot, ended)| ended.then_some(slot)).collect();
-        for slot in ended {
+        let mut hung_up =
+            poll(self.nodes.values().filter_map(Node::watch).collect(), Some(Duration::ZERO))?.into_iter();
+        let mut has_ended = |node: &Node| match node.connection() {
+            Some(_) => hung_up.next() == Some(true),
+            None => !self.resources.estate.is_present(node.address()),
+        };
+        let ended: Vec<_> = self.nodes.iter().filter_map(|(&slot, node)| has_ended(node).then_some(slot)).collect();
+        // So that none of them inherits from another.
+        ended.iter().for_each(|&slot| _ = self.threads.on_loops(move |receive| receive.ingress.withdraw(slot)));
+        for &slot in &ended {
             info!("{} left", self.nodes[&slot]);
             self.withdraw(slot);
+        }
+        if !ended.is_empty() {
+            self.save();
         }
         Ok(())
     }
@@ -135,31 +219,45 @@ impl Control<'_> {
     pub(super) fn expel(&mut self, slot: NodeSlot, reason: &str) {
         if let Some(node) = self.nodes.get(&slot) {
             warn!("detached {node}: {reason}");
-            protocol::refuse(node.connection.as_fd(), reason);
+            node.connection().into_iter().for_each(|connection| protocol::refuse(connection, reason));
             self.withdraw(slot);
+            self.save();
         }
     }
 
     /// Stops serving a node, after sending what it has flushed.
     fn withdraw(&mut self, slot: NodeSlot) {
-        let Some(node) = self.nodes.remove(&slot) else { return };
-        let since = Instant::now();
+        let Some(port) = self.nodes.get(&slot).map(|node| node.member.port) else { return };
+        self.leaving.push(Leaving { slot, since: Instant::now() });
         self.threads.on_loops(move |receive| receive.ingress.withdraw(slot));
+        self.stop_sending(slot);
+        self.threads.on_loops(move |receive| receive.ingress.end_sessions(slot, clock()));
+        self.release_port(port);
+    }
+
+    /// The same for a node that the next router serves.
+    pub(super) fn let_go(&mut self, slot: NodeSlot) {
+        let Some(port) = self.nodes.get(&slot).map(|node| node.member.port) else { return };
+        self.stop_sending(slot);
+        self.release_port(port);
+    }
+
+    fn stop_sending(&mut self, slot: NodeSlot) {
+        let deadline = Instant::now() + DRAIN_TIME;
         while self.threads.on_tx_workers(move |worker, _| worker.egress.is_drained(slot)).contains(&false)
-            && since.elapsed() < DRAIN_TIME
+            && Instant::now() < deadline
         {
             std::thread::sleep(MOMENT);
         }
         self.threads.on_tx_workers(move |worker, poller| worker.withdraw(slot, poller));
-        self.threads.on_loops(move |receive| receive.ingress.close_sessions(slot));
-        self.release_port(node.port);
-        self.leaving.push(Leaving { slot, since });
+        self.nodes.remove(&slot);
     }
 
     /// Soon for a node that has just left, and ever less often for one that lingers.
-    pub(super) fn next_look_at_leaving(&self) -> Option<Instant> {
-        let youngest = self.leaving.iter().map(|node| node.since.elapsed()).min()?;
-        Some(Instant::now() + (youngest / 2).clamp(MOMENT, Duration::from_secs(1)))
+    pub(super) fn next_look_at_nodes(&self) -> Option<Instant> {
+        let leaving = self.leaving.iter().map(|node| (node.since.elapsed() / 2).clamp(MOMENT, Duration::from_secs(1)));
+        let awaited = self.nodes.values().any(|node| node.connection().is_none()).then_some(PRESENCE_CHECK);
+        leaving.chain(awaited).min().map(|pause| Instant::now() + pause)
     }
 
     pub(super) fn reclaim_from_leaving(&mut self) {

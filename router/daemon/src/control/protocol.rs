@@ -12,23 +12,26 @@ use net64_abi::control::{
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 /// A node's [`Hello`], checked.
-pub(super) struct Request {
+#[derive(Debug)]
+pub struct NodeRequest {
     pub(super) pool: bool,
     pub(super) port: u16,
     /// Safe to print.
-    pub(super) name: String,
+    pub name: String,
+    pub(super) ticket: [u8; 16],
 }
 
 /// `None` if the caller hung up without a word.
-pub(super) fn read_request(socket: BorrowedFd<'_>) -> Result<Option<Request>> {
+pub(super) fn read_request(socket: BorrowedFd<'_>) -> Result<Option<NodeRequest>> {
     let mut message = [0; MAX_MESSAGE_BYTES];
     match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
         Ok((0, _)) | Err(_) => Ok(None),
-        Ok((len, _)) => parse_request(&message[..len]).map(Some),
+        Ok((len, _)) => parse_node_request(&message[..len]).map(Some),
     }
 }
 
-fn parse_request(message: &[u8]) -> Result<Request> {
+/// Reads the first message of a caller at the nodes' socket.
+pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
     let (Header { version, kind, .. }, body) = Header::split(message).context("that is not the Net64 node protocol")?;
     ensure!(
         (1..=VERSION).contains(&version),
@@ -37,7 +40,8 @@ fn parse_request(message: &[u8]) -> Result<Request> {
     let hello: Hello = read_prefix(body).filter(|_| kind == Header::HELLO).context("the first message is no hello")?;
     ensure!(matches!(hello.claim, Hello::POOL | Hello::OWN), "the claim {} is unknown", hello.claim);
     let name = String::from_utf8_lossy(hello.name.split(|&byte| byte == 0).next().unwrap_or_default());
-    Ok(Request { pool: hello.claim == Hello::POOL, port: hello.port, name: name.escape_debug().to_string() })
+    let Hello { port, ticket, .. } = hello;
+    Ok(NodeRequest { pool: hello.claim == Hello::POOL, port, name: name.escape_debug().to_string(), ticket })
 }
 
 pub(super) fn welcome(socket: BorrowedFd<'_>, welcome: &Welcome, descriptors: &[BorrowedFd<'_>]) -> Result<()> {

@@ -3,6 +3,8 @@
 //! When the device or its queues change, all sockets are closed and new ones bound. Nodes and sessions do not notice:
 //! meanwhile the XDP program passes their packets to the companion sockets, and replies leave through those too.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use net64_userspace::interface::Interface;
 use net64_userspace::xdp::Socket;
@@ -10,6 +12,9 @@ use tracing::{info, warn};
 
 use super::Control;
 use crate::status::Backend;
+
+/// How long the packets that are on their way into or out of AF_XDP get, before its sockets are closed for a takeover.
+const SETTLING: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct State {
@@ -38,9 +43,10 @@ impl Control<'_> {
     }
 
     pub(super) fn follow_queues(&mut self, name: &str) {
-        let Some(xdp) = &mut self.xdp else { return };
+        let is_ours = !self.successor.as_ref().is_some_and(|successor| successor.has_queues);
+        let Some(xdp) = self.xdp.as_mut().filter(|_| is_ours) else { return };
         let lost = self.threads.on_loops(|receive| receive.queues.iter().any(|queue| queue.receiver.has_lost_device()));
-        let replaced = lost.contains(&true) || self.site.interface.is_none();
+        let replaced = lost.contains(&true) || self.site.interface.is_none() || !xdp.is_attached();
         if replaced {
             xdp.forget_device();
         }
@@ -105,6 +111,17 @@ impl Control<'_> {
         }
         (self.backend, self.reason) = outcome.inspect_err(|_| self.unbind_queues())?;
         Ok(())
+    }
+
+    /// Moves all traffic to the companion sockets, and then frees the queues. Nothing is lost.
+    pub(super) fn release_queues(&mut self) {
+        let (Some(xdp), Some((_, queues))) = (&mut self.xdp, self.queues.bound) else { return };
+        (0..queues).for_each(|queue| xdp.program.unset_socket(queue));
+        drop(self.threads.on_tx_workers(|worker, _| worker.egress.set_ethernet(None)));
+        std::thread::sleep(SETTLING);
+        self.threads.on_loops(|receive| receive.catch_up());
+        self.unbind_queues();
+        self.reason = "another router is taking over".to_owned();
     }
 
     fn unbind_queues(&mut self) {

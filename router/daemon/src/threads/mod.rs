@@ -19,11 +19,12 @@ use net64_engine::Engine;
 use net64_userspace::{udp, uring};
 pub(crate) use placement::Placement;
 pub(crate) use poller::Poller;
-pub(crate) use receive_loop::ReceiveLoop;
+pub(crate) use receive_loop::{ReceiveLoop, clock};
+use rustix::thread::CapabilitySet;
 pub(crate) use tx_worker::TxWorker;
 use worker::{Job, Worker};
 
-use crate::{Config, WaitStrategy};
+use crate::{Config, WaitStrategy, privileges};
 
 /// The running threads. Dropping this ends them.
 pub(crate) struct Threads<'a> {
@@ -52,8 +53,11 @@ impl<'a> Threads<'a> {
             let (jobs, job_queue) = mpsc::channel();
             let worker = Worker::new(receive, transmit, bell, job_queue, config.wait)?;
             // Half a router would swallow packets. Once the process is gone, the kernel has its traffic back.
-            let run =
-                move || std::panic::catch_unwind(AssertUnwindSafe(|| worker.run())).map_err(|_| std::process::abort());
+            let work = AssertUnwindSafe(|| {
+                privileges::keep_only(CapabilitySet::empty()).expect("a thread can always drop its capabilities");
+                worker.run();
+            });
+            let run = move || std::panic::catch_unwind(work).map_err(|_| std::process::abort());
             let thread = std::thread::Builder::new().name(name);
             placement.on_core_of(number, || thread.spawn_scoped(scope, run).context("cannot start a thread"))?;
             Ok(Remote { jobs, bell: RingOnDrop(bell) })

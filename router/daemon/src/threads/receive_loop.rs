@@ -19,6 +19,12 @@ use crate::ports::Port;
 /// system calls a packet, and larger ones keep the first packet waiting.
 const TURN_PACKETS: usize = 256;
 
+/// The engine's time.
+pub(crate) fn clock() -> Nanos {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as Nanos * 1_000_000_000 + now.tv_nsec as Nanos
+}
+
 /// A receive queue of the NIC.
 pub(crate) struct Queue {
     pub(crate) number: u32,
@@ -43,8 +49,10 @@ pub(crate) struct ReceiveLoop<'a> {
     pub(super) naps: Naps,
     alarms: &'a Alarms,
     index: usize,
-    /// Time zero of the engine's clock.
-    started: Instant,
+    /// While another router takes over, no session may expire.
+    pub(crate) is_paused: bool,
+    /// One moment on both clocks, so that a turn reads only one.
+    started: (Instant, Nanos),
 }
 
 impl<'a> ReceiveLoop<'a> {
@@ -69,7 +77,8 @@ impl<'a> ReceiveLoop<'a> {
             naps: Naps::new(longest_nap, Instant::now()),
             alarms,
             index,
-            started: Instant::now(),
+            is_paused: false,
+            started: (Instant::now(), clock()),
         }
     }
 
@@ -100,7 +109,9 @@ impl<'a> ReceiveLoop<'a> {
             busy = true;
             self.ingress.receive_forwarded(now);
         }
-        self.ingress.expire(now);
+        if !self.is_paused {
+            self.ingress.expire(now);
+        }
         let patience = self.ingress.publish(|wake| match wake {
             Wake::Node(signal) => signal.notify(),
             Wake::Loop(index) => self.alarms.wake_loop(index.into()),
@@ -110,6 +121,13 @@ impl<'a> ReceiveLoop<'a> {
             self.naps.note(time, packets as usize, patience);
         }
         busy
+    }
+
+    /// Takes in all that its rings hold, now that nothing more comes to them.
+    pub(crate) fn catch_up(&mut self) {
+        for _ in 0..=xdp::RING_ENTRIES as usize / TURN_PACKETS {
+            self.turn(Instant::now(), &mut Vec::new());
+        }
     }
 
     fn received(&self) -> u64 {
@@ -145,11 +163,12 @@ impl<'a> ReceiveLoop<'a> {
     /// Prepares for sleep, and returns how long that may last.
     pub(super) fn arm(&self, now: Instant) -> Option<Duration> {
         self.alarms.arm_loop(self.index);
-        self.ingress.expiry_due().map(|due| Duration::from_nanos(due.saturating_sub(self.engine_time(now))))
+        let due = self.ingress.expiry_due().filter(|_| !self.is_paused);
+        due.map(|due| Duration::from_nanos(due.saturating_sub(self.engine_time(now))))
     }
 
     fn engine_time(&self, now: Instant) -> Nanos {
-        now.duration_since(self.started).as_nanos() as Nanos
+        self.started.1 + now.duration_since(self.started.0).as_nanos() as Nanos
     }
 
     /// Starts reading a queue whose socket is bound.

@@ -5,6 +5,9 @@
 mod on_wire;
 mod outbox;
 mod steady;
+mod vouching;
+
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
@@ -14,6 +17,7 @@ use on_wire::OnWire;
 pub use outbox::Outbox;
 use outbox::read_record;
 use steady::Steady;
+pub use vouching::VouchBudget;
 
 use crate::sessions::{Entry, Identity, Owner, Sessions, State, Table};
 use crate::wire::Scope;
@@ -66,6 +70,7 @@ struct Room {
 /// All of [`Egress`] that is not a node's.
 struct Writer<'a> {
     sessions: &'a Sessions,
+    rough_time: &'a AtomicU64,
     memory: Memory<'a>,
     index: u8,
     ethernet: Option<Ethernet>,
@@ -77,6 +82,7 @@ impl<'a> Egress<'a> {
     pub(crate) fn new(engine: &'a Engine, index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Self {
         let writer = Writer {
             sessions: &engine.sessions,
+            rough_time: &engine.rough_time,
             memory,
             index,
             ethernet,
@@ -198,7 +204,8 @@ impl<'a> Egress<'a> {
         if std::mem::replace(&mut outbox.open, false) {
             let (mut entries, area) = ([0; BATCH], outbox.area(self.writer.memory));
             let is_send = |&&entry: &&u32| {
-                area.and_then(|area| read_record(area, entry)).is_some_and(|record| record.kind == SendRecord::SEND)
+                let record = area.and_then(|area| read_record(area, entry));
+                record.is_some_and(|record| matches!(record.kind, SendRecord::SEND | SendRecord::VOUCH))
             };
             for _ in 0..outbox.capacity.div_ceil(BATCH) {
                 let count = outbox.ring.pop_batch(&mut entries).unwrap_or(0);
@@ -291,9 +298,9 @@ impl<'a> Writer<'a> {
     fn serve(&mut self, outbox: &mut Outbox, record: &SendRecord) -> Result<Option<Span>, Corrupt> {
         let address = Address::from_bits(record.session);
         let to = match record.kind {
-            SendRecord::SEND => {
+            SendRecord::SEND | SendRecord::VOUCH => {
                 let payload = outbox.payload_of(record).ok_or(Corrupt)?;
-                let frame = self.address_packet(outbox, address, payload);
+                let frame = self.address_packet(outbox, address, payload, record.kind == SendRecord::VOUCH);
                 return Ok(frame.inspect_err(|&reason| self.counters.count_drops(reason, 1)).unwrap_or(None));
             }
             SendRecord::ACCEPT => State::Accepted,
@@ -302,7 +309,7 @@ impl<'a> Writer<'a> {
         };
         // A session that has just expired stays closed, and the notice is on its way to the node.
         if let Ok((entry, identity)) = self.session_of(outbox.node, address) {
-            self.sessions.advance(entry, identity, to);
+            self.sessions.advance(address.index(), entry, identity, to);
         }
         Ok(None)
     }
@@ -315,7 +322,7 @@ impl<'a> Writer<'a> {
         if !identity.is_open() || self.sessions.address(address.index(), identity) != address {
             return Err(DropReason::SessionClosed);
         }
-        if identity.node() != node || identity.home() != self.index {
+        if identity.node() != node || identity.home() != self.index || identity.state() == State::Inherited {
             return Err(DropReason::ForeignSession);
         }
         Ok((entry, identity))
@@ -328,6 +335,7 @@ impl<'a> Writer<'a> {
         outbox: &mut Outbox,
         address: Address,
         payload: Span,
+        is_vouched_for: bool,
     ) -> Result<Option<Span>, DropReason> {
         let (entry, identity) = self.session_of(outbox.node, address)?;
         let (key, ends, way) = (entry.key(identity.is_v6()), entry.ends(identity.is_v6()), entry.way());
@@ -335,7 +343,12 @@ impl<'a> Writer<'a> {
             return Err(DropReason::SessionClosed);
         }
         if identity.state() == State::Pending && !self.sessions.charge(address.index(), payload.len as u16) {
-            return Err(DropReason::Allowance);
+            if !is_vouched_for {
+                return Err(DropReason::Allowance);
+            }
+            if !outbox.vouch(payload.len, self.rough_time.load(Ordering::Relaxed)) {
+                return Err(DropReason::VouchBudget);
+            }
         }
         if let Some(Ethernet { routes, framer }) = &mut self.ethernet
             && let Some(next_hop) = routes.find(ends.addresses, &entry.route_hint, way)

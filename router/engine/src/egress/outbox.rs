@@ -1,5 +1,7 @@
 //! The router's end of an outbox, and the account of which of its entries are finished with.
 
+use std::sync::Arc;
+
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, MAX_PAYLOAD, Span};
 use net64_abi::record::SendRecord;
@@ -9,7 +11,7 @@ use super::BATCH;
 use super::on_wire::OnWire;
 use crate::lanes::SharedCount;
 use crate::wire::SEND_HEADROOM;
-use crate::{Layout, NodeSlot};
+use crate::{Layout, Nanos, NodeSlot, Tenant, VouchBudget};
 
 /// One loop's lane from a node. Entries are numbered from zero in the order in which they are taken.
 pub struct Outbox {
@@ -21,6 +23,8 @@ pub struct Outbox {
     pub(super) open: bool,
     /// The node's send area.
     area: Span,
+    /// Its port's, with the rate.
+    vouch_budget: (Arc<VouchBudget>, u32),
     completed_for_node: SharedCount,
     completed: u64,
     /// The number of the next entry.
@@ -38,18 +42,19 @@ pub struct Outbox {
 impl Outbox {
     pub(crate) fn new(
         layout: &Layout,
-        node: NodeSlot,
+        tenant: &Tenant,
         ring: Consumer,
         completed_for_node: SharedCount,
         doorbell: Signal,
     ) -> Self {
         Self {
-            node,
+            node: tenant.slot(),
             ring,
             capacity: layout.outbox_entries() as usize,
             doorbell,
             open: true,
-            area: Span { offset: layout.send_area(node), len: layout.send_bytes },
+            area: Span { offset: layout.send_area(tenant.slot()), len: layout.send_bytes },
+            vouch_budget: (tenant.vouch_budget.clone(), tenant.pool.vouch_budget),
             completed_for_node,
             completed: 0,
             taken: 0,
@@ -78,6 +83,12 @@ impl Outbox {
             && record.len <= MAX_PAYLOAD
             && u64::from(record.payload) + u64::from(record.len) <= self.area.len.into();
         inside.then(|| Span { offset: self.area.offset + record.payload, len: record.len.into() })
+    }
+
+    /// Charges its port for a reply that the node vouches for, if the budget covers it.
+    pub(super) fn vouch(&self, len: u32, now: Nanos) -> bool {
+        let (budget, rate) = &self.vouch_budget;
+        budget.charge(len, *rate, now)
     }
 
     /// Tells the node how many entries are finished with, so that it can use their bytes again.

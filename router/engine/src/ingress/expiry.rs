@@ -3,11 +3,12 @@
 //! A hand goes round the flow table once a second, a little at a time. A session stays in the table until its node has
 //! room for the notice. So no notice is ever queued, and none is ever lost.
 
-use std::time::Duration;
+use std::sync::atomic::Ordering;
 
 use net64_abi::record::EventRecord;
 
-use super::{Ingress, SECOND, event};
+use super::Ingress;
+use crate::policy::{SECOND, is_over};
 use crate::sessions::{Entry, Identity, State};
 use crate::{DropReason, Nanos};
 
@@ -22,9 +23,9 @@ pub(super) struct Sweep {
 }
 
 impl Ingress<'_> {
-    /// When [`expire`](Self::expire) next has work, if there are any sessions.
+    /// When [`expire`](Self::expire) next has work, if there is any session or stalled node.
     pub fn expiry_due(&self) -> Option<Nanos> {
-        (!self.flows.is_empty()).then_some(self.sweep.due)
+        (!self.flows.is_empty() || self.has_stalled_nodes).then_some(self.sweep.due)
     }
 
     /// Moves the hand on, if it is time.
@@ -36,7 +37,11 @@ impl Ingress<'_> {
     }
 
     fn sweep_step(&mut self, now: Nanos) {
-        self.inboxes.iter_mut().flatten().for_each(|inbox| inbox.watch_for_stall(now));
+        self.engine.rough_time.fetch_max(now, Ordering::Relaxed);
+        self.review_nodes(now);
+        if self.has_untold_heirs {
+            self.tell_heirs(now);
+        }
         let start = self.sweep.hand;
         let end = self.flows.positions().min(start + self.flows.positions().div_ceil(STEPS));
         self.sweep = Sweep { hand: end % self.flows.positions(), due: now + STEP_TIME };
@@ -61,56 +66,55 @@ impl Ingress<'_> {
     }
 
     fn look_at(&mut self, position: usize, index: u32, entry: &Entry, now: Nanos) {
-        let (policy, identity) = (&self.engine.policy, entry.identity());
-        let is_over = |limit: Duration, since: Nanos| u128::from(now.saturating_sub(since)) >= limit.as_nanos();
+        let identity = entry.identity();
+        let Some(pool) = self.inboxes[usize::from(identity.node())].as_ref().map(|inbox| &inbox.pool) else { return };
         match identity.state() {
             // Its time runs from its opening, or a stranger could hold the budget by sending on. It lapses whether or
             // not its node can be told, or a stalled node could.
             State::Pending => {
-                if is_over(policy.pending_timeout, entry.opened()) {
-                    self.sessions.advance(entry, identity, State::Lapsed);
-                    _ = self.finish(position, index, entry);
+                if is_over(pool.pending_timeout, entry.opened(), now) {
+                    self.sessions.advance(index, entry, identity, State::Lapsed);
+                    _ = self.finish(position, index, entry, now);
                 }
             }
             State::Accepted => {
-                if policy.idle_timeout.is_some_and(|limit| is_over(limit, self.flows.slot(position).paid_until))
+                if is_over(pool.idle_timeout, self.flows.slot(position).paid_until, now)
                     && self.can_notify(identity)
-                    && self.sessions.advance(entry, identity, State::Closed)
+                    && self.sessions.advance(index, entry, identity, State::Closed)
                 {
-                    self.notify(position, index, entry, EventRecord::IDLE);
+                    self.notify(position, index, entry, EventRecord::IDLE, now);
                 }
             }
-            State::Closed | State::Lapsed => _ = self.finish(position, index, entry),
+            State::Closed | State::Lapsed => _ = self.finish(position, index, entry, now),
+            State::Inherited => {}
         }
     }
 
     /// Takes a session that has ended out of the table, unless its node has no room to hear of it.
     #[cold]
-    pub(super) fn finish(&mut self, position: usize, index: u32, entry: &Entry) -> Result<(), DropReason> {
+    pub(super) fn finish(&mut self, position: usize, index: u32, entry: &Entry, now: Nanos) -> Result<(), DropReason> {
         match entry.identity().state() {
             State::Closed => self.forget_closed(position, index),
             State::Lapsed if self.can_notify(entry.identity()) => {
-                self.notify(position, index, entry, EventRecord::NOT_ACCEPTED);
+                self.notify(position, index, entry, EventRecord::NOT_ACCEPTED, now);
             }
             _ => return Err(DropReason::NodeFull),
         }
         Ok(())
     }
 
-    fn can_notify(&self, identity: Identity) -> bool {
+    pub(super) fn can_notify(&self, identity: Identity) -> bool {
         let inbox = self.inboxes[usize::from(identity.node())].as_ref();
         inbox.is_some_and(|inbox| inbox.has_room_for_notice()) && !self.stock.frames.free.is_empty()
     }
 
     /// Tells a session's node that it has closed, after [`can_notify`](Self::can_notify). Its index is freed when the
     /// node releases the notice.
-    fn notify(&mut self, position: usize, index: u32, entry: &Entry, reason: u16) {
-        let identity = entry.identity();
-        if let Some(inbox) = &mut self.inboxes[usize::from(identity.node())]
+    fn notify(&mut self, position: usize, index: u32, entry: &Entry, reason: u16, now: Nanos) {
+        if let Some(inbox) = &mut self.inboxes[usize::from(entry.identity().node())]
             && let Some(frame) = self.stock.frames.free.pop()
         {
-            let key = entry.key(identity.is_v6());
-            let notice = event(self.sessions.address(index, identity), &key, EventRecord::CLOSED, 0);
+            let notice = self.sessions.notice(index, entry, EventRecord::CLOSED, now);
             self.memory.write(frame, EventRecord { detail: reason, ..notice });
             inbox.lend_notice(frame, index);
             self.unlist(position);

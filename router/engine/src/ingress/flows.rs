@@ -10,9 +10,10 @@ use foldhash::SharedSeed;
 use foldhash::fast::FoldHasher;
 use net64_abi::memory::prefetch;
 
-use crate::Nanos;
 use crate::key::Key;
+use crate::policy::SECOND;
 use crate::tables::Pages;
+use crate::{Nanos, Policy};
 
 /// A session, and the part of its state that every packet changes. Keeping that here, out of the shared entry, stops
 /// the entry's cache line from bouncing between a loop and its TX worker.
@@ -37,7 +38,7 @@ impl Slot {
     /// What `paid_until` becomes with one more packet, unless that would be more than a second away.
     #[inline]
     pub(super) fn paid_after(&self, price: Nanos, now: Nanos) -> Option<Nanos> {
-        Some(now.max(self.paid_until) + price).filter(|&due| due <= now + super::SECOND)
+        Some(now.max(self.paid_until) + price).filter(|&due| due <= now + SECOND)
     }
 }
 
@@ -78,7 +79,7 @@ impl FlowHasher<'_> {
 }
 
 impl Flows {
-    pub(super) fn new(capacity: u32, key: [u64; 2]) -> Self {
+    pub(super) fn new(capacity: u32, Policy { hash_key: key, .. }: &Policy) -> Self {
         let mut slots = Pages::zeroed((2 * capacity as usize).next_power_of_two());
         slots.fill(Slot::EMPTY);
         Self { slots, len: 0, capacity, seed: key[0], shared_seed: SharedSeed::from_u64(key[1]) }
@@ -186,7 +187,7 @@ mod tests {
     #[test]
     fn every_session_stays_findable_through_collisions_and_removals() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut flows = Flows::new(16, [0, 0]);
+        let mut flows = Flows::new(16, &Policy::default());
         let mut present: Vec<(u32, u32)> = Vec::new();
         let position =
             |flows: &Flows, (hash, session)| flows.find(hash, |it| (it == session).then_some(())).map(|f| f.0);

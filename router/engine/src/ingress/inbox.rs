@@ -4,12 +4,11 @@ use std::collections::VecDeque;
 
 use shm_ring::{Producer, Signal};
 
+use super::pressure::Pressure;
 use super::stock::{Stock, place_of};
 use crate::lanes::SharedCount;
-use crate::{DropReason, Layout, Nanos, NodeSlot};
-
-/// A node that leaves its packets unread for this long is passed over for new sessions. It must be longer than any tick.
-const STALL: Nanos = 500_000_000;
+use crate::policy::{is_over, nanos};
+use crate::{DropReason, Layout, Nanos, NodeSlot, PoolPolicy, Tenant};
 
 /// How far a node is on its way out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,12 +23,19 @@ pub(super) enum Standing {
 /// One loop's lane to a node.
 pub struct Inbox {
     pub(super) node: NodeSlot,
-    port: u16,
+    pub(super) port: u16,
+    pub(super) pool: PoolPolicy,
+    pub(super) draining: bool,
+    pub(super) awaited: bool,
     standing: Standing,
     pub(super) signal: Signal,
     pub(super) patience: SharedCount,
     ring: Producer,
     released_by_node: SharedCount,
+    stale_by_node: SharedCount,
+    /// As much of that as has been counted.
+    stale: u64,
+    pub(super) pressure: Pressure,
 
     /// The ledger, which the node cannot touch: every entry lent and not yet released, by its number modulo the
     /// length. The three counts below index it, and `released <= published <= lent`.
@@ -42,6 +48,8 @@ pub struct Inbox {
 
     /// A packet may be lent while `lent` is below this.
     packet_limit: u64,
+    /// Below this one, no share applies.
+    open_limit: u64,
     max_packets: u32,
     /// How many more may be in large buffers.
     large_room: u32,
@@ -59,21 +67,26 @@ pub(super) struct Corrupt;
 impl Inbox {
     pub(crate) fn new(
         layout: &Layout,
-        node: NodeSlot,
-        port: u16,
+        tenant: &Tenant,
         ring: Producer,
-        released_by_node: SharedCount,
+        [released_by_node, stale_by_node]: [SharedCount; 2],
         signal: Signal,
         patience: SharedCount,
     ) -> Self {
         Self {
-            node,
-            port,
+            node: tenant.slot(),
+            port: tenant.port,
+            pool: tenant.pool,
+            draining: false,
+            awaited: false,
             standing: Standing::Serving,
             signal,
             patience,
             ring,
             released_by_node,
+            stale_by_node,
+            stale: 0,
+            pressure: Pressure::default(),
             ledger: vec![0; layout.inbox_entries() as usize].into(),
             ledger_mask: u64::from(layout.inbox_entries()) - 1,
             released: 0,
@@ -81,6 +94,7 @@ impl Inbox {
             lent: 0,
             notices_lent: 0,
             packet_limit: layout.lane_packets.into(),
+            open_limit: layout.lane_packets.into(),
             max_packets: layout.lane_packets,
             large_room: layout.lane_large_buffers,
             max_large: layout.lane_large_buffers,
@@ -92,18 +106,31 @@ impl Inbox {
 
     /// Whether the node takes new sessions on this port.
     pub(super) fn serves(&self, port: u16) -> bool {
-        self.port == port && self.standing == Standing::Serving
+        self.port == port && self.standing == Standing::Serving && !self.draining
     }
 
-    /// Starts the clock if the node holds frames. Releasing any stops it.
-    pub(super) fn watch_for_stall(&mut self, now: Nanos) {
+    /// Returns whether the node has stalled. That clock starts if it holds frames, and releasing any stops it.
+    pub(super) fn review(&mut self, now: Nanos) -> bool {
         if self.held() > 0 {
             self.holding_since.get_or_insert(now);
         }
+        // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
+        let delay = nanos(self.pool.stale_after) / 4;
+        self.pressure.review(now, (self.released, self.stale, self.held()), delay, self.max_packets / 2);
+        self.move_limit();
+        self.holding_since.is_some_and(|since| is_over(self.pool.stall_timeout, since, now))
     }
 
-    pub(super) fn is_stalled(&self, now: Nanos) -> bool {
-        self.holding_since.is_some_and(|since| now.saturating_sub(since) >= STALL)
+    /// Whether the node has released anything since it was last seen to hold frames.
+    pub(super) fn is_reading(&self) -> bool {
+        self.holding_since.is_none()
+    }
+
+    /// How many packets the node has skipped since the last call. It cannot claim more than it has released.
+    pub(super) fn count_stale(&mut self) -> u64 {
+        let before = self.stale;
+        self.stale = self.stale_by_node.load().min(self.released).max(before);
+        self.stale - before
     }
 
     /// How many frames and large buffers the node holds.
@@ -127,6 +154,17 @@ impl Inbox {
         }
     }
 
+    /// The same for a session that is not accepted. Those leave the last quarter of the quota to the players.
+    pub(super) fn check_room_for_stranger(&self, large: bool) -> Result<(), DropReason> {
+        self.check_room(large)?;
+        if self.lent + u64::from(self.max_packets / 4) < self.packet_limit { Ok(()) } else { Err(DropReason::NodeFull) }
+    }
+
+    /// Whether the node is overloaded, and has its backlog.
+    pub(super) fn is_sharing(&self) -> bool {
+        self.lent >= self.open_limit
+    }
+
     /// Lends the packet whose record is at `record`, after [`check_room`](Self::check_room).
     #[inline]
     pub(super) fn lend_packet(&mut self, record: u32, large: bool) {
@@ -134,10 +172,10 @@ impl Inbox {
         self.append(record);
     }
 
-    /// Both at once, for a packet that is not in a large buffer.
+    /// Both at once, for a packet that is not in a large buffer, unless shares apply.
     #[inline(always)]
     pub(super) fn try_lend_frame(&mut self, record: u32) -> Option<()> {
-        (self.lent < self.packet_limit).then(|| self.append(record))
+        (self.lent < self.open_limit).then(|| self.append(record))
     }
 
     pub(super) fn standing(&self) -> Standing {
@@ -146,7 +184,7 @@ impl Inbox {
 
     /// Lends the node nothing more.
     pub(super) fn stop(&mut self, standing: Standing) {
-        (self.standing, self.packet_limit) = (standing, 0);
+        (self.standing, self.packet_limit, self.open_limit) = (standing, 0, 0);
     }
 
     /// Packets lent so far.
@@ -157,7 +195,9 @@ impl Inbox {
     /// Notices do not count against the node's quota of packets.
     fn move_limit(&mut self) {
         if self.standing == Standing::Serving {
-            self.packet_limit = self.released + self.notices.len() as u64 + u64::from(self.max_packets);
+            let empty = self.released + self.notices.len() as u64;
+            self.packet_limit = empty + u64::from(self.max_packets);
+            self.open_limit = empty + u64::from(self.pressure.backlog.unwrap_or(self.max_packets));
         }
     }
 
@@ -171,6 +211,13 @@ impl Inbox {
         self.notices_lent += 1;
         self.append(record);
         self.move_limit();
+    }
+
+    /// Lends the notice of an inherited session, after [`check_room`](Self::check_room). Thousands can come at once, so
+    /// they use the quota of packets.
+    pub(super) fn lend_bequest(&mut self, record: u32) {
+        self.notices_lent += 1;
+        self.append(record);
     }
 
     #[inline]

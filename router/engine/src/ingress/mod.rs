@@ -2,38 +2,45 @@
 //!
 //! [`Ingress::deliver`] says what becomes of any packet, and [`steady`] is a quicker way to the same for the usual ones.
 
+mod admission;
 mod crossings;
 mod expiry;
 mod flows;
 mod inbox;
+mod leaving;
 mod nodes;
 mod opening;
+mod pressure;
+mod restoring;
 mod staging;
 mod steady;
 mod stock;
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 pub(crate) use crossings::Crossings;
 use flows::Flows;
 pub use inbox::Inbox;
-use net64_abi::address::Address;
+use net64_abi::guard::HANDSHAKES;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
 use net64_abi::record::EventRecord;
 pub use nodes::Wake;
+pub use restoring::{Homeless, Restored};
 use shm_ring::{Consumer, Producer};
 use staging::{guess_all, parse_sound, stage_packet};
 use stock::{Stock, place_of};
 
 use crate::key::Key;
+use crate::policy::price;
 use crate::sessions::{FreeIndices, Identity, Sessions, State};
 use crate::wire::{Packet, Way, check_source};
-use crate::{Counters, DropReason, Engine, Nanos};
+use crate::{Counters, DropReason, Engine, Nanos, Rules};
 
 /// How many packets go through each stage before the next begins, so that their cache misses overlap. Fewer is slower
 /// when caches are cold, and many more would push the first frames out again.
 const STAGE: usize = 64;
-
-const SECOND: Nanos = 1_000_000_000;
 
 /// The receiving side of one loop.
 ///
@@ -57,6 +64,11 @@ pub struct Ingress<'a> {
     /// A bit for each loop that has been passed packets since the last `publish`.
     loops_to_wake: u64,
     sweep: expiry::Sweep,
+    has_untold_heirs: bool,
+    has_stalled_nodes: bool,
+    /// Oldest first. It never grows.
+    newcomers: VecDeque<opening::Newcomer>,
+    rules: Arc<Rules>,
     /// In order.
     own_addresses: Vec<u128>,
     /// Room for a stage's packets. It is kept so that no turn has to clear it.
@@ -67,14 +79,14 @@ pub struct Ingress<'a> {
 
 impl<'a> Ingress<'a> {
     pub(crate) fn new(engine: &'a Engine, index: u8, memory: Memory<'a>) -> Result<Self, shm_ring::Error> {
-        let Engine { layout, policy, sessions, crossings } = engine;
+        let Engine { layout, policy, sessions, crossings, .. } = engine;
         Ok(Self {
             engine,
             sessions,
             memory,
             index,
-            packet_price: (SECOND / Nanos::from(policy.session_rate.max(1))).max(1),
-            flows: Flows::new(layout.loop_sessions(), policy.hash_key),
+            packet_price: price(policy.session_rate),
+            flows: Flows::new(layout.loop_sessions(), policy),
             free_indices: sessions.free_indices()?,
             stock: Stock::new(engine, index)?,
             inboxes: (0..layout.max_nodes).map(|_| None).collect(),
@@ -82,6 +94,10 @@ impl<'a> Ingress<'a> {
             to_loops: crossings.forwarded.iter().map(|ring| ring.producer()).collect::<Result<_, _>>()?,
             loops_to_wake: 0,
             sweep: expiry::Sweep::default(),
+            has_untold_heirs: false,
+            has_stalled_nodes: false,
+            newcomers: VecDeque::with_capacity(2 * policy.max_pending.clamp(1, layout.loop_sessions()) as usize),
+            rules: Arc::default(),
             own_addresses: Vec::new(),
             stage: bytemuck::zeroed_slice_box(STAGE),
             counters: Counters::default(),
@@ -109,15 +125,21 @@ impl<'a> Ingress<'a> {
         self.stage = stage;
     }
 
-    /// Takes datagrams from a kernel socket, which has checked them already.
+    /// Takes datagrams from a kernel socket, which has checked them but applied no guard.
     pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
         self.counters.received_socket += datagrams.len() as u64;
         let mut stage = std::mem::take(&mut self.stage);
         for datagrams in datagrams.chunks(STAGE) {
-            for (packet, &Datagram { flow, scope, payload }) in stage.iter_mut().zip(datagrams) {
-                stage_packet(&self.flows.hasher(), packet, Way::socket(scope), payload, &Key::of(&flow));
+            let mut staged = 0;
+            for &Datagram { flow, scope, payload } in datagrams {
+                if let Err(reason) = self.screen(flow.peer_ip, payload.len) {
+                    self.discard(payload.offset, reason);
+                    continue;
+                }
+                stage_packet(&self.flows.hasher(), &mut stage[staged], Way::socket(scope), payload, &Key::of(&flow));
+                staged += 1;
             }
-            self.deliver_all(&mut stage[..datagrams.len()], now);
+            self.deliver_all(&mut stage[..staged], now);
         }
         self.stage = stage;
     }
@@ -157,7 +179,7 @@ impl<'a> Ingress<'a> {
         }
     }
 
-    /// Checks the packet's source, finds its session, applies its rate limit, and lends the frame to its node.
+    /// Checks the packet's source, finds its session, applies its limits, and lends the frame to its node.
     #[inline]
     fn deliver(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
         check_source(packet)?;
@@ -167,28 +189,36 @@ impl<'a> Ingress<'a> {
         });
         let Some((position, (index, entry))) = found else { return self.open(packet, now) };
         let identity = entry.identity();
-        if !identity.is_open() {
-            self.finish(position, index, entry)?;
-            return self.open(packet, now);
+        match identity.state() {
+            State::Accepted => {}
+            State::Pending => self.charge_stranger(packet, HANDSHAKES, now)?,
+            State::Inherited => self.tell_heir(index, entry, now)?,
+            State::Closed | State::Lapsed => {
+                self.finish(position, index, entry, now)?;
+                return self.open(packet, now);
+            }
         }
         let slot = self.flows.slot(position);
         slot.paid_until = slot.paid_after(self.packet_price, now).ok_or(DropReason::SessionRate)?;
         entry.learn_way(packet.way);
-        self.lend(packet, index, identity, EventRecord::PACKET)
+        let large = self.stock.is_large(packet.payload.offset);
+        match identity.state() {
+            State::Pending => self.admit_stranger(identity.node(), large, now)?,
+            _ => self.admit_player(identity.node(), position, large, now)?,
+        }
+        self.lend(packet, index, identity, EventRecord::PACKET, now)
     }
 
+    /// For a packet that has been admitted.
     #[inline]
-    fn lend(&mut self, packet: &Packet, index: u32, identity: Identity, kind: u16) -> Result<(), DropReason> {
-        let Some(Some(inbox)) = self.inboxes.get_mut(usize::from(identity.node())) else {
-            return Err(DropReason::NodeLeft);
-        };
-        let (len, large) = (packet.payload.len as u16, self.stock.is_large(packet.payload.offset));
-        inbox.check_room(large)?;
-        if identity.state() == State::Pending {
+    fn lend(&mut self, packet: &Packet, index: u32, who: Identity, kind: u16, now: Nanos) -> Result<(), DropReason> {
+        let inbox = self.inboxes[usize::from(who.node())].as_mut().ok_or(DropReason::NodeLeft)?;
+        let len = packet.payload.len as u16;
+        if who.state() == State::Pending {
             self.sessions.credit(index, len);
         }
-        self.memory.write(record_of(packet), event(self.sessions.address(index, identity), &packet.key, kind, len));
-        inbox.lend_packet(record_of(packet), large);
+        self.memory.write(record_of(packet), packet.key.event(self.sessions.address(index, who), kind, len, now));
+        inbox.lend_packet(record_of(packet), self.stock.is_large(packet.payload.offset));
         Ok(())
     }
 
@@ -231,16 +261,10 @@ impl<'a> Ingress<'a> {
     }
 }
 
-const _: () = assert!(size_of::<Packet>() + size_of::<EventRecord>() <= net64_abi::packet::SOCKET_HEADROOM as usize);
+const _: () = assert!(size_of::<Packet>() <= net64_abi::packet::SOCKET_HEADROOM as usize);
 
 /// Where a packet's record goes. Every backend leaves at least that much of headers or headroom before the payload.
 #[inline(always)]
 fn record_of(packet: &Packet) -> u32 {
     packet.payload.offset - size_of::<EventRecord>() as u32
-}
-
-#[inline(always)]
-fn event(session: Address, key: &Key, kind: u16, len: u16) -> EventRecord {
-    let flow = key.flow();
-    EventRecord { session: session.to_bits(), peer_ip: flow.peer_ip.0, peer_port: flow.peer_port, len, kind, detail: 0 }
 }

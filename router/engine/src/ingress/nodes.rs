@@ -1,13 +1,13 @@
-//! A loop's dealings with its nodes: their coming and going, showing them their packets, and taking frames back.
+//! A loop's dealings with its nodes: their coming, showing them their packets, and taking frames back.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use shm_ring::Signal;
 
 use super::inbox::{Corrupt, Standing};
 use super::{Inbox, Ingress};
-use crate::sessions::State;
-use crate::{DropReason, NodeSlot};
+use crate::{DropReason, Nanos, NodeSlot};
 
 /// Somebody who needs to be told of work. Telling may take a system call, which is for the daemon to make.
 pub enum Wake<'a> {
@@ -23,6 +23,7 @@ impl Ingress<'_> {
     /// Starts giving a node sessions of its port.
     pub fn attach(&mut self, inbox: Inbox) {
         let node = usize::from(inbox.node);
+        self.engine.stalls[node].fetch_and(!(1 << self.index), Ordering::Relaxed);
         self.inboxes[node] = Some(inbox);
     }
 
@@ -33,6 +34,9 @@ impl Ingress<'_> {
             let told = |index| self.sessions.free(&mut self.free_indices, index);
             if let Err(Corrupt) = inbox.reclaim(&mut self.stock, told) {
                 inbox.stop(Standing::Corrupt);
+            }
+            if self.has_stalled_nodes && inbox.is_reading() {
+                self.engine.stalls[usize::from(inbox.node)].fetch_and(!(1 << self.index), Ordering::Relaxed);
             }
         }
         self.stock.frames.settle();
@@ -70,33 +74,24 @@ impl Ingress<'_> {
         Duration::from_nanos(patience)
     }
 
-    /// The first step of a node's leaving: it gets nothing more. Its sessions stay, so that its last replies can go.
-    pub fn withdraw(&mut self, node: NodeSlot) {
-        self.reclaim();
-        if let Some(inbox) = &mut self.inboxes[usize::from(node)] {
-            inbox.stop(Standing::Withdrawn);
+    /// Sees how every node is keeping up, and tells the other loops of those that have stalled or resumed.
+    pub(super) fn review_nodes(&mut self, now: Nanos) {
+        self.count_stale();
+        let ours = 1 << self.index;
+        self.has_stalled_nodes = false;
+        for (inbox, stalls) in self.inboxes.iter_mut().zip(&self.engine.stalls) {
+            let is_stalled = inbox.as_mut().is_some_and(|inbox| inbox.review(now));
+            if is_stalled != (stalls.load(Ordering::Relaxed) & ours != 0) {
+                stalls.fetch_xor(ours, Ordering::Relaxed);
+            }
+            self.has_stalled_nodes |= is_stalled;
         }
     }
 
-    /// The second step, once its outbox is no longer read: its sessions close. In a pool, their clients' next packets
-    /// open new ones on other nodes.
-    pub fn close_sessions(&mut self, node: NodeSlot) {
-        self.visit(0..self.flows.positions(), |this, position, index, entry| {
-            let identity = entry.identity();
-            if identity.node() == node {
-                this.sessions.advance(entry, identity, State::Closed);
-                this.forget_closed(position, index);
-            }
-        });
-    }
-
-    /// The last step, once the node is known to have no mapping left: its frames come back, and its slot is empty.
-    pub fn detach(&mut self, node: NodeSlot) -> Option<Inbox> {
-        let mut inbox = self.inboxes[usize::from(node)].take()?;
-        _ = inbox.reclaim(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
-        self.counters.count_drops(DropReason::NodeLeft, inbox.packets_held().into());
-        inbox.reclaim_all(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
-        Some(inbox)
+    /// Brings the count of stale packets up to date.
+    pub fn count_stale(&mut self) {
+        let stale = self.inboxes.iter_mut().flatten().map(Inbox::count_stale).sum();
+        self.counters.count_drops(DropReason::Stale, stale);
     }
 
     /// How many frames a node holds from this loop, and how many packets it has had from it.

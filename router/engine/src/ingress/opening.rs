@@ -1,13 +1,25 @@
 //! The first packet of a flow: where its session will live, and on which node.
 
+use net64_abi::guard::OPENINGS;
 use net64_abi::packet::Ip;
 use net64_abi::record::EventRecord;
 
-use super::Ingress;
 use super::crossings::Home;
-use crate::sessions::Opening;
+use super::{Inbox, Ingress};
+use crate::policy::SECOND;
+use crate::sessions::{Opening, State};
 use crate::wire::Packet;
 use crate::{DropReason, Nanos, NodeSlot};
+
+/// No pending session makes way for another before this, which is a round trip to almost anywhere.
+const LEAST_CHANCE: Nanos = SECOND * 3 / 10;
+
+/// A session that this loop opened lately, and that may still be pending.
+#[derive(Clone, Copy)]
+pub(super) struct Newcomer {
+    index: u32,
+    generation: u32,
+}
 
 impl Ingress<'_> {
     /// Names the addresses from which no Ethernet frame may open a session.
@@ -32,29 +44,69 @@ impl Ingress<'_> {
     }
 
     fn open_here(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
+        self.charge_stranger(packet, OPENINGS, now)?;
+        let (port, large) = (packet.key.flow().local_port, self.stock.is_large(packet.payload.offset));
+        let node = self.choose_node(port, |inbox| inbox.check_room_for_stranger(large))?;
         if self.sessions.pending_is_full() {
-            return Err(DropReason::PendingFull);
+            self.evict_oldest_pending(now).ok_or(DropReason::PendingFull)?;
         }
         if self.flows.is_full() {
             return Err(DropReason::SessionsFull);
         }
-        let node = self.choose_node(packet, now)?;
+        self.admit_stranger(node, large, now)?;
         let opening = Opening { key: packet.key, way: packet.way, node, home: self.index, now };
         let (index, identity) = self.sessions.open(&mut self.free_indices, opening)?;
         self.flows.insert(packet.hash, index, now + self.packet_price);
-        // The node was chosen for having room, so it hears of every session that is opened for it.
-        self.lend(packet, index, identity, EventRecord::OPENED)
+        if self.newcomers.len() == self.newcomers.capacity() {
+            self.newcomers.pop_front();
+        }
+        self.newcomers.push_back(Newcomer { index, generation: identity.generation() });
+        // The node has room, so it hears of every session that is opened for it.
+        self.lend(packet, index, identity, EventRecord::OPENED, now)
     }
 
-    /// Of the port's nodes that can take the packet, the one with the fewest sessions. A stalled one comes last.
-    fn choose_node(&self, packet: &Packet, now: Nanos) -> Result<NodeSlot, DropReason> {
-        let large = self.stock.is_large(packet.payload.offset);
-        let (port, mut refusal) = (packet.key.flow().local_port, DropReason::NoNode);
+    /// Of the port's nodes that are reading and that `fit`, the one with the fewest sessions.
+    pub(super) fn choose_node(
+        &self,
+        port: u16,
+        fit: impl Fn(&Inbox) -> Result<(), DropReason>,
+    ) -> Result<NodeSlot, DropReason> {
+        let mut refusal = DropReason::NoNode;
+        let check =
+            |inbox: &Inbox| if self.engine.is_stalled(inbox.node) { Err(DropReason::NodeStalled) } else { fit(inbox) };
         let serving = self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port));
         serving
-            .filter(|inbox| inbox.check_room(large).map_err(|reason| refusal = reason).is_ok())
-            .min_by_key(|inbox| (inbox.is_stalled(now), self.sessions.load_of(inbox.node)))
+            .filter(|inbox| check(inbox).map_err(|reason| refusal = reason).is_ok())
             .map(|inbox| inbox.node)
+            .min_by_key(|&node| self.sessions.load_of(node))
             .ok_or(refusal)
+    }
+
+    /// Ends this loop's oldest pending session if it has had its chance, so that a flood cannot hold every place for the
+    /// whole of the time-out.
+    fn evict_oldest_pending(&mut self, now: Nanos) -> Option<()> {
+        let sessions = self.sessions;
+        loop {
+            let oldest @ Newcomer { index, generation } = self.newcomers.pop_front()?;
+            let entry = sessions.entry(index)?;
+            let identity = entry.identity();
+            if (identity.generation(), identity.state()) != (generation, State::Pending) {
+                continue;
+            }
+            if now.saturating_sub(entry.opened()) < LEAST_CHANCE {
+                self.newcomers.push_front(oldest);
+                return None;
+            }
+            // Its node may be stalled, and must not keep the others' sessions from their turn.
+            if !self.can_notify(identity) {
+                self.newcomers.push_back(oldest);
+                return None;
+            }
+            let hash = self.flows.hasher().hash(&entry.key(identity.is_v6()));
+            let (position, ()) = self.flows.find(hash, |found| (found == index).then_some(()))?;
+            sessions.advance(index, entry, identity, State::Lapsed);
+            _ = self.finish(position, index, entry, now);
+            return Some(());
+        }
     }
 }

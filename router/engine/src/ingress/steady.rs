@@ -8,7 +8,7 @@ use net64_abi::memory::Memory;
 use net64_abi::record::EventRecord;
 
 use super::flows::Slot;
-use super::{Inbox, Ingress, event, record_of};
+use super::{Inbox, Ingress, record_of};
 use crate::Nanos;
 use crate::sessions::Table;
 use crate::wire::Packet;
@@ -80,10 +80,8 @@ impl Steady<'_> {
         let record = self.frames.slice(at, size_of::<EventRecord>() as u32)?;
         inbox.try_lend_frame(at)?;
         slot.paid_until = paid_until;
-        record.write(
-            0,
-            event(self.sessions.address(index, identity), &key, EventRecord::PACKET, packet.payload.len as u16),
-        )
+        let session = self.sessions.address(index, identity);
+        record.write(0, key.event(session, EventRecord::PACKET, packet.payload.len as u16, self.now))
     }
 }
 

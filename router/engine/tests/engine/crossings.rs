@@ -30,7 +30,7 @@ fn a_flow_on_several_loops_and_a_socket_is_one_session() {
 
 #[test]
 fn the_last_of_the_most_loops_can_be_a_home() {
-    let mut router = Router::with(|it| (it.sizes.loops, it.sizes.max_nodes) = (64, 1));
+    let mut router = Router::with(|it| (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (64, 1, Some(128)));
     let mut node = router.attach(0);
     router.loops.iter_mut().rev().for_each(|each| _ = each.receive_frame(&Client::v4(0).frame(b"")));
     router.turn();
@@ -40,7 +40,7 @@ fn the_last_of_the_most_loops_can_be_a_home() {
 
 #[test]
 fn a_flow_that_has_no_session_can_settle_on_any_loop() {
-    let mut router = Router::with(|it| it.sizes.loops = 2);
+    let mut router = Router::with(|it| (it.sizes.loops, it.pool.stall_timeout) = (2, None));
     let frame = Client::v4(0).frame(b"");
     // With no node yet, this one is refused.
     router.loops[0].receive_frame(&frame);
@@ -84,7 +84,7 @@ fn loops_that_race_for_a_flow_open_one_session() {
     for _ in 0..20 {
         // Nothing is dropped however the threads are scheduled: one lane could hold every packet.
         let mut router = Router::with(|it| {
-            (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (LOOPS, 1, Some(LOOPS * LOOPS * FLOWS));
+            (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (LOOPS, 1, Some(2 * LOOPS * LOOPS * FLOWS));
         });
         let mut node = router.attach(0);
         let start = &Barrier::new(LOOPS as usize);

@@ -5,7 +5,7 @@ use std::time::Duration;
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{NodeFull, SessionClosed, SessionsFull};
 
-use crate::harness::{Client, Event, IDLE_TIMEOUT, NOTICES, PENDING_TIMEOUT, QUOTA, Router, SWEEP};
+use crate::harness::{Client, Event, IDLE_TIMEOUT, NOTICES, PENDING_TIMEOUT, QUOTA, Router, STRANGERS, SWEEP};
 
 #[track_caller]
 fn assert_is_notice(notice: &Event, of: &Event, reason: u16) {
@@ -49,7 +49,7 @@ fn an_accepted_session_expires_only_after_silence() {
 
 #[test]
 fn without_an_idle_timeout_only_pending_sessions_expire() {
-    let mut router = Router::with(|it| it.policy.idle_timeout = None);
+    let mut router = Router::with(|it| it.pool.idle_timeout = None);
     let mut node = router.attach(0);
     router.connect(&mut node, Client::v4(0));
     let pending = router.open(&mut node, Client::v4(1));
@@ -78,7 +78,7 @@ fn expiry_asks_for_a_turn_only_while_there_are_sessions() {
 fn a_full_node_gets_every_notice_late_but_once() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    (0..=QUOTA).for_each(|n| router.receive(Client::v4(n), b""));
+    (0..=STRANGERS).for_each(|n| router.receive(Client::v4(n), b""));
     let mut opened = node.read();
     assert_eq!(router.drops(), [(NodeFull, 1)]);
 
@@ -101,7 +101,8 @@ fn a_full_node_gets_every_notice_late_but_once() {
 
 #[test]
 fn an_index_is_not_free_until_its_notice_is_released() {
-    let mut router = Router::with(|it| (it.sizes.max_sessions, it.policy.max_pending) = (1, 1));
+    let mut router =
+        Router::with(|it| (it.sizes.max_sessions, it.policy.max_pending, it.pool.stall_timeout) = (1, 1, None));
     let mut node = router.attach(0);
     let session = router.open(&mut node, Client::v4(0));
     router.pass(PENDING_TIMEOUT + SWEEP);

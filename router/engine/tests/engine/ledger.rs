@@ -149,7 +149,7 @@ impl World {
             }
             Stage::Withdrawn => {
                 loops.iter_mut().for_each(|each| each.egress.withdraw(number));
-                loops.iter_mut().for_each(|each| each.ingress.close_sessions(number));
+                loops.iter_mut().for_each(|each| each.ingress.end_sessions(number, 0));
                 assert_eq!(self.router.engine.sessions_of(number), 0);
                 occupant.stage = Stage::SessionsClosed;
             }
@@ -253,12 +253,16 @@ fn with_every_node_and_the_other_loop_stalled_the_kernel_still_gets_its_frames()
         (it.sizes.loops, it.sizes.max_nodes, it.sizes.kernel_frames) = (2, NODES, KERNEL_FRAMES as u32);
         (it.sizes.max_sessions, it.policy.max_pending) = (4000, 4000);
     });
-    let _stalled: Vec<_> = (0..NODES).map(|slot| router.attach(slot)).collect();
+    let mut stalled: Vec<_> = (0..NODES).map(|slot| router.attach(slot)).collect();
+    let players = || (1..=NODES.into()).map(Client::v6);
+    players().zip(&mut stalled).for_each(|(player, node)| _ = router.connect(node, player));
+    router.turn();
     let elsewhere = Client::v6(0).frame(b"");
     router.loops[1].receive_frame(&elsewhere);
     (0..2000).for_each(|n| _ = router.loops[0].receive_frame(&Client::v4(n).frame(b"")));
     (0..2000).for_each(|_| _ = router.loops[0].receive_frame(&elsewhere));
     let each = &mut router.loops[0];
+    players().cycle().take(2000).for_each(|player| _ = each.receive_frame(&player.frame(b"")));
     while let Some(due) = each.ingress.expiry_due().filter(|&due| u128::from(due) < (2 * PENDING_TIMEOUT).as_nanos()) {
         each.now = due;
         each.turn();

@@ -3,12 +3,17 @@
 mod completions;
 mod crossings;
 mod expiry;
-mod harness;
+mod guarding;
+mod inheriting;
 mod layout;
 mod ledger;
+mod overload;
 mod placement;
 mod receiving;
 mod replying;
+mod restoring;
 mod scribbling;
 mod sessions;
 mod steady;
+
+use net64_harness as harness;

@@ -3,7 +3,7 @@
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{NoLargeBuffer, NoNode, NodeFull, NodeLeft};
 
-use crate::harness::{Client, QUOTA, Router};
+use crate::harness::{Client, Router, STRANGERS};
 
 #[test]
 fn sessions_go_to_the_least_loaded_node_and_stay_there() {
@@ -40,12 +40,12 @@ fn a_node_gets_only_the_sessions_of_its_port() {
 fn a_full_node_gets_no_new_sessions_until_it_catches_up() {
     let mut router = Router::new();
     let (mut stalled, mut healthy) = (router.attach(0), router.attach(1));
-    (0..QUOTA + 3).for_each(|_| router.receive(Client::v6(0), b""));
+    (0..STRANGERS + 3).for_each(|_| router.receive(Client::v6(0), b""));
     for n in 0..10 {
         assert_eq!(router.open(&mut healthy, Client::v4(n)).kind, EventRecord::OPENED);
     }
     assert_eq!(router.drops(), [(NodeFull, 3)]);
-    assert_eq!(stalled.take().len(), QUOTA as usize);
+    assert_eq!(stalled.take().len(), STRANGERS as usize);
     assert_eq!(router.open(&mut stalled, Client::v4(10)).kind, EventRecord::OPENED);
 }
 
@@ -79,7 +79,7 @@ fn a_leaving_node_sends_its_last_replies_and_its_clients_move_on() {
     assert!(router.loops[0].egress.is_drained(0));
 
     router.loops[0].egress.withdraw(0);
-    router.loops[0].ingress.close_sessions(0);
+    router.loops[0].ingress.end_sessions(0, 0);
     assert_eq!((router.sessions(), router.engine.sessions_of(0)), ((0, 1), 0));
     assert_eq!(router.open(&mut staying, Client::v4(0)).kind, EventRecord::OPENED);
     assert_eq!(router.open(&mut staying, Client::v4(1)).session, bystander.session);

@@ -1,25 +1,32 @@
 //! A router with no kernel: the engine, its loops, and stand-ins for all around them.
+//!
+//! **Internal.** It is for tests, and panics when it is surprised.
 
 mod link;
 mod node;
 mod packets;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 pub use link::RecordingLink;
 use net64_abi::address::Address;
+use net64_abi::lane::Kept;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span};
 use net64_engine::{
-    Counters, DropReason, Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, NodeSlot, Policy, Route, Routes,
-    Sizes, Wake,
+    Counters, DropReason, Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy, Route,
+    Routes, Shared, Sizes, Tenant, VouchBudget, Wake, Words, register_words,
 };
 pub use node::{Event, Node};
-pub use packets::{Client, PORT, ROUTER_MAC, Reply};
+pub use packets::{Client, PORT, ROUTER_MAC, Reply, seal};
 use shm_ring::Segment;
 
 /// The packets that a node may hold from one loop, unless a test sets `node_frames`.
 pub const QUOTA: u32 = 64;
+/// How many of them may be of sessions that are not accepted.
+pub const STRANGERS: u32 = QUOTA * 3 / 4;
 /// The notices that it may hold besides.
 pub const NOTICES: u32 = QUOTA / 8;
 pub const PENDING_TIMEOUT: Duration = Duration::from_secs(5);
@@ -32,13 +39,19 @@ const TICK: Duration = Duration::from_micros(31_250);
 pub struct Settings {
     pub sizes: Sizes,
     pub policy: Policy,
+    pub pool: PoolPolicy,
     pub mtu: u32,
+    /// An XDP program's.
+    pub guard: Option<Words>,
 }
 
 pub struct Router {
     pub engine: &'static Engine,
     pub memory: Memory<'static>,
     pub loops: Vec<Loop>,
+    pool: PoolPolicy,
+    vouch_budget: Arc<VouchBudget>,
+    register: &'static [AtomicU64],
 }
 
 /// Both sides of one receive loop.
@@ -54,6 +67,12 @@ pub struct Loop {
     memory: Memory<'static>,
 }
 
+impl Default for Router {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
 impl Router {
     pub fn new() -> Self {
         Self::with(|_| {})
@@ -63,20 +82,20 @@ impl Router {
     pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = Settings {
             sizes: Sizes { max_nodes: 3, node_frames: Some(QUOTA), max_sessions: 512, loops: 1, kernel_frames: 128 },
-            policy: Policy {
-                host: 3,
-                max_pending: 512,
-                pending_timeout: PENDING_TIMEOUT,
+            policy: Policy { host: 3, max_pending: 512, session_rate: 1_000_000, ..Policy::default() },
+            pool: PoolPolicy {
+                pending_timeout: Some(PENDING_TIMEOUT),
                 idle_timeout: Some(IDLE_TIMEOUT),
-                session_rate: 1_000_000,
-                accept_partial_checksums: true,
-                hash_key: [0x243f_6a88_85a3_08d3, 0x1319_8a2e_0370_7344],
+                ..PoolPolicy::default()
             },
             mtu: 1500,
+            guard: None,
         };
         adjust(&mut settings);
         let layout = Layout::new(settings.sizes).unwrap();
-        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy).unwrap()));
+        let register: &[AtomicU64] = Box::leak(bytemuck::zeroed_slice_box(register_words(&layout)));
+        let shared = Shared { guard: settings.guard, register: Some(Box::new(register)) };
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, shared).unwrap()));
         let memory = Memory::from_words(vec![0; layout.frame_bytes() as usize / 8].leak());
         let new_loop = |index| Loop {
             ingress: engine.ingress(index, memory).unwrap(),
@@ -91,7 +110,13 @@ impl Router {
             woken: Vec::new(),
             memory,
         };
-        Self { engine, memory, loops: (0..layout.loops as u8).map(new_loop).collect() }
+        let loops = (0..layout.loops as u8).map(new_loop).collect();
+        Self { engine, memory, loops, pool: settings.pool, vouch_budget: Arc::default(), register }
+    }
+
+    /// What it would leave if it crashed now.
+    pub fn register(&self) -> Vec<u8> {
+        self.register.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect()
     }
 
     /// Attaches a node to the pool on [`PORT`].
@@ -100,9 +125,14 @@ impl Router {
     }
 
     pub fn attach_to(&mut self, slot: NodeSlot, port: u16) -> Node {
-        let layout = self.engine.layout();
-        let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout)).unwrap();
-        let lanes = Lanes::new(&segment, layout, Address::node(3, slot.into(), 1), port).unwrap();
+        self.attach_keeping(slot, port, Vec::new())
+    }
+
+    pub fn attach_keeping(&mut self, slot: NodeSlot, port: u16, kept: Vec<Kept>) -> Node {
+        let (layout, address) = (self.engine.layout(), Address::node(3, slot.into(), 1));
+        let tenant = Tenant { address, port, pool: self.pool, vouch_budget: self.vouch_budget.clone(), kept };
+        let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &tenant)).unwrap();
+        let lanes = Lanes::new(&segment, layout, &tenant).unwrap();
         for ((each, inbox), outbox) in self.loops.iter_mut().zip(lanes.inboxes).zip(lanes.outboxes) {
             each.ingress.attach(inbox);
             each.egress.attach(outbox);
@@ -116,7 +146,7 @@ impl Router {
     pub fn remove(&mut self, slot: NodeSlot) {
         self.loops.iter_mut().for_each(|each| each.ingress.withdraw(slot));
         self.loops.iter_mut().for_each(|each| each.egress.withdraw(slot));
-        self.loops.iter_mut().for_each(|each| each.ingress.close_sessions(slot));
+        self.loops.iter_mut().for_each(|each| each.ingress.end_sessions(slot, each.now));
         for each in &mut self.loops {
             each.complete_all();
             assert!(!each.egress.is_on_wire(slot));

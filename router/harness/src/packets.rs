@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
+use etherparse::checksum::Sum16BitWords;
 use etherparse::{LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
 use net64_abi::packet::{Datagram, Flow, Span};
 use net64_engine::NodeSlot;
@@ -66,6 +67,23 @@ impl Client {
         let frame = self.frame(&[0, 0]);
         [frame[self.header_len() - 2], frame[self.header_len() - 1]]
     }
+}
+
+/// Puts the checksums of a damaged frame right, as far as it has room for them, so that the damage is looked at.
+pub fn seal(frame: &mut [u8]) -> Option<()> {
+    let is_ipv4 = frame.get(12..14)? == [8, 0];
+    let (addresses, udp) = if is_ipv4 { (26, 34) } else { (22, 54) };
+    let len = <[u8; 2]>::try_from(&frame.get(udp..udp + 8)?[4..6]).ok()?;
+    if is_ipv4 {
+        frame[24..26].fill(0);
+        let checksum = Sum16BitWords::new().add_slice(&frame[14..udp]).ones_complement();
+        frame[24..26].copy_from_slice(&checksum.to_ne_bytes());
+    }
+    frame[udp + 6..udp + 8].fill(0);
+    let covered = frame.get(addresses..udp + usize::from(u16::from_be_bytes(len)))?;
+    let checksum = Sum16BitWords::new().add_2bytes([0, 17]).add_2bytes(len).add_slice(covered);
+    frame[udp + 6..udp + 8].copy_from_slice(&checksum.to_ones_complement_with_no_zero().to_ne_bytes());
+    Some(())
 }
 
 /// Something that left the router.

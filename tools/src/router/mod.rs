@@ -1,15 +1,20 @@
 //! `net64 router`.
 
+mod pool;
+mod values;
+
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::time::Duration;
 
 use anyhow::Result;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ValueEnum, value_parser};
-use net64_router::{BackendChoice, Config, PortRange, TxPlacement, WaitStrategy};
+use net64_router::{BackendChoice, Cidr, Config, Listing, Policy, PoolPolicy, PortRange, TxPlacement, WaitStrategy};
+use pool::{PoolArgs, parse_pool};
 use signal_hook::consts::{SIGINT, SIGTERM};
+pub use values::wait_parser;
+use values::{Timeout, parse_address, parse_coalesce, parse_lengths};
 
 use crate::control::ControlArg;
 
@@ -32,6 +37,15 @@ pub struct Args {
     /// Let this user's nodes attach, besides root's and those of whoever started the router
     #[arg(long, value_name = "USER")]
     allow_user: Vec<String>,
+    /// Let this user see the status, drain nodes and change the lists, besides root and whoever started the router
+    #[arg(long, value_name = "USER")]
+    allow_admin: Vec<String>,
+    /// Become this user after set-up
+    #[arg(long, value_name = "USER")]
+    user: Option<String>,
+    /// Replace the router that is running at the control path, if one is, and keep its nodes and sessions
+    #[arg(long)]
+    takeover: bool,
 
     /// How many nodes can be attached at once, up to 256. Their memory is allocated at the start
     #[arg(long, value_name = "N", default_value_t = Config::default().max_nodes, help_heading = "Limits")]
@@ -43,24 +57,40 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = Config::default().max_sessions, help_heading = "Limits")]
     max_sessions: u32,
     /// How many of them may be waiting to be accepted
-    #[arg(long, value_name = "N", default_value_t = Config::default().max_pending, help_heading = "Limits")]
+    #[arg(long, value_name = "N", default_value_t = Policy::default().max_pending, help_heading = "Limits")]
     #[arg(value_parser = value_parser!(u32).range(1..))]
     max_pending: u32,
+
     /// How fast one session may send. A second's worth may come at once
-    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Config::default().session_rate)]
-    #[arg(value_parser = value_parser!(u32).range(1..), help_heading = "Limits")]
+    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().session_rate)]
+    #[arg(value_parser = value_parser!(u32).range(1..), help_heading = "Guard")]
     session_rate: u32,
-    /// How long a node has to accept a session
-    #[arg(long, value_name = "TIME", default_value_t = Timeout(Some(Config::default().pending_timeout)))]
-    #[arg(help_heading = "Limits")]
-    pending_timeout: Timeout,
-    /// How long an accepted session may be silent, or "off"
-    #[arg(long, value_name = "TIME", default_value_t = Timeout(Config::default().idle_timeout))]
-    #[arg(help_heading = "Limits")]
-    idle_timeout: Timeout,
+    /// How fast one IPv4 address or IPv6 /64 may send what is never accepted. Four seconds' worth may come at once
+    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().source_budget)]
+    #[arg(value_parser = value_parser!(u32).range(1..), help_heading = "Guard")]
+    source_budget: u32,
+    /// The same for all sources together. A fifth of a second's worth may come at once
+    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().total_budget)]
+    #[arg(value_parser = value_parser!(u32).range(1..), help_heading = "Guard")]
+    total_budget: u32,
+    /// Drop datagrams whose payload has fewer bytes than this, or more [default: 0-16000]
+    #[arg(long, value_name = "MIN-MAX", value_parser = parse_lengths, help_heading = "Guard")]
+    length: Option<RangeInclusive<u16>>,
+    /// Start with these on the deny list
+    #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
+    deny: Vec<Cidr>,
+    /// Start with these on the allow list
+    #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
+    allow: Vec<Cidr>,
     /// Drop packets whose UDP checksum was left for a NIC to finish, as senders behind veth, tap and virtio leave it
-    #[arg(long, help_heading = "Limits")]
+    #[arg(long, help_heading = "Guard")]
     strict_checksums: bool,
+
+    #[command(flatten)]
+    every_pool: PoolArgs,
+    /// Set any of those for some ports alone, as in 7777:inherit,idle-timeout=2m or 27000-27009:debugger
+    #[arg(long, value_name = "N|N-M:SETTING,...", value_parser = parse_pool, help_heading = "Pools")]
+    pool: Vec<(PortRange, PoolArgs)>,
 
     /// How many receive loops to run, at most one for each queue [default: up to half of the cores; 1 on sockets]
     #[arg(long, value_name = "N", help_heading = "Threads")]
@@ -102,48 +132,11 @@ enum TxWorker {
     Thread,
 }
 
-pub fn wait_parser() -> impl TypedValueParser<Value = WaitStrategy> {
-    PossibleValuesParser::new(["adaptive", "spin", "sleep"]).try_map(|name| name.parse::<WaitStrategy>())
-}
-
-fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
-    let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
-    bare.parse().map_err(|_| "give an IP address such as 192.0.2.1 or ::, and its ports with --port")
-}
-
-fn parse_coalesce(text: &str) -> Result<Timeout, &'static str> {
-    let time = text.parse::<Timeout>().ok().filter(|time| time.0 <= Some(Duration::from_millis(10)));
-    time.ok_or("give a time of at most 10ms with its unit, such as 200us, or \"off\"")
-}
-
-/// A time with its unit, or none.
-#[derive(Clone, Copy)]
-struct Timeout(Option<Duration>);
-
-impl std::str::FromStr for Timeout {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match humantime::parse_duration(text) {
-            _ if text == "off" => Ok(Self(None)),
-            Ok(time) if !time.is_zero() => Ok(Self(Some(time))),
-            _ => Err("give a time with its unit, such as 500ms, 30s or 5m, or \"off\""),
-        }
-    }
-}
-
-impl std::fmt::Display for Timeout {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.0 {
-            Some(time) => humantime::format_duration(time).fmt(f),
-            None => f.write_str("off"),
-        }
-    }
-}
-
 pub fn run(args: Args) -> Result<()> {
     // A reader of the log that goes away must not take the router with it.
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    let pool = args.every_pool.over(PoolPolicy::default());
+    let allowed = args.allow.into_iter().map(|range| (range, Listing::Allow));
     let config = Config {
         iface: args.iface,
         listen: args.listen,
@@ -156,14 +149,24 @@ pub fn run(args: Args) -> Result<()> {
         },
         control: args.control.path(),
         allowed_users: args.allow_user,
+        allowed_admins: args.allow_admin,
+        user: args.user,
+        takeover: args.takeover,
         max_nodes: args.max_nodes,
         node_frames: args.node_frames,
         max_sessions: args.max_sessions,
-        max_pending: args.max_pending,
-        session_rate: args.session_rate,
-        pending_timeout: args.pending_timeout.0.unwrap_or(Duration::MAX),
-        idle_timeout: args.idle_timeout.0,
-        strict_checksums: args.strict_checksums,
+        policy: Policy {
+            max_pending: args.max_pending,
+            session_rate: args.session_rate,
+            source_budget: args.source_budget,
+            total_budget: args.total_budget,
+            lengths: args.length.unwrap_or(Policy::default().lengths),
+            accept_partial_checksums: !args.strict_checksums,
+            ..Policy::default()
+        },
+        pool,
+        pools: args.pool.iter().map(|(ports, settings)| (*ports, settings.over(pool))).collect(),
+        lists: allowed.chain(args.deny.into_iter().map(|range| (range, Listing::Deny))).collect(),
         loops: args.loops,
         tx_worker: match args.tx_worker {
             TxWorker::Auto => TxPlacement::Auto,

@@ -19,6 +19,7 @@ pub struct Event {
     pub kind: u16,
     pub detail: u16,
     pub session: Address,
+    pub arrived: u64,
     pub peer: SocketAddr,
     /// Where the payload lies in the receive area.
     pub span: Span,
@@ -72,6 +73,7 @@ impl Node {
                     kind: record.kind,
                     detail: record.detail,
                     session: Address::from_bits(record.session),
+                    arrived: record.arrived,
                     peer: SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port),
                     span,
                     payload: bytes_at(self.receive_area, span),
@@ -115,6 +117,10 @@ impl Node {
         self.request(to, SendRecord::SEND, payload)
     }
 
+    pub fn vouch(&mut self, to: &Event, payload: &[u8]) {
+        self.request(to, SendRecord::VOUCH, payload);
+    }
+
     /// Sends a payload from an offset of the caller's choice.
     pub fn send_from(&mut self, to: &Event, offset: u32, payload: &[u8]) {
         self.send_area.write_bytes(offset, payload).unwrap();
@@ -132,6 +138,23 @@ impl Node {
     /// Pushes any entry at all.
     pub fn push_entry(&mut self, lane: usize, entry: u32) {
         self.lanes[lane].outbox.push(entry).unwrap();
+    }
+
+    /// For a node that may have spoilt its own outbox.
+    pub fn try_push_record(&mut self, record: SendRecord) {
+        let entry = self.allocate(size_of::<SendRecord>() as u32);
+        self.send_area.write(entry, record).unwrap();
+        self.try_push_entry(entry);
+    }
+
+    pub fn try_push_entry(&mut self, entry: u32) {
+        _ = self.lanes[0].outbox.push_batch_quietly(&[entry]);
+    }
+
+    /// Tells the router of packets that were skipped as stale.
+    pub fn count_stale(&self, lane: usize, packets: u64) {
+        let count = self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::STALE).unwrap();
+        count.fetch_add(packets, Ordering::Relaxed);
     }
 
     pub fn released(&self, lane: usize) -> &AtomicU64 {

@@ -1,0 +1,212 @@
+//! The guard: which packets are dropped before anything is spent on them.
+//!
+//! The XDP program and the router compile this same code, and with XDP they run it on the same memory: one array of
+//! cache lines, which the router maps. So a session is known to the program as soon as it is opened or accepted, with
+//! no system call, and no flood can make anything grow.
+//!
+//! | lines | hold |
+//! |---|---|
+//! | [`SETTINGS`], [`PRICES`] | What the router has set. All zeros lets everything pass |
+//! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
+//! | from [`SOURCES`] | The budgets of single sources, by hash |
+//! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then the program's own eight 32-bit meters |
+//!
+//! A budget is the time until which it has been spent. Updates are plain stores: a race loses one charge, and a budget
+//! that is used up is only read, so a flood on many queues does not fight over its line.
+//!
+//! Like [`xdp`](crate::xdp), this file uses only `core`.
+
+/// One cache line of the guard's memory. Words are numbered from 0 to 7.
+pub trait Line: Copy {
+    /// Loads a word.
+    fn get(self, word: usize) -> u64;
+    /// Stores a word.
+    fn set(self, word: usize, value: u64);
+}
+
+/// The guard's memory.
+pub trait Memory: Copy {
+    /// A view of one line.
+    type Line: Line;
+    /// `None` past the end.
+    fn line(self, number: u32) -> Option<Self::Line>;
+}
+
+/// The line that every packet reads. Its first [`KEY_WORDS`] are the secret key of the hash.
+pub const SETTINGS: u32 = 0;
+/// How many words a flow has, and so its key.
+pub const KEY_WORDS: usize = 5;
+/// In [`SETTINGS`]: the nanoseconds that a packet of an accepted session costs.
+pub const SESSION_PRICE: usize = 5;
+/// In [`SETTINGS`]: the shortest payload in the low half, and in the high half how far the longest is below 2^32 - 1.
+pub const LENGTHS: usize = 6;
+/// In [`SETTINGS`]: the number of buckets less one in the low half, and [`HAS_RULES`].
+pub const SHAPE: usize = 7;
+/// Whether any source is denied or allowed.
+pub const HAS_RULES: u64 = 1 << 32;
+
+/// The line with the terms of the budgets. Each is two words: a packet's price, and how far ahead it may be paid.
+pub const PRICES: u32 = 1;
+/// In [`PRICES`]: for each source.
+pub const SOURCE_TERMS: usize = 0;
+/// In [`PRICES`]: for [`OPENINGS`] and for [`HANDSHAKES`].
+pub const TOTAL_TERMS: usize = 2;
+
+/// The budget of packets that would open a session.
+pub const OPENINGS: u32 = 2;
+/// The budget of the later packets of pending sessions. It is apart, so that a flood of new flows leaves a client that
+/// got its first packet through able to finish its handshake.
+pub const HANDSHAKES: u32 = 3;
+/// The first line of budgets for sources.
+pub const SOURCES: u32 = 4;
+const SOURCE_LINES: u32 = 4096;
+/// The first bucket.
+pub const BUCKETS: u32 = SOURCES + SOURCE_LINES;
+
+/// How many sessions a bucket holds.
+pub const WAYS: usize = 8;
+/// The bit of a tag which says that its session is accepted.
+pub const ACCEPTED: u32 = 1;
+
+/// What an operator has said of a range of sources. The longest prefix decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Rule {
+    /// The same as no rule.
+    Allow,
+    /// Drop all of its packets.
+    Deny,
+    /// Allow it, and charge it to no budget.
+    Trust,
+}
+
+/// Why the guard drops a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+#[allow(missing_docs, reason = "each is the router's drop reason of the same name")]
+pub enum Refusal {
+    Denied,
+    Length,
+    SessionRate,
+    SourceBudget,
+    TotalBudget,
+}
+
+impl Refusal {
+    /// Every one, in the order of the program's counters.
+    pub const ALL: [Self; 5] = [Self::Denied, Self::Length, Self::SessionRate, Self::SourceBudget, Self::TotalBudget];
+}
+
+/// A flow. Addresses are as in [`AddressKey`](crate::xdp::AddressKey).
+#[derive(Clone, Copy)]
+pub struct Flow {
+    /// The client's address.
+    pub source: [u64; 2],
+    /// Ours.
+    pub destination: [u64; 2],
+    /// The client's port, above ours.
+    pub ports: u32,
+}
+
+/// Where a flow's session is, if it has one.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// Never zero, which marks an empty way. [`ACCEPTED`] is clear.
+    pub tag: u32,
+    /// The lines of its two buckets. The second is used only when the first is crowded.
+    pub buckets: [u32; 2],
+}
+
+/// The guard, with its settings at hand.
+#[derive(Clone, Copy)]
+pub struct Guard<M: Memory> {
+    memory: M,
+    /// The [`SETTINGS`].
+    pub settings: M::Line,
+}
+
+impl<M: Memory> Guard<M> {
+    /// `None` if the memory is empty.
+    #[inline(always)]
+    pub fn new(memory: M) -> Option<Self> {
+        Some(Self { memory, settings: memory.line(SETTINGS)? })
+    }
+
+    /// Whether a payload of this length may pass.
+    #[inline(always)]
+    pub fn allows_length(self, len: u32) -> bool {
+        let lengths = self.settings.get(LENGTHS);
+        len >= lengths as u32 && len <= !((lengths >> 32) as u32)
+    }
+
+    /// Where to look for a flow.
+    #[inline(always)]
+    pub fn place(self, Flow { source, destination, ports }: &Flow) -> Place {
+        let hash = self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]);
+        let mask = self.settings.get(SHAPE) as u32;
+        let buckets = [BUCKETS + (hash as u32 & mask), BUCKETS + ((hash.wrapping_mul(ODD) >> 32) as u32 & mask)];
+        Place { tag: (hash >> 32) as u32 & !ACCEPTED | 2, buckets }
+    }
+
+    /// Charges a packet that is not an accepted session's to its source and to `total`, which is [`OPENINGS`] or
+    /// [`HANDSHAKES`]. One that is refused costs neither, so a single source cannot use up everybody's budget.
+    #[inline(always)]
+    pub fn charge(self, source: [u64; 2], total: u32, now: u64) -> Result<(), Refusal> {
+        let (Some(prices), Some(total), Some((line, word))) =
+            (self.memory.line(PRICES), self.memory.line(total), self.budget_of(source))
+        else {
+            return Ok(());
+        };
+        let pay = |paid_until: u64, terms: usize| {
+            let due = paid_until.max(now).wrapping_add(prices.get(terms));
+            (due.wrapping_sub(now) <= prices.get(terms + 1)).then_some(due)
+        };
+        let for_source = pay(line.get(word), SOURCE_TERMS).ok_or(Refusal::SourceBudget)?;
+        total.set(0, pay(total.get(0), TOTAL_TERMS).ok_or(Refusal::TotalBudget)?);
+        line.set(word, for_source);
+        Ok(())
+    }
+
+    /// Gives back what a session was charged for its first `packets`, now that it is accepted. The budgets thus limit
+    /// only what is never accepted, and any number of real players can join from one address.
+    pub fn refund(self, source: [u64; 2], packets: u64) -> Option<()> {
+        let prices = self.memory.line(PRICES)?;
+        let give = |(line, word): (M::Line, usize), packets: u64, terms: usize| {
+            line.set(word, line.get(word).saturating_sub(packets.saturating_mul(prices.get(terms))));
+        };
+        give(self.budget_of(source)?, packets, SOURCE_TERMS);
+        give((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_TERMS);
+        give((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_TERMS);
+        Some(())
+    }
+
+    /// A source is an IPv4 address, or an IPv6 /64, which is the least that one subscriber has.
+    #[inline(always)]
+    fn budget_of(self, [prefix, rest]: [u64; 2]) -> Option<(M::Line, usize)> {
+        let hash = self.hash([prefix, if prefix == 0 { rest } else { 0 }]);
+        Some((self.memory.line(SOURCES + (hash >> 32) as u32 % SOURCE_LINES)?, hash as usize % 8))
+    }
+
+    /// The sum is UMAC's NH, which needs no wide multiplication. Whoever lacks the key has one chance in 2^32 of picking
+    /// two inputs with the same sum.
+    #[inline(always)]
+    fn hash<const N: usize>(self, words: [u64; N]) -> u64 {
+        let mut sum = 0_u64;
+        for (number, word) in words.into_iter().enumerate() {
+            let key = self.settings.get(number);
+            let [low, high] = [0, 32].map(|shift| ((word >> shift) as u32).wrapping_add((key >> shift) as u32));
+            sum = sum.wrapping_add(u64::from(low) * u64::from(high));
+        }
+        let mixed = (sum ^ sum >> 32).wrapping_mul(ODD);
+        mixed ^ mixed >> 29
+    }
+}
+
+/// 2^64 over the golden ratio.
+const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The tag in one way of a bucket.
+#[inline(always)]
+pub fn tag_at(bucket: impl Line, way: usize) -> u32 {
+    (bucket.get(way / 2) >> (way % 2 * 32)) as u32
+}

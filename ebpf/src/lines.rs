@@ -1,0 +1,80 @@
+//! What the program writes: the guard's memory, which the router and other CPUs write too, and the drop counters.
+
+#![allow(unsafe_code)]
+
+use aya_ebpf::bindings::BPF_F_MMAPABLE;
+use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use aya_ebpf::macros::btf_map;
+
+use crate::guard::{Line, Memory, Refusal, WAYS};
+
+#[btf_map]
+static GUARD: Array<[u64; 8], 1, { BPF_F_MMAPABLE as usize }> = Array::new();
+
+#[btf_map]
+static DROPS: PerCpuArray<u64, { Refusal::ALL.len() }> = PerCpuArray::new();
+
+#[derive(Clone, Copy)]
+pub struct Lines;
+
+impl Memory for Lines {
+    type Line = Shared;
+
+    #[inline(always)]
+    fn line(self, number: u32) -> Option<Shared> {
+        GUARD.get_ptr_mut(number).map(Shared)
+    }
+}
+
+/// A line of the map, which lasts as long as the program.
+#[derive(Clone, Copy)]
+pub struct Shared(*mut [u64; 8]);
+
+impl Shared {
+    #[inline(always)]
+    pub fn meter(self, way: usize) -> u32 {
+        // SAFETY: the half word lies within the line.
+        unsafe { self.meter_at(way).read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set_meter(self, way: usize, value: u32) {
+        // SAFETY: the same, and no reference to it exists.
+        unsafe { self.meter_at(way).write_volatile(value) }
+    }
+
+    #[inline(always)]
+    fn meter_at(self, way: usize) -> *mut u32 {
+        self.0.cast::<u32>().wrapping_add(WAYS + way % WAYS)
+    }
+}
+
+impl Line for Shared {
+    #[inline(always)]
+    fn get(self, word: usize) -> u64 {
+        // SAFETY: the word lies within the line.
+        unsafe { self.0.cast::<u64>().wrapping_add(word % 8).read_volatile() }
+    }
+
+    #[inline(always)]
+    fn set(self, word: usize, value: u64) {
+        // SAFETY: the same, and no reference to it exists.
+        unsafe { self.0.cast::<u64>().wrapping_add(word % 8).write_volatile(value) }
+    }
+}
+
+#[inline(always)]
+pub fn count(refusal: Refusal) {
+    if let Some(count) = DROPS.get_ptr_mut(refusal as u32) {
+        // SAFETY: the value is this CPU's own, and the program is not interrupted by another run of itself.
+        unsafe { *count += 1 };
+    }
+}
+
+/// The monotonic clock as of the last timer tick, which costs a load where the exact one costs a read of the hardware.
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: it has no conditions.
+    unsafe { bpf_ktime_get_coarse_ns() }
+}

@@ -1,0 +1,59 @@
+//! Applies the [guard](crate::guard) to a datagram for a served port.
+
+use crate::guard::{
+    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, Line, Memory, OPENINGS, Refusal, Rule, SESSION_PRICE, SHAPE, WAYS,
+    tag_at,
+};
+use crate::lines::{Lines, Shared, now};
+use crate::maps;
+
+/// A meter counts in units of 2^8 ns, so it wraps every 18 minutes.
+const UNIT_BITS: u32 = 8;
+
+/// A second's worth may come at once. The eighth on top covers the coarse clock, so that the router has the last word.
+const BURST: u32 = 1_125_000_000 >> UNIT_BITS;
+
+#[inline(always)]
+pub fn judge(flow: &Flow, payload_len: u32) -> Result<(), Refusal> {
+    let Some(guard) = Guard::new(Lines) else { return Ok(()) };
+    if !guard.allows_length(payload_len) {
+        return Err(Refusal::Length);
+    }
+    let rule = if guard.settings.get(SHAPE) & HAS_RULES == 0 { Rule::Allow as u8 } else { maps::rule_for(flow.source) };
+    if rule == Rule::Deny as u8 {
+        return Err(Refusal::Denied);
+    }
+    let place = guard.place(flow);
+    let total = match find(place.buckets[0], place.tag).or_else(|| find(place.buckets[1], place.tag)) {
+        Some((bucket, way, true)) => return meter(bucket, way, guard.settings.get(SESSION_PRICE)),
+        Some(_) => HANDSHAKES,
+        None => OPENINGS,
+    };
+    if rule == Rule::Trust as u8 { Ok(()) } else { guard.charge(flow.source, total, now()) }
+}
+
+/// The way that has this tag, and whether its session is accepted.
+#[inline(always)]
+fn find(number: u32, tag: u32) -> Option<(Shared, usize, bool)> {
+    let bucket = Lines.line(number)?;
+    for way in 0..WAYS {
+        let difference = tag_at(bucket, way) ^ tag;
+        if difference <= ACCEPTED {
+            return Some((bucket, way, difference == ACCEPTED));
+        }
+    }
+    None
+}
+
+/// A meter holds the time until which its session has paid. One that seems to be too far ahead is behind.
+#[inline(always)]
+fn meter(bucket: Shared, way: usize, price: u64) -> Result<(), Refusal> {
+    let now = (now() >> UNIT_BITS) as u32;
+    let ahead = bucket.meter(way).wrapping_sub(now);
+    let ahead = if ahead > BURST { 0 } else { ahead } + (price >> UNIT_BITS) as u32;
+    if ahead > BURST {
+        return Err(Refusal::SessionRate);
+    }
+    bucket.set_meter(way, now.wrapping_add(ahead));
+    Ok(())
+}

@@ -1,0 +1,47 @@
+//! The control protocols, and the register that one router reads of another. Nothing panics, a node's name is safe to
+//! print, a range reads back as it is written, and restored sessions add up.
+
+use bytemuck::bytes_of;
+use net64_abi::control::{Header, Hello};
+use net64_engine::{Engine, Layout, Policy, Shared, Sizes};
+use net64_harness::{Client, PORT, Router};
+use net64_router::admin::Request;
+use net64_router::parse_node_request;
+
+pub fn examples() -> Vec<Vec<u8>> {
+    let hello = Hello { claim: Hello::OWN, port: PORT, name: [b'n'; _], ticket: [7; _] };
+    let mut router = Router::new();
+    let mut node = router.attach(1);
+    Client::of_each_family().into_iter().for_each(|client| _ = router.connect(&mut node, client));
+    router.open(&mut node, Client::v4(1));
+    let requests = [
+        r#"{"request":"status"}"#,
+        r#"{"request":"drain","node":"n0.1.2","draining":true}"#,
+        r#"{"request":"list","ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"],"listing":"allow-metered"}"#,
+        r#"{"request":"unlist","ranges":["::/0"],"denied":false}"#,
+    ];
+    let binary =
+        [[bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat(), router.register()[..200].to_vec()];
+    binary.into_iter().chain(requests.map(Vec::from)).collect()
+}
+
+pub fn check(input: &[u8]) -> bool {
+    let hello = parse_node_request(input).inspect(|request| assert!(!request.name.contains(char::is_control)));
+    let request = Request::parse(input);
+    if let Ok(Request::List { ranges, .. } | Request::Unlist { ranges, .. }) = &request {
+        ranges.iter().for_each(|range| assert_eq!(range.to_string().parse(), Ok(*range)));
+    }
+    // Making an engine is slow, so what is plainly no register is not given one.
+    hello.is_ok() | request.is_ok() | (input.starts_with(b"Nt64s") && restores(input))
+}
+
+fn restores(register: &[u8]) -> bool {
+    let sizes = Sizes { max_nodes: 2, node_frames: Some(64), max_sessions: 8, loops: 2, kernel_frames: 0 };
+    let engine = Engine::new(Layout::new(sizes).unwrap(), Policy::default(), Shared::default()).unwrap();
+    let Some(restored) = engine.restore(register, |_| Some(PORT), 0) else { return false };
+    let (counts, homed) = (engine.session_counts(), restored.by_loop.iter().map(Vec::len).sum::<usize>() as u32);
+    assert!(homed <= sizes.max_sessions);
+    assert_eq!((counts.accepted + counts.pending, engine.sessions_of(0) + engine.sessions_of(1)), (homed, homed));
+    assert!(restored.by_node.values().flatten().all(|kept| kept.lane < sizes.loops));
+    true
+}

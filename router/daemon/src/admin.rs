@@ -1,0 +1,80 @@
+//! What an operator can ask of a running router, and how.
+//!
+//! A client connects to the admin socket and sends one line of JSON. The router answers with one, and hangs up.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use net64_abi::control::DefaultPath;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::channel::Channel;
+use crate::control::{admin_path, sudo_user};
+use crate::{Cidr, Listing};
+
+/// Long enough for a router that is still allocating its frames or waiting for a link.
+pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
+
+/// Each says what it is answered with.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "kebab-case")]
+#[allow(missing_docs)]
+pub enum Request {
+    /// A [`Status`](crate::status::Status).
+    Status,
+    /// Stops or resumes giving new sessions to the node with this address, name or pid. Its address.
+    Drain { node: String, draining: bool },
+    /// The [`Lists`](crate::Lists).
+    Lists,
+    /// Puts all of these ranges on a list, or none. Null.
+    List { ranges: Vec<Cidr>, listing: Listing },
+    /// Takes all of these ranges off the deny list or the allow list, or none. Null.
+    Unlist { ranges: Vec<Cidr>, denied: bool },
+    /// Starts the conversation of a takeover.
+    Takeover,
+}
+
+impl Request {
+    /// Reads a line that a caller sent.
+    pub fn parse(line: &[u8]) -> Result<Self> {
+        serde_json::from_slice(line).context("the request is unknown; is this a newer `net64`?")
+    }
+
+    /// Asks the router at `control`, or else the one that a node would find.
+    pub fn ask<T: DeserializeOwned>(&self, control: Option<&Path>) -> Result<T> {
+        let (path, mut channel) = connect(control)?;
+        // If the router has hung up, its answer says why.
+        _ = channel.send(self, &[], PATIENCE);
+        channel.receive(PATIENCE).with_context(|| format!("the router at {}", path.display()))
+    }
+}
+
+pub(crate) fn connect(control: Option<&Path>) -> Result<(PathBuf, Channel)> {
+    let places: Vec<(PathBuf, _)> = match control {
+        Some(path) => vec![(path.to_owned(), None)],
+        None => DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user())
+            .map(|default| (default.to_string().into(), Some(default)))
+            .collect(),
+    };
+    for (path, default) in &places {
+        let folder = path.parent().and_then(|folder| folder.symlink_metadata().ok());
+        if default.is_some_and(|default| !folder.is_some_and(|folder| default.trusts(folder.uid()))) {
+            continue;
+        }
+        match UnixStream::connect(admin_path(path)) {
+            Ok(stream) => return Ok((path.clone(), Channel::new(stream.into()))),
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => {}
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                bail!("the router at {} is closed to this user: use sudo, or `--allow-admin`", path.display())
+            }
+            Err(error) => bail!("cannot connect to the router at {}: {error}", path.display()),
+        }
+    }
+    let searched = places.iter().map(|(path, _)| path.display().to_string()).collect::<Vec<_>>().join(" or ");
+    Err(anyhow!("no router answers at {searched}: start one with `net64 router`, or set NET64_CONTROL to its path"))
+}

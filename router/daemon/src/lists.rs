@@ -1,0 +1,91 @@
+//! The deny and allow lists, as operators write them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use ipnet::IpNet;
+use net64_abi::guard::Rule;
+use net64_abi::packet::Ip;
+use serde::{Deserialize, Serialize};
+
+/// Both lists. A range is on one at most.
+pub type Lists = BTreeMap<Cidr, Listing>;
+
+/// Which list a range is on. Where ranges overlap, the narrowest decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Listing {
+    /// All of its packets are dropped.
+    Deny,
+    /// Its packets are charged to no budget.
+    Allow,
+    /// It is allowed, and charged like anybody else.
+    AllowMetered,
+}
+
+impl From<Listing> for Rule {
+    fn from(listing: Listing) -> Self {
+        match listing {
+            Listing::Deny => Self::Deny,
+            Listing::Allow => Self::Trust,
+            Listing::AllowMetered => Self::Allow,
+        }
+    }
+}
+
+/// `198.51.100.0/24`, `2001:db8::/32`, or one address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Cidr(IpNet);
+
+/// How many bits of a mapped IPv4 address come before it.
+const MAPPED_BITS: u8 = 96;
+
+impl Cidr {
+    /// All of IPv4.
+    pub(crate) fn ipv4() -> Self {
+        Self(IpNet::V4(ipnet::Ipv4Net::default()))
+    }
+
+    /// The prefix and its length, among addresses of 128 bits.
+    pub(crate) fn prefix(self) -> (Ip, u8) {
+        (self.0.network().into(), self.0.prefix_len() + if self.0.network().is_ipv4() { MAPPED_BITS } else { 0 })
+    }
+}
+
+impl FromStr for Cidr {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let range = text.parse::<IpAddr>().map(IpNet::from).or_else(|_| text.parse::<IpNet>());
+        let range = range.map_err(|_| "give an address, or a range such as 198.51.100.0/24 or 2001:db8::/32")?;
+        if range != range.trunc() {
+            return Err(format!("it has bits past its prefix: give {} or {}", range.trunc(), range.addr()));
+        }
+        let unmapped = range.addr().to_canonical();
+        let bits = range.prefix_len() - if unmapped == range.addr() { 0 } else { MAPPED_BITS };
+        IpNet::new(unmapped, bits).map(Self).map_err(|error| error.to_string())
+    }
+}
+
+impl TryFrom<String> for Cidr {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Cidr> for String {
+    fn from(range: Cidr) -> Self {
+        range.to_string()
+    }
+}
+
+impl fmt::Display for Cidr {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

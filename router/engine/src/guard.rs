@@ -1,0 +1,149 @@
+//! The router's side of the [guard](net64_abi::guard): it sets the terms, and keeps the XDP program's list of sessions.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::cast;
+use net64_abi::guard::{self, ACCEPTED, BUCKETS, HAS_RULES, Line, Memory, Place, Refusal, WAYS, tag_at};
+
+use crate::key::Key;
+use crate::policy::{SECOND, price};
+use crate::{Nanos, Policy, Words};
+
+/// A session goes in its first bucket while that has fewer than this, and otherwise in the emptier of its two. Most
+/// packets thus read one line, and with every session open about one opening in a million finds both full.
+const CROWDED: usize = 6;
+
+/// How many lines of memory the XDP program's guard needs for so many sessions.
+pub fn guard_lines(max_sessions: u32) -> u32 {
+    BUCKETS + (max_sessions.min(net64_abi::address::Address::INDICES) / (WAYS as u32 / 2)).next_power_of_two()
+}
+
+pub(crate) struct Guard(Words);
+
+impl Guard {
+    /// Without the XDP program's memory it has its own, with no buckets.
+    pub(crate) fn new(shared: Option<Words>, policy: &Policy) -> Self {
+        let own = || Box::new(bytemuck::zeroed_slice_box::<AtomicU64>(8 * BUCKETS as usize)) as Words;
+        let this = Self(shared.unwrap_or_else(own));
+        let (source, total) = (price(policy.source_budget), price(policy.total_budget));
+        let [_, _, key @ ..] = policy.hash_key;
+        let lengths = u64::from(*policy.lengths.start()) | u64::from(!u32::from(*policy.lengths.end())) << 32;
+        let mask = (this.lines().0.len() as u64).saturating_sub(u64::from(BUCKETS) + 1);
+        let settings = key.into_iter().chain([price(policy.session_rate), lengths, mask]);
+        let prices = [source, 4 * SECOND, total, total.max(SECOND / 5)];
+        this.lines().0.as_flattened().iter().zip(settings.chain(prices)).for_each(|(word, to)| word.store(to, Relaxed));
+        this
+    }
+
+    fn lines(&self) -> Lines<'_> {
+        Lines((*self.0).as_ref().as_chunks().0)
+    }
+
+    fn open(&self) -> Option<guard::Guard<Lines<'_>>> {
+        guard::Guard::new(self.lines())
+    }
+
+    /// The XDP program skips its lists while they are empty.
+    pub(crate) fn set_has_rules(&self, has_rules: bool) {
+        if let Some(guard::Guard { settings, .. }) = self.open() {
+            let mask = settings.get(guard::SHAPE) & !HAS_RULES;
+            settings.set(guard::SHAPE, if has_rules { mask | HAS_RULES } else { mask });
+        }
+    }
+
+    /// For a packet that the XDP program has not judged.
+    pub(crate) fn charge(&self, key: &Key, total: u32, now: Nanos) -> Result<(), Refusal> {
+        self.open().map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
+    }
+
+    pub(crate) fn refund(&self, key: &Key, packets: u32) {
+        self.open().and_then(|guard| guard.refund(cast(key.flow().peer_ip), packets.into()));
+    }
+
+    /// Tells the XDP program of a pending session. False if there is no room.
+    pub(crate) fn add(&self, key: &Key) -> bool {
+        let Some((tag, [first, second])) = self.buckets_of(key) else { return true };
+        let used = |bucket| (0..WAYS).filter(|&way| tag_at(bucket, way) != 0).count();
+        let order =
+            if used(first) < CROWDED || used(first) <= used(second) { [first, second] } else { [second, first] };
+        let Some((bucket, way)) = replace(order, 0, tag) else { return false };
+        // The way's last session may have used up its meter.
+        bucket.0[(WAYS + way) / 2].fetch_and(!(u64::from(u32::MAX) << (way % 2 * 32)), Relaxed);
+        true
+    }
+
+    pub(crate) fn accept(&self, key: &Key) {
+        self.buckets_of(key).and_then(|(tag, buckets)| replace(buckets, tag, tag | ACCEPTED));
+    }
+
+    pub(crate) fn remove(&self, key: &Key) {
+        // In this order, because its TX worker may be marking it as accepted.
+        self.buckets_of(key)
+            .and_then(|(tag, buckets)| replace(buckets, tag, 0).or_else(|| replace(buckets, tag | ACCEPTED, 0)));
+    }
+
+    fn buckets_of(&self, key: &Key) -> Option<(u32, [AtomicLine<'_>; 2])> {
+        let (flow, lines) = (key.flow(), self.lines());
+        lines.line(BUCKETS)?;
+        let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
+        let Place { tag, buckets: [first, second] } =
+            self.open()?.place(&guard::Flow { source: cast(flow.peer_ip), destination: cast(flow.local_ip), ports });
+        Some((tag, [lines.line(first)?, lines.line(second)?]))
+    }
+}
+
+/// Changes the first tag that is `old`, and says where it was.
+fn replace(buckets: [AtomicLine<'_>; 2], old: u32, new: u32) -> Option<(AtomicLine<'_>, usize)> {
+    buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way))).find(|&(bucket, way)| {
+        let shift = way % 2 * 32;
+        let change = |pair: u64| ((pair >> shift) as u32 == old).then(|| pair ^ u64::from(old ^ new) << shift);
+        bucket.0[way / 2].fetch_update(Relaxed, Relaxed, change).is_ok()
+    })
+}
+
+#[derive(Clone, Copy)]
+struct Lines<'a>(&'a [[AtomicU64; 8]]);
+
+impl<'a> Memory for Lines<'a> {
+    type Line = AtomicLine<'a>;
+
+    fn line(self, number: u32) -> Option<AtomicLine<'a>> {
+        self.0.get(number as usize).map(AtomicLine)
+    }
+}
+
+#[derive(Clone, Copy)]
+struct AtomicLine<'a>(&'a [AtomicU64; 8]);
+
+impl Line for AtomicLine<'_> {
+    fn get(self, word: usize) -> u64 {
+        self.0[word].load(Relaxed)
+    }
+
+    fn set(self, word: usize, value: u64) {
+        self.0[word].store(value, Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_full_table_of_one_hosts_flows_fits_and_leaves_nothing_behind() {
+        const SESSIONS: u32 = 128_000;
+        let memory = bytemuck::zeroed_slice_box::<AtomicU64>(8 * guard_lines(SESSIONS) as usize);
+        let guard = Guard::new(Some(Box::new(memory)), &Policy::default());
+        let keys = || (0..SESSIONS).map(|n| Key::v4(0x0102_0304_0a00_0000 + u64::from(n >> 16), n & 0xffff));
+        let tags = || {
+            let buckets = guard.lines().0[BUCKETS as usize..].iter().map(AtomicLine);
+            buckets.flat_map(|bucket| (0..WAYS).map(move |way| tag_at(bucket, way))).filter(|&tag| tag != 0)
+        };
+        assert!(keys().all(|key| guard.add(&key)));
+        keys().step_by(2).for_each(|key| guard.accept(&key));
+        assert_eq!((tags().count(), tags().filter(|tag| tag & ACCEPTED != 0).count()), (128_000, 64_000));
+        keys().for_each(|key| guard.remove(&key));
+        assert_eq!(tags().count(), 0);
+    }
+}

@@ -1,0 +1,95 @@
+//! The limits that the engine enforces.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use net64_abi::packet::MAX_PAYLOAD;
+
+use crate::Nanos;
+
+/// Those of the whole router.
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// This host's number in Net64 addresses.
+    pub host: u16,
+    /// How many sessions may wait to be accepted.
+    pub max_pending: u32,
+    /// Packets a second from one session. A second's worth may come at once.
+    pub session_rate: u32,
+    /// Packets a second from one source that are not an accepted session's. Four seconds' worth may come at once.
+    pub source_budget: u32,
+    /// The same from all sources, for first packets and again for later ones. A fifth of a second's may come at once.
+    pub total_budget: u32,
+    /// The payload lengths that may come.
+    pub lengths: RangeInclusive<u16>,
+    /// Whether to accept a UDP checksum that covers only the pseudo-header, as senders behind virtual devices leave it.
+    pub accept_partial_checksums: bool,
+    /// The key of the flow hash, and then the guard's. They must be secret, or clients could pick flows that collide.
+    pub hash_key: [u64; 7],
+    /// The generation with which each session index starts. If it is random, an address that a node has kept from an
+    /// earlier router names nobody.
+    pub first_generation: u32,
+}
+
+/// A router's defaults, but for the key and the generation, which it draws at random.
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            host: 0,
+            max_pending: 16_384,
+            session_rate: 2_000,
+            source_budget: 2_000,
+            total_budget: 50_000,
+            lengths: 0..=MAX_PAYLOAD,
+            accept_partial_checksums: true,
+            hash_key: [1, 2, 3, 4, 5, 6, 7].map(|n| 0x243f_6a88_85a3_08d3_u64.wrapping_pow(n)),
+            first_generation: 1,
+        }
+    }
+}
+
+/// Those of one port. `None` turns a limit off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PoolPolicy {
+    /// How long a node has to accept a session.
+    pub pending_timeout: Option<Duration>,
+    /// How long an accepted session may be silent.
+    pub idle_timeout: Option<Duration>,
+    /// A node that leaves its packets unread for this long gets no new sessions. It must be longer than any tick.
+    pub stall_timeout: Option<Duration>,
+    /// A packet that has waited for its node for this long is dropped.
+    pub stale_after: Option<Duration>,
+    /// Whether the accepted sessions of a node that leaves go to the others.
+    pub inherit: bool,
+    /// Bytes a second, with headers, of the replies that nodes vouch for.
+    pub vouch_budget: u32,
+}
+
+impl Default for PoolPolicy {
+    fn default() -> Self {
+        Self {
+            pending_timeout: Some(Duration::from_secs(5)),
+            idle_timeout: Some(Duration::from_secs(30)),
+            stall_timeout: Some(Duration::from_millis(500)),
+            stale_after: Some(Duration::from_millis(500)),
+            inherit: false,
+            vouch_budget: 250_000,
+        }
+    }
+}
+
+pub(crate) const SECOND: Nanos = 1_000_000_000;
+
+/// What one of so many a second costs.
+pub(crate) fn price(rate: u32) -> Nanos {
+    (SECOND / Nanos::from(rate.max(1))).max(1)
+}
+
+/// A limit that is off is never reached.
+pub(crate) fn nanos(limit: Option<Duration>) -> Nanos {
+    limit.and_then(|limit| limit.as_nanos().try_into().ok()).unwrap_or(Nanos::MAX)
+}
+
+pub(crate) fn is_over(limit: Option<Duration>, since: Nanos, now: Nanos) -> bool {
+    now.saturating_sub(since) >= nanos(limit)
+}

@@ -1,0 +1,78 @@
+//! Attaches by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would outlive a crash.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use super::program::AttachMode;
+
+const BPF_XDP: u32 = 37;
+const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
+const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
+
+/// Commands of `bpf` whose attributes hold no pointer.
+enum Command {
+    Create = 28,
+    Update = 29,
+    Detach = 34,
+}
+
+/// The program is attached for as long as this lives.
+#[derive(Debug)]
+pub(super) struct Link {
+    fd: OwnedFd,
+    /// With another router, which must not lose it when this one ends.
+    pub(super) is_shared: bool,
+}
+
+impl Link {
+    pub(super) fn create(program: BorrowedFd<'_>, ifindex: u32, mode: AttachMode) -> io::Result<Self> {
+        let flags = match mode {
+            AttachMode::Native => XDP_FLAGS_DRV_MODE,
+            AttachMode::Generic => XDP_FLAGS_SKB_MODE,
+        };
+        let fd = bpf(Command::Create, &[program.as_raw_fd() as u32, ifindex, BPF_XDP, flags])?;
+        // SAFETY: the call returned a new descriptor, which nothing else owns.
+        Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(fd) }, is_shared: false })
+    }
+
+    pub(super) fn shared(fd: OwnedFd) -> Self {
+        Self { fd, is_shared: true }
+    }
+
+    pub(super) fn replace_program(&self, program: BorrowedFd<'_>) -> io::Result<()> {
+        bpf(Command::Update, &[self.fd.as_raw_fd() as u32, program.as_raw_fd() as u32]).map(drop)
+    }
+
+    pub(super) fn has_lost_device(&self) -> bool {
+        let info = std::fs::read_to_string(format!("/proc/self/fdinfo/{}", self.fd.as_raw_fd()));
+        info.is_ok_and(|info| info.lines().any(|line| line.split_whitespace().eq(["ifindex:", "0"])))
+    }
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+impl Drop for Link {
+    /// Closing alone would leave the program attached while a child, between fork and exec, holds a copy of the
+    /// descriptor. Should this call fail, closing still detaches.
+    fn drop(&mut self) {
+        if !self.is_shared {
+            _ = bpf(Command::Detach, &[self.fd.as_raw_fd() as u32]);
+        }
+    }
+}
+
+/// `attributes` are the leading fields of `bpf_attr`. The kernel takes the rest as zero.
+fn bpf(command: Command, attributes: &[u32]) -> io::Result<RawFd> {
+    // SAFETY: the kernel only reads the attributes, within the size given, and they hold no pointer.
+    match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes.as_ptr(), size_of_val(attributes)) }
+    {
+        ..0 => Err(io::Error::last_os_error()),
+        value => Ok(value as RawFd),
+    }
+}
