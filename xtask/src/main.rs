@@ -2,8 +2,10 @@
 
 mod bench;
 mod ebpf;
+mod fuzz;
 mod lint;
 mod packages;
+mod soak;
 mod test;
 mod vm;
 mod weaken;
@@ -34,6 +36,10 @@ enum Command {
     Weaken,
     /// Boot QEMU guests, and test the router on their NICs and kernels
     Vm(vm::Options),
+    /// Mix every fault under traffic, from a seed
+    Soak(soak::Options),
+    /// Search for inputs that break the packet parser, the control protocols or the rings
+    Fuzz(fuzz::Options),
     /// Run the benchmarks
     Bench(bench::Options),
 }
@@ -46,6 +52,8 @@ fn main() -> ExitCode {
         Command::Ebpf { check: false } => ebpf::rebuild(),
         Command::Weaken => weaken::run(),
         Command::Vm(options) => vm::run(&options),
+        Command::Soak(options) => soak::run(&options),
+        Command::Fuzz(options) => fuzz::run(&options),
         Command::Bench(options) => bench::run(&options),
     };
     match outcome {

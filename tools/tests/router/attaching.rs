@@ -98,9 +98,9 @@ fn every_wait_strategy_ends_at_its_deadline_or_at_a_packet() {
 }
 
 #[test]
-fn a_node_keeps_its_payloads_and_gets_errors_when_the_router_is_killed() {
+fn a_node_keeps_its_payloads_and_gets_errors_when_no_router_follows_one_that_was_killed() {
     let rig = Rig::start(Setup::Socket, "--pending-timeout off");
-    let (mut inbox, mut out) = rig.attach();
+    let (mut inbox, mut out) = rig.node().rejoin_timeout(Duration::from_millis(50)).attach().unwrap();
     let client = rig.client();
     let session = open_session(&client, &mut inbox, b"hello");
     client.send(b"borrowed");

@@ -114,14 +114,13 @@ fn a_second_router_is_refused_and_the_first_goes_on() {
 }
 
 #[test]
-fn a_signal_ends_the_router_cleanly_and_its_nodes_hear_of_it() {
+fn a_signal_ends_the_router_cleanly() {
     for signal in [Signal::TERM, Signal::INT] {
         let rig = Rig::start(Setup::SocketThreads, "");
-        let echo = rig.echo("");
+        let _echo = rig.echo("");
         rig.router.signal(signal);
         assert!(rig.router.wait_for_exit().unwrap().success());
         assert_eq!(std::fs::read_dir(rig.control.parent().unwrap()).unwrap().count(), 0);
-        assert_fails_saying(&echo, &["the router has exited"]);
         assert_fails_saying(&Process::spawn(rig.net64(["status"])).unwrap(), &["no router answers", "net64 router"]);
     }
 }

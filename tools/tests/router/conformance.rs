@@ -176,7 +176,7 @@ fn a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick(setup: Setu
 }
 
 fn a_stopped_node_of_a_pool_is_passed_over_for_new_sessions(setup: Setup) {
-    let rig = Rig::start(setup, "--idle-timeout off --pending-timeout 1s");
+    let rig = Rig::start(setup, "--idle-timeout off --pending-timeout 1s --stall-timeout 500ms");
     let _healthy = rig.echo("");
     let _players: Vec<_> = (0..50).map(|_| rig.client()).inspect(|client| client.assert_echo(8)).collect();
     let stopped = rig.echo("");
@@ -267,16 +267,19 @@ fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
     let port = free_udp_port();
     let rig =
         Rig::start(setup, &format!("--node-frames 256 --session-rate 100000 --port {port} --pending-timeout off"));
-    let (mut stalled, _out) = rig.attach();
+    let (mut stalled, mut out) = rig.attach();
     let _echo = rig.echo(&format!("--port {port}"));
     let client = rig.client();
+    out.accept(open_session(&client, &mut stalled, b"hello")).unwrap();
+    out.flush();
+    rig.wait_for("the accept", |status| status.sessions.accepted == 1);
     rig.deliver(&client, 1000);
     let status = rig.status();
     assert_eq!((status.nodes[0].frames_held, drops(&status)), (256, vec![("node_full", 744)]));
 
     let other = rig.client_of((rig.server_ip(false), port).into(), 0);
     (0..500).for_each(|len| other.assert_echo(len));
-    events(&mut stalled, 1 + 256);
+    events(&mut stalled, 256);
     client.send(b"resumed");
     assert!(matches!(&events(&mut stalled, 1)[..], [Seen::Packet(_, _, payload)] if payload == b"resumed"));
 }
@@ -343,6 +346,11 @@ fn the_default_holds_eight_nodes_that_each_read_once_a_tick(setup: Setup) {
     let rig = Rig::start(setup, &format!("{allowed} --pending-timeout off"));
     let mut nodes = ports.map(|port| rig.node().port(port).attach().unwrap());
     let clients = ports.map(|port| [(); PLAYERS].map(|()| rig.client_of((rig.server_ip(false), port).into(), 0)));
+    for ((inbox, out), clients) in nodes.iter_mut().zip(&clients) {
+        clients.iter().for_each(|client| out.accept(open_session(client, inbox, b"hello")).unwrap());
+        out.flush();
+    }
+    rig.wait_for("the accepts", |status| status.sessions.accepted == 8 * PLAYERS as u32);
     for _tick in 0..2 {
         clients.as_flattened().iter().for_each(|client| rig.deliver(client, PACKETS_A_TICK));
         for (inbox, _) in &mut nodes {

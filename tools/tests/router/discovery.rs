@@ -1,66 +1,9 @@
-//! Router and node find each other with no flags. Each test has its own `/run`, `/tmp` and network.
+//! Router and node find each other with no flags.
 
-use std::process::Command;
+use net64_testbed::Process;
 
-use net64_testbed::{Namespace, Process, privileged};
-
-use crate::kit::{NET64, assert_fails_saying, succeed};
-
-const DEVELOPER: u32 = 41_000;
-const STRANGER: u32 = 42_000;
-
-struct Machine {
-    /// Holds the namespaces open.
-    init: Process,
-}
-
-impl Machine {
-    fn new() -> Option<Self> {
-        if !privileged("private mounts, and other users") {
-            return None;
-        }
-        let mut init = Namespace::new().unwrap().command("unshare");
-        let script = "mount -t tmpfs none /run && mount -t tmpfs none /tmp && echo ready && exec sleep 600";
-        init.args(["--mount", "sh", "-c", script]);
-        let machine = Self { init: Process::spawn(init).unwrap() };
-        machine.init.wait_for_output("ready").unwrap();
-        machine.install(NET64.as_ref(), "net64");
-        Some(machine)
-    }
-
-    /// The build folder may be hidden or closed to other users.
-    fn install(&self, program: &std::path::Path, name: &str) {
-        succeed(Command::new("install").arg(program).arg(format!("/proc/{}/root/run/{name}.bin", self.init.pid())));
-    }
-
-    /// `line` is an installed program and its arguments.
-    fn command(&self, user: u32, line: &str) -> Command {
-        let (mut command, id) = (Command::new("nsenter"), user.to_string());
-        let (program, args) = line.split_once(' ').unwrap();
-        command.args(["--target", &self.init.pid().to_string(), "--mount", "--net", "setpriv", "--pdeathsig", "keep"]);
-        command.args(["--clear-groups", "--reuid", &id, "--regid", &id, &format!("/run/{program}.bin")]);
-        command.args(args.split(' ')).env_remove("NET64_CONTROL").env_remove("SUDO_UID");
-        command
-    }
-
-    fn spawn(&self, user: u32, line: &str) -> Process {
-        Process::spawn(self.command(user, line)).unwrap()
-    }
-
-    /// Starts a router as `sudo` would for the developer.
-    fn sudo_router(&self, flags: &str) -> Process {
-        let mut command = self.command(0, format!("net64 router {flags}").trim());
-        command.env("SUDO_UID", DEVELOPER.to_string());
-        let router = Process::spawn(command).unwrap();
-        router.wait_for_output("serving").unwrap();
-        router
-    }
-
-    fn assert_echoes_and_shows(&self, node: &Process) {
-        succeed(&mut self.command(STRANGER, "net64 load --clients 2 --rate 100 --seconds 0.1 --linger 60"));
-        assert!(succeed(&mut self.command(DEVELOPER, "net64 status")).contains(&node.pid().to_string()));
-    }
-}
+use crate::kit::{assert_fails_saying, succeed};
+use crate::machine::{DEVELOPER, Machine, STRANGER};
 
 #[test]
 fn a_users_node_finds_that_users_router() {

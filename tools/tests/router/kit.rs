@@ -36,6 +36,15 @@ macro_rules! on_every_setup {
     )*};
 }
 
+/// The same on one setup of each backend, for tests that take a while.
+macro_rules! on_every_backend {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            on_every_setup!(@ $test: xdp XdpThreads, io_uring IoUring, socket Socket);
+        }
+    )*};
+}
+
 /// A backend and a way of threading it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Setup {
@@ -59,11 +68,21 @@ impl Setup {
         !self.is_xdp() || privileged("XDP on a veth pair")
     }
 
-    fn is_xdp(self) -> bool {
+    /// A router's flags for this setup, and then `others`.
+    pub fn flags(self, others: &str) -> String {
+        let backend = if self.is_xdp() { "xdp --iface server0".to_owned() } else { self.backend().to_string() };
+        let threads = match self {
+            Self::XdpThreads | Self::IoUringThreads | Self::SocketThreads => "--loops 2 --tx-worker thread",
+            _ => "--loops 1 --tx-worker inline",
+        };
+        format!("--backend {backend} {threads} {others}")
+    }
+
+    pub fn is_xdp(self) -> bool {
         matches!(self, Self::Xdp | Self::XdpThreads | Self::XdpGeneric | Self::XdpJumbo)
     }
 
-    fn backend(self) -> Backend {
+    pub fn backend(self) -> Backend {
         match self {
             Self::Xdp | Self::XdpThreads | Self::XdpJumbo => Backend::XdpCopy,
             Self::XdpGeneric => Backend::XdpGeneric,
@@ -72,7 +91,7 @@ impl Setup {
         }
     }
 
-    fn network(self) -> Option<Network> {
+    pub fn network(self) -> Option<Network> {
         let queues = match self {
             Self::XdpThreads => 4,
             Self::XdpGeneric => 2,
@@ -123,6 +142,14 @@ impl Site {
     pub fn spawn_router(&self, flags: &str) -> Process {
         let mut command = self.net64(["router", "--port", &self.port.to_string()]);
         command.args(flags.split_whitespace());
+        // A test reads its node's inbox when it gets round to it.
+        for limit in ["--stall-timeout", "--stale-after"].into_iter().filter(|limit| !flags.contains(limit)) {
+            command.args([limit, "off"]);
+        }
+        // Nor does it always accept what it sends.
+        for budget in ["--source-budget", "--total-budget"].into_iter().filter(|_| !flags.contains("-budget")) {
+            command.args([budget, "100000000"]);
+        }
         Process::spawn(command).unwrap()
     }
 
@@ -197,15 +224,23 @@ impl std::ops::Deref for Rig {
 impl Rig {
     /// Fails unless the router has the very backend that the setup names.
     pub fn start(setup: Setup, flags: &str) -> Self {
-        let site = Site::new(setup.network());
-        let backend = if setup.is_xdp() { "xdp --iface server0".to_owned() } else { setup.backend().to_string() };
-        let threads = match setup {
-            Setup::XdpThreads | Setup::IoUringThreads | Setup::SocketThreads => "--loops 2 --tx-worker thread",
-            _ => "--loops 1 --tx-worker inline",
-        };
-        let rig = site.start_router(&format!("--backend {backend} {threads} {flags}"));
+        let rig = Site::new(setup.network()).start_router(&setup.flags(flags));
         assert_eq!(rig.status().backend, setup.backend());
         rig
+    }
+
+    /// Kills the router if it is running, and starts another with these flags.
+    pub fn crash_and_restart(&mut self, flags: &str) {
+        kill(&self.router);
+        self.router = self.spawn_router(flags);
+        self.router.wait_for_output("serving").unwrap();
+    }
+
+    /// Has a router with these flags take over, and waits for the old one to end.
+    pub fn take_over(&mut self, flags: &str) {
+        let successor = self.spawn_router(&format!("--takeover {flags}"));
+        successor.wait_for_output("serving").unwrap();
+        assert!(std::mem::replace(&mut self.router, successor).wait_for_exit().unwrap().success());
     }
 
     /// Also checks that the ledger accounts for every frame.
@@ -306,13 +341,17 @@ impl Client {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Seen {
     Opened(Session, SocketAddr),
+    Inherited(Session, SocketAddr),
     Packet(Session, SocketAddr, Vec<u8>),
     Closed(Session, SocketAddr, CloseReason),
 }
 
 impl Seen {
     pub fn session(&self) -> Session {
-        let (Self::Opened(session, ..) | Self::Packet(session, ..) | Self::Closed(session, ..)) = self;
+        let (Self::Opened(session, ..)
+        | Self::Inherited(session, ..)
+        | Self::Packet(session, ..)
+        | Self::Closed(session, ..)) = self;
         *session
     }
 }
@@ -323,6 +362,7 @@ pub fn events(inbox: &mut Inbox, count: usize) -> Vec<Seen> {
     while seen.len() < count && Instant::now() < deadline {
         seen.extend(inbox.recv_until(deadline).unwrap().iter().map(|event| match event {
             Event::Opened { session, peer, .. } => Seen::Opened(session, peer),
+            Event::Inherited { session, peer, .. } => Seen::Inherited(session, peer),
             Event::Packet { session, peer, payload, .. } => Seen::Packet(session, peer, payload.to_vec()),
             Event::Closed { session, peer, reason, .. } => Seen::Closed(session, peer, reason),
             other => panic!("unexpected {other:?}"),
@@ -359,6 +399,12 @@ pub fn assert_fails_saying(process: &Process, words: &[&str]) {
     let output = process.output();
     assert!(matches!(code, Some(1 | 2)), "exit code {code:?}: {output}");
     assert!(words.iter().all(|word| output.contains(word)), "expected {words:?} in: {output}");
+}
+
+/// Sends SIGKILL, and waits until it has gone.
+pub fn kill(process: &Process) {
+    process.signal(Signal::KILL);
+    process.wait_for_exit().unwrap();
 }
 
 /// Sends SIGSTOP, and waits until every thread has stopped.

@@ -95,11 +95,16 @@ fn take_nic(iface: &str, number: u8) -> Host {
     host
 }
 
-/// Starts a router on the server's interface, in whichever mode it picks.
-pub fn serve(site: Site, flags: &str) -> Rig {
-    let iface = site.network.as_ref().unwrap().server.iface.clone();
+/// A router's flags for the server's interface, and then `others`.
+pub fn flags(site: &Site, others: &str) -> String {
     let limits = "--max-nodes 2 --session-rate 1000000 --idle-timeout off --pending-timeout off";
-    let rig = site.start_router(&format!("--iface {iface} {limits} {flags}"));
+    format!("--iface {} {limits} {others}", site.server().iface)
+}
+
+/// Starts a router on the server's interface, in whichever mode it picks.
+pub fn serve(site: Site, others: &str) -> Rig {
+    let flags = flags(&site, others);
+    let rig = site.start_router(&flags);
     wait_for_link(rig.network.as_ref().unwrap());
     rig
 }

@@ -1,17 +1,11 @@
 //! Processes die and links fail while the NIC holds frames.
 
 use net64_router::status::Status;
-use net64_testbed::{Process, wait_until};
-use rustix::process::Signal;
+use net64_testbed::wait_until;
 
 use crate::guest::{self, assert_backend, run, wait_for_link};
-use crate::kit::Rig;
+use crate::kit::{Rig, kill};
 use crate::load::Load;
-
-fn kill(process: &Process) {
-    process.signal(Signal::KILL);
-    process.wait_for_exit().unwrap();
-}
 
 /// The router has two slots, so a killed node's must come free for the next.
 #[test]
@@ -38,7 +32,7 @@ fn a_node_killed_under_load_gives_back_its_frames_and_its_slot() {
 fn a_router_killed_under_load_leaves_the_nic_working_and_starts_again() {
     let rig = guest::start("");
     Load::during(&rig.client(), |load| {
-        let _old_node = rig.echo("");
+        let _node = rig.echo("");
         load.assert_served();
         let Rig { router, site } = rig;
         kill(&router);
@@ -47,9 +41,27 @@ fn a_router_killed_under_load_leaves_the_nic_working_and_starts_again() {
         assert!(!run(&network.server, "ip link show server0").contains("xdp"));
 
         let rig = guest::serve(site, "");
-        let _new_node = rig.echo("");
         assert_serves_by_xdp(&rig, load);
     });
+}
+
+#[test]
+fn a_router_is_taken_over_under_load_and_the_link_stays_up() {
+    let mut rig = guest::start("");
+    let _node = rig.echo("");
+    let changes = |rig: &Rig| run(rig.server(), "ip -statistics -statistics -json link show server0");
+    let carrier_changes = |rig: &Rig| {
+        let link: serde_json::Value = serde_json::from_str(&changes(rig)).unwrap();
+        link[0]["stats64"]["tx"]["carrier_changes"].as_u64().unwrap()
+    };
+    let before = carrier_changes(&rig);
+    Load::during(&rig.client(), |load| {
+        load.assert_served();
+        let flags = guest::flags(&rig, "");
+        rig.take_over(&flags);
+        assert_serves_by_xdp(&rig, load);
+    });
+    assert_eq!((rig.status().sessions.accepted > 0, carrier_changes(&rig)), (true, before));
 }
 
 #[test]
