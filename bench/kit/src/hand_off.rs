@@ -13,7 +13,7 @@ use crate::cores::{self, Cores};
 const ROUND_TRIPS: u32 = 2000;
 
 /// Cores that share a cache hand a line over in well under this, and others take well over it.
-pub const SHARED_CACHE: Duration = Duration::from_nanos(130);
+pub const SHARED_CACHE: Duration = Duration::from_nanos(100);
 
 /// The time for a write on one core to be seen on the other. Call it on the client core.
 pub fn measure(cores: Cores) -> Result<Duration> {

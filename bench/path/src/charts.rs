@@ -19,7 +19,7 @@ pub struct Bars {
     pub bars: Vec<(&'static str, Summary)>,
 }
 
-/// One server's p50 and p99 in microseconds, by packets a second.
+/// One server's figure for each of two panels, by packets a second.
 pub struct Curve {
     pub name: &'static str,
     pub points: Vec<(f64, [f64; 2])>,
@@ -48,22 +48,23 @@ pub fn bars(folder: Option<&Path>, name: &str, unit: &str, panels: &[Bars]) -> R
     })
 }
 
-/// The two percentiles side by side, on logarithmic axes.
-pub fn curves(folder: Option<&Path>, name: &str, curves: &[Curve]) -> Result<()> {
+/// Two panels side by side, on logarithmic axes. Each has a title and a unit, and those of one unit have one scale.
+pub fn curves(folder: Option<&Path>, name: &str, panels: [(&str, &str); 2], curves: &[Curve]) -> Result<()> {
     let points = || curves.iter().flat_map(|curve| &curve.points);
     let range = |values: Vec<f64>| {
         values.iter().fold(f64::MAX, |a, b| a.min(b * 0.8))..values.iter().fold(0.0, |a, b| f64::max(a, b * 1.25))
     };
-    let (rates, times) =
-        (range(points().map(|point| point.0).collect()), range(points().flat_map(|point| point.1).collect()));
+    let rates = range(points().map(|point| point.0).collect());
     draw(folder.filter(|_| points().next().is_some()), name, 340, |page| {
-        for (index, (area, title)) in page.split_evenly((1, 2)).iter().zip(["p50", "p99"]).enumerate() {
+        for (index, (area, (title, unit))) in page.split_evenly((1, 2)).iter().zip(panels).enumerate() {
+            let alike = (0..2).filter(|&other| panels[other].1 == unit);
+            let values = range(alike.flat_map(|other| points().map(move |point| point.1[other])).collect());
             let mut builder = ChartBuilder::on(area);
-            builder.caption(title, FONT).margin(8).x_label_area_size(40).y_label_area_size(55);
-            let mut chart = builder.build_cartesian_2d(rates.clone().log_scale(), times.clone().log_scale())?;
+            builder.caption(title, FONT).margin(8).x_label_area_size(40).y_label_area_size(65);
+            let mut chart = builder.build_cartesian_2d(rates.clone().log_scale(), values.log_scale())?;
             let whole = |value: &f64| format!("{value:.0}");
             let mut mesh = chart.configure_mesh();
-            mesh.max_light_lines(0).x_desc("packets a second").y_desc("round trip, µs").label_style(FONT);
+            mesh.max_light_lines(0).x_desc("packets a second").y_desc(unit).label_style(FONT);
             mesh.x_label_formatter(&whole).y_label_formatter(&whole).draw()?;
             for (curve, colour) in curves.iter().zip(CURVES) {
                 let (points, stroke) =

@@ -71,7 +71,7 @@ impl Link {
     }
 }
 
-fn run(namespace: &Namespace, program: &str, words: &str) -> Result<()> {
+pub fn run(namespace: &Namespace, program: &str, words: &str) -> Result<()> {
     let status = namespace.command(program).args(words.split(' ')).status();
     ensure!(status.with_context(|| format!("cannot run `{program}`"))?.success(), "`{program} {words}` failed");
     Ok(())

@@ -141,7 +141,7 @@ impl Site<'_> {
 }
 
 /// Starts processes that from their first instruction may use only `core`.
-fn spawn_on(core: usize, commands: impl IntoIterator<Item = Command> + Send) -> Result<Vec<Process>> {
+pub fn spawn_on(core: usize, commands: impl IntoIterator<Item = Command> + Send) -> Result<Vec<Process>> {
     let spawn = || {
         cores::pin(None, core)?;
         commands.into_iter().map(|command| Ok(Process::spawn(command)?)).collect()

@@ -14,8 +14,8 @@ use crate::clients::SERVER_PORT;
 use crate::servers::Program;
 use crate::sys;
 
-/// Out of reach even for a single flow. The limit is raised, not removed, so its check is part of the cost.
-const SESSION_RATE: &str = "10000000";
+/// Out of reach even for a single flow. The limits are raised, not removed, so their checks are part of the cost.
+const RATE_LIMIT: &str = "10000000";
 const DEFAULT_MAX_NODES: u16 = 8;
 
 /// The way to a running router.
@@ -40,7 +40,8 @@ pub(super) fn start(
     let ports = SERVER_PORT..SERVER_PORT + site.job.processes;
 
     let mut command = site.command(executable);
-    command.args(["router", "--iface", &site.link.iface, "--backend", backend, "--session-rate", SESSION_RATE]);
+    command.args(["router", "--iface", &site.link.iface, "--backend", backend]);
+    command.args(["--session-rate", "--source-budget", "--total-budget"].map(|flag| format!("{flag}={RATE_LIMIT}")));
     command.args(["--port", &format!("{}-{}", ports.start, ports.end - 1)]);
     command.args(["--max-nodes", &site.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
     command.args(site.job.max_sessions.map(|sessions| format!("--max-sessions={sessions}")));

@@ -6,6 +6,7 @@ mod libxdp;
 mod node;
 mod recvfrom;
 mod recvmmsg;
+pub mod slow;
 mod socket;
 mod tokio;
 mod xsk;
@@ -32,6 +33,8 @@ pub enum Program {
     Tokio,
     Libxdp,
     Node,
+    SlowNode,
+    SlowSocket,
 }
 
 /// What one server process is to be.
@@ -81,6 +84,8 @@ pub fn serve(role: &Role) -> Result<Infallible> {
         (Program::Libxdp, None) => libxdp::echo(&role.iface),
         (Program::Libxdp, Some(rules)) => game::play(rules, role.phase, libxdp::Server::new(&role.iface)?),
         (Program::Node, Some(rules)) => game::play(rules, role.phase, node::Server::attach(role.address.port())?),
+        (Program::SlowNode, _) => slow::on_net64(),
+        (Program::SlowSocket, _) => slow::on_socket(&socket()?),
         (Program::Node, None) => bail!("`net64 echo` is the node that echoes"),
     }
 }

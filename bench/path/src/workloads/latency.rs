@@ -57,5 +57,10 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<()> {
         });
     }
     print_table(&["packets a second", "server", "p50, µs", "p99, µs", "p99.9 of all rounds, µs", "lost"], &rows);
-    charts::curves(bench.options.charts.as_deref(), "latency", &curves)
+    charts::curves(
+        bench.options.charts.as_deref(),
+        "latency",
+        ["p50", "p99"].map(|title| (title, "round trip, µs")),
+        &curves,
+    )
 }

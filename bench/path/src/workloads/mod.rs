@@ -1,5 +1,6 @@
 //! What the contenders are made to do, a file for each.
 
+mod faults;
 mod footprint;
 mod games;
 mod latency;
@@ -35,6 +36,8 @@ enum Workload {
     Latency,
     /// An idle router's CPU time, and a router's memory
     Footprint,
+    /// Crashes, takeovers, a flood and overload, always on veth
+    Faults,
 }
 
 #[derive(clap::Args)]
@@ -65,7 +68,7 @@ pub struct Options {
     /// How often the clients look for echoes [default: 100 for servers on sockets, 20 for the others]
     #[arg(long, value_name = "MICROSECONDS", value_parser = value_parser!(u64).range(..=10_000))]
     client_poll: Option<u64>,
-    /// On veth, give socket servers servers GRO in place of an XDP program that passes everything
+    /// On veth, give socket servers GRO in place of an XDP program that passes everything
     #[arg(long)]
     pub gro: bool,
     /// Give Net64's nodes this core, instead of sharing the router's
@@ -106,6 +109,7 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
         Workload::World => games::run(bench, targets, &games::WORLD),
         Workload::Matches => games::run(bench, targets, &games::MATCHES),
         Workload::Latency => latency::run(bench),
+        Workload::Faults => faults::run(bench, targets),
         Workload::Footprint => footprint::run(bench, targets),
     })
 }
