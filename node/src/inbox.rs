@@ -54,13 +54,13 @@ impl Inbox {
         self.tie.is_attached()
     }
 
-    /// Waits for events.
+    /// Waits for events. The batch is empty only if the node has just moved to another router.
     pub fn recv(&mut self) -> Result<Batch<'_>, Error> {
         let offer = self.patience.wait();
         self.receive(offer, None)
     }
 
-    /// Waits for events until `deadline`, and returns an empty batch if none came. Events that are already there are
+    /// Waits for events until `deadline`, and returns an empty batch if none came or the router has changed. Events that are already there are
     /// returned even after the deadline.
     pub fn recv_until(&mut self, deadline: Instant) -> Result<Batch<'_>, Error> {
         let offer = self.patience.wait();
@@ -87,7 +87,11 @@ impl Inbox {
         while self.lost.is_empty() && !self.lanes.take()? {
             if let Some(admission) = self.next.take() {
                 self.change_router(admission)?;
-                continue;
+                // Even an empty batch is followed by a flush, at which the outbox lets go of the last router's frames.
+                if self.lost.is_empty() {
+                    self.lanes.take()?;
+                }
+                break;
             }
             let now = Instant::now();
             if now >= self.tie.due || self.lanes.attachment.is_summoned() {

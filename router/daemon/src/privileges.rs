@@ -2,6 +2,8 @@
 //!
 //! Capabilities belong to threads. Those that touch packets keep none, and the control thread keeps what [`needed`] says.
 
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -11,6 +13,8 @@ use rustix::fs::{Access, AtFlags, CWD};
 use rustix::thread::{CapabilitySet, CapabilitySets, capabilities, set_capabilities};
 
 use crate::Config;
+
+const STICKY: u32 = 0o1000;
 
 /// A user and its primary group.
 #[derive(Clone, Copy)]
@@ -69,6 +73,13 @@ pub(crate) fn give_up(config: &Config, keep: CapabilitySet, folder: &Path) -> Re
     let must_override = config.user.is_none() && !can_write();
     keep_only(if must_override { keep | CapabilitySet::DAC_OVERRIDE } else { keep })?;
     ensure!(can_write(), "the router's user cannot write in {}: give it that folder", folder.display());
+    // There, only their owner could replace or remove the sockets.
+    let is_sticky = |found: Metadata| found.mode() & STICKY != 0 && found.uid() != rustix::process::geteuid().as_raw();
+    ensure!(
+        config.user.is_none() || !folder.metadata().is_ok_and(is_sticky),
+        "with --user, the control path needs a folder of its own, and not {}",
+        folder.display()
+    );
     Ok(())
 }
 

@@ -49,7 +49,7 @@ pub fn serve(config: &Config, stop: BorrowedFd<'_>) -> Result<()> {
     let descriptors = rustix::process::getrlimit(Resource::Nofile);
     _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors });
 
-    let has_xdp = config.iface.is_some() && predecessor.as_ref().is_some_and(|it| it.link.is_some());
+    let has_xdp = predecessor.as_ref().is_some_and(|it| it.link.is_some());
     let mut attempt = |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, &mut predecessor, stop);
     let modes: &[Mode] = match config.backend {
         // It is better that the running router goes on than that a slower one replaces it.

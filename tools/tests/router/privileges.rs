@@ -109,6 +109,10 @@ fn attaching_grants_no_administration_and_administration_no_takeover() {
             &["cannot write"],
         );
     }
+    assert_fails_saying(
+        &machine.spawn(0, "net64 router --user 45000 --control /tmp/control"),
+        &["a folder of its own"],
+    );
     let files = fs::read_dir(format!("/proc/{}/root/run/net64", machine.init.pid())).unwrap().flatten();
     assert!(files.map(|file| file.metadata().unwrap()).all(|it| !it.is_file() || it.permissions().mode() & 0o077 == 0));
 }

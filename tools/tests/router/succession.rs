@@ -63,6 +63,9 @@ fn a_takeover_can_change_the_backend_the_threads_and_the_sizes() {
     let mut rig = Rig::start(Setup::XdpThreads, "");
     let _nodes = [(); 2].map(|()| Puppet::in_pool(&rig, rig.port));
     Players::join(&rig, rig.port, 20).lose_nothing_during(|| {
+        for (flags, words) in [("", "--iface"), ("--backend socket", "does not serve")] {
+            assert_fails_saying(&rig.spawn_router(&format!("--takeover {flags}")), &[words]);
+        }
         for (flags, backend) in [
             ("--loops 1 --max-sessions 20 --max-nodes 2", "xdp-copy"),
             ("--backend io-uring --loops 3 --max-sessions 200000", "io-uring"),
@@ -210,6 +213,16 @@ fn after_a_clean_exit_or_with_damaged_files_a_node_starts_afresh_and_is_told() {
         assert_eq!(events(&mut inbox, 1), [Seen::Closed(session, client.address(), CloseReason::RouterGone)]);
         assert_eq!(out.send(session, b""), Err(SendError::Closed));
     }
+}
+
+#[test]
+fn a_node_with_no_traffic_keeps_no_frames_of_earlier_routers() {
+    let mut rig = Site::new(None).start_router("");
+    let node = Puppet::in_pool(&rig, rig.port);
+    (0..3).for_each(|_| rig.take_over(""));
+    let areas =
+        || std::fs::read_to_string(format!("/proc/{}/maps", node.process.pid())).unwrap().matches("net64-send").count();
+    wait_until("one send area to be left", || (areas() == 1).then_some(())).unwrap();
 }
 
 #[test]

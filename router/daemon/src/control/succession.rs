@@ -3,6 +3,7 @@
 //! Every node gets its lanes before it comes back, so its packets wait for it and never go to another.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
@@ -83,10 +84,15 @@ impl Control<'_> {
 
         let restored = self.resources.engine.restore(&register, |slot| Some(members.get(&slot)?.port), clock());
         let restored = restored.context("cannot read the last router's sessions; is it a newer version?");
-        let Restored { by_loop, mut by_node, lost } =
+        let Restored { by_loop, mut by_node, addresses, lost } =
             restored.or_else(|error| lose(error).map(|()| Restored::default()))?;
         if lost > 0 {
             lose(anyhow::anyhow!("cannot keep {lost} sessions: raise --max-sessions"))?;
+        }
+        let is_served =
+            |&ip: &IpAddr| ports.values().flat_map(|port| &port.sockets).any(|socket| socket.serves(ip.into()));
+        if let Some(ip) = addresses.into_iter().find(|ip| !is_served(ip)) {
+            lose(anyhow::anyhow!("sessions use {ip}, which this router does not serve: give it --iface or --listen"))?;
         }
         let (nodes, sessions) = (members.len(), by_loop.iter().map(Vec::len).sum::<usize>());
         for (slot, member) in members {

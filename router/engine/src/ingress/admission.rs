@@ -52,10 +52,11 @@ impl Ingress<'_> {
         if inbox.is_sharing() {
             let (slot, sessions) = (self.flows.slot(position), self.sessions.accepted_by(node));
             let sessions = sessions.div_ceil(self.engine.layout.loops);
-            let paid = inbox.pressure.pay_share(slot.paid_until, sessions, inbox.packets_held(), now);
-            inbox.pressure.has_refused |= paid.is_none();
             // A packet that is turned away is not charged at all, or a loud session would never get its share.
-            slot.paid_until = paid.unwrap_or(slot.paid_until) - self.packet_price;
+            let before = slot.paid_until - self.packet_price;
+            let paid = inbox.pressure.pay_share(before, sessions, inbox.packets_held(), now);
+            inbox.pressure.has_refused |= paid.is_none();
+            slot.paid_until = paid.map_or(before, |paid| paid.max(slot.paid_until));
             return paid.map(drop).ok_or(DropReason::OverShare);
         }
         Ok(())

@@ -104,9 +104,9 @@ impl Inbox {
         }
     }
 
-    /// Whether the node takes new sessions on this port.
+    /// Whether the node is one of this port's, and is not leaving.
     pub(super) fn serves(&self, port: u16) -> bool {
-        self.port == port && self.standing == Standing::Serving && !self.draining
+        self.port == port && self.standing == Standing::Serving
     }
 
     /// Returns whether the node has stalled. That clock starts if it holds frames, and releasing any stops it.
@@ -116,7 +116,7 @@ impl Inbox {
         }
         // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
         let delay = nanos(self.pool.stale_after) / 4;
-        self.pressure.review(now, (self.released, self.stale, self.held()), delay, self.max_packets / 2);
+        self.pressure.review(now, (self.released, self.stale, self.held()), delay, self.max_packets * 3 / 4);
         self.move_limit();
         self.holding_since.is_some_and(|since| is_over(self.pool.stall_timeout, since, now))
     }
@@ -251,6 +251,7 @@ impl Inbox {
         if !(self.released..=self.published).contains(&count) {
             return Err(Corrupt);
         }
+        self.pressure.note_release(count - self.released, self.lent - count);
         self.take_back(count, stock, told);
         Ok(())
     }

@@ -27,8 +27,8 @@ impl Ingress<'_> {
         }
     }
 
-    /// The second step, once its outbox is no longer read. If its pool inherits, each accepted session goes to the node
-    /// that would have been given a new one. The rest close, and their clients' next packets open new ones.
+    /// The second step, once its outbox is no longer read. If its pool inherits, each accepted session goes to another
+    /// node. The rest close, and their clients' next packets open new ones.
     pub fn end_sessions(&mut self, node: NodeSlot, now: Nanos) {
         let leaver = self.inboxes[usize::from(node)].as_ref();
         let inheriting_port = leaver.filter(|inbox| inbox.pool.inherit).map(|inbox| inbox.port);
@@ -38,7 +38,7 @@ impl Ingress<'_> {
                 return;
             }
             let port = inheriting_port.filter(|_| matches!(identity.state(), State::Accepted | State::Inherited));
-            match port.and_then(|port| this.choose_node(port, |_| Ok(())).ok()) {
+            match port.and_then(|port| this.choose_heir(port)) {
                 Some(heir) => this.sessions.bequeath(index, entry, heir),
                 None => {
                     this.sessions.advance(index, entry, identity, State::Closed);
@@ -49,6 +49,13 @@ impl Ingress<'_> {
         if inheriting_port.is_some() {
             self.tell_heirs(now);
         }
+    }
+
+    /// The node that would get a new session or, failing that, one that is draining or has stalled.
+    fn choose_heir(&self, port: u16) -> Option<NodeSlot> {
+        let rank =
+            |inbox: &&Inbox| (self.engine.is_stalled(inbox.node), inbox.draining, self.sessions.load_of(inbox.node));
+        self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port)).min_by_key(rank).map(|inbox| inbox.node)
     }
 
     /// Tells nodes of the sessions that they have inherited, as far as they have room. Expiry calls it again until all are.

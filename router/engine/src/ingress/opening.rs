@@ -66,15 +66,11 @@ impl Ingress<'_> {
     }
 
     /// Of the port's nodes that are reading and that `fit`, the one with the fewest sessions.
-    pub(super) fn choose_node(
-        &self,
-        port: u16,
-        fit: impl Fn(&Inbox) -> Result<(), DropReason>,
-    ) -> Result<NodeSlot, DropReason> {
+    fn choose_node(&self, port: u16, fit: impl Fn(&Inbox) -> Result<(), DropReason>) -> Result<NodeSlot, DropReason> {
         let mut refusal = DropReason::NoNode;
         let check =
             |inbox: &Inbox| if self.engine.is_stalled(inbox.node) { Err(DropReason::NodeStalled) } else { fit(inbox) };
-        let serving = self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port));
+        let serving = self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port) && !inbox.draining);
         serving
             .filter(|inbox| check(inbox).map_err(|reason| refusal = reason).is_ok())
             .map(|inbox| inbox.node)

@@ -30,6 +30,8 @@ pub(super) struct Pressure {
     stale: u64,
     /// Whether the lane has turned a packet away since.
     pub(super) has_refused: bool,
+    /// A bit for this window and for each before it: whether the node finished a batch and found the next waiting.
+    busy_windows: u8,
     strikes: u8,
     /// How long the node took for a packet.
     packet_time: Nanos,
@@ -39,6 +41,12 @@ pub(super) struct Pressure {
 }
 
 impl Pressure {
+    /// Notes that the node has released so many entries, and how many that left.
+    #[inline]
+    pub(super) fn note_release(&mut self, released: u64, left: u64) {
+        self.busy_windows |= u8::from(released > 0 && left >= (released / 2).max(4));
+    }
+
     /// Takes the lane's running counts. The backlog is what the node handles in `delay`, and at most `most`.
     pub(super) fn review(&mut self, now: Nanos, (released, stale, held): (u64, u64, u32), delay: Nanos, most: u32) {
         let time = now.saturating_sub(self.since);
@@ -47,11 +55,15 @@ impl Pressure {
         }
         let skipped = stale.saturating_sub(self.stale);
         self.packet_time = time / (released - self.released).saturating_sub(skipped).max(1);
-        self.strikes = match std::mem::take(&mut self.has_refused) || skipped > 0 {
-            true => (self.strikes + 1).min(MOST_STRIKES),
-            false => self.strikes.saturating_sub(1),
+        // A node that reads all that there is and then rests is handling what it is given, and not what it can. Holding
+        // it to that rate would keep it there.
+        let backlog = match self.busy_windows & 0b111 != 0 {
+            true => (delay / self.packet_time.max(1)).max(16).min(most.into()) as u32,
+            false => most,
         };
-        let backlog = (delay / self.packet_time.max(1)).max(16).min(most.into()) as u32;
+        self.busy_windows <<= 1;
+        let has_lost = std::mem::take(&mut self.has_refused) || skipped > 0;
+        self.strikes = if has_lost { (self.strikes + 1).min(MOST_STRIKES) } else { self.strikes.saturating_sub(1) };
         self.backlog = (self.strikes >= STRIKES).then_some(backlog);
         (self.since, self.released, self.stale) = (now, released, stale);
     }

@@ -1,6 +1,7 @@
 //! Going on with an earlier router's sessions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use net64_abi::lane::Kept;
 
@@ -19,6 +20,8 @@ pub struct Restored {
     pub by_loop: Vec<Vec<Homeless>>,
     /// For each node's [lanes](crate::Lanes).
     pub by_node: BTreeMap<NodeSlot, Vec<Kept>>,
+    /// The addresses of ours that their clients use.
+    pub addresses: BTreeSet<IpAddr>,
     /// How many did not fit this router's sizes.
     pub lost: usize,
 }
@@ -57,6 +60,7 @@ impl Engine {
                 && let Some(address) = sessions.reopen(index, generation, state, opening)
             {
                 homeless.push(Homeless { hash, index });
+                restored.addresses.insert(flow.local_ip.into());
                 let (session, accepted) = (address.to_bits(), u32::from(state == State::Accepted));
                 let kept = (state != State::Inherited).then_some(Kept { session, lane: home.into(), accepted });
                 restored.by_node.entry(node).or_default().extend(kept);

@@ -70,3 +70,41 @@ fn a_node_that_had_one_long_pause_is_not_held_to_shares() {
     let (handled, _) = run(&[700, 20, 20], |time| (1000..2000).contains(&time));
     assert!(handled[0] >= 699, "{handled:?}");
 }
+
+/// Returns what share of each client's packets a node got in the end, if it reads its whole inbox at these times.
+fn run_on_ticks(rates: &[u64], reads: fn(Nanos) -> bool) -> Vec<f64> {
+    let mut router = Router::with(|settings| settings.sizes.node_frames = Some(1024));
+    let mut node = router.attach(0);
+    let sessions: Vec<_> = (0..rates.len() as u32).map(|n| router.connect(&mut node, Client::v4(n)).session).collect();
+    let mut handled = vec![0.0; rates.len()];
+    for time in 0..10_000 {
+        let now = time * MILLISECOND;
+        router.loops[0].now = now;
+        for (number, rate) in (0..).zip(rates) {
+            let sent_by = |time: Nanos| (time + 37 * u64::from(number)) * rate / 1000;
+            (sent_by(time)..sent_by(time + 1)).for_each(|_| router.receive(Client::v4(number), b"input"));
+        }
+        router.turn();
+        for event in if reads(time) { node.take() } else { Vec::new() } {
+            node.count_stale(0, (now - event.arrived > STALE_AFTER).into());
+            let number = sessions.iter().position(|&session| session == event.session).unwrap();
+            if (7000..9000).contains(&(event.arrived / MILLISECOND)) {
+                handled[number] += 0.5 / rates[number] as f64;
+            }
+        }
+    }
+    handled
+}
+
+#[test]
+fn an_overload_ends_for_a_node_with_a_long_tick() {
+    let rates = [&[50; 20][..], &[0; 100]].concat();
+    let shares = run_on_ticks(&rates, |time| time % if time < 2800 { 700 } else { 300 } == 0);
+    assert!(shares[..20].iter().all(|&share| share > 0.99), "{shares:?}");
+}
+
+#[test]
+fn a_loud_session_cannot_fill_a_ticking_nodes_inbox_to_the_others_cost() {
+    let shares = run_on_ticks(&[&[20; 10][..], &[20_000]].concat(), |time| time % 100 == 0);
+    assert!(shares[..10].iter().all(|&share| share > 0.99) && shares[10] > 0.3, "{shares:?}");
+}
