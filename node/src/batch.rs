@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use net64_abi::packet::Ip;
 use net64_abi::record::EventRecord;
 
+use crate::attachment::Attachment;
+use crate::lanes::Lanes;
 use crate::staleness::GROUP;
 use crate::{CloseReason, Event, Inbox, Session};
 
@@ -33,7 +35,16 @@ impl Batch<'_> {
     /// time that it is reached. No other event is ever left out.
     #[inline]
     pub fn iter(&self) -> Events<'_> {
-        Events { inbox: self.inbox, position: 0, stale: 0, opened: false, lost: &self.inbox.lost }
+        let Inbox { lanes, lost, .. } = &*self.inbox;
+        Events {
+            lanes,
+            attachment: &lanes.attachment,
+            entries: lanes.held(),
+            position: 0,
+            stale: 0,
+            opened: false,
+            lost,
+        }
     }
 
     /// Whether the wait ended with nothing received.
@@ -61,7 +72,10 @@ impl<'b> IntoIterator for &'b Batch<'_> {
 /// The iterator over a [`Batch`].
 #[derive(Clone)]
 pub struct Events<'b> {
-    inbox: &'b Inbox,
+    lanes: &'b Lanes,
+    /// These two are the lanes', and are here so that a loop can keep them in registers.
+    attachment: &'b Attachment,
+    entries: &'b [u32],
     position: usize,
     /// The verdict on the position's group.
     stale: u16,
@@ -73,17 +87,17 @@ pub struct Events<'b> {
 impl<'b> Iterator for Events<'b> {
     type Item = Event<'b>;
 
-    #[inline]
+    // As a call it costs a hundred instructions more, most of them for fields that the caller never looks at.
+    #[inline(always)]
     fn next(&mut self) -> Option<Event<'b>> {
-        let lanes = &self.inbox.lanes;
-        while let Some(&entry) = lanes.held().get(self.position) {
+        while let Some(&entry) = self.entries.get(self.position) {
             if self.position.is_multiple_of(GROUP) {
-                self.stale = lanes.judge(self.position / GROUP);
+                self.stale = self.lanes.judge(self.position / GROUP);
             }
-            let record = lanes.attachment.record_at(entry)?;
+            let record = self.attachment.record_at(entry)?;
             let session = Session::from_bits(record.session);
             let peer = SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port);
-            let is_open = lanes.attachment.sessions.get(session.0).is_some();
+            let is_open = self.attachment.sessions.get(session.0).is_some();
             self.opened = is_open && record.kind == EventRecord::OPENED && !self.opened;
             if self.opened {
                 return Some(Event::Opened { session, peer });
@@ -93,7 +107,7 @@ impl<'b> Iterator for Events<'b> {
             match record.kind {
                 EventRecord::PACKET | EventRecord::OPENED if is_open && is_fresh => {
                     let start = entry as usize + size_of::<EventRecord>();
-                    let payload = lanes.attachment.receive_area.lent(start, record.len.into())?;
+                    let payload = self.attachment.receive_area.lent(start, record.len.into())?;
                     return Some(Event::Packet { session, peer, payload });
                 }
                 EventRecord::INHERITED if is_open => return Some(Event::Inherited { session, peer }),

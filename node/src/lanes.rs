@@ -129,7 +129,7 @@ impl Lanes {
     }
 
     /// A bit for each stale packet among a group of the entries held. The router is told of them the first time.
-    #[inline]
+    #[inline(never)]
     pub(crate) fn judge(&self, group: usize) -> u16 {
         self.staleness.judge(group, |is_stale| self.skip(group, is_stale))
     }

@@ -29,7 +29,7 @@ pub struct Inbox {
     pub(super) awaited: bool,
     standing: Standing,
     pub(super) signal: Signal,
-    pub(super) patience: SharedCount,
+    patience: SharedCount,
     ring: Producer,
     released_by_node: SharedCount,
     stale_by_node: SharedCount,
@@ -119,6 +119,13 @@ impl Inbox {
         self.pressure.review(now, (self.released, self.stale, self.held()), delay, self.max_packets * 3 / 4);
         self.move_limit();
         self.holding_since.is_some_and(|since| is_over(self.pool.stall_timeout, since, now))
+    }
+
+    /// How long its packets can wait for the loop. A node that is behind would not read them sooner, and may share a core
+    /// with the loop.
+    #[inline]
+    pub(super) fn patience(&self) -> Nanos {
+        if self.pressure.is_behind() { Nanos::MAX } else { self.patience.load() }
     }
 
     /// Whether the node has released anything since it was last seen to hold frames.

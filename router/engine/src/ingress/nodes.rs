@@ -58,7 +58,7 @@ impl Ingress<'_> {
             match outcome {
                 Ok(true) => {
                     wake(Wake::Node(&inbox.signal));
-                    patience = patience.min(inbox.patience.load());
+                    patience = patience.min(inbox.patience());
                 }
                 Ok(false) => {}
                 Err(Corrupt) => {

@@ -41,6 +41,12 @@ pub(super) struct Pressure {
 }
 
 impl Pressure {
+    /// Whether the node has been losing packets, and working all the while.
+    #[inline]
+    pub(super) fn is_behind(&self) -> bool {
+        (self.has_refused || self.strikes > 0) && self.busy_windows != 0
+    }
+
     /// Notes that the node has released so many entries, and how many that left.
     #[inline]
     pub(super) fn note_release(&mut self, released: u64, left: u64) {

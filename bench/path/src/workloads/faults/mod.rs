@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use net64_bench_kit::Targets;
 use net64_router::status::Status;
 use net64_testbed::{Network, Process};
@@ -94,8 +94,11 @@ struct Load(Process);
 impl Load {
     /// Waits for it to end, and returns the numbers at these JSON pointers of its report.
     fn figures<const N: usize>(self, pointers: [&str; N]) -> Result<[f64; N]> {
-        ensure!(self.0.wait_for_exit()?.success(), "`net64 load` failed:\n{}", self.0.output());
-        let report: Value = serde_json::from_str(&self.0.output()).context("cannot read the report of `net64 load`")?;
+        // It fails if nothing was answered, and reports all the same.
+        self.0.wait_for_exit()?;
+        let output = self.0.output();
+        let report = serde_json::Deserializer::from_str(&output).into_iter::<Value>().next().and_then(Result::ok);
+        let report = report.with_context(|| format!("`net64 load` failed:\n{output}"))?;
         Ok(pointers.map(|pointer| report.pointer(pointer).and_then(Value::as_f64).unwrap_or(f64::NAN)))
     }
 }
