@@ -1,4 +1,4 @@
-//! Every contender answers in every workload. How fast is not looked at, so a missed target fails no test.
+//! Every contender answers in every workload that compares them. How fast is not looked at, so a missed target fails no test.
 
 use std::os::fd::{AsFd, AsRawFd};
 use std::process::{self, Command};
@@ -32,7 +32,7 @@ fn assert_all_answered(report: &str, names: &[&str]) {
 
 /// One test, because each run takes both cores for itself.
 #[test]
-fn every_workload_runs_on_veth_and_between_two_hosts() {
+fn the_workloads_run_on_veth_and_between_two_hosts() {
     if !privileged("the benchmark's veth pairs") {
         return;
     }
@@ -41,6 +41,7 @@ fn every_workload_runs_on_veth_and_between_two_hosts() {
     assert_all_answered(&on_veth("--workload echo --size 1200"), &everyone);
     assert_all_answered(&on_veth("--workload world"), &everyone);
     assert_all_answered(&on_veth("--workload matches --only net64 --only recvmmsg"), &["net64", "recvmmsg"]);
+    assert_all_answered(&on_veth("--workload flood"), &["net64, xdp", "net64, socket", "recvfrom"]);
     assert_all_answered(&on_veth("--workload footprint"), &["Bytes a session"]);
 
     let charts = tempfile::tempdir().unwrap();

@@ -36,8 +36,12 @@ enum Workload {
     Latency,
     /// An idle router's CPU time, and a router's memory
     Footprint,
-    /// Crashes, takeovers, a flood and overload, always on veth
-    Faults,
+    /// Crashes and takeovers under traffic. This and the rest are always on veth
+    Recovery,
+    /// Players beside a flood from a million sources
+    Flood,
+    /// A slow server, offered up to ten times its capacity
+    Overload,
 }
 
 #[derive(clap::Args)]
@@ -109,7 +113,9 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
         Workload::World => games::run(bench, targets, &games::WORLD),
         Workload::Matches => games::run(bench, targets, &games::MATCHES),
         Workload::Latency => latency::run(bench),
-        Workload::Faults => faults::run(bench, targets),
+        Workload::Recovery => faults::recovery::run(bench, targets),
+        Workload::Flood => faults::flood::run(bench, targets),
+        Workload::Overload => faults::overload::run(bench, targets),
         Workload::Footprint => footprint::run(bench, targets),
     })
 }

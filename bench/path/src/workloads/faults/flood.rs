@@ -44,7 +44,7 @@ struct Outcome {
     joins: Vec<f64>,
 }
 
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
+pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let time = bench.run.round_time * bench.run.rounds * 4;
     println!("\n## {time:?} of flood from {SOURCES} sources, beside {PLAYERS} players at 30 Hz");
     let mut rows = Vec::new();
@@ -61,6 +61,13 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
         let loss = Summary::of([100.0 * f64::from(outcome.sent - outcome.answered) / f64::from(outcome.sent)]);
         let (joins, growth) = (Summary::of(outcome.joins.iter().copied()), Summary::of([memory[1] - memory[0]]));
         let joined = outcome.joins.iter().filter(|time| time.is_finite()).count();
+        if let Some(backend) = backend {
+            let drops = stage.status()?.drops.into_iter().filter(|&(_, count)| count > 0);
+            println!(
+                "{backend} dropped: {}",
+                Vec::from_iter(drops.map(|(why, count)| format!("{count} {why}"))).join(", ")
+            );
+        }
         if backend == Some("xdp") {
             let closed = (PLAYERS + joined).saturating_sub(stage.status()?.sessions.accepted as usize);
             targets.judge("flood: per cent of players' packets lost, xdp", &loss, Bound::AtMost(0.1));

@@ -1,9 +1,9 @@
 //! What players see of crashes, takeovers, floods and overload. The clients are ordinary sockets, the router has its
 //! default limits, and every trial gets a veth pair and processes of its own.
 
-mod flood;
-mod overload;
-mod recovery;
+pub(super) mod flood;
+pub(super) mod overload;
+pub(super) mod recovery;
 
 use std::env;
 use std::net::SocketAddr;
@@ -12,7 +12,6 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use net64_bench_kit::Targets;
 use net64_router::status::Status;
 use net64_testbed::{Network, Process};
 use serde_json::Value;
@@ -24,12 +23,6 @@ use crate::contenders::spawn_on;
 use crate::servers::{Program, READY, Role};
 
 const BACKENDS: [&str; 2] = ["xdp", "socket"];
-
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
-    recovery::run(bench, targets)?;
-    flood::run(bench, targets)?;
-    overload::run(bench, targets)
-}
 
 struct Stage<'a> {
     bench: &'a Bench<'a>,

@@ -30,7 +30,7 @@ const SERVERS: [Server; 4] = [
 /// So short that what is still queued at the end does not count as goodput.
 const LINGER: Duration = Duration::from_millis(10);
 
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
+pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let time = bench.run.round_time * bench.run.rounds * 2;
     println!("\n## Overload: {CLIENTS} clients for {time:?}, and a server that can handle {CAPACITY} packets a second");
     let (mut rows, mut curves, mut shares) = (Vec::new(), Vec::new(), Vec::new());

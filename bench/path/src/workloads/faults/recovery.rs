@@ -29,7 +29,7 @@ struct Outcome {
     longest_round_trip: f64,
 }
 
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
+pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     println!("\n## Faults under {RATE} packets a second from {CLIENTS} clients, on two nodes that inherit");
     let faults = [
         (Fault::None, "none"),
