@@ -14,7 +14,7 @@
 //! A budget is the time until which it has been spent. Updates are plain stores: a race loses one charge, and a budget
 //! that is used up is only read, so a flood on many queues does not fight over its line.
 //!
-//! Like [`xdp`](crate::xdp), this file uses only `core`.
+//! Like `xdp.rs`, this file uses only `core`.
 
 /// One cache line of the guard's memory. Words are numbered from 0 to 7.
 pub trait Line: Copy {
@@ -97,7 +97,7 @@ impl Refusal {
     pub const ALL: [Self; 5] = [Self::Denied, Self::Length, Self::SessionRate, Self::SourceBudget, Self::TotalBudget];
 }
 
-/// A flow. Addresses are as in [`AddressKey`](crate::xdp::AddressKey).
+/// A flow. Each address is the 16 bytes of its IPv6 form.
 #[derive(Clone, Copy)]
 pub struct Flow {
     /// The client's address.
