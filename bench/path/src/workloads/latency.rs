@@ -60,6 +60,7 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<()> {
     charts::curves(
         bench.options.charts.as_deref(),
         "latency",
+        charts::Axes::Logarithmic,
         ["p50", "p99"].map(|title| (title, "round trip, µs")),
         &curves,
     )

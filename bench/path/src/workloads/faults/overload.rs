@@ -56,7 +56,7 @@ pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     print_table(&["server", "offered", "goodput", "p50, ms", "p99, ms"], &rows);
     print_table(&["server", "per cent lost by 20 clients at 20 Hz, beside 10 that offer 5 times capacity"], &shares);
     let panels = [("goodput", "echoes a second"), ("p99", "round trip, ms")];
-    charts::curves(bench.options.charts.as_deref(), "overload", panels, &curves)
+    charts::curves(bench.options.charts.as_deref(), "overload", charts::Axes::FromZero, panels, &curves)
 }
 
 fn start<'a>(bench: &'a Bench<'a>, (_, router): Server) -> Result<(Stage<'a>, Vec<Process>)> {
