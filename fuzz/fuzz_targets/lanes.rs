@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = net64_fuzz::lanes::check(input));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    net64_fuzz::lanes::check(input);
+});
