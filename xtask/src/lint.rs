@@ -10,7 +10,7 @@ const WORKSPACES: &[&str] = &[".", "bench"];
 
 pub fn run() -> Result<()> {
     let sh = crate::shell()?;
-    packages::ensure(&sh, &[packages::BUILD, packages::LINT])?;
+    packages::ensure(&sh, &[packages::BUILD, packages::FUZZ, packages::LINT])?;
     sh.set_var("RUSTDOCFLAGS", "-D warnings");
 
     cmd!(sh, "shellcheck .ci/run xtask/src/vm/init.sh").run()?;
@@ -25,6 +25,7 @@ pub fn run() -> Result<()> {
     }
     // `--all-targets` leaves out a target that `cargo test` does not run.
     cmd!(sh, "cargo clippy --locked --workspace --test vm -- -D warnings").run()?;
+    cmd!(sh, "cargo clippy --locked --package net64-fuzz --features libfuzzer -- -D warnings").run()?;
     // The loom models are the ring's unit tests, and its other targets do not build with them.
     cmd!(sh, "cargo clippy --locked --package shm-ring --lib --profile test -- -D warnings")
         .env("RUSTFLAGS", "--cfg loom")

@@ -91,6 +91,8 @@ fn take_nic(iface: &str, number: u8) -> Host {
     if run(&host, &format!("ethtool --driver {iface}")).contains("driver: igb") {
         run(&host, &format!("ethtool --set-ring {iface} rx {RING_ENTRIES}"));
         run(&host, &format!("ethtool --config-nfc {iface} rx-flow-hash udp4 sdfn"));
+        // The driver offers it, and QEMU then sends all the segments as one datagram.
+        run(&host, &format!("ethtool --features {iface} tx-udp-segmentation off"));
     }
     host
 }

@@ -26,7 +26,18 @@ pub fn numbered(number: u64) -> Vec<u8> {
 /// The number of such a datagram, which must be intact.
 pub fn number_of(payload: &[u8]) -> u64 {
     let number = u64::from_le_bytes(*payload.first_chunk().expect("a datagram was cut short"));
-    assert!(payload == numbered(number), "datagram {number} is damaged");
+    let sent = numbered(number);
+    let wrong: Vec<_> = (0..payload.len().min(sent.len())).filter(|&at| payload[at] != sent[at]).collect();
+    assert!(
+        payload == sent,
+        "datagram {number} came back with {} of {} bytes, and {} wrong from {:?} to {:?}: {:02x?}",
+        payload.len(),
+        sent.len(),
+        wrong.len(),
+        wrong.first(),
+        wrong.last(),
+        wrong.iter().take(48).map(|&at| payload[at]).collect::<Vec<_>>()
+    );
     number
 }
 
