@@ -63,7 +63,8 @@ fn print(lists: &Lists, denied: bool) -> io::Result<()> {
 fn read(path: &Path) -> Result<Vec<Cidr>> {
     let text = if path == "-" { io::read_to_string(io::stdin()) } else { std::fs::read_to_string(path) };
     let text = text.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(|line| line.split('#').next().unwrap_or(line).trim());
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let lines = text.split(['\n', '\r']).map(|line| line.split('#').next().unwrap_or(line).trim());
     let parse = |(number, line): (usize, &str)| {
         line.parse().map_err(|reason| anyhow!("{}, line {number}: {line:?}: {reason}", path.display()))
     };

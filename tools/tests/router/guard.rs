@@ -60,7 +60,9 @@ fn a_list_is_read_from_a_file_whole_or_not_at_all() {
     assert_fails_saying(&Process::spawn(rig.net64(["allow", "--remove", "::1"])).unwrap(), &["not on the allow list"]);
     assert_eq!(succeed(&mut rig.net64(["deny"])), "");
 
-    assert!(deny("\u{feff}# ours\r\n\r\n ::ffff:10.0.0.0/120 # mapped\r\n").wait_for_exit().unwrap().success());
+    assert!(
+        deny("\u{feff}# ours\r\n\r\n# old Mac\r ::ffff:10.0.0.0/120 # mapped\r\n").wait_for_exit().unwrap().success()
+    );
     assert_eq!(succeed(&mut rig.net64(["deny"])), "10.0.0.0/24\n");
     assert!(deny(&many(65_534)).wait_for_exit().unwrap().success());
     assert!(succeed(&mut rig.net64(["deny"])) == many(65_534));
