@@ -50,7 +50,10 @@ impl Request {
         let (path, mut channel) = connect(control)?;
         // If the router has hung up, its answer says why.
         _ = channel.send(self, &[], PATIENCE);
-        channel.receive(PATIENCE).with_context(|| format!("the router at {}", path.display()))
+        let answer = channel.receive(PATIENCE).with_context(|| format!("the router at {}", path.display()))?;
+        // Until it hangs up, so that the request has left nothing behind in the router when this returns.
+        _ = channel.receive::<()>(PATIENCE);
+        Ok(answer)
     }
 }
 
