@@ -9,7 +9,7 @@ use net64_testbed::{Process, free_udp_port, wait_until};
 use rustix::process::Signal;
 
 use crate::kit::{Rig, Seen, Setup, assert_fails_saying, events, freeze, kill, open_session, succeed};
-use crate::puppet::{Answer, Players, Puppet};
+use crate::puppet::{Answer, Players, Puppet, order};
 use crate::usage::Usage;
 
 on_every_backend!(
@@ -40,7 +40,7 @@ fn no_fault_of_one_node_costs_the_others_players_a_packet(setup: Setup) {
             match fault {
                 "kill" => kill(&victim.process),
                 "stop" => freeze(&victim.process),
-                word => theirs.clients[0].send(word.as_bytes()),
+                word => theirs.clients[0].send(&order(victim.name, word)),
             }
             if matches!(fault, "stop" | "leak") {
                 let full = rig.status().drops["node_full"];

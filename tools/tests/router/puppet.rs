@@ -27,6 +27,7 @@ fn run_as_a_node() {
     };
     let (mut inbox, mut out) = node.name("puppet").attach().unwrap();
     let (name, mut inherited) = (fastrand::u64(..), HashMap::new());
+    let [leak_order, scribble_order] = ["leak", "scribble"].map(|word| order(name, word));
     println!("attached as {name}.");
     loop {
         for event in &inbox.recv().unwrap() {
@@ -36,8 +37,8 @@ fn run_as_a_node() {
                     out.accept(session).unwrap();
                 }
                 Event::Closed { session, .. } => assert!(inherited.remove(&session).is_some()),
-                Event::Packet { payload: b"leak", .. } => std::thread::sleep(Duration::MAX),
-                Event::Packet { payload: b"scribble", .. } => scribble(name),
+                Event::Packet { payload, .. } if payload == leak_order => std::thread::sleep(Duration::MAX),
+                Event::Packet { payload, .. } if payload == scribble_order => scribble(name),
                 Event::Packet { session, payload, .. } => {
                     let words = [name, session.to_bits(), inherited[&session].into()];
                     _ = out.send(session, &[bytemuck::cast_slice(&words), payload].concat());
@@ -47,6 +48,11 @@ fn run_as_a_node() {
         }
         out.flush();
     }
+}
+
+/// An order names its puppet, because the session that carries it may have passed to another.
+pub fn order(puppet: u64, word: &str) -> Vec<u8> {
+    format!("{word} {puppet}").into()
 }
 
 /// Writes random bytes over all of the router's memory that it has, read-only or not, for ever.

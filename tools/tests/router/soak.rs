@@ -7,7 +7,7 @@ use net64_testbed::free_udp_port;
 use rustix::process::Signal;
 
 use crate::kit::{Client, Rig, Setup, assert_fails_saying, freeze, kill, succeed};
-use crate::puppet::{Players, Puppet};
+use crate::puppet::{Players, Puppet, order};
 
 on_every_backend!(players_keep_playing);
 
@@ -87,10 +87,10 @@ impl Soak {
         burst(random.usize(..100));
         match fault {
             Fault::Kill => kill(&victim.process),
-            Fault::Leak => client.send(b"leak"),
+            Fault::Leak => client.send(&order(its_node, "leak")),
             Fault::Scribble => {
                 let has_scribbled = || {
-                    client.send(b"scribble");
+                    client.send(&order(its_node, "scribble"));
                     victim.process.output().contains("scribbled").then_some(())
                 };
                 net64_testbed::wait_until("the scribbling", has_scribbled).unwrap();

@@ -45,6 +45,7 @@ enum Workload {
 }
 
 #[derive(clap::Args)]
+#[group(id = "workloads")]
 pub struct Options {
     /// Run just this workload; may be repeated
     #[arg(long, value_enum, value_name = "NAME")]
