@@ -117,7 +117,7 @@ impl Hello {
 ///
 /// It carries these descriptors, in order: the receive area, the node's send area, its [lanes](crate::lane), its
 /// presence, the eventfd of its [bell](crate::lane::NODE_BELL), an eventfd for each outbox, and one for each ring of
-/// errands. The node only keeps its presence open: that holds a lock by which the next router can tell whether to wait
+/// commands. The node only keeps its presence open: that holds a lock by which the next router can tell whether to wait
 /// for it. The send area's descriptor holds a `flock` that lasts as long as any mapping made from it,
 /// which is how the router knows when the node can no longer touch its frames. A node must therefore unmap the send
 /// area no sooner than it stops reading the receive area.
@@ -132,8 +132,8 @@ pub struct Welcome {
     pub clock: u64,
     /// Its `CLOCK_REALTIME` less that, wrapping. All time namespaces share the real time.
     pub clock_origin: u64,
-    /// How many [`Kept`](crate::lane::Kept) sessions follow the roster.
-    pub kept: u64,
+    /// How many [`RestoredSession`](crate::lane::RestoredSession) sessions follow the roster.
+    pub restored_sessions: u64,
     /// Every session's index is below this.
     pub session_indices: u32,
     /// How many lanes there are.
@@ -142,16 +142,16 @@ pub struct Welcome {
     pub lane_bytes: u32,
     /// Where the outbox ring starts within a lane.
     pub outbox_offset: u32,
-    /// Where the ring of errands starts within a lane.
-    pub errands_offset: u32,
+    /// Where the ring of commands starts within a lane.
+    pub commands_offset: u32,
     /// Where the [roster](crate::roster) starts within the segment.
     pub roster_offset: u32,
     /// How many entries it has. Every node's index is below this.
     pub roster_entries: u32,
     /// How many messages the node may have unread at each peer.
-    pub mail_window: u32,
+    pub message_window: u32,
     /// How many of those may be too long for a frame.
-    pub large_mail_window: u32,
+    pub large_message_window: u32,
     /// How many hand-offs it may have under way on each lane.
     pub hand_offs: u32,
     /// The length of the tokens by which its pool places sessions, or zero.

@@ -1,11 +1,11 @@
 //! What a node and its host's *gateway* say to each other. The gateway is the node that `net64-cluster` attaches, and stands in
 //! for the router in all that concerns other hosts.
 //!
-//! - A node's *request* is a message that holds an [`Errand`](crate::errand::Errand) and its payload. Messages, the steps of a
+//! - A node's *request* is a message that holds a [`Command`](crate::command::Command) and its payload. Messages, the steps of a
 //!   hand-off and changes of address have their usual kinds. A message's `number` is its reader's *listing*, from [`JOINED`].
 //! - The gateway's *notice* is a message marked [`WRAPPED`](crate::record::EventRecord::WRAPPED) that holds an
 //!   [`EventRecord`](crate::record::EventRecord) and its payload, which the node reads as if the router had written them.
-//! - Datagrams go as [postcards](crate::errand::Errand::POSTCARD), both ways.
+//! - Datagrams go as [postcards](crate::command::Command::UNRELIABLE_MESSAGE), both ways.
 //! - To hand one of this host's sessions to another host, a node fences it for the gateway in the taker's name, and puts the
 //!   taker's address before the state.
 
@@ -34,8 +34,8 @@ pub const ASK: u16 = 105;
 pub const STATUS: u16 = 106;
 
 /// A notice: the sender is the gateway from now on, and all that an earlier one said is void. Every notice below starts with a
-/// [`Note`](crate::record::Note).
-pub const HAIL: u16 = 100;
+/// [`MessageHeader`](crate::record::MessageHeader).
+pub const GATEWAY_HELLO: u16 = 100;
 /// A notice: that node can be reached, under that listing. Its port is in `peer_port`, and its name follows.
 pub const JOINED: u16 = 101;
 /// A notice: that node has left.

@@ -6,7 +6,7 @@
 //!
 //! | lines | hold |
 //! |---|---|
-//! | [`SETTINGS`], [`PRICES`] | What the router has set. All zeros lets everything pass |
+//! | [`SETTINGS`], [`RATES`] | What the router has set. All zeros lets everything pass |
 //! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
 //! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then the program's own eight 32-bit meters |
@@ -37,7 +37,7 @@ pub const SETTINGS: u32 = 0;
 /// How many words a flow has, and so its key.
 pub const KEY_WORDS: usize = 5;
 /// In [`SETTINGS`]: the nanoseconds that a packet of an accepted session costs.
-pub const SESSION_PRICE: usize = KEY_WORDS;
+pub const SESSION_INTERVAL: usize = KEY_WORDS;
 /// In [`SETTINGS`]: the shortest payload in the low half, and in the high half how far the longest is below 2^32 - 1.
 pub const LENGTHS: usize = 6;
 /// In [`SETTINGS`]: the number of buckets less one in the low half, [`HAS_RULES`], and zeros above that.
@@ -46,11 +46,11 @@ pub const SHAPE: usize = 7;
 pub const HAS_RULES: u64 = 1 << 32;
 
 /// The line with the terms of the budgets. Each is two words: a packet's price, and how far ahead it may be paid.
-pub const PRICES: u32 = 1;
-/// In [`PRICES`]: for each source.
-pub const SOURCE_TERMS: usize = 0;
-/// In [`PRICES`]: for [`OPENINGS`] and for [`HANDSHAKES`].
-pub const TOTAL_TERMS: usize = 2;
+pub const RATES: u32 = 1;
+/// In [`RATES`]: for each source.
+pub const SOURCE_RATE: usize = 0;
+/// In [`RATES`]: for [`OPENINGS`] and for [`HANDSHAKES`].
+pub const TOTAL_RATE: usize = 2;
 
 /// The budget of packets that would open a session.
 pub const OPENINGS: u32 = 2;
@@ -153,7 +153,7 @@ impl<M: LineTable> Guard<M> {
     #[inline(always)]
     pub fn charge(self, source: [u64; 2], total: u32, now: u64) -> Result<(), Refusal> {
         let (Some(prices), Some(total), Some((line, word))) =
-            (self.memory.line(PRICES), self.memory.line(total), self.budget_of(source))
+            (self.memory.line(RATES), self.memory.line(total), self.budget_of(source))
         else {
             return Ok(());
         };
@@ -161,8 +161,8 @@ impl<M: LineTable> Guard<M> {
             let due = paid_until.max(now).wrapping_add(prices.get(terms));
             (due.wrapping_sub(now) <= prices.get(terms + 1)).then_some(due)
         };
-        let for_source = pay(line.get(word), SOURCE_TERMS).ok_or(Refusal::SourceBudget)?;
-        total.set(0, pay(total.get(0), TOTAL_TERMS).ok_or(Refusal::TotalBudget)?);
+        let for_source = pay(line.get(word), SOURCE_RATE).ok_or(Refusal::SourceBudget)?;
+        total.set(0, pay(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
         line.set(word, for_source);
         Ok(())
     }
@@ -170,13 +170,13 @@ impl<M: LineTable> Guard<M> {
     /// Gives back what a session was charged for its first `packets`, now that it is accepted. The budgets thus limit
     /// only what is never accepted, and any number of real players can join from one address.
     pub fn refund(self, source: [u64; 2], packets: u64) -> Option<()> {
-        let prices = self.memory.line(PRICES)?;
+        let prices = self.memory.line(RATES)?;
         let give = |(line, word): (M::Line, usize), packets: u64, terms: usize| {
             line.set(word, line.get(word).saturating_sub(packets.saturating_mul(prices.get(terms))));
         };
-        give(self.budget_of(source)?, packets, SOURCE_TERMS);
-        give((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_TERMS);
-        give((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_TERMS);
+        give(self.budget_of(source)?, packets, SOURCE_RATE);
+        give((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE);
+        give((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE);
         Some(())
     }
 

@@ -1,6 +1,6 @@
 //! The layout of the segment that holds one node's rings.
 //!
-//! A node has a *lane* to each of the router's receive loops: an inbox, an outbox, a ring of errands, and the words
+//! A node has a *lane* to each of the router's receive loops: an inbox, an outbox, a ring of commands, and the words
 //! below. Every ring thus has one producer and one consumer, and all of a session's traffic uses one lane, which keeps it in order.
 //!
 //! Frames go back in the order in which they came, so each direction returns them by publishing a running count.
@@ -18,10 +18,10 @@ pub const NODE_BELL: usize = 4;
 /// From the start of the segment: a `u64` in which the node says for how many nanoseconds the router may leave its
 /// packets waiting, to take in more at once. It is only a hint, and shares the wake word's line because the router
 /// reads the two together.
-pub const PATIENCE: usize = 8;
+pub const MAX_BATCH_DELAY: usize = 8;
 
 /// From the start of the segment: a `u64` that the router sets, with a wake-up, when the node should read its connection.
-pub const SUMMONS: usize = 16;
+pub const CHECK_CONNECTION: usize = 16;
 
 /// From the start of the segment: a `u64` that the router raises, with a wake-up, after it has taken a node off the
 /// [roster](crate::roster). The router never reads it, so the node may raise it too.
@@ -63,8 +63,8 @@ pub const FIRST_LANE: usize = 384;
 /// Within a lane: the wake word of the TX worker. The node rings it by writing to the lane's eventfd.
 pub const DOORBELL: usize = 0;
 
-/// Within a lane: the wake word of the receive loop, which runs the errands. It has an eventfd of its own.
-pub const ERRAND_BELL: usize = 64;
+/// Within a lane: the wake word of the receive loop, which runs the commands. It has an eventfd of its own.
+pub const COMMAND_BELL: usize = 64;
 
 /// Within a lane: a `u64` in which the node counts the inbox entries whose frames it has finished reading.
 pub const RELEASED: usize = 128;
@@ -75,22 +75,22 @@ pub const STALE: usize = 136;
 /// Within a lane: a `u64` in which the router counts the outbox entries whose bytes nobody will read again.
 pub const COMPLETED: usize = 256;
 
-/// Within a lane: the same for the ring of errands.
-pub const ERRANDS_COMPLETED: usize = 320;
+/// Within a lane: the same for the ring of commands.
+pub const COMMANDS_COMPLETED: usize = 320;
 
 /// Within a lane: the inbox ring. Each entry is the offset in the receive area of an
 /// [`EventRecord`](crate::record::EventRecord).
 ///
 /// The outbox ring follows it. Each entry there is the offset in the node's send area of a
-/// [`SendRecord`](crate::record::SendRecord). The ring of errands comes last, and has the offsets of
-/// [`Errand`](crate::errand::Errand)s in the same area.
+/// [`SendRecord`](crate::record::SendRecord). The ring of commands comes last, and has the offsets of
+/// [`Command`](crate::command::Command)s in the same area.
 pub const INBOX: usize = 384;
 
 /// A session that a node keeps from its last router. These follow the roster, as many as the
 /// [`Welcome`](crate::control::Welcome) says. A session that is not among them has closed.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
-pub struct Kept {
+pub struct RestoredSession {
     /// Its [address](crate::address::Address).
     pub session: u64,
     /// The lane that it has now.

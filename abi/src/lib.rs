@@ -1,15 +1,15 @@
 //! What crosses a process or kernel boundary in Net64.
 //!
 //! **Internal.** The Rust items here may change in any release. The bytes that [`control`], [`lane`], [`record`],
-//! [`errand`], [`roster`] and [`gateway`] describe are the node protocol, and may only be added to.
+//! [`command`], [`roster`] and [`gateway`] describe are the node protocol, and may only be added to.
 
 #![warn(missing_docs)]
 #![no_std]
 
 pub mod address;
 pub mod allowance;
+pub mod command;
 pub mod control;
-pub mod errand;
 pub mod gateway;
 pub mod guard;
 pub mod lane;

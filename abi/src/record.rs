@@ -41,15 +41,15 @@ impl EventRecord {
     pub const UNREACHABLE: u16 = 6;
     /// A datagram with a session's token, from another address than the session's.
     pub const ROAMED: u16 = 7;
-    /// Another node's message, after a [`Note`] of that node and the message's number, which for a postcard is zero.
+    /// Another node's message, after a [`MessageHeader`] of that node and the message's number, which for a postcard is zero.
     /// There is no session.
     pub const MESSAGE: u16 = 8;
-    /// The router now holds the session's packets, and waits for its state. The payload is a [`Note`] of the target.
+    /// The router now holds the session's packets, and waits for its state. The payload is a [`MessageHeader`] of the target.
     pub const FENCED: u16 = 9;
-    /// A session's state, after a [`Note`] of the node that offers it and the offer's number. The node may send to the
+    /// A session's state, after a [`MessageHeader`] of the node that offers it and the offer's number. The node may send to the
     /// session from now on.
     pub const OFFERED: u16 = 10;
-    /// A hand-off has ended, and the session is the target's. The payload is a [`Note`] of the target.
+    /// A hand-off has ended, and the session is the target's. The payload is a [`MessageHeader`] of the target.
     pub const HANDED_OFF: u16 = 11;
     /// The same if the session is not. There is a reason, and the packets that were held follow.
     pub const STAYED: u16 = 12;
@@ -96,7 +96,7 @@ impl EventRecord {
 /// The start of the payload of an event that concerns another node. It is not aligned.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Note {
+pub struct MessageHeader {
     /// That node's [address](crate::address::Address).
     pub node: u64,
     /// Of the message or the offer.
@@ -131,7 +131,7 @@ impl SendRecord {
     pub const VOUCH: u16 = 4;
     /// As [`SendRecord::SEND`], for a payload that other records name too. It needs no headroom.
     pub const SHARE: u16 = 5;
-    /// Does nothing, but is counted once all before it has gone, so that an [errand](crate::errand) can wait for that.
+    /// Does nothing, but is counted once all before it has gone, so that a [command](crate::command) can wait for that.
     pub const BARRIER: u16 = 6;
 }
 

@@ -1,7 +1,7 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
 use crate::guard::{
-    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, Line, LineTable, OPENINGS, Refusal, Rule, SESSION_PRICE, SHAPE, WAYS,
+    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, Line, LineTable, OPENINGS, Refusal, Rule, SESSION_INTERVAL, SHAPE, WAYS,
     tag_at,
 };
 use crate::lines::{Lines, Shared, now};
@@ -26,7 +26,7 @@ pub fn judge(flow: &Flow, payload_len: u32) -> Result<(), Refusal> {
     }
     let place = guard.place(flow);
     let total = match find(place.buckets[0], place.tag).or_else(|| find(place.buckets[1], place.tag)) {
-        Some((bucket, way, true)) => return meter(bucket, blurred(way, shape), guard.settings.get(SESSION_PRICE)),
+        Some((bucket, way, true)) => return meter(bucket, blurred(way, shape), guard.settings.get(SESSION_INTERVAL)),
         Some(_) => HANDSHAKES,
         None => OPENINGS,
     };

@@ -3,10 +3,10 @@
 
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello};
+use net64_attach::handshake::parse_node_request;
 use net64_engine::{Engine, Layout, Policy, Shared, Sizes};
 use net64_harness::{Client, PORT, Router};
 use net64_router::admin::Request;
-use net64_router::protocol::parse_node_request;
 
 pub fn examples() -> Vec<Vec<u8>> {
     let hello = Hello { claim: Hello::OWN, port: PORT, name: [b'n'; _], ticket: [7; _], flags: 0 };

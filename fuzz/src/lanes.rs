@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::record::SendRecord;
 use net64_harness::{Client, Event, Node, Reply, Router};
 use shm_ring::Ring;
@@ -30,18 +30,18 @@ pub fn examples() -> Vec<Vec<u8>> {
         |kind: u8, place: u32, value: u64| [&[kind, 0, 0, 0][..], &place.to_le_bytes(), &value.to_le_bytes()].concat();
     let send = |payload: u64, len: u64| step(0, 0, payload | len << 32 | u64::from(SendRecord::SEND) << 48);
     let turn = || step(7, 0, 0);
-    let errand = |kind: u16, target: u32, len: u64| step(8, target << 8 | u32::from(kind) << 16, len);
+    let command = |kind: u16, target: u32, len: u64| step(8, target << 8 | u32::from(kind) << 16, len);
     vec![
         [
-            errand(Errand::MESSAGE, 0, 9000),
-            errand(Errand::FENCE, 1, 0),
+            command(Command::MESSAGE, 0, 9000),
+            command(Command::FENCE, 1, 0),
             turn(),
             step(5, 0, 0),
-            errand(Errand::OFFER, 0, 8),
+            command(Command::OFFER, 0, 8),
             turn(),
         ]
         .concat(),
-        [errand(Errand::SEND_FIRST, 0, 30), errand(Errand::CONFIRM, 0, 0), errand(Errand::MESSAGE, 2, 5), turn()]
+        [command(Command::SEND_FIRST, 0, 30), command(Command::CONFIRM, 0, 0), command(Command::MESSAGE, 2, 5), turn()]
             .concat(),
         [send(4096, 64), send(2040, 1400), turn(), step(5, 0, 0), step(6, 0, 1), turn()].concat(),
         [step(5, 0, 0), step(2, 2, 0), step(4, 512, 1), send(8192, 9000), turn()].concat(),
@@ -74,9 +74,9 @@ pub fn check(input: &[u8]) -> bool {
                 6 => node.released(0).store(value % 8, Ordering::Release),
                 8 => {
                     let [session, target, kind, _] = place.to_le_bytes().map(usize::from);
-                    node.try_push_errand(
+                    node.try_push_command(
                         0,
-                        Errand {
+                        Command {
                             session: [ours.session.to_bits(), theirs.session.to_bits(), value][session % 3],
                             node: [neighbour.welcome.address, sibling.welcome.address, node.welcome.address, value]
                                 [target % 4],
@@ -104,7 +104,7 @@ pub fn check(input: &[u8]) -> bool {
                 }
             }
         }
-        // Its leaving runs the errands that are left, and its letters must be read before its slot is free.
+        // Its leaving runs the commands that are left, and its letters must be read before its slot is free.
         let each = &mut router.loops[0];
         each.ingress.withdraw(1, &mut each.link, each.now);
         while [&mut *neighbour, &mut sibling].map(|reader| (router.turn(), reader.take().len()).1) != [0, 0] {}

@@ -9,9 +9,9 @@ use std::time::Duration;
 use crossbeam_utils::atomic::AtomicCell;
 use net64_abi::address::Address;
 use net64_abi::control::{NODE_DESCRIPTORS, Welcome};
-use net64_abi::lane::{self, Kept};
+use net64_abi::lane::{self, RestoredSession};
 use net64_abi::packet::Ip;
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::record::{EventRecord, MessageHeader};
 use net64_abi::roster::ENTRY_WORDS;
 use rustix::net::RecvFlags;
 use shm_ring::{Ring, Segment, Signal};
@@ -36,7 +36,7 @@ pub(crate) struct Attachment {
     pub(crate) sessions: Sessions,
     /// It outlasts the router.
     pub(crate) remote: Arc<Remote>,
-    /// One eventfd for each outbox, and then one for each ring of errands.
+    /// One eventfd for each outbox, and then one for each ring of commands.
     pub(crate) doorbells: Vec<OwnedFd>,
     /// The eventfd that the router writes to.
     pub(crate) bell: OwnedFd,
@@ -119,8 +119,8 @@ impl Attachment {
     }
 
     /// The same for a record whose payload starts with a note.
-    pub(crate) fn letter_at(&self, entry: u32, record: &EventRecord) -> Option<(Note, &[u8])> {
-        let (note, rest) = self.payload_at(entry, record)?.split_at_checked(size_of::<Note>())?;
+    pub(crate) fn letter_at(&self, entry: u32, record: &EventRecord) -> Option<(MessageHeader, &[u8])> {
+        let (note, rest) = self.payload_at(entry, record)?.split_at_checked(size_of::<MessageHeader>())?;
         Some((bytemuck::pod_read_unaligned(note), rest))
     }
 
@@ -136,18 +136,18 @@ impl Attachment {
     }
 
     /// The sessions that the node keeps from its last router.
-    pub(crate) fn kept(&self) -> impl Iterator<Item = Kept> {
+    pub(crate) fn kept(&self) -> impl Iterator<Item = RestoredSession> {
         let start = self.welcome.roster_offset as usize + size_of_val(self.roster().0);
-        let words = self.lanes.atomic_u64_slice(start, (self.welcome.kept as usize).saturating_mul(2));
+        let words = self.lanes.atomic_u64_slice(start, (self.welcome.restored_sessions as usize).saturating_mul(2));
         let read = |pair: &[AtomicU64; 2]| bytemuck::cast(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));
         let kept = words.unwrap_or_default().as_chunks().0.iter().map(read);
-        kept.filter(|kept: &Kept| kept.lane < self.welcome.lanes)
+        kept.filter(|kept: &RestoredSession| kept.lane < self.welcome.lanes)
     }
 
     /// Whether the router wants the node to [check](Self::check_router) now.
     #[inline]
     pub(crate) fn is_summoned(&self) -> bool {
-        self.count(lane::SUMMONS).is_some_and(|word| word.load(Ordering::Relaxed) != 0)
+        self.count(lane::CHECK_CONNECTION).is_some_and(|word| word.load(Ordering::Relaxed) != 0)
     }
 
     /// Asks the connection whether the router still serves this node, at the cost of a system call. Returns the welcome

@@ -2,12 +2,12 @@
 //!
 //! **Internal.** Anything here may change in any release.
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::gateway::STATUS;
 use net64_abi::record::EventRecord;
 use rustix::time::ClockId;
 
-use crate::outbox::errand;
+use crate::outbox::command;
 use crate::sessions::Phase;
 use crate::{NodeId, NodeInfo, Outbox, SendError, Session};
 
@@ -24,7 +24,7 @@ pub fn roster(out: &mut Outbox) -> Vec<NodeInfo> {
 /// For any other node. Returns whether it has a gateway to ask.
 pub fn ask_for_status(out: &mut Outbox) -> bool {
     let has_gateway = out.rings.attachment.remote.lock().gateway.is_some();
-    out.request(errand(STATUS, Session::from_bits(0)), &[]);
+    out.request(command(STATUS, Session::from_bits(0)), &[]);
     has_gateway
 }
 
@@ -62,27 +62,31 @@ impl Gateway {
     /// Fences a session for a hand-off between two other hosts' nodes. The router only holds its packets, until it is
     /// [resumed](Self::resume) or its time is up.
     pub fn hold(&mut self, session: Session, taker: NodeId) -> Result<(), SendError> {
-        self.0.fence(Errand { node: self.0.id().to_bits(), number: taker.to_bits(), ..errand(Errand::FENCE, session) })
+        self.0.fence(Command {
+            node: self.0.id().to_bits(),
+            number: taker.to_bits(),
+            ..command(Command::FENCE, session)
+        })
     }
 
     /// Calls a hand-off off. `Stayed` follows.
     pub fn resume(&mut self, session: Session) {
         self.0.follow_inbox();
         if let Some(open) = self.0.rings.attachment.sessions.get(session.0) {
-            self.0.after_replies(open, errand(Errand::RESUME, session), [&[], &[]]);
+            self.0.after_replies(open, command(Command::RESUME, session), [&[], &[]]);
         }
     }
 
     /// As [`Outbox::hand_off`], in the name of `giver`.
     pub fn hand_off(&mut self, session: Session, giver: NodeId, state: &[u8]) -> Result<(), SendError> {
-        self.0.offer(Errand { node: giver.to_bits(), ..errand(Errand::OFFER, session) }, state)
+        self.0.offer(Command { node: giver.to_bits(), ..command(Command::OFFER, session) }, state)
     }
 
     /// As [`Outbox::refuse`], with the detail of the giver's `STAYED`.
     pub fn refuse(&mut self, session: Session, detail: u16) {
         self.0.follow_inbox();
         if let Some(open) = self.0.rings.attachment.sessions.get(session.0).filter(|open| open.is(Phase::Offered)) {
-            self.0.answer_offer(open, Errand { detail, ..errand(Errand::REFUSE, session) });
+            self.0.answer_offer(open, Command { detail, ..command(Command::REFUSE, session) });
             self.0.rings.attachment.sessions.close(session.0);
         }
     }

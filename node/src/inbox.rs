@@ -118,7 +118,7 @@ impl Inbox {
 
     fn receive(&mut self, new_patience: Option<Duration>, mut deadline: Option<Instant>) -> Result<(), Error> {
         if let Some(patience) = new_patience {
-            self.tell(lane::PATIENCE, patience.as_nanos() as u64);
+            self.tell(lane::MAX_BATCH_DELAY, patience.as_nanos() as u64);
         }
         // In case the last batch was leaked.
         self.release();
@@ -130,7 +130,7 @@ impl Inbox {
             }
             let now = Instant::now();
             if now >= self.tie.due || self.lanes.attachment.is_summoned() {
-                self.tell(lane::SUMMONS, 0);
+                self.tell(lane::CHECK_CONNECTION, 0);
                 self.next = self.tie.check(&self.lanes.attachment, now)?;
                 // The last router may have published more since we looked.
                 continue;

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
 use net64_abi::lane;
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::record::{EventRecord, MessageHeader};
 use shm_ring::{Consumer, Signal};
 
 use crate::acquaintances::Acquaintances;
@@ -243,7 +243,7 @@ fn note(attachment: &Attachment, lane: usize, entry: u32, effects: Effects<'_>) 
     let (notice, payload) = wrapped.split_at_checked(size_of::<EventRecord>())?;
     let notice =
         Some(bytemuck::pod_read_unaligned::<EventRecord>(notice)).filter(|it| usize::from(it.len) == payload.len())?;
-    let inner = entry + (size_of::<EventRecord>() + size_of::<Note>()) as u32;
+    let inner = entry + (size_of::<EventRecord>() + size_of::<MessageHeader>()) as u32;
     attachment.remote.hear(from, &notice, payload, effects.own_events).then_some(())?;
     match Address::from_bits(notice.session) {
         session if !session.is_session() => Some(inner),

@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use net64_abi::address::Address;
-use net64_abi::gateway::{ASK, CLAIM, HAIL, HOST_LOST, JOINED, LEFT, OWNER, RECEIPT, WATCH};
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::gateway::{ASK, CLAIM, GATEWAY_HELLO, HOST_LOST, JOINED, LEFT, OWNER, RECEIPT, WATCH};
+use net64_abi::record::{EventRecord, MessageHeader};
 
 use crate::sessions::Phase;
 use crate::{CloseReason, Event, NodeId, Session};
@@ -90,7 +90,7 @@ impl Remote {
         events: &mut Vec<Event<'static>>,
     ) -> bool {
         let state = &mut *self.lock();
-        if notice.kind == HAIL {
+        if notice.kind == GATEWAY_HELLO {
             state.lose_hosts(|_| true, events);
             state.gateway = Some(from);
             self.owes_keys.store(!(state.keys.claimed.is_empty() && state.keys.prefixes.is_empty()), Relaxed);
@@ -114,8 +114,8 @@ impl State {
         {
             return Some(());
         }
-        let (note, rest) = payload.split_at_checked(size_of::<Note>())?;
-        let Note { node, number } = bytemuck::pod_read_unaligned(note);
+        let (note, rest) = payload.split_at_checked(size_of::<MessageHeader>())?;
+        let MessageHeader { node, number } = bytemuck::pod_read_unaligned(note);
         let node = Address::from_bits(node);
         match notice.kind {
             E::MESSAGE => {

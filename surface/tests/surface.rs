@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use net64_abi::address::Address;
+use net64_abi::command::Command;
 use net64_abi::control::{DefaultPath, Header, Hello, Welcome};
-use net64_abi::errand::Errand;
-use net64_abi::lane::Kept;
-use net64_abi::record::{EventRecord, Note, SendRecord};
+use net64_abi::lane::RestoredSession;
+use net64_abi::record::{EventRecord, MessageHeader, SendRecord};
 use net64_abi::roster::Receipt;
 use net64_surface::{checkout, compare, git, layout, releases, statements};
 
@@ -33,7 +33,7 @@ fn every_line_of_every_release_still_stands() {
 
 #[test]
 fn the_node_protocol_is_as_in_its_snapshot() {
-    let constants = ["control", "errand", "gateway", "lane", "record", "roster"].into_iter().flat_map(|module| {
+    let constants = ["control", "command", "gateway", "lane", "record", "roster"].into_iter().flat_map(|module| {
         let source = fs::read_to_string(checkout().join(format!("abi/src/{module}.rs"))).unwrap();
         let is_kept = |it: &str| it.starts_with(char::is_uppercase) && !it.starts_with("VERSION");
         let constant =
@@ -50,14 +50,14 @@ fn the_node_protocol_is_as_in_its_snapshot() {
         )],
         [0, 1000].map(|user| format!("the router of user {user} is at {}", DefaultPath(user))).to_vec(),
         layout!(Hello: claim, port, name, ticket, flags),
-        layout!(Welcome: address, ticket, clock, clock_origin, kept, session_indices, lanes, lane_bytes, outbox_offset, errands_offset,
-            roster_offset, roster_entries, mail_window, large_mail_window, hand_offs, token_bytes, send_frames, frame_bytes,
+        layout!(Welcome: address, ticket, clock, clock_origin, restored_sessions, session_indices, lanes, lane_bytes, outbox_offset, commands_offset,
+            roster_offset, roster_entries, message_window, large_message_window, hand_offs, token_bytes, send_frames, frame_bytes,
             send_large_buffers, large_bytes, send_headroom, max_payload, port; spare unused),
-        layout!(Kept: session, lane, accepted),
+        layout!(RestoredSession: session, lane, accepted),
         layout!(EventRecord: session, arrived, peer_ip, peer_port, len, kind, detail),
-        layout!(Note: node, number),
+        layout!(MessageHeader: node, number),
         layout!(SendRecord: session, payload, len, kind),
-        layout!(Errand: session, node, number, barriers, peer_ip, peer_port, len, kind, detail; spare unused),
+        layout!(Command: session, node, number, barriers, peer_ip, peer_port, len, kind, detail; spare unused),
         [node, Address::session(1, 2, 3)].map(|it| format!("the address {it} is {:#x}", it.to_bits())).to_vec(),
         vec![format!("the receipt of {node} for message 4 is {:#x}", Receipt::new(node, 4).0)],
     ];

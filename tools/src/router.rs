@@ -3,7 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
-use net64_router::{Config, Keeper, Order};
+use net64_router::{Config, Signal, Supervisor};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 use tracing::{info, warn};
 
@@ -32,12 +32,12 @@ struct BySignal {
     last: Layer,
 }
 
-impl Keeper for BySignal {
-    fn orders(&mut self) -> Vec<Order> {
+impl Supervisor for BySignal {
+    fn signals(&mut self) -> Vec<Signal> {
         let order = |signal| match signal {
-            SIGHUP => Order::Reload,
-            SIGUSR2 => Order::Suspend,
-            _ => Order::Stop,
+            SIGHUP => Signal::Reload,
+            SIGUSR2 => Signal::Suspend,
+            _ => Signal::Stop,
         };
         self.signals.take().into_iter().map(order).collect()
     }

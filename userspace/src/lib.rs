@@ -1,4 +1,5 @@
-//! Packet I/O for Net64: AF_XDP, io_uring and kernel UDP sockets, all working on the frames of one [`umem::Umem`].
+//! Packet I/O for Net64: AF_XDP, io_uring and kernel UDP sockets, all working on the frames of one
+//! [`Umem`](net64_attach::umem::Umem).
 //! Nothing here knows of nodes or sessions.
 //!
 //! **Internal.** Anything here may change in any release.
@@ -12,7 +13,6 @@ pub mod query;
 pub mod routes;
 mod sys;
 pub mod udp;
-pub mod umem;
 pub mod uring;
 pub mod watcher;
 pub mod words;

@@ -1,9 +1,9 @@
 //! Checksum offload, whose requests lie where a node can spoil them.
 
 use net64_abi::packet::{FRAME_BYTES, OFFLOAD_FROM_BYTES, OffloadRequest, Span};
+use net64_attach::umem::Umem;
 use net64_testbed::{Network, privileged, wait_until};
 use net64_userspace::interface::Interface;
-use net64_userspace::umem::Umem;
 use net64_userspace::xdp::{BindMode, Socket};
 
 #[test]

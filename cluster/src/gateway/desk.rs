@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use net64_abi::gateway::{HAIL, HOST_LOST, NAME, OWNER};
+use net64_abi::gateway::{GATEWAY_HELLO, HOST_LOST, NAME, OWNER};
 use net64_abi::record::EventRecord;
 use net64_node::gateway::Gateway;
 use net64_node::{NodeId, NodeInfo};
@@ -41,7 +41,7 @@ pub(super) struct Desk {
 
 impl Desk {
     pub(super) fn new(node: NodeInfo) -> Self {
-        let queue = [Item::Notice(Notice::about(HAIL, NOBODY, 0), Vec::new(), None), Item::Barrier].into();
+        let queue = [Item::Notice(Notice::about(GATEWAY_HELLO, NOBODY, 0), Vec::new(), None), Item::Barrier].into();
         Self {
             node,
             queue,
@@ -127,7 +127,7 @@ impl Desk {
             if let Some(Item::Notice(notice, _, sender)) = self.queue.pop_front() {
                 self.unread.push_back(sender);
                 self.unread_messages += usize::from(sender.is_some());
-                if matches!(notice.record.kind, HAIL | HOST_LOST) {
+                if matches!(notice.record.kind, GATEWAY_HELLO | HOST_LOST) {
                     self.last_loss = self.read + self.unread.len() as u64;
                 }
             }

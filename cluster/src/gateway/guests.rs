@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::gateway::REPLY;
 use net64_abi::packet::{Ip, MAX_PAYLOAD};
 use net64_abi::record::EventRecord;
@@ -13,17 +13,17 @@ use super::notice::Notice;
 use crate::link::{Relay, ToHome, ToNode};
 
 impl Gateway<'_> {
-    pub(super) fn ask_home(&mut self, node: NodeId, request: &Errand, payload: &[u8]) {
+    pub(super) fn ask_home(&mut self, node: NodeId, request: &Command, payload: &[u8]) {
         let peer = SocketAddr::new(Ip(request.peer_ip).into(), request.peer_port);
         let what = match request.kind {
             REPLY => ToHome::Reply,
-            Errand::CHALLENGE => ToHome::Challenge(peer),
-            Errand::CONFIRM => ToHome::Confirm(peer),
-            Errand::TAKE => ToHome::Take { offer: request.number },
-            Errand::REFUSE => ToHome::Refuse { offer: request.number },
-            Errand::FENCE => ToHome::Fence { to: request.node },
-            Errand::OFFER => ToHome::Offer,
-            Errand::CLOSE => ToHome::Close,
+            Command::CHALLENGE => ToHome::Challenge(peer),
+            Command::CONFIRM => ToHome::Confirm(peer),
+            Command::TAKE => ToHome::Take { offer: request.number },
+            Command::REFUSE => ToHome::Refuse { offer: request.number },
+            Command::FENCE => ToHome::Fence { to: request.node },
+            Command::OFFER => ToHome::Offer,
+            Command::CLOSE => ToHome::Close,
             _ => return,
         };
         self.tell_home(node, Session::from_bits(request.session), what, payload);

@@ -1,6 +1,6 @@
 //! Nodes' comings and goings, their messages, and the receipts that let senders go on.
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::gateway::{JOINED, LEFT, RECEIPT};
 use net64_abi::packet::MAX_PAYLOAD;
 use net64_node::{NodeId, NodeInfo};
@@ -70,7 +70,7 @@ impl Gateway<'_> {
     }
 
     /// One that was meant for an earlier link is dropped, and its sender is about to hear that it went unread.
-    pub(super) fn send_message(&mut self, from: NodeId, request: &Errand, payload: &[u8]) {
+    pub(super) fn send_message(&mut self, from: NodeId, request: &Command, payload: &[u8]) {
         if let Some(link) = self.link(LinkId { host: NodeId::from_bits(request.node).host(), number: request.number }) {
             link.send_mail(&Mail::Message { from: from.to_bits(), to: request.node }, payload);
         }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use desk::Desk;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::gateway::{ASK, CLAIM, MAX_KEY, RELEASE, STATUS, UNWATCH, WATCH};
 use net64_abi::record::EventRecord;
 use net64_node::{Event, NodeId, Outbox, Session};
@@ -117,7 +117,7 @@ impl Gateway<'_> {
     fn hear_router(&mut self, event: Event<'_>) {
         match event {
             Event::Message { from, payload, .. } => {
-                if let Some((request, payload)) = payload.split_at_checked(size_of::<Errand>()) {
+                if let Some((request, payload)) = payload.split_at_checked(size_of::<Command>()) {
                     self.hear_node(from, &bytemuck::pod_read_unaligned(request), payload);
                 }
             }
@@ -126,7 +126,7 @@ impl Gateway<'_> {
         }
     }
 
-    fn hear_node(&mut self, node: NodeId, request: &Errand, payload: &[u8]) {
+    fn hear_node(&mut self, node: NodeId, request: &Command, payload: &[u8]) {
         let wish = match request.kind {
             _ if !self.desks.contains_key(&node) => return,
             CLAIM => Wish::Claim,
@@ -135,7 +135,7 @@ impl Gateway<'_> {
             UNWATCH => Wish::Unwatch,
             ASK => Wish::Ask,
             STATUS => return self.send_status(node),
-            Errand::MESSAGE => return self.send_message(node, request, payload),
+            Command::MESSAGE => return self.send_message(node, request, payload),
             _ => return self.ask_home(node, request, payload),
         };
         if let Some(key) = str::from_utf8(payload).ok().filter(|key| key.len() <= MAX_KEY) {

@@ -4,14 +4,14 @@ use std::net::SocketAddr;
 
 use bytemuck::Zeroable;
 use net64_abi::packet::Ip;
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::record::{EventRecord, MessageHeader};
 use net64_node::{NodeId, Session};
 
 /// All but the payload.
 #[derive(Clone, Copy)]
 pub(super) struct Notice {
     pub(super) record: EventRecord,
-    note: Option<Note>,
+    note: Option<MessageHeader>,
 }
 
 impl Notice {
@@ -20,7 +20,7 @@ impl Notice {
     }
 
     pub(super) fn about(kind: u16, node: NodeId, number: u64) -> Self {
-        Self { note: Some(Note { node: node.to_bits(), number }), ..Self::new(kind, 0) }
+        Self { note: Some(MessageHeader { node: node.to_bits(), number }), ..Self::new(kind, 0) }
     }
 
     pub(super) fn of(self, session: Session, peer: SocketAddr) -> Self {
@@ -31,7 +31,8 @@ impl Notice {
     /// Gives `send` the bytes that come before a payload of this length.
     pub(super) fn with_front<T>(&self, len: usize, arrived: u64, send: impl FnOnce(&[u8]) -> T) -> T {
         const RECORD: usize = size_of::<EventRecord>();
-        let (mut front, note) = ([0; RECORD + size_of::<Note>()], bytemuck::cast_slice::<_, u8>(self.note.as_slice()));
+        let (mut front, note) =
+            ([0; RECORD + size_of::<MessageHeader>()], bytemuck::cast_slice::<_, u8>(self.note.as_slice()));
         front[..RECORD].copy_from_slice(bytemuck::bytes_of(&EventRecord {
             len: (note.len() + len) as u16,
             arrived,

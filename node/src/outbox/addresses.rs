@@ -2,15 +2,15 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::packet::Ip;
 
-use super::{Outbox, errand};
+use super::{Outbox, command};
 use crate::sessions::Open;
 use crate::{SendError, Session};
 
-fn errand_to(kind: u16, session: Session, peer: SocketAddr) -> Errand {
-    Errand { peer_ip: Ip::from(peer.ip()).0, peer_port: peer.port(), ..errand(kind, session) }
+fn command_to(kind: u16, session: Session, peer: SocketAddr) -> Command {
+    Command { peer_ip: Ip::from(peer.ip()).0, peer_port: peer.port(), ..command(kind, session) }
 }
 
 impl Outbox {
@@ -32,9 +32,9 @@ impl Outbox {
         let closed = self.closed_lately.iter().find(|(closed, _)| *closed == SocketAddr::new(ip, peer.port()));
         let lane = closed.map_or(0, |&(_, lane)| lane);
         let barriers = self.rings.barrier(lane);
-        self.errand_unless_full(
+        self.command_unless_full(
             lane,
-            Errand { barriers, ..errand_to(Errand::SEND_FIRST, Session::from_bits(0), peer) },
+            Command { barriers, ..command_to(Command::SEND_FIRST, Session::from_bits(0), peer) },
             payload,
         )
     }
@@ -44,7 +44,7 @@ impl Outbox {
     pub fn challenge_address(&mut self, session: Session, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
         let open = self.look_up(session)?;
         self.check_length(payload.len())?;
-        self.ask_unless_full(open, errand_to(Errand::CHALLENGE, session, peer), payload)
+        self.ask_unless_full(open, command_to(Command::CHALLENGE, session, peer), payload)
     }
 
     /// Makes the address of a session's last [`Event::NewAddress`](crate::Event::NewAddress) the one that its replies go to.
@@ -53,20 +53,20 @@ impl Outbox {
     /// or after a [challenge](Self::challenge_address). If the router cannot do it, the client's next packet asks again.
     pub fn confirm_address(&mut self, session: Session, peer: SocketAddr) -> Result<(), SendError> {
         let open = self.look_up(session)?;
-        self.ask_unless_full(open, errand_to(Errand::CONFIRM, session, peer), &[])?;
+        self.ask_unless_full(open, command_to(Command::CONFIRM, session, peer), &[])?;
         self.rings.attachment.sessions.set_peer(session.0, peer);
         Ok(())
     }
 
-    fn ask_unless_full(&mut self, open: Open, errand: Errand, payload: &[u8]) -> Result<(), SendError> {
+    fn ask_unless_full(&mut self, open: Open, command: Command, payload: &[u8]) -> Result<(), SendError> {
         if open.is_relayed() {
-            self.request_unless_full(errand, payload)
+            self.request_unless_full(command, payload)
         } else {
-            self.errand_unless_full(open.lane(), errand, payload)
+            self.command_unless_full(open.lane(), command, payload)
         }
     }
 
-    fn errand_unless_full(&mut self, lane: usize, errand: Errand, payload: &[u8]) -> Result<(), SendError> {
-        if self.rings.try_errand(lane, errand, &[payload, &[]]) { Ok(()) } else { Err(self.why_full()) }
+    fn command_unless_full(&mut self, lane: usize, command: Command, payload: &[u8]) -> Result<(), SendError> {
+        if self.rings.try_command(lane, command, &[payload, &[]]) { Ok(()) } else { Err(self.why_full()) }
     }
 }

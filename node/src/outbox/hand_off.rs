@@ -3,9 +3,9 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 
-use super::{Outbox, errand};
+use super::{Outbox, command};
 use crate::sessions::{Open, Phase};
 use crate::{NodeId, SendError, Session};
 
@@ -56,10 +56,10 @@ impl Outbox {
             return Err(SendError::NoSuchNode);
         }
         let (node, number) = stand_in.map_or((to.to_bits(), 0), |gateway| (gateway.to_bits(), to.to_bits()));
-        self.fence(Errand { node, number, ..errand(Errand::FENCE, session) })
+        self.fence(Command { node, number, ..command(Command::FENCE, session) })
     }
 
-    pub(crate) fn fence(&mut self, fence: Errand) -> Result<(), SendError> {
+    pub(crate) fn fence(&mut self, fence: Command) -> Result<(), SendError> {
         let session = Session::from_bits(fence.session);
         let (open, attachment) = (self.look_up(session)?, &self.rings.attachment);
         check_can_leave(open)?;
@@ -68,7 +68,7 @@ impl Outbox {
             if under_way.load(Relaxed) >= attachment.welcome.hand_offs {
                 return Err(SendError::Full);
             }
-            // Before the errand, whose answer the inbox may take at once.
+            // Before the command, whose answer the inbox may take at once.
             under_way.fetch_add(1, Relaxed);
         }
         attachment.sessions.set_remote_taker(session.0, Address::from_bits(fence.number));
@@ -84,10 +84,10 @@ impl Outbox {
     /// It never fails for lack of room or of a router. If the state is longer than [`max_payload`](Self::max_payload), the session
     /// is still fenced.
     pub fn hand_off(&mut self, session: Session, state: &[u8]) -> Result<(), SendError> {
-        self.offer(errand(Errand::OFFER, session), state)
+        self.offer(command(Command::OFFER, session), state)
     }
 
-    pub(crate) fn offer(&mut self, offer: Errand, state: &[u8]) -> Result<(), SendError> {
+    pub(crate) fn offer(&mut self, offer: Command, state: &[u8]) -> Result<(), SendError> {
         self.follow_inbox();
         self.check_length(state.len())?;
         let (session, sessions) = (Address::from_bits(offer.session), &self.rings.attachment.sessions);
@@ -112,19 +112,19 @@ impl Outbox {
         }
     }
 
-    pub(crate) fn answer_offer(&mut self, open: Open, answer: Errand) {
+    pub(crate) fn answer_offer(&mut self, open: Open, answer: Command) {
         let answer =
-            Errand { number: self.rings.attachment.sessions.offer(Address::from_bits(answer.session)), ..answer };
-        if open.is_relayed() { self.request(answer, &[]) } else { self.rings.errand(open.lane(), answer, &[&[], &[]]) }
+            Command { number: self.rings.attachment.sessions.offer(Address::from_bits(answer.session)), ..answer };
+        if open.is_relayed() { self.request(answer, &[]) } else { self.rings.command(open.lane(), answer, &[&[], &[]]) }
     }
 
-    /// Queues an errand that follows all that has been sent to its session. For a relayed one, the front of the payload is empty.
-    pub(crate) fn after_replies(&mut self, open: Open, errand: Errand, payload: [&[u8]; 2]) {
+    /// Queues a command that follows all that has been sent to its session. For a relayed one, the front of the payload is empty.
+    pub(crate) fn after_replies(&mut self, open: Open, command: Command, payload: [&[u8]; 2]) {
         if open.is_relayed() {
-            return self.request(errand, payload[1]);
+            return self.request(command, payload[1]);
         }
         let barriers = self.rings.barrier(open.lane());
-        self.rings.errand(open.lane(), Errand { barriers, ..errand }, &payload);
+        self.rings.command(open.lane(), Command { barriers, ..command }, &payload);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use net64_abi::gateway::{CLAIM, MAX_KEY, RELEASE, UNWATCH, WATCH};
 
-use super::{Outbox, errand};
+use super::{Outbox, command};
 use crate::remote::Keys;
 use crate::{SendError, Session};
 
@@ -67,14 +67,14 @@ impl Outbox {
     fn change_keys(&mut self, kind: u16, key: &str, change: impl FnOnce(&mut Keys) -> bool) {
         self.follow_inbox();
         if change(&mut self.rings.attachment.remote.lock().keys) {
-            self.request(errand(kind, Session::from_bits(0)), key.as_bytes());
+            self.request(command(kind, Session::from_bits(0)), key.as_bytes());
         }
     }
 
     #[cold]
     pub(super) fn tell_keys(&mut self) {
         for (kind, key) in self.rings.attachment.remote.take_owed() {
-            self.request(errand(kind, Session::from_bits(0)), key.as_bytes());
+            self.request(command(kind, Session::from_bits(0)), key.as_bytes());
         }
     }
 }

@@ -8,10 +8,10 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::{gateway, lane};
 
-use super::{Outbox, Rings, errand};
+use super::{Outbox, Rings, command};
 use crate::acquaintances::Account;
 use crate::{NodeId, NodeInfo, SendError, Session};
 
@@ -52,8 +52,8 @@ impl Reader {
 
     fn has_room(&self, len: usize, rings: &Rings) -> bool {
         let welcome = &rings.attachment.welcome;
-        self.lengths.len() < welcome.mail_window as usize
-            && (!is_large(len, rings) || self.large < welcome.large_mail_window)
+        self.lengths.len() < welcome.message_window as usize
+            && (!is_large(len, rings) || self.large < welcome.large_message_window)
     }
 
     fn forget_read(&mut self, rings: &Rings) {
@@ -74,9 +74,9 @@ impl Reader {
             let parts =
                 [&front[start.min(wrap)..end.min(wrap)], &back[start.saturating_sub(wrap)..end.saturating_sub(wrap)]];
             let number = self.read + self.posted.0 as u64 + 1;
-            if !rings.try_errand(
+            if !rings.try_command(
                 lane,
-                Errand { node, number, detail: self.detail, ..errand(Errand::MESSAGE, Session::from_bits(0)) },
+                Command { node, number, detail: self.detail, ..command(Command::MESSAGE, Session::from_bits(0)) },
                 &parts,
             ) {
                 return false;
@@ -204,7 +204,7 @@ impl Outbox {
         if !reader.has_room(len, rings) {
             reader.forget_read(rings);
         }
-        if !(reader.has_room(len, rings) && reader.post(rings) && rings.has_room_for_errand(reader.lane(rings), len)) {
+        if !(reader.has_room(len, rings) && reader.post(rings) && rings.has_room_for_command(reader.lane(rings), len)) {
             self.flush_queued();
             self.ask_for_receipts(to);
             return Err(SendError::Full);
@@ -232,9 +232,12 @@ impl Outbox {
 
     pub(crate) fn send_postcard(&mut self, to: Address, parts: [&[u8]; 2]) -> Result<(), SendError> {
         let (reader, rings) = (self.mail.reader(to, &self.rings)?, &mut self.rings);
-        let postcard =
-            Errand { node: to.to_bits(), detail: reader.detail, ..errand(Errand::POSTCARD, Session::from_bits(0)) };
-        if reader.post(rings) && rings.try_errand(reader.lane(rings), postcard, &parts) {
+        let postcard = Command {
+            node: to.to_bits(),
+            detail: reader.detail,
+            ..command(Command::UNRELIABLE_MESSAGE, Session::from_bits(0))
+        };
+        if reader.post(rings) && rings.try_command(reader.lane(rings), postcard, &parts) {
             Ok(())
         } else {
             Err(SendError::Full)

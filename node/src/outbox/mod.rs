@@ -18,8 +18,8 @@ use std::time::Instant;
 
 use bytemuck::Zeroable;
 use messages::Mail;
-use net64_abi::errand::Errand;
-use net64_abi::lane::Kept;
+use net64_abi::command::Command;
+use net64_abi::lane::RestoredSession;
 use net64_abi::record::SendRecord;
 pub(crate) use rings::Rings;
 use rings::{Purpose, RECORD_BYTES, send_record};
@@ -44,9 +44,9 @@ pub struct Outbox {
     closed_lately: VecDeque<(SocketAddr, usize)>,
 }
 
-/// An errand of this kind about a session.
-pub(crate) fn errand(kind: u16, session: Session) -> Errand {
-    Errand { kind, session: session.to_bits(), ..Errand::zeroed() }
+/// A command of this kind about a session.
+pub(crate) fn command(kind: u16, session: Session) -> Command {
+    Command { kind, session: session.to_bits(), ..Command::zeroed() }
 }
 
 impl Outbox {
@@ -203,7 +203,7 @@ impl Outbox {
         let was = sessions.advance(session.0, is_undecided, Phase::Accepted).ok_or(SendError::Closed)?;
         match was.phase() {
             Phase::Pending => self.rings.decide(was.lane(), session, SendRecord::ACCEPT),
-            Phase::Offered => self.answer_offer(was, errand(Errand::TAKE, session)),
+            Phase::Offered => self.answer_offer(was, command(Command::TAKE, session)),
             _ => {}
         }
         Ok(())
@@ -217,9 +217,9 @@ impl Outbox {
         self.follow_inbox();
         let Some(open) = self.rings.attachment.sessions.get(session.0) else { return };
         match open.phase() {
-            Phase::Offered => self.answer_offer(open, errand(Errand::REFUSE, session)),
+            Phase::Offered => self.answer_offer(open, command(Command::REFUSE, session)),
             phase if phase.is_leaving() || open.is_relayed() => {
-                self.after_replies(open, errand(Errand::CLOSE, session), [&[], &[]])
+                self.after_replies(open, command(Command::CLOSE, session), [&[], &[]])
             }
             _ => self.rings.decide(open.lane(), session, SendRecord::CLOSE),
         }
@@ -290,7 +290,7 @@ impl Outbox {
             self.mail.start_over(&self.rings);
             self.closed_lately.clear();
             let (last, next) = (std::mem::replace(&mut self.rings, *successor), self.rings.attachment.clone());
-            for Kept { session, lane, accepted } in next.kept() {
+            for RestoredSession { session, lane, accepted } in next.kept() {
                 let session = Session::from_bits(session);
                 match last.attachment.sessions.get(session.0) {
                     None => {

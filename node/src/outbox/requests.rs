@@ -1,11 +1,11 @@
 //! What the outbox asks of the [gateway](net64_abi::gateway): messages to other hosts, and replies to the clients that they relay.
 
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::gateway::REPLY;
 
 use super::messages::is_large;
-use super::{Outbox, errand};
+use super::{Outbox, command};
 use crate::{SendError, Session};
 
 impl Outbox {
@@ -14,12 +14,12 @@ impl Outbox {
     }
 
     /// It never fails for lack of room. If the gateway has gone, so has all that the request was about.
-    pub(crate) fn request(&mut self, request: Errand, payload: &[u8]) {
+    pub(crate) fn request(&mut self, request: Command, payload: &[u8]) {
         _ = self.gateway().map(|gateway| self.queue_message(gateway, [bytemuck::bytes_of(&request), payload]));
     }
 
     /// The same for one that may be lost, as a datagram may.
-    pub(super) fn request_unless_full(&mut self, request: Errand, payload: &[u8]) -> Result<(), SendError> {
+    pub(super) fn request_unless_full(&mut self, request: Command, payload: &[u8]) -> Result<(), SendError> {
         let sent =
             self.send_postcard(self.gateway().ok_or(SendError::Closed)?, [bytemuck::bytes_of(&request), payload]);
         sent.map_err(|error| if error == SendError::NoSuchNode { SendError::Closed } else { error })
@@ -35,7 +35,7 @@ impl Outbox {
         scratch.resize(max_len.max(scratch.len()), 0);
         let sent = match write(&mut scratch[..max_len]) {
             len if len > max_len => Err(SendError::TooLarge { len, max: max_len }),
-            len => self.request_unless_full(errand(REPLY, session), &scratch[..len]),
+            len => self.request_unless_full(command(REPLY, session), &scratch[..len]),
         };
         self.scratch = scratch;
         sent
@@ -47,15 +47,15 @@ impl Outbox {
         // Held throughout, so that the reader's leaving counts this message or forbids it.
         let state = &mut *attachment.remote.lock();
         let (gateway, peer) = state.gateway.zip(state.nodes.get_mut(&to)).ok_or(SendError::NoSuchNode)?;
-        let (welcome, is_large) = (&attachment.welcome, is_large(size_of::<Errand>() + payload.len(), &self.rings));
-        if peer.unread.len() >= welcome.mail_window as usize
-            || (is_large && peer.unread_large >= welcome.large_mail_window)
+        let (welcome, is_large) = (&attachment.welcome, is_large(size_of::<Command>() + payload.len(), &self.rings));
+        if peer.unread.len() >= welcome.message_window as usize
+            || (is_large && peer.unread_large >= welcome.large_message_window)
         {
             self.rings.flush();
             return Err(SendError::Full);
         }
         let request =
-            Errand { node: to.to_bits(), number: peer.listing, ..errand(Errand::MESSAGE, Session::from_bits(0)) };
+            Command { node: to.to_bits(), number: peer.listing, ..command(Command::MESSAGE, Session::from_bits(0)) };
         self.try_message(gateway, [bytemuck::bytes_of(&request), payload])?;
         peer.unread.push_back(is_large);
         (peer.is_watched, peer.unread_large) = (true, peer.unread_large + u32::from(is_large));

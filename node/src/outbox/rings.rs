@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::lane;
 use net64_abi::record::SendRecord;
 use shm_ring::{Producer, Signal};
@@ -18,7 +18,7 @@ use crate::{Error, Session};
 const AUTO_FLUSH: usize = 256;
 
 pub(super) const RECORD_BYTES: u32 = size_of::<SendRecord>() as u32;
-const ERRAND_BYTES: u32 = size_of::<Errand>() as u32;
+const COMMAND_BYTES: u32 = size_of::<Command>() as u32;
 
 /// Sends leave a part of the ring and of the frames alone, so that a flood of them does not hold up an accept.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,12 +32,12 @@ pub(crate) struct Rings {
     pub(super) area: SendArea,
     pub(crate) attachment: Arc<Attachment>,
     pub(super) frames: SendFrames,
-    /// Each lane's outbox, and then each lane's ring of errands.
+    /// Each lane's outbox, and then each lane's ring of commands.
     pub(super) lanes: Vec<Lane>,
     /// Decisions that found even their own part of the outbox full, each with its lane. Every later call tries them first.
     pub(super) deferred: VecDeque<(usize, SendRecord)>,
-    /// The same for errands, with their payloads.
-    deferred_errands: VecDeque<(usize, Errand, Vec<u8>)>,
+    /// The same for commands, with their payloads.
+    deferred_commands: VecDeque<(usize, Command, Vec<u8>)>,
 }
 
 pub(super) struct Lane {
@@ -105,11 +105,12 @@ impl Rings {
             })
         };
         let outboxes = [welcome.outbox_offset as usize, lane::DOORBELL, lane::COMPLETED];
-        let errands = [welcome.errands_offset as usize, lane::ERRAND_BELL, lane::ERRANDS_COMPLETED];
-        let all = [outboxes, errands].into_iter().flat_map(|it| attachment.lane_starts().map(move |start| (start, it)));
+        let commands = [welcome.commands_offset as usize, lane::COMMAND_BELL, lane::COMMANDS_COMPLETED];
+        let all =
+            [outboxes, commands].into_iter().flat_map(|it| attachment.lane_starts().map(move |start| (start, it)));
         let lanes = all.map(|(start, offsets)| lane_at(start, offsets)).collect::<Result<_, Error>>()?;
         let deferred = VecDeque::with_capacity(AUTO_FLUSH);
-        Ok(Self { area, attachment, frames, lanes, deferred, deferred_errands: VecDeque::new() })
+        Ok(Self { area, attachment, frames, lanes, deferred, deferred_commands: VecDeque::new() })
     }
 
     pub(super) fn lane_count(&self) -> usize {
@@ -132,7 +133,7 @@ impl Rings {
         true
     }
 
-    /// What an errand must wait for in order to follow all that the lane's outbox has been given.
+    /// What a command must wait for in order to follow all that the lane's outbox has been given.
     pub(super) fn barrier(&mut self, lane: usize) -> u64 {
         let (count, entries) = self.lanes[lane].barriers;
         if entries != self.lanes[lane].queued || !self.deferred.is_empty() {
@@ -142,44 +143,46 @@ impl Rings {
         self.lanes[lane].barriers.0
     }
 
-    /// Queues an errand if there is room, and returns whether there was.
-    pub(super) fn try_errand(&mut self, lane: usize, errand: Errand, payload: &[&[u8]; 2]) -> bool {
-        self.queue_deferred_errands() && self.place_errand(lane, errand, payload, Purpose::Send)
+    /// Queues a command if there is room, and returns whether there was.
+    pub(super) fn try_command(&mut self, lane: usize, command: Command, payload: &[&[u8]; 2]) -> bool {
+        self.queue_deferred_commands() && self.place_command(lane, command, payload, Purpose::Send)
     }
 
-    /// Whether [`try_errand`](Self::try_errand) will find room for a payload of this length.
-    pub(super) fn has_room_for_errand(&mut self, lane: usize, len: usize) -> bool {
-        self.queue_deferred_errands()
-            && self.reserve(self.lane_count() + lane, ERRAND_BYTES + len as u32, Purpose::Send).is_some()
+    /// Whether [`try_command`](Self::try_command) will find room for a payload of this length.
+    pub(super) fn has_room_for_command(&mut self, lane: usize, len: usize) -> bool {
+        self.queue_deferred_commands()
+            && self.reserve(self.lane_count() + lane, COMMAND_BYTES + len as u32, Purpose::Send).is_some()
     }
 
     #[inline]
     pub(super) fn has_deferred(&self) -> bool {
-        !(self.deferred.is_empty() && self.deferred_errands.is_empty())
+        !(self.deferred.is_empty() && self.deferred_commands.is_empty())
     }
 
-    /// Queues an errand, now or later.
-    pub(super) fn errand(&mut self, lane: usize, errand: Errand, payload: &[&[u8]; 2]) {
-        if !(self.queue_deferred_errands() && self.place_errand(lane, errand, payload, Purpose::Decision)) {
-            self.deferred_errands.push_back((lane, errand, payload.concat()));
+    /// Queues a command, now or later.
+    pub(super) fn command(&mut self, lane: usize, command: Command, payload: &[&[u8]; 2]) {
+        if !(self.queue_deferred_commands() && self.place_command(lane, command, payload, Purpose::Decision)) {
+            self.deferred_commands.push_back((lane, command, payload.concat()));
         }
     }
 
-    fn queue_deferred_errands(&mut self) -> bool {
-        while let Some((lane, errand, payload)) = self.deferred_errands.pop_front() {
-            if !self.place_errand(lane, errand, &[&payload, &[]], Purpose::Decision) {
-                self.deferred_errands.push_front((lane, errand, payload));
+    fn queue_deferred_commands(&mut self) -> bool {
+        while let Some((lane, command, payload)) = self.deferred_commands.pop_front() {
+            if !self.place_command(lane, command, &[&payload, &[]], Purpose::Decision) {
+                self.deferred_commands.push_front((lane, command, payload));
                 return false;
             }
         }
         true
     }
 
-    fn place_errand(&mut self, lane: usize, errand: Errand, [front, back]: &[&[u8]; 2], purpose: Purpose) -> bool {
+    fn place_command(&mut self, lane: usize, command: Command, [front, back]: &[&[u8]; 2], purpose: Purpose) -> bool {
         let (ring, len) = (self.lane_count() + lane, (front.len() + back.len()) as u16);
-        let (errand, bytes) = (Errand { len, ..errand }, ERRAND_BYTES + u32::from(len));
+        let (command, bytes) = (Command { len, ..command }, COMMAND_BYTES + u32::from(len));
         let offset = self.reserve(ring, bytes, purpose);
-        offset.inspect(|&offset| self.queue(ring, offset, bytes, &[bytemuck::bytes_of(&errand), front, back])).is_some()
+        offset
+            .inspect(|&offset| self.queue(ring, offset, bytes, &[bytemuck::bytes_of(&command), front, back]))
+            .is_some()
     }
 
     /// Finds an entry in a ring and `len` bytes of the send area.
@@ -219,12 +222,12 @@ impl Rings {
     pub(super) fn flush(&mut self) {
         if self.has_deferred() {
             self.queue_deferred();
-            self.queue_deferred_errands();
+            self.queue_deferred_commands();
         }
         self.flush_lanes();
     }
 
-    /// Errands first, so that a reply is likely to follow the address that was confirmed before it.
+    /// Commands first, so that a reply is likely to follow the address that was confirmed before it.
     #[inline]
     pub(super) fn flush_lanes(&mut self) {
         for number in (0..self.lanes.len()).rev() {

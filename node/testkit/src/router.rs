@@ -9,13 +9,13 @@ use std::path::PathBuf;
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, Written};
+use net64_attach::handshake::{self, NodeRequest};
+use net64_attach::umem::Umem;
 use net64_engine::{
-    DropReason, Egress, Engine, Grant, Ingress, Kernel, Lanes, Layout, Link, Nanos, NodeSlot, Policy, PoolPolicy,
-    Roster, Shared, Sizes, Tenant, Wake,
+    DropReason, Egress, Engine, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy,
+    Roster, Shared, Sizes, Transmit, Wake,
 };
 use net64_node::NodeId;
-use net64_router::protocol::{self, NodeRequest};
-use net64_userspace::umem::Umem;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shm_ring::Segment;
@@ -42,7 +42,7 @@ self_cell::self_cell! {
 }
 
 struct Guest {
-    tenant: Tenant,
+    lane_config: LaneConfig,
     shares_port: bool,
     /// Until it has hung up.
     connection: Option<OwnedFd>,
@@ -94,10 +94,10 @@ impl Router {
         if is_ready(&self.listener, PollFlags::IN, Some(&millisecond))
             && let Ok(connection) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC)
             && is_ready(&connection, PollFlags::IN, None)
-            && let Ok(Some(request)) = protocol::read_request(connection.as_fd())
+            && let Ok(Some(request)) = handshake::read_request(connection.as_fd())
             && let Err(error) = self.attach(&connection, request)
         {
-            protocol::refuse(connection.as_fd(), &error.to_string());
+            handshake::refuse(connection.as_fd(), &error.to_string());
         }
     }
 
@@ -108,40 +108,40 @@ impl Router {
     ) -> Outcome<()> {
         let present = || self.guests.values().filter(|guest| guest.connection.is_some());
         let is_free =
-            |&port: &u16| present().all(|guest| guest.tenant.port != port || (shares_port && guest.shares_port));
+            |&port: &u16| present().all(|guest| guest.lane_config.port != port || (shares_port && guest.shares_port));
         let ports = if port == 0 { FIRST_PORT..=u16::MAX } else { port..=port };
         let port = ports.into_iter().find(is_free).ok_or_else(|| format!("another node has port {port}"))?;
         let slot =
             (0..SIZES.max_nodes).find(|slot| !self.guests.contains_key(slot)).ok_or("there are eight nodes already")?;
         self.generation += 1;
-        let tenant = Tenant {
+        let lane_config = LaneConfig {
             name: listed_name,
             pool: self.pool,
-            ..Tenant::new(Address::node(0, slot.into(), self.generation), port)
+            ..LaneConfig::new(Address::node(0, slot.into(), self.generation), port)
         };
 
         let (engine, umem) = self.core.borrow_owner();
-        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &tenant))?;
-        let Lanes { mut inboxes, mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &tenant)?;
+        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &lane_config))?;
+        let Lanes { mut inboxes, mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &lane_config)?;
         let send_area = umem.lease_send_area(slot.into())?;
         // It stands for the presence and the doorbells, none of which this router looks at.
         let unheard = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let [unheard, bell] = [unheard.as_fd(), waker.eventfd.as_fd()];
         let descriptors = [umem.receive_area(), send_area.as_fd(), lanes.as_fd(), unheard, bell, unheard, unheard];
-        self.roster.add(&tenant, segment, welcome.roster_offset, waker.clone());
-        protocol::welcome(connection.as_fd(), welcome, &descriptors)?;
+        self.roster.add(&lane_config, segment, welcome.roster_offset, waker.clone());
+        handshake::welcome(connection.as_fd(), welcome, &descriptors)?;
         self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
             egress.attach(outboxes.remove(0));
             ingress.attach(inboxes.remove(0));
             ingress.set_draining(slot, draining);
         });
-        self.guests.insert(slot, Guest { tenant, shares_port, connection: Some(connection.try_clone()?) });
+        self.guests.insert(slot, Guest { lane_config, shares_port, connection: Some(connection.try_clone()?) });
         Ok(())
     }
 
     pub(crate) fn nodes(&self) -> Vec<NodeId> {
         let mut nodes = Vec::from_iter(
-            self.guests.values().filter(|guest| guest.connection.is_some()).map(|guest| guest.tenant.address),
+            self.guests.values().filter(|guest| guest.connection.is_some()).map(|guest| guest.lane_config.address),
         );
         nodes.sort_by_key(|node| node.generation());
         nodes.into_iter().map(|node| NodeId::from_bits(node.to_bits())).collect()
@@ -156,11 +156,23 @@ impl Router {
         now: Nanos,
     ) -> Outcome<()> {
         let node = Address::from_bits(node.to_bits());
-        let guest = self.guests.values().find(|guest| guest.tenant.address == node).ok_or("there is no such node")?;
-        let place =
-            guest.tenant.pool.placement.token().ok_or("call `route_by_prefix` or `route_by_suffix` before `attach`")?;
+        let guest =
+            self.guests.values().find(|guest| guest.lane_config.address == node).ok_or("there is no such node")?;
+        let place = guest
+            .lane_config
+            .pool
+            .placement
+            .token()
+            .ok_or("call `route_by_prefix` or `route_by_suffix` before `attach`")?;
         let has_left = |node: Address| !self.nodes().contains(&NodeId::from_bits(node.to_bits()));
-        Ok(self.engine().grant(guest.tenant.port, place, token, Grant { node, expires, single_use }, has_left, now)?)
+        Ok(self.engine().grant(
+            guest.lane_config.port,
+            place,
+            token,
+            Grant { node, expires, single_use },
+            has_left,
+            now,
+        )?)
     }
 
     /// Returns whether anything happened.
@@ -169,7 +181,7 @@ impl Router {
         core.with_dependent_mut(|(_, umem), Loop { ingress, egress }| {
             let exit = &mut Exit { wire, memory: umem.memory() };
             ingress.reclaim();
-            let busy = ingress.run_errands(exit, now);
+            let busy = ingress.run_commands(exit, now);
             let mut busy = busy | egress.send(exit);
             egress.report_completed();
             while let Some((client, port, payload)) = exit.wire.land() {
@@ -247,7 +259,7 @@ impl Kernel for Exit<'_> {
     }
 }
 
-impl Link for Exit<'_> {
+impl Transmit for Exit<'_> {
     fn room(&self) -> usize {
         usize::MAX
     }

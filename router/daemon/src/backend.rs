@@ -5,9 +5,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::packet::MAX_WIRE_BYTES;
+use net64_attach::umem::Umem;
 use net64_userspace::interface::Interface;
 use net64_userspace::query::device;
-use net64_userspace::umem::Umem;
 use net64_userspace::xdp::program::{AttachMode, Attachment, Program};
 use net64_userspace::xdp::{BindMode, Socket, SocketError};
 use rustix::io::Errno;

@@ -1,8 +1,8 @@
 //! Start-up, from settings to running threads.
 
 use anyhow::{Context, Result, anyhow, bail};
-use net64_engine::{Engine, Policy, Shared, register_words};
-use net64_userspace::umem::Umem;
+use net64_attach::umem::Umem;
+use net64_engine::{Engine, Policy, Shared, session_file_words};
 use net64_userspace::uring;
 use rustix::thread::CapabilitySet;
 
@@ -14,7 +14,7 @@ use crate::status::Backend;
 use crate::sys::{raise_descriptor_limit, random};
 use crate::takeover::{Predecessor, Step};
 use crate::threads::{Alarms, Pinning, Threads};
-use crate::{BackendChoice, Config, Keeper, Plan, Source, privileges};
+use crate::{BackendChoice, Config, Plan, Source, Supervisor, privileges};
 
 /// Why one attempt to serve ended early.
 enum Failure {
@@ -30,8 +30,8 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// Runs a router until its keeper ends it, or another takes over.
-pub fn serve(config: &Config, keeper: &mut dyn Keeper) -> Result<()> {
+/// Runs a router until its supervisor ends it, or another takes over.
+pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
     config.check().map_err(|fault| anyhow!(fault.reason))?;
     Pinning::new(&config.pin)?;
     let site = Site::find(config)?;
@@ -42,7 +42,7 @@ pub fn serve(config: &Config, keeper: &mut dyn Keeper) -> Result<()> {
 
     let has_xdp = predecessor.as_ref().is_some_and(|it| it.link.is_some());
     let mut attempt =
-        |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, &mut predecessor, keeper);
+        |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, &mut predecessor, supervisor);
     let modes: &[Mode] = match config.backend {
         // It is better that the running router goes on than that a slower one replaces it.
         BackendChoice::Auto if has_xdp => &[Mode::Xdp],
@@ -92,7 +92,7 @@ fn serve_with(
     site: &Site,
     listeners: &Listeners,
     predecessor: &mut Option<Predecessor>,
-    keeper: &mut dyn Keeper,
+    supervisor: &mut dyn Supervisor,
 ) -> Result<(), Failure> {
     let link = predecessor.as_ref().and_then(|predecessor| predecessor.link.as_ref());
     let xdp = (mode == Mode::Xdp).then(|| Xdp::start(site, config, link));
@@ -116,7 +116,7 @@ fn serve_with(
     let hash_key = old_key.map_or_else(random, Ok)?;
     let max_tokens = if config.routes_by_token() { config.max_sessions } else { 0 };
     let policy = Policy { hash_key, first_generation: random()?, max_tokens, ..config.policy.clone() };
-    let (estate, register) = Estate::new(listeners.control(), register_words(&layout, &policy), old_key.is_some())?;
+    let (estate, register) = Estate::new(listeners.control(), session_file_words(&layout, &policy), old_key.is_some())?;
     let guard = xdp.as_ref().map(|xdp| xdp.program.guard()).transpose()?;
     let shared = Shared { guard: guard.map(|words| Box::new(words) as _), register: Some(Box::new(register)) };
     let (umem, engine) = Pinning::new(&config.pin)?.on_core_of(0, || {
@@ -143,6 +143,6 @@ fn serve_with(
             Some(mut predecessor) => control.take_over(&mut predecessor, listeners)?,
             None => control.recover(remains)?,
         }
-        Ok(control.run(listeners, keeper)?)
+        Ok(control.run(listeners, supervisor)?)
     })
 }

@@ -32,8 +32,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Link, Nanos, NodeSlot, Policy, Route, Routes, Shared, Sizes,
-    Tenant, Wake,
+    Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Route, Routes, Shared,
+    Sizes, Transmit, Wake,
 };
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
@@ -92,7 +92,7 @@ impl Clients {
 /// Stands in for the NIC's sending side, and is never short of room.
 struct Device(Vec<Span>);
 
-impl Link for Device {
+impl Transmit for Device {
     fn room(&self) -> usize {
         BATCH
     }
@@ -166,9 +166,9 @@ impl Rig {
         let mut egress =
             engine.egress(0, memory, Some(Ethernet::new(MAC, Routes::new(vec![Route::on_link(1500)]).into())));
 
-        let tenant = Tenant::new(Address::node(0, 0, 1), PORT);
-        let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout, &tenant)).unwrap();
-        let mut lanes = Lanes::new(&segment, &layout, &tenant).unwrap();
+        let lane_config = LaneConfig::new(Address::node(0, 0, 1), PORT);
+        let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout, &lane_config)).unwrap();
+        let mut lanes = Lanes::new(&segment, &layout, &lane_config).unwrap();
         ingress.attach(lanes.inboxes.remove(0));
         egress.attach(lanes.outboxes.remove(0));
         let ring = |offset| Ring::open_in(&segment, lane::FIRST_LANE + offset).unwrap();
@@ -204,7 +204,7 @@ impl Rig {
         self.now += BATCH_TIME;
         timed(|| {
             self.ingress.reclaim();
-            self.ingress.run_errands(&mut (), self.now);
+            self.ingress.run_commands(&mut (), self.now);
             self.ingress.receive_frames(&self.frames, self.now);
             self.ingress.expire(self.now);
             self.ingress.publish(|wake| match wake {

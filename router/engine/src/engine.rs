@@ -20,7 +20,7 @@ pub type Words = Box<dyn AsRef<[AtomicU64]> + Send + Sync>;
 pub struct Shared {
     /// The XDP program's guard, of [`guard_lines`](crate::guard_lines).
     pub guard: Option<Words>,
-    /// What the next router will [restore](Engine::restore), of [`register_words`](crate::register_words).
+    /// What the next router will [restore](Engine::restore), of [`session_file_words`](crate::session_file_words).
     pub register: Option<Words>,
 }
 

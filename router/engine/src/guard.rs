@@ -37,10 +37,10 @@ impl Guard {
     pub(crate) fn set_terms(&self, policy: &Policy) {
         let (source, total) = (price(policy.source_budget), price(policy.total_budget));
         let lengths = u64::from(*policy.lengths.start()) | u64::from(!u32::from(*policy.lengths.end())) << 32;
-        self.write(guard::SETTINGS, guard::SESSION_PRICE, &[price(policy.session_rate)]);
+        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[price(policy.session_rate)]);
         self.write(guard::SETTINGS, guard::LENGTHS, &[lengths]);
-        self.write(guard::PRICES, guard::SOURCE_TERMS, &[source, 4 * SECOND]);
-        self.write(guard::PRICES, guard::TOTAL_TERMS, &[total, total.max(SECOND / 5)]);
+        self.write(guard::RATES, guard::SOURCE_RATE, &[source, 4 * SECOND]);
+        self.write(guard::RATES, guard::TOTAL_RATE, &[total, total.max(SECOND / 5)]);
     }
 
     fn write(&self, line: u32, first_word: usize, values: &[u64]) {

@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
-use net64_abi::lane::{self, Kept};
+use net64_abi::lane::{self, RestoredSession};
 use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD};
 use net64_abi::roster::ENTRY_WORDS;
 use shm_ring::{Options, Ring, Segment, Signal};
 
-use crate::ingress::{Errands, Mail};
+use crate::ingress::{Commands, Mail};
 use crate::policy::nanos;
 use crate::wire::SEND_HEADROOM;
-use crate::{Inbox, Layout, NodeSlot, Outbox, PoolPolicy, VouchBudget, Waker};
+use crate::{InboxWriter, Layout, NodeSlot, OutboxReader, PoolPolicy, VouchBudget, Waker};
 
 /// The node that lanes are made for.
 #[derive(Clone)]
-pub struct Tenant {
+pub struct LaneConfig {
     /// Its index is the node's slot.
     pub address: Address,
     /// The port that it serves.
@@ -31,14 +31,22 @@ pub struct Tenant {
     /// That port's budget.
     pub vouch_budget: Arc<VouchBudget>,
     /// The sessions that it had with an earlier router.
-    pub kept: Vec<Kept>,
+    pub restored: Vec<RestoredSession>,
 }
 
-impl Tenant {
+impl LaneConfig {
     /// A new node, alone on a port that has the default limits.
     pub fn new(address: Address, port: u16) -> Self {
         let (name, seed) = (Some(String::new()), address.index().into());
-        Self { address, port, name, seed, pool: PoolPolicy::default(), vouch_budget: Arc::default(), kept: Vec::new() }
+        Self {
+            address,
+            port,
+            name,
+            seed,
+            pool: PoolPolicy::default(),
+            vouch_budget: Arc::default(),
+            restored: Vec::new(),
+        }
     }
 
     pub(crate) fn slot(&self) -> NodeSlot {
@@ -49,9 +57,9 @@ impl Tenant {
 /// The router's ends of one node's lanes, one for each loop.
 pub struct Lanes {
     /// For each loop's [`Ingress`](crate::Ingress).
-    pub inboxes: Vec<Inbox>,
+    pub inboxes: Vec<InboxWriter>,
     /// For each loop's [`Egress`](crate::Egress).
-    pub outboxes: Vec<Outbox>,
+    pub outboxes: Vec<OutboxReader>,
     /// For whoever else has news for the node.
     pub waker: Waker,
     /// What the node needs to find its ends. The ticket and the clocks are for the caller to fill in.
@@ -60,13 +68,13 @@ pub struct Lanes {
 
 impl Lanes {
     /// The size of the segment that [`new`](Self::new) needs.
-    pub fn segment_bytes(layout: &Layout, tenant: &Tenant) -> usize {
-        Shape::new(layout).kept_offset + size_of_val(&tenant.kept[..])
+    pub fn segment_bytes(layout: &Layout, lane_config: &LaneConfig) -> usize {
+        Shape::new(layout).kept_offset + size_of_val(&lane_config.restored[..])
     }
 
     /// Makes the rings in a fresh segment.
-    pub fn new(segment: &Segment, layout: &Layout, tenant: &Tenant) -> std::io::Result<Self> {
-        Self::with_waker(segment, layout, tenant, Waker::new(segment)?).map_err(std::io::Error::other)
+    pub fn new(segment: &Segment, layout: &Layout, lane_config: &LaneConfig) -> std::io::Result<Self> {
+        Self::with_waker(segment, layout, lane_config, Waker::new(segment)?).map_err(std::io::Error::other)
     }
 
     /// Tells the node with this segment how long its packets may wait.
@@ -74,57 +82,62 @@ impl Lanes {
         _ = segment.atomic_u64(lane::STALE_AFTER).map(|word| word.store(nanos(pool.stale_after), Ordering::Relaxed));
     }
 
-    fn with_waker(segment: &Segment, layout: &Layout, tenant: &Tenant, waker: Waker) -> Result<Self, shm_ring::Error> {
+    fn with_waker(
+        segment: &Segment,
+        layout: &Layout,
+        lane_config: &LaneConfig,
+        waker: Waker,
+    ) -> Result<Self, shm_ring::Error> {
         let shape = Shape::new(layout);
         let (mut inboxes, mut outboxes) = (Vec::new(), Vec::new());
         for start in (0..layout.loops as usize).map(|n| lane::FIRST_LANE + n * shape.lane_bytes) {
             let barriers = Arc::new(AtomicU64::new(0));
-            let errands = Errands::new(
-                Ring::create_in(segment, start + shape.errands_offset, shape.errands)?.consumer()?,
-                Signal::at(segment, start + lane::ERRAND_BELL)?,
-                SharedCount::at(segment, start + lane::ERRANDS_COMPLETED)?,
+            let commands = Commands::new(
+                Ring::create_in(segment, start + shape.commands_offset, shape.commands)?.consumer()?,
+                Signal::at(segment, start + lane::COMMAND_BELL)?,
+                SharedCount::at(segment, start + lane::COMMANDS_COMPLETED)?,
                 barriers.clone(),
             );
-            inboxes.push(Inbox::new(
+            inboxes.push(InboxWriter::new(
                 layout,
-                tenant,
+                lane_config,
                 Ring::create_in(segment, start + lane::INBOX, shape.inbox)?.producer()?,
                 [SharedCount::at(segment, start + lane::RELEASED)?, SharedCount::at(segment, start + lane::STALE)?],
-                (waker.clone(), SharedCount::at(segment, lane::PATIENCE)?),
-                (errands, Mail::new(layout, segment.clone(), shape.roster_offset)),
+                (waker.clone(), SharedCount::at(segment, lane::MAX_BATCH_DELAY)?),
+                (commands, Mail::new(layout, segment.clone(), shape.roster_offset)),
             ));
-            outboxes.push(Outbox::new(
+            outboxes.push(OutboxReader::new(
                 layout,
-                tenant,
+                lane_config,
                 Ring::create_in(segment, start + shape.outbox_offset, shape.outbox)?.consumer()?,
                 SharedCount::at(segment, start + lane::COMPLETED)?,
                 Signal::at(segment, start + lane::DOORBELL)?,
                 barriers,
             ));
         }
-        Self::set_stale_after(segment, &tenant.pool);
-        let kept: &[u64] = bytemuck::cast_slice(&tenant.kept);
+        Self::set_stale_after(segment, &lane_config.pool);
+        let kept: &[u64] = bytemuck::cast_slice(&lane_config.restored);
         for (number, &word) in kept.iter().enumerate() {
             segment.atomic_u64(shape.kept_offset + size_of_val(&kept[..number]))?.store(word, Ordering::Relaxed);
         }
         let welcome = Welcome {
-            address: tenant.address.to_bits(),
+            address: lane_config.address.to_bits(),
             ticket: [0; 16],
             clock: 0,
             clock_origin: 0,
-            kept: tenant.kept.len() as u64,
+            restored_sessions: lane_config.restored.len() as u64,
             session_indices: layout.session_indices(),
             lanes: layout.loops,
             lane_bytes: shape.lane_bytes as u32,
             outbox_offset: shape.outbox_offset as u32,
-            errands_offset: shape.errands_offset as u32,
+            commands_offset: shape.commands_offset as u32,
             roster_offset: shape.roster_offset as u32,
             roster_entries: layout.max_nodes.into(),
             // Half of a sender's quota may wait for peers, so it takes four stalled ones to hold up the rest.
-            mail_window: layout.lane_packets / 8,
-            large_mail_window: layout.lane_large_buffers.div_ceil(8),
+            message_window: layout.lane_packets / 8,
+            large_message_window: layout.lane_large_buffers.div_ceil(8),
             hand_offs: layout.lane_hand_offs(),
-            token_bytes: tenant.pool.placement.token().map_or(0, |place| place.bytes.into()),
+            token_bytes: lane_config.pool.placement.token().map_or(0, |place| place.bytes.into()),
             unused: 0,
             send_frames: layout.send_frames,
             frame_bytes: FRAME_BYTES,
@@ -132,7 +145,7 @@ impl Lanes {
             large_bytes: LARGE_BYTES,
             send_headroom: SEND_HEADROOM,
             max_payload: MAX_PAYLOAD,
-            port: tenant.port,
+            port: lane_config.port,
         };
         Ok(Self { inboxes, outboxes, waker, welcome })
     }
@@ -141,9 +154,9 @@ impl Lanes {
 struct Shape {
     inbox: Options,
     outbox: Options,
-    errands: Options,
+    commands: Options,
     outbox_offset: usize,
-    errands_offset: usize,
+    commands_offset: usize,
     lane_bytes: usize,
     roster_offset: usize,
     kept_offset: usize,
@@ -154,11 +167,11 @@ impl Shape {
         let ring = |entries: u32| Options::new(entries as usize).exclusive_producer().exclusive_consumer();
         let (inbox, outbox) = (ring(layout.inbox_entries()), ring(layout.outbox_entries()));
         let outbox_offset = lane::INBOX + inbox.segment_len();
-        let (errands, errands_offset) = (ring(Errands::ENTRIES), outbox_offset + outbox.segment_len());
-        let lane_bytes = errands_offset + errands.segment_len();
+        let (commands, commands_offset) = (ring(Commands::ENTRIES), outbox_offset + outbox.segment_len());
+        let lane_bytes = commands_offset + commands.segment_len();
         let roster_offset = lane::FIRST_LANE + layout.loops as usize * lane_bytes;
         let kept_offset = roster_offset + usize::from(layout.max_nodes) * ENTRY_WORDS * size_of::<u64>();
-        Self { inbox, outbox, errands, outbox_offset, errands_offset, lane_bytes, roster_offset, kept_offset }
+        Self { inbox, outbox, commands, outbox_offset, commands_offset, lane_bytes, roster_offset, kept_offset }
     }
 }
 

@@ -9,7 +9,7 @@
 //! packets <- Egress:  check the request, write the headers    <- outbox <- node
 //! ```
 //!
-//! What a node asks besides, such as passing a message or a session to another, is an *errand* for the [`Ingress`].
+//! What a node asks besides, such as passing a message or a session to another, is a *command* for the [`Ingress`].
 //!
 //! There is one [`Ingress`] and one [`Egress`] for each receive loop, and they may run on different threads. All that
 //! they share is in [`Engine`].
@@ -37,17 +37,17 @@ mod waker;
 mod wire;
 
 pub use counters::{Counters, DropReason};
-pub use egress::{Egress, Link, Outbox, VouchBudget};
+pub use egress::{Egress, OutboxReader, Transmit, VouchBudget};
 pub use engine::{Engine, Shared, Words};
 pub use guard::guard_lines;
-pub use ingress::{Homeless, Inbox, Ingress, Kernel, Restored, Wake, seed_of};
-pub use lanes::{Lanes, Tenant};
+pub use ingress::{InboxWriter, Ingress, Kernel, Restored, UnplacedSession, Wake, seed_of};
+pub use lanes::{LaneConfig, Lanes};
 pub use layout::{Layout, LayoutError, Sizes};
 pub use policy::{Placement, Policy, PoolPolicy, TokenPlace};
 pub use roster::Roster;
 pub use routes::{Route, Routes};
 pub use rules::Rules;
-pub use sessions::register::register_words;
+pub use sessions::register::session_file_words;
 pub use sessions::{SessionCounts, SessionView};
 pub use tokens::{Grant, GrantError};
 pub use waker::Waker;

@@ -7,7 +7,7 @@ use net64_abi::lane;
 use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT};
 use shm_ring::Segment;
 
-use crate::{NodeSlot, Tenant, Waker};
+use crate::{LaneConfig, NodeSlot, Waker};
 
 /// The nodes that can reach each other. It is for the control thread.
 #[derive(Default)]
@@ -40,16 +40,16 @@ impl Listed {
 
 impl Roster {
     /// Lists a node, unless it is unlisted. Its inboxes must be attached. `offset` is where its own copy starts.
-    pub fn add(&mut self, tenant: &Tenant, segment: Segment, offset: u32, waker: Waker) {
-        let Some(text) = &tenant.name else { return };
+    pub fn add(&mut self, lane_config: &LaneConfig, segment: Segment, offset: u32, waker: Waker) {
+        let Some(text) = &lane_config.name else { return };
         let mut name = [0; _];
         bytemuck::bytes_of_mut(&mut name).iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
-        let (address, port, offset) = (tenant.address.to_bits(), tenant.port, offset as usize);
-        self.0.insert(tenant.slot(), Listed { address, port, name, segment, offset, waker });
-        let new = &self.0[&tenant.slot()];
+        let (address, port, offset) = (lane_config.address.to_bits(), lane_config.port, offset as usize);
+        self.0.insert(lane_config.slot(), Listed { address, port, name, segment, offset, waker });
+        let new = &self.0[&lane_config.slot()];
         for (&slot, other) in &self.0 {
             new.show(slot, other);
-            other.show(tenant.slot(), new);
+            other.show(lane_config.slot(), new);
         }
     }
 

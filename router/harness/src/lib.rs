@@ -12,12 +12,12 @@ use std::time::Duration;
 
 pub use link::RecordingLink;
 use net64_abi::address::Address;
-use net64_abi::lane::Kept;
+use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span};
 use net64_engine::{
-    Counters, DropReason, Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy, Route,
-    Routes, Shared, Sizes, Tenant, VouchBudget, Wake, Words, register_words,
+    Counters, DropReason, Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy,
+    PoolPolicy, Route, Routes, Shared, Sizes, VouchBudget, Wake, Words, session_file_words,
 };
 pub use node::{Event, Node};
 pub use packets::{Client, PORT, ROUTER_MAC, Reply, seal};
@@ -93,7 +93,8 @@ impl Router {
         };
         adjust(&mut settings);
         let layout = Layout::new(settings.sizes).unwrap();
-        let register: &[AtomicU64] = Box::leak(bytemuck::zeroed_slice_box(register_words(&layout, &settings.policy)));
+        let register: &[AtomicU64] =
+            Box::leak(bytemuck::zeroed_slice_box(session_file_words(&layout, &settings.policy)));
         let shared = Shared { guard: settings.guard, register: Some(Box::new(register)) };
         let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, shared).unwrap()));
         let memory = Memory::from_words(vec![0; layout.frame_memory_bytes() as usize / 8].leak());
@@ -128,12 +129,16 @@ impl Router {
         self.attach_keeping(slot, port, Vec::new())
     }
 
-    pub fn attach_keeping(&mut self, slot: NodeSlot, port: u16, kept: Vec<Kept>) -> Node {
+    pub fn attach_keeping(&mut self, slot: NodeSlot, port: u16, restored: Vec<RestoredSession>) -> Node {
         let (layout, address) = (self.engine.layout(), Address::node(3, slot.into(), 1));
-        let tenant =
-            Tenant { pool: self.pool, vouch_budget: self.vouch_budget.clone(), kept, ..Tenant::new(address, port) };
-        let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &tenant)).unwrap();
-        let lanes = Lanes::new(&segment, layout, &tenant).unwrap();
+        let lane_config = LaneConfig {
+            pool: self.pool,
+            vouch_budget: self.vouch_budget.clone(),
+            restored,
+            ..LaneConfig::new(address, port)
+        };
+        let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &lane_config)).unwrap();
+        let lanes = Lanes::new(&segment, layout, &lane_config).unwrap();
         for ((each, inbox), outbox) in self.loops.iter_mut().zip(lanes.inboxes).zip(lanes.outboxes) {
             each.ingress.attach(inbox);
             each.egress.attach(outbox);
@@ -275,7 +280,7 @@ impl Loop {
     /// All of a receive loop's turn but the reading of queues and sockets.
     pub fn turn(&mut self) {
         self.ingress.reclaim();
-        self.ingress.run_errands(&mut self.link, self.now);
+        self.ingress.run_commands(&mut self.link, self.now);
         self.ingress.receive_forwarded(self.now);
         self.ingress.expire(self.now);
         self.ingress.publish(|wake| match wake {

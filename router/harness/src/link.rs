@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Ip, Span, Written};
-use net64_engine::{Kernel, Link, NodeSlot};
+use net64_engine::{Kernel, NodeSlot, Transmit};
 
 use super::{Client, Reply, bytes_at};
 
@@ -45,7 +45,7 @@ impl RecordingLink {
     }
 }
 
-impl Link for RecordingLink {
+impl Transmit for RecordingLink {
     fn room(&self) -> usize {
         self.capacity - self.on_wire.len()
     }

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::address::Address;
+use net64_abi::command::Command;
 use net64_abi::control::Welcome;
-use net64_abi::errand::Errand;
 use net64_abi::lane;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Ip, Span};
@@ -41,7 +41,7 @@ pub struct Node {
 struct Lane {
     inbox: Consumer,
     outbox: Producer,
-    errands: Producer,
+    commands: Producer,
     read: u64,
 }
 
@@ -56,7 +56,7 @@ impl Node {
         let open = |lane| Lane {
             inbox: ring(lane, lane::INBOX).consumer().unwrap(),
             outbox: ring(lane, welcome.outbox_offset as usize).producer().unwrap(),
-            errands: ring(lane, welcome.errands_offset as usize).producer().unwrap(),
+            commands: ring(lane, welcome.commands_offset as usize).producer().unwrap(),
             read: 0,
         };
         let lanes = (0..welcome.lanes as usize).map(open).collect();
@@ -154,11 +154,11 @@ impl Node {
         _ = self.lanes[0].outbox.push_batch_quietly(&[entry]);
     }
 
-    /// Pushes any errand at all, even to a ring that the node has spoilt. Its payload is whatever follows it.
-    pub fn try_push_errand(&mut self, lane: usize, errand: Errand) {
-        let entry = self.allocate(size_of::<Errand>() as u32);
-        self.send_area.write(entry, errand).unwrap();
-        _ = self.lanes[lane].errands.push_batch_quietly(&[entry]);
+    /// Pushes any command at all, even to a ring that the node has spoilt. Its payload is whatever follows it.
+    pub fn try_push_command(&mut self, lane: usize, command: Command) {
+        let entry = self.allocate(size_of::<Command>() as u32);
+        self.send_area.write(entry, command).unwrap();
+        _ = self.lanes[lane].commands.push_batch_quietly(&[entry]);
     }
 
     /// Tells the router of packets that were skipped as stale.

@@ -156,7 +156,7 @@ fn a_node_that_only_waits_still_sends_again_all_that_a_crash_lost() {
     let mut rig = Rig::start(Setup::Socket, "");
     let mut writer = Actor::named(&rig, "writer");
     let mut readers = [(); 3].map(|()| Actor::named(&rig, "reader"));
-    // More than the ring of errands holds, and none of them read.
+    // More than the ring of commands holds, and none of them read.
     for reader in readers.iter().flat_map(|reader| std::iter::repeat_n(reader, 500)) {
         wait_until("room", || writer.out.send_message(reader.out.id(), b"word").ok()).unwrap();
     }

@@ -83,7 +83,7 @@ fn a_session_follows_its_client_once_the_node_confirms_the_new_address(setup: Se
         assert_eq!(new.recv(), b"prove it");
 
         node.out.confirm_address(session, new.address()).unwrap();
-        // Errands are run in order, so this comes after the move.
+        // Commands are run in order, so this comes after the move.
         node.out.challenge_address(session, new.address(), b"ok").unwrap();
         node.out.flush();
         assert_eq!(new.recv(), b"ok");

@@ -16,7 +16,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 use super::ring::{Consumer, Producer, Ring};
 use super::{Receiver, Transmitter};
 use crate::sys;
-use crate::umem::Umem;
+use net64_attach::umem::Umem;
 
 /// The length of each ring. Less would starve a zero-copy driver, whose own ring draws on the fill ring, and lose bursts;
 /// more only costs memory.

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, Span};
 use net64_bench_kit::cores::{self, Cores};
-use net64_engine::Link;
+use net64_engine::Transmit;
 use net64_userspace::xdp::RING_ENTRIES;
 
 use super::meter::{Meter, Part};

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use anyhow::{Context, Result, ensure};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span, Written};
-use net64_engine::{Link, NodeSlot};
+use net64_engine::{NodeSlot, Transmit};
 use net64_userspace::xdp::RING_ENTRIES;
 
 use super::Clients;
@@ -76,7 +76,7 @@ impl<'a> Nic<'a> {
 }
 
 /// A reply that takes any other way is missing from [`Nic::sent`], which the checks notice.
-impl Link for Nic<'_> {
+impl Transmit for Nic<'_> {
     fn room(&self) -> usize {
         RING_ENTRIES as usize - self.sent.len()
     }

@@ -4,12 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
+use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, Ingress, Lanes, Layout, Nanos, Policy, PoolPolicy, Route, Routes, Shared, Sizes, Tenant,
-    Wake,
+    Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Route, Routes, Shared,
+    Sizes, Wake,
 };
 use net64_node::Node;
-use net64_userspace::umem::Umem;
 use net64_userspace::xdp::RING_ENTRIES;
 use rustix::event::{EventfdFlags, eventfd};
 use shm_ring::Segment;
@@ -73,9 +73,9 @@ impl<'a> Router<'a> {
 
         // The engine's clock here is slower than the node's. Packets are still judged, and none is found stale.
         let pool = PoolPolicy { stale_after: None, ..PoolPolicy::default() };
-        let tenant = Tenant { pool, ..Tenant::new(Address::node(0, 0, 1), PORT) };
-        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &tenant))?;
-        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, layout, &tenant)?;
+        let lane_config = LaneConfig { pool, ..LaneConfig::new(Address::node(0, 0, 1), PORT) };
+        let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &lane_config))?;
+        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, layout, &lane_config)?;
         inboxes.into_iter().for_each(|inbox| ingress.attach(inbox));
         outboxes.into_iter().for_each(|outbox| egress.attach(outbox));
         let (send_area, doorbell) = (host.umem.lease_send_area(0)?, eventfd(0, EventfdFlags::CLOEXEC)?);
@@ -120,7 +120,7 @@ impl<'a> Router<'a> {
     pub fn receive(&mut self) {
         self.now += PACKET_TIME * self.nic.received.len() as Nanos;
         self.ingress.reclaim();
-        self.ingress.run_errands(&mut (), self.now);
+        self.ingress.run_commands(&mut (), self.now);
         self.ingress.receive_frames(&self.nic.received, self.now);
         self.ingress.expire(self.now);
         self.ingress.publish(|wake| {

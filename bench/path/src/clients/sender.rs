@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_attach::umem::Umem;
 use net64_userspace::interface::Interface;
-use net64_userspace::umem::Umem;
 use net64_userspace::xdp::{BindMode, Socket};
 use rustix::time::{ClockId, clock_gettime};
 

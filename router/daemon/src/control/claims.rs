@@ -9,10 +9,10 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tracing::warn;
 
 use super::Control;
-use super::protocol::NodeRequest;
 use crate::PortRange;
-use crate::clock::clock;
 use crate::ports::Port;
+use net64_attach::clock::clock;
+use net64_attach::handshake::NodeRequest;
 
 /// A router that is killed while it uses io_uring keeps its ports until the kernel has torn its rings down, some
 /// milliseconds after the process has gone. For this long after starting, the next router tries a taken port again.

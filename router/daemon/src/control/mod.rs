@@ -10,7 +10,6 @@ mod lock;
 mod manager;
 mod next_hops;
 mod nodes;
-pub mod protocol;
 mod queues;
 mod reloading;
 mod report;
@@ -33,8 +32,8 @@ use listeners::{Caller, Listener};
 pub(crate) use listeners::{Listeners, admin_path};
 pub(crate) use lists::MAX_RANGES;
 use manager::ServiceManager;
+use net64_attach::umem::Umem;
 use net64_engine::{Engine, Nanos, NodeSlot, Roster};
-use net64_userspace::umem::Umem;
 use next_hops::NextHops;
 use nodes::{Leaving, Node};
 use rustix::event::{PollFd, PollFlags};
@@ -50,7 +49,7 @@ use crate::site::Site;
 use crate::status::Backend;
 use crate::sys::poll;
 use crate::threads::{Alarms, Threads};
-use crate::{BackendChoice, Config, Keeper, Lists, Order, PortRange};
+use crate::{BackendChoice, Config, Lists, PortRange, Signal, Supervisor};
 
 /// How long a caller may take to say what it wants, and how many may be doing so. The rest wait in the backlog.
 const CALLER_PATIENCE: Duration = Duration::from_secs(5);
@@ -145,7 +144,7 @@ impl<'a> Control<'a> {
         let mut control = Self {
             settings: resources.config.clone(),
             config_reload_ok: true,
-            started: crate::clock::real_time(),
+            started: net64_attach::clock::real_time(),
             site,
             backend,
             reason,
@@ -172,7 +171,7 @@ impl<'a> Control<'a> {
         Ok(control)
     }
 
-    pub(crate) fn run(mut self, listeners: &Listeners, keeper: &mut dyn Keeper) -> Result<()> {
+    pub(crate) fn run(mut self, listeners: &Listeners, supervisor: &mut dyn Supervisor) -> Result<()> {
         let alarms = self.resources.alarms;
         self.monitor =
             listeners.metrics.as_ref().map(|listener| Monitor::start(listener, &alarms.control)).transpose()?;
@@ -181,7 +180,7 @@ impl<'a> Control<'a> {
         let mut waiting: Vec<Waiting> = Vec::new();
         loop {
             let mut watched = vec![
-                PollFd::from_borrowed_fd(keeper.as_fd(), PollFlags::IN),
+                PollFd::from_borrowed_fd(supervisor.as_fd(), PollFlags::IN),
                 PollFd::new(&alarms.control, PollFlags::IN),
             ];
             // Each socket has its own count, so that silent callers at the nodes' cannot keep an operator out.
@@ -202,7 +201,9 @@ impl<'a> Control<'a> {
             ];
             let deadline = waiting.iter().map(|waiting| waiting.deadline).chain(timers.into_iter().flatten()).min();
             let ready = poll(watched, deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())))?;
-            if ready[0] && keeper.orders().into_iter().any(|order| self.obey(order, keeper, listeners).is_break()) {
+            if ready[0]
+                && supervisor.signals().into_iter().any(|order| self.obey(order, supervisor, listeners).is_break())
+            {
                 return Ok(());
             }
             // A thread that is stuck never returns from its job, and then the watchdog barks.
@@ -238,14 +239,14 @@ impl<'a> Control<'a> {
         }
     }
 
-    fn obey(&mut self, order: Order, keeper: &mut dyn Keeper, listeners: &Listeners) -> ControlFlow<()> {
+    fn obey(&mut self, order: Signal, supervisor: &mut dyn Supervisor, listeners: &Listeners) -> ControlFlow<()> {
         match order {
-            Order::Reload => {
-                self.reload(keeper, listeners);
+            Signal::Reload => {
+                self.reload(supervisor, listeners);
                 return ControlFlow::Continue(());
             }
-            Order::Suspend => info!(event = "stopping", "stopping, and leaving the sessions to the next router"),
-            Order::Stop => {
+            Signal::Suspend => info!(event = "stopping", "stopping, and leaving the sessions to the next router"),
+            Signal::Stop => {
                 info!(event = "stopping", "stopping");
                 self.resources.estate.remove();
             }
@@ -306,7 +307,7 @@ fn accept(listener: &Listener, is_admin: bool) -> Option<Waiting> {
             .refuse(&anyhow!("user {user} did not start this router: use sudo, or `--allow-admin {user}`")),
         (false, false) => {
             let reason = format!("user {user} may not attach: start the router with `--allow-user {user}`");
-            protocol::refuse(caller.socket.as_fd(), &reason);
+            handshake::refuse(caller.socket.as_fd(), &reason);
         }
     }
     None

@@ -12,21 +12,21 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
-use net64_abi::lane::{self, Kept};
-use net64_engine::{Lanes, NodeSlot, Tenant, VouchBudget, Waker, seed_of};
+use net64_abi::lane::{self, RestoredSession};
+use net64_engine::{LaneConfig, Lanes, NodeSlot, VouchBudget, Waker, seed_of};
 use rustix::event::{PollFd, PollFlags};
 use shm_ring::Segment;
 use tracing::warn;
 
 use super::Control;
 use super::listeners::Caller;
-use super::protocol::{self, NodeRequest};
-use crate::clock::clock;
 use crate::estate::Member;
 use crate::ports::Port;
 use crate::sys::poll;
 use crate::threads::Bell;
 use crate::threads::NodePort;
+use net64_attach::clock::clock;
+use net64_attach::handshake::{self, NodeRequest};
 
 /// How long a node's last replies get to leave. Only a link or socket that is stuck needs more than a moment.
 const DRAIN_TIME: Duration = Duration::from_millis(50);
@@ -81,7 +81,7 @@ impl Node {
     /// Has it read the next router's welcome at once.
     pub(super) fn summon(&mut self) {
         self.tie = Tie::HandedOver;
-        _ = self.lanes.atomic_u64(lane::SUMMONS).map(|word| word.store(1, Ordering::Release));
+        _ = self.lanes.atomic_u64(lane::CHECK_CONNECTION).map(|word| word.store(1, Ordering::Release));
         self.waker.notify();
     }
 }
@@ -111,11 +111,11 @@ pub(super) struct Leaving {
 impl Control<'_> {
     pub(super) fn answer_node(&mut self, caller: Caller) {
         let pid = caller.pid;
-        let outcome = protocol::read_request(caller.socket.as_fd())
+        let outcome = handshake::read_request(caller.socket.as_fd())
             .and_then(|request| request.map_or(Ok(()), |request| self.attach(&caller, request)));
         if let Err(error) = outcome {
             warn!(event = "node_refused", pid, "refused a node (pid {pid}): {error:#}");
-            protocol::refuse(caller.socket.as_fd(), &format!("{error:#}"));
+            handshake::refuse(caller.socket.as_fd(), &format!("{error:#}"));
         }
     }
 
@@ -152,7 +152,7 @@ impl Control<'_> {
     }
 
     /// Gives a node its slot and its lanes: the way out first, and then the way in.
-    pub(super) fn prepare(&mut self, member: Member, port: Arc<Port>, kept: Vec<Kept>) -> Result<()> {
+    pub(super) fn prepare(&mut self, member: Member, port: Arc<Port>, kept: Vec<RestoredSession>) -> Result<()> {
         let (umem, layout) = (self.resources.umem, self.resources.engine.layout());
         let (address, draining) = (Address::from_bits(member.address), member.draining);
         let slot = address.index() as NodeSlot;
@@ -161,11 +161,11 @@ impl Control<'_> {
         let vouch_budget = sibling.map_or_else(Arc::default, |node| node.vouch_budget.clone());
         let pool = self.pool_on(port.number);
         let (name, seed) = (member.listed_name.clone(), member.seed);
-        let tenant = Tenant { address, port: port.number, name, seed, pool, vouch_budget, kept };
+        let lane_config = LaneConfig { address, port: port.number, name, seed, pool, vouch_budget, restored: kept };
 
         let send_area = umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
-        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &tenant))?;
-        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, layout, &tenant)?;
+        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &lane_config))?;
+        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, layout, &lane_config)?;
         let doorbells = (0..2 * layout.loops).map(|_| Bell::new().map(Arc::new)).collect::<Result<Vec<_>, _>>()?;
         let tie = Tie::Awaited(Parcel { welcome, send_area, lanes, doorbells: doorbells.clone() });
         self.nodes.insert(
@@ -175,7 +175,7 @@ impl Control<'_> {
                 tie,
                 lanes: segment.clone(),
                 waker: waker.clone(),
-                vouch_budget: tenant.vouch_budget.clone(),
+                vouch_budget: lane_config.vouch_budget.clone(),
             },
         );
 
@@ -193,7 +193,7 @@ impl Control<'_> {
                 attached
             })?;
         }
-        self.roster.add(&tenant, segment, welcome.roster_offset, waker);
+        self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }
 
@@ -212,7 +212,7 @@ impl Control<'_> {
         descriptors.extend(doorbells.iter().map(|doorbell| doorbell.as_fd()));
         let welcome = Welcome { ticket: node.member.ticket, ..*welcome };
         self.threads.on_loops(move |receive| receive.ingress.set_awaited(slot, false));
-        protocol::welcome(connection.as_fd(), welcome, &descriptors)?;
+        handshake::welcome(connection.as_fd(), welcome, &descriptors)?;
         (node.tie, node.member.pid) = (Tie::Connected(connection), caller.pid);
         Ok(())
     }
@@ -257,7 +257,7 @@ impl Control<'_> {
     pub(super) fn expel(&mut self, slot: NodeSlot, reason: &str) {
         if let Some(node) = self.nodes.get(&slot) {
             log_node!(warn, "node_detached", node, "was detached: {reason}");
-            node.connection().into_iter().for_each(|connection| protocol::refuse(connection, reason));
+            node.connection().into_iter().for_each(|connection| handshake::refuse(connection, reason));
             self.withdraw(slot);
             self.save();
         }

@@ -6,12 +6,12 @@ use tracing::{error, warn};
 
 use super::listeners::guests_of;
 use super::{Control, Listeners};
-use crate::{Config, Keeper};
+use crate::{Config, Supervisor};
 
 impl Control<'_> {
-    pub(super) fn reload(&mut self, keeper: &mut dyn Keeper, listeners: &Listeners) {
+    pub(super) fn reload(&mut self, supervisor: &mut dyn Supervisor, listeners: &Listeners) {
         self.manager.reloading();
-        let outcome = keeper.reload(&mut |config| self.apply(config, listeners));
+        let outcome = supervisor.reload(&mut |config| self.apply(config, listeners));
         if let Err(error) = &outcome {
             error!(event = "reload_failed", "keeping the old settings: {error:#}");
         }

@@ -9,7 +9,7 @@ use tracing::info;
 
 use super::Control;
 use crate::admin::{Session, SessionPage};
-use crate::clock::clock;
+use net64_attach::clock::clock;
 
 const PAGE: usize = 1024;
 

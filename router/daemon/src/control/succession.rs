@@ -15,10 +15,10 @@ use tracing::{info, warn};
 use super::listeners::Caller;
 use super::{Control, Listeners};
 use crate::Lists;
-use crate::clock::clock;
 use crate::estate::{Member, State};
 use crate::ports::Port;
 use crate::takeover::{Legacy, Predecessor, Step};
+use net64_attach::clock::clock;
 
 impl Control<'_> {
     /// Takes a running router's place. After an error, that one goes on.

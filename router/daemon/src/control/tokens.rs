@@ -7,8 +7,8 @@ use net64_engine::{Grant, GrantError, Nanos};
 
 use super::Control;
 use crate::admin::{TokenOrder, Tokens};
-use crate::clock::clock;
 use crate::sys::random;
+use net64_attach::clock::clock;
 
 const DEFAULT_SECONDS: f64 = 60.0;
 const LONGEST_LIFE: Duration = Duration::from_secs(24 * 3600);

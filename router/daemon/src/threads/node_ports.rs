@@ -1,4 +1,4 @@
-//! The kernel's part in nodes' errands.
+//! The kernel's part in nodes' commands.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};

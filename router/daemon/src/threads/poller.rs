@@ -13,8 +13,8 @@ const MAX_EVENTS: usize = 256;
 
 /// The mark of a descriptor that only wakes us.
 const ALARM: u64 = u64::MAX;
-/// With a node's slot, the mark of its bell for errands. Any lower mark is a [`SocketId`].
-const ERRANDS: u64 = 1 << 32;
+/// With a node's slot, the mark of its bell for commands. Any lower mark is a [`SocketId`].
+const COMMANDS: u64 = 1 << 32;
 
 /// A kernel socket: its port, and its place among that port's sockets.
 #[derive(Clone, Copy)]
@@ -29,7 +29,7 @@ pub(crate) struct Poller {
     bells: OwnedFd,
     /// The sockets that may have datagrams. A loop removes each as it finds it empty.
     pub(super) readable: Vec<SocketId>,
-    /// The nodes that have rung for errands. A loop empties it before it waits again.
+    /// The nodes that have rung for commands. A loop empties it before it waits again.
     pub(super) rung: Vec<NodeSlot>,
 }
 
@@ -45,9 +45,9 @@ impl Poller {
         self.wake_on_packets(bell)
     }
 
-    /// The same for a node's bell for errands, which is noted.
-    pub(super) fn wake_on_errands(&self, bell: impl AsFd, node: NodeSlot) -> io::Result<()> {
-        let mark = EventData::new_u64(ERRANDS | u64::from(node));
+    /// The same for a node's bell for commands, which is noted.
+    pub(super) fn wake_on_commands(&self, bell: impl AsFd, node: NodeSlot) -> io::Result<()> {
+        let mark = EventData::new_u64(COMMANDS | u64::from(node));
         Ok([&self.bells, &self.epoll]
             .into_iter()
             .try_for_each(|set| epoll::add(set, &bell, mark, EventFlags::IN | EventFlags::ET))?)
@@ -55,7 +55,7 @@ impl Poller {
 
     fn note_rung(&mut self, events: &[Event]) {
         let marks = events.iter().map(|event| { event.data }.u64());
-        self.rung.extend(marks.filter(|mark| (ERRANDS..ALARM).contains(mark)).map(|mark| mark as NodeSlot));
+        self.rung.extend(marks.filter(|mark| (COMMANDS..ALARM).contains(mark)).map(|mark| mark as NodeSlot));
     }
 
     /// The same for a ring of packets, which ends no nap.
@@ -93,7 +93,7 @@ impl Poller {
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // Only a signal, or io_uring having work for this thread, can make this fail, and the next turn waits again.
         let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return false };
-        let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark < ERRANDS);
+        let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark < COMMANDS);
         self.readable.extend(marks.map(|mark| SocketId { port: (mark >> 16) as u16, index: mark as u16 }));
         self.note_rung(events);
         !events.is_empty()

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
-use net64_engine::{Counters, DropReason, Inbox, Ingress, Nanos, NodeSlot, Wake};
+use net64_engine::{Counters, DropReason, InboxWriter, Ingress, Nanos, NodeSlot, Wake};
 use net64_userspace::{udp, uring, xdp};
 
 use super::naps::Naps;
@@ -15,14 +15,14 @@ use super::node_ports::NodePorts;
 use super::poller::SocketId;
 use super::{Alarms, NodePort, Poller, Taps};
 use crate::capture::Direction;
-use crate::clock::clock;
 use crate::ports::Port;
+use net64_attach::clock::clock;
 
 /// The most packets taken from one queue or socket in a turn. Each turn may wake nodes, so smaller turns cost more
 /// system calls a packet, and larger ones keep the first packet waiting.
 const TURN_PACKETS: usize = 256;
 
-/// How soon a loop looks again while a letter or an errand waits for a node to release frames.
+/// How soon a loop looks again while a letter or a command waits for a node to release frames.
 const LOOK_FOR_ROOM: Duration = Duration::from_millis(1);
 
 /// A receive queue of the NIC.
@@ -51,7 +51,7 @@ pub(crate) struct ReceiveLoop<'a> {
     pub(super) naps: Naps,
     alarms: &'a Alarms,
     index: usize,
-    /// While another router takes over, no session may expire and no errand is run.
+    /// While another router takes over, no session may expire and no command is run.
     pub(crate) is_paused: bool,
     /// One moment on both clocks, so that a turn reads only one.
     started: (Instant, Nanos),
@@ -91,7 +91,7 @@ impl<'a> ReceiveLoop<'a> {
         let (now, before) = (self.engine_time(time), self.received());
         let mut busy = !readable.is_empty();
         self.ingress.reclaim();
-        busy |= !self.is_paused && self.ingress.run_errands(&mut self.node_ports, now);
+        busy |= !self.is_paused && self.ingress.run_commands(&mut self.node_ports, now);
         for queue in &mut self.queues {
             self.frames.clear();
             queue.receiver.receive(&mut self.frames, TURN_PACKETS as u32);
@@ -166,7 +166,7 @@ impl<'a> ReceiveLoop<'a> {
 
     /// Whether there is anything that no nap may hold up.
     pub(super) fn has_urgent_work(&self) -> bool {
-        self.ingress.has_forwarded() || (!self.is_paused && self.ingress.has_errands())
+        self.ingress.has_forwarded() || (!self.is_paused && self.ingress.has_commands())
     }
 
     /// Whether all packets come by kernel sockets, which only a system call can look at.
@@ -176,7 +176,7 @@ impl<'a> ReceiveLoop<'a> {
 
     /// Prepares for sleep, and returns how long that may last.
     pub(super) fn arm(&mut self, now: Instant) -> Option<Duration> {
-        let is_waiting = self.ingress.arm_errand_bells();
+        let is_waiting = self.ingress.arm_command_bells();
         self.alarms.arm_loop(self.index, is_waiting);
         let due = self.ingress.expiry_due().map(|due| Duration::from_nanos(due.saturating_sub(self.engine_time(now))));
         due.into_iter().chain(is_waiting.then_some(LOOK_FOR_ROOM)).min().filter(|_| !self.is_paused)
@@ -187,9 +187,15 @@ impl<'a> ReceiveLoop<'a> {
     }
 
     /// Starts serving a node. Even after an error, [`let_go`](Self::let_go) undoes what the engine does not.
-    pub(crate) fn attach(&mut self, node: NodeSlot, inbox: Inbox, port: NodePort, poller: &Poller) -> io::Result<()> {
+    pub(crate) fn attach(
+        &mut self,
+        node: NodeSlot,
+        inbox: InboxWriter,
+        port: NodePort,
+        poller: &Poller,
+    ) -> io::Result<()> {
         self.ingress.attach(inbox);
-        let watched = poller.wake_on_errands(&port.bell, node);
+        let watched = poller.wake_on_commands(&port.bell, node);
         self.node_ports.nodes.insert(node, port);
         watched
     }
@@ -207,7 +213,7 @@ impl<'a> ReceiveLoop<'a> {
         new.replace_in(self.node_ports.nodes.values_mut().map(|it| &mut it.port));
     }
 
-    /// Those of what it receives, and those of what it sends for nodes' errands.
+    /// Those of what it receives, and those of what it sends for nodes' commands.
     pub(crate) fn taps(&mut self) -> [&mut Taps<'a>; 2] {
         [&mut self.taps, &mut self.node_ports.taps]
     }

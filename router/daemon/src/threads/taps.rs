@@ -11,7 +11,7 @@ use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use rustix::net::SendFlags;
 
 use crate::capture::{Direction, Filter, Head, MESSAGE_BYTES};
-use crate::clock::real_time;
+use net64_attach::clock::real_time;
 
 /// Enough of a frame for all headers that a filter looks at.
 const HEADER_BYTES: usize = 128;

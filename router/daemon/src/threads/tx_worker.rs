@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
-use net64_engine::{DropReason, Egress, Ethernet, Link, NodeSlot, Outbox};
+use net64_engine::{DropReason, Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
 use net64_userspace::{udp, xdp};
 
 use super::{Alarms, NodePort, Poller, Taps};
@@ -117,7 +117,13 @@ impl<'a> TxWorker<'a> {
     }
 
     /// Starts serving a node. Even after an error, [`withdraw`](Self::withdraw) undoes it.
-    pub(crate) fn attach(&mut self, node: NodeSlot, outbox: Outbox, port: NodePort, poller: &Poller) -> io::Result<()> {
+    pub(crate) fn attach(
+        &mut self,
+        node: NodeSlot,
+        outbox: OutboxReader,
+        port: NodePort,
+        poller: &Poller,
+    ) -> io::Result<()> {
         self.egress.attach(outbox);
         let watched = poller.wake_on(&port.bell);
         self.exits.nodes.insert(node, port);
@@ -132,7 +138,7 @@ impl<'a> TxWorker<'a> {
     }
 }
 
-impl Link for Exits<'_> {
+impl Transmit for Exits<'_> {
     #[inline]
     fn room(&self) -> usize {
         self.transmitter.as_ref().map_or(usize::MAX, |transmitter| transmitter.room() as usize)

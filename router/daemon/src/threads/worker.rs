@@ -57,7 +57,7 @@ impl<'a> Worker<'a> {
                     self.poller.wait(Some(Duration::ZERO));
                     self.next_poll = Some(now + interval);
                 }
-                self.poller.rung.drain(..).for_each(|node| receive.ingress.poll_errands_of(node));
+                self.poller.rung.drain(..).for_each(|node| receive.ingress.poll_commands_of(node));
                 busy |= receive.turn(now, &mut self.poller.readable);
             }
             if let Some(transmit) = &mut self.transmit {

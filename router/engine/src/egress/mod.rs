@@ -16,7 +16,7 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
 use net64_abi::record::SendRecord;
 use on_wire::OnWire;
-pub use outbox::Outbox;
+pub use outbox::OutboxReader;
 use outbox::read_record;
 use steady::Steady;
 pub use vouching::VouchBudget;
@@ -33,7 +33,7 @@ const BATCH: usize = 256;
 const STAGE: usize = 64;
 
 /// Where a TX worker's packets go.
-pub trait Link {
+pub trait Transmit {
     /// How many more Ethernet frames [`submit`](Self::submit) can take.
     fn room(&self) -> usize;
 
@@ -46,7 +46,7 @@ pub trait Link {
     /// This node's lane is corrupt. It is read no more, and the node should be detached.
     fn corrupt(&mut self, node: NodeSlot);
 
-    /// An errand may have been waiting for what has just been sent, so the receive loop should look.
+    /// A command may have been waiting for what has just been sent, so the receive loop should look.
     fn wake_loop(&mut self) {}
 }
 
@@ -56,7 +56,7 @@ struct Corrupt;
 /// The sending side of one loop: what its TX worker decides.
 pub struct Egress<'a> {
     /// By node slot.
-    outboxes: Vec<Option<Outbox>>,
+    outboxes: Vec<Option<OutboxReader>>,
     /// Where the next turn starts, so that no node is always last when the link is short of room.
     first_served: usize,
     dispatcher: Dispatcher<'a>,
@@ -100,7 +100,7 @@ impl<'a> Egress<'a> {
     }
 
     /// Serves a batch from each node, and returns whether anything was done.
-    pub fn send(&mut self, link: &mut impl Link) -> bool {
+    pub fn send(&mut self, link: &mut impl Transmit) -> bool {
         let mut busy = false;
         let (late, early) = self.outboxes.split_at_mut(self.first_served);
         let mut first_starved = None;
@@ -168,7 +168,7 @@ impl<'a> Egress<'a> {
 
     /// Whether [`send`](Self::send) would take anything from a node.
     #[inline]
-    pub fn has_work(&self, link: &impl Link) -> bool {
+    pub fn has_work(&self, link: &impl Transmit) -> bool {
         self.open_outboxes().any(|outbox| outbox.unsent.is_empty() && !outbox.ring.is_empty())
             && self.dispatcher.room(link) > 0
     }
@@ -186,7 +186,7 @@ impl<'a> Egress<'a> {
         }
     }
 
-    fn open_outboxes(&self) -> impl Iterator<Item = &Outbox> {
+    fn open_outboxes(&self) -> impl Iterator<Item = &OutboxReader> {
         self.outboxes.iter().flatten().filter(|outbox| outbox.open)
     }
 
@@ -197,7 +197,7 @@ impl<'a> Egress<'a> {
     }
 
     /// Starts serving a node.
-    pub fn attach(&mut self, outbox: Outbox) {
+    pub fn attach(&mut self, outbox: OutboxReader) {
         let node = usize::from(outbox.node);
         self.outboxes[node] = Some(outbox);
     }
@@ -245,7 +245,7 @@ impl<'a> Egress<'a> {
     }
 
     /// Empties the slot of a node that has been withdrawn and has nothing [on the wire](Self::is_on_wire).
-    pub fn detach(&mut self, node: NodeSlot) -> Option<Outbox> {
+    pub fn detach(&mut self, node: NodeSlot) -> Option<OutboxReader> {
         // Its last batches must not be put down to the slot's next node.
         self.settle();
         self.outboxes[usize::from(node)].take()
@@ -254,14 +254,14 @@ impl<'a> Egress<'a> {
 
 impl<'a> Dispatcher<'a> {
     #[inline]
-    fn room(&self, link: &impl Link) -> usize {
+    fn room(&self, link: &impl Transmit) -> usize {
         link.room().min(self.on_wire.room()).min(self.copies.room()).min(BATCH)
     }
 
     /// Serves up to `most` entries, and returns the frames that they make for AF_XDP.
     fn take_batch<'r>(
         &mut self,
-        outbox: &mut Outbox,
+        outbox: &mut OutboxReader,
         most: usize,
         scratch: &'r mut Scratch,
     ) -> (&'r [Span], Result<(), Corrupt>) {
@@ -291,7 +291,7 @@ impl<'a> Dispatcher<'a> {
     /// Adds to the first `made` of `frames`.
     fn serve_all(
         &mut self,
-        outbox: &mut Outbox,
+        outbox: &mut OutboxReader,
         area: Memory<'_>,
         mut records: &[SendRecord],
         frames: &mut [Span],
@@ -318,7 +318,7 @@ impl<'a> Dispatcher<'a> {
 
     /// Does what an entry asks, and returns the frame for AF_XDP if it makes one.
     #[inline(never)]
-    fn serve(&mut self, outbox: &mut Outbox, record: &SendRecord) -> Result<Option<Span>, Corrupt> {
+    fn serve(&mut self, outbox: &mut OutboxReader, record: &SendRecord) -> Result<Option<Span>, Corrupt> {
         let address = Address::from_bits(record.session);
         let to = match record.kind {
             SendRecord::SEND | SendRecord::VOUCH | SendRecord::SHARE => {
@@ -356,7 +356,7 @@ impl<'a> Dispatcher<'a> {
     #[inline(always)]
     fn address_packet(
         &mut self,
-        outbox: &mut Outbox,
+        outbox: &mut OutboxReader,
         address: Address,
         payload: Span,
         kind: u16,
@@ -390,7 +390,7 @@ impl<'a> Dispatcher<'a> {
         Ok(None)
     }
 
-    fn write_unsent(&mut self, outbox: &mut Outbox, link: &mut impl Link) -> bool {
+    fn write_unsent(&mut self, outbox: &mut OutboxReader, link: &mut impl Transmit) -> bool {
         let Written { sent, failed } = link.write(outbox.node, &outbox.unsent);
         outbox.unsent.drain(..sent + failed);
         self.counters.sent_socket += sent as u64;

@@ -12,10 +12,10 @@ use super::BATCH;
 use super::on_wire::OnWire;
 use crate::lanes::SharedCount;
 use crate::wire::SEND_HEADROOM;
-use crate::{Layout, Nanos, NodeSlot, Tenant, VouchBudget};
+use crate::{LaneConfig, Layout, Nanos, NodeSlot, VouchBudget};
 
 /// One loop's lane from a node. Entries are numbered from zero in the order in which they are taken.
-pub struct Outbox {
+pub struct OutboxReader {
     pub(super) node: NodeSlot,
     pub(super) ring: Consumer,
     pub(super) capacity: usize,
@@ -44,24 +44,24 @@ pub struct Outbox {
     barriers: Arc<AtomicU64>,
 }
 
-impl Outbox {
+impl OutboxReader {
     pub(crate) fn new(
         layout: &Layout,
-        tenant: &Tenant,
+        lane_config: &LaneConfig,
         ring: Consumer,
         completed_for_node: SharedCount,
         doorbell: Signal,
         barriers: Arc<AtomicU64>,
     ) -> Self {
         Self {
-            node: tenant.slot(),
+            node: lane_config.slot(),
             ring,
             capacity: layout.outbox_entries() as usize,
             doorbell,
             open: true,
-            area: Span { offset: layout.send_area(tenant.slot()), len: layout.send_bytes },
-            vouch_rate: tenant.pool.vouch_budget,
-            vouch_budget: tenant.vouch_budget.clone(),
+            area: Span { offset: layout.send_area(lane_config.slot()), len: layout.send_bytes },
+            vouch_rate: lane_config.pool.vouch_budget,
+            vouch_budget: lane_config.vouch_budget.clone(),
             completed_for_node,
             completed: 0,
             taken: 0,

@@ -3,24 +3,24 @@
 use net64_abi::address::Address;
 
 use super::inbox::Standing;
-use super::{Inbox, Ingress};
+use super::{InboxWriter, Ingress};
 use crate::NodeSlot;
 use crate::key::Key;
 use crate::sessions::{Entry, Identity};
 
 impl<'a> Ingress<'a> {
     #[inline]
-    pub(super) fn inbox(&mut self, node: NodeSlot) -> Option<&mut Inbox> {
+    pub(super) fn inbox(&mut self, node: NodeSlot) -> Option<&mut InboxWriter> {
         self.inboxes.get_mut(usize::from(node))?.as_mut()
     }
 
     /// The same, unless the node is on its way out.
-    pub(super) fn serving(&mut self, node: NodeSlot) -> Option<&mut Inbox> {
+    pub(super) fn serving(&mut self, node: NodeSlot) -> Option<&mut InboxWriter> {
         self.inbox(node).filter(|inbox| inbox.standing() == Standing::Serving)
     }
 
     /// The same by an address, which may be any.
-    pub(super) fn listed(&mut self, node: Address) -> Option<&mut Inbox> {
+    pub(super) fn listed(&mut self, node: Address) -> Option<&mut InboxWriter> {
         self.serving(node.index() as NodeSlot).filter(|inbox| inbox.address == node)
     }
 

@@ -13,12 +13,12 @@
 //! can end at any moment.
 
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::packet::Span;
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::record::{EventRecord, MessageHeader};
 
 use super::chain::Chain;
-use super::errands::Wait;
+use super::commands::Wait;
 use super::inbox::Corrupt;
 use super::mail::{RECORD_AT, is_large};
 use super::{Ingress, record_of};
@@ -104,8 +104,8 @@ impl HandOff {
 type Outcome = Result<(), u16>;
 
 impl Ingress<'_> {
-    pub(super) fn fence(&mut self, node: NodeSlot, errand: &Errand, now: Nanos) -> Result<Result<(), Wait>, Corrupt> {
-        let (session, taker) = (Address::from_bits(errand.session), Address::from_bits(errand.node));
+    pub(super) fn fence(&mut self, node: NodeSlot, command: &Command, now: Nanos) -> Result<Result<(), Wait>, Corrupt> {
+        let (session, taker) = (Address::from_bits(command.session), Address::from_bits(command.node));
         let (sessions, most, frames) =
             (self.sessions, self.engine.layout.lane_hand_offs(), self.stock.frames.free.len());
         let giver = self.inbox(node).filter(|inbox| inbox.hand_offs < most).ok_or(Corrupt)?;
@@ -119,9 +119,9 @@ impl Ingress<'_> {
         giver.hand_offs += 1;
         let port = giver.port;
         let [outcome, fence] = [(); 2].map(|()| self.stock.take(false).unwrap_or_default() + RECORD_AT);
-        let mut event = EventRecord { session: errand.session, arrived: now, ..bytemuck::Zeroable::zeroed() };
+        let mut event = EventRecord { session: command.session, arrived: now, ..bytemuck::Zeroable::zeroed() };
         let has_taker =
-            self.listed(taker).is_some_and(|inbox| inbox.port == port && (inbox.node != node || errand.number != 0));
+            self.listed(taker).is_some_and(|inbox| inbox.port == port && (inbox.node != node || command.number != 0));
         let refusal = match self.own_session(node, session).filter(|(_, it)| it.state() == State::Accepted) {
             Some((entry, identity)) => {
                 event = sessions.notice(session.index(), entry, 0, now);
@@ -132,7 +132,7 @@ impl Ingress<'_> {
         };
         self.hand_offs.next_number += 1;
         let (number, held) = (self.hand_offs.next_number, Chain::default());
-        let named = if errand.number == 0 { errand.node } else { errand.number };
+        let named = if command.number == 0 { command.node } else { command.number };
         let hand_off =
             HandOff { event, giver: node, taker, named, step: Step::Fenced, since: now, number, held, outcome };
         if let Some(reason) = refusal {
@@ -140,7 +140,7 @@ impl Ingress<'_> {
             self.tell_giver(&hand_off, Err(reason), now);
             return Ok(Ok(()));
         }
-        let note = Note { node: named, number };
+        let note = MessageHeader { node: named, number };
         self.write_letter(fence, EventRecord { kind: EventRecord::FENCED, ..event }, note, Span::default());
         self.inbox(node).into_iter().for_each(|inbox| inbox.lend_other(fence, false));
         self.hand_offs.insert(hand_off);
@@ -159,8 +159,8 @@ impl Ingress<'_> {
     }
 
     /// State for a hand-off that has ended meanwhile is not needed.
-    pub(super) fn offer(&mut self, node: NodeSlot, errand: &Errand, state: Span, now: Nanos) -> Result<(), Wait> {
-        let position = self.hand_offs.position(Address::from_bits(errand.session));
+    pub(super) fn offer(&mut self, node: NodeSlot, command: &Command, state: Span, now: Nanos) -> Result<(), Wait> {
+        let position = self.hand_offs.position(Address::from_bits(command.session));
         let is_awaited = |hand_off: &HandOff| {
             hand_off.giver == node && hand_off.taker_slot() != node && hand_off.step == Step::Fenced
         };
@@ -172,8 +172,8 @@ impl Ingress<'_> {
         let hand_off = &mut self.hand_offs.all[position];
         (hand_off.step, hand_off.since) = (Step::Posted, now);
         let event = EventRecord { kind: EventRecord::OFFERED, arrived: now, ..hand_off.event };
-        let giver = if errand.node == 0 { giver.to_bits() } else { errand.node };
-        let (note, taker) = (Note { node: giver, number: hand_off.number }, hand_off.taker_slot());
+        let giver = if command.node == 0 { giver.to_bits() } else { command.node };
+        let (note, taker) = (MessageHeader { node: giver, number: hand_off.number }, hand_off.taker_slot());
         self.write_letter(record, event, note, state);
         self.post(node, taker, record);
         self.move_mail(taker, now);
@@ -181,7 +181,7 @@ impl Ingress<'_> {
     }
 
     /// The taker has room for the offer and for one more frame.
-    pub(super) fn lend_offer(&mut self, record: u32, session: Address, note: Note, now: Nanos) {
+    pub(super) fn lend_offer(&mut self, record: u32, session: Address, note: MessageHeader, now: Nanos) {
         let position = self.hand_offs.position(session).filter(|&at| self.hand_offs.all[at].number == note.number);
         let Some(position) = position else { return self.stock.put(record) };
         let (sessions, taker) = (self.sessions, self.hand_offs.all[position].taker_slot());
@@ -199,14 +199,14 @@ impl Ingress<'_> {
     }
 
     /// The answer to an offer that has been recalled changes nothing. Nor does that of a node that is leaving.
-    pub(super) fn answer_offer(&mut self, node: NodeSlot, errand: &Errand, now: Nanos) {
-        if let Some(position) = self.hand_offs.position(Address::from_bits(errand.session))
+    pub(super) fn answer_offer(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
+        if let Some(position) = self.hand_offs.position(Address::from_bits(command.session))
             && let hand_off @ HandOff { step: Step::Offered { .. }, .. } = &self.hand_offs.all[position]
-            && (hand_off.taker_slot(), hand_off.number) == (node, errand.number)
+            && (hand_off.taker_slot(), hand_off.number) == (node, command.number)
             && self.inbox(node).is_some_and(|inbox| !inbox.is_leaving)
         {
-            let outcome = match (errand.kind, errand.detail) {
-                (Errand::TAKE, _) => Ok(()),
+            let outcome = match (command.kind, command.detail) {
+                (Command::TAKE, _) => Ok(()),
                 (_, reason @ (EventRecord::TARGET_LEFT | EventRecord::TIMED_OUT)) => Err(reason),
                 _ => Err(EventRecord::REFUSED),
             };
@@ -214,16 +214,16 @@ impl Ingress<'_> {
         }
     }
 
-    pub(super) fn resume(&mut self, node: NodeSlot, errand: &Errand, now: Nanos) {
-        let position = self.hand_offs.position(Address::from_bits(errand.session));
+    pub(super) fn resume(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
+        let position = self.hand_offs.position(Address::from_bits(command.session));
         if let Some(position) = position.filter(|&at| self.hand_offs.all[at].giver == node) {
             self.conclude(position, Err(EventRecord::INTERRUPTED), now);
         }
     }
 
     /// The giver cannot know whose the session is by now, so this close does not go by its outbox.
-    pub(super) fn close_leaving_session(&mut self, node: NodeSlot, errand: &Errand, now: Nanos) {
-        let session = Address::from_bits(errand.session);
+    pub(super) fn close_leaving_session(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
+        let session = Address::from_bits(command.session);
         if let Some(position) = self.hand_offs.position(session).filter(|&at| self.hand_offs.all[at].giver == node) {
             self.conclude(position, Err(EventRecord::GONE), now);
         } else if self.hand_offs.position(session).is_none() && self.own_session(node, session).is_some() {
@@ -303,7 +303,7 @@ impl Ingress<'_> {
     fn tell_giver(&mut self, hand_off: &HandOff, outcome: Outcome, now: Nanos) {
         let (kind, detail) =
             outcome.map_or_else(|reason| (EventRecord::STAYED, reason), |()| (EventRecord::HANDED_OFF, 0));
-        let note = Note { node: hand_off.named, number: hand_off.number };
+        let note = MessageHeader { node: hand_off.named, number: hand_off.number };
         self.write_letter(
             hand_off.outcome,
             EventRecord { kind, detail, arrived: now, ..hand_off.event },

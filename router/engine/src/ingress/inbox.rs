@@ -7,10 +7,10 @@ use shm_ring::Producer;
 
 use super::pressure::Pressure;
 use super::stock::{Stock, place_of};
-use super::{Errands, Mail};
+use super::{Commands, Mail};
 use crate::lanes::SharedCount;
 use crate::policy::{is_over, nanos};
-use crate::{DropReason, Layout, Nanos, NodeSlot, PoolPolicy, Tenant, Waker};
+use crate::{DropReason, LaneConfig, Layout, Nanos, NodeSlot, PoolPolicy, Waker};
 
 /// How far a node is on its way out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -23,7 +23,7 @@ pub(super) enum Standing {
 }
 
 /// One loop's lane to a node.
-pub struct Inbox {
+pub struct InboxWriter {
     pub(super) node: NodeSlot,
     pub(super) address: Address,
     pub(super) seed: u64,
@@ -31,12 +31,12 @@ pub struct Inbox {
     pub(super) pool: PoolPolicy,
     pub(super) draining: bool,
     pub(super) awaited: bool,
-    /// Its last errands are being run.
+    /// Its last commands are being run.
     pub(super) is_leaving: bool,
     standing: Standing,
     pub(super) waker: Waker,
     /// These two are boxed, because every turn passes over all inboxes and seldom needs them.
-    pub(super) errands: Box<Errands>,
+    pub(super) commands: Box<Commands>,
     pub(super) mail: Box<Mail>,
     /// How many it has begun that have not ended.
     pub(super) hand_offs: u32,
@@ -80,27 +80,27 @@ pub struct Inbox {
 /// The node wrote something to its lane that no correct node writes.
 pub(super) struct Corrupt;
 
-impl Inbox {
+impl InboxWriter {
     pub(crate) fn new(
         layout: &Layout,
-        tenant: &Tenant,
+        lane_config: &LaneConfig,
         ring: Producer,
         [released_by_node, stale_by_node]: [SharedCount; 2],
         (waker, patience): (Waker, SharedCount),
-        (errands, mail): (Errands, Mail),
+        (commands, mail): (Commands, Mail),
     ) -> Self {
         let mut inbox = Self {
-            node: tenant.slot(),
-            address: tenant.address,
-            seed: tenant.seed,
-            port: tenant.port,
-            pool: tenant.pool,
+            node: lane_config.slot(),
+            address: lane_config.address,
+            seed: lane_config.seed,
+            port: lane_config.port,
+            pool: lane_config.pool,
             draining: false,
             awaited: false,
             is_leaving: false,
             standing: Standing::Serving,
             waker,
-            errands: errands.into(),
+            commands: commands.into(),
             mail: mail.into(),
             hand_offs: 0,
             patience,

@@ -4,7 +4,7 @@ use net64_abi::packet::Flow;
 use net64_abi::record::EventRecord;
 
 use super::inbox::Standing;
-use super::{Inbox, Ingress, Kernel};
+use super::{InboxWriter, Ingress, Kernel};
 use crate::sessions::{Entry, State};
 use crate::{DropReason, Nanos, NodeSlot};
 
@@ -23,7 +23,7 @@ impl Ingress<'_> {
     /// The first step of a node's leaving: it gets nothing more. Its sessions stay, so that its last replies can go.
     pub fn withdraw(&mut self, node: NodeSlot, kernel: &mut impl Kernel, now: Nanos) {
         self.reclaim();
-        self.run_last_errands(node, kernel, now);
+        self.run_last_commands(node, kernel, now);
         self.inbox(node).into_iter().for_each(|inbox| inbox.stop(Standing::Withdrawn));
         self.end_hand_offs_of(node, now);
         self.close_mail(node);
@@ -64,7 +64,7 @@ impl Ingress<'_> {
 
     /// The node that would get a new session or, failing that, one that is draining or has stalled.
     fn choose_heir(&self, port: u16, flow: &Flow) -> Option<NodeSlot> {
-        let rank = |inbox: &&Inbox| (self.engine.is_stalled(inbox.node), inbox.draining, self.rank(inbox, flow));
+        let rank = |inbox: &&InboxWriter| (self.engine.is_stalled(inbox.node), inbox.draining, self.rank(inbox, flow));
         self.inboxes.iter().flatten().filter(|inbox| inbox.serves(port)).min_by_key(rank).map(|inbox| inbox.node)
     }
 
@@ -93,7 +93,7 @@ impl Ingress<'_> {
     }
 
     /// The last step, once the node is known to have no mapping left: its frames come back, and its slot is empty.
-    pub fn detach(&mut self, node: NodeSlot) -> Option<Inbox> {
+    pub fn detach(&mut self, node: NodeSlot) -> Option<InboxWriter> {
         let mut inbox = self.inboxes[usize::from(node)].take()?;
         _ = inbox.reclaim(&mut self.stock, |index| self.sessions.free(&mut self.free_indices, index));
         self.counters.count_drops(DropReason::Stale, inbox.count_stale());

@@ -8,28 +8,28 @@ use std::sync::atomic::Ordering;
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::packet::{FRAME_BYTES, SOCKET_HEADROOM, Span};
-use net64_abi::record::{EventRecord, Note};
+use net64_abi::record::{EventRecord, MessageHeader};
 use net64_abi::roster::{ENTRY_WORDS, RECEIPT, Receipt};
 use shm_ring::Segment;
 
 use super::Ingress;
 use super::chain::{Chain, Waiting};
-use super::errands::Wait;
+use super::commands::Wait;
 use crate::{DropReason, Layout, Nanos, NodeSlot};
 
 /// Where the router puts a record of its own making, so that the payload lies as it does for a socket.
 pub(super) const RECORD_AT: u32 = SOCKET_HEADROOM - size_of::<EventRecord>() as u32;
 
-const NOTE_BYTES: u32 = size_of::<Note>() as u32;
+const NOTE_BYTES: u32 = size_of::<MessageHeader>() as u32;
 
 /// What a lane has to do with letters.
 pub(crate) struct Mail {
     /// For this node.
     letters: Chain,
     /// The messages that it has been lent, each with its number in the ledger. They may take half of its quota.
-    unread: VecDeque<(u64, Note)>,
+    unread: VecDeque<(u64, MessageHeader)>,
     most_unread: usize,
     /// Its roster, for the receipts of the messages that it sends.
     segment: Segment,
@@ -67,13 +67,13 @@ pub(super) fn is_large(payload: Span) -> bool {
     SOCKET_HEADROOM + NOTE_BYTES + payload.len > FRAME_BYTES
 }
 
-fn message_event(errand: &Errand, now: Nanos) -> EventRecord {
-    EventRecord { kind: EventRecord::MESSAGE, detail: errand.detail, arrived: now, ..Zeroable::zeroed() }
+fn message_event(command: &Command, now: Nanos) -> EventRecord {
+    EventRecord { kind: EventRecord::MESSAGE, detail: command.detail, arrived: now, ..Zeroable::zeroed() }
 }
 
 impl Ingress<'_> {
     /// Writes an event at `record`, with a note and a copy of `payload`.
-    pub(super) fn write_letter(&self, record: u32, event: EventRecord, note: Note, payload: Span) {
+    pub(super) fn write_letter(&self, record: u32, event: EventRecord, note: MessageHeader, payload: Span) {
         let note_at = record + size_of::<EventRecord>() as u32;
         self.memory.write(record, EventRecord { len: (NOTE_BYTES + payload.len) as u16, ..event });
         self.memory.write(note_at, note);
@@ -84,21 +84,23 @@ impl Ingress<'_> {
     pub(super) fn pass_message(
         &mut self,
         node: NodeSlot,
-        errand: &Errand,
+        command: &Command,
         payload: Span,
         now: Nanos,
     ) -> Result<(), Wait> {
         let large = is_large(payload);
         let sender = self.inbox(node).ok_or(Wait)?;
-        let (note, can_pay) =
-            (Note { node: sender.address.to_bits(), number: errand.number }, sender.can_withhold_letter(large));
-        let Some(reader) = self.listed(Address::from_bits(errand.node)) else {
+        let (note, can_pay) = (
+            MessageHeader { node: sender.address.to_bits(), number: command.number },
+            sender.can_withhold_letter(large),
+        );
+        let Some(reader) = self.listed(Address::from_bits(command.node)) else {
             self.counters.count_drops(DropReason::NodeLeft, 1);
             return Ok(());
         };
         let (reader, goes_at_once) = (reader.node, !reader.mail.has_letters() && reader.has_room_for_message(large));
         let record = (goes_at_once || can_pay).then(|| self.stock.take(large)).flatten().ok_or(Wait)? + RECORD_AT;
-        self.write_letter(record, message_event(errand, now), note, payload);
+        self.write_letter(record, message_event(command, now), note, payload);
         if goes_at_once {
             self.lend_message(reader, record, note)
         } else {
@@ -110,17 +112,17 @@ impl Ingress<'_> {
     pub(super) fn pass_postcard(
         &mut self,
         node: NodeSlot,
-        errand: &Errand,
+        command: &Command,
         payload: Span,
         now: Nanos,
     ) -> Result<(), DropReason> {
-        let note = Note { node: self.inbox(node).ok_or(DropReason::NodeLeft)?.address.to_bits(), number: 0 };
+        let note = MessageHeader { node: self.inbox(node).ok_or(DropReason::NodeLeft)?.address.to_bits(), number: 0 };
         let (large, reader) =
-            (is_large(payload), self.listed(Address::from_bits(errand.node)).ok_or(DropReason::NodeLeft)?);
+            (is_large(payload), self.listed(Address::from_bits(command.node)).ok_or(DropReason::NodeLeft)?);
         reader.check_room(large)?;
         let reader = Some(reader.node).filter(|_| !reader.mail.has_letters()).ok_or(DropReason::NodeFull)?;
         let record = self.stock.take(large).ok_or(DropReason::NodeFull)? + RECORD_AT;
-        self.write_letter(record, message_event(errand, now), note, payload);
+        self.write_letter(record, message_event(command, now), note, payload);
         self.inbox(reader).into_iter().for_each(|inbox| inbox.lend_other(record, large));
         Ok(())
     }
@@ -132,7 +134,7 @@ impl Ingress<'_> {
         self.inbox(reader).into_iter().for_each(|inbox| inbox.mail.letters.push(memory, record, sender));
     }
 
-    fn lend_message(&mut self, reader: NodeSlot, record: u32, note: Note) {
+    fn lend_message(&mut self, reader: NodeSlot, record: u32, note: MessageHeader) {
         let large = self.stock.is_large(record);
         if let Some(inbox) = self.inbox(reader) {
             inbox.mail.unread.push_back((inbox.counts().1, note));
@@ -204,7 +206,7 @@ impl Ingress<'_> {
     }
 }
 
-impl super::Inbox {
+impl super::InboxWriter {
     fn has_room_for_message(&self, large: bool) -> bool {
         self.mail.unread.len() < self.mail.most_unread && self.check_room(large).is_ok()
     }

@@ -4,8 +4,8 @@
 
 mod admission;
 mod chain;
+mod commands;
 mod crossings;
-mod errands;
 mod expiry;
 mod finding;
 mod flows;
@@ -29,12 +29,12 @@ use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+pub(crate) use commands::Commands;
+pub use commands::Kernel;
 pub(crate) use crossings::Crossings;
 use crossings::FORWARDED_BATCH;
-pub(crate) use errands::Errands;
-pub use errands::Kernel;
 use flows::Flows;
-pub use inbox::Inbox;
+pub use inbox::InboxWriter;
 pub(crate) use mail::Mail;
 use net64_abi::guard::HANDSHAKES;
 use net64_abi::memory::Memory;
@@ -42,7 +42,7 @@ use net64_abi::packet::{Datagram, Span};
 use net64_abi::record::EventRecord;
 pub use nodes::Wake;
 pub use placement::seed_of;
-pub use restoring::{Homeless, Restored};
+pub use restoring::{Restored, UnplacedSession};
 use shm_ring::{Consumer, Producer};
 use staging::{guess_all, parse_sound, stage_packet};
 use stock::Stock;
@@ -59,7 +59,7 @@ const STAGE: usize = 64;
 
 /// The receiving side of one loop.
 ///
-/// A turn of the loop calls [`reclaim`](Self::reclaim), [`run_errands`](Self::run_errands), the `receive` methods,
+/// A turn of the loop calls [`reclaim`](Self::reclaim), [`run_commands`](Self::run_commands), the `receive` methods,
 /// [`expire`](Self::expire) and [`publish`](Self::publish).
 pub struct Ingress<'a> {
     engine: &'a Engine,
@@ -74,7 +74,7 @@ pub struct Ingress<'a> {
     free_indices: FreeIndices,
     stock: Stock,
     /// By node slot.
-    inboxes: Vec<Option<Inbox>>,
+    inboxes: Vec<Option<InboxWriter>>,
     /// Packets from other loops.
     forwarded: Consumer,
     to_loops: Vec<Producer>,
@@ -85,9 +85,9 @@ pub struct Ingress<'a> {
     has_stalled_nodes: bool,
     /// Oldest first. It never grows.
     newcomers: VecDeque<opening::Newcomer>,
-    /// Whether an errand or a letter waits, or a message has yet to be read.
+    /// Whether a command or a letter waits, or a message has yet to be read.
     has_unfinished_business: bool,
-    /// The nodes whose rings of errands are looked at in every turn.
+    /// The nodes whose rings of commands are looked at in every turn.
     polled: Vec<NodeSlot>,
     hand_offs: hand_offs::HandOffs,
     /// Nodes' first datagrams that other loops have passed to this one. It never grows.

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use super::inbox::{Corrupt, Standing};
-use super::{Inbox, Ingress};
+use super::{InboxWriter, Ingress};
 use crate::{DropReason, Nanos, NodeSlot, Waker};
 
 /// Somebody who needs to be told of work. Telling may take a system call, which is for the daemon to make.
@@ -19,11 +19,11 @@ pub enum Wake<'a> {
 
 impl Ingress<'_> {
     /// Starts giving a node sessions of its port.
-    pub fn attach(&mut self, inbox: Inbox) {
+    pub fn attach(&mut self, inbox: InboxWriter) {
         let node = usize::from(inbox.node);
         self.engine.stalls[node].fetch_and(!(1 << self.index), Ordering::Relaxed);
         self.inboxes[node] = Some(inbox);
-        self.poll_errands_of(node as NodeSlot);
+        self.poll_commands_of(node as NodeSlot);
     }
 
     /// Takes back the frames that nodes have finished with.
@@ -43,7 +43,7 @@ impl Ingress<'_> {
     }
 
     /// Shows nodes all that has been lent to them, and says who must be woken. Returns the least
-    /// [patience](net64_abi::lane::PATIENCE) of those that were shown anything, or zero if another loop was.
+    /// [patience](net64_abi::lane::MAX_BATCH_DELAY) of those that were shown anything, or zero if another loop was.
     #[inline]
     pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Duration {
         // What crosses to another loop may be for any node.
@@ -89,7 +89,7 @@ impl Ingress<'_> {
 
     /// Brings the count of stale packets up to date.
     pub fn count_stale(&mut self) {
-        let stale = self.inboxes.iter_mut().flatten().map(Inbox::count_stale).sum();
+        let stale = self.inboxes.iter_mut().flatten().map(InboxWriter::count_stale).sum();
         self.counters.count_drops(DropReason::Stale, stale);
     }
 

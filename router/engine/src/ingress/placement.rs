@@ -2,7 +2,7 @@
 
 use net64_abi::packet::Flow;
 
-use super::{Inbox, Ingress};
+use super::{InboxWriter, Ingress};
 use crate::tokens::{Found, Token};
 use crate::wire::Packet;
 use crate::{DropReason, NodeSlot, Placement};
@@ -33,7 +33,7 @@ impl Ingress<'_> {
     /// does better to try again than to go elsewhere.
     pub(super) fn choose_node(&self, flow: &Flow, large: bool) -> Result<NodeSlot, DropReason> {
         let mut refusal = DropReason::NoNode;
-        let check = |inbox: &Inbox| match inbox.pool.placement {
+        let check = |inbox: &InboxWriter| match inbox.pool.placement {
             _ if self.engine.is_stalled(inbox.node) => Err(DropReason::NodeStalled),
             Placement::LeastLoad => inbox.check_room_for_stranger(large),
             _ => Ok(()),
@@ -48,7 +48,7 @@ impl Ingress<'_> {
 
     /// The lowest wins. The hash is a rendezvous: each client draws a lot for each node, so one that comes or goes moves only
     /// its own share. It has no secret, so that every router agrees.
-    pub(super) fn rank(&self, inbox: &Inbox, flow: &Flow) -> u64 {
+    pub(super) fn rank(&self, inbox: &InboxWriter, flow: &Flow) -> u64 {
         let ip = flow.peer_ip.to_bits();
         let lot = |port: u16| [(ip >> 64) as u64, ip as u64, port.into()].into_iter().fold(inbox.seed, mix);
         match inbox.pool.placement {

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use net64_abi::lane::Kept;
+use net64_abi::lane::RestoredSession;
 
 use super::Ingress;
 use super::crossings::Home;
@@ -17,9 +17,9 @@ use crate::{Engine, Nanos, NodeSlot};
 #[derive(Default)]
 pub struct Restored {
     /// For each loop to [adopt](Ingress::adopt).
-    pub by_loop: Vec<Vec<Homeless>>,
+    pub by_loop: Vec<Vec<UnplacedSession>>,
     /// For each node's [lanes](crate::Lanes).
-    pub by_node: BTreeMap<NodeSlot, Vec<Kept>>,
+    pub by_node: BTreeMap<NodeSlot, Vec<RestoredSession>>,
     /// The addresses of ours that their clients use.
     pub addresses: BTreeSet<IpAddr>,
     /// How many did not fit this router's sizes.
@@ -29,7 +29,7 @@ pub struct Restored {
 }
 
 /// A session that its loop has yet to hear of.
-pub struct Homeless {
+pub struct UnplacedSession {
     hash: u32,
     index: u32,
 }
@@ -61,10 +61,11 @@ impl Engine {
                 && homeless.len() < layout.loop_sessions() as usize
                 && let Some(address) = sessions.reopen(index, generation, state, opening)
             {
-                homeless.push(Homeless { hash, index });
+                homeless.push(UnplacedSession { hash, index });
                 restored.addresses.insert(flow.local_ip.into());
                 let (session, accepted) = (address.to_bits(), u32::from(state == State::Accepted));
-                let kept = (state != State::Inherited).then_some(Kept { session, lane: home.into(), accepted });
+                let kept =
+                    (state != State::Inherited).then_some(RestoredSession { session, lane: home.into(), accepted });
                 restored.by_node.entry(node).or_default().extend(kept);
                 continue;
             }
@@ -81,7 +82,7 @@ impl Engine {
 
 impl Ingress<'_> {
     /// Becomes home to restored sessions, once their nodes are attached. Their silence is counted from `now`.
-    pub fn adopt(&mut self, sessions: &[Homeless], now: Nanos) {
+    pub fn adopt(&mut self, sessions: &[UnplacedSession], now: Nanos) {
         sessions.iter().for_each(|session| self.flows.insert(session.hash, session.index, now));
         self.tell_heirs(now);
     }

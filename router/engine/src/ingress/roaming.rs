@@ -6,7 +6,7 @@
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::guard::OPENINGS;
 use net64_abi::packet::{Datagram, Span};
 use net64_abi::record::EventRecord;
@@ -58,16 +58,16 @@ impl Ingress<'_> {
         self.lend(packet, session.index(), who, EventRecord::ROAMED, now)
     }
 
-    fn candidate(&mut self, node: NodeSlot, errand: &Errand) -> Option<&mut Candidate> {
-        let session = Address::from_bits(errand.session);
+    fn candidate(&mut self, node: NodeSlot, command: &Command) -> Option<&mut Candidate> {
+        let session = Address::from_bits(command.session);
         self.own_session(node, session)?;
         let candidate = self.candidates.get_mut(session.index() as usize % CANDIDATES)?;
-        candidate.is(errand.session, (errand.peer_ip, errand.peer_port)).then_some(candidate)
+        candidate.is(command.session, (command.peer_ip, command.peer_port)).then_some(candidate)
     }
 
-    pub(super) fn challenge(&mut self, node: NodeSlot, errand: &Errand, payload: Span, kernel: &mut dyn Kernel) {
-        let paid = self.candidate(node, errand).and_then(|candidate| {
-            candidate.sent = Tally(candidate.sent).spend(errand.len, Tally(candidate.received))?.0;
+    pub(super) fn challenge(&mut self, node: NodeSlot, command: &Command, payload: Span, kernel: &mut dyn Kernel) {
+        let paid = self.candidate(node, command).and_then(|candidate| {
+            candidate.sent = Tally(candidate.sent).spend(command.len, Tally(candidate.received))?.0;
             Some(candidate.packet)
         });
         let Some(Packet { key, way, .. }) = paid else { return self.counters.count_drops(DropReason::Allowance, 1) };
@@ -75,9 +75,9 @@ impl Ingress<'_> {
     }
 
     /// If it cannot be done, the client's next packet asks the node again.
-    pub(super) fn confirm_address(&mut self, node: NodeSlot, errand: &Errand, now: Nanos) -> Option<()> {
+    pub(super) fn confirm_address(&mut self, node: NodeSlot, command: &Command, now: Nanos) -> Option<()> {
         let (session, Packet { key, way, hash, .. }) =
-            (Address::from_bits(errand.session), self.candidate(node, errand)?.packet);
+            (Address::from_bits(command.session), self.candidate(node, command)?.packet);
         let (entry, identity) = self.own_session(node, session).filter(|(_, it)| it.state() == State::Accepted)?;
         let position = self.position_of(session.index(), entry).filter(|_| self.find(hash, &key).is_none())?;
         self.sessions.relocate(session.index(), entry, identity, key, way).then_some(())?;

@@ -5,12 +5,12 @@
 use std::net::SocketAddr;
 
 use net64_abi::address::Address;
-use net64_abi::errand::Errand;
+use net64_abi::command::Command;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span};
 use net64_abi::record::EventRecord;
 
+use super::commands::Wait;
 use super::crossings::Home;
-use super::errands::Wait;
 use super::{Ingress, Kernel, record_of};
 use crate::key::Key;
 use crate::sessions::{Opening, State};
@@ -37,7 +37,7 @@ impl Ingress<'_> {
     pub(super) fn send_first(
         &mut self,
         node: NodeSlot,
-        errand: &Errand,
+        command: &Command,
         bytes: Span,
         kernel: &mut dyn Kernel,
         now: Nanos,
@@ -47,7 +47,7 @@ impl Ingress<'_> {
         let payload = Span { offset: self.stock.take(large).ok_or(Wait)? + SOCKET_HEADROOM, len: bytes.len };
         self.memory.copy(bytes.offset, payload.offset, payload.len);
 
-        let (peer_ip, peer_port) = (Ip(errand.peer_ip), errand.peer_port);
+        let (peer_ip, peer_port) = (Ip(command.peer_ip), command.peer_port);
         let source = kernel.source_for(node, SocketAddr::new(peer_ip.into(), peer_port));
         let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
         let key = Key::of(&Flow { peer_ip, local_ip, peer_port, local_port });

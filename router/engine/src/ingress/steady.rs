@@ -8,7 +8,7 @@ use net64_abi::memory::Memory;
 use net64_abi::record::EventRecord;
 
 use super::flows::Slot;
-use super::{Inbox, Ingress, record_of};
+use super::{InboxWriter, Ingress, record_of};
 use crate::Nanos;
 use crate::sessions::Table;
 use crate::wire::Packet;
@@ -42,7 +42,7 @@ impl Steady<'_> {
     fn deliver_ipv4<'p>(
         &self,
         slots: &mut [Slot],
-        inboxes: &mut [Option<Inbox>],
+        inboxes: &mut [Option<InboxWriter>],
         packets: &'p [Packet],
     ) -> &'p [Packet] {
         skip_while(packets, |packet| !packet.key.is_v6() && self.deliver::<false>(slots, inboxes, packet).is_some())
@@ -52,7 +52,7 @@ impl Steady<'_> {
     fn deliver_either<'p>(
         &self,
         slots: &mut [Slot],
-        inboxes: &mut [Option<Inbox>],
+        inboxes: &mut [Option<InboxWriter>],
         packets: &'p [Packet],
     ) -> &'p [Packet] {
         skip_while(packets, |packet| match packet.key.is_v6() {
@@ -65,7 +65,7 @@ impl Steady<'_> {
     fn deliver<const V6: bool>(
         &self,
         slots: &mut [Slot],
-        inboxes: &mut [Option<Inbox>],
+        inboxes: &mut [Option<InboxWriter>],
         packet: &Packet,
     ) -> Option<()> {
         let slot = slots.get_mut(packet.position as usize)?;

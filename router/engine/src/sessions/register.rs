@@ -33,7 +33,7 @@ const ACCEPTED: u64 = 3;
 const INHERITED: u64 = 4;
 
 /// How many words the register of a router needs.
-pub fn register_words(layout: &Layout, policy: &Policy) -> usize {
+pub fn session_file_words(layout: &Layout, policy: &Policy) -> usize {
     HEADER_WORDS + Tokens::words(policy) + WORDS * layout.session_indices() as usize
 }
 

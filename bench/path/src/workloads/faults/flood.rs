@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_attach::umem::Umem;
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
 use net64_userspace::interface::Interface;
-use net64_userspace::umem::Umem;
 use net64_userspace::xdp::{BindMode, Socket};
 
 use super::{BACKENDS, Bench, Stage};

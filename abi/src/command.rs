@@ -1,6 +1,6 @@
 //! What a node asks of a receive loop, which alone can change a flow table or write to an inbox.
 //!
-//! A lane's errands are run in order. One waits, and holds up the rest, only for its own node's barrier or quota, never
+//! A lane's commands are run in order. One waits, and holds up the rest, only for its own node's barrier or quota, never
 //! for another node.
 
 use bytemuck::{Pod, Zeroable};
@@ -8,14 +8,14 @@ use bytemuck::{Pod, Zeroable};
 /// A request, aligned to 8 bytes. Its payload follows it directly. Fields that a kind does not name are zero.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub struct Errand {
-    /// A session's [address](crate::address::Address). Its errands go by its own lane.
+pub struct Command {
+    /// A session's [address](crate::address::Address). Its commands go by its own lane.
     pub session: u64,
     /// Another node's.
     pub node: u64,
     /// Of a message or an offer.
     pub number: u64,
-    /// The errand waits until so many of the lane's [barriers](crate::record::SendRecord::BARRIER) have been counted.
+    /// The command waits until so many of the lane's [barriers](crate::record::SendRecord::BARRIER) have been counted.
     pub barriers: u64,
     /// An IP address, IPv4-mapped if it is IPv4.
     pub peer_ip: [u8; 16],
@@ -31,7 +31,7 @@ pub struct Errand {
     pub unused: [u16; 4],
 }
 
-impl Errand {
+impl Command {
     /// Pass the payload to `node`, as message `number` to it. All for one node go by the lane that is its index, modulo
     /// the lanes.
     pub const MESSAGE: u16 = 1;
@@ -55,7 +55,7 @@ impl Errand {
     /// Call off the hand-off of `session` that this node has begun.
     pub const RESUME: u16 = 10;
     /// A message with no number and no receipt. It keeps its place among the messages, and is dropped if it would have to wait.
-    pub const POSTCARD: u16 = 11;
+    pub const UNRELIABLE_MESSAGE: u16 = 11;
 }
 
-const _: () = assert!(size_of::<Errand>() == 64);
+const _: () = assert!(size_of::<Command>() == 64);

@@ -24,7 +24,8 @@ pub struct NodeRequest {
     pub listed_name: Option<String>,
     /// Whether it wants no new sessions.
     pub draining: bool,
-    pub(super) ticket: [u8; 16],
+    /// Zeros, or the secret by which an earlier router knew this node.
+    pub ticket: [u8; 16],
 }
 
 /// `None` if the caller hung up without a word.

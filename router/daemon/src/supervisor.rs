@@ -9,28 +9,28 @@ use crate::Config;
 
 /// What a router can be told to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Order {
+pub enum Signal {
     /// End, and close every session.
     Stop,
     /// End, and leave the nodes and the sessions to the next router.
     Suspend,
-    /// Call [`Keeper::reload`].
+    /// Call [`Supervisor::reload`].
     Reload,
 }
 
 /// Its descriptor is readable when it may have orders.
-pub trait Keeper: AsFd {
+pub trait Supervisor: AsFd {
     /// Those that have come since the last call.
-    fn orders(&mut self) -> Vec<Order>;
+    fn signals(&mut self) -> Vec<Signal>;
 
     /// Reads the settings again, and has the router `apply` those that can change. After an error, none has.
     fn reload(&mut self, apply: &mut dyn FnMut(Config) -> Result<()>) -> Result<()>;
 }
 
 /// It stops the router when its peer closes.
-impl Keeper for UnixStream {
-    fn orders(&mut self) -> Vec<Order> {
-        vec![Order::Stop]
+impl Supervisor for UnixStream {
+    fn signals(&mut self) -> Vec<Signal> {
+        vec![Signal::Stop]
     }
 
     fn reload(&mut self, _: &mut dyn FnMut(Config) -> Result<()>) -> Result<()> {
