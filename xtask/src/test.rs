@@ -45,6 +45,9 @@ pub fn run(options: &Options) -> Result<()> {
 fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     let runner = options.sudo.then_some(SUDO_RUNNER);
     let target = target_dir();
+    // Otherwise the end-to-end tests would build their programs themselves, perhaps as root.
+    cmd!(sh, "cargo build --workspace --locked --bins --tests").run()?;
+    sh.set_var("NET64_PROGRAMS", target.join("debug"));
     cmd!(sh, "cargo test {runner...} --workspace --locked --no-fail-fast").run()?;
     // As a test, criterion runs each benchmark once.
     cmd!(sh, "cargo test {runner...} --workspace --locked --bench *").run()?;

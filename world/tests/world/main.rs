@@ -1,4 +1,4 @@
-//! The world in made-up time, on the SDK's test kit, and then as real processes.
+//! The world in made-up time, on the SDK's test kit. `e2e/tests/world/` runs it as real processes.
 
 mod borders;
 mod items;
@@ -6,9 +6,7 @@ mod links;
 mod logins;
 mod memory;
 mod motion;
-mod processes;
 mod space;
-mod terminal;
 
 use net64_world::client::Habits;
 use net64_world::shard::Settings;

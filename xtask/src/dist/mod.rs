@@ -39,7 +39,7 @@ pub fn run(options: &Options) -> Result<()> {
     let deb = if options.debug {
         packages::ensure(&sh, &[packages::BUILD])?;
         // With these flags, dependencies have the features that `cargo xtask test` has built them with.
-        cmd!(sh, "cargo test --locked --workspace --test packaging --no-run").run()?;
+        cmd!(sh, "cargo build --locked --workspace --bin net64 --test packaging").run()?;
         package(&sh, "debug")?
     } else {
         cmd!(sh, "cargo build --release --locked --package net64").run()?;

@@ -138,8 +138,9 @@ struct Programs {
 impl Programs {
     fn build(sh: &Shell) -> Result<Self> {
         // With `--workspace`, dependencies have the features that `cargo xtask test` has built them with.
+        let targets = ["--bin", "net64", "--test", "vm"];
         let messages =
-            cmd!(sh, "cargo test --locked --workspace --test vm --no-run --message-format json-render-diagnostics")
+            cmd!(sh, "cargo build --locked --workspace {targets...} --message-format json-render-diagnostics")
                 .read()?;
         let messages = messages.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         let executable = |name: &str| {
@@ -151,8 +152,7 @@ impl Programs {
     }
 
     fn add_to(&self, sh: &Shell, initramfs: &mut Initramfs) -> Result<()> {
-        // The tests look for `net64` where cargo built it.
-        initramfs.add_program(sh, &self.net64, &self.net64)?;
+        initramfs.add_program(sh, &self.net64, "/bin/net64".as_ref())?;
         initramfs.add_program(sh, &self.tests, TESTS_IN_GUEST.as_ref())?;
         for name in HOST_PROGRAMS {
             let program = packages::find_program(name).with_context(|| format!("cannot find `{name}`"))?;
@@ -167,7 +167,8 @@ const TESTS_IN_GUEST: &str = "/bin/tests";
 /// The words of the command that the guest runs. There is one pair of NICs, so tests take turns.
 fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
-    let words = ["env", &backend, TESTS_IN_GUEST, "--test-threads=1", "--no-capture"].map(String::from);
+    let words =
+        ["env", &backend, "NET64_PROGRAMS=/bin", TESTS_IN_GUEST, "--test-threads=1", "--no-capture"].map(String::from);
     let skips = guest.skip.iter().map(|name| format!("--skip={name}"));
     words.into_iter().chain(skips).chain(filters.iter().cloned()).collect()
 }

@@ -1,0 +1,343 @@
+//! `net64-quinn`, with quinn's client on a plain socket and with ngtcp2's.
+
+#![allow(deprecated, reason = "rustls prefers its aws-lc provider, which takes far longer to build than ring")]
+
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+use std::time::Duration;
+
+use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, freeze, random_bytes};
+use net64_quinn::Transport;
+use net64_testbed::{Process, wait_until};
+use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
+use quinn::rustls::crypto::ring::default_provider;
+use quinn::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use quinn::rustls::{self, RootCertStore};
+use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
+use rustix::process::Signal;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::common::{
+    KEEP_PENDING, SHORT_IDLE, Ticker, assert_answered_and_pending, assert_carries, deliver_all, junk, session_counts,
+    wait_for_accepted,
+};
+
+on_xdp_and_sockets!(
+    a_client_is_pending_then_accepted_then_closed,
+    ngtcp2s_client_is_accepted_and_exchanges_data,
+    junk_and_unfinished_handshakes_are_never_accepted,
+    a_certificate_past_the_allowance_gets_through,
+    a_connection_moves_and_keeps_two_sessions_at_most,
+    a_session_closes_with_the_last_connection_that_uses_it,
+    a_fresh_packet_renews_a_closed_session_and_a_replay_does_not,
+    a_connection_outlives_the_router,
+);
+
+const ECHO: &[u8] = b"echo";
+const HTTP: &[u8] = b"h3";
+const NAME: &str = "server.test";
+
+type Error = Box<dyn std::error::Error + Send + Sync>;
+
+fn runtime() -> Runtime {
+    Builder::new_current_thread().enable_all().build().unwrap()
+}
+
+/// Runs a runtime's tasks until something outside it holds.
+fn run_until(runtime: &Runtime, what: &str, mut holds: impl FnMut() -> bool) {
+    run(runtime, what, async {
+        while !holds() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    });
+}
+
+fn run<T>(runtime: &Runtime, what: &str, work: impl Future<Output = T>) -> T {
+    let outcome = runtime.block_on(async { tokio::time::timeout(TEST_TIMEOUT, work).await });
+    outcome.unwrap_or_else(|_| panic!("gave up waiting for {what}"))
+}
+
+/// An echo server that is attached, and has yet to run.
+struct Server {
+    endpoint: Endpoint,
+    runtime: Runtime,
+    certificate: CertificateDer<'static>,
+}
+
+impl Server {
+    fn new(router: &TestRouter) -> Self {
+        Self::with_aliases(router, 0)
+    }
+
+    /// Each alias adds about 20 bytes to the certificate.
+    fn with_aliases(router: &TestRouter, aliases: usize) -> Self {
+        let names = (0..aliases).map(|alias| format!("a{alias:05}.{NAME}")).chain([NAME.to_owned()]);
+        let identity = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
+        let (certificate, key) = (identity.cert.der().clone(), identity.signing_key.serialize_der());
+        let tls = rustls::ServerConfig::builder_with_provider(default_provider().into());
+        let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
+        let mut tls = tls.with_single_cert(vec![certificate.clone()], PrivatePkcs8KeyDer::from(key).into()).unwrap();
+        tls.alpn_protocols = vec![ECHO.into(), HTTP.into()];
+        let config = ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(tls).unwrap()));
+
+        let runtime = runtime();
+        let _context = runtime.enter();
+        let endpoint = Transport::attach(router.node()).unwrap().endpoint(EndpointConfig::default(), config).unwrap();
+        let listener = endpoint.clone();
+        tokio::spawn(async move {
+            while let Some(incoming) = listener.accept().await {
+                tokio::spawn(echo(incoming));
+            }
+        });
+        Self { endpoint, runtime, certificate }
+    }
+
+    fn start(self) -> Ticker {
+        Ticker::start(move || self.runtime.block_on(async { tokio::time::sleep(Duration::from_millis(50)).await }))
+    }
+}
+
+/// Sends each stream back. To an HTTP/3 client it is the body of a response.
+async fn echo(incoming: Incoming) -> Result<(), Error> {
+    let connection = incoming.await?;
+    let handshake = connection.handshake_data().unwrap().downcast::<HandshakeData>().unwrap();
+    let mut control = None;
+    if handshake.protocol.unwrap() == HTTP {
+        // A control stream, with empty settings.
+        control.insert(connection.open_uni().await?).write_all(&[0, 4, 0]).await?;
+    }
+    loop {
+        let (mut send, mut receive) = connection.accept_bi().await?;
+        let request = receive.read_to_end(usize::MAX).await?;
+        if control.is_some() {
+            // A HEADERS frame that says 200, and the start of a DATA frame.
+            send.write_all(&[1, 3, 0, 0, 0xd9, 0]).await?;
+            send.write_all(&(request.len() as u32 | 1 << 31).to_be_bytes()).await?;
+        }
+        send.write_all(&request).await?;
+    }
+}
+
+/// quinn's client, which does nothing between calls.
+struct Player {
+    endpoint: Endpoint,
+    runtime: Runtime,
+    server: SocketAddr,
+}
+
+impl Player {
+    fn new(router: &TestRouter, trusted: &Server, socket: UdpSocket) -> Self {
+        let mut roots = RootCertStore::empty();
+        roots.add(trusted.certificate.clone()).unwrap();
+        let tls = rustls::ClientConfig::builder_with_provider(default_provider().into());
+        let mut tls =
+            tls.with_safe_default_protocol_versions().unwrap().with_root_certificates(roots).with_no_client_auth();
+        tls.alpn_protocols = vec![ECHO.into()];
+        let runtime = runtime();
+        let _context = runtime.enter();
+        let mut endpoint = Endpoint::new(EndpointConfig::default(), None, socket, Arc::new(TokioRuntime)).unwrap();
+        endpoint.set_default_client_config(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap())));
+        Self { endpoint, runtime, server: router.address() }
+    }
+
+    fn dial(&self, name: &str) -> Connecting {
+        let _context = self.runtime.enter();
+        self.endpoint.connect(self.server, name).unwrap()
+    }
+
+    /// Sends the first packet. The server must not be running, or the handshake may go further.
+    fn start_handshake(&self, router: &TestRouter) -> Connecting {
+        let (pending, connecting) = (session_counts(router).0, self.dial(NAME));
+        run_until(&self.runtime, "the first packet", || session_counts(router).0 > pending);
+        connecting
+    }
+
+    fn join(&self) -> Connection {
+        let connection = run(&self.runtime, "a connection", self.dial(NAME)).unwrap();
+        self.assert_echo(&connection, 10);
+        connection
+    }
+
+    fn assert_echo(&self, connection: &Connection, len: usize) {
+        let echo = run(&self.runtime, "an echo", async {
+            let (mut send, mut receive) = connection.open_bi().await.unwrap();
+            send.write_all(&random_bytes(len)).await.unwrap();
+            send.finish().unwrap();
+            receive.read_to_end(len).await.unwrap()
+        });
+        assert!(echo == random_bytes(len));
+    }
+
+    fn wait_for_accepted(&self, router: &TestRouter, count: u32) {
+        run_until(&self.runtime, &format!("{count} accepted sessions"), || session_counts(router).1 == count);
+    }
+}
+
+fn a_client_is_pending_then_accepted_then_closed(setup: Setup) {
+    let router = TestRouter::start(setup, &format!("{KEEP_PENDING} --idle-timeout off"));
+    let server = Server::new(&router);
+    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let connecting = player.start_handshake(&router);
+    let _server = server.start();
+    assert_answered_and_pending(&router);
+
+    let connection = run(&player.runtime, "a connection", connecting).unwrap();
+    player.wait_for_accepted(&router, 1);
+    assert_eq!(session_counts(&router,), (0, 1));
+    assert_carries(&router, 600, || player.assert_echo(&connection, 1_000_000));
+
+    connection.close(0_u8.into(), b"");
+    player.wait_for_accepted(&router, 0);
+}
+
+fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
+    let router = TestRouter::start(setup, &format!("{KEEP_PENDING} --idle-timeout off"));
+    let server = Server::new(&router);
+    let (folder, upload) = (tempfile::tempdir().unwrap(), random_bytes(300_000));
+    std::fs::write(folder.path().join("upload"), &upload).unwrap();
+    let mut command = router.client_command("gtlsclient");
+    command.current_dir(&folder).args(["--quiet", "--data=upload", "--download=.", "--handshake-timeout=60s"]);
+    command.args([router.server_ip(false).to_string(), router.port.to_string(), format!("https://{NAME}/echo")]);
+    let client = Process::spawn(command).unwrap();
+    router.wait_for("the first packet", |status| status.sessions.pending == 1);
+    freeze(&client);
+    let _server = server.start();
+    assert_answered_and_pending(&router);
+
+    let download = || std::fs::read(folder.path().join("echo")).ok().filter(|body| body.ends_with(&upload));
+    assert_carries(&router, 200, || {
+        client.signal(Signal::CONT);
+        wait_until("the upload to come back", download).unwrap();
+    });
+    assert_eq!(session_counts(&router,), (0, 1));
+
+    client.signal(Signal::INT);
+    client.wait_for_exit().unwrap();
+    wait_for_accepted(&router, 0);
+}
+
+fn junk_and_unfinished_handshakes_are_never_accepted(setup: Setup) {
+    let router = TestRouter::start(setup, KEEP_PENDING);
+    let server = Server::new(&router);
+    let [half, refuser, player] = [(); 3].map(|()| Player::new(&router, &server, router.unconnected_socket(false)));
+    let _connecting = half.start_handshake(&router);
+    let _server = server.start();
+    deliver_all(&router, &router.client(), junk());
+    // It hears the server, and gives up at the certificate.
+    let refusal = refuser.dial("other.test");
+    run(&refuser.runtime, "the refusal", refusal).unwrap_err();
+    run_until(&refuser.runtime, "the refuser to finish", || {
+        assert_eq!(session_counts(&router,).1, 0);
+        refuser.endpoint.open_connections() == 0
+    });
+
+    let _connection = player.join();
+    assert!(matches!(session_counts(&router,), (2.., 1)));
+}
+
+fn a_certificate_past_the_allowance_gets_through(setup: Setup) {
+    let router = TestRouter::start(setup, "");
+    let server = Server::with_aliases(&router, 1500);
+    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let connecting = player.start_handshake(&router);
+    let _server = server.start();
+    assert_answered_and_pending(&router);
+
+    player.assert_echo(&run(&player.runtime, "a connection", connecting).unwrap(), 10);
+    assert_eq!(session_counts(&router,), (0, 1));
+}
+
+fn a_connection_moves_and_keeps_two_sessions_at_most(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout off");
+    let server = Server::new(&router);
+    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let _server = server.start();
+    let connection = player.join();
+    for _ in 0..3 {
+        run(&player.runtime, "a move", async { player.endpoint.rebind(router.unconnected_socket(false)) }).unwrap();
+        connection.force_key_update();
+        player.assert_echo(&connection, 100_000);
+        assert_eq!(session_counts(&router,), (0, 2));
+    }
+    connection.close(0_u8.into(), b"");
+    player.wait_for_accepted(&router, 0);
+}
+
+fn a_session_closes_with_the_last_connection_that_uses_it(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout off");
+    let server = Server::new(&router);
+    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let endpoint = server.endpoint.clone();
+    let _server = server.start();
+    let [first, second] = [(); 2].map(|()| player.join());
+    first.close(0_u8.into(), b"");
+    run_until(&player.runtime, "the server to forget one", || endpoint.open_connections() == 1);
+    assert_eq!(session_counts(&router,), (0, 1));
+    player.assert_echo(&second, 10);
+
+    second.close(0_u8.into(), b"");
+    player.wait_for_accepted(&router, 0);
+}
+
+/// Carries a client's packets as a NAT would, and keeps copies.
+struct Relay {
+    inside: UdpSocket,
+    outside: Client,
+    client: SocketAddr,
+    copies: Vec<Vec<u8>>,
+}
+
+impl Relay {
+    fn pass_on(&mut self) {
+        let mut buffer = [0; 2048];
+        while let Ok(len) = self.inside.recv(&mut buffer) {
+            self.outside.send(&buffer[..len]);
+            self.copies.push(buffer[..len].to_vec());
+        }
+        while let Ok(len) = self.outside.0.recv(&mut buffer) {
+            self.inside.send_to(&buffer[..len], self.client).unwrap();
+        }
+    }
+}
+
+fn a_fresh_packet_renews_a_closed_session_and_a_replay_does_not(setup: Setup) {
+    let router = TestRouter::start(setup, &format!("{KEEP_PENDING} {SHORT_IDLE}"));
+    let server = Server::new(&router);
+    let [mut player, other] = [(); 2].map(|()| Player::new(&router, &server, router.unconnected_socket(false)));
+    let _server = server.start();
+    let client = player.endpoint.local_addr().unwrap();
+    let mut relay =
+        Relay { inside: router.unconnected_socket(false), outside: router.client(), client, copies: Vec::new() };
+    [&relay.inside, &relay.outside.0].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+    player.server = relay.inside.local_addr().unwrap();
+    let connecting = player.runtime.spawn(player.dial(NAME));
+    run_until(&player.runtime, "a packet of the connection", || {
+        relay.pass_on();
+        relay.copies.last().is_some_and(|copy| copy[0] < 0x80) && session_counts(&router) == (0, 1)
+    });
+    let connection = run(&player.runtime, "a connection", connecting).unwrap().unwrap();
+    wait_for_accepted(&router, 0);
+
+    let replays = || relay.copies.iter().filter(|copy| copy[0] < 0x80).cloned();
+    deliver_all(&router, &relay.outside, replays());
+    deliver_all(&router, &router.client(), replays());
+    let _other = other.join();
+    assert!(matches!(session_counts(&router,), (2, _)));
+
+    let _relay = Ticker::start(move || relay.pass_on());
+    player.assert_echo(&connection, 100_000);
+    assert_eq!(session_counts(&router,).0, 1);
+}
+
+fn a_connection_outlives_the_router(setup: Setup) {
+    let mut router = TestRouter::start(setup, "");
+    let server = Server::new(&router);
+    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let _server = server.start();
+    let connection = player.join();
+    for restart in [TestRouter::crash_and_restart, TestRouter::exit_and_restart] {
+        restart(&mut router, &setup.flags(""));
+        player.assert_echo(&connection, 100_000);
+        assert_eq!(session_counts(&router,), (0, 1));
+    }
+}

@@ -1,0 +1,36 @@
+//! Hosts in namespaces, with real routers on XDP, real etcd and real PostgreSQL.
+
+mod agent;
+mod faults;
+mod keys;
+mod membership;
+mod messages;
+mod sessions;
+mod world;
+
+use std::path::Path;
+
+use net64_cluster_rig::{Etcd, Rig};
+use net64_e2e::programs;
+use net64_testbed::Process;
+
+/// `None` if the test is to be skipped.
+fn rig() -> Option<Rig> {
+    net64_testbed::privileged("make a cluster in namespaces")
+        .then(|| Rig::new(Path::new(programs::cluster()).parent().unwrap()))
+}
+
+/// A number in etcd's answer about an entry under `/net64/`.
+fn field(etcd: &Etcd<'_>, entry: &str, pointer: &str) -> Option<u64> {
+    let answer: serde_json::Value = serde_json::from_str(&etcd.ctl(&format!("get /net64/{entry} -w json"))).unwrap();
+    answer.pointer(pointer)?.as_u64()
+}
+
+#[track_caller]
+fn assert_fails_saying(process: &Process, words: &str) {
+    assert!(
+        process.wait_for_exit().unwrap().code() == Some(1) && process.output().contains(words),
+        "{}",
+        process.output()
+    );
+}

@@ -1,0 +1,125 @@
+//! Each alert, raised by the fault that it is for.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::process::Command;
+
+use net64_e2e::{Sandbox, Setup, TestRouter, freeze, kill, run_on, succeed};
+use net64_testbed::wait_until;
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::FILES;
+use crate::prometheus::Prometheus;
+
+#[test]
+fn promtool_accepts_the_rules_and_their_timing() {
+    for arguments in ["check rules --lint-fatal alerts.yml", "test rules alerts.test.yml"] {
+        succeed(Command::new("promtool").args(arguments.split(' ')).current_dir(FILES));
+    }
+}
+
+/// The rules that Prometheus has loaded, and those of them that have yet to be raised.
+struct Alerts {
+    prometheus: Prometheus,
+    rules: Vec<Value>,
+    quiet: BTreeSet<String>,
+}
+
+impl Alerts {
+    fn new(sandbox: &Sandbox) -> Self {
+        let prometheus = Prometheus::start(sandbox);
+        let rules = prometheus.get(sandbox, "rules")["groups"][0]["rules"].as_array().unwrap().clone();
+        let quiet = rules.iter().map(|rule| rule["name"].as_str().unwrap().to_owned()).collect();
+        Self { prometheus, rules, quiet }
+    }
+
+    /// Waits until the alert is pending or firing. How long it stays pending is for `alerts.test.yml`.
+    fn expect(&mut self, sandbox: &Sandbox, name: &str) {
+        let is_raised = || {
+            let alerts = self.prometheus.get(sandbox, "alerts")["alerts"].take();
+            alerts.as_array()?.iter().find(|alert| alert["labels"]["alertname"] == name).cloned()
+        };
+        let alert = wait_until(name, is_raised).unwrap();
+        // A label that is not there leaves a gap.
+        let summary = alert["annotations"]["summary"].as_str().unwrap();
+        assert!(summary.contains(&self.prometheus.target.to_string()), "{summary}");
+        assert!(!summary.contains("  ") && !summary.ends_with(' '), "{summary:?}");
+        self.quiet.remove(name);
+    }
+
+    /// Waits until this router, and no earlier one, has been scraped twice.
+    fn wait_for_scrapes(&self, router: &TestRouter) {
+        // JSON does not keep the last digit of a float.
+        let started = router.status().started - 0.001;
+        let query = format!("count_over_time((process_start_time_seconds > {started})[1m:500ms]) > 1");
+        self.prometheus.wait_for_series(router, &query);
+    }
+}
+
+#[test]
+fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
+    let setup = Setup::Xdp;
+    if !setup.can_run() {
+        return;
+    }
+    let sandbox = Sandbox::new(setup.network());
+    let (mut alerts, settings) = (Alerts::new(&sandbox), sandbox.control.with_file_name("net64.toml"));
+    fs::write(&settings, "max-sessions = 100").unwrap();
+    let flags = format!("--config {} --metrics {} --stall-timeout 2s", settings.display(), alerts.prometheus.target);
+    let flags = setup.flags(&flags);
+    let mut router = sandbox.start_router(&flags);
+    let (node, client) = (router.echo(""), router.client());
+    router.assert_echoes_by_xdp(&client);
+    alerts
+        .prometheus
+        .wait_for_series(&router, "rate(net64_packets_received_total[2m]) and on () net64_node_sessions == 1");
+    for rule in &alerts.rules {
+        assert_eq!(
+            alerts.prometheus.query(&router, rule["query"].as_str().unwrap()),
+            [] as [Value; 0],
+            "{}",
+            rule["name"]
+        );
+    }
+
+    fs::write(&settings, "no-such-key = 1").unwrap();
+    router.process.signal(Signal::HUP);
+    alerts.expect(&router, "Net64ReloadFailed");
+    fs::write(&settings, "").unwrap();
+
+    let crowd: Vec<_> = (0..95).map(|_| router.client()).collect();
+    crowd.iter().for_each(|player| player.assert_echo(8));
+    alerts.expect(&router, "Net64SessionsNearLimit");
+
+    // More than the node's inbox holds, and then more than the router's ring.
+    freeze(&node);
+    crowd.iter().take(50).for_each(|player| router.deliver(player, 100));
+    alerts.expect(&router, "Net64NodesOverloaded");
+    alerts.expect(&router, "Net64NodeStalled");
+    node.signal(Signal::CONT);
+    alerts.expect(&router, "Net64NodeSlow");
+    freeze(&router.process);
+    crowd.iter().for_each(|player| (0..100).for_each(|_| player.send(b"burst")));
+    router.process.signal(Signal::CONT);
+    alerts.expect(&router, "Net64RouterOverloaded");
+
+    for _ in 0..3 {
+        router.crash_and_restart(&format!("{flags} --source-budget 1"));
+        alerts.wait_for_scrapes(&router);
+    }
+    alerts.expect(&router, "Net64Restarting");
+
+    kill(&node);
+    alerts.expect(&router, "Net64NoNodes");
+    let _choosy = router.echo("--accept-prefix never");
+    router.deliver(&router.client(), 5000);
+    alerts.expect(&router, "Net64Flood");
+
+    run_on(router.server(), "ip link set server0 down");
+    alerts.expect(&router, "Net64NotReady");
+    alerts.expect(&router, "Net64WithoutXdp");
+    kill(&router.process);
+    alerts.expect(&router, "Net64Down");
+    assert_eq!(alerts.quiet, BTreeSet::new(), "nothing here raises these");
+}

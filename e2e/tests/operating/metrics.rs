@@ -1,0 +1,168 @@
+use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpStream};
+use std::process::Command;
+use std::time::Duration;
+
+use net64_e2e::{
+    Sandbox, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, events, freeze, on_every_backend, run_on, succeed,
+};
+use net64_testbed::wait_until;
+
+on_every_backend!(metrics_say_what_happened_and_pass_promtool);
+
+pub const METRICS: &str = "--metrics 127.0.0.1:0";
+
+pub struct Endpoint<'a>(&'a TestRouter, SocketAddr);
+
+impl<'a> Endpoint<'a> {
+    pub fn of(router: &'a TestRouter) -> Self {
+        Self(router, router.status().metrics.unwrap())
+    }
+
+    fn connect(&self) -> TcpStream {
+        let stream = self.0.on_server(|| TcpStream::connect(self.1)).unwrap();
+        stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+        stream
+    }
+
+    fn ask(&self, request: &[u8]) -> (u16, String) {
+        let (mut stream, mut response) = (self.connect(), String::new());
+        stream.write_all(request).unwrap();
+        stream.read_to_string(&mut response).unwrap();
+        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+    }
+
+    pub fn get(&self, path: &str) -> (u16, String) {
+        self.ask(format!("GET {path} HTTP/1.1\r\nHost: net64\r\n\r\n").as_bytes())
+    }
+
+    fn wait_for(&self, path: &str, code: u16) {
+        wait_until(&format!("{path} to give {code}"), || (self.get(path).0 == code).then_some(())).unwrap();
+    }
+
+    /// Returns the page, and each series with its value.
+    fn scrape_until(&self, series: &str, value: f64) -> (String, BTreeMap<String, f64>) {
+        let scrape = || {
+            let (_, page) = self.get("/metrics");
+            let samples = page.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
+            let all: BTreeMap<_, _> = samples.map(|(name, value)| (name.to_owned(), value.parse().unwrap())).collect();
+            (all.get(series) == Some(&value)).then_some((page, all))
+        };
+        wait_until(series, scrape).unwrap_or_else(|error| panic!("{error}: {}", self.get("/metrics").1))
+    }
+}
+
+fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
+    let router = TestRouter::start(setup, &format!("{METRICS} --length 0-100 --pending-timeout off"));
+    let (endpoint, client) = (Endpoint::of(&router), router.client());
+    let (mut inbox, mut out) = router.node().name(crate::HOSTILE_NAME).attach().unwrap();
+    client.send(&[0; 101]);
+    router.wait_for("a drop", |status| status.drops["length"] == 1);
+    router.deliver(&client, 200);
+    let (_, all) = endpoint.scrape_until("net64_node_inbox_frames{slot=\"0\"}", 200.0);
+    assert_eq!(all["net64_sessions{state=\"pending\"}"], 1.0);
+
+    // This is the wait that is measured.
+    std::thread::sleep(Duration::from_millis(30));
+    let session = events(&mut inbox, 201)[0].session();
+    out.accept(session).unwrap();
+    (0..7).for_each(|_| out.send(session, b"reply").unwrap());
+    out.flush();
+    let way = if setup.is_xdp() { "xdp" } else { "socket" };
+    let (page, all) = endpoint.scrape_until(&format!("net64_packets_sent_total{{way=\"{way}\"}}"), 7.0);
+    for (series, value) in [
+        (&*format!("net64_packets_received_total{{way=\"{way}\"}}"), 201.0),
+        ("net64_packets_dropped_total{reason=\"length\"}", 1.0),
+        ("net64_packets_dropped_total{reason=\"denied\"}", 0.0),
+        ("net64_sessions{state=\"accepted\"}", 1.0),
+        ("net64_sessions_opened_total", 1.0),
+        ("net64_nodes{state=\"serving\"}", 1.0),
+        ("net64_node_packets_received_total{slot=\"0\"}", 200.0),
+        ("net64_node_inbox_frames{slot=\"0\"}", 0.0),
+        ("net64_node_wait_seconds_bucket{slot=\"0\",le=\"0.025\"}", 0.0),
+        ("net64_node_wait_seconds_bucket{slot=\"0\",le=\"+Inf\"}", 4.0),
+    ] {
+        assert_eq!(all.get(series), Some(&value), "{series} in {page}");
+    }
+    assert!(all["net64_node_wait_seconds_sum{slot=\"0\"}"] >= 4.0 * 0.03);
+    assert_eq!(all.contains_key("net64_xsk_rx_ring_full_total{queue=\"3\"}"), setup.is_xdp());
+    assert_eq!(
+        all.get("net64_queue_fill_ring_entries{queue=\"0\"}").is_some_and(|&frames| frames > 0.0),
+        setup.is_xdp()
+    );
+
+    crate::assert_inert(&page);
+    let path = router.control.with_file_name("metrics");
+    std::fs::write(&path, page).unwrap();
+    succeed(Command::new("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(path).unwrap()));
+}
+
+#[test]
+fn the_kernels_drops_are_counted_as_its_own() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let router = TestRouter::start(Setup::Xdp, &format!("{METRICS} --session-rate 100000000"));
+    let (_echo, client) = (router.echo(""), router.client());
+    client.assert_echo(1);
+    freeze(&router.process);
+    (0..6000).for_each(|_| client.send(b"too many"));
+    router.process.signal(rustix::process::Signal::CONT);
+    let dropped = router.status().drops["queue_full"];
+    assert!(dropped > 0);
+    Endpoint::of(&router).scrape_until("net64_xsk_rx_dropped_total{queue=\"0\"}", dropped as f64);
+}
+
+#[test]
+fn readiness_follows_the_link_and_the_nodes() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let router = TestRouter::start(Setup::Xdp, METRICS);
+    let endpoint = Endpoint::of(&router);
+    assert_eq!(["/live", "/ready", "/ready?nodes=1"].map(|path| endpoint.get(path).0), [200, 200, 503]);
+    let _echo = router.echo("");
+    endpoint.wait_for("/ready?nodes=1", 200);
+    succeed(&mut router.net64(["drain", "echo"]));
+    endpoint.wait_for("/ready?nodes=1", 503);
+    run_on(router.server(), "ip link set server0 down");
+    endpoint.wait_for("/ready", 503);
+    assert_eq!(endpoint.get("/live").0, 200);
+    run_on(router.server(), "ip link set server0 up");
+    endpoint.wait_for("/ready", 200);
+    run_on(router.client_host(), &format!("ip link set {} down", router.client_host().iface));
+    endpoint.wait_for("/ready", 503);
+}
+
+#[test]
+fn bad_requests_and_silent_callers_keep_nobody_out() {
+    let router = TestRouter::start(Setup::Socket, METRICS);
+    let endpoint = Endpoint::of(&router);
+    let _silent: Vec<_> = (0..100).map(|_| endpoint.connect()).collect();
+    assert_eq!([endpoint.get("/").0, endpoint.get("/ready?nodes=x").0], [404, 400]);
+    assert_eq!(endpoint.ask(b"POST /live HTTP/1.1\r\n\r\n").0, 405);
+    assert_eq!(endpoint.ask(b"\x16\x03\x01\x02\0").0, 400);
+    assert_eq!(endpoint.ask(&[b'A'; 8192]).0, 400);
+    assert_eq!(endpoint.ask(b"HEAD /metrics HTTP/1.0\r\n\r\n"), (200, String::new()));
+    assert_eq!(endpoint.get("/live"), (200, "live\n".to_owned()));
+}
+
+#[test]
+fn a_takeover_can_widen_the_address() {
+    if Setup::Xdp.can_run() {
+        let mut router = TestRouter::start(Setup::Xdp, "--metrics 127.0.0.1:9464");
+        router.take_over(&Setup::Xdp.flags("--metrics 0.0.0.0:9464"));
+        assert_eq!(Endpoint(&router, (router.server_ip(false), 9464).into()).get("/live").0, 200);
+    }
+}
+
+#[test]
+fn the_address_passes_to_a_router_that_takes_over_and_to_no_other() {
+    let mut router = TestRouter::start(Setup::Socket, METRICS);
+    let address = router.status().metrics.unwrap();
+    let other = Sandbox::new(None);
+    assert_fails_saying(&other.spawn_router(&format!("--metrics {address}")), &["cannot serve metrics", "in use"]);
+    router.take_over(&format!("--metrics {address} --max-nodes 5"));
+    Endpoint(&router, address).scrape_until("net64_max_nodes", 5.0);
+}

@@ -1,0 +1,381 @@
+//! What nodes and clients can rely on, whichever backend and threads the router has.
+
+use std::net::UdpSocket;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use net64_e2e::{SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, freeze, on_every_setup, open_session};
+use net64_node::{CloseReason, Event, SendError};
+use net64_testbed::{free_udp_port, wait_until};
+use rustix::process::Signal;
+
+on_every_setup!(
+    every_payload_that_fits_a_packet_comes_back_intact,
+    large_datagrams_keep_their_session_and_one_too_large_is_refused,
+    a_backlog_of_mixed_sizes_arrives_whole,
+    a_pending_session_gets_three_times_what_it_sent_until_it_is_accepted,
+    a_silent_session_expires_and_its_address_then_names_nobody,
+    a_session_that_is_never_accepted_expires,
+    a_close_follows_the_sends_before_it,
+    a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick,
+    a_stopped_node_of_a_pool_is_passed_over_for_new_sessions,
+    a_generous_max_len_costs_no_large_buffer,
+    a_killed_node_gives_back_its_frames_and_its_clients_move,
+    a_port_is_the_kernels_except_while_a_node_serves_it,
+    what_a_node_flushed_is_sent_after_it_has_gone,
+    a_stalled_node_loses_only_its_own_packets,
+    a_flood_cannot_hold_a_node_in_the_receive_call,
+    a_session_over_its_rate_is_held_to_it,
+    a_full_outbox_refuses_at_the_call_and_recovers,
+    the_default_holds_eight_nodes_that_each_read_once_a_tick,
+    one_setting_sizes_the_router_for_64_nodes,
+);
+
+fn every_payload_that_fits_a_packet_comes_back_intact(setup: Setup) {
+    let router = TestRouter::start(setup, "");
+    let _echo = router.echo("");
+    (0..=1472).for_each(|len| router.client_over(false).assert_echo(len));
+    let ipv6 = router.client_over(true);
+    (0..=1452).for_each(|len| ipv6.assert_echo(len));
+
+    let all = 1473 + 1453;
+    let status = router.wait_for("the last reply to be counted", |status| status.packets.sent == all);
+    let by_socket = if router.network.is_some() { 0 } else { all };
+    let packets = &status.packets;
+    // One finished checksum in 65,536 looks unfinished, and generic mode leaves that packet to the kernel.
+    let strays = if setup == Setup::XdpGeneric { packets.received_by.socket.min(3) } else { 0 };
+    assert_eq!(
+        (packets.received, packets.received_by.socket - strays, packets.sent_by.socket),
+        (all, by_socket, by_socket)
+    );
+    assert_eq!(drops(&status), []);
+}
+
+fn large_datagrams_keep_their_session_and_one_too_large_is_refused(setup: Setup) {
+    let router = TestRouter::start(setup, "");
+    let (mut inbox, mut out) = router.attach();
+    let max = out.max_payload();
+    assert_eq!(max, 16_000);
+    for ipv6 in [false, true] {
+        let client = router.client_over(ipv6);
+        let session = open_session(&client, &mut inbox, b"hello");
+        out.accept(session).unwrap();
+        client.send(&vec![0; max + 1]);
+        let too_large = out.send(session, &vec![0; max + 1]);
+        assert!(matches!(too_large, Err(SendError::TooLarge { len: 16_001, max: 16_000, .. })));
+        // Around each limit: the MTU, XDP's room in a frame, a socket's, and a reply's. Then more than a node's share.
+        let lens = (1440..1480).chain(1720..1760).chain(1945..1975).chain([9000]).chain([max; 80]);
+        for len in lens {
+            let payload: Vec<u8> = (0..len).map(|n| (n % 251) as u8).collect();
+            client.send(&payload);
+            assert!(
+                events(&mut inbox, 1) == [SessionEvent::Packet(session, client.address(), payload.clone())],
+                "{len} in"
+            );
+            out.send(session, &payload).unwrap();
+            out.flush();
+            assert!(client.recv() == payload, "{len} out");
+        }
+    }
+    assert_eq!(drops(&router.status()), [("too_large", 2)]);
+}
+
+fn a_backlog_of_mixed_sizes_arrives_whole(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout off");
+    let (mut inbox, _out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    let payloads = [64, 16_000, 65, 1953, 1952, 9000, 0, 1400].map(|len| vec![len as u8; len]);
+    freeze(&router.process);
+    payloads.iter().for_each(|payload| client.send(payload));
+    router.process.signal(Signal::CONT);
+    let seen = events(&mut inbox, payloads.len());
+    let sent = payloads.map(|payload| SessionEvent::Packet(session, client.address(), payload));
+    assert!(sent.iter().all(|packet| seen.contains(packet)));
+    // Beside XDP, the large ones come another way.
+    assert!(router.network.is_some() || seen == sent, "they are out of order");
+}
+
+fn a_pending_session_gets_three_times_what_it_sent_until_it_is_accepted(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, &[1; 10]);
+    assert_eq!(out.send(session, &[2; 31]), Err(SendError::NotAccepted));
+    assert!(SendError::NotAccepted.to_string().contains("`accept`"));
+    out.send(session, &[3; 30]).unwrap();
+    assert_eq!(out.send(session, &[4; 1]), Err(SendError::NotAccepted));
+    out.flush();
+    assert_eq!(client.recv(), [3; 30]);
+    assert_eq!((router.status().sessions.accepted, router.status().sessions.pending), (0, 1));
+
+    out.accept(session).unwrap();
+    out.send(session, &[5; 1200]).unwrap();
+    out.flush();
+    assert_eq!(client.recv(), [5; 1200]);
+    assert_eq!((router.status().sessions.accepted, router.status().sessions.pending), (1, 0));
+    assert_eq!(drops(&router.status()), []);
+}
+
+fn a_silent_session_expires_and_its_address_then_names_nobody(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout 50ms --pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    out.accept(session).unwrap();
+    out.flush();
+    assert_eq!(events(&mut inbox, 1), [SessionEvent::Closed(session, client.address(), CloseReason::Idle)]);
+    assert_eq!(router.status().sessions.accepted, 0);
+    assert_ne!(open_session(&client, &mut inbox, b"back"), session);
+    assert_eq!(out.send(session, b"late"), Err(SendError::Closed));
+}
+
+fn a_session_that_is_never_accepted_expires(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout 50ms");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    client.send(b"hello");
+    router.wait_for("the session to expire", |status| status.packets.received == 1 && status.sessions.pending == 0);
+    router.wait_for("the notice", |status| status.nodes[0].inbox_frames == 2);
+
+    // The whole life is in one batch, and answering its packet is no error.
+    let batch = inbox.recv().unwrap();
+    let [Event::Opened { session, .. }, Event::Packet { .. }, Event::Closed { reason, .. }] =
+        batch.iter().collect::<Vec<_>>()[..]
+    else {
+        panic!("{:?}", batch.iter());
+    };
+    assert_eq!(reason, CloseReason::NotAccepted);
+    assert_eq!((out.accept(session), out.send(session, b"late")), (Ok(()), Ok(())));
+    out.flush();
+    drop(batch);
+    assert_eq!(out.accept(session), Err(SendError::Closed));
+    router.wait_for("the late reply to be dropped", |status| drops(status) == [("session_closed", 1)]);
+}
+
+fn a_close_follows_the_sends_before_it(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    router.deliver(&client, 3);
+    out.send(session, b"bye").unwrap();
+    out.close(session);
+    out.flush();
+    assert_eq!(out.send(session, b"more"), Err(SendError::Closed));
+    assert_eq!(client.recv(), b"bye");
+    router.wait_for("the session to close", |status| status.sessions.pending == 0);
+    // The three packets that were waiting are not shown.
+    assert_ne!(open_session(&client, &mut inbox, b"again"), session);
+}
+
+fn a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout off");
+    let loads = || router.status().nodes.iter().map(|node| (node.sessions, node.packets_received)).collect::<Vec<_>>();
+    let join = |count| (0..count).map(|_| router.client()).inspect(|client| client.assert_echo(8)).collect::<Vec<_>>();
+    let _first = router.echo("");
+    let early = join(6);
+    let _second = router.echo("");
+    let _late = join(10);
+    assert_eq!(loads(), [(8, 8), (8, 8)]);
+    early.iter().for_each(|client| client.assert_echo(8));
+    assert_eq!(loads(), [(8, 14), (8, 8)]);
+}
+
+fn a_stopped_node_of_a_pool_is_passed_over_for_new_sessions(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout off --pending-timeout 1s --stall-timeout 500ms");
+    let _healthy = router.echo("");
+    let _players: Vec<_> = (0..50).map(|_| router.client()).inspect(|client| client.assert_echo(8)).collect();
+    let stopped = router.echo("");
+    freeze(&stopped);
+    // With fewer sessions it is chosen at first. Those lapse, and their clients' next packets go elsewhere.
+    let newcomers: Vec<_> = (0..10).map(|_| router.client()).inspect(|client| client.send(b"hello")).collect();
+    wait_until("every newcomer to be answered", || newcomers.iter().all(|client| client.try_echo()).then_some(()))
+        .unwrap();
+}
+
+fn a_generous_max_len_costs_no_large_buffer(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    out.accept(session).unwrap();
+    freeze(&router.process);
+    for n in 0..100 {
+        out.send_with(session, out.max_payload(), |buffer| buffer[..20].iter_mut().map(|byte| *byte = n).count())
+            .unwrap();
+    }
+    out.flush();
+    router.process.signal(Signal::CONT);
+    (0..100).for_each(|n| assert_eq!(client.recv(), [n; 20]));
+}
+
+fn a_killed_node_gives_back_its_frames_and_its_clients_move(setup: Setup) {
+    let router = TestRouter::start(setup, "--idle-timeout off --max-nodes 2");
+    let (victim, client) = (router.echo(""), router.client());
+    client.assert_echo(8);
+    let survivor = router.echo("");
+    router.wait_for("the first frame to be released", |status| status.frames.with_nodes == 0);
+    freeze(&victim);
+    router.deliver(&client, 50);
+    assert_eq!(router.status().nodes[0].inbox_frames, 50);
+
+    victim.signal(Signal::KILL);
+    let status = router.wait_for("the frames", |status| status.nodes.len() == 1 && status.nodes_leaving == 0);
+    assert_eq!((status.nodes[0].pid, status.frames.with_nodes, status.sessions.accepted), (survivor.pid(), 0, 0));
+    assert_eq!(drops(&status), [("node_left", 50)]);
+    client.assert_echo(8);
+    let _in_the_same_slot = router.echo("");
+    router.client().assert_echo(8);
+}
+
+fn a_port_is_the_kernels_except_while_a_node_serves_it(setup: Setup) {
+    let port = free_udp_port();
+    let router = TestRouter::start(setup, &format!("--port {port}"));
+    let address = (router.server_ip(false), port).into();
+    let client = router.client_of(address, 0);
+    let bind = || router.on_server(|| UdpSocket::bind(address));
+    let assert_kernel_delivers = |socket: &UdpSocket| {
+        client.send(b"plain");
+        socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+        assert_eq!(socket.recv_from(&mut [0; 16]).unwrap(), (5, client.address()));
+    };
+
+    let socket = bind().unwrap();
+    assert_kernel_delivers(&socket);
+    let refusal = router.node().port(port).attach().unwrap_err().to_string();
+    assert!(refusal.contains(&format!("another program has {address}")), "{refusal}");
+    drop(socket);
+
+    // A child that another test is starting may hold the closed socket for a moment.
+    let (mut inbox, out) = wait_until("the port", || router.node().port(port).attach().ok()).unwrap();
+    open_session(&client, &mut inbox, b"steered");
+    assert!(bind().is_err());
+    drop((inbox, out));
+
+    assert_kernel_delivers(&wait_until("the port to be given back", || bind().ok()).unwrap());
+    assert_eq!(router.status().packets.received, 1);
+}
+
+fn what_a_node_flushed_is_sent_after_it_has_gone(setup: Setup) {
+    let router = TestRouter::start(setup, "--pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+    let session = open_session(&client, &mut inbox, b"hello");
+    freeze(&router.process);
+    out.accept(session).unwrap();
+    (0..100).for_each(|n| out.send(session, &[n]).unwrap());
+    drop((inbox, out));
+    router.process.signal(Signal::CONT);
+    (0..100).for_each(|n| assert_eq!(client.recv(), [n]));
+}
+
+fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
+    let port = free_udp_port();
+    let router = TestRouter::start(
+        setup,
+        &format!("--node-frames 256 --session-rate 100000 --port {port} --pending-timeout off"),
+    );
+    let (mut stalled, mut out) = router.attach();
+    let _echo = router.echo(&format!("--port {port}"));
+    let client = router.client();
+    out.accept(open_session(&client, &mut stalled, b"hello")).unwrap();
+    out.flush();
+    router.wait_for("the accept", |status| status.sessions.accepted == 1);
+    router.deliver(&client, 1000);
+    let status = router.status();
+    assert_eq!((status.nodes[0].inbox_frames, drops(&status)), (256, vec![("node_full", 744)]));
+
+    let other = router.client_of((router.server_ip(false), port).into(), 0);
+    (0..500).for_each(|len| other.assert_echo(len));
+    events(&mut stalled, 256);
+    client.send(b"resumed");
+    assert!(matches!(&events(&mut stalled, 1)[..], [SessionEvent::Packet(_, _, payload)] if payload == b"resumed"));
+}
+
+fn a_flood_cannot_hold_a_node_in_the_receive_call(setup: Setup) {
+    let router = TestRouter::start(setup, "--session-rate 10000000 --pending-timeout off");
+    let (mut inbox, _out) = router.node().max_batch(50).attach().unwrap();
+    let (client, enough) = (router.client(), AtomicBool::new(false));
+    let (start, mut largest) = (Instant::now(), 0);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !enough.load(Ordering::Relaxed) && start.elapsed() < TEST_TIMEOUT {
+                client.send(b"flood");
+            }
+        });
+        router.wait_for("the inbox to overflow", |status| status.drops["node_full"] > 0);
+        for _ in 0..20 {
+            let batch = inbox.recv_until(start).unwrap();
+            largest = largest.max(batch.iter().filter(|event| matches!(event, Event::Packet { .. })).count());
+        }
+        enough.store(true, Ordering::Relaxed);
+    });
+    assert_eq!(largest, 50);
+}
+
+fn a_session_over_its_rate_is_held_to_it(setup: Setup) {
+    let router = TestRouter::start(setup, "--session-rate 20 --pending-timeout off");
+    let _node = router.attach();
+    let start = Instant::now();
+    router.deliver(&router.client(), 2000);
+    let status = router.status();
+    let passed = status.nodes[0].packets_received;
+    assert!((20..=21 + (20.0 * start.elapsed().as_secs_f64()) as u64).contains(&passed), "{passed}");
+    assert_eq!(drops(&status), [("session_rate", 2000 - passed)]);
+}
+
+fn a_full_outbox_refuses_at_the_call_and_recovers(setup: Setup) {
+    let router = TestRouter::start(setup, "--node-frames 64 --pending-timeout off");
+    let (mut inbox, mut out) = router.attach();
+    let (client, latecomer) = (router.client(), router.client());
+    let session = open_session(&client, &mut inbox, b"hello");
+    let late_session = open_session(&latecomer, &mut inbox, b"hello");
+    out.accept(session).unwrap();
+
+    freeze(&router.process);
+    let queued = (0..=u8::MAX).take_while(|&n| out.send(session, &[n]).is_ok()).count();
+    assert_eq!((queued, out.send(session, b"x")), (95, Err(SendError::Full)));
+    out.accept(late_session).unwrap();
+    out.flush();
+    router.process.signal(Signal::CONT);
+    router.wait_for("the accept that came after the refusal", |status| status.sessions.accepted == 2);
+
+    (0..95).for_each(|n| assert_eq!(client.recv(), [n]));
+    wait_until("room in the outbox", || out.send(late_session, &[9; 500]).ok()).unwrap();
+    out.flush();
+    assert_eq!(latecomer.recv(), [9; 500]);
+}
+
+fn the_default_holds_eight_nodes_that_each_read_once_a_tick(setup: Setup) {
+    const PLAYERS: usize = 4;
+    const PACKETS_A_TICK: u64 = 500;
+    let ports = [(); 8].map(|()| free_udp_port());
+    let allowed = ports.map(|port| format!("--port {port}")).join(" ");
+    let router = TestRouter::start(setup, &format!("{allowed} --pending-timeout off"));
+    let mut nodes = ports.map(|port| router.node().port(port).attach().unwrap());
+    let clients = ports.map(|port| [(); PLAYERS].map(|()| router.client_of((router.server_ip(false), port).into(), 0)));
+    for ((inbox, out), clients) in nodes.iter_mut().zip(&clients) {
+        clients.iter().for_each(|client| out.accept(open_session(client, inbox, b"hello")).unwrap());
+        out.flush();
+    }
+    router.wait_for("the accepts", |status| status.sessions.accepted == 8 * PLAYERS as u32);
+    for _tick in 0..2 {
+        clients.as_flattened().iter().for_each(|client| router.deliver(client, PACKETS_A_TICK));
+        for (inbox, _) in &mut nodes {
+            let packets =
+                inbox.try_recv().unwrap().iter().filter(|event| matches!(event, Event::Packet { .. })).count();
+            assert_eq!(packets, PLAYERS * PACKETS_A_TICK as usize);
+        }
+    }
+    assert_eq!(drops(&router.status()), []);
+}
+
+fn one_setting_sizes_the_router_for_64_nodes(setup: Setup) {
+    let router = TestRouter::start(setup, "--max-nodes 64 --idle-timeout off");
+    let _nodes: Vec<_> = (0..64).map(|_| router.echo("")).collect();
+    let _clients: Vec<_> = (0..128).map(|_| router.client()).inspect(|client| client.assert_echo(100)).collect();
+    assert_eq!(router.status().nodes.iter().map(|node| node.sessions).collect::<Vec<_>>(), [2; 64]);
+    let refusal = router.node().attach().unwrap_err().to_string();
+    assert!(refusal.contains("all 64") && refusal.contains("--max-nodes"), "{refusal}");
+}

@@ -1,0 +1,21 @@
+//! The shipped router, with real nodes and ordinary UDP sockets as clients.
+
+mod attaching;
+mod backends;
+mod bad_nodes;
+mod changes;
+mod conformance;
+mod cost;
+mod discovery;
+mod guard;
+mod io_uring;
+mod machine;
+mod next_hops;
+mod packets;
+mod privileges;
+mod same_frame;
+mod soak;
+mod tuning;
+mod upgrade;
+mod usage;
+mod xdp;

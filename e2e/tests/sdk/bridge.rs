@@ -1,0 +1,81 @@
+use std::net::UdpSocket;
+
+use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, on_every_backend, recv_from, succeed};
+use net64_testbed::Process;
+
+on_every_backend!(an_unmodified_server_gains_the_guard);
+
+/// A bridge to a plain socket on the server's loopback.
+fn bridge(router: &TestRouter, flags: &str) -> (Process, UdpSocket) {
+    let server = router.on_server(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
+    server.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+    let line = format!("bridge --to {} {flags}", server.local_addr().unwrap());
+    let bridge = Process::spawn(router.net64(line.split_whitespace())).unwrap();
+    bridge.wait_for_output("bridging").unwrap();
+    (bridge, server)
+}
+
+/// Returns where the server saw the client.
+fn exchange(client: &Client, server: &UdpSocket, request: &[u8], reply: &[u8]) -> std::net::SocketAddr {
+    client.send(request);
+    let (payload, from) = recv_from(server);
+    assert_eq!(payload, request);
+    server.send_to(reply, from).unwrap();
+    assert_eq!(client.recv(), reply);
+    from
+}
+
+#[test]
+fn bridges_share_a_port_under_their_own_names() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let _bridges = ["east", "west"].map(|name| bridge(&router, &format!("--pool {} --name {name}", router.port)));
+    let nodes = router.status().nodes;
+    let nodes: Vec<_> = nodes.iter().map(|node| (node.name.as_str(), node.port, node.pool)).collect();
+    assert_eq!(nodes, [("east", router.port, true), ("west", router.port, true)]);
+}
+
+fn an_unmodified_server_gains_the_guard(setup: Setup) {
+    let router = TestRouter::start(setup, "");
+    let (_bridge, server) = bridge(&router, "");
+    let [first, second] = [false, true].map(|ipv6| router.client_over(ipv6));
+    let seen_at = exchange(&first, &server, b"hello", b"challenge");
+    assert_eq!(router.status().sessions.accepted, 0);
+    assert_eq!(exchange(&first, &server, b"answer", b""), seen_at);
+    assert_eq!(router.status().sessions.accepted, 1);
+    assert_ne!(exchange(&second, &server, &[1; 100], &[2; 9000]), seen_at);
+
+    succeed(&mut router.net64(["deny", &first.address().ip().to_string()]));
+    first.send(b"banned");
+    router.wait_for("the ban", |status| status.drops["denied"] == 1);
+    exchange(&second, &server, b"not banned", b"good");
+}
+
+#[test]
+fn only_the_named_reply_accepts_a_session() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let ((bridge, server), client) = (bridge(&router, "--accept-reply 6f6b"), router.client());
+    exchange(&client, &server, b"hello", b"no");
+    let from = exchange(&client, &server, b"hello", b"no");
+    server.send_to(&[0; 1000], from).unwrap();
+    bridge.wait_for_output("dropped a reply").unwrap();
+    assert_eq!(router.status().sessions.accepted, 0);
+    exchange(&client, &server, b"password", &b"ok".repeat(500));
+    assert_eq!(router.status().sessions.accepted, 1);
+
+    drop(server);
+    client.send(b"anybody?");
+    client.send(b"anybody?");
+    router.wait_for("the packets", |status| status.packets.received == 5);
+    assert_eq!(bridge.exit_status(), None);
+}
+
+#[test]
+fn a_bridge_to_itself_or_to_nowhere_says_so() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let spawn = |to: &str| Process::spawn(router.net64(["bridge", "--to", to])).unwrap();
+    assert_fails_saying(&spawn("127.0.0.1"), &["an address and a port"]);
+    let bridge = spawn(&format!("127.0.0.1:{}", router.port));
+    bridge.wait_for_output("bridging").unwrap();
+    router.client().send(b"round and round");
+    assert_fails_saying(&bridge, &["leads back"]);
+}

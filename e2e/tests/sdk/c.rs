@@ -1,0 +1,78 @@
+//! C and C++ programs, built as their authors would: against the installed library, with pkg-config.
+
+use std::process::Command;
+
+use net64_e2e::{Setup, TestRouter, recv_from, succeed};
+use net64_testbed::Process;
+use tempfile::TempDir;
+
+const CRATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../node/c");
+const STRICT: &str = "-Wall -Wextra -Wpedantic -Werror";
+const SHARED: &str = "$(pkg-config --cflags --libs net64) -Wl,-rpath,$PWD/lib";
+const STATIC: &str = "$(pkg-config --cflags net64) -Wl,-Bstatic -L lib -lnet64 -Wl,-Bdynamic,--as-needed $(pkg-config --static --libs net64)";
+
+/// A folder in which `line` has built `program`.
+fn build(line: &str) -> TempDir {
+    let (folder, libraries) = (TempDir::new().unwrap(), std::env::current_exe().unwrap().with_file_name(""));
+    succeed(Command::new(format!("{CRATE}/install.sh")).arg(libraries).arg(folder.path()));
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", &format!("{line} {STRICT} -o program")]).current_dir(&folder).env("CRATE", CRATE);
+    succeed(shell.env("PKG_CONFIG_PATH", folder.path().join("lib/pkgconfig")));
+    folder
+}
+
+fn start(router: &TestRouter, folder: &TempDir, arguments: &[&str]) -> Process {
+    let mut command = Command::new(folder.path().join("program"));
+    command.args(arguments).env("NET64_CONTROL", &router.control).env_remove("LD_LIBRARY_PATH");
+    Process::spawn(command).unwrap()
+}
+
+fn routers() -> impl Iterator<Item = TestRouter> {
+    [Setup::Socket, Setup::Xdp].into_iter().filter(|setup| setup.can_run()).map(|setup| TestRouter::start(setup, ""))
+}
+
+#[test]
+fn the_c_example_echoes_and_calls_its_master_with_the_shared_library() {
+    let folder = build(&format!(r#"cc -std=c11 "$CRATE/examples/echo.c" {SHARED}"#));
+    for router in routers() {
+        let master = router.unconnected_socket(false);
+        let address = master.local_addr().unwrap();
+        let _echo = start(
+            &router,
+            &folder,
+            &[&router.port.to_string(), &address.ip().to_string(), &address.port().to_string()],
+        );
+        assert_eq!(recv_from(&master), (b"heartbeat".to_vec(), (router.server_ip(false), router.port).into()));
+        for client in [false, true].map(|ipv6| router.client_over(ipv6)) {
+            [0, 1, 1400, 16_000].into_iter().for_each(|len| client.assert_echo(len));
+        }
+    }
+}
+
+#[test]
+fn the_cpp_example_broadcasts_and_hands_off_with_the_static_library() {
+    let folder = build(&format!(r#"c++ -std=c++17 "$CRATE/examples/rooms.cpp" {STATIC}"#));
+    std::fs::remove_dir_all(folder.path().join("lib")).unwrap();
+    for router in routers() {
+        let open =
+            |name| Some(start(&router, &folder, &[name])).inspect(|room| room.wait_for_output("is open").unwrap());
+        let (_hall, [ann, bob]) = (open("hall"), [router.client(), router.client()]);
+        ann.send(b"hello");
+        assert_eq!(ann.recv(), b"hall #1: hello");
+        bob.send(b"hi");
+        assert_eq!([ann.recv(), bob.recv()], [b"hall #1: hi"; 2]);
+        let _garden = open("garden");
+        bob.send(b"go garden");
+        assert_eq!(bob.recv(), b"garden #2: came in");
+        bob.send(b"alone");
+        assert_eq!(bob.recv(), b"garden #3: alone");
+    }
+}
+
+#[test]
+fn misuse_gets_an_error_and_every_call_does_what_the_header_says() {
+    let folder = build(&format!(r#"cc -std=c11 -D_POSIX_C_SOURCE=200809L "$CRATE/tests/calls.c" {SHARED}"#));
+    let router = TestRouter::start(Setup::Socket, "");
+    let program = start(&router, &folder, &[]);
+    assert!(program.wait_for_exit().unwrap().success() && program.output().trim() == env!("CARGO_PKG_VERSION"));
+}

@@ -1,0 +1,13 @@
+//! What the SDK offers beyond packets in and out, against the shipped router.
+
+mod bridge;
+mod broadcast;
+mod c;
+mod child;
+mod guide;
+mod hand_off;
+mod messages;
+mod released;
+mod routing;
+mod sending_first;
+mod socket;

@@ -1,0 +1,44 @@
+//! The settings that need a NIC's driver.
+
+use net64_e2e::{TestRouter, assert_fails_saying, drops, run_on};
+
+use crate::guest::{self, assert_backend};
+
+/// How many packets the kernel has taken from drivers by busy polling.
+fn busy_polled(router: &TestRouter) -> u64 {
+    let table = router.on_server(|| std::fs::read_to_string("/proc/thread-self/net/netstat")).unwrap();
+    let mut lines = table.lines().map(str::split_whitespace);
+    let mut counts = lines.next().unwrap().zip(lines.next().unwrap());
+    counts.find(|(name, _)| *name == "BusyPollRxPackets").unwrap().1.parse().unwrap()
+}
+
+#[test]
+fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_sleep() {
+    for wait in ["spin", "sleep"] {
+        let router = guest::start(&format!("--busy-poll --wait {wait}"));
+        let settings = "/mnt/class/net/server0";
+        let defer = format!("echo 2 > {settings}/napi_defer_hard_irqs; echo 5000000 > {settings}/gro_flush_timeout");
+        let with_sysfs = |script: &str| format!("mkdir -p /mnt; mount -t sysfs none /mnt; {script}; umount /mnt");
+        run_on(router.server(), &with_sysfs(&defer));
+        let (_echo, client) = (router.echo("--wait sleep"), router.client());
+        (0..200).for_each(|len| client.assert_echo(len));
+        run_on(
+            router.server(),
+            &with_sysfs(&format!("echo 0 > {settings}/napi_defer_hard_irqs; echo 0 > {settings}/gro_flush_timeout")),
+        );
+
+        let status = router.status();
+        assert_backend(&status);
+        assert_eq!(drops(&status), []);
+        assert!(wait == "sleep" || busy_polled(&router) > 0, "every packet came by an interrupt");
+    }
+}
+
+/// No guest has both a kernel and a driver that can.
+#[test]
+fn checksum_offload_is_refused_where_replies_would_leave_unfinished() {
+    let sandbox = guest::sandbox();
+    let router = sandbox.spawn_router("--iface server0 --backend xdp --max-nodes 1 --checksum-offload");
+    let cause = if guest::backend() == "xdp-zerocopy" { "does not finish the checksums" } else { "needs Linux 6.11" };
+    assert_fails_saying(&router, &[cause]);
+}
