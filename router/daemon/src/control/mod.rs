@@ -307,7 +307,7 @@ fn accept(listener: &Listener, is_admin: bool) -> Option<Waiting> {
             .refuse(&anyhow!("user {user} did not start this router: use sudo, or `--allow-admin {user}`")),
         (false, false) => {
             let reason = format!("user {user} may not attach: start the router with `--allow-user {user}`");
-            handshake::refuse(caller.socket.as_fd(), &reason);
+            net64_attach::handshake::refuse(caller.socket.as_fd(), &reason);
         }
     }
     None
