@@ -1,13 +1,10 @@
 //! The benchmark, run briefly. It checks every message itself, and its verdicts on speed are ignored here.
 
 use std::process::Command;
-use std::thread;
 
+/// This test needs two cores. With fewer it fails, with the benchmark's own explanation.
 #[test]
 fn every_contender_delivers_and_nothing_is_left_behind() {
-    if thread::available_parallelism().is_ok_and(|cores| cores.get() < 2) {
-        return eprintln!("skipped: the benchmark needs two cores");
-    }
     let scratch = tempfile::tempdir().unwrap();
     let mut benchmark = Command::new(env!("CARGO_BIN_EXE_net64-bench-rings"));
     let output = benchmark.args(["--rounds", "1", "--round-ms", "10"]).env("TMPDIR", scratch.path()).output().unwrap();

@@ -66,7 +66,7 @@ mod tests {
     #[test]
     fn a_pair_changes_only_if_both_words_are_as_expected() {
         let pair = Pair([1, 2].map(AtomicU64::new));
-        let [pair] = pairs(&pair.0) else { return assert!(!is_x86_feature_detected!("cmpxchg16b")) };
+        let [pair] = pairs(&pair.0) else { panic!("this test needs a processor with cmpxchg16b") };
         assert!(!pair.exchange([1, 0], [3, 4]) && !pair.exchange([0, 2], [3, 4]));
         assert!(pair.exchange([1, 2], [3, 4]));
         assert_eq!(pair.load(), [3, 4]);

@@ -46,10 +46,11 @@ fn a_half_made_ring_is_not_ready() {
 #[test]
 fn a_segment_larger_than_dev_shm_is_refused_and_leaves_nothing() {
     let dev_shm = rustix::fs::statvfs("/dev/shm").unwrap();
-    if dev_shm.f_blocks == 0 {
-        return eprintln!("SKIPPED: /dev/shm has no size limit");
-    }
-    let (name, len) = (Name::unique(), (2 * dev_shm.f_blocks * dev_shm.f_frsize) as usize);
+    // Without a limit, the kernel would try to allocate all that is asked for.
+    assert!(dev_shm.f_blocks > 0, "this test needs a /dev/shm with a size limit: `mount -o remount,size=50% /dev/shm`");
+
+    let name = Name::unique();
+    let len = (2 * dev_shm.f_blocks * dev_shm.f_frsize) as usize;
     assert_says(Segment::create(&name.0, len), &[&format!("no room for {len} bytes"), "--shm-size"]);
     assert!(matches!(Segment::open(&name.0), Err(Error::NotFound { .. })));
 }
