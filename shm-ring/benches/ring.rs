@@ -21,12 +21,12 @@ fn handles(options: Options) -> (Producer, Consumer) {
     (ring.producer().unwrap(), ring.consumer().unwrap())
 }
 
-/// Times `here` while `there` runs on another thread.
-fn beside(there: impl FnOnce() + Send, here: impl FnOnce()) -> Duration {
+/// Times `timed` while `background` runs on another thread.
+fn time_beside(background: impl FnOnce() + Send, timed: impl FnOnce()) -> Duration {
     thread::scope(|scope| {
-        scope.spawn(there);
+        scope.spawn(background);
         let start = Instant::now();
-        here();
+        timed();
         start.elapsed()
     })
 }
@@ -37,7 +37,7 @@ fn spin_until(mut done: impl FnMut() -> bool) {
     }
 }
 
-/// The instructions alone, with no cache line changing hands.
+/// Measures the instructions alone: on one thread, no cache line moves between cores.
 fn one_thread(criterion: &mut Criterion) {
     let mut group = criterion.benchmark_group("one_thread");
     for (kind, options) in KINDS {
@@ -61,12 +61,13 @@ fn stream(criterion: &mut Criterion) {
     for (kind, options) in KINDS {
         for batch in BATCHES {
             let (mut producer, mut consumer) = handles(options);
-            let (sent, mut received) = (vec![7; batch], vec![0; batch]);
+            let sent = vec![7; batch];
+            let mut received = vec![0; batch];
             group.throughput(Throughput::Elements(batch as u64));
             group.bench_function(BenchmarkId::new(kind, batch), |bencher| {
                 bencher.iter_custom(|batches| {
                     let total = batches as usize * batch;
-                    beside(
+                    time_beside(
                         || transfer(total, |left| producer.push_batch(&sent[..left.min(batch)]).unwrap()),
                         || transfer(total, |_| consumer.pop_batch(&mut received).unwrap()),
                     )
@@ -76,10 +77,10 @@ fn stream(criterion: &mut Criterion) {
     }
 }
 
-/// Calls `some` with the number of values left, until it has moved them all.
-fn transfer(mut left: usize, mut some: impl FnMut(usize) -> usize) {
+/// Calls `move_some` with the number of values left, until it has moved them all.
+fn transfer(mut left: usize, mut move_some: impl FnMut(usize) -> usize) {
     while left > 0 {
-        match some(left) {
+        match move_some(left) {
             0 => hint::spin_loop(),
             moved => left -= moved,
         }
@@ -91,14 +92,19 @@ fn round_trip(criterion: &mut Criterion) {
     group.bench_function("bare_cache_line", |bencher| bencher.iter_custom(bare_round_trips));
     for (kind, options) in KINDS {
         for strategy in [WaitStrategy::Spin, WaitStrategy::Adaptive, WaitStrategy::Sleep] {
-            let ((mut ping, mut pinged), (mut pong, mut ponged)) = (handles(options), handles(options));
+            let (mut ping, mut pinged) = handles(options);
+            let (mut pong, mut ponged) = handles(options);
             pinged.set_wait_strategy(strategy);
             ponged.set_wait_strategy(strategy);
             let next = |consumer: &mut Consumer| consumer.pop_timeout(Duration::MAX).unwrap().unwrap();
             group.bench_function(BenchmarkId::new(kind, strategy), |bencher| {
                 bencher.iter_custom(|trips| {
-                    beside(
-                        || (0..trips).for_each(|_| pong.push(next(&mut pinged)).unwrap()),
+                    time_beside(
+                        || {
+                            for _ in 0..trips {
+                                pong.push(next(&mut pinged)).unwrap();
+                            }
+                        },
                         || {
                             for _ in 0..trips {
                                 ping.push(7).unwrap();
@@ -112,11 +118,12 @@ fn round_trip(criterion: &mut Criterion) {
     }
 }
 
-/// The floor for a round trip: one word each way.
+/// Times the least that a round trip can take: one word each way, with no ring.
 fn bare_round_trips(trips: u64) -> Duration {
     let (segment, _) = Segment::anonymous("bench", 256).unwrap();
-    let (ping, pong) = (segment.atomic_u64(0).unwrap(), segment.atomic_u64(128).unwrap());
-    beside(
+    let ping = segment.atomic_u64(0).unwrap();
+    let pong = segment.atomic_u64(128).unwrap();
+    time_beside(
         || {
             for trip in 1..=trips {
                 spin_until(|| ping.load(Acquire) == trip);

@@ -22,7 +22,8 @@ const MESSAGES: u64 = 10_000;
 const BUFFERS: usize = 64;
 const BUFFER_WORDS: usize = 512;
 const BUFFER_BYTES: usize = BUFFER_WORDS * size_of::<u64>();
-const PATIENCE: Duration = Duration::from_secs(60);
+/// How long each process waits for the other.
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Each ring can hold every index, so no push finds it full.
 const RING: Options = Options::new(BUFFERS).exclusive_producer().exclusive_consumer();
@@ -31,9 +32,14 @@ const FILLED_AT: usize = FREE_AT + RING.segment_len();
 const BUFFERS_AT: usize = FILLED_AT + RING.segment_len();
 
 fn main() -> ExitCode {
-    let Err(error) = run(&Vec::from_iter(std::env::args().skip(1))) else { return ExitCode::SUCCESS };
-    eprintln!("{error}");
-    ExitCode::FAILURE
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match run(&arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{error}");
+            ExitCode::FAILURE
+        }
+    }
 }
 
 pub(crate) fn run(arguments: &[String]) -> Result<()> {
@@ -57,7 +63,9 @@ fn fill_buffers(segment: &Segment) -> Result<()> {
     for message in 0..MESSAGES {
         let index = next_index(&mut free)?;
         // Relaxed is enough: the push publishes these stores.
-        buffer(segment, index)?.iter().for_each(|word| word.store(message, Relaxed));
+        for word in buffer(segment, index)? {
+            word.store(message, Relaxed);
+        }
         filled.push(index)?;
     }
     println!("sent {MESSAGES} buffers of {BUFFER_BYTES} bytes");
@@ -80,11 +88,11 @@ fn receive(name: &str) -> Result<()> {
     Ok(())
 }
 
-/// `filled` is created last, so once it opens, everything is there.
+/// Opens the sender's segment and its `filled` ring. That ring is created last, so once it opens, everything is there.
 fn wait_for_sender(name: &str) -> Result<(Segment, Ring)> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
-        match Segment::open(name).and_then(|segment| Ring::open_in(&segment, FILLED_AT).map(|ring| (segment, ring))) {
+        match open(name) {
             Err(shm_ring::Error::NotFound { .. } | shm_ring::Error::NotReady) if Instant::now() < deadline => {
                 thread::sleep(Duration::from_millis(10));
             }
@@ -93,11 +101,17 @@ fn wait_for_sender(name: &str) -> Result<(Segment, Ring)> {
     }
 }
 
-fn next_index(ring: &mut Consumer) -> Result<u32> {
-    Ok(ring.pop_timeout(PATIENCE)?.ok_or("the other process has gone quiet")?)
+fn open(name: &str) -> std::result::Result<(Segment, Ring), shm_ring::Error> {
+    let segment = Segment::open(name)?;
+    let filled = Ring::open_in(&segment, FILLED_AT)?;
+    Ok((segment, filled))
 }
 
-/// The index came from another process, and the segment checks that it stays in bounds.
+fn next_index(ring: &mut Consumer) -> Result<u32> {
+    Ok(ring.pop_timeout(TIMEOUT)?.ok_or("the other process has gone quiet")?)
+}
+
+/// The words of one buffer. `index` came from another process, and the segment checks that it stays in bounds.
 fn buffer(segment: &Segment, index: u32) -> Result<&[AtomicU64]> {
     Ok(segment.atomic_u64_slice(BUFFERS_AT + index as usize * BUFFER_BYTES, BUFFER_WORDS)?)
 }

@@ -1,7 +1,7 @@
-//! Spinning only where it has been paying.
+//! Spinning before a sleep, but only while recent spins have found work.
 //!
-//! A spin pays if work arrives while the thread is really running. It cannot when the peer needs this very core, and
-//! seldom does when traffic is sparse. Each spin that fails quadruples the number of waits that go straight
+//! A spin succeeds if work arrives while the thread is really running. That cannot happen when the peer needs this very
+//! core, and seldom does when traffic is sparse. Each spin that fails quadruples the number of waits that go straight
 //! to sleep before the next try.
 
 use std::hint;
@@ -9,22 +9,25 @@ use std::time::{Duration, Instant};
 
 /// The longest spin. If it is shorter than a sleeping peer takes to wake and answer, two sleepers never find their way
 /// back to spinning. If it is longer, a spin costs more than the wake-up that it saves.
-const SPIN: Duration = Duration::from_micros(50);
+const MAX_SPIN: Duration = Duration::from_micros(50);
 
-/// A look that takes this much longer than twice the quickest was interrupted. It must exceed a few cache misses, or no
-/// spin ever pays, and stay below two context switches, or a peer on the same core makes spins seem to pay.
+/// A check for work counts as interrupted if it takes this much longer than twice the quickest check. The margin must
+/// exceed a few cache misses, or no spin ever succeeds. It must stay below two context switches, or a peer on the same
+/// core makes spins seem to succeed.
 const INTERRUPTION: Duration = Duration::from_micros(1);
 
-/// The doubt that a failed spin adds, where one that pays removes 1. So spinning lasts while two in three pay.
-const DOUBT_PER_FAILURE: u32 = 2;
+/// What a failed spin adds to the back-off. A successful spin subtracts 1, so spinning lasts while two in three succeed.
+const BACKOFF_PER_FAILURE: u32 = 2;
 
-/// At most 2 to this power waits pass between tries. Lower wastes more where spinning never pays; higher is slower to
-/// notice that it pays again.
-const MAX_DOUBT: u32 = 12;
+/// The highest back-off: at most 2 to this power waits pass between tries. A lower value wastes more time where spins
+/// never succeed; a higher one is slower to notice that they would succeed again.
+const MAX_BACKOFF: u32 = 12;
 
+/// Decides from the outcome of recent spins whether the next wait should spin.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct AdaptiveSpin {
-    doubt: u32,
+    /// The next failure makes `2^backoff - 1` waits skip their spin.
+    backoff: u32,
     waits_to_skip: u32,
 }
 
@@ -49,13 +52,16 @@ impl AdaptiveSpin {
         if ready() {
             return true;
         }
-        let end = deadline.min(now + SPIN);
-        let (mut quickest, mut slowest) = (SPIN, Duration::ZERO);
+
+        let end = deadline.min(now + MAX_SPIN);
+        let mut quickest = MAX_SPIN;
+        let mut slowest = Duration::ZERO;
         let mut found = false;
         loop {
             let before = std::mem::replace(&mut now, clock());
-            let look = now.saturating_duration_since(before);
-            (quickest, slowest) = (quickest.min(look), slowest.max(look));
+            let check_time = now.saturating_duration_since(before);
+            quickest = quickest.min(check_time);
+            slowest = slowest.max(check_time);
             if found || now >= end {
                 self.record(found && slowest <= 2 * quickest + INTERRUPTION);
                 return found;
@@ -65,13 +71,13 @@ impl AdaptiveSpin {
         }
     }
 
-    fn record(&mut self, paid: bool) {
-        if paid {
-            self.doubt = self.doubt.saturating_sub(1);
+    fn record(&mut self, succeeded: bool) {
+        if succeeded {
+            self.backoff = self.backoff.saturating_sub(1);
         } else {
             // The first failure after a good run skips nothing: it is most likely a pause in the traffic.
-            self.waits_to_skip = (1 << self.doubt) - 1;
-            self.doubt = (self.doubt + DOUBT_PER_FAILURE).min(MAX_DOUBT);
+            self.waits_to_skip = (1 << self.backoff) - 1;
+            self.backoff = (self.backoff + BACKOFF_PER_FAILURE).min(MAX_BACKOFF);
         }
     }
 }
@@ -82,14 +88,15 @@ mod tests {
 
     use super::*;
 
-    const LOOK: Duration = Duration::from_nanos(50);
+    /// How long one check for work takes, unless it is preempted.
+    const CHECK_TIME: Duration = Duration::from_nanos(50);
 
     /// When work arrives, counted from the start of a wait.
     #[derive(Clone, Copy)]
     enum Peer {
-        /// On another core, after this long.
+        /// The peer runs on another core, and its work arrives after this long.
         Elsewhere(Duration),
-        /// On this core: it preempts this look, counted from zero, and runs for three microseconds.
+        /// The peer shares this core. It preempts the check with this index, and runs for three microseconds.
         Preempting(u32),
     }
 
@@ -98,24 +105,27 @@ mod tests {
 
     /// Simulates one wait, and returns how long it spun.
     fn wait(spin: &mut AdaptiveSpin, peer: Peer) -> Duration {
-        let (start, elapsed, mut looks) = (Instant::now(), Cell::new(Duration::ZERO), 0);
+        let start = Instant::now();
+        let elapsed = Cell::new(Duration::ZERO);
+        let mut checks = 0;
         let ready = || {
-            let preempted = matches!(peer, Peer::Preempting(look) if look == looks);
-            looks += 1;
-            elapsed.set(elapsed.get() + if preempted { Duration::from_micros(3) } else { LOOK });
+            let preempted = matches!(peer, Peer::Preempting(index) if index == checks);
+            checks += 1;
+            elapsed.set(elapsed.get() + if preempted { Duration::from_micros(3) } else { CHECK_TIME });
             preempted || matches!(peer, Peer::Elsewhere(delay) if elapsed.get() >= delay)
         };
         spin.spin(start + Duration::from_secs(1), || start + elapsed.get(), ready);
         elapsed.get()
     }
 
+    /// Simulates `waits` waits, with each of `peers` in turn, and returns how many of them spun.
     fn spins(spin: &mut AdaptiveSpin, waits: usize, peers: &[Peer]) -> usize {
         peers.iter().cycle().take(waits).filter(|&&peer| !wait(spin, peer).is_zero()).count()
     }
 
     #[test]
     fn a_spin_is_brief() {
-        assert_eq!(wait(&mut AdaptiveSpin::default(), SPARSE), SPIN);
+        assert_eq!(wait(&mut AdaptiveSpin::default(), SPARSE), MAX_SPIN);
     }
 
     #[test]
@@ -138,10 +148,10 @@ mod tests {
     }
 
     #[test]
-    fn spinning_resumes_once_it_pays_again() {
+    fn spinning_resumes_once_it_finds_work_again() {
         let mut spin = AdaptiveSpin::default();
         spins(&mut spin, 100_000, &[SPARSE]);
-        spins(&mut spin, 1 << MAX_DOUBT, &[BUSY]);
+        spins(&mut spin, 1 << MAX_BACKOFF, &[BUSY]);
         assert_eq!(spins(&mut spin, 1000, &[BUSY]), 1000);
     }
 }

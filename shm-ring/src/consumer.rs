@@ -9,7 +9,7 @@ use crate::os::{AtomicU64, View};
 use crate::slots::{Slots, State};
 use crate::{Corrupt, RETRIES, Ring, Signal, WaitStrategy, Waiter};
 
-/// Longer time-outs, such as `Duration::MAX`, would overflow an `Instant`.
+/// The cap on time-outs. A longer one, such as `Duration::MAX`, would overflow an `Instant`.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
 /// Pops values from a [`Ring`], oldest first. Each value goes to one consumer.
@@ -101,13 +101,19 @@ impl Consumer {
         self.reader.is_empty()
     }
 
-    /// How many values are waiting. It is for reports: while others push or pop, it is only close.
+    /// How many values are waiting. The count is for reports: while others push or pop, it is only approximate.
     pub fn len(&self) -> usize {
-        // Values lie in a run from the head, so halving finds its end in a few loads, and no producer has to count.
-        let (head, mut filled, mut limit) = (self.reader.head(), 0, self.reader.slots.capacity());
+        // Values lie in a run from the head, so a binary search finds its end in a few loads, and no producer has to count.
+        let head = self.reader.head();
+        let mut filled = 0;
+        let mut limit = self.reader.slots.capacity();
         while filled < limit {
             let middle = filled.midpoint(limit);
-            if self.reader.is_unfilled(head.wrapping_add(middle as u64)) { limit = middle } else { filled = middle + 1 }
+            if self.reader.is_unfilled(head.wrapping_add(middle as u64)) {
+                limit = middle;
+            } else {
+                filled = middle + 1;
+            }
         }
         filled
     }
@@ -124,7 +130,8 @@ impl Consumer {
     /// # use std::time::Duration;
     /// # let options = Options::new(4);
     /// # let ring = Ring::create_in(&Segment::anonymous("doc", options.segment_len())?.0, 0, options)?;
-    /// let (mut producer, mut consumer) = (ring.producer()?, ring.consumer()?);
+    /// let mut producer = ring.producer()?;
+    /// let mut consumer = ring.consumer()?;
     /// assert_eq!(consumer.pop_timeout(Duration::from_millis(1))?, None);
     ///
     /// std::thread::spawn(move || producer.push(7));
@@ -177,6 +184,7 @@ struct Reader {
     exclusive: Option<Exclusive>,
 }
 
+/// The state that only an exclusive consumer has.
 struct Exclusive {
     /// The true head. The shared one is a copy for the producers, and is never read back.
     head: u64,
@@ -200,9 +208,9 @@ impl Reader {
         turn.state(slot.load(Ordering::Relaxed)) == State::Unfilled
     }
 
-    /// One attempt. `None` if another consumer won.
+    /// Makes one attempt to pop into `values`. Returns `None` if another consumer won the race for them.
     ///
-    /// The way here is always inlined, so that a caller that wants one value gets none of the code for batches.
+    /// This and its callers are always inlined, so that a user who pops one value gets none of the code for batches.
     #[inline(always)]
     fn take(&mut self, values: &mut [u32]) -> Result<Option<usize>, Corrupt> {
         let Some(side) = &mut self.exclusive else { return self.take_shared(values) };
@@ -230,6 +238,7 @@ impl Reader {
         }
     }
 
+    /// Retries a shared pop that has lost a race. Returns zero if every retry loses too.
     #[cold]
     fn take_again(&self, values: &mut [u32]) -> Result<usize, Corrupt> {
         (0..RETRIES).find_map(|_| self.take_shared(values).transpose()).unwrap_or(Ok(0))
@@ -248,6 +257,7 @@ fn copy_filled(slots: &Slots, head: u64, values: &mut [u32]) -> Option<usize> {
     Some(1)
 }
 
+/// Does the work of [`copy_filled`] for a batch of any size.
 #[inline]
 fn copy_many(slots: &Slots, head: u64, values: &mut [u32]) -> Option<usize> {
     // More than a lap cannot be filled, so a peer that forges turns cannot enlarge a batch beyond that.

@@ -107,13 +107,14 @@ impl Producer {
 
     /// Pushes a prefix of `values`, or says why not even the first went in.
     ///
-    /// The way here is always inlined, so that a caller with one value gets none of the code for batches.
+    /// This and its callers are always inlined, so that a user who pushes one value gets none of the code for batches.
     #[inline(always)]
     fn fill(&mut self, values: &[u32]) -> Result<usize, PushError> {
         if self.claim.is_some() { self.fill_exclusive(values) } else { self.fill_shared(values) }
     }
 
-    /// Plain stores, in order, so that a producer that dies leaves no gap. It never reads a slot.
+    /// Pushes for an exclusive producer, which never reads a slot. The stores are plain and in order, so that a producer
+    /// that dies leaves no gap.
     #[inline]
     fn fill_exclusive(&mut self, values: &[u32]) -> Result<usize, PushError> {
         let room = match self.room() {
@@ -140,6 +141,7 @@ impl Producer {
         Ok(count)
     }
 
+    /// Pushes for a shared producer, which starts at its own tail or at the shared hint, whichever is further on.
     #[inline(always)]
     fn fill_shared(&mut self, values: &[u32]) -> Result<usize, PushError> {
         let hint = self.shared_tail.load(Ordering::Acquire);
@@ -175,6 +177,7 @@ impl Producer {
         true
     }
 
+    /// Pushes on a shared side whatever is in the way, and updates the hint if the tail has reached another cache line.
     #[inline(never)]
     fn fill_and_hint(&mut self, values: &[u32]) -> Result<usize, PushError> {
         let line = |position| position / WORDS_PER_LINE as u64;
@@ -188,7 +191,7 @@ impl Producer {
         outcome
     }
 
-    /// Goes by pairs where it can, and takes each obstacle singly.
+    /// Fills positions two at a time where it can, and one at a time wherever [`Self::fill_pairs`] stops.
     #[inline]
     fn fill_each(&mut self, values: &[u32]) -> Result<usize, PushError> {
         let mut retries = RETRIES;
@@ -221,6 +224,7 @@ impl Producer {
         filled
     }
 
+    /// Reads the slot at the tail ahead of the next push, into `foreseen`.
     #[inline]
     fn foresee(&mut self) {
         self.foreseen = self.slots.at(self.tail).0.load(Ordering::Relaxed);
@@ -236,7 +240,8 @@ impl Producer {
         }
     }
 
-    /// Once for each line of slots is enough: a search within a line is cheaper than a fight over the hint's.
+    /// Tells the other producers where to start looking. Once for each cache line of slots is enough: a search within a
+    /// line is cheaper than contention for the hint's own line.
     #[inline]
     fn publish_hint(&self) {
         self.shared_tail.store(self.tail, Ordering::Release);

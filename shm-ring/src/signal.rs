@@ -56,13 +56,15 @@ const fn with_state(word: u32, state: u32) -> u32 {
 /// let urgent = Ring::create_in(&segment, 128, options)?;
 /// let bulk = Ring::create_in(&segment, 128 + options.segment_len(), options)?;
 ///
-/// let (mut producer, notifier) = (bulk.producer()?, signal.clone());
+/// let mut producer = bulk.producer()?;
+/// let notifier = signal.clone();
 /// std::thread::spawn(move || {
 ///     producer.push_batch_quietly(&[1, 2, 3]).unwrap();
 ///     notifier.notify();
 /// });
 ///
-/// let (urgent, bulk) = (urgent.consumer()?, bulk.consumer()?);
+/// let urgent = urgent.consumer()?;
+/// let bulk = bulk.consumer()?;
 /// let deadline = Instant::now() + Duration::from_secs(60);
 /// assert!(Waiter::new(WaitStrategy::Sleep).wait(&signal, deadline, || !urgent.is_empty() || !bulk.is_empty()));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
@@ -116,7 +118,8 @@ impl Signal {
         }
     }
 
-    /// If either exchange fails, another notifier has made it already, or a sleeper has begun a new epoch.
+    /// Marks the word `WAKING`, wakes the sleepers, and marks it `IDLE`. If either exchange fails, another notifier has
+    /// made it already, or a sleeper has begun a new epoch.
     #[cold]
     fn wake(&self, seen: u32, wake: impl FnOnce()) {
         let mut waking = seen;
@@ -166,7 +169,7 @@ impl fmt::Debug for Signal {
     }
 }
 
-/// Leave to sleep, for a caller that has looked for work since it got this.
+/// Permission to sleep, for a caller that has looked for work since it got this.
 pub(crate) struct Armed<'a> {
     word: &'a AtomicU32,
     expected: u32,

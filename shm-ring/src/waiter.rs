@@ -58,7 +58,7 @@ impl FromStr for WaitStrategy {
     }
 }
 
-/// Waits by a [`WaitStrategy`], and remembers whether spinning has been paying. Keep one for each loop that waits.
+/// Waits by a [`WaitStrategy`], and remembers whether recent spins have found work. Keep one for each loop that waits.
 ///
 /// [`Signal`] has an example.
 #[derive(Clone, Debug, Default)]
@@ -99,7 +99,7 @@ impl Waiter {
         }
     }
 
-    /// Only the spinning part of [`Waiter::wait`], for a caller that sleeps by itself after [`Signal::arm`].
+    /// Does only the spinning part of [`Waiter::wait`], for a caller that sleeps by itself after [`Signal::arm`].
     ///
     /// Returns `true` as soon as `ready` does, and `false` at the deadline or when it is time to sleep.
     ///

@@ -5,35 +5,36 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use loom::thread::{self, JoinHandle};
 
-use super::os::mortal;
+use super::os::run_until_killed;
 use super::waking::{pop_blocking, sleeper};
 use super::{assert_empty_and_usable, explore, pop, ring};
 use crate::Options;
 
-/// When the victim dies.
+/// When the victim dies, and whether it has done so in any interleaving.
 #[derive(Clone)]
-struct Fate {
+struct Death {
     steps: u32,
     ever_died: Arc<AtomicBool>,
 }
 
-impl Fate {
+impl Death {
+    /// Starts the victim. Its thread returns `None` if it died before the end of `work`.
     fn spawn<T: 'static>(&self, work: impl FnOnce() -> T + 'static) -> JoinHandle<Option<T>> {
-        let fate = self.clone();
+        let death = self.clone();
         thread::spawn(move || {
-            let outcome = mortal(fate.steps, work);
-            fate.ever_died.fetch_or(outcome.is_none(), Ordering::Relaxed);
+            let outcome = run_until_killed(death.steps, work);
+            death.ever_died.fetch_or(outcome.is_none(), Ordering::Relaxed);
             outcome
         })
     }
 }
 
 /// Gives the victim one more step each time, until it finishes in every interleaving.
-fn explore_each_death(preemptions: usize, model: fn(&Fate)) {
+fn explore_each_death(preemptions: usize, model: fn(&Death)) {
     for steps in 0.. {
         let ever_died = Arc::new(AtomicBool::new(false));
-        let fate = Fate { steps, ever_died: ever_died.clone() };
-        explore(preemptions, move || model(&fate));
+        let death = Death { steps, ever_died: ever_died.clone() };
+        explore(preemptions, move || model(&death));
         if !ever_died.load(Ordering::Relaxed) {
             assert!(steps > 1, "the victim did no work");
             break;
@@ -43,11 +44,12 @@ fn explore_each_death(preemptions: usize, model: fn(&Fate)) {
 
 #[test]
 fn a_dead_producer_leaves_a_prefix_and_blocks_nobody() {
-    explore_each_death(2, |fate| {
+    explore_each_death(2, |death| {
         let ring = ring(Options::new(4));
-        let (mut doomed, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+        let mut dying = ring.producer().unwrap();
+        let mut producer = ring.producer().unwrap();
         let mut consumer = ring.consumer().unwrap();
-        let victim = fate.spawn(move || doomed.push_batch_quietly(&[1, 2]).unwrap());
+        let victim = death.spawn(move || dying.push_batch_quietly(&[1, 2]).unwrap());
         let survivor = thread::spawn(move || (producer.push_batch_quietly(&[9]), producer));
         let mut popped = pop(&mut consumer, 2);
 
@@ -66,12 +68,13 @@ fn a_dead_producer_leaves_a_prefix_and_blocks_nobody() {
 
 #[test]
 fn a_dead_consumer_takes_a_whole_batch_or_nothing() {
-    explore_each_death(2, |fate| {
+    explore_each_death(2, |death| {
         let ring = ring(Options::new(2));
-        let (mut doomed, mut consumer) = (ring.consumer().unwrap(), ring.consumer().unwrap());
+        let mut dying = ring.consumer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
         let mut producer = ring.producer().unwrap();
         producer.push_batch_quietly(&[1, 2]).unwrap();
-        let victim = fate.spawn(move || pop(&mut doomed, 2));
+        let victim = death.spawn(move || pop(&mut dying, 2));
         let survivor = thread::spawn(move || (pop(&mut consumer, 1), consumer));
         let writer = thread::spawn(move || (2 + producer.push_batch_quietly(&[3]).unwrap(), producer));
 
@@ -87,53 +90,56 @@ fn a_dead_consumer_takes_a_whole_batch_or_nothing() {
 }
 
 #[test]
-fn the_heir_of_a_dead_exclusive_producer_goes_on_after_its_last_value() {
-    explore_each_death(3, |fate| {
+fn the_replacement_for_a_dead_exclusive_producer_goes_on_after_its_last_value() {
+    explore_each_death(3, |death| {
         let ring = ring(Options::new(2).exclusive_producer().exclusive_consumer());
-        let (mut doomed, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
-        let victim = fate.spawn(move || doomed.push_batch(&[1, 2]).unwrap());
+        let mut dying = ring.producer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
+        let victim = death.spawn(move || dying.push_batch(&[1, 2]).unwrap());
         let reader = thread::spawn(move || (pop(&mut consumer, 2), consumer));
 
         let finished = victim.join().unwrap().is_some();
         assert_eq!(ring.producer().is_ok(), finished);
-        let mut heir = ring.take_over_producer();
-        let pushed = heir.push(9).is_ok();
+        let mut replacement = ring.take_over_producer();
+        let pushed = replacement.push(9).is_ok();
 
         let (mut popped, mut consumer) = reader.join().unwrap();
         popped.extend(pop(&mut consumer, 2));
         assert_eq!(popped.pop_if(|last| *last == 9).is_some(), pushed);
         assert!([1, 2].starts_with(&popped) && (popped.len() == 2 || pushed && !finished), "{popped:?}");
-        assert_empty_and_usable(&ring, &mut heir, &mut consumer);
+        assert_empty_and_usable(&ring, &mut replacement, &mut consumer);
     });
 }
 
 #[test]
-fn the_heir_of_a_dead_exclusive_consumer_repeats_nothing() {
-    explore_each_death(3, |fate| {
+fn the_replacement_for_a_dead_exclusive_consumer_repeats_nothing() {
+    explore_each_death(3, |death| {
         let ring = ring(Options::new(2).exclusive_producer().exclusive_consumer());
-        let (mut producer, mut doomed) = (ring.producer().unwrap(), ring.consumer().unwrap());
+        let mut producer = ring.producer().unwrap();
+        let mut dying = ring.consumer().unwrap();
         producer.push_batch_quietly(&[1, 2]).unwrap();
-        let victim = fate.spawn(move || (pop(&mut doomed, 2), doomed));
+        let victim = death.spawn(move || (pop(&mut dying, 2), dying));
         let writer = thread::spawn(move || (producer.push_batch_quietly(&[3]).unwrap(), producer));
 
         let mut popped = victim.join().unwrap().map(|(popped, _)| popped).unwrap_or_default();
-        let mut heir = ring.take_over_consumer();
-        popped.extend(pop(&mut heir, 2));
+        let mut replacement = ring.take_over_consumer();
+        popped.extend(pop(&mut replacement, 2));
 
         let (pushed, mut producer) = writer.join().unwrap();
-        popped.extend(pop(&mut heir, 2));
+        popped.extend(pop(&mut replacement, 2));
         assert_eq!(popped, [1, 2, 3][..2 + pushed]);
-        assert_empty_and_usable(&ring, &mut producer, &mut heir);
+        assert_empty_and_usable(&ring, &mut producer, &mut replacement);
     });
 }
 
 #[test]
 fn a_notifier_that_dies_mid_wake_does_not_silence_the_next() {
-    explore_each_death(2, |fate| {
+    explore_each_death(2, |death| {
         let ring = ring(Options::new(2).exclusive_consumer());
-        let (mut doomed, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+        let mut dying = ring.producer().unwrap();
+        let mut producer = ring.producer().unwrap();
         let mut consumer = sleeper(&ring);
-        fate.spawn(move || doomed.push(1).unwrap());
+        death.spawn(move || dying.push(1).unwrap());
         thread::spawn(move || producer.push(9).unwrap());
         let first = pop_blocking(&mut consumer);
         assert!(first == 9 || first == 1 && pop_blocking(&mut consumer) == 9);
@@ -142,11 +148,12 @@ fn a_notifier_that_dies_mid_wake_does_not_silence_the_next() {
 
 #[test]
 fn a_sleeper_that_dies_does_not_keep_another_asleep() {
-    explore_each_death(2, |fate| {
+    explore_each_death(2, |death| {
         let ring = ring(Options::new(2).exclusive_producer());
-        let (mut doomed, mut consumer) = (sleeper(&ring), sleeper(&ring));
+        let mut dying = sleeper(&ring);
+        let mut consumer = sleeper(&ring);
         let mut producer = ring.producer().unwrap();
-        let victim = fate.spawn(move || pop_blocking(&mut doomed));
+        let victim = death.spawn(move || pop_blocking(&mut dying));
         thread::spawn(move || producer.push_batch(&[1, 2]).unwrap());
         assert_ne!(Some(pop_blocking(&mut consumer)), victim.join().unwrap());
     });

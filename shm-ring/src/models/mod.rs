@@ -65,7 +65,9 @@ impl Payloads {
     }
 
     fn write(&self, values: &[u32]) {
-        values.iter().for_each(|&value| self.0[value as usize].set(true));
+        for &value in values {
+            self.0[value as usize].set(true);
+        }
     }
 
     fn read(&self, values: &[u32]) {

@@ -15,7 +15,7 @@ use crate::Error;
 #[path = "../os/plain_cpu.rs"]
 pub(crate) mod cpu;
 
-/// So that what happens once in a line happens in the smallest ring.
+/// A modelled cache line holds one word, so that what a producer does once for each line happens in the smallest ring.
 pub(crate) const WORDS_PER_LINE: usize = 1;
 
 loom::thread_local! {
@@ -25,7 +25,7 @@ loom::thread_local! {
 struct Killed;
 
 /// Runs `work` as a process that is killed after `steps` atomic accesses, fences and system calls. `None` if it was.
-pub(super) fn mortal<T>(steps: u32, work: impl FnOnce() -> T) -> Option<T> {
+pub(super) fn run_until_killed<T>(steps: u32, work: impl FnOnce() -> T) -> Option<T> {
     STEPS_LEFT.with(|left| left.set(steps));
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     STEPS_LEFT.with(|left| left.set(u32::MAX));
@@ -125,7 +125,7 @@ pub(crate) mod futex {
 
 pub(crate) type View<T> = Arc<T>;
 
-/// Endless zeroed memory. loom's atomics cannot overlay bytes, so each is made when its offset is first asked for.
+/// A segment of endless zeroed memory. loom's atomics cannot overlay bytes, so each is made when its offset is first asked for.
 #[derive(Clone, Default)]
 pub struct Segment(Arc<sync::Mutex<BTreeMap<usize, Box<dyn Any + Send>>>>);
 

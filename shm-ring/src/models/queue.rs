@@ -22,6 +22,8 @@ struct Race {
 }
 
 impl Race {
+    /// Runs the race in every interleaving.
+    ///
     /// loom's pruning can skip a race between a read and another thread's read-then-write. So this also demands
     /// evidence that the threads really met: each consumer must at some time get a value from each producer.
     fn explore(self, preemptions: usize) {
@@ -29,9 +31,11 @@ impl Race {
         let record = meetings.clone();
         explore(preemptions, move || {
             for (consumer, popped) in self.run().iter().enumerate() {
-                let met = |&producer: &usize| self.producers[producer].concat().iter().any(|v| popped.contains(v));
-                let producers = (0..self.producers.len()).filter(met);
-                record.lock().unwrap().extend(producers.map(|producer| (producer, consumer)));
+                for (producer, batches) in self.producers.iter().enumerate() {
+                    if batches.concat().iter().any(|value| popped.contains(value)) {
+                        record.lock().unwrap().insert((producer, consumer));
+                    }
+                }
             }
         });
         assert_eq!(meetings.lock().unwrap().len(), self.producers.len() * self.consumers.len(), "{meetings:?}");
@@ -42,7 +46,8 @@ impl Race {
         let ring = ring(self.options);
         let payloads = Payloads::new(8);
         {
-            let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+            let mut producer = ring.producer().unwrap();
+            let mut consumer = ring.consumer().unwrap();
             producer.push_batch_quietly(&vec![0; ring.capacity() - 1]).unwrap();
             pop(&mut consumer, ring.capacity());
             payloads.write(self.present);
@@ -82,8 +87,10 @@ impl Race {
     }
 }
 
+/// Checks that each value came out once, and that no consumer saw any producer's values out of order.
 fn assert_delivered(pushed: &[Vec<u32>], popped: &[Vec<u32>], rest: &[u32]) {
-    let (mut all_pushed, mut all_popped) = (pushed.concat(), [&popped.concat(), rest].concat());
+    let mut all_pushed = pushed.concat();
+    let mut all_popped = [&popped.concat(), rest].concat();
     all_pushed.sort_unstable();
     all_popped.sort_unstable();
     assert_eq!(all_popped, all_pushed, "a value was lost, repeated or invented");
@@ -150,7 +157,8 @@ fn a_lapped_producer_sees_no_corruption() {
 fn a_finished_push_is_never_hidden_behind_another_producers() {
     explore(3, || {
         let ring = ring(Options::new(2));
-        let (mut first, mut second) = (ring.producer().unwrap(), ring.producer().unwrap());
+        let mut first = ring.producer().unwrap();
+        let mut second = ring.producer().unwrap();
         let mut consumer = ring.consumer().unwrap();
         let done = Arc::new(AtomicBool::new(false));
         let announce = done.clone();
@@ -170,7 +178,8 @@ fn room_made_by_a_pop_comes_with_the_consumers_earlier_work() {
     for options in every_kind(1) {
         explore(3, move || {
             let ring = ring(options);
-            let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+            let mut producer = ring.producer().unwrap();
+            let mut consumer = ring.consumer().unwrap();
             producer.push(0).unwrap();
             let payloads = Payloads::new(1);
             let written = payloads.clone();

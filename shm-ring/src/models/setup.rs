@@ -44,8 +44,9 @@ fn successive_exclusive_consumers_repeat_nothing() {
     explore(3, || {
         let ring = ring(Options::new(2).exclusive_consumer());
         ring.producer().unwrap().push_batch(&[1, 2]).unwrap();
-        let rivals = [ring.clone(), ring].map(|ring| thread::spawn(move || ring.consumer().ok()?.pop().unwrap()));
-        let [first, second] = rivals.map(|rival| rival.join().unwrap());
-        assert_ne!(first, second);
+        let pop_once = |ring: Ring| thread::spawn(move || ring.consumer().ok()?.pop().unwrap());
+        let first = pop_once(ring.clone());
+        let second = pop_once(ring);
+        assert_ne!(first.join().unwrap(), second.join().unwrap());
     });
 }

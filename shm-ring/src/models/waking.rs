@@ -26,7 +26,8 @@ fn a_sleeper_is_woken_for_each_push() {
     for options in every_kind(2) {
         explore(3, move || {
             let ring = ring(options);
-            let (mut producer, mut consumer) = (ring.producer().unwrap(), sleeper(&ring));
+            let mut producer = ring.producer().unwrap();
+            let mut consumer = sleeper(&ring);
             thread::spawn(move || {
                 producer.push(1).unwrap();
                 producer.push_batch(&[2]).unwrap();
@@ -65,23 +66,27 @@ fn a_sleeper_that_arms_late_does_not_hide_a_wake_up_from_another() {
     explore(3, || {
         let signal = Signal::at(&Segment::default(), 0).unwrap();
         let ring = ring(Options::new(1).exclusive_producer().exclusive_consumer());
-        let (mut producer, consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
-        let (notifier, latecomer) = (signal.clone(), signal.clone());
+        let mut producer = ring.producer().unwrap();
+        let consumer = ring.consumer().unwrap();
+        let notifier = signal.clone();
+        let late_sleeper = signal.clone();
         thread::spawn(move || {
             producer.push_batch_quietly(&[1]).unwrap();
             notifier.notify();
-            latecomer.arm();
+            late_sleeper.arm();
         });
         assert!(Waiter::new(WaitStrategy::Sleep).wait(&signal, never(), || !consumer.is_empty()));
     });
 }
 
-/// Two rings behind one signal. A thread for each pushes quietly and then calls `notify`.
+/// Makes two rings behind one signal, and returns their consumers. For each ring, a thread pushes quietly and then calls
+/// `notify`.
 fn two_quiet_producers(signal: &Signal, notify: impl Fn(&Signal) + Clone + 'static) -> [Consumer; 2] {
     let rings = [(); 2].map(|()| ring(Options::new(1).exclusive_producer().exclusive_consumer()));
     let consumers = rings.each_ref().map(|ring| ring.consumer().unwrap());
     for mut producer in rings.map(|ring| ring.producer().unwrap()) {
-        let (signal, notify) = (signal.clone(), notify.clone());
+        let signal = signal.clone();
+        let notify = notify.clone();
         thread::spawn(move || {
             producer.push_batch_quietly(&[1]).unwrap();
             notify(&signal);

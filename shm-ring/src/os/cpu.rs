@@ -17,10 +17,11 @@ pub(crate) fn prefetch_for_write(word: &AtomicU64) {
 #[repr(C, align(16))]
 pub(crate) struct Pair([AtomicU64; 2]);
 
-/// `words` in twos, from the first on. There are none if that does not begin a pair, or if the instruction is missing.
+/// Groups `words` into pairs, from the first word on. Returns no pairs if that word is not aligned for one, or if the
+/// processor lacks `cmpxchg16b`.
 #[inline]
 pub(crate) fn pairs(words: &[AtomicU64]) -> &[Pair] {
-    // SAFETY: a pair is two words and nothing else.
+    // SAFETY: a `Pair` is two `AtomicU64`s with no padding, so any two aligned words are a valid one.
     match unsafe { words.align_to() } {
         ([], pairs, _) if is_x86_feature_detected!("cmpxchg16b") => pairs,
         _ => &[],

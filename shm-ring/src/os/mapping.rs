@@ -18,9 +18,9 @@ use crate::Error;
 /// Every bit pattern must be a valid value, and every byte must be inside an atomic.
 pub(crate) unsafe trait Word: Sync {}
 
-// SAFETY: it is an atomic integer.
+// SAFETY: every bit pattern is a valid `AtomicU32`, and all four of its bytes are atomic.
 unsafe impl Word for AtomicU32 {}
-// SAFETY: it is an atomic integer.
+// SAFETY: every bit pattern is a valid `AtomicU64`, and all eight of its bytes are atomic.
 unsafe impl Word for AtomicU64 {}
 
 /// A readable and writable mapping, which lasts as long as any clone or `View` of it.

@@ -6,7 +6,7 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::shm::{self, OFlags};
 
-use super::segment::system;
+use super::segment::system_error;
 use crate::{Error, Options, Ring, Segment, layout};
 
 impl Segment {
@@ -20,11 +20,11 @@ impl Segment {
     /// [`Error::AlreadyExists`], [`Error::NoSpace`], [`Error::InvalidName`], [`Error::ZeroLength`] or
     /// [`Error::System`]. A failure leaves nothing behind.
     pub fn create(name: &str, len: usize) -> Result<Self, Error> {
-        let name = checked(name)?;
+        let name = file_name(name)?;
         let fd = match shm::open(name, OFlags::CREATE | OFlags::EXCL | OFlags::RDWR, Mode::RUSR | Mode::WUSR) {
             Ok(fd) => fd,
             Err(Errno::EXIST) => return Err(Error::AlreadyExists { name: name.to_owned() }),
-            Err(errno) => return Err(system("shm_open", errno)),
+            Err(errno) => return Err(system_error("shm_open", errno)),
         };
         Self::allocate(fd, len).map_err(|error| {
             let _ = shm::unlink(name);
@@ -42,8 +42,9 @@ impl Segment {
     /// [`Error::NotFound`] and then [`Error::NotReady`] until its creator has finished. [`Error::PermissionDenied`],
     /// [`Error::InvalidName`] or [`Error::System`].
     pub fn open(name: &str) -> Result<Self, Error> {
-        let name = checked(name)?;
-        Self::from_fd(shm::open(name, OFlags::RDWR, Mode::empty()).map_err(|errno| explain("shm_open", name, errno))?)
+        let name = file_name(name)?;
+        let fd = shm::open(name, OFlags::RDWR, Mode::empty()).map_err(|errno| named_error("shm_open", name, errno))?;
+        Self::from_fd(fd)
     }
 
     /// Removes the name. Those who have the segment mapped keep it, and its memory is freed after the last of them.
@@ -52,8 +53,8 @@ impl Segment {
     ///
     /// [`Error::NotFound`], [`Error::PermissionDenied`], [`Error::InvalidName`] or [`Error::System`].
     pub fn unlink(name: &str) -> Result<(), Error> {
-        let name = checked(name)?;
-        shm::unlink(name).map_err(|errno| explain("shm_unlink", name, errno))
+        let name = file_name(name)?;
+        shm::unlink(name).map_err(|errno| named_error("shm_unlink", name, errno))
     }
 }
 
@@ -72,14 +73,14 @@ impl Ring {
     ///
     /// # Errors
     ///
-    /// Those of [`Segment::open`] and [`Ring::open_in`].
+    /// The errors of [`Segment::open`] and [`Ring::open_in`].
     pub fn open(name: &str) -> Result<Self, Error> {
         Self::open_in(&Segment::open(name)?, 0)
     }
 }
 
-/// The name as it shows in `/dev/shm`.
-fn checked(name: &str) -> Result<&str, Error> {
+/// Checks a segment's name, and returns it as it shows in `/dev/shm`.
+fn file_name(name: &str) -> Result<&str, Error> {
     let file = name.strip_prefix('/').unwrap_or(name);
     if matches!(file, "" | "." | "..") || file.len() > 255 || file.contains(['/', '\0']) {
         return Err(Error::InvalidName { name: name.to_owned() });
@@ -87,10 +88,11 @@ fn checked(name: &str) -> Result<&str, Error> {
     Ok(file)
 }
 
-fn explain(call: &'static str, name: &str, errno: Errno) -> Error {
+/// The error for a failed system call on the segment `name`.
+fn named_error(call: &'static str, name: &str, errno: Errno) -> Error {
     match errno {
         Errno::NOENT => Error::NotFound { name: name.to_owned() },
         Errno::ACCESS | Errno::PERM => Error::PermissionDenied { name: name.to_owned() },
-        _ => system(call, errno),
+        _ => system_error(call, errno),
     }
 }

@@ -5,7 +5,7 @@ use crate::os::AtomicU64;
 #[inline]
 pub(crate) fn prefetch_for_write(_word: &AtomicU64) {}
 
-/// There are none.
+/// A pair of words that one instruction can exchange. Without such an instruction, the type has no values.
 pub(crate) enum Pair {}
 
 #[inline]

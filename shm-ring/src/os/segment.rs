@@ -42,10 +42,10 @@ impl Segment {
     /// [`Error::ZeroLength`] or [`Error::System`].
     pub fn anonymous(label: &str, len: usize) -> Result<(Self, OwnedFd), Error> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        let fd = fs::memfd_create(label, flags).map_err(|errno| system("memfd_create", errno))?;
+        let fd = fs::memfd_create(label, flags).map_err(|errno| system_error("memfd_create", errno))?;
         let segment = Self::allocate(&fd, len)?;
         fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)
-            .map_err(|errno| system("fcntl", errno))?;
+            .map_err(|errno| system_error("fcntl", errno))?;
         Ok((segment, fd))
     }
 
@@ -58,7 +58,7 @@ impl Segment {
     ///
     /// [`Error::NotReady`] if it has no bytes yet, or [`Error::System`].
     pub fn from_fd(fd: impl AsFd) -> Result<Self, Error> {
-        match fs::fstat(&fd).map_err(|errno| system("fstat", errno))?.st_size {
+        match fs::fstat(&fd).map_err(|errno| system_error("fstat", errno))?.st_size {
             0 => Err(Error::NotReady),
             len => Self::map(fd, usize::try_from(len).unwrap_or(usize::MAX)),
         }
@@ -71,14 +71,14 @@ impl Segment {
         }
         match retry_on_intr(|| fs::fallocate(&fd, FallocateFlags::empty(), 0, len as u64)) {
             Ok(()) => Self::map(fd, len),
-            Err(errno) => Err(system("fallocate", errno)),
+            Err(errno) => Err(system_error("fallocate", errno)),
         }
     }
 
     fn map(fd: impl AsFd, len: usize) -> Result<Self, Error> {
         // Populating keeps page faults out of the first lap of a ring.
         let map = MmapOptions::new().len(len).populate().map_raw(fd.as_fd().as_raw_fd());
-        Ok(Self { mapping: Mapping::new(map.map_err(|cause| system("mmap", cause))?) })
+        Ok(Self { mapping: Mapping::new(map.map_err(|cause| system_error("mmap", cause))?) })
     }
 
     /// The size in bytes.
@@ -136,7 +136,8 @@ impl fmt::Debug for Segment {
     }
 }
 
-pub(super) fn system(call: &'static str, cause: impl Into<io::Error>) -> Error {
+/// The error for a failed system call, with advice that suits its cause.
+pub(super) fn system_error(call: &'static str, cause: impl Into<io::Error>) -> Error {
     let cause = cause.into();
     let advice = match Errno::from_io_error(&cause) {
         Some(Errno::MFILE | Errno::NFILE) => "close some files, or raise the limit with `ulimit -n`",

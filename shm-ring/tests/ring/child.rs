@@ -38,7 +38,7 @@ impl Child {
         Self { pid, reaped: false }
     }
 
-    /// Like `fork`, but the child is stopped just before `work`, to be moved on by `step`.
+    /// Forks a traced child to run `work`. The child is stopped just before `work`, to be moved on by `step`.
     pub fn fork_traced(work: impl FnOnce()) -> Self {
         let mut child = Self::fork(|| {
             ptrace(libc::PTRACE_TRACEME as _, 0);
@@ -49,7 +49,7 @@ impl Child {
         child
     }
 
-    /// Runs one instruction of a traced child. `false` if that was its last.
+    /// Runs one instruction of a traced child. Returns `false` if that was its last.
     pub fn step(&mut self) -> bool {
         ptrace(libc::PTRACE_SINGLESTEP as _, self.pid);
         let status = self.wait();
@@ -124,7 +124,7 @@ pub fn forbid_system_calls() {
         instruction(libc::BPF_RET | libc::BPF_K, libc::SECCOMP_RET_KILL_PROCESS, 0),
     ];
     let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    // A core dump would be litter.
+    // The child is meant to be killed, and must leave no core dump behind.
     prctl(libc::PR_SET_DUMPABLE, 0);
     prctl(libc::PR_SET_NO_NEW_PRIVS, 1);
     // SAFETY: `program` points to `len` instructions, which the kernel copies.

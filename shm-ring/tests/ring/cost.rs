@@ -9,24 +9,25 @@ use std::time::Duration;
 use shm_ring::{Consumer, Options, Producer, Signal, WaitStrategy};
 
 use crate::child::{Child, Status, forbid_system_calls};
-use crate::kit::{PATIENCE, SIGNAL, every_kind, ring};
+use crate::kit::{SIGNAL, TEST_TIMEOUT, every_kind, ring};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
+/// An allocator that counts each thread's allocations.
 struct Counting;
 
-// SAFETY: it passes every call on to the system allocator.
+// SAFETY: every call is passed on to the system allocator, which meets the trait's requirements.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's contract is the same.
+        // SAFETY: the caller promises that `layout` has a size above zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: the caller's contract is the same.
+        // SAFETY: the caller promises that `block` came from `alloc`, and so from `System`, with this `layout`.
         unsafe { System.dealloc(block, layout) }
     }
 }
@@ -40,7 +41,7 @@ fn traffic(producer: &mut Producer, consumer: &mut Consumer) {
         assert_eq!(producer.push(1), Ok(()));
         assert_eq!(producer.push_batch_quietly(&[2]), Ok(1));
         assert_eq!(producer.push_batch(&[3, 4, 5]), Ok(2));
-        assert_eq!(consumer.pop_timeout(PATIENCE), Ok(Some(1)));
+        assert_eq!(consumer.pop_timeout(TEST_TIMEOUT), Ok(Some(1)));
         assert_eq!(consumer.pop_batch(&mut [0; 8]), Ok(3));
         assert_eq!(consumer.pop(), Ok(None));
         assert!(consumer.is_empty());
@@ -81,7 +82,8 @@ fn a_sleeper_that_has_left_costs_one_system_call() {
 fn pushing_popping_and_waiting_allocate_nothing() {
     for options in every_kind(4) {
         let (_, ring) = ring(options);
-        let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+        let mut producer = ring.producer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
         let before = ALLOCATIONS.get();
         assert!(before > 0, "the allocator does not count");
         for strategy in [WaitStrategy::Spin, WaitStrategy::Sleep, WaitStrategy::Adaptive] {

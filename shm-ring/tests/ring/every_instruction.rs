@@ -11,13 +11,22 @@ const START: u64 = CAPACITY as u64 - 1;
 
 /// Calls `trial` with 0, 1, 2... until it returns `None` because its victim had fewer instructions than that.
 fn for_each_instruction(mut trial: impl FnMut(usize) -> Option<()>) {
-    let instructions = (0..).take_while(|&instructions| trial(instructions).is_some()).count();
+    let mut instructions = 0;
+    while trial(instructions).is_some() {
+        instructions += 1;
+    }
     assert!(instructions > 10, "the victim did no work");
 }
 
+/// Runs `work` in a child, and halts that after so many instructions. Returns `None` if the child ended sooner.
 fn halt_after(instructions: usize, work: impl FnOnce()) -> Option<Child> {
     let mut victim = Child::fork_traced(work);
-    (0..instructions).all(|_| victim.step()).then_some(victim)
+    for _ in 0..instructions {
+        if !victim.step() {
+            return None;
+        }
+    }
+    Some(victim)
 }
 
 /// Shows that an empty ring works to its full capacity.
@@ -34,13 +43,14 @@ fn a_producer_killed_anywhere_leaves_a_prefix_and_a_working_ring() {
         let mut prefixes = Vec::new();
         for_each_instruction(|instructions| {
             let (_, ring) = ring_at(options, START);
-            let mut doomed = ring.producer().unwrap();
-            halt_after(instructions, || assert_eq!(doomed.push_batch(&[1, 2]), Ok(2)))?.kill();
+            let mut dying = ring.producer().unwrap();
+            halt_after(instructions, || assert_eq!(dying.push_batch(&[1, 2]), Ok(2)))?.kill();
 
-            let (mut heir, mut consumer) = (ring.take_over_producer(), ring.consumer().unwrap());
-            heir.push(9).unwrap();
+            let mut replacement = ring.take_over_producer();
+            let mut consumer = ring.consumer().unwrap();
+            replacement.push(9).unwrap();
             prefixes.push(drain(&mut consumer));
-            run_laps(&mut heir, &mut consumer);
+            run_laps(&mut replacement, &mut consumer);
             Some(())
         });
         prefixes.dedup();
@@ -54,8 +64,9 @@ fn a_producer_killed_anywhere_in_a_run_of_pairs_leaves_no_gap() {
     for start in [0, 1] {
         for_each_instruction(|instructions| {
             let (_, ring) = ring_at(Options::new(CAPACITY), start);
-            let (mut doomed, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
-            halt_after(instructions, || assert_eq!(doomed.push_batch(&BATCH), Ok(3)))?.kill();
+            let mut dying = ring.producer().unwrap();
+            let mut producer = ring.producer().unwrap();
+            halt_after(instructions, || assert_eq!(dying.push_batch(&BATCH), Ok(3)))?.kill();
 
             let mut consumer = ring.consumer().unwrap();
             producer.push(9).unwrap();
@@ -73,7 +84,8 @@ fn a_producer_stopped_anywhere_overwrites_nothing_that_came_meanwhile() {
     for (batch, rivals) in [(&[1][..], &[8][..]), (&[1, 2], &[8]), (&[1, 2], &[8, 9])] {
         for_each_instruction(|instructions| {
             let (_, ring) = ring_at(Options::new(CAPACITY), 0);
-            let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+            let mut slow = ring.producer().unwrap();
+            let mut producer = ring.producer().unwrap();
             let victim = halt_after(instructions, || assert_eq!(slow.push_batch(batch), Ok(batch.len())))?;
             assert_eq!(producer.push_batch(rivals), Ok(rivals.len()));
             victim.finish();
@@ -91,7 +103,9 @@ fn a_single_attempt_that_loses_its_race_takes_nothing() {
     let mut outcomes = Vec::new();
     for_each_instruction(|instructions| {
         let (_, ring) = ring_at(Options::new(CAPACITY), START);
-        let (mut slow, mut consumer, report) = (ring.consumer().unwrap(), ring.consumer().unwrap(), segment(8));
+        let mut slow = ring.consumer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
+        let report = segment(8);
         ring.producer().unwrap().push_batch(&[1, 2, 3]).unwrap();
         let victim = halt_after(instructions, || poke(&report, 0, slow.pop_batch_once(&mut [0; 2]).unwrap() as u64))?;
 
@@ -110,13 +124,14 @@ fn a_consumer_killed_anywhere_takes_its_whole_batch_or_nothing() {
         let mut remainders = Vec::new();
         for_each_instruction(|instructions| {
             let (_, ring) = ring_at(options, START);
-            let (mut producer, mut doomed) = (ring.producer().unwrap(), ring.consumer().unwrap());
+            let mut producer = ring.producer().unwrap();
+            let mut dying = ring.consumer().unwrap();
             producer.push_batch(&[1, 2, 3]).unwrap();
-            halt_after(instructions, || assert_eq!(doomed.pop_batch(&mut [0; 2]), Ok(2)))?.kill();
+            halt_after(instructions, || assert_eq!(dying.pop_batch(&mut [0; 2]), Ok(2)))?.kill();
 
-            let mut heir = ring.take_over_consumer();
-            remainders.push(drain(&mut heir));
-            run_laps(&mut producer, &mut heir);
+            let mut replacement = ring.take_over_consumer();
+            remainders.push(drain(&mut replacement));
+            run_laps(&mut producer, &mut replacement);
             Some(())
         });
         remainders.dedup();
@@ -130,7 +145,8 @@ fn a_producer_stopped_anywhere_can_be_lapped_and_then_finish() {
     for (start, batch) in [(START, &[1, 2][..]), (0, &[1, 2]), (0, &[1])] {
         for_each_instruction(|instructions| {
             let (_, ring) = ring_at(Options::new(CAPACITY), start);
-            let (mut slow, mut producer) = (ring.producer().unwrap(), ring.producer().unwrap());
+            let mut slow = ring.producer().unwrap();
+            let mut producer = ring.producer().unwrap();
             let mut consumer = ring.consumer().unwrap();
             let victim = halt_after(instructions, || assert_eq!(slow.push_batch(batch), Ok(batch.len())))?;
 
@@ -149,8 +165,10 @@ fn a_producer_stopped_anywhere_can_be_lapped_and_then_finish() {
 fn a_consumer_stopped_anywhere_can_be_lapped_and_repeats_nothing() {
     for_each_instruction(|instructions| {
         let (_, ring) = ring_at(Options::new(CAPACITY), START);
-        let (mut slow, mut consumer) = (ring.consumer().unwrap(), ring.consumer().unwrap());
-        let (mut producer, report) = (ring.producer().unwrap(), segment(8));
+        let mut slow = ring.consumer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
+        let mut producer = ring.producer().unwrap();
+        let report = segment(8);
         producer.push(1).unwrap();
         let victim = halt_after(instructions, || poke(&report, 0, slow.pop().unwrap().unwrap().into()))?;
 

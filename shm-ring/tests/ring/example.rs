@@ -12,7 +12,7 @@ use crate::kit::Name;
 #[path = "../../examples/buffers.rs"]
 mod buffers;
 
-/// Makes a copy of this program run the example with these arguments.
+/// The environment variable that makes a copy of this program run the example. It holds the example's arguments.
 const ARGUMENTS: &str = "SHM_RING_EXAMPLE_ARGUMENTS";
 
 struct Process(Child);
@@ -40,10 +40,15 @@ impl Drop for Process {
 #[test]
 fn unrelated_processes_pass_buffers_by_name() {
     if let Ok(arguments) = env::var(ARGUMENTS) {
-        return buffers::run(&Vec::from_iter(arguments.split(' ').map(String::from))).unwrap();
+        // This process is one of the two copies that the test starts below.
+        let arguments: Vec<String> = arguments.split(' ').map(String::from).collect();
+        buffers::run(&arguments).unwrap();
+        return;
     }
+
     let name = Name::unique();
-    let (mut receiver, mut sender) = (Process::start("receive", &name), Process::start("send", &name));
+    let mut receiver = Process::start("receive", &name);
+    let mut sender = Process::start("send", &name);
     sender.assert_succeeds_with("sent 10000 buffers");
     receiver.assert_succeeds_with("received 10000 buffers intact");
     assert!(matches!(Segment::open(&name.0), Err(Error::NotFound { .. })));

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use shm_ring::{Consumer, Options, Ring, Segment};
 
-/// Only a failing test waits this long.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+/// The limit on every wait. Only a failing test waits this long.
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(120);
 
 // Layout version 1, written out again so that a change to it cannot pass unnoticed.
 pub const IDENTITY: usize = 0;
@@ -45,10 +45,12 @@ pub fn ring_at(options: Options, position: u64) -> (Segment, Ring) {
     (segment, ring)
 }
 
+/// Reads the word at `offset`, as a peer could.
 pub fn peek(segment: &Segment, offset: usize) -> u64 {
     segment.atomic_u64(offset).unwrap().load(Relaxed)
 }
 
+/// Overwrites the word at `offset`, as a peer could.
 pub fn poke(segment: &Segment, offset: usize, word: u64) {
     segment.atomic_u64(offset).unwrap().store(word, Relaxed);
 }
@@ -58,7 +60,7 @@ pub fn drain(consumer: &mut Consumer) -> Vec<u32> {
 }
 
 pub fn wait_for(what: &str, mut condition: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TEST_TIMEOUT;
     while !condition() {
         assert!(Instant::now() < deadline, "gave up waiting for {what}");
         thread::yield_now();

@@ -22,45 +22,48 @@ fn for_each_seed(seeds: u64, trial: impl Fn(&mut Rng, Options, usize)) {
     }
 }
 
-/// Up to three handles, as many as the side allows.
+/// Makes as many handles as the side allows, up to three.
 fn handles<T, E>(make: impl Fn() -> Result<T, E>) -> Vec<T> {
     (0..3).map_while(|_| make().ok()).collect()
 }
 
+/// Makes random calls through random handles, and checks each outcome against a `VecDeque`.
 fn compare_with_model(rng: &mut Rng, ring: &Ring) {
     let capacity = ring.capacity();
-    let (mut producers, mut consumers) = (handles(|| ring.producer()), handles(|| ring.consumer()));
+    let mut producers = handles(|| ring.producer());
+    let mut consumers = handles(|| ring.consumer());
     let mut model = VecDeque::new();
     for _ in 0..400 {
-        let (p, c) = (rng.usize(..producers.len()), rng.usize(..consumers.len()));
+        let producer = rng.usize(..producers.len());
+        let consumer = rng.usize(..consumers.len());
         let mut values: Vec<u32> = (0..rng.usize(..capacity + 3)).map(|_| rng.u32(..)).collect();
         match rng.u32(..10) {
-            0 | 1 if model.len() == capacity => assert_eq!(producers[p].push(0), Err(PushError::Full)),
+            0 | 1 if model.len() == capacity => assert_eq!(producers[producer].push(0), Err(PushError::Full)),
             0 | 1 => {
                 model.push_back(rng.u32(..));
-                assert_eq!(producers[p].push(model[model.len() - 1]), Ok(()));
+                assert_eq!(producers[producer].push(model[model.len() - 1]), Ok(()));
             }
             2 | 3 => {
                 let fitting = values.len().min(capacity - model.len());
-                assert_eq!(producers[p].push_batch(&values), Ok(fitting));
+                assert_eq!(producers[producer].push_batch(&values), Ok(fitting));
                 model.extend(&values[..fitting]);
             }
-            4 | 5 => assert_eq!(consumers[c].pop(), Ok(model.pop_front())),
+            4 | 5 => assert_eq!(consumers[consumer].pop(), Ok(model.pop_front())),
             6 | 7 => {
                 let expected: Vec<_> = model.drain(..values.len().min(model.len())).collect();
-                let count = consumers[c].pop_batch(&mut values).unwrap();
+                let count = consumers[consumer].pop_batch(&mut values).unwrap();
                 assert_eq!(values[..count], expected);
             }
             8 => {
-                producers.remove(p);
+                producers.remove(producer);
                 producers.push(ring.producer().unwrap());
             }
             _ => {
-                consumers.remove(c);
+                consumers.remove(consumer);
                 consumers.push(ring.consumer().unwrap());
             }
         }
-        assert_eq!((consumers[c].is_empty(), consumers[c].len()), (model.is_empty(), model.len()));
+        assert_eq!((consumers[consumer].is_empty(), consumers[consumer].len()), (model.is_empty(), model.len()));
     }
 }
 
@@ -109,13 +112,15 @@ fn assert_calls_stay_in_bounds(producer: &mut Producer, consumer: &mut Consumer,
 fn scribbles_between_calls_cause_no_panic_and_no_hang() {
     for_each_seed(200, |rng, options, capacity| {
         let (segment, ring) = ring(options);
-        let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+        let mut producer = ring.producer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
         for _ in 0..30 {
             scribble(rng, &segment, capacity);
             assert_calls_stay_in_bounds(&mut producer, &mut consumer, capacity);
             assert_eq!(consumer.is_empty(), consumer.pop() == Ok(None));
             if let Ok(late) = Ring::open_in(&segment, 0) {
-                let (mut producer, mut consumer) = (late.take_over_producer(), late.take_over_consumer());
+                let mut producer = late.take_over_producer();
+                let mut consumer = late.take_over_consumer();
                 assert_calls_stay_in_bounds(&mut producer, &mut consumer, late.capacity());
             }
         }
@@ -126,12 +131,15 @@ fn scribbles_between_calls_cause_no_panic_and_no_hang() {
 fn scribbles_during_calls_cause_no_panic_and_no_hang() {
     for options in every_kind(8) {
         let (segment, ring) = ring(options);
-        let (mut producer, mut consumer) = (ring.producer().unwrap(), ring.consumer().unwrap());
+        let mut producer = ring.producer().unwrap();
+        let mut consumer = ring.consumer().unwrap();
         let started = AtomicBool::new(false);
         thread::scope(|scope| {
             let victim = scope.spawn(|| {
                 wait_for("the scribbler", || started.load(Relaxed));
-                (0..50_000).for_each(|_| assert_calls_stay_in_bounds(&mut producer, &mut consumer, 8));
+                for _ in 0..50_000 {
+                    assert_calls_stay_in_bounds(&mut producer, &mut consumer, 8);
+                }
             });
             let mut rng = Rng::with_seed(1);
             started.store(true, Relaxed);

@@ -120,7 +120,10 @@ fn an_anonymous_segment_is_allocated_in_full_and_cannot_be_resized() {
 fn a_ring_made_over_garbage_is_empty_and_keeps_to_its_own_bytes() {
     let options = Options::new(4).exclusive_producer().exclusive_consumer();
     let segment = segment(options.segment_len() + 256);
-    (0..segment.len()).step_by(8).for_each(|offset| poke(&segment, offset, u64::MAX));
+    for offset in (0..segment.len()).step_by(8) {
+        poke(&segment, offset, u64::MAX);
+    }
+
     let ring = Ring::create_in(&segment, 128, options).unwrap();
     assert_eq!(ring.producer().unwrap().push_batch(&[1, 2, 3, 4, 5]), Ok(4));
     assert_eq!(drain(&mut ring.consumer().unwrap()), [1, 2, 3, 4]);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use shm_ring::{Options, Signal, WaitStrategy, Waiter};
 
 use crate::child::{Child, Status, die};
-use crate::kit::{PATIENCE, poke, ring, segment, wait_for};
+use crate::kit::{TEST_TIMEOUT, poke, ring, segment, wait_for};
 
 const STRATEGIES: [WaitStrategy; 3] = [WaitStrategy::Spin, WaitStrategy::Sleep, WaitStrategy::Adaptive];
 
@@ -14,26 +14,33 @@ fn an_empty_ring_times_out_no_sooner_than_asked() {
     for strategy in STRATEGIES {
         let mut consumer = ring(Options::new(1)).1.consumer().unwrap();
         consumer.set_wait_strategy(strategy);
-        let (start, timeout) = (Instant::now(), Duration::from_millis(5));
+        let start = Instant::now();
+        let timeout = Duration::from_millis(5);
         assert_eq!(consumer.pop_timeout(timeout), Ok(None));
         assert!(start.elapsed() >= timeout);
     }
 }
 
-/// Were wake-ups lost, each round would last until a sleeper looked by itself, and patience would run out.
+/// If wake-ups were lost, each round would last until a sleeper looked by itself, and the test would time out.
 #[test]
 fn two_processes_wake_each_other() {
     for (strategy, rounds) in STRATEGIES.into_iter().zip([20, 500, 500]) {
-        let [(mut ping, mut pinged), (mut pong, mut ponged)] = [(); 2].map(|()| {
+        let channel = || {
             let (_, ring) = ring(Options::new(1));
             let mut consumer = ring.consumer().unwrap();
             consumer.set_wait_strategy(strategy);
             (ring.producer().unwrap(), consumer)
-        });
+        };
+        let (mut ping, mut pinged) = channel();
+        let (mut pong, mut ponged) = channel();
         let mut echo = Child::fork(|| {
-            (0..rounds).for_each(|_| pong.push(pinged.pop_timeout(PATIENCE).unwrap().unwrap()).unwrap());
+            for _ in 0..rounds {
+                let value = pinged.pop_timeout(TEST_TIMEOUT).unwrap().unwrap();
+                pong.push(value).unwrap();
+            }
         });
-        let deadline = Instant::now() + PATIENCE;
+
+        let deadline = Instant::now() + TEST_TIMEOUT;
         for round in 0..rounds {
             ping.push(round).unwrap();
             assert_eq!(ponged.pop_timeout(deadline.saturating_duration_since(Instant::now())), Ok(Some(round)));
@@ -57,7 +64,8 @@ fn a_sleeper_finds_a_value_whose_wake_up_never_came() {
 fn a_wait_past_its_deadline_looks_once_and_does_not_arm() {
     let signal = Signal::at(&segment(4), 0).unwrap();
     for strategy in STRATEGIES {
-        let (mut waiter, mut looks) = (Waiter::new(strategy), 0);
+        let mut waiter = Waiter::new(strategy);
+        let mut looks = 0;
         assert!(waiter.wait(&signal, Instant::now(), || true));
         assert!(!waiter.wait(&signal, Instant::now(), || {
             looks += 1;
@@ -88,7 +96,9 @@ fn garbage_in_a_signal_costs_at_most_one_wake_up() {
     let signal = Signal::at(&memory, 0).unwrap();
     let wake_ups = || {
         let mut count = 0;
-        (0..3).for_each(|_| signal.notify_with(|| count += 1));
+        for _ in 0..3 {
+            signal.notify_with(|| count += 1);
+        }
         count
     };
     for garbage in (0..8).chain(u32::MAX - 7..=u32::MAX).map(|half| u64::from(half) << 32 | u64::from(half)) {
