@@ -7,12 +7,12 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-/// The two sides of the benchmark.
+/// The cores of the benchmark's two sides.
 #[derive(Clone, Copy)]
 pub struct Cores {
-    /// For what is measured.
+    /// The core of what is measured.
     pub server: usize,
-    /// For the harness, and what drives the measured side.
+    /// The core of the harness, and of whatever drives the measured side.
     pub client: usize,
 }
 
@@ -36,12 +36,13 @@ impl Cores {
         Ok(Self { server, client })
     }
 
-    /// Whether the two are hardware threads of one physical core.
+    /// Whether the two cores are hardware threads of one physical core.
     pub fn are_siblings(self) -> bool {
         siblings(self.server).is_some() && siblings(self.server) == siblings(self.client)
     }
 }
 
+/// The kernel's list of the hardware threads that share a physical core with `core`.
 fn siblings(core: usize) -> Option<String> {
     fs::read_to_string(format!("/sys/devices/system/cpu/cpu{core}/topology/thread_siblings_list")).ok()
 }

@@ -2,13 +2,14 @@
 
 use std::fs;
 
-/// One line: processor, cores, whether it is virtual, and kernel.
+/// Describes the machine in one line: its processor, its cores, whether they are virtual, and its kernel.
 pub fn describe() -> String {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let values = |key: &'static str| {
         let fields = cpuinfo.lines().filter_map(|line| line.split_once(':'));
         fields.filter(move |(name, _)| name.trim() == key).map(|(_, value)| value.trim())
     };
+
     let uname = rustix::system::uname();
     let architecture = uname.machine().to_string_lossy();
     let model = values("model name").next().unwrap_or(&architecture);

@@ -6,14 +6,13 @@
 use std::time::Duration;
 use std::{fs, io};
 
-use crate::cores;
 use anyhow::{Context, Result, bail};
 use rustix::fs::OFlags;
 use rustix::process::Pid;
 
-use crate::sys;
+use crate::{cores, sys};
 
-/// Polls that find nothing before the timer stops: enough to bridge a slow server's pause between two batches.
+/// How many polls may find nothing before the timer stops: enough to bridge a slow server's pause between two batches.
 const EMPTY_POLLS: u32 = 100;
 
 /// The thread that receives for an interface. Dropping this gives the work back to interrupts.
@@ -25,6 +24,8 @@ pub struct Napi {
 }
 
 impl Napi {
+    /// Gives the interface a NAPI thread, pinned to `core`.
+    ///
     /// Call it in the interface's namespace. The interface must use NAPI, which veth does once it has an XDP program.
     pub fn on_core(iface: &str, core: usize) -> Result<Self> {
         // sysfs shows the network namespace in which it was mounted.
@@ -42,7 +43,7 @@ impl Napi {
 
     /// Sets whether the thread interrupts whatever else runs on its core, as a softirq would.
     ///
-    /// That is for an open-loop sender, which overruns a ring that is not being emptied. Under a closed loop it would
+    /// Preemption is for an open-loop sender, which overruns a ring that is not being emptied. Under a closed loop it would
     /// only cut the server's batches short.
     pub fn preempt(&self, on: bool) -> Result<()> {
         let policy = if on { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
@@ -59,9 +60,10 @@ impl Napi {
     }
 
     fn set(&self, setting: &str, value: u32) -> Result<()> {
-        let file = rustix::fs::openat(&self.settings, setting, OFlags::WRONLY | OFlags::CLOEXEC, 0.into());
-        let written = file.and_then(|file| rustix::io::write(file, value.to_string().as_bytes()));
-        written.map(drop).with_context(|| format!("cannot set an interface's `{setting}`, which takes Linux 5.12"))
+        rustix::fs::openat(&self.settings, setting, OFlags::WRONLY | OFlags::CLOEXEC, 0.into())
+            .and_then(|file| rustix::io::write(file, value.to_string().as_bytes()))
+            .with_context(|| format!("cannot set an interface's `{setting}`, which takes Linux 5.12"))?;
+        Ok(())
     }
 }
 
@@ -72,6 +74,8 @@ impl Drop for Napi {
     }
 }
 
+/// The process ids of an interface's NAPI threads.
+///
 /// A NAPI thread can be found only by the name of its interface, and the threads of all namespaces are in one list.
 fn threads_of(iface: &str) -> io::Result<Vec<u32>> {
     let prefix = format!("napi/{iface}-");

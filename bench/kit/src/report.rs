@@ -4,12 +4,15 @@ use std::fmt;
 
 use crate::Summary;
 
+/// The rule under a Markdown table's header has at least three dashes in each column.
+const MIN_COLUMN_WIDTH: usize = 3;
+
 /// What a figure has to be.
 #[derive(Clone, Copy)]
 pub enum Bound {
-    /// This or more.
+    /// The figure must be this value or more.
     AtLeast(f64),
-    /// This or less.
+    /// The figure must be this value or less.
     AtMost(f64),
 }
 
@@ -61,9 +64,14 @@ impl Targets {
 /// Prints a table in Markdown, with its columns lined up.
 pub fn print_table(header: &[&str], rows: &[Vec<String>]) {
     let header: Vec<String> = header.iter().map(|&title| title.to_owned()).collect();
-    let width = |column: usize| rows.iter().chain([&header]).map(|row| row[column].chars().count()).fold(3, usize::max);
-    let widths: Vec<usize> = (0..header.len()).map(width).collect();
+    let mut widths = vec![MIN_COLUMN_WIDTH; header.len()];
+    for row in rows.iter().chain([&header]) {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
     let rule = widths.iter().map(|&width| "-".repeat(width)).collect();
+
     println!();
     for row in [&header, &rule].into_iter().chain(rows) {
         let cells: Vec<String> = row.iter().zip(&widths).map(|(cell, &width)| format!("{cell:<width$}")).collect();

@@ -32,7 +32,7 @@ pub struct Options {
 
 /// What the user asked for.
 pub struct Run {
-    /// The harness itself runs on the client core.
+    /// The cores of the two sides. The harness itself runs on the client core.
     pub cores: Cores,
     /// How many turns each contender gets.
     pub rounds: u32,
@@ -62,32 +62,36 @@ impl Options {
         for signal in [SIGINT, SIGTERM, SIGHUP] {
             signal_hook::flag::register(signal, Arc::clone(&interrupted)).context("cannot set a signal handler")?;
         }
-        let (cores, rounds) = (Cores::choose(self.server_core, self.client_core)?, self.rounds);
+
+        let cores = Cores::choose(self.server_core, self.client_core)?;
+        let rounds = self.rounds;
         let round_time = Duration::from_millis(self.round_ms);
+
         println!("{}; cores {} and {}", hardware::describe(), cores.server, cores.client);
         println!("Medians of {rounds} interleaved rounds of {round_time:?}, with the middle half in brackets");
         if cores.are_siblings() {
             println!("Note: the two cores are threads of one physical core, so each slows the other down");
         }
+
         cores::pin(None, cores.client)?;
         Ok(Run { cores, rounds, round_time, interrupted })
     }
 }
 
 impl Run {
-    /// Has each of `entrants` take one turn in every round. Returns the results by entrant, then by round.
+    /// Has each of `contenders` take one turn in every round. Returns the results by contender, then by round.
     pub fn interleave<E, T>(
         &self,
-        entrants: &mut [E],
+        contenders: &mut [E],
         mut turn: impl FnMut(&mut E) -> Result<T>,
     ) -> Result<Vec<Vec<T>>> {
-        let mut results: Vec<Vec<T>> = entrants.iter().map(|_| Vec::new()).collect();
+        let mut results: Vec<Vec<T>> = contenders.iter().map(|_| Vec::new()).collect();
         for round in 0..self.rounds as usize {
-            // Each round starts with another entrant, so that none always has the same place.
-            for place in 0..entrants.len() {
+            // Each round starts with another contender, so that none always has the same place.
+            for place in 0..contenders.len() {
                 self.check_interrupt()?;
-                let index = (round + place) % entrants.len();
-                results[index].push(turn(&mut entrants[index])?);
+                let index = (round + place) % contenders.len();
+                results[index].push(turn(&mut contenders[index])?);
             }
         }
         Ok(results)

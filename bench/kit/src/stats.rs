@@ -4,38 +4,42 @@ use std::fmt;
 
 /// The median of some samples, and the range that holds the middle half of them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(missing_docs)]
 pub struct Summary {
+    /// A quarter of the samples are below this value.
     pub lower_quartile: f64,
+    /// Half of the samples are below this value.
     pub median: f64,
+    /// A quarter of the samples are above this value.
     pub upper_quartile: f64,
 }
 
 impl Summary {
-    /// There must be at least one sample.
+    /// Summarises `samples`, of which there must be at least one.
     pub fn of(samples: impl IntoIterator<Item = f64>) -> Self {
         let mut sorted: Vec<f64> = samples.into_iter().collect();
         sorted.sort_by(f64::total_cmp);
         let quantile = |share: f64| {
             let position = share * (sorted.len() - 1) as f64;
-            let (below, above) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
+            let below = sorted[position.floor() as usize];
+            let above = sorted[position.ceil() as usize];
             below + (above - below) * position.fract()
         };
         Self { lower_quartile: quantile(0.25), median: quantile(0.5), upper_quartile: quantile(0.75) }
     }
 
-    /// Of one figure of each of a contender's turns.
+    /// Summarises one figure of each of a contender's turns.
     pub fn by<T>(turns: &[T], figure: impl Fn(&T) -> f64) -> Self {
         Self::of(turns.iter().map(figure))
     }
 
-    /// Of one contender's figure over another's, round by round.
+    /// Summarises the ratios of one contender's figure to another's, taken round by round.
     pub fn ratio<T>(ours: &[T], theirs: &[T], figure: impl Fn(&T) -> f64) -> Self {
         Self::of(ours.iter().zip(theirs).map(|(ours, theirs)| figure(ours) / figure(theirs)))
     }
 }
 
-/// As in `2.50 (1.75-3.25)`, to three significant digits of the median. Without a spread, the median stands alone.
+/// A summary prints as `2.50 (1.75-3.25)`, to three significant digits of the median. Without a spread, the median
+/// stands alone.
 impl fmt::Display for Summary {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { lower_quartile, median, upper_quartile } = *self;

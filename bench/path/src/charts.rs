@@ -1,5 +1,7 @@
 //! The charts of the manual, as SVG.
 
+use std::fs;
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -12,82 +14,146 @@ const WIDTH: u32 = 900;
 const FONT: (&str, u32) = ("sans-serif", 15);
 const OURS: RGBColor = RGBColor(0, 114, 178);
 const THEIRS: RGBColor = RGBColor(160, 160, 160);
-const CURVES: [RGBColor; 5] = [OURS, RGBColor(86, 180, 233), RGBColor(0, 158, 115), RGBColor(213, 94, 0), THEIRS];
+const CURVE_COLOURS: [RGBColor; 5] =
+    [OURS, RGBColor(86, 180, 233), RGBColor(0, 158, 115), RGBColor(213, 94, 0), THEIRS];
+
+type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 
 /// One panel of a bar chart.
-pub struct Bars {
+pub struct BarPanel {
     pub title: String,
-    pub bars: Vec<(&'static str, Summary)>,
+    pub bars: Vec<Bar>,
 }
 
-/// One server's figure for each of two panels, by packets a second.
-pub struct Curve {
+/// One server's figure.
+pub struct Bar {
     pub name: &'static str,
-    pub points: Vec<(f64, [f64; 2])>,
+    pub figure: Summary,
 }
 
-/// Panels side by side, to one scale. A line over each bar marks the middle half of the rounds.
-pub fn bars(folder: Option<&Path>, name: &str, unit: &str, panels: &[Bars]) -> Result<()> {
+/// Draws panels of bars side by side, to one scale. A line over each bar marks the middle half of the rounds.
+///
+/// The chart becomes `NAME.svg` in `folder`. Nothing is drawn without a folder, or without a bar.
+pub fn bars(folder: Option<&Path>, name: &str, unit: &str, panels: &[BarPanel]) -> Result<()> {
+    let Some(folder) = folder else { return Ok(()) };
     let rows = panels.first().map_or(0, |panel| panel.bars.len());
-    let end = panels.iter().flat_map(|panel| &panel.bars).map(|(_, bar)| 1.05 * bar.upper_quartile).fold(0.0, f64::max);
-    draw(folder.filter(|_| rows > 0), name, 85 + 24 * rows as u32, |page| {
-        for (area, Bars { title, bars }) in page.split_evenly((1, panels.len())).iter().zip(panels) {
-            let mut builder = ChartBuilder::on(area);
-            builder.caption(title, FONT).margin(8).margin_right(24).x_label_area_size(40).y_label_area_size(100);
-            let mut chart = builder.build_cartesian_2d(0.0..end, -0.5..rows as f64 - 0.5)?;
-            let label = |row: &f64| bars.iter().rev().nth(row.round() as usize).map_or("", |bar| bar.0).to_owned();
-            let mut mesh = chart.configure_mesh();
-            mesh.disable_y_mesh().max_light_lines(0).x_labels(5).x_desc(unit).label_style(FONT);
-            mesh.y_labels(rows).y_label_formatter(&label).draw()?;
-            for (row, (name, bar)) in bars.iter().rev().enumerate() {
-                let (row, colour) = (row as f64, if name.starts_with("net64") { OURS } else { THEIRS });
-                chart.draw_series([Rectangle::new([(0.0, row - 0.35), (bar.median, row + 0.35)], colour.filled())])?;
-                chart.draw_series([PathElement::new([(bar.lower_quartile, row), (bar.upper_quartile, row)], BLACK)])?;
-            }
+    if rows == 0 {
+        return Ok(());
+    }
+
+    let all_bars = panels.iter().flat_map(|panel| &panel.bars);
+    let end = all_bars.map(|bar| 1.05 * bar.figure.upper_quartile).fold(0.0, f64::max);
+    write_svg(folder, name, 85 + 24 * rows as u32, |page| {
+        for (area, panel) in page.split_evenly((1, panels.len())).iter().zip(panels) {
+            draw_bar_panel(area, panel, unit, end)?;
         }
         Ok(())
     })
 }
 
-#[derive(Clone, Copy, PartialEq)]
+/// Draws one panel, with its first bar at the top and a scale from zero to `end`.
+fn draw_bar_panel(area: &Area<'_>, BarPanel { title, bars }: &BarPanel, unit: &str, end: f64) -> Result<()> {
+    let mut builder = ChartBuilder::on(area);
+    builder.caption(title, FONT).margin(8).margin_right(24).x_label_area_size(40).y_label_area_size(100);
+    let mut chart = builder.build_cartesian_2d(0.0..end, -0.5..bars.len() as f64 - 0.5)?;
+
+    let label = |row: &f64| bars.iter().rev().nth(row.round() as usize).map_or("", |bar| bar.name).to_owned();
+    let mut mesh = chart.configure_mesh();
+    mesh.disable_y_mesh().max_light_lines(0).x_labels(5).x_desc(unit).label_style(FONT);
+    mesh.y_labels(bars.len()).y_label_formatter(&label).draw()?;
+
+    for (row, Bar { name, figure }) in bars.iter().rev().enumerate() {
+        let row = row as f64;
+        let colour = if name.starts_with("net64") { OURS } else { THEIRS };
+        chart.draw_series([Rectangle::new([(0.0, row - 0.35), (figure.median, row + 0.35)], colour.filled())])?;
+        chart.draw_series([PathElement::new([(figure.lower_quartile, row), (figure.upper_quartile, row)], BLACK)])?;
+    }
+    Ok(())
+}
+
+/// One of the two panels of a chart of curves.
+pub struct CurvePanel {
+    pub title: &'static str,
+    pub unit: &'static str,
+}
+
+/// One server's figures at a series of packet rates.
+pub struct Curve {
+    pub name: &'static str,
+    pub points: Vec<Point>,
+}
+
+/// The figures at one packet rate.
+pub struct Point {
+    /// Packets a second.
+    pub rate: f64,
+    /// A figure for each of the two panels.
+    pub figures: [f64; 2],
+}
+
+/// The scale of both axes of a chart of curves.
+#[derive(Clone, Copy)]
 pub enum Axes {
     FromZero,
     Logarithmic,
 }
 
-/// Two panels side by side. Each has a title and a unit, and those of one unit have one scale.
-pub fn curves(
-    folder: Option<&Path>,
-    name: &str,
-    axes: Axes,
-    panels: [(&str, &str); 2],
-    curves: &[Curve],
-) -> Result<()> {
-    let points = || curves.iter().flat_map(|curve| &curve.points);
-    let range = |values: Vec<f64>| {
-        let least = if axes == Axes::FromZero { 0.0 } else { values.iter().fold(f64::MAX, |a, b| a.min(b * 0.8)) };
-        least..values.iter().fold(0.0, |a, b| f64::max(a, b * 1.15))
+impl Axes {
+    /// A range that holds all `values`, with a margin.
+    fn range(self, values: &[f64]) -> Range<f64> {
+        let start = match self {
+            Self::FromZero => 0.0,
+            Self::Logarithmic => values.iter().map(|value| value * 0.8).fold(f64::MAX, f64::min),
+        };
+        let end = values.iter().map(|value| value * 1.15).fold(0.0, f64::max);
+        start..end
+    }
+}
+
+/// Draws two panels of curves side by side. If they have the same unit, they have the same scale.
+///
+/// The chart becomes `NAME.svg` in `folder`. Nothing is drawn without a folder, or without a point.
+pub fn curves(folder: Option<&Path>, name: &str, axes: Axes, panels: [CurvePanel; 2], curves: &[Curve]) -> Result<()> {
+    let Some(folder) = folder else { return Ok(()) };
+    let points: Vec<&Point> = curves.iter().flat_map(|curve| &curve.points).collect();
+    if points.is_empty() {
+        return Ok(());
+    }
+
+    let rates: Vec<f64> = points.iter().map(|point| point.rate).collect();
+    let figures_in = |unit: &str| {
+        let mut figures = Vec::new();
+        for (index, panel) in panels.iter().enumerate() {
+            if panel.unit == unit {
+                figures.extend(points.iter().map(|point| point.figures[index]));
+            }
+        }
+        figures
     };
-    let rates = range(points().map(|point| point.0).collect());
-    draw(folder.filter(|_| points().next().is_some()), name, 340, |page| {
-        for (index, (area, (title, unit))) in page.split_evenly((1, 2)).iter().zip(panels).enumerate() {
-            let alike = (0..2).filter(|&other| panels[other].1 == unit);
-            let values = range(alike.flat_map(|other| points().map(move |point| point.1[other])).collect());
-            let (mut builder, rates) = (ChartBuilder::on(area), rates.clone());
-            builder.caption(title, FONT).margin(8).x_label_area_size(40).y_label_area_size(75);
-            if axes == Axes::FromZero {
-                plot(builder.build_cartesian_2d(rates, values)?, unit, curves, index, SeriesLabelPosition::LowerRight)?;
-            } else {
-                let chart = builder.build_cartesian_2d(rates.log_scale(), values.log_scale())?;
-                plot(chart, unit, curves, index, SeriesLabelPosition::UpperLeft)?;
+
+    write_svg(folder, name, 340, |page| {
+        for (index, (area, panel)) in page.split_evenly((1, 2)).iter().zip(&panels).enumerate() {
+            let x_range = axes.range(&rates);
+            let y_range = axes.range(&figures_in(panel.unit));
+            let mut builder = ChartBuilder::on(area);
+            builder.caption(panel.title, FONT).margin(8).x_label_area_size(40).y_label_area_size(75);
+            match axes {
+                Axes::FromZero => {
+                    let chart = builder.build_cartesian_2d(x_range, y_range)?;
+                    draw_curve_panel(chart, panel.unit, curves, index, SeriesLabelPosition::LowerRight)?;
+                }
+                Axes::Logarithmic => {
+                    let chart = builder.build_cartesian_2d(x_range.log_scale(), y_range.log_scale())?;
+                    draw_curve_panel(chart, panel.unit, curves, index, SeriesLabelPosition::UpperLeft)?;
+                }
             }
         }
         Ok(())
     })
 }
 
-/// Only the first panel has the legend.
-fn plot<'a, 'b: 'a, Axis: Ranged<ValueType = f64> + ValueFormatter<f64>>(
+/// Draws the panel with the index `panel`. Only the first panel has the legend.
+fn draw_curve_panel<'a, 'b: 'a, Axis: Ranged<ValueType = f64> + ValueFormatter<f64>>(
     mut chart: ChartContext<'a, SVGBackend<'b>, Cartesian2d<Axis, Axis>>,
     unit: &str,
     curves: &[Curve],
@@ -98,9 +164,10 @@ fn plot<'a, 'b: 'a, Axis: Ranged<ValueType = f64> + ValueFormatter<f64>>(
     let mut mesh = chart.configure_mesh();
     mesh.max_light_lines(0).x_labels(6).y_labels(6).x_desc("packets a second").y_desc(unit).label_style(FONT);
     mesh.x_label_formatter(&whole).y_label_formatter(&whole).draw()?;
-    for (curve, colour) in curves.iter().zip(CURVES) {
-        let (points, stroke) =
-            (curve.points.iter().map(|(rate, values)| (*rate, values[panel])), colour.stroke_width(2));
+
+    for (curve, colour) in curves.iter().zip(CURVE_COLOURS) {
+        let points = curve.points.iter().map(|point| (point.rate, point.figures[panel]));
+        let stroke = colour.stroke_width(2);
         let series = chart.draw_series(LineSeries::new(points, stroke).point_size(2))?;
         series.label(curve.name).legend(move |(x, y)| PathElement::new([(x, y), (x + 16, y)], stroke));
     }
@@ -110,21 +177,17 @@ fn plot<'a, 'b: 'a, Axis: Ranged<ValueType = f64> + ValueFormatter<f64>>(
     Ok(())
 }
 
-/// Does nothing without a folder.
-fn draw(
-    folder: Option<&Path>,
-    name: &str,
-    height: u32,
-    fill: impl FnOnce(&DrawingArea<SVGBackend<'_>, Shift>) -> Result<()>,
-) -> Result<()> {
-    let Some(folder) = folder else { return Ok(()) };
-    let (path, mut svg) = (folder.join(format!("{name}.svg")), String::new());
+/// Has `draw` fill a white page, and writes that to `NAME.svg` in `folder`.
+fn write_svg(folder: &Path, name: &str, height: u32, draw: impl FnOnce(&Area<'_>) -> Result<()>) -> Result<()> {
+    let mut svg = String::new();
     {
         let page = SVGBackend::with_string(&mut svg, (WIDTH, height)).into_drawing_area();
         page.fill(&WHITE)?;
-        fill(&page)?;
+        draw(&page)?;
         page.present()?;
     }
-    let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, svg));
+
+    let path = folder.join(format!("{name}.svg"));
+    let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, svg));
     written.with_context(|| format!("cannot write {}", path.display()))
 }

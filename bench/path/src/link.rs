@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::env;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::Ipv4Addr;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU8, Ordering};
 
@@ -11,29 +11,36 @@ use net64_testbed::{Namespace, Network};
 use net64_userspace::interface::Interface;
 
 use crate::clients::Clients;
+use crate::interfaces::{ipv4_of, transmit_drops};
 
-pub struct Link {
+/// The server's end of a link, and the clients at its other end.
+pub struct NetworkLink {
     pub clients: RefCell<Clients>,
-    /// The server's.
+    /// The server's namespace.
     pub namespace: Namespace,
+    /// The name of the server's interface.
     pub iface: String,
+    /// The server's address.
     pub address: Ipv4Addr,
     pub is_veth: bool,
 }
 
-impl Link {
+impl NetworkLink {
     /// Makes a veth pair of one queue between two new namespaces, and starts the clients in one of them.
     pub fn veth(client_core: usize) -> Result<Self> {
         static LINKS: AtomicU8 = AtomicU8::new(0);
-        // Like no other on the machine, so that its NAPI threads can be told apart, and short enough for their names.
+        // The tag is unique on the machine, so that its NAPI threads can be told apart, and short enough for their names.
         let tag = format!("{:x}{:02x}", process::id(), LINKS.fetch_add(1, Ordering::Relaxed));
         let Network { server, client } = Network::with_names(1, &format!("s{tag}"), &format!("c{tag}"))?;
-        let (near, far) = (format!("n{tag}"), format!("f{tag}"));
+
+        // A spare pair in the clients' namespace, through which their requests are relayed.
+        let near = format!("n{tag}");
+        let far = format!("f{tag}");
         let one_queue = "numtxqueues 1 numrxqueues 1";
-        let add = format!("link add {near} up {one_queue} type veth peer name {far} {one_queue}");
-        for words in [add, format!("link set {far} up")] {
-            run(&client.namespace, "ip", &words)?;
-        }
+        let add_pair = format!("link add {near} up {one_queue} type veth peer name {far} {one_queue}");
+        run_in(&client.namespace, "ip", &add_pair)?;
+        run_in(&client.namespace, "ip", &format!("link set {far} up"))?;
+
         let mut command = client.namespace.command(env::current_exe()?);
         command.args(["clients", &client.iface, "--core", &client_core.to_string(), "--relay", &near, &far]);
         let clients = RefCell::new(Clients::start(command)?);
@@ -42,7 +49,8 @@ impl Link {
 
     /// Uses an interface of this host, and starts the clients on another with a shell command.
     pub fn real(iface: &str, clients: &str) -> Result<Self> {
-        let (namespace, address) = (Namespace::current()?, ipv4_of(&Interface::by_name(iface)?)?);
+        let namespace = Namespace::current()?;
+        let address = ipv4_of(&Interface::by_name(iface)?)?;
         let mut command = Command::new("sh");
         command.args(["-c", &format!("exec {clients}")]);
         let clients = RefCell::new(Clients::start(command)?);
@@ -56,7 +64,7 @@ impl Link {
         if !self.is_veth {
             return Ok(());
         }
-        run(&self.namespace, "tc", &format!("qdisc replace dev {} root pfifo", self.iface))
+        run_in(&self.namespace, "tc", &format!("qdisc replace dev {} root pfifo", self.iface))
     }
 
     /// How many packets the server's end has failed to pass on, since it was made.
@@ -71,22 +79,10 @@ impl Link {
     }
 }
 
-pub fn run(namespace: &Namespace, program: &str, words: &str) -> Result<()> {
-    let status = namespace.command(program).args(words.split(' ')).status();
-    ensure!(status.with_context(|| format!("cannot run `{program}`"))?.success(), "`{program} {words}` failed");
+/// Runs a program in a namespace, and fails unless it succeeds. Spaces separate the `arguments`.
+pub fn run_in(namespace: &Namespace, program: &str, arguments: &str) -> Result<()> {
+    let mut command = namespace.command(program);
+    let status = command.args(arguments.split(' ')).status().with_context(|| format!("cannot run `{program}`"))?;
+    ensure!(status.success(), "`{program} {arguments}` failed");
     Ok(())
-}
-
-pub fn ipv4_of(interface: &Interface) -> Result<Ipv4Addr> {
-    let mut addresses = interface.addresses.iter();
-    let first = addresses.find_map(|address| if let IpAddr::V4(address) = address { Some(*address) } else { None });
-    first.with_context(|| format!("{} has no IPv4 address", interface.name))
-}
-
-/// On veth, these are the packets that found the other end's ring full.
-pub fn transmit_drops(iface: &str) -> Result<u64> {
-    const COLUMN: usize = 11;
-    let table = std::fs::read_to_string("/proc/thread-self/net/dev")?;
-    let row = table.lines().find_map(|line| line.trim_start().strip_prefix(iface)?.strip_prefix(':'));
-    Ok(row.and_then(|row| row.split_whitespace().nth(COLUMN)).context("the interface has gone")?.parse()?)
 }

@@ -1,13 +1,14 @@
 //! The full path of Net64 beside its rivals, on one server core.
 //!
-//! Each of the [`contenders`] gets a [`rig`]: its server at one end of a [`link`], and the [`clients`] at the other.
-//! The [`workloads`] then have the rigs take turns.
+//! Each of the [`contenders`] gets a [`runner`]: its server at one end of a [`link`], and the [`clients`] at the other.
+//! The [`workloads`] then have the runners take turns.
 
 mod charts;
 mod clients;
 mod contenders;
+mod interfaces;
 mod link;
-mod rig;
+mod runner;
 mod servers;
 mod system_calls;
 mod workloads;
@@ -26,11 +27,12 @@ struct Args {
     #[command(flatten)]
     workloads: workloads::Options,
     #[command(subcommand)]
-    part: Option<Part>,
+    helper: Option<Helper>,
 }
 
+/// The processes that the harness starts, which are copies of this program.
 #[derive(Subcommand)]
-enum Part {
+enum Helper {
     /// Be the clients of a benchmark on another host, which starts this with --clients
     Clients {
         /// The interface that leads to that host. It must have one queue, and native XDP
@@ -44,27 +46,32 @@ enum Part {
     },
     /// Be one of the servers
     #[command(hide = true)]
-    Serve { role: String },
+    Serve { spec: String },
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    match args.part.map(play) {
-        Some(Ok(())) => ExitCode::SUCCESS,
-        Some(Err(error)) => {
+    let Some(helper) = args.helper else {
+        return args.run.run(|run, targets| {
+            net64_testbed::check_privileges().map_err(|reason| anyhow!("{reason}; run the benchmark as root"))?;
+            workloads::run(&args.workloads, run, targets)
+        });
+    };
+    match run_helper(helper) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
             eprintln!("{error:#}");
             ExitCode::FAILURE
         }
-        None => args.run.run(|run, targets| {
-            net64_testbed::check_privileges().map_err(|reason| anyhow!("{reason}; run the benchmark as root"))?;
-            workloads::run(&args.workloads, run, targets)
-        }),
     }
 }
 
-fn play(part: Part) -> Result<()> {
-    match part {
-        Part::Clients { iface, core, relay } => clients::agent::serve(&iface, core, &relay),
-        Part::Serve { role } => match servers::serve(&serde_json::from_str(&role)?)? {},
+fn run_helper(helper: Helper) -> Result<()> {
+    match helper {
+        Helper::Clients { iface, core, relay } => clients::agent::serve(&iface, core, &relay),
+        Helper::Serve { spec } => {
+            let Err(error) = servers::serve(&serde_json::from_str(&spec)?);
+            Err(error)
+        }
     }
 }

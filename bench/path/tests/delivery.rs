@@ -11,7 +11,8 @@ const SOCKET_SERVERS: [&str; 4] = ["recvfrom", "recvmmsg", "io-uring", "tokio"];
 /// Runs one short round, and returns the report.
 fn report(mut command: Command, flags: &str) -> String {
     let output = command.args(["--rounds", "1", "--round-ms", "300"]).args(flags.split(' ')).output().unwrap();
-    let (report, errors) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    let report = String::from_utf8_lossy(&output.stdout);
+    let errors = String::from_utf8_lossy(&output.stderr);
     assert!(errors.is_empty() && (output.status.success() || report.contains("MISSED")), "{report}\n{errors}");
     report.into_owned()
 }
@@ -19,7 +20,8 @@ fn report(mut command: Command, flags: &str) -> String {
 /// The first figure after `name`, in each row that has it as a cell.
 fn figures(report: &str, name: &str) -> Vec<f64> {
     let figure = |line: &str| {
-        line.split('|').map(str::trim).skip_while(|cell| *cell != name).nth(1)?.split(' ').next()?.parse().ok()
+        let next_cell = line.split('|').map(str::trim).skip_while(|cell| *cell != name).nth(1)?;
+        next_cell.split(' ').next()?.parse().ok()
     };
     report.lines().filter_map(figure).collect()
 }
@@ -30,7 +32,7 @@ fn assert_all_answered(report: &str, names: &[&str]) {
     }
 }
 
-/// One test, because each run takes both cores for itself.
+/// All the runs are in one test, because each run takes both cores for itself.
 #[test]
 fn the_workloads_run_on_veth_and_between_two_hosts() {
     if !privileged("the benchmark's veth pairs") {
@@ -50,7 +52,8 @@ fn the_workloads_run_on_veth_and_between_two_hosts() {
     assert!(std::fs::read_to_string(charts.path().join("latency.svg")).unwrap().contains("net64-spin"));
 
     // `nsenter` stands in for `ssh`.
-    let [near, far] = ["h", "g"].map(|end| format!("{end}{:x}", process::id()));
+    let near = format!("h{:x}", process::id());
+    let far = format!("g{:x}", process::id());
     let Network { server, client } = Network::with_names(1, &near, &far).unwrap();
     // veth gives a socket server no NAPI without this.
     assert!(server.namespace.command("ethtool").args(["-K", &near, "gro", "on"]).status().unwrap().success());

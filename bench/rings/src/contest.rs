@@ -7,11 +7,11 @@ use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Run, Summary, Targets, hand_off, print_table};
 
 /// A placement with fewer rounds to compare gets no verdict of its own: one disturbed round would decide it.
-const FEWEST_ROUNDS: usize = 3;
+const MIN_ROUNDS: usize = 3;
 
 /// One kind of work.
 pub struct Contest {
-    /// What selects it on the command line.
+    /// The name that selects the contest on the command line.
     pub name: String,
     /// The work and the unit of its figure.
     pub title: String,
@@ -22,10 +22,11 @@ pub struct Contest {
 /// One way of doing the work.
 pub struct Contender {
     pub name: &'static str,
+    /// Measures one turn.
     pub turn: fn(&Run) -> Result<Turn>,
 }
 
-/// One contender's figure over another's. Without a bound, it is only reported.
+/// The ratio of one contender's figure to another's. Without a bound, it is only reported.
 pub struct Comparison {
     pub ours: &'static str,
     pub theirs: &'static str,
@@ -36,29 +37,30 @@ pub struct Comparison {
 #[derive(Clone, Copy)]
 pub struct Turn {
     figure: f64,
-    /// `None` if the cores moved meanwhile.
+    /// Where the cores were during the turn, or `None` if they moved.
     placement: Option<Placement>,
 }
 
+/// Where the two cores are, relative to each other.
 #[derive(Clone, Copy, PartialEq)]
 enum Placement {
-    Near,
-    Far,
+    SharedCache,
+    SeparateCaches,
 }
 
 impl Placement {
-    const BOTH: [Self; 2] = [Self::Near, Self::Far];
+    const BOTH: [Self; 2] = [Self::SharedCache, Self::SeparateCaches];
 
     fn now(run: &Run) -> Result<Self> {
         // A disturbance can only lengthen a probe.
         let hand_off = hand_off::measure(run.cores)?.min(hand_off::measure(run.cores)?);
-        Ok(if hand_off < hand_off::SHARED_CACHE { Self::Near } else { Self::Far })
+        Ok(if hand_off < hand_off::SHARED_CACHE { Self::SharedCache } else { Self::SeparateCaches })
     }
 
     fn name(self) -> &'static str {
         match self {
-            Self::Near => "shared cache",
-            Self::Far => "separate caches",
+            Self::SharedCache => "shared cache",
+            Self::SeparateCaches => "separate caches",
         }
     }
 }
@@ -68,13 +70,14 @@ impl Turn {
     pub fn measure(run: &Run, work: impl FnOnce() -> Result<f64>) -> Result<Self> {
         let before = Placement::now(run)?;
         let figure = work()?;
-        Ok(Self { figure, placement: (Placement::now(run)? == before).then_some(before) })
+        let after = Placement::now(run)?;
+        Ok(Self { figure, placement: (after == before).then_some(before) })
     }
 }
 
 impl Contest {
     /// Runs every round, prints the table, and judges the comparisons that have a bound.
-    pub fn hold(&mut self, run: &Run, targets: &mut Targets) -> Result<()> {
+    pub fn run(&mut self, run: &Run, targets: &mut Targets) -> Result<()> {
         let turns = run.interleave(&mut self.contenders, |contender| {
             (contender.turn)(run).with_context(|| format!("{} failed in {}", contender.name, self.name))
         })?;
@@ -83,25 +86,31 @@ impl Contest {
             index.map(|index| &turns[index]).with_context(|| format!("{name} is no contender in {}", self.name))
         };
 
-        let mut rows = Vec::from_iter(self.contenders.iter().zip(&turns).map(|(one, turns)| row(one.name, turns)));
+        let mut rows = Vec::new();
+        for (contender, turns) in self.contenders.iter().zip(&turns) {
+            rows.push(row(contender.name, turns));
+        }
         for Comparison { ours, theirs, bound } in &self.comparisons {
-            let (label, ratios) = (format!("{ours} / {theirs}"), ratios(turns_of(ours)?, turns_of(theirs)?));
+            let label = format!("{ours} / {theirs}");
+            let ratios = ratios(turns_of(ours)?, turns_of(theirs)?);
             rows.push(row(&label, &ratios));
             if let Some(bound) = *bound {
                 judge(targets, &format!("{}: {label}", self.name), &ratios, bound);
             }
         }
+
         print!("\n{}: {}\n", self.name, self.title);
-        print_table(&["", Placement::Near.name(), "rounds", Placement::Far.name(), "rounds"], &rows);
+        print_table(&["", Placement::SharedCache.name(), "rounds", Placement::SeparateCaches.name(), "rounds"], &rows);
         Ok(())
     }
 }
 
-/// Round by round. A ratio has a placement only if both of its turns had that one.
+/// Divides one contender's figures by another's, round by round. A ratio has a placement only if both of its turns had
+/// that one.
 fn ratios(ours: &[Turn], theirs: &[Turn]) -> Vec<Turn> {
     let ratio = |(ours, theirs): (&Turn, &Turn)| Turn {
         figure: ours.figure / theirs.figure,
-        placement: ours.placement.filter(|_| ours.placement == theirs.placement),
+        placement: if ours.placement == theirs.placement { ours.placement } else { None },
     };
     ours.iter().zip(theirs).map(ratio).collect()
 }
@@ -110,22 +119,24 @@ fn figures_at(placement: Placement, turns: &[Turn]) -> Vec<f64> {
     turns.iter().filter(|turn| turn.placement == Some(placement)).map(|turn| turn.figure).collect()
 }
 
+/// A row of the table: for each placement, the summary of its turns and how many there were.
 fn row(label: &str, turns: &[Turn]) -> Vec<String> {
     let mut cells = vec![label.to_owned()];
     for placement in Placement::BOTH {
         let figures = figures_at(placement, turns);
         let rounds = figures.len();
-        cells.extend([if rounds == 0 { String::new() } else { Summary::of(figures).to_string() }, rounds.to_string()]);
+        cells.push(if rounds == 0 { String::new() } else { Summary::of(figures).to_string() });
+        cells.push(rounds.to_string());
     }
     cells
 }
 
-/// The bound must hold at each placement that was seen often enough or, failing that, over all rounds.
+/// Judges a comparison. The bound must hold at each placement that was seen often enough or, failing that, over all rounds.
 fn judge(targets: &mut Targets, what: &str, ratios: &[Turn], bound: Bound) {
     let mut judged = false;
     for placement in Placement::BOTH {
         let figures = figures_at(placement, ratios);
-        if figures.len() >= FEWEST_ROUNDS {
+        if figures.len() >= MIN_ROUNDS {
             targets.judge(&format!("{what}, {}", placement.name()), &Summary::of(figures), bound);
             judged = true;
         }
@@ -141,10 +152,11 @@ mod tests {
 
     #[test]
     fn turns_are_compared_only_with_those_of_the_same_placement() {
-        let (near, far) = (Some(Placement::Near), Some(Placement::Far));
-        let turn = |(figure, placement)| Turn { figure, placement };
-        let ours = [(2.0, near), (2.0, near), (9.0, far), (9.0, None)].map(turn);
-        let theirs = [(1.0, near), (3.0, far), (3.0, far), (1.0, None)].map(turn);
+        let near = Some(Placement::SharedCache);
+        let far = Some(Placement::SeparateCaches);
+        let turn = |figure, placement| Turn { figure, placement };
+        let ours = [turn(2.0, near), turn(2.0, near), turn(9.0, far), turn(9.0, None)];
+        let theirs = [turn(1.0, near), turn(3.0, far), turn(3.0, far), turn(1.0, None)];
         assert_eq!(row("ratio", &ratios(&ours, &theirs)), ["ratio", "2.00", "1", "3.00", "1"]);
     }
 }

@@ -6,9 +6,9 @@ mod throughput;
 
 use std::process::ExitCode;
 
-use anyhow::ensure;
+use anyhow::{Result, ensure};
 use clap::Parser;
-use net64_bench_kit::Options;
+use net64_bench_kit::{Options, Run, Targets};
 
 /// Measures the ring beside other queues
 #[derive(Parser)]
@@ -20,26 +20,39 @@ struct Arguments {
     only: Vec<String>,
     #[command(flatten)]
     options: Options,
-    /// Be the far end of this link
+    /// Be the far end of this channel
     #[arg(long, hide = true)]
     partner: Option<String>,
 }
 
 fn main() -> ExitCode {
     let Arguments { only, options, partner } = Arguments::parse();
-    if let Some(link) = partner {
-        let Err(error) = latency::serve(&link) else { return ExitCode::SUCCESS };
-        eprintln!("benchmark's partner: {error:#}");
-        return ExitCode::FAILURE;
-    }
-    options.run(|run, targets| {
-        let mut contests = latency::contests();
-        contests.extend(throughput::contests());
-        let names = Vec::from_iter(contests.iter().map(|contest| contest.name.as_str()));
-        for start in &only {
-            ensure!(names.iter().any(|name| name.starts_with(start)), "no contest is {start:?}; choose from {names:?}");
+    let Some(channel) = partner else {
+        return options.run(|run, targets| run_contests(&only, run, targets));
+    };
+    match latency::serve(&channel) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("benchmark's partner: {error:#}");
+            ExitCode::FAILURE
         }
-        contests.retain(|contest| only.is_empty() || only.iter().any(|start| contest.name.starts_with(start)));
-        contests.iter_mut().try_for_each(|contest| contest.hold(run, targets))
-    })
+    }
+}
+
+/// Runs the contests whose names begin with one of `prefixes`, or all of them if there is no prefix.
+fn run_contests(prefixes: &[String], run: &Run, targets: &mut Targets) -> Result<()> {
+    let mut contests = latency::contests();
+    contests.extend(throughput::contests());
+
+    let names: Vec<&str> = contests.iter().map(|contest| contest.name.as_str()).collect();
+    for prefix in prefixes {
+        ensure!(names.iter().any(|name| name.starts_with(prefix)), "no contest is {prefix:?}; choose from {names:?}");
+    }
+
+    for contest in &mut contests {
+        if prefixes.is_empty() || prefixes.iter().any(|prefix| contest.name.starts_with(prefix)) {
+            contest.run(run, targets)?;
+        }
+    }
+    Ok(())
 }

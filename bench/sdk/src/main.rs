@@ -1,8 +1,8 @@
 //! What the SDK's conveniences cost and save, with the shipped router on XDP over a veth pair.
 
 mod broadcast;
+mod deployment;
 mod layers;
-mod site;
 
 use std::process::ExitCode;
 
@@ -26,5 +26,8 @@ fn main() -> ExitCode {
         eprintln!("benchmark's server: {error}");
         return ExitCode::FAILURE;
     }
-    options.run(|run, targets| broadcast::measure(run, targets).and_then(|()| layers::measure(run)))
+    options.run(|run, targets| {
+        broadcast::measure(run, targets)?;
+        layers::measure(run)
+    })
 }

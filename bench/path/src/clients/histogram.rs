@@ -12,9 +12,13 @@ pub struct Histogram(BTreeMap<u32, u64>);
 
 impl Histogram {
     pub fn from_buckets(counts: &[u32]) -> Self {
-        Self(
-            (0..).zip(counts).filter(|&(_, &count)| count > 0).map(|(bucket, &count)| (bucket, count.into())).collect(),
-        )
+        let mut histogram = Self::default();
+        for (bucket, &count) in (0..).zip(counts) {
+            if count > 0 {
+                histogram.0.insert(bucket, count.into());
+            }
+        }
+        histogram
     }
 
     pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Self>) -> Self {
@@ -27,15 +31,19 @@ impl Histogram {
 
     /// The microseconds within which this share of the round trips ended. Not a number if there were none.
     pub fn micros(&self, share: f64) -> f64 {
-        let (rank, mut seen) = (share * self.0.values().sum::<u64>() as f64, 0);
-        let reached = self.0.iter().find(|&(_, count)| {
+        let rank = share * self.0.values().sum::<u64>() as f64;
+        let mut seen = 0;
+        for (&bucket, count) in &self.0 {
             seen += count;
-            seen as f64 >= rank
-        });
-        reached.map_or(f64::NAN, |(&bucket, _)| middle_of(bucket) / 1e3)
+            if seen as f64 >= rank {
+                return middle_of(bucket) / 1e3;
+            }
+        }
+        f64::NAN
     }
 }
 
+/// The nanoseconds in the middle of a bucket.
 fn middle_of(bucket: u32) -> f64 {
     let shift = (bucket >> PRECISION).saturating_sub(1);
     (f64::from(bucket - (shift << PRECISION)) + 0.5) * f64::from(1 << shift)

@@ -1,9 +1,10 @@
 //! The clients: an XDP program that takes the replies, and a [`sender`]. An [`agent`] process runs them, on this host or
-//! another, and takes its orders as lines of JSON.
+//! another, and takes its commands as lines of JSON.
 
 pub mod agent;
 mod histogram;
 pub mod programs;
+mod request;
 mod sender;
 #[allow(dead_code, reason = "some is for the programs alone")]
 #[path = "../../../reflector/src/shared.rs"]
@@ -15,11 +16,12 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStdout, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-pub use histogram::Histogram;
+use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-pub use shared::{Probe, SERVER_PORT, sum};
+
+pub use self::histogram::Histogram;
+pub use self::shared::{Probe, SERVER_PORT, sum};
 
 /// Who sends what.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -50,6 +52,7 @@ pub struct Schedule {
 #[derive(Serialize, Deserialize)]
 pub struct Outcome {
     pub sent: u64,
+    /// How many requests were answered. One reply of a game can answer several.
     pub answered: u64,
     pub replies: u64,
     /// Packets for which the link had no room.
@@ -57,12 +60,22 @@ pub struct Outcome {
     pub round_trips: Histogram,
 }
 
+/// How far a closed loop has got.
 #[derive(Serialize, Deserialize)]
-enum Order {
-    Aim(Ipv4Addr, Traffic),
-    StartLoop(u16),
-    CountEchoes,
-    StopLoop(u16),
+pub struct LoopProgress {
+    /// How many packets have gone round since the loop started.
+    pub echoes: u64,
+    /// The time since the loop started, by the clients' clock.
+    pub elapsed: Duration,
+}
+
+/// What the harness asks of an agent. Each command has a method of [`Clients`], which says what it does.
+#[derive(Serialize, Deserialize)]
+enum AgentCommand {
+    SetTraffic { server: Ipv4Addr, traffic: Traffic },
+    StartLoop { window: u16 },
+    LoopProgress,
+    StopLoop { window: u16 },
     Send(Schedule),
 }
 
@@ -82,35 +95,41 @@ impl Clients {
     }
 
     /// Sets what all later requests are like.
-    pub fn aim(&mut self, server: Ipv4Addr, traffic: Traffic) -> Result<()> {
-        self.order(&Order::Aim(server, traffic))
+    pub fn set_traffic(&mut self, server: Ipv4Addr, traffic: Traffic) -> Result<()> {
+        self.call(&AgentCommand::SetTraffic { server, traffic })
     }
 
     /// Sets `window` packets circulating: each reply goes back as the next client's request.
     pub fn start_loop(&mut self, window: u16) -> Result<()> {
-        self.order(&Order::StartLoop(window))
+        self.call(&AgentCommand::StartLoop { window })
     }
 
-    /// How many have gone round since then, and in what time.
-    pub fn count_echoes(&mut self) -> Result<(u64, Duration)> {
-        self.order(&Order::CountEchoes)
+    /// Counts the packets that have gone round since [`Self::start_loop`].
+    pub fn loop_progress(&mut self) -> Result<LoopProgress> {
+        self.call(&AgentCommand::LoopProgress)
     }
 
     /// Takes the window out of circulation, and returns how many of its packets were lost.
     pub fn stop_loop(&mut self, window: u16) -> Result<u64> {
-        self.order(&Order::StopLoop(window))
+        self.call(&AgentCommand::StopLoop { window })
     }
 
     /// Sends requests whether or not they are answered, and returns when the last has been answered or is overdue.
     pub fn send(&mut self, schedule: Schedule) -> Result<Outcome> {
-        self.order(&Order::Send(schedule))
+        self.call(&AgentCommand::Send(schedule))
     }
 
-    fn order<T: DeserializeOwned>(&mut self, order: &Order) -> Result<T> {
-        let (line, mut answer) = (serde_json::to_string(order)? + "\n", String::new());
-        let written = self.agent.stdin.as_ref().map(|mut input| input.write_all(line.as_bytes()));
-        if !matches!(written, Some(Ok(()))) || self.answers.read_line(&mut answer)? == 0 {
-            return Err(anyhow!("the clients ended ({})", self.agent.wait()?));
+    /// Sends a command to the agent, and waits for its answer.
+    fn call<T: DeserializeOwned>(&mut self, command: &AgentCommand) -> Result<T> {
+        let line = serde_json::to_string(command)? + "\n";
+        let was_sent = match &mut self.agent.stdin {
+            Some(input) => input.write_all(line.as_bytes()).is_ok(),
+            None => false,
+        };
+
+        let mut answer = String::new();
+        if !was_sent || self.answers.read_line(&mut answer)? == 0 {
+            bail!("the clients ended ({})", self.agent.wait()?);
         }
         serde_json::from_str(&answer).with_context(|| format!("the clients answered {:?}", answer.trim_end()))
     }

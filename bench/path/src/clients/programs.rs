@@ -10,12 +10,12 @@ use aya::programs::{Xdp, XdpMode};
 use super::Histogram;
 use super::shared::{BUCKETS, Slot};
 
-/// Built by `cargo xtask ebpf`.
+/// The compiled programs, as built by `cargo xtask ebpf`.
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../reflector/reflector.o");
 
 const STALE: &str = "reflector.o is out of date; run `cargo xtask ebpf`";
 
-/// Dropping this detaches whatever was attached.
+/// The loaded programs and their maps. Dropping this detaches whatever was attached.
 pub struct Programs(Ebpf);
 
 impl Programs {
@@ -29,7 +29,7 @@ impl Programs {
         Ok(programs)
     }
 
-    /// Gives `steer` its socket.
+    /// Gives the program `steer` the AF_XDP socket to which it redirects packets.
     pub fn steer_to(&mut self, socket: BorrowedFd<'_>) -> Result<()> {
         Ok(XskMap::try_from(self.map("SOCKET")?)?.set(0, socket, 0)?)
     }
@@ -40,7 +40,10 @@ impl Programs {
 
     pub(super) fn set(&mut self, values: &[(Slot, u64)]) -> Result<()> {
         let mut slots = Array::<_, u64>::try_from(self.map("SLOTS")?)?;
-        values.iter().try_for_each(|&(slot, value)| Ok(slots.set(slot as u32, value, 0)?))
+        for &(slot, value) in values {
+            slots.set(slot as u32, value, 0)?;
+        }
+        Ok(())
     }
 
     /// The round trips since the last call.

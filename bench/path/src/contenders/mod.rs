@@ -3,27 +3,21 @@
 mod net64;
 mod rival;
 mod scraper;
+mod setup;
 
-use std::env;
-use std::ffi::OsStr;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-use std::time::Duration;
-
-use anyhow::{Result, anyhow};
-use net64_bench_kit::cores;
+use anyhow::{Context, Result};
 use net64_testbed::Process;
+use rustix::process::Signal;
 
 pub use self::net64::Router;
-use crate::clients::SERVER_PORT;
+use self::net64::RouterCommand;
+pub use self::setup::{Job, ServerOptions, ServerSetup, spawn_on};
 use crate::clients::programs::Programs;
-use crate::link::Link;
-use crate::servers::{Program, READY, Role, Rules};
-use crate::workloads::Bench;
+use crate::servers::Program;
 
 /// One way to serve UDP.
 pub struct Contender {
-    /// For `--only` and the report.
+    /// The name in `--only` and in the report.
     pub name: &'static str,
     pub kind: Kind,
 }
@@ -32,9 +26,9 @@ pub struct Contender {
 pub enum Kind {
     /// The shipped router and separate nodes, with this `--backend` and this `--wait`.
     Net64 { backend: &'static str, wait: &'static str },
-    /// The same as [`NET64`], but for the command that starts its router.
+    /// The `net64` that `--baseline` names, with the backend and wait strategy of [`NET64`].
     Baseline,
-    /// The same as [`NET64`], with its metrics being read.
+    /// The contender [`NET64`], while its metrics are being read.
     Watched,
     /// A single process.
     Rival(Program),
@@ -83,84 +77,50 @@ impl Contender {
         )
     }
 
-    /// Returns once it serves.
-    pub fn start(&self, site: &Site<'_>) -> Result<Server> {
-        let pass = if self.uses_sockets() { rival::tune_host(site)? } else { site.link.push_back().map(|()| None)? };
-        let (router, processes) = match self.kind {
-            Kind::Net64 { backend, wait } => net64::start(site, &site.bench.net64()?, backend, wait)?,
-            Kind::Watched => {
-                let command = [&site.bench.net64()?[..], &["--metrics=127.0.0.1:0".into()]].concat();
-                net64::start(site, &command, "xdp", "adaptive")?
-            }
-            Kind::Baseline => net64::start(site, &site.bench.options.baseline, "xdp", "adaptive")?,
-            Kind::Rival(program) => (None, rival::start(site, program)?),
+    /// Starts the contender's server, and returns once that serves.
+    pub fn start(&self, setup: &ServerSetup<'_>) -> Result<Server> {
+        let pass_program = if self.uses_sockets() {
+            rival::tune_host(setup)?
+        } else {
+            setup.link.push_back()?;
+            None
         };
-        Ok(Server { processes, router, _pass: pass })
+
+        let options = setup.options;
+        let on_xdp = |executable, flags| RouterCommand { executable, flags, backend: "xdp", wait: "adaptive" };
+        let command = match self.kind {
+            Kind::Rival(program) => {
+                let processes = rival::start(setup, program)?;
+                return Ok(Server { processes, router: None, _pass_program: pass_program });
+            }
+            Kind::Net64 { backend, wait } => {
+                RouterCommand { executable: options.net64()?, flags: vec![], backend, wait }
+            }
+            Kind::Watched => on_xdp(options.net64()?, vec!["--metrics=127.0.0.1:0".into()]),
+            Kind::Baseline => {
+                let (executable, flags) = options.baseline.split_first().context("no net64 executable was named")?;
+                on_xdp(executable, flags.to_vec())
+            }
+        };
+        let (router, processes) = net64::start(setup, &command)?;
+        Ok(Server { processes, router: Some(router), _pass_program: pass_program })
     }
-}
-
-/// What the servers are to do.
-#[derive(Clone, Copy)]
-pub struct Job {
-    /// Each has a port.
-    pub processes: u16,
-    /// Without one, they echo.
-    pub game: Option<Rules>,
-    /// For a router, in place of its default.
-    pub max_sessions: Option<u32>,
-}
-
-impl Job {
-    pub const ECHO: Self = Self { processes: 1, game: None, max_sessions: None };
 }
 
 /// A contender that is running. Dropping it ends its processes.
 pub struct Server {
-    /// The router, if there is one, is the first.
+    /// The server's processes. The router, if there is one, is the first.
     pub processes: Vec<Process>,
     pub router: Option<Router>,
-    _pass: Option<Programs>,
+    /// The XDP program that passes every packet on to a server on kernel sockets.
+    _pass_program: Option<Programs>,
 }
 
-/// Where a server is to run, and at what.
-pub struct Site<'a> {
-    pub bench: &'a Bench<'a>,
-    pub link: &'a Link,
-    pub job: Job,
-}
-
-impl Site<'_> {
-    /// Prepares a command on the server's host, out of the way of Ctrl-C: the harness stops what it started.
-    fn command(&self, program: impl AsRef<OsStr>) -> Command {
-        let mut command = self.link.namespace.command(program);
-        command.process_group(0);
-        command
+impl Server {
+    /// Sends `signal` to every process of the server.
+    pub fn signal(&self, signal: Signal) {
+        for process in &self.processes {
+            process.signal(signal);
+        }
     }
-
-    /// The commands that make copies of this program into the job's servers, with their ticks spread evenly.
-    fn servers(&self, program: Program) -> Result<Vec<Command>> {
-        let Job { processes, game, .. } = self.job;
-        let server = |index: u16| {
-            let phase = game.map_or(Duration::ZERO, |rules| rules.period() * index.into() / processes.into());
-            let address = (self.link.address, SERVER_PORT + index).into();
-            let role = Role { program, iface: self.link.iface.clone(), address, game, phase };
-            let mut command = self.command(env::current_exe()?);
-            command.args(["serve", &serde_json::to_string(&role)?]);
-            Ok(command)
-        };
-        (0..processes).map(server).collect()
-    }
-}
-
-/// Starts processes that from their first instruction may use only `core`.
-pub fn spawn_on(core: usize, commands: impl IntoIterator<Item = Command> + Send) -> Result<Vec<Process>> {
-    let spawn = || {
-        cores::pin(None, core)?;
-        commands.into_iter().map(|command| Ok(Process::spawn(command)?)).collect()
-    };
-    std::thread::scope(|scope| scope.spawn(spawn).join()).map_err(|_| anyhow!("cannot start a server"))?
-}
-
-fn wait_until_ready(servers: &[Process]) -> Result<()> {
-    Ok(servers.iter().try_for_each(|server| server.wait_for_output(READY))?)
 }

@@ -1,87 +1,116 @@
 //! The full path: the shipped router, and nodes that are processes of their own.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use net64_bench_kit::sys;
 use net64_testbed::{Process, wait_until};
 use serde::Deserialize;
 use tempfile::TempDir;
 
 use super::scraper::Scraper;
-use super::{Site, spawn_on, wait_until_ready};
+use super::setup::{ServerSetup, spawn_on};
 use crate::clients::SERVER_PORT;
-use crate::servers::Program;
-use net64_bench_kit::sys;
+use crate::servers::{Program, READY};
 
-/// Out of reach even for a single flow. The limits are raised, not removed, so their checks are part of the cost.
+/// The value of each of the router's rate limits, out of reach even for a single flow. The limits are raised, not removed,
+/// so their checks are part of the cost.
 const RATE_LIMIT: &str = "10000000";
 const DEFAULT_MAX_NODES: u16 = 8;
 
-/// The way to a running router.
+/// Which `net64` to start, and how.
+pub(super) struct RouterCommand<'a> {
+    /// The program for the router, and for nodes that echo.
+    pub executable: &'a OsStr,
+    /// Further flags for the router.
+    pub flags: Vec<OsString>,
+    pub backend: &'a str,
+    /// The wait strategy of the router, and of nodes that echo.
+    pub wait: &'a str,
+}
+
+/// The handle through which a running router is asked for its status.
 pub struct Router {
     executable: OsString,
     folder: TempDir,
     scraper: Option<Scraper>,
 }
 
-/// `net64` is the executable, and then any further flags for the router.
-pub(super) fn start(
-    site: &Site<'_>,
-    net64: &[OsString],
-    backend: &str,
-    wait: &str,
-) -> Result<(Option<Router>, Vec<Process>)> {
-    let (executable, flags) = net64.split_first().context("no net64 executable was named")?;
+/// Starts a router and the job's nodes. The router's process is the first of those returned.
+pub(super) fn start(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>) -> Result<(Router, Vec<Process>)> {
     let folder = TempDir::with_prefix("net64-bench-").context("cannot make a folder for the control socket")?;
-    let mut router = Router { executable: executable.clone(), folder, scraper: None };
-    let (core, node_core) = (site.bench.run.cores.server, site.bench.options.node_core);
-    // Two spinners on one core would only take turns. The node spins, in the time that the router leaves.
-    let shared_spin = wait == "spin" && node_core.is_none();
-    let ports = SERVER_PORT..SERVER_PORT + site.job.processes;
+    let mut router = Router { executable: net64.executable.to_owned(), folder, scraper: None };
+    // Two spinners on one core would only take turns. So the router sleeps, and the node spins in the time that it leaves.
+    let spins_on_one_core = net64.wait == "spin" && setup.options.node_core.is_none();
 
-    let mut command = site.command(executable);
-    command.args(["router", "--iface", &site.link.iface, "--backend", backend]);
-    command.args(["--session-rate", "--source-budget", "--total-budget"].map(|flag| format!("{flag}={RATE_LIMIT}")));
-    command.args(["--port", &format!("{}-{}", ports.start, ports.end - 1)]);
-    command.args(["--max-nodes", &site.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
-    command.args(site.job.max_sessions.map(|sessions| format!("--max-sessions={sessions}")));
-    command.args(["--wait", if shared_spin { "sleep" } else { wait }]).args(flags);
-    let mut processes = spawn_on(core, [router.reached_by(command)])?;
-    wait_until("the router to start", || {
-        (router.status().is_ok() || processes[0].exit_status().is_some()).then_some(())
-    })?;
-    ensure!(processes[0].exit_status().is_none(), "the router ended:\n{}", processes[0].output());
-    router.scraper = router.status()?.metrics.map(|address| Scraper::start(site, address));
-
-    let echo = |port: u16| {
-        let mut command = site.command(executable);
-        command.args(["echo", "--port", &port.to_string(), "--wait", wait]);
-        command
-    };
-    let commands = if site.job.game.is_some() { site.servers(Program::Node)? } else { ports.map(echo).collect() };
-    let nodes = spawn_on(node_core.unwrap_or(core), commands.into_iter().map(|command| router.reached_by(command)))?;
-    match site.job.game {
-        Some(_) => wait_until_ready(&nodes)?,
-        None => nodes.iter().try_for_each(|node| node.wait_for_output("echoing"))?,
+    let wait = if spins_on_one_core { "sleep" } else { net64.wait };
+    let mut processes = spawn_on(setup.cores.server, [router.with_control(router_command(setup, net64, wait))])?;
+    let has_ended = || processes[0].exit_status().is_some();
+    wait_until("the router to start", || (router.status().is_ok() || has_ended()).then_some(()))?;
+    ensure!(!has_ended(), "the router ended:\n{}", processes[0].output());
+    if let Some(address) = router.status()?.metrics {
+        router.scraper = Some(Scraper::start(&setup.link.namespace, address, setup.cores.client));
     }
-    if shared_spin {
-        nodes.iter().try_for_each(|node| sys::schedule(node.pid(), libc::SCHED_IDLE))?;
+
+    let nodes = start_nodes(setup, net64, &router)?;
+    if spins_on_one_core {
+        for node in &nodes {
+            sys::schedule(node.pid(), libc::SCHED_IDLE)?;
+        }
     }
     processes.extend(nodes);
-    Ok((Some(router), processes))
+    Ok((router, processes))
+}
+
+fn router_command(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, wait: &str) -> Command {
+    let last_port = SERVER_PORT + setup.job.processes - 1;
+    let mut command = setup.command(net64.executable);
+    command.args(["router", "--iface", &setup.link.iface, "--backend", net64.backend]);
+    for limit in ["--session-rate", "--source-budget", "--total-budget"] {
+        command.arg(format!("{limit}={RATE_LIMIT}"));
+    }
+    command.args(["--port", &format!("{SERVER_PORT}-{last_port}")]);
+    command.args(["--max-nodes", &setup.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
+    if let Some(sessions) = setup.job.max_sessions {
+        command.arg(format!("--max-sessions={sessions}"));
+    }
+    command.args(["--wait", wait]).args(&net64.flags);
+    command
+}
+
+/// Starts the job's nodes, and returns once they serve. A game's nodes are copies of this program, so they have this
+/// checkout's SDK whichever `net64` routes for them. Nodes that echo are `net64 echo`.
+fn start_nodes(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, router: &Router) -> Result<Vec<Process>> {
+    let echo_command = |index: u16| {
+        let mut command = setup.command(net64.executable);
+        command.args(["echo", "--port", &(SERVER_PORT + index).to_string(), "--wait", net64.wait]);
+        command
+    };
+    let (commands, ready) = match setup.job.game {
+        Some(_) => (setup.server_commands(Program::Node)?, READY),
+        None => ((0..setup.job.processes).map(echo_command).collect(), "echoing"),
+    };
+
+    let core = setup.options.node_core.unwrap_or(setup.cores.server);
+    let nodes = spawn_on(core, commands.into_iter().map(|command| router.with_control(command)))?;
+    for node in &nodes {
+        node.wait_for_output(ready)?;
+    }
+    Ok(nodes)
 }
 
 impl Router {
-    fn reached_by(&self, mut command: Command) -> Command {
+    /// Tells `command` where this router's control socket is.
+    fn with_control(&self, mut command: Command) -> Command {
         command.env("NET64_CONTROL", self.folder.path().join("control"));
         command
     }
 
     pub fn status(&self) -> Result<Status> {
-        let mut command = self.reached_by(Command::new(&self.executable));
+        let mut command = self.with_control(Command::new(&self.executable));
         let output = command.args(["status", "--json"]).output().context("cannot run `net64 status`")?;
         ensure!(
             output.status.success(),
@@ -91,8 +120,7 @@ impl Router {
         serde_json::from_slice(&output.stdout).context("cannot read what `net64 status --json` printed")
     }
 
-    /// After traffic from `flows` clients: fails unless it went the way that is being measured. Returns a remark for
-    /// the report.
+    /// Fails unless the traffic of `flows` clients went the way that is being measured. Returns a summary for the report.
     pub fn verify(&self, flows: u32) -> Result<String> {
         let Status { backend, sessions, packets: Packets { received_by, sent_by }, drops, .. } = self.status()?;
         ensure!(
@@ -103,10 +131,17 @@ impl Router {
         );
         let sessions = sessions.accepted;
         ensure!(sessions == flows, "the router has {sessions} sessions for {flows} flows; drops: {drops:?}");
-        let drops = drops.iter().filter(|(_, count)| **count > 0);
-        let drops: String = drops.map(|(reason, count)| format!(", {count} dropped as {reason}")).collect();
-        let pages = self.scraper.as_ref().map(|scraper| format!(", metrics read {} times", scraper.pages()));
-        Ok(format!("backend {backend}, {sessions} sessions{drops}{}", pages.unwrap_or_default()))
+
+        let mut summary = format!("backend {backend}, {sessions} sessions");
+        for (reason, count) in drops {
+            if count > 0 {
+                summary += &format!(", {count} dropped as {reason}");
+            }
+        }
+        if let Some(scraper) = &self.scraper {
+            summary += &format!(", metrics read {} times", scraper.pages());
+        }
+        Ok(summary)
     }
 }
 
@@ -115,24 +150,24 @@ impl Router {
 pub struct Status {
     backend: String,
     metrics: Option<SocketAddr>,
-    pub sessions: Sessions,
+    sessions: SessionCounts,
     packets: Packets,
     pub frame_memory_bytes: u64,
     drops: BTreeMap<String, u64>,
 }
 
 #[derive(Deserialize)]
-pub struct Sessions {
-    pub accepted: u32,
+struct SessionCounts {
+    accepted: u32,
 }
 
 #[derive(Deserialize)]
 struct Packets {
-    received_by: Ways,
-    sent_by: Ways,
+    received_by: PacketsByPath,
+    sent_by: PacketsByPath,
 }
 
 #[derive(Deserialize)]
-struct Ways {
+struct PacketsByPath {
     socket: u64,
 }

@@ -16,17 +16,17 @@ use crate::clients::Probe;
 pub const SNAPSHOT_BYTES: usize = 400;
 
 /// A player who sends nothing gets this many snapshots, so that a turn's traffic ends with its input.
-const PATIENCE_TICKS: u32 = 2;
+const SNAPSHOTS_AFTER_INPUT: u32 = 2;
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Rules {
+pub struct GameRules {
     pub players: u32,
-    pub ticks_a_second: u32,
+    pub ticks_per_second: u32,
 }
 
-impl Rules {
+impl GameRules {
     pub fn period(self) -> Duration {
-        Duration::from_secs(1) / self.ticks_a_second
+        Duration::from_secs(1) / self.ticks_per_second
     }
 }
 
@@ -38,20 +38,23 @@ struct Player<Peer> {
     snapshots_left: u32,
 }
 
-pub(super) fn play<T: Transport>(rules: Rules, phase: Duration, mut transport: T) -> Result<Infallible> {
+/// Plays the game over `transport`, until that fails.
+pub(super) fn play<T: Transport>(rules: GameRules, phase: Duration, mut transport: T) -> Result<Infallible> {
     let mut players: Vec<Option<Player<T::Peer>>> = vec![None; rules.players as usize];
     println!("{READY}");
     loop {
         transport.sleep_until(next_tick(rules.period(), phase));
         transport.drain(|peer, payload| {
             let Some(input) = read_probe(payload) else { return };
-            let Some(place) = players.get_mut(input.player as usize) else { return };
-            let unanswered = match place.map(|player| player.unanswered) {
+            let Some(slot) = players.get_mut(input.player as usize) else { return };
+            // One snapshot answers all of a tick's inputs, and carries the time of the oldest.
+            let unanswered = match slot.map(|player| player.unanswered) {
                 Some(earlier @ Probe { requests: 1.., .. }) => Probe { requests: earlier.requests + 1, ..earlier },
                 _ => input,
             };
-            *place = Some(Player { peer, unanswered, snapshots_left: PATIENCE_TICKS });
+            *slot = Some(Player { peer, unanswered, snapshots_left: SNAPSHOTS_AFTER_INPUT });
         })?;
+
         for player in players.iter_mut().flatten().filter(|player| player.snapshots_left > 0) {
             player.snapshots_left -= 1;
             let answer = std::mem::take(&mut player.unanswered);
@@ -61,7 +64,8 @@ pub(super) fn play<T: Transport>(rules: Rules, phase: Duration, mut transport: T
     }
 }
 
-/// By the clock that all processes share, so that they keep their phases. A tick that was missed is skipped.
+/// The time of the next tick, by the clock that all processes share, so that they keep their phases. A tick that was
+/// missed is skipped.
 fn next_tick(period: Duration, phase: Duration) -> Instant {
     let clock = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
     let into_period = (clock + period - phase).as_nanos() % period.as_nanos();

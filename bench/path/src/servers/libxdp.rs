@@ -13,21 +13,37 @@ use super::xsk::{BATCH, FRAME_BYTES, Socket};
 use super::{READY, SNAPSHOT_BYTES, Transport};
 use crate::clients::sum;
 
-/// libxdp's default.
+/// The size of the rings of an echo server, which is libxdp's default.
 const ECHO_ENTRIES: u32 = 2048;
-/// Two ticks of a world.
+/// The size of the rings of a game, which hold two ticks of a world.
 const GAME_ENTRIES: u32 = 4096;
 
-/// Ethernet, IPv4 and UDP.
-const HEADER_BYTES: usize = 42;
+const IP_HEADER_BYTES: usize = 20;
+const UDP_HEADER_BYTES: usize = 8;
+/// The length of the Ethernet, IPv4 and UDP headers together.
+const HEADER_BYTES: usize = IP_AT + IP_HEADER_BYTES + UDP_HEADER_BYTES;
+
+// Offsets in a frame.
+const MACS_AT: usize = 0;
+const IP_AT: usize = 14;
+const IP_LENGTH_AT: usize = 16;
+const IP_CHECKSUM_AT: usize = 24;
+const IP_ADDRESSES_AT: usize = 26;
+const PORTS_AT: usize = 34;
+const UDP_LENGTH_AT: usize = 38;
+const UDP_CHECKSUM_AT: usize = 40;
 
 pub fn echo(iface: &str) -> Result<Infallible> {
     let mut socket = Socket::open(iface, ECHO_ENTRIES)?;
-    let (mut packets, mut frames, mut in_flight) = (Vec::new(), Vec::new(), 0);
+    let mut packets = Vec::new();
+    let mut frames = Vec::new();
+    let mut in_flight = 0;
     println!("{READY}");
     loop {
         if socket.rx.pop(&mut packets) > 0 {
-            packets.iter().for_each(|packet| turn_round(socket.bytes(packet.addr, packet.len as usize)));
+            for packet in &packets {
+                swap_addresses(socket.bytes(packet.addr, packet.len as usize));
+            }
             socket.tx.push(packets.iter().copied());
             in_flight += packets.len() as u32;
             socket.kick();
@@ -42,8 +58,8 @@ pub fn echo(iface: &str) -> Result<Infallible> {
 }
 
 /// Swaps the MAC addresses, the IPv4 addresses and the ports, which leaves both checksums right.
-fn turn_round(frame: &mut [u8]) {
-    for (at, len) in [(0, 6), (26, 4), (34, 2)] {
+fn swap_addresses(frame: &mut [u8]) {
+    for (at, len) in [(MACS_AT, 6), (IP_ADDRESSES_AT, 4), (PORTS_AT, 2)] {
         let (source, destination) = frame[at..at + 2 * len].split_at_mut(len);
         source.swap_with_slice(destination);
     }
@@ -85,16 +101,16 @@ impl Transport for Server {
     fn send(&mut self, mut headers: Self::Peer, write: impl FnOnce(&mut [u8])) -> Result<()> {
         // A snapshot for which there is no frame shows as loss.
         let Some(addr) = self.free.pop() else { return self.flush() };
-        turn_round(&mut headers);
+        swap_addresses(&mut headers);
         let set = |headers: &mut Self::Peer, at: usize, value: usize| {
             headers[at..at + 2].copy_from_slice(&(value as u16).to_be_bytes());
         };
-        // The IP length and checksum, and the UDP length and checksum.
-        for (at, value) in [(16, SNAPSHOT_BYTES + 28), (24, 0), (38, SNAPSHOT_BYTES + 8), (40, 0)] {
-            set(&mut headers, at, value);
-        }
-        let checksum = !sum(&headers[14..34]);
-        set(&mut headers, 24, checksum.into());
+        set(&mut headers, IP_LENGTH_AT, IP_HEADER_BYTES + UDP_HEADER_BYTES + SNAPSHOT_BYTES);
+        set(&mut headers, IP_CHECKSUM_AT, 0);
+        set(&mut headers, UDP_LENGTH_AT, UDP_HEADER_BYTES + SNAPSHOT_BYTES);
+        set(&mut headers, UDP_CHECKSUM_AT, 0);
+        let checksum = !sum(&headers[IP_AT..IP_AT + IP_HEADER_BYTES]);
+        set(&mut headers, IP_CHECKSUM_AT, checksum.into());
 
         let frame = self.socket.bytes(addr, HEADER_BYTES + SNAPSHOT_BYTES);
         frame[..HEADER_BYTES].copy_from_slice(&headers);

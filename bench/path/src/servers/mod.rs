@@ -16,15 +16,18 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-pub use game::{Rules, SNAPSHOT_BYTES};
 use serde::{Deserialize, Serialize};
+
+pub use self::game::{GameRules, SNAPSHOT_BYTES};
 
 /// What a server prints once it serves.
 pub const READY: &str = "serving";
 
-/// Holds any datagram within the MTU. Not a power of two, which would crowd the payloads into few cache sets.
+/// The size of a buffer that holds any datagram within the MTU. It is not a power of two, which would crowd the payloads
+/// into few cache sets.
 const DATAGRAM_BYTES: usize = 1472;
 
+/// The servers that a copy of this program can be.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Program {
     Recvfrom,
@@ -39,13 +42,13 @@ pub enum Program {
 
 /// What one server process is to be.
 #[derive(Serialize, Deserialize)]
-pub struct Role {
+pub struct ServerSpec {
     pub program: Program,
     pub iface: String,
     pub address: SocketAddr,
-    /// Without one, it echoes.
-    pub game: Option<Rules>,
-    /// How far into each period its tick falls.
+    /// The game that the server plays. Without one, it echoes.
+    pub game: Option<GameRules>,
+    /// How far into each period the server's tick falls.
     pub phase: Duration,
 }
 
@@ -74,25 +77,26 @@ trait SocketServer: Transport {
     fn echo(self) -> Result<Infallible>;
 }
 
-pub fn serve(role: &Role) -> Result<Infallible> {
-    let socket = || socket::bind(role.address);
-    match (role.program, role.game) {
-        (Program::Recvfrom, _) => run(role, recvfrom::Server::new(socket()?)),
-        (Program::Recvmmsg, _) => run(role, recvmmsg::Server::new(socket()?)),
-        (Program::IoUring, _) => run(role, io_uring::Server::new(socket()?, role.game)?),
-        (Program::Tokio, _) => run(role, tokio::Server::new(socket()?)?),
-        (Program::Libxdp, None) => libxdp::echo(&role.iface),
-        (Program::Libxdp, Some(rules)) => game::play(rules, role.phase, libxdp::Server::new(&role.iface)?),
-        (Program::Node, Some(rules)) => game::play(rules, role.phase, node::Server::attach(role.address.port())?),
+/// Runs the server that `spec` describes, until it fails.
+pub fn serve(spec: &ServerSpec) -> Result<Infallible> {
+    let socket = || socket::bind(spec.address);
+    match (spec.program, spec.game) {
+        (Program::Recvfrom, _) => run(spec, recvfrom::Server::new(socket()?)),
+        (Program::Recvmmsg, _) => run(spec, recvmmsg::Server::new(socket()?)),
+        (Program::IoUring, _) => run(spec, io_uring::Server::new(socket()?, spec.game)?),
+        (Program::Tokio, _) => run(spec, tokio::Server::new(socket()?)?),
+        (Program::Libxdp, None) => libxdp::echo(&spec.iface),
+        (Program::Libxdp, Some(rules)) => game::play(rules, spec.phase, libxdp::Server::new(&spec.iface)?),
+        (Program::Node, Some(rules)) => game::play(rules, spec.phase, node::Server::attach(spec.address.port())?),
         (Program::SlowNode, _) => slow::on_net64(),
         (Program::SlowSocket, _) => slow::on_socket(&socket()?),
         (Program::Node, None) => bail!("`net64 echo` is the node that echoes"),
     }
 }
 
-fn run(role: &Role, server: impl SocketServer) -> Result<Infallible> {
-    match role.game {
-        Some(rules) => game::play(rules, role.phase, server),
+fn run(spec: &ServerSpec, server: impl SocketServer) -> Result<Infallible> {
+    match spec.game {
+        Some(rules) => game::play(rules, spec.phase, server),
         None => {
             println!("{READY}");
             server.echo()

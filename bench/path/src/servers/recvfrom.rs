@@ -45,6 +45,7 @@ impl Transport for Server {
     fn send(&mut self, peer: SocketAddr, write: impl FnOnce(&mut [u8])) -> Result<()> {
         let snapshot = &mut self.buffer[..SNAPSHOT_BYTES];
         write(snapshot);
-        Ok(self.socket.send_to(snapshot, peer).map(drop)?)
+        self.socket.send_to(snapshot, peer)?;
+        Ok(())
     }
 }

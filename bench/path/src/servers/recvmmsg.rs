@@ -12,7 +12,7 @@ use anyhow::Result;
 
 use super::{DATAGRAM_BYTES, SNAPSHOT_BYTES, SocketServer, Transport};
 
-/// More than any window, so that one call can take all that is waiting.
+/// The most packets in a system call: more than any window, so that one call can take all that is waiting.
 const BATCH: usize = 256;
 
 /// The memory that one message header points to.
@@ -34,18 +34,21 @@ pub struct Server {
 
 impl Server {
     pub fn new(socket: UdpSocket) -> Self {
-        // SAFETY: integers and null pointers are valid as all zeros.
+        // SAFETY: a `Slot` holds only integers and a raw pointer, which are valid as all zeros.
         let slots = (0..BATCH).map(|_| unsafe { mem::zeroed() }).collect();
-        // SAFETY: the same.
+        // SAFETY: an `mmsghdr` holds only integers and raw pointers, which are valid as all zeros.
         let headers = (0..BATCH).map(|_| unsafe { mem::zeroed() }).collect();
         let mut server = Self { socket, slots, headers, queued: 0, armed: BATCH };
-        (0..BATCH).for_each(|index| server.point(index, DATAGRAM_BYTES));
+        for index in 0..BATCH {
+            server.point(index, DATAGRAM_BYTES);
+        }
         server
     }
 
     /// Points a header at the first `len` bytes of its slot.
     fn point(&mut self, index: usize, len: usize) {
-        let (slot, header) = (&mut self.slots[index], &mut self.headers[index].msg_hdr);
+        let slot = &mut self.slots[index];
+        let header = &mut self.headers[index].msg_hdr;
         slot.vector = libc::iovec { iov_base: (&raw mut slot.payload).cast(), iov_len: len.min(DATAGRAM_BYTES) };
         header.msg_name = (&raw mut slot.peer).cast();
         header.msg_namelen = size_of::<libc::sockaddr_in>() as _;
@@ -53,9 +56,16 @@ impl Server {
         header.msg_iovlen = 1;
     }
 
+    /// Receives a batch into the slots from the first on, and returns its size.
     fn receive(&mut self, flags: libc::c_int) -> io::Result<usize> {
-        (0..BATCH - mem::replace(&mut self.armed, BATCH)).for_each(|index| self.point(index, DATAGRAM_BYTES));
-        let (socket, headers) = (self.socket.as_raw_fd(), self.headers.as_mut_ptr());
+        // The headers that were used for sending get their full length back.
+        for index in 0..BATCH - self.armed {
+            self.point(index, DATAGRAM_BYTES);
+        }
+        self.armed = BATCH;
+
+        let socket = self.socket.as_raw_fd();
+        let headers = self.headers.as_mut_ptr();
         // SAFETY: there are BATCH headers, and each points to a live slot of the sizes that it gives.
         count(unsafe { libc::recvmmsg(socket, headers, BATCH as _, flags, ptr::null_mut()) })
     }
@@ -113,6 +123,7 @@ impl Transport for Server {
     }
 }
 
+/// The number of packets that a system call moved. An interruption or an empty socket counts as none.
 fn count(result: libc::c_int) -> io::Result<usize> {
     match usize::try_from(result).map_err(|_| io::Error::last_os_error()) {
         Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock) => Ok(0),

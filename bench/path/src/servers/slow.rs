@@ -9,7 +9,7 @@ use net64_node::{Event, Node};
 
 use super::{DATAGRAM_BYTES, READY};
 
-/// Packets a second, if a server did nothing else.
+/// The packets a second that a slow server could handle if it did nothing else.
 pub const CAPACITY: u32 = 4000;
 
 fn work() {

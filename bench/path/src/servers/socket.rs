@@ -8,7 +8,8 @@ use std::net::{SocketAddr, UdpSocket};
 use anyhow::{Context, Result};
 use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
 
-/// Several ticks of a world's packets, at a page each, so that nothing is ever dropped or made to wait.
+/// The size of each socket buffer. It holds several ticks of a world's packets, at a page each, so that nothing is ever
+/// dropped or made to wait.
 const BUFFER_BYTES: usize = 32 << 20;
 
 pub fn bind(address: SocketAddr) -> Result<UdpSocket> {

@@ -23,7 +23,8 @@ impl Server {
         let runtime = Builder::new_current_thread().enable_all().build()?;
         let socket = runtime.block_on(async {
             let socket = UdpSocket::from_std(socket)?;
-            socket.writable().await.map(|()| socket)
+            socket.writable().await?;
+            anyhow::Ok(socket)
         })?;
         Ok(Self { socket, runtime, buffer: [0; DATAGRAM_BYTES] })
     }
@@ -56,7 +57,8 @@ impl Transport for Server {
     fn send(&mut self, peer: SocketAddr, write: impl FnOnce(&mut [u8])) -> Result<()> {
         let snapshot = &mut self.buffer[..SNAPSHOT_BYTES];
         write(snapshot);
-        Ok(self.socket.try_send_to(snapshot, peer).map(drop)?)
+        self.socket.try_send_to(snapshot, peer)?;
+        Ok(())
     }
 
     fn sleep_until(&mut self, tick: Instant) {

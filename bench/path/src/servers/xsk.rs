@@ -10,18 +10,18 @@ use std::{io, mem, ptr};
 use anyhow::{Context, Result};
 use libc::xdp_desc;
 use memmap2::{Advice, MmapMut};
+use net64_bench_kit::sys;
 use rustix::net::{SendFlags, sockopt};
 
 use crate::clients::programs::Programs;
-use net64_bench_kit::sys;
 
-/// libxdp's default is 4,096 bytes. Smaller frames are kinder to the caches.
+/// The size of a frame. libxdp's default is 4,096 bytes, but smaller frames are kinder to the caches.
 pub const FRAME_BYTES: u32 = 2048;
 pub const BATCH: u32 = 256;
 const INHIBIT_PROGRAM_LOAD: u32 = 1;
 const XDP_MAX_TX_SKB_BUDGET: c_int = 9;
 
-/// `xsk_ring_prod` and `xsk_ring_cons`.
+/// libxdp's `xsk_ring_prod` and `xsk_ring_cons`, which have one layout.
 #[repr(C)]
 struct Ring {
     _cached_cursors: [u32; 2],
@@ -80,7 +80,7 @@ pub struct Queue<T>(&'static mut Ring, PhantomData<T>);
 
 impl<T> Queue<T> {
     fn new() -> Self {
-        // SAFETY: integers and null pointers are valid as all zeros.
+        // SAFETY: a `Ring` holds only integers and raw pointers, which are valid as all zeros.
         Self(Box::leak(Box::new(unsafe { mem::zeroed() })), PhantomData)
     }
 
@@ -90,7 +90,7 @@ impl<T> Queue<T> {
         let count = xsk_ring_cons__peek(self.0, BATCH, &mut first);
         batch.clear();
         if count > 0 {
-            // SAFETY: the entry was peeked at.
+            // SAFETY: the peek returned these entries, so the kernel has written them and leaves them until the release.
             batch.extend((0..count).map(|n| unsafe { self.entry(first.wrapping_add(n)).read() }));
             xsk_ring_cons__release(self.0, count);
         }
@@ -99,10 +99,13 @@ impl<T> Queue<T> {
 
     /// Produces entries, for which there must be room.
     pub fn push(&mut self, entries: impl ExactSizeIterator<Item = T>) {
-        let (count, mut first) = (entries.len() as u32, 0);
+        let count = entries.len() as u32;
+        let mut first = 0;
         assert_eq!(xsk_ring_prod__reserve(self.0, count, &mut first), count);
-        // SAFETY: the entry was reserved.
-        (0..count).zip(entries).for_each(|(n, entry)| unsafe { self.entry(first.wrapping_add(n)).write(entry) });
+        for (index, entry) in (0..count).zip(entries) {
+            // SAFETY: this entry has been reserved, so the kernel does not read it until the submission.
+            unsafe { self.entry(first.wrapping_add(index)).write(entry) };
+        }
         xsk_ring_prod__submit(self.0, count);
     }
 
@@ -122,27 +125,36 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Has rings of `entries`, and twice that many frames. The first half start in the fill ring.
+    /// Opens a socket with rings of `entries`, and twice that many frames. The first half of those start in the fill ring.
     pub fn open(iface: &str, entries: u32) -> Result<Self> {
         let mut programs = Programs::attach("steer", iface)?;
         let area = Box::leak(Box::new(MmapMut::map_anon((2 * entries * FRAME_BYTES) as usize)?));
         _ = area.advise(Advice::HugePage);
-        let (mut fill, completion, rx, tx) = (Queue::new(), Queue::new(), Queue::new(), Queue::new());
-        let (mut umem, mut xsk, name) = (ptr::null_mut(), ptr::null_mut(), CString::new(iface)?);
-        let (ring_sizes, bind_flags) = ([entries; 2], libc::XDP_USE_NEED_WAKEUP);
-        let (start, size) = (area.as_mut_ptr(), area.len() as u64);
+        let start = area.as_mut_ptr();
+        let size = area.len() as u64;
+        let ring_sizes = [entries; 2];
 
+        let mut fill = Queue::new();
+        let completion = Queue::new();
+        let mut umem = ptr::null_mut();
         let config = UmemConfig { ring_sizes, frame_size: FRAME_BYTES, headroom_and_flags: [0; 2] };
-        // SAFETY: the area and the rings are never freed.
+        // SAFETY: libxdp keeps the addresses of the area and of both rings, and none of those is ever freed.
         let result = unsafe { xsk_umem__create(&mut umem, start, size, fill.0, completion.0, &config) };
         check(result).context("cannot register the frames")?;
+
+        let rx = Queue::new();
+        let tx = Queue::new();
+        let mut xsk = ptr::null_mut();
+        let name = CString::new(iface)?;
+        let bind_flags = libc::XDP_USE_NEED_WAKEUP;
         let config = SocketConfig { ring_sizes, libxdp_flags: INHIBIT_PROGRAM_LOAD, xdp_flags: 0, bind_flags };
-        // SAFETY: the same, and the name ends in a zero.
+        // SAFETY: `umem` was just made, neither it nor the rings are ever freed, and the name ends in a zero.
         let result = unsafe { xsk_socket__create(&mut xsk, name.as_ptr(), 0, umem, rx.0, tx.0, &config) };
         check(result).context("cannot bind an AF_XDP socket")?;
-        // SAFETY: the socket was just made.
+
+        // SAFETY: `xsk` is the socket that libxdp has just made.
         let fd = unsafe { xsk_socket__fd(xsk) };
-        // SAFETY: it is never closed.
+        // SAFETY: the socket is never deleted, so its descriptor is never closed.
         let fd = unsafe { BorrowedFd::borrow_raw(fd) };
         sockopt::set_socket_send_buffer_size_force(fd, 32 << 20)?;
         _ = sys::set_option(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, BATCH as c_int);
@@ -157,7 +169,7 @@ impl Socket {
     #[inline]
     pub fn bytes(&mut self, addr: u64, len: usize) -> &mut [u8] {
         assert!(addr as usize + len <= self.area.len());
-        // SAFETY: they are within the area, which is never freed, and the kernel leaves such a frame alone.
+        // SAFETY: the bytes are within the area, which is never freed, and the kernel leaves such a frame alone.
         unsafe { std::slice::from_raw_parts_mut(self.area.cast::<u8>().wrapping_add(addr as usize), len) }
     }
 

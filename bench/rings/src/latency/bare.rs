@@ -1,4 +1,4 @@
-//! The floor: a store that the other process is polling for, with no queue around it.
+//! The least that the hardware allows: a store that the other process is polling for, with no queue around it.
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use anyhow::Result;
 use shm_ring::Segment;
 
-use super::link::{End, Link};
+use super::channel::{Channel, End};
 use super::pool::Pool;
 
 const PAGE: usize = 4096;
 
-/// A word for each direction, `GAP` bytes apart.
+/// A channel of one word for each direction, `GAP` bytes apart.
 ///
 /// Two words in one line let the answer ride in the line that brought the question. No one-way channel can do that.
 pub struct BareLines<const GAP: usize> {
@@ -20,7 +20,7 @@ pub struct BareLines<const GAP: usize> {
     seen: u64,
 }
 
-impl<const GAP: usize> Link for BareLines<GAP> {
+impl<const GAP: usize> Channel for BareLines<GAP> {
     fn create() -> Result<(Self, OwnedFd)> {
         let (segment, fd) = Segment::anonymous("bare", PAGE)?;
         Ok((Self { segment, end: End::Harness, seen: 0 }, fd))
@@ -32,13 +32,13 @@ impl<const GAP: usize> Link for BareLines<GAP> {
 
     #[inline]
     fn send(&mut self, number: u32) -> Result<()> {
-        self.segment.atomic_u64(self.end.outward() * GAP)?.store(number.into(), Release);
+        self.segment.atomic_u64(self.end.outgoing() * GAP)?.store(number.into(), Release);
         Ok(())
     }
 
     #[inline]
     fn poll(&mut self) -> Result<Option<u32>> {
-        let word = self.segment.atomic_u64(self.end.inward() * GAP)?.load(Acquire);
+        let word = self.segment.atomic_u64(self.end.incoming() * GAP)?.load(Acquire);
         if word == self.seen {
             return Ok(None);
         }
@@ -47,25 +47,25 @@ impl<const GAP: usize> Link for BareLines<GAP> {
     }
 }
 
-/// One fixed buffer for each direction, and a word that says when it is full.
+/// A channel of one fixed buffer for each direction, and a word that says when it is full.
 pub struct BareBuffers<const WORDS: usize> {
     flags: BareLines<128>,
-    outward: Pool<WORDS>,
-    inward: Pool<WORDS>,
+    outgoing: Pool<WORDS>,
+    incoming: Pool<WORDS>,
 }
 
 impl<const WORDS: usize> BareBuffers<WORDS> {
     fn new(segment: Segment, end: End) -> Result<Self> {
         let pool = |direction| Pool::at(&segment, PAGE + direction * Pool::<WORDS>::BYTES);
         Ok(Self {
-            outward: pool(end.outward())?,
-            inward: pool(end.inward())?,
+            outgoing: pool(end.outgoing())?,
+            incoming: pool(end.incoming())?,
             flags: BareLines { segment, end, seen: 0 },
         })
     }
 }
 
-impl<const WORDS: usize> Link for BareBuffers<WORDS> {
+impl<const WORDS: usize> Channel for BareBuffers<WORDS> {
     fn create() -> Result<(Self, OwnedFd)> {
         let (segment, fd) = Segment::anonymous("bare", PAGE + 2 * Pool::<WORDS>::BYTES)?;
         Ok((Self::new(segment, End::Harness)?, fd))
@@ -77,12 +77,15 @@ impl<const WORDS: usize> Link for BareBuffers<WORDS> {
 
     #[inline]
     fn send(&mut self, number: u32) -> Result<()> {
-        self.outward.write(0, number)?;
+        self.outgoing.write(0, number)?;
         self.flags.send(number)
     }
 
     #[inline]
     fn poll(&mut self) -> Result<Option<u32>> {
-        self.flags.poll()?.map(|_| self.inward.read(0)).transpose()
+        match self.flags.poll()? {
+            Some(_) => self.incoming.read(0).map(Some),
+            None => Ok(None),
+        }
     }
 }

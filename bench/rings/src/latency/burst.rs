@@ -1,44 +1,55 @@
-//! Many messages for each turn, which measures what one more costs.
+//! Many messages in each direction of a round trip, which measures what one more message costs.
 
 use std::os::fd::OwnedFd;
 
 use anyhow::{Result, ensure};
 
-use super::link::Link;
+use super::channel::Channel;
 
+/// How many messages make a burst.
 pub const BURST: usize = 64;
 
-/// A link on which each message is [`BURST`] of another's.
-pub struct Burst<L> {
-    link: L,
-    /// How many of the burst have come, and their number.
-    heard: (usize, u32),
+/// A channel that sends each message [`BURST`] times over another channel.
+pub struct Burst<C> {
+    channel: C,
+    /// How many messages of the current burst have come.
+    received: usize,
+    /// The number that those messages carried.
+    number: u32,
 }
 
-impl<L: Link> Link for Burst<L> {
+impl<C> Burst<C> {
+    fn new(channel: C) -> Self {
+        Self { channel, received: 0, number: 0 }
+    }
+}
+
+impl<C: Channel> Channel for Burst<C> {
     const MESSAGES: u32 = BURST as u32;
 
     fn create() -> Result<(Self, OwnedFd)> {
-        L::create().map(|(link, fd)| (Self { link, heard: (0, 0) }, fd))
+        let (channel, fd) = C::create()?;
+        Ok((Self::new(channel), fd))
     }
 
     fn join(fd: OwnedFd) -> Result<Self> {
-        L::join(fd).map(|link| Self { link, heard: (0, 0) })
+        C::join(fd).map(Self::new)
     }
 
     fn send(&mut self, number: u32) -> Result<()> {
-        self.link.send_many(number, BURST)
+        self.channel.send_many(number, BURST)
     }
 
     fn poll(&mut self) -> Result<Option<u32>> {
-        while let Some(number) = self.link.poll()? {
+        while let Some(number) = self.channel.poll()? {
             ensure!(
-                self.heard.0 == 0 || self.heard.1 == number,
+                self.received == 0 || self.number == number,
                 "message {number} came in the burst of {}",
-                self.heard.1
+                self.number
             );
-            self.heard = ((self.heard.0 + 1) % BURST, number);
-            if self.heard.0 == 0 {
+            self.number = number;
+            self.received = (self.received + 1) % BURST;
+            if self.received == 0 {
                 return Ok(Some(number));
             }
         }

@@ -17,17 +17,17 @@ use iceoryx2::sample::Sample;
 use iceoryx2::sample_mut_uninit::SampleMutUninit;
 use tempfile::TempDir;
 
-use super::link::{End, Link};
+use super::channel::{Channel, End};
 use super::payload::{self, Payload};
 
-/// A service for each direction.
+/// A channel of one iceoryx2 service for each direction.
 pub struct Iceoryx<const WORDS: usize, const QUEUE: usize = 1> {
     next: Option<SampleMutUninit<ipc::Service, MaybeUninit<Payload<WORDS>>, ()>>,
     borrowed: Option<Sample<ipc::Service, Payload<WORDS>, ()>>,
     publisher: Publisher<ipc::Service, Payload<WORDS>, ()>,
     subscriber: Subscriber<ipc::Service, Payload<WORDS>, ()>,
     _node: Node<ipc::Service>,
-    /// The harness's. It is dropped last, when the ports have left.
+    /// Only the harness's end owns the domain. It is dropped last, when the ports have left.
     _domain: Option<Domain>,
 }
 
@@ -52,8 +52,8 @@ impl<const WORDS: usize, const QUEUE: usize> Iceoryx<WORDS, QUEUE> {
                 .enable_safe_overflow(true);
             Ok(service.open_or_create()?)
         };
-        let publisher = service(end.outward())?.publisher_builder().create()?;
-        let subscriber = service(end.inward())?.subscriber_builder().create()?;
+        let publisher = service(end.outgoing())?.publisher_builder().create()?;
+        let subscriber = service(end.incoming())?.subscriber_builder().create()?;
         Ok(Self {
             next: Some(publisher.loan_uninit()?),
             borrowed: None,
@@ -65,7 +65,7 @@ impl<const WORDS: usize, const QUEUE: usize> Iceoryx<WORDS, QUEUE> {
     }
 }
 
-impl<const WORDS: usize, const QUEUE: usize> Link for Iceoryx<WORDS, QUEUE> {
+impl<const WORDS: usize, const QUEUE: usize> Channel for Iceoryx<WORDS, QUEUE> {
     /// The descriptor is a pipe that holds the path of the domain.
     fn create() -> Result<(Self, OwnedFd)> {
         let domain = Domain(TempDir::with_prefix("net64-bench-")?);

@@ -15,60 +15,65 @@ use net64_node::{Event, Inbox, Node, NodeId, Outbox};
 use net64_testbed::{Process, free_udp_port};
 use tempfile::TempDir;
 
-use super::link::{End, Link, PATIENCE};
+use super::channel::{Channel, End, PEER_TIMEOUT};
 use super::payload::{self, Payload};
 
+/// The names of the two nodes, by the direction in which each sends.
 const NAMES: [&str; 2] = ["harness", "partner"];
 
+/// A channel whose ends are two nodes of one router.
 pub struct Messages<const WORDS: usize> {
     inbox: Inbox,
     out: Outbox,
     end: End,
     other: Option<NodeId>,
-    outward: MaybeUninit<Payload<WORDS>>,
+    outgoing: MaybeUninit<Payload<WORDS>>,
     /// A message is not aligned, so it is copied here to be checked as the others' are.
-    inward: Payload<WORDS>,
+    incoming: Payload<WORDS>,
     /// The numbers of the last batch that have yet to be returned, latest first.
-    heard: Vec<u32>,
-    _router: Option<(Process, TempDir)>,
+    received: Vec<u32>,
+    /// Only the harness's end owns the router.
+    _router: Option<Router>,
+}
+
+/// A running router, and the folder of its control socket.
+struct Router {
+    _process: Process,
+    _folder: TempDir,
 }
 
 impl<const WORDS: usize> Messages<WORDS> {
-    fn new(control: &Path, end: End, router: Option<(Process, TempDir)>) -> Result<Self> {
-        let node = Node::builder().control(control).name(NAMES[end.outward()]);
-        let (inbox, out) = node.timeout(PATIENCE).attach()?;
+    fn new(control: &Path, end: End, router: Option<Router>) -> Result<Self> {
+        let node = Node::builder().control(control).name(NAMES[end.outgoing()]);
+        let (inbox, out) = node.timeout(PEER_TIMEOUT).attach()?;
         Ok(Self {
             inbox,
             out,
             end,
             other: None,
-            outward: MaybeUninit::uninit(),
-            inward: [0; WORDS],
-            heard: Vec::new(),
+            outgoing: MaybeUninit::uninit(),
+            incoming: [0; WORDS],
+            received: Vec::new(),
             _router: router,
         })
     }
 }
 
-impl<const WORDS: usize> Link for Messages<WORDS> {
+impl<const WORDS: usize> Channel for Messages<WORDS> {
     /// The descriptor is a pipe that holds the router's path.
     fn create() -> Result<(Self, OwnedFd)> {
         let folder = TempDir::with_prefix("net64-bench-")?;
         let control = folder.path().join("control");
-        let mut router =
-            Command::new(std::env::var_os("NET64_BIN").context("set NET64_BIN, or use `cargo xtask bench`")?);
-        router.args([
-            "router",
-            "--backend=socket",
-            "--wait=sleep",
-            "--max-nodes=2",
-            "--port",
-            &free_udp_port().to_string(),
-        ]);
-        router.arg("--control").arg(&control);
+        let net64 = std::env::var_os("NET64_BIN").context("set NET64_BIN, or use `cargo xtask bench`")?;
+        let mut command = Command::new(net64);
+        command.args(["router", "--backend=socket", "--wait=sleep", "--max-nodes=2"]);
+        command.arg("--port").arg(free_udp_port().to_string());
+        command.arg("--control").arg(&control);
+        let router = Router { _process: Process::spawn(command)?, _folder: folder };
+
         let (reader, mut writer) = io::pipe()?;
         writer.write_all(control.as_os_str().as_encoded_bytes())?;
-        Ok((Self::new(&control, End::Harness, Some((Process::spawn(router)?, folder)))?, reader.into()))
+        Ok((Self::new(&control, End::Harness, Some(router))?, reader.into()))
     }
 
     fn join(fd: OwnedFd) -> Result<Self> {
@@ -80,28 +85,30 @@ impl<const WORDS: usize> Link for Messages<WORDS> {
     }
 
     fn send_many(&mut self, number: u32, count: usize) -> Result<()> {
-        self.other = self.other.or_else(|| self.out.find(NAMES[self.end.inward()]));
+        if self.other.is_none() {
+            self.other = self.out.find(NAMES[self.end.incoming()]);
+        }
         let other = self.other.context("the other node is not there")?;
         for _ in 0..count {
-            self.out.send_message(other, cast_slice(payload::write(&mut self.outward, number)))?;
+            self.out.send_message(other, cast_slice(payload::write(&mut self.outgoing, number)))?;
         }
         self.out.flush();
         Ok(())
     }
 
     fn poll(&mut self) -> Result<Option<u32>> {
-        if self.heard.is_empty() {
+        if self.received.is_empty() {
             for event in &self.inbox.try_recv()? {
                 if let Event::Message { payload, .. } = event {
-                    cast_slice_mut(&mut self.inward).copy_from_slice(payload);
-                    self.heard.push(payload::read(&self.inward)?);
+                    cast_slice_mut(&mut self.incoming).copy_from_slice(payload);
+                    self.received.push(payload::read(&self.incoming)?);
                 }
             }
-            self.heard.reverse();
+            self.received.reverse();
         }
-        if self.heard.is_empty() && matches!(self.end, End::Harness) {
+        if self.received.is_empty() && matches!(self.end, End::Harness) {
             std::thread::yield_now();
         }
-        Ok(self.heard.pop())
+        Ok(self.received.pop())
     }
 }

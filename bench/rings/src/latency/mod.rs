@@ -2,13 +2,13 @@
 
 mod bare;
 mod burst;
+mod channel;
 mod iceoryx;
-mod link;
 mod messages;
 mod partner;
 mod payload;
+mod ping_pong;
 mod pool;
-mod rally;
 mod ring;
 mod socket;
 
@@ -19,14 +19,14 @@ use net64_bench_kit::Bound;
 
 use self::bare::{BareBuffers, BareLines};
 use self::burst::{BURST, Burst};
+use self::channel::Channel;
 use self::iceoryx::Iceoryx;
-use self::link::Link;
 use self::messages::Messages;
 use self::ring::{RingBuffers, Rings};
 use self::socket::Socket;
 use crate::contest::{Comparison, Contender, Contest};
 
-/// A link as the harness and its partner each know it.
+/// One kind of channel, with what the harness runs for it and what the partner process runs.
 struct Entry {
     contender: Contender,
     /// What the harness passes to `--partner`.
@@ -34,8 +34,9 @@ struct Entry {
     serve: fn() -> Result<()>,
 }
 
-fn entry<L: Link>(name: &'static str) -> Entry {
-    Entry { contender: Contender { name, turn: rally::lead::<L> }, key: type_name::<L>(), serve: rally::follow::<L> }
+fn entry<C: Channel>(name: &'static str) -> Entry {
+    let contender = Contender { name, turn: ping_pong::measure::<C> };
+    Entry { contender, key: type_name::<C>(), serve: ping_pong::serve::<C> }
 }
 
 fn values() -> [Entry; 4] {
@@ -87,7 +88,10 @@ fn message_contest(name: &str, how: &str, entries: [Entry; 3]) -> Contest {
         name: name.to_owned(),
         title: format!("nanoseconds for each message of 64 bytes from node to node, {how}"),
         contenders: entries.map(|entry| entry.contender).into(),
-        comparisons: ["iceoryx2", "Unix socket"].map(|theirs| Comparison { ours: "Net64", theirs, bound: None }).into(),
+        comparisons: vec![
+            Comparison { ours: "Net64", theirs: "iceoryx2", bound: None },
+            Comparison { ours: "Net64", theirs: "Unix socket", bound: None },
+        ],
     }
 }
 
@@ -113,9 +117,10 @@ pub fn contests() -> Vec<Contest> {
     ]
 }
 
-/// All that a partner process does.
+/// Runs a partner process, at the far end of the kind of channel that `key` names.
 pub fn serve(key: &str) -> Result<()> {
     let mut entries =
         [values(), buffers::<8>(), buffers::<128>()].into_iter().flatten().chain(messages()).chain(bursts());
-    (entries.find(|entry| entry.key == key).with_context(|| format!("there is no link {key}"))?.serve)()
+    let entry = entries.find(|entry| entry.key == key).with_context(|| format!("there is no channel {key}"))?;
+    (entry.serve)()
 }

@@ -1,6 +1,6 @@
 //! The second process: this program again, which cannot outlive the harness.
 //!
-//! Its standard input is the link's descriptor. Its standard output is a socket, on which it says that it is ready, and
+//! Its standard input is the channel's descriptor. Its standard output is a socket, on which it says that it is ready, and
 //! sleeps before and after its work so that the harness can probe its core.
 
 use std::env;
@@ -15,22 +15,22 @@ use anyhow::{Context, Result, ensure};
 use net64_bench_kit::cores;
 use rustix::process::{Pid, Signal, set_parent_process_death_signal};
 
-use super::link::PATIENCE;
+use super::channel::PEER_TIMEOUT;
 
-/// The harness's hold on the process. Dropping it kills the process.
+/// The harness's handle to the partner process. Dropping it kills the process.
 pub struct Partner {
     child: Child,
     control: UnixStream,
 }
 
 impl Partner {
-    /// Returns once the partner has joined the link, and sleeps on `core`.
-    pub fn start(key: &str, link: OwnedFd, core: usize) -> Result<Self> {
+    /// Starts a partner. Returns once it has joined the channel, and sleeps on `core`.
+    pub fn start(key: &str, channel: OwnedFd, core: usize) -> Result<Self> {
         let (control, theirs) = UnixStream::pair()?;
-        control.set_read_timeout(Some(PATIENCE))?;
+        control.set_read_timeout(Some(PEER_TIMEOUT))?;
         let child = Command::new(env::current_exe()?)
             .args(["--partner", key])
-            .stdin(link)
+            .stdin(channel)
             .stdout(OwnedFd::from(theirs))
             // Ctrl-C then reaches the harness alone, which finishes the turn and cleans up.
             .process_group(0)
@@ -42,12 +42,12 @@ impl Partner {
         Ok(partner)
     }
 
-    /// Lets it start its work.
+    /// Lets the partner start its work.
     pub fn release(&mut self) -> Result<()> {
         self.control.write_all(&[0]).context("the partner process has gone")
     }
 
-    /// Lets it leave, and fails if it found fault with anything.
+    /// Lets the partner leave, and fails if it found fault with anything.
     pub fn finish(mut self) -> Result<()> {
         self.control.shutdown(Shutdown::Write)?;
         self.control.read_to_end(&mut Vec::new()).context("the partner process did not leave")?;
@@ -64,14 +64,16 @@ impl Drop for Partner {
     }
 }
 
-/// The life of the process, seen from inside.
-pub fn attend<L>(join: impl FnOnce(OwnedFd) -> Result<L>, work: impl FnOnce(&mut L) -> Result<()>) -> Result<()> {
+/// Runs inside the partner process: joins the channel, waits to be released, does `work`, and waits until it may exit.
+pub fn run<C>(join: impl FnOnce(OwnedFd) -> Result<C>, work: impl FnOnce(&mut C) -> Result<()>) -> Result<()> {
     // If the harness has died already, the socket says so.
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let mut control = UnixStream::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let mut link = join(io::stdin().as_fd().try_clone_to_owned()?)?;
-    control.write_all(&[0]).and_then(|()| control.read_exact(&mut [0])).context("the harness has gone")?;
-    work(&mut link)?;
+    let mut channel = join(io::stdin().as_fd().try_clone_to_owned()?)?;
+
+    control.write_all(&[0]).context("the harness has gone")?;
+    control.read_exact(&mut [0]).context("the harness has gone")?;
+    work(&mut channel)?;
     control.read_to_end(&mut Vec::new())?;
     Ok(())
 }

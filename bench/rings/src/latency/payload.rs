@@ -13,8 +13,8 @@ pub const ALIGNMENT: usize = 64;
 
 /// Writes every word.
 #[inline(never)]
-pub fn write<const WORDS: usize>(place: &mut MaybeUninit<Payload<WORDS>>, number: u32) -> &mut Payload<WORDS> {
-    place.write(array::from_fn(|index| u64::from(number) + index as u64))
+pub fn write<const WORDS: usize>(buffer: &mut MaybeUninit<Payload<WORDS>>, number: u32) -> &mut Payload<WORDS> {
+    buffer.write(array::from_fn(|index| u64::from(number) + index as u64))
 }
 
 /// Checks every word, and returns the message's number.

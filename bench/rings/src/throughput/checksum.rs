@@ -4,13 +4,13 @@ use std::ops::Add;
 
 /// How many values there were, and their wrapping sum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Checksum {
     pub count: u64,
     sum: u32,
 }
 
-impl Tally {
-    /// Of the numbers from zero up to `count`. A producer that sends those has nothing to add up as it goes.
+impl Checksum {
+    /// The checksum of the numbers from zero up to `count`. A producer that sends those has nothing to add up as it goes.
     pub fn of_first(count: u64) -> Self {
         Self { count, sum: (u128::from(count) * u128::from(count.saturating_sub(1)) / 2) as u32 }
     }
@@ -22,7 +22,7 @@ impl Tally {
     }
 }
 
-impl Add for Tally {
+impl Add for Checksum {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -37,11 +37,13 @@ mod tests {
     #[test]
     fn a_lost_repeated_or_changed_value_is_noticed() {
         let agrees = |values: &[u32]| {
-            let mut tally = Tally::default();
-            tally.record(values);
-            tally == Tally::of_first(4)
+            let mut checksum = Checksum::default();
+            checksum.record(values);
+            checksum == Checksum::of_first(4)
         };
         assert!(agrees(&[0, 1, 2, 3]));
-        assert!(!agrees(&[1, 2, 3]) && !agrees(&[0, 0, 1, 2, 3]) && !agrees(&[0, 1, 1, 3]));
+        assert!(!agrees(&[1, 2, 3]));
+        assert!(!agrees(&[0, 0, 1, 2, 3]));
+        assert!(!agrees(&[0, 1, 1, 3]));
     }
 }

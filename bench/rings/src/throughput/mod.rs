@@ -1,7 +1,7 @@
 //! Values a second through one queue. Two threads do the work, because two of the rivals cannot leave their process.
 
+mod checksum;
 mod queues;
-mod tally;
 mod workloads;
 
 use net64_bench_kit::Bound;
@@ -10,8 +10,11 @@ use self::queues::{BackingOff, Crossbeam, Rtrb, Shaq, ShmRing};
 use self::workloads::{contended, stream};
 use crate::contest::{Comparison, Contender, Contest};
 
+/// A shared ring whose pushes wake nobody.
 type Quiet = ShmRing<false, false>;
+/// A shared ring whose pushes look for sleepers.
 type Waking = ShmRing<false, true>;
+/// A ring with exclusive sides, whose pushes wake nobody.
 type Exclusive = ShmRing<true, false>;
 
 /// The contests between threads.
@@ -63,7 +66,7 @@ fn beside_array_queue(ours: &'static str, at_least: Option<f64>) -> Comparison {
     Comparison { ours, theirs: "ArrayQueue", bound: at_least.map(Bound::AtLeast) }
 }
 
-/// shaq looks for sleepers after each push, so it meets the ring that does the same.
+/// shaq looks for sleepers after each push, so it is compared with the ring that does the same.
 fn beside_shaq(ours: &'static str, batch: usize) -> Comparison {
     Comparison { ours, theirs: "shaq", bound: (batch == 1).then_some(Bound::AtLeast(1.0)) }
 }

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crossbeam_queue::ArrayQueue;
 use shm_ring::{Options, Ring, Segment};
 
-/// The same for all.
+/// The capacity of every queue.
 pub const CAPACITY: usize = 4096;
 
 /// A kind of queue.
@@ -15,13 +15,13 @@ pub trait Queue {
     type Producer: Push + Send;
     type Consumer: Pop + Send;
 
-    /// Both sides of a new queue.
+    /// Makes a queue, and returns both of its sides.
     fn create() -> Result<(Self::Producer, Self::Consumer)>;
 }
 
 /// A queue that allows several handles on each side.
 pub trait SharedQueue: Queue {
-    /// Both sides of a new queue, twice.
+    /// Makes a queue, and returns two handles to each of its sides.
     fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]>;
 }
 
@@ -95,7 +95,8 @@ impl<const WAKES: bool> Queue for BackingOff<WAKES> {
     type Consumer = OneAttempt;
 
     fn create() -> Result<(Self::Producer, Self::Consumer)> {
-        Self::create_twice().map(|[sides, _]| sides)
+        let [sides, _] = Self::create_twice()?;
+        Ok(sides)
     }
 }
 
@@ -127,7 +128,8 @@ impl Queue for Crossbeam {
 
 impl SharedQueue for Crossbeam {
     fn create_twice() -> Result<[(Self, Self); 2]> {
-        Self::create().map(|sides| [sides.clone(), sides])
+        let sides = Self::create()?;
+        Ok([sides.clone(), sides])
     }
 }
 
@@ -135,7 +137,12 @@ impl Push for Crossbeam {
     #[inline(always)]
     fn push(&mut self, values: &[u32]) -> Result<usize> {
         let queue: &ArrayQueue<u32> = self;
-        Ok(values.iter().take_while(|&&value| queue.push(value).is_ok()).count())
+        for (pushed, &value) in values.iter().enumerate() {
+            if queue.push(value).is_err() {
+                return Ok(pushed);
+            }
+        }
+        Ok(values.len())
     }
 }
 
@@ -143,7 +150,11 @@ impl Pop for Crossbeam {
     #[inline(always)]
     fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
         let queue: &ArrayQueue<u32> = self;
-        Ok(values.iter_mut().map_while(|place| queue.pop().map(|value| *place = value)).count())
+        for (popped, slot) in values.iter_mut().enumerate() {
+            let Some(value) = queue.pop() else { return Ok(popped) };
+            *slot = value;
+        }
+        Ok(BATCH)
     }
 }
 
@@ -161,7 +172,8 @@ impl Queue for Shaq {
 
 impl SharedQueue for Shaq {
     fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]> {
-        Self::create().map(|sides| [sides.clone(), sides])
+        let sides = Self::create()?;
+        Ok([sides.clone(), sides])
     }
 }
 
@@ -177,8 +189,11 @@ impl Pop for shaq::mpmc::Consumer<u32> {
     #[inline(always)]
     fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
         if BATCH == 1 {
-            return Ok(self.try_read().map(|value| values[0] = value).map_or(0, |()| 1));
+            let Some(value) = self.try_read() else { return Ok(0) };
+            values[0] = value;
+            return Ok(1);
         }
+
         let Some(batch) = NonZeroUsize::new(BATCH).and_then(|most| self.try_reserve_read_batch(most)) else {
             return Ok(0);
         };

@@ -7,40 +7,54 @@ use std::{array, hint, panic, thread};
 use anyhow::{Result, ensure};
 use net64_bench_kit::{Run, cores};
 
+use super::checksum::Checksum;
 use super::queues::{CAPACITY, Pop, Push, Queue, SharedQueue};
-use super::tally::Tally;
 use crate::contest::Turn;
 
 /// How many spin-loop hints a thread waits after a call that moved less than a batch. That decides how often it takes a
 /// cache line from the other, and queues differ in what suits them. So each tries all, and keeps its best figure.
 const PAUSES: [u32; 5] = [4, 16, 64, 256, 1024];
 
-/// Calls and hints together. Fewer would put the clock into the figure; more would overrun a short turn.
+/// How many steps pass between readings of the clock, where each call and each hint is a step. Fewer would put the clock
+/// into the figure; more would overrun a short turn.
 const STEPS_PER_CLOCK_READING: u32 = 1024;
 
-/// One thread pushes, and the other pops.
+/// Measures a turn in which one thread pushes, and the other pops.
 pub fn stream<Q: Queue, const BATCH: usize>(run: &Run) -> Result<Turn> {
     best_pause(run, |time, pause| {
         let (producer, consumer) = Q::create()?;
-        let (mut source, mut sink) = (Source::<_, BATCH>::new(producer), Sink::<_, BATCH>::new(consumer));
-        let race = Race::run(run, time, &mut source, &mut sink, pause)?;
-        race.rate(Tally::of_first(source.count), sink.drain()?)
+        let mut source = Source::<_, BATCH>::new(producer);
+        let mut sink = Sink::<_, BATCH>::new(consumer);
+
+        let elapsed = run_on_both_cores(run, time, &mut source, &mut sink, pause)?;
+        checked_rate(source.checksum(), sink.drain()?, elapsed)
     })
 }
 
-/// Each thread pushes and pops by turns, so that there are two producers and two consumers.
+/// Measures a turn in which each thread both pushes and pops, so that there are two producers and two consumers.
 pub fn contended<Q: SharedQueue, const BATCH: usize>(run: &Run) -> Result<Turn> {
     best_pause(run, |time, pause| {
-        let [mut here, mut there] = Q::create_twice()?
-            .map(|(producer, consumer)| (Source::<_, BATCH>::new(producer), Sink::<_, BATCH>::new(consumer)));
-        let race = Race::run(run, time, &mut here, &mut there, pause)?;
-        race.rate(Tally::of_first(here.0.count) + Tally::of_first(there.0.count), here.1.drain()? + there.1.drain()?)
+        let [first, second] = Q::create_twice()?;
+        let mut first = SourceAndSink::<_, _, BATCH>::new(first);
+        let mut second = SourceAndSink::<_, _, BATCH>::new(second);
+
+        let elapsed = run_on_both_cores(run, time, &mut first, &mut second, pause)?;
+        let pushed = first.source.checksum() + second.source.checksum();
+        let popped = first.sink.drain()? + second.sink.drain()?;
+        checked_rate(pushed, popped, elapsed)
     })
 }
 
+/// Divides a turn among the [`PAUSES`], and keeps the highest rate.
 fn best_pause(run: &Run, rate: impl Fn(Duration, u32) -> Result<f64>) -> Result<Turn> {
     let time = run.round_time / PAUSES.len() as u32;
-    Turn::measure(run, || PAUSES.iter().try_fold(0.0, |best, &pause| Ok(rate(time, pause)?.max(best))))
+    Turn::measure(run, || {
+        let mut best = 0.0;
+        for pause in PAUSES {
+            best = rate(time, pause)?.max(best);
+        }
+        Ok(best)
+    })
 }
 
 /// What one thread does again and again.
@@ -60,6 +74,11 @@ impl<P, const BATCH: usize> Source<P, BATCH> {
     fn new(producer: P) -> Self {
         Self { producer, count: 0 }
     }
+
+    /// The checksum of all that has been pushed.
+    fn checksum(&self) -> Checksum {
+        Checksum::of_first(self.count)
+    }
 }
 
 impl<P: Push + Send, const BATCH: usize> Work for Source<P, BATCH> {
@@ -77,20 +96,20 @@ impl<P: Push + Send, const BATCH: usize> Work for Source<P, BATCH> {
 struct Sink<C, const BATCH: usize> {
     consumer: C,
     values: [u32; BATCH],
-    tally: Tally,
+    checksum: Checksum,
 }
 
 impl<C: Pop + Send, const BATCH: usize> Sink<C, BATCH> {
     fn new(consumer: C) -> Self {
-        Self { consumer, values: [0; BATCH], tally: Tally::default() }
+        Self { consumer, values: [0; BATCH], checksum: Checksum::default() }
     }
 
-    /// Takes what was left in the queue when the race ended, and returns the whole tally.
-    fn drain(&mut self) -> Result<Tally> {
+    /// Takes what was left in the queue when the threads stopped, and returns the whole checksum.
+    fn drain(&mut self) -> Result<Checksum> {
         for _ in 0..CAPACITY.div_ceil(BATCH) {
             self.step()?;
         }
-        Ok(self.tally)
+        Ok(self.checksum)
     }
 }
 
@@ -98,45 +117,67 @@ impl<C: Pop + Send, const BATCH: usize> Work for Sink<C, BATCH> {
     #[inline(always)]
     fn step(&mut self) -> Result<bool> {
         let popped = self.consumer.pop(&mut self.values)?;
-        self.tally.record(&self.values[..popped]);
+        self.checksum.record(&self.values[..popped]);
         Ok(popped == BATCH)
     }
 }
 
-impl<A: Work, B: Work> Work for (A, B) {
-    #[inline(always)]
-    fn step(&mut self) -> Result<bool> {
-        Ok(self.0.step()? & self.1.step()?)
+/// Pushes and pops by turns.
+struct SourceAndSink<P, C, const BATCH: usize> {
+    source: Source<P, BATCH>,
+    sink: Sink<C, BATCH>,
+}
+
+impl<P, C: Pop + Send, const BATCH: usize> SourceAndSink<P, C, BATCH> {
+    fn new((producer, consumer): (P, C)) -> Self {
+        Self { source: Source::new(producer), sink: Sink::new(consumer) }
     }
 }
 
-/// A stretch of time in which both cores worked.
-struct Race(Duration);
-
-impl Race {
-    fn run(run: &Run, time: Duration, here: &mut impl Work, there: &mut impl Work, pause: u32) -> Result<Self> {
-        let (ready, over) = (AtomicBool::new(false), AtomicBool::new(false));
-        thread::scope(|scope| {
-            let other = scope.spawn(|| {
-                cores::pin(None, run.cores.server)?;
-                ready.store(true, Ordering::Relaxed);
-                repeat(there, pause, || over.load(Ordering::Relaxed))
-            });
-            while !ready.load(Ordering::Relaxed) && !other.is_finished() {
-                thread::yield_now();
-            }
-            let start = Instant::now();
-            let outcome = repeat(here, pause, || start.elapsed() >= time);
-            over.store(true, Ordering::Relaxed);
-            let race = Self(start.elapsed());
-            other.join().unwrap_or_else(|cause| panic::resume_unwind(cause)).and(outcome).map(|()| race)
-        })
+impl<P: Push + Send, C: Pop + Send, const BATCH: usize> Work for SourceAndSink<P, C, BATCH> {
+    #[inline(always)]
+    fn step(&mut self) -> Result<bool> {
+        let pushed_all = self.source.step()?;
+        let popped_all = self.sink.step()?;
+        Ok(pushed_all & popped_all)
     }
+}
 
-    fn rate(self, pushed: Tally, popped: Tally) -> Result<f64> {
-        ensure!(pushed == popped && pushed.count > 0, "{pushed:?} went in, and {popped:?} came out");
-        Ok(popped.count as f64 / self.0.as_secs_f64() / 1e6)
-    }
+/// Repeats `on_client` on this thread and `on_server` on the server core, for about `time`. Returns how long both worked.
+fn run_on_both_cores(
+    run: &Run,
+    time: Duration,
+    on_client: &mut impl Work,
+    on_server: &mut impl Work,
+    pause: u32,
+) -> Result<Duration> {
+    let ready = AtomicBool::new(false);
+    let over = AtomicBool::new(false);
+    thread::scope(|scope| {
+        let server = scope.spawn(|| {
+            cores::pin(None, run.cores.server)?;
+            ready.store(true, Ordering::Relaxed);
+            repeat(on_server, pause, || over.load(Ordering::Relaxed))
+        });
+        while !ready.load(Ordering::Relaxed) && !server.is_finished() {
+            thread::yield_now();
+        }
+
+        let start = Instant::now();
+        let outcome = repeat(on_client, pause, || start.elapsed() >= time);
+        over.store(true, Ordering::Relaxed);
+        let elapsed = start.elapsed();
+
+        server.join().unwrap_or_else(|cause| panic::resume_unwind(cause))?;
+        outcome?;
+        Ok(elapsed)
+    })
+}
+
+/// Returns millions of values a second. Fails unless what was pushed is what was popped.
+fn checked_rate(pushed: Checksum, popped: Checksum, elapsed: Duration) -> Result<f64> {
+    ensure!(pushed == popped && pushed.count > 0, "{pushed:?} went in, and {popped:?} came out");
+    Ok(popped.count as f64 / elapsed.as_secs_f64() / 1e6)
 }
 
 #[inline(never)]
@@ -146,7 +187,9 @@ fn repeat(work: &mut impl Work, pause: u32, is_over: impl Fn() -> bool) -> Resul
         while steps < STEPS_PER_CLOCK_READING {
             steps += 1;
             if !work.step()? {
-                (0..pause).for_each(|_| hint::spin_loop());
+                for _ in 0..pause {
+                    hint::spin_loop();
+                }
                 steps += pause;
             }
         }

@@ -3,206 +3,258 @@
 //! The forged addresses are the clients' host's own. On veth the server's XDP program and its kernel's receive path run
 //! on the sender's core, as they would on the core of a NIC's interrupt, so neither is charged to the server.
 
-use std::fs;
-use std::net::{Ipv4Addr, UdpSocket};
+use std::net::UdpSocket;
 use std::time::{Duration, Instant};
+use std::{fs, io, thread};
 
-use anyhow::{Context, Result, ensure};
-use net64_abi::packet::{FRAME_BYTES, Span};
-use net64_attach::umem::Umem;
+use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
-use net64_userspace::interface::Interface;
-use net64_userspace::xdp::{BindMode, Socket};
 
-use super::{BACKENDS, Bench, Stage};
-use crate::clients::{SERVER_PORT, sum};
-use crate::link::{self, transmit_drops};
+use super::BACKENDS;
+use super::flooder::{FORGED_SUBNET, Flooder, SOURCES};
+use super::trial::Trial;
+use crate::clients::SERVER_PORT;
+use crate::interfaces::transmit_drops;
+use crate::link::run_in;
 use crate::servers::Program;
+use crate::workloads::Bench;
 
-const SOURCES: u32 = 1_000_000;
-const FIRST_SOURCE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
-const FORGED: &str = "10.0.0.0/12";
-/// Packets a second, if the clients' core can.
+/// The packets a second of the flood, if the clients' core can send so many.
 const FLOOD_RATE: u32 = 400_000;
-const BURST: u32 = 64;
 
 const PLAYERS: usize = 200;
+/// The packets a second of all players together.
 const PLAYER_RATE: u32 = 30 * PLAYERS as u32;
 /// How often a new player comes, and how often it tries again.
-const JOIN_PAUSE: Duration = Duration::from_millis(100);
+const JOIN_INTERVAL: Duration = Duration::from_millis(100);
 const JOIN: &[u8] = b"join";
 
+/// What the clients' host saw of one flood.
 #[derive(Default)]
 struct Outcome {
-    flood: u32,
+    flood_packets: u32,
+    /// How many packets the players sent, and how many of those were answered.
     sent: u32,
     answered: u32,
-    /// Of the players' packets, either way, and of the replies to the flood.
+    /// How many packets the link dropped, of the players' in either direction and of the replies to the flood.
     link_drops: u64,
-    /// Milliseconds. Infinite for one who never got in.
-    joins: Vec<f64>,
+    /// The milliseconds that each new player took to join, which are infinite for one who never got in.
+    join_times: Vec<f64>,
+    /// The megabytes by which the server grew after the first quarter of the flood.
+    growth: f64,
+}
+
+impl Outcome {
+    fn loss_percent(&self) -> Summary {
+        Summary::of([100.0 * f64::from(self.sent - self.answered) / f64::from(self.sent)])
+    }
+
+    fn joined(&self) -> usize {
+        self.join_times.iter().filter(|time| time.is_finite()).count()
+    }
+
+    fn row(&self, server: String, time: Duration) -> Vec<String> {
+        vec![
+            server,
+            format!("{:.0}", f64::from(self.flood_packets) / time.as_secs_f64()),
+            self.loss_percent().to_string(),
+            self.link_drops.to_string(),
+            format!("{} of {}", self.joined(), self.join_times.len()),
+            Summary::of(self.join_times.iter().copied()).to_string(),
+            Summary::of([self.growth]).to_string(),
+        ]
+    }
 }
 
 pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let time = bench.run.round_time * bench.run.rounds * 4;
     println!("\n## {time:?} of flood from {SOURCES} sources, beside {PLAYERS} players at 30 Hz");
+
     let mut rows = Vec::new();
-    for backend in BACKENDS.map(Some).into_iter().chain([None]) {
-        let stage = Stage::new(bench)?;
-        let processes = match backend {
-            Some(backend) => vec![stage.router(backend, "")?, stage.net64("echo --accept-prefix join", "echoing")?],
-            None => vec![stage.server(Program::Recvfrom)?],
-        };
-        let mut memory = Vec::new();
-        let outcome = stage.network.client.namespace.run(|| {
-            play(&stage.network, time, || memory.push(resident_megabytes(&processes[0]).unwrap_or(f64::NAN)))
-        })?;
-        let loss = Summary::of([100.0 * f64::from(outcome.sent - outcome.answered) / f64::from(outcome.sent)]);
-        let (joins, growth) = (Summary::of(outcome.joins.iter().copied()), Summary::of([memory[1] - memory[0]]));
-        let joined = outcome.joins.iter().filter(|time| time.is_finite()).count();
-        if let Some(backend) = backend {
-            let drops = stage.status()?.drops.into_iter().filter(|&(_, count)| count > 0);
-            println!(
-                "{backend} dropped: {}",
-                Vec::from_iter(drops.map(|(why, count)| format!("{count} {why}"))).join(", ")
-            );
-        }
-        if backend == Some("xdp") {
-            let closed = (PLAYERS + joined).saturating_sub(stage.status()?.sessions.accepted as usize);
-            targets.judge("flood: per cent of players' packets lost, xdp", &loss, Bound::AtMost(0.1));
-            targets.judge("flood: players evicted, xdp", &Summary::of([closed as f64]), Bound::AtMost(0.0));
-            targets.judge("flood: MB of growth after its first quarter, xdp", &growth, Bound::AtMost(1.0));
-        } else if backend.is_none() {
-            targets.judge("flood: per cent lost by the plain socket server", &loss, Bound::AtLeast(5.0));
-        }
-        rows.push(vec![
-            backend.map_or("recvfrom".to_owned(), |backend| format!("net64, {backend}")),
-            format!("{:.0}", f64::from(outcome.flood) / time.as_secs_f64()),
-            loss.to_string(),
-            outcome.link_drops.to_string(),
-            format!("{joined} of {}", outcome.joins.len()),
-            joins.to_string(),
-            growth.to_string(),
-        ]);
+    for backend in BACKENDS {
+        let outcome = flood_net64(bench, backend, time, targets)?;
+        rows.push(outcome.row(format!("net64, {backend}"), time));
     }
+    let outcome = flood_plain_socket(bench, time, targets)?;
+    rows.push(outcome.row("recvfrom".to_owned(), time));
+
     let header = ["server", "flood a second", "players' loss, %", "link drops", "joined", "ms to join", "growth, MB"];
     print_table(&header, &rows);
     Ok(())
 }
 
-fn resident_megabytes(process: &Process) -> Option<f64> {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.pid())).ok()?;
-    Some(
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"))?.parse::<f64>().ok()?
-            * 1024e-6,
-    )
+fn flood_net64(bench: &Bench<'_>, backend: &str, time: Duration, targets: &mut Targets) -> Result<Outcome> {
+    let trial = Trial::new(bench)?;
+    let router = trial.start_router(backend, "")?;
+    let _node = trial.start_net64("echo --accept-prefix join", "echoing")?;
+    let outcome = flood(trial.network(), &router, time)?;
+
+    let status = trial.status()?;
+    let drops = status.drops.iter().filter(|&(_, &count)| count > 0);
+    let drops: Vec<String> = drops.map(|(reason, count)| format!("{count} {reason}")).collect();
+    println!("{backend} dropped: {}", drops.join(", "));
+
+    if backend == "xdp" {
+        let evicted = (PLAYERS + outcome.joined()).saturating_sub(status.sessions.accepted as usize);
+        let growth = Summary::of([outcome.growth]);
+        targets.judge("flood: per cent of players' packets lost, xdp", &outcome.loss_percent(), Bound::AtMost(0.1));
+        targets.judge("flood: players evicted, xdp", &Summary::of([evicted as f64]), Bound::AtMost(0.0));
+        targets.judge("flood: MB of growth after its first quarter, xdp", &growth, Bound::AtMost(1.0));
+    }
+    Ok(outcome)
 }
 
-/// Runs on the clients' host. `sample` is called a quarter of the way through, and at the end.
-fn play(network: &Network, time: Duration, mut sample: impl FnMut()) -> Result<Outcome> {
-    let Network { server, client } = network;
-    link::run(&client.namespace, "ip", &format!("route add local {FORGED} dev lo"))?;
-    link::run(&server.namespace, "ip", &format!("route add {FORGED} via {}", client.ipv4))?;
-    // So that the replies to the flood cost the clients' core as little as they can.
-    link::run(&client.namespace, "nft", "add table t ; add chain t c { type filter hook prerouting priority -400 ; }")?;
-    link::run(&client.namespace, "nft", &format!("add rule t c ip daddr {FORGED} drop"))?;
-    let connect =
-        || UdpSocket::bind((client.ipv4, 0)).and_then(|it| it.connect((server.ipv4, SERVER_PORT)).map(|()| it));
-    let join = || {
-        let socket = connect()?;
-        socket.set_read_timeout(Some(Duration::from_secs(5)))?;
-        socket.send(JOIN).and_then(|_| socket.recv(&mut [0; 8])).context("a player could not join before the flood")?;
-        socket.set_nonblocking(true)?;
-        Ok(socket)
-    };
-    let players: Vec<UdpSocket> = (0..PLAYERS).map(|_| join()).collect::<Result<_>>()?;
-    let hear = |socket: &UdpSocket| std::iter::from_fn(|| socket.recv(&mut [0; 64]).ok()).count() as u32;
+/// Floods a plain socket server. Its target is a least loss, which shows that the flood is strong enough to matter.
+fn flood_plain_socket(bench: &Bench<'_>, time: Duration, targets: &mut Targets) -> Result<Outcome> {
+    let trial = Trial::new(bench)?;
+    let server = trial.start_server(Program::Recvfrom)?;
+    let outcome = flood(trial.network(), &server, time)?;
+    targets.judge("flood: per cent lost by the plain socket server", &outcome.loss_percent(), Bound::AtLeast(5.0));
+    Ok(outcome)
+}
 
-    let (mut flooder, mut outcome) = (Flooder::new(network)?, Outcome::default());
-    // Each has its socket, when it first tried, and how often it has.
-    let (mut joiners, mut arrivals, mut has_sampled) = (Vec::<(UdpSocket, Duration, u32)>::new(), 0, false);
-    let (start, mut next_look) = (Instant::now(), Duration::ZERO);
-    while let Some(now) = Some(start.elapsed()).filter(|&now| now < time) {
-        if f64::from(outcome.flood) < now.as_secs_f64() * f64::from(FLOOD_RATE) {
-            outcome.flood += flooder.burst();
+/// Floods the server for `time`, and watches the memory of its process `watched`.
+fn flood(network: &Network, watched: &Process, time: Duration) -> Result<Outcome> {
+    let Network { server, client } = network;
+    run_in(&client.namespace, "ip", &format!("route add local {FORGED_SUBNET} dev lo"))?;
+    run_in(&server.namespace, "ip", &format!("route add {FORGED_SUBNET} via {}", client.ipv4))?;
+    // The replies to the flood are dropped early, so that they cost the clients' core as little as they can.
+    run_in(&client.namespace, "nft", "add table t ; add chain t c { type filter hook prerouting priority -400 ; }")?;
+    run_in(&client.namespace, "nft", &format!("add rule t c ip daddr {FORGED_SUBNET} drop"))?;
+
+    client.namespace.run(|| send_traffic(network, watched, time))
+}
+
+/// Sends the flood, the players' packets and the new players' requests, all from one thread on the clients' host.
+fn send_traffic(network: &Network, watched: &Process, time: Duration) -> Result<Outcome> {
+    let players: Vec<UdpSocket> = (0..PLAYERS).map(|_| join_before_flood(network)).collect::<Result<_>>()?;
+    let mut flooder = Flooder::new(network)?;
+    let mut new_players = NewPlayers::default();
+    let mut outcome = Outcome::default();
+    let mut memory_at_first_quarter = None;
+
+    let start = Instant::now();
+    let mut next_join_check = Duration::ZERO;
+    loop {
+        let now = start.elapsed();
+        if now >= time {
+            break;
+        }
+
+        if f64::from(outcome.flood_packets) < now.as_secs_f64() * f64::from(FLOOD_RATE) {
+            outcome.flood_packets += flooder.burst();
         }
         while f64::from(outcome.sent) < now.as_secs_f64() * f64::from(PLAYER_RATE) {
             let player = &players[outcome.sent as usize % PLAYERS];
-            outcome.answered += hear(player);
+            outcome.answered += drain(player);
             player.send(&[0; 64])?;
             outcome.sent += 1;
         }
-        if now < next_look {
-            continue;
-        }
-        next_look = now + JOIN_PAUSE / 20;
-        // They come in the second quarter, when the flood has filled all that it can, and have the rest to get in.
-        if now >= time / 4 + JOIN_PAUSE * arrivals && now < time / 2 {
-            if !std::mem::replace(&mut has_sampled, true) {
-                sample();
+
+        if now >= next_join_check {
+            next_join_check = now + JOIN_INTERVAL / 20;
+            // New players come in the second quarter, when the flood has filled all that it can. They have the rest of the
+            // time to get in.
+            if now >= time / 4 + JOIN_INTERVAL * new_players.arrived() && now < time / 2 {
+                if memory_at_first_quarter.is_none() {
+                    memory_at_first_quarter = Some(resident_megabytes(watched));
+                }
+                new_players.add(connect(network)?, now)?;
             }
-            joiners.push((connect()?, now, 0));
-            joiners.last().map(|(socket, ..)| socket.set_nonblocking(true)).transpose()?;
-            arrivals += 1;
+            new_players.poll(now);
         }
-        joiners.retain_mut(|(socket, first, tries)| {
-            let is_in = hear(socket) > 0;
+    }
+
+    let memory_at_end = resident_megabytes(watched);
+    let memory_before = memory_at_first_quarter.context("the flood is too short: raise --rounds or --round-ms")?;
+    outcome.growth = memory_at_end - memory_before;
+    outcome.join_times = new_players.join_times();
+
+    // The last replies may still be on their way.
+    thread::sleep(Duration::from_millis(500));
+    outcome.answered += players.iter().map(drain).sum::<u32>();
+
+    let Network { server, client } = network;
+    let all_drops = transmit_drops(&client.iface)? + server.namespace.run(|| transmit_drops(&server.iface))?;
+    outcome.link_drops = all_drops.saturating_sub(flooder.dropped());
+    Ok(outcome)
+}
+
+/// The players who try to join during the flood. Times count from the start of the flood.
+#[derive(Default)]
+struct NewPlayers {
+    waiting: Vec<WaitingPlayer>,
+    /// The milliseconds that each player who is in took to join.
+    joined: Vec<f64>,
+}
+
+struct WaitingPlayer {
+    socket: UdpSocket,
+    first_try: Duration,
+    tries: u32,
+}
+
+impl NewPlayers {
+    /// How many have come so far, whether or not they are in.
+    fn arrived(&self) -> u32 {
+        (self.waiting.len() + self.joined.len()) as u32
+    }
+
+    fn add(&mut self, socket: UdpSocket, now: Duration) -> io::Result<()> {
+        socket.set_nonblocking(true)?;
+        self.waiting.push(WaitingPlayer { socket, first_try: now, tries: 0 });
+        Ok(())
+    }
+
+    /// Notes who has been answered, and has the others try again if that is due.
+    fn poll(&mut self, now: Duration) {
+        self.waiting.retain_mut(|player| {
+            let is_in = drain(&player.socket) > 0;
             if is_in {
-                outcome.joins.push(1e3 * (now - *first).as_secs_f64());
-            } else if now >= *first + JOIN_PAUSE * *tries {
-                _ = socket.send(JOIN);
-                *tries += 1;
+                self.joined.push(1e3 * (now - player.first_try).as_secs_f64());
+            } else if now >= player.first_try + JOIN_INTERVAL * player.tries {
+                _ = player.socket.send(JOIN);
+                player.tries += 1;
             }
             !is_in
         });
     }
-    sample();
-    outcome.joins.extend(joiners.iter().map(|_| f64::INFINITY));
-    ensure!(has_sampled, "the flood is too short: raise --rounds or --round-ms");
-    std::thread::sleep(Duration::from_millis(500));
-    outcome.answered += players.iter().map(hear).sum::<u32>();
-    let all_drops = transmit_drops(&client.iface)? + server.namespace.run(|| transmit_drops(&server.iface))?;
-    outcome.link_drops = all_drops.saturating_sub(flooder.dropped);
-    Ok(outcome)
+
+    /// The milliseconds that each player took to join, which are infinite for one who is still waiting.
+    fn join_times(&self) -> Vec<f64> {
+        let never = self.waiting.iter().map(|_| f64::INFINITY);
+        self.joined.iter().copied().chain(never).collect()
+    }
 }
 
-struct Flooder {
-    socket: Socket,
-    umem: Umem,
-    free: Vec<u32>,
-    frame: Vec<u8>,
-    sent: u32,
-    dropped: u64,
+fn connect(Network { server, client }: &Network) -> io::Result<UdpSocket> {
+    let socket = UdpSocket::bind((client.ipv4, 0))?;
+    socket.connect((server.ipv4, SERVER_PORT))?;
+    Ok(socket)
 }
 
-impl Flooder {
-    fn new(Network { server, client }: &Network) -> Result<Self> {
-        let umem = Umem::new(4 * BURST * FRAME_BYTES, 0, 0)?;
-        let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
-        socket.bind(Interface::by_name(&client.iface)?.index, 0, BindMode::Copy)?;
-        let ip = [0x45, 0, 0, 20 + 8 + 64, 0, 0, 0, 0, 64, 17, 0, 0, 0, 0, 0, 0];
-        let udp = [40_000, SERVER_PORT, 8 + 64, 0].map(u16::to_be_bytes);
-        let frame = [&server.mac[..], &client.mac, &[8, 0], &ip, &server.ipv4.octets(), udp.as_flattened(), &[0; 64]];
-        let free = (0..4 * BURST).map(|n| n * FRAME_BYTES).collect();
-        Ok(Self { socket, umem, free, frame: frame.concat(), sent: 0, dropped: 0 })
-    }
+/// Joins as a player, and returns the player's socket, which does not block.
+fn join_before_flood(network: &Network) -> Result<UdpSocket> {
+    let socket = connect(network)?;
+    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+    socket.send(JOIN).and_then(|_| socket.recv(&mut [0; 8])).context("a player could not join before the flood")?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
 
-    /// Returns how many packets the link took.
-    fn burst(&mut self) -> u32 {
-        self.socket.transmitter.reap(|frame| self.free.push(frame));
-        let count = BURST.min(self.free.len() as u32);
-        for offset in self.free.drain(..count as usize) {
-            self.frame[24..26].fill(0);
-            self.frame[26..30].copy_from_slice(&(FIRST_SOURCE.to_bits() + self.sent % SOURCES).to_be_bytes());
-            let checksum = !sum(&self.frame[14..34]);
-            self.frame[24..26].copy_from_slice(&checksum.to_be_bytes());
-            self.umem.memory().write_bytes(offset, &self.frame);
-            self.socket.transmitter.submit(&[Span { offset, len: self.frame.len() as u32 }]);
-            self.sent += 1;
-        }
-        let dropped = self.socket.transmitter.kick();
-        self.dropped += u64::from(dropped);
-        count.saturating_sub(dropped)
+/// Reads all the datagrams that are waiting, and returns how many there were.
+fn drain(socket: &UdpSocket) -> u32 {
+    let mut count = 0;
+    while socket.recv(&mut [0; 64]).is_ok() {
+        count += 1;
     }
+    count
+}
+
+/// The resident memory of a process. It is not a number if the kernel does not say, which misses the target.
+fn resident_megabytes(process: &Process) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", process.pid())).unwrap_or_default();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB"));
+    kibibytes.and_then(|text| text.parse::<f64>().ok()).map_or(f64::NAN, |kibibytes| kibibytes * 1024e-6)
 }

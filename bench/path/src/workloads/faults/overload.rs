@@ -8,76 +8,111 @@ use net64_bench_kit::{Bound, Summary, Targets, cores, print_table};
 use net64_testbed::Process;
 use rustix::process::Pid;
 
-use super::{Bench, Stage};
-use crate::charts::{self, Curve};
+use super::trial::Trial;
+use crate::charts::{self, Axes, Curve, CurvePanel, Point};
 use crate::servers::Program;
 use crate::servers::slow::CAPACITY;
+use crate::workloads::Bench;
 
 const CLIENTS: u32 = 200;
+/// The rates that are offered, as multiples of the server's capacity.
 const MULTIPLES: [f64; 6] = [0.5, 0.9, 1.2, 2.0, 5.0, 10.0];
+/// From this multiple up, the goodput has a target.
+const HEAVY_OVERLOAD: f64 = 2.0;
 
-/// A router's backend, and whether it shares the node's core. If not it runs beside the clients, as the kernel's receive
-/// path does for the socket server.
-type Server = (&'static str, Option<(&'static str, bool)>);
-
-const SERVERS: [Server; 4] = [
-    ("net64", Some(("xdp", false))),
-    ("net64-socket", Some(("socket", false))),
-    ("net64, one core", Some(("xdp", true))),
-    ("recvfrom", None),
-];
-
-/// So short that what is still queued at the end does not count as goodput.
+/// How long the clients wait for late replies: so short that what is still queued at the end does not count as goodput.
 const LINGER: Duration = Duration::from_millis(10);
+
+/// One of the slow servers that are compared.
+struct SlowServer {
+    name: &'static str,
+    /// The router in front of the server. Without one, the server has a plain socket.
+    router: Option<RouterSetup>,
+}
+
+struct RouterSetup {
+    backend: &'static str,
+    /// Whether the router shares the node's core. If not, it runs beside the clients, as the kernel's receive path does for
+    /// the socket server.
+    shares_core: bool,
+}
+
+const SERVERS: [SlowServer; 4] = [
+    SlowServer { name: "net64", router: Some(RouterSetup { backend: "xdp", shares_core: false }) },
+    SlowServer { name: "net64-socket", router: Some(RouterSetup { backend: "socket", shares_core: false }) },
+    SlowServer { name: "net64, one core", router: Some(RouterSetup { backend: "xdp", shares_core: true }) },
+    SlowServer { name: "recvfrom", router: None },
+];
 
 pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let time = bench.run.round_time * bench.run.rounds * 2;
     println!("\n## Overload: {CLIENTS} clients for {time:?}, and a server that can handle {CAPACITY} packets a second");
-    let (mut rows, mut curves, mut shares) = (Vec::new(), Vec::new(), Vec::new());
-    for server @ (name, _) in SERVERS {
+
+    let cell = |figure: f64| Summary::of([figure]).to_string();
+    let mut rows = Vec::new();
+    let mut quiet_rows = Vec::new();
+    let mut curves = Vec::new();
+    for server in &SERVERS {
+        let name = server.name;
         let mut points = Vec::new();
-        for rate in MULTIPLES.map(|multiple| (multiple * f64::from(CAPACITY)) as u32) {
-            let (stage, _processes) = start(bench, server)?;
-            let figures = ["/rate/received", "/latency_us/p50", "/latency_us/p99"];
-            let [goodput, p50, p99] = stage.load(CLIENTS, rate, time, LINGER)?.figures(figures)?;
-            let cells = [f64::from(rate), goodput, p50 / 1e3, p99 / 1e3].map(|it| Summary::of([it]).to_string());
-            rows.push([name.to_owned()].into_iter().chain(cells).collect());
-            points.push((f64::from(rate), [goodput, p99 / 1e3]));
+        let mut peak_goodput = 0.0_f64;
+        let mut least_overloaded_goodput = f64::MAX;
+        for multiple in MULTIPLES {
+            let rate = (multiple * f64::from(CAPACITY)) as u32;
+            let trial = Trial::new(bench)?;
+            let _processes = server.start(bench, &trial)?;
+            let report = trial.start_load(CLIENTS, rate, time, LINGER)?.finish()?;
+
+            let goodput = report.figure("/rate/received");
+            let p50 = report.figure("/latency_us/p50") / 1e3;
+            let p99 = report.figure("/latency_us/p99") / 1e3;
+            rows.push(vec![name.to_owned(), cell(rate.into()), cell(goodput), cell(p50), cell(p99)]);
+            points.push(Point { rate: rate.into(), figures: [goodput, p99] });
+            peak_goodput = peak_goodput.max(goodput);
+            if multiple >= HEAVY_OVERLOAD {
+                least_overloaded_goodput = least_overloaded_goodput.min(goodput);
+            }
         }
-        if server.1.is_some() {
-            let goodput = points.iter().map(|(_, [goodput, _])| *goodput);
-            let share = goodput.clone().skip(3).fold(f64::MAX, f64::min) / goodput.fold(0.0, f64::max);
+
+        if server.router.is_some() {
             let what = format!("overload: least goodput at 2 to 10 times, over the peak, {name}");
-            targets.judge(&what, &Summary::of([share]), Bound::AtLeast(0.9));
+            targets.judge(&what, &Summary::of([least_overloaded_goodput / peak_goodput]), Bound::AtLeast(0.9));
         }
         curves.push(Curve { name, points });
-        shares.push(vec![name.to_owned(), quiet_loss(bench, server, time)?.to_string()]);
+        quiet_rows.push(vec![name.to_owned(), cell(quiet_clients_loss(bench, server, time)?)]);
     }
+
     print_table(&["server", "offered", "goodput", "p50, ms", "p99, ms"], &rows);
-    print_table(&["server", "per cent lost by 20 clients at 20 Hz, beside 10 that offer 5 times capacity"], &shares);
-    let panels = [("goodput", "echoes a second"), ("p99", "round trip, ms")];
-    charts::curves(bench.options.charts.as_deref(), "overload", charts::Axes::FromZero, panels, &curves)
+    print_table(
+        &["server", "per cent lost by 20 clients at 20 Hz, beside 10 that offer 5 times capacity"],
+        &quiet_rows,
+    );
+    let panels =
+        [CurvePanel { title: "goodput", unit: "echoes a second" }, CurvePanel { title: "p99", unit: "round trip, ms" }];
+    charts::curves(bench.options.charts.as_deref(), "overload", Axes::FromZero, panels, &curves)
 }
 
-fn start<'a>(bench: &'a Bench<'a>, (_, router): Server) -> Result<(Stage<'a>, Vec<Process>)> {
-    let stage = Stage::new(bench)?;
-    let processes = match router {
-        Some((backend, shares_core)) => {
-            let router = stage.router(backend, "")?;
-            for task in fs::read_dir(format!("/proc/{}/task", router.pid()))?.filter(|_| !shares_core) {
-                cores::pin(Pid::from_raw(task?.file_name().to_string_lossy().parse()?), bench.run.cores.client)?;
+impl SlowServer {
+    /// Starts the server's processes, which run until they are dropped.
+    fn start(&self, bench: &Bench<'_>, trial: &Trial<'_>) -> Result<Vec<Process>> {
+        let Some(setup) = &self.router else { return Ok(vec![trial.start_server(Program::SlowSocket)?]) };
+        let router = trial.start_router(setup.backend, "")?;
+        if !setup.shares_core {
+            for task in fs::read_dir(format!("/proc/{}/task", router.pid()))? {
+                let thread = task?.file_name().to_string_lossy().parse()?;
+                cores::pin(Pid::from_raw(thread), bench.run.cores.client)?;
             }
-            vec![router, stage.server(Program::SlowNode)?]
         }
-        None => vec![stage.server(Program::SlowSocket)?],
-    };
-    Ok((stage, processes))
+        Ok(vec![router, trial.start_server(Program::SlowNode)?])
+    }
 }
 
-/// The quiet clients join once the overload is under way.
-fn quiet_loss(bench: &Bench<'_>, server: Server, time: Duration) -> Result<Summary> {
-    let (stage, _processes) = start(bench, server)?;
-    let _loud = stage.load(10, 5 * CAPACITY, 2 * time, LINGER)?;
+/// The percentage of packets that a few quiet clients lose, who join once others are overloading the server.
+fn quiet_clients_loss(bench: &Bench<'_>, server: &SlowServer, time: Duration) -> Result<f64> {
+    let trial = Trial::new(bench)?;
+    let _processes = server.start(bench, &trial)?;
+    let _loud = trial.start_load(10, 5 * CAPACITY, 2 * time, LINGER)?;
     bench.run.sleep(time / 2)?;
-    Ok(Summary::of(stage.load(20, 400, time, 3 * time / 4)?.figures(["/loss_percent"])?))
+    let quiet = trial.start_load(20, 400, time, 3 * time / 4)?;
+    Ok(quiet.finish()?.figure("/loss_percent"))
 }

@@ -1,0 +1,81 @@
+//! The sender of a flood, which gives each packet the next of a million forged source addresses.
+
+use std::net::Ipv4Addr;
+use std::ops::Range;
+
+use anyhow::Result;
+use net64_abi::packet::{FRAME_BYTES, Span};
+use net64_attach::umem::Umem;
+use net64_testbed::Network;
+use net64_userspace::interface::Interface;
+use net64_userspace::xdp::{BindMode, Socket};
+
+use crate::clients::{SERVER_PORT, sum};
+
+/// How many source addresses there are.
+pub const SOURCES: u32 = 1_000_000;
+/// The subnet that holds all the source addresses.
+pub const FORGED_SUBNET: &str = "10.0.0.0/12";
+const FIRST_SOURCE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+
+const BURST: u32 = 64;
+const FRAMES: u32 = 4 * BURST;
+
+// Parts of a frame.
+const IP_HEADER: Range<usize> = 14..34;
+const IP_CHECKSUM: Range<usize> = 24..26;
+const IP_SOURCE: Range<usize> = 26..30;
+
+/// Sends 64-byte datagrams from the clients' host to the server, through an AF_XDP socket.
+pub struct Flooder {
+    socket: Socket,
+    umem: Umem,
+    /// The frames that the kernel is not reading.
+    free: Vec<u32>,
+    /// The packet that was sent last.
+    packet: Vec<u8>,
+    sent: u32,
+    dropped: u64,
+}
+
+impl Flooder {
+    /// Opens the socket. Call it in the clients' namespace.
+    pub fn new(Network { server, client }: &Network) -> Result<Self> {
+        let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
+        let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
+        socket.bind(Interface::by_name(&client.iface)?.index, 0, BindMode::Copy)?;
+        let free = (0..FRAMES).map(|index| index * FRAME_BYTES).collect();
+
+        // The IP header up to its destination. The checksum and the source are filled in for each packet.
+        let ip = [0x45, 0, 0, 20 + 8 + 64, 0, 0, 0, 0, 64, 17, 0, 0, 0, 0, 0, 0];
+        let udp = [40_000, SERVER_PORT, 8 + 64, 0].map(u16::to_be_bytes);
+        let parts = [&server.mac[..], &client.mac, &[8, 0], &ip, &server.ipv4.octets(), udp.as_flattened(), &[0; 64]];
+        Ok(Self { socket, umem, free, packet: parts.concat(), sent: 0, dropped: 0 })
+    }
+
+    /// Sends a burst, and returns how many of its packets the link took.
+    pub fn burst(&mut self) -> u32 {
+        self.socket.transmitter.reap(|frame| self.free.push(frame));
+        let count = BURST.min(self.free.len() as u32);
+        for offset in self.free.drain(..count as usize) {
+            let source = FIRST_SOURCE.to_bits() + self.sent % SOURCES;
+            self.packet[IP_SOURCE].copy_from_slice(&source.to_be_bytes());
+            self.packet[IP_CHECKSUM].fill(0);
+            let checksum = !sum(&self.packet[IP_HEADER]);
+            self.packet[IP_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
+
+            self.umem.memory().write_bytes(offset, &self.packet);
+            self.socket.transmitter.submit(&[Span { offset, len: self.packet.len() as u32 }]);
+            self.sent += 1;
+        }
+
+        let dropped = self.socket.transmitter.kick();
+        self.dropped += u64::from(dropped);
+        count.saturating_sub(dropped)
+    }
+
+    /// How many packets of the flood the link has had no room for.
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+}
