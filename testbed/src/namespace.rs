@@ -15,14 +15,14 @@ use net64_userspace::netlink::route::RouteNetlinkMessage;
 use net64_userspace::netlink::route::link::{LinkFlags, LinkMessage};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
-/// The same in every namespace.
+/// The index of the loopback interface, which is the same in every namespace.
 const LOOPBACK_INDEX: u32 = 1;
 
 /// A network namespace with no name. The kernel removes it, with its interfaces, once this handle and every socket
 /// and process inside it are gone.
 #[derive(Debug)]
 pub struct Namespace {
-    /// Shared with the commands that are to start inside.
+    /// The namespace's descriptor, which is shared with the commands that are to start inside.
     descriptor: Arc<OwnedFd>,
 }
 
@@ -35,12 +35,12 @@ impl Namespace {
                 let message = format!("cannot make a network namespace, which takes root or CAP_SYS_ADMIN: {errno}");
                 io::Error::new(errno.kind(), message)
             })?;
-            switch_on(&mut Netlink::open()?, LOOPBACK_INDEX)?;
+            set_link_up(&mut Netlink::open()?, LOOPBACK_INDEX)?;
             Self::current()
         })
     }
 
-    /// The one that the calling thread is in.
+    /// Returns the namespace that the calling thread is in.
     pub fn current() -> io::Result<Self> {
         Ok(Self { descriptor: Arc::new(File::open("/proc/thread-self/ns/net")?.into()) })
     }
@@ -75,20 +75,22 @@ impl AsFd for Namespace {
     }
 }
 
-/// Sets an interface up.
-pub(crate) fn switch_on(netlink: &mut Netlink, index: u32) -> io::Result<()> {
+/// Brings an interface up.
+pub(crate) fn set_link_up(netlink: &mut Netlink, index: u32) -> io::Result<()> {
     let mut link = LinkMessage::default();
     link.header.index = index;
     link.header.flags = LinkFlags::Up;
     link.header.change_mask = LinkFlags::Up;
-    netlink.request(RouteNetlinkMessage::SetLink(link), 0).map(drop)
+    netlink.request(RouteNetlinkMessage::SetLink(link), 0)?;
+    Ok(())
 }
 
 fn enter(namespace: BorrowedFd<'_>) -> io::Result<()> {
     Ok(rustix::thread::move_into_link_name_space(namespace, Some(LinkNameSpaceType::Network))?)
 }
 
-/// A namespace belongs to a thread, so changing it on a short-lived one leaves the caller where it was.
+/// Runs `work` on a short-lived thread. A namespace belongs to a thread, so changing it there leaves the caller where
+/// it was.
 fn on_own_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     thread::scope(|scope| {
         // libtest names a thread after its test, and panic messages show that name.

@@ -1,4 +1,4 @@
-//! Two hosts and a cable.
+//! A private network of two hosts, joined by a veth pair.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
@@ -12,7 +12,7 @@ use net64_userspace::netlink::route::link::{
 use net64_userspace::netlink::route::{AddressFamily, RouteNetlinkMessage};
 use net64_userspace::netlink::{NLM_F_CREATE, NLM_F_EXCL, Netlink};
 
-use crate::namespace::{Namespace, switch_on};
+use crate::namespace::{Namespace, set_link_up};
 use crate::wait::wait_until;
 
 const MTU: u32 = 1500;
@@ -20,24 +20,24 @@ const MTU: u32 = 1500;
 /// Two namespaces joined by a veth pair. Neither has a route to anywhere else.
 #[derive(Debug)]
 pub struct Network {
-    /// At 192.0.2.1/24 and 2001:db8::1/64.
+    /// The host at 192.0.2.1/24 and 2001:db8::1/64.
     pub server: Host,
-    /// At 192.0.2.2/24 and 2001:db8::2/64.
+    /// The host at 192.0.2.2/24 and 2001:db8::2/64.
     pub client: Host,
 }
 
 /// One end of a [`Network`].
 #[derive(Debug)]
 pub struct Host {
-    /// Where its sockets and processes live.
+    /// The namespace in which the host's sockets and processes live.
     pub namespace: Namespace,
-    /// The name of its end of the veth pair.
+    /// The name of the host's end of the veth pair.
     pub iface: String,
-    /// That interface's hardware address.
+    /// The hardware address of the host's interface.
     pub mac: [u8; 6],
-    /// Its IPv4 address.
+    /// The host's IPv4 address.
     pub ipv4: Ipv4Addr,
-    /// Its global IPv6 address.
+    /// The host's global IPv6 address.
     pub ipv6: Ipv6Addr,
 }
 
@@ -47,7 +47,7 @@ impl Network {
         Self::with_names(queues, "server0", "client0")
     }
 
-    /// As [`Network::new`], with other names for the two interfaces.
+    /// Makes a network whose two interfaces have these names, and returns once it carries IPv4 and IPv6.
     pub fn with_names(queues: u32, server_iface: &str, client_iface: &str) -> io::Result<Self> {
         let network = Self { server: Host::new(server_iface, 1)?, client: Host::new(client_iface, 2)? };
         network.connect(queues).map_err(|error| {
@@ -95,35 +95,45 @@ impl Host {
         link
     }
 
-    /// Switches the interface on, gives it its addresses, and returns its index. Runs inside the namespace.
+    /// Brings the interface up, gives it its addresses, and returns its index. Runs inside the namespace.
     fn configure(&self) -> io::Result<u32> {
         // Where /proc/sys is read-only, the link-local address just takes a second or two longer.
         let _ = fs::write(format!("/proc/sys/net/ipv6/conf/{}/accept_dad", self.iface), "0");
         let index = Interface::by_name(&self.iface).map_err(io::Error::other)?.index;
         let mut netlink = Netlink::open()?;
-        switch_on(&mut netlink, index)?;
+        set_link_up(&mut netlink, index)?;
         add_address(&mut netlink, index, self.ipv4.into())?;
         add_address(&mut netlink, index, self.ipv6.into())?;
         Ok(index)
     }
 
-    /// The kernel starts a link's queues and its IPv6 addresses in the background, and drops packets until then.
+    /// Waits until the interface carries packets. The kernel starts a link's queues and its IPv6 addresses in the
+    /// background, and drops packets until then.
     fn wait_until_ready(&self, index: u32) -> io::Result<()> {
         let mut netlink = self.namespace.run(Netlink::open)?;
         let what = format!("{} to come up", self.iface);
-        wait_until(&what, || is_ready(&mut netlink, index).map(|ready| ready.then_some(())).transpose())?
+        wait_until(&what, || match is_ready(&mut netlink, index) {
+            Ok(true) => Some(Ok(())),
+            Ok(false) => None,
+            Err(error) => Some(Err(error)),
+        })?
     }
 }
 
 fn add_address(netlink: &mut Netlink, index: u32, address: IpAddr) -> io::Result<()> {
     let mut message = AddressMessage::default();
     message.header.index = index;
-    (message.header.family, message.header.prefix_len, message.header.flags) = match address {
-        IpAddr::V4(_) => (AddressFamily::Inet, 24, AddressHeaderFlags::empty()),
-        IpAddr::V6(_) => (AddressFamily::Inet6, 64, AddressHeaderFlags::Nodad),
-    };
+    if address.is_ipv4() {
+        message.header.family = AddressFamily::Inet;
+        message.header.prefix_len = 24;
+    } else {
+        message.header.family = AddressFamily::Inet6;
+        message.header.prefix_len = 64;
+        message.header.flags = AddressHeaderFlags::Nodad;
+    }
     message.attributes = vec![AddressAttribute::Local(address), AddressAttribute::Address(address)];
-    netlink.request(RouteNetlinkMessage::NewAddress(message), NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    netlink.request(RouteNetlinkMessage::NewAddress(message), NLM_F_CREATE | NLM_F_EXCL)?;
+    Ok(())
 }
 
 fn is_ready(netlink: &mut Netlink, index: u32) -> io::Result<bool> {
@@ -133,6 +143,7 @@ fn is_ready(netlink: &mut Netlink, index: u32) -> io::Result<bool> {
     let replies = netlink.request(RouteNetlinkMessage::GetLink(query), 0)?;
     let up = LinkAttribute::OperState(State::Up);
     let running = matches!(&replies[..], [RouteNetlinkMessage::NewLink(link)] if link.attributes.contains(&up));
+
     let addresses = netlink.addresses(index)?;
     Ok(running && !addresses.iter().any(|address| address.header.flags.contains(AddressHeaderFlags::Tentative)))
 }

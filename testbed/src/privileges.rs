@@ -5,9 +5,8 @@ use std::io::{self, Write};
 use std::sync::OnceLock;
 use std::{env, thread};
 
-use aya::programs::ProgramType;
 use aya::util::KernelVersion;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use net64_userspace::query::probe;
 
 use crate::namespace::Namespace;
 
@@ -16,7 +15,7 @@ use crate::namespace::Namespace;
 /// The user id would not tell: root in a container can often do none of these.
 pub fn check_privileges() -> Result<(), &'static str> {
     static OUTCOME: OnceLock<Result<(), String>> = OnceLock::new();
-    OUTCOME.get_or_init(probe).as_ref().copied().map_err(String::as_str)
+    OUTCOME.get_or_init(try_xdp).as_ref().copied().map_err(String::as_str)
 }
 
 /// Whether this process can really make namespaces and use XDP in them.
@@ -24,7 +23,7 @@ pub fn has_privileges() -> bool {
     check_privileges().is_ok()
 }
 
-/// For a test that needs privileges in order to do `what`: returns whether it has them.
+/// Returns whether a test has the privileges that it needs in order to do `what`.
 ///
 /// If not, it announces the skip on the real standard error, and appends the same line to the file that
 /// `NET64_SKIP_LOG` names.
@@ -38,6 +37,7 @@ pub fn privileged(what: &str) -> bool {
     if env::var_os("NET64_REQUIRE_PRIVILEGES").is_some_and(|value| value == "1") {
         panic!("{test} ({what}) needs privileges, and NET64_REQUIRE_PRIVILEGES=1 forbids skipping it: {reason}");
     }
+
     let line = format!("SKIPPED {test} ({what}): {reason}\n");
     // libtest captures `eprint!`, but not writes to the handle.
     let _ = io::stderr().write_all(line.as_bytes());
@@ -55,15 +55,14 @@ pub fn kernel_needs_perfmon() -> bool {
     KernelVersion::current().is_ok_and(|version| version < KernelVersion::new(6, 12, 5))
 }
 
-fn probe() -> Result<(), String> {
+fn try_xdp() -> Result<(), String> {
     Namespace::new().map_err(|error| error.to_string())?.run(|| {
-        rustix::net::socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None).map_err(|errno| {
-            format!("cannot open an AF_XDP socket, which takes CAP_NET_RAW and CONFIG_XDP_SOCKETS: {errno}")
+        probe::xdp_socket().map_err(|error| {
+            format!("cannot open an AF_XDP socket, which takes CAP_NET_RAW and CONFIG_XDP_SOCKETS: {error}")
         })?;
-        match aya::sys::is_program_supported(ProgramType::Xdp) {
-            Ok(true) => Ok(()),
-            Ok(false) => Err("this kernel was built without XDP".to_owned()),
-            Err(error) => Err(format!("cannot load an XDP program, which takes CAP_BPF and CAP_NET_ADMIN: {error}")),
-        }
+        probe::xdp_program().map_err(|error| match error.kind() {
+            io::ErrorKind::Unsupported => "this kernel was built without XDP".to_owned(),
+            _ => format!("cannot load an XDP program, which takes CAP_BPF and CAP_NET_ADMIN: {error}"),
+        })
     })
 }

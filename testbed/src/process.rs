@@ -23,7 +23,8 @@ pub struct Process {
     /// The command line, for messages.
     name: String,
     child: Mutex<Child>,
-    /// A file in memory. Unlike a pipe it never fills, and it is complete as soon as the child has exited.
+    /// The child's output, in a file in memory. Unlike a pipe it never fills, and it is complete as soon as the child
+    /// has exited.
     output: File,
     /// Dropping this ends the thread that spawned the child.
     _parent: mpsc::Sender<()>,
@@ -34,6 +35,7 @@ impl Process {
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let words = [command.get_program()].into_iter().chain(command.get_args());
         let name = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
+
         let output = File::from(rustix::fs::memfd_create("output", MemfdFlags::CLOEXEC)?);
         rustix::fs::fcntl_setfl(&output, OFlags::APPEND)?;
         command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?);
@@ -47,17 +49,18 @@ impl Process {
             drop(command);
             let _ = dropped.recv();
         })?;
+
         let child = spawned.recv().map_err(io::Error::other)?;
         let child = child.map_err(|error| io::Error::new(error.kind(), format!("cannot start `{name}`: {error}")))?;
         Ok(Self { name, child: Mutex::new(child), output, _parent: parent })
     }
 
-    /// Its process id.
+    /// Returns the child's process id.
     pub fn pid(&self) -> u32 {
         self.child().id()
     }
 
-    /// Sends it a signal, unless it has exited.
+    /// Sends the child a signal, unless it has exited.
     pub fn signal(&self, signal: Signal) {
         let mut child = self.child();
         // Until it is reaped, which takes this lock, its id cannot pass to another process.
@@ -66,34 +69,36 @@ impl Process {
         }
     }
 
-    /// All that it has written so far.
+    /// Returns all that the child has written so far.
     pub fn output(&self) -> String {
-        let (mut bytes, mut chunk) = (Vec::new(), [0; 8192]);
+        let mut bytes = Vec::new();
+        let mut chunk = [0; 8192];
         while let Ok(length @ 1..) = self.output.read_at(&mut chunk, bytes.len() as u64) {
             bytes.extend_from_slice(&chunk[..length]);
         }
         String::from_utf8_lossy(&bytes).into_owned()
     }
 
-    /// How it ended, or `None` while it runs.
+    /// Returns how the child ended, or `None` while it runs.
     pub fn exit_status(&self) -> Option<ExitStatus> {
         self.child().try_wait().expect("nothing else reaps this child")
     }
 
-    /// Waits until its output contains `text`. Fails at once if it exits without having written that.
+    /// Waits until the child's output contains `text`. Fails at once if it exits without having written that.
     pub fn wait_for_output(&self, text: &str) -> io::Result<()> {
         let outcome = wait_until(&format!("`{}` to print {text:?}", self.name), || {
-            // In this order, or its last words could fall between the two looks.
+            // The status is read first, or the child could write and exit between the two reads.
             let status = self.exit_status();
             if self.output().contains(text) {
                 return Some(Ok(()));
             }
-            Some(Err(io::Error::other(format!("`{}` ended ({}) without printing {text:?}", self.name, status?))))
+            let message = format!("`{}` ended ({}) without printing {text:?}", self.name, status?);
+            Some(Err(io::Error::other(message)))
         });
         outcome.flatten().map_err(|error| self.with_output(&error))
     }
 
-    /// Waits until it exits.
+    /// Waits until the child exits.
     pub fn wait_for_exit(&self) -> io::Result<ExitStatus> {
         wait_until(&format!("`{}` to exit", self.name), || self.exit_status()).map_err(|error| self.with_output(&error))
     }

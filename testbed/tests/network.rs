@@ -48,7 +48,8 @@ fn namespaces_do_not_share_ports_or_interfaces() {
     if !privileged("namespaces") {
         return;
     }
-    let (network, other) = (Network::new(1).unwrap(), Namespace::new().unwrap());
+    let network = Network::new(1).unwrap();
+    let other = Namespace::new().unwrap();
     let bind = || UdpSocket::bind("127.0.0.1:7777");
     let _held = network.server.namespace.run(bind).unwrap();
     assert_eq!(network.server.namespace.run(bind).unwrap_err().kind(), ErrorKind::AddrInUse);

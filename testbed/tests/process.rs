@@ -9,7 +9,7 @@ use net64_testbed::{Process, free_udp_port, privileged, wait_until};
 use rustix::process::Signal;
 use rustix::thread::{CapabilitySet, CapabilitySets};
 
-/// Set for a copy of this program that plays the child's part in one test.
+/// The variable that is set for a copy of this program that plays the child's part in one test.
 const AS_CHILD: &str = "NET64_TESTBED_CHILD";
 
 fn shell(script: &str) -> Process {

@@ -6,6 +6,7 @@
 use std::io;
 use std::net::IpAddr;
 
+use crate::ethtool;
 use crate::netlink::Netlink;
 use crate::netlink::route::address::{AddressAttribute, AddressHeaderFlags, AddressMessage};
 use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage, Prop};
@@ -13,38 +14,38 @@ use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkLayerT
 /// A network interface, as it was when it was looked up.
 #[derive(Clone, Debug)]
 pub struct Interface {
-    /// Its main name, even if it was found by an alternative one.
+    /// The interface's main name, even if it was found by an alternative one.
     pub name: String,
-    /// The kernel's number for it.
+    /// The kernel's number for the interface.
     pub index: u32,
-    /// Its hardware address; `None` unless it carries Ethernet, and so for loopback and most tunnels.
+    /// The hardware address. Loopback, most tunnels and others that do not carry Ethernet have none.
     pub mac: Option<[u8; 6]>,
-    /// The largest IP packet that it carries, in bytes.
+    /// The size in bytes of the largest IP packet that the interface carries.
     pub mtu: u32,
-    /// Whether it is switched on. It may still have no carrier.
+    /// Whether the interface is switched on. It may still have no carrier.
     pub up: bool,
-    /// Whether it also has a carrier.
+    /// Whether the interface is switched on and has a carrier.
     pub running: bool,
-    /// Whether it is a bond or a team, whose packets arrive on other interfaces.
+    /// Whether the interface is a bond or a team, whose packets arrive on other interfaces.
     pub aggregate: bool,
-    /// Whether the kernel made it up, as it does a veth or a VLAN, so that no NIC is behind it.
+    /// Whether the interface is virtual, like a veth or a VLAN, so that no NIC is behind it.
     pub software: bool,
-    /// How many receive queues the kernel made for it, active or not.
+    /// How many receive queues the kernel made for the interface, active or not.
     pub max_rx_queues: u32,
-    /// Its addresses, link-local ones included. A new IPv6 address is listed while it is still being checked for
-    /// duplicates, when no socket can bind it; one that failed the check is not.
+    /// The interface's addresses, link-local ones included. A new IPv6 address is listed while it is still being
+    /// checked for duplicates, when no socket can bind it; one that failed the check is not.
     pub addresses: Vec<IpAddr>,
 }
 
 /// Why an interface could not be looked up.
 #[derive(Debug, thiserror::Error)]
 pub enum InterfaceError {
-    /// No interface has that name.
+    /// No interface has the name that was asked for.
     #[error("there is no network interface named {name:?}; choose one of: {}", existing.join(", "))]
     NotFound {
         /// The name that was asked for.
         name: String,
-        /// The names that there are.
+        /// The names of the interfaces that exist.
         existing: Vec<String>,
     },
     /// The kernel could not be asked.
@@ -57,7 +58,7 @@ impl Interface {
     pub fn by_name(name: &str) -> Result<Self, InterfaceError> {
         let mut netlink = Netlink::open()?;
         let links = netlink.links()?;
-        let Some(link) = links.iter().find(|link| answers_to(link, name)) else {
+        let Some(link) = links.iter().find(|link| has_name(link, name)) else {
             let existing = links.iter().map(|link| Self::from_link(link).name).collect();
             return Err(InterfaceError::NotFound { name: name.to_owned(), existing });
         };
@@ -73,7 +74,7 @@ impl Interface {
         if self.aggregate {
             return self.max_rx_queues;
         }
-        ethtool::rx_channels(&self.name).unwrap_or(1).max(1)
+        ethtool::channels(&self.name).unwrap_or_default().rx_queues()
     }
 
     fn from_link(link: &LinkMessage) -> Self {
@@ -93,10 +94,9 @@ impl Interface {
             match attribute {
                 LinkAttribute::IfName(name) => interface.name.clone_from(name),
                 LinkAttribute::LinkInfo(info) => {
-                    interface.software = info.iter().any(|item| matches!(item, LinkInfo::Kind(_)));
-                    let is_aggregate = |kind: String| kind == "bond" || kind == "team";
-                    interface.aggregate =
-                        info.iter().any(|item| matches!(item, LinkInfo::Kind(kind) if is_aggregate(kind.to_string())));
+                    let kind = kind_of(info);
+                    interface.software = kind.is_some();
+                    interface.aggregate = matches!(kind.as_deref(), Some("bond" | "team"));
                 }
                 LinkAttribute::NumRxQueues(queues) => interface.max_rx_queues = *queues,
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,
@@ -110,7 +110,15 @@ impl Interface {
     }
 }
 
-fn answers_to(link: &LinkMessage, wanted: &str) -> bool {
+/// Returns the kind of a virtual interface, such as `veth` or `bond`.
+pub(crate) fn kind_of(info: &[LinkInfo]) -> Option<String> {
+    info.iter().find_map(|item| match item {
+        LinkInfo::Kind(kind) => Some(kind.to_string()),
+        _ => None,
+    })
+}
+
+fn has_name(link: &LinkMessage, wanted: &str) -> bool {
     link.attributes.iter().any(|attribute| match attribute {
         LinkAttribute::IfName(name) => name == wanted,
         LinkAttribute::PropList(list) => {
@@ -120,6 +128,7 @@ fn answers_to(link: &LinkMessage, wanted: &str) -> bool {
     })
 }
 
+/// Returns this host's address from an address message, unless it turned out to be a duplicate.
 fn own_address(message: &AddressMessage) -> Option<IpAddr> {
     if message.header.flags.contains(AddressHeaderFlags::Dadfailed) {
         return None;
@@ -134,48 +143,6 @@ fn own_address(message: &AddressMessage) -> Option<IpAddr> {
         }
     }
     found
-}
-
-mod ethtool {
-    #![allow(unsafe_code)]
-
-    use std::io;
-    use std::os::fd::AsRawFd;
-
-    use rustix::net::{AddressFamily, SocketFlags, SocketType};
-
-    const ETHTOOL_GCHANNELS: u32 = 0x3c;
-
-    /// The kernel's `struct ethtool_channels`.
-    #[repr(C)]
-    #[derive(Default)]
-    struct Channels {
-        command: u32,
-        maxima: [u32; 4],
-        rx: u32,
-        tx: u32,
-        other: u32,
-        combined: u32,
-    }
-
-    /// Counts the active channels that receive.
-    pub fn rx_channels(interface: &str) -> io::Result<u32> {
-        let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-        let mut channels = Channels { command: ETHTOOL_GCHANNELS, ..Channels::default() };
-        let mut request = libc::ifreq {
-            ifr_name: [0; libc::IFNAMSIZ],
-            ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: (&raw mut channels).cast() },
-        };
-        for (to, from) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
-            *to = from as libc::c_char;
-        }
-        // SAFETY: SIOCETHTOOL takes an `ifreq`, whose data points to the structure that its command names. Both are
-        // writable and outlive the call.
-        if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        Ok(channels.rx + channels.combined)
-    }
 }
 
 #[cfg(test)]

@@ -6,6 +6,7 @@
 
 #![warn(missing_docs)]
 
+mod ethtool;
 pub mod interface;
 pub mod neighbours;
 pub mod netlink;

@@ -1,4 +1,4 @@
-//! The calls that rustix lacks.
+//! The calls that rustix lacks, and small helpers for talking to the kernel.
 
 #![allow(unsafe_code)]
 
@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::c_int;
+use rustix::net::sockopt;
 
 /// Sets an option whose value is an `int`.
 pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> io::Result<()> {
@@ -15,7 +16,7 @@ pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) ->
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-/// How many datagrams the kernel has dropped instead of queueing them on this socket.
+/// Returns how many datagrams the kernel has dropped instead of queueing them on this socket.
 pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
     let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
     let mut len = size_of_val(&counters) as libc::socklen_t;
@@ -29,7 +30,7 @@ pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
 /// Gives freed memory back to the kernel, where the allocator would keep it.
 pub fn return_free_heap() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: it has no conditions.
+    // SAFETY: `malloc_trim` may be called at any time from any thread, and touches only memory that is free.
     unsafe {
         libc::malloc_trim(0);
     }
@@ -37,11 +38,18 @@ pub fn return_free_heap() {
 
 /// Gives a socket room for bursts. With CAP_NET_ADMIN it gets all that it asks for; without, the kernel caps the sizes
 /// at `net.core.rmem_max` and `wmem_max`.
-pub fn enlarge_buffers(socket: impl AsFd) -> io::Result<()> {
-    const BYTES: c_int = crate::udp::BUFFER_BYTES as c_int;
-    for (forced, capped) in [(libc::SO_RCVBUFFORCE, libc::SO_RCVBUF), (libc::SO_SNDBUFFORCE, libc::SO_SNDBUF)] {
-        set_option(&socket, libc::SOL_SOCKET, forced, BYTES)
-            .or_else(|_| set_option(&socket, libc::SOL_SOCKET, capped, BYTES))?;
+pub fn enlarge_buffers(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    if sockopt::set_socket_recv_buffer_size_force(&socket, bytes).is_err() {
+        sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
+    }
+    if sockopt::set_socket_send_buffer_size_force(&socket, bytes).is_err() {
+        sockopt::set_socket_send_buffer_size(&socket, bytes)?;
     }
     Ok(())
+}
+
+/// Converts a string from the kernel, which ends at its first NUL or else with `bytes`.
+pub fn text_up_to_nul(bytes: &[u8]) -> String {
+    let text = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(text).into_owned()
 }

@@ -1,8 +1,9 @@
-//! Hearing that the network's configuration has changed.
+//! Notifications that the network's configuration has changed.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
+use netlink_packet_core::NetlinkBuffer;
 use rustix::io::Errno;
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
@@ -10,16 +11,19 @@ use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType};
 /// A storm of changes must not keep the caller from its other work. What is left makes the socket readable again.
 const MAX_DRAINED: usize = 1024;
 
+/// The offset of the interface's index in a neighbour message: past the netlink header and one word of `struct ndmsg`.
+const NEIGHBOUR_IFINDEX_AT: usize = 20;
+
 /// What has to be read again. The messages say more, but reading afresh is right even after some were lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Changed {
-    /// The neighbour table.
+    /// Only the neighbour table has changed.
     Neighbours,
-    /// Links, addresses, routes or rules, and perhaps neighbours too.
+    /// Links, addresses, routes or rules may have changed, and perhaps neighbours too.
     Anything,
 }
 
-/// Becomes readable on a change in the network namespace of the thread that opened it.
+/// A socket that becomes readable on a change in the network namespace of the thread that opened it.
 pub struct Watcher(OwnedFd);
 
 impl Watcher {
@@ -36,6 +40,7 @@ impl Watcher {
             libc::RTNLGRP_IPV6_RULE,
             libc::RTNLGRP_NEXTHOP,
         ];
+
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
         let groups = GROUPS.iter().fold(0, |mask, group| mask | 1 << (group - 1));
@@ -43,22 +48,32 @@ impl Watcher {
         Ok(Self(socket))
     }
 
-    /// Takes what has come. Neighbours of other interfaces than `ifindex` do not count.
+    /// Reads the notifications that have come, and returns what has changed. Neighbours of other interfaces than
+    /// `ifindex` do not count.
     pub fn drain(&self, ifindex: Option<u32>) -> Option<Changed> {
         let mut changed = None;
         for _ in 0..MAX_DRAINED {
-            // A netlink header, whose second word starts with the type, and the first two words of an `ndmsg`.
-            let mut start = [0_u32; 6];
-            let received = rustix::net::recv(&self.0, bytemuck::bytes_of_mut(&mut start), RecvFlags::empty());
-            changed = changed.max(match (received, bytemuck::cast::<_, [u16; 2]>(start[1])[0]) {
-                (Err(Errno::AGAIN), _) => break,
-                (Ok(_), libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH) => {
-                    (Some(start[5]) == ifindex).then_some(Changed::Neighbours)
-                }
-                _ => Some(Changed::Anything),
-            });
+            let mut start = [0; NEIGHBOUR_IFINDEX_AT + size_of::<u32>()];
+            let change = match rustix::net::recv(&self.0, &mut start, RecvFlags::empty()) {
+                Ok(_) => classify(&start, ifindex),
+                Err(Errno::AGAIN) => break,
+                // Notifications were lost, and could have been about anything.
+                Err(_) => Some(Changed::Anything),
+            };
+            changed = changed.max(change);
         }
         changed
+    }
+}
+
+/// Tells from the first bytes of a notification what has changed, if it matters to the interface `ifindex`.
+fn classify(start: &[u8; NEIGHBOUR_IFINDEX_AT + size_of::<u32>()], ifindex: Option<u32>) -> Option<Changed> {
+    match NetlinkBuffer::new(start).message_type() {
+        libc::RTM_NEWNEIGH | libc::RTM_DELNEIGH => {
+            let is_ours = start[NEIGHBOUR_IFINDEX_AT..] == ifindex?.to_ne_bytes();
+            is_ours.then_some(Changed::Neighbours)
+        }
+        _ => Some(Changed::Anything),
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU64;
 
 use memmap2::{MmapOptions, MmapRaw};
 
-/// Words that outlast this process, or that the kernel uses too.
+/// A mapping of atomic words that outlast this process, or that the kernel uses too.
 pub struct SharedWords(MmapRaw);
 
 impl SharedWords {

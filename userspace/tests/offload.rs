@@ -1,4 +1,4 @@
-//! Checksum offload, whose requests lie where a node can spoil them.
+//! Checksum offload, whose requests lie where a node can corrupt them.
 
 use net64_abi::packet::{FRAME_BYTES, OFFLOAD_FROM_BYTES, OffloadRequest, Span};
 use net64_attach::umem::Umem;
@@ -7,11 +7,12 @@ use net64_userspace::interface::Interface;
 use net64_userspace::xdp::{BindMode, Socket};
 
 #[test]
-fn a_spoilt_request_holds_up_no_other_packet() {
+fn a_corrupt_request_holds_up_no_other_packet() {
     if !privileged("AF_XDP on a veth pair") {
         return;
     }
-    let (network, umem) = (Network::new(1).unwrap(), Umem::new(64 << 10, 0, 0).unwrap());
+    let network = Network::new(1).unwrap();
+    let umem = Umem::new(64 << 10, 0, 0).unwrap();
     let mut socket = network.server.namespace.run(|| {
         let mut socket = Socket::with_umem(&umem, FRAME_BYTES, true).unwrap();
         socket.bind(Interface::by_name(&network.server.iface).unwrap().index, 0, BindMode::Copy).unwrap();
@@ -25,6 +26,7 @@ fn a_spoilt_request_holds_up_no_other_packet() {
     for (frame, request) in frames.iter().zip(requests) {
         umem.memory().write(frame.offset - 16, request).unwrap();
     }
+
     socket.transmitter.submit(&frames);
     let mut completed = Vec::new();
     wait_until("every frame to be completed", || {

@@ -11,23 +11,25 @@ use net64_userspace::udp::{Socket, Writer};
 
 const LOOPBACK: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-/// Sends each `(client, length)` in every way that there is, and checks what arrives.
+/// Sends a datagram for each `(client, length)`, through every kind of socket and writer, and checks what arrives.
 fn assert_delivers(sends: &[(usize, u32)]) {
     let mut words = vec![0; sends.len() * FRAME_BYTES as usize / 8];
     fastrand::Rng::with_seed(1).fill(bytemuck::cast_slice_mut(&mut words));
     let bytes: Vec<u8> = bytemuck::cast_slice(&words).to_vec();
     let memory = Memory::from_words(&mut words);
+
     let any = [IpAddr::from(Ipv4Addr::UNSPECIFIED), Ipv6Addr::UNSPECIFIED.into()];
     for (ip, bound) in LOOPBACK.into_iter().zip(LOOPBACK).chain(LOOPBACK.into_iter().zip(any)) {
         let server = [Arc::new(Socket::bind((bound, 0).into()).unwrap())];
         let from = SocketAddr::new(ip, server[0].address().port());
-        let clients = [(); 2].map(|()| UdpSocket::bind((ip, 0)).unwrap());
+        let clients = [UdpSocket::bind((ip, 0)).unwrap(), UdpSocket::bind((ip, 0)).unwrap()];
         let datagram = |(n, &(client, len)): (u32, &(usize, u32))| {
             let peer_port = clients[client].local_addr().unwrap().port();
             let flow = Flow { peer_ip: ip.into(), local_ip: ip.into(), peer_port, local_port: from.port() };
             Datagram { flow, scope: 0, payload: Span { offset: n * FRAME_BYTES, len } }
         };
         let datagrams: Vec<_> = (0..).zip(sends).map(datagram).collect();
+
         for mut writer in [Writer::new(memory), Writer::with_uring(memory).unwrap()] {
             assert_eq!(writer.write(&server, &datagrams), Written { sent: sends.len(), failed: 0 });
             for (&(client, _), Datagram { payload, .. }) in sends.iter().zip(&datagrams) {
@@ -44,15 +46,19 @@ fn assert_delivers(sends: &[(usize, u32)]) {
 fn any_mix_of_clients_and_lengths_arrives_whole_and_in_order() {
     let mut rng = fastrand::Rng::with_seed(64);
     for _ in 0..50 {
-        let mut send = || (usize::from(rng.u8(..8) == 0), rng.choice([0, 1, 700, 700, 700, 1452, 1452, 1453]).unwrap());
-        assert_delivers(&Vec::from_iter((0..40).map(|_| send())));
+        let mut sends = Vec::new();
+        for _ in 0..40 {
+            let client = usize::from(rng.u8(..8) == 0);
+            sends.push((client, rng.choice([0, 1, 700, 700, 700, 1452, 1452, 1453]).unwrap()));
+        }
+        assert_delivers(&sends);
     }
     assert_delivers(&[(0, 1452); 50]);
     assert_delivers(&[(0, 8); 100]);
 }
 
 #[test]
-fn neighbours_are_joined_and_a_narrow_route_gets_them_apart() {
+fn consecutive_datagrams_are_joined_and_a_narrow_route_gets_them_apart() {
     if !privileged("a network namespace") {
         return;
     }

@@ -16,17 +16,19 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 const FRAMES: u32 = 2 * KERNEL_FRAMES;
 const LARGE_BUFFERS: u32 = 8;
 
-/// Held by the tests that start processes. A child has a copy of every socket for a moment, which keeps its port taken.
+/// The tests that start processes hold this lock. A child has a copy of every socket for a moment, which keeps its port
+/// taken.
 static CHILDREN: Mutex<()> = Mutex::new(());
 
-struct Bench {
+/// A receiver, with the free lists that a receive loop would keep for it.
+struct ReceiverFixture {
     memory: Memory<'static>,
     receiver: Receiver<'static>,
     frames: Vec<u32>,
     large_buffers: Vec<u32>,
 }
 
-impl Bench {
+impl ReceiverFixture {
     fn new() -> Self {
         uring::probe().unwrap();
         let memory = memory();
@@ -35,7 +37,7 @@ impl Bench {
         Self { memory, receiver: Receiver::new(memory, &mut frames).unwrap(), frames, large_buffers }
     }
 
-    /// A socket that is being read, and a client of it.
+    /// Adds a socket to the receiver, and returns it with a client that is connected to it.
     fn listen(&mut self, address: &str) -> (Arc<Socket>, UdpSocket) {
         let socket = Arc::new(Socket::bind(address.parse().unwrap()).unwrap());
         self.receiver.add(socket.clone());
@@ -68,8 +70,12 @@ impl Bench {
     }
 
     fn release(&mut self, datagram: &Datagram) {
-        let place = datagram.payload.offset - SOCKET_HEADROOM;
-        if place < FRAMES * FRAME_BYTES { &mut self.frames } else { &mut self.large_buffers }.push(place);
+        let buffer = datagram.payload.offset - SOCKET_HEADROOM;
+        if buffer < FRAMES * FRAME_BYTES {
+            self.frames.push(buffer);
+        } else {
+            self.large_buffers.push(buffer);
+        }
     }
 }
 
@@ -86,87 +92,107 @@ fn noise(seed: usize, len: usize) -> Vec<u8> {
 #[test]
 fn datagrams_of_every_size_arrive_whole_and_in_order_and_a_longer_one_is_counted() {
     for address in ["127.0.0.1:0", "[::1]:0"] {
-        let mut bench = Bench::new();
-        let (socket, client) = bench.listen(address);
+        let mut fixture = ReceiverFixture::new();
+        let (socket, client) = fixture.listen(address);
         let lens = [0, 16_000, 1, 1952, 1953, 16_001, 9000, 64];
-        lens.iter().for_each(|&len| _ = client.send(&noise(len, len)).unwrap());
-        for (datagram, &len) in bench.receive(7).iter().zip(lens.iter().filter(|&&len| len <= 16_000)) {
-            assert!(bench.payload(datagram) == noise(len, len), "{len} bytes");
+        for len in lens {
+            client.send(&noise(len, len)).unwrap();
+        }
+        for (datagram, &len) in fixture.receive(7).iter().zip(lens.iter().filter(|&&len| len <= 16_000)) {
+            assert!(fixture.payload(datagram) == noise(len, len), "{len} bytes");
             assert_eq!(datagram.flow, Flow::new(client.local_addr().unwrap(), socket.address()));
         }
-        assert_eq!((bench.receiver.discarded.too_large, bench.large_buffers.len()), (1, 5));
+        assert_eq!((fixture.receiver.discarded.too_large, fixture.large_buffers.len()), (1, 5));
     }
 }
 
 #[test]
 fn a_large_datagram_with_no_buffer_free_is_counted() {
-    let mut bench = Bench::new();
-    let (_socket, client) = bench.listen("127.0.0.1:0");
-    bench.large_buffers.clear();
-    client.send(&[1; 3000]).and_then(|_| client.send(b"next")).unwrap();
-    assert_eq!(bench.receive(1)[0].payload.len, 4);
-    assert_eq!(bench.receiver.discarded.no_large_buffer, 1);
+    let mut fixture = ReceiverFixture::new();
+    let (_socket, client) = fixture.listen("127.0.0.1:0");
+    fixture.large_buffers.clear();
+    client.send(&[1; 3000]).unwrap();
+    client.send(b"next").unwrap();
+    assert_eq!(fixture.receive(1)[0].payload.len, 4);
+    assert_eq!(fixture.receiver.discarded.no_large_buffer, 1);
 }
 
 #[test]
 fn while_frames_come_back_nearly_every_datagram_stays_where_the_kernel_put_it() {
-    let mut bench = Bench::new();
-    let (_socket, client) = bench.listen("127.0.0.1:0");
+    let mut fixture = ReceiverFixture::new();
+    let (_socket, client) = fixture.listen("127.0.0.1:0");
     let mut copied = 0;
     for _ in 0..100 {
-        (0..64).for_each(|_| _ = client.send(b"small").unwrap());
-        for datagram in bench.receive(64) {
+        for _ in 0..64 {
+            client.send(b"small").unwrap();
+        }
+        for datagram in fixture.receive(64) {
             copied += u32::from(datagram.payload.offset >= KERNEL_FRAMES * FRAME_BYTES);
-            bench.release(&datagram);
+            fixture.release(&datagram);
         }
     }
     assert_eq!(copied, 6400 / 25);
-    bench.turn();
-    assert_eq!((bench.receiver.frames_with_kernel(), bench.frames.len() as u32), (KERNEL_FRAMES, KERNEL_FRAMES));
+    fixture.turn();
+    assert_eq!((fixture.receiver.frames_with_kernel(), fixture.frames.len() as u32), (KERNEL_FRAMES, KERNEL_FRAMES));
 }
 
 #[test]
 fn frames_that_are_never_given_back_stay_intact_and_stop_nothing() {
-    let mut bench = Bench::new();
-    let (_socket, client) = bench.listen("127.0.0.1:0");
+    let mut fixture = ReceiverFixture::new();
+    let (_socket, client) = fixture.listen("127.0.0.1:0");
     let mut held = Vec::new();
     for round in 0..120 {
-        (0..50).for_each(|n| _ = client.send(&noise(round * 50 + n, 200)).unwrap());
+        for n in 0..50 {
+            client.send(&noise(round * 50 + n, 200)).unwrap();
+        }
         client.send(&[0xff; 16_000]).unwrap();
-        held.extend(bench.receive(51));
-        bench.release(&held.pop().unwrap());
+        held.extend(fixture.receive(51));
+        fixture.release(&held.pop().unwrap());
     }
-    assert!(held.iter().enumerate().all(|(n, datagram)| bench.payload(datagram) == noise(n, 200)));
-    assert_eq!(bench.receiver.frames_with_kernel() + (bench.frames.len() + held.len()) as u32, FRAMES);
+    assert!(held.iter().enumerate().all(|(n, datagram)| fixture.payload(datagram) == noise(n, 200)));
+    assert_eq!(fixture.receiver.frames_with_kernel() + (fixture.frames.len() + held.len()) as u32, FRAMES);
 }
 
 #[test]
 fn sockets_take_turns_when_the_buffers_run_out_and_lose_nothing() {
     const EACH: usize = 2 * Receiver::BATCH;
-    let mut bench = Bench::new();
-    let pairs = [(); 3].map(|()| bench.listen("127.0.0.1:0"));
-    let (quiet, latecomer) = bench.listen("127.0.0.1:0");
-    pairs.iter().for_each(|(_, client)| (0..EACH).for_each(|n| _ = client.send(&[n as u8]).unwrap()));
-    let all = bench.receive(3 * EACH);
-    for (socket, _) in &pairs {
-        let is_its = |datagram: &&Datagram| datagram.flow.local_port == socket.address().port();
-        assert!(all.iter().filter(is_its).map(|datagram| bench.payload(datagram)[0]).eq((0..EACH).map(|n| n as u8)));
-        assert!(all[..3 * Receiver::BATCH].iter().any(|datagram| is_its(&datagram)));
+    let mut fixture = ReceiverFixture::new();
+    let pairs: Vec<_> = (0..3).map(|_| fixture.listen("127.0.0.1:0")).collect();
+    let (quiet, late_client) = fixture.listen("127.0.0.1:0");
+    for (_, client) in &pairs {
+        for n in 0..EACH {
+            client.send(&[n as u8]).unwrap();
+        }
     }
-    latecomer.send(b"late").unwrap();
-    assert_eq!(bench.receive(1)[0].flow.local_port, quiet.address().port());
-    bench.turn();
-    assert!(!bench.receiver.has_work());
+
+    let all = fixture.receive(3 * EACH);
+    for (socket, _) in &pairs {
+        let is_for_socket = |datagram: &&Datagram| datagram.flow.local_port == socket.address().port();
+        assert!(
+            all.iter()
+                .filter(is_for_socket)
+                .map(|datagram| fixture.payload(datagram)[0])
+                .eq((0..EACH).map(|n| n as u8))
+        );
+        assert!(all[..3 * Receiver::BATCH].iter().any(|datagram| is_for_socket(&datagram)));
+    }
+
+    late_client.send(b"late").unwrap();
+    assert_eq!(fixture.receive(1)[0].flow.local_port, quiet.address().port());
+    fixture.turn();
+    assert!(!fixture.receiver.has_work());
 }
 
 #[test]
 fn more_sockets_than_the_rings_have_entries_are_all_read() {
-    let mut bench = Bench::new();
-    let sockets = [(); 300].map(|()| bench.listen("127.0.0.1:0").0);
+    let mut fixture = ReceiverFixture::new();
+    let sockets: Vec<_> = (0..300).map(|_| fixture.listen("127.0.0.1:0").0).collect();
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     for _ in 0..3 {
-        sockets.iter().for_each(|socket| _ = client.send_to(b"each", socket.address()).unwrap());
-        assert_eq!(bench.receive(sockets.len()).len(), sockets.len());
+        for socket in &sockets {
+            client.send_to(b"each", socket.address()).unwrap();
+        }
+        assert_eq!(fixture.receive(sockets.len()).len(), sockets.len());
     }
 }
 
@@ -177,26 +203,28 @@ fn a_port_is_free_as_soon_as_its_socket_is_removed_or_the_receiver_dropped() {
     }
     let _no_children = CHILDREN.lock();
     Network::new(1).unwrap().server.namespace.run(|| {
-        let mut bench = Bench::new();
-        let (_other, bystander) = bench.listen("127.0.0.1:0");
+        let mut fixture = ReceiverFixture::new();
+        let (_other, bystander) = fixture.listen("127.0.0.1:0");
         for _ in 0..100 {
-            let (socket, client) = bench.listen("127.0.0.1:7777");
+            let (socket, client) = fixture.listen("127.0.0.1:7777");
             client.send(b"mine").unwrap();
-            bench.receive(1);
+            fixture.receive(1);
             bystander.send(b"kept").unwrap();
-            bench.receiver.remove(&socket);
-            assert_eq!(bench.receive(1).iter().map(|datagram| bench.payload(datagram)).next().unwrap(), b"kept");
+            fixture.receiver.remove(&socket);
+            let kept = fixture.receive(1)[0];
+            assert_eq!(fixture.payload(&kept), b"kept");
         }
-        drop(bench.listen("127.0.0.1:7777"));
-        bench.turn();
-        drop(bench);
+        drop(fixture.listen("127.0.0.1:7777"));
+        fixture.turn();
+        drop(fixture);
         UdpSocket::bind("127.0.0.1:7777").unwrap();
     });
 }
 
 #[test]
 fn a_batch_is_sent_in_order_past_a_datagram_that_the_kernel_refuses() {
-    let (memory, socket) = (memory(), Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let memory = memory();
+    let socket = Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let mut datagrams = numbered(memory, 150, 4, Flow::new(client.local_addr().unwrap(), socket.address()));
@@ -205,28 +233,38 @@ fn a_batch_is_sent_in_order_past_a_datagram_that_the_kernel_refuses() {
         Writer::with_uring(memory).unwrap().write(&[socket.into()], &datagrams),
         Written { sent: 149, failed: 1 }
     );
-    (0..150).filter(|&n| n != 70).for_each(|n| assert_eq!(next_number(&client), n));
+    for n in (0..150).filter(|&n| n != 70) {
+        assert_eq!(next_number(&client), n);
+    }
 }
 
 #[test]
 fn when_the_kernel_stops_taking_requests_every_datagram_still_goes_once_and_in_order() {
-    let (memory, socket) = (memory(), Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap());
+    let memory = memory();
+    let socket = Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
     let datagrams = numbered(memory, 150, 4, Flow::new(client.local_addr().unwrap(), socket.address()));
-    let (refuse, arch) = (SeccompAction::Errno(libc::EAGAIN as u32), std::env::consts::ARCH.try_into().unwrap());
+
+    let refuse = SeccompAction::Errno(libc::EAGAIN as u32);
+    let arch = std::env::consts::ARCH.try_into().unwrap();
     let calls = [(libc::SYS_io_uring_enter, Vec::new())].into();
     let filter = SeccompFilter::new(calls, SeccompAction::Allow, refuse, arch).unwrap();
     // The filter ends with its thread.
     let send = || {
-        let (mut writer, sockets) = (Writer::with_uring(memory).unwrap(), [socket.into()]);
+        let mut writer = Writer::with_uring(memory).unwrap();
+        let sockets = [socket.into()];
         let mut write = |batch| assert_eq!(writer.write(&sockets, batch), Written { sent: 50, failed: 0 });
         write(&datagrams[..50]);
         seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
-        datagrams[50..].chunks(50).for_each(write);
+        for batch in datagrams[50..].chunks(50) {
+            write(batch);
+        }
     };
     std::thread::scope(|scope| _ = scope.spawn(send));
-    (0..150).for_each(|n| assert_eq!(next_number(&client), n));
+    for n in 0..150 {
+        assert_eq!(next_number(&client), n);
+    }
 }
 
 #[test]
@@ -248,21 +286,26 @@ fn a_full_socket_buffer_holds_datagrams_back_and_loses_none() {
     let memory = memory();
     // Too long to be joined into one message.
     let datagrams = numbered(memory, 40, 1460, Flow::new(address(client.ipv4), address(server.ipv4)));
-    let (mut writer, mut done, mut calls) = (Writer::with_uring(memory).unwrap(), 0, 0);
+    let mut writer = Writer::with_uring(memory).unwrap();
+    let mut done = 0;
+    let mut calls = 0;
     wait_until("room for all", || {
         let Written { sent, failed } = writer.write(&sockets, &datagrams[done..]);
         assert_eq!(failed, 0);
-        (done, calls) = (done + sent, calls + 1);
+        done += sent;
+        calls += 1;
         (done == datagrams.len()).then_some(())
     })
     .unwrap();
     assert!(calls > 1, "the buffer never filled");
+
     // veth hands each to the core that sent it, so they may arrive in any order.
-    let mut numbers = [(); 40].map(|()| next_number(&peer));
+    let mut numbers: Vec<_> = (0..40).map(|_| next_number(&peer)).collect();
     numbers.sort_unstable();
     assert!(numbers.into_iter().eq(0..40));
 }
 
+/// Makes `count` datagrams of `len` bytes, each of which starts with its number.
 fn numbered(memory: Memory<'_>, count: u32, len: u32, flow: Flow) -> Vec<Datagram> {
     let datagram = |n| {
         memory.write(n * FRAME_BYTES, n).unwrap();

@@ -8,14 +8,14 @@ use super::facts::{Device, Host, Probe};
 
 #[derive(Debug, Serialize)]
 pub struct Prediction {
-    /// For a router started as the doctor was.
+    /// The backend of a router that is started with the doctor's privileges.
     pub backend: Backend,
     pub backend_reason: String,
-    /// For one that has every capability.
+    /// The backend of a router that has every capability.
     pub backend_as_root: Backend,
 }
 
-/// For a router with default settings, given `device` or no interface.
+/// Predicts the backend of a router with default settings, given `device` or no interface.
 pub fn predict(host: &Host, device: Option<&Device>) -> Prediction {
     let mut root = Host { missing_capabilities: Vec::new(), may_lock: true, ..host.clone() };
     if root.xdp == Probe::Denied && !host.missing_capabilities.is_empty() {
@@ -25,11 +25,13 @@ pub fn predict(host: &Host, device: Option<&Device>) -> Prediction {
     if root.io_uring == Probe::Denied && host.io_uring_disabled == 1 {
         root.io_uring = Probe::Works;
     }
+
     let (backend, backend_reason) = choose(host, device);
-    Prediction { backend, backend_reason, backend_as_root: choose(&root, device).0 }
+    let (backend_as_root, _) = choose(&root, device);
+    Prediction { backend, backend_reason, backend_as_root }
 }
 
-/// The best XDP mode that the interface allows, and what keeps it from the next better one.
+/// Returns the best XDP mode that the interface allows, and what keeps it from the next better one.
 pub fn xdp_mode(device: &Device) -> (Backend, Option<Obstacle>) {
     match (drivers::against_native(device), drivers::against_zero_copy(device)) {
         (Some(obstacle), _) => (Backend::XdpGeneric, Some(obstacle)),
@@ -44,6 +46,7 @@ pub fn may_lock_frames(host: &Host, device: &Device) -> bool {
     host.may_lock || !short
 }
 
+/// Returns the backend that `auto` takes, and the reason.
 fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
     let why_not_xdp = match device {
         None => "XDP needs --iface".to_owned(),
@@ -51,7 +54,8 @@ fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
             Some(reason) => reason,
             None => {
                 let (mode, obstacle) = xdp_mode(device);
-                let reason = obstacle.map_or_else(|| format!("{} has zero-copy", device.driver()), |it| it.reason);
+                let reason =
+                    obstacle.map_or_else(|| format!("{} has zero-copy", device.driver()), |obstacle| obstacle.reason);
                 return (mode, reason);
             }
         },
@@ -63,16 +67,24 @@ fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
     }
 }
 
+/// Returns what rules out every XDP mode, if anything does.
 fn against_xdp(host: &Host, device: &Device) -> Option<String> {
     let name = &device.name;
-    Some(match (&host.xdp, device.xdp_program) {
-        _ if !device.ethernet => format!("XDP needs Ethernet, which {name} is not"),
-        _ if !host.is_supported() => "XDP needs Linux 6.1".to_owned(),
-        (Probe::Missing(_), _) => "this kernel has no AF_XDP".to_owned(),
-        _ if !host.missing_capabilities.is_empty() => format!("XDP needs {}", host.missing_capabilities.join(", ")),
-        (Probe::Denied, _) => "a sandbox forbids XDP".to_owned(),
-        (_, Some(id)) => format!("{name} already has XDP program {id}"),
-        _ if !may_lock_frames(host, device) => "XDP's frames are over the limit on locked memory".to_owned(),
-        _ => return None,
-    })
+    if !device.ethernet {
+        Some(format!("XDP needs Ethernet, which {name} is not"))
+    } else if !host.is_supported() {
+        Some("XDP needs Linux 6.1".to_owned())
+    } else if matches!(host.xdp, Probe::Missing(_)) {
+        Some("this kernel has no AF_XDP".to_owned())
+    } else if !host.missing_capabilities.is_empty() {
+        Some(format!("XDP needs {}", host.missing_capabilities.join(", ")))
+    } else if host.xdp == Probe::Denied {
+        Some("a sandbox forbids XDP".to_owned())
+    } else if let Some(id) = device.xdp_program {
+        Some(format!("{name} already has XDP program {id}"))
+    } else if !may_lock_frames(host, device) {
+        Some("XDP's frames are over the limit on locked memory".to_owned())
+    } else {
+        None
+    }
 }

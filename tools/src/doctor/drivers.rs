@@ -8,24 +8,24 @@ use super::facts::Device;
 /// The largest MTU whose packets all fit a frame, with their Ethernet header.
 pub const FRAME_MTU: u32 = MAX_WIRE_BYTES - 14;
 
-// As of Linux 6.1. From 6.3, the kernel says.
+// These lists of drivers are as of Linux 6.1. From 6.3, the kernel says what each can do.
 const ZERO_COPY: &str = "i40e ice igc ixgbe mlx5_core nfp st_gmac";
 const COPY_ONLY: &str = "atlantic bnxt_en ena fsl_dpaa2_eth fsl_enetc hv_netvsc igb mana mlx4_en mvneta mvpp2 qede sfc \
                          tun veth vif virtio_net";
 const MULTI_BUFFER: &str = "atlantic bnxt_en mvneta veth";
 
-/// Why a better mode cannot be had.
+/// Why a better mode is not available.
 pub struct Obstacle {
     pub reason: String,
-    /// What removes it, if a command can.
-    pub cure: Option<String>,
+    /// The command that removes the obstacle, if one can.
+    pub fix: Option<String>,
 }
 
-fn obstacle(reason: String, cure: impl Into<Option<String>>) -> Option<Obstacle> {
-    Some(Obstacle { reason, cure: cure.into() })
+fn obstacle(reason: String, fix: impl Into<Option<String>>) -> Option<Obstacle> {
+    Some(Obstacle { reason, fix: fix.into() })
 }
 
-/// What the driver advertises, or else is known to have.
+/// Returns what the driver advertises, or else is known to have.
 pub fn features(device: &Device) -> XdpFeatures {
     let among = |drivers: &str| drivers.split(' ').any(|driver| driver == device.driver());
     device.advertised.unwrap_or_else(|| XdpFeatures {
@@ -35,37 +35,56 @@ pub fn features(device: &Device) -> XdpFeatures {
     })
 }
 
-/// What keeps the driver from running the program itself. Some stop advertising XDP while a setting forbids it, so
-/// settings are looked at first.
+/// Returns what keeps the driver from running the program itself. Some drivers stop advertising XDP while a setting
+/// forbids it, so settings are looked at first.
 pub fn against_native(device: &Device) -> Option<Obstacle> {
-    let (Device { name, mtu, .. }, driver, features) = (device, device.driver(), features(device));
+    let name = &device.name;
+    let driver = device.driver();
+    let features = features(device);
     if let Some(kind @ ("bond" | "team" | "vlan" | "bridge")) = device.kind.as_deref() {
         return obstacle(format!("{name} is a {kind} device, whose packets come through other interfaces"), None);
     }
+
+    let settings = [mtu_too_large(device, features), too_many_queues(device), merging(device)];
+    let settings: Vec<_> = settings.into_iter().flatten().collect();
+    if !settings.is_empty() && (features.native || driver == "ena") {
+        let reasons: Vec<_> = settings.iter().map(|setting| setting.reason.as_str()).collect();
+        // There is a fix only if each of the obstacles has one.
+        let fixes: Option<Vec<_>> = settings.iter().map(|setting| setting.fix.as_deref()).collect();
+        return obstacle(reasons.join("; "), fixes.map(|fixes| fixes.join(" && ")));
+    }
+
+    if features.native {
+        None
+    } else if device.advertised.is_some() {
+        obstacle(format!("{driver} does not advertise XDP"), None)
+    } else {
+        obstacle(format!("{driver} is not known to run XDP, and this kernel cannot be asked"), None)
+    }
+}
+
+/// Checks the MTU, whose packets must fit one buffer unless the driver runs programs on several.
+fn mtu_too_large(device: &Device, features: XdpFeatures) -> Option<Obstacle> {
+    let Device { name, mtu, .. } = device;
+    let driver = device.driver();
     let max_mtu = match driver {
         "i40e" | "ice" | "igb" | "ixgbe" => 3046,
         "gve" => 2030,
         _ => 3498,
     };
-    let too_large = (*mtu > max_mtu && !features.multi_buffer).then(|| Obstacle {
-        reason: format!("{driver} runs XDP only at an MTU of at most {max_mtu}, and it is {mtu}"),
-        cure: Some(format!("sudo ip link set {name} mtu 1500")),
-    });
-    let settings = [too_large, too_many_queues(device), merging(device)];
-    let (reasons, cures): (Vec<_>, Vec<_>) = settings.into_iter().flatten().map(|it| (it.reason, it.cure)).unzip();
-    if !reasons.is_empty() && (features.native || driver == "ena") {
-        return obstacle(reasons.join("; "), Option::<Vec<_>>::from_iter(cures).map(|cures| cures.join(" && ")));
+    if *mtu <= max_mtu || features.multi_buffer {
+        return None;
     }
-    match device.advertised {
-        _ if features.native => None,
-        Some(_) => obstacle(format!("{driver} does not advertise XDP"), None),
-        None => obstacle(format!("{driver} is not known to run XDP, and this kernel cannot be asked"), None),
-    }
+
+    let reason = format!("{driver} runs XDP only at an MTU of at most {max_mtu}, and it is {mtu}");
+    obstacle(reason, format!("sudo ip link set {name} mtu 1500"))
 }
 
-/// ENA and gve send XDP's packets on queues of their own, taken from the same stock.
+/// Checks the number of queues. ENA and gve send XDP's packets on extra queues, which count against the same maximum.
 fn too_many_queues(device: &Device) -> Option<Obstacle> {
-    let (name, driver, channels) = (&device.name, device.driver(), device.channels?);
+    let name = &device.name;
+    let driver = device.driver();
+    let channels = device.channels?;
     let (half, setting) = match driver {
         "ena" if channels.combined * 2 > channels.max_combined => {
             let half = channels.max_combined / 2;
@@ -81,12 +100,13 @@ fn too_many_queues(device: &Device) -> Option<Obstacle> {
     obstacle(reason, (half > 0).then(|| format!("sudo ethtool -L {name} {setting}")))
 }
 
-/// Offloads that merge packets before XDP would see them, where the driver will not switch them off itself.
+/// Checks for offloads that merge packets before XDP would see them, where the driver will not switch them off itself.
 fn merging(device: &Device) -> Option<Obstacle> {
-    /// Receiving with checksum, TSO, ECN, UFO or USO offload.
+    /// The virtio feature bits for receiving with checksum, TSO, ECN, UFO or USO offload.
     const GUEST_OFFLOADS: u64 = 1 << 1 | 0b1111 << 7 | 0b11 << 54;
     const CTRL_GUEST_OFFLOADS: u64 = 1 << 2;
-    let (name, driver) = (&device.name, device.driver());
+    let name = &device.name;
+    let driver = device.driver();
     let refuses = |what, flag| {
         obstacle(format!("{driver} refuses XDP while {what} is on"), format!("sudo ethtool -K {name} {flag} off"))
     };
@@ -102,10 +122,11 @@ fn merging(device: &Device) -> Option<Obstacle> {
     }
 }
 
-/// What keeps a driver that runs the program from zero-copy.
+/// Returns what keeps a driver that runs the program from zero-copy.
 pub fn against_zero_copy(device: &Device) -> Option<Obstacle> {
     const ACCESS_PLATFORM: u64 = 1 << 33;
-    let (Device { name, mtu, .. }, driver) = (device, device.driver());
+    let Device { name, mtu, .. } = device;
+    let driver = device.driver();
     if !features(device).zero_copy {
         obstacle(format!("{driver} runs XDP but has no zero-copy in this kernel"), None)
     } else if device.virtio_features.is_some_and(|bits| bits & ACCESS_PLATFORM == 0) {

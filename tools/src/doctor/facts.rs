@@ -17,55 +17,63 @@ pub type Cpus = BTreeSet<u32>;
 pub enum Probe {
     Works,
     Denied,
-    /// With the error.
+    /// The attempt failed for another reason, with this error.
     Missing(String),
 }
 
 #[derive(Clone, Debug)]
 pub struct Host {
-    /// As `uname -r` gives it.
+    /// The kernel's release, as `uname -r` gives it.
     pub kernel: String,
-    /// Those that XDP needs and this process lacks.
+    /// The capabilities that XDP needs and this process lacks.
     pub missing_capabilities: Vec<&'static str>,
-    /// CAP_IPC_LOCK, which lifts the limit on locked memory.
+    /// Whether the process has CAP_IPC_LOCK, which lifts the limit on locked memory.
     pub may_lock: bool,
-    /// CAP_NET_ADMIN, which lifts the limits on socket buffers.
+    /// Whether the process has CAP_NET_ADMIN, which lifts the limits on socket buffers.
     pub may_force_buffers: bool,
-    /// Loading a program and opening an AF_XDP socket.
+    /// How loading a program and opening an AF_XDP socket went.
     pub xdp: Probe,
     pub io_uring: Probe,
     /// The sysctl `kernel.io_uring_disabled`.
     pub io_uring_disabled: u64,
-    /// The soft limit; `None` is unlimited.
+    /// The soft limit on locked memory; `None` is unlimited.
     pub memlock_bytes: Option<u64>,
-    /// The hard limit, to which the router raises its own.
+    /// The hard limit on open files, to which the router raises its own.
     pub open_files: Option<u64>,
-    /// `rmem_max` and `wmem_max`.
-    pub socket_buffer_bytes: Seen<[u64; 2]>,
-    /// Those that this process may run on.
+    pub socket_buffer_bytes: Seen<SocketBufferLimits>,
+    /// The CPUs that this process may run on.
     pub cpus: Cpus,
-    /// How many it can keep busy, which a cgroup's quota may make fewer.
+    /// How many CPUs the process can keep busy, which a cgroup's quota may make fewer.
     pub cores: u32,
     pub nftables_chains: Seen<Vec<String>>,
     pub legacy_tables: Seen<Vec<String>>,
     pub ipsec_policies: Seen<usize>,
 }
 
-/// Compares a kernel's release with a version. One that cannot be read is given the benefit.
+/// The largest socket buffers that a process without CAP_NET_ADMIN gets.
+#[derive(Clone, Copy, Debug)]
+pub struct SocketBufferLimits {
+    /// The sysctl `net.core.rmem_max`.
+    pub read: u64,
+    /// The sysctl `net.core.wmem_max`.
+    pub write: u64,
+}
+
+/// Whether a kernel's release is at least the version `least`. A release that cannot be read is taken to be.
 fn is_at_least(kernel: &str, least: &[u32]) -> bool {
     let numbers = kernel.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
     let version: Option<Vec<u32>> = numbers.take(least.len()).collect();
     version.is_none_or(|version| version.as_slice() >= least)
 }
 
-/// The capabilities that XDP needs on this kernel, and that are not among those `held`.
+/// Returns the capabilities that XDP needs on this kernel, and that are not among those `held`.
 pub fn missing_capabilities(kernel: &str, held: CapabilitySet) -> Vec<&'static str> {
     let mut needed = vec![
         ("CAP_BPF", CapabilitySet::BPF | CapabilitySet::SYS_ADMIN),
         ("CAP_NET_ADMIN", CapabilitySet::NET_ADMIN),
         ("CAP_NET_RAW", CapabilitySet::NET_RAW),
     ];
-    // From there on, the verifier lets any loader store a narrow value over a spilled register.
+    // From 6.12.5 on, the verifier lets any loader store a narrow value over a spilled register.
     if !is_at_least(kernel, &[6, 12, 5]) {
         needed.push(("CAP_PERFMON", CapabilitySet::PERFMON | CapabilitySet::SYS_ADMIN));
     }
@@ -78,12 +86,13 @@ impl Host {
         is_at_least(&self.kernel, &[6, 1])
     }
 
-    /// How many receive loops a router with default settings runs for this many XDP queues.
+    /// Returns how many receive loops a router with default settings runs for this many XDP queues.
     pub fn loops(&self, queues: u32) -> u32 {
         self.plan(queues).sizes.loops
     }
 
-    /// The frame memory of such a router on `device`; `None` if there would be too much to address.
+    /// Returns the frame memory of a router with default settings on `device`; `None` if there would be too much to
+    /// address.
     pub fn frame_memory_bytes(&self, device: &Device) -> Option<u64> {
         let plan = self.plan(device.queues());
         let layout = if device.kind.is_none() { plan.layout_for_nic() } else { plan.layout() };
@@ -99,9 +108,9 @@ impl Host {
 pub struct Device {
     pub name: String,
     pub driver: Seen<String>,
-    /// `veth`, `bridge` and so on; `None` for hardware.
+    /// The kind of a virtual interface, such as `veth` or `bridge`. Hardware has none.
     pub kind: Option<String>,
-    /// The bridge or bond of which it is a port.
+    /// The bridge or bond of which the interface is a port.
     pub controller: Option<String>,
     pub ethernet: bool,
     pub up: bool,
@@ -109,22 +118,22 @@ pub struct Device {
     pub has_address: bool,
     pub mtu: u32,
     pub xdp_program: Option<u32>,
-    /// `None` before Linux 6.3.
+    /// What the driver advertises; `None` before Linux 6.3.
     pub advertised: Option<XdpFeatures>,
-    /// `None` if the driver does not say.
+    /// The numbers of queues; `None` if the driver does not say.
     pub channels: Option<Channels>,
-    /// Those that are on.
+    /// The offloads that are on.
     pub offloads: Seen<BTreeSet<String>>,
     /// The feature bits that a virtio device and its driver have agreed on.
     pub virtio_features: Option<u64>,
-    /// `None` where no hardware is behind it.
+    /// Where the NIC sits in the machine; `None` if no hardware is behind the interface.
     pub placement: Seen<Option<Placement>>,
 }
 
 impl Device {
-    /// How many queues receive.
+    /// Returns how many queues receive.
     pub fn queues(&self) -> u32 {
-        self.channels.map_or(1, |channels| channels.rx + channels.combined).max(1)
+        self.channels.unwrap_or_default().rx_queues()
     }
 
     pub fn driver(&self) -> &str {
@@ -139,8 +148,21 @@ impl Device {
 /// Where a NIC sits in the machine.
 #[derive(Clone, Debug, Default)]
 pub struct Placement {
-    /// Its NUMA node, with that node's CPUs; `None` if the machine does not say.
-    pub node: Option<(u32, Cpus)>,
-    /// The interrupts of its receive queues, each with the CPUs that take it.
-    pub irqs: Vec<(u32, Cpus)>,
+    /// The NIC's NUMA node; `None` if the machine does not say.
+    pub node: Option<NumaNode>,
+    /// The interrupts of the NIC's receive queues.
+    pub irqs: Vec<Irq>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NumaNode {
+    pub number: u32,
+    pub cpus: Cpus,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Irq {
+    pub number: u32,
+    /// The CPUs that take the interrupt.
+    pub cpus: Cpus,
 }

@@ -1,15 +1,16 @@
 //! Reading the host. Nothing here judges, and nothing writes.
 
+use std::net::IpAddr;
 use std::{fs, io, thread};
 
 use anyhow::Context;
 use net64_userspace::interface::Interface;
-use net64_userspace::query::device::{self, Link};
+use net64_userspace::query::device::{self, LinkSummary};
 use net64_userspace::query::{filters, probe};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::facts::{Device, Host, Probe, Seen, missing_capabilities};
+use super::facts::{Device, Host, Probe, Seen, SocketBufferLimits, missing_capabilities};
 use super::placement::Sysfs;
 
 pub fn host() -> Host {
@@ -25,7 +26,7 @@ pub fn host() -> Host {
         io_uring_disabled: sysctl("kernel/io_uring_disabled").unwrap_or(0),
         memlock_bytes: getrlimit(Resource::Memlock).current,
         open_files: getrlimit(Resource::Nofile).maximum,
-        socket_buffer_bytes: sysctl("net/core/rmem_max").and_then(|read| Ok([read, sysctl("net/core/wmem_max")?])),
+        socket_buffer_bytes: socket_buffer_limits(),
         cpus: net64_router::allowed_cores().into_iter().flatten().map(|cpu| cpu as u32).collect(),
         cores: thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
         nftables_chains: seen(filters::nftables_chains()),
@@ -34,7 +35,7 @@ pub fn host() -> Host {
     }
 }
 
-/// The interface with this name, or else those that a router might be given.
+/// Describes the interface with this name, or else all those that a router might be given.
 pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
     let named = name.map(Interface::by_name).transpose()?;
     let links =
@@ -43,22 +44,26 @@ pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
         let link = links.iter().find(|link| link.index == interface.index);
         return Ok(vec![describe(&interface, link.context("the interface has just been removed")?, &links)]);
     }
-    let is_reachable = |ip: &std::net::IpAddr| !matches!(ip, std::net::IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let candidates = links.iter().filter(|link| !link.loopback).filter_map(|link| {
-        let interface = Interface::by_name(&link.name).ok()?;
-        (interface.up && interface.addresses.iter().any(is_reachable)).then(|| describe(&interface, link, &links))
-    });
-    Ok(candidates.collect())
+
+    let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+    let mut devices = Vec::new();
+    for link in links.iter().filter(|link| !link.loopback) {
+        let Ok(interface) = Interface::by_name(&link.name) else { continue };
+        if interface.up && !interface.addresses.iter().all(is_link_local) {
+            devices.push(describe(&interface, link, &links));
+        }
+    }
+    Ok(devices)
 }
 
-fn describe(interface: &Interface, link: &Link, links: &[Link]) -> Device {
+fn describe(interface: &Interface, link: &LinkSummary, links: &[LinkSummary]) -> Device {
     let sysfs = Sysfs::of("/".as_ref(), &interface.name, interface.index, interface.mac);
     // A VRF routes for its ports, and leaves them their packets.
     let controller = links.iter().find(|other| Some(other.index) == link.controller);
     let controller = controller.filter(|controller| controller.kind.as_deref() != Some("vrf"));
     Device {
         name: interface.name.clone(),
-        driver: seen(probe::driver(&interface.name)),
+        driver: seen(device::driver(&interface.name)),
         kind: link.kind.clone(),
         controller: controller.map(|controller| controller.name.clone()),
         ethernet: interface.mac.is_some(),
@@ -68,11 +73,15 @@ fn describe(interface: &Interface, link: &Link, links: &[Link]) -> Device {
         mtu: interface.mtu,
         xdp_program: link.xdp_program,
         advertised: device::xdp_features(link.index).ok(),
-        channels: device::channels(link.index).ok(),
+        channels: device::channels(&interface.name).ok(),
         offloads: seen(device::offloads(link.index)),
         virtio_features: sysfs.as_ref().ok().and_then(Sysfs::virtio_features),
         placement: if link.kind.is_some() || link.loopback { Ok(None) } else { sysfs.map(|sysfs| sysfs.placement()) },
     }
+}
+
+fn socket_buffer_limits() -> Seen<SocketBufferLimits> {
+    Ok(SocketBufferLimits { read: sysctl("net/core/rmem_max")?, write: sysctl("net/core/wmem_max")? })
 }
 
 fn sysctl(name: &str) -> Seen<u64> {

@@ -22,7 +22,8 @@ use report::{InterfaceReport, Report};
 /// The arguments of `net64 doctor`.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Look at this interface [default: each but loopback that is up and has more than a link-local address]
+    /// Look at this interface [default: every interface, except loopback, that is up and has more than a link-local
+    /// address]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
     /// Print the report as JSON
@@ -49,6 +50,7 @@ fn judge(host: &Host, devices: &[Device], named: bool) -> Report {
         frame_memory_bytes: host.frame_memory_bytes(device),
         findings: device::findings(host, device),
     }));
-    let prediction = backend::predict(host, devices.first().filter(|_| named));
+    let named_device = if named { devices.first() } else { None };
+    let prediction = backend::predict(host, named_device);
     Report { prediction, named, findings: host::findings(host), interfaces }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use super::facts::{Cpus, Placement, Seen};
+use super::facts::{Cpus, Irq, NumaNode, Placement, Seen};
 
 /// Parts of the names that drivers give to interrupts which serve no receive queue.
 const OTHER_IRQS: [&str; 9] = ["config", "async", "mgmnt", "mgmt", "misc", "ctrl", "output", "-tx-", "mbx"];
@@ -14,7 +14,8 @@ pub struct Sysfs {
 }
 
 impl Sysfs {
-    /// Sysfs shows the network namespace in which it was mounted, where the same name may be another interface's.
+    /// Finds an interface's folder below `root`, and checks that it is this very interface's. Sysfs shows the network
+    /// namespace in which it was mounted, where the same name may be another interface's.
     pub fn of(root: &Path, name: &str, index: u32, mac: Option<[u8; 6]>) -> Seen<Self> {
         let folder = root.join("sys/class/net").join(name);
         let address = mac.map(|mac| mac.map(|byte| format!("{byte:02x}")).join(":"));
@@ -27,21 +28,25 @@ impl Sysfs {
         }
     }
 
+    /// Reads a virtio device's feature bits, which sysfs lists from the lowest.
     pub fn virtio_features(&self) -> Option<u64> {
         let bits = line(self.device.join("features"))?;
         u64::from_str_radix(&String::from_iter(bits.get(..64)?.chars().rev()), 2).ok()
     }
 
-    /// `None` unless it is a PCI device, or the child of one as a virtio device is.
+    /// Reads where the NIC sits. `None` unless it is a PCI device, or the child of one as a virtio device is.
     pub fn placement(&self) -> Option<Placement> {
         let pci = [self.device.clone(), self.device.join("..")].into_iter().find(|pci| pci.join("irq").exists())?;
-        let node = line(pci.join("numa_node")).and_then(|node| node.parse().ok());
+        let node_number = line(pci.join("numa_node")).and_then(|number| number.parse().ok());
+        let node = node_number.zip(cpus(pci.join("local_cpulist"))).map(|(number, cpus)| NumaNode { number, cpus });
+
         let mut numbers = Vec::from_iter(names(&pci.join("msi_irqs")).filter_map(|name| name.parse::<u32>().ok()));
         numbers.sort();
-        let irqs = numbers.into_iter().filter_map(|irq| Some((irq, self.queue_irq_cpus(irq)?))).collect();
-        Some(Placement { node: node.zip(cpus(pci.join("local_cpulist"))), irqs })
+        let irqs = numbers.into_iter().filter_map(|number| Some(Irq { number, cpus: self.queue_irq_cpus(number)? }));
+        Some(Placement { node, irqs: irqs.collect() })
     }
 
+    /// Returns the CPUs that take an interrupt, if it serves a receive queue.
     fn queue_irq_cpus(&self, irq: u32) -> Option<Cpus> {
         let folder = self.root.join(format!("proc/irq/{irq}"));
         // An interrupt that is in use has a folder named after its handler.
@@ -70,7 +75,9 @@ pub fn parse_cpus(list: &str) -> Option<Cpus> {
     let mut cpus = Cpus::new();
     for range in list.split(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
-        cpus.extend((first.parse::<u16>().ok()?..=last.parse().ok()?).map(u32::from));
+        let first: u16 = first.parse().ok()?;
+        let last: u16 = last.parse().ok()?;
+        cpus.extend(u32::from(first)..=last.into());
     }
     Some(cpus)
 }
@@ -117,8 +124,10 @@ mod tests {
             write(&format!("proc/irq/{irq}/effective_affinity_list"), "");
             write(&format!("proc/irq/{irq}/smp_affinity_list"), "5");
         }
+
         let placement = Sysfs::of(root.path(), "eth0", 2, Some([2; 6])).unwrap().placement().unwrap();
-        assert_eq!((placement.node, placement.irqs), (Some((1, [4, 5].into())), vec![(41, [5].into())]));
+        assert_eq!(placement.node, Some(NumaNode { number: 1, cpus: [4, 5].into() }));
+        assert_eq!(placement.irqs, [Irq { number: 41, cpus: [5].into() }]);
         assert!(Sysfs::of(root.path(), "eth0", 2, Some([4; 6])).is_err());
     }
 }

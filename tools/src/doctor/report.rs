@@ -10,11 +10,11 @@ use super::backend::Prediction;
 #[serde(rename_all = "lowercase")]
 pub enum Level {
     Ok,
-    /// Worth knowing; it may be as intended, or beyond help.
+    /// The finding is worth knowing. It may be as intended, or beyond help.
     Note,
-    /// It costs speed or safety, and can be mended.
+    /// The finding costs speed or safety, and can be mended.
     Warning,
-    /// It could not be seen.
+    /// The facts could not be read.
     Unknown,
 }
 
@@ -23,21 +23,24 @@ pub struct Finding {
     pub topic: &'static str,
     pub level: Level,
     pub text: String,
-    /// Mends it, or else shows it.
+    /// A shell command that mends what was found, or else shows it.
     pub command: String,
 }
 
-impl Finding {
-    /// Returns a maker of findings on this topic, from a level, a text and a command.
-    pub fn about(topic: &'static str) -> impl Fn(Level, String, &str) -> Self {
-        move |level, text, command| Self { topic, level, text, command: command.to_owned() }
+/// What some findings are about.
+#[derive(Clone, Copy)]
+pub struct Topic(pub &'static str);
+
+impl Topic {
+    pub fn finding(self, level: Level, text: impl Into<String>, command: &str) -> Finding {
+        Finding { topic: self.0, level, text: text.into(), command: command.to_owned() }
     }
 }
 
-/// The fields are those of `--json`.
+/// All that the doctor found. The fields are those of `--json`.
 #[derive(Debug, Serialize)]
 pub struct Report {
-    /// For `net64 router` with the same `--iface`, or with none.
+    /// The prediction for `net64 router` with the same `--iface`, or with none.
     #[serde(flatten)]
     pub prediction: Prediction,
     /// Whether there was an `--iface`.
@@ -52,7 +55,7 @@ pub struct InterfaceReport {
     pub name: String,
     #[serde(flatten)]
     pub prediction: Prediction,
-    /// On XDP, with default settings.
+    /// The frame memory of a router on XDP with default settings.
     pub frame_memory_bytes: Option<u64>,
     pub findings: Vec<Finding>,
 }
@@ -62,13 +65,19 @@ impl fmt::Display for Report {
         let interfaces = self.interfaces.iter().map(|interface| (interface.name.as_str(), &interface.findings));
         for (title, findings) in [("This host", &self.findings)].into_iter().chain(interfaces) {
             writeln!(f, "{title}")?;
-            findings.iter().try_for_each(|finding| write!(f, "{finding}"))?;
+            for finding in findings {
+                write!(f, "{finding}")?;
+            }
             writeln!(f)?;
         }
+
         if !self.named {
             writeln!(f, "`net64 router` {}", self.prediction)?;
         }
-        self.interfaces.iter().try_for_each(|it| writeln!(f, "`net64 router --iface {}` {}", it.name, it.prediction))
+        for InterfaceReport { name, prediction, .. } in &self.interfaces {
+            writeln!(f, "`net64 router --iface {name}` {prediction}")?;
+        }
+        Ok(())
     }
 }
 

@@ -1,10 +1,10 @@
-//! The judging, on made-up hosts.
+//! Tests of the findings and predictions, on made-up hosts.
 
 use net64_userspace::query::device::{Channels, XdpFeatures};
 use rustix::thread::CapabilitySet;
 
 use super::backend::Backend::{self, *};
-use super::facts::{Placement, Probe, missing_capabilities};
+use super::facts::{Irq, NumaNode, Placement, Probe, SocketBufferLimits, missing_capabilities};
 use super::report::{Finding, Level};
 use super::*;
 
@@ -22,7 +22,7 @@ fn root() -> Host {
         io_uring_disabled: 0,
         memlock_bytes: Some(8 << 20),
         open_files: Some(524_288),
-        socket_buffer_bytes: Ok([212_992; 2]),
+        socket_buffer_bytes: Ok(SocketBufferLimits { read: 212_992, write: 212_992 }),
         cpus: (0..8).collect(),
         cores: 8,
         nftables_chains: Ok(Vec::new()),
@@ -75,9 +75,13 @@ fn findings(host: &Host, device: &Device) -> Vec<Finding> {
     host::findings(host).into_iter().chain(device::findings(host, device)).collect()
 }
 
-/// The commands of all warnings.
-fn cures(host: &Host, device: &Device) -> Vec<String> {
-    findings(host, device).into_iter().filter(|it| it.level == Level::Warning).map(|it| it.command).collect()
+/// Returns the commands of all warnings.
+fn fixes(host: &Host, device: &Device) -> Vec<String> {
+    findings(host, device)
+        .into_iter()
+        .filter(|finding| finding.level == Level::Warning)
+        .map(|finding| finding.command)
+        .collect()
 }
 
 #[test]
@@ -100,7 +104,7 @@ fn ena_as_it_boots_is_told_both_of_its_limits() {
     for advertised in [None, Some(XdpFeatures::default())] {
         let ena = Device { mtu: 9001, channels, ..nic("ena", advertised) };
         assert_eq!(picked(&root(), &ena), XdpGeneric);
-        assert_eq!(cures(&root(), &ena), ["sudo ip link set eth0 mtu 1500 && sudo ethtool -L eth0 combined 4"]);
+        assert_eq!(fixes(&root(), &ena), ["sudo ip link set eth0 mtu 1500 && sudo ethtool -L eth0 combined 4"]);
     }
     assert_eq!([3498, 3499].map(|mtu| picked(&root(), &Device { mtu, ..nic("ena", COPY) })), [XdpCopy, XdpGeneric]);
 }
@@ -112,14 +116,16 @@ fn gve_needs_half_of_its_queues_free() {
         ..nic("gve", ALL)
     };
     assert_eq!([2, 3].map(|count| picked(&root(), &gve(count))), [XdpZerocopy, XdpGeneric]);
-    assert_eq!(cures(&root(), &gve(4)), ["sudo ethtool -L eth0 rx 2 tx 2"]);
+    assert_eq!(fixes(&root(), &gve(4)), ["sudo ethtool -L eth0 rx 2 tx 2"]);
     assert!(findings(&root(), &gve(2)).iter().all(|finding| !finding.command.contains("-L")));
 }
 
 #[test]
 fn virtio_depends_on_what_the_hypervisor_offers() {
     let virtio = |bits| picked(&root(), &Device { virtio_features: Some(bits), ..nic("virtio_net", ALL) });
-    let (offloads, switchable, iommu) = (1 << 7, 1 << 2, 1 << 33);
+    let offloads = 1 << 7;
+    let switchable = 1 << 2;
+    let iommu = 1 << 33;
     let modes = [offloads | iommu, offloads | switchable, offloads | switchable | iommu].map(virtio);
     assert_eq!(modes, [XdpGeneric, XdpCopy, XdpZerocopy]);
 }
@@ -140,13 +146,13 @@ fn stacked_devices_get_generic_mode_whatever_they_advertise() {
 #[test]
 fn merging_offloads_are_warned_of_only_where_they_matter() {
     for offload in ["rx-gro-list", "rx-udp-gro-forwarding"] {
-        let [generic, native] =
-            ["r8169", "ice"].map(|driver| cures(&root(), &with_offload(nic(driver, None), offload)));
-        assert_eq!((generic, native), (vec![format!("sudo ethtool -K eth0 {offload} off")], vec![]));
+        let fixes_for = |driver| fixes(&root(), &with_offload(nic(driver, None), offload));
+        assert_eq!(fixes_for("r8169"), [format!("sudo ethtool -K eth0 {offload} off")]);
+        assert_eq!(fixes_for("ice"), [""; 0]);
     }
     let mlx5 = with_offload(nic("mlx5_core", ALL), "rx-lro");
     assert_eq!(picked(&root(), &mlx5), XdpGeneric);
-    assert_eq!(cures(&root(), &mlx5), ["sudo ethtool -K eth0 lro off"]);
+    assert_eq!(fixes(&root(), &mlx5), ["sudo ethtool -K eth0 lro off"]);
 }
 
 #[test]
@@ -171,27 +177,29 @@ fn whatever_forbids_xdp_leaves_io_uring_or_else_sockets() {
 
 #[test]
 fn low_limits_come_with_their_commands_and_the_unseen_is_not_called_fine() {
-    let (host, ice) = (Host { open_files: Some(1024), ..user() }, nic("ice", ALL));
-    let cures = cures(&host, &ice).join("\n");
+    let host = Host { open_files: Some(1024), ..user() };
+    let ice = nic("ice", ALL);
+    let fixes = fixes(&host, &ice).join("\n");
     for words in ["setcap", "rmem_max=4194304", "--nofile", "--memlock"] {
-        assert!(cures.contains(words), "{cures}");
+        assert!(fixes.contains(words), "{fixes}");
     }
-    let firewall = Vec::from_iter(findings(&host, &ice).into_iter().filter(|it| it.topic == "firewall"));
+    let firewall = Vec::from_iter(findings(&host, &ice).into_iter().filter(|finding| finding.topic == "firewall"));
     assert!(matches!(firewall[..], [Finding { level: Level::Unknown, .. }]), "{firewall:?}");
 }
 
 #[test]
 fn interrupts_on_one_cpu_or_the_wrong_node_are_spread_over_the_right_one() {
     let placed = |cpus: [u32; 2]| {
-        let irqs = vec![(40, [cpus[0]].into()), (41, [cpus[1]].into())];
-        Device { placement: Ok(Some(Placement { node: Some((1, (4..8).collect())), irqs })), ..nic("ice", ALL) }
+        let irqs = vec![Irq { number: 40, cpus: [cpus[0]].into() }, Irq { number: 41, cpus: [cpus[1]].into() }];
+        let node = Some(NumaNode { number: 1, cpus: (4..8).collect() });
+        Device { placement: Ok(Some(Placement { node, irqs })), ..nic("ice", ALL) }
     };
-    assert!(cures(&root(), &placed([5, 7])).is_empty());
+    assert!(fixes(&root(), &placed([5, 7])).is_empty());
     for cpus in [[4, 4], [0, 5]] {
-        assert!(cures(&root(), &placed(cpus))[0].starts_with("for i in 40:4 41:5;"));
+        assert!(fixes(&root(), &placed(cpus))[0].starts_with("for i in 40:4 41:5;"));
     }
     let far = Host { cpus: [0, 1].into(), ..root() };
-    assert_eq!(cures(&far, &placed([5, 7])), ["sudo taskset -c 4-7 net64 router --iface eth0"]);
+    assert_eq!(fixes(&far, &placed([5, 7])), ["sudo taskset -c 4-7 net64 router --iface eth0"]);
 }
 
 #[test]
@@ -200,14 +208,24 @@ fn on_any_host_root_does_no_worse_and_a_lesser_mode_is_explained() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let host = Host { cores: rng.u32(1..300), ..if rng.bool() { root() } else { user() } };
         let features = XdpFeatures { native: rng.bool(), zero_copy: rng.bool(), multi_buffer: rng.bool() };
-        let [rx, tx, combined, max_rx, max_tx, max_combined] = [(); 6].map(|()| rng.u32(..300));
+        let mut count = || rng.u32(..300);
+        let channels = Channels {
+            rx: count(),
+            tx: count(),
+            combined: count(),
+            max_rx: count(),
+            max_tx: count(),
+            max_combined: count(),
+        };
         let device = Device {
             mtu: rng.u32(68..10_000),
-            channels: rng.bool().then_some(Channels { rx, tx, combined, max_rx, max_tx, max_combined }),
+            channels: rng.bool().then_some(channels),
             ..nic(rng.choice(["ena", "gve", "ice", "veth", "e1000"]).unwrap(), rng.bool().then_some(features))
         };
+
         let report = judge(&host, &[device], true);
-        let (prediction, findings) = (&report.prediction, &report.interfaces[0].findings);
+        let prediction = &report.prediction;
+        let findings = &report.interfaces[0].findings;
         assert!(prediction.backend_as_root <= prediction.backend, "seed {seed}");
         let mode = findings.iter().find(|finding| finding.topic == "xdp mode").unwrap();
         assert_eq!(mode.level == Level::Ok, prediction.backend_as_root == XdpZerocopy, "seed {seed}");

@@ -3,51 +3,48 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use super::wire;
-use crate::netlink::Netlink;
-use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkInfo, LinkMessage, LinkXdp};
+pub use crate::ethtool::{Channels, channels, driver};
+use crate::interface::kind_of;
+use crate::netlink::raw::{Attributes, attribute, malformed_reply, nested_attribute};
+use crate::netlink::route::link::{LinkAttribute, LinkFlags, LinkMessage, LinkXdp};
+use crate::netlink::{Netlink, generic};
 
-/// An interface's place among the others.
+/// What kind of interface this is, and what is attached to it.
 #[derive(Clone, Debug, Default)]
-pub struct Link {
-    /// Its main name.
+pub struct LinkSummary {
+    /// The interface's main name.
     pub name: String,
-    /// The kernel's number for it.
+    /// The kernel's number for the interface.
     pub index: u32,
-    /// Whether it is the loopback interface.
+    /// Whether this is the loopback interface.
     pub loopback: bool,
-    /// Whether it is up and has a carrier.
+    /// Whether the interface is up and has a carrier.
     pub carrier: bool,
-    /// `veth`, `bridge`, `bond` and so on; `None` for hardware.
+    /// The kind of a virtual interface, such as `veth`, `bridge` or `bond`. Hardware has none.
     pub kind: Option<String>,
-    /// The index of the bridge, bond or the like of which it is a port.
+    /// The index of the bridge, bond or the like of which the interface is a port.
     pub controller: Option<u32>,
     /// The id of an XDP program that is attached, in any mode.
     pub xdp_program: Option<u32>,
 }
 
 /// Lists every interface.
-pub fn links() -> io::Result<Vec<Link>> {
-    Ok(Netlink::open()?.links()?.iter().map(link).collect())
+pub fn links() -> io::Result<Vec<LinkSummary>> {
+    Ok(Netlink::open()?.links()?.iter().map(summarize).collect())
 }
 
-fn link(message: &LinkMessage) -> Link {
-    let mut link = Link {
+fn summarize(message: &LinkMessage) -> LinkSummary {
+    let mut link = LinkSummary {
         index: message.header.index,
         loopback: message.header.flags.contains(LinkFlags::Loopback),
         carrier: message.header.flags.contains(LinkFlags::LowerUp),
-        ..Link::default()
+        ..LinkSummary::default()
     };
     for attribute in &message.attributes {
         match attribute {
             LinkAttribute::IfName(name) => link.name.clone_from(name),
             LinkAttribute::Controller(index) => link.controller = Some(*index),
-            LinkAttribute::LinkInfo(items) => {
-                link.kind = items.iter().find_map(|item| match item {
-                    LinkInfo::Kind(kind) => Some(kind.to_string()),
-                    _ => None,
-                });
-            }
+            LinkAttribute::LinkInfo(items) => link.kind = kind_of(items),
             LinkAttribute::Xdp(items) => {
                 link.xdp_program = items.iter().find_map(|item| match *item {
                     LinkXdp::ProgId(id) | LinkXdp::DrvProgId(id) | LinkXdp::SkbProgId(id) => Some(id),
@@ -63,11 +60,11 @@ fn link(message: &LinkMessage) -> Link {
 /// What a driver can do with XDP.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct XdpFeatures {
-    /// It runs programs itself, and lets them redirect.
+    /// Whether the driver runs programs itself, and lets them redirect.
     pub native: bool,
-    /// AF_XDP without a copy.
+    /// Whether the driver has AF_XDP without a copy.
     pub zero_copy: bool,
-    /// It runs programs on packets that span several buffers.
+    /// Whether the driver runs programs on packets that span several buffers.
     pub multi_buffer: bool,
 }
 
@@ -77,6 +74,7 @@ pub fn xdp_features(index: u32) -> io::Result<XdpFeatures> {
     const BASIC_AND_REDIRECT: u64 = 0b11;
     const XSK_ZEROCOPY: u64 = 1 << 3;
     const RX_SG: u64 = 1 << 5;
+
     let bits = netdev_bits(index, XDP_FEATURES)?;
     let has = |mask| bits & mask == mask;
     Ok(XdpFeatures { native: has(BASIC_AND_REDIRECT), zero_copy: has(XSK_ZEROCOPY), multi_buffer: has(RX_SG) })
@@ -89,49 +87,28 @@ pub fn finishes_zero_copy_checksums(index: u32) -> bool {
     netdev_bits(index, XSK_FEATURES).is_ok_and(|bits| bits & TX_CHECKSUM != 0)
 }
 
-fn netdev_bits(index: u32, attribute: u16) -> io::Result<u64> {
+/// Reads one set of feature bits of an interface from the `netdev` family.
+fn netdev_bits(index: u32, kind: u16) -> io::Result<u64> {
     const DEV_GET: u8 = 1;
     const IFINDEX: u16 = 1;
-    let reply = wire::generic("netdev", DEV_GET, &wire::attribute(IFINDEX, &index.to_ne_bytes()))?;
-    Ok(u64::from_ne_bytes(wire::fixed(&reply, attribute).ok_or_else(wire::garbled)?))
+
+    let reply = generic::request("netdev", DEV_GET, &attribute(IFINDEX, &index.to_ne_bytes()))?;
+    let bits = Attributes(&reply).array(kind).ok_or_else(malformed_reply)?;
+    Ok(u64::from_ne_bytes(bits))
 }
 
-/// Counts of queues, as `ethtool -l` shows them.
-#[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs)]
-pub struct Channels {
-    pub rx: u32,
-    pub tx: u32,
-    pub combined: u32,
-    pub max_rx: u32,
-    pub max_tx: u32,
-    pub max_combined: u32,
-}
-
-/// Asks for the active and the greatest numbers of queues. Fails for a driver that does not say.
-pub fn channels(index: u32) -> io::Result<Channels> {
-    const CHANNELS_GET: u8 = 17;
-    let reply = ethtool(CHANNELS_GET, index)?;
-    let count = |kind| wire::fixed(&reply, kind).map_or(0, u32::from_ne_bytes);
-    let [max_rx, max_tx, _max_other, max_combined, rx, tx, _other, combined] = [2, 3, 4, 5, 6, 7, 8, 9].map(count);
-    Ok(Channels { rx, tx, combined, max_rx, max_tx, max_combined })
-}
-
-/// The kernel's names of the offloads that are on, such as `rx-lro`.
+/// Returns the kernel's names of the offloads that are on, such as `rx-lro`.
 pub fn offloads(index: u32) -> io::Result<BTreeSet<String>> {
     const FEATURES_GET: u8 = 11;
+    const HEADER: u16 = 1;
+    const DEV_INDEX: u16 = 1;
     const ACTIVE: u16 = 4;
     const BITS: u16 = 3;
     const BIT: u16 = 1;
     const NAME: u16 = 2;
-    let reply = ethtool(FEATURES_GET, index)?;
-    let bits = wire::find(&reply, ACTIVE).and_then(|active| wire::find(active, BITS)).ok_or_else(wire::garbled)?;
-    Ok(wire::all(bits, BIT).filter_map(|bit| wire::text(bit, NAME)).collect())
-}
 
-fn ethtool(command: u8, index: u32) -> io::Result<Vec<u8>> {
-    const HEADER: u16 = 1;
-    const DEV_INDEX: u16 = 1;
-    let header = wire::attribute(HEADER | wire::NESTED, &wire::attribute(DEV_INDEX, &index.to_ne_bytes()));
-    wire::generic("ethtool", command, &header)
+    let header = nested_attribute(HEADER, &attribute(DEV_INDEX, &index.to_ne_bytes()));
+    let reply = generic::request("ethtool", FEATURES_GET, &header)?;
+    let bits = Attributes(&reply).nested(ACTIVE).and_then(|active| active.nested(BITS)).ok_or_else(malformed_reply)?;
+    Ok(bits.all(BIT).filter_map(|bit| Attributes(bit).text(NAME)).collect())
 }

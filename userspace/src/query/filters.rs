@@ -5,39 +5,80 @@ use std::{fs, io};
 
 use rustix::net::{Protocol, netlink};
 
-use super::wire;
+use crate::netlink::Netlink;
+use crate::netlink::raw::{Attributes, RawMessage};
 
-/// The nftables chains, as `table/chain`, that see packets to or from this host and have rules or drop by default.
-/// Rules made by `iptables-nft` are among them.
-pub fn nftables_chains() -> io::Result<Vec<String>> {
-    const GET_CHAIN: u16 = 10 << 8 | 4;
-    const GET_RULE: u16 = 10 << 8 | 7;
-    const TABLE: u16 = 1;
-    const RULE_CHAIN: u16 = 2;
-    const NAME: u16 = 3;
-    const HOOK: u16 = 4;
-    const POLICY: u16 = 5;
-    const HOOK_NUMBER: u16 = 1;
-    const FORWARD: u32 = 2;
-    const DROP: u32 = 0;
-    const ARP: u8 = 3;
-    // Each message starts with its protocol family, in four bytes.
-    let identity = |message: &[u8], chain| {
-        let (&[family, ..], attributes) = message.split_first_chunk::<4>()?;
-        Some((family, wire::text(attributes, TABLE)?, wire::text(attributes, chain)?))
-    };
-    let table = |kind| dump_if_loaded("nf_tables", "nf_tables_getchain", netlink::NETFILTER, kind, &[0; 4]);
-    let with_rules: HashSet<_> = table(GET_RULE)?.iter().filter_map(|rule| identity(rule, RULE_CHAIN)).collect();
-    let filtering = |message: &Vec<u8>| {
-        let (chain, attributes) = (identity(message, NAME)?, message.get(4..)?);
-        let hook = u32::from_be_bytes(wire::fixed(wire::find(attributes, HOOK)?, HOOK_NUMBER)?);
-        let acts = with_rules.contains(&chain) || wire::fixed(attributes, POLICY) == Some(DROP.to_be_bytes());
-        (acts && hook != FORWARD && chain.0 != ARP).then(|| format!("{}/{}", chain.1, chain.2))
-    };
-    Ok(table(GET_CHAIN)?.iter().filter_map(filtering).collect())
+/// A netlink protocol that the kernel may have as a module.
+struct Subsystem {
+    protocol: Protocol,
+    module: &'static str,
+    /// A symbol that the kernel has if the module is built in.
+    symbol: &'static str,
 }
 
-/// The tables of legacy iptables and ip6tables that are in use. They may have no rules.
+const NFTABLES: Subsystem =
+    Subsystem { protocol: netlink::NETFILTER, module: "nf_tables", symbol: "nf_tables_getchain" };
+const XFRM: Subsystem = Subsystem { protocol: netlink::XFRM, module: "xfrm_user", symbol: "xfrm_dump_policy" };
+
+/// The message types, attribute kinds and values of nftables.
+mod nft {
+    pub const GET_CHAIN: u16 = 10 << 8 | 4;
+    pub const GET_RULE: u16 = 10 << 8 | 7;
+
+    pub const TABLE: u16 = 1;
+    pub const RULE_CHAIN: u16 = 2;
+    pub const CHAIN_NAME: u16 = 3;
+    pub const CHAIN_HOOK: u16 = 4;
+    pub const CHAIN_POLICY: u16 = 5;
+    pub const HOOK_NUMBER: u16 = 1;
+
+    pub const HOOK_FORWARD: u32 = 2;
+    pub const POLICY_DROP: u32 = 0;
+    pub const FAMILY_ARP: u8 = 3;
+
+    /// The size of `struct nfgenmsg`, which comes before the attributes and starts with the protocol family.
+    pub const HEADER_BYTES: usize = 4;
+}
+
+/// What identifies an nftables chain.
+#[derive(PartialEq, Eq, Hash)]
+struct ChainId {
+    family: u8,
+    table: String,
+    name: String,
+}
+
+/// Lists the nftables chains, as `table/chain`, that see packets to or from this host and have rules or drop by
+/// default. Rules made by `iptables-nft` are among them.
+pub fn nftables_chains() -> io::Result<Vec<String>> {
+    let all_families = [0; nft::HEADER_BYTES];
+    let rules = dump_if_loaded(&NFTABLES, nft::GET_RULE, &all_families)?;
+    let chains = dump_if_loaded(&NFTABLES, nft::GET_CHAIN, &all_families)?;
+
+    let with_rules = rules.iter().filter_map(|rule| chain_id(rule, nft::RULE_CHAIN)).collect();
+    Ok(chains.iter().filter_map(|chain| name_if_filtering(chain, &with_rules)).collect())
+}
+
+/// Returns the chain that a message is about. `name_kind` is the attribute that has the chain's name.
+fn chain_id(message: &RawMessage, name_kind: u16) -> Option<ChainId> {
+    let (header, attributes) = message.body.split_first_chunk::<{ nft::HEADER_BYTES }>()?;
+    let attributes = Attributes(attributes);
+    Some(ChainId { family: header[0], table: attributes.text(nft::TABLE)?, name: attributes.text(name_kind)? })
+}
+
+/// Returns a chain's `table/chain` if it can act on this host's own IP packets.
+fn name_if_filtering(chain: &RawMessage, with_rules: &HashSet<ChainId>) -> Option<String> {
+    let id = chain_id(chain, nft::CHAIN_NAME)?;
+    let attributes = Attributes(chain.body.get(nft::HEADER_BYTES..)?);
+    let hook = u32::from_be_bytes(attributes.nested(nft::CHAIN_HOOK)?.array(nft::HOOK_NUMBER)?);
+
+    let sees_our_packets = hook != nft::HOOK_FORWARD && id.family != nft::FAMILY_ARP;
+    let drops_by_default = attributes.array(nft::CHAIN_POLICY) == Some(nft::POLICY_DROP.to_be_bytes());
+    let can_act = drops_by_default || with_rules.contains(&id);
+    (sees_our_packets && can_act).then(|| format!("{}/{}", id.table, id.name))
+}
+
+/// Lists the tables of legacy iptables and ip6tables that are in use. They may have no rules.
 pub fn legacy_tables() -> io::Result<Vec<String>> {
     let mut tables = Vec::new();
     for file in ["ip_tables_names", "ip6_tables_names"] {
@@ -52,25 +93,29 @@ pub fn legacy_tables() -> io::Result<Vec<String>> {
     Ok(tables)
 }
 
-/// How many IPsec policies apply to packets to or from this host, leaving out those of single sockets.
+/// Counts the IPsec policies that apply to packets to or from this host, leaving out those of single sockets.
 pub fn ipsec_policies() -> io::Result<usize> {
     const GET_POLICY: u16 = 0x15;
-    /// In `struct xfrm_userpolicy_info`. In is 0 and out is 1.
+    /// The offset of the direction in `struct xfrm_userpolicy_info`. In is 0 and out is 1.
     const DIRECTION_AT: usize = 160;
-    let policies = dump_if_loaded("xfrm_user", "xfrm_dump_policy", netlink::XFRM, GET_POLICY, &[])?;
-    Ok(policies.iter().filter(|policy| matches!(policy.get(DIRECTION_AT), Some(0 | 1))).count())
+
+    let policies = dump_if_loaded(&XFRM, GET_POLICY, &[])?;
+    Ok(policies.iter().filter(|policy| matches!(policy.body.get(DIRECTION_AT), Some(0 | 1))).count())
 }
 
-/// Asking would make the kernel load `module`, and until something has, its tables are empty. A built-in module
-/// shows only by its symbols.
-fn dump_if_loaded(module: &str, symbol: &str, protocol: Protocol, kind: u16, body: &[u8]) -> io::Result<Vec<Vec<u8>>> {
-    let could_load = fs::exists("/proc/modules")? && !fs::exists(format!("/sys/module/{module}"))?;
-    let is_absent = |symbols: String| !symbols.is_empty() && !symbols.contains(symbol);
-    if could_load && fs::read_to_string("/proc/kallsyms").is_ok_and(is_absent) {
+/// Dumps one of a subsystem's tables. Asking would make the kernel load the module, and until something has, its
+/// tables are empty, so a module that is not loaded is not asked.
+fn dump_if_loaded(subsystem: &Subsystem, kind: u16, body: &[u8]) -> io::Result<Vec<RawMessage>> {
+    let could_load = fs::exists("/proc/modules")? && !fs::exists(format!("/sys/module/{}", subsystem.module))?;
+    // A built-in module shows only by its symbols.
+    let lacks_symbol = |symbols: String| !symbols.is_empty() && !symbols.contains(subsystem.symbol);
+    if could_load && fs::read_to_string("/proc/kallsyms").is_ok_and(lacks_symbol) {
         return Ok(Vec::new());
     }
-    match wire::dump(protocol, kind, body) {
-        // The kernel was built without it.
+
+    let request = RawMessage { kind, body: body.to_vec() };
+    match Netlink::connect(Some(subsystem.protocol)).and_then(|mut netlink| netlink.dump(request)) {
+        // The kernel was built without the subsystem.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EPROTONOSUPPORT | libc::EINVAL)) => Ok(Vec::new()),
         outcome => outcome,
     }

@@ -1,7 +1,6 @@
-//! Questions about this host, mostly for diagnosis. None changes anything, and all are about the calling thread's network
-//! namespace.
+//! Questions about this host, mostly for diagnosis. None changes anything, and all are about the calling thread's
+//! network namespace.
 
 pub mod device;
 pub mod filters;
 pub mod probe;
-mod wire;

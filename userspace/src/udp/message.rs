@@ -72,20 +72,22 @@ impl LocalAddress {
         Self { len: size_of::<libc::cmsghdr>() + len, level, kind, data }
     }
 
-    /// The address to answer from. A broadcast or multicast destination is not one: IPv4 names the interface's own
-    /// address instead, and for IPv6 the unspecified address lets the kernel choose.
+    /// Returns the address to answer from. A broadcast or multicast destination is not one: IPv4 names the interface's
+    /// own address instead, and for IPv6 the unspecified address lets the kernel choose.
     #[inline]
     pub fn ip(&self) -> Ip {
-        let [a, b, c, d, ..] = self.data;
-        match (self.level, a) {
-            (libc::IPPROTO_IP, _) => Ip::v4(b),
-            (_, [0xff, ..]) => Ip::zeroed(),
-            _ => Ip(bytemuck::cast([a, b, c, d])),
+        if self.level == libc::IPPROTO_IP {
+            // This word is `ipi_spec_dst`.
+            return Ip::v4(self.data[1]);
         }
+        let [a, b, c, d, ..] = self.data;
+        let is_multicast = a[0] == 0xff;
+        if is_multicast { Ip::zeroed() } else { Ip(bytemuck::cast([a, b, c, d])) }
     }
 }
 
-/// A datagram that came from `peer` to the socket that is bound to `bound`. Only a wildcard socket is told `local`.
+/// Describes a datagram that came from `peer` to the socket that is bound to `bound`. Only a wildcard socket is told
+/// `local`.
 #[inline]
 pub fn describe(bound: SocketAddr, peer: &Peer, local: &LocalAddress, payload: Span) -> Datagram {
     let flow = Flow {
@@ -100,18 +102,18 @@ pub fn describe(bound: SocketAddr, peer: &Peer, local: &LocalAddress, payload: S
 /// The control message that has the kernel cut a message into datagrams of one length, and a last that may be shorter.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Segmenting {
+struct SegmentSize {
     len: usize,
     level: c_int,
     kind: c_int,
     data: [u16; 4],
 }
 
-/// What one message needs beside its payload. The two control messages are neighbours, as the kernel wants them.
+/// What one message needs beside its payload. The two control messages are adjacent, as the kernel wants them.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(8))]
-pub struct Envelope {
-    segmenting: Segmenting,
+pub struct Metadata {
+    segment_size: SegmentSize,
     pub local: LocalAddress,
     pub peer: Peer,
     /// How many datagrams a message that is being sent has.
@@ -120,9 +122,9 @@ pub struct Envelope {
 
 /// Messages with up to [`BATCH`] payloads among them, which lie in memory that lives for `'a`.
 pub struct Messages<'a> {
-    pub envelopes: Box<[Envelope; BATCH]>,
+    metadata: Box<[Metadata; BATCH]>,
     payloads: Box<[libc::iovec; BATCH]>,
-    /// For receiving: each payload, and then room for what does not fit it.
+    /// The two parts of each message that is received: its payload, and then room for what does not fit there.
     parts: Box<[[libc::iovec; 2]; BATCH]>,
     headers: Box<[libc::mmsghdr; BATCH]>,
     len: usize,
@@ -130,17 +132,17 @@ pub struct Messages<'a> {
     memory: std::marker::PhantomData<Memory<'a>>,
 }
 
-// SAFETY: the pointers inside lead to the boxes that move with it, and to `Memory`, which is `Send`. Those to a
-// caller's overflow are set afresh before each use.
-unsafe impl Send for Messages<'_> {}
+// SAFETY: the pointers inside lead to the boxes that move with it, and to `Memory`, so it may go to another thread
+// whenever `Memory` may. Those to a caller's overflow are set afresh before each use.
+unsafe impl<'a> Send for Messages<'a> where Memory<'a>: Send {}
 
 impl<'a> Messages<'a> {
     pub fn new() -> Self {
         Self {
-            envelopes: bytemuck::zeroed_box(),
+            metadata: bytemuck::zeroed_box(),
             // SAFETY: all zeros is a valid `iovec`.
             payloads: Box::new(unsafe { std::mem::zeroed() }),
-            // SAFETY: the same.
+            // SAFETY: all zeros is a valid pair of `iovec`s.
             parts: Box::new(unsafe { std::mem::zeroed() }),
             // SAFETY: all zeros is a valid `mmsghdr`.
             headers: Box::new(unsafe { std::mem::zeroed() }),
@@ -152,17 +154,18 @@ impl<'a> Messages<'a> {
 
     #[inline]
     pub fn clear(&mut self) {
-        (self.len, self.payload_count) = (0, 0);
+        self.len = 0;
+        self.payload_count = 0;
     }
 
-    /// Adds a message, and returns its envelope. There must be fewer than [`BATCH`] payloads.
+    /// Adds a message, and returns its metadata. There must be fewer than [`BATCH`] payloads.
     #[inline]
-    pub fn push(&mut self, payload: Memory<'a>) -> &mut Envelope {
+    pub fn push(&mut self, payload: Memory<'a>) -> &mut Metadata {
         self.push_payload(payload);
         self.len += 1;
-        let envelope = &mut self.envelopes[self.len - 1];
-        envelope.datagrams = 1;
-        envelope
+        let entry = &mut self.metadata[self.len - 1];
+        entry.datagrams = 1;
+        entry
     }
 
     /// Adds a datagram to the last message, to be sent as a segment of it. Those before it must all be `segment_len`
@@ -170,10 +173,10 @@ impl<'a> Messages<'a> {
     #[inline]
     pub fn join(&mut self, payload: Memory<'a>, segment_len: u16) {
         self.push_payload(payload);
-        let envelope = &mut self.envelopes[self.len - 1];
+        let entry = &mut self.metadata[self.len - 1];
         let len = size_of::<libc::cmsghdr>() + size_of_val(&segment_len);
-        envelope.segmenting = Segmenting { len, level: libc::SOL_UDP, kind: libc::UDP_SEGMENT, data: [segment_len; 4] };
-        envelope.datagrams += 1;
+        entry.segment_size = SegmentSize { len, level: libc::SOL_UDP, kind: libc::UDP_SEGMENT, data: [segment_len; 4] };
+        entry.datagrams += 1;
     }
 
     #[inline]
@@ -183,24 +186,27 @@ impl<'a> Messages<'a> {
         self.payload_count += 1;
     }
 
-    /// How many datagrams the first `messages` have.
+    /// Returns how many datagrams the first `messages` have.
     #[inline]
     pub fn datagrams_in(&self, messages: usize) -> usize {
-        self.envelopes[..messages.min(self.len)].iter().map(|envelope| envelope.datagrams as usize).sum()
+        self.metadata[..messages.min(self.len)].iter().map(|entry| entry.datagrams as usize).sum()
     }
 
     /// Receives into the messages. Whatever does not fit message `n` goes on in the `n`th of [`BATCH`] equal parts of
     /// `overflow`.
     #[inline]
     pub fn receive(&mut self, socket: &Socket, overflow: &mut [u8]) -> io::Result<usize> {
-        self.link(socket);
+        self.prepare_headers(socket);
         let rests = overflow.chunks_exact_mut(overflow.len() / BATCH);
         let messages = self.headers[..self.len].iter_mut().zip(self.parts.iter_mut()).zip(self.payloads.iter());
         for (((header, parts), &payload), rest) in messages.zip(rests) {
             *parts = [payload, libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() }];
-            (header.msg_hdr.msg_iov, header.msg_hdr.msg_iovlen) = (parts.as_mut_ptr(), 2);
+            header.msg_hdr.msg_iov = parts.as_mut_ptr();
+            header.msg_hdr.msg_iovlen = 2;
         }
-        let (headers, len) = (self.headers.as_mut_ptr(), self.len as u32);
+
+        let headers = self.headers.as_mut_ptr();
+        let len = self.len as u32;
         // SAFETY: the first `len` headers point at live memory of the stated sizes, which may be written.
         checked(unsafe { libc::recvmmsg(socket.fd.as_raw_fd(), headers, len, 0, std::ptr::null_mut()) })
     }
@@ -208,44 +214,57 @@ impl<'a> Messages<'a> {
     /// Sends the messages, and returns how many went before the first failure.
     #[inline]
     pub fn send(&mut self, socket: &Socket) -> io::Result<usize> {
-        self.link(socket);
-        // SAFETY: `link` pointed the first `len` headers at live memory of the stated sizes. Their payloads are among
-        // the `payload_count` that `push` and `join` have set.
+        self.prepare_headers(socket);
+        // SAFETY: `prepare_headers` pointed the first `len` headers at live memory of the stated sizes. Their payloads
+        // are among the `payload_count` that `push` and `join` have set.
         checked(unsafe { libc::sendmmsg(socket.fd.as_raw_fd(), self.headers.as_mut_ptr(), self.len as u32, 0) })
     }
 
-    /// The messages' headers, for sending them some other way. What they point to is valid while they are borrowed.
+    /// Returns the messages' headers, for sending them through io_uring. What they point to is valid while they are
+    /// borrowed.
     #[inline]
     pub fn for_sending(&mut self, socket: &Socket) -> &[libc::mmsghdr] {
-        self.link(socket);
+        self.prepare_headers(socket);
         &self.headers[..self.len]
     }
 
-    /// The length of received message `n`, or `None` if it was cut short.
+    /// Returns the addresses of received message `n`.
+    #[inline]
+    pub fn metadata(&self, n: usize) -> &Metadata {
+        &self.metadata[n]
+    }
+
+    /// Returns the length of received message `n`, or `None` if it was cut short.
     #[inline]
     pub fn received_len(&self, n: usize) -> Option<u32> {
         let header = &self.headers[n];
         (header.msg_hdr.msg_flags & libc::MSG_TRUNC == 0).then_some(header.msg_len)
     }
 
+    /// Points each message's header at its address, its control messages and its payloads.
     #[inline]
-    fn link(&mut self, socket: &Socket) {
+    fn prepare_headers(&mut self, socket: &Socket) {
         let local_len = if socket.is_wildcard() { size_of::<LocalAddress>() } else { 0 };
         let mut payloads = self.payloads.as_mut_ptr();
-        for (header, envelope) in self.headers.iter_mut().zip(self.envelopes.iter_mut()).take(self.len) {
-            let (header, datagrams) = (&mut header.msg_hdr, envelope.datagrams as usize);
-            let unused = if datagrams > 1 { 0 } else { size_of::<Segmenting>() };
-            let envelope = std::ptr::from_mut(envelope);
-            header.msg_name = envelope.wrapping_byte_add(std::mem::offset_of!(Envelope, peer)).cast();
+        for (header, entry) in self.headers.iter_mut().zip(self.metadata.iter_mut()).take(self.len) {
+            let header = &mut header.msg_hdr;
+            let datagrams = entry.datagrams as usize;
+            // A message of one datagram leaves out the first control message.
+            let unused = if datagrams > 1 { 0 } else { size_of::<SegmentSize>() };
+            let entry = std::ptr::from_mut(entry);
+
+            header.msg_name = entry.wrapping_byte_add(std::mem::offset_of!(Metadata, peer)).cast();
             header.msg_namelen = size_of::<Peer>() as _;
-            header.msg_control = envelope.wrapping_byte_add(unused).cast();
-            header.msg_controllen = (size_of::<Segmenting>() - unused + local_len) as _;
-            (header.msg_iov, header.msg_iovlen) = (payloads, datagrams as _);
+            header.msg_control = entry.wrapping_byte_add(unused).cast();
+            header.msg_controllen = (size_of::<SegmentSize>() - unused + local_len) as _;
+            header.msg_iov = payloads;
+            header.msg_iovlen = datagrams as _;
             payloads = payloads.wrapping_add(datagrams);
         }
     }
 }
 
+/// Converts the result of `recvmmsg` or `sendmmsg`.
 fn checked(count: c_int) -> io::Result<usize> {
     usize::try_from(count).map_err(|_| io::Error::last_os_error())
 }

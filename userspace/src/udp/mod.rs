@@ -21,11 +21,11 @@ use crate::sys;
 /// The most datagrams that one system call moves.
 pub const BATCH: usize = 64;
 
-/// What each socket asks for in either direction.
+/// The size of the buffer that each socket asks for, in either direction.
 pub const BUFFER_BYTES: usize = 4 << 20;
 
-/// The address from which the kernel would send to `peer`, if it has a route, and from `own` if that is given. Nothing is
-/// sent.
+/// Returns the address from which the kernel would send to `peer`, or `None` if it has no route. With `own`, only a
+/// route from that address counts. Nothing is sent.
 pub fn source_for(own: Option<SocketAddr>, peer: SocketAddr) -> Option<IpAddr> {
     let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let probe = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
@@ -34,14 +34,16 @@ pub fn source_for(own: Option<SocketAddr>, peer: SocketAddr) -> Option<IpAddr> {
         rustix::net::bind(&probe, &own).ok()?;
     }
     rustix::net::connect(&probe, &peer).ok()?;
-    Some(SocketAddr::try_from(rustix::net::getsockname(&probe).ok()?).ok()?.ip())
+
+    let source = SocketAddr::try_from(rustix::net::getsockname(&probe).ok()?).ok()?;
+    Some(source.ip())
 }
 
 /// A non-blocking socket bound to one address of one family, or to all of that family's.
 pub struct Socket {
     fd: OwnedFd,
     address: SocketAddr,
-    /// The kernel's count as last read, with the high bits that it lacks.
+    /// The kernel's 32-bit count of drops as last read, extended to 64 bits.
     drops: AtomicU64,
 }
 
@@ -52,27 +54,30 @@ impl Socket {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let fd =
             rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-        sys::enlarge_buffers(&fd)?;
+        sys::enlarge_buffers(&fd, BUFFER_BYTES)?;
         sockopt::set_ip_freebind(&fd, true)?;
         if address.is_ipv6() {
             sockopt::set_ipv6_v6only(&fd, true)?;
         }
+
         // A wildcard socket has to be told which address each client used, to answer from the same one.
-        match address {
-            _ if !address.ip().is_unspecified() => {}
-            SocketAddr::V4(_) => sys::set_option(&fd, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?,
-            SocketAddr::V6(_) => sys::set_option(&fd, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?,
+        if address.ip().is_unspecified() {
+            match address {
+                SocketAddr::V4(_) => sys::set_option(&fd, libc::IPPROTO_IP, libc::IP_PKTINFO, 1)?,
+                SocketAddr::V6(_) => sys::set_option(&fd, libc::IPPROTO_IPV6, libc::IPV6_RECVPKTINFO, 1)?,
+            }
         }
+
         rustix::net::bind(&fd, &address)?;
         Self::adopt(fd)
     }
 
-    /// Takes a socket that another process has bound in this way.
+    /// Takes a socket that another process has made with [`bind`](Self::bind).
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         Ok(Self { address: rustix::net::getsockname(&fd)?.try_into()?, fd, drops: AtomicU64::new(0) })
     }
 
-    /// What the socket is bound to.
+    /// Returns the address to which the socket is bound.
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -87,9 +92,12 @@ impl Socket {
         }
     }
 
-    /// How many datagrams the kernel has dropped at this socket, mostly because its buffer was full.
+    /// Returns how many datagrams the kernel has dropped at this socket, mostly because its buffer was full.
     pub fn drops(&self) -> u64 {
-        let catch_up = |last: u64| Some(last + u64::from(sys::socket_drops(&self.fd).ok()?.wrapping_sub(last as u32)));
+        let catch_up = |last: u64| {
+            let now = sys::socket_drops(&self.fd).ok()?;
+            Some(last + u64::from(now.wrapping_sub(last as u32)))
+        };
         _ = self.drops.fetch_update(Ordering::AcqRel, Ordering::Acquire, catch_up);
         self.drops.load(Ordering::Acquire)
     }

@@ -3,18 +3,20 @@
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
 
-use super::message::{Envelope, Messages, describe};
+use super::message::{Messages, Metadata, describe};
 use super::{BATCH, Socket};
 
+/// The longest payload that fits a frame.
 const FRAME_ROOM: u32 = FRAME_BYTES - SOCKET_HEADROOM;
+/// How much of the longest payload does not fit a frame.
 const OVERFLOW_BYTES: usize = MAX_PAYLOAD as usize - FRAME_ROOM as usize;
 
-/// Datagrams that were read and could not be kept.
+/// Counts of the datagrams that were read and could not be kept.
 #[derive(Clone, Copy, Default)]
 pub struct Discarded {
-    /// Longer than [`MAX_PAYLOAD`].
+    /// Datagrams that were longer than [`MAX_PAYLOAD`].
     pub too_large: u64,
-    /// Too long for a frame, while no large buffer was free.
+    /// Datagrams that were too long for a frame, while no large buffer was free.
     pub no_large_buffer: u64,
 }
 
@@ -25,18 +27,18 @@ pub struct Reader<'a> {
     /// A datagram's size is not known until it is read, so the end of one that outgrows its frame lands here, and the
     /// whole is then copied to a large buffer. The pages cost nothing until that happens.
     overflow: Box<[u8]>,
-    /// Since the reader was made.
+    /// What has been discarded since the reader was made.
     pub discarded: Discarded,
 }
 
 impl<'a> Reader<'a> {
-    /// A reader that fills frames of `memory`.
+    /// Makes a reader that fills frames of `memory`.
     pub fn new(memory: Memory<'a>) -> Self {
         let overflow = vec![0; BATCH * OVERFLOW_BYTES].into();
         Self { memory, messages: Messages::new(), overflow, discarded: Discarded::default() }
     }
 
-    /// Makes one system call, and appends up to [`BATCH`] datagrams to `datagrams`. Each takes its place from the end
+    /// Makes one system call, and appends up to [`BATCH`] datagrams to `datagrams`. Each takes its buffer from the end
     /// of `frames` or `large_buffers`. Returns whether more may be waiting.
     pub fn read(
         &mut self,
@@ -52,13 +54,14 @@ impl<'a> Reader<'a> {
             self.messages.push(room);
             *slot = frame;
         }
+
         // An unconnected socket reports nothing but "empty" and "interrupted". Either way it is polled again.
         let count = self.messages.receive(socket, &mut self.overflow).unwrap_or(0);
         frames.truncate(frames.len() - count);
 
         for (n, &frame) in offered.iter().enumerate().take(count) {
             let len = self.messages.received_len(n);
-            let place = match len {
+            let buffer = match len {
                 Some(len) if len <= FRAME_ROOM => Some(frame),
                 Some(len) => self.move_to_large_buffer(n, frame, len, large_buffers),
                 None => {
@@ -66,23 +69,25 @@ impl<'a> Reader<'a> {
                     None
                 }
             };
-            if place != Some(frame) {
+            if buffer != Some(frame) {
                 frames.push(frame);
             }
-            if let (Some(place), Some(len)) = (place, len) {
-                let Envelope { peer, local, .. } = &self.messages.envelopes[n];
-                datagrams.push(describe(socket.address, peer, local, Span { offset: place + SOCKET_HEADROOM, len }));
+            if let (Some(buffer), Some(len)) = (buffer, len) {
+                let Metadata { peer, local, .. } = self.messages.metadata(n);
+                datagrams.push(describe(socket.address, peer, local, Span { offset: buffer + SOCKET_HEADROOM, len }));
             }
         }
         count == BATCH
     }
 
+    /// Joins the two parts of message `n` in a large buffer from `free`, and returns that buffer.
     #[cold]
     fn move_to_large_buffer(&mut self, n: usize, frame: u32, len: u32, free: &mut Vec<u32>) -> Option<u32> {
         let Some(&buffer) = free.last() else {
             self.discarded.no_large_buffer += 1;
             return None;
         };
+
         let start: [u8; FRAME_ROOM as usize] = self.memory.read(frame + SOCKET_HEADROOM)?;
         let rest = self.overflow.get(n * OVERFLOW_BYTES..)?.get(..(len - FRAME_ROOM) as usize)?;
         self.memory.write(buffer + SOCKET_HEADROOM, start)?;

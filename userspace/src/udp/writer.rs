@@ -10,26 +10,36 @@ use super::message::{LocalAddress, Messages, Peer};
 use super::{BATCH, Socket};
 use crate::uring;
 
-/// Neighbours for one client go through the kernel's stack as one message (UDP GSO), if each fits an ordinary MTU.
+/// Consecutive datagrams for one client go through the kernel's stack as one message (UDP GSO), if each has a length in
+/// this range, which fits an ordinary MTU.
 const JOINABLE_BYTES: std::ops::RangeInclusive<u32> = 1..=1452;
-/// So many of them stay under the 64 KiB of a message.
-const MOST_JOINED: usize = 44;
+/// The most datagrams in one message, which keeps it under 64 KiB.
+const MAX_SEGMENTS: usize = 44;
+
+/// The last message of a batch, while more datagrams may join it.
+#[derive(Clone, Copy)]
+struct OpenMessage<'d> {
+    /// The datagram that sets the message's flow and segment size.
+    first: &'d Datagram,
+    /// How many more datagrams the message may take.
+    room: usize,
+}
 
 /// Sends batches through any number of sockets.
 pub struct Writer<'a> {
     memory: Memory<'a>,
     messages: Messages<'a>,
-    /// Used in place of `sendmmsg`.
+    /// The io_uring that is used in place of `sendmmsg`, if there is one.
     ring: Option<uring::Sender>,
 }
 
 impl<'a> Writer<'a> {
-    /// A writer of payloads that lie in `memory`.
+    /// Makes a writer that sends payloads in `memory` with `sendmmsg`.
     pub fn new(memory: Memory<'a>) -> Self {
         Self { memory, messages: Messages::new(), ring: None }
     }
 
-    /// The same, sending through io_uring.
+    /// Makes a writer that sends payloads in `memory` through io_uring.
     pub fn with_uring(memory: Memory<'a>) -> Result<Self, uring::Unavailable> {
         Ok(Self { ring: Some(uring::Sender::new()?), ..Self::new(memory) })
     }
@@ -52,28 +62,32 @@ impl<'a> Writer<'a> {
     /// Sends the datagrams at the front that belong to `socket`, with one system call, and returns how many went.
     fn write_run(&mut self, socket: &Socket, datagrams: &[Datagram], may_join: bool) -> io::Result<usize> {
         self.messages.clear();
-        // The last message's first datagram, and how many more it may take.
-        let mut open: Option<(&Datagram, usize)> = None;
+        let mut open: Option<OpenMessage<'_>> = None;
         for datagram @ Datagram { flow, scope, payload } in datagrams.iter().take(BATCH) {
             let Some(bytes) = self.memory.slice(payload.offset, payload.len) else { break };
             if !socket.serves(flow.local_ip) {
                 break;
             }
-            if let Some((first, room @ 1..)) = open
+
+            if let Some(OpenMessage { first, room: room @ 1.. }) = open
                 && (first.flow, first.scope) == (*flow, *scope)
                 && (1..=first.payload.len).contains(&payload.len)
             {
                 self.messages.join(bytes, first.payload.len as u16);
-                open = (payload.len == first.payload.len).then_some((first, room - 1));
+                // A shorter segment must be the last.
+                open = (payload.len == first.payload.len).then_some(OpenMessage { first, room: room - 1 });
                 continue;
             }
-            open = (may_join && JOINABLE_BYTES.contains(&payload.len)).then_some((datagram, MOST_JOINED - 1));
-            let envelope = self.messages.push(bytes);
-            envelope.peer = Peer::new(flow.peer_ip, flow.peer_port, *scope);
+
+            let is_joinable = may_join && JOINABLE_BYTES.contains(&payload.len);
+            open = is_joinable.then_some(OpenMessage { first: datagram, room: MAX_SEGMENTS - 1 });
+            let metadata = self.messages.push(bytes);
+            metadata.peer = Peer::new(flow.peer_ip, flow.peer_port, *scope);
             if socket.is_wildcard() {
-                envelope.local = LocalAddress::new(flow.local_ip);
+                metadata.local = LocalAddress::new(flow.local_ip);
             }
         }
+
         let sent = match &mut self.ring {
             Some(ring) => ring.send(&mut self.messages, socket),
             None => self.messages.send(socket),

@@ -14,7 +14,7 @@ pub use receiver::Receiver;
 pub(crate) use sender::Sender;
 pub use strips::KERNEL_FRAMES;
 
-/// Why io_uring cannot be had.
+/// Why io_uring is not available.
 #[derive(Debug, thiserror::Error)]
 #[error("{}", explain(.0))]
 pub struct Unavailable(io::Error);

@@ -18,7 +18,8 @@ use crate::udp::message::{LocalAddress, Peer};
 
 /// How many receives one system call can start.
 const SUBMISSIONS: u32 = 64;
-/// One for each buffer, and the rest for receives that end. The kernel keeps any more aside, which is only slower.
+/// The size of the completion queue: an entry for each buffer, and the rest for receives that end. The kernel keeps any
+/// more aside, which is only slower.
 const COMPLETIONS: u32 = 512;
 const BUFFER_GROUP: u16 = 0;
 
@@ -29,7 +30,7 @@ const BUFFER_GROUP: u16 = 0;
 pub struct Preamble {
     name_len: u32,
     control_len: u32,
-    /// Of the whole datagram, even if it was cut short: `MSG_TRUNC` asks for that.
+    /// The length of the whole datagram, even if it was cut short: `MSG_TRUNC` asks for that.
     pub payload_len: u32,
     flags: u32,
     pub peer: Peer,
@@ -37,7 +38,7 @@ pub struct Preamble {
     pub local: LocalAddress,
 }
 
-/// `io_uring_buf`, without its last two bytes. In the first entry, those are the ring's tail.
+/// The kernel's `io_uring_buf`, without its last two bytes. In the first entry, those are the ring's tail.
 #[repr(C, packed)]
 struct Buffer {
     address: u64,
@@ -49,6 +50,7 @@ const BUFFER_STRIDE: usize = size_of::<Buffer>() + size_of::<u16>();
 
 /// One thing that happened to a receive.
 pub struct Completion {
+    /// The token with which the receive was started.
     pub token: u64,
     /// The buffer that the kernel has given back.
     pub buffer: Option<u16>,
@@ -63,14 +65,15 @@ pub struct Multishot<'a> {
     ring: IoUring,
     buffers: MmapRaw,
     tail: u16,
-    /// Gives the sizes of a [`Preamble`]'s parts. Boxed, because the kernel reads it at the next `enter`.
-    shape: Box<libc::msghdr>,
-    /// Receives whose last completion has not been taken.
+    /// The header that gives the sizes of a [`Preamble`]'s parts. It is boxed, because the kernel reads it at the next
+    /// `enter`.
+    header: Box<libc::msghdr>,
+    /// How many receives have started whose last completion has not been taken.
     running: usize,
     memory: std::marker::PhantomData<Memory<'a>>,
 }
 
-// SAFETY: the only pointers that are not `Send` already are those of `shape`, which are null.
+// SAFETY: the only pointers that are not `Send` already are those of `header`, which are null.
 unsafe impl Send for Multishot<'_> {}
 
 impl<'a> Multishot<'a> {
@@ -83,14 +86,16 @@ impl<'a> Multishot<'a> {
             .setup_submit_all()
             .setup_cqsize(COMPLETIONS)
             .build(SUBMISSIONS)?;
+
         let buffers = MmapRaw::from(MmapMut::map_anon(usize::from(STRIPS) * BUFFER_STRIDE)?);
         // SAFETY: the mapping has that many entries, and is dropped after the ring.
         unsafe { ring.submitter().register_buf_ring_with_flags(buffers.as_ptr() as u64, STRIPS, BUFFER_GROUP, 0) }?;
+
         // SAFETY: all zeros is a valid `msghdr`.
-        let mut shape: Box<libc::msghdr> = Box::new(unsafe { std::mem::zeroed() });
-        shape.msg_namelen = (std::mem::offset_of!(Preamble, local) - std::mem::offset_of!(Preamble, peer)) as _;
-        shape.msg_controllen = size_of::<LocalAddress>() as _;
-        Ok(Self { ring, buffers, tail: 0, shape, running: 0, memory: std::marker::PhantomData })
+        let mut header: Box<libc::msghdr> = Box::new(unsafe { std::mem::zeroed() });
+        header.msg_namelen = (std::mem::offset_of!(Preamble, local) - std::mem::offset_of!(Preamble, peer)) as _;
+        header.msg_controllen = size_of::<LocalAddress>() as _;
+        Ok(Self { ring, buffers, tail: 0, header, running: 0, memory: std::marker::PhantomData })
     }
 
     /// Gives the kernel a buffer. It must have fewer than [`STRIPS`].
@@ -98,20 +103,21 @@ impl<'a> Multishot<'a> {
     pub fn provide(&mut self, id: u16, buffer: Memory<'a>) {
         let entry = self.buffers.as_mut_ptr().wrapping_add(usize::from(self.tail % STRIPS) * BUFFER_STRIDE);
         let buffer = Buffer { address: buffer.as_ptr() as u64, len: buffer.len(), id };
-        // SAFETY: the entry is inside the mapping, and the kernel does not read it before the tail has passed it. It has
-        // finished with the last lap's, since it holds fewer buffers than there are entries.
+        // SAFETY: the entry is inside the mapping, and the kernel does not read it before the tail has passed it. The
+        // kernel has finished with the last lap's, since it holds fewer buffers than there are entries.
         unsafe { entry.cast::<Buffer>().write(buffer) };
+
         self.tail = self.tail.wrapping_add(1);
         let tail = self.buffers.as_mut_ptr().wrapping_add(size_of::<Buffer>());
         // SAFETY: the tail is inside the mapping and aligned, and is only ever reached atomically.
         unsafe { AtomicU16::from_ptr(tail.cast()) }.store(self.tail, Ordering::Release);
     }
 
-    /// Queues a receive, unless the queue is full. The socket must stay open until the receive has ended.
+    /// Queues a receive, and returns whether the queue had room. The socket must stay open until the receive has ended.
     pub fn start(&mut self, socket: BorrowedFd<'_>, token: u64) -> bool {
-        let receive = opcode::RecvMsgMulti::new(Fd(socket.as_raw_fd()), &raw const *self.shape, BUFFER_GROUP)
+        let receive = opcode::RecvMsgMulti::new(Fd(socket.as_raw_fd()), &raw const *self.header, BUFFER_GROUP)
             .flags(libc::MSG_TRUNC as u32);
-        // SAFETY: `shape` and the provided buffers stay valid until `drop` has seen every receive end.
+        // SAFETY: `header` and the provided buffers stay valid until `drop` has seen every receive end.
         let queued = unsafe { self.ring.submission().push(&receive.build().user_data(token)) }.is_ok();
         self.running += usize::from(queued);
         queued
@@ -149,6 +155,7 @@ impl<'a> Multishot<'a> {
         }
     }
 
+    /// Takes the oldest completion, if there is one.
     #[inline]
     pub fn completion(&mut self) -> Option<Completion> {
         let entry = self.ring.completion().next()?;
@@ -176,10 +183,12 @@ impl Drop for Multishot<'_> {
     }
 }
 
+/// Starts and ends one receive, to see whether the kernel has all that this module needs.
 pub fn probe() -> io::Result<()> {
     let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut multishot = Multishot::new()?;
     multishot.ring.submit()?;
+
     // A kernel that knows the request ends it for want of a buffer, or when told to.
     multishot.start(socket.as_fd(), 0);
     loop {

@@ -26,6 +26,14 @@ struct Source {
     last_served: u64,
 }
 
+/// A datagram that the kernel has written to a strip's window.
+#[derive(Clone, Copy)]
+struct Arrival {
+    strip: u16,
+    /// The address to which the datagram's socket is bound.
+    address: SocketAddr,
+}
+
 /// Receives datagrams of every size into frames, in each socket's order.
 ///
 /// The kernel does its part on the thread that calls [`receive`](Self::receive), so all calls but `new` belong on one
@@ -33,21 +41,23 @@ struct Source {
 ///
 /// It must not be leaked: the kernel writes to the frames until it is dropped.
 pub struct Receiver<'a> {
-    /// Dropped before the sockets that it uses.
+    /// The ring comes first, so that it is dropped before the sockets that it uses.
     ring: Multishot<'a>,
     memory: Memory<'a>,
     strips: Strips,
     /// The window that each strip has on offer.
     offered: [u32; STRIPS as usize],
-    /// By token.
+    /// The sockets that are being read, indexed by the token of their receive.
     sources: Vec<Option<Source>>,
-    /// The tokens of those with no receive running. It has the capacity for all.
+    /// The tokens of the sources that have no receive running. The vector has the capacity for all tokens.
     stopped: Vec<usize>,
-    /// The strips whose windows hold a datagram, oldest first, each with its socket's address.
-    landed: Vec<(u16, SocketAddr)>,
+    /// The datagrams that are still in their windows, oldest first.
+    arrived: Vec<Arrival>,
+    /// How many datagrams have arrived in all.
     arrivals: u64,
+    /// Room for a payload that is being copied out of its window.
     scratch: Box<[u8]>,
-    /// Since the receiver was made.
+    /// What has been discarded since the receiver was made.
     pub discarded: Discarded,
 }
 
@@ -67,24 +77,26 @@ impl<'a> Receiver<'a> {
             offered: [0; _],
             sources: Vec::new(),
             stopped: Vec::new(),
-            landed: Vec::with_capacity(Self::BATCH),
+            arrived: Vec::with_capacity(Self::BATCH),
             arrivals: 0,
             scratch: vec![0; MAX_PAYLOAD.into()].into(),
             discarded: Discarded::default(),
         };
-        (0..STRIPS).for_each(|strip| receiver.offer(strip));
+        for strip in 0..STRIPS {
+            receiver.offer(strip);
+        }
         Ok(receiver)
     }
 
     /// Reads this socket from the next [`receive`](Self::receive) on. It stays bound until it is
     /// [removed](Self::remove).
     pub fn add(&mut self, socket: Arc<Socket>) {
-        let source = Source { socket, last_served: 0 };
-        let token = self.sources.iter().position(Option::is_none).unwrap_or_else(|| {
+        let token = self.sources.iter().position(Option::is_none).unwrap_or(self.sources.len());
+        if token == self.sources.len() {
             self.sources.push(None);
-            self.sources.len() - 1
-        });
-        self.sources[token] = Some(source);
+        }
+        self.sources[token] = Some(Source { socket, last_served: 0 });
+
         self.stopped.reserve(self.sources.len() - self.stopped.len());
         self.stopped.push(token);
     }
@@ -92,8 +104,10 @@ impl<'a> Receiver<'a> {
     /// Stops reading this socket, and waits until the kernel has let go of it: closing it then frees its port at once.
     /// What had been read by then still comes out of the next [`receive`](Self::receive).
     pub fn remove(&mut self, socket: &Arc<Socket>) {
-        let is_it = |source: &Option<Source>| source.as_ref().is_some_and(|source| Arc::ptr_eq(&source.socket, socket));
-        let Some(token) = self.sources.iter().position(is_it) else { return };
+        let has_socket =
+            |source: &Option<Source>| source.as_ref().is_some_and(|source| Arc::ptr_eq(&source.socket, socket));
+        let Some(token) = self.sources.iter().position(has_socket) else { return };
+
         while !self.stopped.contains(&token) {
             self.ring.cancel(token as u64);
             self.take_completions();
@@ -102,32 +116,37 @@ impl<'a> Receiver<'a> {
         self.sources[token] = None;
     }
 
-    /// Appends the datagrams that have arrived. Each is in a frame that the receiver had, or in a place from the end
+    /// Appends the datagrams that have arrived. Each is in a frame that the receiver had, or in a buffer from the end
     /// of `frames` or `large_buffers`. The caller puts all of them back there, and a later call takes the receiver's.
     pub fn receive(&mut self, frames: &mut Vec<u32>, large_buffers: &mut Vec<u32>, datagrams: &mut Vec<Datagram>) {
         self.strips.collect(frames);
         self.restart();
         self.ring.enter();
         self.take_completions();
-        for at in 0..self.landed.len() {
-            let (strip, address) = self.landed[at];
-            datagrams.extend(self.place(self.offered[usize::from(strip)], address, frames, large_buffers));
+
+        for at in 0..self.arrived.len() {
+            let Arrival { strip, address } = self.arrived[at];
+            let window = self.offered[usize::from(strip)];
+            if let Some(datagram) = self.take_datagram(window, address, frames, large_buffers) {
+                datagrams.push(datagram);
+            }
             self.offer(strip);
         }
-        self.landed.clear();
+        self.arrived.clear();
     }
 
     /// Whether [`receive`](Self::receive) has anything to do. Makes no system call.
     #[inline]
     pub fn has_work(&mut self) -> bool {
-        self.ring.has_work() || !self.stopped.is_empty() || !self.landed.is_empty()
+        self.ring.has_work() || !self.stopped.is_empty() || !self.arrived.is_empty()
     }
 
-    /// How many frames the receiver holds for the kernel.
+    /// Returns how many frames the receiver holds for the kernel.
     pub fn frames_with_kernel(&self) -> u32 {
         self.strips.frames()
     }
 
+    /// Gives the kernel the strip's current window as a buffer.
     #[inline]
     fn offer(&mut self, strip: u16) {
         let window = self.strips.window(strip);
@@ -137,13 +156,18 @@ impl<'a> Receiver<'a> {
         }
     }
 
-    /// A receive ends whenever the buffers run out, even on an idle socket, and its datagrams then wait in the socket.
-    /// The first to start again may take every buffer, so that is the one which has gone longest without.
+    /// Starts the stopped receives again. A receive ends whenever the buffers run out, even on an idle socket, and its
+    /// datagrams then wait in the socket. The first to start again may take every buffer, so that is the one which has
+    /// gone longest without.
     #[inline]
     fn restart(&mut self) {
         let Self { stopped, sources, ring, .. } = self;
         stopped.sort_unstable_by_key(|&token| sources[token].as_ref().map(|source| source.last_served));
-        stopped.retain(|&token| sources[token].as_ref().is_some_and(|it| !ring.start(it.socket.as_fd(), token as u64)));
+        stopped.retain(|&token| {
+            let Some(source) = &sources[token] else { return false };
+            let started = ring.start(source.socket.as_fd(), token as u64);
+            !started
+        });
     }
 
     #[inline]
@@ -154,7 +178,7 @@ impl<'a> Receiver<'a> {
                 Some(strip) if result >= size_of::<Preamble>() as i32 => {
                     self.arrivals += 1;
                     source.last_served = self.arrivals;
-                    self.landed.push((strip, source.socket.address()));
+                    self.arrived.push(Arrival { strip, address: source.socket.address() });
                 }
                 Some(strip) => self.offer(strip),
                 None => {}
@@ -167,7 +191,7 @@ impl<'a> Receiver<'a> {
 
     /// Leaves the datagram in its window's first frame if it can, and otherwise copies it out.
     #[inline]
-    fn place(
+    fn take_datagram(
         &mut self,
         window: u32,
         address: SocketAddr,
@@ -179,22 +203,23 @@ impl<'a> Receiver<'a> {
             self.discarded.too_large += 1;
             return None;
         }
+
         let fits = len <= FRAME_BYTES - SOCKET_HEADROOM;
-        let place = if fits && self.strips.lend(window) {
+        let buffer = if fits && self.strips.lend(window) {
             window
         } else {
             // A large buffer does for a small datagram too, though the caller's budget never lets frames run out.
-            let frame = fits.then(|| self.strips.spare_frame(frames)).flatten();
-            let Some(place) = frame.or_else(|| large_buffers.pop()) else {
+            let frame = if fits { self.strips.spare_frame(frames) } else { None };
+            let Some(buffer) = frame.or_else(|| large_buffers.pop()) else {
                 self.discarded.no_large_buffer += 1;
                 return None;
             };
             let payload = &mut self.scratch[..len as usize];
             self.memory.read_bytes(window + SOCKET_HEADROOM, payload)?;
-            self.memory.write_bytes(place + SOCKET_HEADROOM, payload)?;
-            place
+            self.memory.write_bytes(buffer + SOCKET_HEADROOM, payload)?;
+            buffer
         };
-        Some(describe(address, &peer, &local, Span { offset: place + SOCKET_HEADROOM, len }))
+        Some(describe(address, &peer, &local, Span { offset: buffer + SOCKET_HEADROOM, len }))
     }
 }
 

@@ -5,9 +5,10 @@ use std::{io, iter};
 
 use net64_abi::xdp::MAX_ADDRESSES;
 
-use super::program::AttachMode;
+use super::bpf_link::AttachMode;
 
-/// Why a [`Program`](super::program::Program) could not do what was asked. Each message is one line, and includes its cause.
+/// Why a [`Program`](super::program::Program) could not do what was asked. Each message is one line, and includes its
+/// cause.
 #[derive(Debug, thiserror::Error)]
 #[expect(missing_docs, reason = "the messages say what each variant and field means")]
 pub enum ProgramError {
@@ -32,7 +33,7 @@ pub enum ProgramError {
 }
 
 impl ProgramError {
-    /// The kernel's error number, if it was the kernel that refused.
+    /// Returns the kernel's error number, if it was the kernel that refused.
     pub fn errno(&self) -> Option<i32> {
         match self {
             Self::Load(cause)
@@ -82,7 +83,7 @@ fn attach_advice(cause: &io::Error, mode: AttachMode) -> &'static str {
     }
 }
 
-/// The system call's error beneath one of aya's, or else the first line of aya's message.
+/// Returns the system call's error beneath one of aya's, or else the first line of aya's message.
 pub(super) fn root_cause(error: &(dyn Error + 'static)) -> io::Error {
     iter::successors(Some(error), |&error| error.source())
         .find_map(|error| error.downcast_ref::<io::Error>()?.raw_os_error())

@@ -1,12 +1,12 @@
 //! The fill ring, and which frames the kernel has through it.
 //!
 //! The ring must be deep for bursts, but it is first in, first out, so each packet would be copied into the coldest of
-//! thousands of frames. In copy mode the kernel reads an entry only when a packet needs it. So a frame that has just been
-//! used *stands in* for one near the front, and the one that it displaces goes to the back untouched.
+//! thousands of frames. In copy mode the kernel reads an entry only when a packet needs it. So a frame that has just
+//! been used *stands in* for one near the front, and the one that it displaces goes to the back untouched.
 //!
-//! The kernel may be reading that entry at the same moment, and gets one frame or the other. Both therefore count as the
-//! kernel's until a packet shows which it got. Packets come out in the order of their entries. If ever one did not, the
-//! pairs would only stop moving: a frame is passed over only when its partner has arrived.
+//! The kernel may be reading that entry at the same moment, and gets one frame or the other. Both therefore count as
+//! the kernel's until a packet shows which it got. Packets come out in the order of their entries. If ever one did not,
+//! the pairs would only stop moving: a frame is passed over only when its partner has arrived.
 
 use std::collections::VecDeque;
 use std::vec::Drain;
@@ -16,28 +16,38 @@ use net64_abi::packet::FRAME_BYTES;
 use super::RING_ENTRIES;
 use super::ring::Producer;
 
-/// How many entries at the front get a stand-in: a turn's worth. More would be a larger set of frames to keep warm.
+/// How many entries at the front get a stand-in: as many as a receive loop takes in one turn. More would be a larger
+/// set of frames to keep warm.
 const STAND_INS: u32 = 256;
 
 /// The most frames that one queue takes.
 pub const QUEUE_FRAMES: u32 = RING_ENTRIES + STAND_INS;
 
-/// Enough for every frame that an offset can name. Only the pages in use cost memory.
+/// The size of a bitmap with a bit for every frame that an offset can name. Only the pages in use cost memory.
 const HELD_WORDS: usize = (u32::MAX / FRAME_BYTES / u64::BITS) as usize + 1;
 
-pub(super) struct Fill {
-    pub(super) ring: Producer<u64>,
-    /// The entries for which no packet has been taken yet. Within one ring's length, neither this ring nor the RX ring overflows.
+/// The two frames of which the kernel reads one from an entry.
+#[derive(Clone, Copy)]
+struct Pair {
+    stand_in: u32,
+    displaced: u32,
+}
+
+/// A fill ring, with a record of the frames that the kernel has through it.
+pub(super) struct FillRing {
+    ring: Producer<u64>,
+    /// How many entries no packet has been taken for yet. While that is within one ring's length, neither this ring
+    /// nor the RX ring overflows.
     entries: u32,
-    /// For the oldest of those, in order: the stand-in, and the frame that it displaced.
-    pairs: VecDeque<[u32; 2]>,
-    /// Those of past pairs that the kernel did not use, on their way to the back.
+    /// The pairs of the oldest entries, in the ring's order.
+    pairs: VecDeque<Pair>,
+    /// The frames of past pairs that the kernel did not use, on their way to the back of the ring.
     passed_over: Vec<u32>,
-    /// The most frames that all of these may come to.
-    pub(super) limit: u32,
-    /// A zero-copy driver takes its frames long before their packets come.
-    pub(super) uses_stand_ins: bool,
-    /// A bit for each frame. The kernel does not hand them back when the socket closes.
+    /// The most frames that the entries, the pairs and `passed_over` may hold together.
+    limit: u32,
+    /// Stand-ins are for copy mode alone. A zero-copy driver takes its frames long before their packets come.
+    uses_stand_ins: bool,
+    /// A bit for each frame that is held here. The kernel does not hand them back when the socket closes.
     held: Box<[u64; HELD_WORDS]>,
 }
 
@@ -55,7 +65,7 @@ fn push<'a>(ring: &mut Producer<u64>, frames: &'a mut Vec<u32>, most: u32) -> Dr
     frames.drain(frames.len() - given as usize..)
 }
 
-impl Fill {
+impl FillRing {
     pub(super) fn new(ring: Producer<u64>) -> Self {
         Self {
             ring,
@@ -68,54 +78,89 @@ impl Fill {
         }
     }
 
-    /// Notes that the kernel has handed over a packet that starts at this offset.
+    pub(super) fn set_limit(&mut self, frames: u32) {
+        self.limit = frames;
+    }
+
+    pub(super) fn set_uses_stand_ins(&mut self, uses_stand_ins: bool) {
+        self.uses_stand_ins = uses_stand_ins;
+    }
+
+    /// Whether the kernel will ignore the ring until a system call tells it to look.
+    #[inline]
+    pub(super) fn needs_wakeup(&self) -> bool {
+        self.ring.needs_wakeup()
+    }
+
+    /// Returns how many entries the kernel has not yet taken.
+    pub(super) fn waiting(&self) -> u32 {
+        self.ring.waiting()
+    }
+
+    /// Records that the kernel has handed over a packet that starts at this offset.
     #[inline]
     pub(super) fn take(&mut self, packet: u32) {
         toggle(&mut self.held, packet);
         self.entries = self.entries.saturating_sub(1);
+
         let frame = packet - packet % FRAME_BYTES;
-        if let Some([one, other]) = self.pairs.pop_front_if(|pair| pair.contains(&frame)) {
-            self.passed_over.push(if frame == one { other } else { one });
+        if let Some(pair) = self.pairs.pop_front_if(|pair| pair.stand_in == frame || pair.displaced == frame) {
+            self.passed_over.push(if frame == pair.stand_in { pair.displaced } else { pair.stand_in });
         }
     }
 
     /// Tops the kernel up from the end of `free`, where the warmest frames are.
     #[inline]
     pub(super) fn refill(&mut self, free: &mut Vec<u32>) {
-        let Self { ring, entries, passed_over, .. } = self;
-        *entries += push(ring, passed_over, RING_ENTRIES - *entries).len() as u32;
-        let wanted = (RING_ENTRIES - self.entries).min(self.limit.saturating_sub(self.frames()));
+        let requeued = push(&mut self.ring, &mut self.passed_over, RING_ENTRIES - self.entries).len();
+        self.entries += requeued as u32;
+
+        let wanted = (RING_ENTRIES - self.entries).min(self.frames_to_limit());
         for frame in push(&mut self.ring, free, wanted) {
             toggle(&mut self.held, frame);
             self.entries += 1;
         }
+
         if self.uses_stand_ins && self.passed_over.is_empty() {
-            let paired = self.pairs.len() as u32;
-            let wanted =
-                STAND_INS.min(self.entries).saturating_sub(paired).min(self.limit.saturating_sub(self.frames()));
-            for place in paired..paired + wanted {
-                let Some(stand_in) = free.pop() else { break };
-                toggle(&mut self.held, stand_in);
-                self.pairs.push_back([stand_in, self.ring.replace(self.entries - place, stand_in.into()) as u32]);
-            }
+            self.add_stand_ins(free);
         }
     }
 
-    /// How many frames the kernel holds, or may hold.
+    /// Gives a stand-in from the end of `free` to each entry near the front that has none.
+    #[inline]
+    fn add_stand_ins(&mut self, free: &mut Vec<u32>) {
+        let paired = self.pairs.len() as u32;
+        let wanted = STAND_INS.min(self.entries).saturating_sub(paired).min(self.frames_to_limit());
+        for position in paired..paired + wanted {
+            let Some(stand_in) = free.pop() else { break };
+            toggle(&mut self.held, stand_in);
+            let displaced = self.ring.replace(self.entries - position, stand_in.into()) as u32;
+            self.pairs.push_back(Pair { stand_in, displaced });
+        }
+    }
+
+    #[inline]
+    fn frames_to_limit(&self) -> u32 {
+        self.limit.saturating_sub(self.frames())
+    }
+
+    /// Returns how many frames the kernel holds, or may hold.
     #[inline]
     pub(super) fn frames(&self) -> u32 {
         self.entries + (self.pairs.len() + self.passed_over.len()) as u32
     }
 
-    /// Which frames those are.
+    /// Returns the frames that the kernel holds, or may hold.
     pub(super) fn into_frames(self) -> Vec<u32> {
-        let words = (0..).zip(self.held.iter()).filter(|&(_, &word)| word != 0);
-        let set = |(index, &word): (u32, &u64)| {
-            (0..u64::BITS)
-                .filter(move |bit| word >> bit & 1 != 0)
-                .map(move |bit| (index * u64::BITS + bit) * FRAME_BYTES)
-        };
-        words.flat_map(set).collect()
+        let mut frames = Vec::new();
+        for (index, &word) in (0..).zip(self.held.iter()) {
+            let mut bits = word;
+            while bits != 0 {
+                frames.push((index * u64::BITS + bits.trailing_zeros()) * FRAME_BYTES);
+                bits &= bits - 1;
+            }
+        }
+        frames
     }
 }
 
@@ -129,19 +174,20 @@ mod tests {
     use super::super::ring::{Consumer, Ring};
     use super::*;
 
-    /// With the kernel's end of its ring.
-    fn fill(limit: u32, frames: u32) -> (Fill, Consumer<u64>, Vec<u32>) {
+    /// Returns a fill ring, the kernel's end of it, and a free list of `frames` frames.
+    fn fill(limit: u32, frames: u32) -> (FillRing, Consumer<u64>, Vec<u32>) {
         let file = rustix::fs::memfd_create("ring", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         rustix::fs::ftruncate(&file, 1 << 20).unwrap();
         let at = XdpRingOffset { producer: 0, consumer: 4, flags: Some(8), desc: 64 };
         let map = || Ring::map(file.as_fd(), 0, at, RING_ENTRIES).unwrap();
-        let fill = Fill { limit, uses_stand_ins: true, ..Fill::new(Producer::new(map())) };
+        let fill = FillRing { limit, uses_stand_ins: true, ..FillRing::new(Producer::new(map())) };
         (fill, Consumer::new(map()), (0..frames).map(|n| n * FRAME_BYTES).collect())
     }
 
     #[test]
     fn steady_traffic_uses_few_frames_and_leaves_the_whole_ring_for_a_burst() {
-        let ((mut fill, mut kernel, mut free), mut used) = (fill(QUEUE_FRAMES, 6000), BTreeSet::new());
+        let (mut fill, mut kernel, mut free) = fill(QUEUE_FRAMES, 6000);
+        let mut used = BTreeSet::new();
         for _ in 0..100 {
             fill.refill(&mut free);
             assert_eq!(kernel.waiting(), RING_ENTRIES);
@@ -159,9 +205,11 @@ mod tests {
         let cases =
             [(QUEUE_FRAMES, 6000), (QUEUE_FRAMES, 4200), (QUEUE_FRAMES, 300), (RING_ENTRIES + 7, 6000), (100, 6000)];
         for (seed, (limit, frames)) in cases.into_iter().enumerate() {
-            let ((mut fill, mut kernel, mut free), mut random) =
-                (fill(limit, frames), fastrand::Rng::with_seed(seed as u64));
-            let (all, mut filled, mut lent) = (free.clone(), VecDeque::new(), Vec::new());
+            let (mut fill, mut kernel, mut free) = fill(limit, frames);
+            let mut random = fastrand::Rng::with_seed(seed as u64);
+            let all = free.clone();
+            let mut filled = VecDeque::new();
+            let mut lent = Vec::new();
             let mut has_packet = BTreeSet::new();
             for _ in 0..4000 {
                 let most = [4, 300, 5000][random.usize(..3)];
@@ -175,11 +223,17 @@ mod tests {
                         });
                     }
                     2 => {
-                        lent.extend(filled.drain(..filled.len().min(count as usize)).inspect(|&it| fill.take(it + 256)))
+                        for frame in filled.drain(..filled.len().min(count as usize)) {
+                            fill.take(frame + 256);
+                            lent.push(frame);
+                        }
                     }
-                    _ => free.extend(
-                        lent.drain(..lent.len().min(count as usize)).inspect(|it| assert!(has_packet.remove(it))),
-                    ),
+                    _ => {
+                        for frame in lent.drain(..lent.len().min(count as usize)) {
+                            assert!(has_packet.remove(&frame));
+                            free.push(frame);
+                        }
+                    }
                 }
                 assert!(fill.frames() <= limit && fill.frames() as usize + free.len() + lent.len() == all.len());
             }

@@ -5,9 +5,9 @@
 //!  Transmitter --TX ring----> kernel --completion ring--> Transmitter
 //! ```
 
+mod bpf_link;
 mod error;
 mod fill;
-mod link;
 pub mod program;
 mod receiver;
 mod ring;

@@ -17,9 +17,10 @@ use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::Ip;
 use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, interface_word, name, port_bit};
 
+pub use super::bpf_link::AttachMode;
+use super::bpf_link::BpfLink;
 pub use super::error::ProgramError;
 use super::error::root_cause;
-use super::link::Link;
 use crate::interface::Interface;
 use crate::words::SharedWords;
 
@@ -28,27 +29,19 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("program.o");
 /// Every driver fits a frame of this MTU in one buffer.
 const STANDARD_MTU: u32 = 1500;
 
-/// Where in the kernel the program runs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum AttachMode {
-    /// In the driver, before the kernel spends anything on the packet. Zero-copy needs this.
-    Native,
-    /// In the network stack. Slower, but every interface has it.
-    Generic,
-}
-
 /// The XDP program, loaded into the kernel with maps of its own.
 ///
 /// It redirects nothing until it is attached and has a socket, an address and a port. Dropping it detaches it, and so
 /// does the death of the process.
 pub struct Program {
-    link: Option<Link>,
+    link: Option<BpfLink>,
+    /// The copy of the program that takes frames of one buffer.
     plain: ProgramFd,
-    /// The copy that takes frames of several buffers. It shares the maps.
+    /// The copy of the program that takes frames of several buffers. Both copies use the same maps.
     frags: ProgramFd,
-    /// Whether the latest attachment was of that copy.
+    /// Whether the latest attachment was of `frags`.
     uses_frags: bool,
-    /// Of the latest attachment.
+    /// The mode of the latest attachment.
     mode: AttachMode,
     interface: Array<MapData, u64>,
     sockets: XskMap<MapData>,
@@ -79,6 +72,7 @@ impl Program {
         if queues == 0 {
             return Err(ProgramError::NoQueues);
         }
+
         let program = Self::load_object(queues, max_frame_len, guard_lines);
         // aya parses all of the kernel's types, even when it is told to use none.
         crate::sys::return_free_heap();
@@ -92,8 +86,9 @@ impl Program {
             .map_max_entries(name::GUARD, guard_lines)
             .override_global(name::MAX_FRAME_LEN, &max_frame_len, true)
             .load(OBJECT)?;
-        let (plain, frags) =
-            (load_program(&mut object, name::PROGRAM)?, load_program(&mut object, name::FRAGS_PROGRAM)?);
+
+        let plain = load_program(&mut object, name::PROGRAM)?;
+        let frags = load_program(&mut object, name::FRAGS_PROGRAM)?;
         let Some(Map::Array(guard)) = object.take_map(name::GUARD) else {
             return Err("the object has no guard".into());
         };
@@ -128,44 +123,56 @@ impl Program {
         self.set_mac(mac.unwrap_or_default())?;
 
         let refused = |cause| ProgramError::Attach { ifindex, mode, cause };
-        let plain = Link::create(self.plain.as_fd(), ifindex, mode);
-        self.uses_frags = mode == AttachMode::Native && plain.as_ref().is_err_and(|cause| may_be_the_mtu(cause, mtu));
-        let link = match plain {
-            // A driver that knows nothing of frags gave the better reason the first time.
-            Err(first) if self.uses_frags => Link::create(self.frags.as_fd(), ifindex, mode)
-                .map_err(|second| if may_be_the_mtu(&second, mtu) { first } else { second }),
-            link => link,
-        };
-        let link = link.map_err(refused)?;
+        let link = self.create_link(ifindex, mode, mtu).map_err(refused)?;
         // Without the interface's MAC address, the program would steer nothing.
         interface.map_err(refused)?;
         self.link = Some(link);
         Ok(())
     }
 
-    /// The link by which it is attached, if it is.
+    /// Attaches the plain copy of the program, or the frags-aware one if the driver seems to have refused the MTU.
+    fn create_link(&mut self, ifindex: u32, mode: AttachMode, mtu: u32) -> io::Result<BpfLink> {
+        self.uses_frags = false;
+        let plain_error = match BpfLink::create(self.plain.as_fd(), ifindex, mode) {
+            Err(error) if mode == AttachMode::Native && may_be_the_mtu(&error, mtu) => error,
+            outcome => return outcome,
+        };
+
+        self.uses_frags = true;
+        match BpfLink::create(self.frags.as_fd(), ifindex, mode) {
+            // A driver that knows nothing of frags gave the better reason the first time.
+            Err(error) if may_be_the_mtu(&error, mtu) => Err(plain_error),
+            outcome => outcome,
+        }
+    }
+
+    /// Returns the link by which the program is attached, if it is.
     pub fn link(&self) -> Option<(BorrowedFd<'_>, Attachment)> {
         Some((self.link.as_ref()?.as_fd(), Attachment { mode: self.mode, uses_frags: self.uses_frags }))
     }
 
     /// Takes a share in another process's link, whose program goes on running until [`enthrone`](Self::enthrone).
     pub fn adopt_link(&mut self, link: OwnedFd, how: Attachment, mac: [u8; 6]) -> Result<(), ProgramError> {
-        (self.link, self.mode, self.uses_frags) = (Some(Link::shared(link)), how.mode, how.uses_frags);
+        self.link = Some(BpfLink::shared(link));
+        self.mode = how.mode;
+        self.uses_frags = how.uses_frags;
         self.set_mac(mac)
     }
 
     /// Says whether another process has a share in the link. If so, dropping this program leaves the link attached.
     pub fn share_link(&mut self, shared: bool) {
-        self.link.iter_mut().for_each(|link| link.is_shared = shared);
+        if let Some(link) = &mut self.link {
+            link.set_shared(shared);
+        }
     }
 
     /// Makes this the program that its link runs. No packet misses both, and the driver does not reset.
     pub fn enthrone(&self) -> Result<(), ProgramError> {
-        let replaced = self.link.iter().try_for_each(|link| link.replace_program(self.as_fd()));
-        replaced.map_err(|cause| ProgramError::Update { what: "link", cause })
+        let Some(link) = &self.link else { return Ok(()) };
+        link.replace_program(self.as_fd()).map_err(|cause| ProgramError::Update { what: "link", cause })
     }
 
-    /// Maps the memory of its [guard](net64_abi::guard).
+    /// Maps the memory of the program's [guard](net64_abi::guard).
     pub fn guard(&self) -> Result<SharedWords, ProgramError> {
         SharedWords::map(self.guard.fd(), 8 * self.guard_lines as usize)
             .map_err(|cause| ProgramError::Update { what: "guard", cause })
@@ -181,7 +188,7 @@ impl Program {
         outcome.map_err(|error| ProgramError::Update { what: "lists", cause: root_cause(&error) })
     }
 
-    /// How many packets its guard has dropped for this reason.
+    /// Returns how many packets the guard has dropped for this reason.
     pub fn drops(&self, reason: Refusal) -> u64 {
         self.drops.get(&(reason as u32), 0).map_or(0, |by_cpu| by_cpu.iter().sum())
     }
@@ -194,9 +201,9 @@ impl Program {
             .map_err(|error| ProgramError::Update { what: "MAC address", cause: root_cause(&error) })
     }
 
-    /// Whether the device that it was attached to has been removed, even if another now has its index.
+    /// Whether the device that the program was attached to has been removed, even if another now has its index.
     pub fn has_lost_device(&self) -> bool {
-        self.link.as_ref().is_some_and(Link::has_lost_device)
+        self.link.as_ref().is_some_and(BpfLink::has_lost_device)
     }
 
     /// Gives all of the interface's traffic back to the kernel. The maps keep their contents.
@@ -222,7 +229,8 @@ impl Program {
 
     /// Replaces the served addresses. One that is in both the old set and the new is served throughout.
     pub fn set_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), ProgramError> {
-        let wanted: BTreeSet<AddressKey> = addresses.iter().map(key_of).collect();
+        let wanted: BTreeSet<AddressKey> =
+            addresses.iter().map(|&address| address_key(Ip::from(address).to_bits())).collect();
         if wanted.len() > MAX_ADDRESSES {
             return Err(ProgramError::TooManyAddresses { count: wanted.len() });
         }
@@ -234,18 +242,28 @@ impl Program {
     fn write_addresses(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
         let present = self.addresses.keys().collect::<Result<BTreeSet<_>, _>>()?;
         // Removals come first, to make room.
-        present.difference(wanted).try_for_each(|key| self.addresses.remove(key))?;
-        wanted.difference(&present).try_for_each(|key| self.addresses.insert(key, 0, 0))
+        for key in present.difference(wanted) {
+            self.addresses.remove(key)?;
+        }
+        for key in wanted.difference(&present) {
+            self.addresses.insert(key, 0, 0)?;
+        }
+        Ok(())
     }
 
-    /// An address that loses its slot, or whose slot is half written, is still found in the hash map.
+    /// Rewrites the cache in front of the hash map. An address that loses its slot, or whose slot is half written, is
+    /// still found in the hash map.
     fn write_address_cache(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
         let mut cache = [AddressKey::default(); CACHE_SLOTS];
         // Where addresses share a slot, the one with the lowest key is written last. That favours IPv4.
         for key in wanted.iter().rev() {
             cache[cache_slot(key) as usize] = *key;
         }
-        (0..).zip(cache).try_for_each(|(slot, key)| self.address_cache.set(slot, key, 0))
+
+        for (slot, key) in (0..).zip(cache) {
+            self.address_cache.set(slot, key, 0)?;
+        }
+        Ok(())
     }
 
     /// Starts or stops redirecting datagrams for `port`.
@@ -283,7 +301,8 @@ fn find_interface(ifindex: u32) -> io::Result<Interface> {
     Interface::by_name(&name).map_err(|error| root_cause(&error))
 }
 
-/// Drivers do not agree on an error for too large an MTU. veth's is ERANGE, and is about its peer's MTU.
+/// Whether a driver's refusal may be about too large an MTU, for which drivers do not agree on an error. veth's is
+/// ERANGE, and is about its peer's MTU.
 fn may_be_the_mtu(refusal: &io::Error, mtu: u32) -> bool {
     match refusal.raw_os_error() {
         Some(libc::ERANGE) => true,
@@ -294,11 +313,4 @@ fn may_be_the_mtu(refusal: &io::Error, mtu: u32) -> bool {
 
 fn take_map<M: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> Result<M, Box<dyn Error>> {
     Ok(object.take_map(name).ok_or_else(|| format!("the object has no map {name}"))?.try_into()?)
-}
-
-fn key_of(address: &IpAddr) -> AddressKey {
-    match address {
-        IpAddr::V4(address) => address_key(address.to_ipv6_mapped().to_bits()),
-        IpAddr::V6(address) => address_key(address.to_bits()),
-    }
 }

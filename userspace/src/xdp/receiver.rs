@@ -7,32 +7,41 @@ use net64_abi::packet::Span;
 use rustix::net::xdp::XdpStatistics;
 use rustix::net::{RecvFlags, sockopt};
 
-use super::fill::Fill;
+use super::BindMode;
+use super::fill::FillRing;
 use super::ring::{Consumer, Descriptor, Producer};
 
 /// Gives the kernel empty frames and gets them back full.
 pub struct Receiver {
     socket: Arc<OwnedFd>,
-    pub(super) fill: Fill,
+    fill: FillRing,
     rx: Consumer<Descriptor>,
-    pub(super) polls_busily: bool,
+    polls_busily: bool,
 }
 
 impl Receiver {
     pub(super) fn new(socket: Arc<OwnedFd>, fill: Producer<u64>, rx: Consumer<Descriptor>) -> Self {
-        Self { socket, fill: Fill::new(fill), rx, polls_busily: false }
+        Self { socket, fill: FillRing::new(fill), rx, polls_busily: false }
+    }
+
+    pub(super) fn set_mode(&mut self, mode: BindMode) {
+        self.fill.set_uses_stand_ins(mode == BindMode::Copy);
+    }
+
+    pub(super) fn poll_busily(&mut self) {
+        self.polls_busily = true;
     }
 
     /// Gives the kernel at most this many frames at a time.
     pub fn limit_frames(&mut self, frames: u32) {
-        self.fill.limit = frames;
+        self.fill.set_limit(frames);
     }
 
     /// Whether a packet is waiting.
     #[inline]
     pub fn has_packets(&self) -> bool {
         if self.polls_busily && self.rx.waiting() == 0 {
-            self.prod_driver();
+            self.run_driver();
         }
         self.rx.waiting() != 0
     }
@@ -50,23 +59,24 @@ impl Receiver {
     #[inline]
     pub fn refill(&mut self, free: &mut Vec<u32>) {
         self.fill.refill(free);
-        // The first means that a zero-copy driver ran dry and stopped.
-        if self.fill.ring.needs_wakeup() || self.polls_busily {
-            self.prod_driver();
+        // The fill ring needs a wake-up when a zero-copy driver has run out of frames and stopped.
+        if self.fill.needs_wakeup() || self.polls_busily {
+            self.run_driver();
         }
     }
 
-    /// If this fails the link is down, and the next call tries again.
-    fn prod_driver(&self) {
+    /// Has the driver look for packets and for empty frames. If that fails the link is down, and the next call tries
+    /// again.
+    fn run_driver(&self) {
         _ = rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT);
     }
 
-    /// How many frames the kernel holds.
+    /// Returns how many frames the kernel holds.
     pub fn frames_with_kernel(&self) -> u32 {
         self.fill.frames()
     }
 
-    /// Which frames those are. They may be used again once the kernel has let go of the socket's queue.
+    /// Returns the frames that the kernel holds. They may be used again once it has let go of the socket's queue.
     pub fn into_frames(self) -> Vec<u32> {
         self.fill.into_frames()
     }
@@ -76,22 +86,22 @@ impl Receiver {
         rustix::net::recv(&self.socket, &mut [0_u8; 0], RecvFlags::DONTWAIT).err() == Some(rustix::io::Errno::NXIO)
     }
 
-    /// How many packets wait in the RX ring, and how many empty frames in the fill ring.
+    /// Returns how many packets wait in the RX ring, and how many empty frames in the fill ring.
     pub fn depths(&self) -> (u32, u32) {
-        (self.rx.waiting(), self.fill.ring.waiting())
+        (self.rx.waiting(), self.fill.waiting())
     }
 
-    /// A way for another thread to read the kernel's counts, which takes a system call.
+    /// Returns a handle through which another thread can read the kernel's counts, which takes a system call.
     pub fn meter(&self) -> Meter {
         Meter(self.socket.clone())
     }
 }
 
-/// It keeps its socket open.
+/// A handle for reading a socket's [`Statistics`]. It keeps the socket open.
 pub struct Meter(Arc<OwnedFd>);
 
 impl Meter {
-    /// The counts so far.
+    /// Returns the counts so far, or zeros if the kernel does not give them.
     pub fn read(&self) -> Statistics {
         let known = |counts: XdpStatistics| Statistics {
             rx_dropped: counts.rx_dropped,
@@ -118,7 +128,7 @@ pub struct Statistics {
 }
 
 impl Statistics {
-    /// How many packets the kernel has dropped because it had no empty frame: the router was behind.
+    /// Returns how many packets the kernel has dropped because it had no empty frame: the router was behind.
     pub fn drops(&self) -> u64 {
         self.rx_dropped + self.rx_ring_full
     }

@@ -22,7 +22,8 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
-    /// Where a received packet starts. The kernel gives the frame in the low 48 bits, and the rest of the way above.
+    /// Returns where a received packet starts. The kernel gives the frame in the low 48 bits, and the offset within the
+    /// frame above them.
     #[inline]
     pub fn packet_offset(self) -> u32 {
         (self.offset as u32).wrapping_add((self.offset >> 48) as u32)
@@ -48,6 +49,7 @@ impl<T: Pod> Ring<T> {
         if !words_fit || !at.desc.is_multiple_of(align_of::<T>() as u64) || !len.is_power_of_two() {
             return Err(io::ErrorKind::InvalidData.into());
         }
+
         let bytes = at.desc as usize + len as usize * size_of::<T>();
         Ok(Self {
             mapping: MmapOptions::new().offset(page_offset).len(bytes).populate().map_raw(&socket)?,
@@ -83,7 +85,7 @@ impl<T: Pod> Producer<T> {
         Self { ring, next: 0 }
     }
 
-    /// How many entries the kernel has not yet taken.
+    /// Returns how many entries the kernel has not yet taken.
     #[inline]
     pub fn waiting(&self) -> u32 {
         self.next.wrapping_sub(self.ring.word(self.ring.consumer_at).load(Ordering::Acquire))
@@ -92,13 +94,16 @@ impl<T: Pod> Producer<T> {
     /// Publishes as many of `entries` as fit, and returns how many that was.
     #[inline]
     pub fn push(&mut self, entries: impl Iterator<Item = T>) -> u32 {
-        let (base, mask, first) = (self.ring.entries(), self.ring.mask, self.next);
+        let base = self.ring.entries();
+        let mask = self.ring.mask;
+        let first = self.next;
         let mut next = first;
         for entry in entries.take((mask + 1).saturating_sub(self.waiting()) as usize) {
             // SAFETY: a masked index is inside the mapping, and the kernel has finished with this slot.
             unsafe { base.wrapping_add((next & mask) as usize).write(entry) };
             next = next.wrapping_add(1);
         }
+
         self.next = next;
         self.ring.word(self.ring.producer_at).store(next, Ordering::Release);
         next.wrapping_sub(first)
@@ -107,11 +112,15 @@ impl<T: Pod> Producer<T> {
     /// Changes the entry that the kernel will take next, and returns what it was. Only for a ring that the kernel reads
     /// during our own system calls and at no other time.
     pub fn amend_oldest(&mut self, change: impl FnOnce(T) -> T) -> Option<T> {
-        let waiting = Some(self.waiting()).filter(|&waiting| waiting > 0)?;
+        let waiting = self.waiting();
+        if waiting == 0 {
+            return None;
+        }
+
         let entry = self.ring.entries().wrapping_add((self.next.wrapping_sub(waiting) & self.ring.mask) as usize);
         // SAFETY: a masked index is inside the mapping, and the kernel never writes an entry of this ring.
         let old = unsafe { entry.read() };
-        // SAFETY: the same. Whatever the kernel reads from the ring, it validates.
+        // SAFETY: a masked index is inside the mapping, and the kernel validates whatever it reads from the ring.
         unsafe { entry.write_volatile(change(old)) };
         Some(old)
     }
@@ -124,13 +133,13 @@ impl<T: Pod> Producer<T> {
 }
 
 impl Producer<u64> {
-    /// Changes an entry that has been published, counting back from the newest as 1, and returns what it was. The kernel may
-    /// have read it already.
+    /// Changes an entry that has been published, counting back from the newest as 1, and returns what it was. The
+    /// kernel may have read it already.
     #[inline]
     pub fn replace(&mut self, age: u32, new: u64) -> u64 {
         let entry = self.ring.entries().wrapping_add((self.next.wrapping_sub(age) & self.ring.mask) as usize);
-        // SAFETY: a masked index is inside the mapping, and `map` checked the alignment. The kernel only reads this ring, with
-        // one load for an entry.
+        // SAFETY: a masked index is inside the mapping, and `map` checked the alignment. The kernel only reads this
+        // ring, with one load for an entry.
         let entry = unsafe { AtomicU64::from_ptr(entry) };
         let old = entry.load(Ordering::Relaxed);
         entry.store(new, Ordering::Release);
@@ -149,7 +158,7 @@ impl<T: Pod> Consumer<T> {
         Self { ring, next: 0 }
     }
 
-    /// How many entries the kernel has published and we have not taken.
+    /// Returns how many entries the kernel has published and we have not taken.
     #[inline]
     pub fn waiting(&self) -> u32 {
         self.ring.word(self.ring.producer_at).load(Ordering::Acquire).wrapping_sub(self.next)
@@ -162,7 +171,10 @@ impl<T: Pod> Consumer<T> {
         if count == 0 {
             return 0;
         }
-        let (base, mask, first) = (self.ring.entries(), self.ring.mask, self.next);
+        let base = self.ring.entries();
+        let mask = self.ring.mask;
+        let first = self.next;
+
         // Another core may have written these, and fetching the lines together costs little more than one.
         for n in (0..count).step_by(64 / size_of::<T>()) {
             net64_abi::memory::prefetch(base.wrapping_add((first.wrapping_add(n) & mask) as usize));
@@ -171,6 +183,7 @@ impl<T: Pod> Consumer<T> {
             // SAFETY: a masked index is inside the mapping, and the kernel has published this slot.
             take(unsafe { base.wrapping_add((first.wrapping_add(n) & mask) as usize).read() });
         }
+
         self.next = first.wrapping_add(count);
         self.ring.word(self.ring.consumer_at).store(self.next, Ordering::Release);
         count

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use net64_abi::packet::OffloadRequest;
+use net64_attach::umem::Umem;
 use rustix::io::Errno;
 use rustix::net::xdp::{
     SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
@@ -15,11 +16,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 use super::ring::{Consumer, Producer, Ring};
 use super::{Receiver, Transmitter};
-use crate::sys;
-use net64_attach::umem::Umem;
+use crate::{sys, udp};
 
-/// The length of each ring. Less would starve a zero-copy driver, whose own ring draws on the fill ring, and lose bursts;
-/// more only costs memory.
+/// The length of each ring. Less would starve a zero-copy driver, whose own ring draws on the fill ring, and lose
+/// bursts; more only costs memory.
 pub const RING_ENTRIES: u32 = 4096;
 
 /// How many packets one system call may send in copy mode, on kernels that can go past 32.
@@ -30,8 +30,9 @@ const XDP_UMEM_TX_METADATA_LEN: u32 = 1 << 2;
 /// How many packets one busy poll may take from the driver: as many as an interrupt's.
 const BUSY_POLL_BUDGET: i32 = 64;
 
-/// The kernel frees a closed socket's queue in the background, so a quick restart finds it busy for a moment.
-const BUSY_PATIENCE: Duration = Duration::from_secs(3);
+/// How long a bind waits for its queue. The kernel frees a closed socket's queue in the background, so a quick restart
+/// finds it busy for a moment.
+const BUSY_QUEUE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How packets get into and out of the frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,10 +43,10 @@ pub enum BindMode {
     Copy,
 }
 
-/// Why an AF_XDP socket could not be had.
+/// Why an AF_XDP socket could not be set up.
 #[derive(Debug, thiserror::Error)]
 pub enum SocketError {
-    /// `socket` was refused.
+    /// The process may not open AF_XDP sockets.
     #[error("AF_XDP needs CAP_NET_RAW: run as root, or grant it with `setcap`")]
     NotPermitted,
     /// The frames could not be pinned.
@@ -57,7 +58,7 @@ pub enum SocketError {
     /// The kernel has no TX metadata.
     #[error("checksum offload needs Linux 6.11")]
     NoOffload,
-    /// Any other failure of the named step.
+    /// The named step failed for another reason.
     #[error("cannot {0}: {1}")]
     Failed(&'static str, io::Error),
 }
@@ -77,9 +78,9 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// The first socket of a router, which registers the frames with the kernel. The kernel may write anywhere in the
-    /// `chunk_bytes` that start at each frame that it is given. With `offload`, every frame that is sent has room for an
-    /// [`OffloadRequest`] in front of it.
+    /// Opens the first socket of a router, which registers the frames with the kernel. The kernel may write anywhere in
+    /// the `chunk_bytes` that start at each frame that it is given. With `offload`, every frame that is sent has room
+    /// for an [`OffloadRequest`] in front of it.
     pub fn with_umem(umem: &Umem, chunk_bytes: u32, offload: bool) -> Result<Self, SocketError> {
         let fd = open()?;
         let memory = umem.memory();
@@ -97,6 +98,7 @@ impl Socket {
             registration.flags |= XdpUmemRegFlags::from_bits_retain(XDP_UMEM_TX_METADATA_LEN);
             registration.tx_metadata_len = size_of::<OffloadRequest>() as u32;
         }
+
         sockopt::set_xdp_umem_reg(&fd, registration).map_err(|errno| match errno {
             Errno::NOBUFS => SocketError::MemoryLock(memory.len().div_ceil(1 << 20)),
             Errno::INVAL if offload => SocketError::NoOffload,
@@ -105,7 +107,7 @@ impl Socket {
         Self::with_rings(fd).map_err(failed("make the AF_XDP rings"))
     }
 
-    /// A further socket, to be bound with [`bind_beside`](Self::bind_beside).
+    /// Opens a further socket, to be bound with [`bind_beside`](Self::bind_beside).
     pub fn without_umem() -> Result<Self, SocketError> {
         Self::with_rings(open()?).map_err(failed("make the AF_XDP rings"))
     }
@@ -115,7 +117,7 @@ impl Socket {
         sockopt::set_xdp_umem_completion_ring_size(&fd, RING_ENTRIES)?;
         sockopt::set_xdp_rx_ring_size(&fd, RING_ENTRIES)?;
         sockopt::set_xdp_tx_ring_size(&fd, RING_ENTRIES)?;
-        sys::enlarge_buffers(&fd)?;
+        sys::enlarge_buffers(&fd, udp::BUFFER_BYTES)?;
         // Older kernels refuse this, and `Transmitter::kick` then makes more calls.
         _ = sys::set_option(&fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, TX_BUDGET);
 
@@ -124,6 +126,7 @@ impl Socket {
         let rx = Consumer::new(Ring::map(fd.as_fd(), XDP_PGOFF_RX_RING, at.rx, RING_ENTRIES)?);
         let tx = Producer::new(Ring::map(fd.as_fd(), XDP_PGOFF_TX_RING, at.tx, RING_ENTRIES)?);
         let completion = Consumer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_COMPLETION_RING, at.cr, RING_ENTRIES)?);
+
         let fd = Arc::new(fd);
         Ok(Self {
             receiver: Receiver::new(fd.clone(), fill, rx),
@@ -134,13 +137,13 @@ impl Socket {
 
     /// Binds the first socket in exactly this mode. After a failure another mode may be tried.
     pub fn bind(&mut self, ifindex: u32, queue: u32, mode: BindMode) -> Result<(), SocketError> {
-        let flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP
-            | match mode {
-                BindMode::ZeroCopy => SocketAddrXdpFlags::XDP_ZEROCOPY,
-                BindMode::Copy => SocketAddrXdpFlags::XDP_COPY,
-            };
-        bind_patiently(queue, || rustix::net::bind(&self.fd, &SocketAddrXdp::new(flags, ifindex, queue)))?;
-        self.learn_mode()
+        let mode_flag = match mode {
+            BindMode::ZeroCopy => SocketAddrXdpFlags::XDP_ZEROCOPY,
+            BindMode::Copy => SocketAddrXdpFlags::XDP_COPY,
+        };
+        let flags = mode_flag | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+        bind_when_free(queue, || rustix::net::bind(&self.fd, &SocketAddrXdp::new(flags, ifindex, queue)))?;
+        self.record_mode()
     }
 
     /// Binds a further socket, to the frames and in the mode of `first`.
@@ -149,8 +152,8 @@ impl Socket {
             addr: SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, ifindex, queue),
             shared_umem_fd: first.as_fd(),
         };
-        bind_patiently(queue, || rustix::net::bind(&self.fd, &address))?;
-        self.learn_mode()
+        bind_when_free(queue, || rustix::net::bind(&self.fd, &address))?;
+        self.record_mode()
     }
 
     /// Has the receiver run the driver itself whenever it finds no packet, and asks the kernel to leave that to it.
@@ -164,20 +167,24 @@ impl Socket {
         for (name, value) in options {
             sys::set_option(&self.fd, libc::SOL_SOCKET, name, value).map_err(failed("turn busy polling on"))?;
         }
-        (self.receiver.polls_busily, self.transmitter.polls_busily) = (true, true);
+
+        self.receiver.poll_busily();
+        self.transmitter.poll_busily();
         Ok(())
     }
 
     /// Whether the kernel reports that the socket is bound in zero-copy mode.
     pub fn is_zero_copy(&self) -> bool {
-        self.transmitter.mode == BindMode::ZeroCopy
+        self.transmitter.mode() == BindMode::ZeroCopy
     }
 
-    fn learn_mode(&mut self) -> Result<(), SocketError> {
+    /// Asks the kernel in which mode the socket is bound, and tells both halves.
+    fn record_mode(&mut self) -> Result<(), SocketError> {
         let options = sockopt::xdp_options(&self.fd).map_err(failed("ask for the AF_XDP mode"))?;
         let zero_copy = options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY);
-        self.transmitter.mode = if zero_copy { BindMode::ZeroCopy } else { BindMode::Copy };
-        self.receiver.fill.uses_stand_ins = !zero_copy;
+        let mode = if zero_copy { BindMode::ZeroCopy } else { BindMode::Copy };
+        self.transmitter.set_mode(mode);
+        self.receiver.set_mode(mode);
         Ok(())
     }
 }
@@ -194,8 +201,9 @@ fn open() -> Result<OwnedFd, SocketError> {
     })
 }
 
-fn bind_patiently(queue: u32, bind: impl Fn() -> rustix::io::Result<()>) -> Result<(), SocketError> {
-    let deadline = Instant::now() + BUSY_PATIENCE;
+/// Calls `bind` again for as long as the queue is busy, up to [`BUSY_QUEUE_TIMEOUT`].
+fn bind_when_free(queue: u32, bind: impl Fn() -> rustix::io::Result<()>) -> Result<(), SocketError> {
+    let deadline = Instant::now() + BUSY_QUEUE_TIMEOUT;
     loop {
         match bind() {
             Err(Errno::BUSY) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),

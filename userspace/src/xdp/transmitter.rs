@@ -18,10 +18,11 @@ pub struct Transmitter {
     socket: Arc<OwnedFd>,
     tx: Producer<Descriptor>,
     completion: Consumer<u64>,
-    /// Submitted and not yet completed. Keeping this within one ring's length means that neither ring overflows.
+    /// How many packets are submitted and not yet completed. Keeping this within one ring's length means that neither
+    /// ring overflows.
     in_flight: u32,
-    pub(super) mode: BindMode,
-    pub(super) polls_busily: bool,
+    mode: BindMode,
+    polls_busily: bool,
     /// Whether [long frames](OFFLOAD_FROM_BYTES) have a request in front of them.
     pub offloads_checksums: bool,
 }
@@ -39,19 +40,31 @@ impl Transmitter {
         }
     }
 
-    /// How many packets [`submit`](Self::submit) can take.
+    pub(super) fn mode(&self) -> BindMode {
+        self.mode
+    }
+
+    pub(super) fn set_mode(&mut self, mode: BindMode) {
+        self.mode = mode;
+    }
+
+    pub(super) fn poll_busily(&mut self) {
+        self.polls_busily = true;
+    }
+
+    /// Returns how many packets [`submit`](Self::submit) can take.
     #[inline]
     pub fn room(&self) -> u32 {
         RING_ENTRIES - self.in_flight
     }
 
-    /// How many packets the kernel has not finished with.
+    /// Returns how many packets the kernel has not finished with.
     #[inline]
     pub fn in_flight(&self) -> u32 {
         self.in_flight
     }
 
-    /// Whether some of those are still waiting for a [`kick`](Self::kick) to take them.
+    /// Whether some submitted packets are still waiting for a [`kick`](Self::kick) to take them.
     #[inline]
     pub fn has_backlog(&self) -> bool {
         self.tx.waiting() > 0
@@ -79,14 +92,19 @@ impl Transmitter {
             self.wake_driver();
             return 0;
         }
-        let (mut dropped, mut waiting) = (0, self.tx.waiting());
+
+        let mut dropped = 0;
+        let mut waiting = self.tx.waiting();
         while waiting > 0 {
             // EBUSY means that one packet was dropped and completed. EAGAIN means that the budget of one call is spent
             // or that the device is full, and progress tells which. With the link down there is no progress either.
             let outcome = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
             dropped += u32::from(outcome == Err(Errno::BUSY));
-            let before = std::mem::replace(&mut waiting, self.tx.waiting());
-            if waiting == before && !(outcome == Err(Errno::INVAL) && self.withdraw_request()) {
+
+            let before = waiting;
+            waiting = self.tx.waiting();
+            let may_go_on = waiting != before || (outcome == Err(Errno::INVAL) && self.withdraw_request());
+            if !may_go_on {
                 break;
             }
         }
@@ -106,8 +124,9 @@ impl Transmitter {
         }
     }
 
-    /// A node can spoil the request in front of its frame, and the kernel would then refuse that frame for ever. It
-    /// goes without, and its checksum stays unfinished. Returns whether the oldest frame had a request.
+    /// Takes the offload request off the oldest frame, and returns whether it had one. A node can corrupt the request
+    /// in front of its frame, and the kernel would then refuse that frame for ever. The frame goes without, and its
+    /// checksum stays unfinished.
     #[cold]
     fn withdraw_request(&mut self) -> bool {
         self.tx.amend_oldest(|oldest| Descriptor { options: 0, ..oldest }).is_some_and(|old| old.options != 0)

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-/// Where every frame is sent.
+/// The MAC address to which every frame is sent.
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0x64, 1];
 
 /// The offset of the IP header.
@@ -11,7 +11,7 @@ pub const IP: usize = 14;
 pub const UDP_V4: usize = IP + 20;
 pub const UDP_V6: usize = IP + 40;
 
-/// An ordinary datagram to `address` and `port`, from a client of the same family.
+/// Builds an ordinary datagram to `address` and `port`, from a client of the same family.
 pub fn datagram(address: IpAddr, port: u16, payload_len: usize) -> Vec<u8> {
     let udp_len = u16::try_from(8 + payload_len).unwrap();
     let mut frame = [MAC, [2, 0, 0, 0, 0x64, 2]].concat();
@@ -35,7 +35,7 @@ pub fn datagram(address: IpAddr, port: u16, payload_len: usize) -> Vec<u8> {
     frame
 }
 
-/// The offset of the UDP checksum in an ordinary datagram, and the sum of its pseudo-header.
+/// Returns the offset of the UDP checksum in an ordinary datagram, and the sum of its pseudo-header.
 pub fn partial_checksum(frame: &[u8]) -> (usize, u16) {
     let (addresses, udp) = if frame[12] == 0x08 { (IP + 12, UDP_V4) } else { (IP + 8, UDP_V6) };
     let words = frame[addresses..udp].chunks(2).chain([&frame[udp + 4..udp + 6]]);

@@ -16,19 +16,21 @@ use net64_userspace::xdp::program::Program;
 use crate::kernel::Verdict::{self, Drop, Pass, Redirect};
 use crate::kernel::{PRIVILEGES, verdict, xdp_socket};
 
-struct Rig {
+/// An engine with one node, and a loaded program whose guard that engine writes.
+struct GuardedRouter {
     program: Program,
     router: Router,
     node: Node,
     _socket: OwnedFd,
 }
 
-impl Rig {
+impl GuardedRouter {
     fn new(adjust: impl FnOnce(&mut Policy)) -> Option<Self> {
         if !privileged(PRIVILEGES) {
             return None;
         }
-        let (mut program, socket) = (Program::load(1, MAX_WIRE_BYTES, guard_lines(512)).unwrap(), xdp_socket());
+        let mut program = Program::load(1, MAX_WIRE_BYTES, guard_lines(512)).unwrap();
+        let socket = xdp_socket();
         program.set_socket(0, socket.as_fd()).unwrap();
         program.set_addresses(&Client::of_each_family().map(|client| client.server.ip())).unwrap();
         program.set_port(PORT, true).unwrap();
@@ -46,84 +48,97 @@ impl Rig {
 
     /// Checks that of these packets a `burst` passes, and no more than `rate` a second besides.
     fn assert_limits(&self, clients: impl Iterator<Item = Client>, burst: usize, rate: f64, reason: Refusal) {
-        let (start, before) = (Instant::now(), self.program.drops(reason));
-        let (passed, dropped): (Vec<_>, Vec<_>) = clients.map(|it| self.verdict(it)).partition(|&it| it == Redirect);
+        let start = Instant::now();
+        let before = self.program.drops(reason);
+        let verdicts: Vec<_> = clients.map(|client| self.verdict(client)).collect();
+        let passed = verdicts.iter().filter(|&&verdict| verdict == Redirect).count();
+
         let most = burst + 1 + (rate * (start.elapsed().as_secs_f64() + 0.01)) as usize;
-        assert!((burst..=most).contains(&passed.len()), "{} passed", passed.len());
-        assert_eq!(self.program.drops(reason) - before, dropped.len() as u64);
+        assert!((burst..=most).contains(&passed), "{passed} passed");
+        assert_eq!(self.program.drops(reason) - before, (verdicts.len() - passed) as u64);
     }
 }
 
 #[test]
 fn lengths_outside_the_range_are_dropped() {
-    let Some(rig) = Rig::new(|policy| policy.lengths = 4..=100) else { return };
+    let Some(guarded) = GuardedRouter::new(|policy| policy.lengths = 4..=100) else { return };
     for client in Client::of_each_family() {
-        let verdicts = [0, 3, 4, 100, 101].map(|len| verdict(&rig.program, &client.frame(&vec![0; len])));
+        let verdicts = [0, 3, 4, 100, 101].map(|len| verdict(&guarded.program, &client.frame(&vec![0; len])));
         assert_eq!(verdicts, [Drop, Drop, Redirect, Redirect, Drop]);
-        assert_eq!(verdict(&rig.program, &client.on_port(PORT + 1).frame(&[])), Pass, "it is not ours to judge");
+        assert_eq!(verdict(&guarded.program, &client.on_port(PORT + 1).frame(&[])), Pass, "it is not ours to judge");
     }
-    assert_eq!(rig.program.drops(Refusal::Length), 6);
+    assert_eq!(guarded.program.drops(Refusal::Length), 6);
 }
 
 #[test]
 fn the_narrowest_rule_decides_even_for_a_player() {
     for client in [Client::v4, Client::v6] {
-        let Some(mut rig) = Rig::new(|_| {}) else { return };
+        let Some(mut guarded) = GuardedRouter::new(|_| {}) else { return };
         let ip = |number| Ip::from(client(number).address.ip());
-        rig.router.connect(&mut rig.node, client(5));
-        rig.program.set_rule(ip(0), 120, Some(Rule::Deny)).unwrap();
-        rig.program.set_rule(ip(7), 128, Some(Rule::Metered)).unwrap();
-        rig.router.engine.set_has_rules(true);
-        assert_eq!([5, 6, 7, 300].map(|number| rig.verdict(client(number))), [Drop, Drop, Redirect, Redirect]);
-        rig.program.set_rule(ip(0), 120, None).unwrap();
-        assert_eq!((rig.verdict(client(5)), rig.program.drops(Refusal::Denied)), (Redirect, 2));
+        guarded.router.connect(&mut guarded.node, client(5));
+        guarded.program.set_rule(ip(0), 120, Some(Rule::Deny)).unwrap();
+        guarded.program.set_rule(ip(7), 128, Some(Rule::Metered)).unwrap();
+        guarded.router.engine.set_has_rules(true);
+        assert_eq!([5, 6, 7, 300].map(|number| guarded.verdict(client(number))), [Drop, Drop, Redirect, Redirect]);
+        guarded.program.set_rule(ip(0), 120, None).unwrap();
+        assert_eq!((guarded.verdict(client(5)), guarded.program.drops(Refusal::Denied)), (Redirect, 2));
     }
 }
 
 #[test]
 fn each_accepted_session_has_a_rate_of_its_own() {
-    let Some(mut rig) = Rig::new(|policy| policy.session_rate = 80) else { return };
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = 80) else { return };
     for client in Client::of_each_family() {
-        rig.router.connect(&mut rig.node, client);
-        rig.assert_limits([client; 1000].into_iter(), 90, 80.0, Refusal::SessionRate);
+        guarded.router.connect(&mut guarded.node, client);
+        guarded.assert_limits([client; 1000].into_iter(), 90, 80.0, Refusal::SessionRate);
     }
 }
 
 #[test]
 fn one_source_cannot_use_up_the_total_budget() {
-    let Some(mut rig) = Rig::new(|policy| (policy.source_budget, policy.total_budget) = (5, 500)) else { return };
-    rig.assert_limits((0..1000).map(Client::v6), 20, 5.0, Refusal::SourceBudget);
-    assert!((0..80).all(|number| rig.verdict(Client::v4(number)) == Redirect));
-    rig.program.set_rule(IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 0]).into(), 32, Some(Rule::Exempt)).unwrap();
-    rig.router.engine.set_has_rules(true);
-    assert!((0..1000).all(|number| rig.verdict(Client::v6(number)) == Redirect));
+    let budgets = |policy: &mut Policy| {
+        policy.source_budget = 5;
+        policy.total_budget = 500;
+    };
+    let Some(mut guarded) = GuardedRouter::new(budgets) else { return };
+    guarded.assert_limits((0..1000).map(Client::v6), 20, 5.0, Refusal::SourceBudget);
+    assert!((0..80).all(|number| guarded.verdict(Client::v4(number)) == Redirect));
+    guarded.program.set_rule(IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 0]).into(), 32, Some(Rule::Exempt)).unwrap();
+    guarded.router.engine.set_has_rules(true);
+    assert!((0..1000).all(|number| guarded.verdict(Client::v6(number)) == Redirect));
 }
 
 #[test]
-fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_is_a_stranger() {
-    let Some(mut rig) = Rig::new(|policy| policy.total_budget = 1) else { return };
+fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_counts_as_unknown() {
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.total_budget = 1) else { return };
     let players: Vec<_> = (0..250).flat_map(|number| [Client::v4(number), Client::v6(number)]).collect();
-    let sessions: Vec<_> = players.iter().map(|&player| rig.router.connect(&mut rig.node, player)).collect();
-    rig.router.open(&mut rig.node, Client::v4(999));
-    rig.assert_limits((1000..21_000).map(Client::v4), 1, 1.0, Refusal::TotalBudget);
-    assert!(players.iter().chain([&Client::v4(999)]).all(|&client| rig.verdict(client) == Redirect));
+    let sessions: Vec<_> = players.iter().map(|&player| guarded.router.connect(&mut guarded.node, player)).collect();
+    guarded.router.open(&mut guarded.node, Client::v4(999));
+    guarded.assert_limits((1000..21_000).map(Client::v4), 1, 1.0, Refusal::TotalBudget);
+    assert!(players.iter().chain([&Client::v4(999)]).all(|&client| guarded.verdict(client) == Redirect));
+
     for session in &sessions {
-        rig.node.close(session);
-        rig.router.transmit();
+        guarded.node.close(session);
+        guarded.router.transmit();
     }
-    rig.assert_limits(players.into_iter(), 0, 1.0, Refusal::TotalBudget);
+    guarded.assert_limits(players.into_iter(), 0, 1.0, Refusal::TotalBudget);
 }
 
 #[test]
 fn the_program_and_the_parser_agree_on_damaged_datagrams() {
     const CASES: u64 = 100_000;
-    let Some(mut rig) = Rig::new(|it| (it.source_budget, it.total_budget) = (u32::MAX, u32::MAX)) else { return };
+    let no_budgets = |policy: &mut Policy| {
+        policy.source_budget = u32::MAX;
+        policy.total_budget = u32::MAX;
+    };
+    let Some(mut guarded) = GuardedRouter::new(no_budgets) else { return };
+
     let mut delivered = 0;
     for seed in 0..CASES {
         let random = &mut Rng::with_seed(seed);
         let client = random.choice(Client::of_each_family()).unwrap();
-        let sound = client.frame(&vec![1; random.usize(..200)]);
-        let mut frame = sound.clone();
+        let intact = client.frame(&vec![1; random.usize(..200)]);
+        let mut frame = intact.clone();
         for _ in 0..random.u8(1..4) {
             let at = random.usize(..client.header_len().min(frame.len()));
             match random.u8(..4) {
@@ -135,19 +150,23 @@ fn the_program_and_the_parser_agree_on_damaged_datagrams() {
         }
         seal(&mut frame);
 
-        let (verdict, before) = (verdict(&rig.program, &frame), rig.router.counters().drops(Malformed));
-        rig.router.receive_frame(&frame);
-        let is_malformed = rig.router.counters().drops(Malformed) > before;
+        let verdict = verdict(&guarded.program, &frame);
+        let before = guarded.router.counters().drops(Malformed);
+        guarded.router.receive_frame(&frame);
+        let is_malformed = guarded.router.counters().drops(Malformed) > before;
         assert!(verdict == Pass || !is_malformed, "seed {seed}: only the program takes {frame:02x?}");
-        let Some(event) = rig.node.take().pop() else { continue };
+
+        let Some(event) = guarded.node.take().pop() else { continue };
         // The parser is only ever given what is addressed to us, so it does not look.
-        let destination = client.header_len() - if client.server.is_ipv4() { 12 } else { 24 }..client.header_len() - 8;
-        let is_ours = frame[..6] == sound[..6] && frame[destination.clone()] == sound[destination];
+        let header_len = client.header_len();
+        let address_len = if client.server.is_ipv4() { 4 } else { 16 };
+        let destination = header_len - 8 - address_len..header_len - 8;
+        let is_ours = frame[..6] == intact[..6] && frame[destination.clone()] == intact[destination];
         assert_eq!(verdict == Redirect, is_ours, "seed {seed}: only the parser takes {frame:02x?}");
         delivered += u64::from(is_ours);
-        rig.node.close(&event);
-        rig.router.transmit();
-        rig.router.pass(std::time::Duration::from_millis(1));
+        guarded.node.close(&event);
+        guarded.router.transmit();
+        guarded.router.pass(std::time::Duration::from_millis(1));
     }
     assert!((CASES / 10..CASES * 3 / 4).contains(&delivered), "the cases are one-sided: {delivered} were delivered");
 }

@@ -19,7 +19,7 @@ pub enum Verdict {
     Redirect,
 }
 
-/// An AF_XDP socket in a namespace of its own, with the receive ring that a map demands. It is not bound, so the
+/// Opens an AF_XDP socket in a namespace of its own, with the receive ring that a map demands. It is not bound, so the
 /// program redirects to it but nothing arrives.
 pub fn xdp_socket() -> OwnedFd {
     let open = || socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None);
@@ -28,12 +28,13 @@ pub fn xdp_socket() -> OwnedFd {
     socket
 }
 
-/// The verdict on a frame from queue 0.
+/// Returns the program's verdict on a frame from queue 0.
 pub fn verdict(program: impl AsFd, frame: &[u8]) -> Verdict {
     verdict_on_queue(program, frame, 0, 0)
 }
 
-/// The verdict on a frame from a queue of an interface in this thread's namespace. Fails if the frame was changed.
+/// Returns the program's verdict on a frame from a queue of an interface in this thread's namespace. Fails if the frame
+/// was changed.
 pub fn verdict_on_queue(program: impl AsFd, frame: &[u8], ifindex: u32, queue: u32) -> Verdict {
     let context =
         xdp_md { data_end: frame.len() as u32, ingress_ifindex: ifindex, rx_queue_index: queue, ..Default::default() };

@@ -23,9 +23,10 @@ const PORT: u16 = 7777;
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const LOOPBACK_INDEX: u32 = 1;
 
-/// A program for two queues, which serves [`ADDRESS`] and [`PORT`] on queue 0 while the socket is open.
+/// Loads a program for two queues, which serves [`ADDRESS`] and [`PORT`] on queue 0 while the socket is open.
 fn serving() -> (Program, OwnedFd) {
-    let (mut program, socket) = (Program::load(2, 1000, 1).unwrap(), xdp_socket());
+    let mut program = Program::load(2, 1000, 1).unwrap();
+    let socket = xdp_socket();
     program.set_socket(0, socket.as_fd()).unwrap();
     program.set_addresses(&[ADDRESS]).unwrap();
     program.set_port(PORT, true).unwrap();
@@ -50,7 +51,7 @@ fn attach(program: &mut Program, host: &Host, mode: AttachMode) -> Result<(), Pr
     host.namespace.run(|| program.attach(ifindex, mode))
 }
 
-/// The mode in which the kernel says that the host's interface runs a program.
+/// Returns the mode in which the kernel says that the host's interface runs a program.
 fn attached_mode(host: &Host) -> Option<AttachMode> {
     // The query wants a descriptor, but does not use it.
     let query = Xdp::new(host.namespace.as_fd());
@@ -100,7 +101,8 @@ fn a_queue_is_redirected_only_while_it_has_a_socket() {
         return;
     }
     let Network { server, client: _client } = Network::new(3).unwrap();
-    let (ifindex, frame) = (ifindex(&server), datagram(ADDRESS, PORT, 0));
+    let ifindex = ifindex(&server);
+    let frame = datagram(ADDRESS, PORT, 0);
     let verdicts = |program: &Program| {
         server.namespace.run(|| [0, 1, 2].map(|queue| verdict_on_queue(program, &frame, ifindex, queue)))
     };
@@ -155,7 +157,8 @@ fn an_address_that_stays_is_served_while_the_others_change() {
     }
     let (mut program, _socket) = serving();
     let fd = program.as_fd().try_clone_to_owned().unwrap();
-    let (frame, watching) = (datagram(ADDRESS, PORT, 0), AtomicBool::new(false));
+    let frame = datagram(ADDRESS, PORT, 0);
+    let watching = AtomicBool::new(false);
     thread::scope(|scope| {
         let changes = scope.spawn(|| {
             while !watching.load(Ordering::Relaxed) {
@@ -181,7 +184,8 @@ fn a_full_set_of_addresses_can_be_replaced_but_not_exceeded() {
         return;
     }
     let (mut program, _socket) = serving();
-    let (old, new) = (many_addresses(0, MAX_ADDRESSES), many_addresses(10_000, MAX_ADDRESSES));
+    let old = many_addresses(0, MAX_ADDRESSES);
+    let new = many_addresses(10_000, MAX_ADDRESSES);
     program.set_addresses(&old).unwrap();
     program.set_addresses(&new).unwrap();
     assert_refused(program.set_addresses(&many_addresses(0, MAX_ADDRESSES + 1)), None, "the limit is 4096");
@@ -239,7 +243,8 @@ fn the_attachment_is_a_link() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let (mut program, ifindex) = (Program::load(1, 1514, 1).unwrap(), ifindex(&network.server) as i32);
+    let mut program = Program::load(1, 1514, 1).unwrap();
+    let ifindex = ifindex(&network.server) as i32;
     attach(&mut program, &network.server, Native).unwrap();
     let removal = network.server.namespace.run(|| Xdp::new(program.as_fd()).detach(ifindex, XdpFlags::DRV_MODE));
     assert_eq!(removal.unwrap_err().kind(), ErrorKind::Other);
@@ -252,7 +257,8 @@ fn another_program_on_the_interface_is_named_and_left_alone() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let [mut first, mut second] = [(); 2].map(|()| Program::load(1, 1514, 1).unwrap());
+    let mut first = Program::load(1, 1514, 1).unwrap();
+    let mut second = Program::load(1, 1514, 1).unwrap();
     attach(&mut first, &network.server, Native).unwrap();
     assert_refused(attach(&mut second, &network.server, Native), Some(libc::EBUSY), "another XDP program");
     assert_refused(attach(&mut second, &network.server, Generic), Some(libc::EEXIST), "another XDP program");
@@ -276,7 +282,8 @@ fn only_a_jumbo_mtu_gets_the_copy_that_passes_frames_of_several_buffers() {
         return;
     }
     let Network { server, client } = Network::new(1).unwrap();
-    let (mut program, socket) = (Program::load(1, u32::MAX, 1).unwrap(), xdp_socket());
+    let mut program = Program::load(1, u32::MAX, 1).unwrap();
+    let socket = xdp_socket();
     program.set_socket(0, socket.as_fd()).unwrap();
     program.set_addresses(&[ADDRESS]).unwrap();
     program.set_port(PORT, true).unwrap();
@@ -301,7 +308,8 @@ fn attaching_tells_the_program_its_mode_and_a_mac_that_can_be_changed() {
     }
     let network = Network::new(1).unwrap();
     let (mut program, _socket) = serving();
-    let (frame, other_mac) = (datagram(ADDRESS, PORT, 10), [2, 9, 9, 9, 9, 9]);
+    let frame = datagram(ADDRESS, PORT, 10);
+    let other_mac = [2, 9, 9, 9, 9, 9];
     let (at, sum) = partial_checksum(&frame);
     let verdicts = |program: &Program, mac: &[u8]| {
         [0, sum].map(|checksum| verdict(program, &frame.clone().with(0, mac).with_u16(at, checksum)))
@@ -368,7 +376,8 @@ fn the_named_capabilities_are_enough() {
         program.set_addresses(&[ADDRESS])?;
         program.set_port(PORT, true)?;
         program.attach(LOOPBACK_INDEX, Generic)?;
-        program.set_mac(MAC).map(|()| program)
+        program.set_mac(MAC)?;
+        Ok::<_, ProgramError>(program)
     });
     assert!(serves(&program.unwrap(), ADDRESS, PORT));
 }

@@ -18,7 +18,8 @@ const PORTS: [u16; 4] = [0, PORT, 27015, u16::MAX];
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
-/// The first two are in the address cache. The others share their slots, and are in the hash map alone.
+/// The served addresses. The first two are in the address cache. The others share their slots, and are in the hash map
+/// alone.
 const ADDRESSES: [IpAddr; 4] =
     [V4, V6, IpAddr::V4(Ipv4Addr::new(203, 0, 113, 2)), IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1))];
 
@@ -57,11 +58,14 @@ impl Steering {
         Self { object, _socket: socket }
     }
 
-    /// The verdict of both copies of the program, which must agree.
+    /// Returns the verdict of both copies of the program, which must agree.
     fn verdict(&self, frame: &[u8]) -> Verdict {
-        let [plain, frags] = [name::PROGRAM, name::FRAGS_PROGRAM].map(|name| {
-            kernel::verdict(self.object.progs().find(|program| program.name() == name).unwrap().as_fd(), frame)
-        });
+        let run = |name: &str| {
+            let program = self.object.progs().find(|program| program.name() == name).unwrap();
+            kernel::verdict(program.as_fd(), frame)
+        };
+        let plain = run(name::PROGRAM);
+        let frags = run(name::FRAGS_PROGRAM);
         assert_eq!(plain, frags, "the copies differ on {frame:02x?}");
         plain
     }
@@ -81,19 +85,20 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// What the program should do, written for plainness and not for speed.
+/// Returns what the program should do. This is written for plainness and not for speed.
 fn reference_verdict(frame: &[u8]) -> Verdict {
     if is_served_datagram(frame) == Some(true) { Redirect } else { Pass }
 }
 
-/// `None` when the frame ends before something that it promises.
+/// Whether the frame is a plain datagram that is served. `None` when the frame ends before something that it promises.
 fn is_served_datagram(frame: &[u8]) -> Option<bool> {
     let field = |bytes: &[u8], at: usize| Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
     let ip = frame.get(IP..)?;
     let (plain, destination, udp) = match field(frame, 12)? {
         0x0800 => {
             let destination = Ipv4Addr::from(*ip.get(16..)?.first_chunk::<4>()?);
-            let (more_fragments, offset) = (ip[6] & 0x20 != 0, field(ip, 6)? & 0x1fff);
+            let more_fragments = ip[6] & 0x20 != 0;
+            let offset = field(ip, 6)? & 0x1fff;
             let source = Ipv4Addr::from(*ip[12..].first_chunk::<4>()?);
             let foreign = ip[12] != 0 && source != V4;
             let plain = ip[0] == 0x45 && ip[9] == 17 && !more_fragments && offset == 0 && foreign;
@@ -236,7 +241,8 @@ fn a_partial_checksum_is_left_to_the_kernel_in_generic_mode_alone() {
     if !privileged(PRIVILEGES) {
         return;
     }
-    let (native, generic) = (Steering::load(), Steering::load_in_mode(true));
+    let native = Steering::load();
+    let generic = Steering::load_in_mode(true);
     // The source's last word takes the sum through every value, and so through every carry.
     for (frame, last_word) in [(v4(), IP + 14), (v6(), IP + 22)] {
         for word in 0..=u16::MAX {
@@ -277,7 +283,7 @@ fn only_the_served_ports_are_redirected() {
     assert_eq!(redirected, PORTS);
 }
 
-/// A served datagram with up to three faults, which mostly fall on its headers.
+/// Builds a served datagram with up to three faults, which mostly fall on its headers.
 fn damaged_datagram(rng: &mut Rng) -> Vec<u8> {
     let payload_len = if rng.bool() { rng.usize(..64) } else { rng.usize(1440..1480) };
     let mut frame = datagram(rng.choice(ADDRESSES).unwrap(), rng.choice(PORTS).unwrap(), payload_len);
@@ -288,7 +294,10 @@ fn damaged_datagram(rng: &mut Rng) -> Vec<u8> {
             1 => frame[at] = rng.u8(..),
             2 => frame[at] = frame[at].wrapping_add_signed(rng.i8(-2..=2)),
             3 => frame.resize(frame.len().saturating_add_signed(rng.isize(-12..=12)).max(IP), 0),
-            _ => frame[at..].iter_mut().take(rng.usize(1..=16)).for_each(|byte| *byte = 0),
+            _ => {
+                let end = frame.len().min(at + rng.usize(1..=16));
+                frame[at..end].fill(0);
+            }
         }
     }
     frame

@@ -1,15 +1,23 @@
-//! Attaches by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would outlive a crash.
+//! Attaching the XDP program, by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would
+//! outlive a crash.
 
 #![allow(unsafe_code)]
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
-use super::program::AttachMode;
-
 const BPF_XDP: u32 = 37;
 const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
 const XDP_FLAGS_DRV_MODE: u32 = 1 << 2;
+
+/// Where in the kernel the program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum AttachMode {
+    /// The program runs in the driver, before the kernel spends anything on the packet. Zero-copy needs this.
+    Native,
+    /// The program runs in the network stack. That is slower, but every interface has it.
+    Generic,
+}
 
 /// Commands of `bpf` whose attributes hold no pointer.
 enum Command {
@@ -18,15 +26,15 @@ enum Command {
     Detach = 34,
 }
 
-/// The program is attached for as long as this lives.
+/// A `bpf_link`, which keeps a program attached for as long as it lives.
 #[derive(Debug)]
-pub(super) struct Link {
+pub(super) struct BpfLink {
     fd: OwnedFd,
-    /// With another router, which must not lose it when this one ends.
-    pub(super) is_shared: bool,
+    /// Whether another router has the link too, and must not lose it when this one ends.
+    is_shared: bool,
 }
 
-impl Link {
+impl BpfLink {
     pub(super) fn create(program: BorrowedFd<'_>, ifindex: u32, mode: AttachMode) -> io::Result<Self> {
         let flags = match mode {
             AttachMode::Native => XDP_FLAGS_DRV_MODE,
@@ -37,12 +45,18 @@ impl Link {
         Ok(Self { fd: unsafe { OwnedFd::from_raw_fd(fd) }, is_shared: false })
     }
 
+    /// Wraps a link that another router made and still has.
     pub(super) fn shared(fd: OwnedFd) -> Self {
         Self { fd, is_shared: true }
     }
 
+    pub(super) fn set_shared(&mut self, is_shared: bool) {
+        self.is_shared = is_shared;
+    }
+
     pub(super) fn replace_program(&self, program: BorrowedFd<'_>) -> io::Result<()> {
-        bpf(Command::Update, &[self.fd.as_raw_fd() as u32, program.as_raw_fd() as u32]).map(drop)
+        bpf(Command::Update, &[self.fd.as_raw_fd() as u32, program.as_raw_fd() as u32])?;
+        Ok(())
     }
 
     pub(super) fn has_lost_device(&self) -> bool {
@@ -51,13 +65,13 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for BpfLink {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
 }
 
-impl Drop for Link {
+impl Drop for BpfLink {
     /// Closing alone would leave the program attached while a child, between fork and exec, holds a copy of the
     /// descriptor. Should this call fail, closing still detaches.
     fn drop(&mut self) {
@@ -67,12 +81,10 @@ impl Drop for Link {
     }
 }
 
-/// `attributes` are the leading fields of `bpf_attr`. The kernel takes the rest as zero.
+/// Calls `bpf`. `attributes` are the leading fields of `bpf_attr`, and the kernel takes the rest as zero.
 fn bpf(command: Command, attributes: &[u32]) -> io::Result<RawFd> {
+    let size = size_of_val(attributes);
     // SAFETY: the kernel only reads the attributes, within the size given, and they hold no pointer.
-    match unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes.as_ptr(), size_of_val(attributes)) }
-    {
-        ..0 => Err(io::Error::last_os_error()),
-        value => Ok(value as RawFd),
-    }
+    let result = unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes.as_ptr(), size) };
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as RawFd) }
 }

@@ -1,0 +1,101 @@
+//! Questions to an interface's driver through the `SIOCETHTOOL` ioctl. None needs privileges.
+//!
+//! Ethtool's netlink family would not do: it does not give the driver's name, and a kernel can be built without it,
+//! while the router must always know how many queues to serve.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use bytemuck::{Pod, Zeroable};
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use crate::sys::text_up_to_nul;
+
+const ETHTOOL_GDRVINFO: u32 = 0x03;
+const ETHTOOL_GCHANNELS: u32 = 0x3c;
+
+/// The active and the greatest numbers of an interface's queues, as `ethtool -l` shows them.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct Channels {
+    pub rx: u32,
+    pub tx: u32,
+    pub combined: u32,
+    pub max_rx: u32,
+    pub max_tx: u32,
+    pub max_combined: u32,
+}
+
+impl Channels {
+    /// Returns how many active queues receive. A driver that reports none is taken to have one.
+    pub fn rx_queues(&self) -> u32 {
+        (self.rx + self.combined).max(1)
+    }
+}
+
+/// The kernel's `struct ethtool_channels`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct ChannelsRequest {
+    command: u32,
+    max_rx: u32,
+    max_tx: u32,
+    max_other: u32,
+    max_combined: u32,
+    rx: u32,
+    tx: u32,
+    other: u32,
+    combined: u32,
+}
+
+/// The kernel's `struct ethtool_drvinfo`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct DriverRequest {
+    command: u32,
+    driver: [u8; 32],
+    other_fields: [u8; 160],
+}
+
+/// Asks for an interface's numbers of queues. Fails if its driver does not say.
+pub fn channels(interface: &str) -> io::Result<Channels> {
+    let mut request = ChannelsRequest { command: ETHTOOL_GCHANNELS, ..Zeroable::zeroed() };
+    // SAFETY: ETHTOOL_GCHANNELS takes a `struct ethtool_channels`.
+    unsafe { ioctl(interface, &mut request) }?;
+
+    let ChannelsRequest { rx, tx, combined, max_rx, max_tx, max_combined, .. } = request;
+    Ok(Channels { rx, tx, combined, max_rx, max_tx, max_combined })
+}
+
+/// Asks for the name of an interface's driver.
+pub fn driver(interface: &str) -> io::Result<String> {
+    let mut request = DriverRequest { command: ETHTOOL_GDRVINFO, ..Zeroable::zeroed() };
+    // SAFETY: ETHTOOL_GDRVINFO takes a `struct ethtool_drvinfo`.
+    unsafe { ioctl(interface, &mut request) }?;
+    Ok(text_up_to_nul(&request.driver))
+}
+
+/// Has the interface's driver fill in `request`.
+///
+/// # Safety
+///
+/// `request` must start with an ethtool command, and be the whole structure that the kernel writes for that command.
+unsafe fn ioctl(interface: &str, request: &mut impl Pod) -> io::Result<()> {
+    let mut argument = libc::ifreq {
+        ifr_name: [0; libc::IFNAMSIZ],
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_data: std::ptr::from_mut(request).cast() },
+    };
+    for (to, from) in argument.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(interface.bytes()) {
+        *to = from as libc::c_char;
+    }
+
+    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+    // SAFETY: SIOCETHTOOL takes an `ifreq`, and writes only within the structure that it points to, whose size the
+    // caller vouches for. Both outlive the call, and any bytes are a valid `Pod`.
+    if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut argument) } < 0 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(())
+}
