@@ -9,22 +9,22 @@ use anyhow::{Context, bail};
 use pcap_parser::nom;
 use pcap_parser::{Block, EPB_MAGIC, IDB_MAGIC, InterfaceDescriptionBlock, SHB_MAGIC, SPB_MAGIC};
 
-/// A file is held in memory, and so is read only this far.
+/// How much of a file is read, since it is held in memory.
 const MAX_BYTES: usize = 1 << 30;
 /// Capture programs keep far less of a packet, so a greater length is damage, not a packet that the file's end cut.
 const MAX_PACKET_BYTES: usize = 16 << 20;
-/// The packet block of early pcapng writers.
+/// The type of the packet block that early pcapng writers use.
 const OLD_PACKET_MAGIC: u32 = 2;
-/// Stands for the link type of a packet whose interface the file does not describe.
+/// The link type that is given to a packet whose interface the file does not describe.
 const NO_LINK: u16 = u16::MAX;
 
 /// One captured packet.
 pub struct Packet<'a> {
     pub time: Duration,
-    /// The `LINKTYPE_` number of its first header.
+    /// The `LINKTYPE_` number of the packet's first header.
     pub link: u16,
     pub bytes: &'a [u8],
-    /// It was longer on the wire.
+    /// Whether the packet was longer on the wire.
     pub snapped: bool,
 }
 
@@ -32,10 +32,11 @@ pub struct Packet<'a> {
 #[derive(Debug, PartialEq, Eq)]
 pub enum End {
     Clean,
-    /// In the middle of the record at this offset.
+    /// The file ends in the middle of the record at this offset.
     CutOff(usize),
     /// The record at this offset makes no sense, so the next cannot be found.
     Damaged(usize),
+    /// The file has more than [`MAX_BYTES`].
     TooLong,
 }
 
@@ -71,6 +72,7 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
         [0x28, 0xb5, 0x2f, 0xfd] => bail!("{name} is compressed; unpack it with `unzstd`"),
         _ => bail!("{name} is neither pcap nor pcapng; `editcap -F pcapng` converts other kinds of capture"),
     }
+
     file.take((MAX_BYTES - bytes.len()) as u64).read_to_end(&mut bytes).with_context(unreadable)?;
     Ok(bytes)
 }
@@ -94,6 +96,7 @@ fn pcap<'a>(bytes: &'a [u8], mut visit: impl FnMut(Packet<'a>)) -> End {
     let tick_nanos = if header.is_nanosecond_precision() { 1 } else { 1000 };
     // The upper half tells of frame check sequences, which are left behind like any padding.
     let link = header.network.0 as u16;
+
     while !rest.is_empty() {
         let at = bytes.len() - rest.len();
         let (after, record) = match parse(rest) {
@@ -111,7 +114,8 @@ fn pcap<'a>(bytes: &'a [u8], mut visit: impl FnMut(Packet<'a>)) -> End {
 }
 
 fn pcapng<'a>(bytes: &'a [u8], mut visit: impl FnMut(Packet<'a>)) -> End {
-    let (mut at, mut section) = (0, Section::default());
+    let mut at = 0;
+    let mut section = Section::default();
     while at < bytes.len() {
         let rest = &bytes[at..];
         let Some(start) = rest.first_chunk::<12>() else { return End::CutOff(at) };
@@ -122,14 +126,17 @@ fn pcapng<'a>(bytes: &'a [u8], mut visit: impl FnMut(Packet<'a>)) -> End {
                 _ => return End::Damaged(at),
             };
         }
+
         let length = section.word(start, 4).unwrap_or(0) as usize;
-        let block = match rest.get(..length) {
-            _ if length < start.len() => return End::Damaged(at),
-            None if length > MAX_PACKET_BYTES => return End::Damaged(at),
-            None => return End::CutOff(at),
-            Some(block) => block,
+        if length < start.len() {
+            return End::Damaged(at);
+        }
+        let Some(block) = rest.get(..length) else {
+            return if length > MAX_PACKET_BYTES { End::Damaged(at) } else { End::CutOff(at) };
         };
-        if block[4..8] != block[length - 4..] || section.block(block, &mut visit).is_none() {
+
+        // A block ends with a copy of its length.
+        if block[4..8] != block[length - 4..] || section.read_block(block, &mut visit).is_none() {
             return End::Damaged(at);
         }
         at += length;
@@ -137,12 +144,25 @@ fn pcapng<'a>(bytes: &'a [u8], mut visit: impl FnMut(Packet<'a>)) -> End {
     End::Clean
 }
 
-/// Each section of a pcapng file has its own byte order, and numbers its interfaces afresh.
+/// What the three kinds of packet block have in common.
+struct PacketBlock<'a> {
+    interface: u32,
+    /// The time, in the interface's units. A simple packet block has none.
+    ticks: Option<u64>,
+    bytes: &'a [u8],
+    wire_len: u32,
+}
+
+fn ticks(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+/// One section of a pcapng file. Each has its own byte order, and numbers its interfaces afresh.
 #[derive(Default)]
 struct Section {
     big_endian: bool,
     interfaces: Vec<Interface>,
-    /// Of the latest packet, for those that have none.
+    /// The time of the latest packet, which is also given to packets that have none.
     time: Duration,
 }
 
@@ -153,39 +173,52 @@ impl Section {
     }
 
     /// Takes in one block; `None` if it is damaged. Kinds that say nothing of packets are passed over unparsed.
-    fn block<'a>(&mut self, block: &'a [u8], visit: &mut impl FnMut(Packet<'a>)) -> Option<()> {
+    fn read_block<'a>(&mut self, block: &'a [u8], visit: &mut impl FnMut(Packet<'a>)) -> Option<()> {
         let parse = if self.big_endian { pcap_parser::parse_block_be } else { pcap_parser::parse_block_le };
-        let (interface, ticks, bytes, wire_bytes) = match self.word(block, 0)? {
+        let packet = match self.word(block, 0)? {
             IDB_MAGIC | EPB_MAGIC | SPB_MAGIC => match parse(block).ok()?.1 {
                 Block::InterfaceDescription(description) => {
                     self.interfaces.push(Interface::new(&description, self.big_endian));
                     return Some(());
                 }
-                Block::EnhancedPacket(packet) => {
-                    let bytes = packet.data.get(..packet.caplen as usize)?;
-                    (packet.if_id, Some((packet.ts_high, packet.ts_low)), bytes, packet.origlen)
-                }
+                Block::EnhancedPacket(packet) => PacketBlock {
+                    interface: packet.if_id,
+                    ticks: Some(ticks(packet.ts_high, packet.ts_low)),
+                    bytes: packet.data.get(..packet.caplen as usize)?,
+                    wire_len: packet.origlen,
+                },
                 Block::SimplePacket(packet) => {
-                    // It does not say where the packet ends and the padding starts.
+                    // The block does not say where the packet ends and the padding starts.
                     let kept = packet.origlen.min(self.interfaces.first()?.snap_length) as usize;
-                    (0, None, packet.data.get(..kept).unwrap_or(packet.data), packet.origlen)
+                    let bytes = packet.data.get(..kept).unwrap_or(packet.data);
+                    PacketBlock { interface: 0, ticks: None, bytes, wire_len: packet.origlen }
                 }
                 _ => return None,
             },
-            OLD_PACKET_MAGIC => {
-                let field = |index: usize| self.word(block, 8 + 4 * index);
-                let interface = if self.big_endian { field(0)? >> 16 } else { field(0)? & 0xffff };
-                (interface, Some((field(1)?, field(2)?)), block.get(28..)?.get(..field(3)? as usize)?, field(4)?)
-            }
+            OLD_PACKET_MAGIC => self.parse_old_packet(block)?,
             _ => return Some(()),
         };
-        let interface = self.interfaces.get(interface as usize);
-        if let (Some(interface), Some((high, low))) = (interface, ticks) {
-            self.time = interface.time(u64::from(high) << 32 | u64::from(low));
+
+        let interface = self.interfaces.get(packet.interface as usize);
+        if let (Some(interface), Some(ticks)) = (interface, packet.ticks) {
+            self.time = interface.time(ticks);
         }
         let link = interface.map_or(NO_LINK, |interface| interface.link);
-        visit(Packet { time: self.time, link, bytes, snapped: bytes.len() < wire_bytes as usize });
+        let snapped = packet.bytes.len() < packet.wire_len as usize;
+        visit(Packet { time: self.time, link, bytes: packet.bytes, snapped });
         Some(())
+    }
+
+    /// Parses the obsolete packet block, which pcap-parser does not know.
+    fn parse_old_packet<'a>(&self, block: &'a [u8]) -> Option<PacketBlock<'a>> {
+        let field = |index: usize| self.word(block, 8 + 4 * index);
+        Some(PacketBlock {
+            // The interface has the first half of this word, and a count of drops the second.
+            interface: if self.big_endian { field(0)? >> 16 } else { field(0)? & 0xffff },
+            ticks: Some(ticks(field(1)?, field(2)?)),
+            bytes: block.get(28..)?.get(..field(3)? as usize)?,
+            wire_len: field(4)?,
+        })
     }
 }
 
@@ -212,6 +245,7 @@ impl Interface {
     fn time(&self, ticks: u64) -> Duration {
         const NANOS: u128 = 1_000_000_000;
         let nanos = u128::from(ticks) * NANOS / self.ticks_per_second;
-        Duration::new(((nanos / NANOS) as u64).saturating_add_signed(self.offset_seconds), (nanos % NANOS) as u32)
+        let seconds = ((nanos / NANOS) as u64).saturating_add_signed(self.offset_seconds);
+        Duration::new(seconds, (nanos % NANOS) as u32)
     }
 }

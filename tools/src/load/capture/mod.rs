@@ -1,6 +1,6 @@
 //! The UDP datagrams in a capture file.
 //!
-//! `file` finds the packets, `packet` unwraps each, and `fragments` joins those that IP split. No length in a
+//! `file` finds the packets, `packet` decodes each, and `fragments` joins those that IP split. No length in a
 //! file is believed before its bytes are there, so time and memory are bounded by the file's size. Addresses only tell
 //! flows apart, and do not leave this module.
 
@@ -16,13 +16,14 @@ use serde::Serialize;
 
 use file::End;
 pub use file::read;
-use packet::{Skip, Unwrapper};
+use packet::{Decoder, Skip};
 
 /// One UDP datagram, whole.
 pub struct Datagram<'a> {
-    /// When it was captured, by the capturing host's clock.
+    /// When the datagram was captured, by the capturing host's clock.
     pub time: Duration,
-    /// Flows are numbered from 0 as they appear. A flow is both directions between two addresses and ports.
+    /// The number of the datagram's flow. A flow is both directions between two addresses and ports, and flows are
+    /// numbered from 0 as they appear.
     pub flow: u32,
     pub payload: Cow<'a, [u8]>,
 }
@@ -31,7 +32,7 @@ pub struct Datagram<'a> {
 #[derive(Debug, Default, Serialize)]
 pub struct Skipped {
     not_udp: u64,
-    /// Only its start was captured.
+    /// Packets of which only the start was captured.
     snapped: u64,
     malformed: u64,
     /// Datagrams of which a fragment is missing.
@@ -47,7 +48,7 @@ pub struct Skipped {
 pub struct Capture<'a> {
     pub datagrams: Vec<Datagram<'a>>,
     pub flows: u32,
-    /// How many packets of any kind it has.
+    /// How many packets of any kind the file has.
     pub packets: u64,
     pub skipped: Skipped,
     unknown_links: BTreeSet<u16>,
@@ -57,19 +58,24 @@ pub struct Capture<'a> {
 impl<'a> Capture<'a> {
     /// Takes the datagrams of the first `max_flows` flows from what [`read`] returned.
     pub fn parse(bytes: &'a [u8], max_flows: u32) -> Self {
-        let (mut datagrams, mut packets, mut skipped) = (Vec::new(), 0, Skipped::default());
-        let (mut flows, mut unknown_links, mut unwrapper) = (HashMap::new(), BTreeSet::new(), Unwrapper::default());
+        let mut datagrams = Vec::new();
+        let mut packets = 0;
+        let mut skipped = Skipped::default();
+        let mut flows = HashMap::new();
+        let mut unknown_links = BTreeSet::new();
+        let mut decoder = Decoder::default();
+
         let end = file::for_each_packet(bytes, |packet| {
             packets += 1;
-            match unwrapper.udp(&packet) {
+            match decoder.udp(&packet) {
                 Ok(udp) => {
                     let next = flows.len() as u32;
-                    let flow = flows.get(&udp.ends).copied().unwrap_or(next);
+                    let flow = flows.get(&udp.endpoints).copied().unwrap_or(next);
                     if flow >= max_flows {
                         skipped.extra_flows += 1;
                         return;
                     }
-                    flows.insert(udp.ends, flow);
+                    flows.insert(udp.endpoints, flow);
                     datagrams.push(Datagram { time: packet.time, flow, payload: udp.payload });
                 }
                 Err(Skip::Fragment) => {}
@@ -83,11 +89,12 @@ impl<'a> Capture<'a> {
                 }
             }
         });
-        skipped.incomplete = unwrapper.incomplete();
+
+        skipped.incomplete = decoder.incomplete();
         Self { datagrams, flows: flows.len() as u32, packets, skipped, unknown_links, end }
     }
 
-    /// A sentence for each way in which the file gave less than it might have.
+    /// Returns a sentence for each way in which the file gave less than it might have.
     pub fn warnings(&self) -> Vec<String> {
         let mut warnings = Vec::from_iter(self.end.warning());
         let Skipped { snapped, malformed, incomplete, unknown_link, too_large, extra_flows, .. } = self.skipped;
@@ -102,8 +109,11 @@ impl<'a> Capture<'a> {
             (too_large, "datagrams of more than 65507 bytes"),
             (extra_flows, &flows),
         ];
-        let found = kinds.into_iter().filter(|&(count, _)| count > 0);
-        warnings.extend(found.map(|(count, what)| format!("skipped {count} {what}")));
+        for (count, what) in kinds {
+            if count > 0 {
+                warnings.push(format!("skipped {count} {what}"));
+            }
+        }
         warnings
     }
 }

@@ -7,72 +7,82 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use etherparse::err::{ipv4, ipv6};
+use etherparse::{IpFragOffset, UdpHeader, UdpHeaderSlice};
 use etherparse::{IpNumber, Ipv4HeaderSlice, Ipv6FragmentHeaderSlice, Ipv6HeaderSlice, Ipv6RawExtHeaderSlice};
-use etherparse::{UdpHeader, UdpHeaderSlice};
 
 use super::file::Packet;
-use super::fragments::{Fragment, Key, Reassembly};
+use super::fragments::{DatagramId, Fragment, Reassembly};
 
 /// The most that a client can send to a server of either family.
 const MAX_PAYLOAD: usize = 65_507;
 
 /// Why a packet gave no datagram.
 pub enum Skip {
+    /// The packet carries some other protocol.
     NotUdp,
-    /// It ends before its headers say that it does.
+    /// The packet ends before its headers say that it does.
     Short,
     Malformed,
     TooLarge,
     UnknownLink,
-    /// It is kept until the rest of its datagram comes.
+    /// The packet is a fragment, which is kept until the rest of its datagram comes.
     Fragment,
 }
 
+/// The addresses in an IP header.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Hosts {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+}
+
+/// A UDP datagram, without its headers.
 pub struct Udp<'a> {
-    /// Sorted, so that both directions have the same.
-    pub ends: [SocketAddr; 2],
+    /// The source and the destination, sorted so that both directions of a flow have the same.
+    pub endpoints: [SocketAddr; 2],
     pub payload: Cow<'a, [u8]>,
 }
 
-/// Takes a file's packets in order.
+/// Finds the datagrams in a file's packets, which it must be given in order.
 #[derive(Default)]
-pub struct Unwrapper<'a> {
-    reassembly: Reassembly<'a>,
+pub struct Decoder {
+    reassembly: Reassembly,
 }
 
-impl<'a> Unwrapper<'a> {
-    /// The datagram that this packet holds or completes.
-    pub fn udp(&mut self, packet: &Packet<'a>) -> Result<Udp<'a>, Skip> {
+impl Decoder {
+    /// Returns the datagram that this packet holds or completes.
+    pub fn udp<'a>(&mut self, packet: &Packet<'a>) -> Result<Udp<'a>, Skip> {
         let bytes = strip_link(packet.link, packet.bytes)?;
         let ip = match bytes.first().ok_or(Skip::Short)? >> 4 {
-            4 => Ip::v4(bytes)?,
-            6 => Ip::v6(bytes)?,
+            4 => IpPacket::v4(bytes)?,
+            6 => IpPacket::v6(bytes)?,
             _ => return Err(Skip::Malformed),
         };
         self.above_ip(ip, packet.time)
     }
 
-    /// How many datagrams have lacked a fragment so far.
+    /// Returns how many datagrams have lacked a fragment so far.
     pub fn incomplete(&self) -> u64 {
         self.reassembly.incomplete()
     }
 
-    fn above_ip(&mut self, ip: Ip<'a>, time: Duration) -> Result<Udp<'a>, Skip> {
-        if ip.protocol != IpNumber::UDP && !(ip.hosts[0].is_ipv6() && is_extension(ip.protocol)) {
+    fn above_ip<'a>(&mut self, ip: IpPacket<'a>, time: Duration) -> Result<Udp<'a>, Skip> {
+        if ip.protocol != IpNumber::UDP && !(ip.hosts.source.is_ipv6() && is_extension(ip.protocol)) {
             return Err(Skip::NotUdp);
         }
-        let Some(Place { id, offset, last }) = ip.place else {
-            let (ends, payload) = udp(ip.hosts, ip.payload)?;
-            return Ok(Udp { ends, payload: payload.into() });
+        let Some(FragmentHeader { identification, offset, is_last }) = ip.fragment else {
+            let (endpoints, payload) = udp(ip.hosts, ip.payload)?;
+            return Ok(Udp { endpoints, payload: payload.into() });
         };
-        if !ip.whole {
+        if !ip.is_whole {
             return Err(Skip::Short);
         }
-        let key = Key { hosts: ip.hosts, protocol: ip.protocol.0, id };
-        let joined = self.reassembly.add(key, time, Fragment { offset, bytes: ip.payload, last })?;
+
+        let id = DatagramId { hosts: ip.hosts, protocol: ip.protocol, identification };
+        let joined = self.reassembly.add(id, time, &Fragment { offset, bytes: ip.payload, is_last })?;
         let (IpNumber::UDP, rest) = skip_extensions(ip.protocol, &joined)? else { return Err(Skip::NotUdp) };
-        let (ends, payload) = udp(ip.hosts, rest)?;
-        Ok(Udp { ends, payload: payload.to_vec().into() })
+        let (endpoints, payload) = udp(ip.hosts, rest)?;
+        Ok(Udp { endpoints, payload: payload.to_vec().into() })
     }
 }
 
@@ -94,11 +104,13 @@ fn strip_link(link: u16, frame: &[u8]) -> Result<&[u8], Skip> {
         }
         _ => return Err(Skip::UnknownLink),
     };
+
     let (header, mut rest) = frame.split_at_checked(header_bytes).ok_or(Skip::Short)?;
     let mut ether_type = u16::from_be_bytes([header[type_at], header[type_at + 1]]);
     while matches!(ether_type, 0x8100 | 0x88a8 | 0x9100) {
         let (&[_, _, high, low], inner) = rest.split_first_chunk().ok_or(Skip::Short)?;
-        (ether_type, rest) = (u16::from_be_bytes([high, low]), inner);
+        ether_type = u16::from_be_bytes([high, low]);
+        rest = inner;
     }
     match (ether_type, rest) {
         (0x0800 | 0x86dd, ip) => Ok(ip),
@@ -108,25 +120,25 @@ fn strip_link(link: u16, frame: &[u8]) -> Result<&[u8], Skip> {
     }
 }
 
-struct Ip<'a> {
-    /// Source and destination.
-    hosts: [IpAddr; 2],
+/// An IP packet, past any extension headers that come before its payload or its fragment.
+struct IpPacket<'a> {
+    hosts: Hosts,
     protocol: IpNumber,
-    /// Without the link's padding.
+    /// The payload, without the link's padding.
     payload: &'a [u8],
-    /// The payload is as long as the header says.
-    whole: bool,
-    place: Option<Place>,
+    /// Whether the payload is as long as the header says.
+    is_whole: bool,
+    fragment: Option<FragmentHeader>,
 }
 
 /// Where a fragment belongs.
-struct Place {
-    id: u32,
-    offset: usize,
-    last: bool,
+struct FragmentHeader {
+    identification: u32,
+    offset: IpFragOffset,
+    is_last: bool,
 }
 
-impl<'a> Ip<'a> {
+impl<'a> IpPacket<'a> {
     fn v4(bytes: &'a [u8]) -> Result<Self, Skip> {
         let header = Ipv4HeaderSlice::from_slice(bytes).map_err(|error| match error {
             ipv4::HeaderSliceError::Len(_) => Skip::Short,
@@ -135,14 +147,14 @@ impl<'a> Ip<'a> {
         // Segmentation offload can leave the length for the NIC to fill in.
         let length = if header.total_len() == 0 { bytes.len() } else { header.total_len().into() };
         Ok(Self {
-            hosts: [header.source_addr().into(), header.destination_addr().into()],
+            hosts: Hosts { source: header.source_addr().into(), destination: header.destination_addr().into() },
             protocol: header.protocol(),
             payload: bytes.get(header.slice().len()..length.min(bytes.len())).ok_or(Skip::Malformed)?,
-            whole: length <= bytes.len(),
-            place: header.is_fragmenting_payload().then(|| Place {
-                id: header.identification().into(),
-                offset: usize::from(header.fragments_offset().value()) * 8,
-                last: !header.more_fragments(),
+            is_whole: length <= bytes.len(),
+            fragment: header.is_fragmenting_payload().then(|| FragmentHeader {
+                identification: header.identification().into(),
+                offset: header.fragments_offset(),
+                is_last: !header.more_fragments(),
             }),
         })
     }
@@ -155,19 +167,28 @@ impl<'a> Ip<'a> {
         let rest = &bytes[header.slice().len()..];
         let length = if header.payload_length() == 0 { rest.len() } else { header.payload_length().into() };
         let (mut protocol, mut payload) = skip_extensions(header.next_header(), &rest[..length.min(rest.len())])?;
-        let mut place = None;
-        while protocol == IpNumber::IPV6_FRAGMENTATION_HEADER && place.is_none() {
-            let fragment = Ipv6FragmentHeaderSlice::from_slice(payload).map_err(|_| Skip::Short)?;
-            (protocol, payload) = (fragment.next_header(), &payload[fragment.slice().len()..]);
-            // The offset is the upper 13 bits, in units of 8 bytes, and the lowest bit says that more follows.
-            let field = u16::from_be_bytes([fragment.slice()[2], fragment.slice()[3]]);
-            match (usize::from(field & !7), field & 1 == 0) {
-                (0, true) => (protocol, payload) = skip_extensions(protocol, payload)?,
-                (offset, last) => place = Some(Place { id: fragment.identification(), offset, last }),
+
+        let mut fragment = None;
+        while protocol == IpNumber::IPV6_FRAGMENTATION_HEADER && fragment.is_none() {
+            let extension = Ipv6FragmentHeaderSlice::from_slice(payload).map_err(|_| Skip::Short)?;
+            protocol = extension.next_header();
+            payload = &payload[extension.slice().len()..];
+
+            // The offset is the upper 13 bits, and the lowest bit says that more follows. etherparse 0.19 looks for
+            // both in the wrong bits, so its accessors are not used.
+            let field = u16::from_be_bytes([extension.slice()[2], extension.slice()[3]]);
+            let offset = IpFragOffset::try_new(field >> 3).map_err(|_| Skip::Malformed)?;
+            let is_last = field & 1 == 0;
+            if offset == IpFragOffset::ZERO && is_last {
+                // This fragment is the whole datagram.
+                (protocol, payload) = skip_extensions(protocol, payload)?;
+            } else {
+                fragment = Some(FragmentHeader { identification: extension.identification(), offset, is_last });
             }
         }
-        let hosts = [header.source_addr().into(), header.destination_addr().into()];
-        Ok(Self { hosts, protocol, payload, whole: length <= rest.len(), place })
+
+        let hosts = Hosts { source: header.source_addr().into(), destination: header.destination_addr().into() };
+        Ok(Self { hosts, protocol, payload, is_whole: length <= rest.len(), fragment })
     }
 }
 
@@ -181,19 +202,22 @@ fn skip_extensions(mut protocol: IpNumber, mut bytes: &[u8]) -> Result<(IpNumber
         let &[next, units] = bytes.first_chunk().ok_or(Skip::Short)?;
         let units = usize::from(units);
         let length = if protocol == IpNumber::AUTHENTICATION_HEADER { (units + 2) * 4 } else { (units + 1) * 8 };
-        (protocol, bytes) = (IpNumber(next), bytes.get(length..).ok_or(Skip::Short)?);
+        protocol = IpNumber(next);
+        bytes = bytes.get(length..).ok_or(Skip::Short)?;
     }
     Ok((protocol, bytes))
 }
 
-fn udp([source, destination]: [IpAddr; 2], bytes: &[u8]) -> Result<([SocketAddr; 2], &[u8]), Skip> {
+/// Returns the sorted endpoints and the payload of the UDP datagram in `bytes`.
+fn udp(Hosts { source, destination }: Hosts, bytes: &[u8]) -> Result<([SocketAddr; 2], &[u8]), Skip> {
     let header = UdpHeaderSlice::from_slice(bytes).map_err(|_| Skip::Short)?;
     let length = usize::from(header.length()).checked_sub(UdpHeader::LEN).ok_or(Skip::Malformed)?;
     let payload = bytes[UdpHeader::LEN..].get(..length).ok_or(Skip::Short)?;
     if length > MAX_PAYLOAD {
         return Err(Skip::TooLarge);
     }
-    let mut ends = [(source, header.source_port()).into(), (destination, header.destination_port()).into()];
-    ends.sort();
-    Ok((ends, payload))
+
+    let mut endpoints = [(source, header.source_port()).into(), (destination, header.destination_port()).into()];
+    endpoints.sort();
+    Ok((endpoints, payload))
 }

@@ -9,9 +9,10 @@ fn payloads<'a>(capture: &'a Capture<'_>) -> Vec<&'a [u8]> {
     capture.datagrams.iter().map(|datagram| &*datagram.payload).collect()
 }
 
-/// Two sections of either byte order, with every kind of packet block. Its payloads are "a" to "e".
+/// Builds two sections of either byte order, with every kind of packet block. The payloads are "a" to "e".
 fn mixed_pcapng() -> File {
-    let (simple, old) = (datagram(1, b"d"), datagram(1, b"e"));
+    let simple = datagram(1, b"d");
+    let old = datagram(1, b"e");
     let file = File::default().section(false).interface(ETHERNET, 0, 6, 0).interface(RAW, 0, 9, 1);
     let file = file.packet(0, 1_500_000, &ethernet(&[0x8100], &datagram(1, b"a")));
     let file = file.packet(1, 1_500_000_000, &ipv6(UDP, &udp(1, 2, b"b"))).block(0x1234, &[], b"unknown");
@@ -41,7 +42,9 @@ fn each_pcapng_section_and_interface_has_its_own_order_link_and_clock() {
 #[test]
 fn every_link_type_gives_the_payload_without_padding() {
     for ip in [datagram(1, b"x"), ipv6(UDP, &udp(1, 2, b"x"))] {
-        let (kind, family, ppp) = (ether_type(&ip), if ip[0] == 0x45 { 2 } else { 30 }, [0, 0x21]);
+        let kind = ether_type(&ip);
+        let family = if ip[0] == 0x45 { 2 } else { 30 };
+        let ppp = [0, 0x21];
         let frames = [
             (ETHERNET, ethernet(&[], &ip)),
             (ETHERNET, ethernet(&[0x8100], &ip)),
@@ -103,11 +106,13 @@ fn a_packet_cut_anywhere_by_the_snap_length_is_reported_and_not_played() {
 fn fragments_are_joined_in_any_order_among_those_of_other_datagrams() {
     for seed in 0..200 {
         let mut rng = fastrand::Rng::with_seed(seed);
-        let (mut sent, mut packets) = (Vec::new(), Vec::new());
+        let mut sent = Vec::new();
+        let mut packets = Vec::new();
         for id in 0..4 {
             let mut payload = vec![0; rng.usize(..5000)];
             rng.fill(&mut payload);
-            let (datagram, size) = (udp(1, 2, &payload), rng.usize(1..200) * 8);
+            let datagram = udp(1, 2, &payload);
+            let size = rng.usize(1..200) * 8;
             packets.extend(match rng.u8(..3) {
                 0 => fragments(true, 60, id, &[vec![UDP, 0, 0, 0, 0, 0, 0, 0], datagram].concat(), size),
                 kind => fragments(kind == 1, UDP, id, &datagram, size),
@@ -126,20 +131,26 @@ fn fragments_are_joined_in_any_order_among_those_of_other_datagrams() {
 
 #[test]
 fn fragments_that_are_missing_overlapping_or_stale_make_no_datagram() {
-    let [small, large] = [16, 24].map(|size| fragments(false, UDP, 1, &udp(1, 2, &[7; 40]), size));
+    let small = fragments(false, UDP, 1, &udp(1, 2, &[7; 40]), 16);
+    let large = fragments(false, UDP, 1, &udp(1, 2, &[7; 40]), 24);
     let outcome = |file: File| (parse(&file).datagrams.len(), parse(&file).skipped.incomplete);
     let of = |packets: &[&Vec<u8>]| File::of(RAW, &Vec::from_iter(packets.iter().copied().cloned()));
     assert_eq!(outcome(of(&[&small[0], &small[0], &small[1], &small[2]])), (1, 0));
     assert_eq!(outcome(of(&[&small[0], &small[2]])), (0, 1));
     assert_eq!(outcome(of(&[&small[0], &small[1], &large[1]])), (0, 2));
     assert_eq!(outcome(of(&[&large[0]]).record([31, 0], &large[1], large[1].len())), (0, 2));
+
+    let other = fragments(false, UDP, 1, &udp(1, 2, &[8; 40]), 16);
+    assert_eq!(outcome(of(&[&small[0], &small[1], &other[1], &other[2]])), (0, 2), "two datagrams were mixed");
 }
 
 #[test]
 fn a_file_cut_at_any_byte_gives_the_packets_before_and_a_warning() {
     let pcap = File::of(RAW, &[b"a", b"b", b"c", b"d", b"e"].map(|payload| datagram(1, payload)));
     for (file, records) in [(pcap, 6), (mixed_pcapng(), 11)] {
-        let (whole, mut clean, mut most) = (parse(&file), 0, 0);
+        let whole = parse(&file);
+        let mut clean = 0;
+        let mut most = 0;
         for length in 4..=file.bytes.len() {
             let capture = Capture::parse(&file.bytes[..length], u32::MAX);
             assert!(payloads(&whole).starts_with(&payloads(&capture)) && capture.datagrams.len() >= most);
