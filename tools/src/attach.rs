@@ -9,13 +9,14 @@ use crate::control::ControlArg;
 
 #[derive(clap::Args)]
 pub struct NodeArgs {
-    /// Own this port; 0 takes any that is free [default: share the router's first port with other nodes]
+    /// Have this port to itself; 0 takes any that is free [default: share the router's first port with other nodes]
     #[arg(long, value_name = "N")]
     port: Option<u16>,
     /// Share this port with other nodes
     #[arg(long, value_name = "N", conflicts_with = "port")]
     pool: Option<u16>,
-    /// The name in `net64 status`, and for `net64 drain` and `net64 token` [default: the command's]
+    /// The node's name, as `net64 status` shows it and as `net64 drain` and `net64 token` take it [default: the
+    /// command's name]
     #[arg(long)]
     name: Option<String>,
     /// Run on this core alone
@@ -26,13 +27,26 @@ pub struct NodeArgs {
 }
 
 impl NodeArgs {
-    /// Waits for a router if there is none, and says so. These nodes read no messages, so they are unlisted.
+    /// Attaches the node. If there is no router, it says so and waits for one. These nodes read no messages, so they
+    /// are unlisted.
     pub fn attach(self, node: Builder) -> Result<(Inbox, Outbox)> {
-        let node = self.port.into_iter().fold(node.unlisted(), Builder::port);
-        let node = self.pool.into_iter().fold(node, Builder::pool);
-        let node = self.name.into_iter().fold(node, Builder::name);
-        let node = self.pin.into_iter().fold(node, Builder::pin);
-        let node = self.control.path().into_iter().fold(node, Builder::control);
+        let mut node = node.unlisted();
+        if let Some(port) = self.port {
+            node = node.port(port);
+        }
+        if let Some(port) = self.pool {
+            node = node.pool(port);
+        }
+        if let Some(name) = self.name {
+            node = node.name(name);
+        }
+        if let Some(core) = self.pin {
+            node = node.pin(core);
+        }
+        if let Some(path) = self.control.path() {
+            node = node.control(path);
+        }
+
         match node.clone().timeout(Duration::ZERO).attach() {
             Err(Error::NoRouter { searched, .. }) => {
                 eprintln!("waiting for `net64 router` at {searched}");

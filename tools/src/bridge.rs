@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -15,26 +15,28 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 
 use crate::attach::NodeArgs;
 
-/// The inbox's mark among the sessions'. No session has this address.
+/// The epoll token of the inbox. The other tokens are sessions' addresses, and no session has this one.
 const INBOX: u64 = 0;
 
 /// The most replies read for one client in a turn, so that none keeps the others waiting.
 const TURN_REPLIES: usize = 16;
 
-/// The least time between two complaints.
-const QUIET: Duration = Duration::from_secs(10);
+/// The least time between two warnings.
+const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The server, such as 127.0.0.1:27015. Have it listen where clients cannot reach it
+    /// The server's address, such as 127.0.0.1:27015. Have it listen where clients cannot reach it directly
     #[arg(long, value_name = "ADDR:PORT", value_parser = parse_server)]
     to: SocketAddr,
-    /// Accept a session only when the server sends it a datagram that starts with these bytes, such as its last of the handshake
-    /// [default: when the client sends again after a reply, or a reply is over three times what it sent]
+    /// Accept a session only when the server sends it a datagram that starts with these bytes, such as the last
+    /// datagram of its handshake [default: when the client sends again after a reply, or when a reply is over three
+    /// times what the client sent]
     #[arg(long, value_name = "HEX", value_parser = parse_bytes)]
     accept_reply: Option<Box<[u8]>>,
-    /// In a pool that routes by token, send replies to wherever a session's token last came from. Whoever has a token can then
-    /// aim its replies at anybody [default: they stay at the address that opened it]
+    /// In a pool that places sessions by token, send replies to the address from which a session's token last came.
+    /// Whoever has a token can then aim its replies at anybody [default: replies go to the address that opened the
+    /// session]
     #[arg(long)]
     follow_moves: bool,
     #[command(flatten)]
@@ -46,7 +48,8 @@ fn parse_server(text: &str) -> Result<SocketAddr, String> {
         .to_socket_addrs()
         .map_err(|error| format!("{error}; give an address and a port, such as 127.0.0.1:27015"))?;
     // A server that was named by `localhost` more likely listens on IPv4.
-    Ok(crate::load::one_server(found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address")?)?)
+    let server = found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address")?;
+    Ok(crate::load::one_server(server)?)
 }
 
 fn parse_bytes(text: &str) -> Result<Box<[u8]>, &'static str> {
@@ -60,14 +63,15 @@ struct Bridge {
     follow_moves: bool,
     out: Outbox,
     epoll: OwnedFd,
-    links: HashMap<Session, Link>,
-    /// The address of the newest link.
-    last_socket: Option<SocketAddr>,
+    upstreams: HashMap<Session, Upstream>,
+    /// The local address of the newest upstream socket.
+    newest_upstream: Option<SocketAddr>,
     buffer: Vec<u8>,
-    next_complaint: Instant,
+    next_warning: Instant,
 }
 
-struct Link {
+/// One session's socket to the server.
+struct Upstream {
     socket: UdpSocket,
     was_answered: bool,
 }
@@ -77,32 +81,39 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
     connect(server).with_context(|| format!("cannot reach {server}"))?;
     let (mut inbox, out) = node.attach(Node::builder().name("bridge"))?;
 
-    let (epoll, readable) = (epoll::create(CreateFlags::CLOEXEC)?, inbox.descriptor()?);
+    let epoll = epoll::create(CreateFlags::CLOEXEC)?;
+    let readable = inbox.descriptor()?;
     epoll::add(&epoll, &readable, EventData::new_u64(INBOX), EventFlags::IN)?;
     eprintln!("bridging port {} to {server}", inbox.port());
-    let (links, buffer) = (HashMap::new(), vec![0; out.max_payload() + 1]);
+
     let mut bridge = Bridge {
         server,
         port: inbox.port(),
         accept_reply,
         follow_moves,
+        buffer: vec![0; out.max_payload() + 1],
         out,
         epoll,
-        links,
-        last_socket: None,
-        buffer,
-        next_complaint: Instant::now(),
+        upstreams: HashMap::new(),
+        newest_upstream: None,
+
+        next_warning: Instant::now(),
     };
+
     let mut events = [MaybeUninit::uninit(); 256];
     loop {
         let ready = match epoll::wait(&bridge.epoll, &mut events, None) {
             Err(rustix::io::Errno::INTR) => continue,
             outcome => outcome?.0,
         };
-        for mark in ready.iter().map(|event| { event.data }.u64()) {
-            match mark {
-                INBOX => inbox.try_recv()?.iter().try_for_each(|event| bridge.handle(event))?,
-                session => bridge.relay_replies(Session::from_bits(session)),
+        for ready in ready.iter() {
+            let token = { ready.data }.u64();
+            if token == INBOX {
+                for event in &inbox.try_recv()? {
+                    bridge.handle(event)?;
+                }
+            } else {
+                bridge.relay_replies(Session::from_bits(token));
             }
         }
         bridge.out.flush();
@@ -110,9 +121,12 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
 }
 
 fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
-    let any =
-        if server.is_ipv4() { SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)) } else { (Ipv6Addr::UNSPECIFIED, 0).into() };
-    let socket = UdpSocket::bind(if server.ip().is_loopback() { SocketAddr::new(server.ip(), 0) } else { any })?;
+    let local_ip = match server.ip() {
+        ip if ip.is_loopback() => ip,
+        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let socket = UdpSocket::bind((local_ip, 0))?;
     socket.connect(server)?;
     socket.set_nonblocking(true)?;
     Ok(socket)
@@ -122,28 +136,29 @@ impl Bridge {
     fn handle(&mut self, event: Event<'_>) -> Result<()> {
         match event {
             Event::Opened { session, peer, .. } | Event::Inherited { session, peer, .. } => {
-                // It would go on opening sessions with itself until it had no socket left.
-                let is_itself = self.server.port() == self.port && self.last_socket == Some(peer);
+                // A bridge that sent to itself would go on opening sessions until it had no socket left.
+                let is_itself = self.server.port() == self.port && self.newest_upstream == Some(peer);
                 ensure!(
                     !is_itself,
                     "{} leads back to this bridge: have the server listen on another port",
                     self.server
                 );
                 if let Err(error) = self.open(session) {
-                    self.complain(format_args!("turning {peer} away: {error}"));
+                    self.warn(format_args!("turning {peer} away: {error}"));
                     self.out.close(session);
                 }
             }
             Event::Packet { session, payload, .. } => {
-                let Some(link) = self.links.get(&session) else { return Ok(()) };
-                if link.was_answered && self.accept_reply.is_none() {
+                let Some(upstream) = self.upstreams.get(&session) else { return Ok(()) };
+                if upstream.was_answered && self.accept_reply.is_none() {
                     _ = self.out.accept(session);
                 }
-                let sent = link.socket.send(payload);
-                self.note(sent.err());
+                if let Err(error) = upstream.socket.send(payload) {
+                    self.report_socket_error(&error);
+                }
             }
             Event::NewAddress { session, peer, .. } if self.follow_moves => _ = self.out.confirm_address(session, peer),
-            Event::Closed { session, .. } => _ = self.links.remove(&session),
+            Event::Closed { session, .. } => _ = self.upstreams.remove(&session),
             _ => {}
         }
         Ok(())
@@ -152,42 +167,44 @@ impl Bridge {
     fn open(&mut self, session: Session) -> io::Result<()> {
         let socket = connect(self.server)?;
         epoll::add(&self.epoll, &socket, EventData::new_u64(session.to_bits()), EventFlags::IN)?;
-        self.last_socket = Some(socket.local_addr()?);
-        self.links.insert(session, Link { socket, was_answered: false });
+        self.newest_upstream = Some(socket.local_addr()?);
+        self.upstreams.insert(session, Upstream { socket, was_answered: false });
         Ok(())
     }
 
     fn relay_replies(&mut self, session: Session) {
         for _ in 0..TURN_REPLIES {
-            let Some(link) = self.links.get_mut(&session) else { return };
-            let reply = match link.socket.recv(&mut self.buffer) {
+            let Some(upstream) = self.upstreams.get_mut(&session) else { return };
+            let reply = match upstream.socket.recv(&mut self.buffer) {
                 Ok(len) => &self.buffer[..len],
-                Err(error) => return self.note(Some(error)),
+                Err(error) => return self.report_socket_error(&error),
             };
-            link.was_answered = true;
+            upstream.was_answered = true;
             if self.accept_reply.as_ref().is_some_and(|start| reply.starts_with(start)) {
                 _ = self.out.accept(session);
             }
+
             let mut sent = self.out.send(session, reply);
             if sent == Err(SendError::NotAccepted) && self.accept_reply.is_none() {
                 sent = self.out.accept(session).and_then(|()| self.out.send(session, reply));
             }
             if let Err(error @ (SendError::NotAccepted | SendError::TooLarge { .. } | SendError::Full)) = sent {
-                self.complain(format_args!("dropped a reply: {error}"));
+                self.warn(format_args!("dropped a reply: {error}"));
             }
         }
     }
 
-    fn note(&mut self, error: Option<io::Error>) {
-        let server = self.server;
-        if let Some(error) = error.filter(|error| error.kind() != ErrorKind::WouldBlock) {
-            self.complain(format_args!("cannot reach the server at {server}: {error}"));
+    fn report_socket_error(&mut self, error: &io::Error) {
+        if error.kind() != ErrorKind::WouldBlock {
+            let server = self.server;
+            self.warn(format_args!("cannot reach the server at {server}: {error}"));
         }
     }
 
-    fn complain(&mut self, message: std::fmt::Arguments<'_>) {
-        if Instant::now() >= self.next_complaint {
-            self.next_complaint = Instant::now() + QUIET;
+    /// Prints a warning, unless another was printed within [`WARNING_INTERVAL`].
+    fn warn(&mut self, message: std::fmt::Arguments<'_>) {
+        if Instant::now() >= self.next_warning {
+            self.next_warning = Instant::now() + WARNING_INTERVAL;
             eprintln!("{message}");
         }
     }

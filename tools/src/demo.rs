@@ -19,11 +19,11 @@ use crate::load::{self, Plan, Report};
 
 const NODES: usize = 2;
 const CLIENTS: u32 = 200;
-/// A hundred packets a second from each client, as in a fast game. The clients use ordinary sockets and share the
-/// machine, so at much more than this the figures would describe them and not the server.
+/// The total rate: a hundred packets a second from each client, as in a fast game. The clients use ordinary sockets and
+/// share the machine, so at much more than this the figures would describe them and not the server.
 const RATE: u64 = 20_000;
 const PAYLOAD_BYTES: usize = 64;
-/// Every port is free on a private network.
+/// The server's port on a private network, where every port is free.
 const PRIVATE_PORT: u16 = 7777;
 
 /// The arguments of `net64 demo`.
@@ -44,19 +44,21 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         Ok(_) => writeln!(out, "network   a veth pair between two private namespaces")?,
         Err(reason) => writeln!(out, "network   loopback, without XDP: {reason}")?,
     }
+
     let on_loopback = network.is_err();
-    let stage = Stage::new(network.ok())?;
-    let server = Server::start(&stage)?;
+    let environment = Environment::new(network.ok())?;
+    let server = Server::start(&environment)?;
     let Some(status) = server.wait_until_serving(&interrupted)? else {
         writeln!(out, "Interrupted before the clients started")?;
         return Ok(());
     };
+
     // On loopback the router's reason would name a flag that the demo does not have, and the line above has said why.
     let reason = if on_loopback { "the first choice after XDP that works here" } else { &status.backend_reason };
     writeln!(out, "backend   {}: {reason}", status.backend)?;
 
     let plan = Plan {
-        server: stage.address,
+        server: environment.address,
         clients: CLIENTS,
         rate: RATE,
         size: PAYLOAD_BYTES,
@@ -64,11 +66,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         linger: load::DEFAULT_LINGER,
     };
     writeln!(out, "\n{plan}\n")?;
-    let report = stage.run_clients(&plan, &interrupted)?;
+    let report = environment.run_clients(&plan, &interrupted)?;
     write!(out, "{report}")?;
 
     server.ensure_running()?;
-    print_counts(&mut out, &stage.status()?)?;
+    print_counts(&mut out, &environment.status()?)?;
     server.stop()?;
     report.ensure_answered()
 }
@@ -79,15 +81,15 @@ fn private_network() -> Result<Network, String> {
     Network::new(1).map_err(|error| error.to_string())
 }
 
-/// Where the demo takes place: a private network or else loopback, and a folder for the control socket.
-struct Stage {
+/// What the demo runs in: a private network or else loopback, and a folder for the control socket.
+struct Environment {
     network: Option<Network>,
     address: SocketAddr,
     executable: PathBuf,
     folder: TempDir,
 }
 
-impl Stage {
+impl Environment {
     fn new(network: Option<Network>) -> anyhow::Result<Self> {
         let address = match &network {
             Some(network) => (network.server.ipv4, PRIVATE_PORT),
@@ -107,7 +109,8 @@ impl Stage {
         };
         crate::settings::clear_environment(&mut command);
         command.arg(subcommand).env("NET64_CONTROL", self.control());
-        // Out of the way of Ctrl-C, so that the demo can still ask for the figures and then stop each in turn.
+        // A group of its own keeps Ctrl-C from the process, so that the demo can still ask for the figures and then
+        // stop each process in turn.
         command.process_group(0);
         command
     }
@@ -134,21 +137,22 @@ impl Stage {
 
 /// The router and its nodes. Dropping this kills them.
 struct Server<'a> {
-    stage: &'a Stage,
+    environment: &'a Environment,
     nodes: Vec<Process>,
     router: Process,
 }
 
 impl<'a> Server<'a> {
-    fn start(stage: &'a Stage) -> anyhow::Result<Self> {
-        let mut command = stage.command("router");
-        command.arg("--control").arg(stage.control()).args(["--port", &stage.address.port().to_string()]);
-        if let Some(network) = &stage.network {
+    fn start(environment: &'a Environment) -> anyhow::Result<Self> {
+        let mut command = environment.command("router");
+        command.arg("--control").arg(environment.control()).args(["--port", &environment.address.port().to_string()]);
+        if let Some(network) = &environment.network {
             command.args(["--iface", &network.server.iface]);
         }
         let router = Process::spawn(command)?;
-        let nodes = (0..NODES).map(|_| Process::spawn(stage.command("echo"))).collect::<io::Result<_>>()?;
-        Ok(Self { stage, nodes, router })
+
+        let nodes = (0..NODES).map(|_| Process::spawn(environment.command("echo"))).collect::<io::Result<_>>()?;
+        Ok(Self { environment, nodes, router })
     }
 
     /// Waits until every node has attached. Returns `None` if interrupted first.
@@ -161,9 +165,16 @@ impl<'a> Server<'a> {
             if let Err(error) = self.ensure_running() {
                 return Some(Err(error));
             }
-            let status = self.stage.status();
-            last_failure = status.as_ref().err().map(|error| format!("{error:#}\n"));
-            status.ok().filter(|status| status.nodes.len() == NODES).map(|status| Ok(Some(status)))
+            match self.environment.status() {
+                Ok(status) => {
+                    last_failure = None;
+                    (status.nodes.len() == NODES).then_some(Ok(Some(status)))
+                }
+                Err(error) => {
+                    last_failure = Some(format!("{error:#}\n"));
+                    None
+                }
+            }
         });
         outcome.map_err(|error| {
             let outputs = self.processes().map(|(_, process)| process.output());

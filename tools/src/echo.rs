@@ -7,7 +7,7 @@ use crate::attach::NodeArgs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Accept a session only once one of its payloads starts with this [default: at its first packet]
+    /// Accept a session only once one of its payloads starts with this text [default: at its first packet]
     #[arg(long, value_name = "TEXT")]
     accept_prefix: Option<String>,
     /// How to wait for packets

@@ -14,11 +14,11 @@ pub struct Args {
     /// Addresses, or ranges such as 198.51.100.0/24. With none, the list is printed
     #[arg(value_name = "CIDR")]
     ranges: Vec<Cidr>,
-    /// Read more from this file, or from standard input if it is "-": one a line, with comments after #. For
-    /// `allow`, the comment "# metered" does for its line what --metered does
+    /// Read more ranges from this file, or from standard input if it is "-". It has one range a line, and comments
+    /// after #. For `allow`, the comment "# metered" does for its line what --metered does
     #[arg(long, value_name = "FILE")]
     file: Option<PathBuf>,
-    /// Take them off the list
+    /// Take the ranges off the list
     #[arg(long)]
     remove: bool,
     #[command(flatten)]
@@ -29,7 +29,8 @@ pub struct Args {
 pub struct AllowArgs {
     #[command(flatten)]
     args: Args,
-    /// Only lift a wider `deny`, and leave them to the budgets. Sources can be forged, so use it for wide ranges
+    /// Exempt the ranges only from a wider `deny`, and not from the flood budgets. Use this for wide ranges, since
+    /// source addresses can be forged
     #[arg(long, conflicts_with = "remove")]
     metered: bool,
 }
@@ -43,22 +44,33 @@ pub fn allow(AllowArgs { args, metered }: AllowArgs) -> Result<()> {
 }
 
 fn run(Args { ranges, file, remove, control }: Args, listing: Listing) -> Result<()> {
-    let (control, denied) = (control.path(), listing == Listing::Deny);
+    let control = control.path();
+    let denied = listing == Listing::Deny;
     if ranges.is_empty() && file.is_none() {
         ensure!(!remove, "name the ranges to remove");
         return crate::unless_cut_off(print(&Request::Lists.ask(control.as_deref())?, denied));
     }
-    let (mut ranges, mut metered) = (ranges, Vec::new());
-    for (range, is_metered) in file.as_deref().map(read).transpose()?.into_iter().flatten() {
-        if is_metered && listing == Listing::Allow && !remove { &mut metered } else { &mut ranges }.push(range);
+
+    let mut ranges = ranges;
+    let mut metered = Vec::new();
+    if let Some(path) = &file {
+        for Entry { range, is_metered } in read(path)? {
+            if is_metered && listing == Listing::Allow && !remove {
+                metered.push(range);
+            } else {
+                ranges.push(range);
+            }
+        }
     }
+
     if !metered.is_empty() {
         Request::List { ranges: metered, listing: Listing::AllowMetered }.ask::<()>(control.as_deref())?;
     }
-    if remove { Request::Unlist { ranges, denied } } else { Request::List { ranges, listing } }.ask(control.as_deref())
+    let request = if remove { Request::Unlist { ranges, denied } } else { Request::List { ranges, listing } };
+    request.ask(control.as_deref())
 }
 
-/// In the form that `--file` reads.
+/// Prints the deny list or the allow list, in the form that `--file` reads.
 fn print(lists: &Lists, denied: bool) -> io::Result<()> {
     let mut out = io::BufWriter::new(io::stdout().lock());
     for (range, &listing) in lists.iter().filter(|&(_, &listing)| (listing == Listing::Deny) == denied) {
@@ -67,18 +79,26 @@ fn print(lists: &Lists, denied: bool) -> io::Result<()> {
     out.flush()
 }
 
-/// Each range, and whether its line says that it is metered.
-fn read(path: &Path) -> Result<Vec<(Cidr, bool)>> {
+/// One line of a file of ranges.
+struct Entry {
+    range: Cidr,
+    /// Whether the line's comment is "metered".
+    is_metered: bool,
+}
+
+fn read(path: &Path) -> Result<Vec<Entry>> {
     let text = if path == "-" { io::read_to_string(io::stdin()) } else { std::fs::read_to_string(path) };
     let text = text.with_context(|| format!("cannot read {} as UTF-8 text", path.display()))?;
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-    let mut ranges = Vec::new();
+
+    let mut entries = Vec::new();
     for (number, line) in (1..).zip(text.split(['\n', '\r'])) {
-        let (range, comment) = line.split_once('#').map_or((line.trim(), ""), |(a, b)| (a.trim(), b.trim()));
+        let (range, comment) = line.split_once('#').unwrap_or((line, ""));
+        let range = range.trim();
         if !range.is_empty() {
             let range = range.parse().map_err(|why| anyhow!("{}, line {number}: {range:?}: {why}", path.display()))?;
-            ranges.push((range, comment == "metered"));
+            entries.push(Entry { range, is_metered: comment.trim() == "metered" });
         }
     }
-    Ok(ranges)
+    Ok(entries)
 }

@@ -33,7 +33,7 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Run a router, two nodes and some clients, and report how they did
     Demo(demo::Args),
-    /// Run a router and your node, and start them again when they end
+    /// Run a router and your node, and restart them when they end
     Run(run::Args),
     /// Serve UDP ports, and pass their packets to and from nodes
     Router(settings::Sources),
@@ -53,18 +53,18 @@ enum Command {
     Kick(sessions::KickArgs),
     /// Record the packets that the router receives and sends, which tcpdump cannot see
     Capture(capture::Args),
-    /// Stop giving a node new sessions. It keeps those that it has
+    /// Stop giving a node new sessions. It keeps the sessions that it has
     Drain(drain::Args),
     /// Register or revoke the tokens by which a pool places sessions
     #[command(subcommand)]
     Token(token::Command),
-    /// Drop every packet from some sources, or list those
+    /// Drop every packet from some sources, or print the deny list
     Deny(lists::Args),
-    /// Exempt some sources from any wider `deny` and from the flood budgets, or list those
+    /// Exempt some sources from any wider `deny` and from the flood budgets, or print the allow list
     Allow(lists::AllowArgs),
     /// Send traffic from many clients to an echo server, and report rate, loss and latency
     Load(load::Args),
-    /// Report what a router would get on this host, and why. Changes nothing
+    /// Report which backend a router would get on this host, and why. Changes nothing
     Doctor(doctor::Args),
     /// Print completions for a shell
     Completions(manual::CompletionArgs),
@@ -73,7 +73,8 @@ enum Command {
     Man(manual::ManArgs),
 }
 
-/// A reader that has seen enough, such as `head`, is no error.
+/// Passes on the result of printing, except for a broken pipe: a reader that has seen enough, such as `head`, is no
+/// error.
 fn unless_cut_off(printed: std::io::Result<()>) -> anyhow::Result<()> {
     match printed {
         Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => Err(error.into()),
@@ -113,7 +114,9 @@ fn main() -> ExitCode {
             ExitCode::FAILURE
         }
         Err(error) => {
-            format!("{error:#}").lines().for_each(|line| eprintln!("net64: {}", text::inert(line)));
+            for line in format!("{error:#}").lines() {
+                eprintln!("net64: {}", text::inert(line));
+            }
             ExitCode::FAILURE
         }
     }

@@ -9,13 +9,13 @@ use clap_complete::Shell;
 
 #[derive(clap::Args)]
 pub struct CompletionArgs {
-    /// The shell that will read them
+    /// The shell that will read the completions
     shell: Shell,
 }
 
 #[derive(clap::Args)]
 pub struct ManArgs {
-    /// It is made if it is not there
+    /// The folder for the pages. It is created if it does not exist
     folder: PathBuf,
 }
 

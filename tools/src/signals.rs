@@ -17,17 +17,21 @@ impl Signals {
         SignalDelivery::with_pipe(read, write, SignalOnly, signals).map(Self)
     }
 
-    /// Those that have come since the last call.
+    /// Returns the signals that have come since the last call.
     pub fn take(&mut self) -> Vec<i32> {
         self.0.pending().collect()
     }
 
-    /// Waits for a signal, for `other` to be readable, or for the time. Returns whether `other` is readable.
-    pub fn wait(&self, other: Option<BorrowedFd<'_>>, time: Option<Duration>) -> bool {
-        let watched = [self.as_fd()].into_iter().chain(other);
-        let mut watched: Vec<_> = watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        // Only a signal can make it fail.
-        _ = rustix::event::poll(&mut watched, time.and_then(|time| time.try_into().ok()).as_ref());
+    /// Waits for a signal, for `other` to be readable, or for `timeout` to pass. Returns whether `other` is readable.
+    pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
+        let mut watched = vec![PollFd::new(self, PollFlags::IN)];
+        if let Some(other) = other {
+            watched.push(PollFd::from_borrowed_fd(other, PollFlags::IN));
+        }
+
+        let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
+        // Only a signal can make the call fail.
+        _ = rustix::event::poll(&mut watched, timeout.as_ref());
         watched.get(1).is_some_and(|other| !other.revents().is_empty())
     }
 }

@@ -40,16 +40,19 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     writeln!(out, "received  {received} ({} by XDP, {} by socket)", received_by.xdp, received_by.socket)?;
     writeln!(out, "sent      {sent} ({} by XDP, {} by socket)", sent_by.xdp, sent_by.socket)?;
     writeln!(out, "dropped   {}", if drops.is_empty() { "nothing".to_owned() } else { drops.join(", ") })?;
+
     let mebibytes = status.frame_memory_bytes >> 20;
     writeln!(
         out,
         "frames    {free} free, {with_kernel} with the kernel, {with_nodes} with nodes; {mebibytes} MiB in all"
     )?;
+
     let leaving = match status.nodes_leaving {
         0 => String::new(),
         count => format!(", and {count} detached but still mapping frames"),
     };
     writeln!(out, "nodes     {} of {}{leaving}", status.nodes.len(), status.max_nodes)?;
+
     if !status.nodes.is_empty() {
         writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  STATE     NAME")?;
     }

@@ -2,19 +2,19 @@
 
 use std::time::Duration;
 
-/// One line in which nothing can steer a terminal, hide text or turn it round.
+/// Escapes `text` into one line in which nothing can control a terminal, hide text or reverse its direction.
 pub fn inert(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
-    for letter in text.chars() {
-        match letter {
-            '\\' | '"' | '\'' => line.push(letter),
-            _ => line.extend(letter.escape_debug()),
+    for character in text.chars() {
+        match character {
+            '\\' | '"' | '\'' => line.push(character),
+            _ => line.extend(character.escape_debug()),
         }
     }
     line
 }
 
-/// At most five letters: `999`, `1.23k`, `45.6M`.
+/// Formats a count in at most five characters: `999`, `1.23k`, `45.6M`.
 pub fn count(number: f64) -> String {
     let units = [(1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")];
     match units.into_iter().find(|&(size, _)| number >= 0.9995 * size) {
@@ -25,10 +25,15 @@ pub fn count(number: f64) -> String {
 }
 
 fn three_digits(number: f64) -> String {
-    format!("{number:.*}", usize::from(number < 99.95) + usize::from(number < 9.995))
+    let decimals = match number {
+        ..9.995 => 2,
+        ..99.95 => 1,
+        _ => 0,
+    };
+    format!("{number:.decimals$}")
 }
 
-/// In its two largest units: `0.3s`, `42s`, `5m07s`, `3h20m`, `2d04h`.
+/// Formats a time in its two largest units: `0.3s`, `42s`, `5m07s`, `3h20m`, `2d04h`.
 pub fn span(time: Duration) -> String {
     match time.as_secs() {
         0..10 => format!("{:.1}s", time.as_secs_f64()),
@@ -44,12 +49,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_could_steer_a_terminal_is_spelt_out() {
+    fn what_could_control_a_terminal_is_spelt_out() {
         assert_eq!(inert("é \"a\\b\"\x1b[2J\n\u{9b}\u{202e}"), r#"é "a\b"\u{1b}[2J\n\u{9b}\u{202e}"#);
     }
 
     #[test]
-    fn counts_keep_to_five_letters() {
+    fn counts_keep_to_five_characters() {
         let shown = [0.0, 0.3, 999.4, 999.6, 12_345.0, 999_600.0, 4.2e9].map(count);
         assert_eq!(shown, ["0", "0.3", "999", "1.00k", "12.3k", "1.00M", "4.20G"]);
     }

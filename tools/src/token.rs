@@ -16,21 +16,21 @@ pub enum Command {
         node: String,
         /// Your own tokens, in hexadecimal [default: one is drawn at random]
         tokens: Vec<String>,
-        /// Draw this many at random
+        /// Draw this many tokens at random
         #[arg(long, value_name = "N")]
         count: Option<u32>,
-        /// For how long they can open a session. One that is open keeps its token [default: 60s]
+        /// For how long the tokens can open a session. A session that is open keeps its token [default: 60s]
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         ttl: Option<Duration>,
-        /// Let each open only one session, and no other after that has closed
+        /// Let each token open only one session, and no other after that one has closed
         #[arg(long)]
         single_use: bool,
         #[command(flatten)]
         control: ControlArg,
     },
-    /// Have tokens open no more sessions. Those that are open go on
+    /// Stop tokens from opening sessions. Sessions that are already open go on
     Revoke {
-        /// In hexadecimal
+        /// The tokens, in hexadecimal
         #[arg(required = true)]
         tokens: Vec<String>,
         #[command(flatten)]
@@ -38,20 +38,25 @@ pub enum Command {
     },
 }
 
+fn print(tokens: &[String]) -> io::Result<()> {
+    for token in tokens {
+        writeln!(io::stdout(), "{token}")?;
+    }
+    Ok(())
+}
+
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Add { node, tokens, count, ttl, single_use, control } => {
             let order = TokenOrder { node, count, tokens, seconds: ttl.map(|ttl| ttl.as_secs_f64()), single_use };
             let Tokens { tokens, .. } = Request::AddTokens(order).ask(control.path().as_deref())?;
-            crate::unless_cut_off(tokens.iter().try_for_each(|token| writeln!(io::stdout(), "{token}")))
+            crate::unless_cut_off(print(&tokens))
         }
         Command::Revoke { tokens, control } => {
             let given = tokens.len();
             let revoked: usize = Request::RevokeTokens { tokens }.ask(control.path().as_deref())?;
-            eprintln!(
-                "revoked {revoked} of {given}{}",
-                if revoked < given { "; the rest were unknown, spent or expired" } else { "" }
-            );
+            let remark = if revoked < given { "; the rest were unknown, spent or expired" } else { "" };
+            eprintln!("revoked {revoked} of {given}{remark}");
             Ok(())
         }
     }

@@ -23,12 +23,15 @@ use super::Sink;
 const INBOUND: u32 = 1;
 const OUTBOUND: u32 = 2;
 
-/// The file's two interfaces: the frames of the first are as they were on the wire, and the second's headers are made up.
+/// The names of the file's two interfaces. The frames of the first are as they were on the wire, and the headers of the
+/// second are made up.
 const INTERFACES: [&str; 2] = ["xdp", "socket"];
 
 pub(super) struct Pcapng {
     writer: PcapNgWriter<BufWriter<File>>,
+    /// How many bytes of each packet are kept.
     snap: u32,
+    /// How many more bytes the file may have.
     room: u64,
 }
 
@@ -38,10 +41,11 @@ impl Pcapng {
             ensure!(!io::stdout().is_terminal(), "pcapng is not for a terminal: name a file, or leave --write out");
             io::stdout().as_fd().try_clone_to_owned().map(File::from)
         } else {
-            // It will hold what players sent.
+            // Only its owner may read the file, since it will hold what players sent.
             File::options().write(true).create(true).truncate(true).mode(0o600).open(path)
         };
         let file = file.with_context(|| format!("cannot write {}", path.display()))?;
+
         let mut writer = PcapNgWriter::new(BufWriter::with_capacity(1 << 16, file))?;
         for name in INTERFACES {
             let options = vec![InterfaceDescriptionOption::IfName(name.into())];
@@ -55,9 +59,10 @@ impl Pcapng {
     }
 }
 
-/// A datagram as it would have been on the wire, but for its hardware addresses.
+/// Builds the Ethernet frame that would have carried a datagram, with zeros for its hardware addresses.
 fn frame_of(head: &Head, payload: &[u8]) -> io::Result<Vec<u8>> {
-    let ([from, to], ethernet) = (head.ends(), PacketBuilder::ethernet2([0; 6], [0; 6]));
+    let [from, to] = head.ends();
+    let ethernet = PacketBuilder::ethernet2([0; 6], [0; 6]);
     let as_v6 = |ip| match ip {
         IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
         IpAddr::V6(ip) => ip.octets(),
@@ -66,8 +71,10 @@ fn frame_of(head: &Head, payload: &[u8]) -> io::Result<Vec<u8>> {
         (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
         (from, to) => ethernet.ipv6(as_v6(from), as_v6(to), 64),
     };
+
     // The headers have the whole length, even if `--snap` has cut the payload.
-    let (mut whole, mut frame) = (Cow::Borrowed(payload), Vec::new());
+    let mut whole = Cow::Borrowed(payload);
+    let mut frame = Vec::new();
     if payload.len() < head.len as usize {
         whole.to_mut().resize(head.len as usize, 0);
     }
@@ -76,7 +83,7 @@ fn frame_of(head: &Head, payload: &[u8]) -> io::Result<Vec<u8>> {
 }
 
 impl Sink for Pcapng {
-    fn take(&mut self, head: &Head, bytes: &[u8]) -> io::Result<bool> {
+    fn write_packet(&mut self, head: &Head, bytes: &[u8]) -> io::Result<bool> {
         let frame = if head.is_frame() { Cow::Borrowed(bytes) } else { frame_of(head, bytes)?.into() };
         let flags = if head.direction() == Direction::Inbound { INBOUND } else { OUTBOUND };
         let block = EnhancedPacketBlock {
@@ -96,7 +103,7 @@ impl Sink for Pcapng {
     }
 }
 
-/// It keeps the kind, by which a reader that has gone is told from a disk that is full.
+/// Converts an error and keeps its kind, which tells a reader that has gone from a disk that is full.
 fn io_error(error: impl Into<anyhow::Error>) -> io::Error {
     let error = error.into();
     let kind = error.chain().find_map(|cause| cause.downcast_ref()).map_or(io::ErrorKind::Other, io::Error::kind);

@@ -18,7 +18,7 @@ impl Lines {
     }
 }
 
-/// The length of a packet's payload, and as much of it as was captured.
+/// Returns the length of a packet's payload, and as much of the payload as was captured.
 fn payload_of<'a>(head: &Head, bytes: &'a [u8]) -> Option<(u32, &'a [u8])> {
     if !head.is_frame() {
         return Some((head.len, bytes));
@@ -28,10 +28,11 @@ fn payload_of<'a>(head: &Head, bytes: &'a [u8]) -> Option<(u32, &'a [u8])> {
 }
 
 impl Sink for Lines {
-    fn take(&mut self, head: &Head, bytes: &[u8]) -> io::Result<bool> {
+    fn write_packet(&mut self, head: &Head, bytes: &[u8]) -> io::Result<bool> {
         let time = humantime::format_rfc3339_micros(UNIX_EPOCH + Duration::from_nanos(head.time));
-        let (way, [from, to]) = (if head.direction() == Direction::Inbound { "in " } else { "out" }, head.ends());
-        write!(self.0, "{time} {way} {from} > {to} ")?;
+        let direction = if head.direction() == Direction::Inbound { "in " } else { "out" };
+        let [from, to] = head.ends();
+        write!(self.0, "{time} {direction} {from} > {to} ")?;
         match payload_of(head, bytes) {
             Some((len, payload)) => {
                 let shown = &payload[..payload.len().min(BYTES_SHOWN)];

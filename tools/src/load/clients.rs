@@ -14,17 +14,18 @@ const OTHER_DESCRIPTORS: u64 = 64;
 
 /// Non-blocking sockets, all connected to the server, so that the kernel turns away replies from anywhere else.
 pub struct Clients {
-    /// One for each client.
+    /// One socket for each client.
     pub sockets: Vec<UdpSocket>,
-    /// Watches them all. An event's data is the index of its socket.
+    /// The epoll instance that watches all the sockets. An event's data is the index of its socket.
     pub epoll: OwnedFd,
 }
 
 impl Clients {
     /// Opens `count` sockets. Nothing is sent.
     pub fn connect(server: SocketAddr, count: u32) -> anyhow::Result<Self> {
-        allow_descriptors(u64::from(count) + OTHER_DESCRIPTORS)?;
+        raise_descriptor_limit(u64::from(count) + OTHER_DESCRIPTORS)?;
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC).context("cannot make an epoll instance")?;
+
         let mut sockets = Vec::new();
         while sockets.len() < count as usize {
             let socket = open(server).map_err(|error| explain(error, server, sockets.len()))?;
@@ -68,11 +69,12 @@ fn explain(error: io::Error, server: SocketAddr, opened: usize) -> anyhow::Error
     anyhow!(error).context(context)
 }
 
-fn allow_descriptors(needed: u64) -> anyhow::Result<()> {
+fn raise_descriptor_limit(needed: u64) -> anyhow::Result<()> {
     let limit = getrlimit(Resource::Nofile);
     if limit.current.is_none_or(|current| current >= needed) {
         return Ok(());
     }
+
     // The hard limit moves only if it must, since that takes privileges.
     let raised = Rlimit { current: Some(needed), maximum: limit.maximum.map(|maximum| maximum.max(needed)) };
     setrlimit(Resource::Nofile, raised).with_context(|| {

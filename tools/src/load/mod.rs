@@ -26,8 +26,7 @@ use clap::value_parser;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use clients::Clients;
-pub use plan::one_server;
-pub use plan::{DEFAULT_LINGER, Plan, parse_duration};
+pub use plan::{DEFAULT_LINGER, Plan, one_server, parse_duration};
 pub use report::Report;
 
 const DEFAULT_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7777);
@@ -38,7 +37,7 @@ pub struct Args {
     /// The echo server, as `192.0.2.1:7777` or `[2001:db8::1]:7777` [default: 127.0.0.1:7777, but none with --replay]
     #[arg(value_name = "ADDR:PORT", value_parser = plan::parse_server)]
     server: Option<SocketAddr>,
-    /// Send the UDP payloads of this pcap or pcapng file to ADDR:PORT, from a client for each flow
+    /// Send the UDP payloads of this pcap or pcapng file to ADDR:PORT, using one client for each flow in the file
     #[arg(long, value_name = "FILE", conflicts_with = "size")]
     replay: Option<PathBuf>,
     /// How many clients, each with a socket of its own [default: 100; with --replay, up to 10000]
@@ -47,7 +46,7 @@ pub struct Args {
     /// Packets a second, from all clients together [default: 10000; with --replay, the capture's own pace]
     #[arg(long, value_name = "PACKETS_PER_SECOND", value_parser = value_parser!(u64).range(plan::RATES))]
     rate: Option<u64>,
-    /// The size of each payload
+    /// How many bytes each payload has
     #[arg(long, value_name = "BYTES", default_value_t = 64, value_parser = value_parser!(u16).range(probe::SIZES))]
     size: u16,
     /// How long to send [default: 5s; with --replay, up to 60s]
@@ -74,6 +73,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         duration: args.duration.unwrap_or(Duration::from_secs(5)),
         linger: args.linger.unwrap_or(DEFAULT_LINGER),
     };
+
     let interrupted = catch_interrupts()?;
     if !args.json {
         writeln!(io::stdout(), "{plan}")?;
@@ -98,25 +98,27 @@ pub fn catch_interrupts() -> anyhow::Result<Arc<AtomicBool>> {
 
 /// Carries out `plan` from the calling thread's network namespace. Stops early once `interrupted` is set.
 pub fn generate(plan: &Plan, interrupted: &AtomicBool) -> anyhow::Result<Report> {
-    exchange(plan, plan, receiver::Tally::new(plan), interrupted)
+    exchange(plan, plan, receiver::ProbeChecker::new(plan), interrupted)
 }
 
-/// Sends what `schedule` says, within the bounds of `plan`, and has `judge` look at what comes back.
+/// Sends what `schedule` says, within the bounds of `plan`, and has `checker` classify what comes back.
 fn exchange(
     plan: &Plan,
     schedule: &impl sender::Schedule,
-    judge: impl receiver::Judge + Send,
+    checker: impl receiver::ReplyChecker + Send,
     interrupted: &AtomicBool,
 ) -> anyhow::Result<Report> {
     let clients = Clients::connect(plan.server, plan.clients)?;
     let progress = Progress::default();
     let start = Instant::now();
+
     thread::scope(|scope| {
-        let receiving = scope.spawn(|| receiver::run(plan, judge, &clients, start, &progress));
+        let receiving = scope.spawn(|| receiver::run(plan, checker, &clients, start, &progress));
         let sent = sender::run(plan, schedule, &clients, start, &progress, interrupted);
         if let Ok(sent) = &sent {
             linger(plan.linger, interrupted, || progress.answered.load(Ordering::Relaxed) >= sent.packets);
         }
+
         progress.finished.store(true, Ordering::Relaxed);
         let received = receiving.join().unwrap_or_else(|payload| panic::resume_unwind(payload));
         Ok(Report::new(plan, &sent?, &received?))
@@ -128,9 +130,9 @@ fn exchange(
 struct Progress {
     /// No datagram with this sequence number, or a later one, has been sent.
     next_sequence: AtomicU64,
-    /// Datagrams whose reply has come back intact.
+    /// How many datagrams have had their reply come back intact.
     answered: AtomicU64,
-    /// The receiver is to stop.
+    /// Whether the receiver is to stop.
     finished: AtomicBool,
 }
 

@@ -5,9 +5,9 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-/// Packets a second, up to more than one thread could ever send.
+/// The rates that may be asked for, in packets a second, up to more than one thread could ever send.
 pub const RATES: RangeInclusive<u64> = 1..=100_000_000;
-/// A reply later than this is of no use to a game.
+/// How long to wait for missing replies by default. A later reply is of no use to a game.
 pub const DEFAULT_LINGER: Duration = Duration::from_secs(1);
 const LONGEST_RUN: Duration = Duration::from_secs(24 * 60 * 60);
 const NANOS_PER_SECOND: u128 = 1_000_000_000;
@@ -30,17 +30,17 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// When, after the start, this datagram should leave.
+    /// Returns when, after the start, this datagram should leave.
     pub(super) fn due(&self, sequence: u64) -> Duration {
         Duration::from_nanos((u128::from(sequence) * NANOS_PER_SECOND / u128::from(self.rate)) as u64)
     }
 
-    /// How many datagrams should leave before `elapsed`.
+    /// Returns how many datagrams should leave before `elapsed`.
     pub(super) fn due_before(&self, elapsed: Duration) -> u64 {
         (elapsed.as_nanos() * u128::from(self.rate)).div_ceil(NANOS_PER_SECOND) as u64
     }
 
-    /// Which client sends this datagram.
+    /// Returns which client sends this datagram.
     pub(super) fn client(&self, sequence: u64) -> usize {
         (sequence % u64::from(self.clients)) as usize
     }
@@ -56,9 +56,13 @@ impl fmt::Display for Plan {
 
 /// Parses a time with its unit.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    let duration = humantime::parse_duration(text).ok().filter(|it| !it.is_zero() && *it <= LONGEST_RUN);
-    let longest = humantime::format_duration(LONGEST_RUN);
-    duration.ok_or_else(|| format!("give a time with its unit, such as 500ms or 30s, of at most {longest}"))
+    match humantime::parse_duration(text) {
+        Ok(duration) if !duration.is_zero() && duration <= LONGEST_RUN => Ok(duration),
+        _ => {
+            let longest = humantime::format_duration(LONGEST_RUN);
+            Err(format!("give a time with its unit, such as 500ms or 30s, of at most {longest}"))
+        }
+    }
 }
 
 /// Parses the address of one server.
@@ -80,9 +84,10 @@ pub fn one_server(server: SocketAddr) -> Result<SocketAddr, &'static str> {
 
 #[cfg(test)]
 impl Plan {
-    /// Four clients that send a datagram every millisecond between them, for a second.
+    /// Returns a plan for four clients that send a datagram every millisecond between them, for a second.
     pub(super) fn example() -> Self {
-        let (server, second) = (([127, 0, 0, 1], 7777).into(), Duration::from_secs(1));
+        let server = ([127, 0, 0, 1], 7777).into();
+        let second = Duration::from_secs(1);
         Self { server, clients: 4, rate: 1000, size: 64, duration: second, linger: second }
     }
 }

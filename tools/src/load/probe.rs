@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-/// From the sequence number alone to the largest datagram that IPv4 carries.
+/// The sizes that a payload may have: from the sequence number alone to the largest datagram that IPv4 carries.
 pub const SIZES: RangeInclusive<i64> = 8..=65_507;
 
 /// Fills `payload` as the datagram with this sequence number.

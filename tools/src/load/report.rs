@@ -15,7 +15,7 @@ use super::sender::Sent;
 /// miss its end by a late wake-up.
 const ENOUGH_OF_SCHEDULE: f64 = 0.99;
 
-/// An empty histogram for times of up to an hour, in nanoseconds, to three figures.
+/// Returns an empty histogram for times of up to an hour, in nanoseconds, to three figures.
 pub(super) fn histogram() -> Histogram<u64> {
     Histogram::new_with_max(3_600_000_000_000, 3).expect("the bounds are valid")
 }
@@ -32,13 +32,13 @@ pub struct Report {
     rate: Rate,
     packets: Packets,
     loss_percent: f64,
-    /// From each datagram's place in the schedule to its echo. Lost datagrams have none.
+    /// The time from each datagram's place in the schedule to its echo. Lost datagrams have none.
     latency_us: Option<Percentiles>,
     /// The part of the latency that passed before the datagram left.
     send_lag_us: Option<Percentiles>,
 }
 
-/// Packets a second.
+/// Rates, in packets a second.
 #[derive(Debug, Serialize)]
 struct Rate {
     asked: u64,
@@ -51,13 +51,13 @@ struct Rate {
 #[derive(Debug, Serialize)]
 struct Packets {
     sent: u64,
-    /// Called for by the schedule, but not sent. They do not count as lost.
+    /// Datagrams that the schedule called for, but that were not sent. They do not count as lost.
     unsent: u64,
     received: u64,
     lost: u64,
     duplicates: u64,
     invalid: u64,
-    /// ICMP errors.
+    /// ICMP errors that came back.
     refused: u64,
 }
 
@@ -101,12 +101,12 @@ impl Report {
         }
     }
 
-    /// How many datagrams came back intact.
+    /// Returns how many datagrams came back intact.
     pub(super) fn intact(&self) -> u64 {
         self.packets.received
     }
 
-    /// How many datagrams had their turn before the run ended.
+    /// Returns how many datagrams had their turn before the run ended.
     pub(super) fn due(&self) -> u64 {
         self.packets.sent + self.packets.unsent
     }
@@ -131,7 +131,8 @@ impl Report {
                  or any UDP echo server"
             ),
             _ => bail!(
-                "no reply from {server}; check the address and any firewall, and that `net64 status` there lists a node and no drops"
+                "no reply from {server}; check the address and any firewall, and that `net64 status` there lists a \
+                 node and no drops"
             ),
         }
     }

@@ -21,11 +21,11 @@ const SEND_TRIES: usize = 3;
 
 /// Which datagrams to send, and when. They are numbered from 0, in the order of their times.
 pub trait Schedule {
-    /// When, after the start, this datagram should leave; `None` past the last.
+    /// Returns when, after the start, this datagram should leave; `None` past the last.
     fn time(&self, sequence: u64) -> Option<Duration>;
-    /// How many datagrams should leave before `elapsed`.
+    /// Returns how many datagrams should leave before `elapsed`.
     fn count_before(&self, elapsed: Duration) -> u64;
-    /// This datagram's client and payload. `scratch` has the plan's size.
+    /// Returns this datagram's client and payload. `scratch` has the plan's size.
     fn datagram<'a>(&'a self, sequence: u64, scratch: &'a mut [u8]) -> (usize, &'a [u8]);
 }
 
@@ -52,11 +52,11 @@ pub struct Sent {
     pub due: u64,
     /// ICMP errors that the sender saw.
     pub refusals: u64,
-    /// For how long it sent.
+    /// For how long datagrams were sent.
     pub elapsed: Duration,
     /// How long after its time each datagram was handed to the kernel, in nanoseconds.
     pub lag: Histogram<u64>,
-    /// Whether it was told to stop early.
+    /// Whether the sender was told to stop early.
     pub interrupted: bool,
 }
 
@@ -74,7 +74,10 @@ pub fn run(
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
     let mut scratch = vec![0; plan.size];
     let mut lag = report::histogram();
-    let (mut sequence, mut packets, mut refusals) = (0, 0, 0);
+    let mut sequence = 0;
+    let mut packets = 0;
+    let mut refusals = 0;
+
     let (elapsed, interrupted) = loop {
         let now = start.elapsed();
         let Some(due) = schedule.time(sequence) else { break (now, false) };
@@ -85,8 +88,9 @@ pub fn run(
             thread::sleep((due.min(plan.duration) - now).min(LONGEST_SLEEP));
             continue;
         }
+
         let (client, payload) = schedule.datagram(sequence, &mut scratch);
-        // Before the send, because the reply may be read before the call returns.
+        // The number is published before the send, because the reply may be read before the call returns.
         progress.next_sequence.store(sequence + 1, Ordering::Release);
         let socket = &clients.sockets[client];
         if send(socket, payload, &mut refusals).with_context(|| format!("cannot send to {}", plan.server))? {
@@ -95,11 +99,13 @@ pub fn run(
         }
         sequence += 1;
     };
+
     let due = schedule.count_before(elapsed).max(sequence);
     Ok(Sent { packets, due, refusals, elapsed, lag, interrupted })
 }
 
-/// Returns whether the kernel took the datagram. One for which this host has no room is not the server's loss.
+/// Sends a datagram, and returns whether the kernel took it. One for which this host has no room is not the server's
+/// loss.
 fn send(socket: &UdpSocket, payload: &[u8], refusals: &mut u64) -> io::Result<bool> {
     for _ in 0..SEND_TRIES {
         match socket.send(payload) {

@@ -1,4 +1,4 @@
-//! Dividing the cores between the router and a node for each of the rest.
+//! Dividing the cores for `--per-core`: some go to the router, and each of the rest to one node.
 
 use anyhow::Result;
 use net64_router::{BackendChoice, Config, Plan, Source, allowed_cores};
@@ -10,23 +10,29 @@ pub(super) struct Division {
 }
 
 pub(super) fn divide(config: &Config) -> Result<Division> {
-    let iface = config.iface.as_ref().filter(|_| matches!(config.backend, BackendChoice::Auto | BackendChoice::Xdp));
-    let queues = iface.map(|name| Interface::by_name(name)).transpose()?.map(|interface| interface.rx_queues());
-    let division = divide_among(&allowed_cores()?, config, queues.map_or(Source::Sockets, Source::Queues));
+    let may_use_xdp = matches!(config.backend, BackendChoice::Auto | BackendChoice::Xdp);
+    let source = match &config.iface {
+        Some(name) if may_use_xdp => Source::Queues(Interface::by_name(name)?.rx_queues()),
+        _ => Source::Sockets,
+    };
+
+    let division = divide_among(&allowed_cores()?, config, source);
     if division.nodes.iter().any(|core| division.router.contains(core)) {
         super::say(format_args!("the router leaves no core free, so one node shares its last"));
     }
     Ok(division)
 }
 
-/// The router gets those of `--pin`, or else the first, as many as it would run threads.
+/// Divides `cores`. The router gets those of `--pin`, or else the first, as many as it would run threads.
 fn divide_among(cores: &[usize], config: &Config, source: Source) -> Division {
     let Plan { sizes, tx_threads } = Plan::new(config, source, cores.len() as u32);
     let threads = sizes.loops as usize * (1 + usize::from(tx_threads));
     let router = if config.pin.is_empty() { &cores[..threads.min(cores.len())] } else { &config.pin };
     let mut nodes: Vec<_> = cores.iter().copied().filter(|core| !router.contains(core)).collect();
-    if nodes.is_empty() {
-        nodes.extend(router.last());
+    if nodes.is_empty()
+        && let Some(&last) = router.last()
+    {
+        nodes.push(last);
     }
     Division { router: router.to_vec(), nodes }
 }

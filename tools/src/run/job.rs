@@ -7,32 +7,51 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
+/// The pause before the first restart. Each further one is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 
-/// A process that has run for this long was healthy, and the pauses start again.
+/// The longest pause before a restart. A process that has run for this long was healthy, and the pauses start again
+/// from the first.
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
+/// A command that is run, and can be run again after it ends.
 pub(super) struct Job {
-    pub(super) name: String,
+    name: String,
     command: Command,
     core: Option<usize>,
-    running: Option<(Child, Instant)>,
-    /// When it should be started, if it should.
-    pub(super) due: Option<Instant>,
+    running: Option<Running>,
+    /// When the job should be started, if it should.
+    due: Option<Instant>,
     next_pause: Duration,
 }
 
+struct Running {
+    child: Child,
+    started: Instant,
+}
+
 impl Job {
-    /// It gets `orphaned` if this process dies.
+    /// Prepares a job, whose process gets the signal `orphaned` if this process dies.
     pub(super) fn new(name: String, mut command: Command, core: Option<usize>, orphaned: Signal) -> Self {
-        // In a group of its own, so that Ctrl-C stops each in its turn, and a wrapper script's children are stopped too.
+        // The process gets a group of its own, so that Ctrl-C stops each job in its turn, and a wrapper script's
+        // children are stopped too.
         command.process_group(0).stdin(Stdio::null());
         net64_testbed::die_with_spawning_thread(&mut command, orphaned);
         Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE }
     }
 
+    pub(super) fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Returns the process's id while it runs.
     pub(super) fn pid(&self) -> Option<u32> {
-        self.running.as_ref().map(|(child, _)| child.id())
+        self.running.as_ref().map(|running| running.child.id())
+    }
+
+    /// Returns when the job should be started, if it should.
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.due
     }
 
     pub(super) fn start(&mut self) -> Result<()> {
@@ -40,39 +59,45 @@ impl Job {
         // A child starts with its parent's cores, so its first thread and its memory are in their place from the start.
         net64_router::on_core(self.core, || {
             let child = self.command.spawn().with_context(|| format!("cannot run {:?}", self.command.get_program()))?;
-            self.running = Some((child, Instant::now()));
+            self.running = Some(Running { child, started: Instant::now() });
             Ok(())
         })
     }
 
-    /// To its whole group.
+    /// Sends a signal to the job's whole process group.
     pub(super) fn signal(&self, signal: Signal) {
-        if let Some((child, _)) = &self.running {
+        if let Some(Running { child, .. }) = &self.running {
             _ = rustix::process::kill_process_group(Pid::from_child(child), signal);
         }
     }
 
-    /// How it ended, if it has since the last call.
+    /// Returns how the process ended, if it has ended since the last call.
     pub(super) fn reap(&mut self) -> Option<ExitStatus> {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        rustix::process::waitid(WaitId::Pid(Pid::from_child(&self.running.as_ref()?.0)), options).ok()??;
-        // What it left behind would keep its port. Until it is reaped, the group's id cannot be anybody else's.
+        let pid = Pid::from_child(&self.running.as_ref()?.child);
+        rustix::process::waitid(WaitId::Pid(pid), options).ok()??;
+
+        // Children that the process left behind would keep its port. Until it is reaped, the group's id cannot be
+        // anybody else's.
         self.signal(Signal::KILL);
-        let (mut child, started) = self.running.take()?;
+        let Running { mut child, started } = self.running.take()?;
         if started.elapsed() >= LONGEST_PAUSE {
             self.next_pause = FIRST_PAUSE;
         }
         child.wait().ok()
     }
 
-    /// Has it started after a pause, which it returns.
+    /// Schedules the next start after a pause, and returns that pause.
     pub(super) fn back_off(&mut self) -> Duration {
         let pause = self.next_pause;
-        (self.due, self.next_pause) = (Some(Instant::now() + pause), (2 * pause).min(LONGEST_PAUSE));
+        self.due = Some(Instant::now() + pause);
+        self.next_pause = (2 * pause).min(LONGEST_PAUSE);
         pause
     }
 
+    /// Schedules the next start for now, and forgets the earlier failures.
     pub(super) fn start_afresh(&mut self) {
-        (self.due, self.next_pause) = (Some(Instant::now()), FIRST_PAUSE);
+        self.due = Some(Instant::now());
+        self.next_pause = FIRST_PAUSE;
     }
 }

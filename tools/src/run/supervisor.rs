@@ -1,6 +1,7 @@
 //! Keeping the router and the nodes running, and stopping them in order.
 
 use std::fs::File;
+use std::ops::ControlFlow;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus};
@@ -12,41 +13,69 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use super::job::Job;
+use super::say;
 use super::watch::Watch;
-use super::{Restart, say};
 use crate::signals::Signals;
 
-/// A router stops within milliseconds, unless something is badly wrong.
+/// How long the router has between SIGTERM and SIGKILL. It stops within milliseconds, unless something is badly wrong.
 const ROUTER_GRACE: Duration = Duration::from_secs(10);
 
-const LOOK_INTERVAL: Duration = Duration::from_millis(500);
+/// How often a router that has taken over is asked whether it still runs. It is not our child, so no signal tells.
+const SUCCESSOR_POLL_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) struct Supervisor {
-    pub(super) router: Job,
-    pub(super) nodes: Vec<Job>,
+/// When a node that has ended is started again.
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub(super) enum Restart {
+    Always,
+    OnFailure,
+    Never,
+}
+
+pub(super) struct Options {
+    /// The router's control path.
     pub(super) control: PathBuf,
     pub(super) restart: Restart,
+    /// How long a node has between SIGTERM and SIGKILL.
     pub(super) grace: Duration,
-    pub(super) watch: Watch,
+}
+
+pub(super) struct Supervisor {
+    router: Job,
+    nodes: Vec<Job>,
+    watch: Watch,
+    options: Options,
+    /// When to ask next whether a router that has taken over from ours still runs.
+    next_successor_poll: Option<Instant>,
+    /// The exit code of the latest node that failed and was not started again.
+    exit_code: ExitCode,
 }
 
 impl Supervisor {
+    pub(super) fn new(router: Job, nodes: Vec<Job>, watch: Watch, options: Options) -> Self {
+        Self { router, nodes, watch, options, next_successor_poll: None, exit_code: ExitCode::SUCCESS }
+    }
+
+    /// Runs the router and the nodes until a signal comes or nothing is left to run, and then stops them.
     pub(super) fn run(mut self) -> Result<ExitCode> {
         let mut signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP, SIGCHLD])?;
-        let outcome = self.start(&mut signals).and_then(|started| match started {
-            true => self.supervise(&mut signals),
-            false => Ok(ExitCode::SUCCESS),
-        });
-        // The nodes first, so that their last replies leave.
-        stop(&mut self.nodes, self.grace, &mut signals);
+        let outcome = match self.start(&mut signals) {
+            Ok(true) => Ok(self.supervise(&mut signals)),
+            Ok(false) => Ok(ExitCode::SUCCESS),
+            Err(error) => Err(error),
+        };
+
+        // The nodes stop first, so that their last replies leave.
+        stop(&mut self.nodes, self.options.grace, &mut signals);
         stop(std::slice::from_mut(&mut self.router), ROUTER_GRACE, &mut signals);
         outcome
     }
 
-    /// What goes wrong here is a mistake in the command, which no retry would mend. False if it was interrupted.
+    /// Starts the router and then the nodes. Returns false if a signal interrupted that.
+    ///
+    /// What goes wrong here is a mistake in the command, which no retry would mend.
     fn start(&mut self, signals: &mut Signals) -> Result<bool> {
         self.router.start()?;
-        while !Status::fetch(Some(&self.control)).is_ok_and(|status| Some(status.pid) == self.router.pid()) {
+        while !Status::fetch(Some(&self.options.control)).is_ok_and(|status| Some(status.pid) == self.router.pid()) {
             if self.router.reap().is_some() {
                 bail!("the router did not start");
             }
@@ -55,84 +84,152 @@ impl Supervisor {
                 return Ok(false);
             }
         }
-        self.nodes.iter_mut().try_for_each(Job::start).map(|()| true)
+
+        for node in &mut self.nodes {
+            node.start()?;
+        }
+        Ok(true)
     }
 
-    fn supervise(&mut self, signals: &mut Signals) -> Result<ExitCode> {
-        let has_terminal = || File::open("/dev/tty").is_ok();
-        let (had_terminal, mut code) = (has_terminal(), ExitCode::SUCCESS);
-        // When to ask after a router that is not our child.
-        let mut next_look = None;
+    fn supervise(&mut self, signals: &mut Signals) -> ExitCode {
+        let had_terminal = has_terminal();
         loop {
-            for signal in signals.take() {
-                match signal {
-                    SIGCHLD => {}
-                    SIGHUP if has_terminal() != had_terminal => return Ok(ExitCode::SUCCESS),
-                    SIGHUP if next_look.is_some() => say(format_args!("another router has taken over: signal that")),
-                    SIGHUP => self.router.signal(Signal::HUP),
-                    _ => return Ok(ExitCode::SUCCESS),
-                }
+            if self.handle_signals(signals, had_terminal).is_break() || self.check_router().is_break() {
+                return ExitCode::SUCCESS;
             }
-            match self.router.reap() {
-                Some(status) if !status.success() => try_again(&mut self.router, &describe(status)),
-                Some(_) => next_look = Some(Instant::now()),
-                None => {}
-            }
-            if next_look.take_if(|due| *due <= Instant::now()).is_some() {
-                if Status::fetch(Some(&self.control)).is_ok() {
-                    next_look = Some(Instant::now() + LOOK_INTERVAL);
-                } else if net64_router::has_remains(&self.control) {
-                    try_again(&mut self.router, "has gone");
-                } else {
-                    return Ok(ExitCode::SUCCESS);
-                }
-            }
-            for node in &mut self.nodes {
-                let Some(status) = node.reap() else { continue };
-                if self.restart == Restart::Always || (self.restart == Restart::OnFailure && !status.success()) {
-                    try_again(node, &describe(status));
-                } else {
-                    say(format_args!("{} {}", node.name, describe(status)));
-                    code = if status.success() { code } else { code_of(status) };
-                }
-            }
-            if self.watch.has_changed() {
-                say(format_args!("a watched file has changed; starting again"));
-                if stop(&mut self.nodes, self.grace, signals) {
-                    return Ok(ExitCode::SUCCESS);
-                }
-                self.nodes.iter_mut().for_each(Job::start_afresh);
-            }
-            if self.watch.due().is_none() && self.nodes.iter().all(|node| node.pid().is_none() && node.due.is_none()) {
-                return Ok(code);
+            self.check_nodes();
+            if self.check_watched_files(signals).is_break() {
+                return ExitCode::SUCCESS;
             }
 
-            let mut next = self.watch.due().into_iter().chain(next_look).min();
-            for job in self.nodes.iter_mut().chain([&mut self.router]) {
-                if let Some(Err(error)) = job.due.filter(|&due| due <= Instant::now()).map(|_| job.start()) {
-                    try_again(job, &format!("did not start ({error:#})"));
-                }
-                next = next.into_iter().chain(job.due).min();
+            let nodes_are_done = self.nodes.iter().all(|node| node.pid().is_none() && node.due().is_none());
+            if nodes_are_done && self.watch.due().is_none() {
+                return self.exit_code;
             }
-            signals.wait(None, next.map(|next| next.saturating_duration_since(Instant::now())));
+
+            self.start_due_jobs();
+            signals.wait(None, self.next_deadline().map(|next| next.saturating_duration_since(Instant::now())));
         }
     }
+
+    /// Acts on the signals that have come, and breaks if one of them asks to stop.
+    fn handle_signals(&self, signals: &mut Signals, had_terminal: bool) -> ControlFlow<()> {
+        for signal in signals.take() {
+            match signal {
+                SIGCHLD => {}
+                // The terminal has hung up. Any other SIGHUP asks for a reload.
+                SIGHUP if has_terminal() != had_terminal => return ControlFlow::Break(()),
+                SIGHUP if self.next_successor_poll.is_some() => {
+                    say(format_args!("another router has taken over: signal that"));
+                }
+                SIGHUP => self.router.signal(Signal::HUP),
+                _ => return ControlFlow::Break(()),
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Schedules a restart if the router has failed, and breaks if it was stopped for good.
+    fn check_router(&mut self) -> ControlFlow<()> {
+        match self.router.reap() {
+            Some(status) if !status.success() => schedule_restart(&mut self.router, &describe(status)),
+            // A router that exits cleanly may have been taken over.
+            Some(_) => self.next_successor_poll = Some(Instant::now()),
+            None => {}
+        }
+
+        if self.next_successor_poll.take_if(|due| *due <= Instant::now()).is_some() {
+            if Status::fetch(Some(&self.options.control)).is_ok() {
+                self.next_successor_poll = Some(Instant::now() + SUCCESSOR_POLL_INTERVAL);
+            } else if net64_router::has_remains(&self.options.control) {
+                schedule_restart(&mut self.router, "has gone");
+            } else {
+                return ControlFlow::Break(());
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    /// Reaps the nodes that have ended, and schedules the restarts that `--restart` asks for.
+    fn check_nodes(&mut self) {
+        for node in &mut self.nodes {
+            let Some(status) = node.reap() else { continue };
+            let restarts = match self.options.restart {
+                Restart::Always => true,
+                Restart::OnFailure => !status.success(),
+                Restart::Never => false,
+            };
+            if restarts {
+                schedule_restart(node, &describe(status));
+                continue;
+            }
+
+            say(format_args!("{} {}", node.name(), describe(status)));
+            if !status.success() {
+                self.exit_code = code_of(status);
+            }
+        }
+    }
+
+    /// Restarts the nodes if a watched file has changed, and breaks if a signal interrupts that.
+    fn check_watched_files(&mut self, signals: &mut Signals) -> ControlFlow<()> {
+        if self.watch.has_changed() {
+            say(format_args!("a watched file has changed; starting again"));
+            let interrupted = stop(&mut self.nodes, self.options.grace, signals);
+            if interrupted {
+                return ControlFlow::Break(());
+            }
+            for node in &mut self.nodes {
+                node.start_afresh();
+            }
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn start_due_jobs(&mut self) {
+        for job in self.nodes.iter_mut().chain([&mut self.router]) {
+            let is_due = job.due().is_some_and(|due| due <= Instant::now());
+            if is_due && let Err(error) = job.start() {
+                schedule_restart(job, &format!("did not start ({error:#})"));
+            }
+        }
+    }
+
+    /// Returns when there is next something to do, unless only a signal can bring that about.
+    fn next_deadline(&self) -> Option<Instant> {
+        let starts = self.nodes.iter().chain([&self.router]).filter_map(Job::due);
+        starts.chain(self.watch.due()).chain(self.next_successor_poll).min()
+    }
 }
 
-fn try_again(job: &mut Job, what_happened: &str) {
+fn has_terminal() -> bool {
+    File::open("/dev/tty").is_ok()
+}
+
+fn schedule_restart(job: &mut Job, what_happened: &str) {
     let pause = job.back_off();
-    say(format_args!("{} {what_happened}; starting it again in {pause:?}", job.name));
+    say(format_args!("{} {what_happened}; starting it again in {pause:?}", job.name()));
 }
 
-/// Returns whether it was interrupted. Only Ctrl-C ends the grace, since `timeout` and the like send their one SIGTERM twice.
+/// Stops the jobs, and returns whether a signal asked to stop meanwhile. Only Ctrl-C ends the grace early, since
+/// `timeout` and the like send their one SIGTERM twice.
 fn stop(jobs: &mut [Job], grace: Duration, signals: &mut Signals) -> bool {
-    // One that is stopped would not act on the first.
-    jobs.iter().for_each(|job| [Signal::TERM, Signal::CONT].into_iter().for_each(|signal| job.signal(signal)));
-    let (start, mut interrupted, mut has_killed) = (Instant::now(), false, false);
+    for job in jobs.iter() {
+        job.signal(Signal::TERM);
+        // A process that is suspended would not act on SIGTERM.
+        job.signal(Signal::CONT);
+    }
+
+    let start = Instant::now();
+    let mut interrupted = false;
+    let mut has_killed = false;
     loop {
         let caught = signals.take();
         interrupted |= caught.iter().any(|signal| [SIGINT, SIGTERM].contains(signal));
-        jobs.iter_mut().for_each(|job| _ = job.reap());
+        for job in jobs.iter_mut() {
+            job.reap();
+        }
+
         let mut running = jobs.iter().filter(|job| job.pid().is_some()).peekable();
         if running.peek().is_none() {
             return interrupted;
@@ -140,11 +237,12 @@ fn stop(jobs: &mut [Job], grace: Duration, signals: &mut Signals) -> bool {
         if !has_killed && (caught.contains(&SIGINT) || start.elapsed() >= grace) {
             has_killed = true;
             for job in running {
-                say(format_args!("{} has not stopped, and is killed", job.name));
+                say(format_args!("{} has not stopped, and is killed", job.name()));
                 job.signal(Signal::KILL);
             }
         }
-        signals.wait(None, (!has_killed).then(|| grace.saturating_sub(start.elapsed())));
+        let timeout = if has_killed { None } else { Some(grace.saturating_sub(start.elapsed())) };
+        signals.wait(None, timeout);
     }
 }
 
@@ -156,7 +254,7 @@ fn describe(status: ExitStatus) -> String {
     }
 }
 
-/// As a shell would report it.
+/// Returns the exit code that a shell would report.
 fn code_of(status: ExitStatus) -> ExitCode {
     ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8)
 }

@@ -4,35 +4,49 @@ use std::ffi::OsString;
 
 use anyhow::{Result, anyhow, bail};
 
-use super::layer::{Judge, Layer, Origin};
+use super::layer::{Layer, Origin, Validator};
 
 pub(super) fn variable_of(name: &str) -> String {
     format!("NET64_{}", name.to_uppercase().replace('-', "_"))
 }
 
-/// An empty variable is an unset one, because that is what templates make of a value that was left out.
+/// Reads the settings from this process's environment. An empty variable counts as unset, because that is what
+/// templates make of a value that was left out.
 pub(super) fn read() -> Result<Layer> {
-    let (mut layer, mut judge) = (Layer::default(), Judge::new());
+    let mut layer = Layer::default();
+    let mut validator = Validator::new();
     for name in super::names() {
         let variable = variable_of(&name);
-        // The SDK and other programs have variables with this prefix too, so only a slip of underscores is surely one.
-        let is_slip = |other: &String| *other != variable && other.replace('_', "") == variable.replace('_', "");
-        if let Some(slip) = std::env::vars_os().filter_map(|(other, _)| other.into_string().ok()).find(is_slip) {
-            bail!("there is no variable {slip}: did you mean {variable}?");
-        }
+        reject_misspelling(&variable)?;
+
         let Some(text) = std::env::var_os(&variable).filter(|text| !text.is_empty()) else { continue };
-        let values: Vec<OsString> = match text.to_str().filter(|_| judge.is_list(&name)) {
-            // One pool's settings have commas between them.
-            Some(list) => {
-                let values = list.split(|letter: char| letter.is_whitespace() || (letter == ',' && name != "pool"));
-                values.filter(|value| !value.is_empty()).map(Into::into).collect()
-            }
-            None => vec![text],
+        let values = match text.to_str() {
+            Some(list) if validator.is_list(&name) => split_list(&name, list),
+            _ => vec![text],
         };
         for value in values {
-            judge.check(&name, &value).map_err(|reason| anyhow!("{variable}: {reason}"))?;
+            validator.check(&name, &value).map_err(|reason| anyhow!("{variable}: {reason}"))?;
             layer.push(&name, value, Origin::Variable(variable.clone()));
         }
     }
     Ok(layer)
+}
+
+/// Fails if the environment has a variable that differs from `variable` only in its underscores. The SDK and other
+/// programs have variables with the same prefix, so no other difference is surely a mistake.
+fn reject_misspelling(variable: &str) -> Result<()> {
+    for (other, _) in std::env::vars_os() {
+        let Some(other) = other.to_str() else { continue };
+        if other != variable && other.replace('_', "") == variable.replace('_', "") {
+            bail!("there is no variable {other}: did you mean {variable}?");
+        }
+    }
+    Ok(())
+}
+
+/// Splits the value of a list setting at spaces and commas. One pool's settings have commas between them, so `pool`
+/// is split at spaces alone.
+fn split_list(name: &str, list: &str) -> Vec<OsString> {
+    let is_separator = |character: char| character.is_whitespace() || (character == ',' && name != "pool");
+    list.split(is_separator).filter(|value| !value.is_empty()).map(Into::into).collect()
 }

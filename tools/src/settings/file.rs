@@ -14,34 +14,40 @@ use rustix::fs::OFlags;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
-use super::layer::{Judge, Layer, Origin};
+use super::layer::{Layer, Origin, Validator};
 use super::pool::PoolArgs;
 
-/// Room for the longest lists.
+/// The largest file that is read, which has room for the longest lists.
 const MAX_BYTES: u64 = 8 << 20;
 
-/// A file with more is probably not meant for us.
+/// The most mistakes that are reported. A file with more is probably not a settings file at all.
 const MISTAKES_SHOWN: usize = 10;
 
 type Key<'a> = Spanned<DeString<'a>>;
 type Value<'a> = Spanned<DeValue<'a>>;
 
-/// The error has a line for each mistake.
+/// Reads a settings file. The error has a line for each mistake.
 pub(super) fn read(path: &Path) -> Result<Layer> {
     let bytes = read_bytes(path).with_context(|| format!("cannot read {}", path.display()))?;
-    // It follows a byte-order mark, so this also reads the UTF-16 that PowerShell writes.
+    // The decoder follows a byte-order mark, so this also reads the UTF-16 that PowerShell writes.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
     let mut reader = Reader {
         path: path.into(),
         line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
-        judge: Judge::new(),
+        validator: Validator::new(),
         layer: Layer::default(),
         mistakes: Vec::new(),
     };
+
     match DeTable::parse(&text) {
-        Ok(table) => in_order(table.get_ref()).for_each(|(key, value)| reader.setting(key, value)),
+        Ok(table) => {
+            for (key, value) in in_order(table.get_ref()) {
+                reader.setting(key, value);
+            }
+        }
         Err(error) => reader.syntax_error(&text, &error),
     }
+
     reader.mistakes.truncate(MISTAKES_SHOWN);
     if reader.mistakes.is_empty() { Ok(reader.layer) } else { Err(anyhow!(reader.mistakes.join("\n"))) }
 }
@@ -56,16 +62,18 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Returns a table's entries in the order in which the file has them.
 fn in_order<'a>(table: &'a DeTable<'a>) -> impl Iterator<Item = (&'a Key<'a>, &'a Value<'a>)> {
     let mut entries: Vec<_> = table.iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
     entries.into_iter()
 }
 
+/// Collects the settings and the mistakes of one file.
 struct Reader {
     path: Arc<Path>,
     line_ends: Vec<usize>,
-    judge: Judge,
+    validator: Validator,
     layer: Layer,
     mistakes: Vec<String>,
 }
@@ -79,7 +87,7 @@ impl Reader {
         Origin::Line(self.path.clone(), self.line_of(&span))
     }
 
-    fn complain(&mut self, span: Range<usize>, reason: &str) {
+    fn add_mistake(&mut self, span: Range<usize>, reason: &str) {
         self.mistakes.push(format!("{}{reason}", self.origin(span).prefix()));
     }
 
@@ -89,53 +97,65 @@ impl Reader {
         let line: String = line.trim().chars().take(120).collect();
         let bare_value =
             line.split_once('=').map(|(key, rest)| (key.trim(), rest.split('#').next().unwrap_or(rest).trim()));
+
         let reason = match bare_value {
             _ if line.contains('\r') => "a line ends in a lone CR: save the file with LF or CRLF".to_owned(),
             _ if line.contains('\u{a0}') => "it has a no-break space: type an ordinary one".to_owned(),
             _ if error.message().contains("duplicate") => format!("{line:?} repeats an earlier line: keep one"),
-            Some((key, value)) if let Some(mended) = self.mend(key, value) => {
-                format!("that is not TOML: write {key} = {mended}")
+            Some((key, value)) if let Some(suggestion) = self.suggest_value(key, value) => {
+                format!("that is not TOML: write {key} = {suggestion}")
             }
             Some(_) => format!("{line:?} is not TOML: {}", error.message()),
             None => format!("{line:?} is not TOML: {}; a setting reads as in port = 7777", error.message()),
         };
-        self.complain(span, &reason);
+        self.add_mistake(span, &reason);
     }
 
-    /// The usual mistake is text without quotes.
-    fn mend(&mut self, key: &str, value: &str) -> Option<String> {
+    /// Returns a valid way to write `value`, if one can be guessed. The usual mistake is text without quotes.
+    fn suggest_value(&mut self, key: &str, value: &str) -> Option<String> {
         let items =
             value.trim_matches(['[', ']']).split(',').map(|item| item.trim().trim_matches(['"', '\'', '“', '”']));
         let items: Vec<_> = items.collect();
-        items.iter().try_for_each(|item| self.judge.check(key, item.as_ref())).ok()?;
-        let mended = match items[..] {
-            [switch] if self.judge.is_switch(key) => {
+        if items.iter().any(|item| self.validator.check(key, item.as_ref()).is_err()) {
+            return None;
+        }
+
+        let suggestion = match items[..] {
+            [switch] if self.validator.is_switch(key) => {
                 ["y", "yes", "t", "true", "on", "1"].contains(&&*switch.to_lowercase()).to_string()
             }
-            _ if self.judge.is_list(key) => format!("{items:?}"),
+            _ if self.validator.is_list(key) => format!("{items:?}"),
             [text] => format!("{text:?}"),
             _ => return None,
         };
-        (mended != value).then_some(mended)
+        (suggestion != value).then_some(suggestion)
     }
 
     fn setting(&mut self, key: &Key<'_>, value: &Value<'_>) {
         let name: &str = key.get_ref();
         match value.get_ref() {
             DeValue::Table(pools) if name == "pool" => {
-                in_order(pools).for_each(|(ports, table)| self.pool(ports, table))
+                for (ports, table) in in_order(pools) {
+                    self.pool(ports, table);
+                }
             }
-            _ if name == "pool" => self.complain(key.span(), "give each pool a table of its own, such as [pool.7777]"),
-            DeValue::Table(_) if self.judge.flag(name).is_none() => {
+            _ if name == "pool" => {
+                self.add_mistake(key.span(), "give each pool a table of its own, such as [pool.7777]")
+            }
+            DeValue::Table(_) if self.validator.flag(name).is_none() => {
                 let reason =
                     format!("there is no table {name:?}: only [pool.PORT] is one, and the rest goes above those");
-                self.complain(key.span(), &reason);
+                self.add_mistake(key.span(), &reason);
             }
-            _ if self.judge.flag(name).is_none() => self.complain(key.span(), &unknown(name, &super::names())),
+            _ if self.validator.flag(name).is_none() => self.add_mistake(key.span(), &unknown(name, &super::names())),
             DeValue::Array(values) if values.is_empty() && name == "port" => {
-                self.complain(key.span(), "`port` needs at least one port");
+                self.add_mistake(key.span(), "`port` needs at least one port");
             }
-            DeValue::Array(values) if self.judge.is_list(name) => values.iter().for_each(|value| self.add(name, value)),
+            DeValue::Array(values) if self.validator.is_list(name) => {
+                for value in values.iter() {
+                    self.add(name, value);
+                }
+            }
             _ => self.add(name, value),
         }
     }
@@ -152,27 +172,29 @@ impl Reader {
     fn pool(&mut self, ports: &Key<'_>, table: &Value<'_>) {
         let (Ok(range), DeValue::Table(table)) = (ports.get_ref().parse::<PortRange>(), table.get_ref()) else {
             let reason = format!("{:?} is no pool: write [pool.7777] or [pool.27000-27099]", ports.get_ref());
-            return self.complain(ports.span(), &reason);
+            return self.add_mistake(ports.span(), &reason);
         };
+
         let parser = super::parser::<PoolArgs>();
         let names: Vec<_> = parser.get_arguments().filter_map(|flag| Some(flag.get_long()?.to_owned())).collect();
         for (key, value) in in_order(table) {
             let name: &str = key.get_ref();
             if names.iter().any(|known| known == name) {
-                let setting = self.checked(name, value).map(|text| format!("{range}:{name}={text}"));
-                setting.into_iter().for_each(|it| self.layer.push("pool", it.into(), self.origin(ports.span())));
-            } else if self.judge.flag(name).is_some() {
-                self.complain(
+                if let Some(text) = self.checked(name, value) {
+                    self.layer.push("pool", format!("{range}:{name}={text}").into(), self.origin(ports.span()));
+                }
+            } else if self.validator.flag(name).is_some() {
+                self.add_mistake(
                     key.span(),
                     &format!("`{name}` is for the whole router: move it above the first [pool] table"),
                 );
             } else {
-                self.complain(key.span(), &unknown(name, &names));
+                self.add_mistake(key.span(), &unknown(name, &names));
             }
         }
     }
 
-    /// The value as it would follow its flag, unless it is wrong.
+    /// Returns the value as it would follow its flag. If it is wrong, the mistake is recorded instead.
     fn checked(&mut self, name: &str, value: &Value<'_>) -> Option<String> {
         let text = match value.get_ref() {
             DeValue::String(text) if text.trim().is_empty() => Err(format!("`{name}` is empty: leave the line out")),
@@ -183,21 +205,29 @@ impl Reader {
             DeValue::Integer(number) => Ok(i128::from_str_radix(number.as_str(), number.radix())
                 .map_or_else(|_| number.to_string(), |number| number.to_string())),
             DeValue::Float(number) => Ok(number.to_string()),
-            DeValue::Boolean(_) if !self.judge.is_switch(name) => {
-                Err(format!("`{name}` is no switch: {}", super::template::advice(self.judge.flag(name)?)))
+            DeValue::Boolean(_) if !self.validator.is_switch(name) => {
+                Err(format!("`{name}` is no switch: {}", super::template::advice(self.validator.flag(name)?)))
             }
             DeValue::Boolean(switch) => Ok(switch.to_string()),
             other => Err(format!(
                 "`{name}` takes no {}: {}",
                 other.type_str(),
-                super::template::advice(self.judge.flag(name)?)
+                super::template::advice(self.validator.flag(name)?)
             )),
         };
-        let text = text.and_then(|text| self.judge.check(name, text.as_ref()).map(|()| text));
-        text.inspect_err(|reason| self.complain(value.span(), reason)).ok()
+
+        let outcome = text.and_then(|text| {
+            self.validator.check(name, text.as_ref())?;
+            Ok(text)
+        });
+        if let Err(reason) = &outcome {
+            self.add_mistake(value.span(), reason);
+        }
+        outcome.ok()
     }
 }
 
+/// Words the mistake of a setting that does not exist, and suggests the nearest of the `known` ones.
 fn unknown(name: &str, known: &[String]) -> String {
     let plain = name.to_lowercase().replace('_', "-");
     let likeness = |other: &String| strsim::jaro_winkler(plain.trim_start_matches('-'), other);

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use clap::ValueEnum;
 use net64_router::{BackendChoice, Cidr, Config, Listing, Policy, PortRange, TxPlacement, WaitStrategy};
 
-use super::pool::{PoolArgs, parse_pool, policies};
+use super::pool::{PoolArgs, PoolOverride, parse_pool, policies};
 use super::values::{
     Switch, Timeout, at_least_one, parse_address, parse_coalesce, parse_endpoint, parse_lengths, wait_parser,
 };
@@ -15,27 +15,28 @@ use crate::logging::{LogFormat, LogLevel};
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// Serve this interface's addresses, through XDP where it can be had [default: none]
+    /// Serve this interface's addresses, through XDP if the host allows it [default: none]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
-    /// Serve this address; 0.0.0.0 is all of IPv4, and :: is all [default: those of --iface, or else loopback]
+    /// Serve this address. 0.0.0.0 means every IPv4 address, and :: every address [default: the addresses of --iface,
+    /// or else loopback]
     #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
     listen: Vec<IpAddr>,
-    /// Let nodes have this port or range. Nodes that name no port share the first
+    /// Let nodes use this port or range of ports. Nodes that name no port share the first one
     #[arg(long, value_name = "N|N-M", value_delimiter = ',', default_values_t = Config::default().ports)]
     port: Vec<PortRange>,
-    /// How packets get in and out. Only auto falls back
+    /// How packets are received and sent. Only auto falls back to another backend
     #[arg(long, value_enum, default_value_t = Backend::Auto)]
     backend: Backend,
-    /// The socket at which nodes attach. Give them, and the other commands, the same in NET64_CONTROL [default:
+    /// The socket at which nodes attach. Give nodes and the other commands the same path in NET64_CONTROL [default:
     /// /run/net64/control for root, and /tmp/net64-UID/control for a user]
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
-    /// Let this user's nodes attach, besides root's and those of whoever started the router [default: none]
+    /// Let this user's nodes attach. Root and whoever started the router always may [default: none]
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     allow_user: Vec<String>,
-    /// Let this user use the other commands, such as status, kick and capture, besides root and whoever started the
-    /// router [default: none]
+    /// Let this user run the other commands, such as status, kick and capture. Root and whoever started the router
+    /// always may [default: none]
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     allow_admin: Vec<String>,
     /// Become this user after set-up [default: stay as started]
@@ -51,10 +52,10 @@ pub struct Flags {
     /// Serve /metrics, /live and /ready over HTTP here, to whoever can connect [default: nowhere]
     #[arg(long, value_name = "ADDR:PORT", value_parser = parse_endpoint, help_heading = "Monitoring")]
     metrics: Option<SocketAddr>,
-    /// The form of the log, which goes to standard error
+    /// The format of the log, which goes to standard error
     #[arg(long, value_enum, value_name = "FORMAT", default_value_t = LogFormat::Text, help_heading = "Monitoring")]
     pub log_format: LogFormat,
-    /// The least that is logged
+    /// The lowest level of message that is logged
     #[arg(long, value_enum, value_name = "LEVEL", default_value_t = LogLevel::Info, help_heading = "Monitoring")]
     pub log_level: LogLevel,
 
@@ -68,64 +69,69 @@ pub struct Flags {
     /// How many sessions there can be
     #[arg(long, value_name = "N", default_value_t = Config::default().max_sessions, help_heading = "Limits")]
     max_sessions: u32,
-    /// How many of them may be waiting to be accepted
+    /// How many sessions may be waiting to be accepted
     #[arg(long, value_name = "N", default_value_t = Policy::default().max_pending, help_heading = "Limits")]
     #[arg(value_parser = at_least_one)]
     max_pending: u32,
 
-    /// How fast one session may send. A second's worth may come at once
+    /// How fast one session may send. A burst of one second's worth is allowed
     #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().session_rate)]
     #[arg(value_parser = at_least_one, help_heading = "Guard")]
     session_rate: u32,
-    /// How fast one IPv4 address or IPv6 /64 may send what is never accepted. Four seconds' worth may come at once
+    /// How fast one IPv4 address or IPv6 /64 may send packets that belong to no accepted session. A burst of four
+    /// seconds' worth is allowed
     #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().source_budget)]
     #[arg(value_parser = at_least_one, help_heading = "Guard")]
     source_budget: u32,
-    /// The same for all sources together. A fifth of a second's worth may come at once
+    /// How fast all sources together may send packets that belong to no accepted session. A burst of a fifth of a
+    /// second's worth is allowed
     #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().total_budget)]
     #[arg(value_parser = at_least_one, help_heading = "Guard")]
     total_budget: u32,
-    /// Drop datagrams whose payload has fewer bytes than this, or more [default: 0-16000]
+    /// Drop datagrams whose payload length, in bytes, is outside this range [default: 0-16000]
     #[arg(long, value_name = "MIN-MAX", value_parser = parse_lengths, help_heading = "Guard")]
     length: Option<RangeInclusive<u16>>,
-    /// Put these on the deny list [default: none]
+    /// Put these addresses or ranges on the deny list [default: none]
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
     deny: Vec<Cidr>,
-    /// Put these on the allow list [default: none]
+    /// Put these addresses or ranges on the allow list [default: none]
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
     allow: Vec<Cidr>,
-    /// Drop packets whose UDP checksum was left for a NIC to finish, as senders behind veth, tap and virtio leave it
+    /// Drop packets whose UDP checksum was left for a NIC to finish. Senders behind veth, tap and virtio leave it so
     #[arg(long, switch(), help_heading = "Guard")]
     strict_checksums: bool,
 
     #[command(flatten)]
     every_pool: PoolArgs,
-    /// Set any of those for some ports alone, as in 7777:inherit,idle-timeout=2m or 27000-27009:debugger
+    /// Give any of the pool settings above for some ports only, as in 7777:inherit,idle-timeout=2m or
+    /// 27000-27009:debugger
     #[arg(long, value_name = "N|N-M:SETTING,...", value_parser = parse_pool, help_heading = "Pools")]
-    pool: Vec<(PortRange, PoolArgs)>,
+    pool: Vec<PoolOverride>,
 
     /// How many receive loops to run, at most one for each queue [default: up to half of the cores; 1 on sockets]
     #[arg(long, value_name = "N", help_heading = "Threads")]
     loops: Option<u32>,
-    /// Where each loop's TX worker runs. Auto gives it a thread if that still leaves half of the cores
+    /// Where each receive loop's TX worker runs. Auto gives it a thread of its own if half of the cores then stay free
     #[arg(long, value_enum, default_value_t = TxWorker::Auto, help_heading = "Threads")]
     tx_worker: TxWorker,
     /// How an idle thread waits
     #[arg(long, default_value_t, value_parser = wait_parser(), help_heading = "Threads")]
     wait: WaitStrategy,
-    /// How long a loop may let packets collect for nodes that read only once a tick, up to 10ms, or "off"
+    /// How long a receive loop may let packets collect for nodes that read only once a tick: up to 10ms, or "off"
     #[arg(long, value_name = "TIME", default_value_t = Timeout(Config::default().coalesce))]
     #[arg(value_parser = parse_coalesce, help_heading = "Threads")]
     coalesce: Timeout,
-    /// Run the loops, and then the TX workers, on these cores in turn, with the frames on the first one's NUMA node
-    /// [default: any]
+    /// Pin the receive loops, and then the TX workers, to these cores in turn. The frames are put on the first core's
+    /// NUMA node [default: any]
     #[arg(long, value_name = "CORE,...", value_delimiter = ',', help_heading = "Threads")]
     pin: Vec<usize>,
 
-    /// Have each loop drive its queues' driver, in place of interrupts. The NIC must be set to defer those
+    /// Have each receive loop poll the NIC's driver, instead of waiting for interrupts. The NIC must be set to defer
+    /// its interrupts
     #[arg(long, switch(), help_heading = "NIC")]
     busy_poll: bool,
-    /// Leave the UDP checksums of long replies to the NIC. Needs Linux 6.11, and in zero-copy mode a driver that can
+    /// Leave the UDP checksums of long replies to the NIC. Needs Linux 6.11, and in zero-copy mode a driver that
+    /// supports it
     #[arg(long, switch(), help_heading = "NIC")]
     checksum_offload: bool,
 }

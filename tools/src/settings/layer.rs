@@ -13,6 +13,7 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 
 use super::{Flags, parser};
 
+/// Where a setting was given.
 #[derive(Clone)]
 pub enum Origin {
     Flag,
@@ -21,7 +22,7 @@ pub enum Origin {
 }
 
 impl Origin {
-    /// The start of a message about a setting from here.
+    /// Returns the start of a message about a setting from here.
     pub fn prefix(&self) -> String {
         match self {
             Self::Flag => String::new(),
@@ -31,9 +32,16 @@ impl Origin {
     }
 }
 
-/// By flag name.
+/// One value of a setting, as it would follow its flag.
+#[derive(Clone)]
+struct Value {
+    text: OsString,
+    origin: Origin,
+}
+
+/// The values that were given for each setting, by the name of its flag.
 #[derive(Clone, Default)]
-pub struct Layer(BTreeMap<String, Vec<(OsString, Origin)>>);
+pub struct Layer(BTreeMap<String, Vec<Value>>);
 
 impl Layer {
     pub(super) fn of_flags(matches: &ArgMatches) -> Self {
@@ -41,47 +49,54 @@ impl Layer {
         for flag in parser::<Flags>().get_arguments() {
             let id = flag.get_id().as_str();
             if matches.value_source(id) == Some(ValueSource::CommandLine) {
-                layer
-                    .set(flag.get_long().unwrap_or(id), matches.get_raw(id).into_iter().flatten().map(OsStr::to_owned));
+                let values = matches.get_raw(id).into_iter().flatten().map(OsStr::to_owned);
+                layer.set(flag.get_long().unwrap_or(id), values);
             }
         }
         layer
     }
 
     pub(super) fn set(&mut self, name: &str, values: impl Iterator<Item = OsString>) {
-        self.0.insert(name.to_owned(), values.map(|value| (value, Origin::Flag)).collect());
+        self.0.insert(name.to_owned(), values.map(|text| Value { text, origin: Origin::Flag }).collect());
     }
 
     pub(super) fn push(&mut self, name: &str, value: OsString, origin: Origin) {
-        self.0.entry(name.to_owned()).or_default().push((value, origin));
+        self.0.entry(name.to_owned()).or_default().push(Value { text: value, origin });
     }
 
-    /// Each of `upper`'s settings replaces ours, a list whole. Only those for some ports alone add up.
+    /// Merges `upper` over this layer. Each of its settings replaces ours, and a list is replaced whole. Only the
+    /// values of `pool` add up.
     pub(super) fn under(mut self, mut upper: Self) -> Self {
-        for (value, origin) in upper.0.remove("pool").into_iter().flatten() {
-            self.push("pool", value, origin);
+        for Value { text, origin } in upper.0.remove("pool").into_iter().flatten() {
+            self.push("pool", text, origin);
         }
         self.0.extend(upper.0);
         self
     }
 
+    /// Returns the settings as command-line arguments.
     pub(super) fn arguments(&self) -> impl Iterator<Item = OsString> {
-        self.0.iter().flat_map(|(name, values)| values.iter().map(move |(value, _)| argument(name, value)))
+        self.0.iter().flat_map(|(name, values)| values.iter().map(move |value| argument(name, &value.text)))
     }
 
     pub(super) fn origin(&self, name: &str, index: usize) -> &Origin {
-        self.0.get(name).and_then(|values| values.get(index)).map_or(&Origin::Flag, |(_, origin)| origin)
+        self.0.get(name).and_then(|values| values.get(index)).map_or(&Origin::Flag, |value| &value.origin)
     }
 
-    /// Empty unless it was given.
+    /// Returns the values of a setting, of which there are none unless it was given.
     pub fn values(&self, name: &str) -> Vec<&OsStr> {
-        self.0.get(name).into_iter().flatten().map(|(value, _)| value.as_os_str()).collect()
+        self.0.get(name).into_iter().flatten().map(|value| value.text.as_os_str()).collect()
     }
 
-    /// The variables that gave any of it.
+    /// Returns the names of the variables that gave any of the settings.
     pub fn variables(&self) -> Vec<&str> {
-        let origins = self.0.values().filter_map(|values| values.last()).map(|(_, origin)| origin);
-        origins.filter_map(|origin| if let Origin::Variable(name) = origin { Some(&**name) } else { None }).collect()
+        let mut names = Vec::new();
+        for values in self.0.values() {
+            if let Some(Value { origin: Origin::Variable(name), .. }) = values.last() {
+                names.push(name.as_str());
+            }
+        }
+        names
     }
 }
 
@@ -89,10 +104,10 @@ pub(super) fn argument(name: &str, value: &OsStr) -> OsString {
     [format!("--{name}=").as_ref(), value].into_iter().collect()
 }
 
-/// Judges one value at a time, so that a mistake can be blamed on its source.
-pub(super) struct Judge(Command);
+/// Checks one value at a time, so that a mistake can be blamed on its source.
+pub(super) struct Validator(Command);
 
-impl Judge {
+impl Validator {
     pub(super) fn new() -> Self {
         Self(parser::<Flags>())
     }
@@ -109,17 +124,21 @@ impl Judge {
         self.flag(name).is_some_and(Arg::is_require_equals_set)
     }
 
-    /// The error is a sentence that says what to give instead.
+    /// Checks one value of a setting. The error is a sentence that says what to give instead.
     pub(super) fn check(&mut self, name: &str, value: &OsStr) -> Result<(), String> {
         let Err(error) = self.0.try_get_matches_from_mut([argument(name, value)]) else { return Ok(()) };
-        let advice = match (error.get(ContextKind::SuggestedValue), error.get(ContextKind::ValidValue), error.source())
-        {
-            _ if self.is_switch(name) => "give true or false".to_owned(),
-            (Some(near), ..) => format!("did you mean \"{near}\"?"),
-            (_, Some(all), _) => format!("give one of {all}"),
-            (.., Some(cause)) if cause.is::<ParseIntError>() => "give a whole number, with no unit".to_owned(),
-            (.., Some(cause)) => cause.to_string(),
-            _ => error.kind().to_string(),
+        let advice = if self.is_switch(name) {
+            "give true or false".to_owned()
+        } else if let Some(near) = error.get(ContextKind::SuggestedValue) {
+            format!("did you mean \"{near}\"?")
+        } else if let Some(all) = error.get(ContextKind::ValidValue) {
+            format!("give one of {all}")
+        } else {
+            match error.source() {
+                Some(cause) if cause.is::<ParseIntError>() => "give a whole number, with no unit".to_owned(),
+                Some(cause) => cause.to_string(),
+                None => error.kind().to_string(),
+            }
         };
         Err(format!("`{name}` cannot be {value:?}: {advice}"))
     }

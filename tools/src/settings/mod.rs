@@ -1,7 +1,7 @@
 //! A router's settings: flags over the environment over a file.
 //!
-//! Each source is read into a [`Layer`] of texts, by flag name. The layers are merged, and the result is parsed as if it
-//! had all been typed as flags. So a setting means the same wherever it is given, and is declared only in [`Flags`].
+//! Each source is read into a [`Layer`] of texts, by flag name. The layers are merged, and the result is parsed as if
+//! it had all been typed as flags. So a setting means the same wherever it is given, and is declared only in [`Flags`].
 
 mod environment;
 mod file;
@@ -29,7 +29,7 @@ const NODE_USER: &str = "user-of-nodes";
 
 const FILE_VARIABLE: &str = "NET64_CONFIG";
 
-/// Those that a running router can change. Of the pools' it cannot change the placement, which it reports itself.
+/// The settings that a running router can change. It cannot change a pool's placement, and reports that itself.
 pub const RELOADABLE: [&str; 20] = [
     "port",
     "allow-user",
@@ -65,7 +65,7 @@ pub struct Settings {
     pub config: Config,
     pub log_format: LogFormat,
     pub log_level: LogLevel,
-    /// All that was given anywhere.
+    /// Every setting that was given, in any source.
     pub given: Layer,
 }
 
@@ -73,8 +73,12 @@ impl Sources {
     /// Reads the file and the environment, as they are now.
     pub fn load(&self) -> Result<Settings> {
         let file = self.file.as_deref().map(file::read).transpose()?.unwrap_or_default();
-        let mut settings = Settings::of(file.under(environment::read()?).under(self.flags.clone()))?;
-        settings.config.allowed_users.extend(self.node_user.clone());
+        let given = file.under(environment::read()?).under(self.flags.clone());
+
+        let mut settings = Settings::of(given)?;
+        if let Some(user) = &self.node_user {
+            settings.config.allowed_users.push(user.clone());
+        }
         Ok(settings)
     }
 
@@ -83,7 +87,7 @@ impl Sources {
         self.flags.set(name, values.into_iter().map(|value| value.to_string().into()));
     }
 
-    /// The arguments that give another process the same sources.
+    /// Returns the arguments that give another process the same sources.
     pub fn to_arguments(&self) -> Vec<OsString> {
         let file = self.file.iter().map(|path| layer::argument("config", path.as_os_str()));
         let user = self.node_user.iter().map(|name| layer::argument(NODE_USER, name.as_ref()));
@@ -99,13 +103,17 @@ pub fn check(path: &Path) -> Result<Settings> {
 /// Keeps a command from taking any setting from this process's environment.
 pub fn clear_environment(command: &mut std::process::Command) {
     command.env_remove(FILE_VARIABLE);
-    names().iter().for_each(|name| _ = command.env_remove(environment::variable_of(name)));
+    for name in names() {
+        command.env_remove(environment::variable_of(&name));
+    }
 }
 
 impl Settings {
     fn of(given: Layer) -> Result<Self> {
         let flags = Flags::from_arg_matches(&parser::<Flags>().try_get_matches_from(given.arguments())?)?;
-        let (log_format, log_level, config) = (flags.log_format, flags.log_level, flags.into_config());
+        let log_format = flags.log_format;
+        let log_level = flags.log_level;
+        let config = flags.into_config();
         config
             .check()
             .map_err(|fault| anyhow!("{}{}", given.origin(fault.setting, fault.index).prefix(), fault.reason))?;
@@ -113,14 +121,14 @@ impl Settings {
     }
 }
 
-/// It takes these flags and nothing else.
+/// Builds a parser that takes the flags of `T` and nothing else.
 fn parser<T: Args>() -> Command {
     let mut command = T::augment_args(Command::new("router").no_binary_name(true).disable_help_flag(true));
     command.build();
     command
 }
 
-/// Every setting's name.
+/// Returns every setting's name.
 pub fn names() -> Vec<String> {
     parser::<Flags>().get_arguments().filter_map(Arg::get_long).map(str::to_owned).collect()
 }
@@ -128,11 +136,11 @@ pub fn names() -> Vec<String> {
 impl Args for Sources {
     fn augment_args(command: Command) -> Command {
         let file = Arg::new("config").long("config").short('c').value_name("FILE").value_parser(value_parser!(PathBuf));
-        let help = "Read settings from this file, as `net64 config` prints it. Variables such as NET64_MAX_NODES overrule \
-                    it, and flags overrule both [default: NET64_CONFIG, or else none]";
+        let help = "Read settings from this file, as `net64 config` prints it. Variables such as NET64_MAX_NODES \
+                    overrule it, and flags overrule both [default: NET64_CONFIG, or else none]";
         let about = command.get_about().cloned().unwrap_or_default();
-        Flags::augment_args(command.arg(file.help(help)).arg(Arg::new(NODE_USER).long(NODE_USER).hide(true)))
-            .about(about)
+        let command = command.arg(file.help(help)).arg(Arg::new(NODE_USER).long(NODE_USER).hide(true));
+        Flags::augment_args(command).about(about)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
@@ -151,6 +159,7 @@ impl FromArgMatches for Sources {
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|new| *self = new)
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
     }
 }

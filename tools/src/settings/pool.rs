@@ -7,12 +7,13 @@ use net64_router::{Placement, PoolPolicy, PortRange, TokenPlace};
 
 use super::values::{Switch, Timeout, parse_byte_rate};
 
-/// Each is `None` unless it was given.
+/// The settings of a pool. Each is `None` unless it was given.
 #[derive(Clone, Copy, Default, Args)]
 #[command(next_help_heading = "Pools")]
 pub struct PoolArgs {
-    /// Which node gets a new session: least-load; hash or hash-ip, of the client's address with or without its port; or
-    /// prefix:BYTES or suffix:BYTES, by a token from `net64 token` in every packet [default: least-load]
+    /// Which node gets a new session. least-load picks the least loaded node; hash goes by the client's address and
+    /// port, and hash-ip by its address alone; prefix:BYTES and suffix:BYTES go by a token from `net64 token` at the
+    /// start or end of every packet [default: least-load]
     #[arg(long, value_name = "RULE", value_parser = parse_placement)]
     placement: Option<Placement>,
     /// How long a node has to accept a session, or "off" [default: 5s]
@@ -27,10 +28,11 @@ pub struct PoolArgs {
     /// A packet that has waited for its node for this long is dropped, or "off" [default: 500ms]
     #[arg(long, value_name = "TIME", value_parser = parse_staleness)]
     stale_after: Option<Timeout>,
-    /// Turn those four off unless they are given too, so that a node can rest at a breakpoint
+    /// Turn off pending-timeout, idle-timeout, stall-timeout and stale-after, unless they are given too, so that a node
+    /// can wait at a breakpoint
     #[arg(long, switch(), default_value = None)]
     debugger: Option<bool>,
-    /// Give the accepted sessions of a node that leaves to the others in its pool, instead of closing them
+    /// When a node leaves, give its accepted sessions to the other nodes of its pool, instead of closing them
     #[arg(long, switch(), default_value = None)]
     inherit: Option<bool>,
     /// How much a port may send to pending sessions that its nodes vouch for [default: 250kB]
@@ -38,8 +40,15 @@ pub struct PoolArgs {
     vouch_budget: Option<u32>,
 }
 
+/// The value of one `--pool`: settings for some ports only.
+#[derive(Clone, Copy)]
+pub struct PoolOverride {
+    ports: PortRange,
+    settings: PoolArgs,
+}
+
 impl PoolArgs {
-    /// Takes what was not given from `base`.
+    /// Returns these settings, with those that were not given taken from `base`.
     fn or(&self, base: &Self) -> Self {
         Self {
             placement: self.placement.or(base.placement),
@@ -53,13 +62,18 @@ impl PoolArgs {
         }
     }
 
-    /// A pool's own `debugger` also turns off the times that were given for every pool.
+    /// Returns the policy of a pool with these settings. A pool's own `debugger` also turns off the times that were
+    /// given for every pool.
     pub(super) fn policy(&self, every_pool: &Self) -> PoolPolicy {
-        let (all, default) = (self.or(every_pool), PoolPolicy::default());
+        let all = self.or(every_pool);
+        let default = PoolPolicy::default();
         let times = if self.debugger == Some(true) { self } else { &all };
-        let time = |given: Option<Timeout>, default: Option<_>| {
-            given.map_or(default.filter(|_| all.debugger != Some(true)), |time| time.0)
+        let time = |given: Option<Timeout>, default: Option<Duration>| match given {
+            Some(Timeout(time)) => time,
+            None if all.debugger == Some(true) => None,
+            None => default,
         };
+
         PoolPolicy {
             placement: all.placement.unwrap_or(default.placement),
             pending_timeout: time(times.pending_timeout, default.pending_timeout),
@@ -72,27 +86,31 @@ impl PoolArgs {
     }
 }
 
-/// One for each of `pools`. Those that name the very same ports add up, and the later setting counts.
-pub(super) fn policies(pools: &[(PortRange, PoolArgs)], every_pool: &PoolArgs) -> Vec<(PortRange, PoolPolicy)> {
+/// Returns a policy for each of `pools`. Those that name the very same ports add up, and the later setting counts.
+pub(super) fn policies(pools: &[PoolOverride], every_pool: &PoolArgs) -> Vec<(PortRange, PoolPolicy)> {
     let policy_of = |ports| {
-        let own = pools.iter().filter(|(other, _)| *other == ports);
-        own.fold(PoolArgs::default(), |earlier, (_, later)| later.or(&earlier)).policy(every_pool)
+        let mut merged = PoolArgs::default();
+        for pool in pools.iter().filter(|pool| pool.ports == ports) {
+            merged = pool.settings.or(&merged);
+        }
+        merged.policy(every_pool)
     };
-    pools.iter().map(|&(ports, _)| (ports, policy_of(ports))).collect()
+    pools.iter().map(|pool| (pool.ports, policy_of(pool.ports))).collect()
 }
 
 /// Reads `7777:inherit,idle-timeout=2m`.
-pub fn parse_pool(text: &str) -> Result<(PortRange, PoolArgs), String> {
+pub fn parse_pool(text: &str) -> Result<PoolOverride, String> {
     let (ports, settings) =
         text.split_once(':').ok_or("give ports and settings, such as 7777:inherit,idle-timeout=2m")?;
     let command = super::parser::<PoolArgs>();
     let names: Vec<_> = command.get_arguments().filter_map(clap::Arg::get_long).map(str::to_owned).collect();
+
     let matches = command.try_get_matches_from(settings.split(',').map(|setting| format!("--{setting}")));
     let args = matches.and_then(|matches| PoolArgs::from_arg_matches(&matches)).map_err(|error| {
         let reason = error.to_string().lines().next().unwrap_or_default().replace("error: ", "").replace("'--", "'");
         format!("{reason}; the settings are {}", names.join(", "))
     })?;
-    Ok((ports.parse()?, args))
+    Ok(PoolOverride { ports: ports.parse()?, settings: args })
 }
 
 fn parse_placement(text: &str) -> Result<Placement, String> {
@@ -111,7 +129,8 @@ fn parse_placement(text: &str) -> Result<Placement, String> {
     }
 }
 
-/// Nodes judge staleness by a clock that moves in steps of up to 10 ms.
+/// Parses `--stale-after`, which has a floor because nodes judge staleness by a clock that moves in steps of up to 10
+/// ms.
 fn parse_staleness(text: &str) -> Result<Timeout, &'static str> {
     let time = text.parse::<Timeout>().ok().filter(|time| time.0.is_none_or(|time| time >= Duration::from_millis(20)));
     time.ok_or("give a time of at least 20ms with its unit, or \"off\"")

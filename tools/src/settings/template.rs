@@ -10,9 +10,11 @@ const HEAD: &str = "\
 # Settings for `net64 router --config FILE`. Check them with `net64 config --check FILE`.
 #
 # Each key is also a flag, as in --max-nodes, and a variable, as in NET64_MAX_NODES. A flag overrules a variable, and
-# both overrule this file. SIGHUP reloads the keys that say so, and the rest need a restart or `--takeover`.
+# both overrule this file. SIGHUP reloads the keys that are marked \"Reloads\". The others change only with a restart
+# or `--takeover`.
 #
-# A line that is commented out shows the default, or an example where the text above it gives the default.
+# A key that is commented out shows its default value. If the default is not a fixed value, the text above the key
+# describes it, and the key shows an example.
 ";
 
 const TAIL: &str = "
@@ -21,36 +23,47 @@ const TAIL: &str = "
 #idle-timeout = \"2m\"
 ";
 
+/// Returns a settings file in which every key is described and commented out.
 pub fn template() -> String {
-    let (mut text, mut heading) = (HEAD.to_owned(), None);
+    let mut text = HEAD.to_owned();
+    let mut heading = None;
     for flag in parser::<Flags>().get_arguments().filter(|flag| flag.get_long() != Some("pool")) {
-        if std::mem::replace(&mut heading, flag.get_help_heading()) != heading {
+        if heading != flag.get_help_heading() {
+            heading = flag.get_help_heading();
             _ = writeln!(text, "\n## {}", heading.unwrap_or_default());
         }
-        let choices: Vec<_> = flag.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
-        let mut help = flag.get_help().unwrap_or_default().to_string() + ".";
-        if !choices.is_empty() && !flag.is_require_equals_set() {
-            _ = write!(help, " One of {}.", choices.join(", "));
-        }
-        if flag.get_long().is_some_and(|name| name != "placement" && RELOADABLE.contains(&name)) {
-            help += " Reloads.";
-        }
-        let options = textwrap::Options::new(118).initial_indent("# ").subsequent_indent("# ");
-        let help = textwrap::fill(&help, options.word_splitter(textwrap::WordSplitter::NoHyphenation));
-        _ = writeln!(text, "\n{help}\n#{}", line_of(flag));
+        _ = writeln!(text, "\n{}\n#{}", comment_of(flag), line_of(flag));
     }
     text + TAIL
 }
 
+/// Returns the comment above a flag's key: its help, its choices, and whether it is reloaded.
+fn comment_of(flag: &Arg) -> String {
+    let mut help = flag.get_help().unwrap_or_default().to_string() + ".";
+    let choices: Vec<_> = flag.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect();
+    if !choices.is_empty() && !flag.is_require_equals_set() {
+        _ = write!(help, " One of {}.", choices.join(", "));
+    }
+    if flag.get_long().is_some_and(|name| name != "placement" && RELOADABLE.contains(&name)) {
+        help += " Reloads.";
+    }
+
+    let options = textwrap::Options::new(118).initial_indent("# ").subsequent_indent("# ");
+    textwrap::fill(&help, options.word_splitter(textwrap::WordSplitter::NoHyphenation))
+}
+
+/// Returns advice on how to write a flag's key in a file.
 pub(super) fn advice(flag: &Arg) -> String {
     format!("write it as in {}", line_of(flag))
 }
 
+/// Returns a line that sets a flag's key to its default, or to an example.
 fn line_of(flag: &Arg) -> String {
     let name = flag.get_long().unwrap_or_default();
     let help = flag.get_help().unwrap_or_default().to_string();
     let default = flag.get_default_values().first().and_then(|value| value.to_str());
     let stated = help.rsplit_once("[default: ").map(|(_, rest)| rest.trim_end_matches(']'));
+
     let value = match example(name).or(default).or(stated).unwrap_or_default() {
         _ if flag.is_require_equals_set() => "false".to_owned(),
         number if number.parse::<u32>().is_ok() => number.to_owned(),
@@ -62,7 +75,7 @@ fn line_of(flag: &Arg) -> String {
     }
 }
 
-/// For the settings whose default is no value.
+/// Returns an example for a setting that has no fixed default.
 fn example(name: &str) -> Option<&'static str> {
     Some(match name {
         "iface" => "eth0",

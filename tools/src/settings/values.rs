@@ -30,10 +30,13 @@ impl Switch for Arg {
 }
 
 pub fn at_least_one(text: &str) -> Result<u32, String> {
-    text.parse().ok().filter(|&number| number > 0).ok_or_else(|| format!("give a whole number from 1 to {}", u32::MAX))
+    match text.parse() {
+        Ok(number @ 1..) => Ok(number),
+        _ => Err(format!("give a whole number from 1 to {}", u32::MAX)),
+    }
 }
 
-/// `1200`, `64kB` or `1.5 MiB`.
+/// Parses a size such as `1200`, `64kB` or `1.5 MiB`.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     text.trim()
         .parse()
@@ -70,7 +73,7 @@ pub fn parse_lengths(text: &str) -> Result<RangeInclusive<u16>, String> {
     range.ok_or_else(|| format!("give the least and the most bytes, within 0-{MAX_PAYLOAD}"))
 }
 
-/// A time with its unit, or none.
+/// A time that is written with its unit, or as "off" for none.
 #[derive(Clone, Copy)]
 pub struct Timeout(pub Option<Duration>);
 
@@ -78,8 +81,10 @@ impl std::str::FromStr for Timeout {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
+        if text == "off" {
+            return Ok(Self(None));
+        }
         match humantime::parse_duration(text) {
-            _ if text == "off" => Ok(Self(None)),
             Ok(time) if !time.is_zero() => Ok(Self(Some(time))),
             _ => Err("give a time with its unit, such as 500ms, 30s or 5m, or \"off\""),
         }

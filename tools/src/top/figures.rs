@@ -7,7 +7,7 @@ use net64_router::status::{Node, NodeState, Queue, Status, Waits};
 use super::Reading;
 use crate::text;
 
-/// Rates are for a second, and are `None` until there are two readings of one router.
+/// All that one screen shows. Rates are for a second, and are `None` until there are two readings of one router.
 pub(super) struct Figures {
     pub(super) title: String,
     pub(super) is_ready: bool,
@@ -16,10 +16,16 @@ pub(super) struct Figures {
     pub(super) dropped: Option<f64>,
     pub(super) sessions: String,
     pub(super) queues: Vec<QueueRow>,
-    /// The reasons that have counted anything, with rate and total, the worst first.
-    pub(super) drops: Vec<(String, Option<f64>, u64)>,
+    /// The reasons for which anything has been dropped, the worst first.
+    pub(super) drops: Vec<DropRow>,
     pub(super) nodes: Vec<NodeRow>,
     pub(super) max_nodes: u16,
+}
+
+pub(super) struct DropRow {
+    pub(super) reason: String,
+    pub(super) rate: Option<f64>,
+    pub(super) total: u64,
 }
 
 pub(super) struct QueueRow {
@@ -38,82 +44,124 @@ pub(super) struct NodeRow {
     pub(super) state: NodeState,
     pub(super) sessions: u32,
     pub(super) received: Option<f64>,
-    /// The share of its frames that it holds.
+    /// The share of its quota of frames that the node holds.
     pub(super) inbox: f64,
     pub(super) outbox: u32,
-    /// The bound, in seconds, within which it took 99 packets in 100.
+    /// The time, in seconds, within which the node took 99 packets in 100.
     pub(super) wait: Option<f64>,
 }
 
 impl Figures {
-    pub(super) fn new(earlier: Option<&Reading>, Reading { when, status: now }: &Reading) -> Self {
-        let earlier = earlier.filter(|earlier| earlier.status.started == now.started);
-        let (seconds, before) = earlier.map(|it| (when.duration_since(it.when).as_secs_f64(), &it.status)).unzip();
-        let rate = |count: u64, before: Option<u64>| Some(count.saturating_sub(before?) as f64 / seconds?);
-        let rate_of = |count: &dyn Fn(&Status) -> u64| rate(count(now), before.map(count));
-
-        let drop = |(reason, &total): (&String, &u64)| {
-            (reason.clone(), rate_of(&|status| status.drops.get(reason).copied().unwrap_or(0)), total)
-        };
-        let mut drops: Vec<_> = now.drops.iter().filter(|(_, total)| **total > 0).map(drop).collect();
-        drops.sort_by(|a, b| b.1.unwrap_or(0.0).total_cmp(&a.1.unwrap_or(0.0)).then(b.2.cmp(&a.2)));
-        let queue = |queue: &Queue| {
-            let earlier = before.and_then(|status| status.queues.iter().find(|it| it.queue == queue.queue));
-            QueueRow {
-                number: queue.queue,
-                received: rate(queue.received, earlier.map(|it| it.received)),
-                waiting: queue.rx_ring_entries,
-                empty_frames: queue.fill_ring_entries,
-            }
-        };
-        let node = |node: &Node| {
-            let earlier = before.and_then(|status| status.nodes.iter().find(|it| it.address == node.address));
-            NodeRow {
-                slot: node.slot,
-                address: node.address.clone(),
-                name: text::inert(&node.name),
-                pid: node.pid,
-                port: node.port,
-                state: node.state,
-                sessions: node.sessions,
-                received: rate(node.packets_received, Some(earlier.map_or(0, |it| it.packets_received))),
-                inbox: f64::from(node.inbox_frames) / f64::from(now.node_frames.max(1)),
-                outbox: node.outbox_entries,
-                wait: nearly_longest(&node.waits, earlier.map(|it| &it.waits)),
-            }
-        };
-
-        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let age = text::span(since_1970.saturating_sub(Duration::try_from_secs_f64(now.started).unwrap_or_default()));
-        let cpu =
-            rate_of(&|status| (status.cpu_seconds * 1e6) as u64).map(|micros| format!(", {:.0}% CPU", micros / 1e4));
-        let place = now.iface.as_ref().map(|name| format!(" on {}", text::inert(name))).unwrap_or_default();
-        let opened = rate_of(&|status| status.sessions.opened).map(|rate| format!(", {} new/s", text::count(rate)));
+    pub(super) fn new(earlier: Option<&Reading>, latest: &Reading) -> Self {
+        let interval = Interval::new(earlier, latest);
+        let now = &latest.status;
         Self {
-            title: format!("{}{place}, port {}, up {age}{}", now.backend, now.ports.join(","), cpu.unwrap_or_default()),
+            title: interval.title(),
             is_ready: now.ready,
-            received: rate_of(&|status| status.packets.received),
-            sent: rate_of(&|status| status.packets.sent),
-            dropped: rate_of(&|status| status.drops.values().sum()),
-            sessions: format!(
-                "{} accepted, {} pending{}",
-                now.sessions.accepted,
-                now.sessions.pending,
-                opened.unwrap_or_default()
-            ),
-            queues: now.queues.iter().map(queue).collect(),
-            drops,
-            nodes: now.nodes.iter().map(node).collect(),
+            received: interval.rate_of(|status| status.packets.received),
+            sent: interval.rate_of(|status| status.packets.sent),
+            dropped: interval.rate_of(|status| status.drops.values().sum()),
+            sessions: interval.sessions(),
+            queues: now.queues.iter().map(|queue| interval.queue_row(queue)).collect(),
+            drops: interval.drop_rows(),
+            nodes: now.nodes.iter().map(|node| interval.node_row(node)).collect(),
             max_nodes: now.max_nodes,
         }
     }
 }
 
-/// The 99th percentile of the waits since `before`.
-fn nearly_longest(now: &Waits, before: Option<&Waits>) -> Option<f64> {
+/// A router's status at the two ends of some time.
+struct Interval<'a> {
+    /// The earlier status, if there is one of the same router.
+    before: Option<&'a Status>,
+    now: &'a Status,
+    seconds: Option<f64>,
+}
+
+impl<'a> Interval<'a> {
+    fn new(earlier: Option<&'a Reading>, latest: &'a Reading) -> Self {
+        let earlier = earlier.filter(|earlier| earlier.status.started == latest.status.started);
+        Self {
+            before: earlier.map(|earlier| &earlier.status),
+            now: &latest.status,
+            seconds: earlier.map(|earlier| latest.when.duration_since(earlier.when).as_secs_f64()),
+        }
+    }
+
+    /// Returns by how much a counter grew in a second.
+    fn rate(&self, now: u64, before: Option<u64>) -> Option<f64> {
+        Some(now.saturating_sub(before?) as f64 / self.seconds?)
+    }
+
+    fn rate_of(&self, counter: impl Fn(&Status) -> u64) -> Option<f64> {
+        self.rate(counter(self.now), self.before.map(&counter))
+    }
+
+    fn title(&self) -> String {
+        let Status { backend, iface, ports, started, .. } = self.now;
+        let place = iface.as_ref().map(|name| format!(" on {}", text::inert(name))).unwrap_or_default();
+        let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let age = text::span(since_1970.saturating_sub(Duration::try_from_secs_f64(*started).unwrap_or_default()));
+        let cpu_micros = self.rate_of(|status| (status.cpu_seconds * 1e6) as u64);
+        let cpu = cpu_micros.map(|micros| format!(", {:.0}% CPU", micros / 1e4)).unwrap_or_default();
+        format!("{backend}{place}, port {}, up {age}{cpu}", ports.join(","))
+    }
+
+    fn sessions(&self) -> String {
+        let opened = self.rate_of(|status| status.sessions.opened);
+        let opened = opened.map(|rate| format!(", {} new/s", text::count(rate))).unwrap_or_default();
+        format!("{} accepted, {} pending{opened}", self.now.sessions.accepted, self.now.sessions.pending)
+    }
+
+    fn drop_rows(&self) -> Vec<DropRow> {
+        let mut rows = Vec::new();
+        for (reason, &total) in self.now.drops.iter().filter(|(_, total)| **total > 0) {
+            let rate = self.rate_of(|status| status.drops.get(reason).copied().unwrap_or(0));
+            rows.push(DropRow { reason: reason.clone(), rate, total });
+        }
+        rows.sort_by(|a, b| b.rate.unwrap_or(0.0).total_cmp(&a.rate.unwrap_or(0.0)).then(b.total.cmp(&a.total)));
+        rows
+    }
+
+    fn queue_row(&self, queue: &Queue) -> QueueRow {
+        let earlier = self.before.and_then(|status| status.queues.iter().find(|other| other.queue == queue.queue));
+        QueueRow {
+            number: queue.queue,
+            received: self.rate(queue.received, earlier.map(|earlier| earlier.received)),
+            waiting: queue.rx_ring_entries,
+            empty_frames: queue.fill_ring_entries,
+        }
+    }
+
+    fn node_row(&self, node: &Node) -> NodeRow {
+        let earlier = self.before.and_then(|status| status.nodes.iter().find(|other| other.address == node.address));
+        // A node that has attached since the earlier reading started from zero.
+        let received_before = earlier.map_or(0, |earlier| earlier.packets_received);
+        NodeRow {
+            slot: node.slot,
+            address: node.address.clone(),
+            name: text::inert(&node.name),
+            pid: node.pid,
+            port: node.port,
+            state: node.state,
+            sessions: node.sessions,
+            received: self.rate(node.packets_received, Some(received_before)),
+            inbox: f64::from(node.inbox_frames) / f64::from(self.now.node_frames.max(1)),
+            outbox: node.outbox_entries,
+            wait: p99_wait(&node.waits, earlier.map(|earlier| &earlier.waits)),
+        }
+    }
+}
+
+/// Returns the 99th percentile of the waits since `before`, if there were any.
+fn p99_wait(now: &Waits, before: Option<&Waits>) -> Option<f64> {
     let before = before.into_iter().flat_map(|waits| waits.counts.iter().copied()).chain(std::iter::repeat(0));
     let counts = now.counts.iter().zip(before).map(|(now, before)| now.saturating_sub(before)).collect();
     let recent = Waits { counts, seconds: 0.0 };
-    let all = recent.cumulative().last().map(|(_, all)| all).filter(|&all| all > 0)?;
+
+    let (_, all) = recent.cumulative().last()?;
+    if all == 0 {
+        return None;
+    }
     recent.cumulative().find(|&(_, count)| count >= all - all / 100).map(|(bound, _)| bound)
 }

@@ -24,14 +24,14 @@ use crate::settings::Timeout;
 use crate::signals::Signals;
 
 /// How often the screen looks for a new size or new figures.
-const GLANCE: Duration = Duration::from_millis(50);
+const REDRAW_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The time between two readings
     #[arg(short = 'd', long, value_name = "TIME", default_value = "1s", value_parser = parse_interval)]
     interval: Duration,
-    /// Print one screen as plain text, and exit. That also happens if the output is no terminal
+    /// Print one screen as plain text, and exit. That also happens if the output is not a terminal
     #[arg(long)]
     once: bool,
     #[command(flatten)]
@@ -40,7 +40,7 @@ pub struct Args {
 
 fn parse_interval(text: &str) -> Result<Duration, &'static str> {
     let time = text.parse::<Timeout>().ok().and_then(|time| time.0);
-    time.filter(|&time| time >= 2 * GLANCE).ok_or("give a time of at least 100ms, with its unit")
+    time.filter(|&time| time >= 2 * REDRAW_INTERVAL).ok_or("give a time of at least 100ms, with its unit")
 }
 
 struct Reading {
@@ -59,11 +59,15 @@ pub fn run(Args { interval, once, control }: Args) -> Result<()> {
         std::thread::sleep(interval);
         return crate::unless_cut_off(print(Figures::new(Some(&first), &read(control.as_deref())?)));
     }
+
     let signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP])?;
     let mut terminal = ratatui::try_init().context("cannot use this terminal; try --once")?;
     let outcome = watch(&mut terminal, first, &keep_reading(control, interval), signals);
-    // Either would complain on a terminal that has hung up, and complaining there panics.
-    _ = (terminal.show_cursor(), ratatui::try_restore());
+
+    // `ratatui::restore` and the terminal's `drop` would print their errors, which panics on a terminal that has hung
+    // up.
+    _ = terminal.show_cursor();
+    _ = ratatui::try_restore();
     std::mem::forget(terminal);
     outcome
 }
@@ -72,14 +76,16 @@ fn print(figures: Figures) -> io::Result<()> {
     let mut screen = Screen::new(figures);
     let mut buffer = Buffer::empty(Rect::new(0, 0, 160, screen.full_height()));
     screen.draw(&mut buffer, false);
+
     let mut out = io::stdout().lock();
-    buffer
-        .content
-        .chunks(buffer.area.width.into())
-        .try_for_each(|row| writeln!(out, "{}", row.iter().map(|cell| cell.symbol()).collect::<String>().trim_end()))
+    for row in buffer.content.chunks(buffer.area.width.into()) {
+        let line: String = row.iter().map(|cell| cell.symbol()).collect();
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
 }
 
-/// On a thread, so that the keys work while a router does not answer.
+/// Reads the status at every interval. That happens on a thread, so that the keys work while a router does not answer.
 fn keep_reading(control: Option<PathBuf>, interval: Duration) -> Receiver<Result<Reading>> {
     let (report, readings) = mpsc::sync_channel(1);
     std::thread::spawn(move || {
@@ -97,22 +103,31 @@ fn watch(
     readings: &Receiver<Result<Reading>>,
     mut signals: Signals,
 ) -> Result<()> {
-    let (mut screen, mut drawn_at) = (Screen::new(Figures::new(None, &last)), None);
+    let mut screen = Screen::new(Figures::new(None, &last));
+    // The size at which the screen was drawn; `None` if it must be drawn again.
+    let mut drawn_at = None;
     loop {
         match readings.try_recv() {
             Ok(Ok(reading)) => {
                 screen.update(Figures::new(Some(&last), &reading));
-                (last, drawn_at) = (reading, None);
+                last = reading;
+                drawn_at = None;
             }
-            Ok(Err(error)) => (screen.trouble, drawn_at) = (Some(format!("{error:#}")), None),
+            Ok(Err(error)) => {
+                screen.show_error(format!("{error:#}"));
+                drawn_at = None;
+            }
             Err(_) => {}
         }
+
         let size = terminal.size()?;
-        if drawn_at.replace(size) != Some(size) {
+        if drawn_at != Some(size) {
             terminal.draw(|frame| screen.draw(frame.buffer_mut(), true))?;
+            drawn_at = Some(size);
         }
-        // Not in crossterm, which spins for ever on a terminal that has hung up.
-        signals.wait(Some(io::stdin().as_fd()), Some(GLANCE));
+
+        // The wait is not left to crossterm, which spins for ever on a terminal that has hung up.
+        signals.wait(Some(io::stdin().as_fd()), Some(REDRAW_INTERVAL));
         if !signals.take().is_empty() || !io::stdin().is_terminal() {
             return Ok(());
         }

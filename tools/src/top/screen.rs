@@ -11,59 +11,71 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{RenderDirection, Row, Sparkline, Table, Widget};
 
-use super::figures::{Figures, NodeRow};
+use super::figures::{DropRow, Figures, NodeRow};
 use crate::text;
 
-/// More readings than any terminal has columns.
+/// How many readings the charts keep: more than any terminal has columns.
 const HISTORY: usize = 512;
 
-type SortKey = fn(&NodeRow) -> f64;
+/// A way to sort the nodes. The node with the greatest key is on top.
+struct SortOrder {
+    name: &'static str,
+    key: fn(&NodeRow) -> f64,
+}
 
-/// What the nodes can be sorted by. All but the first put the most on top.
-const ORDERS: [(&str, SortKey); 5] = [
-    ("slot", |node| -f64::from(node.slot)),
-    ("packets", |node| node.received.unwrap_or(0.0)),
-    ("sessions", |node| node.sessions.into()),
-    ("inbox", |node| node.inbox),
-    ("wait", |node| node.wait.unwrap_or(0.0)),
+const ORDERS: [SortOrder; 5] = [
+    SortOrder { name: "slot", key: |node| -f64::from(node.slot) },
+    SortOrder { name: "packets", key: |node| node.received.unwrap_or(0.0) },
+    SortOrder { name: "sessions", key: |node| node.sessions.into() },
+    SortOrder { name: "inbox", key: |node| node.inbox },
+    SortOrder { name: "wait", key: |node| node.wait.unwrap_or(0.0) },
 ];
 
 pub(super) struct Screen {
     figures: Figures,
-    /// Why the figures are old.
-    pub(super) trouble: Option<String>,
+    /// Why the latest reading failed, if it did. The figures are then old.
+    error: Option<String>,
     /// The rates in, out and dropped, the latest first.
     history: VecDeque<[u64; 3]>,
+    /// The index of the nodes' order in [`ORDERS`].
     order: usize,
+    /// How many nodes have been scrolled past.
     first_node: usize,
 }
 
 impl Screen {
     pub(super) fn new(figures: Figures) -> Self {
-        Self { figures, trouble: None, history: VecDeque::new(), order: 0, first_node: 0 }
+        Self { figures, error: None, history: VecDeque::new(), order: 0, first_node: 0 }
     }
 
     pub(super) fn update(&mut self, figures: Figures) {
-        self.history.push_front(
-            [figures.received, figures.sent, figures.dropped].map(|rate| rate.unwrap_or(0.0).ceil() as u64),
-        );
+        let rates = [figures.received, figures.sent, figures.dropped];
+        self.history.push_front(rates.map(|rate| rate.unwrap_or(0.0).ceil() as u64));
         self.history.truncate(HISTORY);
-        (self.figures, self.trouble) = (figures, None);
+        self.figures = figures;
+        self.error = None;
+    }
+
+    /// Shows why a reading failed, until the next update.
+    pub(super) fn show_error(&mut self, error: String) {
+        self.error = Some(error);
     }
 
     pub(super) fn sort_by_next(&mut self) {
-        (self.order, self.first_node) = ((self.order + 1) % ORDERS.len(), 0);
+        self.order = (self.order + 1) % ORDERS.len();
+        self.first_node = 0;
     }
 
     pub(super) fn scroll(&mut self, rows: isize) {
         self.first_node = self.first_node.saturating_add_signed(rows);
     }
 
-    /// The lines that it takes to show everything, without the keys.
+    /// Returns how many lines it takes to show everything, without the line of keys.
     pub(super) fn full_height(&self) -> u16 {
         8 + self.middle_rows() + self.figures.nodes.len().max(1) as u16 + 1
     }
 
+    /// Returns how many rows the tables of queues and of drops need, side by side.
     fn middle_rows(&self) -> u16 {
         self.figures.queues.len().max(self.figures.drops.len()).max(1) as u16
     }
@@ -77,18 +89,19 @@ impl Screen {
         let [rates, _, middle, _, nodes, keys] = Layout::vertical(heights).areas(body);
         let [queues, drops] = Layout::horizontal([Length(38), Length(38)]).spacing(3).areas(middle);
 
-        let alarm = match &self.trouble {
-            Some(trouble) => text::inert(trouble).red().bold(),
+        let alarm = match &self.error {
+            Some(error) => text::inert(error).red().bold(),
             None if !self.figures.is_ready => "no link or no address: ".red().bold(),
             None => Span::default(),
         };
-        let rest = if self.trouble.is_some() { "" } else { &self.figures.title };
+        let rest = if self.error.is_some() { "" } else { &self.figures.title };
         Line::from_iter(["net64 ".bold(), alarm, rest.into()]).render(title, buffer);
+
         self.draw_rates(rates, buffer);
         self.draw_queues(queues, buffer);
         self.draw_drops(drops, buffer);
         let shown = self.draw_nodes(nodes, buffer);
-        format!("q quit   s sort (by {})   j/k scroll   {shown}", ORDERS[self.order].0).dim().render(keys, buffer);
+        format!("q quit   s sort (by {})   j/k scroll   {shown}", ORDERS[self.order].name).dim().render(keys, buffer);
     }
 
     fn draw_rates(&self, area: Rect, buffer: &mut Buffer) {
@@ -109,12 +122,14 @@ impl Screen {
                 .style(style)
                 .render(chart, buffer);
         }
-        rows.for_each(|row| format!("sessions  {}", self.figures.sessions).render(row, buffer));
+        if let Some(row) = rows.next() {
+            format!("sessions  {}", self.figures.sessions).render(row, buffer);
+        }
     }
 
     fn draw_queues(&self, area: Rect, buffer: &mut Buffer) {
         let mut queues: Vec<_> = self.figures.queues.iter().collect();
-        // Of more than fit, the busiest.
+        // If there are more queues than fit, the busiest are shown.
         if queues.len() >= area.height.into() {
             queues.sort_by(|a, b| b.received.unwrap_or(0.0).total_cmp(&a.received.unwrap_or(0.0)));
         }
@@ -127,7 +142,7 @@ impl Screen {
     }
 
     fn draw_drops(&self, area: Rect, buffer: &mut Buffer) {
-        let rows = self.figures.drops.iter().map(|(reason, now, total)| {
+        let rows = self.figures.drops.iter().map(|DropRow { reason, rate: now, total }| {
             let row = Row::new([text::inert(reason).into(), right(rate(*now)), right(text::count(*total as f64))]);
             if now.is_some_and(|now| now > 0.0) { row.red() } else { row }
         });
@@ -141,12 +156,14 @@ impl Screen {
         );
     }
 
-    /// Says which are shown.
+    /// Draws the table of nodes, and returns words that say which of them are shown.
     fn draw_nodes(&mut self, area: Rect, buffer: &mut Buffer) -> String {
-        let (nodes, key, room) =
-            (&mut self.figures.nodes, ORDERS[self.order].1, usize::from(area.height.saturating_sub(1)));
+        let nodes = &mut self.figures.nodes;
+        let key = ORDERS[self.order].key;
+        let room = usize::from(area.height.saturating_sub(1));
         nodes.sort_by(|a, b| key(b).total_cmp(&key(a)));
         self.first_node = self.first_node.min(nodes.len().saturating_sub(room));
+
         let rows = nodes.iter().skip(self.first_node).take(room).map(|node| {
             let row = Row::new([
                 node.address.clone().into(),
@@ -167,15 +184,26 @@ impl Screen {
             }
         });
         let rows: Vec<_> = rows.collect();
+
         let shown = match rows.len() {
             count if count < nodes.len() => {
                 format!("nodes {}-{} of {}", self.first_node + 1, self.first_node + count, nodes.len())
             }
             count => format!("{count} of at most {} nodes", self.figures.max_nodes),
         };
-        let [pid, port, sessions, received, inbox, outbox, p99] =
-            ["PID", "PORT", "SESS", "IN/S", "INBOX", "OUTBOX", "P99"].map(right);
-        let header = ["NODE".into(), pid, port, "STATE".into(), sessions, received, inbox, outbox, p99, "NAME".into()];
+
+        let header = [
+            "NODE".into(),
+            right("PID"),
+            right("PORT"),
+            "STATE".into(),
+            right("SESS"),
+            right("IN/S"),
+            right("INBOX"),
+            right("OUTBOX"),
+            right("P99"),
+            "NAME".into(),
+        ];
         let name = area.width.saturating_sub(70);
         draw_table(header, [12, 7, 5, 8, 6, 5, 5, 6, 7, name], rows, "none has attached", area, buffer);
         shown
@@ -190,8 +218,10 @@ fn draw_table<const N: usize>(
     area: Rect,
     buffer: &mut Buffer,
 ) {
-    if rows.is_empty() {
-        area.rows().skip(1).take(1).for_each(|row| if_empty.dim().render(row, buffer));
+    if rows.is_empty()
+        && let Some(first_row) = area.rows().nth(1)
+    {
+        if_empty.dim().render(first_row, buffer);
     }
     Table::new(rows, widths).header(Row::new(header).reversed()).render(area, buffer);
 }

@@ -2,32 +2,34 @@
 
 use std::collections::HashMap;
 
-use super::script::Script;
-use crate::load::receiver::{Judge, Verdict};
+use super::script::{Script, flow_count};
+use crate::load::receiver::{ReplyChecker, Verdict};
 
-pub struct Echoes<'a> {
+/// Checks replies against the payloads of a [`Script`].
+pub struct EchoChecker<'a> {
     script: &'a Script<'a>,
-    /// For each client and each payload that it has sent: the datagrams still without an echo, oldest first.
+    /// The datagrams that are still without an echo, oldest first, for each client and each payload that it has sent.
     unanswered: Vec<HashMap<&'a [u8], Vec<usize>>>,
-    /// How many datagrams have been entered there.
+    /// How many of the script's datagrams have been entered in `unanswered`.
     entered: usize,
 }
 
-impl<'a> Echoes<'a> {
+impl<'a> EchoChecker<'a> {
     pub fn new(script: &'a Script<'a>) -> Self {
-        let flows = script.datagrams.iter().map(|datagram| datagram.flow as usize + 1).max().unwrap_or(0);
-        Self { script, unanswered: vec![HashMap::new(); flows], entered: 0 }
+        Self { script, unanswered: vec![HashMap::new(); flow_count(script.datagrams)], entered: 0 }
     }
 }
 
-impl Judge for Echoes<'_> {
-    fn judge(&mut self, client: usize, reply: &[u8], next_sequence: u64) -> Verdict {
+impl ReplyChecker for EchoChecker<'_> {
+    fn check(&mut self, client: usize, reply: &[u8], next_sequence: u64) -> Verdict {
         while self.entered < next_sequence as usize {
             let datagram = &self.script.datagrams[self.entered];
             self.unanswered[datagram.flow as usize].entry(&datagram.payload).or_default().push(self.entered);
             self.entered += 1;
         }
-        // The newest, or one lost keep-alive would make every later one look late.
+
+        // A reply answers the newest datagram with its payload, or one lost keep-alive would make every later one look
+        // late.
         match self.unanswered[client].get_mut(reply).map(Vec::pop) {
             Some(Some(sequence)) => Verdict::Intact { due: self.script.times[sequence] },
             Some(None) => Verdict::Duplicate,
@@ -51,10 +53,10 @@ mod tests {
             payload: text.as_bytes().into(),
         });
         let script = Script::new(&datagrams, Some(1));
-        let mut echoes = Echoes::new(&script);
+        let mut checker = EchoChecker::new(&script);
         let intact = |second| Verdict::Intact { due: Duration::from_secs(second) };
-        let mut judge = |reply: &str| echoes.judge(0, reply.as_bytes(), 3);
-        assert_eq!(["ping"; 3].map(&mut judge), [intact(1), intact(0), Verdict::Duplicate]);
-        assert_eq!(["other", "later", "pin", ""].map(judge), [const { Verdict::Invalid }; 4]);
+        let mut check = |reply: &str| checker.check(0, reply.as_bytes(), 3);
+        assert_eq!(["ping"; 3].map(&mut check), [intact(1), intact(0), Verdict::Duplicate]);
+        assert_eq!(["other", "later", "pin", ""].map(check), [const { Verdict::Invalid }; 4]);
     }
 }

@@ -12,15 +12,15 @@ use serde::Serialize;
 
 use super::capture::{self, Capture, Skipped};
 use super::{Args, DEFAULT_LINGER, Plan, Report, catch_interrupts, exchange};
-use echoes::Echoes;
+use echoes::EchoChecker;
 use script::Script;
 
-/// Well within a host's ephemeral ports, and a router's pending sessions.
+/// How many flows are played by default: well within a host's ephemeral ports, and a router's pending sessions.
 const DEFAULT_MAX_FLOWS: u32 = 10_000;
-/// However long the capture, a replay ends by itself.
+/// How long a replay may take by default, so that it ends by itself however long the capture.
 const DEFAULT_LIMIT: Duration = Duration::from_secs(60);
 
-/// The fields are those of `--json`.
+/// The outcome of a replay. The fields are those of `--json`.
 #[derive(Serialize)]
 struct Outcome<'a> {
     #[serde(flatten)]
@@ -28,6 +28,7 @@ struct Outcome<'a> {
     capture: Contents<'a>,
 }
 
+/// What the capture file held.
 #[derive(Serialize)]
 struct Contents<'a> {
     packets: u64,
@@ -48,10 +49,12 @@ pub fn run(file: &Path, args: &Args) -> anyhow::Result<()> {
              are never used"
         )
     })?;
+
     let bytes = capture::read(file)?;
     let capture = Capture::parse(&bytes, args.clients.unwrap_or(DEFAULT_MAX_FLOWS));
     let Capture { packets, flows, .. } = capture;
-    let (datagrams, mut warnings) = (capture.datagrams.len() as u64, capture.warnings());
+    let datagrams = capture.datagrams.len() as u64;
+    let mut warnings = capture.warnings();
     for warning in &warnings {
         writeln!(io::stderr(), "warning   {warning}")?;
     }
@@ -68,12 +71,14 @@ pub fn run(file: &Path, args: &Args) -> anyhow::Result<()> {
         duration: args.duration.unwrap_or(DEFAULT_LIMIT),
         linger: args.linger.unwrap_or(DEFAULT_LINGER),
     };
-    let (interrupted, mut out) = (catch_interrupts()?, io::stdout());
+
+    let interrupted = catch_interrupts()?;
+    let mut out = io::stdout();
     let seconds = script.length().as_secs_f64();
     if !args.json {
         writeln!(out, "Playing {datagrams} datagrams in {flows} flows from {name} at {server}, over {seconds:.1} s")?;
     }
-    let report = exchange(&plan, &script, Echoes::new(&script), &interrupted)?;
+    let report = exchange(&plan, &script, EchoChecker::new(&script), &interrupted)?;
 
     let unplayed = datagrams - report.due();
     if unplayed > 0 {
@@ -89,6 +94,7 @@ pub fn run(file: &Path, args: &Args) -> anyhow::Result<()> {
         writeln!(out, "intact    {} of {datagrams} datagrams came back", report.intact())?;
         write!(out, "{report}")?;
     }
-    // A real game server answers in its own words.
+
+    // A real game server replies with other bytes than it was sent, which is no failure.
     if report.has_other_replies() { Ok(()) } else { report.ensure_answered() }
 }

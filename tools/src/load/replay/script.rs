@@ -7,53 +7,67 @@ use crate::load::sender::Schedule;
 
 /// Longer silences are cut to this. Captures have gaps of hours, and clocks that jump by years.
 const LONGEST_GAP: Duration = Duration::from_millis(100);
-/// Packets that were stamped alike, or out of order, would otherwise leave in one burst and overflow some queue.
+/// Shorter gaps are stretched to this. Packets that were stamped alike, or out of order, would otherwise leave in one
+/// burst and overflow some queue.
 const SHORTEST_GAP: Duration = Duration::from_micros(100);
 /// A flow's mean gap is at least this, which keeps it to half of a router's default session rate.
 const FLOW_GAP: Duration = Duration::from_millis(1);
-/// How far a flow may run ahead of that pace.
+/// How far a flow may run ahead of the pace that [`FLOW_GAP`] sets.
 const FLOW_BURST: Duration = Duration::from_millis(100);
 
 /// Datagrams in the file's order, each with its time.
 pub struct Script<'a> {
     pub datagrams: &'a [Datagram<'a>],
-    /// Since the start; never falling.
+    /// When each datagram is sent, counted from the start. The times never fall.
     pub times: Vec<Duration>,
 }
 
 impl<'a> Script<'a> {
     /// Spaces the datagrams evenly at `rate`, or else as they were captured.
     pub fn new(datagrams: &'a [Datagram<'a>], rate: Option<u64>) -> Self {
-        let even = |rate| (0..datagrams.len() as u64).map(move |n| Duration::from_nanos(n * 1_000_000_000 / rate));
-        Self { datagrams, times: rate.map_or_else(|| as_captured(datagrams), |rate| even(rate).collect()) }
+        let times = match rate {
+            Some(rate) => (0..datagrams.len() as u64).map(|n| Duration::from_nanos(n * 1_000_000_000 / rate)).collect(),
+            None => as_captured(datagrams),
+        };
+        Self { datagrams, times }
     }
 
-    /// From the first datagram to the last.
+    /// Returns the time from the first datagram to the last.
     pub fn length(&self) -> Duration {
         self.times.last().copied().unwrap_or_default()
     }
 
-    /// Packets a second; at least 1.
+    /// Returns the mean number of packets a second, which is at least 1.
     pub fn mean_rate(&self) -> u64 {
         (self.times.len() as f64 / self.length().max(SHORTEST_GAP).as_secs_f64()).ceil() as u64
     }
 }
 
+/// Returns how many flows there are. They are numbered from 0 without gaps.
+pub fn flow_count(datagrams: &[Datagram<'_>]) -> usize {
+    datagrams.iter().map(|datagram| datagram.flow as usize + 1).max().unwrap_or(0)
+}
+
+/// Returns times that keep the captured gaps, as far as the limits on gaps and on each flow's pace allow.
 fn as_captured(datagrams: &[Datagram<'_>]) -> Vec<Duration> {
-    let flows = datagrams.iter().map(|datagram| datagram.flow as usize + 1).max().unwrap_or(0);
-    // For each flow, when it would be done had it kept to FLOW_GAP.
-    let mut paced = vec![Duration::ZERO; flows];
-    let (mut now, mut previous) = (Duration::ZERO, None);
-    let times = datagrams.iter().map(|datagram| {
-        if let Some(previous) = previous.replace(datagram.time) {
+    // For each flow, when its next datagram would be due if it kept to FLOW_GAP.
+    let mut next_allowed = vec![Duration::ZERO; flow_count(datagrams)];
+    let mut times = Vec::with_capacity(datagrams.len());
+    let mut now = Duration::ZERO;
+    let mut previous = None;
+
+    for datagram in datagrams {
+        if let Some(previous) = previous {
             now += datagram.time.saturating_sub(previous).clamp(SHORTEST_GAP, LONGEST_GAP);
         }
-        let paced = &mut paced[datagram.flow as usize];
-        now = now.max(paced.saturating_sub(FLOW_BURST));
-        *paced = now.max(*paced) + FLOW_GAP;
-        now
-    });
-    times.collect()
+        previous = Some(datagram.time);
+
+        let next_allowed = &mut next_allowed[datagram.flow as usize];
+        now = now.max(next_allowed.saturating_sub(FLOW_BURST));
+        *next_allowed = now.max(*next_allowed) + FLOW_GAP;
+        times.push(now);
+    }
+    times
 }
 
 impl Schedule for Script<'_> {
