@@ -52,10 +52,7 @@ trait Sink {
 pub fn run(args: Args) -> Result<()> {
     let filter = args.filter.join(" ");
     filter.parse::<Filter>()?;
-    let snap = match u32::try_from(args.snap) {
-        Ok(bytes @ 1..) => bytes,
-        _ => u32::MAX,
-    };
+    let snap = if args.snap == 0 { u32::MAX } else { u32::try_from(args.snap).unwrap_or(u32::MAX) };
 
     // The router is asked before the file is opened, so that an earlier capture survives if there is no router.
     let mut reader = Reader::start(args.control.path().as_deref(), &filter, snap)?;
