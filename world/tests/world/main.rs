@@ -6,6 +6,8 @@ mod links;
 mod logins;
 mod memory;
 mod motion;
+mod postgres;
+mod saved;
 mod space;
 
 use net64_world::client::Habits;
