@@ -2,20 +2,22 @@
 //!
 //! | module | job |
 //! |---|---|
-//! | [`space`] | Where things are, who owns that place, and what is near |
+//! | [`space`] | Where things are, which shard owns that place, and what is near |
 //! | [`sim`] | How things move. The server and the client both run it |
-//! | [`wire`] | What passes between them |
-//! | [`shard`] | The node. Start reading at [`shard::Shard`] |
-//! | [`store`] | What outlives it |
-//! | [`client`] | The other end, for people and for bots |
-//! | [`view`] | Drawing it in a terminal |
+//! | [`wire`] | The packets between a client and its shard |
+//! | [`messages`] | The messages between nodes |
+//! | [`shard`] | The game server's node. Start reading at [`shard::Shard`] |
+//! | [`store`] | The node that saves the world in a database |
+//! | [`client`] | The game client, for people and for bots |
+//! | [`view`] | Drawing the world in a terminal |
 //!
-//! Only the commands read a clock or touch a socket, so tests play whole worlds in made-up time.
+//! The caller passes the time in and moves the packets, so tests can play whole worlds in simulated time.
 //!
-//! **Internal.** It is here to be read and copied. Anything in it may change in any release.
+//! **Internal.** This crate is here to be read and copied. Anything in it may change in any release.
 
+mod bit_set;
 pub mod client;
-pub mod mail;
+pub mod messages;
 pub mod shard;
 pub mod sim;
 pub mod space;

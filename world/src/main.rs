@@ -37,11 +37,11 @@ fn main() -> ExitCode {
         Command::Replay(args) => replay::run(args),
         Command::Node(args) => node::run(args),
     };
-    outcome.map_or_else(
-        |error| {
-            commands::say(format_args!("net64-world: {error:#}"));
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            commands::log(format_args!("net64-world: {error:#}"));
             ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+        }
+    }
 }

@@ -13,22 +13,32 @@ use tempfile::TempDir;
 
 const BACKENDS: [&str; 3] = ["xdp", "io-uring", "socket"];
 
-/// One report of the shard.
-const TURN: Duration = Duration::from_secs(4);
+/// The time between the shard's reports, which is how long each measurement lasts.
+const REPORT_INTERVAL: Duration = Duration::from_secs(4);
 
-/// Each takes a server's whole life, so there are fewer than in other benchmarks.
-const MOST_ROUNDS: u32 = 3;
+/// Each round takes a server's whole life, so there are fewer rounds than in other benchmarks.
+const MAX_ROUNDS: u32 = 3;
 
 #[derive(Clone, Copy)]
 struct Sample {
-    /// Shares of the server's core: all that it did, and the shard's process alone.
+    /// The share of the time that the server's core was busy.
     core: f64,
+    /// The share of that core that the shard's process used.
     shard: f64,
+    /// The 99th percentile of the shard's ticks, in milliseconds.
     p99: f64,
+    /// The snapshots that each player got in a second.
     rate: f64,
     in_view: f64,
     /// How much the shard's process grew for each player.
     bytes: f64,
+}
+
+/// The clocks at the start or the end of a measurement.
+struct Clocks {
+    wall: Instant,
+    core_idle: Duration,
+    shard_cpu: Duration,
 }
 
 fn spawn(host: &Host, core: usize, folder: &TempDir, words: &str) -> Result<Process> {
@@ -39,7 +49,10 @@ fn spawn(host: &Host, core: usize, folder: &TempDir, words: &str) -> Result<Proc
         .current_dir(folder)
         .env("NET64_CONTROL", folder.path().join("control"))
         .env_remove("SUDO_UID");
-    host.namespace.run(|| cores::pin(None, core).and_then(|()| Ok(Process::spawn(command)?)))
+    host.namespace.run(|| {
+        cores::pin(None, core)?;
+        Ok(Process::spawn(command)?)
+    })
 }
 
 /// Has a host's own core do its receiving, which veth would leave to the sender's.
@@ -49,10 +62,11 @@ fn receive_on(host: &Host, core: usize) -> Result<Napi> {
         host.namespace.command("ethtool").args(["-K", &host.iface, "gro", "on", "tso", "off"]).output()?.status;
     ensure!(status.success(), "`ethtool -K` failed");
     let napi = host.namespace.run(|| Napi::on_core(&host.iface, core))?;
-    napi.preempt(true).map(|()| napi)
+    napi.preempt(true)?;
+    Ok(napi)
 }
 
-/// The figures of the shard's last report.
+/// Returns the figures of the shard's last report, by name.
 fn last_report(world: &Process) -> HashMap<String, f64> {
     let output = world.output();
     let fields = output.lines().rfind(|line| line.starts_with("shard=")).unwrap_or_default().split(' ');
@@ -69,15 +83,19 @@ fn private_bytes(pid: &str) -> Result<f64> {
 }
 
 fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
-    // Like no other on the machine, so that its NAPI threads can be found.
-    let [server, client] = ["s", "c"].map(|end| format!("{end}{:x}", fastrand::u32(..)));
-    let (network, folder) = (Network::with_names(1, &server, &client)?, TempDir::new()?);
-    let (place, radius) = (crate::PLACE, crate::radius_for(players));
+    // The devices get names like no other on the machine, so that their NAPI threads can be found.
+    let server = format!("s{:x}", fastrand::u32(..));
+    let client = format!("c{:x}", fastrand::u32(..));
+    let network = Network::with_names(1, &server, &client)?;
+    let folder = TempDir::new()?;
+
+    let place = crate::PLACE;
+    let radius = crate::radius_for(players);
     let flags = format!(
         "--shards 1 --spawn {},{} --spread {radius} --report {}s",
         place.latitude,
         place.longitude,
-        TURN.as_secs()
+        REPORT_INTERVAL.as_secs()
     );
     let world = spawn(
         &network.server,
@@ -101,16 +119,26 @@ fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
         &format!("bots {players} --server {}:7777", network.server.ipv4),
     )?;
     wait_until("the bots to log in", || (last_report(&world).get("players") == Some(&(players as f64))).then_some(()))?;
-    run.sleep(TURN)?;
-    let read = || anyhow::Ok((Instant::now(), cores::idle_time(run.cores.server)?, sys::cpu_time(pid.parse()?)?));
-    let before = read()?;
-    run.sleep(TURN + Duration::from_millis(100))?;
-    let (after, report) = (read()?, last_report(&world));
+    run.sleep(REPORT_INTERVAL)?;
+
+    let read_clocks = || {
+        let wall = Instant::now();
+        anyhow::Ok(Clocks {
+            wall,
+            core_idle: cores::idle_time(run.cores.server)?,
+            shard_cpu: sys::cpu_time(pid.parse()?)?,
+        })
+    };
+    let before = read_clocks()?;
+    run.sleep(REPORT_INTERVAL + Duration::from_millis(100))?;
+    let after = read_clocks()?;
+    let report = last_report(&world);
     ensure!(report["players"] == players as f64, "players were lost:\n{}", world.output());
-    let share = |time: Duration| time.div_duration_f64(after.0 - before.0);
+
+    let share = |time: Duration| time.div_duration_f64(after.wall - before.wall);
     Ok(Sample {
-        core: 1.0 - share(after.1.saturating_sub(before.1)),
-        shard: share(after.2 - before.2),
+        core: 1.0 - share(after.core_idle.saturating_sub(before.core_idle)),
+        shard: share(after.shard_cpu - before.shard_cpu),
         p99: report["tick_p99_us"] / 1e3,
         rate: report["snapshots_a_second"] / players as f64,
         in_view: report["in_view"],
@@ -120,29 +148,37 @@ fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
 
 pub fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
     net64_testbed::check_privileges().map_err(|reason| anyhow!("{reason}; run the benchmark as root"))?;
-    let rounds = run.rounds.min(MOST_ROUNDS);
-    println!("\n## The router, a shard and the store on one core, over veth: {rounds} rounds of {TURN:?}\n");
-    let (mut rows, mut totals) = (Vec::new(), Vec::new());
+    let rounds = run.rounds.min(MAX_ROUNDS);
+    println!("\n## The router, a shard and the store on one core, over veth: {rounds} rounds of {REPORT_INTERVAL:?}\n");
+    let mut rows = Vec::new();
+    let mut total_bytes = Vec::new();
     for players in [500, 1000] {
         let mut results = BACKENDS.map(|_| Vec::new());
         for _ in 0..rounds {
-            BACKENDS
-                .iter()
-                .zip(&mut results)
-                .try_for_each(|(backend, all)| sample(run, backend, players).map(|it| all.push(it)))?;
+            for (backend, samples) in BACKENDS.iter().zip(&mut results) {
+                samples.push(sample(run, backend, players)?);
+            }
         }
+
+        let [on_xdp, _, on_sockets] = &results;
         for (backend, samples) in BACKENDS.iter().zip(&results) {
-            let figures: [fn(&Sample) -> f64; 5] =
-                [|it| 100.0 * it.core, |it| 100.0 * it.shard, |it| it.p99, |it| it.rate, |it| it.in_view];
-            let figures = figures.map(|figure| format!("{:.1}", Summary::by(samples, figure).median));
-            let ratio = Summary::ratio(samples, &results[2], |it| it.core).to_string();
-            rows.push([players.to_string(), (*backend).to_owned(), ratio].into_iter().chain(figures).collect());
+            let median = |figure: fn(&Sample) -> f64| format!("{:.1}", Summary::by(samples, figure).median);
+            rows.push(vec![
+                players.to_string(),
+                (*backend).to_owned(),
+                Summary::ratio(samples, on_sockets, |sample| sample.core).to_string(),
+                median(|sample| 100.0 * sample.core),
+                median(|sample| 100.0 * sample.shard),
+                median(|sample| sample.p99),
+                median(|sample| sample.rate),
+                median(|sample| sample.in_view),
+            ]);
         }
-        totals.push(players as f64 * Summary::by(&results[0], |it| it.bytes).median);
+        total_bytes.push(players as f64 * Summary::by(on_xdp, |sample| sample.bytes).median);
         if players == 1000 {
             targets.judge(
                 "p99 tick in ms, 1000 players on XDP",
-                &Summary::by(&results[0], |it| it.p99),
+                &Summary::by(on_xdp, |sample| sample.p99),
                 Bound::AtMost(crate::HALF_A_TICK),
             );
         }
@@ -161,8 +197,8 @@ pub fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
         &rows,
     );
 
-    let [first, further] =
-        [totals[1] / 1000.0, (totals[1] - totals[0]) / 500.0].map(|bytes| bytes - BASELINE_BYTES as f64);
+    let first = total_bytes[1] / 1000.0 - BASELINE_BYTES as f64;
+    let further = (total_bytes[1] - total_bytes[0]) / 500.0 - BASELINE_BYTES as f64;
     println!(
         "Resident memory of the shard and the store, for each player: {BASELINE_BYTES} bytes of baselines, and besides those"
     );

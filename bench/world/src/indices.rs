@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use glam::{DVec3, IVec3};
 use kiddo::{ImmutableKdTree, MutableKdTree, SquaredEuclidean};
 use net64_bench_kit::{Bound, Run, Summary, Targets, print_table};
-use net64_world::shard::RANGE;
+use net64_world::shard::VIEW_RANGE;
 use net64_world::sim::STEP;
 use net64_world::space::{Frame, Octree};
 use rstar::RTree;
@@ -18,12 +18,14 @@ use rstar::primitives::GeomWithData;
 
 const PLAYERS: usize = 10_000;
 
-/// Each turn has the same ticks, and goes through them and back, so that every move is a small one.
+/// How many different ticks a turn has. It goes through them and back, so that every move is a small one.
 const TICKS: usize = 7;
 
-/// A whole tick. `found` adds up the keys that its queries give.
+/// An index, as a function that runs one whole tick. It takes every player's position, the players who ask, the radius
+/// that they ask about, and the tally of what they find.
 type Index = Box<dyn FnMut(&[DVec3], &[usize], f64, &mut Found)>;
 
+/// How many keys some queries have found, and the sum of those keys.
 #[derive(Clone, Copy, Default)]
 struct Found {
     count: u64,
@@ -33,15 +35,32 @@ struct Found {
 impl Found {
     #[inline]
     fn add(&mut self, key: u32) {
-        (self.count, self.sum) = (self.count + 1, self.sum + u64::from(key));
+        self.count += 1;
+        self.sum += u64::from(key);
     }
+
+    /// Whether two tallies are about the same. The octree is exact only to a millimetre, so it may differ on a point
+    /// that is on the very edge.
+    fn agrees_with(self, expected: Self) -> bool {
+        self.count.abs_diff(expected.count) <= expected.count / 10_000
+            && self.sum.abs_diff(expected.sum) <= expected.sum / 10_000
+    }
+}
+
+/// What one index did in one turn.
+#[derive(Clone, Copy)]
+struct Turn {
+    tick_ms: f64,
+    found: Found,
 }
 
 fn octree() -> Index {
     let mut tree = Octree::with_capacity(PLAYERS);
     Box::new(move |points, askers, radius, found| {
-        (0..).zip(points).for_each(|(key, &point)| tree.put(key, point));
-        tree.settle();
+        for (key, &point) in (0..).zip(points) {
+            tree.put(key, point);
+        }
+        tree.refresh();
         for &asker in askers {
             _ = tree.within(points[asker], radius, |key| {
                 found.add(key);
@@ -52,13 +71,15 @@ fn octree() -> Index {
 }
 
 fn rstar(rebuilds: bool) -> Index {
-    let (mut tree, mut last) = (RTree::new(), Vec::<GeomWithData<[f64; 3], u32>>::new());
+    let mut tree = RTree::new();
+    let mut last = Vec::<GeomWithData<[f64; 3], u32>>::new();
     Box::new(move |points, askers, radius, found| {
         let next: Vec<_> = (0..).zip(points).map(|(key, point)| GeomWithData::new(point.to_array(), key)).collect();
         if rebuilds {
             tree = RTree::bulk_load(next);
         } else if last.is_empty() {
-            (tree, last) = (RTree::bulk_load(next.clone()), next);
+            tree = RTree::bulk_load(next.clone());
+            last = next;
         } else {
             for (old, new) in last.iter_mut().zip(next) {
                 tree.remove(&std::mem::replace(old, new));
@@ -66,8 +87,9 @@ fn rstar(rebuilds: bool) -> Index {
             }
         }
         for &asker in askers {
-            tree.locate_within_distance(points[asker].to_array(), radius * radius)
-                .for_each(|item| found.add(item.data));
+            for item in tree.locate_within_distance(points[asker].to_array(), radius * radius) {
+                found.add(item.data);
+            }
         }
     })
 }
@@ -82,16 +104,19 @@ fn kiddo_rebuilt() -> Index {
             tree.query(&arrays[asker])
                 .within::<SquaredEuclidean<f64>>(radius * radius)
                 .unsorted()
-                .visit(|it| found.add(it.item));
+                .visit(|near| found.add(near.item));
         }
     })
 }
 
 fn kiddo_moved() -> Index {
-    let (mut tree, mut last) = (MutableKdTree::<f64, 3>::default(), vec![None; PLAYERS]);
+    let mut tree = MutableKdTree::<f64, 3>::default();
+    let mut last = vec![None; PLAYERS];
     Box::new(move |points, askers, radius, found| {
         for ((key, point), old) in (0..).zip(points).zip(&mut last) {
-            old.replace(point.to_array()).into_iter().for_each(|old| tree.remove(&old, key));
+            if let Some(old) = old.replace(point.to_array()) {
+                tree.remove(&old, key);
+            }
             tree.add(&point.to_array(), key).expect("the points differ");
         }
         for &asker in askers {
@@ -99,52 +124,63 @@ fn kiddo_moved() -> Index {
             tree.query(&centre)
                 .within::<SquaredEuclidean<f64>>(radius * radius)
                 .unsorted()
-                .visit(|it| found.add(it.item));
+                .visit(|near| found.add(near.item));
         }
     })
 }
 
-/// Cells of so many times the radius, hashed because a planet has too many for an array.
+/// Returns a grid whose cells are `cell_radii` times the radius wide. It is hashed, as a planet has too many for an
+/// array.
 fn grid(cell_radii: f64) -> Index {
     let mut cells = HashMap::<IVec3, Vec<(DVec3, u32)>>::default();
     Box::new(move |points, askers, radius, found| {
         let cell_of = |point: DVec3| (point / (cell_radii * radius)).floor().as_ivec3();
-        cells.values_mut().for_each(Vec::clear);
-        (0..).zip(points).for_each(|(key, &point)| cells.entry(cell_of(point)).or_default().push((point, key)));
+        for cell in cells.values_mut() {
+            cell.clear();
+        }
+        for (key, &point) in (0..).zip(points) {
+            cells.entry(cell_of(point)).or_default().push((point, key));
+        }
+
         for centre in askers.iter().map(|&asker| points[asker]) {
-            let (low, high) = (cell_of(centre - radius), cell_of(centre + radius));
+            let low = cell_of(centre - radius);
+            let high = cell_of(centre + radius);
             let rows = (low.x..=high.x).flat_map(|x| (low.y..=high.y).map(move |y| (x, y)));
-            for cell in rows
-                .flat_map(|(x, y)| (low.z..=high.z).map(move |z| IVec3::new(x, y, z)))
-                .filter_map(|at| cells.get(&at))
-            {
-                cell.iter()
-                    .filter(|(point, _)| point.distance_squared(centre) <= radius * radius)
-                    .for_each(|&(_, key)| found.add(key));
+            let nearby = rows.flat_map(|(x, y)| (low.z..=high.z).map(move |z| IVec3::new(x, y, z)));
+            for cell in nearby.filter_map(|at| cells.get(&at)) {
+                for &(point, key) in cell {
+                    if point.distance_squared(centre) <= radius * radius {
+                        found.add(key);
+                    }
+                }
             }
         }
     })
 }
 
-/// Each tick's positions. `crowded` of the players are in five crowds of 200 m across.
+/// Returns each tick's positions. `crowded` of the players are in five crowds of 200 m across.
 fn scene(crowded: usize) -> Vec<Vec<DVec3>> {
-    let (frame, mut random) = (Frame::at(crate::PLACE), fastrand::Rng::with_seed(1));
+    let frame = Frame::at(crate::PLACE);
+    let mut random = fastrand::Rng::with_seed(1);
     let mut in_disc = |radius: f64| {
-        let ((sin, cos), distance) = ((std::f64::consts::TAU * random.f64()).sin_cos(), radius * random.f64().sqrt());
+        let (sin, cos) = (std::f64::consts::TAU * random.f64()).sin_cos();
+        let distance = radius * random.f64().sqrt();
         DVec3::new(cos * distance, sin * distance, 0.0)
     };
     let crowds = [(); 5].map(|()| in_disc(crate::radius_for(PLAYERS)));
-    let player = |number: usize| {
+
+    let mut ticks = vec![Vec::new(); TICKS];
+    for number in 0..PLAYERS {
         let place =
             if number < crowded { crowds[number % 5] + in_disc(100.0) } else { in_disc(crate::radius_for(PLAYERS)) };
-        let (height, speed) =
-            if number % 2 == 1 { (15.0 + in_disc(40.0).length(), 50.0) } else { (in_disc(5.0).x, 6.0) };
-        (place + DVec3::Z * height, in_disc(speed))
-    };
-    let players: Vec<_> = (0..PLAYERS).map(player).collect();
-    (0..TICKS)
-        .map(|tick| players.iter().map(|&(place, speed)| frame.to_ecef(place + speed * STEP * tick as f64)).collect())
-        .collect()
+        let flies = number % 2 == 1;
+        let height = if flies { 15.0 + in_disc(40.0).length() } else { in_disc(5.0).x };
+        let velocity = in_disc(if flies { 50.0 } else { 6.0 });
+        for (tick, positions) in ticks.iter_mut().enumerate() {
+            positions.push(frame.to_ecef(place + DVec3::Z * height + velocity * STEP * tick as f64));
+        }
+    }
+    ticks
 }
 
 pub fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
@@ -152,32 +188,33 @@ pub fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
     let mut rows = Vec::new();
     // A shard asks for each player in one tick of six.
     for (name, crowded, every) in [("spread", 0, 6), ("spread", 0, 1), ("crowded", 8000, 6), ("crowded", 8000, 1)] {
-        let (ticks, askers): (_, Vec<_>) = (scene(crowded), (0..PLAYERS).step_by(every).collect());
+        let ticks = scene(crowded);
+        let askers: Vec<_> = (0..PLAYERS).step_by(every).collect();
+        let order: Vec<_> = (1..TICKS).chain((0..TICKS - 1).rev()).collect();
         let mut indices = [octree(), rstar(true), rstar(false), kiddo_rebuilt(), kiddo_moved(), grid(1.0), grid(2.0)];
-        indices.iter_mut().for_each(|index| index(&ticks[0], &[], RANGE, &mut Found::default()));
-        let results = run.interleave(&mut indices, |index| {
-            let (mut found, start, order) = (Found::default(), Instant::now(), (1..TICKS).chain((0..TICKS - 1).rev()));
-            let count = order.map(|tick| index(&ticks[tick], &askers, RANGE, &mut found)).count();
-            Ok((1e3 * start.elapsed().as_secs_f64() / count as f64, found, count))
-        })?;
-        let (_, expected, count) = results[1][0];
-        // The octree is exact to a millimetre, so it may differ on a point that is on the very edge.
-        let agrees = |found: Found| {
-            found.count.abs_diff(expected.count) <= expected.count / 10_000
-                && found.sum.abs_diff(expected.sum) <= expected.sum / 10_000
-        };
-        ensure!(
-            results.iter().flatten().all(|&(_, found, _)| agrees(found)),
-            "the indices do not find the same players"
-        );
+        for index in &mut indices {
+            index(&ticks[0], &[], VIEW_RANGE, &mut Found::default());
+        }
 
-        let time = |index: usize| Summary::by(&results[index], |turn| turn.0).median;
+        let results = run.interleave(&mut indices, |index| {
+            let mut found = Found::default();
+            let start = Instant::now();
+            for &tick in &order {
+                index(&ticks[tick], &askers, VIEW_RANGE, &mut found);
+            }
+            Ok(Turn { tick_ms: 1e3 * start.elapsed().as_secs_f64() / order.len() as f64, found })
+        })?;
+        let expected = results[1][0].found;
+        let all_agree = results.iter().flatten().all(|turn| turn.found.agrees_with(expected));
+        ensure!(all_agree, "the indices do not find the same players");
+
+        let time = |index: usize| Summary::by(&results[index], |turn| turn.tick_ms).median;
         let what = format!("{name}, {} queries", askers.len());
-        let mut row =
-            vec![what.clone(), (expected.count / (count * askers.len()) as u64).to_string(), format!("{:.2}", time(0))];
+        let found_per_query = expected.count / (order.len() * askers.len()) as u64;
+        let mut row = vec![what.clone(), found_per_query.to_string(), format!("{:.2}", time(0))];
         for (rival, ways, is_target) in [("rstar", [1, 2], true), ("kiddo", [3, 4], true), ("grid", [5, 6], false)] {
             let best = if time(ways[0]) <= time(ways[1]) { ways[0] } else { ways[1] };
-            let ratio = Summary::ratio(&results[0], &results[best], |turn| turn.0);
+            let ratio = Summary::ratio(&results[0], &results[best], |turn| turn.tick_ms);
             row.extend([format!("{:.2}; {:.2}", time(ways[0]), time(ways[1])), ratio.to_string()]);
             if is_target {
                 targets.judge(&format!("Octree over {rival}: {what}"), &ratio, Bound::AtMost(1.0));

@@ -1,4 +1,4 @@
-//! The reference world.
+//! The benchmarks of the reference world.
 
 mod hosts;
 mod indices;
@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use clap::{Parser, ValueEnum};
 use net64_bench_kit::Options;
 use net64_world::client::Habits;
-use net64_world::shard::RANGE;
+use net64_world::shard::VIEW_RANGE;
 use net64_world::space::Geodetic;
 use net64_world::store::Spawn;
 
@@ -40,23 +40,23 @@ enum Part {
     Hosts,
 }
 
-/// Nowhere special, so that no axis lies along the ground.
+/// Where the players are. It is nowhere special, so that no axis lies along the ground.
 const PLACE: Geodetic = Geodetic { latitude: 46.5, longitude: 8.0, height: 0.0 };
 
-/// In milliseconds.
+/// Half of a tick, in milliseconds.
 const HALF_A_TICK: f64 = 8.33;
 
-/// The radius of a disc in which each of so many players sees about 30 others. It allows for those at its edge, and for the bots'
-/// roaming beyond it.
+/// Returns the radius of a disc in which each of so many players sees about 30 others. It allows for those at the
+/// disc's edge, and for the bots' roaming beyond it.
 fn radius_for(players: usize) -> f64 {
-    RANGE * (players as f64 / 30.0).sqrt() - 75.0
+    VIEW_RANGE * (players as f64 / 30.0).sqrt() - 75.0
 }
 
 fn spawn_for(players: usize) -> Spawn {
     Spawn { centre: PLACE, radius: radius_for(players) }
 }
 
-/// Those of `net64-world bots`.
+/// Returns the habits that `net64-world bots` gives the bot with this number.
 fn habits(number: usize) -> Habits {
     Habits { flies: number % 2 == 1, roam: 200.0, fires: 2.0 / 60.0, places: 2.0 / 60.0 }
 }
@@ -65,11 +65,14 @@ fn main() -> ExitCode {
     let Arguments { parts, most_players, options } = Arguments::parse();
     let parts = if parts.is_empty() { Part::value_variants() } else { &parts };
     options.run(|run, targets| {
-        parts.iter().try_for_each(|part| match part {
-            Part::Octree => indices::measure(run, targets),
-            Part::Wire => wire::measure(run, targets),
-            Part::Scale => scale::measure(run, targets, most_players),
-            Part::Hosts => hosts::measure(run, targets),
-        })
+        for part in parts {
+            match part {
+                Part::Octree => indices::measure(run, targets)?,
+                Part::Wire => wire::measure(run, targets)?,
+                Part::Scale => scale::measure(run, targets, most_players)?,
+                Part::Hosts => hosts::measure(run, targets)?,
+            }
+        }
+        Ok(())
     })
 }

@@ -1,65 +1,77 @@
-//! Logging in, and the packets of a session.
+//! The client's side of a session: logging in, reading snapshots and sending controls.
 
 use std::collections::VecDeque;
 
-use arrayvec::ArrayVec;
 use glam::DVec3;
 
 use super::replica::{Replica, Updates};
-use crate::mail::Inventory;
-use crate::sim::{Body, Input, Tick};
+use crate::sim::{Body, EntityId, Input, Sample, Tick};
 use crate::space::MAX_SHARDS;
-use crate::wire::seal::{self, Key, Label, kind};
+use crate::wire::seal::{self, Key, PacketHeader, kind};
 use crate::wire::{
-    Channel, Command, Controls, EntityId, Farewell, Header, MAX_DATAGRAM, Notice, REPEATED_INPUTS, Refusal, Sample,
-    TICKS_A_PACKET, Ticket, Welcome,
+    Channel, Command, Controls, DisconnectReason, Echo, InputRun, Inventory, MAX_DATAGRAM, Notice, REPEATED_INPUTS,
+    Refusal, SnapshotHeader, TICKS_PER_PACKET, Ticket, Welcome,
 };
 
-/// In ticks: how often a step of the handshake is repeated, and how long the shard may be silent.
-const RETRY: u32 = 15;
-const PATIENCE: u32 = 4 * Tick::RATE;
+/// A step of the handshake is repeated once in this many ticks.
+const RETRY_TICKS: u32 = 15;
 
-/// A snapshot's news.
-pub struct Heard {
+/// The connection times out when the shard has been silent for this many ticks.
+const SILENCE_TIMEOUT: u32 = 4 * Tick::RATE;
+
+/// What a snapshot has said.
+pub struct Snapshot {
     pub tick: Tick,
+    /// The number of the last input that the shard has applied.
     pub applied: u32,
+    /// The player's body after that input.
     pub body: Body,
     pub(super) updates: Updates,
 }
 
+/// One session with the world. The public fields are what the shard has said so far, and are there to be read.
 pub struct Connection {
-    /// What to send next. During the handshake it is sent again and again.
+    /// The datagram to send next. During the handshake it is sent again and again.
     datagram: Vec<u8>,
     ticket: Ticket,
+    /// The session's key, once the challenge has come.
     key: Option<Key>,
-    /// Ticks since the last step of the handshake or the last snapshot, and since the last controls.
-    silent: u32,
-    idle: i32,
+    /// The ticks since the last step of the handshake, or since the last snapshot.
+    silent_ticks: u32,
+    /// The ticks since controls were last sent.
+    ticks_since_send: i32,
+    /// The counter of the last packet of controls.
     counter: u32,
+    /// The tick of the last snapshot.
     last_tick: Option<Tick>,
+    /// The latest inputs, oldest first.
     inputs: VecDeque<Input>,
+    /// The number of the last input.
     newest: u32,
     commands: Channel<Command>,
     replica: Replica,
     is_leaving: bool,
 
+    /// The character and the world, once the client is in.
     pub welcome: Option<Welcome>,
-    /// As of the last snapshot.
+    /// The player's body as of the last snapshot.
     pub body: Body,
     pub inventory: Inventory,
     /// The answer to the last command, if that was refused.
     pub refusal: Option<Refusal>,
     /// How many commands have yet to be answered.
     pub unanswered: u32,
-    pub farewell: Option<Farewell>,
-    /// In ticks.
+    /// Why the shard has turned the client away, if it has.
+    pub disconnect_reason: Option<DisconnectReason>,
+    /// A running mean of the round trip, in ticks.
     pub round_trip: f64,
-    /// By shard, in per cent.
+    /// The share of the time that each shard is busy, in per cent.
     pub loads: [u8; MAX_SHARDS as usize],
-    /// The one that sent the last snapshot.
+    /// The shard that sent the last snapshot.
     pub shard: u8,
-    /// How many snapshots have come, and how many of those could not be read for want of a baseline.
+    /// How many snapshots have come.
     pub snapshots: u64,
+    /// How many snapshots could not be read for want of a baseline.
     pub unreadable: u64,
 }
 
@@ -69,8 +81,8 @@ impl Connection {
             datagram: ticket.hello().to_vec(),
             ticket,
             key: None,
-            silent: 0,
-            idle: 0,
+            silent_ticks: 0,
+            ticks_since_send: 0,
             counter: 0,
             last_tick: None,
             inputs: VecDeque::new(),
@@ -83,7 +95,7 @@ impl Connection {
             inventory: Inventory::new(),
             refusal: None,
             unanswered: 0,
-            farewell: None,
+            disconnect_reason: None,
             round_trip: 0.0,
             loads: [0; _],
             shard: 0,
@@ -92,71 +104,100 @@ impl Connection {
         }
     }
 
-    /// If so, start again with a new ticket and a new socket. The character resumes.
+    /// Whether the shard has been silent for too long. If so, start again with a new ticket and a new socket, and the
+    /// character resumes.
     pub fn has_timed_out(&self) -> bool {
-        self.silent > PATIENCE
+        self.silent_ticks > SILENCE_TIMEOUT
     }
 
-    /// False if too many are unanswered.
+    /// Queues a command. Returns false if the client is not in yet, or if too many commands are unanswered.
     pub fn command(&mut self, command: Command) -> bool {
         let is_sent = self.welcome.is_some() && self.commands.send(command);
         self.unanswered += u32::from(is_sent);
         is_sent
     }
 
-    /// Returns a datagram that says so. If that is lost, the session ends when the router finds it silent.
+    /// Returns a datagram that logs the player out. If that is lost, the session ends when the router finds it silent.
     pub fn leave(&mut self) -> Option<&[u8]> {
         self.welcome?;
         self.is_leaving = true;
         self.seal_controls()
     }
 
-    /// What is in view, as of the last word on each.
+    /// Returns the entities in view, each with its latest sample.
     pub fn entities(&self) -> impl Iterator<Item = (EntityId, &Sample)> {
         self.replica.entities()
     }
 
-    pub fn receive(&mut self, datagram: &[u8]) -> Option<Heard> {
+    /// Deals with a datagram from the server, and returns what it says if it is a new snapshot.
+    pub fn receive(&mut self, datagram: &[u8]) -> Option<Snapshot> {
         let Some(key) = &self.key else {
-            let (proof, key) = self.ticket.answer(datagram)?;
-            (self.datagram, self.key, self.round_trip, self.silent) =
-                (proof.to_vec(), Some(key), self.silent.into(), 0);
+            self.receive_challenge(datagram);
             return None;
         };
-        let (label, mut scratch) = (Label::of(datagram)?, [0; MAX_DATAGRAM]);
-        let (tick, text) = (Tick(label.counter), key.open(datagram, &mut scratch)?);
-        if label.kind == kind::FAREWELL {
-            self.farewell = postcard::from_bytes(text).ok();
+        let packet = PacketHeader::of(datagram)?;
+        let mut scratch = [0; MAX_DATAGRAM];
+        let text = key.open(datagram, &mut scratch)?;
+
+        match packet.kind {
+            kind::SNAPSHOT => self.receive_snapshot(packet, text),
+            kind::DISCONNECT => {
+                self.disconnect_reason = postcard::from_bytes(text).ok();
+                None
+            }
+            _ => None,
         }
+    }
+
+    fn receive_challenge(&mut self, datagram: &[u8]) {
+        if let Some((proof, key)) = self.ticket.answer(datagram) {
+            self.datagram = proof.to_vec();
+            self.key = Some(key);
+            self.round_trip = self.silent_ticks.into();
+            self.silent_ticks = 0;
+        }
+    }
+
+    fn receive_snapshot(&mut self, packet: PacketHeader, text: &[u8]) -> Option<Snapshot> {
+        let tick = Tick(packet.counter);
         // A snapshot that comes after a later one is of no use, so the tick alone keeps replays out.
-        if label.kind != kind::SNAPSHOT || self.last_tick.is_some_and(|last| tick.since(last) <= 0) {
+        if self.last_tick.is_some_and(|last| tick.since(last) <= 0) {
             return None;
         }
-        let (header, rest): (Header, _) = postcard::take_from_bytes(text).ok()?;
-        (self.last_tick, self.silent, self.shard, self.snapshots) = (Some(tick), 0, label.shard, self.snapshots + 1);
-        (self.welcome, self.body) = (self.welcome.or(header.welcome), header.body);
-        self.loads[usize::from(header.load.0 % MAX_SHARDS)] = header.load.1;
+        let (header, rest): (SnapshotHeader, _) = postcard::take_from_bytes(text).ok()?;
+
+        self.last_tick = Some(tick);
+        self.silent_ticks = 0;
+        self.shard = packet.shard;
+        self.snapshots += 1;
+        self.welcome = self.welcome.or(header.welcome);
+        self.body = header.body;
+        self.loads[usize::from(header.load.shard % MAX_SHARDS)] = header.load.per_cent;
         self.time_round_trip(header.echo);
-        while let Some(notice) = self.commands.next(&header.notices) {
-            self.commands.taken();
-            self.note(notice);
+        while let Some(notice) = self.commands.peek(&header.notices) {
+            self.commands.advance();
+            self.apply_notice(notice);
         }
-        let updates = self.replica.read(&header, &Sample::point(tick, header.body.position(), DVec3::ZERO), rest);
+
+        let viewer = Sample::point(tick, header.body.position(), DVec3::ZERO);
+        let updates = self.replica.read(&header, &viewer, rest);
         self.unreadable += u64::from(updates.is_none());
-        Some(Heard { tick, applied: header.applied, body: header.body, updates: updates.unwrap_or_default() })
+        Some(Snapshot { tick, applied: header.applied, body: header.body, updates: updates.unwrap_or_default() })
     }
 
-    fn time_round_trip(&mut self, (counter, held): (u8, u8)) {
-        let packets_since = (self.counter as u8).wrapping_sub(counter);
-        // Until the shard has had a packet, it echoes none.
+    fn time_round_trip(&mut self, echo: Echo) {
+        let packets_since = (self.counter as u8).wrapping_sub(echo.counter);
+        // Until the shard has had a packet, its echo is of none.
         if u32::from(packets_since) < self.counter {
-            let trip = i32::from(packets_since) * TICKS_A_PACKET + self.idle + 1 - i32::from(held);
-            self.round_trip += 0.1 * (f64::from(trip.max(0)) - self.round_trip);
+            let ticks_since = i32::from(packets_since) * TICKS_PER_PACKET + self.ticks_since_send + 1;
+            let trip = (ticks_since - i32::from(echo.held_ticks)).max(0);
+            self.round_trip += 0.1 * (f64::from(trip) - self.round_trip);
         }
     }
 
-    fn note(&mut self, notice: Notice) {
-        (self.unanswered, self.refusal) = (self.unanswered.saturating_sub(1), None);
+    fn apply_notice(&mut self, notice: Notice) {
+        self.unanswered = self.unanswered.saturating_sub(1);
+        self.refusal = None;
         match notice {
             Notice::Gained(item) => _ = self.inventory.try_push(item),
             Notice::Lost(item) => self.inventory.retain(|other| *other != item),
@@ -164,33 +205,40 @@ impl Connection {
         }
     }
 
-    /// Sixty times a second. Returns a datagram to send, if it is time for one.
+    /// Records one input, and returns a datagram to send if it is time for one. Call it sixty times a second.
     pub fn tick(&mut self, input: Input) -> Option<&[u8]> {
-        self.silent += 1;
+        self.silent_ticks += 1;
         if self.welcome.is_none() {
-            return (self.silent % RETRY == 1 && self.farewell.is_none()).then_some(&self.datagram);
+            let is_due = self.silent_ticks % RETRY_TICKS == 1 && self.disconnect_reason.is_none();
+            return is_due.then_some(&self.datagram);
         }
-        self.inputs.drain(..self.inputs.len().saturating_sub(REPEATED_INPUTS - 1));
+
+        if self.inputs.len() == REPEATED_INPUTS {
+            self.inputs.pop_front();
+        }
         self.inputs.push_back(input);
-        (self.newest, self.idle) = (self.newest.wrapping_add(1), (self.idle + 1) % TICKS_A_PACKET);
-        if self.idle == 0 { self.seal_controls() } else { None }
+        self.newest = self.newest.wrapping_add(1);
+
+        self.ticks_since_send = (self.ticks_since_send + 1) % TICKS_PER_PACKET;
+        if self.ticks_since_send == 0 { self.seal_controls() } else { None }
     }
 
     fn seal_controls(&mut self) -> Option<&[u8]> {
         let runs = self.inputs.make_contiguous().chunk_by(|a, b| a == b);
         let controls = Controls {
             newest: self.newest,
-            inputs: runs.map(|run| (run.len() as u8, run[0])).collect::<ArrayVec<_, _>>(),
-            ack: self.replica.ack,
-            is_lost: self.replica.is_lost,
+            inputs: runs.map(|run| InputRun { count: run.len() as u8, input: run[0] }).collect(),
+            ack: self.replica.ack(),
+            needs_whole_samples: self.replica.needs_whole_samples(),
             is_leaving: self.is_leaving,
-            commands: self.commands.parcel(),
+            commands: self.commands.segment(),
         };
-        // After six years of play it falls silent, and logs in again with a new key.
+
+        // The counter runs out after six years of play. The client then falls silent, and logs in again with a new key.
         self.counter = self.counter.checked_add(1)?;
         self.datagram.resize(MAX_DATAGRAM, 0);
-        let label = Label { kind: kind::CONTROLS, shard: 0, counter: self.counter };
-        let len = self.key.as_ref()?.seal(label, &mut self.datagram, |text| seal::encode(&controls, text));
+        let header = PacketHeader { kind: kind::CONTROLS, shard: 0, counter: self.counter };
+        let len = self.key.as_ref()?.seal(header, &mut self.datagram, |text| seal::encode(&controls, text));
         Some(&self.datagram[..len])
     }
 }

@@ -1,119 +1,140 @@
-//! The other end of the wire. It knows nothing of Net64, nor of sockets: give it datagrams and ticks, and send what it returns.
+//! The game client. It knows nothing of Net64 or of sockets: give it datagrams and ticks, and send what it returns.
 //!
-//! A [`Connection`] is all that a bot needs. A [`Client`] adds what a person does: it hides the round trip.
+//! A [`Connection`] is all that a bot needs. A [`Client`] adds what a person needs: it hides the round trip, by
+//! predicting the player's own body and extrapolating the others.
 
 mod connection;
 mod pilot;
+mod pose;
 mod prediction;
 mod reckoning;
 mod replica;
 
-pub use connection::{Connection, Heard};
-use glam::{DQuat, DVec3};
+pub use connection::{Connection, Snapshot};
+use glam::DQuat;
 pub use pilot::{Habits, Pilot};
+pub use pose::Pose;
 use prediction::Prediction;
-use reckoning::Reckoner;
+use reckoning::DeadReckoning;
+use replica::SlotUpdate;
 
-use crate::sim::{Body, Input, Shot, Terrain, Tick};
+use crate::sim::{Body, EntityId, Input, Shot, Terrain, Tick};
 use crate::wire::delta::Update;
-use crate::wire::{EntityId, SLOTS, Ticket};
+use crate::wire::{SLOTS, Ticket};
 
-/// The share of its error that the clock makes up in a tick, and the most ticks that this may be.
-const SLEW: f64 = 0.02;
-const FASTEST_SLEW: f64 = 0.25;
+/// The share of its error that the client's clock makes up in a tick.
+const SLEW_SHARE: f64 = 0.02;
 
-/// Where something is drawn.
-#[derive(Clone, Copy, Debug)]
-pub struct Pose {
-    pub position: DVec3,
-    pub orientation: DQuat,
-}
+/// The most that the client's clock gains or loses in a tick, in ticks.
+const MAX_SLEW: f64 = 0.25;
 
 pub struct Client {
     pub connection: Connection,
-    /// From the first snapshot on.
-    sight: Option<Sight>,
+    /// What there is to draw, from the first snapshot on.
+    presentation: Option<Presentation>,
 }
 
-struct Sight {
+/// The world as the client shows it.
+struct Presentation {
     terrain: Terrain,
     own: Prediction,
-    /// By slot.
-    others: Vec<Option<Reckoner>>,
-    /// Our guess at the shard's present, in ticks since `origin`. It never jumps, and never runs back.
+    /// The other entities, by slot.
+    others: Vec<Option<DeadReckoning>>,
+    /// The tick of the first snapshot.
     origin: Tick,
+    /// The client's estimate of the shard's present, in ticks since `origin`. It never jumps, and never runs back.
     time: f64,
-    /// How far that is behind what the snapshots say.
+    /// How far `time` is behind what the snapshots suggest.
     lag: f64,
 }
 
-impl Client {
-    pub fn new(ticket: Ticket) -> Self {
-        Self { connection: Connection::new(ticket), sight: None }
-    }
+impl Presentation {
+    fn apply(&mut self, snapshot: Snapshot, round_trip: f64) {
+        self.own.confirm(snapshot.applied, snapshot.body);
 
-    pub fn receive(&mut self, datagram: &[u8]) {
-        let Some(Heard { tick, applied, body, updates }) = self.connection.receive(datagram) else { return };
-        let Some(welcome) = self.connection.welcome else { return };
-        let terrain = Terrain { seed: welcome.seed };
-        let sight = self.sight.get_or_insert_with(|| Sight {
-            terrain,
-            own: Prediction::new(terrain, welcome.character, body),
-            others: vec![None; SLOTS],
-            origin: tick,
-            time: self.connection.round_trip / 2.0,
-            lag: 0.0,
-        });
-        sight.own.confirm(applied, body);
-        let present = f64::from(tick.since(sight.origin)) + self.connection.round_trip / 2.0;
-        sight.lag += 0.1 * (present - sight.time - sight.lag);
-        for (slot, id, update) in updates {
-            let other = &mut sight.others[usize::from(slot)];
-            match (update, other.as_mut().filter(|other| other.id == id)) {
-                (Update::Gone, _) => *other = None,
-                (Update::Delta(sample) | Update::Whole(_, sample), Some(other)) => other.correct(sample, sight.time),
-                (Update::Delta(sample) | Update::Whole(_, sample), None) => {
-                    *other = Some(Reckoner::new(id, sample, terrain, sight.origin))
-                }
+        let present = f64::from(snapshot.tick.since(self.origin)) + round_trip / 2.0;
+        self.lag += 0.1 * (present - self.time - self.lag);
+
+        for SlotUpdate { slot, id, update } in snapshot.updates {
+            let other = &mut self.others[usize::from(slot)];
+            match update {
+                Update::Gone => *other = None,
+                Update::Delta(sample) | Update::Whole(_, sample) => match other {
+                    Some(known) if known.id() == id => known.correct(sample, self.time),
+                    _ => *other = Some(DeadReckoning::new(id, sample, self.terrain, self.origin)),
+                },
             }
         }
     }
 
-    /// Sixty times a second. Returns a datagram to send, if it is time for one.
+    fn tick(&mut self, input: Input) {
+        let slew = (self.lag * SLEW_SHARE).clamp(-MAX_SLEW, MAX_SLEW);
+        self.time = self.time + 1.0 + slew;
+        self.lag -= slew;
+        self.own.step(input);
+    }
+
+    fn others(&self) -> impl Iterator<Item = (EntityId, Pose)> {
+        let remote = self.others.iter().flatten().filter_map(|other| Some((other.id(), other.pose(self.time)?)));
+        let own_shots = self.own.shots().map(|(shot, age)| {
+            (shot.id, Pose { position: Shot::position(&shot.launch, age), orientation: DQuat::IDENTITY })
+        });
+        remote.chain(own_shots)
+    }
+}
+
+impl Client {
+    pub fn new(ticket: Ticket) -> Self {
+        Self { connection: Connection::new(ticket), presentation: None }
+    }
+
+    /// Deals with a datagram from the server.
+    pub fn receive(&mut self, datagram: &[u8]) {
+        let Some(snapshot) = self.connection.receive(datagram) else { return };
+        let Some(welcome) = self.connection.welcome else { return };
+        let round_trip = self.connection.round_trip;
+
+        let terrain = Terrain { seed: welcome.seed };
+        let presentation = self.presentation.get_or_insert_with(|| Presentation {
+            terrain,
+            own: Prediction::new(terrain, welcome.character, snapshot.body),
+            others: vec![None; SLOTS],
+            origin: snapshot.tick,
+            time: round_trip / 2.0,
+            lag: 0.0,
+        });
+        presentation.apply(snapshot, round_trip);
+    }
+
+    /// Plays one input, and returns a datagram to send if it is time for one. Call it sixty times a second.
     pub fn tick(&mut self, input: Input) -> Option<&[u8]> {
-        if let Some(sight) = &mut self.sight {
-            let slew = (sight.lag * SLEW).clamp(-FASTEST_SLEW, FASTEST_SLEW);
-            (sight.time, sight.lag) = (sight.time + 1.0 + slew, sight.lag - slew);
-            sight.own.step(input);
+        if let Some(presentation) = &mut self.presentation {
+            presentation.tick(input);
         }
         self.connection.tick(input)
     }
 
     pub fn terrain(&self) -> Option<Terrain> {
-        self.sight.as_ref().map(|sight| sight.terrain)
+        self.presentation.as_ref().map(|presentation| presentation.terrain)
     }
 
-    /// The player's body, with all of its inputs so far.
+    /// Returns the player's body as it is predicted to be after all of its inputs so far.
     pub fn body(&self) -> Option<Body> {
-        self.sight.as_ref().map(|sight| sight.own.body())
+        self.presentation.as_ref().map(|presentation| presentation.own.body())
     }
 
-    /// Where to draw it, which differs from that while a correction decays.
+    /// Returns where to draw the player, which differs from its [`body`](Self::body) while a correction decays.
     pub fn pose(&self) -> Option<Pose> {
-        self.sight.as_ref().map(|sight| sight.own.pose())
+        self.presentation.as_ref().map(|presentation| presentation.own.pose())
     }
 
     /// How many predictions have turned out wrong.
     pub fn corrections(&self) -> u64 {
-        self.sight.as_ref().map_or(0, |sight| sight.own.corrections)
+        self.presentation.as_ref().map_or(0, |presentation| presentation.own.corrections())
     }
 
-    /// All else that there is to draw, where it probably is on the shard at this moment.
+    /// Returns every other entity that there is to draw, where it probably is on the shard at this moment.
     pub fn others(&self) -> impl Iterator<Item = (EntityId, Pose)> {
-        self.sight.iter().flat_map(|sight| {
-            let own_shots = sight.own.shots().map(|(shot, age)| (shot.id, Shot::position(&shot.launch, age)));
-            let own_shots = own_shots.map(|(id, position)| (id, Pose { position, orientation: DQuat::IDENTITY }));
-            sight.others.iter().flatten().filter_map(|other| Some((other.id, other.pose(sight.time)?))).chain(own_shots)
-        })
+        self.presentation.iter().flat_map(Presentation::others)
     }
 }

@@ -1,86 +1,127 @@
-//! The client's copy of its view.
+//! The client's copy of the slots of its view, with the baselines that deltas are read against.
 
 use std::collections::VecDeque;
 
 use arrayvec::ArrayVec;
 
+use crate::sim::{EntityId, Kind, Sample};
 use crate::wire::bits::Reader;
 use crate::wire::delta::{self, Update};
-use crate::wire::{EntityId, Header, Kind, SLOTS, Sample};
+use crate::wire::{Ack, SLOTS, SnapshotHeader};
 
-/// A slot's samples are kept until a later one is the baseline. With more than these, the shard has stopped hearing us.
-const MOST_KEPT: usize = 256;
+/// A slot's samples are kept until a later one is the baseline. More than this many pile up only if the shard has
+/// stopped getting the client's acknowledgements.
+const MAX_KEPT_SAMPLES: usize = 256;
 
-/// Each with its slot and its entity.
-pub(super) type Updates = ArrayVec<(u8, EntityId, Update), SLOTS>;
+/// One update of a snapshot.
+#[derive(Clone, Copy)]
+pub struct SlotUpdate {
+    pub slot: u8,
+    /// The entity that the update is about.
+    pub id: EntityId,
+    pub update: Update,
+}
+
+pub type Updates = ArrayVec<SlotUpdate, SLOTS>;
+
+struct Received {
+    /// The number of the snapshot that had the sample.
+    snapshot: u16,
+    sample: Sample,
+}
 
 #[derive(Default)]
 struct Slot {
     id: EntityId,
-    /// Each with its snapshot's number. It is empty while the slot is.
-    samples: VecDeque<(u16, Sample)>,
+    /// The entity's samples, oldest first. There are none while the slot is empty.
+    samples: VecDeque<Received>,
 }
 
 impl Slot {
-    /// The last that came in a snapshot up to `acknowledged`. Those before it are forgotten.
+    /// Returns the last sample that came in a snapshot up to `acknowledged`, and forgets those before it.
     fn baseline(&mut self, acknowledged: u16) -> Option<&Sample> {
-        let is_known = |&(number, _): &(u16, Sample)| acknowledged.wrapping_sub(number) as i16 >= 0;
-        while self.samples.get(1).is_some_and(is_known) || self.samples.len() > MOST_KEPT {
+        let is_acknowledged = |received: &Received| acknowledged.wrapping_sub(received.snapshot) as i16 >= 0;
+        while self.samples.get(1).is_some_and(is_acknowledged) || self.samples.len() > MAX_KEPT_SAMPLES {
             self.samples.pop_front();
         }
-        self.samples.front().filter(|first| is_known(first)).map(|(_, sample)| sample)
+        let oldest = self.samples.front()?;
+        is_acknowledged(oldest).then_some(&oldest.sample)
+    }
+
+    fn apply(&mut self, id: EntityId, update: Update, snapshot: u16) {
+        if self.id != id || update == Update::Gone {
+            self.samples.clear();
+        }
+        self.id = id;
+        if let Update::Delta(sample) | Update::Whole(_, sample) = update {
+            self.samples.push_back(Received { snapshot, sample });
+        }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Replica {
+pub struct Replica {
     slots: Vec<Slot>,
-    /// As [`Controls`](crate::wire::Controls) has these two.
-    pub(super) ack: Option<(u16, u32)>,
-    pub(super) is_lost: bool,
+    ack: Option<Ack>,
+    needs_whole_samples: bool,
 }
 
 impl Replica {
-    pub(super) fn entities(&self) -> impl Iterator<Item = (EntityId, &Sample)> {
-        self.slots.iter().filter_map(|slot| Some((slot.id, &slot.samples.back()?.1)))
+    /// Returns the entities in view, each with its latest sample.
+    pub fn entities(&self) -> impl Iterator<Item = (EntityId, &Sample)> {
+        self.slots.iter().filter_map(|slot| Some((slot.id, &slot.samples.back()?.sample)))
     }
 
-    /// It takes all of a snapshot's updates, or none.
-    pub(super) fn read(&mut self, header: &Header, viewer: &Sample, bytes: &[u8]) -> Option<Updates> {
-        let (last, missed) = self.ack.unwrap_or((u16::MAX, 0));
-        // A number comes twice only if a hand-off was called off after the other shard had begun.
-        let gap = u32::try_from(header.number.wrapping_sub(last) as i16).ok().filter(|&gap| gap > 0)?;
+    /// Which snapshots have been read, if any have.
+    pub fn ack(&self) -> Option<Ack> {
+        self.ack
+    }
+
+    /// Whether the last snapshot could not be read.
+    pub fn needs_whole_samples(&self) -> bool {
+        self.needs_whole_samples
+    }
+
+    /// Applies and returns all of a snapshot's updates. If any cannot be read, none is applied.
+    pub fn read(&mut self, header: &SnapshotHeader, viewer: &Sample, bytes: &[u8]) -> Option<Updates> {
+        let before = self.ack.unwrap_or(Ack { last: u16::MAX, missed: 0 });
+        // A number comes twice only if a hand-off was called off after the other shard had begun to send.
+        let Ok(gap @ 1..) = u32::try_from(header.number.wrapping_sub(before.last) as i16) else { return None };
+
         let updates = self.decode(header, viewer, &mut Reader::new(bytes));
-        self.is_lost = updates.is_none();
-        for &(index, id, update) in updates.as_ref()? {
-            let slot = &mut self.slots[usize::from(index)];
-            if std::mem::replace(&mut slot.id, id) != id || update == Update::Gone {
-                slot.samples.clear();
-            }
-            if let Update::Delta(sample) | Update::Whole(_, sample) = update {
-                slot.samples.push_back((header.number, sample));
-            }
+        self.needs_whole_samples = updates.is_none();
+        for &SlotUpdate { slot, id, update } in updates.as_ref()? {
+            self.slots[usize::from(slot)].apply(id, update, header.number);
         }
-        self.ack = Some((header.number, missed.unbounded_shl(gap) | !u32::MAX.unbounded_shl(gap - 1)));
+
+        let newly_missed = !u32::MAX.unbounded_shl(gap - 1);
+        self.ack = Some(Ack { last: header.number, missed: before.missed.unbounded_shl(gap) | newly_missed });
         updates
     }
 
-    fn decode(&mut self, header: &Header, viewer: &Sample, bits: &mut Reader<'_>) -> Option<Updates> {
-        let count = Some(bits.bits(7)? as usize).filter(|&count| count <= SLOTS)?;
+    fn decode(&mut self, header: &SnapshotHeader, viewer: &Sample, bits: &mut Reader<'_>) -> Option<Updates> {
+        let count = bits.bits(delta::SLOT_COUNT_BITS)? as usize;
+        if count > SLOTS {
+            return None;
+        }
         self.slots.resize_with(count.max(self.slots.len()), Slot::default);
-        let (acknowledged, mut updates, mut sum) =
-            (header.number.wrapping_sub(header.unacknowledged), Updates::new(), 0);
+
+        let acknowledged = header.number.wrapping_sub(header.unacknowledged);
+        let mut updates = Updates::new();
+        let mut checksum = 0;
         for (index, slot) in (0..).zip(&mut self.slots[..count]) {
             if !bits.flag()? {
                 continue;
             }
             let update = delta::read(bits, viewer, slot.baseline(acknowledged))?;
             let id = if let Update::Whole(id, _) = update { id } else { slot.id };
-            if let (Update::Delta(sample) | Update::Whole(_, sample), Kind::Player) = (update, id.kind()) {
-                sum = sample.mix_into(sum);
+            if let Update::Delta(sample) | Update::Whole(_, sample) = update
+                && id.kind() == Kind::Player
+            {
+                checksum = sample.mix_into(checksum);
             }
-            updates.push((index, id, update));
+            updates.push(SlotUpdate { slot: index, id, update });
         }
-        ((sum >> 24) as u8 == header.checksum).then_some(updates)
+        ((checksum >> 24) as u8 == header.checksum).then_some(updates)
     }
 }

@@ -1,4 +1,4 @@
-//! `net64-world bots`.
+//! `net64-world bots`: many simulated players in one process.
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -6,18 +6,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, ensure};
 use net64_world::client::{Connection, Habits, Pilot};
 use net64_world::sim::Tick;
-use net64_world::wire::{Farewell, Name, Secret, TICKS_A_PACKET};
+use net64_world::wire::{DisconnectReason, Name, Secret, TICKS_PER_PACKET};
 use rustix::process::{Resource, Rlimit};
 
-use super::clock::Metronome;
 use super::folder::Folder;
-use super::link::{self, Link, Server};
-use super::{Stop, parse_metres, say};
+use super::socket::{ClientSocket, Server};
+use super::stop::StopFlag;
+use super::ticker::Ticker;
+use super::ticket::fresh_ticket;
+use super::{log, parse_metres};
 
-/// How many may begin to log in in each tick.
-const JOINS: usize = 16;
+/// How many bots may begin to log in in each tick.
+const LOGINS_PER_TICK: usize = 16;
 
-const REPORT_EVERY: Duration = Duration::from_secs(5);
+const REPORT_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,102 +47,149 @@ pub struct Args {
     folder: Folder,
 }
 
-struct Bot {
-    name: Name,
-    pilot: Pilot,
-    /// Counted from its own number, so that bots spread over a cluster's hosts.
-    tries: usize,
-    link: Link,
-    connection: Connection,
+impl Args {
+    fn name_of(&self, number: u32) -> Result<Name> {
+        format!("{}{number}", self.prefix).parse().map_err(|reason| anyhow!("--prefix: {reason}"))
+    }
+
+    fn habits_of(&self, number: u32) -> Habits {
+        // This spreads the flyers evenly over the numbers.
+        let flies = (number + 1) * self.flying / 100 > number * self.flying / 100;
+        let per_second = f64::from(self.actions) / 60.0;
+        Habits { flies, roam: self.roam, fires: per_second, places: per_second }
+    }
 }
 
+/// Counts over all bots.
 #[derive(Default)]
-struct Tally {
+struct Totals {
     snapshots: u64,
     unreadable: u64,
     logins: u64,
 }
 
+struct Bot {
+    name: Name,
+    pilot: Pilot,
+    /// The number of the current try to connect. It starts at the bot's own number, to spread bots over a cluster's
+    /// hosts.
+    attempt: usize,
+    socket: ClientSocket,
+    connection: Connection,
+}
+
 impl Bot {
-    /// It lives a packet's worth of ticks at once, which takes a third of the system calls.
-    fn turn(&mut self, secret: &Secret, server: &Server, tally: &mut Tally) -> Result<()> {
-        let Self { pilot, tries, link, connection, .. } = self;
-        let (snapshots, unreadable) = (connection.snapshots, connection.unreadable);
-        link.drain(|datagram| _ = connection.receive(datagram));
-        tally.logins += u64::from(snapshots == 0 && connection.snapshots > 0);
-        tally.snapshots += connection.snapshots - snapshots;
-        tally.unreadable += connection.unreadable - unreadable;
-        if connection.farewell == Some(Farewell::Replaced) {
+    fn new(number: u32, args: &Args, secret: &Secret) -> Result<Self> {
+        let name = args.name_of(number)?;
+        let attempt = number as usize;
+        Ok(Self {
+            name,
+            pilot: Pilot::new(args.habits_of(number), number.into()),
+            attempt,
+            socket: ClientSocket::open(args.server.for_attempt(attempt))?,
+            connection: Connection::new(fresh_ticket(secret, name)),
+        })
+    }
+
+    /// Plays a packet's worth of ticks at once, which takes a third of the system calls.
+    fn play(&mut self, secret: &Secret, server: &Server, totals: &mut Totals) -> Result<()> {
+        self.receive(totals);
+        if self.connection.disconnect_reason == Some(DisconnectReason::Replaced) {
             return Ok(());
         }
-        let input = pilot.steer(&{ connection.body }, connection, TICKS_A_PACKET as u32);
-        (0..TICKS_A_PACKET).for_each(|_| link.send(connection.tick(input)));
-        if connection.has_timed_out() {
-            *tries += 1;
-            (*link, *connection) =
-                (Link::open(server.for_try(*tries))?, Connection::new(link::issue(secret, self.name)));
+
+        let body = self.connection.body;
+        let input = self.pilot.steer(&body, &mut self.connection, TICKS_PER_PACKET as u32);
+        for _ in 0..TICKS_PER_PACKET {
+            if let Some(datagram) = self.connection.tick(input) {
+                self.socket.send(datagram);
+            }
+        }
+
+        if self.connection.has_timed_out() {
+            self.attempt += 1;
+            self.socket = ClientSocket::open(server.for_attempt(self.attempt))?;
+            self.connection = Connection::new(fresh_ticket(secret, self.name));
         }
         Ok(())
     }
 
+    fn receive(&mut self, totals: &mut Totals) {
+        let snapshots_before = self.connection.snapshots;
+        let unreadable_before = self.connection.unreadable;
+        self.socket.drain(|datagram| _ = self.connection.receive(datagram));
+
+        totals.logins += u64::from(snapshots_before == 0 && self.connection.snapshots > 0);
+        totals.snapshots += self.connection.snapshots - snapshots_before;
+        totals.unreadable += self.connection.unreadable - unreadable_before;
+    }
+
     fn is_playing(&self) -> bool {
-        self.connection.welcome.is_some() && self.connection.farewell.is_none()
+        self.connection.welcome.is_some() && self.connection.disconnect_reason.is_none()
     }
 }
 
+fn count_playing(bots: &[Bot]) -> usize {
+    bots.iter().filter(|bot| bot.is_playing()).count()
+}
+
+/// Logs how the bots are doing. Between them they got `snapshots` in the time `elapsed`.
+fn report(bots: &[Bot], wanted: u32, snapshots: u64, elapsed: Duration) {
+    let playing = count_playing(bots);
+    let rate = snapshots as f64 / elapsed.as_secs_f64() / playing.max(1) as f64;
+    let mean_trip_ticks = bots.iter().map(|bot| bot.connection.round_trip).sum::<f64>() / bots.len() as f64;
+    let trip_ms = 1e3 * mean_trip_ticks / f64::from(Tick::RATE);
+    log(format_args!("{playing} of {wanted} are playing, at {rate:.1} snapshots a second and {trip_ms:.0} ms"));
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let (secret, server, stop) = (args.folder.secret()?, &args.server, Stop::on_signals()?);
+    let secret = args.folder.secret()?;
+    let stop = StopFlag::on_signals()?;
+    // Each bot has a socket.
     let limit = rustix::process::getrlimit(Resource::Nofile);
     _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    let name =
-        |number| format!("{}{number}", args.prefix).parse::<Name>().map_err(|reason| anyhow!("--prefix: {reason}"));
-    name(args.count)?;
-    let mut newcomers = (0..args.count).map(|number| {
-        let (name, often) = (name(number)?, f64::from(args.actions) / 60.0);
-        let flies = (number + 1) * args.flying / 100 > number * args.flying / 100;
-        let pilot = Pilot::new(Habits { flies, roam: args.roam, fires: often, places: often }, number.into());
-        anyhow::Ok(Bot {
-            name,
-            pilot,
-            tries: number as usize,
-            link: Link::open(server.for_try(number as usize))?,
-            connection: Connection::new(link::issue(&secret, name)),
-        })
-    });
+    // If the longest name will do, so will the others.
+    args.name_of(args.count)?;
 
-    let (mut bots, mut tally, mut metronome) = (Vec::<Bot>::new(), Tally::default(), Metronome::new());
-    let (start, mut turns, mut reported) = (Instant::now(), 0, (Instant::now(), 0));
-    while !stop.is_asked() && args.duration.is_none_or(|duration| start.elapsed() < duration) {
-        // Ticks that were missed are made up, as far as a packet's worth, or the bots would move more slowly than people.
-        for _ in 0..metronome.wait().1.min(TICKS_A_PACKET as u32) {
-            newcomers.by_ref().take(JOINS).try_for_each(|bot| bot.map(|bot| bots.push(bot)))?;
-            let mut due = bots.iter_mut().skip(turns % TICKS_A_PACKET as usize).step_by(TICKS_A_PACKET as usize);
-            due.try_for_each(|bot| bot.turn(&secret, server, &mut tally))?;
-            turns += 1;
+    let mut bots = Vec::new();
+    let mut totals = Totals::default();
+    let mut ticker = Ticker::new();
+    let mut ticks_run = 0;
+    let start = Instant::now();
+    let mut last_report = start;
+    let mut snapshots_reported = 0;
+    while !stop.is_set() && args.duration.is_none_or(|duration| start.elapsed() < duration) {
+        // Missed ticks are made up for, as far as a packet's worth, or the bots would move more slowly than people.
+        for _ in 0..ticker.wait().elapsed.min(TICKS_PER_PACKET as u32) {
+            for number in (bots.len() as u32..args.count).take(LOGINS_PER_TICK) {
+                bots.push(Bot::new(number, &args, &secret)?);
+            }
+            let period = TICKS_PER_PACKET as usize;
+            for bot in bots.iter_mut().skip(ticks_run % period).step_by(period) {
+                bot.play(&secret, &args.server, &mut totals)?;
+            }
+            ticks_run += 1;
         }
-        if reported.0.elapsed() >= REPORT_EVERY {
-            let playing = bots.iter().filter(|bot| bot.is_playing()).count();
-            let each =
-                (tally.snapshots - reported.1) as f64 / reported.0.elapsed().as_secs_f64() / playing.max(1) as f64;
-            let trip = bots.iter().map(|bot| bot.connection.round_trip).sum::<f64>()
-                / bots.len() as f64
-                / f64::from(Tick::RATE);
-            say(format_args!(
-                "{playing} of {} are playing, at {each:.1} snapshots a second and {:.0} ms",
-                args.count,
-                1e3 * trip
-            ));
-            reported = (Instant::now(), tally.snapshots);
+
+        if last_report.elapsed() >= REPORT_INTERVAL {
+            report(&bots, args.count, totals.snapshots - snapshots_reported, last_report.elapsed());
+            last_report = Instant::now();
+            snapshots_reported = totals.snapshots;
         }
     }
-    let playing = bots.iter().filter(|bot| bot.is_playing()).count();
-    bots.iter_mut().for_each(|bot| bot.link.send(bot.connection.leave()));
-    let Tally { snapshots, unreadable, logins } = tally;
+
+    let playing = count_playing(&bots);
+    for bot in &mut bots {
+        if let Some(datagram) = bot.connection.leave() {
+            bot.socket.send(datagram);
+        }
+    }
+    let Totals { snapshots, unreadable, logins } = totals;
     writeln!(io::stdout(), "playing={playing} logins={logins} snapshots={snapshots} unreadable={unreadable}")?;
     ensure!(
         logins > 0,
         "no bot got in at {}; is the world of {} served there?",
-        server.for_try(0),
+        args.server.for_attempt(0),
         args.folder.path.display()
     );
     Ok(())

@@ -3,14 +3,14 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::Write;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use net64_world::wire::Secret;
 
-/// The processes of a world that has been killed take a moment to go.
-const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+/// How long to wait for a lock, because the processes of a world that has been killed take a moment to go.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, clap::Args)]
 pub struct Folder {
@@ -24,24 +24,31 @@ impl Folder {
         self.path.join("world.db")
     }
 
-    /// Another, if the database is a link to a file there.
+    /// Returns the folder that really holds the database, which is another if the database is a symbolic link.
     pub fn of_database(&self) -> Self {
-        let real = self.database().is_symlink().then(|| self.database().canonicalize().ok()).flatten();
-        real.as_deref().and_then(Path::parent).map_or_else(|| self.clone(), |path| Self { path: path.to_owned() })
+        if self.database().is_symlink()
+            && let Ok(real) = self.database().canonicalize()
+            && let Some(parent) = real.parent()
+        {
+            return Self { path: parent.to_owned() };
+        }
+        self.clone()
     }
 
-    /// Makes the folder if need be, and takes one of its locks for as long as the file is open.
+    /// Makes the folder if need be, and takes one of its locks. The lock lasts for as long as the returned file is
+    /// open.
     pub fn lock(&self, name: &str) -> Result<File> {
         let open = || {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.path)?;
             File::options().append(true).create(true).open(self.path.join(name))
         };
-        let (file, start) =
-            (open().with_context(|| format!("cannot write in {}", self.path.display()))?, Instant::now());
+        let file = open().with_context(|| format!("cannot write in {}", self.path.display()))?;
+
+        let start = Instant::now();
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
-                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_PATIENCE => {
+                Err(TryLockError::WouldBlock) if start.elapsed() < LOCK_TIMEOUT => {
                     std::thread::sleep(Duration::from_millis(20))
                 }
                 Err(TryLockError::WouldBlock) => {
@@ -55,6 +62,7 @@ impl Folder {
         }
     }
 
+    /// Reads the world's secret.
     pub fn secret(&self) -> Result<Secret> {
         let path = self.path.join("secret");
         let text = fs::read_to_string(&path).with_context(|| {
@@ -65,12 +73,15 @@ impl Folder {
         })
     }
 
-    /// Keeps `new` if it has none, which appears whole or not at all. For whoever has a lock.
+    /// Reads the world's secret, after saving `new` if there is none. The caller must hold one of the folder's locks.
     pub fn secret_or(&self, new: Secret) -> Result<Secret> {
-        let (path, draft) = (self.path.join("secret"), self.path.join("secret.new"));
+        let path = self.path.join("secret");
         if !path.exists() {
+            // The file is renamed into place, so that it appears whole or not at all.
+            let draft = self.path.join("secret.new");
             let mut file = File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-            writeln!(file, "{}", new.to_hex()).and_then(|()| file.sync_all())?;
+            writeln!(file, "{}", new.to_hex())?;
+            file.sync_all()?;
             fs::rename(draft, path)?;
         }
         self.secret()

@@ -1,4 +1,4 @@
-//! What `--report` prints, and the load that a shard tells the others.
+//! Timing a shard's ticks, for `--report` and for the load that the shard tells the others.
 
 use std::time::Duration;
 
@@ -7,52 +7,63 @@ use hdrhistogram::Histogram;
 use net64_world::shard::{Shard, Stats};
 use net64_world::sim::Tick;
 
-use super::say;
+use super::log;
 
-/// How long the ticks take, on the wall's clock.
-pub struct Meter {
-    index: u8,
-    report_every: Option<u32>,
-    /// The share of each period, as a running mean.
+/// The weight of each tick in the running mean of the load.
+const LOAD_WEIGHT: f64 = 0.02;
+
+pub struct TickMeter {
+    shard_index: u8,
+    /// The ticks between two reports, if there are to be any.
+    report_period: Option<u32>,
+    /// The share of each tick's period that the shard is busy, as a running mean.
     load: f64,
-    /// Since the last report, in microseconds.
-    times: Histogram<u32>,
-    ticks: u32,
-    before: Stats,
+    /// How long each tick since the last report took, in microseconds.
+    times_us: Histogram<u32>,
+    /// The ticks that have begun since the last report, including those that were skipped.
+    ticks_elapsed: u32,
+    last_reported: Stats,
 }
 
-impl Meter {
-    pub fn new(index: u8, report_every: Option<u32>) -> Result<Self> {
-        let times = Histogram::new_with_max(60_000_000, 2)?;
-        Ok(Self { index, report_every, load: 0.0, times, ticks: 0, before: Stats::default() })
+impl TickMeter {
+    pub fn new(shard_index: u8, report_period: Option<u32>) -> Result<Self> {
+        let times_us = Histogram::new_with_max(60_000_000, 2)?;
+        Ok(Self { shard_index, report_period, load: 0.0, times_us, ticks_elapsed: 0, last_reported: Stats::default() })
     }
 
-    pub fn note(&mut self, time: Duration, passed: u32, shard: &mut Shard) {
-        self.load += 0.02 * (time.div_duration_f64(Tick::PERIOD).min(1.0) - self.load);
+    /// Records a tick that took `time`, and that began `ticks_elapsed` ticks after the one before.
+    pub fn record(&mut self, time: Duration, ticks_elapsed: u32, shard: &mut Shard) {
+        self.load += LOAD_WEIGHT * (time.div_duration_f64(Tick::PERIOD).min(1.0) - self.load);
         shard.set_load((100.0 * self.load) as u8);
-        self.times.saturating_record(time.as_micros() as u64);
-        self.ticks = self.ticks.saturating_add(passed);
-        if self.report_every.is_none_or(|every| self.ticks < every) {
-            return;
+
+        self.times_us.saturating_record(time.as_micros() as u64);
+        self.ticks_elapsed = self.ticks_elapsed.saturating_add(ticks_elapsed);
+        if self.report_period.is_some_and(|period| self.ticks_elapsed >= period) {
+            self.report(shard);
         }
-        let (now, before) = (shard.stats, std::mem::replace(&mut self.before, shard.stats));
-        let since = |count: fn(&Stats) -> u64| (count(&now) - count(&before)) as f64;
-        let (snapshots, seconds) = (since(|it| it.snapshots), f64::from(self.ticks) / f64::from(Tick::RATE));
-        say(format_args!(
+    }
+
+    fn report(&mut self, shard: &Shard) {
+        let stats = shard.stats().since(&self.last_reported);
+        let seconds = f64::from(self.ticks_elapsed) / f64::from(Tick::RATE);
+        let mean = |sum: u64, count: u64| sum as f64 / count.max(1) as f64;
+        log(format_args!(
             "shard={} players={} tick_p50_us={} tick_p99_us={} ticks_skipped={} snapshots_a_second={:.0} in_view={:.1} \
              snapshot_bytes={:.0} update_bytes={:.2} hand_offs={}",
-            self.index,
+            self.shard_index,
             shard.characters().count(),
-            self.times.value_at_quantile(0.5),
-            self.times.value_at_quantile(0.99),
-            u64::from(self.ticks).saturating_sub(self.times.len()),
-            snapshots / seconds,
-            since(|it| it.in_view) / snapshots.max(1.0),
-            since(|it| it.bytes) / snapshots.max(1.0),
-            since(|it| it.update_bytes) / since(|it| it.updates).max(1.0),
-            since(|it| it.hand_offs),
+            self.times_us.value_at_quantile(0.5),
+            self.times_us.value_at_quantile(0.99),
+            u64::from(self.ticks_elapsed).saturating_sub(self.times_us.len()),
+            stats.snapshots as f64 / seconds,
+            mean(stats.in_view, stats.snapshots),
+            mean(stats.bytes, stats.snapshots),
+            mean(stats.update_bytes, stats.updates),
+            stats.hand_offs,
         ));
-        self.times.reset();
-        self.ticks = 0;
+
+        self.last_reported = shard.stats();
+        self.times_us.reset();
+        self.ticks_elapsed = 0;
     }
 }

@@ -4,25 +4,26 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use net64_node::{Event, Inbox, Node, Outbox};
-use net64_world::mail::SHARD_PREFIX;
+use net64_world::messages::SHARD_PREFIX;
 use net64_world::shard::Shard;
 use net64_world::sim::Tick;
 use net64_world::space::MAX_SHARDS;
 
-use super::candidate::Candidate;
-use super::clock::Metronome;
-use super::keeper::Keeper;
-use super::meter::Meter;
+use super::election::ShardElection;
+use super::log;
+use super::meter::TickMeter;
 use super::options::Options;
-use super::{Stop, say};
+use super::stop::StopFlag;
+use super::store_thread::StoreThread;
+use super::ticker::Ticker;
 
-/// How long a tick waits for the fences of the players who are leaving.
-const FENCE_WAIT: Duration = Duration::from_millis(2);
+/// How long a tick waits for the router to fence the players who are being handed off.
+const FENCE_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// How long a clean exit waits for the last saves.
-const LAST_SAVES: Duration = Duration::from_secs(3);
+const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// For how many ticks a shard must have been empty, and another host's by the deal, before it moves there.
+/// A shard moves to another host once it has been empty, and assigned to that host, for this many ticks.
 const TICKS_BEFORE_MOVING: u32 = Tick::RATE / 2;
 
 #[derive(clap::Args)]
@@ -43,72 +44,102 @@ pub fn run(args: Args) -> Result<()> {
         index < shards && shards <= MAX_SHARDS,
         "the index must be below the number of shards, and that at most {MAX_SHARDS}"
     );
-    let stop = Stop::on_signals()?;
-    if args.options.postgres.is_none() {
-        return be_shard(&args, None, &stop, |_| Ok(true));
+    let stop = StopFlag::on_signals()?;
+    if args.options.postgres.is_some() {
+        run_in_cluster(&args, &stop)
+    } else {
+        run_shard(&args, None, &stop, |_| Ok(true))
     }
-    let mut candidate = Candidate::stand(index)?;
-    say(format_args!("shard {index} stands by, until `net64-cluster` says that it is this host's"));
-    while let Some(fence) = candidate.wait(&stop)? {
-        say(format_args!("shard {index} runs here, under fence {fence}"));
-        let mut idle = 0;
-        be_shard(&args, Some(fence), &stop, |shard| {
-            candidate.check(fence)?;
-            idle = if shard.is_empty() && !candidate.is_dealt_here() { idle + 1 } else { 0 };
-            Ok(idle < TICKS_BEFORE_MOVING)
+}
+
+/// Runs the shard whenever this host is elected to, and stands by in between.
+fn run_in_cluster(args: &Args, stop: &StopFlag) -> Result<()> {
+    let index = args.index;
+    let mut election = ShardElection::join(index)?;
+    log(format_args!("shard {index} stands by, until `net64-cluster` says that it is this host's"));
+
+    while let Some(fence) = election.wait_until_elected(stop)? {
+        log(format_args!("shard {index} runs here, under fence {fence}"));
+        let mut movable_ticks = 0;
+        run_shard(args, Some(fence), stop, |shard| {
+            election.check(fence)?;
+            let could_move = shard.is_empty() && !election.is_assigned_here();
+            movable_ticks = if could_move { movable_ticks + 1 } else { 0 };
+            Ok(movable_ticks < TICKS_BEFORE_MOVING)
         })?;
-        candidate.resign();
+        election.resign();
     }
     Ok(())
 }
 
-/// After an error the process must end, which is the only way to be rid of a store that waits for its database.
-fn be_shard(
+/// Runs the shard, and with the first shard the store, until `stop` is set or `should_go_on` returns false.
+///
+/// After an error the process must end, which is the only way to be rid of a store that is waiting for its database.
+fn run_shard(
     args: &Args,
     fence: Option<u64>,
-    stop: &Stop,
+    stop: &StopFlag,
     mut should_go_on: impl FnMut(&Shard) -> Result<bool>,
 ) -> Result<()> {
     let &Args { index, shards, ref options } = args;
-    let keeper = (index == 0).then(|| Keeper::start(options, fence.unwrap_or(0), shards)).transpose()?;
+    let store = if index == 0 { Some(StoreThread::start(options, fence.unwrap_or(0), shards)?) } else { None };
     let mut shard = Shard::new(options.settings(index, shards, fence), options.open_journal(index)?);
-    let mut meter = Meter::new(index, options.ticks_between_reports())?;
+    let mut meter = TickMeter::new(index, options.ticks_between_reports())?;
     let (mut inbox, mut out) = Node::builder().name(format!("{SHARD_PREFIX}{index}")).attach()?;
-    let mut metronome = if fence.is_some() { Metronome::for_cluster() } else { Metronome::new() };
-    while !stop.is_asked() && should_go_on(&shard)? {
-        keeper.iter().try_for_each(Keeper::check)?;
-        let ((now, passed), start) = (metronome.wait(), Instant::now());
-        tick(now, &mut shard, &mut inbox, &mut out)?;
-        meter.note(start.elapsed(), passed, &mut shard);
+    let mut ticker = if fence.is_some() { Ticker::for_cluster() } else { Ticker::new() };
+
+    while !stop.is_set() && should_go_on(&shard)? {
+        if let Some(store) = &store {
+            store.check()?;
+        }
+        let wake = ticker.wait();
+        let start = Instant::now();
+        tick(wake.now, &mut shard, &mut inbox, &mut out)?;
+        meter.record(start.elapsed(), wake.elapsed, &mut shard);
     }
+
+    // Each of these steps is taken even if an earlier one has failed.
     let saved = save_all(&mut shard, &mut inbox, &mut out);
     drop((inbox, out));
-    let closed =
-        keeper.map_or(Ok(()), |keeper| keeper.close(if stop.is_asked() { LAST_SAVES } else { Duration::ZERO }));
-    closed.and(saved).and(shard.finish().context("cannot write the journal"))
+    let grace = if stop.is_set() { LAST_SAVE_TIMEOUT } else { Duration::ZERO };
+    let closed = match store {
+        Some(store) => store.close(grace),
+        None => Ok(()),
+    };
+    let finished = shard.finish().context("cannot write the journal");
+    closed.and(saved).and(finished)
 }
 
-/// A shard sleeps until each tick and then reads all that has come, which is the cheapest way to run a node.
+/// Reads all that has come since the last tick, and runs the next. Sleeping between ticks like this, instead of waking
+/// for each packet, is the cheapest way to run a node.
 fn tick(now: Tick, shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Result<()> {
-    inbox.try_recv()?.iter().try_for_each(|event| shard.handle(event, out))?;
+    for event in &inbox.try_recv()? {
+        shard.handle(event, out)?;
+    }
     shard.tick(now, SystemTime::now(), out)?;
     out.flush();
-    let deadline = Instant::now() + FENCE_WAIT;
+
+    let deadline = Instant::now() + FENCE_TIMEOUT;
     while shard.expects_fence() && Instant::now() < deadline {
-        inbox.recv_until(deadline)?.iter().try_for_each(|event| shard.handle(event, out))?;
+        for event in &inbox.recv_until(deadline)? {
+            shard.handle(event, out)?;
+        }
         out.flush();
     }
     Ok(())
 }
 
+/// Waits until the store has everything. Players' packets are ignored meanwhile, so that nothing more changes.
 fn save_all(shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Result<()> {
-    let deadline = Instant::now() + LAST_SAVES;
+    let deadline = Instant::now() + LAST_SAVE_TIMEOUT;
     while !shard.save_all(out) {
         ensure!(Instant::now() < deadline, "the store did not take the last changes");
         out.flush();
-        let batch = inbox.recv_until(Instant::now() + Tick::PERIOD)?;
-        let mut mail = batch.iter().filter(|event| matches!(event, Event::Message { .. } | Event::NodeLeft { .. }));
-        mail.try_for_each(|event| shard.handle(event, out))?;
+        for event in &inbox.recv_until(Instant::now() + Tick::PERIOD)? {
+            if matches!(event, Event::Message { .. } | Event::NodeLeft { .. }) {
+                shard.handle(event, out)?;
+            }
+        }
     }
     out.flush();
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
@@ -13,17 +13,18 @@ use net64_world::store::{Database, Spawn};
 use net64_world::wire::Secret;
 
 use super::folder::Folder;
-use super::{parse_metres, say};
+use super::{log, parse_metres};
 
-/// The URL may have a password, so it goes to the nodes in this variable, which `ps` does not show.
-pub const POSTGRES: &str = "NET64_WORLD_POSTGRES";
+/// The variable that carries PostgreSQL's URL to the nodes. The URL may have a password, which `ps` would show in a
+/// flag.
+pub const POSTGRES_VARIABLE: &str = "NET64_WORLD_POSTGRES";
 
 #[derive(clap::Args)]
 pub struct Options {
     #[command(flatten)]
     pub folder: Folder,
     /// Share the world among the hosts of a cluster, and keep it in this database. Each host needs a `net64-cluster`
-    #[arg(long, value_name = "URL", env = POSTGRES, hide_env_values = true, requires = "shards")]
+    #[arg(long, value_name = "URL", env = POSTGRES_VARIABLE, hide_env_values = true, requires = "shards")]
     pub postgres: Option<String>,
     /// The most play that a crash may lose
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_interval)]
@@ -57,23 +58,39 @@ fn ticks(time: Duration) -> u32 {
     (time.as_secs_f64() * f64::from(Tick::RATE)) as u32
 }
 
+fn path_flag(flag: &str, path: &Path) -> OsString {
+    let mut argument = OsString::from(flag);
+    argument.push(path);
+    argument
+}
+
+/// What a store is made from.
+pub struct OpenStore {
+    /// No other process on this host can open the store until this file is closed.
+    pub lock: File,
+    pub database: Database,
+    pub secret: Secret,
+}
+
 impl Options {
+    /// Returns the flags that give a node these options, apart from PostgreSQL's URL.
     pub fn to_arguments(&self) -> Vec<OsString> {
         let Self { folder, postgres: _, save_interval, spawn, spread, seed, near, record, report } = self;
-        let path = |flag: &str, path: &PathBuf| OsString::from_iter([flag.as_ref(), path.as_os_str()]);
-        let numbers = [
-            format!("--save-interval={}ms", save_interval.as_millis()),
-            format!("--spawn={},{}", spawn.latitude, spawn.longitude),
-            format!("--spread={spread}"),
-            format!("--seed={seed}"),
-            format!("--near={near}"),
+        let mut arguments: Vec<OsString> = vec![
+            format!("--save-interval={}ms", save_interval.as_millis()).into(),
+            format!("--spawn={},{}", spawn.latitude, spawn.longitude).into(),
+            format!("--spread={spread}").into(),
+            format!("--seed={seed}").into(),
+            format!("--near={near}").into(),
         ];
-        let numbers = numbers.into_iter().chain(report.map(|time| format!("--report={}ms", time.as_millis())));
-        numbers
-            .map(Into::into)
-            .chain([path("--world=", &folder.path)])
-            .chain(record.iter().map(|it| path("--record=", it)))
-            .collect()
+        if let Some(interval) = report {
+            arguments.push(format!("--report={}ms", interval.as_millis()).into());
+        }
+        arguments.push(path_flag("--world=", &folder.path));
+        if let Some(folder) = record {
+            arguments.push(path_flag("--record=", folder));
+        }
+        arguments
     }
 
     pub fn settings(&self, index: u8, shards: u8, fence: Option<u64>) -> Settings {
@@ -91,16 +108,18 @@ impl Options {
         self.report.map(ticks)
     }
 
-    /// Nobody else on this host can until the file is closed.
-    pub fn open_store(&self) -> Result<(File, Database, Secret)> {
+    /// Locks and opens the world's database, and creates the world if it is new.
+    pub fn open_store(&self) -> Result<OpenStore> {
         let lock = self.folder.of_database().lock("store.lock")?;
         let spawn = Spawn { centre: self.spawn, radius: self.spread };
         let Some(url) = &self.postgres else {
             let database = Database::open(&self.folder.database(), self.seed, spawn)?;
-            return Ok((lock, database, self.folder.secret_or(Secret::random())?));
+            let secret = self.folder.secret_or(Secret::random())?;
+            return Ok(OpenStore { lock, database, secret });
         };
+
         let warn =
-            |error: &anyhow::Error| say(format_args!("the store waits for PostgreSQL, and play goes on: {error:#}"));
+            |error: &anyhow::Error| log(format_args!("the store waits for PostgreSQL, and play goes on: {error:#}"));
         let proposal = self.folder.secret().unwrap_or_else(|_| Secret::random());
         let (database, secret) = Database::connect(url, self.seed, spawn, &proposal, warn)?;
         anyhow::ensure!(
@@ -108,9 +127,10 @@ impl Options {
             "{} has another world's secret: give this one another --world",
             self.folder.path.display()
         );
-        Ok((lock, database, secret))
+        Ok(OpenStore { lock, database, secret })
     }
 
+    /// Fails if journals are to be recorded, and their folder cannot be written to.
     pub fn check_journals(&self) -> Result<()> {
         let Some(folder) = &self.record else { return Ok(()) };
         let check = || {
@@ -120,7 +140,7 @@ impl Options {
         check().with_context(|| format!("cannot record in {}", folder.display()))
     }
 
-    /// Each run of each shard has a file of its own.
+    /// Creates a shard's journal, if journals are to be recorded. Each run of each shard has a file of its own.
     pub fn open_journal(&self, shard: u8) -> Result<Option<File>> {
         let Some(folder) = &self.record else { return Ok(None) };
         let path = folder.join(format!("shard-{shard}-{}.journal", SystemTime::UNIX_EPOCH.elapsed()?.as_millis()));

@@ -1,4 +1,4 @@
-//! `net64-world replay`.
+//! `net64-world replay`: runs a journal again, and checks its hashes.
 
 use std::fs::File;
 use std::io::{self, BufReader, Write};
@@ -18,10 +18,11 @@ pub fn run(Args { journal }: Args) -> Result<()> {
     let Replay { ticks, inputs, hashes, last_hash, is_cut_off } =
         replay().with_context(|| format!("cannot replay {}", journal.display()))?;
     if is_cut_off {
-        super::say(format_args!("the journal is cut off, as after a crash"));
+        super::log(format_args!("the journal is cut off, as after a crash"));
     }
-    Ok(writeln!(
+    writeln!(
         io::stdout(),
         "{ticks} ticks, {inputs} inputs; all {hashes} hashes are the same, and the last is {last_hash:016x}"
-    )?)
+    )?;
+    Ok(())
 }

@@ -10,7 +10,7 @@ use net64_world::space::MAX_SHARDS;
 use rustix::io::FdFlags;
 use rustix::thread::{self, Gid, Uid};
 
-use super::options::{Options, POSTGRES};
+use super::options::{Options, POSTGRES_VARIABLE};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,53 +24,93 @@ pub struct Args {
     router: Vec<OsString>,
 }
 
-/// On a host with fewer, one shard a core would leave no border to see.
-const CORES_FOR_PINNING: usize = 8;
-const FEW_SHARDS: u8 = 4;
+/// With fewer cores than this, one shard for each core would leave no border to see.
+const MIN_CORES_FOR_PINNING: usize = 8;
 
-/// What suits the world. They are variables, so flags overrule them.
-const ROUTER_SETTINGS: [(&str, &str); 2] = [("NET64_IDLE_TIMEOUT", "10s"), ("NET64_SESSION_RATE", "100")];
+/// The number of shards on a host with fewer cores than that.
+const SMALL_HOST_SHARDS: u8 = 4;
+
+/// The nodes beside the shards: the store, those of `watch`, and some that are on their way out.
+const EXTRA_NODES: usize = 4;
 
 pub fn run(Args { shards, options, router }: Args) -> Result<()> {
     // A mistake is better found here than by a node that is started again and again.
     let lock = as_nodes_user(|| {
         let lock = options.folder.lock("world.lock")?;
         options.open_store()?;
-        options.check_journals().map(|()| lock)
+        options.check_journals()?;
+        Ok(lock)
     })?;
-    // Every process of the world inherits it, so it lasts as long as any of them.
+    // Every process of the world inherits the lock, so it lasts as long as any of them.
     rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
 
     let this = std::env::current_exe().context("cannot find this program; is /proc mounted?")?;
-    let net64 =
-        Some(this.with_file_name("net64")).filter(|path| path.exists()).unwrap_or_else(|| PathBuf::from("net64"));
+    let beside = this.with_file_name("net64");
+    let mut command = Command::new(if beside.exists() { beside } else { PathBuf::from("net64") });
+
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    let shards = match cores {
-        ..CORES_FOR_PINNING => shards.or(Some(FEW_SHARDS)),
-        _ => shards.or((cores > MAX_SHARDS.into()).then_some(MAX_SHARDS)),
+    let shards = shards.or(default_shards(cores));
+    command.arg("run");
+    match shards {
+        Some(count) => command.arg(format!("--copies={count}")),
+        None => command.arg("--per-core"),
     };
-    let mut command = Command::new(net64);
-    command.arg("run").arg(shards.map_or("--per-core".to_owned(), |count| format!("--copies={count}")));
-    // Beside the shards: the store, those who watch, and some that are on their way out. A cluster doubles that.
-    let nodes = ((shards.map_or(cores, usize::from) + 4) * (1 + options.postgres.iter().len())).to_string();
-    command.envs(options.postgres.iter().map(|url| (POSTGRES, url)));
-    let settings = ROUTER_SETTINGS.into_iter().chain([("NET64_MAX_NODES", &*nodes)]);
-    command.envs(settings.filter(|(variable, _)| std::env::var_os(variable).is_none()));
+
+    let mut max_nodes = shards.map_or(cores, usize::from) + EXTRA_NODES;
+    if let Some(url) = &options.postgres {
+        command.env(POSTGRES_VARIABLE, url);
+        // In a cluster each shard has a second node, for its election.
+        max_nodes *= 2;
+    }
+    // The router's settings go in variables, so that the user's flags overrule them. So do the user's own variables.
+    let max_nodes = max_nodes.to_string();
+    let settings = [("NET64_IDLE_TIMEOUT", "10s"), ("NET64_SESSION_RATE", "100"), ("NET64_MAX_NODES", &max_nodes)];
+    for (variable, value) in settings {
+        if std::env::var_os(variable).is_none() {
+            command.env(variable, value);
+        }
+    }
+
     command.args(router).arg("--").arg(this).arg("node").args(options.to_arguments());
     Err(command.exec())
         .context("cannot run `net64`; put it beside this program or on the PATH, as `cargo xtask world` does")
 }
 
-/// Under `sudo`, the nodes will be the calling user's. So `work` runs on a thread that has become that user: its files are theirs, and
-/// it fails where they would.
+/// Returns how many unpinned shards to run on so many cores, or `None` for one that is pinned to each free core.
+fn default_shards(cores: usize) -> Option<u8> {
+    if cores < MIN_CORES_FOR_PINNING {
+        Some(SMALL_HOST_SHARDS)
+    } else if cores > MAX_SHARDS.into() {
+        Some(MAX_SHARDS)
+    } else {
+        None
+    }
+}
+
+/// Runs `work` as the user that the nodes will run as, which under `sudo` is the one who called that. The files that
+/// `work` makes are then that user's, and it fails where the nodes would.
 fn as_nodes_user<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-    let id = |variable| std::env::var(variable).ok().and_then(|id| id.parse().ok()).filter(|&id| id != u32::MAX);
-    let Some(user) = id("SUDO_UID").filter(|_| rustix::process::geteuid().is_root()) else { return work() };
+    let user = match id_in("SUDO_UID") {
+        Some(user) if rustix::process::geteuid().is_root() => user,
+        _ => return work(),
+    };
     let become_user = || {
         thread::set_thread_groups(&[])?;
-        thread::set_thread_gid(Gid::from_raw(id("SUDO_GID").unwrap_or(user)))?;
+        thread::set_thread_gid(Gid::from_raw(id_in("SUDO_GID").unwrap_or(user)))?;
         thread::set_thread_uid(Uid::from_raw(user))
     };
-    let work = || become_user().context("cannot become the user who ran sudo").and_then(|()| work());
-    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    let work_as_user = || {
+        become_user().context("cannot become the user who ran sudo")?;
+        work()
+    };
+
+    // Only a thread of its own gives up root, because the router will need it.
+    let outcome = std::thread::scope(|scope| scope.spawn(work_as_user).join());
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// Reads a user's or a group's id from a variable.
+fn id_in(variable: &str) -> Option<u32> {
+    let id = std::env::var(variable).ok()?.parse().ok()?;
+    (id != u32::MAX).then_some(id)
 }

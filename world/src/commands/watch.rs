@@ -1,4 +1,5 @@
-//! `net64-world watch`. It is a node too: it gets no players, and asks each shard what it has.
+//! `net64-world watch`: a map of the whole world. It is a node too, which gets no players and asks each shard what it
+//! has.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,19 +7,22 @@ use std::time::Duration;
 use anyhow::Result;
 use glam::DVec3;
 use net64_node::{Event, Node, NodeId, Outbox};
-use net64_world::mail::{self, Gossip, Outgoing, Pulse, SHARD_PREFIX};
-use net64_world::sim::{Shot, Terrain};
+use net64_world::messages::{self, PeerMessage, SHARD_PREFIX, SendQueue, ShardStatus};
+use net64_world::sim::{EntityId, Kind, Sample, Shot, Terrain};
 use net64_world::space::{Frame, Geodetic, MAX_SHARDS, Owners};
-use net64_world::view::{Mark, Subject};
-use net64_world::wire::{EntityId, Kind, Sample};
+use net64_world::view::{MapContent, Marker};
 use ratatui::crossterm::event::KeyCode;
 use ratatui::style::Stylize;
-use ratatui::text::{Line, Span};
+use ratatui::text::Line;
 
-use super::clock::Metronome;
 use super::screen::{self, Screen};
+use super::ticker::Ticker;
 
-const TICKS_A_FRAME: u32 = 6;
+/// The screen is drawn once in this many ticks.
+const TICKS_PER_FRAME: u32 = 6;
+
+/// Players fly above the map, so a query reaches this many metres further than its corners.
+const QUERY_MARGIN: f64 = 300.0;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,48 +33,69 @@ pub struct Args {
     screen: screen::Options,
 }
 
-/// A shard's last answer.
+/// A shard's answer to the last query.
 #[derive(Default)]
 struct Report {
-    pulse: Pulse,
+    status: ShardStatus,
     entities: Vec<(EntityId, Sample)>,
 }
 
+impl Report {
+    fn add(&mut self, message: PeerMessage) {
+        match message {
+            // Each answer begins with a status.
+            PeerMessage::Status(status) => *self = Self { status, entities: Vec::new() },
+            PeerMessage::Ghost(id, sample) => self.entities.push((id, sample)),
+            _ => {}
+        }
+    }
+
+    fn marker(&self, kind: Kind, sample: &Sample) -> Marker {
+        let position = match kind {
+            Kind::Shot => Shot::position(sample, self.status.now.since(sample.tick).into()),
+            _ => sample.position(),
+        };
+        screen::marker(kind, sample.mode, self.status.shard, position, sample.velocity().normalize_or_zero())
+    }
+}
+
+type Reports = BTreeMap<NodeId, Report>;
+
 pub fn run(Args { at, screen }: Args) -> Result<()> {
     let (mut inbox, mut out) = Node::builder().name("world-watch").draining().timeout(Duration::ZERO).attach()?;
-    let (mut screen, mut metronome) = (Screen::open(screen, 8.0)?, Metronome::new());
-    let (mut centre, mut reports, mut visits) = (at.to_ecef(), BTreeMap::<NodeId, Report>::new(), 0);
+    let mut screen = Screen::open(screen, 8.0)?;
+    let mut ticker = Ticker::new();
+    let mut centre = at.to_ecef();
+    let mut reports = Reports::new();
+    let mut visits = 0;
+
     while let Some(keys) = screen.keys()? {
         for key in keys {
-            let step = screen.reach().0 / 2.0;
-            let pan = |east, north| {
-                Frame::at(Geodetic { height: 0.0, ..Geodetic::of_ecef(centre) })
-                    .to_ecef(DVec3::new(east, north, 0.0) * step)
-            };
+            let step = screen.inner_radius() / 2.0;
             centre = match key {
-                KeyCode::Left | KeyCode::Char('h') => pan(-1.0, 0.0),
-                KeyCode::Right | KeyCode::Char('l') => pan(1.0, 0.0),
-                KeyCode::Up | KeyCode::Char('k') => pan(0.0, 1.0),
-                KeyCode::Down | KeyCode::Char('j') => pan(0.0, -1.0),
+                KeyCode::Left | KeyCode::Char('h') => pan(centre, -step, 0.0),
+                KeyCode::Right | KeyCode::Char('l') => pan(centre, step, 0.0),
+                KeyCode::Up | KeyCode::Char('k') => pan(centre, 0.0, step),
+                KeyCode::Down | KeyCode::Char('j') => pan(centre, 0.0, -step),
                 KeyCode::Char('g') => {
                     visits += 1;
-                    reports
-                        .values()
-                        .filter_map(|report| report.pulse.somewhere)
-                        .cycle()
-                        .nth(visits)
-                        .map_or(centre, DVec3::from)
+                    let players = reports.values().filter_map(|report| report.status.player_position);
+                    players.cycle().nth(visits).map_or(centre, DVec3::from)
                 }
                 _ => centre,
             };
         }
-        // Players fly above the map, so the survey reaches further than its corners.
-        survey(&Gossip::Survey(centre.into(), screen.reach().1 + 300.0), &mut out);
-        (0..TICKS_A_FRAME).for_each(|_| _ = metronome.wait());
+
+        query_shards(centre, screen.outer_radius() + QUERY_MARGIN, &mut out);
+        for _ in 0..TICKS_PER_FRAME {
+            ticker.wait();
+        }
         for event in &inbox.try_recv()? {
             match event {
                 Event::Message { from, payload, .. } => {
-                    mail::notes(payload).for_each(|note| reports.entry(from).or_default().hear(note))
+                    for message in messages::decode(payload) {
+                        reports.entry(from).or_default().add(message);
+                    }
                 }
                 Event::NodeLeft { node, .. } => _ = reports.remove(&node),
                 _ => {}
@@ -81,62 +106,60 @@ pub fn run(Args { at, screen }: Args) -> Result<()> {
     Ok(())
 }
 
-fn survey(question: &Gossip, out: &mut Outbox) {
+/// Returns the point that is so many metres east and north of the surface below `centre`.
+fn pan(centre: DVec3, east: f64, north: f64) -> DVec3 {
+    let frame = Frame::at(Geodetic { height: 0.0, ..Geodetic::of_ecef(centre) });
+    frame.to_ecef(DVec3::new(east, north, 0.0))
+}
+
+fn query_shards(centre: DVec3, radius: f64, out: &mut Outbox) {
     for shard in out.nodes().into_iter().filter(|node| node.name.starts_with(SHARD_PREFIX)) {
-        let mut notes = Outgoing::default();
-        notes.push(question);
-        notes.send(shard.id, out);
+        let mut queue = SendQueue::default();
+        queue.push(&PeerMessage::Query { centre: centre.into(), radius });
+        queue.send(shard.id, out);
     }
     out.flush();
 }
 
-impl Report {
-    fn hear(&mut self, note: Gossip) {
-        match note {
-            Gossip::Pulse(pulse) => *self = Self { pulse, entities: Vec::new() },
-            Gossip::Ghost(id, sample) => self.entities.push((id, sample)),
-            _ => {}
+/// Returns a marker for each entity. The items come first, so that everything else is drawn over them.
+fn markers(reports: &Reports) -> Vec<Marker> {
+    let mut items = Vec::new();
+    let mut others = Vec::new();
+    for report in reports.values() {
+        for (id, sample) in &report.entities {
+            let list = if id.kind() == Kind::Item { &mut items } else { &mut others };
+            list.push(report.marker(id.kind(), sample));
         }
     }
-
-    fn marks(&self) -> impl Iterator<Item = (Kind, Mark)> {
-        self.entities.iter().map(move |(id, sample)| {
-            let position = if id.kind() == Kind::Shot {
-                Shot::position(sample, self.pulse.now.since(sample.tick).into())
-            } else {
-                sample.position()
-            };
-            (
-                id.kind(),
-                screen::mark(id.kind(), sample.mode, self.pulse.shard, position, sample.velocity().normalize_or_zero()),
-            )
-        })
-    }
+    items.append(&mut others);
+    items
 }
 
-fn draw(screen: &mut Screen, centre: DVec3, reports: &BTreeMap<NodeId, Report>) -> Result<()> {
+fn draw(screen: &mut Screen, centre: DVec3, reports: &Reports) -> Result<()> {
     const KEYS: &str = "arrows pan  g go to a player";
-    let mut pulses: Vec<_> = reports.values().map(|report| report.pulse).collect();
-    pulses.sort_by_key(|pulse| pulse.shard);
-    let Some(&Pulse { seed, shards, .. }) = pulses.first() else {
+    let mut statuses: Vec<_> = reports.values().map(|report| report.status).collect();
+    statuses.sort_by_key(|status| status.shard);
+    let Some(&ShardStatus { seed, shards, .. }) = statuses.first() else {
         return screen.draw(None, "waiting for a shard".into(), KEYS);
     };
-    let mut loads = [0; MAX_SHARDS as usize];
-    pulses.iter().for_each(|pulse| loads[usize::from(pulse.shard % MAX_SHARDS)] = pulse.load);
-    let mut marks: Vec<_> = reports.values().flat_map(Report::marks).collect();
-    marks.sort_by_key(|&(kind, _)| kind != Kind::Item);
-    let marks: Vec<_> = marks.into_iter().map(|(_, mark)| mark).collect();
 
-    let players: u64 = pulses.iter().map(|pulse| u64::from(pulse.players)).sum();
-    let facts = format!("{players} players  {}  {:.1} m a pixel ", screen::place(centre), screen.metres_a_pixel);
-    let each = pulses
-        .iter()
-        .map(|it| format!(" ■ {}: {} at {}%", it.shard, it.players, it.load).fg(screen.colour_of_shard(it.shard)));
-    let status = Line::from_iter([Span::from(facts)].into_iter().chain(each));
-    let (terrain, owners) = (Terrain { seed }, Owners::new(shards));
-    screen.draw(
-        Some(&Subject { centre, metres_a_pixel: screen.metres_a_pixel, terrain, owners, loads: &loads, marks: &marks }),
-        status,
-        KEYS,
-    )
+    let metres_per_pixel = screen.metres_per_pixel();
+    let players: u64 = statuses.iter().map(|status| u64::from(status.players)).sum();
+    let mut line =
+        Line::from(format!("{players} players  {}  {metres_per_pixel:.1} m a pixel ", screen::place(centre)));
+    let mut loads = [0; MAX_SHARDS as usize];
+    for &ShardStatus { shard, players, load, .. } in &statuses {
+        line.push_span(format!(" ■ {shard}: {players} at {load}%").fg(screen.colour_of_shard(shard)));
+        loads[usize::from(shard % MAX_SHARDS)] = load;
+    }
+
+    let content = MapContent {
+        centre,
+        metres_per_pixel,
+        terrain: Terrain { seed },
+        owners: Owners::new(shards),
+        loads: &loads,
+        markers: &markers(reports),
+    };
+    screen.draw(Some(&content), line, KEYS)
 }

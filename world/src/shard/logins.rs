@@ -1,99 +1,203 @@
-//! Letting players in and putting them out. The [store](crate::store) sees to it that a character is live once.
+//! Letting players in and logging them out. The [store](crate::store) makes sure that no character is live twice.
 
+use foldhash::{HashMap, HashSet};
 use net64_node::{Outbox, Session};
 
-use super::Shard;
-use super::players::{Phase, Player};
+use super::persistence::Persistence;
+use super::player::{Phase, Player};
 use super::view::View;
-use crate::mail::{Inventory, ToStore};
-use crate::sim::Body;
-use crate::wire::seal::{self, Key, Label, kind};
-use crate::wire::{Farewell, Handshake};
+use super::world::{Character, World};
+use crate::sim::EntityId;
+use crate::wire::seal::{self, Key, PacketHeader, kind};
+use crate::wire::{DisconnectReason, Handshake, Secret};
 
-impl Shard {
-    /// Until it has proven itself the session stays pending, so the router bounds how many there are and what they are sent.
-    pub(super) fn hear_stranger(&mut self, session: Session, datagram: &[u8], out: &mut Outbox) {
-        let secret = self.secret.as_ref().filter(|_| self.is_welcomed && !self.arrivals.contains_key(&session));
-        match secret.and_then(|secret| secret.hear(datagram, &self.salter, session.to_bits())) {
+pub struct Logins {
+    /// The world's secret, which checks tickets. It is `None` until a store has welcomed the shard.
+    secret: Option<Secret>,
+    /// A secret of this shard's own, from which it derives the salt of each handshake.
+    salt_secret: Secret,
+    /// Whether there is a store to ask. Without one, handshakes get no answer.
+    has_store: bool,
+    /// The sessions whose login the store is dealing with, and their keys.
+    pending: HashMap<Session, Key>,
+    /// The characters that are logging in somewhere, and so must not be taken from another shard.
+    blocked: HashSet<u32>,
+}
+
+impl Logins {
+    pub fn new() -> Self {
+        Self {
+            secret: None,
+            salt_secret: Secret::random(),
+            has_store: false,
+            pending: HashMap::default(),
+            blocked: HashSet::default(),
+        }
+    }
+
+    /// Starts letting players in, now that a store has welcomed the shard. That store will say whom to block.
+    pub fn open(&mut self, secret: Secret) {
+        self.secret = Some(secret);
+        self.has_store = true;
+        self.blocked.clear();
+    }
+
+    /// Whether any store has ever welcomed the shard.
+    pub fn is_open(&self) -> bool {
+        self.secret.is_some()
+    }
+
+    pub fn has_pending(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    /// Calls off the logins and evictions that the store was dealing with. Characters stay blocked until the next
+    /// welcome, because that store may only be out of reach.
+    pub fn handle_store_lost(&mut self, world: &mut World, out: &mut Outbox) {
+        self.has_store = false;
+        for (session, _) in self.pending.drain() {
+            out.close(session);
+        }
+        for player in world.players.all_mut() {
+            player.is_eviction_pending = false;
+        }
+    }
+
+    /// Deals with a packet from a session that has no player. The session is not accepted until it has proven that it
+    /// has a ticket, so the router limits how many such sessions there are, and how much they are sent.
+    pub fn handle_handshake(
+        &mut self,
+        session: Session,
+        datagram: &[u8],
+        world: &World,
+        persistence: &mut Persistence,
+        out: &mut Outbox,
+    ) {
+        if !self.has_store || self.pending.contains_key(&session) {
+            return;
+        }
+        let Some(secret) = &self.secret else { return };
+
+        match secret.read_handshake(datagram, &self.salt_secret, session.to_bits()) {
             None => {}
             Some(Handshake::Reply(challenge)) => _ = out.send(session, &challenge),
-            Some(Handshake::Proven(token, key)) if token.expires < self.date => {
-                self.dismiss(session, &key, Farewell::Expired, out)
+            Some(Handshake::Proven(token, key)) if token.expires < world.clock.unix_seconds() => {
+                disconnect(session, &key, DisconnectReason::Expired, world, out);
             }
-            Some(Handshake::Proven(_, key)) if self.players.is_full() => {
-                self.dismiss(session, &key, Farewell::Full, out)
+            Some(Handshake::Proven(_, key)) if world.players.is_full() => {
+                disconnect(session, &key, DisconnectReason::Full, world, out);
             }
             Some(Handshake::Proven(token, key)) => {
                 _ = out.accept(session);
-                self.arrivals.insert(session, key);
-                self.to_store.push(&ToStore::Login { session: session.to_bits(), token });
+                self.pending.insert(session, key);
+                persistence.request_login(session, token);
             }
         }
     }
 
-    pub(super) fn admit(&mut self, session: Session, character: u32, body: Body, items: Inventory, out: &mut Outbox) {
-        let Some(key) = self.arrivals.remove(&session) else { return };
-        // Only an offer that has been recalled can still be here.
-        if let Some(seat) = self.players.seat_of_character(character) {
-            out.close(self.unseat(seat).session);
+    /// Completes a login that the store has granted.
+    pub fn admit(
+        &mut self,
+        session: Session,
+        character: Character<'_>,
+        world: &mut World,
+        persistence: &mut Persistence,
+        out: &mut Outbox,
+    ) {
+        let Some(key) = self.pending.remove(&session) else { return };
+
+        // Every shard has evicted the character, so it can be here only from an offer that has since been recalled.
+        if let Some(seat) = world.players.seat_of_character(character.id) {
+            let stale = persistence.release_player(seat, world);
+            out.close(stale.session);
         }
-        if self.players.is_full() {
-            return self.dismiss(session, &key, Farewell::Full, out);
+        if world.players.is_full() {
+            disconnect(session, &key, DisconnectReason::Full, world, out);
+            return;
         }
-        self.seat(session, Player::new(character, key, items, self.now), View::default(), (self.now, body));
+
+        let now = world.clock.now();
+        let player = Player::new(character.id, key, character.items.iter().copied().collect(), now);
+        world.add_player(session, player, View::default(), character.body, now);
     }
 
-    pub(super) fn refuse(&mut self, session: Session, reason: Farewell, out: &mut Outbox) {
-        if let Some(key) = self.arrivals.remove(&session) {
-            self.dismiss(session, &key, reason, out);
-        }
-    }
-
-    /// The very same datagram goes twice, since nothing will be there to repeat it.
-    fn dismiss(&self, session: Session, key: &Key, reason: Farewell, out: &mut Outbox) {
-        let (label, mut datagram) =
-            (Label { kind: kind::FAREWELL, shard: self.settings.index, counter: self.now.0 }, [0; 32]);
-        let len = key.seal(label, &mut datagram, |text| seal::encode(&reason, text));
-        (0..2).for_each(|_| _ = out.send(session, &datagram[..len]));
-        out.close(session);
-    }
-
-    pub(super) fn evict(&mut self, character: u32, out: &mut Outbox) {
-        self.barred.insert(character);
-        match self.players.seat_of_character(character) {
-            Some(seat) if self.players[seat].phase != Phase::Playing => self.players[seat].is_evicted = true,
-            Some(seat) => {
-                self.dismiss(self.players[seat].session, &self.players[seat].key, Farewell::Replaced, out);
-                self.log_out(seat, out);
-                self.to_store.push(&ToStore::Evicted { character });
-            }
-            None => self.to_store.push(&ToStore::Evicted { character }),
+    /// Ends a login that the store has refused.
+    pub fn refuse(&mut self, session: Session, reason: DisconnectReason, world: &World, out: &mut Outbox) {
+        if let Some(key) = self.pending.remove(&session) {
+            disconnect(session, &key, reason, world, out);
         }
     }
 
-    /// Carries out an eviction that had to wait, now that the player has left or stayed.
-    pub(super) fn resume_eviction(&mut self, character: u32, is_evicted: bool, out: &mut Outbox) {
-        if is_evicted {
-            self.evict(character, out);
+    /// Forgets the login of a session that has ended, if it had one under way.
+    pub fn abandon(&mut self, session: Session) {
+        self.pending.remove(&session);
+    }
+
+    /// Ends the login or the play of a session that the router has closed.
+    pub fn handle_closed(
+        &mut self,
+        session: Session,
+        world: &mut World,
+        persistence: &mut Persistence,
+        out: &mut Outbox,
+    ) {
+        self.abandon(session);
+        if let Some(seat) = world.players.seat_of(session) {
+            self.log_out(seat, world, persistence, out);
         }
     }
 
-    pub(super) fn log_out(&mut self, seat: u32, out: &mut Outbox) {
-        self.save_profile(seat);
-        let entity = Some(self.players[seat].entity).filter(|_| self.players[seat].phase != Phase::Given);
-        let player = self.unseat(seat);
-        entity.into_iter().for_each(|entity| self.remove_entity(entity));
+    /// Saves a player, takes it out of the world and closes its session.
+    pub fn log_out(&mut self, seat: u32, world: &mut World, persistence: &mut Persistence, out: &mut Outbox) {
+        persistence.save_profile(seat, world);
+        let was_simulated = world.players[seat].is_simulated();
+        let player = persistence.release_player(seat, world);
+        if was_simulated {
+            world.scene.despawn(EntityId::player(player.character));
+        }
         out.close(player.session);
-        self.resume_eviction(player.character, player.is_evicted, out);
-    }
 
-    /// If its offer `was_recalled`, the player is still the other shard's.
-    pub(super) fn closed(&mut self, session: Session, was_recalled: bool, out: &mut Outbox) {
-        self.arrivals.remove(&session);
-        match self.players.seat_of(session) {
-            Some(_) if was_recalled => self.handed_off(session, out),
-            Some(seat) => self.log_out(seat, out),
-            None => {}
+        if player.is_eviction_pending {
+            self.evict(player.character, world, persistence, out);
         }
     }
+
+    /// Makes way for a new login of a character: blocks it, logs it out if it is here, and tells the store. If the
+    /// character is in a hand-off, the last two steps wait until that has ended.
+    pub fn evict(&mut self, character: u32, world: &mut World, persistence: &mut Persistence, out: &mut Outbox) {
+        self.blocked.insert(character);
+
+        if let Some(seat) = world.players.seat_of_character(character) {
+            if world.players[seat].phase() != Phase::Playing {
+                world.players[seat].is_eviction_pending = true;
+                return;
+            }
+            let player = &world.players[seat];
+            disconnect(player.session, player.key(), DisconnectReason::Replaced, world, out);
+            self.log_out(seat, world, persistence, out);
+        }
+        persistence.report_evicted(character);
+    }
+
+    /// Whether a character is logging in somewhere, so that a hand-off of it must be refused.
+    pub fn is_blocked(&self, character: u32) -> bool {
+        self.blocked.contains(&character)
+    }
+
+    pub fn unblock(&mut self, character: u32) {
+        self.blocked.remove(&character);
+    }
+}
+
+/// Tells a client why it is turned away, and closes its session.
+fn disconnect(session: Session, key: &Key, reason: DisconnectReason, world: &World, out: &mut Outbox) {
+    let header = PacketHeader { kind: kind::DISCONNECT, shard: world.shard, counter: world.clock.now().0 };
+    let mut datagram = [0; 32];
+    let len = key.seal(header, &mut datagram, |text| seal::encode(&reason, text));
+
+    // The very same datagram goes twice, because nothing will be left to repeat it if it is lost.
+    for _ in 0..2 {
+        _ = out.send(session, &datagram[..len]);
+    }
+    out.close(session);
 }

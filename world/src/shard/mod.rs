@@ -1,298 +1,254 @@
-//! A node of the world. It simulates the players who are in its regions, and tells each what it can see.
+//! The game server's node. A shard simulates the players who are in its regions, and tells each what it can see.
 //!
-//! [`Shard::handle`] takes the SDK's events, and [`Shard::tick`] reads as one tick does.
+//! [`Shard::tick`] lists the steps of a tick, and [`Shard::handle`] passes each of the SDK's events to the part that
+//! deals with it. The parts are in three layers, and none uses a layer above its own:
+//!
+//! | layer | modules |
+//! |---|---|
+//! | The steps of a tick, and reactions to events | `hand_offs`, `logins`, `items`, `shots`, `snapshots`, `streaming` |
+//! | Talking to other nodes | `neighbours` for other shards; `persistence` and its `store_connection` for the store |
+//! | The game's state | `world`, which is made of `clock`, `simulation`, `players`, `scene` and `chunks` |
+//!
+//! A `player` has `inputs`, a `rate_control` and a `view`. `changes` tracks which items have yet to be saved.
 
-mod borders;
+mod changes;
 mod chunks;
-mod hand_off;
+mod clock;
+mod hand_offs;
 mod inputs;
 mod items;
-mod ledger;
 mod logins;
-mod pace;
+mod neighbours;
+mod persistence;
+mod player;
 mod players;
-mod saving;
+mod rate_control;
 mod scene;
+mod settings;
 mod shots;
-mod succession;
-mod traffic;
+mod simulation;
+mod snapshots;
+mod stats;
+mod store_connection;
+mod streaming;
 mod view;
+mod world;
 
 use std::fs::File;
 use std::time::SystemTime;
 
 use anyhow::{Result, bail, ensure};
-use borders::Neighbours;
-use chunks::Chunks;
-use foldhash::{HashMap, HashSet};
-use ledger::Ledger;
+use hand_offs::HandOffs;
+use logins::Logins;
+use neighbours::Neighbours;
 use net64_node::{CloseReason, Event, NodeId, Outbox, Session};
-use players::{Phase, Players};
-use scene::Scene;
-pub use view::{CAP, RANGE};
+use persistence::Persistence;
+use player::Phase;
+pub use settings::Settings;
+pub use stats::Stats;
+pub use view::{MAX_VISIBLE, VIEW_RANGE};
+pub use world::Character;
+use world::World;
 
-use crate::mail::{self, FromStore, Outgoing, ToStore};
-use crate::sim::journal::Journal;
-use crate::sim::{Body, Change, Simulation, Terrain, Tick};
-use crate::space::{MAX_SHARDS, Owners};
-use crate::wire::seal::Key;
-use crate::wire::{ItemId, Sample, Secret};
+use crate::messages::{self, FromStore, PeerMessage};
+use crate::sim::{ItemId, Sample, Tick};
 
-/// What a shard keeps for each player so that it can send deltas: the view, and the samples of the last two seconds.
-pub const BASELINE_BYTES: usize = size_of::<view::View>() + scene::HISTORY * size_of::<Sample>();
+/// The memory that a shard needs for each player in order to send deltas: a view, and two seconds of samples.
+pub const BASELINE_BYTES: usize = size_of::<view::View>() + scene::HISTORY_TICKS * size_of::<Sample>();
 
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub index: u8,
-    pub shards: u8,
-    /// In a cluster, that of the shard's key. On one host the store gives it one.
-    pub fence: Option<u64>,
-    /// The most players.
-    pub seats: u32,
-    /// In ticks: the most that a crash may lose.
-    pub save_interval: u32,
-    /// Entities within so many metres are in every snapshot, within twice that in every second, and the rest in every third.
-    pub near: f64,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self { index: 0, shards: 1, fence: None, seats: 16_384, save_interval: 5 * Tick::RATE, near: 50.0 }
-    }
-}
-
-/// Counts since the start.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Stats {
-    pub snapshots: u64,
-    /// Of those, as UDP payloads.
-    pub bytes: u64,
-    /// The entities in view, summed over the snapshots.
-    pub in_view: u64,
-    /// The samples in them, and all bytes that are about other entities: ids, masks, and comings and goings too.
-    pub updates: u64,
-    pub update_bytes: u64,
-    pub hand_offs: u64,
-    pub hits: u64,
-}
-
+/// One node's share of the world. It reads no clock, and does its networking only through the outbox that it is given.
 pub struct Shard {
     settings: Settings,
-    owners: Owners,
-    terrain: Terrain,
-    now: Tick,
-    /// Seconds since 1970.
-    date: u64,
-    /// How many ticks it has run. One that is overloaded skips some.
-    turn: u32,
-    simulation: Recorded,
-    players: Players,
-    scene: Scene,
-    chunks: Chunks,
+    world: World,
     neighbours: Neighbours,
-
-    store: Option<NodeId>,
-    /// By that store. Until then `to_store` waits.
-    is_welcomed: bool,
-    to_store: Outgoing,
-    /// When something last had its turn to be saved, and which turn that was.
-    last_saving: Tick,
-    saving_turn: u32,
-    ledger: Ledger,
-    /// The saves of items that may not be on the disk, with their marks.
-    unheard: Vec<ToStore>,
-    /// The highest of each shard.
-    fences: [u64; MAX_SHARDS as usize],
-    /// Until the store has sent it, nobody is let in.
-    secret: Option<Secret>,
-    salter: Secret,
-    /// The sessions whose login the store is seeing to.
-    arrivals: HashMap<Session, Key>,
-    /// The characters that are logging in somewhere.
-    barred: HashSet<u32>,
-    /// How many hand-offs have yet to be fenced.
-    leaving: u32,
-    pub stats: Stats,
-}
-
-/// A simulation that nothing can change off the record.
-struct Recorded {
-    state: Simulation,
-    /// The journal cannot start until the seed is known.
-    file: Option<File>,
-    journal: Option<Journal>,
-}
-
-impl Recorded {
-    #[inline]
-    fn apply(&mut self, change: Change) {
-        self.journal.iter_mut().for_each(|journal| journal.record(change));
-        self.state.apply(change);
-    }
+    persistence: Persistence,
+    logins: Logins,
+    hand_offs: HandOffs,
+    stats: Stats,
 }
 
 impl Shard {
+    /// Makes a shard, which opens once the store has welcomed it. With `journal`, it records its simulation there.
     pub fn new(settings: Settings, journal: Option<File>) -> Self {
-        let (terrain, seats) = (Terrain { seed: 0 }, settings.seats as usize);
         Self {
             settings,
-            owners: Owners::new(settings.shards),
-            terrain,
-            now: Tick::default(),
-            date: 0,
-            turn: 0,
-            simulation: Recorded { state: Simulation::new(terrain, 0), file: journal, journal: None },
-            players: Players::new(seats),
-            scene: Scene::new(seats),
-            chunks: Chunks::default(),
-            neighbours: Neighbours::new(settings.index, settings.shards),
-            store: None,
-            to_store: Outgoing::default(),
-            is_welcomed: false,
-            last_saving: Tick::default(),
-            saving_turn: 0,
-            ledger: Ledger::default(),
-            unheard: Vec::with_capacity(1024),
-            fences: [0; _],
-            secret: None,
-            salter: Secret::random(),
-            arrivals: HashMap::default(),
-            barred: HashSet::default(),
-            leaving: 0,
+            world: World::new(&settings, journal),
+            neighbours: Neighbours::new(&settings),
+            persistence: Persistence::new(&settings),
+            logins: Logins::new(),
+            hand_offs: HandOffs::new(),
             stats: Stats::default(),
         }
     }
 
-    /// After an error, the shard must end.
+    /// Runs one tick. `now` must be later than in the last call. Flush the outbox afterwards.
+    pub fn tick(&mut self, now: Tick, date: SystemTime, out: &mut Outbox) -> Result<()> {
+        let Self { settings, world, neighbours, persistence, logins, stats, .. } = self;
+        world.clock.advance(now, date);
+
+        if logins.is_open() {
+            world.move_players();
+            shots::update_scene(world);
+            world.scene.refresh(now);
+            stats.hits += shots::resolve_hits(world, neighbours);
+
+            neighbours.send_ghosts(world, out);
+            snapshots::send_due(world, neighbours, settings.near, stats, out);
+            hand_offs::begin_due(world, neighbours, persistence, out);
+
+            streaming::load_chunks_near_players(world, persistence);
+            streaming::unload_unwanted_chunks(world, persistence);
+            persistence.save_due(world);
+        }
+
+        persistence.flush(out);
+        if world.clock.is_due(Tick::RATE, 0) {
+            world.simulation.checkpoint_journal()?;
+        }
+        Ok(())
+    }
+
+    /// Deals with one of the SDK's events. After an error, the shard must end.
     pub fn handle(&mut self, event: Event<'_>, out: &mut Outbox) -> Result<()> {
+        let Self { world, persistence, logins, hand_offs, .. } = self;
         match event {
-            Event::Packet { session, payload, .. } => match self.players.seat_of(session) {
-                Some(seat) => self.hear_player(seat, payload, out),
-                None => self.hear_stranger(session, payload, out),
+            Event::Packet { session, payload, .. } => match world.players.seat_of(session) {
+                Some(seat) => self.handle_player_packet(seat, payload, out),
+                None => logins.handle_handshake(session, payload, world, persistence, out),
             },
-            Event::Closed { session, reason, .. } => self.closed(session, reason == CloseReason::Recalled, out),
+            // An offer that was recalled leaves the player with the shard that made it.
+            Event::Closed { session, reason: CloseReason::Recalled, .. } => {
+                logins.abandon(session);
+                hand_offs::complete(session, world, persistence, logins, out);
+            }
+            Event::Closed { session, .. } => logins.handle_closed(session, world, persistence, out),
             Event::Inherited { session, .. } => out.close(session),
 
-            Event::Fenced { session, .. } => self.give(session, out),
-            Event::Offered { session, state, .. } => self.take(session, state, out),
-            Event::HandedOff { session, .. } => self.handed_off(session, out),
-            Event::Stayed { session, .. } => self.stayed(session, out),
+            Event::Fenced { session, .. } => hand_offs::offer(session, world, persistence, out),
+            Event::Offered { session, state, .. } => {
+                let is_accepted = hand_offs.answer_offer(session, state, world, persistence, logins, out);
+                self.stats.hand_offs += u64::from(is_accepted);
+            }
+            Event::HandedOff { session, .. } => hand_offs::complete(session, world, persistence, logins, out),
+            Event::Stayed { session, .. } => hand_offs::cancel(session, world, persistence, logins, out),
 
-            Event::Message { from, payload, .. } if Some(from) == self.store => {
-                mail::notes(payload).try_for_each(|note| self.hear_store(note, out))?;
+            Event::Message { from, payload, .. } if persistence.is_store(from) => {
+                for message in messages::decode(payload) {
+                    self.handle_store_message(message, out)?;
+                }
             }
-            Event::Message { from, payload, .. } => {
-                mail::notes(payload).for_each(|note| self.hear_gossip(from, note, out))
+            Event::Message { from, payload, .. } if logins.is_open() => {
+                for message in messages::decode(payload) {
+                    self.handle_peer_message(from, message, out);
+                }
             }
-            Event::NodeLeft { node, .. } if Some(node) == self.store => self.lose_store(out),
+            Event::NodeLeft { node, .. } if persistence.is_store(node) => {
+                persistence.handle_store_lost(world);
+                logins.handle_store_lost(world, out);
+            }
             Event::NodeLeft { node, .. } => self.neighbours.forget(node),
             _ => {}
         }
         Ok(())
     }
 
-    fn hear_store(&mut self, note: FromStore, out: &mut Outbox) -> Result<()> {
-        match note {
-            FromStore::Welcome { secret, seed, fence, mark } => self.welcomed(secret, seed, fence, mark)?,
-            FromStore::Fence { shard, fence } => {
-                self.fences.get_mut(usize::from(shard)).into_iter().for_each(|known| *known = fence)
+    fn handle_player_packet(&mut self, seat: u32, datagram: &[u8], out: &mut Outbox) {
+        let Self { world, persistence, logins, .. } = self;
+        let Some((player, view)) = world.players.with_view(seat) else { return };
+        let Some(controls) = player.receive_controls(datagram, view, world.clock.now()) else { return };
+
+        items::run_commands(seat, &controls.commands, world, persistence);
+        if controls.is_leaving && world.players[seat].phase() == Phase::Playing {
+            logins.log_out(seat, world, persistence, out);
+        }
+    }
+
+    fn handle_store_message(&mut self, message: FromStore, out: &mut Outbox) -> Result<()> {
+        let Self { settings, world, persistence, logins, hand_offs, .. } = self;
+        match message {
+            FromStore::Welcome { secret, seed, fence, mark } => {
+                if !logins.is_open() {
+                    world.simulation.start(seed, settings.seats as usize);
+                }
+                let is_same_world = seed == world.simulation.terrain().seed && mark >= persistence.saved_mark();
+                ensure!(is_same_world, "the store has been replaced by another, or by an older copy");
+                persistence.handle_welcome(fence, mark);
+                logins.open(secret);
             }
-            FromStore::Deposed => bail!("shard {} has passed to a node with a higher fence", self.settings.index),
-            FromStore::Shards(count) => bail!("this world has {count} shards: give every host the same --shards"),
-            FromStore::Evict { character } => self.evict(character, out),
-            FromStore::Lift { character } => _ = self.barred.remove(&character),
+            FromStore::Fence { shard, fence } => hand_offs.set_fence(shard, fence),
+            FromStore::Superseded => bail!("shard {} has passed to a node with a higher fence", settings.index),
+            FromStore::WrongShardCount(count) => {
+                bail!("this world has {count} shards: give every host the same --shards")
+            }
+
+            FromStore::Evict { character } => logins.evict(character, world, persistence, out),
+            FromStore::Unblock { character } => logins.unblock(character),
             FromStore::Admit { session, character, body, items } => {
-                self.admit(Session::from_bits(session), character, body, items, out);
+                let character = Character { id: character, body, items: &items };
+                logins.admit(Session::from_bits(session), character, world, persistence, out);
             }
-            FromStore::Refuse { session, reason } => self.refuse(Session::from_bits(session), reason, out),
-            FromStore::Loaded { chunk, items } => self.loaded(chunk, items),
-            FromStore::Heard(mark) => self.heard(mark),
+            FromStore::Refuse { session, reason } => logins.refuse(Session::from_bits(session), reason, world, out),
+
+            FromStore::Loaded { chunk, items } => world.add_chunk(chunk, &items),
+            FromStore::Saved(mark) => persistence.handle_saved(mark),
         }
         Ok(())
     }
 
-    /// `now` must be later than the last time. Flush the outbox afterwards.
-    pub fn tick(&mut self, now: Tick, date: SystemTime, out: &mut Outbox) -> Result<()> {
-        (self.now, self.turn) = (now, self.turn.wrapping_add(1));
-        self.date = date.duration_since(SystemTime::UNIX_EPOCH).map_or(0, |time| time.as_secs());
-        if self.is_open() {
-            self.move_players();
-            self.show_shots();
-            self.scene.settle(now);
-            self.find_hits();
-            self.tell_neighbours(out);
-            self.send_snapshots(out);
-            self.cross_borders(out);
-            self.follow_players_with_chunks();
-            self.save_some();
-        }
-        self.send_to_store(out);
-        let Recorded { state, journal, .. } = &mut self.simulation;
-        let has_failed =
-            self.turn.is_multiple_of(Tick::RATE) && journal.as_mut().is_some_and(|it| !it.checkpoint(state));
-        ensure!(!has_failed, "cannot write the journal");
-        Ok(())
-    }
-
-    fn move_players(&mut self) {
-        for (seat, player) in self.players.iter_mut().filter(|(_, player)| player.phase != Phase::Given) {
-            player
-                .inputs
-                .take_due(self.now, |number, input| self.simulation.apply(Change::Move { seat, number, input }));
-        }
-        self.simulation.apply(Change::Tick(self.now));
-        for (seat, player) in self.players.iter_mut().filter(|(_, player)| player.phase != Phase::Given) {
-            player.has_moved |= self.simulation.state.has_moved(seat);
-            self.scene.update(player.entity, Sample::of(self.now, &self.simulation.state.body(seat)));
+    fn handle_peer_message(&mut self, from: NodeId, message: PeerMessage, out: &mut Outbox) {
+        let Self { world, neighbours, .. } = self;
+        match message {
+            PeerMessage::Ghost(id, sample) => world.scene.put_ghost(id, sample, world.clock.now()),
+            PeerMessage::Gone(id) => world.scene.remove_ghost(id),
+            PeerMessage::Knockback(id, push) => _ = world.knock_back(id, push),
+            PeerMessage::Status(status) => neighbours.set_load(status.shard, status.load),
+            PeerMessage::Query { centre, radius } => neighbours.answer_query(from, centre.into(), radius, world, out),
         }
     }
 
-    /// Whether it is one in so many turns, which differ with `number` so that work is spread over them.
-    fn is_turn_of(&self, number: u32, turns: u32) -> bool {
-        self.turn.wrapping_add(number).is_multiple_of(turns)
+    /// Saves everything for a clean exit, and returns whether it is all on disk. Call this in place of
+    /// [`tick`](Self::tick), flush the outbox and pass on the store's messages, until it returns true.
+    pub fn save_all(&mut self, out: &mut Outbox) -> bool {
+        self.persistence.save_all(&mut self.world, out)
     }
 
-    /// Whether it could end without anybody noticing.
-    pub fn is_empty(&self) -> bool {
-        self.players.len() == 0 && self.arrivals.is_empty()
-    }
-
-    /// Whether the store has let it start.
-    pub fn is_open(&self) -> bool {
-        self.secret.is_some()
-    }
-
-    /// Whether the router is about to fence a player who is leaving. Waiting for that saves the player a tick.
-    pub fn expects_fence(&self) -> bool {
-        self.leaving > 0
-    }
-
-    /// Says how many per cent of the time it is busy, which it cannot tell without a clock.
-    pub fn set_load(&mut self, load: u8) {
-        self.neighbours.loads[usize::from(self.settings.index)] = load;
-    }
-
-    /// Each character that it has, with its body and its items.
-    pub fn characters(&self) -> impl Iterator<Item = (u32, Body, &[ItemId])> {
-        let here = self.players.iter().filter(|(_, player)| player.phase != Phase::Given);
-        here.map(|(seat, player)| (player.character, self.simulation.state.body(seat), &player.pockets[..]))
-    }
-
-    /// The items in its loaded chunks.
-    pub fn items_on_ground(&self) -> impl Iterator<Item = ItemId> {
-        self.chunks.items()
-    }
-
-    pub fn loaded_chunks(&self) -> usize {
-        self.chunks.len()
-    }
-
-    /// Ends the journal, if there is one.
+    /// Ends the journal, if there is one, and waits until it is written.
     pub fn finish(self) -> std::io::Result<()> {
-        let Recorded { state, journal, .. } = self.simulation;
-        journal.map_or(Ok(()), |mut journal| {
-            journal.checkpoint(&state);
-            journal.finish()
-        })
+        self.world.simulation.finish_journal()
+    }
+
+    /// Whether the shard has neither players nor logins under way, so that it could end unnoticed.
+    pub fn is_empty(&self) -> bool {
+        self.world.players.len() == 0 && !self.logins.has_pending()
+    }
+
+    /// Whether the router is about to fence a player who is being handed off. Waiting for that event before the next
+    /// tick saves the player a tick.
+    pub fn expects_fence(&self) -> bool {
+        self.world.players.any_leaving()
+    }
+
+    /// Tells the shard what share of the time it is busy, in per cent. It has no clock to measure that with.
+    pub fn set_load(&mut self, load: u8) {
+        self.neighbours.set_load(self.settings.index, load);
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.stats
+    }
+
+    /// Returns the characters that the shard simulates.
+    pub fn characters(&self) -> impl Iterator<Item = Character<'_>> {
+        self.world.characters()
+    }
+
+    /// Returns the items that lie in the shard's loaded chunks.
+    pub fn items_on_ground(&self) -> impl Iterator<Item = ItemId> {
+        self.world.chunks.items()
+    }
+
+    /// How many chunks are loaded or being loaded.
+    pub fn loaded_chunks(&self) -> usize {
+        self.world.chunks.len()
     }
 }

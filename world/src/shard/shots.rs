@@ -1,61 +1,68 @@
-//! Shots in the scene, and what they hit. A shot stays with the shard on which it was fired.
+//! Showing shots in the scene, and finding what they hit. A shot stays with the shard on which it was fired.
 
 use std::ops::ControlFlow;
 
 use glam::DVec3;
 
-use super::Shard;
-use super::players::Phase;
-use crate::mail::Gossip;
-use crate::sim::{Change, Shot};
-use crate::wire::{EntityId, Kind};
+use super::neighbours::{BORDER_MARGIN, Neighbours};
+use super::scene::Scene;
+use super::world::World;
+use crate::messages::PeerMessage;
+use crate::sim::{Change, EntityId, Kind, Shot};
 
-/// In metres. A shot cannot cross it between two ticks.
+/// A shot hits a player within this many metres. No shot is fast enough to cross that between two ticks.
 const HIT_RADIUS: f64 = 1.6;
 
-/// The share of its velocity that a shot gives to whom it hits, and the lift besides.
-const PUSH: f64 = 0.1;
-const LIFT: f64 = 3.0;
+/// The share of its velocity that a shot gives to the player whom it hits.
+const KNOCKBACK_SHARE: f64 = 0.1;
 
-impl Shard {
-    pub(super) fn show_shots(&mut self) {
-        for landed in 0..self.simulation.state.landed().len() {
-            self.remove_shot(self.simulation.state.landed()[landed]);
+/// The upward speed that a hit adds besides, in metres a second.
+const KNOCKBACK_LIFT: f64 = 3.0;
+
+/// Removes the shots that landed in this tick from the scene, and adds those that were fired in it.
+pub fn update_scene(world: &mut World) {
+    for &id in world.simulation.landed() {
+        world.scene.despawn(id);
+    }
+    let now = world.clock.now();
+    for shot in world.simulation.shots().iter().rev().take_while(|shot| shot.launch.tick == now) {
+        world.scene.put_own(shot.id, shot.launch);
+    }
+}
+
+/// Ends each shot that is touching a player, and knocks that player back. Returns the number of hits.
+pub fn resolve_hits(world: &mut World, neighbours: &mut Neighbours) -> u64 {
+    let mut hits = 0;
+    // The loop runs backwards because a hit takes its shot off the list.
+    for index in (0..world.simulation.shots().len()).rev() {
+        let Some(&Shot { id, launch }) = world.simulation.shots().get(index) else { continue };
+        let position = Shot::position(&launch, world.clock.now().since(launch.tick).into());
+        let Some(victim) = find_victim(id, position, &world.scene) else { continue };
+
+        let push = launch.velocity() * KNOCKBACK_SHARE + position.normalize_or(DVec3::Z) * KNOCKBACK_LIFT;
+        let push = push.as_vec3().to_array();
+        if !world.knock_back(victim, push) {
+            // The victim is a ghost, and any shard with a region near here may have it.
+            let shards = world.owners.near(position, 4.0 * BORDER_MARGIN);
+            neighbours.queue(shards, &PeerMessage::Knockback(victim, push));
         }
-        for shot in self.simulation.state.shots().iter().rev().take_while(|shot| shot.launch.tick == self.now) {
-            self.scene.put_own(shot.id, shot.launch);
+
+        world.simulation.apply(Change::EndShot(id));
+        world.scene.despawn(id);
+        hits += 1;
+    }
+    hits
+}
+
+/// Returns a player whom a shot is touching, other than the one who fired it.
+fn find_victim(shot: EntityId, position: DVec3, scene: &Scene) -> Option<EntityId> {
+    let mut victim = None;
+    scene.visit_near(position, HIT_RADIUS, |entity| {
+        if entity.id.kind() == Kind::Player && entity.id.number() != shot.number() {
+            victim = Some(entity.id);
+            return ControlFlow::Break(());
         }
-    }
-
-    fn remove_shot(&mut self, id: EntityId) {
-        self.scene.find(id).into_iter().for_each(|index| self.remove_entity(index));
-    }
-
-    pub(super) fn find_hits(&mut self) {
-        // From the last, because a hit takes its shot off the list.
-        for number in (0..self.simulation.state.shots().len()).rev() {
-            let Some(&Shot { id, launch }) = self.simulation.state.shots().get(number) else { continue };
-            let (position, mut victim) = (Shot::position(&launch, self.now.since(launch.tick).into()), None);
-            self.scene.near(position, HIT_RADIUS, |entity| {
-                victim = Some(entity.id).filter(|other| other.kind() == Kind::Player && other.number() != id.number());
-                if victim.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-            });
-            let Some(victim) = victim else { continue };
-            let push = (launch.velocity() * PUSH + position.normalize_or(DVec3::Z) * LIFT).as_vec3().to_array();
-            if !self.shove(victim, push) {
-                self.neighbours
-                    .tell(self.owners.near(position, 4.0 * super::hand_off::MARGIN), &Gossip::Shove(victim, push));
-            }
-            self.simulation.apply(Change::EndShot(id));
-            self.remove_shot(id);
-            self.stats.hits += 1;
-        }
-    }
-
-    /// False unless the player is here.
-    pub(super) fn shove(&mut self, player: EntityId, push: [f32; 3]) -> bool {
-        let seat =
-            self.players.seat_of_character(player.number()).filter(|&seat| self.players[seat].phase != Phase::Given);
-        seat.inspect(|&seat| self.simulation.apply(Change::Shove { seat, push })).is_some()
-    }
+        ControlFlow::Continue(())
+    });
+    victim
 }

@@ -1,77 +1,103 @@
-//! What one client knows of the others, and what to tell it next.
+//! What one client knows of the other entities, and what to tell it next.
 //!
-//! Nothing is ever queued for a client. Each snapshot is made from the world as it is, so one that is left out or lost costs
-//! only the next one's delta being larger.
+//! Each entity that a client sees has a *slot* in its view, and the client has the same table. A slot's *baseline* is
+//! the last sample that the client has acknowledged, and updates are deltas against it.
+//!
+//! Nothing is ever queued for a client. Each snapshot is made from the world as it is, so one that is left out or lost
+//! only makes the next one's deltas larger.
+
+use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 
 use super::scene::{Entity, Scene};
-use crate::sim::Tick;
-use crate::space::lanes_of;
+use crate::bit_set;
+use crate::sim::{EntityId, Kind, Sample, Tick};
 use crate::wire::bits::Writer;
-use crate::wire::{EntityId, Kind, SLOTS, Sample, delta};
+use crate::wire::{Ack, SLOTS, delta};
 
-/// How far a player can see, in metres, and how many entities. In a crowd the range shrinks until they fit.
-pub const RANGE: f64 = 150.0;
-pub const CAP: usize = 48;
-const LEAST_RANGE: f64 = 2.0;
+/// How far a player can see, in metres. In a crowd its range shrinks until [`MAX_VISIBLE`] entities fit.
+pub const VIEW_RANGE: f64 = 150.0;
 
-/// What is in view stays until it is this much further away than the range, so that the edge does not flicker.
-pub(super) const LINGER: f64 = 1.1;
+/// The most entities that a player is shown.
+pub const MAX_VISIBLE: usize = 48;
 
-/// How many snapshots can be on their way. That is a round trip of a second and a half.
+/// The smallest that a range gets, in metres.
+const MIN_RANGE: f64 = 2.0;
+
+/// An entity stays in view until it is this many times the range away, so that the edge does not flicker.
+pub const RANGE_HYSTERESIS: f64 = 1.1;
+
+/// The most entities that one search for new ones looks at, however large the crowd.
+const MAX_SEARCHED: usize = 4 * MAX_VISIBLE;
+
+/// How many snapshots can be in flight. That is enough for a round trip of a second and a half.
 const WINDOW: u16 = 32;
 
-/// News that is sent until it is acknowledged is in one snapshot of so many.
-const REPEAT: u8 = 4;
+/// An item, a shot or a departure is repeated once in this many snapshots, until it is acknowledged.
+const REPEAT_PERIOD: u8 = 4;
 
-/// A little over what an update takes, for deciding how many fit.
+/// A slot's urgency grows by this much in each of its periods. Every period divides it.
+const URGENCY_PER_PERIOD: u16 = 12;
+
+/// A little over the bytes that a usual update takes, for deciding how many fit.
 const UPDATE_BYTES: usize = 10;
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
-enum State {
+enum SlotState {
     #[default]
     Free,
     Shown,
-    /// The client has yet to acknowledge that it is gone.
+    /// The entity is out of view, and the client has yet to acknowledge that.
     Leaving,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 struct Slot {
     id: EntityId,
-    /// Where the scene had it. After a hand-off it is looked up again.
+    /// The index at which the scene last had the entity. After a hand-off it is looked up again.
     #[serde(skip)]
     entity: u32,
-    /// For a player, the tick of the last sample that was acknowledged. For anything else, the tick of its only sample.
+    /// For a player, the tick of the baseline. For anything else, the tick of its only sample.
     tick: Tick,
     is_acknowledged: bool,
-    state: State,
-    /// Snapshots since it was in one.
+    state: SlotState,
+    /// How many snapshots have left this slot out since it was last in one.
     waited: u8,
 }
 
-/// A snapshot that is on its way.
+/// A slot that should be in the next snapshot. If not all such slots fit, the most urgent go.
+#[derive(Clone, Copy)]
+struct DueSlot {
+    urgency: u16,
+    index: u8,
+}
+
+type DueSlots = ArrayVec<DueSlot, SLOTS>;
+
+/// A snapshot that is in flight.
 #[derive(Default, Serialize, Deserialize)]
-struct Sent {
+struct SentSnapshot {
     tick: Tick,
     bytes: u16,
-    /// The slots that it updated, with each sample's age.
+    /// The set of the slots that the snapshot updated.
     slots: u64,
+    /// For each of those slots in turn, how many ticks older than the snapshot its sample was.
     ages: ArrayVec<u8, SLOTS>,
-    /// Those that have since been put to another use.
+    /// The set of the slots that have been put to another use since.
     outdated: u64,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) struct View {
+pub struct View {
     slots: ArrayVec<Slot, SLOTS>,
-    sent: [Sent; WINDOW as usize],
-    /// The next snapshot's.
-    pub(super) number: u16,
-    acknowledged: u16,
-    pub(super) has_been_heard: bool,
+    /// A ring of the snapshots in flight, indexed by their numbers.
+    sent: [SentSnapshot; WINDOW as usize],
+    next_number: u16,
+    last_acknowledged: u16,
+    was_ever_acknowledged: bool,
+    /// How far the player sees at present, in metres.
     range: f64,
 }
 
@@ -80,238 +106,328 @@ impl Default for View {
         Self {
             slots: ArrayVec::new(),
             sent: Default::default(),
-            number: 0,
-            acknowledged: u16::MAX,
-            has_been_heard: false,
-            range: RANGE,
+            next_number: 0,
+            last_acknowledged: u16::MAX,
+            was_ever_acknowledged: false,
+            range: VIEW_RANGE,
         }
     }
 }
 
-/// Whose view it is.
-pub(super) struct Viewer {
-    pub(super) character: u32,
-    pub(super) entity: u32,
-    pub(super) sample: Sample,
-    /// As in the settings.
-    pub(super) near: f64,
+/// The player for whom a snapshot is written.
+pub struct Viewer {
+    pub character: u32,
+    /// The index of the player's entity in the scene.
+    pub entity: u32,
+    /// The player's position at the snapshot's tick.
+    pub sample: Sample,
+    /// The value of [`Settings::near`](super::Settings::near).
+    pub near: f64,
 }
 
-#[derive(Default)]
-pub(super) struct Written {
-    pub(super) checksum: u8,
-    pub(super) samples: usize,
-    pub(super) in_view: usize,
+/// What [`View::write`] put in a snapshot.
+pub struct Written {
+    pub checksum: u8,
+    pub samples: usize,
+    /// How many entities are in view, whether or not this snapshot updates them.
+    pub in_view: usize,
+}
+
+/// What an acknowledgement shows to have arrived since the one before.
+pub struct Delivery {
+    pub bytes: usize,
+    /// When the last of those bytes were sent.
+    pub last_sent: Tick,
 }
 
 impl View {
-    pub(super) fn unacknowledged(&self) -> u16 {
-        self.number.wrapping_sub(self.acknowledged)
+    /// The number of the next snapshot.
+    pub fn next_number(&self) -> u16 {
+        self.next_number
     }
 
-    pub(super) fn is_window_full(&self) -> bool {
+    /// Whether the client has acknowledged any snapshot yet.
+    pub fn was_ever_acknowledged(&self) -> bool {
+        self.was_ever_acknowledged
+    }
+
+    /// How far the next snapshot's number is past that of the last one that was acknowledged.
+    pub fn unacknowledged(&self) -> u16 {
+        self.next_number.wrapping_sub(self.last_acknowledged)
+    }
+
+    pub fn is_window_full(&self) -> bool {
         self.unacknowledged() > WINDOW
     }
 
-    fn on_their_way(&self) -> impl Iterator<Item = u16> + use<> {
-        let next = self.number;
+    /// Returns the numbers of the snapshots in flight, oldest first.
+    fn in_flight(&self) -> impl Iterator<Item = u16> + use<> {
+        let next = self.next_number;
         (1..self.unacknowledged().min(WINDOW + 1)).rev().map(move |back| next.wrapping_sub(back))
     }
 
-    /// If it is news: how many more bytes have arrived, and when the last of them were sent.
-    pub(super) fn acknowledge(&mut self, last: u16, missed: u32) -> Option<(usize, Tick)> {
-        if !(1..self.unacknowledged()).contains(&last.wrapping_sub(self.acknowledged)) {
+    fn sent_mut(&mut self, number: u16) -> &mut SentSnapshot {
+        &mut self.sent[usize::from(number % WINDOW)]
+    }
+
+    /// Moves the baselines on to the snapshots that the client has had. Returns `None` if `ack` says nothing new.
+    pub fn acknowledge(&mut self, ack: Ack) -> Option<Delivery> {
+        if !(1..self.unacknowledged()).contains(&ack.last.wrapping_sub(self.last_acknowledged)) {
             return None;
         }
-        let (mut bytes, mut when) = (0, None);
-        for number in self.on_their_way().take_while(|&number| last.wrapping_sub(number) < WINDOW) {
-            let sent = std::mem::take(&mut self.sent[usize::from(number % WINDOW)]);
-            if (u64::from(missed) << 1) >> last.wrapping_sub(number) & 1 != 0 {
+
+        // Bit n of this set stands for the snapshot n before `ack.last`, which itself did arrive.
+        let missed = u64::from(ack.missed) << 1;
+        let mut bytes = 0;
+        let mut last_sent = None;
+        for number in self.in_flight().take_while(|&number| ack.last.wrapping_sub(number) < WINDOW) {
+            let sent = std::mem::take(self.sent_mut(number));
+            if !bit_set::contains(missed, ack.last.wrapping_sub(number).into()) {
+                bytes += usize::from(sent.bytes);
+                last_sent = Some(sent.tick);
+                self.acknowledge_slots(&sent);
+            }
+        }
+
+        self.last_acknowledged = ack.last;
+        self.was_ever_acknowledged = true;
+        Some(Delivery { bytes, last_sent: last_sent? })
+    }
+
+    #[inline]
+    fn acknowledge_slots(&mut self, sent: &SentSnapshot) {
+        for (index, &age) in bit_set::members(sent.slots).zip(&sent.ages) {
+            if bit_set::contains(sent.outdated, index) {
                 continue;
             }
-            (bytes, when) = (bytes + usize::from(sent.bytes), Some(sent.tick));
-            for (index, age) in lanes_of(sent.slots).zip(sent.ages).filter(|(index, _)| sent.outdated >> index & 1 == 0)
-            {
-                let Some(slot) = self.slots.get_mut(index) else { break };
-                match (slot.state, slot.id.kind()) {
-                    (State::Shown, Kind::Player) => {
-                        (slot.is_acknowledged, slot.tick) = (true, sent.tick.plus(-i32::from(age)))
-                    }
-                    (State::Shown, _) => slot.is_acknowledged = true,
-                    _ => slot.state = State::Free,
+            let Some(slot) = self.slots.get_mut(index) else { break };
+            match (slot.state, slot.id.kind()) {
+                (SlotState::Shown, Kind::Player) => {
+                    slot.is_acknowledged = true;
+                    slot.tick = sent.tick.plus(-i32::from(age));
+                }
+                (SlotState::Shown, _) => slot.is_acknowledged = true,
+                _ => slot.state = SlotState::Free,
+            }
+        }
+    }
+
+    /// Assumes from now on that the client knows nothing, so that it gets whole samples again.
+    pub fn forget_baselines(&mut self) {
+        for slot in &mut self.slots {
+            slot.is_acknowledged = false;
+        }
+        for sent in &mut self.sent {
+            sent.outdated = u64::MAX;
+        }
+    }
+
+    /// Puts a slot to a new use. It is due at once, and no snapshot in flight can acknowledge it.
+    fn assign(&mut self, index: usize, slot: Slot) {
+        self.slots[index] = Slot { is_acknowledged: false, waited: REPEAT_PERIOD, ..slot };
+        for number in self.in_flight() {
+            self.sent_mut(number).outdated |= 1 << index;
+        }
+    }
+
+    /// Writes the next snapshot's updates in about `budget` bytes. Call [`record_sent`](Self::record_sent) afterwards.
+    pub fn write(&mut self, scene: &mut Scene, viewer: &Viewer, budget: usize, bits: &mut Writer<'_>) -> Written {
+        scene.prefetch_entities(self.slots.iter().map(|slot| slot.entity));
+        let mut due = DueSlots::new();
+        let mut in_view = self.review_slots(scene, viewer, &mut due);
+        if self.next_number.is_multiple_of(2) {
+            in_view += self.add_new_entities(scene, viewer, in_view, &mut due);
+        }
+
+        let chosen = most_urgent(&mut due, budget / UPDATE_BYTES);
+        let baselines = bit_set::members(chosen).map(|index| (self.slots[index].entity, self.slots[index].tick));
+        scene.prefetch_samples(baselines);
+
+        let now = viewer.sample.tick;
+        let mut sent = SentSnapshot { tick: now, ..SentSnapshot::default() };
+        let mut samples = 0;
+        let mut checksum = 0;
+        let slot_count = (u64::BITS - chosen.leading_zeros()) as usize;
+        bits.bits(slot_count as u64, delta::SLOT_COUNT_BITS);
+        for (index, slot) in self.slots[..slot_count].iter_mut().enumerate() {
+            // There must be room for the longest update, and for the flags of all the other slots.
+            let is_included = bit_set::contains(chosen, index) && bits.room() > delta::MAX_BYTES + SLOTS / 8;
+            bits.flag(is_included);
+            if !is_included {
+                continue;
+            }
+
+            let mut age = 0;
+            if let Some(sample) = write_slot(slot, scene, viewer, bits) {
+                age = now.since(sample.tick) as u8;
+                samples += 1;
+                if slot.id.kind() == Kind::Player {
+                    checksum = sample.mix_into(checksum);
                 }
             }
+            slot.waited = 0;
+            sent.slots |= 1 << index;
+            sent.ages.push(age);
         }
-        (self.acknowledged, self.has_been_heard) = (last, true);
-        Some((bytes, when?))
+
+        *self.sent_mut(self.next_number) = sent;
+        Written { checksum: (checksum >> 24) as u8, samples, in_view }
     }
 
-    /// Takes it that the client knows nothing.
-    pub(super) fn start_again(&mut self) {
-        self.slots.iter_mut().for_each(|slot| slot.is_acknowledged = false);
-        self.sent.iter_mut().for_each(|sent| sent.outdated = u64::MAX);
+    /// Notes that the snapshot that was just written has been sent, and took `bytes` on the wire.
+    pub fn record_sent(&mut self, bytes: usize) {
+        self.sent_mut(self.next_number).bytes = bytes as u16;
+        self.next_number = self.next_number.wrapping_add(1);
     }
 
-    /// The slot is due at once.
-    fn assign(&mut self, index: usize, slot: Slot) {
-        self.slots[index] = Slot { is_acknowledged: false, waited: REPEAT, ..slot };
-        self.on_their_way().for_each(|number| self.sent[usize::from(number % WINDOW)].outdated |= 1 << index);
-    }
+    /// Lets go of the entities that are out of sight, and lists the slots that are due. Returns how many are shown.
+    fn review_slots(&mut self, scene: &Scene, viewer: &Viewer, due: &mut DueSlots) -> usize {
+        let centre = viewer.sample.position();
+        let now = viewer.sample.tick;
+        let limit = self.range * RANGE_HYSTERESIS + MIN_RANGE;
+        let limit_squared = limit * limit;
+        let near_squared = viewer.near * viewer.near;
 
-    /// Writes the next snapshot's updates in about `budget` bytes. Then say how long that [was](Self::was_sent).
-    pub(super) fn write(
-        &mut self,
-        scene: &mut Scene,
-        viewer: &Viewer,
-        budget: usize,
-        bits: &mut Writer<'_>,
-    ) -> Written {
-        scene.warm_entities(self.slots.iter().map(|slot| slot.entity));
-        let mut due = ArrayVec::<(u16, u8), SLOTS>::new();
-        let mut written = Written { in_view: self.review(scene, viewer, &mut due), ..Written::default() };
-        if self.number.is_multiple_of(2) {
-            written.in_view += self.look_round(scene, viewer, written.in_view, &mut due);
-        }
-        let room = budget / UPDATE_BYTES;
-        if due.len() > room {
-            due.select_nth_unstable_by_key(room, |&(urgency, _)| std::cmp::Reverse(urgency));
-        }
-        let chosen = due.iter().take(room).fold(0_u64, |chosen, &(_, index)| chosen | 1 << index);
-        scene.warm_samples(lanes_of(chosen).map(|index| (self.slots[index].entity, self.slots[index].tick)));
-
-        let (now, mut sum) = (viewer.sample.tick, 0);
-        let mut sent = Sent { tick: now, ..Sent::default() };
-        let count = (u64::BITS - chosen.leading_zeros()) as usize;
-        bits.bits(count as u64, 7);
-        for (index, slot) in self.slots[..count].iter_mut().enumerate() {
-            if !bits.flag(chosen >> index & 1 != 0 && bits.room() > delta::MAX_BYTES + SLOTS / 8) {
-                continue;
-            }
-            let sample = write_slot(slot, scene, viewer, bits);
-            (slot.waited, sent.slots, written.samples) =
-                (0, sent.slots | 1 << index, written.samples + usize::from(sample.is_some()));
-            sent.ages.push(sample.map_or(0, |sample| now.since(sample.tick) as u8));
-            sum = sample.filter(|_| slot.id.kind() == Kind::Player).map_or(sum, |sample| sample.mix_into(sum));
-        }
-        self.sent[usize::from(self.number % WINDOW)] = sent;
-        Written { checksum: (sum >> 24) as u8, ..written }
-    }
-
-    pub(super) fn was_sent(&mut self, bytes: usize) {
-        self.sent[usize::from(self.number % WINDOW)].bytes = bytes as u16;
-        self.number = self.number.wrapping_add(1);
-    }
-
-    /// Lets go of what is out of sight, lists the slots that are due with their urgency, and returns how many are shown.
-    fn review(&mut self, scene: &Scene, viewer: &Viewer, due: &mut ArrayVec<(u16, u8), SLOTS>) -> usize {
-        let (centre, now, mut shown) = (viewer.sample.position(), viewer.sample.tick, 0);
-        let [limit, near] = [self.range * LINGER + LEAST_RANGE, viewer.near].map(|metres| metres * metres);
+        let mut shown = 0;
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
-            let mut period = REPEAT;
-            if slot.state == State::Shown {
-                let seen =
-                    scene.follow(slot.id, &mut slot.entity).map(|it| (it, it.position(now).distance_squared(centre)));
+            let mut period = REPEAT_PERIOD;
+            if slot.state == SlotState::Shown {
+                let entity = scene.get_with_hint(slot.id, &mut slot.entity);
                 let slot = *slot;
-                match seen.filter(|&(_, distance)| distance <= limit) {
-                    None => self.assign(index, Slot { state: State::Leaving, ..slot }),
-                    Some((entity, distance)) if slot.id.kind() == Kind::Player => {
-                        period = 1 + u8::from(distance > near) + u8::from(distance > 4.0 * near);
-                        shown += 1;
-                        if current(scene, entity, now).is_none() {
+                if let Some(entity) = entity
+                    && let distance_squared = entity.position(now).distance_squared(centre)
+                    && distance_squared <= limit_squared
+                {
+                    shown += 1;
+                    if slot.id.kind() == Kind::Player {
+                        if sample_to_send(scene, entity, now).is_none() {
                             continue;
                         }
+                        period = period_at(distance_squared, near_squared);
+                    } else if entity.latest.tick != slot.tick {
+                        // The id has come back with another sample, as when an item is picked up and placed again.
+                        self.assign(index, Slot { tick: entity.latest.tick, ..slot });
+                    } else if slot.is_acknowledged {
+                        continue;
                     }
-                    Some((entity, _)) => {
-                        shown += 1;
-                        if entity.latest.tick != slot.tick {
-                            self.assign(index, Slot { tick: entity.latest.tick, ..slot });
-                        } else if slot.is_acknowledged {
-                            continue;
-                        }
-                    }
+                } else {
+                    self.assign(index, Slot { state: SlotState::Leaving, ..slot });
                 }
             }
+
             let slot = &mut self.slots[index];
             slot.waited = slot.waited.saturating_add(1);
-            // Pushed and taken back, since a branch here would often be mispredicted.
-            let len = due.len() + usize::from((slot.state != State::Free) & (slot.waited >= period));
-            due.push((u16::from(slot.waited) * 12 / u16::from(period), index as u8));
+            let urgency = u16::from(slot.waited) * URGENCY_PER_PERIOD / u16::from(period);
+            // Every slot is pushed, and taken back unless it is due, because a branch here would often be mispredicted.
+            let is_due = (slot.state != SlotState::Free) & (slot.waited >= period);
+            let len = due.len() + usize::from(is_due);
+            due.push(DueSlot { urgency, index: index as u8 });
             due.truncate(len);
         }
         shown
     }
 
-    /// Gives slots to what has come into range, and returns how many. However large the crowd, it looks at a bounded number.
-    fn look_round(
-        &mut self,
-        scene: &mut Scene,
-        viewer: &Viewer,
-        shown: usize,
-        due: &mut ArrayVec<(u16, u8), SLOTS>,
-    ) -> usize {
-        const MOST: usize = 4 * CAP;
-        let mut strangers = ArrayVec::<u32, MOST>::new();
-        let known =
-            self.slots.iter().filter(|slot| slot.state == State::Shown).map(|slot| slot.entity).chain([viewer.entity]);
-        let count =
-            scene.strangers_near((viewer.sample.position(), self.range), known, MOST, |index| strangers.push(index));
+    /// Gives slots to the entities that have come into range, the nearest if not all fit. Returns how many it added.
+    fn add_new_entities(&mut self, scene: &mut Scene, viewer: &Viewer, shown: usize, due: &mut DueSlots) -> usize {
+        let centre = viewer.sample.position();
+        let in_view = self.slots.iter().filter(|slot| slot.state == SlotState::Shown).map(|slot| slot.entity);
+        let known = in_view.chain([viewer.entity]);
+        let mut unknown = ArrayVec::<u32, MAX_SEARCHED>::new();
+        let in_range = scene.find_unknown_near(centre, self.range, known, MAX_SEARCHED, |index| unknown.push(index));
+        self.fit_range_to_crowd(in_range);
 
-        // A crowd is about flat, so its number goes with the square of the range.
-        if !(3 * CAP / 4..CAP).contains(&count) {
-            let change = (0.85 * CAP as f64 / count.max(1) as f64).sqrt().clamp(0.85, 1.1);
-            self.range = (self.range * change).clamp(LEAST_RANGE, RANGE);
+        let room = MAX_VISIBLE.saturating_sub(shown);
+        if (1..unknown.len()).contains(&room) {
+            let distance = |&entity: &u32| scene[entity].latest.position().distance_squared(centre);
+            unknown.select_nth_unstable_by(room, |a, b| distance(a).total_cmp(&distance(b)));
         }
-        // A client predicts its own shots.
+
         let is_wanted = |entity: &Entity| {
+            // A client predicts its own shots.
             let is_own_shot = entity.id.kind() == Kind::Shot && entity.id.number() == viewer.character;
-            !is_own_shot && current(scene, entity, viewer.sample.tick).is_some()
+            !is_own_shot && sample_to_send(scene, entity, viewer.sample.tick).is_some()
         };
-        let (mut added, room) = (0, CAP.saturating_sub(shown));
-        if (1..strangers.len()).contains(&room) {
-            let distance = |&entity: &u32| scene[entity].latest.position().distance_squared(viewer.sample.position());
-            strangers.select_nth_unstable_by(room, |a, b| distance(a).total_cmp(&distance(b)));
-        }
-        for entity in strangers.into_iter().filter(|&entity| is_wanted(&scene[entity])).take(room) {
-            let (id, tick) = (scene[entity].id, scene[entity].latest.tick);
-            let first = |wanted: &dyn Fn(&Slot) -> bool| self.slots.iter().position(wanted);
-            let leaving = first(&|slot| slot.state == State::Leaving && slot.id == id);
-            // A whole sample replaces whatever the client has in its slot, so one that is leaving will do.
-            let index = leaving.or_else(|| first(&|slot| slot.state != State::Shown)).unwrap_or(self.slots.len());
-            if index == self.slots.len() {
-                self.slots.push(Slot::default());
-            }
-            self.assign(index, Slot { id, entity, tick, state: State::Shown, ..Slot::default() });
-            due.retain(|&mut (_, other)| usize::from(other) != index);
-            due.push((12 * u16::from(REPEAT), index as u8));
+        let mut added = 0;
+        for entity in unknown.into_iter().filter(|&entity| is_wanted(&scene[entity])).take(room) {
+            let Entity { id, latest, .. } = scene[entity];
+            let index = self.slot_for(id);
+            self.assign(index, Slot { id, entity, tick: latest.tick, state: SlotState::Shown, ..Slot::default() });
+
+            due.retain(|other| usize::from(other.index) != index);
+            due.push(DueSlot { urgency: URGENCY_PER_PERIOD * u16::from(REPEAT_PERIOD), index: index as u8 });
             added += 1;
         }
         added
     }
+
+    /// Adjusts the range so that a little under [`MAX_VISIBLE`] entities are within it.
+    fn fit_range_to_crowd(&mut self, in_range: usize) {
+        if !(3 * MAX_VISIBLE / 4..MAX_VISIBLE).contains(&in_range) {
+            // A crowd is about flat, so its number goes with the square of the range.
+            let factor = (0.85 * MAX_VISIBLE as f64 / in_range.max(1) as f64).sqrt().clamp(0.85, 1.1);
+            self.range = (self.range * factor).clamp(MIN_RANGE, VIEW_RANGE);
+        }
+    }
+
+    /// Picks the slot for an entity that has come into view. A whole sample replaces whatever the client has in a slot,
+    /// so one whose entity is leaving will do.
+    fn slot_for(&mut self, id: EntityId) -> usize {
+        let own_old_slot = self.slots.iter().position(|slot| slot.state == SlotState::Leaving && slot.id == id);
+        let unused = own_old_slot.or_else(|| self.slots.iter().position(|slot| slot.state != SlotState::Shown));
+        unused.unwrap_or_else(|| {
+            self.slots.push(Slot::default());
+            self.slots.len() - 1
+        })
+    }
 }
 
-/// What a snapshot at `now` can say of it. A neighbour can be a tick ahead of this shard.
+/// Returns the period of a player's updates, in snapshots: 1 if it is near, 2 if it is within twice that, or else 3.
 #[inline]
-fn current<'a>(scene: &'a Scene, entity: &'a Entity, now: Tick) -> Option<&'a Sample> {
+fn period_at(distance_squared: f64, near_squared: f64) -> u8 {
+    1 + u8::from(distance_squared > near_squared) + u8::from(distance_squared > 4.0 * near_squared)
+}
+
+/// Returns the set of the `limit` most urgent slots.
+#[inline]
+fn most_urgent(due: &mut [DueSlot], limit: usize) -> u64 {
+    if due.len() > limit {
+        due.select_nth_unstable_by_key(limit, |slot| Reverse(slot.urgency));
+    }
+    due.iter().take(limit).fold(0, |set, slot| set | 1 << slot.index)
+}
+
+/// Returns the sample of an entity that a snapshot at `now` can carry, if there is one. That is not always the latest,
+/// because a ghost's shard can be a tick ahead of this one.
+#[inline]
+fn sample_to_send<'a>(scene: &'a Scene, entity: &'a Entity, now: Tick) -> Option<&'a Sample> {
+    if entity.is_free() {
+        return None;
+    }
     match (entity.id.kind(), now.since(entity.latest.tick)) {
-        _ if entity.id == EntityId::default() => None,
         (Kind::Player, ..0 | 256..) => scene.sample_at(entity, now),
         _ => Some(&entity.latest),
     }
 }
 
+/// Writes one slot's update. Returns the sample in it, or `None` if it says that the entity is gone.
 #[inline]
 fn write_slot<'a>(slot: &Slot, scene: &'a Scene, viewer: &Viewer, bits: &mut Writer<'_>) -> Option<&'a Sample> {
-    let entity = (slot.state == State::Shown).then(|| &scene[slot.entity]);
-    let Some((entity, sample)) = entity.and_then(|entity| Some((entity, current(scene, entity, viewer.sample.tick)?)))
-    else {
-        delta::write_gone(bits);
-        return None;
-    };
-    let has_baseline = slot.is_acknowledged && slot.id.kind() == Kind::Player;
-    match has_baseline.then(|| scene.sample_at(entity, slot.tick)).flatten() {
-        Some(baseline) => delta::write_delta(bits, viewer.sample.tick, baseline, sample),
-        None => delta::write_whole(bits, &viewer.sample, slot.id, sample),
+    let now = viewer.sample.tick;
+    if slot.state == SlotState::Shown
+        && let entity = &scene[slot.entity]
+        && let Some(sample) = sample_to_send(scene, entity, now)
+    {
+        if slot.is_acknowledged
+            && slot.id.kind() == Kind::Player
+            && let Some(baseline) = scene.sample_at(entity, slot.tick)
+        {
+            delta::write_delta(bits, now, baseline, sample);
+        } else {
+            delta::write_whole(bits, &viewer.sample, slot.id, sample);
+        }
+        return Some(sample);
     }
-    Some(sample)
+    delta::write_gone(bits);
+    None
 }

@@ -1,6 +1,7 @@
 //! A recording of a shard's inputs, and its replay.
 //!
-//! The file is `MAGIC` and then postcard values: the world's seed, and any number of `Entry`.
+//! The file is `MAGIC` and then postcard values: the world's seed, and any number of `Entry`. `tests/fixtures/` has
+//! journals of each released version, which must still replay.
 
 use std::fs::File;
 use std::io::{self, BufRead, Write};
@@ -12,17 +13,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{Change, Simulation, Terrain};
 
-/// Its last byte is the version of both the format and the rules of motion.
+/// The first bytes of a journal. The last of them is the version of both the format and the rules of motion.
 const MAGIC: [u8; 8] = *b"Nt64jrn1";
 
 #[derive(Serialize, Deserialize)]
 enum Entry {
     Change(Change),
-    /// Of the state after all that came before.
+    /// The hash of the state after all earlier changes.
     Hash(u64),
 }
 
-/// Two buffers take turns, and a thread writes the one that is not being filled. While the disk is slow, that one grows.
+/// A journal that is being recorded. Two buffers take turns: one is filled while a thread writes the other. While the
+/// disk is slow, the one that is being filled grows.
 pub struct Journal {
     filling: Vec<u8>,
     full: SyncSender<Vec<u8>>,
@@ -32,23 +34,25 @@ pub struct Journal {
 
 impl Journal {
     pub fn start(mut file: File, terrain: Terrain) -> Self {
-        let ((full, to_write), (written, empty)) = (mpsc::sync_channel::<Vec<u8>>(2), mpsc::sync_channel(2));
+        let (full, to_write) = mpsc::sync_channel::<Vec<u8>>(2);
+        let (written, empty) = mpsc::sync_channel(2);
         _ = written.send(Vec::new());
         let writer = std::thread::spawn(move || {
-            to_write.into_iter().try_for_each(|mut bytes| {
+            for mut bytes in to_write {
                 file.write_all(&bytes)?;
                 bytes.clear();
                 _ = written.send(bytes);
-                Ok(())
-            })
+            }
+            Ok(())
         });
+
         let mut journal = Self { filling: MAGIC.to_vec(), full, empty, writer };
         journal.write(&terrain.seed);
         journal
     }
 
     fn write(&mut self, value: &impl Serialize) {
-        // A vector takes any amount.
+        // Writing to a vector cannot fail.
         _ = postcard::to_io(value, &mut self.filling);
     }
 
@@ -56,7 +60,8 @@ impl Journal {
         self.write(&Entry::Change(change));
     }
 
-    /// Notes the state, and passes all that is recorded to the disk if that is ready. False once writing has failed.
+    /// Records the state's hash, and passes what is recorded to the thread if that is free. Returns false once writing
+    /// has failed.
     pub fn checkpoint(&mut self, simulation: &Simulation) -> bool {
         self.write(&Entry::Hash(simulation.hash()));
         if let Ok(next) = self.empty.try_recv() {
@@ -65,7 +70,7 @@ impl Journal {
         !self.writer.is_finished()
     }
 
-    /// Waits until all is written.
+    /// Waits until everything is written.
     pub fn finish(self) -> io::Result<()> {
         _ = self.full.send(self.filling);
         drop(self.full);
@@ -73,25 +78,28 @@ impl Journal {
     }
 }
 
+/// What a replay found in a journal.
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Replay {
     pub ticks: u64,
     pub inputs: u64,
-    /// How many recorded hashes were met, and the last of them.
+    /// How many recorded hashes were checked.
     pub hashes: u64,
     pub last_hash: u64,
-    /// Whether it ends within an entry, as it may after a crash.
+    /// Whether the journal ends in the middle of an entry, as it may after a crash.
     pub is_cut_off: bool,
 }
 
-/// Fails at the first hash that differs.
+/// Runs a journal's changes again, and fails at the first hash that differs from the recorded one.
 pub fn replay(mut file: impl BufRead) -> Result<Replay> {
     let mut magic = [0; MAGIC.len()];
     ensure!(file.read_exact(&mut magic).is_ok() && magic[..7] == MAGIC[..7], "it is no journal of a world");
     ensure!(magic == MAGIC, "it was recorded under other rules: replay it with the release that recorded it");
+
     let mut scratch = [0; 16];
     let (seed, _) = postcard::from_io((&mut file, &mut scratch)).context("it ends before its seed")?;
-    let (mut simulation, mut replay) = (Simulation::new(Terrain { seed }, 0), Replay::default());
+    let mut simulation = Simulation::new(Terrain { seed }, 0);
+    let mut replay = Replay::default();
     while !replay.is_cut_off && !file.fill_buf()?.is_empty() {
         match postcard::from_io((&mut file, &mut scratch)).map(|(entry, _)| entry) {
             Ok(Entry::Change(change)) => {
@@ -101,7 +109,8 @@ pub fn replay(mut file: impl BufRead) -> Result<Replay> {
             }
             Ok(Entry::Hash(hash)) => {
                 ensure!(hash == simulation.hash(), "after {} ticks, the state is not as it was recorded", replay.ticks);
-                (replay.hashes, replay.last_hash) = (replay.hashes + 1, hash);
+                replay.hashes += 1;
+                replay.last_hash = hash;
             }
             Err(postcard::Error::DeserializeUnexpectedEnd) => replay.is_cut_off = true,
             Err(_) => bail!("it is damaged after {} ticks", replay.ticks),

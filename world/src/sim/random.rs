@@ -1,8 +1,9 @@
-//! Random numbers that the client can foresee.
+//! Random numbers that a client can work out for itself, and so predict with.
 
 use glam::DVec3;
 
-/// A stream that depends only on what it is for, so there is no state to send or to rewind. It is not fit for secrets.
+/// A stream of numbers that depends only on the world's seed and on what the stream is for, so there is no state to
+/// send or to rewind. It is not fit for secrets.
 #[derive(Clone, Copy)]
 pub struct Random(u64);
 
@@ -11,7 +12,7 @@ impl Random {
         Self(purpose.iter().fold(seed, |state, &word| Self(state ^ word).bits()))
     }
 
-    /// SplitMix64. It is spelt out because saved worlds and journals depend on every bit of it.
+    /// Returns the next 64 bits, by SplitMix64. That is spelt out here because saved worlds and journals depend on it.
     #[inline]
     pub fn bits(&mut self) -> u64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -20,12 +21,13 @@ impl Random {
         mixed ^ mixed >> 31
     }
 
-    /// From -1 to 1.
+    /// Returns a number from -1 to 1.
     #[inline]
     pub fn signed(&mut self) -> f64 {
         f64::from(self.bits() as i32) / f64::from(i32::MAX)
     }
 
+    /// Returns a vector whose components are each from -1 to 1.
     pub fn in_cube(&mut self) -> DVec3 {
         DVec3::new(self.signed(), self.signed(), self.signed())
     }

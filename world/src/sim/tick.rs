@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// Seconds a tick.
+/// The length of a tick, in seconds.
 pub const STEP: f64 = 1.0 / Tick::RATE as f64;
 
-/// Sixtieths of a second on a clock that all shards have, so that they agree without a word. It wraps after two years.
+/// A time in sixtieths of a second. All shards read it from the same clock, so they agree without exchanging messages.
+/// It wraps after two years.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Tick(pub u32);
 

@@ -7,4 +7,3 @@ mod octree;
 pub use cells::{Cell, ChunkId, MAX_SHARDS, Owners};
 pub use geodesy::{Frame, Geodetic, Vertical};
 pub use octree::Octree;
-pub(crate) use octree::lanes_of;

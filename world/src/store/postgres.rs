@@ -1,4 +1,4 @@
-//! The database in which a cluster keeps a world.
+//! PostgreSQL, in which a cluster keeps a world.
 
 use std::collections::hash_map::Entry;
 use std::time::Duration;
@@ -12,15 +12,20 @@ use super::sql::{self, Row, Sql, VERSION, Value};
 use crate::wire::Secret;
 
 /// How long a server may be silent before the connection is given up.
-const PATIENCE: Duration = Duration::from_secs(5);
+const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 
-const RETRY: Duration = Duration::from_millis(500);
+/// The time between TCP keep-alive probes, and before the first.
+const KEEPALIVE_INTERVAL: Duration = Duration::from_secs(1);
 
-/// A store that is cut off in a transaction holds the fence's row, and its successor waits for that.
-const SESSION: &str = "SET search_path = net64_world; SET idle_in_transaction_session_timeout = '2s'";
+/// The time between two tries to reconnect.
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Hosts that start together take turns by this lock. The number is "Nt64".
-const TAKE_TURNS: &str = "SELECT pg_advisory_xact_lock(1316238900)";
+/// The settings of each connection. A store that is cut off in a transaction holds the lock on the fence's row, which
+/// the next store needs, so the server is told to end such a transaction soon.
+const SESSION_SETTINGS: &str = "SET search_path = net64_world; SET idle_in_transaction_session_timeout = '2s'";
+
+/// Takes the lock under which the schema is created, since hosts may start together. The number spells "Nt64".
+const LOCK_SCHEMA: &str = "SELECT pg_advisory_xact_lock(1316238900)";
 
 pub(super) struct Postgres {
     config: Config,
@@ -29,23 +34,25 @@ pub(super) struct Postgres {
     warn: fn(&anyhow::Error),
 }
 
-fn dial(config: &Config) -> Result<Client> {
+fn open_connection(config: &Config) -> Result<Client> {
     let mut client = config.connect(NoTls)?;
-    client.batch_execute(SESSION)?;
+    client.batch_execute(SESSION_SETTINGS)?;
     Ok(client)
 }
 
-/// Makes the world, with this seed and secret, if the database has none. Returns the secret that it has.
+/// Connects to a database, and returns the connection with the world's secret. If the database has no world, one is
+/// created with this seed and this secret.
 pub(super) fn connect(url: &str, seed: u64, secret: &Secret, warn: fn(&anyhow::Error)) -> Result<(Postgres, Secret)> {
     let mut config: Config = url.parse()?;
     config
-        .connect_timeout(PATIENCE)
-        .tcp_user_timeout(PATIENCE)
-        .keepalives_idle(RETRY * 2)
-        .keepalives_interval(RETRY * 2);
-    let mut client = dial(&config)?;
+        .connect_timeout(SERVER_TIMEOUT)
+        .tcp_user_timeout(SERVER_TIMEOUT)
+        .keepalives_idle(KEEPALIVE_INTERVAL)
+        .keepalives_interval(KEEPALIVE_INTERVAL);
+    let mut client = open_connection(&config)?;
+
     let mut transaction = client.transaction()?;
-    transaction.batch_execute(TAKE_TURNS)?;
+    transaction.batch_execute(LOCK_SCHEMA)?;
     if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'net64_world'", &[])?.is_none() {
         transaction.batch_execute(include_str!("postgres.sql"))?;
         transaction
@@ -54,6 +61,7 @@ pub(super) fn connect(url: &str, seed: u64, secret: &Secret, warn: fn(&anyhow::E
     sql::check_version(transaction.query_one("SELECT version FROM world", &[])?.try_get(0)?)?;
     let secret = Secret::from_hex(transaction.query_one("SELECT secret FROM world", &[])?.try_get(0)?);
     transaction.commit()?;
+
     let secret = secret.context("its secret is not 64 hexadecimal digits")?;
     Ok((Postgres { config, client, statements: HashMap::default(), warn }, secret))
 }
@@ -65,24 +73,16 @@ impl Sql for Postgres {
             Entry::Vacant(entry) => entry.insert(self.client.prepare(&statement.replace('?', "$"))?),
         };
         let values: Vec<_> = values.iter().zip(statement.params()).map(|(value, kind)| bind(value, kind)).collect();
-        let read = |row: &postgres::Row| {
-            let columns = row.columns().iter().enumerate();
-            let values = columns.map(|(at, column)| match *column.type_() {
-                Type::FLOAT8 => row.try_get::<_, Option<f64>>(at).map(Value::from),
-                _ => row.try_get::<_, Option<i64>>(at).map(Value::from),
-            });
-            Ok(Row(values.collect::<Result<_, _>>()?))
-        };
-        self.client.query(&*statement, &values)?.iter().map(read).collect()
+        self.client.query(&*statement, &values)?.iter().map(read_row).collect()
     }
 
-    /// It waits for the server however long that takes, and play goes on meanwhile.
+    /// Reconnects, however long the server takes to come back. Play goes on meanwhile.
     fn recover(&mut self, error: anyhow::Error) -> Result<()> {
         (self.warn)(&error);
         self.statements.clear();
         self.client = loop {
-            std::thread::sleep(RETRY);
-            if let Ok(client) = dial(&self.config) {
+            std::thread::sleep(RETRY_INTERVAL);
+            if let Ok(client) = open_connection(&self.config) {
                 break client;
             }
         };
@@ -90,6 +90,19 @@ impl Sql for Postgres {
     }
 }
 
+/// Converts a row of a result. Every column that the store reads is a `FLOAT8` or a `BIGINT`.
+fn read_row(row: &postgres::Row) -> Result<Row> {
+    let mut values = Vec::new();
+    for (index, column) in row.columns().iter().enumerate() {
+        values.push(match *column.type_() {
+            Type::FLOAT8 => Value::from(row.try_get::<_, Option<f64>>(index)?),
+            _ => Value::from(row.try_get::<_, Option<i64>>(index)?),
+        });
+    }
+    Ok(Row(values))
+}
+
+/// Converts a value for a parameter of type `kind`. PostgreSQL needs even a null to have the right type.
 fn bind<'a>(value: &'a Value, kind: &Type) -> &'a (dyn ToSql + Sync) {
     match value {
         Value::Null if *kind == Type::FLOAT8 => &None::<f64>,

@@ -4,13 +4,16 @@ use anyhow::{Context, Result};
 use rusqlite::types::FromSql;
 pub(super) use rusqlite::types::Value;
 
-/// Of the schema, in both.
+/// The version of the schema, in both databases. A world that was saved under any released version must still open,
+/// and `tests/fixtures/` has one of each.
 pub(super) const VERSION: i64 = 1;
 
+/// A connection to either database.
 pub(super) trait Sql: Send {
+    /// Runs a statement, and returns the rows of its result.
     fn query(&mut self, statement: &'static str, values: &[Value]) -> Result<Vec<Row>>;
 
-    /// After a transaction has failed: gets ready to try it again, or gives the error back.
+    /// Gets ready to try a failed transaction again, or gives the error back if there is no point.
     fn recover(&mut self, error: anyhow::Error) -> Result<()> {
         Err(error)
     }
@@ -24,6 +27,7 @@ impl Row {
     }
 }
 
+/// Makes the list of values for a statement.
 macro_rules! values {
     ($($value:expr),*) => { &[$(super::sql::Value::from($value)),*] };
 }

@@ -1,4 +1,4 @@
-//! The file in which one host keeps a world.
+//! SQLite, in which a single host keeps a world.
 
 use std::path::Path;
 
@@ -7,25 +7,29 @@ use rusqlite::Connection;
 
 use super::sql::{self, Row, Sql, VERSION, Value};
 
-/// "Nt64", in the file's header, beside the schema's version.
-const APPLICATION: i64 = 0x4e74_3634;
+/// The application id in the file's header, which spells "Nt64".
+const APPLICATION_ID: i64 = 0x4e74_3634;
 
-/// Makes the world, with this seed, if the file is new. Any other file is left as it is.
+/// Opens a world's file. If the file is new, the world is created with this seed. A file that holds anything else is
+/// refused and left as it is.
 pub(super) fn open(path: &Path, seed: u64) -> Result<Connection> {
     let connection = Connection::open(path)?;
     let number = |query: &str| connection.query_row(query, [], |row| row.get::<_, i64>(0));
     let application = number("PRAGMA application_id")?;
     let is_new = application == 0 && number("SELECT count(*) FROM sqlite_schema")? == 0;
     if !is_new {
-        ensure!(application == APPLICATION, "it is another program's database");
+        ensure!(application == APPLICATION_ID, "it is another program's database");
         sql::check_version(number("PRAGMA user_version")?)?;
     }
+
     connection.execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA busy_timeout = 60000")?;
-    // In KiB. The kernel has the file in its own cache.
+    // A negative size is in KiB. The cache can be small because the kernel caches the file too.
     connection.execute_batch("PRAGMA cache_size = -128")?;
+
     if is_new {
-        let (schema, seed) = (include_str!("sqlite.sql"), seed as i64);
-        let stamp = format!("PRAGMA application_id = {APPLICATION}; PRAGMA user_version = {VERSION}");
+        let schema = include_str!("sqlite.sql");
+        let seed = seed as i64;
+        let stamp = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {VERSION}");
         connection.execute_batch(&format!("BEGIN; {schema} INSERT INTO world VALUES ({seed}, 0); {stamp}; COMMIT"))?;
     }
     Ok(connection)
@@ -34,8 +38,14 @@ pub(super) fn open(path: &Path, seed: u64) -> Result<Connection> {
 impl Sql for Connection {
     fn query(&mut self, statement: &'static str, values: &[Value]) -> Result<Vec<Row>> {
         let mut statement = self.prepare_cached(statement)?;
-        let columns = 0..statement.column_count();
-        let read = |row: &rusqlite::Row<'_>| columns.clone().map(|at| row.get(at)).collect::<Result<_, _>>().map(Row);
-        Ok(statement.query_map(rusqlite::params_from_iter(values), read)?.collect::<Result<_, _>>()?)
+        let columns = statement.column_count();
+        let mut found = statement.query(rusqlite::params_from_iter(values))?;
+
+        let mut rows = Vec::new();
+        while let Some(row) = found.next()? {
+            let values = (0..columns).map(|column| row.get(column)).collect::<Result<_, _>>()?;
+            rows.push(Row(values));
+        }
+        Ok(rows)
     }
 }

@@ -5,6 +5,7 @@ use std::str::FromStr;
 use arrayvec::ArrayVec;
 use wide::f32x8;
 
+/// The most layers that can be on the stack.
 const DEPTH: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,55 +21,61 @@ impl Layer {
     const NAMES: [&str; 4] = ["terrain", "owners", "load", "entities"];
 }
 
-/// Red, green, blue and opacity of eight pixels, from 0 to 1. The colours are multiplied by the opacity.
+/// The red, green, blue and opacity of eight pixels, from 0 to 1. The colours are premultiplied by the opacity.
 type Block = [f32x8; 4];
 
 #[derive(Default)]
 pub(super) struct Image(Vec<[[f32; 8]; 4]>);
 
 impl Image {
-    /// Makes it so many clear pixels.
+    /// Resizes the image to this many pixels, and makes them all transparent.
     pub(super) fn clear(&mut self, pixels: usize) {
         self.0.clear();
         self.0.resize(pixels.div_ceil(8), Default::default());
     }
 
     pub(super) fn set(&mut self, pixel: usize, [red, green, blue]: [f32; 3], opacity: f32) {
-        let planes = self.0[pixel / 8].iter_mut().zip([red, green, blue, 1.0]);
-        planes.for_each(|(plane, value)| plane[pixel % 8] = value * opacity);
+        for (plane, value) in self.0[pixel / 8].iter_mut().zip([red, green, blue, 1.0]) {
+            plane[pixel % 8] = value * opacity;
+        }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 enum Instruction {
     Push(Layer),
-    /// Scales the top.
+    /// Scales the top layer's opacity.
     Fade(f32),
-    /// These combine the top with the one under it.
+    /// Puts the top layer over the one under it.
     Over,
+    /// Adds the top layer to the one under it.
     Add,
+    /// Tints the layer under the top with the top.
     Multiply,
 }
 
-/// Such as `terrain owners 0.5 over`: a layer's name pushes it, a number fades the top, and `over`, `add` and `multiply` combine
-/// the top two. Parsing checks the stack's depth, so running cannot fail.
+/// A program for the stack machine, such as `terrain owners 0.5 over`. A layer's name pushes it, a number fades the
+/// top, and `over`, `add` and `multiply` combine the top two. Parsing checks the stack's depth, so running cannot fail.
 #[derive(Clone, Debug)]
 pub struct Program(Vec<Instruction>);
 
 impl Program {
     pub const DEFAULT: &str = "terrain owners over load over entities over";
 
-    /// A layer that is `None` is clear. The result is on black.
+    /// Combines the layers, and returns each pixel's colour on black. A layer that is `None` is transparent.
     pub(super) fn run(&self, layers: [Option<&Image>; Layer::ALL.len()], pixels: usize) -> Vec<[u8; 3]> {
-        let blocks = (0..pixels.div_ceil(8)).map(|block| {
+        let mut colours = Vec::with_capacity(pixels.next_multiple_of(8));
+        for block in 0..pixels.div_ceil(8) {
             let mut stack = ArrayVec::<Block, DEPTH>::new();
-            self.0.iter().for_each(|&instruction| {
-                execute(instruction, &mut stack, |layer| layers[layer as usize].map(|it| it.0[block]))
-            });
-            let planes = stack[0].map(|plane| (plane.fast_min(f32x8::ONE) * 255.0).round_int().to_array());
-            (0..8).map(move |lane| [0, 1, 2].map(|plane| planes[plane][lane] as u8))
-        });
-        blocks.flatten().take(pixels).collect()
+            for &instruction in &self.0 {
+                execute(instruction, &mut stack, |layer| layers[layer as usize].map(|image| image.0[block]));
+            }
+            let [red, green, blue, _] =
+                stack[0].map(|plane| (plane.fast_min(f32x8::ONE) * 255.0).round_int().to_array());
+            colours.extend((0..8).map(|lane| [red[lane] as u8, green[lane] as u8, blue[lane] as u8]));
+        }
+        colours.truncate(pixels);
+        colours
     }
 }
 
@@ -97,7 +104,8 @@ impl FromStr for Program {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut instructions, mut depth) = (Vec::new(), 0);
+        let mut instructions = Vec::new();
+        let mut depth = 0;
         for word in text.split_whitespace() {
             let layer = Layer::NAMES.iter().position(|name| *name == word);
             let (instruction, takes) = match (word, layer, word.parse()) {
@@ -113,8 +121,10 @@ impl FromStr for Program {
                     ));
                 }
             };
-            depth =
-                usize::checked_sub(depth, takes).ok_or(format!("`{word}` needs {takes} before it on the stack"))? + 1;
+            if depth < takes {
+                return Err(format!("`{word}` needs {takes} before it on the stack"));
+            }
+            depth = depth - takes + 1;
             if depth > DEPTH {
                 return Err(format!("the stack holds {DEPTH} layers"));
             }
@@ -130,12 +140,14 @@ mod tests {
 
     #[test]
     fn each_instruction_blends_as_it_says() {
-        let images = [([0.8, 0.4, 0.0], 1.0), ([0.0, 1.0, 0.5], 0.5)].map(|(colour, opacity)| {
+        let image = |colour, opacity| {
             let mut image = Image::default();
             image.clear(11);
             image.set(10, colour, opacity);
             image
-        });
+        };
+        let terrain = image([0.8, 0.4, 0.0], 1.0);
+        let owners = image([0.0, 1.0, 0.5], 0.5);
         for (text, expected) in [
             ("terrain", [204, 102, 0]),
             ("terrain 0.5", [102, 51, 0]),
@@ -144,7 +156,7 @@ mod tests {
             ("terrain terrain add", [255, 204, 0]),
             ("terrain owners multiply", [102, 102, 0]),
         ] {
-            let pixels = text.parse::<Program>().unwrap().run([Some(&images[0]), Some(&images[1]), None, None], 11);
+            let pixels = text.parse::<Program>().unwrap().run([Some(&terrain), Some(&owners), None, None], 11);
             assert_eq!((pixels.len(), pixels[9]), (11, [0; 3]));
             assert!(
                 pixels[10].iter().zip(expected).all(|(&found, expected)| found.abs_diff(expected) <= 1),

@@ -8,8 +8,8 @@ pub use compositor::Program;
 use compositor::{Image, Layer};
 use glam::DVec3;
 use layers::Camera;
-pub use layers::Mark;
-pub use palette::{Colours, of_shard};
+pub use layers::Marker;
+pub use palette::{Colours, shard_colour};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 
@@ -17,25 +17,35 @@ use crate::sim::Terrain;
 use crate::space::Owners;
 
 /// What there is to draw.
-pub struct Subject<'a> {
+pub struct MapContent<'a> {
     pub centre: DVec3,
-    pub metres_a_pixel: f64,
+    pub metres_per_pixel: f64,
     pub terrain: Terrain,
     pub owners: Owners,
-    /// By shard, in per cent.
+    /// The share of the time that each shard is busy, in per cent.
     pub loads: &'a [u8],
-    pub marks: &'a [Mark],
+    pub markers: &'a [Marker],
+}
+
+/// Everything that the layers of terrain and of owners depend on.
+#[derive(Clone, Copy, PartialEq)]
+struct Background {
+    centre: DVec3,
+    metres_per_pixel: f64,
+    area: Rect,
+    seed: u64,
+    shards: u8,
 }
 
 pub struct Map {
     program: Program,
     colours: Colours,
-    /// By [`Layer`].
+    /// The image of each [`Layer`].
     layers: [Image; Layer::ALL.len()],
     hidden: [bool; Layer::ALL.len()],
-    /// What the terrain and the owners were drawn for. They are drawn again only when that changes.
-    drawn: Option<(DVec3, f64, Rect, u64, u8)>,
-    /// By pixel.
+    /// What the terrain and the owners were last painted for. They are painted again only when that changes.
+    background: Option<Background>,
+    /// The shard that owns each pixel.
     owners: Vec<u8>,
 }
 
@@ -46,34 +56,40 @@ impl Map {
             colours,
             layers: Default::default(),
             hidden: Default::default(),
-            drawn: None,
+            background: None,
             owners: Vec::new(),
         }
     }
 
     /// Hides or shows the layer with this number, from zero.
     pub fn toggle(&mut self, layer: usize) {
-        self.hidden.get_mut(layer).into_iter().for_each(|is_hidden| *is_hidden ^= true);
+        if let Some(is_hidden) = self.hidden.get_mut(layer) {
+            *is_hidden = !*is_hidden;
+        }
     }
 
-    pub fn draw(&mut self, subject: &Subject<'_>, area: Rect, buffer: &mut Buffer) {
-        let camera =
-            Camera::new(subject.centre, subject.metres_a_pixel, area.width.into(), 2 * usize::from(area.height));
+    pub fn draw(&mut self, content: &MapContent<'_>, area: Rect, buffer: &mut Buffer) {
+        let &MapContent { centre, metres_per_pixel, .. } = content;
+        let camera = Camera::new(centre, metres_per_pixel, area.width.into(), 2 * usize::from(area.height));
         let [terrain, owners, load, entities] = &mut self.layers;
-        let wanted = (subject.centre, subject.metres_a_pixel, area, subject.terrain.seed, subject.owners.count());
-        if self.drawn.replace(wanted) != Some(wanted) {
-            self.owners = camera.points().map(|point| subject.owners.at(point)).collect();
-            layers::terrain(terrain, &camera, subject.terrain);
+
+        let background =
+            Background { centre, metres_per_pixel, area, seed: content.terrain.seed, shards: content.owners.count() };
+        if self.background != Some(background) {
+            self.background = Some(background);
+            self.owners = camera.points().map(|point| content.owners.at(point)).collect();
+            layers::terrain(terrain, &camera, content.terrain);
             layers::owners(owners, &camera, &self.owners);
         }
-        layers::load(load, &camera, &self.owners, subject.loads);
-        layers::entities(entities, &camera, subject.marks);
+        layers::load(load, &camera, &self.owners, content.loads);
+        layers::entities(entities, &camera, content.markers);
 
-        let shown = Layer::ALL.map(|layer| Some(&self.layers[layer as usize]).filter(|_| !self.hidden[layer as usize]));
+        let shown = std::array::from_fn(|layer| (!self.hidden[layer]).then_some(&self.layers[layer]));
         let pixels = self.program.run(shown, camera.pixels());
         for position in area.positions() {
             let at = usize::from(position.y - area.y) * 2 * camera.width + usize::from(position.x - area.x);
-            let [upper, lower] = [at, at + camera.width].map(|at| self.colours.nearest(pixels[at]));
+            let upper = self.colours.nearest(pixels[at]);
+            let lower = self.colours.nearest(pixels[at + camera.width]);
             buffer[position].set_char('▀').set_fg(upper).set_bg(lower);
         }
     }

@@ -13,7 +13,7 @@ pub enum Colours {
 }
 
 impl Colours {
-    /// SSH passes `TERM` on and usually not `COLORTERM`, so some terminals are known by name.
+    /// Guesses what the terminal can show. SSH passes `TERM` on but usually not `COLORTERM`, so some are known by name.
     pub fn of_terminal() -> Self {
         let has = |variable, words: &[&str]| {
             std::env::var(variable).is_ok_and(|value| words.iter().any(|word| value.contains(word)))
@@ -22,6 +22,7 @@ impl Colours {
         if is_known || has("COLORTERM", &["truecolor", "24bit"]) { Self::True } else { Self::Indexed }
     }
 
+    /// Returns the nearest colour that the terminal can show.
     pub fn nearest(self, colour @ [red, green, blue]: [u8; 3]) -> Color {
         if self == Self::True {
             return Color::Rgb(red, green, blue);
@@ -37,8 +38,8 @@ impl Colours {
     }
 }
 
-/// Shards whose numbers are close get hues that are far apart.
-pub fn of_shard(shard: u8) -> [f32; 3] {
+/// Returns a shard's colour. Shards whose numbers are close get hues that are far apart.
+pub fn shard_colour(shard: u8) -> [f32; 3] {
     let hue = 0.08 + 0.381_966 * f32::from(shard);
     [0.0, 1.0, 2.0].map(|third| 0.6 + 0.4 * (std::f32::consts::TAU * (hue - third / 3.0)).cos())
 }

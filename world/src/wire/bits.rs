@@ -1,23 +1,23 @@
-//! Integers of any number of bits.
+//! Writing and reading integers of any number of bits.
 //!
-//! The varints are Exp-Golomb codes: the high part's length in unary, and then the number. A byte for each, as in LEB128, would
-//! cost an update of nine fields nine bytes.
+//! The varints are Exp-Golomb codes: the length of the number's high part in unary, and then the number. With a whole
+//! byte for each, as in LEB128, an update of nine fields would take at least nine bytes.
 
 pub struct Writer<'a> {
     bytes: &'a mut [u8],
     len: usize,
-    /// Fewer than eight bits that are not in `len`, lowest first.
+    /// The bits after the first `len` bytes, lowest first. There are `count` of them, which is under eight.
     pending: u64,
     count: u32,
 }
 
 impl<'a> Writer<'a> {
-    /// What comes within eight bytes of the end is lost, so ask for the [`room`](Self::room).
+    /// Makes a writer. What it is given within eight bytes of the end is lost, so check the [`room`](Self::room).
     pub fn new(bytes: &'a mut [u8]) -> Self {
         Self { bytes, len: 0, pending: 0, count: 0 }
     }
 
-    /// At most 56 bits, and `value` has no others.
+    /// Writes `count` bits, at most 56. `value` must have no higher bits set.
     #[inline]
     pub fn bits(&mut self, value: u64, count: u32) {
         self.pending |= value << self.count;
@@ -31,12 +31,11 @@ impl<'a> Writer<'a> {
     }
 
     #[inline]
-    pub fn flag(&mut self, flag: bool) -> bool {
+    pub fn flag(&mut self, flag: bool) {
         self.bits(flag.into(), 1);
-        flag
     }
 
-    /// For a value under 2^48. It is shortest when `value` has about `order` bits.
+    /// Writes a value under 2^48. The code suits values of about `order` bits best.
     #[inline(always)]
     pub fn varint(&mut self, value: u64, order: u32) {
         match code(value, order) {
@@ -48,12 +47,13 @@ impl<'a> Writer<'a> {
     #[cold]
     fn long_varint(&mut self, value: u64, order: u32) {
         let shifted = value + (1 << order);
-        let (width, extra) = (shifted.ilog2(), shifted.ilog2() - order);
+        let width = shifted.ilog2();
+        let extra = width - order;
         self.bits(1 << extra, extra + 1);
         self.bits(shifted ^ 1 << width, width);
     }
 
-    /// Three zigzag varints. They are coded side by side, and as a rule written at once.
+    /// Writes three signed values as zigzag varints. They are coded side by side, and as a rule written at once.
     #[inline(always)]
     pub fn vector(&mut self, values: [i32; 3], order: u32) {
         let [(x, x_bits), (y, y_bits), (z, z_bits)] = values.map(|value| code(zigzag(value), order));
@@ -65,10 +65,12 @@ impl<'a> Writer<'a> {
 
     #[inline(never)]
     fn long_vector(&mut self, values: [i32; 3], order: u32) {
-        values.into_iter().for_each(|value| self.varint(zigzag(value), order));
+        for value in values {
+            self.varint(zigzag(value), order);
+        }
     }
 
-    /// In bytes.
+    /// How many more bytes can be written.
     pub fn room(&self) -> usize {
         self.bytes.len().saturating_sub(self.len + 8)
     }
@@ -78,7 +80,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-/// A varint's lowest 64 bits, and how many it has.
+/// Returns the lowest 64 bits of a varint, and its length in bits.
 #[inline(always)]
 fn code(value: u64, order: u32) -> (u64, u32) {
     let shifted = value + (1 << order);
@@ -87,7 +89,7 @@ fn code(value: u64, order: u32) -> (u64, u32) {
     (((shifted ^ 1 << width) << 1 | 1) << extra, extra + 1 + width)
 }
 
-/// Counts 0, -1, 1, -2 and so on.
+/// Maps 0, -1, 1, -2 and so on to 0, 1, 2, 3 and so on.
 #[inline(always)]
 fn zigzag(value: i32) -> u64 {
     u64::from((value << 1 ^ value >> 31) as u32)
@@ -95,7 +97,7 @@ fn zigzag(value: i32) -> u64 {
 
 pub struct Reader<'a> {
     bytes: &'a [u8],
-    /// In bits.
+    /// How many bits have been read.
     at: usize,
 }
 
@@ -104,12 +106,15 @@ impl<'a> Reader<'a> {
         Self { bytes, at: 0 }
     }
 
-    /// At least 56 bits, with zeros past the end.
+    /// Returns at least the next 56 bits, with zeros past the end.
     #[inline]
     fn peek(&self) -> u64 {
         let rest = self.bytes.get(self.at / 8..).unwrap_or_default();
-        let tail = || rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte));
-        rest.first_chunk().map_or_else(tail, |&word| u64::from_le_bytes(word)) >> (self.at % 8)
+        let word = match rest.first_chunk() {
+            Some(&bytes) => u64::from_le_bytes(bytes),
+            None => rest.iter().rev().fold(0, |word, &byte| word << 8 | u64::from(byte)),
+        };
+        word >> (self.at % 8)
     }
 
     #[inline]
@@ -126,9 +131,13 @@ impl<'a> Reader<'a> {
 
     #[inline]
     pub fn varint(&mut self, order: u32) -> Option<u64> {
-        let extra = Some(self.peek().trailing_zeros()).filter(|extra| extra + order <= 48)?;
+        let extra = self.peek().trailing_zeros();
+        let width = extra + order;
+        if width > 48 {
+            return None;
+        }
         self.at += extra as usize + 1;
-        Some((self.bits(extra + order)? | 1 << (extra + order)) - (1 << order))
+        Some((self.bits(width)? | 1 << width) - (1 << order))
     }
 
     #[inline]

@@ -1,28 +1,31 @@
-//! Messages that arrive once each and in order.
+//! A reliable channel, whose messages arrive once each and in order.
 //!
-//! They are few and small, so every packet repeats all that are unacknowledged. There is no timer, and a loss costs no round trip.
+//! The messages are few and small, so every packet repeats all that are unacknowledged. There is no timer, and a loss
+//! costs no round trip.
 
 use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 
+/// The most messages that can be unacknowledged.
 const WINDOW: usize = 12;
 
 /// A channel's part of a packet.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Parcel<T> {
-    /// The number of the next message that its sender expects, and of the first of its own.
+pub struct Segment<T> {
+    /// The number of the next message that the segment's sender expects. It acknowledges all before that.
     expected: u16,
+    /// The number of the first of `messages`.
     first: u16,
     messages: ArrayVec<T, WINDOW>,
 }
 
-/// One end, which sends `T`. All of its state is what it would send.
+/// One end of a channel, which sends messages of type `T`. Its whole state is the segment that it would send.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Channel<T>(Parcel<T>);
+pub struct Channel<T>(Segment<T>);
 
 impl<T> Default for Channel<T> {
     fn default() -> Self {
-        Self(Parcel { expected: 0, first: 0, messages: ArrayVec::new() })
+        Self(Segment { expected: 0, first: 0, messages: ArrayVec::new() })
     }
 }
 
@@ -31,26 +34,29 @@ impl<T: Copy> Channel<T> {
         !self.0.messages.is_full()
     }
 
-    /// False if there is no room.
+    /// Queues a message. Returns false if there is no room.
     pub fn send(&mut self, message: T) -> bool {
         self.0.messages.try_push(message).is_ok()
     }
 
-    pub fn parcel(&self) -> Parcel<T> {
+    /// Returns what to put in the next packet.
+    pub fn segment(&self) -> Segment<T> {
         self.0.clone()
     }
 
-    /// Forgets what the other end has had, and returns its next message. That comes again until it is [`taken`](Self::taken).
-    pub fn next<U: Copy>(&mut self, parcel: &Parcel<U>) -> Option<U> {
-        let done = usize::from(parcel.expected.wrapping_sub(self.0.first));
-        if done <= self.0.messages.len() {
-            self.0.messages.drain(..done);
-            self.0.first = parcel.expected;
+    /// Applies the acknowledgement in a segment from the other end, and returns the next message in it that is new.
+    /// The same message is returned until [`advance`](Self::advance) is called.
+    pub fn peek<U: Copy>(&mut self, segment: &Segment<U>) -> Option<U> {
+        let acknowledged = usize::from(segment.expected.wrapping_sub(self.0.first));
+        if acknowledged <= self.0.messages.len() {
+            self.0.messages.drain(..acknowledged);
+            self.0.first = segment.expected;
         }
-        parcel.messages.get(usize::from(self.0.expected.wrapping_sub(parcel.first))).copied()
+        segment.messages.get(usize::from(self.0.expected.wrapping_sub(segment.first))).copied()
     }
 
-    pub fn taken(&mut self) {
+    /// Acknowledges the message that [`peek`](Self::peek) returned.
+    pub fn advance(&mut self) {
         self.0.expected = self.0.expected.wrapping_add(1);
     }
 }
@@ -59,23 +65,37 @@ impl<T: Copy> Channel<T> {
 mod tests {
     use super::*;
 
+    #[derive(Default)]
+    struct End {
+        channel: Channel<u32>,
+        sent: u32,
+        received: u32,
+        /// The last few segments that were sent to this end. Any of them may arrive next.
+        in_flight: Vec<Segment<u32>>,
+    }
+
     #[test]
     fn messages_come_once_and_in_order_through_loss_repeats_and_reordering() {
         let mut random = fastrand::Rng::with_seed(3);
-        let mut ends = [(); 2].map(|()| (Channel::<u32>::default(), 0, 0, Vec::new()));
-        while ends.iter().any(|end| end.2 < 70_000) {
-            let (from, to) = if random.bool() { (0, 1) } else { (1, 0) };
-            let (channel, sent, ..) = &mut ends[from];
-            (0..random.u32(..5)).for_each(|_| *sent += u32::from(channel.send(*sent)));
-            let parcel = channel.parcel();
-            let (channel, _, received, wire) = &mut ends[to];
-            wire.push(parcel);
-            wire.drain(..wire.len().saturating_sub(4));
-            let parcel = random.choice(&*wire).unwrap();
-            while let Some(message) = channel.next(parcel).filter(|_| random.u32(..10) > 0) {
-                assert_eq!(message, *received);
-                channel.taken();
-                *received += 1;
+        let mut ends = [End::default(), End::default()];
+        // This is enough for the messages' numbers to wrap.
+        while ends.iter().any(|end| end.received < 70_000) {
+            random.shuffle(&mut ends);
+            let [from, to] = &mut ends;
+            for _ in 0..random.u32(..5) {
+                from.sent += u32::from(from.channel.send(from.sent));
+            }
+
+            to.in_flight.push(from.channel.segment());
+            to.in_flight.drain(..to.in_flight.len().saturating_sub(4));
+            let segment = random.choice(&to.in_flight).unwrap();
+            // Now and then the receiver leaves a message for later.
+            while let Some(message) = to.channel.peek(segment)
+                && random.u32(..10) > 0
+            {
+                assert_eq!(message, to.received);
+                to.channel.advance();
+                to.received += 1;
             }
         }
     }

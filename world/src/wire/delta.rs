@@ -1,27 +1,28 @@
 //! One slot's update in a snapshot.
 //!
-//! After its [`Header`](super::Header), a snapshot has the number of slots and then a bit for each, which says whether an update
-//! follows. That bit is all that an entity's id costs once the client has acknowledged it.
+//! After its [header](super::SnapshotHeader), a snapshot has the number of slots, and then a bit for each slot that
+//! says whether an update follows. That bit is all that an entity's id costs once the client has acknowledged it.
 //!
-//! A delta's *baseline* is the slot's last sample that the shard knows the client to have. It is not named: the header says
-//! which snapshots the shard has had acknowledged, and the client works out the rest.
+//! A delta's *baseline* is the slot's last sample that the shard knows the client to have. A delta does not name it:
+//! the header says which snapshot was last acknowledged, and the client works out the rest.
 
 use super::bits::{Reader, Writer};
-use super::sample::{Orientation, POSITION, VELOCITY};
-use super::{EntityId, Kind, Sample};
-use crate::sim::{Mode, Tick};
+use crate::sim::{EntityId, Kind, Mode, Orientation, Sample, Tick};
 
-/// No update is longer.
+/// The longest that an update can be.
 pub const MAX_BYTES: usize = 96;
 
-/// The change mask's bits. A moving entity has the first three, which take one bit together.
+/// The width of a snapshot's number of slots.
+pub const SLOT_COUNT_BITS: u32 = 7;
+
+// The bits of a delta's change mask. A moving entity usually has the first three, which are then sent as one bit.
 const MOVED: u64 = 1;
 const SPED: u64 = 2;
 const TURNED: u64 = 4;
 const MODE: u64 = 8;
 const USUAL: u64 = MOVED | SPED | TURNED;
 
-/// The orders of the varints of a whole sample.
+// The orders of the varints of a whole sample.
 const WHOLE_ID: u32 = 12;
 const WHOLE_POSITION: u32 = 13;
 const WHOLE_VELOCITY: u32 = 6;
@@ -29,10 +30,11 @@ const WHOLE_ORIENTATION: u32 = 7;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Update {
-    /// The slot's entity, as it has changed.
+    /// A new sample of the entity that is in the slot.
     Delta(Sample),
-    /// What the slot has from now on.
+    /// The entity that is in the slot from now on, with its sample.
     Whole(EntityId, Sample),
+    /// The slot is empty from now on.
     Gone,
 }
 
@@ -40,7 +42,8 @@ pub fn write_gone(bits: &mut Writer<'_>) {
     bits.bits(0b00, 2);
 }
 
-/// `viewer` is the client's own sample, which is near, at the snapshot's tick. `sample` is no later.
+/// Writes an update that needs no baseline. It is relative to `viewer`, the client's own sample at the snapshot's tick,
+/// which is near. `sample` must be no later than that.
 pub fn write_whole(bits: &mut Writer<'_>, viewer: &Sample, id: EntityId, sample: &Sample) {
     bits.bits(0b10, 2);
     bits.varint(id.0 % (1 << 47), WHOLE_ID);
@@ -55,20 +58,24 @@ pub fn write_whole(bits: &mut Writer<'_>, viewer: &Sample, id: EntityId, sample:
     }
 }
 
+/// Writes `sample` as a delta against `baseline`, for a snapshot at the tick `now`.
 #[inline]
 pub fn write_delta(bits: &mut Writer<'_>, now: Tick, baseline: &Sample, sample: &Sample) {
-    let (orders, largest) = (Orders::after(baseline, sample.tick), sample.orientation.largest);
-    let moved = difference(sample.position, foresee(baseline, sample.tick, sample.velocity));
+    let orders = Orders::after(baseline, sample.tick);
+    let largest = sample.orientation.largest;
+    let moved = difference(sample.position, extrapolate(baseline, sample.tick, sample.velocity));
     let sped = difference(sample.velocity.map(i32::from), baseline.velocity.map(i32::from));
     let turned =
         difference(sample.orientation.rest.map(i32::from), baseline.orientation.without(largest).map(i32::from));
-    let changes =
-        [moved != [0; 3], sped != [0; 3], sample.orientation != baseline.orientation, sample.mode != baseline.mode];
-    let mask = changes.into_iter().rev().fold(0, |mask, has_changed| mask << 1 | u64::from(has_changed));
+    let mask = (u64::from(moved != [0; 3]) * MOVED)
+        | (u64::from(sped != [0; 3]) * SPED)
+        | (u64::from(sample.orientation != baseline.orientation) * TURNED)
+        | (u64::from(sample.mode != baseline.mode) * MODE);
 
     bits.flag(true);
     bits.varint((now.since(sample.tick) as u32).into(), 0);
-    if !bits.flag(mask == USUAL) {
+    bits.flag(mask == USUAL);
+    if mask != USUAL {
         bits.bits(mask, 4);
     }
     if mask & SPED != 0 {
@@ -86,13 +93,15 @@ pub fn write_delta(bits: &mut Writer<'_>, now: Tick, baseline: &Sample, sample: 
     }
 }
 
-/// `None` if it makes no sense, or needs a baseline and there is none.
+/// Reads an update. Returns `None` if it is malformed, or if it needs a baseline and there is none.
 pub fn read(bits: &mut Reader<'_>, viewer: &Sample, baseline: Option<&Sample>) -> Option<Update> {
     if bits.flag()? {
         return read_delta(bits, viewer.tick, baseline?).map(Update::Delta);
-    } else if !bits.flag()? {
+    }
+    if !bits.flag()? {
         return Some(Update::Gone);
     }
+
     let id = EntityId(bits.varint(WHOLE_ID)?);
     let mut sample = Sample { position: sum(viewer.position, read_all(bits, WHOLE_POSITION)?), ..Sample::default() };
     if id.kind() != Kind::Item {
@@ -109,11 +118,13 @@ pub fn read(bits: &mut Reader<'_>, viewer: &Sample, baseline: Option<&Sample>) -
 
 fn read_delta(bits: &mut Reader<'_>, now: Tick, baseline: &Sample) -> Option<Sample> {
     let mut sample = Sample { tick: read_tick(bits, now)?, ..*baseline };
-    let (mask, orders) = (if bits.flag()? { USUAL } else { bits.bits(4)? }, Orders::after(baseline, sample.tick));
+    let mask = if bits.flag()? { USUAL } else { bits.bits(4)? };
+    let orders = Orders::after(baseline, sample.tick);
+
     if mask & SPED != 0 {
         sample.velocity = shorts(sum(baseline.velocity.map(i32::from), read_all(bits, orders.velocity)?));
     }
-    sample.position = foresee(baseline, sample.tick, sample.velocity);
+    sample.position = extrapolate(baseline, sample.tick, sample.velocity);
     if mask & MOVED != 0 {
         sample.position = sum(sample.position, read_all(bits, orders.position)?);
     }
@@ -128,20 +139,22 @@ fn read_delta(bits: &mut Reader<'_>, now: Tick, baseline: &Sample) -> Option<Sam
     Some(sample)
 }
 
-/// Where it would be if its velocity had changed evenly since the baseline. What is left to send is a centimetre or two.
+/// Returns where an entity would be at `tick` if its velocity had changed evenly from the baseline's to `velocity`.
+/// The error, which is all that has to be sent, is a centimetre or two.
 #[inline]
-fn foresee(baseline: &Sample, tick: Tick, velocity: [i16; 3]) -> [i32; 3] {
-    const DIVISOR: i64 = 2 * VELOCITY as i64 * Tick::RATE as i64;
+fn extrapolate(baseline: &Sample, tick: Tick, velocity: [i16; 3]) -> [i32; 3] {
+    const DIVISOR: i64 = 2 * Sample::VELOCITY_UNITS as i64 * Tick::RATE as i64;
     let ticks = i64::from(tick.since(baseline.tick) as i16);
     let travel = |axis: usize| {
-        let scaled = (i64::from(baseline.velocity[axis]) + i64::from(velocity[axis])) * ticks * i64::from(POSITION);
-        // The offset keeps it positive, which saves a branch that nothing can predict, and the cast drops it again.
+        let twice_mean_speed = i64::from(baseline.velocity[axis]) + i64::from(velocity[axis]);
+        let scaled = twice_mean_speed * ticks * i64::from(Sample::POSITION_UNITS);
+        // The offset keeps the dividend positive, which saves an unpredictable branch. The cast drops it again.
         ((scaled + DIVISOR / 2 + (DIVISOR << 32)) as u64 / DIVISOR as u64) as i32
     };
     sum(baseline.position, [0, 1, 2].map(travel))
 }
 
-/// The older the baseline, the larger the numbers that the varints expect.
+/// The orders of a delta's varints. The older the baseline, the larger the numbers that they expect.
 struct Orders {
     position: u32,
     velocity: u32,
@@ -189,12 +202,13 @@ mod tests {
     use super::*;
     use crate::sim::Body;
 
-    /// From a hair's breadth to the far side of the planet.
+    /// Returns a random body, at any scale from a hair's breadth to the far side of the planet.
     fn body(random: &mut fastrand::Rng) -> Body {
         let scale = 0.1_f64.powi(random.i32(0..10));
         let mut number = || 2.0 * random.f64() - 1.0;
         let orientation = DQuat::from_vec4(DVec4::new(number(), number(), number(), number()).normalize());
-        let [position, velocity] = [6.4e6, 127.0].map(|most| DVec3::new(number(), number(), number()) * most * scale);
+        let position = DVec3::new(number(), number(), number()) * 6.4e6 * scale;
+        let velocity = DVec3::new(number(), number(), number()) * 127.0 * scale;
         Body::new(position, velocity, orientation, *random.choice(&Mode::ALL).unwrap())
     }
 
@@ -202,16 +216,20 @@ mod tests {
     fn any_sample_comes_back_whole_from_any_baseline_and_is_within_a_centimetre_and_a_degree() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..100_000 {
-            let (now, truth) = (Tick(random.u32(..200)), body(&mut random));
+            let now = Tick(random.u32(..200));
+            let truth = body(&mut random);
             let sample = Sample::of(now.plus(-random.i32(0..5)), &truth);
             let baseline = if random.bool() { truth } else { body(&mut random) };
             let baseline = Sample::of(sample.tick.plus(-random.i32(0..128)), &baseline);
-            let (viewer, id) = (Sample::of(now, &body(&mut random)), EntityId::player(random.u32(..)));
+            let viewer = Sample::of(now, &body(&mut random));
+            let id = EntityId::player(random.u32(..));
+
             let mut bytes = [0; 2 * MAX_BYTES + 8];
             let mut bits = Writer::new(&mut bytes);
             write_delta(&mut bits, now, &baseline, &sample);
             write_whole(&mut bits, &viewer, id, &sample);
             let len = bits.bytes_used();
+
             let mut bits = Reader::new(&bytes[..len]);
             assert_eq!(read(&mut bits, &viewer, Some(&baseline)), Some(Update::Delta(sample)));
             assert_eq!(read(&mut bits, &viewer, None), Some(Update::Whole(id, sample)));

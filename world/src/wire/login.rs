@@ -1,7 +1,7 @@
-//! Getting in.
+//! Tickets, and the handshake in which a client proves that it has one.
 //!
-//! Whoever has the world's [`Secret`], such as a studio's account service, gives a player a [`Ticket`] over a channel of its own.
-//! The ticket's token goes on the wire, and its key never does. A shard works the key out from the token.
+//! Whoever has the world's [`Secret`], such as a studio's account service, gives a player a [`Ticket`] over a channel
+//! of its own. The ticket's token goes on the wire, and its key never does. A shard works the key out from the token.
 
 use std::fmt;
 use std::str::FromStr;
@@ -27,11 +27,11 @@ impl FromStr for Name {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        if !is_plain || !(1..=Self::MAX_BYTES).contains(&text.len()) {
+            return Err(format!("a name has 1 to {} letters, digits, - or _", Self::MAX_BYTES));
+        }
         let mut name = [0; Self::MAX_BYTES];
-        let place = name.get_mut(..text.len()).filter(|_| is_plain && !text.is_empty());
-        place
-            .ok_or(format!("a name has 1 to {} letters, digits, - or _", Self::MAX_BYTES))?
-            .copy_from_slice(text.as_bytes());
+        name[..text.len()].copy_from_slice(text.as_bytes());
         Ok(Self(name))
     }
 }
@@ -42,11 +42,12 @@ impl fmt::Display for Name {
     }
 }
 
+/// The public part of a ticket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Token {
-    /// Random. The store remembers it until it has expired.
+    /// A random number. The store remembers it once it is spent, until the token has expired.
     pub id: [u8; 16],
-    /// Seconds since 1970.
+    /// When the token expires, in seconds since 1970.
     pub expires: u64,
     pub name: Name,
 }
@@ -64,6 +65,7 @@ impl Token {
     }
 }
 
+/// The key from which the keys of a world's tickets are derived.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Secret(Key);
 
@@ -89,11 +91,17 @@ impl Secret {
         Ticket { token, key: self.0.derive("ticket", &token.to_bytes()) }
     }
 
-    /// Reads a stranger's datagram. `salter` is a secret of the shard's own, so that a salt fits only this session.
-    pub fn hear(&self, datagram: &[u8], salter: &Self, session: u64) -> Option<Handshake> {
-        let (&kind, rest) = datagram.split_first().filter(|_| datagram.len() == Handshake::REQUEST_BYTES)?;
-        let ticket = self.ticket_of(Token::split_off(rest)?.0);
-        let salt = *salter.0.derive("salt", &session.to_le_bytes()).0.first_chunk()?;
+    /// Reads a datagram from a session that has yet to log in. Returns `None` unless it is a step of a handshake with a
+    /// ticket of this world. `salt_secret` is the shard's own, and makes a salt that fits only this session.
+    pub fn read_handshake(&self, datagram: &[u8], salt_secret: &Self, session: u64) -> Option<Handshake> {
+        if datagram.len() != Handshake::REQUEST_BYTES {
+            return None;
+        }
+        let (&kind, rest) = datagram.split_first()?;
+        let (token, _) = Token::split_off(rest)?;
+        let ticket = self.ticket_of(token);
+        let salt = *salt_secret.0.derive("salt", &session.to_le_bytes()).0.first_chunk()?;
+
         match kind {
             kind::HELLO if same(datagram, &ticket.hello()) => Some(Handshake::Reply(ticket.challenge(salt))),
             kind::PROOF if same(datagram, &ticket.request(kind::PROOF, salt)) => {
@@ -104,18 +112,22 @@ impl Secret {
     }
 }
 
+/// What a shard makes of a client's step in the handshake.
 pub enum Handshake {
+    /// The client has said hello, and this is the challenge to send it.
     Reply([u8; Handshake::REPLY_BYTES]),
-    /// The client has the ticket, and hears what is sent to its address. This is the session's key.
+    /// The client has the ticket, and receives what is sent to its address. The key is the session's.
     Proven(Token, Key),
 }
 
 impl Handshake {
-    /// A kind, the token, the salt and a tag; a kind, the salt and a tag. The reply is the shorter, so it amplifies nothing.
+    /// The length of a hello or a proof: a kind, the token, the salt and a tag.
     const REQUEST_BYTES: usize = 1 + TOKEN_BYTES + 16 + 16;
+    /// The length of a challenge: a kind, the salt and a tag. It is shorter than a hello, so it amplifies nothing.
     const REPLY_BYTES: usize = 1 + 16 + 16;
 }
 
+/// What lets a client log in once.
 #[derive(Clone)]
 pub struct Ticket {
     pub token: Token,
@@ -127,11 +139,13 @@ impl Ticket {
         self.request(kind::HELLO, [0; 16])
     }
 
-    /// If this is its challenge: the proof, and the session's key.
+    /// If a datagram is the challenge for this ticket, returns the proof to send and the session's key.
     pub fn answer(&self, datagram: &[u8]) -> Option<([u8; Handshake::REQUEST_BYTES], Key)> {
         let salt = *datagram.get(1..)?.first_chunk()?;
-        same(datagram, &self.challenge(salt))
-            .then(|| (self.request(kind::PROOF, salt), self.key.derive("session", &salt)))
+        if !same(datagram, &self.challenge(salt)) {
+            return None;
+        }
+        Some((self.request(kind::PROOF, salt), self.key.derive("session", &salt)))
     }
 
     fn request(&self, kind: u8, salt: [u8; 16]) -> [u8; Handshake::REQUEST_BYTES] {
@@ -164,13 +178,13 @@ impl FromStr for Ticket {
     }
 }
 
-/// As many of their bytes as fit.
+/// Joins `parts` into an array, which is cut off or padded with zeros to fit.
 fn concat<const N: usize>(parts: &[&[u8]]) -> [u8; N] {
     let mut bytes = parts.iter().copied().flatten();
     std::array::from_fn(|_| bytes.next().copied().unwrap_or(0))
 }
 
-/// In a time that does not say where they differ.
+/// Compares two slices, in a time that does not reveal where they differ.
 fn same(a: &[u8], b: &[u8]) -> bool {
     subtle::ConstantTimeEq::ct_eq(a, b).into()
 }

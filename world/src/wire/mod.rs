@@ -1,4 +1,4 @@
-//! What passes between a client and its shard.
+//! The packets between a client and its shard.
 //!
 //! ```text
 //! client                                   shard
@@ -7,29 +7,33 @@
 //!   Proof: the token and the salt --------->
 //!   <---------------------------------- Snapshot   20 a second, or fewer on a slow link
 //!   Controls ------------------------------>       20 a second
-//!   <---------------------------------- Farewell   if it is turned away
+//!   <-------------------------------- Disconnect   if it is turned away
 //! ```
 
 pub(crate) mod bits;
 mod channel;
 pub mod delta;
 mod login;
-mod messages;
-mod sample;
+mod packets;
 pub mod seal;
 
-pub use channel::{Channel, Parcel};
+pub use channel::{Channel, Segment};
 pub use login::{Handshake, Name, Secret, Ticket, Token};
-pub use messages::{
-    Command, Controls, Farewell, Header, INVENTORY, ItemId, Notice, REACH, REPEATED_INPUTS, Refusal, Welcome,
+pub use packets::{
+    Ack, Command, Controls, DisconnectReason, Echo, INVENTORY_SIZE, InputRun, Inventory, Notice, REACH,
+    REPEATED_INPUTS, Refusal, ShardLoad, SnapshotHeader, Welcome,
 };
-pub use sample::{EntityId, Kind, Sample};
 
-/// No datagram is longer, so none is fragmented.
+pub use crate::sim::{ItemId, Kind};
+
+/// The longest datagram, which is short enough never to be fragmented.
 pub const MAX_DATAGRAM: usize = 1200;
 
-/// Each side sends in one tick of so many.
-pub const TICKS_A_PACKET: i32 = 3;
+/// The bytes that IPv4 and UDP add to each datagram.
+pub const IP_AND_UDP_BYTES: usize = 28;
 
-/// A client knows of at most so many entities, each in a *slot* of its view.
+/// Each side sends a packet once in this many ticks.
+pub const TICKS_PER_PACKET: i32 = 3;
+
+/// A client knows of at most this many entities, each in a *slot* of its view.
 pub const SLOTS: usize = 64;

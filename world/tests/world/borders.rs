@@ -1,150 +1,168 @@
+//! Hand-offs, ghosts and shots between shards.
+
 use std::collections::{HashMap, HashSet};
 
-use glam::DVec3;
 use net64_world::client::Habits;
-use net64_world::shard::{RANGE, Shard};
-use net64_world::sim::{Input, Mode};
+use net64_world::shard::VIEW_RANGE;
+use net64_world::sim::{EntityId, Input, Kind, Mode};
 use net64_world::space::{Geodetic, Owners};
 use net64_world::store::Spawn;
-use net64_world::wire::Kind;
-use net64_world::wire::seal::{Label, kind};
-use net64_world_stage::{Link, Stage};
+use net64_world::wire::seal::{PacketHeader, kind};
+use net64_world_harness::{LinkProfile, TestWorld};
 
-use crate::{FLYER, WALKER, assert_all_was_readable, settings, stage};
+use crate::{FLYER, WALKER, assert_all_was_readable, new_world, settings};
+
+fn headers(captured: &Option<Vec<Vec<u8>>>) -> Vec<PacketHeader> {
+    captured.iter().flatten().map(|datagram| PacketHeader::of(datagram).unwrap()).collect()
+}
+
+/// Checks that each client sees every other that is well within range, and returns how many are on another shard.
+fn assert_neighbours_are_seen(world: &TestWorld, place: Geodetic) -> usize {
+    let mut across_borders = 0;
+    for client in &world.clients {
+        for other in world.clients.iter().filter(|other| other.name != client.name) {
+            let position = other.connection().body.position();
+            if position.distance(client.connection().body.position()) >= VIEW_RANGE - 25.0 {
+                continue;
+            }
+            let wanted = EntityId::player(other.character().unwrap());
+            let (_, seen) = client.connection().entities().find(|&(id, _)| id == wanted).unwrap();
+            assert!(seen.position().distance(position) < 12.0, "at {place:?}");
+            across_borders += usize::from(client.connection().shard != other.connection().shard);
+        }
+    }
+    across_borders
+}
 
 #[test]
 fn players_cross_borders_without_a_hitch_and_see_each_other_across_them_anywhere_on_the_planet() {
     for (latitude, longitude) in [(0.0, 0.0), (90.0, 0.0), (0.0, 180.0), (35.446, 45.0)] {
-        let mut stage =
-            Stage::new(1, settings(4), Spawn { centre: Geodetic { latitude, longitude, height: 0.0 }, radius: 100.0 });
+        let place = Geodetic { latitude, longitude, height: 0.0 };
+        let mut world = TestWorld::new(1, settings(4), Spawn { centre: place, radius: 100.0 });
         for number in 0..16 {
-            stage.join(&format!("p{number}"), Some(if number < 12 { FLYER } else { WALKER }), true, Link::PERFECT);
+            let habits = if number < 12 { FLYER } else { WALKER };
+            world.join(&format!("p{number}"), Some(habits), true, LinkProfile::PERFECT);
         }
-        stage.until_all_play();
-        stage.run(3.0);
-        stage.actors.iter_mut().for_each(|actor| actor.received = Some(Vec::new()));
-        let (before, mut across) = (stage.total(|stats| stats.hand_offs), 0);
+        world.until_all_play();
+        world.run(3.0);
+        for client in &mut world.clients {
+            client.capture();
+        }
+
+        let hand_offs_before = world.stats().hand_offs;
+        let mut across_borders = 0;
         for _ in 0..100 {
-            stage.run(0.25);
-            for (actor, other) in
-                stage.actors.iter().flat_map(|actor| stage.actors.iter().map(move |other| (actor, other)))
-            {
-                let (position, character) = (other.connection().body.position(), other.character().unwrap());
-                if actor.name != other.name && position.distance(actor.connection().body.position()) < RANGE - 25.0 {
-                    let seen = actor
-                        .connection()
-                        .entities()
-                        .find(|(id, _)| id.kind() == Kind::Player && id.number() == character);
-                    assert!(seen.unwrap().1.position().distance(position) < 12.0, "at {latitude},{longitude}");
-                    across += usize::from(actor.connection().shard != other.connection().shard);
-                }
-            }
+            world.run(0.25);
+            across_borders += assert_neighbours_are_seen(&world, place);
         }
-        assert!(
-            stage.total(|stats| stats.hand_offs) > before + 10 && across > 1000,
-            "at {latitude},{longitude}: {across}"
-        );
-        assert_all_was_readable(&stage);
-        for actor in &stage.actors {
-            let ticks: Vec<_> =
-                actor.received.iter().flatten().map(|datagram| Label::of(datagram).unwrap().counter).collect();
-            assert!(
-                ticks.windows(2).all(|pair| pair[1].wrapping_sub(pair[0]) <= 5),
-                "{} at {latitude},{longitude}",
-                actor.name
-            );
-            assert_eq!(actor.client().corrections(), 0);
+        assert!(world.stats().hand_offs > hand_offs_before + 10, "at {place:?}");
+        assert!(across_borders > 1000, "at {place:?}: {across_borders}");
+
+        assert_all_was_readable(&world);
+        for client in &world.clients {
+            for pair in headers(&client.received).windows(2) {
+                let ticks_apart = pair[1].counter.wrapping_sub(pair[0].counter);
+                assert!(ticks_apart <= 5, "{} at {place:?}", client.name);
+            }
+            assert_eq!(client.predicting().corrections(), 0);
         }
     }
 }
 
 #[test]
 fn a_player_who_keeps_stepping_over_a_border_is_not_passed_to_and_fro() {
-    let mut stage = stage(1, 4, 0.0);
-    stage.join("ada", None, false, Link::PERFECT);
-    stage.until_all_play();
-    stage.actors[0].input = Input { thrust: [127, 0, 0], turn: [0, 0, 127], buttons: 0 };
-    stage.run(1.0);
-    let (before, mut owners) = (stage.total(|stats| stats.hand_offs), Vec::new());
+    let mut world = new_world(1, 4, 0.0);
+    world.join("ada", None, false, LinkProfile::PERFECT);
+    world.until_all_play();
+    world.clients[0].input = Input { thrust: [127, 0, 0], turn: [0, 0, 127], buttons: 0 };
+    world.run(1.0);
+
+    let hand_offs_before = world.stats().hand_offs;
+    let mut owners = Vec::new();
     for _ in 0..1800 {
-        stage.tick();
-        owners.push(Owners::new(4).at(stage.actors[0].body().position()));
+        world.tick();
+        owners.push(Owners::new(4).at(world.clients[0].body().position()));
     }
     owners.dedup();
     assert!(owners.len() > 20, "{owners:?}");
-    assert_eq!(stage.total(|stats| stats.hand_offs), before);
+    assert_eq!(world.stats().hand_offs, hand_offs_before);
 }
 
 #[test]
 fn no_nonce_comes_twice_and_no_session_is_lost_though_shards_stall_in_the_middle_of_hand_offs() {
-    let (mut stage, mut random) = (stage(4, 4, 30.0), fastrand::Rng::with_seed(4));
-    stage.fill(24, Link::ORDINARY, |_| Habits { roam: 60.0, places: 0.5, ..FLYER });
-    stage.actors.iter_mut().for_each(|actor| (actor.sent, actor.received) = (Some(Vec::new()), Some(Vec::new())));
-    let addresses: Vec<_> = stage.actors.iter().map(|actor| actor.address).collect();
+    let mut world = new_world(4, 4, 30.0);
+    world.fill(24, LinkProfile::ORDINARY, |_| Habits { roam: 60.0, places: 0.5, ..FLYER });
+    for client in &mut world.clients {
+        client.capture();
+    }
+    let addresses: Vec<_> = world.clients.iter().map(|client| client.address).collect();
+
+    let mut random = fastrand::Rng::with_seed(4);
     for _ in 0..60 {
         let shard = random.usize(..4);
-        for (is_frozen, ticks) in [(true, random.u32(1..50)), (false, 30)] {
-            stage.shards[shard].as_mut().unwrap().is_frozen = is_frozen;
-            (0..ticks).for_each(|_| stage.tick());
-        }
-    }
-    assert!(stage.total(|stats| stats.hand_offs) > 100);
-    assert!(stage.actors.iter().map(|actor| actor.address).eq(addresses));
-    for actor in &stage.actors {
-        let labels: Vec<_> =
-            [&actor.sent, &actor.received].into_iter().flatten().flatten().map(|it| Label::of(it).unwrap()).collect();
-        assert_eq!(labels.iter().collect::<HashSet<_>>().len(), labels.len());
-        assert!(
-            labels.iter().filter(|it| it.kind == kind::SNAPSHOT).map(|it| it.shard).collect::<HashSet<_>>().len() > 1
-        );
+        world.shards[shard].as_mut().unwrap().is_frozen = true;
+        world.run_ticks(random.u32(1..50));
+        world.shards[shard].as_mut().unwrap().is_frozen = false;
+        world.run_ticks(30);
     }
 
-    // The reliable channel has told each client of every change of its inventory, once.
-    stage.actors.iter_mut().for_each(|actor| (actor.pilot, actor.input) = (None, Input::default()));
-    stage.run(8.0);
-    let truths: HashMap<_, _> = stage.living().flat_map(Shard::characters).map(|(id, _, items)| (id, items)).collect();
-    for actor in &stage.actors {
-        assert_eq!(
-            (&actor.connection().inventory[..], actor.connection().unanswered),
-            (truths[&actor.character().unwrap()], 0)
-        );
+    assert!(world.stats().hand_offs > 100);
+    assert!(world.clients.iter().map(|client| client.address).eq(addresses));
+    for client in &world.clients {
+        let nonces = [headers(&client.sent), headers(&client.received)].concat();
+        assert_eq!(nonces.iter().collect::<HashSet<_>>().len(), nonces.len());
+        let snapshots = nonces.iter().filter(|header| header.kind == kind::SNAPSHOT);
+        assert!(snapshots.map(|header| header.shard).collect::<HashSet<_>>().len() > 1);
+    }
+
+    // The reliable channel has told each client of every change to its inventory, once.
+    for client in &mut world.clients {
+        client.stand_still();
+    }
+    world.run(8.0);
+    let inventories: HashMap<_, _> = world.characters().map(|character| (character.id, character.items)).collect();
+    for client in &world.clients {
+        assert_eq!(&client.connection().inventory[..], inventories[&client.character().unwrap()]);
+        assert_eq!(client.connection().unanswered, 0);
     }
 }
 
 #[test]
-fn a_shot_is_seen_in_flight_and_shoves_a_player_across_a_border_whose_correction_decays() {
-    let mut stage = stage(5, 4, 14.0);
-    (0..12).for_each(|number| _ = stage.join(&format!("p{number}"), None, true, Link::ORDINARY));
-    stage.until_all_play();
-    stage.run(1.0);
-    // It skims the ground in circles, firing.
-    stage.actors[0].input = Input { thrust: [0, 0, -20], turn: [0, 0, 20], buttons: Input::FLY | Input::FIRE };
-    let (mut is_seen, mut shoved, mut last) = (false, HashSet::new(), HashMap::<usize, DVec3>::new());
+fn a_shot_is_seen_in_flight_and_knocks_back_a_player_across_a_border_whose_correction_decays() {
+    let mut world = new_world(5, 4, 14.0);
+    for number in 0..12 {
+        world.join(&format!("p{number}"), None, true, LinkProfile::ORDINARY);
+    }
+    world.until_all_play();
+    world.run(1.0);
+
+    // The first player skims the ground in circles, firing.
+    world.clients[0].input = Input { thrust: [0, 0, -20], turn: [0, 0, 20], buttons: Input::FLY | Input::FIRE };
+    let mut was_shot_seen = false;
+    let mut was_hit_across_border = false;
+    let mut last_drawn = HashMap::new();
     for _ in 0..3600 {
-        stage.tick();
-        for (index, actor) in stage.actors.iter().enumerate().skip(1) {
-            is_seen |= actor.client().others().any(|(id, _)| id.kind() == Kind::Shot);
-            if actor.connection().body.mode() == Mode::Jumping {
-                shoved.insert(actor.connection().shard == stage.actors[0].connection().shard);
+        world.tick();
+        for (index, client) in world.clients.iter().enumerate().skip(1) {
+            was_shot_seen |= client.predicting().others().any(|(id, _)| id.kind() == Kind::Shot);
+            let is_across_border = client.connection().shard != world.clients[0].connection().shard;
+            was_hit_across_border |= is_across_border && client.connection().body.mode() == Mode::Jumping;
+
+            let drawn = client.predicting().pose().unwrap().position;
+            if let Some(last) = last_drawn.insert(index, drawn) {
+                assert!(last.distance(drawn) < 0.25);
             }
-            let drawn = actor.client().pose().unwrap().position;
-            assert!(last.insert(index, drawn).is_none_or(|last| last.distance(drawn) < 0.25));
         }
     }
-    assert!(is_seen && shoved.contains(&false), "{shoved:?}");
-    stage.actors[0].input.buttons = 0;
-    stage.run(10.0);
-    assert!(stage.actors[1..].iter().any(|actor| actor.client().corrections() > 0));
-    for actor in &stage.actors[1..] {
-        assert!(
-            actor
-                .client()
-                .pose()
-                .unwrap()
-                .position
-                .distance(stage.truth(actor.character().unwrap()).unwrap().position())
-                < 0.01
-        );
-        assert_eq!(actor.client().others().filter(|(id, _)| id.kind() == Kind::Shot).count(), 0);
+    assert!(was_shot_seen);
+    assert!(was_hit_across_border);
+
+    world.clients[0].input.buttons = 0;
+    world.run(10.0);
+    assert!(world.clients[1..].iter().any(|client| client.predicting().corrections() > 0));
+    for client in &world.clients[1..] {
+        let drawn = client.predicting().pose().unwrap().position;
+        assert!(drawn.distance(world.true_body(client.character().unwrap()).unwrap().position()) < 0.01);
+        assert_eq!(client.predicting().others().filter(|(id, _)| id.kind() == Kind::Shot).count(), 0);
     }
 }

@@ -1,200 +1,249 @@
+//! Items and chunks, and what is left of them when shards and the store stall or die.
+
 use std::collections::HashSet;
 
+use glam::DVec3;
 use net64_world::client::Habits;
 use net64_world::shard::Shard;
-use net64_world::sim::Input;
-use net64_world::wire::{Command, ItemId, Kind, Refusal};
-use net64_world_stage::{Link, Stage};
+use net64_world::sim::{Input, ItemId, Kind};
+use net64_world::wire::{Command, Refusal};
+use net64_world_harness::{LinkProfile, TestWorld};
 
-use crate::{WALKER, stage};
+use crate::{WALKER, new_world};
 
-fn live_items(stage: &Stage) -> Vec<ItemId> {
-    let carried = stage.living().flat_map(Shard::characters).flat_map(|(.., items)| items.iter().copied());
-    carried.chain(stage.living().flat_map(Shard::items_on_ground)).collect()
+/// Returns every item that a shard has, whether carried or on the ground.
+fn live_items(world: &TestWorld) -> Vec<ItemId> {
+    let carried = world.characters().flat_map(|character| character.items.iter().copied());
+    carried.chain(world.living_shards().flat_map(Shard::items_on_ground)).collect()
 }
 
-fn command(stage: &mut Stage, actor: usize, command: Command) -> Option<Refusal> {
-    assert!(stage.actors[actor].connection_mut().command(command));
-    stage.until("an answer", |stage| stage.actors[actor].connection().unanswered == 0);
-    stage.actors[actor].connection().refusal
+/// Has a client give a command, and returns why it was refused, if it was.
+fn command(world: &mut TestWorld, client: usize, command: Command) -> Option<Refusal> {
+    assert!(world.clients[client].connection_mut().command(command));
+    world.until("an answer", |world| world.clients[client].connection().unanswered == 0);
+    world.clients[client].connection().refusal
 }
 
-fn items_seen(stage: &Stage, actor: usize) -> usize {
-    stage.actors[actor].connection().entities().filter(|(id, _)| id.kind() == Kind::Item).count()
+fn items_seen(world: &TestWorld, client: usize) -> usize {
+    world.clients[client].connection().entities().filter(|(id, _)| id.kind() == Kind::Item).count()
 }
 
 #[test]
 fn of_those_who_reach_for_an_item_one_gets_it_and_hands_and_the_ground_can_be_full() {
     // All stand where four regions meet, and start on different shards.
-    let mut stage = stage(1, 4, 0.0);
-    (0..8).for_each(|number| _ = stage.join(&format!("p{number}"), None, false, Link::ORDINARY));
-    stage.until_all_play();
-    stage.run(1.0);
-    let item = stage.actors[0].connection().inventory[0];
-    assert_eq!(
-        [command(&mut stage, 1, Command::Place(item)), command(&mut stage, 1, Command::PickUp(item))],
-        [Some(Refusal::NotThere); 2]
-    );
-    assert_eq!(command(&mut stage, 0, Command::Place(item)), None);
-    stage.until("all to see it", |stage| (0..8).all(|actor| items_seen(stage, actor) == 1));
-    stage.actors.iter_mut().for_each(|actor| _ = actor.connection_mut().command(Command::PickUp(item)));
-    stage.until("all to be answered", |stage| {
-        (0..8).all(|actor| stage.actors[actor].connection().unanswered == 0 && items_seen(stage, actor) == 0)
-    });
-    assert_eq!(stage.actors.iter().filter(|actor| actor.connection().inventory.contains(&item)).count(), 1);
+    let mut world = new_world(1, 4, 0.0);
+    for number in 0..8 {
+        world.join(&format!("p{number}"), None, false, LinkProfile::ORDINARY);
+    }
+    world.until_all_play();
+    world.run(1.0);
 
-    let all: Vec<_> = (0..8)
-        .flat_map(|actor| stage.actors[actor].connection().inventory.iter().map(move |&item| (actor, item)))
-        .collect();
-    let refusals: Vec<_> = all.iter().map(|&(actor, item)| command(&mut stage, actor, Command::Place(item))).collect();
-    assert_eq!(refusals, [[None; 16].as_slice(), &[Some(Refusal::GroundFull); 8]].concat());
-    let refusals: Vec<_> = all[..9].iter().map(|&(_, item)| command(&mut stage, 0, Command::PickUp(item))).collect();
-    assert_eq!(refusals, [[None; 8].as_slice(), &[Some(Refusal::HandsFull)]].concat());
+    let item = world.clients[0].connection().inventory[0];
+    assert_eq!(command(&mut world, 1, Command::Place(item)), Some(Refusal::NotThere));
+    assert_eq!(command(&mut world, 1, Command::PickUp(item)), Some(Refusal::NotThere));
+    assert_eq!(command(&mut world, 0, Command::Place(item)), None);
+    world.until("all to see it", |world| (0..8).all(|client| items_seen(world, client) == 1));
+
+    for client in &mut world.clients {
+        client.connection_mut().command(Command::PickUp(item));
+    }
+    world.until("all to be answered", |world| {
+        (0..8).all(|client| world.clients[client].connection().unanswered == 0 && items_seen(world, client) == 0)
+    });
+    assert_eq!(world.clients.iter().filter(|client| client.connection().inventory.contains(&item)).count(), 1);
+
+    // Of all 24 items, 16 fit on the ground, and then 8 in one player's hands.
+    let mut items = Vec::new();
+    for client in 0..8 {
+        for item in world.clients[client].connection().inventory.clone() {
+            let expected = (items.len() >= 16).then_some(Refusal::GroundFull);
+            assert_eq!(command(&mut world, client, Command::Place(item)), expected);
+            items.push(item);
+        }
+    }
+    assert_eq!(items.len(), 24);
+    for &item in &items[..8] {
+        assert_eq!(command(&mut world, 0, Command::PickUp(item)), None);
+    }
+    assert_eq!(command(&mut world, 0, Command::PickUp(items[8])), Some(Refusal::HandsFull));
 }
 
 #[test]
 fn chunks_load_ahead_of_a_flyer_and_unload_behind_it_with_their_items_kept() {
-    let mut stage = stage(2, 1, 0.0);
-    stage.join("ada", None, false, Link::PERFECT);
-    stage.until_all_play();
-    let (item, home) = (stage.actors[0].connection().inventory[0], stage.actors[0].body().position());
-    assert_eq!(command(&mut stage, 0, Command::Place(item)), None);
+    let mut world = new_world(2, 1, 0.0);
+    world.join("ada", None, false, LinkProfile::PERFECT);
+    world.until_all_play();
+    let item = world.clients[0].connection().inventory[0];
+    let home = world.clients[0].body().position();
+    assert_eq!(command(&mut world, 0, Command::Place(item)), None);
+
     let fly = |thrust| Input { thrust, turn: [0; 3], buttons: Input::FLY };
-    stage.actors[0].input = fly([0, 0, 127]);
-    stage.run(3.0);
-    stage.actors[0].input = fly([127, 0, 0]);
-    stage.run(40.0);
-    let is_loaded = |stage: &Stage| stage.living().flat_map(Shard::items_on_ground).eq([item]);
-    assert!(!is_loaded(&stage) && stage.living().all(|shard| shard.loaded_chunks() < 25));
+    world.clients[0].input = fly([0, 0, 127]);
+    world.run(3.0);
+    world.clients[0].input = fly([127, 0, 0]);
+    world.run(40.0);
+    let is_loaded = |world: &TestWorld| world.living_shards().flat_map(Shard::items_on_ground).eq([item]);
+    assert!(!is_loaded(&world));
+    assert!(world.living_shards().all(|shard| shard.loaded_chunks() < 25));
 
-    stage.actors[0].input = fly([-127, 0, 0]);
-    stage.until("the chunk to load", is_loaded);
-    assert!(stage.actors[0].body().position().distance(home) > 250.0);
-    stage.until("the item to be seen", |stage| items_seen(stage, 0) == 1);
+    world.clients[0].input = fly([-127, 0, 0]);
+    world.until("the chunk to load", is_loaded);
+    assert!(world.clients[0].body().position().distance(home) > 250.0);
+    world.until("the item to be seen", |world| items_seen(world, 0) == 1);
 
-    stage.actors.clear();
-    stage.until("the world to be empty", |stage| stage.living().all(|shard| shard.loaded_chunks() == 0));
+    world.clients.clear();
+    world.until("the world to be empty", |world| world.living_shards().all(|shard| shard.loaded_chunks() == 0));
+}
+
+/// Runs the world for so many seconds, in which every client must get nearly all of its snapshots.
+fn assert_play_goes_on(world: &mut TestWorld, seconds: u32) {
+    let before: Vec<_> = world.clients.iter().map(|client| client.connection().snapshots).collect();
+    world.run(seconds.into());
+    for (client, before) in world.clients.iter().zip(before) {
+        assert!(client.connection().snapshots - before > u64::from(seconds) * 19);
+    }
 }
 
 #[test]
 fn play_goes_on_while_the_store_is_stuck_and_it_catches_up() {
-    let mut stage = stage(3, 2, 10.0);
-    stage.fill(10, Link::PERFECT, |_| Habits { places: 2.0, ..WALKER });
-    stage.run(1.0);
-    stage.store.as_mut().unwrap().is_frozen = true;
-    let before: Vec<_> = stage.actors.iter().map(|actor| actor.connection().snapshots).collect();
-    stage.run(45.0);
-    assert!(stage.actors.iter().zip(before).all(|(actor, before)| actor.connection().snapshots - before > 45 * 19));
-    stage.store.as_mut().unwrap().is_frozen = false;
-    assert_survives_a_crash(&mut stage);
+    let mut world = new_world(3, 2, 10.0);
+    world.fill(10, LinkProfile::PERFECT, |_| Habits { places: 2.0, ..WALKER });
+    world.run(1.0);
+
+    world.set_store_frozen(true);
+    assert_play_goes_on(&mut world, 45);
+    world.set_store_frozen(false);
+    assert_survives_a_crash(&mut world);
 }
 
 #[test]
 fn play_goes_on_while_the_store_is_dead_and_the_next_gets_every_move() {
-    let mut stage = stage(4, 4, 6.0);
-    stage.fill(10, Link::PERFECT, |_| Habits { roam: 16.0, places: 2.0, ..WALKER });
-    stage.run(1.0);
-    stage.kill_store();
-    let before: Vec<_> = stage.actors.iter().map(|actor| actor.connection().snapshots).collect();
-    stage.run(20.0);
-    assert!(stage.actors.iter().zip(before).all(|(actor, before)| actor.connection().snapshots - before > 20 * 19));
-    stage.start(None);
-    assert_survives_a_crash(&mut stage);
+    let mut world = new_world(4, 4, 6.0);
+    world.fill(10, LinkProfile::PERFECT, |_| Habits { roam: 16.0, places: 2.0, ..WALKER });
+    world.run(1.0);
+
+    world.kill_store();
+    assert_play_goes_on(&mut world, 20);
+    world.start(None);
+    assert_survives_a_crash(&mut world);
 }
 
 #[test]
-fn a_shard_that_wakes_to_find_a_successor_ends_and_has_spoilt_nothing() {
+fn a_shard_that_wakes_to_find_itself_replaced_ends_and_has_spoilt_nothing() {
     for seed in 0..4 {
-        let mut stage = stage(seed, 4, 6.0);
-        stage.fill(12, Link::PERFECT, |_| Habits { roam: 16.0, places: 3.0, ..WALKER });
-        stage.run(3.0);
-        let mut sleeper = stage.shards[1].take().unwrap();
-        stage.start(None);
-        stage.run(0.2);
-        let batch = sleeper.inbox.try_recv().unwrap();
-        let error = batch.iter().try_for_each(|event| sleeper.inner.handle(event, &mut sleeper.out)).unwrap_err();
+        let mut world = new_world(seed, 4, 6.0);
+        world.fill(12, LinkProfile::PERFECT, |_| Habits { roam: 16.0, places: 3.0, ..WALKER });
+        world.run(3.0);
+        let mut old = world.shards[1].take().unwrap();
+        world.start(None);
+        world.run(0.2);
+
+        let batch = old.inbox.try_recv().unwrap();
+        let error = batch.iter().try_for_each(|event| old.inner.handle(event, &mut old.out)).unwrap_err();
         assert!(error.to_string().contains("a higher fence"), "{error}");
         drop(batch);
-        sleeper.inner.save_all(&mut sleeper.out);
-        sleeper.out.flush();
-        stage.tick();
-        drop(sleeper);
-        (0..12).for_each(|actor| stage.reconnect(actor));
-        stage.until_all_play();
-        assert_survives_a_crash(&mut stage);
-        assert_eq!(live_items(&stage).len(), 36);
+        old.inner.save_all(&mut old.out);
+        old.out.flush();
+        world.tick();
+        drop(old);
+
+        world.reconnect_all();
+        assert_survives_a_crash(&mut world);
+        assert_eq!(live_items(&world).len(), 36);
     }
 }
 
-/// Lets all stand still for a save interval, kills everything, and looks at what comes back.
-fn assert_survives_a_crash(stage: &mut Stage) {
-    stage.actors.iter_mut().for_each(|actor| (actor.pilot, actor.input) = (None, Input::default()));
-    stage.run(5.0);
-    let state = |stage: &Stage| {
-        let mut all: Vec<_> = stage
-            .living()
-            .flat_map(Shard::characters)
-            .map(|(id, body, items)| (id, body.position(), items.to_vec()))
-            .collect();
-        all.iter_mut().for_each(|(.., items)| items.sort());
-        all.sort_by_key(|&(id, ..)| id);
-        (all, live_items(stage).into_iter().collect::<HashSet<_>>())
-    };
-    let before = state(stage);
-    stage.shards.fill_with(|| None);
-    stage.kill_store();
-    stage.start(None);
-    (0..stage.actors.len()).for_each(|actor| stage.reconnect(actor));
-    stage.until_all_play();
-    stage.run(2.0);
-    let after = state(stage);
-    assert_eq!((before.0.len(), &before.1), (stage.actors.len(), &after.1));
-    for (before, after) in before.0.iter().zip(&after.0) {
-        assert!(before.1.distance(after.1) < 0.01 && before.2 == after.2, "{before:?} became {after:?}");
+/// What must be left of a character after a crash.
+#[derive(Debug)]
+struct Kept {
+    id: u32,
+    position: DVec3,
+    items: Vec<ItemId>,
+}
+
+fn kept_characters(world: &TestWorld) -> Vec<Kept> {
+    let mut all = Vec::new();
+    for character in world.characters() {
+        let mut items = character.items.to_vec();
+        items.sort();
+        all.push(Kept { id: character.id, position: character.body.position(), items });
     }
+    all.sort_by_key(|kept| kept.id);
+    all
+}
+
+/// Has everybody stand still for a save interval, kills every node, and checks that everything comes back.
+fn assert_survives_a_crash(world: &mut TestWorld) {
+    for client in &mut world.clients {
+        client.stand_still();
+    }
+    world.run(5.0);
+    let characters = kept_characters(world);
+    let items: HashSet<_> = live_items(world).into_iter().collect();
+    assert_eq!(characters.len(), world.clients.len());
+
+    world.shards.fill_with(|| None);
+    world.kill_store();
+    world.start(None);
+    world.reconnect_all();
+    world.run(2.0);
+
+    assert_eq!(live_items(world).into_iter().collect::<HashSet<_>>(), items);
+    for (before, after) in characters.iter().zip(kept_characters(world)) {
+        let is_same = before.position.distance(after.position) < 0.01 && before.items == after.items;
+        assert!(is_same, "{before:?} became {after:?}");
+    }
+}
+
+/// Kills a shard, and returns how many hand-offs it had taken. Its clients reconnect without waiting for their
+/// time-outs, so that their logins race with what is left of their sessions.
+fn kill_shard(world: &mut TestWorld, shard: usize) -> u64 {
+    let hand_offs = world.shards[shard].take().map_or(0, |node| node.inner.stats().hand_offs);
+    for client in 0..world.clients.len() {
+        if usize::from(world.clients[client].connection().shard) == shard {
+            world.reconnect(client);
+        }
+    }
+    hand_offs
 }
 
 #[test]
 fn no_item_is_ever_in_two_places_whenever_a_shard_or_the_store_dies() {
-    let (mut moves, mut hand_offs) = (0, 0);
+    let mut moves = 0;
+    let mut hand_offs = 0;
     for seed in 0..8 {
-        let (mut stage, mut random) = (stage(seed, 4, 6.0), fastrand::Rng::with_seed(seed));
-        stage.fill(12, Link::PERFECT, |_| Habits { roam: 16.0, places: 3.0, ..WALKER });
-        let mut carried = Vec::new();
-        for _ in 0..4000 {
-            stage.tick();
-            let items = live_items(&stage);
-            assert_eq!(items.iter().collect::<HashSet<_>>().len(), items.len(), "seed {seed}");
-            let now: Vec<_> = stage.actors.iter().map(|actor| actor.connection().inventory.len()).collect();
-            moves += usize::from(std::mem::replace(&mut carried, now) != carried);
+        let mut world = new_world(seed, 4, 6.0);
+        let mut random = fastrand::Rng::with_seed(seed);
+        world.fill(12, LinkProfile::PERFECT, |_| Habits { roam: 16.0, places: 3.0, ..WALKER });
 
-            // A shard that expects a fence, or has just given a player, is the likeliest to go.
-            let is_between = stage.living().flat_map(Shard::characters).count()
-                < stage.actors.iter().filter_map(|it| it.character()).count();
-            match random.u32(..if is_between { 60 } else { 600 }) {
-                0 => {
-                    let shard = random.usize(..4);
-                    hand_offs += stage.shards[shard].take().map_or(0, |node| node.inner.stats.hand_offs);
-                    // They do not wait for their time-outs, so that their logins race with what is left of their sessions.
-                    (0..12)
-                        .filter(|&actor| stage.actors[actor].connection().shard == shard as u8)
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .for_each(|actor| stage.reconnect(actor));
-                }
-                3 => stage.kill_store(),
-                1 | 2 => stage.store.iter_mut().for_each(|store| store.is_frozen = true),
+        let mut last_carried = Vec::new();
+        for _ in 0..4000 {
+            world.tick();
+            let items = live_items(&world);
+            assert_eq!(items.iter().collect::<HashSet<_>>().len(), items.len(), "seed {seed}");
+            let carried: Vec<_> = world.clients.iter().map(|client| client.connection().inventory.len()).collect();
+            moves += usize::from(carried != last_carried);
+            last_carried = carried;
+
+            // Faults are ten times as likely while a player is between two shards.
+            let playing = world.clients.iter().filter_map(|client| client.character()).count();
+            let odds = if world.characters().count() < playing { 60 } else { 600 };
+            match random.u32(..odds) {
+                0 => hand_offs += kill_shard(&mut world, random.usize(..4)),
+                1 | 2 => world.set_store_frozen(true),
+                3 => world.kill_store(),
                 _ if random.u32(..10) == 0 => {
-                    stage.store.iter_mut().for_each(|store| store.is_frozen = false);
-                    stage.start(None);
+                    world.set_store_frozen(false);
+                    world.start(None);
                 }
                 _ => {}
             }
         }
-        stage.store.iter_mut().for_each(|store| store.is_frozen = false);
-        stage.start(None);
-        stage.run(10.0);
-        assert_survives_a_crash(&mut stage);
+
+        world.set_store_frozen(false);
+        world.start(None);
+        world.run(10.0);
+        assert_survives_a_crash(&mut world);
     }
     assert!(moves > 2000 && hand_offs > 500, "{moves} moves, {hand_offs} hand-offs");
 }

@@ -6,9 +6,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use net64_world::client::Habits;
-use net64_world_stage::Link;
+use net64_world_harness::LinkProfile;
 
-use crate::stage;
+use crate::new_world;
 
 thread_local! {
     static IS_COUNTED: Cell<bool> = const { Cell::new(false) };
@@ -21,12 +21,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + u64::from(IS_COUNTED.get()));
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller of `GlobalAlloc::alloc` guarantees that `layout` has a size other than zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller guarantees that `pointer` came from `alloc` with this layout, and so from `System`.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
@@ -36,15 +36,23 @@ static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn ticks_with_hand_offs_shots_items_and_saves_allocate_nothing() {
-    let mut stage = stage(1, 2, 60.0);
-    stage.around_shards = |is_counted| IS_COUNTED.set(is_counted);
-    stage.fill(40, Link::ORDINARY, |number| Habits { flies: number % 2 == 0, roam: 80.0, fires: 0.5, places: 0.3 });
+    let mut world = new_world(1, 2, 60.0);
+    world.around_shards = |is_counted| IS_COUNTED.set(is_counted);
+    world.fill(40, LinkProfile::ORDINARY, |number| Habits {
+        flies: number % 2 == 0,
+        roam: 80.0,
+        fires: 0.5,
+        places: 0.3,
+    });
     assert!(ALLOCATIONS.get() > 0, "the allocator does not count");
-    // A map or a queue doubles when it reaches a new peak, which happens ever more seldom.
-    let is_free_of_them = |_| {
-        let (before, hand_offs) = (ALLOCATIONS.get(), stage.total(|stats| stats.hand_offs));
-        stage.run(15.0);
-        ALLOCATIONS.get() == before && stage.total(|stats| stats.hand_offs) > hand_offs + 10
-    };
-    assert!((0..8).any(is_free_of_them));
+
+    // A map or a queue doubles when it reaches a new peak, which happens ever more seldom. So it takes a few tries.
+    for _ in 0..8 {
+        let allocations_before = ALLOCATIONS.get();
+        let stats = world.measure(15.0);
+        if ALLOCATIONS.get() == allocations_before && stats.hand_offs > 10 {
+            return;
+        }
+    }
+    panic!("every stretch of play allocated, or had too few hand-offs");
 }

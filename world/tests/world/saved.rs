@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use glam::{DQuat, DVec3};
-use net64_world::mail::{self, FromStore, STORE_NAME, ToStore};
+use net64_node::Event;
+use net64_world::messages::{self, FromStore, STORE_NAME, ToStore};
 use net64_world::sim::journal::{self, Replay};
-use net64_world::sim::{Mode, Terrain};
+use net64_world::sim::{Kind, Mode, Terrain};
 use net64_world::store::{Database, Store};
-use net64_world::wire::{Farewell, Kind, Secret, Ticket};
-use net64_world_stage::{Link, Mind, Node, Stage};
+use net64_world::wire::{DisconnectReason, Secret, Ticket};
+use net64_world_harness::TestWorld;
 
 use crate::postgres::PostgresServer;
 use crate::{settings, spawn};
@@ -105,38 +106,37 @@ fn journals_of_version_1_replay_to_their_recorded_states() {
 
 /// Runs the saved world under the store's `fence`, and checks all that it holds as shards and players see it.
 fn assert_is_whole(database: Database, fence: u64, secret: Secret) {
-    let mut stage = Stage::before_start(1, settings(2), spawn(1.0));
-    stage.secret = secret.clone();
-    let (inbox, out) = stage.network.attach(|node| node.name(STORE_NAME).draining().attach());
-    stage.store = Some(Node { inner: Store::new(database, fence, secret, 2).unwrap(), inbox, out, is_frozen: false });
+    let mut world = TestWorld::before_start(1, settings(2), spawn(1.0));
+    world.secret = secret;
+    world.start_store(database, fence);
 
     for (shard, saved_mark) in [(0, 0), (1, 9)] {
-        assert!(matches!(answer_to_hello(&mut stage, shard, 4), FromStore::Deposed));
-        let answer = answer_to_hello(&mut stage, shard, 5);
+        assert!(matches!(answer_to_hello(&mut world, shard, 4), FromStore::Superseded));
+        let answer = answer_to_hello(&mut world, shard, 5);
         assert!(matches!(answer, FromStore::Welcome { seed: SEED, mark, .. } if mark == saved_mark));
     }
-    stage.start(None);
+    world.start(None);
 
-    let spent = log_in(&mut stage, read_fixture("ada.ticket").parse().unwrap());
-    assert_eq!(stage.actors[spent].connection().farewell, Some(Farewell::Spent));
+    let spent = log_in(&mut world, read_fixture("ada.ticket").parse().unwrap());
+    assert_eq!(world.clients[spent].connection().disconnect_reason, Some(DisconnectReason::Spent));
 
-    assert_resumes(&mut stage, &GRACE, read_fixture("grace.ticket").parse().unwrap());
+    assert_resumes(&mut world, &GRACE, read_fixture("grace.ticket").parse().unwrap());
     for saved in [ADA, LINUS] {
-        let ticket = stage.ticket(saved.name);
-        assert_resumes(&mut stage, &saved, ticket);
+        let ticket = world.ticket(saved.name);
+        assert_resumes(&mut world, &saved, ticket);
         // The terrain is not stored, so it is whole only if the seed still gives the same hills.
         assert!(Terrain { seed: SEED }.footing(saved.position.into()).clearance.abs() < 0.001);
     }
 
     // A new character and its items get the next numbers.
-    let ticket = stage.ticket("new");
-    let new = log_in(&mut stage, ticket);
-    assert_eq!(stage.actors[new].character(), Some(4));
-    assert_eq!(inventory(&stage, new), [10, 11, 12]);
+    let ticket = world.ticket("new");
+    let new = log_in(&mut world, ticket);
+    assert_eq!(world.clients[new].character(), Some(4));
+    assert_eq!(inventory(&world, new), [10, 11, 12]);
 
-    stage.run(2.0);
+    world.run(2.0);
     let mut placed = Vec::new();
-    for (id, sample) in stage.actors[new].connection().entities().filter(|(id, _)| id.kind() == Kind::Item) {
+    for (id, sample) in world.clients[new].connection().entities().filter(|(id, _)| id.kind() == Kind::Item) {
         placed.push((id.number(), (sample.position() * 100.0).round().as_i64vec3().to_array()));
     }
     placed.sort();
@@ -144,47 +144,46 @@ fn assert_is_whole(database: Database, fence: u64, secret: Secret) {
 }
 
 /// Says hello to the store as a shard would, and returns the store's last word in answer.
-fn answer_to_hello(stage: &mut Stage, shard: u8, fence: u64) -> FromStore {
-    let (mut inbox, mut out) = stage.network.attach(|node| node.draining().attach());
+fn answer_to_hello(world: &mut TestWorld, shard: u8, fence: u64) -> FromStore {
+    let (mut inbox, mut out) = world.network.attach(|node| node.draining().attach());
     let store = out.find(STORE_NAME).unwrap();
-    assert!(mail::send_one(store, &ToStore::Hello { shard, shards: 2, fence: Some(fence) }, &mut out));
+    assert!(messages::send_one(store, &ToStore::Hello { shard, shards: 2, fence: Some(fence) }, &mut out));
     out.flush();
-    stage.run(0.1);
+    world.run(0.1);
 
     let mut answers = Vec::new();
     for event in &inbox.try_recv().unwrap() {
-        if let net64_node::Event::Message { payload, .. } = event {
-            answers.extend(mail::notes::<FromStore>(payload));
+        if let Event::Message { payload, .. } = event {
+            answers.extend(messages::decode::<FromStore>(payload));
         }
     }
     answers.pop().expect("the store answers")
 }
 
 /// Presents a ticket, and returns the client's index as soon as it has its first snapshot or has been turned away.
-fn log_in(stage: &mut Stage, ticket: Ticket) -> usize {
-    let actor = stage.join("unused", None, false, Link::PERFECT);
-    stage.actors[actor].mind = Mind::new(ticket, false);
-    stage.until("an answer to the login", |stage| {
-        let connection = stage.actors[actor].connection();
-        connection.welcome.is_some() || connection.farewell.is_some()
+fn log_in(world: &mut TestWorld, ticket: Ticket) -> usize {
+    let client = world.join_with_ticket(ticket);
+    world.until("an answer to the login", |world| {
+        let connection = world.clients[client].connection();
+        connection.welcome.is_some() || connection.disconnect_reason.is_some()
     });
-    actor
+    client
 }
 
-fn inventory(stage: &Stage, actor: usize) -> Vec<u32> {
-    stage.actors[actor].connection().inventory.iter().map(|item| item.0).collect()
+fn inventory(world: &TestWorld, client: usize) -> Vec<u32> {
+    world.clients[client].connection().inventory.iter().map(|item| item.0).collect()
 }
 
-fn assert_resumes(stage: &mut Stage, saved: &SavedCharacter, ticket: Ticket) {
-    let actor = log_in(stage, ticket);
-    let welcome = stage.actors[actor].connection().welcome.expect("the ticket is good");
+fn assert_resumes(world: &mut TestWorld, saved: &SavedCharacter, ticket: Ticket) {
+    let client = log_in(world, ticket);
+    let welcome = world.clients[client].connection().welcome.expect("the ticket is good");
     assert_eq!(welcome.character, saved.id);
     assert_eq!(welcome.seed, SEED);
 
-    let body = stage.actors[actor].body();
+    let body = world.clients[client].body();
     assert_eq!(body.position(), DVec3::from(saved.position));
     assert_eq!(body.velocity(), DVec3::from(saved.velocity));
     assert!(body.orientation().abs_diff_eq(DQuat::from_array(saved.orientation), 1e-4), "{body:?}");
     assert_eq!(body.mode() == Mode::Flying, saved.is_flying);
-    assert_eq!(inventory(stage, actor), saved.items);
+    assert_eq!(inventory(world, client), saved.items);
 }

@@ -1,14 +1,18 @@
+//! Coordinates, checked against GeographicLib, and the division of the planet.
+
+use std::collections::HashMap;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
 use glam::DVec3;
 use net64_world::space::{ChunkId, Frame, Geodetic, Owners, Vertical};
 
-/// The poles, the date line and the cube's corners and edges, a hair off each, and anywhere.
+/// Returns places at the poles, on the date line and at the cube's corners and edges, a hair off those, and anywhere.
 fn places(count: usize) -> Vec<Geodetic> {
     let mut random = fastrand::Rng::with_seed(84);
     let mut degrees = |awkward: &[f64], most: f64| {
-        let (special, sign) = (*random.choice(awkward).unwrap(), if random.bool() { 1.0 } else { -1.0 });
+        let special = *random.choice(awkward).unwrap();
+        let sign = if random.bool() { 1.0 } else { -1.0 };
         sign * [special, special - 1e-9, special - 0.003 * random.f64(), most * random.f64()][random.usize(..4)]
     };
     let place = |number| Geodetic {
@@ -19,12 +23,12 @@ fn places(count: usize) -> Vec<Geodetic> {
     (0..count).map(place).collect()
 }
 
-/// GeographicLib's.
+/// Converts each row with GeographicLib's `CartConvert`.
 fn cart_convert(flags: &[String], rows: impl Iterator<Item = [f64; 3]>) -> Vec<[f64; 3]> {
     let mut command = Command::new("CartConvert");
     let mut child = command.args(["-p", "9"]).args(flags).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-    let (mut input, text) =
-        (child.stdin.take().unwrap(), rows.map(|[a, b, c]| format!("{a:.15} {b:.15} {c:.9}\n")).collect::<String>());
+    let mut input = child.stdin.take().unwrap();
+    let text: String = rows.map(|[a, b, c]| format!("{a:.15} {b:.15} {c:.9}\n")).collect();
     let writer = std::thread::spawn(move || input.write_all(text.as_bytes()).unwrap());
     let output = child.wait_with_output().unwrap();
     writer.join().unwrap();
@@ -44,20 +48,20 @@ fn all_three_frames_are_within_a_millimetre_of_cartconvert() {
     let theirs = cart_convert(&[], places.iter().map(row));
     let back = cart_convert(&["-r".into()], theirs.iter().copied());
     assert_eq!((theirs.len(), back.len()), (3000, 3000));
-    for ((place, ecef), [latitude, longitude, height]) in
-        places.iter().zip(theirs.into_iter().map(DVec3::from)).zip(back)
-    {
+    for ((place, ecef), [latitude, longitude, height]) in places.iter().zip(theirs).zip(back) {
+        let ecef = DVec3::from(ecef);
         assert!(place.to_ecef().distance(ecef) < 1e-3, "{place:?}");
-        // As metres, since near a pole a large difference of longitude is none.
+        // The places are compared in metres, since near a pole a large difference of longitude is no distance.
         let ours = Geodetic::of_ecef(ecef);
         assert!(ours.to_ecef().distance(Geodetic { latitude, longitude, height }.to_ecef()) < 1e-3, "{place:?}");
         assert!((ours.height - height).abs() < 1e-3 && (ours.latitude - latitude).abs() < 1e-9, "{place:?}");
     }
     for origin in &places[..40] {
-        let flags = ["-l".to_owned()].into_iter().chain(row(origin).map(|number| format!("{number:.15}")));
+        let mut flags = vec!["-l".to_owned()];
+        flags.extend(row(origin).map(|number| format!("{number:.15}")));
+        let locals = cart_convert(&flags, places[..100].iter().map(row));
         let frame = Frame::at(*origin);
-        for (place, local) in places.iter().zip(cart_convert(&flags.collect::<Vec<_>>(), places[..100].iter().map(row)))
-        {
+        for (place, local) in places.iter().zip(locals) {
             assert!(frame.to_local(place.to_ecef()).distance(local.into()) < 1e-3, "{place:?} from {origin:?}");
             assert!(frame.to_ecef(local.into()).distance(place.to_ecef()) < 1e-3, "{place:?} from {origin:?}");
         }
@@ -77,10 +81,12 @@ fn the_simulations_height_is_within_a_centimetre_of_the_geodetic_one() {
 
 #[test]
 fn a_chunk_has_one_owner_and_no_owner_within_reach_is_missed() {
-    let (owners, mut random, mut chunks) =
-        (Owners::new(61), fastrand::Rng::with_seed(1), std::collections::HashMap::new());
+    let owners = Owners::new(61);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut chunks = HashMap::new();
     for place in places(6000) {
-        let (frame, reach) = (Frame::at(Geodetic { height: 0.0, ..place }), if random.bool() { 200.0 } else { 10.0 });
+        let frame = Frame::at(Geodetic { height: 0.0, ..place });
+        let reach = if random.bool() { 200.0 } else { 10.0 };
         let near = owners.near(frame.to_ecef(DVec3::ZERO), reach);
         for (sin, cos) in (0..64).map(|step| (f64::from(step) * std::f64::consts::TAU / 64.0).sin_cos()) {
             let point = frame.to_ecef(DVec3::new(sin, cos, 0.0) * 0.99 * reach);

@@ -1,12 +1,9 @@
-//! A client's socket. It is an ordinary one.
+//! A client's socket, which is an ordinary UDP socket, and the flag that says where it connects.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
-use std::time::{Duration, SystemTime};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
 
 use anyhow::{Context, Result};
-use net64_world::wire::{MAX_DATAGRAM, Name, Secret, Ticket};
-
-pub const TICKET_LIFE: &str = "30s";
+use net64_world::wire::MAX_DATAGRAM;
 
 #[derive(clap::Args)]
 pub struct Server {
@@ -16,8 +13,9 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn for_try(&self, number: usize) -> SocketAddr {
-        self.addresses[number % self.addresses.len()]
+    /// Returns the address for a try to connect. Successive tries go round the list.
+    pub fn for_attempt(&self, attempt: usize) -> SocketAddr {
+        self.addresses[attempt % self.addresses.len()]
     }
 }
 
@@ -27,20 +25,13 @@ fn resolve(text: &str) -> Result<SocketAddr, String> {
     addresses.next().ok_or_else(|| "that name has no address".to_owned())
 }
 
-/// A ticket that is about to be used.
-pub fn issue(secret: &Secret, name: Name) -> Ticket {
-    secret.issue(name, SystemTime::now() + humantime::parse_duration(TICKET_LIFE).unwrap_or(Duration::ZERO))
-}
+/// A non-blocking socket that is connected to a server.
+pub struct ClientSocket(UdpSocket);
 
-pub struct Link(UdpSocket);
-
-impl Link {
+impl ClientSocket {
     pub fn open(server: SocketAddr) -> Result<Self> {
-        let any = SocketAddr::new(
-            if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() },
-            0,
-        );
-        let socket = UdpSocket::bind(any).context("cannot open a socket; for many bots, raise `ulimit -n`")?;
+        let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let socket = UdpSocket::bind((any, 0)).context("cannot open a socket; for many bots, raise `ulimit -n`")?;
         socket
             .connect(server)
             .and_then(|()| socket.set_nonblocking(true))
@@ -48,12 +39,12 @@ impl Link {
         Ok(Self(socket))
     }
 
-    /// A failure is a loss like any other.
-    pub fn send(&self, datagram: Option<&[u8]>) {
-        _ = datagram.map(|datagram| self.0.send(datagram));
+    /// Sends a datagram. A failure is ignored, because it is a loss like any other.
+    pub fn send(&self, datagram: &[u8]) {
+        _ = self.0.send(datagram);
     }
 
-    /// Gives `receive` all that has come.
+    /// Calls `receive` with each datagram that has come.
     pub fn drain(&self, mut receive: impl FnMut(&[u8])) {
         let mut buffer = [0; MAX_DATAGRAM];
         while let Ok(len) = self.0.recv(&mut buffer) {

@@ -1,0 +1,145 @@
+//! What a shard keeps for one player, apart from its body and its view.
+
+use net64_node::Session;
+use serde::{Deserialize, Serialize};
+
+use super::changes::Tracked;
+use super::inputs::InputQueue;
+use super::rate_control::RateControl;
+use super::view::View;
+use crate::sim::Tick;
+use crate::wire::seal::{Key, PacketHeader, kind};
+use crate::wire::{Channel, Controls, Echo, Inventory, Notice, TICKS_PER_PACKET};
+
+/// The room for a decrypted packet of controls, which is more than the longest needs.
+const MAX_CONTROLS_BYTES: usize = 320;
+
+/// How far a player's hand-off to another shard has got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Phase {
+    /// No hand-off is under way.
+    #[default]
+    Playing,
+    /// A hand-off has begun, and the router has yet to fence the session.
+    Leaving,
+    /// The player's state has gone to the other shard. It is not simulated here until that shard has answered.
+    Offered,
+}
+
+/// A player. The fields that are serialised travel with it in a hand-off, in this order.
+#[derive(Serialize, Deserialize)]
+pub struct Player {
+    pub character: u32,
+    key: Key,
+    /// The counter of the client's last packet.
+    last_counter: u32,
+    /// When the client's last packet came.
+    last_received: Tick,
+    pub inputs: InputQueue,
+    pub notices: Channel<Notice>,
+    pub inventory: Tracked<Inventory>,
+    pub rate: RateControl,
+    /// Whether the body has changed since it was last sent to the store.
+    pub has_moved: bool,
+    /// The ticks until another hand-off may be tried.
+    pub hand_off_delay: u8,
+
+    #[serde(skip, default = "no_session")]
+    pub session: Session,
+    /// The index of the player's entity in the scene.
+    #[serde(skip)]
+    pub entity: u32,
+    #[serde(skip)]
+    phase: Phase,
+    /// Another shard that owns the item or the ground that the player wants to use.
+    #[serde(skip)]
+    pub requested_shard: Option<u8>,
+    /// Whether the store wants the player logged out as soon as its hand-off has ended.
+    #[serde(skip)]
+    pub is_eviction_pending: bool,
+}
+
+fn no_session() -> Session {
+    Session::from_bits(0)
+}
+
+impl Player {
+    /// Makes a player who has just logged in. The client learns its inventory from the first notices.
+    pub fn new(character: u32, key: Key, items: Inventory, now: Tick) -> Self {
+        let mut notices = Channel::default();
+        for &item in &items {
+            notices.send(Notice::Gained(item));
+        }
+        // The character's number spreads the players' snapshots over the ticks.
+        let first_snapshot = now.plus(1 + (character % TICKS_PER_PACKET as u32) as i32);
+
+        Self {
+            character,
+            key,
+            last_counter: 0,
+            last_received: now,
+            inputs: InputQueue::new(now),
+            notices,
+            inventory: Tracked::saved(items),
+            rate: RateControl::new(now, first_snapshot),
+            has_moved: false,
+            hand_off_delay: 0,
+            session: no_session(),
+            entity: 0,
+            phase: Phase::Playing,
+            requested_shard: None,
+            is_eviction_pending: false,
+        }
+    }
+
+    /// The key that seals the session's packets.
+    pub fn key(&self) -> &Key {
+        &self.key
+    }
+
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// Sets the phase, and returns the one before. Only `Players` calls this, because it counts who is leaving.
+    pub fn replace_phase(&mut self, phase: Phase) -> Phase {
+        std::mem::replace(&mut self.phase, phase)
+    }
+
+    /// Whether this shard simulates the player, which it does unless the player is on offer to another.
+    pub fn is_simulated(&self) -> bool {
+        self.phase != Phase::Offered
+    }
+
+    /// Opens a packet from the client, queues its inputs and applies its acknowledgements. The commands in it are left
+    /// to the caller. Returns `None` for a packet that is forged, malformed or out of date.
+    #[inline]
+    pub fn receive_controls(&mut self, datagram: &[u8], view: &mut View, now: Tick) -> Option<Controls> {
+        let header = PacketHeader::of(datagram)?;
+        // A packet that comes after a later one has nothing new, so the counter alone keeps replays out.
+        if header.kind != kind::CONTROLS || header.counter <= self.last_counter {
+            return None;
+        }
+        let mut scratch = [0; MAX_CONTROLS_BYTES];
+        let text = self.key.open(datagram, &mut scratch)?;
+        let controls: Controls = postcard::from_bytes(text).ok()?;
+
+        self.last_counter = header.counter;
+        self.last_received = now;
+        self.inputs.receive(controls.newest, &controls.inputs);
+        if let Some(ack) = controls.ack
+            && let Some(delivery) = view.acknowledge(ack)
+        {
+            self.rate.acknowledge(delivery.bytes, delivery.last_sent, ack.missed.count_ones(), now);
+        }
+        if controls.needs_whole_samples {
+            view.forget_baselines();
+        }
+        Some(controls)
+    }
+
+    /// Returns what a snapshot tells the client so that it can time the round trip.
+    pub fn echo(&self, now: Tick) -> Echo {
+        Echo { counter: self.last_counter as u8, held_ticks: now.since(self.last_received).clamp(0, 255) as u8 }
+    }
+}
