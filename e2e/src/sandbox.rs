@@ -164,6 +164,11 @@ impl Sandbox {
         self.client_of((self.server_ip(ipv6), self.port).into(), 0)
     }
 
+    /// Opens a client of another of the server's ports, over IPv4.
+    pub fn client_of_port(&self, port: u16) -> Client {
+        self.client_of((self.server_ip(false), port).into(), 0)
+    }
+
     /// Opens a client of `server`, from this port of the clients' host, or from any port if it is zero.
     pub fn client_of(&self, server: SocketAddr, port: u16) -> Client {
         let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };

@@ -12,10 +12,13 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use net64_e2e::{TEST_TIMEOUT, until};
 use net64_node::{Event, Inbox, Node, Outbox};
 use net64_router::status::{Backend, Status};
 use net64_router::{BackendChoice, Config, PoolPolicy, PortRange, TxPlacement};
 use net64_testbed::{Network, free_udp_port, privileged, wait_until};
+use rustix::process::getpid;
+use rustix::thread::gettid;
 
 static ALLOCATIONS: AtomicU64 = AtomicU64::new(0);
 
@@ -24,26 +27,27 @@ thread_local! {
     static EXEMPT: Cell<bool> = const { Cell::new(false) };
 }
 
-struct Counting;
+struct CountingAllocator;
 
 // SAFETY: every call goes to the system's allocator. Growing and zeroing default to `alloc`, and so are counted too.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        if !EXEMPT.get() {
+        // The test harness prints a notice from the main thread if the test is slow.
+        if !EXEMPT.get() && gettid() != getpid() {
             ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
         }
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller promises that the layout's size is not zero.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are passed on.
+        // SAFETY: the caller promises that `alloc` returned this pointer for this layout, so it is the system's.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
 /// Echoes until the router has gone. A payload of `stay` leaves its session pending, and `quit` closes it.
 fn echo((mut inbox, mut out): (Inbox, Outbox), closed: &AtomicU64) {
@@ -81,18 +85,24 @@ fn play(clients: &[UdpSocket], closed: &AtomicU64) {
         match number % 3 {
             0 => exchange(b"stay"),
             1 => exchange(b"quit"),
-            _ => (0..200).for_each(|round| exchange(&[7; 9000][..round * round * round / 880])),
+            _ => {
+                for round in 0..200 {
+                    exchange(&[7; 9000][..round * round * round / 880]);
+                }
+            }
         }
         client.send(&[0; 17_000]).unwrap();
     }
     let expiring = (0..clients.len()).filter(|number| number % 3 != 1).count() as u64;
-    wait_until("the sessions to expire", || (closed.load(Ordering::Relaxed) >= expiring).then_some(())).unwrap();
+    until("the sessions to expire", || closed.load(Ordering::Relaxed) >= expiring);
 }
 
 fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loops: u32, tx_worker: TxPlacement) {
-    let (folder, port) = (tempfile::tempdir().unwrap(), free_udp_port());
+    let folder = tempfile::tempdir().unwrap();
+    let port = free_udp_port();
     let control = folder.path().join("control");
     let soon = Some(Duration::from_millis(300));
+
     let config = Config {
         iface: network.map(|network| network.server.iface.clone()),
         backend,
@@ -103,8 +113,13 @@ fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loop
         tx_worker,
         ..Config::default()
     };
+
     let server = SocketAddr::from((network.map_or(Ipv4Addr::LOCALHOST, |network| network.server.ipv4), port));
-    let connect = || UdpSocket::bind("0.0.0.0:0").and_then(|socket| socket.connect(server).map(|()| socket)).unwrap();
+    let connect = || {
+        let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+        socket.connect(server).unwrap();
+        socket
+    };
     let clients = || [(); 60].map(|()| connect());
     let clients = network.map_or_else(clients, |network| network.client.namespace.run(clients));
 
@@ -114,10 +129,14 @@ fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loop
         EXEMPT.set(true);
         net64_router::serve(&config, &mut stop.try_clone().unwrap()).unwrap();
     };
+
     std::thread::scope(|scope| {
         let _stop_on_drop = stop_on_drop;
-        scope.spawn(|| network.map_or_else(serve, |network| network.server.namespace.run(serve)));
-        let node = Node::builder().control(&control).timeout(Duration::from_secs(60));
+        scope.spawn(|| match network {
+            Some(network) => network.server.namespace.run(serve),
+            None => serve(),
+        });
+        let node = Node::builder().control(&control).timeout(TEST_TIMEOUT);
         let halves = node.rejoin_timeout(Duration::ZERO).attach().unwrap();
         let (started, has_started) = std::sync::mpsc::sync_channel(1);
         let closed = &closed;
@@ -134,7 +153,8 @@ fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loop
 
         let status = Status::fetch(Some(&control)).unwrap();
         assert_eq!(matches!(status.backend, Backend::IoUring | Backend::Socket), network.is_none());
-        assert!(status.packets.sent >= 4000 && status.drops["too_large"] > 0, "{status:?}");
+        assert!(status.packets.sent >= 4000, "{status:?}");
+        assert!(status.drops["too_large"] > 0, "{status:?}");
         assert!(network.is_none() || status.packets.sent_by.xdp > 2000, "{status:?}");
     });
 }

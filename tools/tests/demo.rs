@@ -1,4 +1,4 @@
-//! `net64 demo`, as a newcomer runs it.
+//! `net64 demo`, as a new user runs it.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 const NET64: &str = env!("CARGO_BIN_EXE_net64");
 const NOBODY: u32 = 65_534;
-/// Longer than any test waits, so that a demo which ignores a signal fails its test.
+/// A number of seconds longer than any test waits, so that a demo which ignores a signal fails its test.
 const UNTIL_STOPPED: &str = "120";
 
 /// A running demo with a `TMPDIR` of its own, which holds its files and marks its processes.
@@ -36,7 +36,7 @@ impl Demo {
         demo
     }
 
-    /// The /proc folders of the demo and of all that it started. Only these can be holding its namespaces.
+    /// Returns the /proc folders of the demo and of all that it started. Only these can be holding its namespaces.
     fn processes(&self) -> Vec<PathBuf> {
         let mark = format!("TMPDIR={}", self.tmpdir.path().display());
         let marked = |folder: &PathBuf| {
@@ -61,6 +61,7 @@ fn folder_for_everyone() -> TempDir {
     folder
 }
 
+/// Returns the rest of each line that starts with `label`.
 fn lines<'a>(output: &'a str, label: &str) -> Vec<&'a str> {
     output.lines().filter_map(|line| line.strip_prefix(label)).map(str::trim).collect()
 }
@@ -72,7 +73,8 @@ fn assert_full_report(output: &str, backend: &str) {
     }
     let sessions = |line: &str| line.split(' ').next().unwrap().parse::<u32>().unwrap();
     let sessions: Vec<_> = lines(output, "node").into_iter().map(sessions).collect();
-    assert!(sessions.len() == 2 && !sessions.contains(&0), "both nodes should have sessions:\n{output}");
+    assert!(sessions.len() == 2, "both nodes should have sessions:\n{output}");
+    assert!(!sessions.contains(&0), "both nodes should have sessions:\n{output}");
 }
 
 #[test]
@@ -106,7 +108,8 @@ fn ctrl_c_at_a_terminal_ends_the_demo_with_a_report_and_leaves_nothing() {
     let demo = Demo::under_way();
     kill_process_group(Pid::from_raw(demo.process.pid() as i32).unwrap(), Signal::INT).unwrap();
     let output = demo.finish(0);
-    assert!(output.contains("Interrupted") && lines(&output, "node").len() == 2, "{output}");
+    assert!(output.contains("Interrupted"), "{output}");
+    assert!(lines(&output, "node").len() == 2, "{output}");
 }
 
 #[test]

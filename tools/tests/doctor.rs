@@ -11,13 +11,13 @@ use tempfile::TempDir;
 const NET64: &str = env!("CARGO_BIN_EXE_net64");
 const NOBODY: u32 = 65_534;
 
-/// The server's side of a network.
-struct Site {
+/// The server's host on a private network.
+struct Server {
     network: Network,
     folder: TempDir,
 }
 
-impl Site {
+impl Server {
     fn new(queues: u32) -> Option<Self> {
         privileged("a veth pair")
             .then(|| Self { network: Network::new(queues).unwrap(), folder: TempDir::new().unwrap() })
@@ -65,7 +65,7 @@ fn succeed(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// The first on this topic, of the host or of the first interface.
+/// Returns the first finding on this topic, of the host or of the first interface.
 fn finding<'a>(report: &'a Value, topic: &str) -> &'a Value {
     let lists = [&report["findings"], &report["interfaces"][0]["findings"]];
     lists.into_iter().filter_map(Value::as_array).flatten().find(|finding| finding["topic"] == topic).unwrap()
@@ -73,43 +73,44 @@ fn finding<'a>(report: &'a Value, topic: &str) -> &'a Value {
 
 #[test]
 fn the_prediction_for_veth_is_what_the_router_picks() {
-    let Some(site) = Site::new(4) else { return };
-    let report = site.doctor("server0");
+    let Some(server) = Server::new(4) else { return };
+    let report = server.doctor("server0");
     assert_eq!(finding(&report, "driver")["text"], "veth");
     assert!(finding(&report, "queues")["text"].as_str().unwrap().starts_with("4 "), "{report:#}");
-    site.assert_predicts("server0", "xdp-copy");
+    server.assert_predicts("server0", "xdp-copy");
 }
 
 #[test]
 fn the_prediction_for_a_bridge_is_what_the_router_picks() {
-    let Some(site) = Site::new(1) else { return };
-    site.add_bridge();
-    assert_eq!(finding(&site.doctor("server0"), "link")["command"], "net64 doctor --iface br0");
-    site.assert_predicts("br0", "xdp-generic");
+    let Some(server) = Server::new(1) else { return };
+    server.add_bridge();
+    assert_eq!(finding(&server.doctor("server0"), "link")["command"], "net64 doctor --iface br0");
+    server.assert_predicts("br0", "xdp-generic");
 }
 
 #[test]
 fn an_interface_with_no_address_is_warned_of_and_still_gets_xdp() {
-    let Some(site) = Site::new(1) else { return };
-    site.run("ip", "address flush server0");
-    assert_eq!(finding(&site.doctor("server0"), "link")["level"], "warning");
-    site.assert_predicts("server0", "xdp-copy");
+    let Some(server) = Server::new(1) else { return };
+    server.run("ip", "address flush server0");
+    assert_eq!(finding(&server.doctor("server0"), "link")["level"], "warning");
+    server.assert_predicts("server0", "xdp-copy");
 }
 
 #[test]
 fn a_low_memlock_limit_is_foreseen_to_cost_the_router_xdp() {
-    let Some(site) = Site::new(1) else { return };
+    let Some(server) = Server::new(1) else { return };
     let limited = |args: &str| {
         let mut command =
-            site.command("prlimit", "--memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock");
+            server.command("prlimit", "--memlock=65536 setpriv --bounding-set -ipc_lock --inh-caps -ipc_lock");
         command.arg(NET64).args(args.split_whitespace());
         command
     };
+
     let report: Value = serde_json::from_str(&succeed(&mut limited("doctor --json --iface server0"))).unwrap();
     assert_eq!(finding(&report, "memlock")["level"], "warning");
     let router = Process::spawn(limited("router --iface server0")).unwrap();
     router.wait_for_output("serving").unwrap();
-    let status: Value = serde_json::from_str(&site.run(NET64, "status --json")).unwrap();
+    let status: Value = serde_json::from_str(&server.run(NET64, "status --json")).unwrap();
     for backend in [&report["backend"], &status["backend"]] {
         assert!(matches!(backend.as_str(), Some("io-uring" | "socket")), "{backend}");
     }
@@ -117,33 +118,33 @@ fn a_low_memlock_limit_is_foreseen_to_cost_the_router_xdp() {
 
 #[test]
 fn the_command_given_for_an_offload_mends_it() {
-    let Some(site) = Site::new(1) else { return };
-    site.add_bridge();
-    site.run("ethtool", "-K br0 gro on rx-gro-list on");
-    let report = site.doctor("br0");
+    let Some(server) = Server::new(1) else { return };
+    server.add_bridge();
+    server.run("ethtool", "-K br0 gro on rx-gro-list on");
+    let report = server.doctor("br0");
     assert_eq!(finding(&report, "offloads")["level"], "warning");
-    site.run(
+    server.run(
         "ethtool",
         finding(&report, "offloads")["command"].as_str().unwrap().strip_prefix("sudo ethtool").unwrap(),
     );
-    assert_eq!(finding(&site.doctor("br0"), "offloads")["level"], "ok");
+    assert_eq!(finding(&server.doctor("br0"), "offloads")["level"], "ok");
 }
 
 #[test]
 fn a_program_that_is_attached_already_is_reported() {
-    let Some(site) = Site::new(1) else { return };
-    let _router = site.router("server0");
-    let report = site.doctor("server0");
+    let Some(server) = Server::new(1) else { return };
+    let _router = server.router("server0");
+    let report = server.doctor("server0");
     assert_eq!(finding(&report, "xdp program")["level"], "warning");
     assert!(!report["backend"].as_str().unwrap().starts_with("xdp"), "{report:#}");
 }
 
 #[test]
 fn a_firewall_is_reported_once_it_filters_this_hosts_packets() {
-    let Some(site) = Site::new(1) else { return };
+    let Some(server) = Server::new(1) else { return };
     let level_after = |rules| {
-        site.run("nft", rules);
-        finding(&site.doctor("server0"), "firewall")["level"].clone()
+        server.run("nft", rules);
+        finding(&server.doctor("server0"), "firewall")["level"].clone()
     };
     assert_eq!(level_after("add table inet t; add chain inet t in { type filter hook input priority 0; }"), "ok");
     assert_eq!(level_after("add chain inet t through { type filter hook forward priority 0; policy drop; }"), "ok");
@@ -153,21 +154,23 @@ fn a_firewall_is_reported_once_it_filters_this_hosts_packets() {
 
 #[test]
 fn an_ipsec_policy_is_reported_unless_it_is_for_forwarding() {
-    let Some(site) = Site::new(1) else { return };
+    let Some(server) = Server::new(1) else { return };
     for (direction, level) in [("fwd", "ok"), ("in", "warning")] {
-        site.run("ip", &format!("xfrm policy add src 192.0.2.2 dst 192.0.2.1 dir {direction} action block"));
-        assert_eq!(finding(&site.doctor("server0"), "ipsec")["level"], level);
+        server.run("ip", &format!("xfrm policy add src 192.0.2.2 dst 192.0.2.1 dir {direction} action block"));
+        assert_eq!(finding(&server.doctor("server0"), "ipsec")["level"], level);
     }
 }
 
 #[test]
 fn nothing_is_attached_bound_or_changed() {
-    let Some(site) = Site::new(2) else { return };
+    let Some(server) = Server::new(2) else { return };
     let views = [("ip", "-details address"), ("ethtool", "-k server0"), ("ethtool", "-l server0")];
-    let state = || views.map(|(program, args)| site.run(program, args));
-    let (before, log) = (state(), site.folder.path().join("calls"));
-    let mut strace = site.command("strace", "-f -e trace=bpf,bind,setsockopt,sendto,openat -o");
+    let state = || views.map(|(program, args)| server.run(program, args));
+    let before = state();
+    let log = server.folder.path().join("calls");
+    let mut strace = server.command("strace", "-f -e trace=bpf,bind,setsockopt,sendto,openat -o");
     let report = succeed(strace.arg(&log).args([NET64, "doctor"]));
+
     assert!(report.contains("`net64 router --iface server0` will get xdp-copy"), "{report}");
     assert_eq!(state(), before);
     let calls = std::fs::read_to_string(log).unwrap();
@@ -179,18 +182,18 @@ fn nothing_is_attached_bound_or_changed() {
 
 #[test]
 fn without_root_it_says_what_root_would_get_and_what_it_could_not_see() {
-    let Some(site) = Site::new(1) else { return };
-    site.run("nft", "add table inet t");
+    let Some(server) = Server::new(1) else { return };
+    server.run("nft", "add table inet t");
     // The build folder may be closed to other users. `cp` holds the copy open for writing, where a thread of this
     // process would let another test's child inherit it and make it unrunnable.
-    let copy = site.folder.path().join("net64");
+    let copy = server.folder.path().join("net64");
     succeed(Command::new("cp").arg(NET64).arg(&copy));
-    for path in [site.folder.path(), &copy] {
+    for path in [server.folder.path(), &copy] {
         std::fs::set_permissions(path, PermissionsExt::from_mode(0o755)).unwrap();
     }
     let doctor =
         || succeed(Command::new(&copy).args(["doctor", "--json", "--iface", "server0"]).uid(NOBODY).gid(NOBODY));
-    let report: Value = serde_json::from_str(&site.network.server.namespace.run(doctor)).unwrap();
+    let report: Value = serde_json::from_str(&server.network.server.namespace.run(doctor)).unwrap();
     assert!(matches!(report["backend"].as_str(), Some("io-uring" | "socket")), "{report:#}");
     assert_eq!(report["backend_as_root"], "xdp-copy");
     let levels = ["privileges", "firewall", "driver", "offloads"].map(|topic| &finding(&report, topic)["level"]);

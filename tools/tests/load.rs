@@ -14,7 +14,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 const NET64: &str = env!("CARGO_BIN_EXE_net64");
-/// Few enough datagrams for the server's socket to hold them all, however long its thread is kept waiting.
+/// Flags that send few enough datagrams for the server's socket to hold them all, however long its thread is kept waiting.
 const GENTLE: &str = "--clients 5 --rate 100 --duration 1s";
 
 /// A server on loopback. It ends soon after this is dropped.
@@ -25,7 +25,7 @@ struct Server {
 }
 
 impl Server {
-    /// `answer` makes the replies to a datagram, given how many came before it.
+    /// Starts a server. `answer` makes the replies to a datagram, given how many came before it.
     fn start(answer: fn(usize, &[u8]) -> Vec<Vec<u8>>) -> Self {
         Self::on(UdpSocket::bind("127.0.0.1:0").unwrap(), answer)
     }
@@ -34,6 +34,7 @@ impl Server {
         socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
         let server = Self { address: socket.local_addr().unwrap(), senders: Arc::default() };
         let senders = Arc::downgrade(&server.senders);
+
         thread::spawn(move || {
             let mut buffer = vec![0; 65_536];
             while let Some(senders) = senders.upgrade() {
@@ -66,7 +67,7 @@ fn net64() -> Command {
     Command::new(NET64)
 }
 
-/// `net64`, under the limits that a shell script sets.
+/// Prepares `net64` to run under the limits that a shell script sets.
 fn net64_after(script: &str) -> Command {
     let mut command = Command::new("sh");
     command.args(["-c", &format!("{script} && exec \"$0\" \"$@\""), NET64]);
@@ -97,11 +98,13 @@ fn a_faithful_server_shows_no_loss_and_hears_from_every_client() {
     let report = report(&load(net64(), server.address, &format!("{GENTLE} --linger 50s --json")));
     let sent = packets(&report, "sent");
     assert_eq!(sent + packets(&report, "unsent"), 100);
-    assert_eq!((packets(&report, "received"), server.received()), (sent, sent));
+    assert_eq!(packets(&report, "received"), sent);
+    assert_eq!(server.received(), sent);
     assert_eq!(["lost", "invalid", "duplicates"].map(|kind| packets(&report, kind)), [0; 3]);
     assert_eq!(server.senders.lock().unwrap().iter().collect::<HashSet<_>>().len(), sent.min(5));
     let latency = ["p50", "p99", "p99_9", "max"].map(|name| report["latency_us"][name].as_f64().unwrap());
-    assert!(latency[0] > 0.0 && latency.is_sorted(), "{latency:?}");
+    assert!(latency[0] > 0.0, "{latency:?}");
+    assert!(latency.is_sorted(), "{latency:?}");
 }
 
 #[test]
@@ -109,7 +112,8 @@ fn loss_is_exactly_what_the_server_dropped() {
     let server = Server::start(|index, payload| if index % 4 == 3 { vec![] } else { echo(index, payload) });
     let report = report(&load(net64(), server.address, &format!("{GENTLE} --linger 3s --json")));
     let sent = packets(&report, "sent");
-    assert_eq!((packets(&report, "lost"), packets(&report, "received")), (sent / 4, sent - sent / 4));
+    assert_eq!(packets(&report, "lost"), sent / 4);
+    assert_eq!(packets(&report, "received"), sent - sent / 4);
     let percent = 100.0 * (sent / 4) as f64 / sent as f64;
     assert!((report["loss_percent"].as_f64().unwrap() - percent).abs() < 1e-9);
 }
@@ -176,14 +180,16 @@ fn the_limit_on_open_files_is_raised_for_many_clients() {
 fn a_closed_port_is_an_error_that_says_what_to_start() {
     let closed = SocketAddr::from(([127, 0, 0, 1], free_udp_port()));
     let output = failure(&load(net64(), closed, GENTLE));
-    assert!(output.contains(&format!("nothing listens on {closed}")) && output.contains("net64 echo"), "{output}");
+    assert!(output.contains(&format!("nothing listens on {closed}")), "{output}");
+    assert!(output.contains("net64 echo"), "{output}");
 }
 
 #[test]
 fn a_silent_server_is_an_error() {
     let server = Server::start(|_, _| vec![]);
     let output = failure(&load(net64(), server.address, GENTLE));
-    assert!(output.contains("no reply from") && output.contains("100.000%"), "{output}");
+    assert!(output.contains("no reply from"), "{output}");
+    assert!(output.contains("100.000%"), "{output}");
 }
 
 #[test]
@@ -200,7 +206,8 @@ fn bad_numbers_are_refused_by_name_and_nothing_is_sent() {
         ["--clients=0", "--rate=0", "--size=7", "--size=65508", "--duration=0s", "--duration=5", "--duration=9y"]
     {
         let output = failure(&load(net64(), server.address, flag));
-        assert!(output.contains("invalid value") && output.contains(flag.split('=').next().unwrap()), "{output}");
+        assert!(output.contains("invalid value"), "{output}");
+        assert!(output.contains(flag.split('=').next().unwrap()), "{output}");
     }
     assert_eq!(server.received(), 0);
 }

@@ -8,8 +8,10 @@ use net64_testbed::{Namespace, Process, wait_until};
 
 use crate::{NOBODY, Rig, SWITCH, as_nobody, ip, output};
 
+/// The game's port on every host.
 pub const PORT: u16 = 7777;
 
+/// A network namespace on the switch. Dropping its gateway or its router kills that process.
 pub struct Host<'a> {
     pub number: u16,
     pub gateway: Option<Process>,
@@ -31,7 +33,7 @@ impl<'a> Host<'a> {
         self.rig.path(&format!("control-{}", self.number))
     }
 
-    /// For one of Net64's programs.
+    /// Prepares a command for one of Net64's programs, which runs on this host.
     pub fn command(&self, program: &str, words: &str) -> Command {
         let mut command = self.namespace.command(self.rig.programs.join(program));
         command.args(words.split_whitespace()).current_dir(self.rig.path(""));
@@ -39,7 +41,7 @@ impl<'a> Host<'a> {
         command
     }
 
-    /// All but the host's number.
+    /// Returns all of a router's flags but the host's number.
     pub fn router_flags(&self) -> String {
         format!(
             "--iface eth0 --backend xdp --port {PORT} --allow-user {NOBODY} --stall-timeout 30s --session-rate 1000000"
@@ -55,7 +57,7 @@ impl<'a> Host<'a> {
         self.router = Some(Process::spawn(self.command("net64", &words)).unwrap());
     }
 
-    /// `top` and `etcd` are lines for those two parts of its settings.
+    /// Starts `net64-cluster`. `top` and `etcd` are extra lines for the top of its settings and for their `[etcd]` table.
     pub fn start_gateway(&mut self, top: &str, etcd: &str) -> &Process {
         let endpoints =
             if etcd.contains("endpoints") { String::new() } else { format!("endpoints = ['http://{SWITCH}:2379']") };
@@ -70,50 +72,51 @@ impl<'a> Host<'a> {
         self.gateway.as_ref().expect("it has a gateway")
     }
 
-    /// What `net64-cluster status` prints, which is nothing while it fails.
+    /// Returns what `net64-cluster status` prints, which is nothing while it fails.
     pub fn status(&self, flags: &str) -> String {
         String::from_utf8(self.command("net64-cluster", &format!("status {flags}")).output().unwrap().stdout).unwrap()
     }
 
     #[track_caller]
     pub fn wait_for_links(&self, count: usize) {
-        let has_them =
-            || Some(self.status("")).filter(|text| !text.is_empty() && text.matches(" round trip ").count() == count);
-        wait_until(&format!("host {} to have {count} links", self.number), has_them).unwrap();
+        let has_them = || {
+            let status = self.status("");
+            !status.is_empty() && status.matches(" round trip ").count() == count
+        };
+        wait_until(&format!("host {} to have {count} links", self.number), || has_them().then_some(())).unwrap();
     }
 
-    /// Its packets vanish, and its interface stays up.
+    /// Makes the host's packets vanish, while its interface stays up.
     pub fn cut_off(&self) {
         ip(&self.rig.switch, &format!("link set port{} nomaster", self.number));
     }
 
-    /// The same, but for PostgreSQL and for clients.
+    /// Cuts the host off from etcd and from the other gateways. It still reaches PostgreSQL and its clients.
     pub fn cut_off_from_cluster(&self) {
         self.filter("tcp dport 2379 drop; tcp sport 2379 drop; udp dport 7900 drop;");
     }
 
-    /// It still reaches etcd.
+    /// Cuts the host off from the other gateways. It still reaches etcd.
     pub fn cut_off_from_gateways(&self) {
         self.filter("udp dport 7900 drop;");
     }
 
     fn filter(&self, rules: &str) {
         let chain = |hook| format!("chain {hook} {{ type filter hook {hook} priority 0; {rules} }};");
-        output(self.namespace.command("nft").arg(format!(
-            "table inet cut {{ {} {} }}",
-            chain("input"),
-            chain("output")
-        )));
+        let table = format!("table inet cut {{ {} {} }}", chain("input"), chain("output"));
+        output(self.namespace.command("nft").arg(table));
     }
 
+    /// Undoes every way of cutting the host off.
     pub fn heal(&self) {
         output(self.namespace.command("nft").arg("flush ruleset"));
         ip(&self.rig.switch, &format!("link set port{} master switch", self.number));
     }
 
-    /// As when the power fails: nothing says goodbye.
+    /// Ends the host as a power failure would, so that no other host is told.
     pub fn kill(&mut self) {
         self.cut_off();
-        (self.gateway, self.router) = (None, None);
+        self.gateway = None;
+        self.router = None;
     }
 }

@@ -1,6 +1,6 @@
 //! Hosts on a switch, each a network namespace. etcd, PostgreSQL and the clients live on the switch itself.
 //!
-//! **Internal.** It is for tests and benchmarks, and panics when it is surprised.
+//! **Internal.** It is for tests and benchmarks, and panics when something goes wrong.
 
 mod host;
 mod services;
@@ -17,12 +17,13 @@ use net64_testbed::Namespace;
 pub use services::{Etcd, Postgres};
 use tempfile::TempDir;
 
-/// Host N is at 192.0.2.N. No namespace has a route beyond that network.
+/// The switch's own address. Host N is at 192.0.2.N. No namespace has a route beyond that network.
 pub const SWITCH: &str = "192.0.2.100";
 
-/// The user and the group.
+/// The user and the group of the processes that need no privileges.
 const NOBODY: u32 = 65534;
 
+/// A switch in a network namespace, and a folder for the files of all that runs on it.
 pub struct Rig {
     switch: Namespace,
     folder: TempDir,
@@ -30,16 +31,18 @@ pub struct Rig {
 }
 
 impl Rig {
-    /// `programs` is the folder of `net64` and `net64-cluster`.
+    /// Makes a switch with no hosts. `programs` is the folder of `net64` and `net64-cluster`.
     pub fn new(programs: &Path) -> Self {
-        assert!(programs.join("net64").exists(), "build `net64` too, with --workspace");
-        let (switch, folder) = (Namespace::new().unwrap(), TempDir::new().unwrap());
+        assert!(programs.join("net64").exists(), "there is no `net64` in {}", programs.display());
+        let switch = Namespace::new().unwrap();
+        let folder = TempDir::new().unwrap();
         std::fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
         ip(&switch, "link add switch address 02:00:00:00:64:64 up type bridge");
         ip(&switch, &format!("address add {SWITCH}/24 dev switch"));
         Self { switch, folder, programs: programs.canonicalize().unwrap() }
     }
 
+    /// Returns the path of a file in the temporary folder.
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -59,23 +62,25 @@ impl Rig {
         Host::new(self, number, namespace)
     }
 
-    /// Hosts 1 to `count`, each with a router and a gateway, once all have links to each other.
+    /// Starts hosts 1 to `count`, each with a router and a gateway, and waits until all have links to each other.
     pub fn cluster(&self, count: u16) -> Vec<Host<'_>> {
         let mut hosts: Vec<_> = (1..=count).map(|number| self.host(number)).collect();
         for host in &mut hosts {
             host.start_router();
             host.start_gateway("", "");
         }
-        hosts.iter().for_each(|host| host.wait_for_links(hosts.len() - 1));
+        for host in &hosts {
+            host.wait_for_links(hosts.len() - 1);
+        }
         hosts
     }
 
-    /// For a program on the switch.
+    /// Prepares a command that runs on the switch.
     pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         self.switch.command(program)
     }
 
-    /// A socket on the switch that talks to a host's game port.
+    /// Opens a socket on the switch that talks to a host's game port.
     pub fn client(&self, host: &Host<'_>) -> UdpSocket {
         let socket = self.switch.run(|| UdpSocket::bind((SWITCH, 0))).unwrap();
         socket.connect((host.ip(), PORT)).unwrap();
@@ -87,7 +92,7 @@ fn ip(namespace: &Namespace, words: &str) {
     output(namespace.command("ip").args(words.split(' ')));
 }
 
-/// What it prints. It must succeed.
+/// Runs a command that must succeed, and returns its output.
 #[track_caller]
 pub fn output(command: &mut Command) -> String {
     let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));

@@ -8,11 +8,11 @@ use rustix::process::Signal;
 
 use crate::{NOBODY, Rig, SWITCH, as_nobody, output};
 
-/// Killed when dropped. The next finds its data.
+/// An etcd server, which is killed when this is dropped. The next one that is started finds its data.
 pub struct Etcd<'a> {
     _process: Process,
     rig: &'a Rig,
-    /// For `etcdctl`.
+    /// The flags with which `etcdctl` reaches this server.
     pub client_flags: String,
 }
 
@@ -21,9 +21,10 @@ impl<'a> Etcd<'a> {
         Self::start_with(rig, "http", "", "")
     }
 
-    /// Paths in the flags count from the rig's folder.
+    /// Starts a server with more flags, for itself and for `etcdctl`. Paths in them are relative to [`Rig::path`].
     pub fn start_with(rig: &'a Rig, scheme: &str, flags: &str, client_flags: &str) -> Self {
-        let (url, mut command) = (format!("{scheme}://{SWITCH}:2379"), rig.command("etcd"));
+        let url = format!("{scheme}://{SWITCH}:2379");
+        let mut command = rig.command("etcd");
         command
             .args(["--data-dir=etcd", "--heartbeat-interval=20", "--election-timeout=200"])
             .args(flags.split_whitespace());
@@ -43,13 +44,13 @@ impl<'a> Etcd<'a> {
     }
 }
 
-/// Stopped as by a crash when dropped. The next finds its data.
+/// A PostgreSQL server, which stops as in a crash when this is dropped. The next one that is started finds its data.
 pub struct Postgres<'a> {
     process: Process,
     rig: &'a Rig,
 }
 
-/// Debian keeps them off the `PATH`.
+/// Returns the folder of PostgreSQL's programs, which Debian keeps off the `PATH`.
 fn postgres_programs() -> PathBuf {
     let debian =
         Path::new("/usr/lib/postgresql").read_dir().into_iter().flatten().flatten().map(|it| it.path().join("bin"));
@@ -64,13 +65,15 @@ impl<'a> Postgres<'a> {
     pub const URL: &'static str = "postgresql://world@192.0.2.100/postgres";
 
     pub fn start(rig: &'a Rig) -> Self {
-        let (data, programs) = (rig.path("postgres"), postgres_programs());
+        let data = rig.path("postgres");
+        let programs = postgres_programs();
         if std::fs::create_dir(&data).is_ok() {
             std::os::unix::fs::chown(&data, Some(NOBODY), Some(NOBODY)).unwrap();
             let flags = ["--username=world", "--auth=trust", "--no-sync", "--no-locale", "--encoding=UTF8"];
             output(as_nobody(&rig.switch, &programs, "initdb").args(flags).arg(&data));
             std::fs::write(data.join("pg_hba.conf"), "host all all 192.0.2.0/24 trust\n").unwrap();
         }
+
         let mut command = as_nobody(&rig.switch, &programs, "postgres");
         command.arg("-D").arg(&data).args(["-h", SWITCH, "--unix_socket_directories=", "--shared_buffers=8MB"]);
         command.arg("--dynamic_shared_memory_type=mmap");
@@ -93,7 +96,7 @@ impl<'a> Postgres<'a> {
 }
 
 impl Drop for Postgres<'_> {
-    /// Unlike SIGKILL, this takes its children and its shared memory with it.
+    /// Sends SIGQUIT. Unlike SIGKILL, that ends the server's children and frees its shared memory.
     fn drop(&mut self) {
         self.process.signal(Signal::QUIT);
         _ = self.process.wait_for_exit();

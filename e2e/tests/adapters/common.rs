@@ -63,7 +63,8 @@ pub fn assert_carries(router: &TestRouter, packets: u64, exchange: impl FnOnce()
         let xdp = after.xdp - before.xdp;
         let socket = after.socket - before.socket;
         let (usual, other) = if router.network.is_some() { (xdp, socket) } else { (socket, xdp) };
-        assert!(usual >= packets && other == 0, "{xdp} packets by XDP and {socket} by socket");
+        assert!(usual >= packets, "{xdp} packets by XDP and {socket} by socket");
+        assert!(other == 0, "{xdp} packets by XDP and {socket} by socket");
     }
 }
 

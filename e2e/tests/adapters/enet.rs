@@ -16,7 +16,7 @@ use crate::common::{
 
 on_xdp_and_sockets!(
     a_client_is_pending_then_accepted_then_closed,
-    so_is_one_that_compresses_and_checksums,
+    a_client_that_compresses_and_checksums_is_pending_then_accepted_then_closed,
     junk_and_half_a_handshake_are_never_accepted,
     a_broadcast_packet_reaches_everyone_and_a_kick_closes_one_session,
     a_ping_renews_a_closed_session,
@@ -32,13 +32,14 @@ enum Wire {
     Packed,
 }
 
-/// Echoes, but obeys the packets "all" and "kick".
+/// Starts a server that echoes, but obeys the packets "all" and "kick".
 fn serve(router: &TestRouter, wire: Wire) -> Ticker {
     let mut settings = HostSettings { peer_limit: 64, ..Default::default() };
     if wire == Wire::Packed {
         settings.compressor = Some(Box::new(RangeCoder::new()));
         settings.checksum = Some(Box::new(rusty_enet::crc32));
     }
+
     let mut host = Host::new(router.node(), settings).unwrap();
     Ticker::start(move || {
         while let Some(event) = host.service().unwrap() {
@@ -62,17 +63,18 @@ struct Player {
 }
 
 impl Player {
-    /// Sends the connection request, and no more.
+    /// Starts a client, which sends the connection request and no more.
     fn start(router: &TestRouter, wire: Wire) -> Self {
         static PROGRAM: LazyLock<&str> = LazyLock::new(|| {
             let program = concat!(env!("CARGO_TARGET_TMPDIR"), "/enet_client");
             let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/adapters/enet_client.c");
-            // Renamed into place, because another run may be using the last one.
+            // The program is renamed into place, because another run may be using the last one.
             let fresh = format!("{program}.{}", std::process::id());
             succeed(Command::new("cc").args(["-Wall", "-o", &fresh, source, "-lenet"]));
             std::fs::rename(fresh, program).unwrap();
             program
         });
+
         let mut command = router.client_command(*PROGRAM);
         command.args([router.server_ip(false).to_string(), router.port.to_string()]);
         command.arg(if wire == Wire::Packed { "packed" } else { "plain" });
@@ -83,19 +85,20 @@ impl Player {
 
     fn join(router: &TestRouter, wire: Wire) -> Self {
         let player = Self::start(router, wire);
-        player.order(Signal::USR1, "connected");
+        player.command(Signal::USR1, "connected");
         player
     }
 
-    fn order(&self, signal: Signal, answer: &str) {
+    /// Gives the client a command, which is a signal, and waits for it to print the answer.
+    fn command(&self, signal: Signal, answer: &str) {
         self.process.signal(signal);
         self.process.wait_for_output(answer).unwrap();
     }
 
-    /// Of a small packet and of one of 300,000 bytes.
+    /// Checks the echoes of a small packet and of one of 300,000 bytes.
     fn assert_echoes(&mut self) {
         self.rounds += 1;
-        self.order(Signal::USR1, &format!("round {}", self.rounds));
+        self.command(Signal::USR1, &format!("round {}", self.rounds));
     }
 }
 
@@ -113,7 +116,9 @@ impl RawPeer {
         let fields = [1392_u32, 65_536, 2, 0, 0, 5000, 2, 2, 64, 0].map(u32::to_be_bytes);
         socket.send(&[&start, fields.as_flattened()].concat());
         let verify = socket.recv();
-        let (time, id, session) = (&verify[2..4], &verify[8..10], verify[11]);
+        let time = &verify[2..4];
+        let id = &verify[8..10];
+        let session = verify[11];
         let peer = Self { socket, header: [0x80 | session << 4 | id[0], id[1], 0, 0] };
         peer.socket.send(&peer.datagram(&[1, 0xff, 0, 0, 0, 1, time[0], time[1]]));
         peer
@@ -123,7 +128,7 @@ impl RawPeer {
         [&self.header, commands].concat()
     }
 
-    /// Unreliably, on the first channel.
+    /// Sends text unreliably, on the first channel.
     fn say(&self, text: &[u8]) {
         self.socket.send(&self.datagram(&[&[7, 0, 0, 0, 0, 1, 0, text.len() as u8], text].concat()));
     }
@@ -133,7 +138,7 @@ fn a_client_is_pending_then_accepted_then_closed(setup: Setup) {
     follow_a_client(setup, Wire::Plain);
 }
 
-fn so_is_one_that_compresses_and_checksums(setup: Setup) {
+fn a_client_that_compresses_and_checksums_is_pending_then_accepted_then_closed(setup: Setup) {
     follow_a_client(setup, Wire::Packed);
 }
 
@@ -143,12 +148,12 @@ fn follow_a_client(setup: Setup, wire: Wire) {
     let mut player = Player::start(&router, wire);
     assert_answered_and_pending(&router);
 
-    player.order(Signal::USR1, "connected");
+    player.command(Signal::USR1, "connected");
     wait_for_accepted(&router, 1);
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
     assert_carries(&router, 200, || player.assert_echoes());
 
-    player.order(Signal::USR2, "disconnected");
+    player.command(Signal::USR2, "disconnected");
     router.wait_for("the session to close", |status| status.sessions.accepted == 0);
 }
 
@@ -162,14 +167,16 @@ fn junk_and_half_a_handshake_are_never_accepted(setup: Setup) {
 
         let mut player = Player::join(&router, wire);
         player.assert_echoes();
-        assert_eq!(session_counts(&router,), (2, 1));
+        assert_eq!(session_counts(&router), (2, 1));
     }
 }
 
 fn a_broadcast_packet_reaches_everyone_and_a_kick_closes_one_session(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _server = serve(&router, Wire::Plain);
-    let [first, mut second] = [(); 2].map(|()| Player::join(&router, Wire::Plain));
+    let first = Player::join(&router, Wire::Plain);
+    let mut second = Player::join(&router, Wire::Plain);
+
     wait_for_accepted(&router, 2);
     RawPeer::join(&router).say(b"all");
     for player in [&first, &second] {
@@ -177,7 +184,7 @@ fn a_broadcast_packet_reaches_everyone_and_a_kick_closes_one_session(setup: Setu
     }
 
     wait_for_accepted(&router, 3);
-    first.order(Signal::HUP, "disconnected");
+    first.command(Signal::HUP, "disconnected");
     wait_for_accepted(&router, 2);
     second.assert_echoes();
 }
@@ -207,7 +214,7 @@ fn junk_from_a_peers_address_renews_nothing(setup: Setup) {
     let _half = Player::start(&router, Wire::Plain);
     let sent = router.status().packets.sent;
     router.wait_for("the server to send again", |status| status.packets.sent > sent);
-    assert_eq!(session_counts(&router,), (2, 0));
+    assert_eq!(session_counts(&router), (2, 0));
 
     peer.say(b"back");
     wait_for_accepted(&router, 1);
@@ -221,7 +228,7 @@ fn a_connection_outlives_the_router(setup: Setup) {
     for restart in [TestRouter::crash_and_restart, TestRouter::exit_and_restart] {
         restart(&mut router, &setup.flags(""));
         player.assert_echoes();
-        assert_eq!(session_counts(&router,), (0, 1));
+        assert_eq!(session_counts(&router), (0, 1));
     }
 }
 
@@ -230,10 +237,11 @@ fn a_connected_peers_random_commands_cost_the_others_nothing(setup: Setup) {
     let _server = serve(&router, Wire::Plain);
     let mut bystander = Player::join(&router, Wire::Plain);
     let mut random = fastrand::Rng::with_seed(64);
+
     for _ in 0..8 {
         let peer = RawPeer::join(&router);
         let commands = (0..1000).map(|_| {
-            // Any but DISCONNECT, with fields that are mostly small enough to pass the first checks.
+            // It is any command but DISCONNECT, with fields that are mostly small enough to pass the first checks.
             let command = random.choice([1, 2, 3, 5, 6, 7, 8, 8, 8, 9, 10, 11, 12, 12]).unwrap() | random.u8(..) & 0xc0;
             let fields = (0..60).map(|at| match random.u8(..32) {
                 0 => random.u8(..),

@@ -69,11 +69,12 @@ impl Server {
         Self::with_aliases(router, 0)
     }
 
-    /// Each alias adds about 20 bytes to the certificate.
+    /// Makes a server whose certificate has more names. Each alias adds about 20 bytes to the certificate.
     fn with_aliases(router: &TestRouter, aliases: usize) -> Self {
         let names = (0..aliases).map(|alias| format!("a{alias:05}.{NAME}")).chain([NAME.to_owned()]);
         let identity = rcgen::generate_simple_self_signed(Vec::from_iter(names)).unwrap();
-        let (certificate, key) = (identity.cert.der().clone(), identity.signing_key.serialize_der());
+        let certificate = identity.cert.der().clone();
+        let key = identity.signing_key.serialize_der();
         let tls = rustls::ServerConfig::builder_with_provider(default_provider().into());
         let tls = tls.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let mut tls = tls.with_single_cert(vec![certificate.clone()], PrivatePkcs8KeyDer::from(key).into()).unwrap();
@@ -84,6 +85,7 @@ impl Server {
         let _context = runtime.enter();
         let endpoint = Transport::attach(router.node()).unwrap().endpoint(EndpointConfig::default(), config).unwrap();
         let listener = endpoint.clone();
+
         tokio::spawn(async move {
             while let Some(incoming) = listener.accept().await {
                 tokio::spawn(echo(incoming));
@@ -126,7 +128,8 @@ struct Player {
 }
 
 impl Player {
-    fn new(router: &TestRouter, trusted: &Server, socket: UdpSocket) -> Self {
+    fn new(router: &TestRouter, trusted: &Server) -> Self {
+        let socket = router.unconnected_socket(false);
         let mut roots = RootCertStore::empty();
         roots.add(trusted.certificate.clone()).unwrap();
         let tls = rustls::ClientConfig::builder_with_provider(default_provider().into());
@@ -147,7 +150,8 @@ impl Player {
 
     /// Sends the first packet. The server must not be running, or the handshake may go further.
     fn start_handshake(&self, router: &TestRouter) -> Connecting {
-        let (pending, connecting) = (session_counts(router).0, self.dial(NAME));
+        let pending = session_counts(router).0;
+        let connecting = self.dial(NAME);
         run_until(&self.runtime, "the first packet", || session_counts(router).0 > pending);
         connecting
     }
@@ -176,14 +180,14 @@ impl Player {
 fn a_client_is_pending_then_accepted_then_closed(setup: Setup) {
     let router = TestRouter::start(setup, &format!("{KEEP_PENDING} --idle-timeout off"));
     let server = Server::new(&router);
-    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let player = Player::new(&router, &server);
     let connecting = player.start_handshake(&router);
     let _server = server.start();
     assert_answered_and_pending(&router);
 
     let connection = run(&player.runtime, "a connection", connecting).unwrap();
     player.wait_for_accepted(&router, 1);
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
     assert_carries(&router, 600, || player.assert_echo(&connection, 1_000_000));
 
     connection.close(0_u8.into(), b"");
@@ -193,7 +197,9 @@ fn a_client_is_pending_then_accepted_then_closed(setup: Setup) {
 fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
     let router = TestRouter::start(setup, &format!("{KEEP_PENDING} --idle-timeout off"));
     let server = Server::new(&router);
-    let (folder, upload) = (tempfile::tempdir().unwrap(), random_bytes(300_000));
+    let folder = tempfile::tempdir().unwrap();
+    let upload = random_bytes(300_000);
+
     std::fs::write(folder.path().join("upload"), &upload).unwrap();
     let mut command = router.client_command("gtlsclient");
     command.current_dir(&folder).args(["--quiet", "--data=upload", "--download=.", "--handshake-timeout=60s"]);
@@ -209,7 +215,7 @@ fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
         client.signal(Signal::CONT);
         wait_until("the upload to come back", download).unwrap();
     });
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
 
     client.signal(Signal::INT);
     client.wait_for_exit().unwrap();
@@ -219,45 +225,49 @@ fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
 fn junk_and_unfinished_handshakes_are_never_accepted(setup: Setup) {
     let router = TestRouter::start(setup, KEEP_PENDING);
     let server = Server::new(&router);
-    let [half, refuser, player] = [(); 3].map(|()| Player::new(&router, &server, router.unconnected_socket(false)));
+    let half = Player::new(&router, &server);
+    let refuser = Player::new(&router, &server);
+    let player = Player::new(&router, &server);
     let _connecting = half.start_handshake(&router);
     let _server = server.start();
+
     deliver_all(&router, &router.client(), junk());
-    // It hears the server, and gives up at the certificate.
+    // This client hears the server, and gives up at the certificate.
     let refusal = refuser.dial("other.test");
     run(&refuser.runtime, "the refusal", refusal).unwrap_err();
+
     run_until(&refuser.runtime, "the refuser to finish", || {
-        assert_eq!(session_counts(&router,).1, 0);
+        assert_eq!(session_counts(&router).1, 0);
         refuser.endpoint.open_connections() == 0
     });
 
     let _connection = player.join();
-    assert!(matches!(session_counts(&router,), (2.., 1)));
+    assert!(matches!(session_counts(&router), (2.., 1)));
 }
 
 fn a_certificate_past_the_allowance_gets_through(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let server = Server::with_aliases(&router, 1500);
-    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let player = Player::new(&router, &server);
     let connecting = player.start_handshake(&router);
     let _server = server.start();
     assert_answered_and_pending(&router);
 
     player.assert_echo(&run(&player.runtime, "a connection", connecting).unwrap(), 10);
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
 }
 
 fn a_connection_moves_and_keeps_two_sessions_at_most(setup: Setup) {
     let router = TestRouter::start(setup, "--idle-timeout off");
     let server = Server::new(&router);
-    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let player = Player::new(&router, &server);
     let _server = server.start();
     let connection = player.join();
     for _ in 0..3 {
         run(&player.runtime, "a move", async { player.endpoint.rebind(router.unconnected_socket(false)) }).unwrap();
         connection.force_key_update();
         player.assert_echo(&connection, 100_000);
-        assert_eq!(session_counts(&router,), (0, 2));
+        assert_eq!(session_counts(&router), (0, 2));
     }
     connection.close(0_u8.into(), b"");
     player.wait_for_accepted(&router, 0);
@@ -266,13 +276,15 @@ fn a_connection_moves_and_keeps_two_sessions_at_most(setup: Setup) {
 fn a_session_closes_with_the_last_connection_that_uses_it(setup: Setup) {
     let router = TestRouter::start(setup, "--idle-timeout off");
     let server = Server::new(&router);
-    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let player = Player::new(&router, &server);
     let endpoint = server.endpoint.clone();
     let _server = server.start();
-    let [first, second] = [(); 2].map(|()| player.join());
+    let first = player.join();
+    let second = player.join();
+
     first.close(0_u8.into(), b"");
     run_until(&player.runtime, "the server to forget one", || endpoint.open_connections() == 1);
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
     player.assert_echo(&second, 10);
 
     second.close(0_u8.into(), b"");
@@ -303,14 +315,19 @@ impl Relay {
 fn a_fresh_packet_renews_a_closed_session_and_a_replay_does_not(setup: Setup) {
     let router = TestRouter::start(setup, &format!("{KEEP_PENDING} {SHORT_IDLE}"));
     let server = Server::new(&router);
-    let [mut player, other] = [(); 2].map(|()| Player::new(&router, &server, router.unconnected_socket(false)));
+    let mut player = Player::new(&router, &server);
+    let other = Player::new(&router, &server);
     let _server = server.start();
     let client = player.endpoint.local_addr().unwrap();
     let mut relay =
         Relay { inside: router.unconnected_socket(false), outside: router.client(), client, copies: Vec::new() };
-    [&relay.inside, &relay.outside.0].iter().for_each(|socket| socket.set_nonblocking(true).unwrap());
+
+    for socket in [&relay.inside, &relay.outside.0].iter() {
+        socket.set_nonblocking(true).unwrap();
+    }
     player.server = relay.inside.local_addr().unwrap();
     let connecting = player.runtime.spawn(player.dial(NAME));
+
     run_until(&player.runtime, "a packet of the connection", || {
         relay.pass_on();
         relay.copies.last().is_some_and(|copy| copy[0] < 0x80) && session_counts(&router) == (0, 1)
@@ -322,22 +339,22 @@ fn a_fresh_packet_renews_a_closed_session_and_a_replay_does_not(setup: Setup) {
     deliver_all(&router, &relay.outside, replays());
     deliver_all(&router, &router.client(), replays());
     let _other = other.join();
-    assert!(matches!(session_counts(&router,), (2, _)));
+    assert!(matches!(session_counts(&router), (2, _)));
 
     let _relay = Ticker::start(move || relay.pass_on());
     player.assert_echo(&connection, 100_000);
-    assert_eq!(session_counts(&router,).0, 1);
+    assert_eq!(session_counts(&router).0, 1);
 }
 
 fn a_connection_outlives_the_router(setup: Setup) {
     let mut router = TestRouter::start(setup, "");
     let server = Server::new(&router);
-    let player = Player::new(&router, &server, router.unconnected_socket(false));
+    let player = Player::new(&router, &server);
     let _server = server.start();
     let connection = player.join();
     for restart in [TestRouter::crash_and_restart, TestRouter::exit_and_restart] {
         restart(&mut router, &setup.flags(""));
         player.assert_echo(&connection, 100_000);
-        assert_eq!(session_counts(&router,), (0, 1));
+        assert_eq!(session_counts(&router), (0, 1));
     }
 }

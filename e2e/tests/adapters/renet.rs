@@ -3,9 +3,8 @@
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
-use net64_e2e::{Setup, TestRouter, random_bytes};
+use net64_e2e::{Setup, TestRouter, random_bytes, until};
 use net64_renet::ServerTransport;
-use net64_testbed::wait_until;
 use renet::{ConnectionConfig, DefaultChannel, RenetClient, RenetServer};
 use renet_netcode::{ClientAuthentication, ConnectToken, NetcodeClientTransport, ServerAuthentication, ServerConfig};
 use renetcode::NetcodeClient;
@@ -29,7 +28,7 @@ const KEY: [u8; 32] = [64; 32];
 const PROTOCOL: u64 = 64;
 const RELIABLE: u8 = 2;
 
-/// Echoes on every channel, but obeys the messages "all", "kick" and "end".
+/// Starts a server that echoes on every channel, but obeys the messages "all", "kick" and "end".
 fn serve(router: &TestRouter) -> Ticker {
     let config = ServerConfig {
         current_time: Duration::ZERO,
@@ -38,8 +37,10 @@ fn serve(router: &TestRouter) -> Ticker {
         public_addresses: vec![router.address()],
         authentication: ServerAuthentication::Secure { private_key: KEY },
     };
+
     let mut transport = ServerTransport::new(config, router.node()).unwrap();
-    let (mut server, mut clock) = (RenetServer::new(ConnectionConfig::default()), Instant::now());
+    let mut server = RenetServer::new(ConnectionConfig::default());
+    let mut clock = Instant::now();
     Ticker::start(move || {
         let elapsed = advance(&mut clock);
         server.update(elapsed);
@@ -58,6 +59,7 @@ fn serve(router: &TestRouter) -> Ticker {
     })
 }
 
+/// Moves a clock to the present, and returns by how much.
 fn advance(clock: &mut Instant) -> Duration {
     let elapsed = clock.elapsed();
     *clock += elapsed;
@@ -77,7 +79,7 @@ struct Player {
 }
 
 impl Player {
-    /// Sends the connection request.
+    /// Starts a client, which sends the connection request.
     fn start(authentication: ClientAuthentication, socket: UdpSocket) -> Self {
         let transport = NetcodeClientTransport::new(Duration::ZERO, authentication, socket).unwrap();
         let mut player =
@@ -100,16 +102,17 @@ impl Player {
     }
 
     fn run_until(&mut self, what: &str, mut holds: impl FnMut(&mut RenetClient) -> bool) {
-        let step = || {
+        until(what, || {
             self.tick();
-            holds(&mut self.client).then_some(())
-        };
-        wait_until(what, step).unwrap();
+            holds(&mut self.client)
+        });
     }
 
     fn expect(&mut self, channel: u8, message: &[u8]) {
         self.run_until("a message", |client| {
-            client.receive_message(channel).inspect(|received| assert!(received == message)).is_some()
+            let Some(received) = client.receive_message(channel) else { return false };
+            assert!(received == message);
+            true
         });
     }
 
@@ -126,7 +129,7 @@ fn a_client_is_pending_then_accepted_then_closed(setup: Setup) {
     assert_answered_and_pending(&router);
 
     player.run_until("a connection", |client| client.is_connected());
-    assert_eq!(session_counts(&router,), (0, 1));
+    assert_eq!(session_counts(&router), (0, 1));
     player.assert_echo(DefaultChannel::Unreliable.into(), 100);
     player.assert_echo(DefaultChannel::ReliableUnordered.into(), 5000);
     assert_carries(&router, 200, || player.assert_echo(RELIABLE, 300_000));
@@ -147,13 +150,14 @@ fn junk_a_wrong_key_and_half_a_handshake_are_never_accepted(setup: Setup) {
     deliver_all(&router, &router.client(), junk());
 
     Player::join(&router, 3).assert_echo(RELIABLE, 10);
-    assert_eq!(session_counts(&router,), (3, 1));
+    assert_eq!(session_counts(&router), (3, 1));
 }
 
 fn a_broadcast_message_reaches_everyone_and_a_kick_closes_one_session(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _server = serve(&router);
-    let [mut first, mut second] = [1, 2].map(|id| Player::join(&router, id));
+    let mut first = Player::join(&router, 1);
+    let mut second = Player::join(&router, 2);
     first.client.send_message(RELIABLE, "all");
     first.expect(RELIABLE, b"all");
     second.expect(RELIABLE, b"all");
@@ -176,9 +180,9 @@ fn a_keep_alive_renews_a_closed_session_and_junk_does_not(setup: Setup) {
     deliver_all(&router, &socket, junk());
     Player::join(&router, 2).transport.disconnect();
     wait_for_accepted(&router, 0);
-    assert_eq!(session_counts(&router,), (1, 0));
+    assert_eq!(session_counts(&router), (1, 0));
 
-    // It has never had a message to send or to acknowledge.
+    // The player has never had a message to send or to acknowledge.
     player.run_until("the new session's accept", |_| session_counts(&router) == (0, 1));
     player.assert_echo(RELIABLE, 50_000);
 }
@@ -186,7 +190,8 @@ fn a_keep_alive_renews_a_closed_session_and_junk_does_not(setup: Setup) {
 fn a_server_that_ends_tells_every_client(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _server = serve(&router);
-    let (mut first, mut second) = (Player::join(&router, 1), Player::join(&router, 2));
+    let mut first = Player::join(&router, 1);
+    let mut second = Player::join(&router, 2);
     first.client.send_message(RELIABLE, "end");
     first.run_until("its disconnection", |client| client.is_disconnected());
     second.run_until("the other's", |client| client.is_disconnected());
@@ -200,7 +205,7 @@ fn a_connection_outlives_the_router(setup: Setup) {
     for restart in [TestRouter::crash_and_restart, TestRouter::exit_and_restart] {
         restart(&mut router, &setup.flags(""));
         player.assert_echo(RELIABLE, 50_000);
-        assert_eq!(session_counts(&router,), (0, 1));
+        assert_eq!(session_counts(&router), (0, 1));
     }
 }
 
@@ -210,6 +215,7 @@ fn a_slice_out_of_range_costs_only_its_sender(setup: Setup) {
     let mut bystander = Player::join(&router, 1);
     let socket = router.client();
     let mut netcode = NetcodeClient::new(Duration::ZERO, authentication(&router, 2, &KEY)).unwrap();
+
     while !netcode.is_connected() {
         socket.send(netcode.update(Duration::from_secs(1)).unwrap().0);
         netcode.process_packet(&mut socket.recv());

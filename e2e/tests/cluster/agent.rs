@@ -1,27 +1,26 @@
-//! A node that plays a counting game and does what a test tells it, and that game's client.
+//! A node that plays a counting game, and does what a test tells it.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::net::SocketAddr;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use net64_cluster_rig::Host;
-use net64_e2e::until;
+use net64_e2e::{TEST_TIMEOUT, until};
 use net64_node::{Builder, CloseReason, Event, Inbox, Node, NodeId, Outbox, Session, StayReason};
 use net64_testbed::wait_until;
 
-/// Only one whose name starts with "door" gets new clients.
+/// Returns the settings of a node on a host. Only a node whose name starts with "entry" gets new clients.
 pub fn builder(host: &Host<'_>, name: &str) -> Builder {
-    let builder = Node::builder().control(host.control()).name(name).timeout(Duration::from_secs(60));
-    if name.starts_with("door") { builder } else { builder.draining() }
+    let builder = Node::builder().control(host.control()).name(name).timeout(TEST_TIMEOUT);
+    if name.starts_with("entry") { builder } else { builder.draining() }
 }
 
+/// An event that an [`Agent`] records for the test.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Heard {
+pub enum LoggedEvent {
     Message(NodeId, Vec<u8>),
     Left(NodeId, u64),
     Owner(String, Option<NodeId>, u64),
@@ -30,34 +29,38 @@ pub enum Heard {
     Closed(CloseReason),
 }
 
-type Order = Box<dyn FnOnce(&mut Outbox) + Send>;
+type Command = Box<dyn FnOnce(&mut Outbox) + Send>;
 
-/// It leaves when dropped. One named "refuser" takes no session.
+/// A node on a thread, which leaves when this is dropped. An agent named "refuser" refuses every session that is offered.
 pub struct Agent {
     pub id: NodeId,
-    orders: Option<Sender<Order>>,
-    news: Receiver<Heard>,
-    log: RefCell<Vec<Heard>>,
+    commands: Option<Sender<Command>>,
+    events: Receiver<LoggedEvent>,
+    log: RefCell<Vec<LoggedEvent>>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Agent {
     pub fn start(host: &Host<'_>, name: &str) -> Self {
-        let ((inbox, out), refuses) = (builder(host, name).attach().unwrap(), name == "refuser");
-        let ((orders, ordered), (tell, news), id) = (mpsc::channel(), mpsc::channel(), out.id());
-        let thread = std::thread::spawn(move || serve(inbox, out, refuses, &ordered, &tell));
-        Self { id, orders: Some(orders), news, log: RefCell::default(), thread: Some(thread) }
+        let (inbox, out) = builder(host, name).attach().unwrap();
+        let refuses = name == "refuser";
+        let id = out.id();
+        let (commands, command_receiver) = mpsc::channel();
+        let (event_sender, events) = mpsc::channel();
+        let thread = std::thread::spawn(move || serve(inbox, out, refuses, &command_receiver, &event_sender));
+        Self { id, commands: Some(commands), events, log: RefCell::default(), thread: Some(thread) }
     }
 
+    /// Runs `work` on the agent's thread, and returns its result.
     pub fn call<T: Send + 'static>(&self, work: impl FnOnce(&mut Outbox) -> T + Send + 'static) -> T {
         let (answer, answered) = mpsc::channel();
-        self.orders.as_ref().unwrap().send(Box::new(move |out| _ = answer.send(work(out)))).unwrap();
+        self.commands.as_ref().unwrap().send(Box::new(move |out| _ = answer.send(work(out)))).unwrap();
         answered.recv().unwrap()
     }
 
-    /// Waits until it can find that node, and watches it.
+    /// Waits until the agent can find another node, and has it watch that node.
     #[track_caller]
-    pub fn meet(&self, other: NodeId) {
+    pub fn watch(&self, other: NodeId) {
         until("a node to be listed", || self.call(move |out| out.watch_node(other).is_ok()));
     }
 
@@ -65,26 +68,27 @@ impl Agent {
         self.call(move |out| out.claim_key(key)).unwrap();
     }
 
-    pub fn log(&self) -> Vec<Heard> {
-        self.log.borrow_mut().extend(self.news.try_iter());
+    pub fn log(&self) -> Vec<LoggedEvent> {
+        self.log.borrow_mut().extend(self.events.try_iter());
         self.log.borrow().clone()
     }
 
     #[track_caller]
-    pub fn hear(&self, expected: &Heard) {
+    pub fn wait_for_event(&self, expected: &LoggedEvent) {
         let outcome = wait_until("an event", || self.log().contains(expected).then_some(()));
         assert!(outcome.is_ok(), "{expected:?} is not in {:?}", self.log());
     }
 
-    /// Every owner of a key that it has been told of, with the fence.
+    /// Returns every owner of a key that the agent has been told of, with the fence.
     pub fn owners(&self, key: &str) -> Vec<(Option<NodeId>, u64)> {
-        let of_key = |heard| {
-            if let Heard::Owner(it, owner, fence) = heard { (it == key).then_some((owner, fence)) } else { None }
+        let of_key = |event| match event {
+            LoggedEvent::Owner(name, owner, fence) if name == key => Some((owner, fence)),
+            _ => None,
         };
         self.log().into_iter().filter_map(of_key).collect()
     }
 
-    /// Returns the fence.
+    /// Waits until a key's latest owner is this one, and returns the fence.
     #[track_caller]
     pub fn wait_for_owner(&self, key: &str, owner: Option<NodeId>) -> u64 {
         let last = wait_until("an owner", || self.owners(key).pop().filter(|&(last, _)| last == owner));
@@ -94,19 +98,21 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        self.orders = None;
+        self.commands = None;
         assert!(self.thread.take().unwrap().join().is_ok() || std::thread::panicking());
     }
 }
 
+/// Plays the counting game, until the agent is dropped or the router goes.
+///
 /// A request is its number and the node that should have the session next. A reply adds the count of requests, which goes with the
 /// session, and the node that made it.
-fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, orders: &Receiver<Order>, tell: &Sender<Heard>) {
+fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, commands: &Receiver<Command>, log: &Sender<LoggedEvent>) {
     let mut counts = HashMap::<Session, u64>::new();
-    let tell = |heard| _ = tell.send(heard);
+    let record = |event| _ = log.send(event);
     loop {
-        match orders.try_recv() {
-            Ok(order) => order(&mut out),
+        match commands.try_recv() {
+            Ok(command) => command(&mut out),
             Err(TryRecvError::Empty) => {}
             Err(TryRecvError::Disconnected) => return,
         }
@@ -114,15 +120,16 @@ fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, orders: &Receiver<Ord
         let Ok(batch) = inbox.recv_until(Instant::now() + Duration::from_millis(2)) else { return };
         for event in &batch {
             match event {
-                Event::Opened { session, .. } => _ = (out.accept(session), counts.insert(session, 0)),
+                Event::Opened { session, .. } => {
+                    _ = out.accept(session);
+                    counts.insert(session, 0);
+                }
                 Event::Packet { session, payload, .. } => {
-                    let ([number, next], count) =
-                        (bytemuck::pod_read_unaligned::<[u64; 2]>(&payload[..16]), counts.get_mut(&session).unwrap());
+                    let [number, next] = bytemuck::pod_read_unaligned::<[u64; 2]>(&payload[..16]);
+                    let count = counts.get_mut(&session).unwrap();
                     *count += 1;
-                    _ = out.send(
-                        session,
-                        &[bytemuck::bytes_of(&[number, *count, out.id().to_bits()]), &payload[16..]].concat(),
-                    );
+                    let header = [number, *count, out.id().to_bits()];
+                    _ = out.send(session, &[bytemuck::bytes_of(&header), &payload[16..]].concat());
                     if ![0, out.id().to_bits()].contains(&next) {
                         _ = out.begin_hand_off(session, NodeId::from_bits(next));
                     }
@@ -130,71 +137,17 @@ fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, orders: &Receiver<Ord
                 Event::Fenced { session, .. } => _ = out.hand_off(session, &counts[&session].to_ne_bytes()),
                 Event::Offered { session, .. } if refuses => out.refuse(session),
                 Event::Offered { session, peer, from, state, .. } => {
-                    _ = (out.accept(session), counts.insert(session, bytemuck::pod_read_unaligned(state)));
-                    tell(Heard::Offered(session, peer, from));
+                    _ = out.accept(session);
+                    counts.insert(session, bytemuck::pod_read_unaligned(state));
+                    record(LoggedEvent::Offered(session, peer, from));
                 }
-                Event::Stayed { reason, .. } => tell(Heard::Stayed(reason)),
-                Event::Closed { reason, .. } => tell(Heard::Closed(reason)),
-                Event::Message { from, payload, .. } => tell(Heard::Message(from, payload.to_vec())),
-                Event::NodeLeft { node, unread, .. } => tell(Heard::Left(node, unread)),
-                Event::Owner { key, owner, fence, .. } => tell(Heard::Owner(key.to_owned(), owner, fence)),
+                Event::Stayed { reason, .. } => record(LoggedEvent::Stayed(reason)),
+                Event::Closed { reason, .. } => record(LoggedEvent::Closed(reason)),
+                Event::Message { from, payload, .. } => record(LoggedEvent::Message(from, payload.to_vec())),
+                Event::NodeLeft { node, unread, .. } => record(LoggedEvent::Left(node, unread)),
+                Event::Owner { key, owner, fence, .. } => record(LoggedEvent::Owner(key.to_owned(), owner, fence)),
                 _ => {}
             }
         }
-    }
-}
-
-pub struct Reply {
-    pub number: u64,
-    pub count: u64,
-    pub node: NodeId,
-    pub rest: Vec<u8>,
-}
-
-pub fn ask(socket: &UdpSocket, number: u64, next: Option<NodeId>, rest: &[u8]) {
-    _ = socket.send(&[bytemuck::bytes_of(&[number, next.map_or(0, NodeId::to_bits)]), rest].concat());
-}
-
-pub fn reply(socket: &UdpSocket, patience: Duration) -> Option<Reply> {
-    let mut buffer = [0; 16_384];
-    socket.set_read_timeout(Some(patience)).unwrap();
-    let len = socket.recv(&mut buffer).ok()?;
-    let [number, count, node] = bytemuck::pod_read_unaligned::<[u64; 3]>(&buffer[..24]);
-    Some(Reply { number, count, node: NodeId::from_bits(node), rest: buffer[24..len].to_vec() })
-}
-
-/// A client that keeps playing in the background, and keeps asking to be with one node.
-pub struct Player {
-    /// How many replies that node has given, and how often the count has gone back, as it does in a new session.
-    tally: Arc<[AtomicU64; 2]>,
-}
-
-impl Player {
-    pub fn start(socket: UdpSocket, node: NodeId) -> Self {
-        let tally = Arc::<[AtomicU64; 2]>::default();
-        let weak = Arc::downgrade(&tally);
-        std::thread::spawn(move || {
-            let mut last = 0;
-            while let Some(tally) = weak.upgrade() {
-                ask(&socket, 0, Some(node), &[]);
-                while let Some(reply) = reply(&socket, Duration::from_millis(2)) {
-                    tally[0].fetch_add((reply.node == node).into(), Relaxed);
-                    tally[1].fetch_add((reply.count <= std::mem::replace(&mut last, reply.count)).into(), Relaxed);
-                }
-            }
-        });
-        let player = Self { tally };
-        player.plays_on();
-        player
-    }
-
-    #[track_caller]
-    pub fn plays_on(&self) {
-        let before = self.tally[0].load(Relaxed);
-        until("more replies", || self.tally[0].load(Relaxed) > before + 20);
-    }
-
-    pub fn new_starts(&self) -> u64 {
-        self.tally[1].load(Relaxed)
     }
 }

@@ -1,45 +1,58 @@
+//! Sessions that are handed to a node on another host.
+
 use std::collections::HashSet;
-use std::time::Duration;
 
 use net64_cluster_rig::{Etcd, output};
-use net64_e2e::until;
+use net64_e2e::{TEST_TIMEOUT, until};
 use net64_node::{CloseReason, StayReason};
 
-use crate::agent::{Agent, Heard, Player, ask, reply};
-use crate::rig;
-
-const PATIENCE: Duration = Duration::from_secs(60);
+use crate::agent::{Agent, LoggedEvent};
+use crate::new_lan;
+use crate::player::{Player, recv_reply, send_request};
 
 #[test]
-fn one_that_tours_three_hosts_keeps_its_address_its_state_and_every_packet_in_order() {
-    let Some(rig) = rig() else { return };
-    let (_etcd, hosts) = (Etcd::start(&rig), rig.cluster(3));
+fn a_session_that_tours_three_hosts_keeps_its_address_its_state_and_every_packet_in_order() {
+    let Some(lan) = new_lan() else { return };
+    let _etcd = Etcd::start(&lan);
+    let hosts = lan.cluster(3);
     let agents =
-        [(0, "door"), (0, "a"), (1, "b"), (1, "c"), (2, "d")].map(|(host, name)| Agent::start(&hosts[host], name));
-    agents.iter().for_each(|agent| agents.iter().filter(|it| it.id != agent.id).for_each(|other| agent.meet(other.id)));
+        [(0, "entry"), (0, "a"), (1, "b"), (1, "c"), (2, "d")].map(|(host, name)| Agent::start(&hosts[host], name));
 
-    let (socket, mut random) = (rig.client(&hosts[0]), fastrand::Rng::with_seed(9));
-    let (mut sent, mut read, mut last, mut moves) = (0, 0, agents[0].id, HashSet::new());
+    for agent in &agents {
+        for other in agents.iter().filter(|other| other.id != agent.id) {
+            agent.watch(other.id);
+        }
+    }
+
+    let socket = lan.client(&hosts[0]);
+    let mut random = fastrand::Rng::with_seed(9);
+    let mut sent = 0;
+    let mut read = 0;
+    let mut last = agents[0].id;
+    let mut moves = HashSet::new();
     let rest = |number: u64| vec![number as u8; if number % 50 == 49 { 1400 } else { number as usize % 300 }];
-    // Until it has gone from each node to each other.
+
+    // Go on until the session has gone from each node to each other.
     while moves.len() < 20 || read < 2000 {
         while sent < read + 8 {
-            ask(&socket, sent, (random.u8(..8) == 0).then(|| agents[random.usize(..5)].id), &rest(sent));
+            send_request(&socket, sent, (random.u8(..8) == 0).then(|| agents[random.usize(..5)].id), &rest(sent));
             sent += 1;
         }
-        let reply = reply(&socket, PATIENCE).unwrap_or_else(|| panic!("no reply to {read} after one from {last}"));
-        assert_eq!(
-            (reply.number, reply.count, reply.rest),
-            (read, read + 1, rest(read)),
-            "from {last} to {}",
-            reply.node
-        );
-        moves.extend((reply.node != last).then_some((last, reply.node)));
-        (read, last) = (read + 1, reply.node);
+        let reply =
+            recv_reply(&socket, TEST_TIMEOUT).unwrap_or_else(|| panic!("no reply to {read} after one from {last}"));
+        assert_eq!(reply.number, read, "from {last} to {}", reply.node);
+        assert_eq!(reply.count, read + 1, "from {last} to {}", reply.node);
+        assert_eq!(reply.rest, rest(read), "from {last} to {}", reply.node);
+        if reply.node != last {
+            moves.insert((last, reply.node));
+        }
+        read += 1;
+        last = reply.node;
         assert!(read < 100_000, "only {moves:?}");
     }
+
     let offers = agents.iter().flat_map(Agent::log).map(|heard| match heard {
-        Heard::Offered(session, peer, _) => (session, session.host(), peer),
+        LoggedEvent::Offered(session, peer, _) => (session, session.host(), peer),
         other => panic!("{other:?}"),
     });
     let offers = Vec::from_iter(offers.collect::<HashSet<_>>());
@@ -47,28 +60,35 @@ fn one_that_tours_three_hosts_keeps_its_address_its_state_and_every_packet_in_or
 }
 
 #[test]
-fn one_that_is_refused_stays_and_one_that_is_relayed_ends_with_its_node_or_by_a_kick() {
-    let Some(rig) = rig() else { return };
-    let (_etcd, hosts) = (Etcd::start(&rig), rig.cluster(2));
-    let [door, refuser, far] =
-        [(0, "door"), (1, "refuser"), (1, "far")].map(|(host, name)| Agent::start(&hosts[host], name));
-    [refuser.id, far.id].into_iter().for_each(|node| door.meet(node));
+fn a_session_that_is_refused_stays_and_one_that_is_relayed_ends_with_its_node_or_by_a_kick() {
+    let Some(lan) = new_lan() else { return };
+    let _etcd = Etcd::start(&lan);
+    let hosts = lan.cluster(2);
+    let [entry, refuser, far] =
+        [(0, "entry"), (1, "refuser"), (1, "far")].map(|(host, name)| Agent::start(&hosts[host], name));
 
-    let socket = rig.client(&hosts[0]);
-    ask(&socket, 0, Some(refuser.id), &[]);
-    door.hear(&Heard::Stayed(StayReason::Refused));
-    ask(&socket, 1, Some(far.id), &[]);
-    assert_eq!(
-        [(); 2].map(|()| reply(&socket, PATIENCE).map(|it| (it.count, it.node))),
-        [1, 2].map(|count| Some((count, door.id)))
-    );
+    for node in [refuser.id, far.id] {
+        entry.watch(node);
+    }
+
+    let socket = lan.client(&hosts[0]);
+    send_request(&socket, 0, Some(refuser.id), &[]);
+    entry.wait_for_event(&LoggedEvent::Stayed(StayReason::Refused));
+    send_request(&socket, 1, Some(far.id), &[]);
+
+    for count in [1, 2] {
+        let reply = recv_reply(&socket, TEST_TIMEOUT).unwrap();
+        assert_eq!(reply.count, count);
+        assert_eq!(reply.node, entry.id);
+    }
+
     until("the relay", || hosts[0].status("").contains("relaying  1 sessions"));
     output(&mut hosts[0].command("net64", &format!("kick {}", socket.local_addr().unwrap())));
-    far.hear(&Heard::Closed(CloseReason::Kicked));
+    far.wait_for_event(&LoggedEvent::Closed(CloseReason::Kicked));
 
-    let player = Player::start(rig.client(&hosts[0]), far.id);
+    let player = Player::start(lan.client(&hosts[0]), far.id);
     drop(far);
-    until("a new session at the door", || {
-        player.new_starts() == 1 && hosts[0].status("").contains("relaying  0 sessions")
+    until("a new session at the entry node", || {
+        player.restarts() == 1 && hosts[0].status("").contains("relaying  0 sessions")
     });
 }

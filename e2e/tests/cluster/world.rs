@@ -7,11 +7,11 @@ use net64_e2e::{programs, until};
 use net64_testbed::Process;
 use rustix::process::Signal;
 
-use crate::{assert_fails_saying, rig};
+use crate::{assert_exits_with_error, new_lan};
 
 const SHARDS: usize = 4;
 
-/// Notes who made each write, and under which fence. The fence's row is locked meanwhile, so the numbers are in the commits' order.
+/// A trigger that records who made each write, and under which fence. The fence's row is locked meanwhile, so the numbers are in the commits' order.
 const AUDIT: &str = "
     CREATE TABLE audit (number BIGSERIAL, fence BIGINT, writer INET);
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS
@@ -20,25 +20,27 @@ const AUDIT: &str = "
     CREATE TRIGGER note AFTER UPDATE ON characters EXECUTE FUNCTION note()";
 
 fn serve(host: &mut Host<'_>) {
-    let (number, url, router) = (host.number, Postgres::URL, host.router_flags());
+    let number = host.number;
+    let url = Postgres::URL;
+    let router = host.router_flags();
     let world = format!("--world world-{number} --postgres {url} --shards {SHARDS} --spread 20 --save-interval 1s");
     let command = host.command(programs::world(), &format!("serve {world} -- --host-number {number} {router}"));
     host.router.insert(Process::spawn(command).unwrap()).wait_for_output("stands by").unwrap();
     host.start_gateway("", "");
 }
 
-fn bots(rig: &Rig, prefix: &str, count: u32, hosts: &[Host<'_>]) -> Process {
+fn start_bots(lan: &Rig, prefix: &str, count: u32, hosts: &[Host<'_>]) -> Process {
     let servers = Vec::from_iter(hosts.iter().map(|host| format!("{}:7777", host.ip()))).join(",");
     let words = format!(
         "bots {count} --prefix {prefix} --server {servers} --world world-1 --roam 50 --actions 60 --duration 5m"
     );
-    let mut command = rig.command(programs::world());
-    command.args(words.split(' ')).current_dir(rig.path(""));
+    let mut command = lan.command(programs::world());
+    command.args(words.split(' ')).current_dir(lan.path(""));
     Process::spawn(command).unwrap()
 }
 
-/// The host of each shard that has one.
-fn deal(etcd: &Etcd<'_>) -> Vec<u16> {
+/// Returns the host of each shard that has one.
+fn shard_hosts(etcd: &Etcd<'_>) -> Vec<u16> {
     let owners = etcd.ctl("get /net64/keys/world/shards/ --prefix --print-value-only");
     owners.lines().filter_map(|node| node.strip_prefix('n')?.split('.').next()?.parse().ok()).collect()
 }
@@ -58,67 +60,75 @@ fn wait_for_saves(postgres: &Postgres<'_>, prefix: &str, count: usize) {
 fn assert_each_fence_had_one_writer_and_none_came_back(postgres: &Postgres<'_>) {
     let spans = postgres.query("SELECT min(number), max(number) FROM audit GROUP BY fence, writer ORDER BY fence");
     let numbers: Vec<u64> = spans.split(['|', '\n']).map(|number| number.parse().unwrap()).collect();
-    assert!(numbers.len() >= 4 && numbers.is_sorted(), "{spans}");
+    assert!(numbers.len() >= 4, "{spans}");
+    assert!(numbers.is_sorted(), "{spans}");
     assert_eq!(postgres.query("SELECT fence FROM audit GROUP BY fence HAVING count(DISTINCT writer) > 1"), "");
     assert_eq!(postgres.query("SELECT (SELECT count(*) FROM items) - 3 * (SELECT count(*) FROM characters)"), "0");
 }
 
-fn start<'a>(rig: &'a Rig, etcd: &Etcd<'_>, postgres: &Postgres<'_>) -> [Host<'a>; 3] {
-    let mut hosts = [1, 2, 3].map(|number| rig.host(number));
-    hosts.iter_mut().for_each(serve);
-    until("the shards to be dealt", || deal(etcd) == [1, 2, 3, 1]);
+fn start<'a>(lan: &'a Rig, etcd: &Etcd<'_>, postgres: &Postgres<'_>) -> [Host<'a>; 3] {
+    let mut hosts = [1, 2, 3].map(|number| lan.host(number));
+    for host in &mut hosts {
+        serve(host);
+    }
+    until("the shards to be assigned", || shard_hosts(etcd) == [1, 2, 3, 1]);
     postgres.query(AUDIT);
     hosts
 }
 
 #[test]
-fn it_outlives_etcd_postgresql_and_the_host_of_its_store() {
-    let Some(rig) = rig() else { return };
-    let (etcd, postgres) = (Etcd::start(&rig), Postgres::start(&rig));
-    let mut hosts = start(&rig, &etcd, &postgres);
-    let bots = bots(&rig, "bot", 12, &hosts);
+fn the_world_outlives_etcd_postgresql_and_the_host_of_its_store() {
+    let Some(lan) = new_lan() else { return };
+    let etcd = Etcd::start(&lan);
+    let postgres = Postgres::start(&lan);
+    let mut hosts = start(&lan, &etcd, &postgres);
+    let bots = start_bots(&lan, "bot", 12, &hosts);
     wait_for_saves(&postgres, "bot", 12);
     until("a relayed player", || hosts.iter().any(|host| !host.status("").contains("relaying  0")));
 
     drop(etcd);
     wait_for_saves(&postgres, "bot", 12);
-    let etcd = Etcd::start(&rig);
+    let etcd = Etcd::start(&lan);
     drop(postgres);
     hosts[0].router.as_ref().unwrap().wait_for_output("the store waits for PostgreSQL").unwrap();
-    let postgres = Postgres::start(&rig);
+    let postgres = Postgres::start(&lan);
     wait_for_saves(&postgres, "bot", 12);
     bots.signal(Signal::INT);
     bots.wait_for_output("playing=12 logins=12 ").unwrap();
 
-    let bots = self::bots(&rig, "bot", 12, &hosts);
+    let bots = start_bots(&lan, "bot", 12, &hosts);
     wait_for_saves(&postgres, "bot", 12);
     hosts[0].kill();
     until("the shards to be taken over", || {
-        Some(deal(&etcd)).is_some_and(|deal| deal.len() == SHARDS && !deal.contains(&1))
+        let owners = shard_hosts(&etcd);
+        owners.len() == SHARDS && !owners.contains(&1)
     });
+
     wait_for_saves(&postgres, "bot", 12);
     bots.signal(Signal::INT);
     bots.wait_for_output("unreadable=0").unwrap();
     assert_each_fence_had_one_writer_and_none_came_back(&postgres);
 
-    std::fs::write(rig.path("world-1/secret"), "0".repeat(64)).unwrap();
+    std::fs::write(lan.path("world-1/secret"), "0".repeat(64)).unwrap();
     hosts[0].heal();
     let refuse = |words| {
         let command = hosts[0]
             .command(programs::world(), &format!("serve --world world-1 --shards 4 --postgres {}", Postgres::URL));
-        assert_fails_saying(&Process::spawn(command).unwrap(), words);
+        assert_exits_with_error(&Process::spawn(command).unwrap(), words);
     };
+
     refuse("another world's secret");
     postgres.query("UPDATE world SET version = 2");
     refuse("version 2");
 }
 
 #[test]
-fn a_host_that_is_cut_off_but_reaches_the_database_lands_no_write_once_it_has_successors() {
-    let Some(rig) = rig() else { return };
-    let (etcd, postgres) = (Etcd::start(&rig), Postgres::start(&rig));
-    let hosts = start(&rig, &etcd, &postgres);
-    let crowds = [bots(&rig, "near", 8, &hosts[..1]), bots(&rig, "far", 8, &hosts[1..])];
+fn a_host_that_is_cut_off_but_reaches_the_database_lands_no_write_once_it_has_been_replaced() {
+    let Some(lan) = new_lan() else { return };
+    let etcd = Etcd::start(&lan);
+    let postgres = Postgres::start(&lan);
+    let hosts = start(&lan, &etcd, &postgres);
+    let crowds = [start_bots(&lan, "near", 8, &hosts[..1]), start_bots(&lan, "far", 8, &hosts[1..])];
     wait_for_saves(&postgres, "", 16);
 
     hosts[0].cut_off_from_cluster();
@@ -132,8 +142,8 @@ fn a_host_that_is_cut_off_but_reaches_the_database_lands_no_write_once_it_has_su
     assert_each_fence_had_one_writer_and_none_came_back(&postgres);
 
     drop(crowds);
-    until("the empty shards to return", || deal(&etcd) == [1, 2, 3, 1]);
-    let _bots = bots(&rig, "near", 8, &hosts[..1]);
+    until("the empty shards to return", || shard_hosts(&etcd) == [1, 2, 3, 1]);
+    let _bots = start_bots(&lan, "near", 8, &hosts[..1]);
     wait_for_saves(&postgres, "near", 8);
     assert_each_fence_had_one_writer_and_none_came_back(&postgres);
 }

@@ -23,15 +23,15 @@ fn promtool_accepts_the_rules_and_their_timing() {
 struct Alerts {
     prometheus: Prometheus,
     rules: Vec<Value>,
-    quiet: BTreeSet<String>,
+    not_raised: BTreeSet<String>,
 }
 
 impl Alerts {
     fn new(sandbox: &Sandbox) -> Self {
         let prometheus = Prometheus::start(sandbox);
         let rules = prometheus.get(sandbox, "rules")["groups"][0]["rules"].as_array().unwrap().clone();
-        let quiet = rules.iter().map(|rule| rule["name"].as_str().unwrap().to_owned()).collect();
-        Self { prometheus, rules, quiet }
+        let not_raised = rules.iter().map(|rule| rule["name"].as_str().unwrap().to_owned()).collect();
+        Self { prometheus, rules, not_raised }
     }
 
     /// Waits until the alert is pending or firing. How long it stays pending is for `alerts.test.yml`.
@@ -44,8 +44,9 @@ impl Alerts {
         // A label that is not there leaves a gap.
         let summary = alert["annotations"]["summary"].as_str().unwrap();
         assert!(summary.contains(&self.prometheus.target.to_string()), "{summary}");
-        assert!(!summary.contains("  ") && !summary.ends_with(' '), "{summary:?}");
-        self.quiet.remove(name);
+        assert!(!summary.contains("  "), "{summary:?}");
+        assert!(!summary.ends_with(' '), "{summary:?}");
+        self.not_raised.remove(name);
     }
 
     /// Waits until this router, and no earlier one, has been scraped twice.
@@ -64,16 +65,19 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
         return;
     }
     let sandbox = Sandbox::new(setup.network());
-    let (mut alerts, settings) = (Alerts::new(&sandbox), sandbox.control.with_file_name("net64.toml"));
+    let mut alerts = Alerts::new(&sandbox);
+    let settings = sandbox.path("net64.toml");
     fs::write(&settings, "max-sessions = 100").unwrap();
     let flags = format!("--config {} --metrics {} --stall-timeout 2s", settings.display(), alerts.prometheus.target);
     let flags = setup.flags(&flags);
     let mut router = sandbox.start_router(&flags);
-    let (node, client) = (router.echo(""), router.client());
+    let node = router.echo("");
+    let client = router.client();
     router.assert_echoes_by_xdp(&client);
     alerts
         .prometheus
         .wait_for_series(&router, "rate(net64_packets_received_total[2m]) and on () net64_node_sessions == 1");
+
     for rule in &alerts.rules {
         assert_eq!(
             alerts.prometheus.query(&router, rule["query"].as_str().unwrap()),
@@ -89,18 +93,27 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
     fs::write(&settings, "").unwrap();
 
     let crowd: Vec<_> = (0..95).map(|_| router.client()).collect();
-    crowd.iter().for_each(|player| player.assert_echo(8));
+    for player in &crowd {
+        player.assert_echo(8);
+    }
     alerts.expect(&router, "Net64SessionsNearLimit");
 
-    // More than the node's inbox holds, and then more than the router's ring.
+    // The crowd sends more than the node's inbox holds, and then more than the router's ring.
     freeze(&node);
-    crowd.iter().take(50).for_each(|player| router.deliver(player, 100));
+    for player in crowd.iter().take(50) {
+        router.deliver(player, 100);
+    }
     alerts.expect(&router, "Net64NodesOverloaded");
     alerts.expect(&router, "Net64NodeStalled");
     node.signal(Signal::CONT);
     alerts.expect(&router, "Net64NodeSlow");
     freeze(&router.process);
-    crowd.iter().for_each(|player| (0..100).for_each(|_| player.send(b"burst")));
+
+    for player in &crowd {
+        for _ in 0..100 {
+            player.send(b"burst");
+        }
+    }
     router.process.signal(Signal::CONT);
     alerts.expect(&router, "Net64RouterOverloaded");
 
@@ -112,7 +125,7 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
 
     kill(&node);
     alerts.expect(&router, "Net64NoNodes");
-    let _choosy = router.echo("--accept-prefix never");
+    let _never_accepting = router.echo("--accept-prefix never");
     router.deliver(&router.client(), 5000);
     alerts.expect(&router, "Net64Flood");
 
@@ -121,5 +134,5 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
     alerts.expect(&router, "Net64WithoutXdp");
     kill(&router.process);
     alerts.expect(&router, "Net64Down");
-    assert_eq!(alerts.quiet, BTreeSet::new(), "nothing here raises these");
+    assert_eq!(alerts.not_raised, BTreeSet::new(), "nothing here raises these");
 }

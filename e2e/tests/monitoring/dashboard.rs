@@ -1,7 +1,6 @@
 //! The dashboard's queries, with its variables filled in as Grafana would.
 
 use std::fs;
-use std::process::Command;
 
 use net64_e2e::{Sandbox, Setup, on_setups, programs};
 use net64_testbed::Process;
@@ -12,6 +11,7 @@ use crate::prometheus::{Prometheus, value_of};
 
 const CLIENTS: u32 = 20;
 
+/// Iterates over a JSON array, which may be missing.
 fn each(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
 }
@@ -22,13 +22,12 @@ fn every_query_gives_series_with_the_labels_of_its_legend(setup: Setup) {
     let prometheus = Prometheus::start(&sandbox);
     let router = sandbox.start_router(&setup.flags(&format!("--metrics {} --length 1-100", prometheus.target)));
     let _echo = router.echo("");
+
     // An empty datagram is dropped for its length, and opens no session.
     router.client().send(b"");
-    let (server, clients) = (format!("{}:{}", router.server_ip(false), router.port), CLIENTS.to_string());
-    let mut load = router
-        .network
-        .as_ref()
-        .map_or_else(|| Command::new(programs::net64()), |network| network.client.namespace.command(programs::net64()));
+    let server = router.address().to_string();
+    let clients = CLIENTS.to_string();
+    let mut load = router.client_command(programs::net64());
     load.args(["load", &server, "--clients", &clients, "--rate", "1000", "--duration", "120s"]);
     let _load = Process::spawn(load).unwrap();
     prometheus.wait_for_series(&router, &format!(r#"net64_sessions{{state="accepted"}} == {CLIENTS}"#));
@@ -63,6 +62,7 @@ fn every_query_gives_series_with_the_labels_of_its_legend(setup: Setup) {
             figures.push((panel["title"].as_str().unwrap(), series.iter().map(value_of).sum::<f64>()));
         }
     }
+
     let clients = f64::from(CLIENTS);
     for figure in
         [("Routers ready", 1.0), ("Nodes serving", 1.0), ("Sessions", clients), ("Sessions of each node", clients)]

@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::FILES;
 
 pub struct Prometheus {
-    /// Where it expects the router's metrics.
+    /// Where Prometheus expects the router's metrics.
     pub target: SocketAddr,
     address: SocketAddr,
     _process: Process,
@@ -23,14 +23,16 @@ pub struct Prometheus {
 impl Prometheus {
     pub fn start(sandbox: &Sandbox) -> Self {
         // No other test is given the same number, for either protocol.
-        let [target, address] = [(); 2].map(|()| SocketAddr::from((Ipv4Addr::LOCALHOST, free_udp_port())));
-        let (folder, shipped) =
-            (TempDir::new().unwrap(), fs::read_to_string(format!("{FILES}/prometheus.yml")).unwrap());
+        let target = SocketAddr::from((Ipv4Addr::LOCALHOST, free_udp_port()));
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, free_udp_port()));
+        let folder = TempDir::new().unwrap();
+        let mut config = fs::read_to_string(format!("{FILES}/prometheus.yml")).unwrap();
         let changes = [("15s", "500ms"), ("/usr/share/net64", FILES), ("127.0.0.1:9464", &target.to_string())];
-        let config = changes.iter().fold(shipped, |text, (old, new)| {
-            assert!(text.contains(old), "prometheus.yml no longer has {old}");
-            text.replace(old, new)
-        });
+
+        for (old, new) in changes {
+            assert!(config.contains(old), "prometheus.yml no longer has {old}");
+            config = config.replace(old, new);
+        }
         fs::write(folder.path().join("prometheus.yml"), config).unwrap();
 
         let mut command = Command::new("prometheus");
@@ -41,7 +43,7 @@ impl Prometheus {
         Self { target, address, _process: process, _folder: folder }
     }
 
-    /// The data of a call to its API, which must succeed.
+    /// Calls Prometheus's API, which must succeed, and returns the data.
     pub fn get(&self, sandbox: &Sandbox, path: &str) -> Value {
         let mut stream = sandbox.on_server(|| TcpStream::connect(self.address)).unwrap();
         stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
@@ -53,7 +55,7 @@ impl Prometheus {
         serde_json::from_str::<Value>(body).unwrap()["data"].take()
     }
 
-    /// The series that a query gives now, but for those whose value is not a number.
+    /// Returns the series that a query gives now, but for those whose value is not a number.
     pub fn query(&self, sandbox: &Sandbox, query: &str) -> Vec<Value> {
         let encoded: String = query.bytes().map(|byte| format!("%{byte:02x}")).collect();
         let mut series: Vec<Value> =
@@ -63,8 +65,11 @@ impl Prometheus {
     }
 
     pub fn wait_for_series(&self, sandbox: &Sandbox, query: &str) -> Vec<Value> {
-        wait_until(&format!("series from {query}"), || Some(self.query(sandbox, query)).filter(|all| !all.is_empty()))
-            .unwrap()
+        let some_series = || {
+            let series = self.query(sandbox, query);
+            (!series.is_empty()).then_some(series)
+        };
+        wait_until(&format!("series from {query}"), some_series).unwrap()
     }
 }
 

@@ -1,3 +1,5 @@
+//! The router's log.
+
 use net64_e2e::{Sandbox, Setup, TestRouter, programs, succeed};
 use serde_json::Value;
 
@@ -16,9 +18,12 @@ fn json_lines_have_fields_and_even_a_failure_is_one() {
     let lines: Vec<Value> = log.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
     let events: Vec<_> = lines.iter().map(|line| line["event"].as_str().unwrap()).collect();
     assert_eq!(events, ["backend", "serving", "node_attached", "node_left", "failed"]);
+
     let attached = &lines[2];
-    assert_eq!((&attached["pid"], &attached["port"]), (&std::process::id().into(), &router.port.into()));
-    assert_eq!((&attached["level"], &lines[4]["level"]), (&"INFO".into(), &"ERROR".into()));
+    assert_eq!(attached["pid"], std::process::id());
+    assert_eq!(attached["port"], router.port);
+    assert_eq!(attached["level"], "INFO");
+    assert_eq!(lines[4]["level"], "ERROR");
     assert_inert(attached["name"].as_str().unwrap());
 }
 
@@ -39,12 +44,15 @@ fn a_name_is_inert_in_the_log_and_the_status_and_packets_are_never_logged() {
 fn a_node_that_keeps_being_refused_cannot_fill_the_log() {
     let router = TestRouter::start(Setup::Socket, "");
     let mut refusals = 0;
-    let tally = net64_testbed::wait_until("lines to be left out", || {
-        (0..100).for_each(|_| assert!(router.node().port(1).attach().is_err()));
+    let log = net64_testbed::wait_until("lines to be left out", || {
+        for _ in 0..100 {
+            assert!(router.node().port(1).attach().is_err());
+        }
         refusals += 100;
-        Some(router.process.output()).filter(|log| log.contains("lines like the next"))
+        let log = router.process.output();
+        log.contains("lines like the next").then_some(log)
     });
-    assert!(tally.unwrap().matches("refused a node").count() < refusals);
+    assert!(log.unwrap().matches("refused a node").count() < refusals);
 }
 
 #[test]
@@ -66,5 +74,6 @@ fn a_higher_level_leaves_the_routine_out() {
     let _node = router.attach();
     assert!(router.node().port(1).attach().is_err());
     let log = router.process.output();
-    assert!(log.contains("refused a node") && log.lines().count() == 1, "{log}");
+    assert!(log.contains("refused a node"), "{log}");
+    assert!(log.lines().count() == 1, "{log}");
 }

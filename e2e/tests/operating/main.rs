@@ -15,7 +15,8 @@ mod top;
 /// What a node might call itself to take over a terminal, a log or a scrape.
 const HOSTILE_NAME: &str = "a\"} 1\n\\\x1b]0;x\x07\x1b[2J\u{9b}\u{202e}z";
 
+/// Checks that text has no character that could control a terminal.
 #[track_caller]
 fn assert_inert(text: &str) {
-    assert!(!text.contains(|letter: char| (letter.is_control() && letter != '\n') || letter == '\u{202e}'), "{text:?}");
+    assert!(!text.contains(|c: char| (c.is_control() && c != '\n') || c == '\u{202e}'), "{text:?}");
 }

@@ -1,3 +1,5 @@
+//! The HTTP endpoint: metrics, liveness and readiness.
+
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpStream};
@@ -6,6 +8,7 @@ use std::time::Duration;
 
 use net64_e2e::{
     Sandbox, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, events, freeze, on_every_backend, run_on, succeed,
+    until,
 };
 use net64_testbed::wait_until;
 
@@ -13,50 +16,64 @@ on_every_backend!(metrics_say_what_happened_and_pass_promtool);
 
 pub const METRICS: &str = "--metrics 127.0.0.1:0";
 
-pub struct Endpoint<'a>(&'a TestRouter, SocketAddr);
+/// A router's HTTP endpoint.
+pub struct Endpoint<'a> {
+    router: &'a TestRouter,
+    address: SocketAddr,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Response {
+    pub code: u16,
+    pub body: String,
+}
 
 impl<'a> Endpoint<'a> {
     pub fn of(router: &'a TestRouter) -> Self {
-        Self(router, router.status().metrics.unwrap())
+        Self { router, address: router.status().metrics.unwrap() }
     }
 
     fn connect(&self) -> TcpStream {
-        let stream = self.0.on_server(|| TcpStream::connect(self.1)).unwrap();
+        let stream = self.router.on_server(|| TcpStream::connect(self.address)).unwrap();
         stream.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         stream
     }
 
-    fn ask(&self, request: &[u8]) -> (u16, String) {
-        let (mut stream, mut response) = (self.connect(), String::new());
+    fn ask(&self, request: &[u8]) -> Response {
+        let mut stream = self.connect();
+        let mut response = String::new();
         stream.write_all(request).unwrap();
         stream.read_to_string(&mut response).unwrap();
-        (response[9..12].parse().unwrap(), response.split_once("\r\n\r\n").unwrap().1.to_owned())
+        let (head, body) = response.split_once("\r\n\r\n").unwrap();
+        Response { code: head[9..12].parse().unwrap(), body: body.to_owned() }
     }
 
-    pub fn get(&self, path: &str) -> (u16, String) {
+    pub fn get(&self, path: &str) -> Response {
         self.ask(format!("GET {path} HTTP/1.1\r\nHost: net64\r\n\r\n").as_bytes())
     }
 
     fn wait_for(&self, path: &str, code: u16) {
-        wait_until(&format!("{path} to give {code}"), || (self.get(path).0 == code).then_some(())).unwrap();
+        until(&format!("{path} to give {code}"), || self.get(path).code == code);
     }
 
-    /// Returns the page, and each series with its value.
+    /// Scrapes until a series has this value. Returns the page, and each series with its value.
     fn scrape_until(&self, series: &str, value: f64) -> (String, BTreeMap<String, f64>) {
         let scrape = || {
-            let (_, page) = self.get("/metrics");
+            let page = self.get("/metrics").body;
             let samples = page.lines().filter(|line| !line.starts_with('#')).map(|line| line.rsplit_once(' ').unwrap());
             let all: BTreeMap<_, _> = samples.map(|(name, value)| (name.to_owned(), value.parse().unwrap())).collect();
             (all.get(series) == Some(&value)).then_some((page, all))
         };
-        wait_until(series, scrape).unwrap_or_else(|error| panic!("{error}: {}", self.get("/metrics").1))
+        wait_until(series, scrape).unwrap_or_else(|error| panic!("{error}: {}", self.get("/metrics").body))
     }
 }
 
 fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
     let router = TestRouter::start(setup, &format!("{METRICS} --length 0-100 --pending-timeout off"));
-    let (endpoint, client) = (Endpoint::of(&router), router.client());
+    let endpoint = Endpoint::of(&router);
+    let client = router.client();
     let (mut inbox, mut out) = router.node().name(crate::HOSTILE_NAME).attach().unwrap();
+
     client.send(&[0; 101]);
     router.wait_for("a drop", |status| status.drops["length"] == 1);
     router.deliver(&client, 200);
@@ -67,10 +84,13 @@ fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
     std::thread::sleep(Duration::from_millis(30));
     let session = events(&mut inbox, 201)[0].session();
     out.accept(session).unwrap();
-    (0..7).for_each(|_| out.send(session, b"reply").unwrap());
+    for _ in 0..7 {
+        out.send(session, b"reply").unwrap();
+    }
     out.flush();
     let way = if setup.is_xdp() { "xdp" } else { "socket" };
     let (page, all) = endpoint.scrape_until(&format!("net64_packets_sent_total{{way=\"{way}\"}}"), 7.0);
+
     for (series, value) in [
         (&*format!("net64_packets_received_total{{way=\"{way}\"}}"), 201.0),
         ("net64_packets_dropped_total{reason=\"length\"}", 1.0),
@@ -93,7 +113,7 @@ fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
     );
 
     crate::assert_inert(&page);
-    let path = router.control.with_file_name("metrics");
+    let path = router.path("metrics");
     std::fs::write(&path, page).unwrap();
     succeed(Command::new("promtool").args(["check", "metrics"]).stdin(std::fs::File::open(path).unwrap()));
 }
@@ -104,10 +124,13 @@ fn the_kernels_drops_are_counted_as_its_own() {
         return;
     }
     let router = TestRouter::start(Setup::Xdp, &format!("{METRICS} --session-rate 100000000"));
-    let (_echo, client) = (router.echo(""), router.client());
+    let _echo = router.echo("");
+    let client = router.client();
     client.assert_echo(1);
     freeze(&router.process);
-    (0..6000).for_each(|_| client.send(b"too many"));
+    for _ in 0..6000 {
+        client.send(b"too many");
+    }
     router.process.signal(rustix::process::Signal::CONT);
     let dropped = router.status().drops["queue_full"];
     assert!(dropped > 0);
@@ -121,14 +144,16 @@ fn readiness_follows_the_link_and_the_nodes() {
     }
     let router = TestRouter::start(Setup::Xdp, METRICS);
     let endpoint = Endpoint::of(&router);
-    assert_eq!(["/live", "/ready", "/ready?nodes=1"].map(|path| endpoint.get(path).0), [200, 200, 503]);
+    assert_eq!(["/live", "/ready", "/ready?nodes=1"].map(|path| endpoint.get(path).code), [200, 200, 503]);
+
     let _echo = router.echo("");
     endpoint.wait_for("/ready?nodes=1", 200);
     succeed(&mut router.net64(["drain", "echo"]));
     endpoint.wait_for("/ready?nodes=1", 503);
     run_on(router.server(), "ip link set server0 down");
     endpoint.wait_for("/ready", 503);
-    assert_eq!(endpoint.get("/live").0, 200);
+    assert_eq!(endpoint.get("/live").code, 200);
+
     run_on(router.server(), "ip link set server0 up");
     endpoint.wait_for("/ready", 200);
     run_on(router.client_host(), &format!("ip link set {} down", router.client_host().iface));
@@ -140,12 +165,12 @@ fn bad_requests_and_silent_callers_keep_nobody_out() {
     let router = TestRouter::start(Setup::Socket, METRICS);
     let endpoint = Endpoint::of(&router);
     let _silent: Vec<_> = (0..100).map(|_| endpoint.connect()).collect();
-    assert_eq!([endpoint.get("/").0, endpoint.get("/ready?nodes=x").0], [404, 400]);
-    assert_eq!(endpoint.ask(b"POST /live HTTP/1.1\r\n\r\n").0, 405);
-    assert_eq!(endpoint.ask(b"\x16\x03\x01\x02\0").0, 400);
-    assert_eq!(endpoint.ask(&[b'A'; 8192]).0, 400);
-    assert_eq!(endpoint.ask(b"HEAD /metrics HTTP/1.0\r\n\r\n"), (200, String::new()));
-    assert_eq!(endpoint.get("/live"), (200, "live\n".to_owned()));
+    assert_eq!([endpoint.get("/").code, endpoint.get("/ready?nodes=x").code], [404, 400]);
+    assert_eq!(endpoint.ask(b"POST /live HTTP/1.1\r\n\r\n").code, 405);
+    assert_eq!(endpoint.ask(b"\x16\x03\x01\x02\0").code, 400);
+    assert_eq!(endpoint.ask(&[b'A'; 8192]).code, 400);
+    assert_eq!(endpoint.ask(b"HEAD /metrics HTTP/1.0\r\n\r\n"), Response { code: 200, body: String::new() });
+    assert_eq!(endpoint.get("/live"), Response { code: 200, body: "live\n".to_owned() });
 }
 
 #[test]
@@ -153,7 +178,8 @@ fn a_takeover_can_widen_the_address() {
     if Setup::Xdp.can_run() {
         let mut router = TestRouter::start(Setup::Xdp, "--metrics 127.0.0.1:9464");
         router.take_over(&Setup::Xdp.flags("--metrics 0.0.0.0:9464"));
-        assert_eq!(Endpoint(&router, (router.server_ip(false), 9464).into()).get("/live").0, 200);
+        let endpoint = Endpoint { router: &router, address: (router.server_ip(false), 9464).into() };
+        assert_eq!(endpoint.get("/live").code, 200);
     }
 }
 
@@ -164,5 +190,5 @@ fn the_address_passes_to_a_router_that_takes_over_and_to_no_other() {
     let other = Sandbox::new(None);
     assert_fails_saying(&other.spawn_router(&format!("--metrics {address}")), &["cannot serve metrics", "in use"]);
     router.take_over(&format!("--metrics {address} --max-nodes 5"));
-    Endpoint(&router, address).scrape_until("net64_max_nodes", 5.0);
+    Endpoint { router: &router, address }.scrape_until("net64_max_nodes", 5.0);
 }

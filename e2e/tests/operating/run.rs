@@ -1,6 +1,8 @@
+//! `net64 run`, which supervises a router and its nodes.
+
 use std::fs;
 
-use net64_e2e::{Sandbox, Setup, assert_fails_saying, kill, on_every_backend, programs};
+use net64_e2e::{Sandbox, Setup, assert_fails_saying, kill, on_every_backend, programs, until};
 use net64_router::status::Status;
 use net64_testbed::{Process, privileged, wait_until};
 use rustix::process::{Pid, Signal};
@@ -19,7 +21,7 @@ fn wait_for_status(sandbox: &Sandbox, holds: impl Fn(&Status) -> bool) -> Status
     wait_until("the status", || Status::fetch(Some(&sandbox.control)).ok().filter(&holds)).unwrap()
 }
 
-/// For a process that `net64 run` started.
+/// Signals a process that `net64 run` started.
 fn send(pid: u32, signal: Signal) {
     rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
 }
@@ -30,8 +32,7 @@ fn status_field(pid: u32, name: &str) -> Option<String> {
 }
 
 fn wait_until_gone(pid: u32) {
-    wait_until("a process to end", || status_field(pid, "State").is_none_or(|it| it.starts_with('Z')).then_some(()))
-        .unwrap();
+    until("a process to end", || status_field(pid, "State").is_none_or(|it| it.starts_with('Z')));
 }
 
 fn the_node_and_the_router_are_started_again_and_stopped_in_order(setup: Setup) {
@@ -50,7 +51,8 @@ fn the_node_and_the_router_are_started_again_and_stopped_in_order(setup: Setup) 
     send(first.pid, Signal::KILL);
     let third = wait_for_status(&sandbox, |status| status.pid != first.pid);
     client.assert_echo(10);
-    assert_eq!((third.nodes[0].pid, third.sessions.accepted), (second.nodes[0].pid, 1));
+    assert_eq!(third.nodes[0].pid, second.nodes[0].pid);
+    assert_eq!(third.sessions.accepted, 1);
 
     run.signal(Signal::HUP);
     run.wait_for_output("nothing to reload").unwrap();
@@ -84,18 +86,21 @@ fn without_a_restart_it_ends_as_the_node_did() {
 
 #[test]
 fn each_core_that_the_router_leaves_free_gets_a_pinned_copy() {
-    let (sandbox, cores) = (Sandbox::new(None), net64_router::allowed_cores().unwrap());
+    let sandbox = Sandbox::new(None);
+    let cores = net64_router::allowed_cores().unwrap();
     let run = spawn_run(
         &sandbox,
         "--per-core --loops 1 --tx-worker inline",
         "echo copy $NET64_NODE_INDEX of $NET64_NODE_COUNT; exec $0 echo",
     );
+
     let free = &cores[usize::from(cores.len() > 1)..];
     let status = wait_for_status(&sandbox, |status| status.nodes.len() == free.len());
     let core_of = |pid| status_field(pid, "Cpus_allowed_list").unwrap().parse::<usize>().unwrap();
     let mut pinned: Vec<_> = status.nodes.iter().map(|node| core_of(node.pid)).collect();
     pinned.sort();
     assert_eq!(pinned, free);
+
     let tasks = fs::read_dir(format!("/proc/{}/task", status.pid)).unwrap().flatten();
     let mut threads = tasks.map(|task| task.file_name().to_str().unwrap().parse().unwrap());
     assert_eq!(threads.find(|&id| status_field(id, "Name").unwrap() == "net64-loop-0").map(core_of), Some(cores[0]));
@@ -111,30 +116,34 @@ fn a_second_sigterm_leaves_the_grace_alone_and_ctrl_c_ends_it() {
     run.wait_for_output("is asked").unwrap();
     run.signal(Signal::TERM);
     let is_pending = |field| status_field(run.pid(), field).is_some_and(|mask| mask.contains(|digit| digit != '0'));
-    wait_until("the signal to be taken", || (!is_pending("ShdPnd")).then_some(())).unwrap();
+    until("the signal to be taken", || !is_pending("ShdPnd"));
     wait_for_status(&sandbox, |status| status.nodes.is_empty());
     assert!(!run.output().contains("is killed"));
     run.signal(Signal::INT);
-    assert!(run.wait_for_exit().unwrap().success() && run.output().contains("is killed"));
+    assert!(run.wait_for_exit().unwrap().success());
+    assert!(run.output().contains("is killed"));
 }
 
 #[test]
 fn a_change_to_a_watched_file_starts_the_node_again_and_leaves_nothing_of_the_last() {
     let sandbox = Sandbox::new(None);
-    let folder = sandbox.control.with_file_name("src");
+    let folder = sandbox.path("src");
     fs::create_dir(&folder).unwrap();
+
     // The node is a child of its script, and neither heeds SIGTERM.
     let run = spawn_run(
         &sandbox,
         &format!("--grace 50ms --watch {}", folder.display()),
         "trap '' TERM; $0 echo --port 0; true",
     );
+
     let first = wait_for_status(&sandbox, |status| status.nodes.len() == 1);
     fs::write(folder.join("main.rs"), "changed").unwrap();
     let second = wait_for_status(&sandbox, |status| status.nodes.iter().any(|node| node.pid != first.nodes[0].pid));
     wait_until_gone(first.nodes[0].pid);
     assert_eq!(second.pid, first.pid);
     assert!(run.output().contains("has not stopped, and is killed"));
+
     run.signal(Signal::TERM);
     assert!(run.wait_for_exit().unwrap().success());
     wait_until_gone(second.nodes[0].pid);
@@ -145,11 +154,11 @@ fn it_outlasts_a_takeover_and_replaces_that_router_when_it_crashes() {
     let sandbox = Sandbox::new(None);
     let _run = spawn_run(&sandbox, "--copies 2", "exec $0 echo");
     let first = wait_for_status(&sandbox, |status| status.nodes.len() == 2);
-    let successor = sandbox.spawn_router("--takeover");
-    successor.wait_for_output("serving").unwrap();
+    let new_router = sandbox.spawn_router("--takeover");
+    new_router.wait_for_output("serving").unwrap();
     wait_until_gone(first.pid);
-    kill(&successor);
-    let last = wait_for_status(&sandbox, |status| status.pid != successor.pid());
+    kill(&new_router);
+    let last = wait_for_status(&sandbox, |status| status.pid != new_router.pid());
     assert!(last.nodes.iter().map(|node| node.pid).eq(first.nodes.iter().map(|node| node.pid)));
 }
 
@@ -159,7 +168,8 @@ fn its_children_die_with_it() {
     let run = spawn_run(&sandbox, "", "exec $0 echo");
     let status = wait_for_status(&sandbox, |status| status.nodes.len() == 1);
     kill(&run);
-    [status.pid, status.nodes[0].pid].into_iter().for_each(wait_until_gone);
+    wait_until_gone(status.pid);
+    wait_until_gone(status.nodes[0].pid);
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Settings from flags, variables and a file, and `net64 config`.
+
 use net64_e2e::{Sandbox, assert_fails_saying, succeed};
 use net64_router::status::Status;
 use net64_testbed::{Process, free_udp_port};
@@ -14,11 +16,13 @@ fn check(sandbox: &Sandbox, bytes: impl AsRef<[u8]>) -> Result<String, String> {
 
 #[test]
 fn flags_overrule_variables_which_overrule_the_file() {
-    let (sandbox, other_port) = (Sandbox::new(None), free_udp_port());
+    let sandbox = Sandbox::new(None);
+    let other_port = free_udp_port();
     let file = sandbox.write_settings(format!(
         "control = 'control'\nport = [{other_port}]\nmax-nodes = 3\nmax-sessions = 30\nmax-pending = 3\nbusy-poll = true"
     ));
     let mut command = sandbox.net64(["router", "--max-nodes", "5", "--busy-poll=no"]);
+
     command.env("NET64_CONTROL", "").env("NET64_CONFIG", file).env("NET64_MAX_NODES", "4");
     command
         .env("NET64_MAX_SESSIONS", "40")
@@ -29,7 +33,9 @@ fn flags_overrule_variables_which_overrule_the_file() {
 
     // The control path is beside the file, wherever the router was started.
     let Status { max_nodes, sessions, ports, .. } = Status::fetch(Some(&sandbox.control)).unwrap();
-    assert_eq!((max_nodes, sessions.max, sessions.max_pending), (5, 40, 3));
+    assert_eq!(max_nodes, 5);
+    assert_eq!(sessions.max, 40);
+    assert_eq!(sessions.max_pending, 3);
     assert_eq!(ports, [sandbox.port.to_string(), "9".to_owned()]);
 }
 
@@ -44,7 +50,12 @@ fn the_printed_default_sets_nothing_has_every_flag_and_is_valid_line_by_line() {
     let all = check(&sandbox, lines.join("\n")).unwrap();
     let help = succeed(&mut sandbox.net64(["router", "-h"]));
     let flags = help.lines().filter_map(|line| line.strip_prefix("      --")?.split([' ', '[']).next());
-    assert!(flags.inspect(|flag| assert!(all.contains(&format!("{flag}: ")), "{flag}: {all}")).count() > 30);
+    let flags: Vec<_> = flags.collect();
+
+    assert!(flags.len() > 30);
+    for flag in flags {
+        assert!(all.contains(&format!("{flag}: ")), "{flag}: {all}");
+    }
 }
 
 #[test]
@@ -79,7 +90,9 @@ fn a_mistake_is_named_with_its_line_and_its_fix() {
         ("\"\\u001b[2J\" = 1", "\\u{1b}[2J"),
     ] {
         let error = check(&sandbox, format!("# A comment\nwait = 'spin'\n{line}\n")).unwrap_err();
-        assert!(error.contains("net64.toml, line 3: ") && error.contains(fix) && error.lines().count() == 1, "{error}");
+        assert!(error.contains("net64.toml, line 3: "), "{error}");
+        assert!(error.contains(fix), "{error}");
+        assert!(error.lines().count() == 1, "{error}");
     }
     assert_eq!(check(&sandbox, "prot = 1\nloops = 1\nwait = 2").unwrap_err().lines().count(), 2);
 
@@ -89,6 +102,7 @@ fn a_mistake_is_named_with_its_line_and_its_fix() {
     let mut router = sandbox.net64(["router"]);
     router.env("NET64_MAXNODES", "3");
     assert_fails_saying(&Process::spawn(router).unwrap(), &["did you mean NET64_MAX_NODES?"]);
+
     for (path, reason) in [("/nonexistent.toml", "No such file"), ("/dev/zero", "not a regular file")] {
         assert_fails_saying(&sandbox.spawn_router(&format!("--config {path}")), &[path, reason]);
     }
@@ -100,12 +114,10 @@ fn a_file_reads_the_same_however_an_editor_saved_it() {
     let text = "# café\nmax-sessions = 10_000\nlength = '8-1.2kB'\n\n[pool.7777]\nvouch-budget = '1MiB/s'\n";
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let latin1: Vec<u8> = text.chars().map(|letter| letter as u8).collect();
+    let latin1: Vec<u8> = text.chars().map(|character| character as u8).collect();
     let expected = check(&sandbox, text).unwrap();
-    assert!(
-        expected.contains("max-sessions: \"10000\"") && expected.contains("7777:vouch-budget=1MiB/s"),
-        "{expected}"
-    );
+    assert!(expected.contains("max-sessions: \"10000\""), "{expected}");
+    assert!(expected.contains("7777:vouch-budget=1MiB/s"), "{expected}");
     for bytes in [windows.clone().into_bytes(), utf16, latin1] {
         assert_eq!(check(&sandbox, bytes).unwrap(), expected);
     }
@@ -117,9 +129,11 @@ fn no_damage_to_a_file_causes_a_panic_or_reaches_the_terminal() {
     let sandbox = Sandbox::new(None);
     let sound = "port = [7777, '8-9']\ninherit = true\ndeny = ['::1']\n[pool.7777]\nidle-timeout = \"2m\"\n".as_bytes();
     for seed in 0..200 {
-        let (mut random, mut bytes) = (fastrand::Rng::with_seed(seed), sound.to_vec());
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut bytes = sound.to_vec();
         for _ in 0..random.usize(1..4) {
-            let (at, likely) = (random.usize(..bytes.len()), *random.choice(b"\n\r=[]'\"#.,{\x1b").unwrap());
+            let at = random.usize(..bytes.len());
+            let likely = *random.choice(b"\n\r=[]'\"#.,{\x1b").unwrap();
             bytes[at] = if random.bool() { random.u8(..) } else { likely };
         }
         crate::assert_inert(&check(&sandbox, bytes).unwrap_or_else(|error| error));

@@ -18,7 +18,8 @@ fn the_json_and_the_metrics_are_as_in_their_snapshots() {
         return;
     }
     let router = TestRouter::start(Setup::Xdp, METRICS);
-    let (_echo, client) = (router.echo(""), router.client());
+    let _echo = router.echo("");
+    let client = router.client();
     client.assert_echo(64);
 
     let load = format!(
@@ -26,6 +27,7 @@ fn the_json_and_the_metrics_are_as_in_their_snapshots() {
         router.server_ip(false),
         router.port
     );
+
     let mut clients = router.client_host().namespace.command(programs::net64());
     let outputs = [
         ("status", succeed(&mut router.net64(["status", "--json"]))),
@@ -33,16 +35,17 @@ fn the_json_and_the_metrics_are_as_in_their_snapshots() {
         ("doctor", succeed(&mut router.net64(["doctor", "--json"]))),
         ("load", succeed(clients.args(load.split(' ')).arg("--json"))),
     ];
+
     let lines =
         outputs.iter().flat_map(|(command, json)| fields(command, &serde_json::from_str::<Value>(json).unwrap()));
     // What the doctor has to say depends on the host, and so does which of its fields are null.
     let untyped = |line: String| if line.starts_with("doctor") { line.split(':').next().unwrap().into() } else { line };
     compare("json-net64", lines.map(untyped)).unwrap();
 
-    compare("metrics", Endpoint::of(&router).get("/metrics").1.lines().flat_map(facts)).unwrap();
+    compare("metrics", Endpoint::of(&router).get("/metrics").body.lines().flat_map(facts)).unwrap();
 }
 
-/// A family's type, or a sample's labels, with their values where those come from a fixed set.
+/// Returns what a line of metrics promises: a family's type, or a sample's labels, with their values where those come from a fixed set.
 fn facts(line: &str) -> Vec<String> {
     if let Some(kind) = line.strip_prefix("# TYPE ") {
         return vec![kind.replace(' ', " is a ")];

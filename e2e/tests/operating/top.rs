@@ -1,6 +1,8 @@
+//! `net64 top`, in tmux.
+
 use std::process::Command;
 
-use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, kill, programs, succeed};
+use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, kill, programs, succeed, until};
 use net64_testbed::{Process, wait_until};
 
 /// A tmux server of the test's own.
@@ -12,7 +14,7 @@ struct Terminal<'a> {
 impl<'a> Terminal<'a> {
     fn command(sandbox: &Sandbox) -> Command {
         let mut command = Command::new("tmux");
-        command.args(["-u", "-f", "/dev/null", "-S"]).arg(sandbox.control.with_file_name("tmux")).env_remove("TMUX");
+        command.args(["-u", "-f", "/dev/null", "-S"]).arg(sandbox.path("tmux")).env_remove("TMUX");
         command.env("NET64_CONTROL", &sandbox.control).env("SHELL", "/bin/sh");
         command
     }
@@ -21,7 +23,7 @@ impl<'a> Terminal<'a> {
         let mut server = Self::command(sandbox);
         server.arg("-D");
         let terminal = Self { sandbox, _server: Process::spawn(server).unwrap() };
-        wait_until("tmux", || sandbox.control.with_file_name("tmux").exists().then_some(())).unwrap();
+        until("tmux", || sandbox.path("tmux").exists());
         terminal.tmux(&["-N", "new-session", "-d", "-x", "80", "-y", "24", script]);
         terminal
     }
@@ -32,7 +34,11 @@ impl<'a> Terminal<'a> {
 
     fn wait_for(&self, holds: impl Fn(&str) -> bool) -> String {
         let screen = || self.tmux(&["capture-pane", "-p"]);
-        wait_until("the screen", || Some(screen()).filter(|it| holds(it))).unwrap_or_else(|_| panic!("{}", screen()))
+        let matching = || {
+            let screen = screen();
+            holds(&screen).then_some(screen)
+        };
+        wait_until("the screen", matching).unwrap_or_else(|_| panic!("{}", screen()))
     }
 }
 
@@ -43,6 +49,7 @@ fn it_follows_a_router_in_a_real_terminal_and_gives_that_back() {
     let _nodes: Vec<_> = (0..20).map(|n| router.node().name(format!("\x1b]2;{n}\x07")).attach().unwrap()).collect();
     let net64 = programs::net64();
     let terminal = Terminal::open(&router.sandbox, &format!("{net64} top -d 100ms; echo ended with $?; cat"));
+
     terminal.wait_for(|screen| screen.contains("nodes 1-") && screen.contains(&setup.backend().to_string()));
     router.deliver(&router.client(), 123);
     let screen =
@@ -81,7 +88,7 @@ fn run_and_top_end_when_their_terminal_closes() {
     let top = format!("/proc/{}/cmdline", terminal.tmux(&["display", "-p", "#{pane_pid}"]).trim());
     drop(terminal);
     let have_ended = || !sandbox.control.exists() && std::fs::read(&top).unwrap_or_default().is_empty();
-    wait_until("both to end", || have_ended().then_some(())).unwrap();
+    until("both to end", have_ended);
 }
 
 #[test]
@@ -89,7 +96,8 @@ fn without_a_terminal_it_prints_one_screen() {
     let router = TestRouter::start(Setup::Socket, "");
     let _node = router.node().name(crate::HOSTILE_NAME).attach().unwrap();
     let screen = succeed(&mut router.net64(["top", "-d", "100ms"]));
-    assert!(screen.contains("serving") && screen.contains("\\u{202e}z"), "{screen}");
+    assert!(screen.contains("serving"), "{screen}");
+    assert!(screen.contains("\\u{202e}z"), "{screen}");
     crate::assert_inert(&screen);
     assert_fails_saying(&Process::spawn(Sandbox::new(None).net64(["top"])).unwrap(), &["no router answers"]);
 }

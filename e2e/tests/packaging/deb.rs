@@ -13,7 +13,7 @@ fn deb() -> PathBuf {
     env::var_os("NET64_DEB").expect("run this through `cargo xtask dist --check deb`").into()
 }
 
-/// Its files, with the control files in `DEBIAN`.
+/// Unpacks the package into a new folder, with the control files in `DEBIAN`.
 fn unpacked() -> TempDir {
     let root = TempDir::new().unwrap();
     succeed(Command::new("dpkg-deb").arg("--raw-extract").arg(deb()).arg(root.path()));
@@ -47,7 +47,8 @@ fn it_has_manual_pages_completions_and_the_licences_of_what_is_linked() {
     assert!(run("cat zsh/vendor-completions/_net64").starts_with("#compdef net64"));
     assert!(run("cat fish/vendor_completions.d/net64.fish").contains("complete -c net64"));
     let notices = run("zcat doc/net64/third-party-notices.gz");
-    assert!(notices.contains("\naya v") && notices.contains("Permission is hereby granted"));
+    assert!(notices.contains("\naya v"));
+    assert!(notices.contains("Permission is hereby granted"));
     assert!(!notices.contains("\ncriterion v"));
 }
 

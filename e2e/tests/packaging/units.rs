@@ -6,8 +6,6 @@ use std::process::{Command, Output};
 use net64_e2e::{programs, succeed};
 use tempfile::TempDir;
 
-use crate::outside::checkout;
-
 const ROUTER: &str = "net64.service";
 const NODE: &str = "net64-node@.service";
 
@@ -15,8 +13,8 @@ const NODE: &str = "net64-node@.service";
 fn analyze(arguments: &str, unit: &str, extra: &str) -> Output {
     let folder = TempDir::new().unwrap();
     for name in [ROUTER, NODE] {
-        let text = fs::read_to_string(checkout().join("deploy/systemd").join(name)).unwrap();
-        // It checks that each program is there.
+        let text = fs::read_to_string(programs::checkout().join("deploy/systemd").join(name)).unwrap();
+        // systemd checks that each program is there.
         let text =
             text.replace("/usr/bin/net64", &format!("\"{}\"", programs::net64())).replace("/bin/kill", "/bin/true");
         fs::write(folder.path().join(name), format!("{text}\n[Service]\n{extra}\n")).unwrap();
@@ -41,7 +39,7 @@ fn systemd_finds_no_fault_in_either_unit_and_would_say_so() {
 
 #[test]
 fn each_unit_is_as_little_exposed_as_the_manual_says() {
-    // In tenths. The scale ends at 100.
+    // The limits are in tenths of a point, on a scale that ends at 100.
     for (unit, limit) in [(ROUTER, 25), (NODE, 17)] {
         let security = |extra| analyze(&format!("security --offline=true --threshold={limit}"), unit, extra);
         let output = security("");
@@ -52,7 +50,8 @@ fn each_unit_is_as_little_exposed_as_the_manual_says() {
 
 #[test]
 fn the_package_makes_the_users_that_the_units_run_as() {
-    let (root, source) = (TempDir::new().unwrap(), checkout().join("deploy/systemd"));
+    let root = TempDir::new().unwrap();
+    let source = programs::checkout().join("deploy/systemd");
     fs::create_dir(root.path().join("etc")).unwrap();
     succeed(Command::new("systemd-sysusers").arg("--root").arg(root.path()).arg(source.join("net64.sysusers")));
     let accounts = fs::read_to_string(root.path().join("etc/passwd")).unwrap();

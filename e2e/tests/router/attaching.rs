@@ -1,12 +1,13 @@
 //! How nodes get in, and how they are turned away.
 
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use net64_abi::control::{Header, Hello};
-use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, freeze, open_session};
+use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, freeze, kill, open_session, until};
 use net64_node::{Error, SendError, WaitStrategy};
-use net64_testbed::{Process, free_udp_port, wait_until};
+use net64_testbed::{Process, free_udp_port};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::Signal;
 use rustix::thread::{CpuSet, sched_getaffinity};
@@ -28,10 +29,13 @@ fn a_node_started_first_waits_for_the_router() {
 
 #[test]
 fn a_port_has_one_owner_or_one_pool_and_must_be_allowed() {
-    let (owned, forbidden) = (free_udp_port(), free_udp_port());
+    let owned = free_udp_port();
+    let forbidden = free_udp_port();
     let router = TestRouter::start(Setup::Socket, &format!("--port {owned}"));
-    let _nodes = [router.node().port(owned).name("match-1"), router.node(), router.node().pool(router.port)]
-        .map(|node| node.attach().unwrap());
+    let _owner = router.node().port(owned).name("match-1").attach().unwrap();
+    let _in_default_pool = router.attach();
+    let _in_named_pool = router.node().pool(router.port).attach().unwrap();
+
     assert_refused(router.node().port(owned).attach(), "match-1");
     assert_refused(router.node().pool(owned).attach(), "is owned by");
     assert_refused(router.node().port(router.port).attach(), "shared by a pool");
@@ -58,7 +62,7 @@ fn a_port_and_a_slot_can_be_taken_again_the_moment_that_their_node_has_exited() 
         let _killed_at_the_end = router.echo(&format!("--port {}", router.port));
         client.assert_echo(10);
     }
-    wait_until("the router's descriptors to be level", || (descriptors() == at_first).then_some(())).unwrap();
+    until("the router's descriptors to be level", || descriptors() == at_first);
 }
 
 #[test]
@@ -67,13 +71,16 @@ fn pinning_is_for_the_attaching_thread_alone_and_within_its_cores() {
     let allowed = sched_getaffinity(None).unwrap();
     let core = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
     let _unpinned = router.attach();
+
     std::thread::scope(|scope| {
         scope.spawn(|| {
             let _pinned = router.node().pin(core).attach().unwrap();
             let cores = sched_getaffinity(None).unwrap();
-            assert!(cores.count() == 1 && cores.is_set(core));
+            assert!(cores.count() == 1);
+            assert!(cores.is_set(core));
         });
     });
+
     for outside in [core + 1, usize::MAX] {
         let refusal = router.node().pin(outside).attach().unwrap_err().to_string();
         assert!(refusal.contains("may run only on"), "{refusal}");
@@ -87,7 +94,8 @@ fn every_wait_strategy_ends_at_its_deadline_or_at_a_packet() {
         let router = TestRouter::start(Setup::Socket, &format!("--wait {wait}"));
         let (mut inbox, mut out) = router.node().wait(wait).attach().unwrap();
         let tick = Instant::now() + Duration::from_millis(150);
-        assert!(inbox.recv_until(tick).unwrap().is_empty() && Instant::now() >= tick);
+        assert!(inbox.recv_until(tick).unwrap().is_empty());
+        assert!(Instant::now() >= tick);
 
         let client = router.client();
         let session = open_session(&client, &mut inbox, b"hello");
@@ -104,8 +112,7 @@ fn a_node_keeps_its_payloads_and_gets_errors_when_no_router_follows_one_that_was
     let session = open_session(&client, &mut inbox, b"hello");
     client.send(b"borrowed");
     let batch = inbox.recv().unwrap();
-    router.process.signal(Signal::KILL);
-    router.process.wait_for_exit().unwrap();
+    kill(&router.process);
     assert!(format!("{:?}", batch.iter()).contains(&format!("{:?}", b"borrowed")));
     drop(batch);
     assert!(matches!(inbox.recv(), Err(Error::RouterGone)));
@@ -124,13 +131,12 @@ fn an_outbox_on_its_own_learns_that_the_router_has_gone() {
 
 #[test]
 fn a_node_that_corrupts_its_rings_is_detached_and_keeps_its_frames_until_it_unmaps_them() {
-    use std::os::unix::fs::FileExt;
-
     if !net64_testbed::privileged("writing to another process's memory") {
         return;
     }
     let router = TestRouter::start(Setup::Socket, "--idle-timeout off");
-    let (victim, client) = (router.echo(""), router.client());
+    let victim = router.echo("");
+    let client = router.client();
     client.assert_echo(8);
     let _bystander = router.echo("");
     freeze(&victim);
@@ -145,13 +151,15 @@ fn a_node_that_corrupts_its_rings_is_detached_and_keeps_its_frames_until_it_unma
     memory.write_all_at(&garbage, lanes[0]).unwrap();
 
     let status = router.wait_for("the node to be detached", |status| status.nodes.len() == 1);
-    assert!(status.nodes_leaving == 1 && status.frames.with_nodes >= 5, "{status:?}");
+    assert!(status.nodes_leaving == 1, "{status:?}");
+    assert!(status.frames.with_nodes >= 5, "{status:?}");
     client.assert_echo(8);
     victim.signal(Signal::CONT);
     assert_fails_saying(&victim, &["net64: the router"]);
     router.wait_for("its frames", |status| status.nodes_leaving == 0 && status.frames.with_nodes == 0);
 }
 
+/// Connects to the control socket, and says nothing.
 fn connect(sandbox: &Sandbox) -> OwnedFd {
     let socket =
         rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None).unwrap();
@@ -164,13 +172,15 @@ fn callers_that_say_nothing_or_nonsense_hold_nobody_up() {
     let router = TestRouter::start(Setup::Socket, "");
     let _silent = [(); 10].map(|()| connect(&router));
     let answer_to = |message: &[u8]| {
-        let (socket, mut answer) = (connect(&router), [0; 1024]);
+        let socket = connect(&router);
+        let mut answer = [0; 1024];
         rustix::net::send(&socket, message, SendFlags::empty()).unwrap();
         let (len, _) = rustix::net::recv(&socket, &mut answer, RecvFlags::empty()).unwrap();
         let (header, reason) = Header::split(&answer[..len]).unwrap();
         assert_eq!(header.kind, Header::REFUSAL);
         String::from_utf8(reason.to_vec()).unwrap()
     };
+
     let mut header = Header::new(Header::HELLO);
     assert!(answer_to(b"GET / HTTP/1.1\r\n").contains("not the Net64 node protocol"));
     assert!(answer_to(bytemuck::bytes_of(&header)).contains("no hello"));
@@ -180,5 +190,6 @@ fn callers_that_say_nothing_or_nonsense_hold_nobody_up() {
 
     let _node = router.node().name(format!("\x1b[2J{}", "é".repeat(100))).attach().unwrap();
     let name = &router.status().nodes[0].name;
-    assert!(name.ends_with('é') && !name.contains('\x1b'), "{name}");
+    assert!(name.ends_with('é'), "{name}");
+    assert!(!name.contains('\x1b'), "{name}");
 }

@@ -7,13 +7,15 @@ use net64_router::status::Backend;
 use net64_testbed::{Network, Process, privileged};
 use rustix::process::Signal;
 
-fn veth_site() -> Option<Sandbox> {
+fn veth_sandbox() -> Option<Sandbox> {
     privileged("a veth pair").then(|| Sandbox::new(Some(Network::new(2).unwrap())))
 }
 
+/// Checks that the router has this backend, that it gives this reason, and that it serves.
 fn assert_picked(router: &TestRouter, backend: Backend, why: &str) {
     let status = router.status();
-    assert!(status.backend == backend && status.backend_reason.contains(why), "{status:?}");
+    assert!(status.backend == backend, "{status:?}");
+    assert!(status.backend_reason.contains(why), "{status:?}");
     assert!(router.process.output().contains(&format!("backend {backend}: {}", status.backend_reason)));
     let _echo = router.echo("");
     router.client().assert_echo(100);
@@ -26,14 +28,14 @@ fn auto_without_an_interface_picks_io_uring_and_says_why() {
 
 #[test]
 fn auto_on_veth_picks_copy_mode_and_says_why() {
-    let Some(sandbox) = veth_site() else { return };
+    let Some(sandbox) = veth_sandbox() else { return };
     assert_picked(&sandbox.start_router("--iface server0"), Backend::XdpCopy, "refused zero-copy");
 }
 
 #[test]
 fn auto_picks_generic_mode_where_the_driver_has_no_xdp() {
-    let Some(sandbox) = veth_site() else { return };
-    let server = &sandbox.network.as_ref().unwrap().server.namespace;
+    let Some(sandbox) = veth_sandbox() else { return };
+    let server = &sandbox.server().namespace;
     for step in [
         "link add bridge0 type bridge",
         "address flush server0",
@@ -48,24 +50,23 @@ fn auto_picks_generic_mode_where_the_driver_has_no_xdp() {
 
 #[test]
 fn without_capabilities_auto_falls_back_and_xdp_by_name_does_not() {
-    let Some(sandbox) = veth_site() else { return };
-    let powerless = |backend| {
-        let mut command = sandbox.network.as_ref().unwrap().server.namespace.command("setpriv");
+    let Some(sandbox) = veth_sandbox() else { return };
+    let spawn_without_capabilities = |backend| {
+        let mut command = sandbox.server_command("setpriv");
         command.args(["--bounding-set=-all", programs::net64(), "router", "--iface", "server0", "--backend", backend]);
-        command.env("NET64_CONTROL", &sandbox.control).env_remove("SUDO_UID");
         Process::spawn(command).unwrap()
     };
-    assert_fails_saying(&powerless("xdp"), &["cannot use the xdp backend", "CAP_BPF"]);
-    let router = powerless("auto");
-    router.wait_for_output("serving").unwrap();
-    assert_picked(&TestRouter { process: router, sandbox }, Backend::IoUring, "CAP_BPF");
+    assert_fails_saying(&spawn_without_capabilities("xdp"), &["cannot use the xdp backend", "CAP_BPF"]);
+    let process = spawn_without_capabilities("auto");
+    process.wait_for_output("serving").unwrap();
+    assert_picked(&TestRouter { process, sandbox }, Backend::IoUring, "CAP_BPF");
 }
 
 #[test]
 fn xdp_by_name_fails_beside_another_program_and_leaves_it_serving() {
-    let Some(sandbox) = veth_site() else { return };
+    let Some(sandbox) = veth_sandbox() else { return };
     let router = sandbox.start_router("--iface server0");
-    let other_control = router.control.with_file_name("other");
+    let other_control = router.path("other");
     let second = router.spawn_router(&format!("--iface server0 --backend xdp --control {}", other_control.display()));
     assert_fails_saying(&second, &["cannot use the xdp backend", "another XDP program"]);
     assert_picked(&router, Backend::XdpCopy, "");
@@ -73,7 +74,7 @@ fn xdp_by_name_fails_beside_another_program_and_leaves_it_serving() {
 
 #[test]
 fn a_killed_router_can_be_started_again_at_once() {
-    let Some(mut sandbox) = veth_site() else { return };
+    let Some(mut sandbox) = veth_sandbox() else { return };
     for _ in 0..3 {
         let router = sandbox.start_router("--iface server0");
         assert_picked(&router, Backend::XdpCopy, "");
@@ -83,13 +84,14 @@ fn a_killed_router_can_be_started_again_at_once() {
 
 #[test]
 fn a_wildcard_listener_answers_from_the_address_that_the_client_used() {
-    ["io-uring", "socket"].into_iter().for_each(assert_wildcard_answers);
+    assert_wildcard_answers("io-uring");
+    assert_wildcard_answers("socket");
 }
 
 fn assert_wildcard_answers(backend: &str) {
-    let Some(sandbox) = veth_site() else { return };
+    let Some(sandbox) = veth_sandbox() else { return };
     let router = sandbox.start_router(&format!("--listen :: --backend {backend}"));
-    let server = &router.network.as_ref().unwrap().server.namespace;
+    let server = &router.server().namespace;
     for address in ["192.0.2.9/24", "2001:db8::9/64 nodad"] {
         succeed(server.command("ip").args(["address", "add", "dev", "server0"]).args(address.split(' ')));
     }
@@ -102,7 +104,8 @@ fn assert_wildcard_answers(backend: &str) {
 #[test]
 fn by_default_only_loopback_is_served() {
     let addresses = Sandbox::new(None).start_router("").status().addresses;
-    assert!(addresses.contains(&Ipv4Addr::LOCALHOST.into()) && addresses.iter().all(|ip| ip.is_loopback()));
+    assert!(addresses.contains(&Ipv4Addr::LOCALHOST.into()));
+    assert!(addresses.iter().all(|ip| ip.is_loopback()));
 }
 
 #[test]
@@ -150,10 +153,12 @@ fn bad_settings_are_refused_with_their_cure() {
 
 #[test]
 fn a_router_that_polls_its_sockets_while_spinning_misses_no_request() {
-    // Each fresh router starts out spinning, and a poll must not swallow the bell that announces a job.
+    // Each fresh router starts out spinning, and a poll must not swallow the wake-up that announces a job.
     for _ in 0..10 {
         let router = TestRouter::start(Setup::Socket, "--max-nodes 1 --node-frames 64 --max-sessions 1");
-        (0..50).for_each(|_| assert_eq!(router.status().pid, router.process.pid()));
+        for _ in 0..50 {
+            assert_eq!(router.status().pid, router.process.pid());
+        }
     }
 }
 
@@ -169,8 +174,10 @@ fn a_file_at_the_control_path_is_left_alone() {
 fn status_has_the_fields_that_scripts_rely_on() {
     let router = TestRouter::start(Setup::Socket, "--pending-timeout off --idle-timeout off");
     let echo = router.echo("--accept-prefix JOIN");
-    let (player, stranger) = (router.client(), router.client());
-    for (client, payload) in [(&player, "hello"), (&player, "JOIN me"), (&stranger, "no JOIN")] {
+    let player = router.client();
+    let unaccepted = router.client();
+
+    for (client, payload) in [(&player, "hello"), (&player, "JOIN me"), (&unaccepted, "no JOIN")] {
         client.send(payload.as_bytes());
         assert_eq!(client.recv(), payload.as_bytes());
     }
@@ -178,11 +185,14 @@ fn status_has_the_fields_that_scripts_rely_on() {
 
     let json: serde_json::Value = serde_json::from_str(&succeed(&mut router.net64(["status", "--json"]))).unwrap();
     assert_eq!(json["backend"], "socket");
-    assert!(json["sessions"]["accepted"] == 1 && json["sessions"]["pending"] == 1, "{json}");
+    assert!(json["sessions"]["accepted"] == 1, "{json}");
+    assert!(json["sessions"]["pending"] == 1, "{json}");
     let numbers = ["/nodes/0/pid", "/nodes/0/sessions", "/nodes/0/inbox_frames", "/packets/received", "/packets/sent"];
     assert_eq!(numbers.map(|field| json.pointer(field).unwrap().as_u64().unwrap()), [echo.pid().into(), 2, 0, 3, 3]);
-    assert!(json["frame_memory_bytes"].as_u64().unwrap() > 0 && json["drops"]["node_full"] == 0);
+    assert!(json["frame_memory_bytes"].as_u64().unwrap() > 0);
+    assert!(json["drops"]["node_full"] == 0);
 
     let text = succeed(&mut router.net64(["status"]));
-    assert!(text.contains("1 accepted, 1 pending") && text.contains(&echo.pid().to_string()), "{text}");
+    assert!(text.contains("1 accepted, 1 pending"), "{text}");
+    assert!(text.contains(&echo.pid().to_string()), "{text}");
 }

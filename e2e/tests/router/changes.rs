@@ -3,23 +3,26 @@
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
 
-use net64_e2e::{Client, Sandbox, Setup, TestRouter, assert_fails_saying, freeze, programs, run_on};
+use net64_e2e::{Client, Sandbox, Setup, TestRouter, assert_fails_saying, freeze, programs, run_on, until};
 use net64_router::status::{Backend, Status};
-use net64_testbed::{Host, Network, Process, privileged};
+use net64_testbed::{Host, Network, Process, privileged, wait_until};
+use rustix::process::Signal;
 
 /// A router with a node and one player.
 struct Game {
     router: TestRouter,
     _echo: Process,
-    node: String,
+    /// The node's Net64 address, which must not change.
+    node_address: String,
     player: Client,
 }
 
 impl Game {
     fn on(router: TestRouter) -> Self {
-        let (echo, player) = (router.echo(""), router.client());
+        let echo = router.echo("");
+        let player = router.client();
         player.assert_echo(10);
-        Self { node: router.status().nodes.remove(0).address, router, _echo: echo, player }
+        Self { node_address: router.status().nodes.remove(0).address, router, _echo: echo, player }
     }
 
     fn start() -> Option<Self> {
@@ -30,7 +33,8 @@ impl Game {
         self.router.wait_for("XDP to resume", |status| status.backend == Backend::XdpCopy);
         self.router.assert_echoes_by_xdp(&self.player);
         let status = self.router.status();
-        assert_eq!((&status.nodes[0].address, status.sessions.accepted), (&self.node, 1));
+        assert_eq!(&status.nodes[0].address, &self.node_address);
+        assert_eq!(status.sessions.accepted, 1);
     }
 }
 
@@ -40,7 +44,8 @@ fn service_resumes_after_the_link_goes_down_and_up() {
     for _ in 0..3 {
         run_on(game.router.server(), "ip link set server0 down");
         let status = game.router.wait_for("the router to notice", |status| status.backend == Backend::Socket);
-        assert!(status.backend_reason.contains("server0 is down") && status.frames.with_kernel == 0, "{status:?}");
+        assert!(status.backend_reason.contains("server0 is down"), "{status:?}");
+        assert!(status.frames.with_kernel == 0, "{status:?}");
         run_on(game.router.server(), "ip link set server0 up");
         game.assert_resumes();
     }
@@ -116,6 +121,7 @@ fn queues_that_are_added_get_sockets() {
     run_on(game.router.client_host(), "ethtool -L client0 tx 4");
     // Until the router notices, the new queues' packets take the companion socket.
     let server = game.player.0.peer_addr().unwrap();
+
     game.router.wait_for("XDP on every queue", |status| {
         game.player.0.connect(server).unwrap();
         game.player.try_echo();
@@ -136,7 +142,9 @@ fn make_pair(server: &Host, client: &Host, index: &str, queues: usize) {
 #[test]
 fn service_resumes_after_the_device_is_removed_and_made_again() {
     let Some(game) = Game::start() else { return };
-    let (server, client) = (game.router.server(), game.router.client_host());
+    let server = game.router.server();
+    let client = game.router.client_host();
+
     // With fewer queues than loops, with more, and then with the same index while the router is not looking.
     for (queues, unseen) in [(1, false), (6, false), (6, true)] {
         if unseen {
@@ -147,7 +155,7 @@ fn service_resumes_after_the_device_is_removed_and_made_again() {
             game.router.wait_for("the router to notice", |status| status.backend_reason.contains("server0 is gone"));
         }
         make_pair(server, client, "40", queues);
-        game.router.process.signal(rustix::process::Signal::CONT);
+        game.router.process.signal(Signal::CONT);
         if queues == 1 {
             // A loop that is left with no queue sends through the kernel.
             game.router.wait_for("an echo", |status| status.queues.len() == 1 && game.player.try_echo());
@@ -161,13 +169,14 @@ fn service_resumes_after_the_device_is_removed_and_made_again() {
 #[test]
 fn the_program_returns_to_a_device_that_was_replaced_while_it_was_down() {
     let Some(game) = Game::start() else { return };
-    let (server, client) = (game.router.server(), game.router.client_host());
+    let server = game.router.server();
+    let client = game.router.client_host();
     let link = run_on(server, "ip link set server0 down; ip -oneline link show server0");
     game.router.wait_for("the router to notice", |status| status.backend == Backend::Socket);
     freeze(&game.router.process);
     run_on(server, "ip link del server0");
     make_pair(server, client, link.split(':').next().unwrap(), 4);
-    game.router.process.signal(rustix::process::Signal::CONT);
+    game.router.process.signal(Signal::CONT);
     game.assert_resumes();
 }
 
@@ -179,7 +188,7 @@ fn queues_can_be_taken_away_while_the_link_is_down() {
     game.router.wait_for("the router to notice", |status| status.backend == Backend::Socket);
     let shrink =
         || game.router.server().namespace.command("ethtool").args(["-L", "server0", "rx", "2"]).output().unwrap();
-    net64_testbed::wait_until("the queues to be free", || shrink().status.success().then_some(())).unwrap();
+    until("the queues to be free", || shrink().status.success());
     run_on(game.router.server(), "ip link set server0 up");
     game.assert_resumes();
     assert_eq!(game.router.status().queues.len(), 2);
@@ -188,14 +197,16 @@ fn queues_can_be_taken_away_while_the_link_is_down() {
 #[test]
 fn an_added_address_whose_port_is_taken_is_left_alone_until_it_is_free() {
     let Some(game) = Game::start() else { return };
-    let (router, address) = (&game.router, SocketAddr::from(([192, 0, 2, 9], game.router.port)));
+    let router = &game.router;
+    let address = SocketAddr::from(([192, 0, 2, 9], game.router.port));
     let holder = router.on_server(|| net64_userspace::udp::Socket::bind(address)).unwrap();
+
     run_on(router.server(), "ip address add 192.0.2.9/24 dev server0");
     router.wait_for("the new address", |status| status.addresses.contains(&address.ip()));
     let client = router.client_of(address, 0);
     client.send(b"not for the router");
     let receive = || rustix::net::recv(&holder, &mut [0; 32], rustix::net::RecvFlags::empty()).ok();
-    assert_eq!(net64_testbed::wait_until("the holder to get its packet", receive).unwrap().0, 18);
+    assert_eq!(wait_until("the holder to get its packet", receive).unwrap().0, 18);
 
     drop(holder);
     router.assert_echoes_by_xdp(&client);
@@ -210,22 +221,16 @@ fn a_router_that_cannot_have_xdp_names_the_cure_and_leaves_the_host_as_it_was() 
     let sandbox = Sandbox::new(Some(Network::new(2).unwrap()));
     let link = || run_on(sandbox.server(), "ip -details link show server0; ss -uan");
     let before = link();
+
     for (restriction, words) in [
         ("setpriv --bounding-set=-net_raw", &["CAP_NET_RAW", "setcap"][..]),
         ("setpriv --bounding-set=-bpf,-sys_admin", &["CAP_BPF"]),
         ("setpriv --bounding-set=-net_admin,-sys_admin", &["CAP_NET_ADMIN"]),
         ("prlimit --memlock=1000000 setpriv --bounding-set=-ipc_lock", &["MiB", "ulimit -l", "CAP_IPC_LOCK"]),
     ] {
-        let mut command = sandbox.server().namespace.command("env");
-        command.args(restriction.split(' ')).args([
-            programs::net64(),
-            "router",
-            "--iface",
-            "server0",
-            "--backend",
-            "xdp",
-        ]);
-        command.env("NET64_CONTROL", &sandbox.control).env_remove("SUDO_UID");
+        let mut command = sandbox.server_command("env");
+        command.args(restriction.split(' ')).arg(programs::net64());
+        command.args(["router", "--iface", "server0", "--backend", "xdp"]);
         assert_fails_saying(&Process::spawn(command).unwrap(), words);
         assert_eq!(link(), before, "after {restriction}");
         assert_eq!(std::fs::read_dir(sandbox.control.parent().unwrap()).unwrap().count(), 0);

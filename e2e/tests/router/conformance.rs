@@ -4,7 +4,9 @@ use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use net64_e2e::{SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, freeze, on_every_setup, open_session};
+use net64_e2e::{
+    Client, SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, freeze, on_every_setup, open_session, until,
+};
 use net64_node::{CloseReason, Event, SendError};
 use net64_testbed::{free_udp_port, wait_until};
 use rustix::process::Signal;
@@ -31,12 +33,25 @@ on_every_setup!(
     one_setting_sizes_the_router_for_64_nodes,
 );
 
+/// Opens `count` clients, and checks that each gets an echo of `len` bytes.
+fn echoed_clients(router: &TestRouter, count: usize, len: usize) -> Vec<Client> {
+    let mut clients = Vec::new();
+    for _ in 0..count {
+        let client = router.client();
+        client.assert_echo(len);
+        clients.push(client);
+    }
+    clients
+}
+
 fn every_payload_that_fits_a_packet_comes_back_intact(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _echo = router.echo("");
-    (0..=1472).for_each(|len| router.client_over(false).assert_echo(len));
+    for len in 0..=1472 {
+        router.client().assert_echo(len);
+    }
     let ipv6 = router.client_over(true);
-    (0..=1452).for_each(|len| ipv6.assert_echo(len));
+    ipv6.assert_echoes(0..=1452);
 
     let all = 1473 + 1453;
     let status = router.wait_for("the last reply to be counted", |status| status.packets.sent == all);
@@ -44,10 +59,10 @@ fn every_payload_that_fits_a_packet_comes_back_intact(setup: Setup) {
     let packets = &status.packets;
     // One finished checksum in 65,536 looks unfinished, and generic mode leaves that packet to the kernel.
     let strays = if setup == Setup::XdpGeneric { packets.received_by.socket.min(3) } else { 0 };
-    assert_eq!(
-        (packets.received, packets.received_by.socket - strays, packets.sent_by.socket),
-        (all, by_socket, by_socket)
-    );
+
+    assert_eq!(packets.received, all);
+    assert_eq!(packets.received_by.socket - strays, by_socket);
+    assert_eq!(packets.sent_by.socket, by_socket);
     assert_eq!(drops(&status), []);
 }
 
@@ -56,6 +71,7 @@ fn large_datagrams_keep_their_session_and_one_too_large_is_refused(setup: Setup)
     let (mut inbox, mut out) = router.attach();
     let max = out.max_payload();
     assert_eq!(max, 16_000);
+
     for ipv6 in [false, true] {
         let client = router.client_over(ipv6);
         let session = open_session(&client, &mut inbox, b"hello");
@@ -86,8 +102,11 @@ fn a_backlog_of_mixed_sizes_arrives_whole(setup: Setup) {
     let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
     let payloads = [64, 16_000, 65, 1953, 1952, 9000, 0, 1400].map(|len| vec![len as u8; len]);
+
     freeze(&router.process);
-    payloads.iter().for_each(|payload| client.send(payload));
+    for payload in &payloads {
+        client.send(payload);
+    }
     router.process.signal(Signal::CONT);
     let seen = events(&mut inbox, payloads.len());
     let sent = payloads.map(|payload| SessionEvent::Packet(session, client.address(), payload));
@@ -101,19 +120,22 @@ fn a_pending_session_gets_three_times_what_it_sent_until_it_is_accepted(setup: S
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
     let session = open_session(&client, &mut inbox, &[1; 10]);
+
     assert_eq!(out.send(session, &[2; 31]), Err(SendError::NotAccepted));
     assert!(SendError::NotAccepted.to_string().contains("`accept`"));
     out.send(session, &[3; 30]).unwrap();
     assert_eq!(out.send(session, &[4; 1]), Err(SendError::NotAccepted));
     out.flush();
     assert_eq!(client.recv(), [3; 30]);
-    assert_eq!((router.status().sessions.accepted, router.status().sessions.pending), (0, 1));
+    assert_eq!(router.status().sessions.accepted, 0);
+    assert_eq!(router.status().sessions.pending, 1);
 
     out.accept(session).unwrap();
     out.send(session, &[5; 1200]).unwrap();
     out.flush();
     assert_eq!(client.recv(), [5; 1200]);
-    assert_eq!((router.status().sessions.accepted, router.status().sessions.pending), (1, 0));
+    assert_eq!(router.status().sessions.accepted, 1);
+    assert_eq!(router.status().sessions.pending, 0);
     assert_eq!(drops(&router.status()), []);
 }
 
@@ -146,7 +168,9 @@ fn a_session_that_is_never_accepted_expires(setup: Setup) {
         panic!("{:?}", batch.iter());
     };
     assert_eq!(reason, CloseReason::NotAccepted);
-    assert_eq!((out.accept(session), out.send(session, b"late")), (Ok(()), Ok(())));
+    assert_eq!(out.accept(session), Ok(()));
+    assert_eq!(out.send(session, b"late"), Ok(()));
+
     out.flush();
     drop(batch);
     assert_eq!(out.accept(session), Err(SendError::Closed));
@@ -172,26 +196,30 @@ fn a_close_follows_the_sends_before_it(setup: Setup) {
 fn a_pool_gives_new_sessions_to_the_least_loaded_node_and_they_stick(setup: Setup) {
     let router = TestRouter::start(setup, "--idle-timeout off");
     let loads = || router.status().nodes.iter().map(|node| (node.sessions, node.packets_received)).collect::<Vec<_>>();
-    let join = |count| (0..count).map(|_| router.client()).inspect(|client| client.assert_echo(8)).collect::<Vec<_>>();
     let _first = router.echo("");
-    let early = join(6);
+    let early = echoed_clients(&router, 6, 8);
     let _second = router.echo("");
-    let _late = join(10);
+    let _late = echoed_clients(&router, 10, 8);
     assert_eq!(loads(), [(8, 8), (8, 8)]);
-    early.iter().for_each(|client| client.assert_echo(8));
+    for client in &early {
+        client.assert_echo(8);
+    }
     assert_eq!(loads(), [(8, 14), (8, 8)]);
 }
 
 fn a_stopped_node_of_a_pool_is_passed_over_for_new_sessions(setup: Setup) {
     let router = TestRouter::start(setup, "--idle-timeout off --pending-timeout 1s --stall-timeout 500ms");
     let _healthy = router.echo("");
-    let _players: Vec<_> = (0..50).map(|_| router.client()).inspect(|client| client.assert_echo(8)).collect();
+    let _players = echoed_clients(&router, 50, 8);
     let stopped = router.echo("");
     freeze(&stopped);
-    // With fewer sessions it is chosen at first. Those lapse, and their clients' next packets go elsewhere.
-    let newcomers: Vec<_> = (0..10).map(|_| router.client()).inspect(|client| client.send(b"hello")).collect();
-    wait_until("every newcomer to be answered", || newcomers.iter().all(|client| client.try_echo()).then_some(()))
-        .unwrap();
+    // The stopped node has fewer sessions, so it is chosen at first. Those expire, and their clients' next
+    // packets go elsewhere.
+    let new_clients: Vec<_> = (0..10).map(|_| router.client()).collect();
+    for client in &new_clients {
+        client.send(b"hello");
+    }
+    until("every new client to be answered", || new_clients.iter().all(Client::try_echo));
 }
 
 fn a_generous_max_len_costs_no_large_buffer(setup: Setup) {
@@ -199,20 +227,28 @@ fn a_generous_max_len_costs_no_large_buffer(setup: Setup) {
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
+
     out.accept(session).unwrap();
     freeze(&router.process);
     for n in 0..100 {
-        out.send_with(session, out.max_payload(), |buffer| buffer[..20].iter_mut().map(|byte| *byte = n).count())
-            .unwrap();
+        let write = |buffer: &mut [u8]| {
+            buffer[..20].fill(n);
+            20
+        };
+        out.send_with(session, out.max_payload(), write).unwrap();
     }
+
     out.flush();
     router.process.signal(Signal::CONT);
-    (0..100).for_each(|n| assert_eq!(client.recv(), [n; 20]));
+    for n in 0..100 {
+        assert_eq!(client.recv(), [n; 20]);
+    }
 }
 
 fn a_killed_node_gives_back_its_frames_and_its_clients_move(setup: Setup) {
     let router = TestRouter::start(setup, "--idle-timeout off --max-nodes 2");
-    let (victim, client) = (router.echo(""), router.client());
+    let victim = router.echo("");
+    let client = router.client();
     client.assert_echo(8);
     let survivor = router.echo("");
     router.wait_for("the first frame to be released", |status| status.frames.with_nodes == 0);
@@ -222,8 +258,11 @@ fn a_killed_node_gives_back_its_frames_and_its_clients_move(setup: Setup) {
 
     victim.signal(Signal::KILL);
     let status = router.wait_for("the frames", |status| status.nodes.len() == 1 && status.nodes_leaving == 0);
-    assert_eq!((status.nodes[0].pid, status.frames.with_nodes, status.sessions.accepted), (survivor.pid(), 0, 0));
+    assert_eq!(status.nodes[0].pid, survivor.pid());
+    assert_eq!(status.frames.with_nodes, 0);
+    assert_eq!(status.sessions.accepted, 0);
     assert_eq!(drops(&status), [("node_left", 50)]);
+
     client.assert_echo(8);
     let _in_the_same_slot = router.echo("");
     router.client().assert_echo(8);
@@ -235,6 +274,7 @@ fn a_port_is_the_kernels_except_while_a_node_serves_it(setup: Setup) {
     let address = (router.server_ip(false), port).into();
     let client = router.client_of(address, 0);
     let bind = || router.on_server(|| UdpSocket::bind(address));
+
     let assert_kernel_delivers = |socket: &UdpSocket| {
         client.send(b"plain");
         socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
@@ -262,12 +302,17 @@ fn what_a_node_flushed_is_sent_after_it_has_gone(setup: Setup) {
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
+
     freeze(&router.process);
     out.accept(session).unwrap();
-    (0..100).for_each(|n| out.send(session, &[n]).unwrap());
+    for n in 0..100 {
+        out.send(session, &[n]).unwrap();
+    }
     drop((inbox, out));
     router.process.signal(Signal::CONT);
-    (0..100).for_each(|n| assert_eq!(client.recv(), [n]));
+    for n in 0..100 {
+        assert_eq!(client.recv(), [n]);
+    }
 }
 
 fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
@@ -276,6 +321,7 @@ fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
         setup,
         &format!("--node-frames 256 --session-rate 100000 --port {port} --pending-timeout off"),
     );
+
     let (mut stalled, mut out) = router.attach();
     let _echo = router.echo(&format!("--port {port}"));
     let client = router.client();
@@ -284,10 +330,11 @@ fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
     router.wait_for("the accept", |status| status.sessions.accepted == 1);
     router.deliver(&client, 1000);
     let status = router.status();
-    assert_eq!((status.nodes[0].inbox_frames, drops(&status)), (256, vec![("node_full", 744)]));
+    assert_eq!(status.nodes[0].inbox_frames, 256);
+    assert_eq!(drops(&status), [("node_full", 744)]);
 
-    let other = router.client_of((router.server_ip(false), port).into(), 0);
-    (0..500).for_each(|len| other.assert_echo(len));
+    let other = router.client_of_port(port);
+    other.assert_echoes(0..500);
     events(&mut stalled, 256);
     client.send(b"resumed");
     assert!(matches!(&events(&mut stalled, 1)[..], [SessionEvent::Packet(_, _, payload)] if payload == b"resumed"));
@@ -296,8 +343,11 @@ fn a_stalled_node_loses_only_its_own_packets(setup: Setup) {
 fn a_flood_cannot_hold_a_node_in_the_receive_call(setup: Setup) {
     let router = TestRouter::start(setup, "--session-rate 10000000 --pending-timeout off");
     let (mut inbox, _out) = router.node().max_batch(50).attach().unwrap();
-    let (client, enough) = (router.client(), AtomicBool::new(false));
-    let (start, mut largest) = (Instant::now(), 0);
+    let client = router.client();
+    let enough = AtomicBool::new(false);
+    let start = Instant::now();
+    let mut largest = 0;
+
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !enough.load(Ordering::Relaxed) && start.elapsed() < TEST_TIMEOUT {
@@ -328,23 +378,31 @@ fn a_session_over_its_rate_is_held_to_it(setup: Setup) {
 fn a_full_outbox_refuses_at_the_call_and_recovers(setup: Setup) {
     let router = TestRouter::start(setup, "--node-frames 64 --pending-timeout off");
     let (mut inbox, mut out) = router.attach();
-    let (client, latecomer) = (router.client(), router.client());
+    let client = router.client();
+    let late_client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
-    let late_session = open_session(&latecomer, &mut inbox, b"hello");
+    let late_session = open_session(&late_client, &mut inbox, b"hello");
     out.accept(session).unwrap();
 
     freeze(&router.process);
-    let queued = (0..=u8::MAX).take_while(|&n| out.send(session, &[n]).is_ok()).count();
-    assert_eq!((queued, out.send(session, b"x")), (95, Err(SendError::Full)));
+    let mut queued = 0_u8;
+    while out.send(session, &[queued]).is_ok() {
+        queued += 1;
+    }
+    assert_eq!(queued, 95);
+    assert_eq!(out.send(session, b"x"), Err(SendError::Full));
+
     out.accept(late_session).unwrap();
     out.flush();
     router.process.signal(Signal::CONT);
     router.wait_for("the accept that came after the refusal", |status| status.sessions.accepted == 2);
 
-    (0..95).for_each(|n| assert_eq!(client.recv(), [n]));
+    for n in 0..95 {
+        assert_eq!(client.recv(), [n]);
+    }
     wait_until("room in the outbox", || out.send(late_session, &[9; 500]).ok()).unwrap();
     out.flush();
-    assert_eq!(latecomer.recv(), [9; 500]);
+    assert_eq!(late_client.recv(), [9; 500]);
 }
 
 fn the_default_holds_eight_nodes_that_each_read_once_a_tick(setup: Setup) {
@@ -354,14 +412,20 @@ fn the_default_holds_eight_nodes_that_each_read_once_a_tick(setup: Setup) {
     let allowed = ports.map(|port| format!("--port {port}")).join(" ");
     let router = TestRouter::start(setup, &format!("{allowed} --pending-timeout off"));
     let mut nodes = ports.map(|port| router.node().port(port).attach().unwrap());
-    let clients = ports.map(|port| [(); PLAYERS].map(|()| router.client_of((router.server_ip(false), port).into(), 0)));
+    let clients = ports.map(|port| [(); PLAYERS].map(|()| router.client_of_port(port)));
+
     for ((inbox, out), clients) in nodes.iter_mut().zip(&clients) {
-        clients.iter().for_each(|client| out.accept(open_session(client, inbox, b"hello")).unwrap());
+        for client in clients {
+            out.accept(open_session(client, inbox, b"hello")).unwrap();
+        }
         out.flush();
     }
+
     router.wait_for("the accepts", |status| status.sessions.accepted == 8 * PLAYERS as u32);
     for _tick in 0..2 {
-        clients.as_flattened().iter().for_each(|client| router.deliver(client, PACKETS_A_TICK));
+        for client in clients.as_flattened().iter() {
+            router.deliver(client, PACKETS_A_TICK);
+        }
         for (inbox, _) in &mut nodes {
             let packets =
                 inbox.try_recv().unwrap().iter().filter(|event| matches!(event, Event::Packet { .. })).count();
@@ -374,8 +438,9 @@ fn the_default_holds_eight_nodes_that_each_read_once_a_tick(setup: Setup) {
 fn one_setting_sizes_the_router_for_64_nodes(setup: Setup) {
     let router = TestRouter::start(setup, "--max-nodes 64 --idle-timeout off");
     let _nodes: Vec<_> = (0..64).map(|_| router.echo("")).collect();
-    let _clients: Vec<_> = (0..128).map(|_| router.client()).inspect(|client| client.assert_echo(100)).collect();
+    let _clients = echoed_clients(&router, 128, 100);
     assert_eq!(router.status().nodes.iter().map(|node| node.sessions).collect::<Vec<_>>(), [2; 64]);
     let refusal = router.node().attach().unwrap_err().to_string();
-    assert!(refusal.contains("all 64") && refusal.contains("--max-nodes"), "{refusal}");
+    assert!(refusal.contains("all 64"), "{refusal}");
+    assert!(refusal.contains("--max-nodes"), "{refusal}");
 }

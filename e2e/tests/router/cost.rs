@@ -4,8 +4,8 @@
 use std::process::Command;
 use std::time::Duration;
 
-use net64_e2e::{Setup, TestRouter, drops, freeze, on_every_setup, open_session};
-use net64_testbed::{Process, privileged, wait_until};
+use net64_e2e::{Setup, TestRouter, drops, freeze, on_every_setup, open_session, until};
+use net64_testbed::{Process, privileged};
 use rustix::process::Signal;
 
 const PACKETS: usize = 2000;
@@ -17,22 +17,27 @@ fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(se
         return;
     }
     let router = TestRouter::start(setup, "--session-rate 1000000 --wait sleep");
-    let (echo, client) = (router.echo("--wait sleep"), router.client());
+    let echo = router.echo("--wait sleep");
+    let client = router.client();
     rustix::net::sockopt::set_socket_recv_buffer_size_force(&client.0, 16 << 20).unwrap();
     client.assert_echo(64);
 
     freeze(&router.process);
     freeze(&echo);
-    (0..PACKETS).for_each(|_| client.send(&[0; 64]));
+    for _ in 0..PACKETS {
+        client.send(&[0; 64]);
+    }
     let log = tempfile::NamedTempFile::new().unwrap();
     let mut strace = Command::new("strace");
     strace.args(["-f", "-p", &router.process.pid().to_string(), "-p", &echo.pid().to_string(), "-o"]).arg(log.path());
     let strace = Process::spawn(strace).unwrap();
-    wait_until("strace to attach", || (strace.output().matches("attached").count() >= 2).then_some(())).unwrap();
+    until("strace to attach", || strace.output().matches("attached").count() >= 2);
 
     echo.signal(Signal::CONT);
     router.process.signal(Signal::CONT);
-    (0..PACKETS).for_each(|_| assert_eq!(client.recv(), [0; 64]));
+    for _ in 0..PACKETS {
+        assert_eq!(client.recv(), [0; 64]);
+    }
     strace.signal(Signal::INT);
     strace.wait_for_exit().unwrap();
 
@@ -42,24 +47,31 @@ fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(se
     let is_call =
         |line: &&str| !line.starts_with(&control_thread) && !line.contains("resumed>") && !line.contains("--- ");
     let calls: Vec<_> = log.lines().filter(is_call).collect();
-    let (log, calls) = (calls.join("\n"), calls.len());
+    let log = calls.join("\n");
+    let calls = calls.len();
+
     assert!(
         ["sendto(", "sendmmsg(", "io_uring_enter("].iter().any(|call| log.contains(call)),
         "the trace missed the traffic:\n{log}"
     );
     assert!(calls < PACKETS / 10, "{calls} system calls for {PACKETS} packets:\n{log}");
     // A lock would wait on a private futex. The wake words are shared ones.
-    assert!(!log.contains("FUTEX_WAIT_PRIVATE") && !log.contains("FUTEX_WAIT_BITSET_PRIVATE"), "{log}");
+    assert!(!log.contains("FUTEX_WAIT_PRIVATE"), "{log}");
+    assert!(!log.contains("FUTEX_WAIT_BITSET_PRIVATE"), "{log}");
     assert_eq!(drops(&router.status()), []);
 }
 
 fn an_idle_router_sleeps(setup: Setup) {
     let router = TestRouter::start(setup, "--pending-timeout off");
-    let ((mut inbox, mut out), client) = (router.attach(), router.client());
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
+
     // More than the kernel can deliver in one turn.
     freeze(&router.process);
-    (0..200).for_each(|_| client.send(b"burst"));
+    for _ in 0..200 {
+        client.send(b"burst");
+    }
     router.process.signal(Signal::CONT);
     router.wait_for("the burst", |status| status.packets.received == 201);
     // While there is a session, the search for expired ones wakes its loop.
@@ -72,13 +84,13 @@ fn an_idle_router_sleeps(setup: Setup) {
     let activity = || {
         let tasks = std::fs::read_dir(format!("/proc/{}/task", router.process.pid())).unwrap().flatten();
         let statuses: String = tasks.flat_map(|task| std::fs::read_to_string(task.path().join("status"))).collect();
-        let is_telling = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
-        statuses.lines().filter(is_telling).collect::<String>()
+        let is_relevant = |line: &&str| line.starts_with("State:") || line.contains("ctxt_switches");
+        statuses.lines().filter(is_relevant).collect::<String>()
     };
-    let slept = || {
+
+    until("a tenth of a second in which no thread runs", || {
         let before = activity();
         std::thread::sleep(Duration::from_millis(100));
-        (!before.contains("running") && activity() == before).then_some(())
-    };
-    wait_until("a tenth of a second in which no thread runs", slept).unwrap();
+        !before.contains("running") && activity() == before
+    });
 }

@@ -19,28 +19,37 @@ on_every_backend!(
 fn the_lists_and_the_lengths_take_effect_at_once(setup: Setup) {
     let router = TestRouter::start(setup, "--length 2-3000");
     let _echo = router.echo("");
-    let [v4, v6] = [false, true].map(|ipv6| router.client_over(ipv6));
+    let v4 = router.client_over(false);
+    let v6 = router.client_over(true);
     let net64 = |line: &str| succeed(&mut router.net64(line.split(' ')));
     let mut denied = 0;
-    // The longer one is in fragments or left to the kernel, and so is judged by the router even beside XDP.
+
+    // The longer datagram is in fragments or left to the kernel, and so is judged by the router even beside XDP.
     let mut assert_denied = |client: &Client| {
-        [10, 2500].into_iter().for_each(|len| client.send(&vec![0; len]));
+        for len in [10, 2500] {
+            client.send(&vec![0; len]);
+        }
         denied += 2;
         router.wait_for("the denials", |status| status.drops["denied"] == denied);
     };
-    [&v4, &v6].into_iter().for_each(|client| client.assert_echo(10));
+
+    v4.assert_echo(10);
+    v6.assert_echo(10);
     net64("deny ::/0");
     assert_denied(&v6);
     v4.assert_echo(11);
     net64("deny 0.0.0.0/0");
     net64(&format!("allow --metered {}", v6.address().ip()));
     assert_denied(&v4);
+
     v6.assert_echo(12);
     assert_eq!(net64("allow"), format!("{}/128 # metered\n", v6.address().ip()));
     net64("deny --remove 0.0.0.0/0 ::/0");
     v4.assert_echo(13);
 
-    [1, 3001].into_iter().for_each(|len| v4.send(&vec![0; len]));
+    for len in [1, 3001] {
+        v4.send(&vec![0; len]);
+    }
     let status = router.wait_for("the wrong lengths", |status| status.drops["length"] == 2);
     assert_eq!(drops(&status), [("denied", 4), ("length", 2)]);
     assert_eq!(status.packets.dropped_by_xdp, if setup.is_xdp() { 3 } else { 0 });
@@ -49,11 +58,14 @@ fn the_lists_and_the_lengths_take_effect_at_once(setup: Setup) {
 #[test]
 fn a_list_is_read_from_a_file_whole_or_not_at_all() {
     let setup = if Setup::Xdp.can_run() { Setup::Xdp } else { Setup::Socket };
-    let (router, file) = (TestRouter::start(setup, ""), tempfile::NamedTempFile::new().unwrap());
+    let router = TestRouter::start(setup, "");
+    let file = tempfile::NamedTempFile::new().unwrap();
+
     let deny = |text: &str| {
         std::fs::write(&file, text).unwrap();
         Process::spawn(router.net64(["deny", "--file", file.path().to_str().unwrap()])).unwrap()
     };
+
     let many = |count: u32| String::from_iter((0..count).map(|n| format!("10.{}.{}.0/24\n", n / 256, n % 256)));
     assert_fails_saying(&deny("192.0.2.7\n10.0.0.5/8\n"), &["line 2", "10.0.0.0/8"]);
     assert_fails_saying(&deny("example.com"), &["line 1", "198.51.100.0/24"]);
@@ -74,11 +86,13 @@ fn a_list_is_read_from_a_file_whole_or_not_at_all() {
 
 #[test]
 fn a_printed_allow_list_is_read_back_as_it_was() {
-    let (router, file) = (TestRouter::start(Setup::Socket, ""), tempfile::NamedTempFile::new().unwrap());
+    let router = TestRouter::start(Setup::Socket, "");
+    let file = tempfile::NamedTempFile::new().unwrap();
     let allow = |flags: &str| succeed(&mut router.net64(["allow"].into_iter().chain(flags.split_whitespace())));
     allow("--metered 10.0.0.0/8");
     allow("192.0.2.7");
-    let (printed, path) = (allow(""), file.path().display());
+    let printed = allow("");
+    let path = file.path().display();
     std::fs::write(&file, &printed).unwrap();
     allow(&format!("--remove --file {path}"));
     assert_eq!(allow(""), "");
@@ -110,17 +124,23 @@ fn a_flood_of_new_flows_is_held_to_its_budget_and_costs_players_nothing(setup: S
         let player = router.client();
         player.send(b"join");
         player.recv();
-        let (before, start) = (router.status().packets.received, Instant::now());
+        let before = router.status().packets.received;
+        let start = Instant::now();
         for sent in (1..=40).map(|round| round * 51) {
-            (0..50).for_each(|_| router.client().send(b"flood"));
+            for _ in 0..50 {
+                router.client().send(b"flood");
+            }
             player.assert_echo(100);
             router.wait_for("the flood to arrive", |status| status.packets.received == before + sent);
         }
         // A port that is used again has a session, and so the budget of handshakes too.
-        let (status, most) = (router.status(), 2 * (burst + 2 + (100.0 * start.elapsed().as_secs_f64()) as u64));
+        let status = router.status();
+        let earned = (100.0 * start.elapsed().as_secs_f64()) as u64;
+        let most = 2 * (burst + 2 + earned);
         assert!((burst..=most).contains(&(2000 - status.drops[reason])), "{status:#?}");
         assert_eq!(status.packets.dropped_by_xdp, if setup.is_xdp() { status.drops[reason] } else { 0 });
-        assert!(status.sessions.accepted == 1 && status.sessions.pending <= 50, "{status:#?}");
+        assert!(status.sessions.accepted == 1, "{status:#?}");
+        assert!(status.sessions.pending <= 50, "{status:#?}");
     }
 }
 
@@ -132,18 +152,22 @@ fn thousands_of_players_join_from_one_address_with_the_default_budgets(setup: Se
         Players::join(&router, router.port, 200);
     }
     let status = router.status();
-    assert!(status.sessions.accepted > 8000 && drops(&status).is_empty(), "{status:#?}");
+    assert!(status.sessions.accepted > 8000, "{status:#?}");
+    assert!(drops(&status).is_empty(), "{status:#?}");
 }
 
 fn a_node_can_vouch_for_a_reply_within_the_ports_budget(setup: Setup) {
     let router = TestRouter::start(setup, "--vouch-budget 1500 --pending-timeout off");
-    let ((mut inbox, mut out), client) = (router.attach(), router.client());
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
     let session = open_session(&client, &mut inbox, b"query");
     assert_eq!(out.send(session, &[1; 1400]), Err(SendError::NotAccepted));
-    [[2; 1400], [3; 1400]].iter().for_each(|reply| out.send_vouched(session, reply).unwrap());
+    out.send_vouched(session, &[2; 1400]).unwrap();
+    out.send_vouched(session, &[3; 1400]).unwrap();
     out.send(session, b"last").unwrap();
     out.flush();
     assert_eq!([client.recv(), client.recv()], [&[2; 1400][..], b"last"]);
     let status = router.status();
-    assert_eq!((status.sessions.pending, drops(&status)), (1, vec![("vouch_budget", 1)]));
+    assert_eq!(status.sessions.pending, 1);
+    assert_eq!(drops(&status), [("vouch_budget", 1)]);
 }

@@ -9,7 +9,8 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 /// Starts a router for which one system call fails with EPERM. The filter is on a thread that ends here, and the child
 /// inherits it.
 fn spawn_without(call: libc::c_long, sandbox: &Sandbox, flags: &str) -> Process {
-    let (refuse, arch) = (SeccompAction::Errno(libc::EPERM as u32), std::env::consts::ARCH.try_into().unwrap());
+    let refuse = SeccompAction::Errno(libc::EPERM as u32);
+    let arch = std::env::consts::ARCH.try_into().unwrap();
     let filter = SeccompFilter::new([(call, Vec::new())].into(), SeccompAction::Allow, refuse, arch).unwrap();
     let spawn = || {
         seccompiler::apply_filter(&BpfProgram::try_from(filter).unwrap()).unwrap();
@@ -25,9 +26,9 @@ fn where_it_is_forbidden_auto_falls_back_and_io_uring_by_name_does_not() {
         let by_name = spawn_without(call, &sandbox, "--backend io-uring");
         assert_fails_saying(&by_name, &["cannot use the io-uring backend", "seccomp", "kernel.io_uring_disabled"]);
 
-        let router = spawn_without(call, &sandbox, "");
-        router.wait_for_output("serving").unwrap();
-        let router = TestRouter { process: router, sandbox };
+        let process = spawn_without(call, &sandbox, "");
+        process.wait_for_output("serving").unwrap();
+        let router = TestRouter { process, sandbox };
         let status = router.status();
         assert_eq!(status.backend, Backend::Socket);
         assert!(["--iface", "seccomp"].iter().all(|why| status.backend_reason.contains(why)), "{status:?}");

@@ -6,14 +6,15 @@ use net64_e2e::{programs, succeed};
 use net64_testbed::{Namespace, Process, privileged};
 
 pub const DEVELOPER: u32 = 41_000;
-pub const STRANGER: u32 = 42_000;
+pub const OTHER_USER: u32 = 42_000;
 
 pub struct Machine {
-    /// Holds the namespaces open.
+    /// The process that holds the namespaces open.
     pub init: Process,
 }
 
 impl Machine {
+    /// Makes a machine with `net64` installed, or returns `None` if the test is to be skipped.
     pub fn new() -> Option<Self> {
         if !privileged("private mounts, and other users") {
             return None;
@@ -27,14 +28,15 @@ impl Machine {
         Some(machine)
     }
 
-    /// The build folder may be hidden or closed to other users.
+    /// Copies a program into the machine, because the build folder may be hidden or closed to other users.
     pub fn install(&self, program: &std::path::Path, name: &str) {
         succeed(Command::new("install").arg(program).arg(format!("/proc/{}/root/run/{name}.bin", self.init.pid())));
     }
 
-    /// `line` is an installed program and its arguments.
+    /// Prepares a command that runs as `user`. `line` is an installed program and its arguments.
     pub fn command(&self, user: u32, line: &str) -> Command {
-        let (mut command, id) = (Command::new("nsenter"), user.to_string());
+        let mut command = Command::new("nsenter");
+        let id = user.to_string();
         let (program, args) = line.split_once(' ').unwrap();
         command.args(["--target", &self.init.pid().to_string(), "--mount", "--net", "setpriv", "--pdeathsig", "keep"]);
         command.args(["--clear-groups", "--reuid", &id, "--regid", &id, &format!("/run/{program}.bin")]);
@@ -55,8 +57,9 @@ impl Machine {
         router
     }
 
+    /// Checks that the default port echoes, and that `net64 status` shows this node.
     pub fn assert_echoes_and_shows(&self, node: &Process) {
-        succeed(&mut self.command(STRANGER, "net64 load --clients 2 --rate 100 --duration 0.1s --linger 60s"));
+        succeed(&mut self.command(OTHER_USER, "net64 load --clients 2 --rate 100 --duration 0.1s --linger 60s"));
         assert!(succeed(&mut self.command(DEVELOPER, "net64 status")).contains(&node.pid().to_string()));
     }
 }

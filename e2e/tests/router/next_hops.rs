@@ -45,7 +45,9 @@ impl Internet {
     fn assert_replies_go_to(&self, client: &Client, next_hop: [u8; 6]) {
         let server = self.router.server().mac;
         // Each mark is the count of replies through the kernel when it was sent.
-        let (tag, mut frame) = (fastrand::u64(..).to_ne_bytes(), [0; 2048]);
+        let tag = fastrand::u64(..).to_ne_bytes();
+        let mut frame = [0; 2048];
+
         let goes_there = || {
             let frames = std::iter::from_fn(|| {
                 rustix::net::recv(&self.tap, &mut frame, RecvFlags::DONTWAIT).ok().map(|(len, _)| frame[..len].to_vec())
@@ -110,7 +112,8 @@ fn a_client_on_the_link_is_answered_at_its_neighbour_entry() {
 #[test]
 fn a_gateway_that_fails_over_without_a_word_is_found_again() {
     let Some(net) = Internet::new() else { return };
-    let (server, gateway) = (net.router.server(), net.router.client_host());
+    let server = net.router.server();
+    let gateway = net.router.client_host();
     // The gateway never asks for the server's address, so it never gives its own away.
     let keep_quiet = "ip neighbour replace 192.0.2.1 lladdr 02:00:00:00:64:01 dev client0";
     run_on(gateway, keep_quiet);
@@ -126,7 +129,8 @@ fn a_gateway_that_fails_over_without_a_word_is_found_again() {
 #[test]
 fn a_reply_over_its_routes_mtu_is_fragmented_and_one_with_no_route_is_counted() {
     let Some(net) = Internet::new() else { return };
-    let (router, client) = (&net.router, net.client("198.51.100.7", "192.0.2.1"));
+    let router = &net.router;
+    let client = net.client("198.51.100.7", "192.0.2.1");
     client.send(b"no way back");
     router.wait_for("the drop", |status| status.drops["send_failed"] == 1);
 

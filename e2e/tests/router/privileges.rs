@@ -11,14 +11,14 @@ use net64_e2e::{
 use net64_testbed::{Process, kernel_needs_perfmon, privileged};
 use rustix::thread::CapabilitySet;
 
-use crate::machine::{DEVELOPER, Machine, STRANGER};
+use crate::machine::{DEVELOPER, Machine, OTHER_USER};
 use crate::usage::field;
 
 const SERVICE: u32 = 43_000;
 
 on_every_backend!(the_router_keeps_only_what_it_needs, nodes_of_another_user_in_other_namespaces_outlive_everything);
 
-/// A sandbox whose control path is in a folder that the router makes, where other users can reach it.
+/// Makes a sandbox whose control path is in a folder that the router makes, where other users can reach it.
 fn open_sandbox(setup: Setup) -> Option<Sandbox> {
     let mut sandbox = privileged("other users").then(|| Sandbox::new(setup.network()))?;
     let folder = sandbox.control.parent().unwrap();
@@ -43,16 +43,12 @@ fn the_router_keeps_only_what_it_needs(setup: Setup) {
                 "net64" => CapabilitySet::NET_ADMIN,
                 _ => CapabilitySet::empty(),
             };
-            assert!(
-                most.contains(set("CapPrm")) && (set("CapBnd") | set("CapInh") | set("CapAmb")).is_empty(),
-                "{status}"
-            );
-            assert_eq!(
-                (field(&status, "Uid"), field(&status, "NoNewPrivs")),
-                ([user; 4].map(|it| it.to_string()).join("\t"), "1".into())
-            );
+            assert!(most.contains(set("CapPrm")), "{status}");
+            assert!((set("CapBnd") | set("CapInh") | set("CapAmb")).is_empty(), "{status}");
+            assert_eq!(field(&status, "Uid"), [user; 4].map(|it| it.to_string()).join("\t"));
+            assert_eq!(field(&status, "NoNewPrivs"), "1");
         }
-        // All that it does later still works.
+        // All that the router does later still works.
         succeed(&mut router.net64(["deny", "198.51.100.0/24"]));
         if setup.is_xdp() {
             run_on(router.server(), "ip link set server0 down");
@@ -65,28 +61,36 @@ fn the_router_keeps_only_what_it_needs(setup: Setup) {
 
 fn nodes_of_another_user_in_other_namespaces_outlive_everything(setup: Setup) {
     let Some(sandbox) = open_sandbox(setup) else { return };
-    let flags = setup.flags(&format!("--user {SERVICE} --allow-user {STRANGER} --inherit"));
+    let flags = setup.flags(&format!("--user {SERVICE} --allow-user {OTHER_USER} --inherit"));
     let mut router = sandbox.start_router(&flags);
     let program = router.control.parent().unwrap().with_file_name("node");
+
     succeed(Command::new("install").arg(programs::scripted_node()).arg(&program));
     let contained = |router: &TestRouter| {
         let mut command = Command::new("unshare");
         command.args("--pid --mount-proc --net --ipc --kill-child setpriv --pdeathsig keep --clear-groups".split(' '));
-        command.args([format!("--reuid={STRANGER}"), format!("--regid={STRANGER}")]).arg(&program).args(["pool", "0"]);
+        command
+            .args([format!("--reuid={OTHER_USER}"), format!("--regid={OTHER_USER}")])
+            .arg(&program)
+            .args(["pool", "0"]);
         command.env("NET64_CONTROL", &router.control);
         ScriptedNode::spawn(command)
     };
-    let (heir, victim) = (contained(&router), contained(&router));
+
+    let survivor = contained(&router);
+    let victim = contained(&router);
     let mut players = Players::join(&router, router.port, 8);
     players.lose_nothing_during(|| router.take_over(&flags));
     players.keep_their_sessions_during(|| router.crash_and_restart(&flags));
 
-    let orphans = players.keep_those_of(&heir);
+    let orphans = players.keep_those_of(&survivor);
     kill(&victim.process);
     router.wait_for("its frames", |status| status.nodes.len() + status.nodes_leaving == 1);
     for (client, before) in orphans.clients.iter().zip(&orphans.answers) {
         let now = client.ask();
-        assert_eq!((now.node, now.session, now.inherited), (heir.id, before.session, true));
+        assert_eq!(now.node, survivor.id);
+        assert_eq!(now.session, before.session);
+        assert!(now.inherited);
     }
     assert_fails_saying(
         &router.spawn_router(&setup.flags("--takeover")),
@@ -98,12 +102,13 @@ fn nodes_of_another_user_in_other_namespaces_outlive_everything(setup: Setup) {
 fn attaching_grants_no_administration_and_administration_no_takeover() {
     let Some(machine) = Machine::new() else { return };
     let operator = 44_000;
-    let _router = machine.sudo_router(&format!("--allow-user {STRANGER} --allow-admin {operator}"));
-    machine.spawn(STRANGER, "net64 echo").wait_for_output("echoing").unwrap();
+    let _router = machine.sudo_router(&format!("--allow-user {OTHER_USER} --allow-admin {operator}"));
+    machine.spawn(OTHER_USER, "net64 echo").wait_for_output("echoing").unwrap();
     for line in ["net64 status", "net64 deny ::/0", "net64 drain echo"] {
-        assert_fails_saying(&machine.spawn(STRANGER, line), &["--allow-admin"]);
+        assert_fails_saying(&machine.spawn(OTHER_USER, line), &["--allow-admin"]);
     }
     assert_fails_saying(&machine.spawn(operator, "net64 echo"), &["--allow-user"]);
+
     for user in [operator, DEVELOPER] {
         succeed(&mut machine.command(user, "net64 deny 198.51.100.1"));
         assert_fails_saying(

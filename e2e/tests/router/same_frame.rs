@@ -7,9 +7,8 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use net64_e2e::{Setup, TestRouter};
+use net64_e2e::{Setup, TestRouter, until};
 use net64_node::Event;
-use net64_testbed::wait_until;
 use rustix::net::xdp::{XDP_PGOFF_RX_RING, XDP_UMEM_PGOFF_COMPLETION_RING, XdpMmapOffsets};
 use rustix::net::{AddressFamily, SocketType};
 
@@ -21,6 +20,7 @@ struct Mapping {
     end: u64,
     access: String,
     offset: u64,
+    /// The device and the inode.
     file: (String, u64),
     name: String,
 }
@@ -34,7 +34,8 @@ impl AddressSpace {
         let mappings = maps.lines().map(|line| {
             let fields: Vec<_> = line.split_whitespace().collect();
             let (start, end) = fields[0].split_once('-').unwrap();
-            let (file, name) = ((fields[3].to_owned(), fields[4].parse().unwrap()), fields[5..].join(" "));
+            let file = (fields[3].to_owned(), fields[4].parse().unwrap());
+            let name = fields[5..].join(" ");
             Mapping {
                 start: hex(start),
                 end: hex(end),
@@ -55,7 +56,7 @@ impl AddressSpace {
         self.0.iter().find(|mapping| (mapping.start..mapping.end).contains(&address)).unwrap()
     }
 
-    /// The device and inode of the file behind an address, and the offset in it.
+    /// Returns the device and inode of the file behind an address, and the offset in it.
     fn byte_at(&self, address: u64) -> (&(String, u64), u64) {
         let mapping = self.mapping_at(address);
         assert!(mapping.access.ends_with('s'), "{} is not shared", mapping.name);
@@ -76,14 +77,18 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
     let router = TestRouter::start(Setup::Xdp, "--pending-timeout off");
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
-    let (in_router, in_node) = (AddressSpace::of(router.process.pid()), AddressSpace::of(std::process::id()));
+    let in_router = AddressSpace::of(router.process.pid());
+    let in_node = AddressSpace::of(std::process::id());
     let router_memory = File::open(format!("/proc/{}/mem", router.process.pid())).unwrap();
+
     let word_at = |address| {
         let mut bytes = [0; 8];
         router_memory.read_exact_at(&mut bytes, address).unwrap();
         u64::from_ne_bytes(bytes)
     };
-    let (layout, umem) = (ring_layout(), in_router.start_of("net64-receive", 0));
+
+    let layout = ring_layout();
+    let umem = in_router.start_of("net64-receive", 0);
     let rx_ring = in_router.start_of("socket:", XDP_PGOFF_RX_RING) + layout.rx.desc;
     let completion_ring = in_router.start_of("socket:", XDP_UMEM_PGOFF_COMPLETION_RING) + layout.cr.desc;
 
@@ -92,7 +97,8 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
         let batch = inbox.recv().unwrap();
         let Some(Event::Packet { session, payload, .. }) = batch.iter().last() else { panic!("{:?}", batch.iter()) };
         assert_eq!(payload, [round as u8; 300]);
-        let (read_at, filled) = (payload.as_ptr() as u64, word_at(rx_ring + 16 * round));
+        let read_at = payload.as_ptr() as u64;
+        let filled = word_at(rx_ring + 16 * round);
         let filled = (filled & 0xffff_ffff_ffff) + (filled >> 48);
         assert_eq!(in_node.byte_at(read_at), in_router.byte_at(umem + filled + HEADER_BYTES));
         assert_eq!(in_node.mapping_at(read_at).access, "r--s");
@@ -106,7 +112,8 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
         out.send_with(session, 500, write).unwrap();
         out.flush();
         assert_eq!(client.recv(), [!round as u8; 500]);
-        let sent = wait_until("the completion", || Some(word_at(completion_ring + 8 * round)).filter(|&at| at != 0));
-        assert_eq!(in_node.byte_at(written_at), in_router.byte_at(umem + sent.unwrap() + HEADER_BYTES));
+        let completion = || word_at(completion_ring + 8 * round);
+        until("the completion", || completion() != 0);
+        assert_eq!(in_node.byte_at(written_at), in_router.byte_at(umem + completion() + HEADER_BYTES));
     }
 }

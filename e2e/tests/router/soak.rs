@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use net64_e2e::{
     Client, Fault, Players, ScriptedNode, Setup, TestRouter, assert_fails_saying, freeze, kill, on_every_backend,
-    succeed,
+    succeed, until,
 };
 use net64_testbed::free_udp_port;
 use rustix::process::Signal;
@@ -13,7 +13,7 @@ use rustix::process::Signal;
 on_every_backend!(players_keep_playing);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Trouble {
+enum Disruption {
     Kill,
     Stop,
     Leak,
@@ -27,15 +27,15 @@ enum Trouble {
     Crash,
 }
 
-const TROUBLES: [Trouble; 11] = {
-    use Trouble::*;
+const DISRUPTIONS: [Disruption; 11] = {
+    use Disruption::*;
     [Kill, Stop, Leak, Scribble, Drain, Flood, Overload, Deny, Takeover, FailedTakeover, Crash]
 };
 
 struct Soak {
     router: TestRouter,
     flags: String,
-    /// The pool that the faults befall.
+    /// The port of the pool that suffers the faults.
     port: u16,
     nodes: [ScriptedNode; 3],
     clients: [Client; 12],
@@ -44,7 +44,8 @@ struct Soak {
 
 fn players_keep_playing(setup: Setup) {
     let setting = |name, default| std::env::var(name).map_or(default, |value| value.parse().unwrap());
-    let (time, seed) = (Duration::from_secs(setting("NET64_SOAK_SECONDS", 0)), setting("NET64_SOAK_SEED", 64));
+    let time = Duration::from_secs(setting("NET64_SOAK_SECONDS", 0));
+    let seed = setting("NET64_SOAK_SEED", 64);
     let port = free_udp_port();
     let limits = format!("--port {port} --node-frames 512 --max-pending 100 --total-budget 2000 --idle-timeout off");
     let limits = format!("{limits} --pool {port}:inherit,stall-timeout=300ms,stale-after=300ms,idle-timeout=3s");
@@ -52,74 +53,87 @@ fn players_keep_playing(setup: Setup) {
     let healthy = [(); 2].map(|()| ScriptedNode::in_pool(&router, router.port));
     let players = Players::join(&router, router.port, 10);
     let nodes = [(); 3].map(|()| ScriptedNode::in_pool(&router, port));
-    let clients = [(); 12].map(|()| router.client_of((router.server_ip(false), port).into(), 0));
+    let clients = [(); 12].map(|()| router.client_of_port(port));
     let mut soak = Soak { router, flags: setup.flags(&limits), port, nodes, clients, random: Rng::with_seed(seed) };
 
-    let (start, mut count) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut count = 0;
     // Every fault comes at least twice, however short the time.
-    while count < 2 * TROUBLES.len() || start.elapsed() < time {
-        let mut faults = TROUBLES;
+    while count < 2 * DISRUPTIONS.len() || start.elapsed() < time {
+        let mut faults = DISRUPTIONS;
         soak.random.shuffle(&mut faults);
         for fault in faults {
             count += 1;
             println!("{setup:?}, seed {seed}, fault {count}: {fault:?}");
             match fault {
-                Trouble::Crash => players.keep_their_sessions_during(|| soak.inflict(fault)),
+                Disruption::Crash => players.keep_their_sessions_during(|| soak.inflict(fault)),
                 _ => players.lose_nothing_during(|| soak.inflict(fault)),
             }
             assert!(soak.nodes.iter().chain(&healthy).all(|node| node.process.exit_status().is_none()));
             soak.router.status();
         }
     }
+
     let Soak { router, nodes, .. } = soak;
     drop(nodes);
     let status =
         router.wait_for("every frame", |it| it.nodes.len() + it.nodes_leaving == 2 && it.frames.with_nodes == 0);
-    assert_eq!((status.sessions.accepted, status.sessions.pending), (10, 0));
+    assert_eq!(status.sessions.accepted, 10);
+    assert_eq!(status.sessions.pending, 0);
 }
 
 impl Soak {
-    fn inflict(&mut self, fault: Trouble) {
+    fn inflict(&mut self, fault: Disruption) {
         let Self { router, flags, port, nodes, clients, random } = self;
         let client = &clients[random.usize(..clients.len())];
-        let its_node = client.ask_until_answered().node;
-        let victim = nodes.iter_mut().find(|node| node.id == its_node).unwrap();
+        let node_id = client.ask_until_answered().node;
+        let victim = nodes.iter_mut().find(|node| node.id == node_id).unwrap();
         let pid = victim.process.pid().to_string();
-        let burst = |count| clients.iter().cycle().take(count).for_each(|client| _ = client.0.send(&[0; 8]));
+
+        let burst = |count| {
+            for client in clients.iter().cycle().take(count) {
+                _ = client.0.send(&[0; 8]);
+            }
+        };
+
         burst(random.usize(..100));
         match fault {
-            Trouble::Kill => kill(&victim.process),
-            Trouble::Leak => client.send(&Fault::Leak.command_for(its_node)),
-            Trouble::Scribble => {
-                let has_scribbled = || {
-                    client.send(&Fault::Scribble.command_for(its_node));
-                    victim.process.output().contains("scribbled").then_some(())
-                };
-                net64_testbed::wait_until("the scribbling", has_scribbled).unwrap();
+            Disruption::Kill => kill(&victim.process),
+            Disruption::Leak => client.send(&Fault::Leak.command_for(node_id)),
+            Disruption::Scribble => {
+                until("the scribbling", || {
+                    client.send(&Fault::Scribble.command_for(node_id));
+                    victim.process.output().contains("scribbled")
+                });
             }
-            Trouble::Stop | Trouble::Overload => {
+            Disruption::Stop | Disruption::Overload => {
                 freeze(&victim.process);
-                router.deliver(client, if fault == Trouble::Stop { 10 } else { 700 });
+                router.deliver(client, if fault == Disruption::Stop { 10 } else { 700 });
                 victim.process.signal(Signal::CONT);
             }
-            Trouble::Drain => _ = succeed(&mut router.net64(["drain", &pid])),
-            // In steps that any socket buffer holds, since on those backends a full one drops players' packets too.
-            Trouble::Flood => (0..15).for_each(|_| {
-                router.status();
-                (0..40).for_each(|_| _ = router.client_of((router.server_ip(false), *port).into(), 0).0.send(b"flood"));
-            }),
-            Trouble::Deny => _ = succeed(&mut router.net64(["deny", &format!("198.51.100.{}", random.u8(..))])),
-            Trouble::Takeover => router.take_over(flags),
-            Trouble::FailedTakeover => {
+            Disruption::Drain => _ = succeed(&mut router.net64(["drain", &pid])),
+            // The flood comes in steps that any socket buffer holds, since on those backends a full one drops players' packets too.
+            Disruption::Flood => {
+                for _ in 0..15 {
+                    router.status();
+                    for _ in 0..40 {
+                        _ = router.client_of_port(*port).0.send(b"flood");
+                    }
+                }
+            }
+            Disruption::Deny => _ = succeed(&mut router.net64(["deny", &format!("198.51.100.{}", random.u8(..))])),
+            Disruption::Takeover => router.take_over(flags),
+            Disruption::FailedTakeover => {
                 assert_fails_saying(
                     &router.spawn_router(&format!("{flags} --takeover --max-nodes 1")),
                     &["--max-nodes"],
                 );
             }
-            Trouble::Crash => router.crash_and_restart(flags),
+            Disruption::Crash => router.crash_and_restart(flags),
         }
+
         burst(random.usize(..100));
-        if matches!(fault, Trouble::Kill | Trouble::Leak | Trouble::Scribble | Trouble::Drain) {
+        if matches!(fault, Disruption::Kill | Disruption::Leak | Disruption::Scribble | Disruption::Drain) {
             *victim = ScriptedNode::in_pool(router, *port);
         }
     }

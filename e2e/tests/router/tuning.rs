@@ -3,14 +3,13 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, drops, on_every_setup, open_session, run_on};
+use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, drops, on_every_setup, open_session, run_on, until};
 use net64_node::{Event, Inbox};
-use net64_testbed::wait_until;
 
 on_every_setup!(a_napping_router_loses_nothing_and_keeps_the_order);
 
-/// One field of each of the router's threads whose name starts with `prefix`, in the order of their names.
-fn of_threads(router: &TestRouter, prefix: &str, field: &str) -> Vec<String> {
+/// Returns one field of the status of each of the router's threads whose name starts with `prefix`, in the order of their names.
+fn thread_fields(router: &TestRouter, prefix: &str, field: &str) -> Vec<String> {
     let tasks = fs::read_dir(format!("/proc/{}/task", router.process.pid())).unwrap().flatten();
     let mut statuses: Vec<_> = tasks.flat_map(|task| fs::read_to_string(task.path().join("status"))).collect();
     statuses.sort();
@@ -20,7 +19,7 @@ fn of_threads(router: &TestRouter, prefix: &str, field: &str) -> Vec<String> {
         .collect()
 }
 
-/// Whether a loop is in the system call that only a nap makes.
+/// Returns whether a receive loop is in the system call that only a nap makes.
 fn is_napping(router: &TestRouter) -> bool {
     let tasks = fs::read_dir(format!("/proc/{}/task", router.process.pid())).unwrap().flatten();
     let read = |task: &fs::DirEntry, file| fs::read_to_string(task.path().join(file)).unwrap_or_default();
@@ -41,32 +40,39 @@ fn tick(inbox: &mut Inbox) -> Vec<u32> {
 
 fn a_napping_router_loses_nothing_and_keeps_the_order(setup: Setup) {
     let router = TestRouter::start(setup, "--coalesce 10ms --session-rate 1000000 --pending-timeout off");
-    let ((mut inbox, mut out), client) = (router.attach(), router.client());
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
-    let (mut sent, mut received) = (0_u32, Vec::new());
-    wait_until("the router to nap", || {
+    let mut sent = 0_u32;
+    let mut received = Vec::new();
+
+    until("the router to nap", || {
         received.extend(tick(&mut inbox));
-        let mut send_and_look = |_| {
+        for _ in 0..100 {
             client.send(&sent.to_ne_bytes());
             sent += 1;
             std::thread::yield_now();
-            is_napping(&router)
-        };
-        (0..100).any(&mut send_and_look).then_some(())
-    })
-    .unwrap();
+            if is_napping(&router) {
+                return true;
+            }
+        }
+        false
+    });
 
-    // These arrive during the nap, or just after it, and nothing follows that would wake the router for them.
-    (sent..sent + 10).for_each(|number| client.send(&number.to_ne_bytes()));
+    // The last ten arrive during the nap, or just after it, and nothing follows that would wake the router for them.
+    for number in sent..sent + 10 {
+        client.send(&number.to_ne_bytes());
+    }
     out.send(session, b"reply").unwrap();
     out.flush();
     assert_eq!(client.recv(), b"reply");
-    wait_until("the last packets", || {
+
+    until("the last packets", || {
         received.extend(tick(&mut inbox));
-        (received.len() >= sent as usize + 10).then_some(())
-    })
-    .unwrap();
-    assert_eq!((received, drops(&router.status())), ((0..sent + 10).collect(), vec![]));
+        received.len() >= sent as usize + 10
+    });
+    assert_eq!(received, Vec::from_iter(0..sent + 10));
+    assert_eq!(drops(&router.status()), []);
 }
 
 #[test]
@@ -74,7 +80,8 @@ fn a_router_never_naps_on_a_node_that_waits_or_when_told_not_to() {
     for (flags, waits) in [("--coalesce 10ms", true), ("--coalesce off", false), ("--coalesce 10ms --wait spin", false)]
     {
         let router = TestRouter::start(Setup::Socket, &format!("{flags} --session-rate 1000000"));
-        let ((mut inbox, _out), client) = (router.attach(), router.client());
+        let (mut inbox, _out) = router.attach();
+        let client = router.client();
         tick(&mut inbox);
         tick(&mut inbox);
         if waits {
@@ -99,9 +106,9 @@ fn pinned_threads_take_the_cores_in_order_and_the_control_thread_stays_free() {
     router.client().assert_echo(64);
 
     let field = "Cpus_allowed_list:";
-    assert_eq!(of_threads(&router, "net64-", field), [second, first, first, second].map(|core| core.to_string()));
+    assert_eq!(thread_fields(&router, "net64-", field), [second, first, first, second].map(|core| core.to_string()));
     let ours = fs::read_to_string("/proc/thread-self/status").unwrap();
-    assert!(ours.contains(&format!("{field}\t{}\n", of_threads(&router, "net64\n", field)[0])));
+    assert!(ours.contains(&format!("{field}\t{}\n", thread_fields(&router, "net64\n", field)[0])));
 }
 
 #[test]
@@ -113,11 +120,12 @@ fn offloaded_checksums_are_finished_and_right() {
     let _echo = router.echo("");
     // Without the feature, the kernel does a NIC's part, and the client's kernel checks the result.
     run_on(router.server(), "ethtool -K server0 tx off");
+
     for ipv6 in [false, true] {
         let client = router.client_over(ipv6);
         router.assert_echoes_by_xdp(&client);
         let before = router.status().packets.sent_by.socket;
-        (0..=1452).for_each(|len| client.assert_echo(len));
+        client.assert_echoes(0..=1452);
         assert_eq!(router.status().packets.sent_by.socket, before);
     }
 }

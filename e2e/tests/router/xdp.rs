@@ -4,13 +4,12 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
 use net64_e2e::{
-    Client, Sandbox, SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, open_session, run_on, succeed,
+    Client, Sandbox, SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, kill, open_session, run_on, succeed,
 };
-use rustix::process::Signal;
 
 /// Pings the server over both families, and echoes a megabyte over TCP on the very port that the router serves.
 fn assert_ping_and_tcp_work(sandbox: &Sandbox) {
-    let client = &sandbox.network.as_ref().unwrap().client.namespace;
+    let client = &sandbox.client_host().namespace;
     for ip in [false, true].map(|ipv6| sandbox.server_ip(ipv6)) {
         let ping = succeed(client.command("ping").args(["-c", "3", "-A", "-W", "60", &ip.to_string()]));
         assert!(ping.contains("3 received"), "{ping}");
@@ -35,7 +34,9 @@ fn ping_and_tcp_are_undisturbed_while_udp_is_steered_and_after_the_router_is_kil
     }
     let router = TestRouter::start(Setup::XdpThreads, "--session-rate 1000000");
     let _echo = router.echo("");
-    let (client, mut echoes) = (router.client(), 0);
+    let client = router.client();
+    let mut echoes = 0;
+
     std::thread::scope(|scope| {
         let kernel_traffic = scope.spawn(|| assert_ping_and_tcp_work(&router));
         while echoes == 0 || !kernel_traffic.is_finished() {
@@ -43,13 +44,14 @@ fn ping_and_tcp_are_undisturbed_while_udp_is_steered_and_after_the_router_is_kil
             echoes += 1;
         }
     });
+
     let status = router.status();
-    assert_eq!((status.packets.received_by.xdp, status.packets.received_by.socket), (echoes, 0));
+    assert_eq!(status.packets.received_by.xdp, echoes);
+    assert_eq!(status.packets.received_by.socket, 0);
     assert_eq!(drops(&status), []);
 
-    router.process.signal(Signal::KILL);
-    router.process.wait_for_exit().unwrap();
-    let server = &router.network.as_ref().unwrap().server;
+    kill(&router.process);
+    let server = router.server();
     assert!(!succeed(server.namespace.command("ip").args(["link", "show", &server.iface])).contains("xdp"));
     assert_ping_and_tcp_work(&router);
 }
@@ -62,8 +64,10 @@ fn a_flow_over_every_queue_and_the_companion_socket_is_one_session() {
     let router = TestRouter::start(Setup::XdpThreads, "--pending-timeout off");
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
-    let (peer, server) = (client.address(), client.0.peer_addr().unwrap());
+    let peer = client.address();
+    let server = client.0.peer_addr().unwrap();
     let session = open_session(&client, &mut inbox, b"first");
+
     let mut exchange = |payload: &[u8]| {
         client.send(payload);
         assert!(events(&mut inbox, 1) == [SessionEvent::Packet(session, peer, payload.to_vec())]);
@@ -86,7 +90,8 @@ fn a_flow_over_every_queue_and_the_companion_socket_is_one_session() {
     assert_eq!(status.queues.iter().filter(|queue| queue.received > 0).count(), 4, "{status:?}");
     assert_eq!(status.packets.received_by.socket, 1, "the fragmented datagram");
     assert!(status.packets.forwarded > 0);
-    assert_eq!((status.sessions.pending, drops(&status)), (1, vec![]));
+    assert_eq!(status.sessions.pending, 1);
+    assert_eq!(drops(&status), []);
 }
 
 #[test]
@@ -113,10 +118,12 @@ fn a_packet_that_claims_to_come_from_a_served_address_opens_no_session() {
     run_on(router.server(), "ip address add 2001:db8::3/64 dev server0 nodad");
     router.wait_for("the address", |status| status.addresses.iter().any(|ip| ip.to_string() == "2001:db8::3"));
     let host = router.client_host();
+
     run_on(
         host,
         "ip address add 2001:db8::3/128 dev lo; ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:64:01 dev client0",
     );
+
     let forger = host.namespace.run(|| UdpSocket::bind(("2001:db8::3", router.port))).unwrap();
     forger.send_to(b"talk to yourself", (router.server_ip(true), router.port)).unwrap();
     router.wait_for("the drop", |status| drops(status) == [("bad_source", 1)]);
@@ -133,7 +140,7 @@ fn strict_checksums_drop_what_a_virtual_sender_left_unfinished() {
     client.send(b"left for the NIC");
     router.wait_for("the drop", |status| drops(status) == [("bad_checksum", 1)]);
 
-    let host = &router.network.as_ref().unwrap().client;
+    let host = router.client_host();
     succeed(host.namespace.command("ethtool").args(["-K", &host.iface, "tx", "off"]));
-    (0..=1472).for_each(|len| client.assert_echo(len));
+    client.assert_echoes(0..=1472);
 }

@@ -1,3 +1,5 @@
+//! `net64 bridge`, in front of a plain socket.
+
 use std::net::UdpSocket;
 
 use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, on_every_backend, recv_from, succeed};
@@ -5,7 +7,7 @@ use net64_testbed::Process;
 
 on_every_backend!(an_unmodified_server_gains_the_guard);
 
-/// A bridge to a plain socket on the server's loopback.
+/// Starts a bridge to a plain socket on the server's loopback.
 fn bridge(router: &TestRouter, flags: &str) -> (Process, UdpSocket) {
     let server = router.on_server(|| UdpSocket::bind("127.0.0.1:0")).unwrap();
     server.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
@@ -15,7 +17,7 @@ fn bridge(router: &TestRouter, flags: &str) -> (Process, UdpSocket) {
     (bridge, server)
 }
 
-/// Returns where the server saw the client.
+/// Passes a request and its reply through the bridge, and returns the address at which the server saw the client.
 fn exchange(client: &Client, server: &UdpSocket, request: &[u8], reply: &[u8]) -> std::net::SocketAddr {
     client.send(request);
     let (payload, from) = recv_from(server);
@@ -37,8 +39,10 @@ fn bridges_share_a_port_under_their_own_names() {
 fn an_unmodified_server_gains_the_guard(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let (_bridge, server) = bridge(&router, "");
-    let [first, second] = [false, true].map(|ipv6| router.client_over(ipv6));
+    let first = router.client_over(false);
+    let second = router.client_over(true);
     let seen_at = exchange(&first, &server, b"hello", b"challenge");
+
     assert_eq!(router.status().sessions.accepted, 0);
     assert_eq!(exchange(&first, &server, b"answer", b""), seen_at);
     assert_eq!(router.status().sessions.accepted, 1);
@@ -53,7 +57,8 @@ fn an_unmodified_server_gains_the_guard(setup: Setup) {
 #[test]
 fn only_the_named_reply_accepts_a_session() {
     let router = TestRouter::start(Setup::Socket, "");
-    let ((bridge, server), client) = (bridge(&router, "--accept-reply 6f6b"), router.client());
+    let (bridge, server) = bridge(&router, "--accept-reply 6f6b");
+    let client = router.client();
     exchange(&client, &server, b"hello", b"no");
     let from = exchange(&client, &server, b"hello", b"no");
     server.send_to(&[0; 1000], from).unwrap();

@@ -1,3 +1,5 @@
+//! One payload for many sessions.
+
 use net64_e2e::{Client, Setup, TestNode, TestRouter, drops, on_every_setup};
 use net64_node::{SendError, Session};
 
@@ -6,25 +8,29 @@ on_every_setup!(a_broadcast_reaches_every_session_in_order_with_its_other_sends)
 fn a_broadcast_reaches_every_session_in_order_with_its_other_sends(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let mut node = TestNode::named(&router, "world");
-    let clients: Vec<Client> =
-        (0..200).map(|n| router.client_of((router.server_ip(n % 3 == 0), router.port).into(), 0)).collect();
+    let clients: Vec<Client> = (0..200).map(|n| router.client_over(n % 3 == 0)).collect();
     let mut sessions: Vec<_> = clients.iter().map(|client| node.admit(client, b"")).collect();
     sessions.insert(50, Session::from_bits(12345));
 
-    // More than go round the router's copies and the node's frames.
+    // There are enough broadcasts to reuse the router's frames for copies, and the node's own frames.
     let mut random = fastrand::Rng::with_seed(1);
     for len in [0, 1, 64, 1200, 1452].repeat(4) {
         let payloads = [(); 3].map(|()| std::iter::repeat_with(|| random.u8(..)).take(len).collect::<Vec<_>>());
         assert_eq!(node.out.broadcast(&sessions, &payloads[0]), Ok(200));
         node.out.send(sessions[0], b"between").unwrap();
-        payloads[1..].iter().for_each(|payload| assert_eq!(node.out.broadcast(&sessions, payload), Ok(200)));
+        for payload in &payloads[1..] {
+            assert_eq!(node.out.broadcast(&sessions, payload), Ok(200));
+        }
         node.out.flush();
         for (number, client) in clients.iter().enumerate() {
             assert_eq!(client.recv(), payloads[0]);
-            assert!(number > 0 || client.recv() == b"between");
+            if number == 0 {
+                assert_eq!(client.recv(), b"between");
+            }
             assert_eq!([client.recv(), client.recv()], payloads[1..]);
         }
     }
+
     let status = router.status();
     assert_eq!(drops(&status), []);
     assert!(!setup.is_xdp() || status.packets.sent_by.socket == 0);

@@ -11,9 +11,10 @@ const STRICT: &str = "-Wall -Wextra -Wpedantic -Werror";
 const SHARED: &str = "$(pkg-config --cflags --libs net64) -Wl,-rpath,$PWD/lib";
 const STATIC: &str = "$(pkg-config --cflags net64) -Wl,-Bstatic -L lib -lnet64 -Wl,-Bdynamic,--as-needed $(pkg-config --static --libs net64)";
 
-/// A folder in which `line` has built `program`.
+/// Installs the library in a new folder, and runs a compiler there to build the file `program`.
 fn build(line: &str) -> TempDir {
-    let (folder, libraries) = (TempDir::new().unwrap(), std::env::current_exe().unwrap().with_file_name(""));
+    let folder = TempDir::new().unwrap();
+    let libraries = std::env::current_exe().unwrap().with_file_name("");
     succeed(Command::new(format!("{CRATE}/install.sh")).arg(libraries).arg(folder.path()));
     let mut shell = Command::new("sh");
     shell.args(["-ec", &format!("{line} {STRICT} -o program")]).current_dir(&folder).env("CRATE", CRATE);
@@ -43,8 +44,9 @@ fn the_c_example_echoes_and_calls_its_master_with_the_shared_library() {
             &[&router.port.to_string(), &address.ip().to_string(), &address.port().to_string()],
         );
         assert_eq!(recv_from(&master), (b"heartbeat".to_vec(), (router.server_ip(false), router.port).into()));
-        for client in [false, true].map(|ipv6| router.client_over(ipv6)) {
-            [0, 1, 1400, 16_000].into_iter().for_each(|len| client.assert_echo(len));
+        for ipv6 in [false, true] {
+            let client = router.client_over(ipv6);
+            client.assert_echoes([0, 1, 1400, 16_000]);
         }
     }
 }
@@ -54,9 +56,14 @@ fn the_cpp_example_broadcasts_and_hands_off_with_the_static_library() {
     let folder = build(&format!(r#"c++ -std=c++17 "$CRATE/examples/rooms.cpp" {STATIC}"#));
     std::fs::remove_dir_all(folder.path().join("lib")).unwrap();
     for router in routers() {
-        let open =
-            |name| Some(start(&router, &folder, &[name])).inspect(|room| room.wait_for_output("is open").unwrap());
-        let (_hall, [ann, bob]) = (open("hall"), [router.client(), router.client()]);
+        let open = |name| {
+            let room = start(&router, &folder, &[name]);
+            room.wait_for_output("is open").unwrap();
+            room
+        };
+        let _hall = open("hall");
+        let ann = router.client();
+        let bob = router.client();
         ann.send(b"hello");
         assert_eq!(ann.recv(), b"hall #1: hello");
         bob.send(b"hi");
@@ -74,5 +81,6 @@ fn misuse_gets_an_error_and_every_call_does_what_the_header_says() {
     let folder = build(&format!(r#"cc -std=c11 -D_POSIX_C_SOURCE=200809L "$CRATE/tests/calls.c" {SHARED}"#));
     let router = TestRouter::start(Setup::Socket, "");
     let program = start(&router, &folder, &[]);
-    assert!(program.wait_for_exit().unwrap().success() && program.output().trim() == env!("CARGO_PKG_VERSION"));
+    assert!(program.wait_for_exit().unwrap().success());
+    assert!(program.output().trim() == env!("CARGO_PKG_VERSION"));
 }

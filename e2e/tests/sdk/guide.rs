@@ -11,18 +11,18 @@ mod step2;
 #[path = "../../../node/examples/porting/step3.rs"]
 mod step3;
 
-use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter};
+use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, programs, until};
 use net64_testbed::wait_until;
 
 use crate::child::{role, spawn_test};
-
-const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 #[test]
 #[ignore = "another test starts it as a process"]
 fn serve_a_step() {
     let steps = [step0::serve, step1::serve, step2::serve, step3::serve];
-    role().into_iter().for_each(|step| steps[step.parse::<usize>().unwrap()]().unwrap());
+    if let Some(step) = role() {
+        steps[step.parse::<usize>().unwrap()]().unwrap();
+    }
 }
 
 fn join(client: &Client) {
@@ -38,6 +38,7 @@ fn every_step_plays_the_same_game() {
     if !Setup::Xdp.can_run() {
         return;
     }
+
     for step in 0..4 {
         let router = TestRouter::start(Setup::Xdp, "");
         let _server = spawn_test(&router, "guide::serve_a_step", &step.to_string());
@@ -45,31 +46,35 @@ fn every_step_plays_the_same_game() {
         let clients = [router.client(), router.client()];
         for client in &clients {
             join(client);
-            (0..3).for_each(|_| client.send(b"step"));
+            for _ in 0..3 {
+                client.send(b"step");
+            }
         }
-        clients
-            .iter()
-            .for_each(|client| wait_until("a snapshot of both", || (client.recv() == [3, 3]).then_some(())).unwrap());
+        for client in &clients {
+            until("a snapshot of both", || client.recv() == [3, 3]);
+        }
         let status = router.status();
-        assert_eq!((status.sessions.accepted, status.packets.sent_by.socket), (if step == 0 { 0 } else { 2 }, 0));
+        assert_eq!(status.sessions.accepted, if step == 0 { 0 } else { 2 });
+        assert_eq!(status.packets.sent_by.socket, 0);
     }
 }
 
 #[test]
 fn the_guide_shows_that_code() {
-    let read = |path: &str| std::fs::read_to_string(format!("{ROOT}/{path}")).unwrap();
+    let read = |path: &str| std::fs::read_to_string(programs::checkout().join(path)).unwrap();
     let code = |step| {
         let text = read(&format!("node/examples/porting/step{step}.rs"));
         text[text.find("pub fn serve").unwrap()..].to_owned()
     };
+
     let guide = read("docs/porting.md");
     let sections: Vec<_> = guide.split("\n## ").skip(1).collect();
-    assert!(
-        sections.len() == 4
-            && [0, 3].iter().all(|&step| sections[step].contains(&format!("```rust\n{}```", code(step))))
-    );
+    assert!(sections.len() == 4);
+    assert!([0, 3].iter().all(|&step| sections[step].contains(&format!("```rust\n{}```", code(step)))));
+
     for step in [1, 2] {
-        let (before, after) = (code(step - 1), code(step));
+        let before = code(step - 1);
+        let after = code(step);
         let shown = |sign| sections[step].lines().filter_map(move |line| line.strip_prefix(sign));
         assert!(shown('+').eq(after.lines().filter(|line| !before.contains(line))), "step {step}");
         assert!(shown('-').eq(before.lines().filter(|line| !after.contains(line))), "step {step}");

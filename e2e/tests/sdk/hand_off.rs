@@ -1,3 +1,5 @@
+//! Sessions pass from one node to another.
+
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -55,85 +57,104 @@ fn ten_thousand_hand_offs_under_traffic_lose_repeat_and_reorder_nothing(setup: S
     let router = TestRouter::start(setup, "--session-rate 1000000");
     let nodes = [(); 3].map(|()| router.attach());
     let ids = nodes.each_ref().map(|(_, out)| out.id());
-    let clients: Vec<Client> =
-        (0..32).map(|n| router.client_of((router.server_ip(n % 2 == 1), router.port).into(), 0)).collect();
-    let (hand_offs, is_over) = (AtomicU64::new(0), AtomicBool::new(false));
+    let clients: Vec<Client> = (0..32).map(|n| router.client_over(n % 2 == 1)).collect();
+    let hand_offs = AtomicU64::new(0);
+    let is_over = AtomicBool::new(false);
+
     std::thread::scope(|scope| {
-        let (_ends, hand_offs, is_over) = (SetOnDrop(&is_over), &hand_offs, &is_over);
+        let _stop = SetOnDrop(&is_over);
+        let hand_offs = &hand_offs;
+        let is_over = &is_over;
         for (number, node) in nodes.into_iter().enumerate() {
             scope.spawn(move || shard(node, ids[(number + 1) % 3], hand_offs, is_over));
         }
         // Each client always has packets on their way, at every step of a hand-off.
-        let send = |number: u64| clients.iter().for_each(|client| client.send(&number.to_le_bytes()));
-        let expect = |number: u64| clients.iter().for_each(|client| assert_eq!(client.recv(), number.to_le_bytes()));
-        (0..IN_FLIGHT).for_each(send);
+        let send = |number: u64| {
+            for client in &clients {
+                client.send(&number.to_le_bytes());
+            }
+        };
+        let expect = |number: u64| {
+            for client in &clients {
+                assert_eq!(client.recv(), number.to_le_bytes());
+            }
+        };
+        for number in 0..IN_FLIGHT {
+            send(number);
+        }
+
         let mut next = 0;
         while hand_offs.load(Relaxed) < 10_000 {
             expect(next);
             send(next + IN_FLIGHT);
             next += 1;
         }
-        (next..next + IN_FLIGHT).for_each(expect);
+        for number in next..next + IN_FLIGHT {
+            expect(number);
+        }
+
         let status = router.status();
-        assert_eq!((status.sessions.accepted, drops(&status)), (32, vec![]));
+        assert_eq!(status.sessions.accepted, 32);
+        assert_eq!(drops(&status), []);
         assert_eq!(status.nodes.iter().map(|node| node.sessions).sum::<u32>(), 32);
     });
 }
 
 /// Takes a hand-off as far as its offer, with a packet held.
-fn offer(router: &TestRouter, giver: &mut TestNode, session: Session, client: &Client, to: NodeId) {
-    giver.out.begin_hand_off(session, to).unwrap();
-    giver.expect(&["Fenced", &to.to_string()]);
+fn offer(router: &TestRouter, source: &mut TestNode, session: Session, client: &Client, to: NodeId) {
+    source.out.begin_hand_off(session, to).unwrap();
+    source.expect(&["Fenced", &to.to_string()]);
     router.deliver(client, 1);
-    giver.out.send(session, b"last word").unwrap();
-    giver.out.hand_off(session, &[5; 16_000]).unwrap();
-    assert_eq!(
-        (giver.out.send(session, b""), giver.out.hand_off(session, b"")),
-        (Err(SendError::InHandOff), Err(SendError::NotFenced))
-    );
-    giver.out.flush();
+    source.out.send(session, b"last word").unwrap();
+    source.out.hand_off(session, &[5; 16_000]).unwrap();
+    assert_eq!(source.out.send(session, b""), Err(SendError::InHandOff));
+    assert_eq!(source.out.hand_off(session, b""), Err(SendError::NotFenced));
+    source.out.flush();
     assert_eq!(client.recv(), b"last word");
 }
 
-fn assert_stays(giver: &mut TestNode, client: &Client, reason: &str) {
-    giver.expect(&["Stayed", reason]);
-    let (session, _) = giver.expect_packet(b"burst");
-    giver.reply(session, b"still here");
+fn assert_stays(source: &mut TestNode, client: &Client, reason: &str) {
+    source.expect(&["Stayed", reason]);
+    let (session, _) = source.expect_packet(b"burst");
+    source.reply(session, b"still here");
     assert_eq!(client.recv(), b"still here");
 }
 
 fn a_session_stays_if_its_target_refuses_dies_or_stalls(setup: Setup) {
     let mut router = TestRouter::start(setup, "");
-    let (mut giver, client) = (TestNode::named(&router, "giver"), router.client());
-    let (session, from) = (giver.admit(&client, b""), giver.out.id());
-    let mut taker = TestNode::named(&router, "taker");
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+    let session = source.admit(&client, b"");
+    let from = source.out.id();
+    let mut target = TestNode::named(&router, "target");
 
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    assert_eq!(taker.next_event(), NodeEvent::Offered(session, from, vec![5; 16_000]));
-    assert_eq!(taker.out.send(session, b"too soon"), Err(SendError::InHandOff));
-    taker.out.refuse(session);
-    taker.out.flush();
-    assert_stays(&mut giver, &client, "Refused");
+    offer(&router, &mut source, session, &client, target.out.id());
+    assert_eq!(target.next_event(), NodeEvent::Offered(session, from, vec![5; 16_000]));
+    assert_eq!(target.out.send(session, b"too soon"), Err(SendError::InHandOff));
+    target.out.refuse(session);
+    target.out.flush();
+    assert_stays(&mut source, &client, "Refused");
 
     let doomed = idle_node(&router, "doomed");
-    let to = giver.out.find("doomed").unwrap();
-    offer(&router, &mut giver, session, &client, to);
+    let to = source.out.find("doomed").unwrap();
+    offer(&router, &mut source, session, &client, to);
     kill(&doomed);
-    assert_stays(&mut giver, &client, "NodeLeft");
+    assert_stays(&mut source, &client, "NodeLeft");
 
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    assert!(matches!(taker.next_event(), NodeEvent::Offered(..)));
+    offer(&router, &mut source, session, &client, target.out.id());
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
     router.take_over(&setup.flags("--stall-timeout 2s"));
-    giver.expect(&["Stayed", "RouterGone"]);
-    giver.expect_packet(b"burst");
-    taker.expect(&["Closed", "Recalled"]);
-    // Both move to the new router.
-    assert_eq!((giver.poll(Duration::ZERO), taker.poll(Duration::ZERO)), (None, None));
+    source.expect(&["Stayed", "RouterGone"]);
+    source.expect_packet(b"burst");
+    target.expect(&["Closed", "Recalled"]);
+    // Both nodes move to the new router.
+    assert_eq!(source.poll(Duration::ZERO), None);
+    assert_eq!(target.poll(Duration::ZERO), None);
 
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    assert_stays(&mut giver, &client, "TimedOut");
-    assert!(matches!(taker.next_event(), NodeEvent::Offered(..)));
-    taker.expect(&["Closed", "Recalled"]);
+    offer(&router, &mut source, session, &client, target.out.id());
+    assert_stays(&mut source, &client, "TimedOut");
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
+    target.expect(&["Closed", "Recalled"]);
     assert_eq!(
         router.wait_for("every frame to come back", |status| status.frames.with_nodes == 0).sessions.accepted,
         1
@@ -143,35 +164,40 @@ fn a_session_stays_if_its_target_refuses_dies_or_stalls(setup: Setup) {
 #[test]
 fn a_crash_of_the_router_leaves_a_session_with_exactly_one_node() {
     let mut router = TestRouter::start(Setup::Socket, "");
-    let (mut giver, client) = (TestNode::named(&router, "giver"), router.client());
-    let (session, mut taker) = (giver.admit(&client, b""), TestNode::named(&router, "taker"));
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    assert!(matches!(taker.next_event(), NodeEvent::Offered(..)));
-    router.crash_and_restart(&Setup::Socket.flags(""));
-    giver.expect(&["Stayed", "RouterGone"]);
-    taker.expect(&["Closed", "RouterGone"]);
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+    let session = source.admit(&client, b"");
+    let mut target = TestNode::named(&router, "target");
 
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    assert!(matches!(taker.next_event(), NodeEvent::Offered(..)));
-    taker.out.accept(session).unwrap();
-    taker.expect_packet(b"burst");
-    giver.expect(&["HandedOff"]);
+    offer(&router, &mut source, session, &client, target.out.id());
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
+    router.crash_and_restart(&Setup::Socket.flags(""));
+    source.expect(&["Stayed", "RouterGone"]);
+    target.expect(&["Closed", "RouterGone"]);
+
+    offer(&router, &mut source, session, &client, target.out.id());
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
+    target.out.accept(session).unwrap();
+    target.expect_packet(b"burst");
+    source.expect(&["HandedOff"]);
     router.crash_and_restart(&Setup::Socket.flags(""));
     client.send(b"after");
-    assert_eq!(taker.expect_packet(b"after").0, session);
+    assert_eq!(target.expect_packet(b"after").0, session);
 }
 
 #[test]
 fn an_offer_outlives_the_node_that_made_it() {
     let router = TestRouter::start(Setup::SocketThreads, "");
-    let (mut giver, client) = (TestNode::named(&router, "giver"), router.client());
-    let (session, mut taker) = (giver.admit(&client, b""), TestNode::named(&router, "taker"));
-    offer(&router, &mut giver, session, &client, taker.out.id());
-    drop(giver);
-    router.wait_for("the giver to leave", |status| status.nodes.len() == 1);
-    assert!(matches!(taker.next_event(), NodeEvent::Offered(..)));
-    taker.out.accept(session).unwrap();
-    assert_eq!(taker.expect_packet(b"burst").0, session);
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+    let session = source.admit(&client, b"");
+    let mut target = TestNode::named(&router, "target");
+    offer(&router, &mut source, session, &client, target.out.id());
+    drop(source);
+    router.wait_for("the source to leave", |status| status.nodes.len() == 1);
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
+    target.out.accept(session).unwrap();
+    assert_eq!(target.expect_packet(b"burst").0, session);
     router.wait_for("every frame to come back", |status| status.frames.with_nodes == 0);
 }
 
@@ -179,16 +205,20 @@ fn an_offer_outlives_the_node_that_made_it() {
 fn a_hand_off_that_cannot_be_is_refused_at_the_call() {
     let other_port = net64_testbed::free_udp_port();
     let router = TestRouter::start(Setup::Socket, &format!("--port {other_port}"));
-    let (mut giver, client) = (TestNode::named(&router, "giver"), router.client());
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+
     client.send(b"hello");
-    giver.expect(&["Opened"]);
-    let (session, _) = giver.expect_packet(b"hello");
-    let (taker, outsider) = (TestNode::named(&router, "taker"), TestNode::new(router.node().port(other_port)));
-    assert_eq!(giver.out.begin_hand_off(session, taker.out.id()), Err(SendError::NotAccepted));
-    giver.out.accept(session).unwrap();
-    for nobody in [giver.out.id(), outsider.out.id(), NodeId::from_bits(0), NodeId::from_bits(u64::MAX)] {
-        assert_eq!(giver.out.begin_hand_off(session, nobody), Err(SendError::NoSuchNode));
+    source.expect(&["Opened"]);
+    let (session, _) = source.expect_packet(b"hello");
+    let target = TestNode::named(&router, "target");
+    let outsider = TestNode::new(router.node().port(other_port));
+    assert_eq!(source.out.begin_hand_off(session, target.out.id()), Err(SendError::NotAccepted));
+
+    source.out.accept(session).unwrap();
+    for nobody in [source.out.id(), outsider.out.id(), NodeId::from_bits(0), NodeId::from_bits(u64::MAX)] {
+        assert_eq!(source.out.begin_hand_off(session, nobody), Err(SendError::NoSuchNode));
     }
-    assert_eq!(giver.out.hand_off(session, b""), Err(SendError::NotFenced));
-    assert_eq!(giver.out.begin_hand_off(Session::from_bits(1), taker.out.id()), Err(SendError::Closed));
+    assert_eq!(source.out.hand_off(session, b""), Err(SendError::NotFenced));
+    assert_eq!(source.out.begin_hand_off(Session::from_bits(1), target.out.id()), Err(SendError::Closed));
 }

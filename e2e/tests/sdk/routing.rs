@@ -1,3 +1,5 @@
+//! Which node gets a session: tokens, hashes, and clients that change their address.
+
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
@@ -27,33 +29,42 @@ fn a_token_leads_to_its_node_and_nothing_else_opens_a_session(setup: Setup) {
     let mut nodes = ["red", "blue"].map(|name| TestNode::named(&router, name));
     for (node, name) in nodes.iter_mut().zip(["red", "blue"]) {
         let tokens = add_tokens(&router, &format!("{name} --count 5"));
-        assert!(tokens.len() == 5 && tokens.iter().all(|token| token.len() == 16) && tokens[0] != tokens[1]);
-        tokens.iter().for_each(|token| _ = node.admit(&router.client(), token));
+        assert!(tokens.len() == 5);
+        assert!(tokens.iter().all(|token| token.len() == 16));
+        assert!(tokens[0] != tokens[1]);
+        for token in &tokens {
+            _ = node.admit(&router.client(), token);
+        }
     }
-    let [red, _] = &mut nodes;
-    [&b""[..], b"short", &[0; 30]]
-        .into_iter()
-        .for_each(|payload| assert_turned_away(&router, &router.client(), payload));
 
-    let (client, once, often) =
-        (router.client(), add_tokens(&router, "red --single-use").remove(0), add_tokens(&router, "red").remove(0));
-    let session = red.admit(&client, &once);
-    assert_turned_away(&router, &client, &often);
-    client.send(&once);
+    let [red, _] = &mut nodes;
+    for payload in [&b""[..], b"short", &[0; 30]] {
+        assert_turned_away(&router, &router.client(), payload);
+    }
+
+    let client = router.client();
+    let single_use = add_tokens(&router, "red --single-use").remove(0);
+    let reusable = add_tokens(&router, "red").remove(0);
+    let session = red.admit(&client, &single_use);
+    assert_turned_away(&router, &client, &reusable);
+
+    client.send(&single_use);
     red.expect_packet(b"");
     let close = |red: &mut TestNode, session| {
         red.out.close(session);
         red.out.flush();
         router.wait_for("the session to close", |status| status.sessions.accepted == 10);
     };
+
     close(red, session);
-    assert_turned_away(&router, &client, &once);
+    assert_turned_away(&router, &client, &single_use);
     for _ in 0..2 {
-        let session = red.admit(&client, &often);
+        let session = red.admit(&client, &reusable);
         close(red, session);
     }
-    succeed(&mut router.net64(["token", "revoke", &hex::encode(&often)]));
-    assert_turned_away(&router, &client, &often);
+
+    succeed(&mut router.net64(["token", "revoke", &hex::encode(&reusable)]));
+    assert_turned_away(&router, &client, &reusable);
     assert_turned_away(&router, &client, &add_tokens(&router, "red --ttl 1ns")[0]);
 }
 
@@ -64,13 +75,14 @@ fn a_session_follows_its_client_once_the_node_confirms_the_new_address(setup: Se
     let token = add_tokens(&router, "shard --single-use").remove(0);
     let mut old = router.client();
     let session = node.admit(&old, &token);
+
     for number in 0..12 {
         match number {
             4 => router.crash_and_restart(&flags),
             8 => router.take_over(&flags),
             _ => {}
         }
-        let new = router.client_of((router.server_ip(number % 3 == 1), router.port).into(), 0);
+        let new = router.client_over(number % 3 == 1);
         new.send(&[b"moved", &token[..]].concat());
         node.expect(&["NewAddress", &session.to_string(), &new.address().to_string()]);
         assert_eq!(node.expect_packet(b"moved"), (session, new.address()));
@@ -93,8 +105,10 @@ fn a_session_follows_its_client_once_the_node_confirms_the_new_address(setup: Se
         assert_eq!(new.recv(), [1; 1000]);
         old = new;
     }
+
     let status = router.status();
-    assert_eq!((status.sessions.accepted, status.sessions.pending), (1, 0));
+    assert_eq!(status.sessions.accepted, 1);
+    assert_eq!(status.sessions.pending, 0);
 }
 
 #[test]
@@ -106,14 +120,16 @@ fn a_matchmaker_registers_its_own_prefixes_over_the_admin_socket() {
         writeln!(socket, "{request}").unwrap();
         serde_json::from_str::<serde_json::Value>(&BufReader::new(socket).lines().next().unwrap().unwrap()).unwrap()
     };
-    let order =
+
+    let request =
         r#"{"request": "add-tokens", "node": "match-1", "tokens": ["616263"], "seconds": 30, "single_use": true}"#;
     assert_eq!(
-        ask(order),
+        ask(request),
         serde_json::json!({ "node": node.out.id().to_string(), "port": router.port, "tokens": ["616263"] })
     );
-    assert!(ask(order)["error"].as_str().unwrap().contains("in use"));
-    assert!(ask(&order.replace("single_use", "singleuse"))["error"].as_str().unwrap().contains("singleuse"));
+    assert!(ask(request)["error"].as_str().unwrap().contains("in use"));
+    assert!(ask(&request.replace("single_use", "singleuse"))["error"].as_str().unwrap().contains("singleuse"));
+
     router.client().send(b"abcgame data");
     node.expect(&["Opened"]);
     node.expect_packet(b"game data");
@@ -128,7 +144,7 @@ fn a_matchmaker_registers_its_own_prefixes_over_the_admin_socket() {
         let command = router.net64(["token", "add"].into_iter().chain(arguments.split(' ')));
         assert_fails_saying(&Process::spawn(command).unwrap(), &[advice]);
     }
-    // It was in a request that failed.
+    // This token was in a request that failed.
     assert_turned_away(&router, &router.client(), b"def");
 }
 
@@ -148,6 +164,7 @@ fn a_consistent_hash_moves_only_the_clients_of_the_node_that_came_or_went() {
         };
         clients.iter().map(place_one).collect::<Vec<_>>()
     };
+
     let all = place(&["a", "b", "c"]);
     assert!(["a", "b", "c"].iter().all(|name| all.iter().filter(|placed| *placed == name).count() > 20), "{all:?}");
     assert!(place(&["c", "a"]).iter().zip(&all).all(|(now, before)| now == before || *before == "b"));

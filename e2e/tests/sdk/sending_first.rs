@@ -1,3 +1,5 @@
+//! A node opens a session by sending first.
+
 use std::net::SocketAddr;
 
 use net64_e2e::{Sandbox, Setup, TestNode, TestRouter, drops, on_every_backend, on_every_setup, recv_from};
@@ -9,16 +11,20 @@ on_every_backend!(a_hole_that_both_sides_punch_is_one_session);
 fn replies_come_back_to_the_node_that_sent_first(setup: Setup) {
     let router = TestRouter::start(setup, "");
     // The least loaded node would get a new session.
-    let (_idle, mut node) = (TestNode::named(&router, "idle"), TestNode::named(&router, "caller"));
+    let _idle = TestNode::named(&router, "idle");
+    let mut node = TestNode::named(&router, "caller");
     // All are open at once, or one could get the port, and so the session, of an earlier one.
     let masters: Vec<_> = (0..16).map(|number| router.unconnected_socket(number % 2 == 1)).collect();
+
     for (number, master) in masters.iter().enumerate() {
-        let (ipv6, heartbeat) = (number % 2 == 1, vec![number as u8; [0, 100, 1400, 9000][number / 4]]);
+        let ipv6 = number % 2 == 1;
+        let heartbeat = vec![number as u8; [0, 100, 1400, 9000][number / 4]];
         let address = master.local_addr().unwrap();
         node.out.send_first(address, &heartbeat).unwrap();
         node.expect(&["Connected", &address.to_string()]);
         let (payload, from) = recv_from(master);
-        assert_eq!((payload, from), (heartbeat, (router.server_ip(ipv6), router.port).into()));
+        assert_eq!(payload, heartbeat);
+        assert_eq!(from, (router.server_ip(ipv6), router.port).into());
 
         master.send_to(b"listed", from).unwrap();
         let (session, peer) = node.expect_packet(b"listed");
@@ -29,8 +35,11 @@ fn replies_come_back_to_the_node_that_sent_first(setup: Setup) {
         node.out.flush();
         assert_eq!(recv_from(master).0, b"again");
     }
+
     let status = router.status();
-    assert_eq!((status.sessions.accepted, status.sessions.pending, drops(&status)), (16, 0, vec![]));
+    assert_eq!(status.sessions.accepted, 16);
+    assert_eq!(status.sessions.pending, 0);
+    assert_eq!(drops(&status), []);
 }
 
 fn a_hole_that_both_sides_punch_is_one_session(setup: Setup) {
@@ -38,6 +47,7 @@ fn a_hole_that_both_sides_punch_is_one_session(setup: Setup) {
     let mut node = TestNode::named(&router, "first");
     // All stay open, so that each has a port of its own.
     let clients: Vec<_> = (0..8).map(|_| router.client()).collect();
+
     for client in &clients {
         client.send(b"punch");
         node.expect(&["Opened"]);
@@ -63,10 +73,12 @@ fn an_address_that_cannot_be_reached_is_reported() {
     // The namespace has no route beyond its link, so nothing leaves.
     let router = TestRouter::start(Setup::Xdp, "");
     let mut node = TestNode::named(&router, "caller");
+
     for nobody in ["0.0.0.0:1", "192.0.2.2:0", "224.0.0.1:1", "255.255.255.255:1", "[ff02::1]:1", "[::ffff:0.0.0.0]:1"]
     {
         assert_eq!(node.out.send_first(nobody.parse().unwrap(), b"x"), Err(SendError::BadAddress));
     }
+
     for unreachable in ["198.51.100.1:9", "[2001:db8:1::1]:9", "192.0.2.255:9", "192.0.2.1:7777"] {
         node.out.send_first(unreachable.parse().unwrap(), b"x").unwrap();
         node.expect(&["Unreachable", "NoRoute", unreachable]);
@@ -92,8 +104,10 @@ fn a_wildcard_socket_sends_from_the_address_that_the_reply_comes_to() {
 #[test]
 fn a_packet_carries_the_time_at_which_it_arrived_and_not_that_at_which_it_is_read() {
     let router = TestRouter::start(Setup::Socket, "");
-    let ((mut inbox, _out), client) = (router.attach(), router.client());
+    let (mut inbox, _out) = router.attach();
+    let client = router.client();
     let before = std::time::Instant::now();
+
     router.deliver(&client, 1);
     let after = std::time::Instant::now();
     router.deliver(&client, 1);
@@ -101,7 +115,9 @@ fn a_packet_carries_the_time_at_which_it_arrived_and_not_that_at_which_it_is_rea
     let arrivals: Vec<(_, SocketAddr)> = inbox.recv().unwrap().iter().filter_map(arrival).collect();
     let [(first, _), (second, _)] = arrivals[..] else { panic!("{arrivals:?}") };
     // `elapsed` reads the clock later than `after` did, and earlier than `before.elapsed()` does.
-    assert!(after.elapsed() <= first.elapsed() && second.elapsed() <= before.elapsed() && first < second);
+    assert!(after.elapsed() <= first.elapsed());
+    assert!(second.elapsed() <= before.elapsed());
+    assert!(first < second);
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! The SDK's socket layer, its descriptor, and tokio.
+
 use std::io::ErrorKind;
 use std::time::Duration;
 
@@ -11,6 +13,7 @@ fn any_thread_sends_while_another_waits_to_receive(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let socket = router.node().socket().unwrap();
     socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+
     std::thread::scope(|scope| {
         let receiving = scope.spawn(|| {
             let mut buffer = [0; 4];
@@ -24,14 +27,15 @@ fn any_thread_sends_while_another_waits_to_receive(setup: Setup) {
             for number in 0..200_u8 {
                 assert_eq!(socket.send_to(&[number; 300], peer.local_addr().unwrap()).unwrap(), 300);
                 let (payload, from) = recv_from(&peer);
-                assert_eq!((payload, *server.get_or_insert(from)), (vec![number; 300], from));
+                assert_eq!(payload, vec![number; 300]);
+                assert_eq!(*server.get_or_insert(from), from);
             }
             peer.send_to(b"cut short", server.unwrap()).unwrap();
             (b"cut ".to_vec(), peer.local_addr().unwrap())
         };
         let senders = [false, true, false, true].map(|ipv6| scope.spawn(move || converse(ipv6)));
-        let (mut sent, mut received) =
-            (senders.map(|sender| sender.join().unwrap()).to_vec(), receiving.join().unwrap());
+        let mut sent = senders.map(|sender| sender.join().unwrap()).to_vec();
+        let mut received = receiving.join().unwrap();
         sent.sort();
         received.sort();
         assert_eq!(sent, received);
@@ -41,7 +45,9 @@ fn any_thread_sends_while_another_waits_to_receive(setup: Setup) {
 #[test]
 fn a_client_is_accepted_when_it_sends_again_after_a_reply_or_by_hand() {
     let router = TestRouter::start(Setup::Socket, "");
-    let (socket, mut buffer) = (router.node().socket().unwrap(), [0; 100]);
+    let socket = router.node().socket().unwrap();
+    let mut buffer = [0; 100];
+
     let mut exchange = |client: &Client, reply: &[u8]| {
         client.send(b"four");
         assert_eq!(socket.recv_from(&mut buffer).unwrap(), (4, client.address()));
@@ -49,7 +55,10 @@ fn a_client_is_accepted_when_it_sends_again_after_a_reply_or_by_hand() {
         assert_eq!(client.recv(), reply);
         Ok(router.status().sessions.accepted)
     };
-    let [modest, greedy, manual] = [(); 3].map(|()| router.client());
+
+    let modest = router.client();
+    let greedy = router.client();
+    let manual = router.client();
     assert_eq!([exchange(&modest, b"a"), exchange(&modest, b"b"), exchange(&greedy, &[0; 13])], [Ok(0), Ok(1), Ok(2)]);
 
     socket.set_manual_accept(true);
@@ -81,16 +90,21 @@ fn time_outs_and_non_blocking_calls_fail_as_those_of_a_udp_socket() {
 #[test]
 fn the_descriptor_is_readable_while_there_are_events_and_seldom_otherwise() {
     let router = TestRouter::start(Setup::Socket, "");
-    let ((mut inbox, _out), client) = (router.node().max_batch(1).attach().unwrap(), router.client());
+    let (mut inbox, _out) = router.node().max_batch(1).attach().unwrap();
+    let client = router.client();
     let descriptor = inbox.descriptor().unwrap();
     let is_readable =
         || rustix::event::poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Default::default())) == Ok(1);
     let mut idle_wakes = 0;
+
     for _ in 0..50 {
         assert!(inbox.try_recv().unwrap().is_empty());
         idle_wakes += usize::from(is_readable());
         router.deliver(&client, 3);
-        assert!((0..3).all(|_| is_readable() && !inbox.try_recv().unwrap().is_empty()));
+        for _ in 0..3 {
+            assert!(is_readable());
+            assert!(!inbox.try_recv().unwrap().is_empty());
+        }
     }
     // Only the timer of a tenth of a second, between two calls, can do that.
     assert!(idle_wakes < 10, "{idle_wakes}");
@@ -103,6 +117,7 @@ fn tokio_serves_both_layers_and_outlives_a_router(setup: Setup) {
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
     let _inside = runtime.enter();
     let socket = net64_tokio::Socket::new(router.node().socket().unwrap()).unwrap();
+
     runtime.spawn(async move {
         let mut buffer = [0; 2000];
         loop {
@@ -110,20 +125,30 @@ fn tokio_serves_both_layers_and_outlives_a_router(setup: Setup) {
             socket.send_to(&buffer[..len], peer).await.unwrap();
         }
     });
+
     let (inbox, mut out) = router.node().port(other_port).attach().unwrap();
     let mut inbox = net64_tokio::Inbox::new(inbox).unwrap();
     runtime.spawn(async move {
         loop {
             for event in &inbox.recv().await.unwrap() {
                 if let Event::Packet { session, payload, .. } = event {
-                    _ = out.accept(session).and_then(|()| out.send(session, payload));
+                    _ = out.accept(session);
+                    _ = out.send(session, payload);
                 }
             }
             out.flush();
         }
     });
-    let clients = [router.port, other_port].map(|port| router.client_of((router.server_ip(false), port).into(), 0));
-    let play = || (0..300).for_each(|len| clients.iter().for_each(|client| client.assert_echo(len)));
+
+    let clients = [router.port, other_port].map(|port| router.client_of_port(port));
+    let play = || {
+        for len in 0..300 {
+            for client in &clients {
+                client.assert_echo(len);
+            }
+        }
+    };
+
     play();
     router.crash_and_restart(&setup.flags(&flags));
     play();
@@ -134,17 +159,22 @@ fn tokio_serves_both_layers_and_outlives_a_router(setup: Setup) {
 #[test]
 fn a_packet_to_another_of_the_servers_addresses_does_not_turn_replies_aside() {
     let router = TestRouter::start(Setup::Socket, "--listen 127.0.0.1 --listen 127.0.0.2 --pending-timeout 1s");
-    let (socket, peer) = (router.node().socket().unwrap(), router.unconnected_socket(false));
-    let (address, [first, second]) =
-        (peer.local_addr().unwrap(), [1, 2].map(|host| ([127, 0, 0, host], router.port).into()));
+    let socket = router.node().socket().unwrap();
+    let peer = router.unconnected_socket(false);
+    let address = peer.local_addr().unwrap();
+    let first = ([127, 0, 0, 1], router.port).into();
+    let second = ([127, 0, 0, 2], router.port).into();
+
     socket.set_manual_accept(true);
     let exchange = |server: std::net::SocketAddr| {
         peer.send_to(b"hello", server).unwrap();
         socket.recv_from(&mut []).unwrap();
-        socket.accept(address).and_then(|()| socket.send_to(b"reply", address)).unwrap();
+        socket.accept(address).unwrap();
+        socket.send_to(b"reply", address).unwrap();
         recv_from(&peer).1
     };
+
     assert_eq!([exchange(first), exchange(second)], [first; 2]);
-    router.wait_for("the second session to lapse", |status| status.sessions.pending == 0);
+    router.wait_for("the second session to expire", |status| status.sessions.pending == 0);
     assert_eq!(exchange(first), first);
 }

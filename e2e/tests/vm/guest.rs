@@ -5,26 +5,26 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::process::Command;
 use std::{env, fs, process};
 
-use net64_e2e::{Sandbox, TestRouter, succeed};
+use net64_e2e::{Sandbox, TestRouter, succeed, until};
 use net64_router::status::Status;
 use net64_testbed::{Host, Namespace, Network, wait_until};
 
-/// A NIC drops what its ring cannot hold, and the host may stop a virtual CPU for the length of a burst.
+/// The size of a NIC's receive ring. A NIC drops what its ring cannot hold, and the host may stop a virtual CPU for the length of a burst.
 const RING_ENTRIES: u32 = 2048;
 
-/// What this guest's kernel and driver should give the router.
+/// Returns the backend that this guest's kernel and driver should give the router.
 pub fn backend() -> String {
     env::var("NET64_GUEST_BACKEND").expect("these tests run only in the guests of `cargo xtask vm`")
 }
 
-/// Each NIC in a namespace of its own, down and with no address.
+/// Puts each NIC in a namespace of its own, down and with no address.
 pub fn bare_network() -> Network {
     // Outside a guest, this stops the test before it touches an interface.
     backend();
     Network { server: take_nic("server0", 1), client: take_nic("client0", 2) }
 }
 
-/// Both NICs, up and with their addresses.
+/// Makes a sandbox on the two NICs, which are up and have their addresses.
 pub fn sandbox() -> Sandbox {
     let network = bare_network();
     bring_up(&network);
@@ -55,7 +55,7 @@ fn mac(host: &Host) -> String {
 pub fn wait_for_link(Network { server, client }: &Network) {
     for ip in [server.ipv4.to_string(), server.ipv6.to_string()] {
         let ping = || client.namespace.command("ping").args(["-n", "-c", "1", "-W", "0.3", &ip]).output().unwrap();
-        wait_until(&format!("{ip} to answer ping"), || ping().status.success().then_some(())).unwrap();
+        until(&format!("{ip} to answer ping"), || ping().status.success());
     }
 }
 
@@ -73,8 +73,8 @@ fn take_nic(iface: &str, number: u8) -> Host {
         ipv4: Ipv4Addr::new(192, 0, 2, number),
         ipv6: Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, number.into()),
     };
-    let settings = ["default/accept_dad=0", "default/keep_addr_on_down=1"].map(|line| line.split_once('=').unwrap());
-    for (name, value) in settings {
+
+    for (name, value) in [("default/accept_dad", "0"), ("default/keep_addr_on_down", "1")] {
         host.namespace.run(|| fs::write(format!("/proc/sys/net/ipv6/conf/{name}"), value)).unwrap();
     }
 
@@ -90,13 +90,13 @@ fn take_nic(iface: &str, number: u8) -> Host {
     if run(&host, &format!("ethtool --driver {iface}")).contains("driver: igb") {
         run(&host, &format!("ethtool --set-ring {iface} rx {RING_ENTRIES}"));
         run(&host, &format!("ethtool --config-nfc {iface} rx-flow-hash udp4 sdfn"));
-        // The driver offers it, and QEMU then sends all the segments as one datagram.
+        // The driver offers segmentation, and QEMU then sends all the segments as one datagram.
         run(&host, &format!("ethtool --features {iface} tx-udp-segmentation off"));
     }
     host
 }
 
-/// A router's flags for the server's interface, and then `others`.
+/// Returns a router's flags for the server's interface, and then `others`.
 pub fn flags(sandbox: &Sandbox, others: &str) -> String {
     let limits = "--max-nodes 2 --session-rate 1000000 --idle-timeout off --pending-timeout off";
     format!("--iface {} {limits} {others}", sandbox.server().iface)
@@ -120,5 +120,6 @@ pub fn start(flags: &str) -> TestRouter {
 /// Checks that the router has this guest's backend, and that no packet has taken the companion socket.
 pub fn assert_backend(status: &Status) {
     assert_eq!(status.backend.to_string(), backend(), "{}", status.backend_reason);
-    assert_eq!((status.packets.received_by.socket, status.packets.sent_by.socket), (0, 0), "{status:#?}");
+    assert_eq!(status.packets.received_by.socket, 0, "{status:#?}");
+    assert_eq!(status.packets.sent_by.socket, 0, "{status:#?}");
 }

@@ -1,19 +1,17 @@
 //! Traffic that goes on while a test breaks something.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::mpsc::{self, TryRecvError};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use net64_e2e::Client;
-use net64_testbed::wait_until;
+use net64_e2e::{Client, SetOnDrop, until};
 
 /// The most datagrams that a client sends before it waits for their echoes.
 const WINDOW: u64 = 32;
-/// After this long the client takes the rest as lost.
-const PAUSE: Duration = Duration::from_millis(50);
+/// After this long the client takes the missing echoes as lost.
+const ECHO_TIMEOUT: Duration = Duration::from_millis(50);
 
-/// A datagram whose first bytes determine its length and the rest.
+/// Returns a datagram whose first bytes determine its length and the rest.
 pub fn numbered(number: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(number);
     let mut payload = vec![0; random.usize(8..=1400)];
@@ -22,7 +20,7 @@ pub fn numbered(number: u64) -> Vec<u8> {
     payload
 }
 
-/// The number of such a datagram, which must be intact.
+/// Returns the number of a datagram that [`numbered`] made, and checks that it is intact.
 pub fn number_of(payload: &[u8]) -> u64 {
     let number = u64::from_le_bytes(*payload.first_chunk().expect("a datagram was cut short"));
     let sent = numbered(number);
@@ -50,13 +48,17 @@ impl Load {
     /// Sends from `client` for as long as `work` takes.
     pub fn during<T>(client: &Client, work: impl FnOnce(&Self) -> T) -> T {
         let load = &Self::default();
-        client.0.set_read_timeout(Some(PAUSE)).unwrap();
+        let is_over = &AtomicBool::new(false);
+        client.0.set_read_timeout(Some(ECHO_TIMEOUT)).unwrap();
+
         thread::scope(|scope| {
-            // Dropped on a panic too.
-            let (_working, done) = mpsc::channel::<()>();
+            let _stop = SetOnDrop(is_over);
             scope.spawn(move || {
-                let rounds = (0..).take_while(|_| done.try_recv() == Err(TryRecvError::Empty));
-                rounds.for_each(|round| load.exchange(client, round * WINDOW));
+                let mut first = 0;
+                while !is_over.load(Ordering::Relaxed) {
+                    load.exchange(client, first);
+                    first += WINDOW;
+                }
             });
             work(load)
         })
@@ -69,7 +71,7 @@ impl Load {
         }
         let mut buffer = [0; 2048];
         for _ in 0..WINDOW {
-            let Ok(len) = client.0.recv(&mut buffer) else { return thread::sleep(PAUSE) };
+            let Ok(len) = client.0.recv(&mut buffer) else { return thread::sleep(ECHO_TIMEOUT) };
             number_of(&buffer[..len]);
             self.echoes.fetch_add(1, Ordering::Relaxed);
         }
@@ -78,6 +80,6 @@ impl Load {
     /// Waits for more echoes than can have been on their way already.
     pub fn assert_served(&self) {
         let goal = self.echoes.load(Ordering::Relaxed) + 10 * WINDOW;
-        wait_until("the load to be echoed", || (self.echoes.load(Ordering::Relaxed) >= goal).then_some(())).unwrap();
+        until("the load to be echoed", || self.echoes.load(Ordering::Relaxed) >= goal);
     }
 }

@@ -26,8 +26,9 @@ fn without_cap_perfmon_a_router_serves_or_on_an_old_kernel_asks_for_it() {
             );
         }
         let router = guest::serve(sandbox, "--backend xdp");
-        let (_echo, client) = (router.echo(""), router.client());
-        (0..20).for_each(|len| client.assert_echo(len));
+        let _echo = router.echo("");
+        let client = router.client();
+        client.assert_echoes(0..20);
         assert_backend(&router.status());
     });
     restricted.join().unwrap();

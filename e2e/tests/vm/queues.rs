@@ -11,15 +11,20 @@ fn every_queue_serves(threads: &str) {
     let router = guest::start(threads);
     let _nodes = [router.echo(""), router.echo("")];
     let clients: Vec<_> = (0..FLOWS).map(|_| router.client()).collect();
+
     for len in [0, 64, 700, 1472] {
-        clients.iter().for_each(|client| client.assert_echo(len));
+        for client in &clients {
+            client.assert_echo(len);
+        }
     }
 
     let status = router.status();
     assert_backend(&status);
-    assert!(status.queues.len() > 1 && status.queues.iter().all(|queue| queue.received > 0), "{status:#?}");
+    assert!(status.queues.len() > 1, "{status:#?}");
+    assert!(status.queues.iter().all(|queue| queue.received > 0), "{status:#?}");
     assert!(status.nodes.iter().all(|node| node.packets_received > 0), "{status:#?}");
-    assert_eq!((status.sessions.accepted as usize, drops(&status)), (FLOWS, vec![]));
+    assert_eq!(status.sessions.accepted as usize, FLOWS);
+    assert_eq!(drops(&status), []);
 }
 
 #[test]

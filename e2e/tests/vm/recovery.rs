@@ -15,13 +15,14 @@ fn a_node_killed_under_load_gives_back_its_frames_and_its_slot() {
     Load::during(&router.client(), |load| {
         for _ in 0..3 {
             load.assert_served();
-            let successor = router.echo("");
-            kill(&std::mem::replace(&mut node, successor));
+            let next_node = router.echo("");
+            kill(&std::mem::replace(&mut node, next_node));
             router.wait_for("the slot to be free", |status| status.nodes.len() == 1 && status.nodes_leaving == 0);
         }
         load.assert_served();
     });
     assert_backend(&router.status());
+
     kill(&node);
     router.wait_for("every frame to be back", |status| {
         status.nodes.is_empty() && status.nodes_leaving == 0 && status.frames.with_nodes == 0
@@ -34,8 +35,8 @@ fn a_router_killed_under_load_leaves_the_nic_working_and_starts_again() {
     Load::during(&router.client(), |load| {
         let _node = router.echo("");
         load.assert_served();
-        let TestRouter { process: router, sandbox } = router;
-        kill(&router);
+        let TestRouter { process, sandbox } = router;
+        kill(&process);
         let network = sandbox.network.as_ref().unwrap();
         wait_for_link(network);
         assert!(!run(&network.server, "ip link show server0").contains("xdp"));
@@ -50,10 +51,12 @@ fn a_router_is_taken_over_under_load_and_the_link_stays_up() {
     let mut router = guest::start("");
     let _node = router.echo("");
     let changes = |router: &TestRouter| run(router.server(), "ip -statistics -statistics -json link show server0");
+
     let carrier_changes = |router: &TestRouter| {
         let link: serde_json::Value = serde_json::from_str(&changes(router)).unwrap();
         link[0]["stats64"]["tx"]["carrier_changes"].as_u64().unwrap()
     };
+
     let before = carrier_changes(&router);
     Load::during(&router.client(), |load| {
         load.assert_served();
@@ -61,7 +64,8 @@ fn a_router_is_taken_over_under_load_and_the_link_stays_up() {
         router.take_over(&flags);
         assert_serves_by_xdp(&router, load);
     });
-    assert_eq!((router.status().sessions.accepted > 0, carrier_changes(&router)), (true, before));
+    assert!(router.status().sessions.accepted > 0);
+    assert_eq!(carrier_changes(&router), before);
 }
 
 #[test]
@@ -80,13 +84,14 @@ fn service_resumes_when_the_link_comes_back() {
     });
 }
 
-/// The companion socket serves until the queues are bound and the client's hardware address is known again.
+/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the client's hardware address is known again.
 fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
     let by_socket = |status: &Status| (status.packets.received_by.socket, status.packets.sent_by.socket);
     let served_by_xdp = || {
         let before = by_socket(&router.status());
         load.assert_served();
-        Some(router.status()).filter(|status| by_socket(status) == before)
+        let status = router.status();
+        (by_socket(&status) == before).then_some(status)
     };
     let status = wait_until("the load to stay off the companion socket", served_by_xdp).unwrap();
     assert_eq!(status.backend.to_string(), guest::backend(), "{}", status.backend_reason);

@@ -7,7 +7,8 @@ use crate::guest::{self, run};
 
 /// Puts a VLAN on the host's interface, and makes that its interface.
 fn add_vlan(host: &mut Host, protocol: &str, id: u16) {
-    let (lower, upper) = (&host.iface, format!("vlan{id}"));
+    let lower = &host.iface;
+    let upper = format!("vlan{id}");
     run(host, &format!("ip link set {lower} up"));
     run(host, &format!("ip link add link {lower} name {upper} type vlan protocol {protocol} id {id}"));
     host.iface = upper;
@@ -17,15 +18,21 @@ fn assert_serves(network: Network, largest: usize) {
     guest::bring_up(&network);
     let router = guest::serve(Sandbox::new(Some(network)), "");
     let _echo = router.echo("");
+
     for ipv6 in [false, true] {
         // A flow for each size, so that they come by all of the NIC's queues.
         let client = || router.client_over(ipv6);
         let largest = if ipv6 { largest - 20 } else { largest };
-        (0..largest).step_by(61).chain([largest]).for_each(|len| client().assert_echo(len));
+        for len in (0..largest).step_by(61).chain([largest]) {
+            client().assert_echo(len);
+        }
     }
+
     let status = router.status();
-    assert_eq!((status.backend.to_string().as_str(), drops(&status)), ("xdp-generic", vec![]));
-    assert_eq!((status.packets.received_by.socket, status.packets.sent_by.socket), (0, 0), "{status:#?}");
+    assert_eq!(status.backend.to_string().as_str(), "xdp-generic");
+    assert_eq!(drops(&status), []);
+    assert_eq!(status.packets.received_by.socket, 0, "{status:#?}");
+    assert_eq!(status.packets.sent_by.socket, 0, "{status:#?}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use net64_e2e::{TestRouter, assert_fails_saying, drops, run_on};
 
 use crate::guest::{self, assert_backend};
 
-/// How many packets the kernel has taken from drivers by busy polling.
+/// Returns how many packets the kernel has taken from drivers by busy polling.
 fn busy_polled(router: &TestRouter) -> u64 {
     let table = router.on_server(|| std::fs::read_to_string("/proc/thread-self/net/netstat")).unwrap();
     let mut lines = table.lines().map(str::split_whitespace);
@@ -20,8 +20,9 @@ fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_slee
         let defer = format!("echo 2 > {settings}/napi_defer_hard_irqs; echo 5000000 > {settings}/gro_flush_timeout");
         let with_sysfs = |script: &str| format!("mkdir -p /mnt; mount -t sysfs none /mnt; {script}; umount /mnt");
         run_on(router.server(), &with_sysfs(&defer));
-        let (_echo, client) = (router.echo("--wait sleep"), router.client());
-        (0..200).for_each(|len| client.assert_echo(len));
+        let _echo = router.echo("--wait sleep");
+        let client = router.client();
+        client.assert_echoes(0..200);
         run_on(
             router.server(),
             &with_sysfs(&format!("echo 0 > {settings}/napi_defer_hard_irqs; echo 0 > {settings}/gro_flush_timeout")),
@@ -34,7 +35,7 @@ fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_slee
     }
 }
 
-/// No guest has both a kernel and a driver that can.
+/// No guest has both a kernel and a driver that can offload checksums.
 #[test]
 fn checksum_offload_is_refused_where_replies_would_leave_unfinished() {
     let sandbox = guest::sandbox();

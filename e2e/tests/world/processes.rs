@@ -2,76 +2,16 @@
 
 use std::collections::HashSet;
 use std::net::UdpSocket;
-use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
-use std::process::Command;
 use std::time::{Duration, Instant, SystemTime};
 
-use net64_e2e::programs;
-use net64_testbed::{Process, free_udp_port, wait_until};
+use net64_e2e::{TEST_TIMEOUT, assert_fails_saying, until};
+use net64_testbed::wait_until;
 use net64_world::client::{Connection, Habits, Pilot};
 use net64_world::sim::{Input, Tick};
 use net64_world::wire::{ItemId, Kind, Secret};
 use rustix::process::{Pid, Signal};
-use tempfile::TempDir;
 
-pub struct WorldFolder {
-    directory: TempDir,
-    pub port: u16,
-}
-
-impl WorldFolder {
-    pub fn new() -> Self {
-        Self { directory: TempDir::new().unwrap(), port: free_udp_port() }
-    }
-
-    pub fn path(&self, name: &str) -> PathBuf {
-        self.directory.path().join(name)
-    }
-
-    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>, words: &str) -> Command {
-        let mut command = Command::new(program);
-        command.args(words.split_whitespace()).current_dir(&self.directory).process_group(0);
-        command.env("NET64_CONTROL", self.path("control")).env_remove("SUDO_UID").env_remove("NET64_WORLD");
-        command
-    }
-
-    pub fn spawn(&self, words: &str) -> Process {
-        Process::spawn(self.command(programs::world(), words)).unwrap()
-    }
-
-    pub fn serve(&self, flags: &str) -> Process {
-        let world = self.spawn(&format!("serve {flags} -- --port {} --stall-timeout 5s", self.port));
-        world.wait_for_output("(world-store").unwrap();
-        world
-    }
-
-    pub fn bots(&self, words: &str) -> Process {
-        self.spawn(&format!("bots {words} --server 127.0.0.1:{}", self.port))
-    }
-
-    pub fn number(&self, query: &str) -> i64 {
-        let database = rusqlite::Connection::open(self.path("world-data/world.db")).unwrap();
-        database.query_row(query, [], |row| row.get(0)).unwrap()
-    }
-
-    /// Those of the processes that `serve` has started: the router's, and then each shard's.
-    fn pids(&self) -> Vec<i32> {
-        let output = self.command(programs::net64(), "status --json").output().unwrap();
-        let text = String::from_utf8(output.stdout).unwrap();
-        text.lines()
-            .filter_map(|line| line.trim().strip_prefix("\"pid\": ")?.trim_end_matches(',').parse().ok())
-            .collect()
-    }
-}
-
-pub fn assert_fails_saying(process: &Process, words: &str) {
-    assert!(
-        matches!(process.wait_for_exit().unwrap().code(), Some(1 | 2)) && process.output().contains(words),
-        "{}",
-        process.output()
-    );
-}
+use crate::folder::WorldFolder;
 
 #[test]
 fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
@@ -80,20 +20,20 @@ fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
     let bots = folder.bots("20 --roam 60 --actions 120");
     let has_crossings =
         |line: &str| line.contains("in_view=") && !line.contains("in_view=0") && !line.ends_with("hand_offs=0");
-    wait_until("some play", || (world.output().lines().filter(|line| has_crossings(line)).count() > 5).then_some(()))
-        .unwrap();
+
+    until("some play", || world.output().lines().filter(|line| has_crossings(line)).count() > 5);
     world.signal(Signal::TERM);
     assert!(world.wait_for_exit().unwrap().success());
     bots.signal(Signal::INT);
-    assert!(bots.wait_for_exit().unwrap().success() && bots.output().contains("unreadable=0"), "{}", bots.output());
+    assert!(bots.wait_for_exit().unwrap().success(), "{}", bots.output());
+    assert!(bots.output().contains("unreadable=0"), "{}", bots.output());
 
-    assert_eq!(["PRAGMA user_version", "SELECT count(*) FROM items"].map(|query| folder.number(query)), [1, 60]);
-    assert!(
-        folder.number("SELECT count(*) FROM characters WHERE is_flying") == 10
-            && folder.number("SELECT count(chunk) FROM items") > 0
-    );
+    assert_eq!(["PRAGMA user_version", "SELECT count(*) FROM items"].map(|query| folder.query_number(query)), [1, 60]);
+    assert!(folder.query_number("SELECT count(*) FROM characters WHERE is_flying") == 10);
+    assert!(folder.query_number("SELECT count(chunk) FROM items") > 0);
     let journals: Vec<_> = folder.path("journals").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     assert_eq!(journals.len(), 2, "{}", world.output());
+
     for journal in journals {
         folder.spawn(&format!("replay {}", journal.display())).wait_for_output("hashes are the same").unwrap();
     }
@@ -102,13 +42,16 @@ fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
 #[test]
 fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_alone() {
     let folder = WorldFolder::new();
-    assert_fails_saying(&folder.bots("1"), "start `net64-world serve` here");
+    assert_fails_saying(&folder.bots("1"), &["start `net64-world serve` here"]);
     let world = folder.serve("--shards 1");
-    let [second, stray] = ["serve", "node --index 0 --shards 1"].map(|words| folder.spawn(words));
-    [second, stray].iter().for_each(|process| assert_fails_saying(process, "a world is already running in world-data"));
+    let second = folder.spawn("serve");
+    let stray = folder.spawn("node --index 0 --shards 1");
+    for process in [second, stray].iter() {
+        assert_fails_saying(process, &["a world is already running in world-data"]);
+    }
     std::fs::create_dir(folder.path("alias")).unwrap();
     std::os::unix::fs::symlink(folder.path("world-data/world.db"), folder.path("alias/world.db")).unwrap();
-    assert_fails_saying(&folder.spawn("serve --world alias"), "a world is already running in");
+    assert_fails_saying(&folder.spawn("serve --world alias"), &["a world is already running in"]);
     world.signal(Signal::TERM);
     world.wait_for_exit().unwrap();
 
@@ -119,13 +62,14 @@ fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_
         ("", "not a database"),
     ] {
         match change {
-            "" => std::fs::write(&path, "a letter to somebody, and long enough to be taken for a header").unwrap(),
+            "" => std::fs::write(&path, "just some plain text, and long enough to be taken for a header").unwrap(),
             _ => rusqlite::Connection::open(&path).unwrap().execute_batch(change).unwrap(),
         }
         let before = std::fs::read(&path).unwrap();
-        assert_fails_saying(&folder.spawn("serve"), reason);
+        assert_fails_saying(&folder.spawn("serve"), &[reason]);
         assert!(std::fs::read(&path).unwrap() == before);
     }
+
     for (words, reason) in [
         ("serve --spawn 91,0", "within 90"),
         ("serve --world other --record world-data/secret", "cannot record in"),
@@ -133,7 +77,7 @@ fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_
         ("play", "needs a terminal"),
         ("replay world-data/secret", "no journal"),
     ] {
-        assert_fails_saying(&folder.spawn(words), reason);
+        assert_fails_saying(&folder.spawn(words), &[reason]);
     }
 }
 
@@ -141,6 +85,19 @@ struct Player {
     socket: UdpSocket,
     connection: Connection,
     pilot: Option<Pilot>,
+}
+
+impl Player {
+    /// Opens a new connection for the character with this number. The player stands still until it is given a pilot.
+    fn connect(folder: &WorldFolder, number: usize) -> Self {
+        let secret = Secret::from_hex(&std::fs::read_to_string(folder.path("world-data/secret")).unwrap()).unwrap();
+        let ticket = secret.issue(format!("p{number}").parse().unwrap(), SystemTime::now() + Duration::from_secs(600));
+
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        socket.connect(("127.0.0.1", folder.port)).unwrap();
+        socket.set_nonblocking(true).unwrap();
+        Self { socket, connection: Connection::new(ticket), pilot: None }
+    }
 }
 
 /// Walkers who place and pick up all the time, where four regions meet.
@@ -152,50 +109,39 @@ struct Party<'a> {
 impl<'a> Party<'a> {
     const SIZE: usize = 8;
 
-    fn connect(folder: &WorldFolder, number: usize) -> (UdpSocket, Connection) {
-        let secret = Secret::from_hex(&std::fs::read_to_string(folder.path("world-data/secret")).unwrap()).unwrap();
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        socket.connect(("127.0.0.1", folder.port)).and_then(|()| socket.set_nonblocking(true)).unwrap();
-        (
-            socket,
-            Connection::new(
-                secret.issue(format!("p{number}").parse().unwrap(), SystemTime::now() + Duration::from_secs(600)),
-            ),
-        )
-    }
-
     fn new(folder: &'a WorldFolder) -> Self {
-        let player = |number| {
-            let (socket, connection) = Self::connect(folder, number);
-            Player { socket, connection, pilot: None }
-        };
-        Self { folder, players: (0..Self::SIZE).map(player).collect() }
+        Self { folder, players: (0..Self::SIZE).map(|number| Player::connect(folder, number)).collect() }
     }
 
     fn reconnect(&mut self, number: usize) {
-        (self.players[number].socket, self.players[number].connection) = Self::connect(self.folder, number);
+        let pilot = self.players[number].pilot.take();
+        self.players[number] = Player { pilot, ..Player::connect(self.folder, number) };
     }
 
+    /// Gives each player a pilot made from this seed or, given `None`, has them all stand still.
     fn set_busy(&mut self, seed: Option<u64>) {
         let habits = Habits { flies: false, roam: 14.0, fires: 0.0, places: 4.0 };
-        (0..)
-            .zip(&mut self.players)
-            .for_each(|(number, player)| player.pilot = seed.map(|seed| Pilot::new(habits, seed * 100 + number)));
+        for (number, player) in (0..).zip(&mut self.players) {
+            player.pilot = seed.map(|seed| Pilot::new(habits, seed * 100 + number));
+        }
     }
 
-    /// At the pace of a game.
+    /// Plays at the pace of a game, until a condition holds.
     fn play_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
-        let deadline = Instant::now() + Duration::from_secs(60);
+        let deadline = Instant::now() + TEST_TIMEOUT;
         while !holds(self) {
             assert!(Instant::now() < deadline, "waited in vain for {what}: {:?}", self.places());
             for number in 0..Self::SIZE {
-                let (Player { socket, connection, pilot }, mut buffer) = (&mut self.players[number], [0; 1500]);
+                let Player { socket, connection, pilot } = &mut self.players[number];
+                let mut buffer = [0; 1500];
                 while let Ok(len) = socket.recv(&mut buffer) {
                     connection.receive(&buffer[..len]);
                 }
                 let input =
                     pilot.as_mut().map_or(Input::default(), |pilot| pilot.steer(&{ connection.body }, connection, 1));
-                _ = connection.tick(input).map(|datagram| socket.send(datagram));
+                if let Some(datagram) = connection.tick(input) {
+                    _ = socket.send(datagram);
+                }
                 if connection.has_timed_out() {
                     self.reconnect(number);
                 }
@@ -209,7 +155,7 @@ impl<'a> Party<'a> {
         self.play_until("time to pass", |_| Instant::now() >= end);
     }
 
-    /// Each player's items, and last those that the first sees on the ground.
+    /// Returns each player's items, and last those that the first sees on the ground.
     fn places(&self) -> Vec<Vec<ItemId>> {
         let seen = self.players[0]
             .connection
@@ -218,11 +164,13 @@ impl<'a> Party<'a> {
             .map(|(id, _)| ItemId(id.number()));
         let mut places: Vec<Vec<_>> =
             self.players.iter().map(|it| it.connection.inventory.to_vec()).chain([seen.collect()]).collect();
-        places.iter_mut().for_each(|items| items.sort());
+        for items in &mut places {
+            items.sort();
+        }
         places
     }
 
-    /// A duplicate would never go away, so this would never end.
+    /// Plays until no item is missing or duplicated. A duplicate would never go away, so it fails the test.
     fn wait_until_each_item_is_in_one_place(&mut self) {
         self.play_until("each item to be in one place", |party| {
             let all = party.places().concat();
@@ -235,11 +183,21 @@ impl<'a> Party<'a> {
 #[test]
 fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_interval() {
     const FLAGS: &str = "--shards 4 --spread 5 --save-interval 1s";
-    let (folder, mut random) = (WorldFolder::new(), fastrand::Rng::with_seed(9));
-    let (mut world, mut party) = (folder.serve(FLAGS), Party::new(&folder));
+    let folder = WorldFolder::new();
+    let mut random = fastrand::Rng::with_seed(9);
+    let mut world = folder.serve(FLAGS);
+    let mut party = Party::new(&folder);
     let kill = |pid| _ = rustix::process::kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL);
-    let running = || wait_until("every node", || Some(folder.pids()).filter(|pids| pids.len() == 6)).unwrap();
-    // The router, and each node, of which the first shard and the store share a process.
+
+    let running = || {
+        let all_pids = || {
+            let pids = folder.pids();
+            (pids.len() == 6).then_some(pids)
+        };
+        wait_until("every node", all_pids).unwrap()
+    };
+
+    // The victims are the router and each node, of which the first shard and the store share a process.
     for victim in 0..6 {
         party.wait_until_each_item_is_in_one_place();
         let pid = running()[victim];
@@ -247,7 +205,9 @@ fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_in
         party.play_for(Duration::from_millis(random.u64(500..1500)));
         kill(pid);
         party.set_busy(None);
-        (0..Party::SIZE).for_each(|number| party.reconnect(number));
+        for number in 0..Party::SIZE {
+            party.reconnect(number);
+        }
     }
 
     party.wait_until_each_item_is_in_one_place();
@@ -256,21 +216,28 @@ fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_in
     party.play_until("items to move", |party| party.places() != before);
     party.set_busy(None);
     party.wait_until_each_item_is_in_one_place();
+
     let is_saved = |party: &Party<'_>| {
         let held = |(player, items): (&Player, &Vec<ItemId>)| {
             let character = player.connection.welcome.unwrap().character;
-            let sum =
-                folder.number(&format!("SELECT coalesce(sum(1 << id), 0) FROM items WHERE character = {character}"));
+            let sum = folder
+                .query_number(&format!("SELECT coalesce(sum(1 << id), 0) FROM items WHERE character = {character}"));
             sum == items.iter().map(|item| 1 << item.0).sum::<i64>()
         };
         party.players.iter().zip(&party.places()).all(held)
     };
+
     party.play_until("a save in the background", is_saved);
-    let (saved, pids) = (party.places(), running());
+    let saved = party.places();
+    let pids = running();
     world.signal(Signal::KILL);
-    pids.into_iter().for_each(kill);
+    for pid in pids {
+        kill(pid);
+    }
     world = folder.serve(FLAGS);
-    (0..Party::SIZE).for_each(|number| party.reconnect(number));
+    for number in 0..Party::SIZE {
+        party.reconnect(number);
+    }
     party.wait_until_each_item_is_in_one_place();
     assert_eq!(party.places(), saved, "{}", world.output());
 }

@@ -1,9 +1,9 @@
 //! `play` and `watch`, in tmux.
 
-use net64_e2e::programs;
+use net64_e2e::{programs, until};
 use net64_testbed::{Process, wait_until};
 
-use crate::processes::WorldFolder;
+use crate::folder::WorldFolder;
 
 struct Terminal<'a> {
     folder: &'a WorldFolder,
@@ -16,7 +16,7 @@ impl<'a> Terminal<'a> {
     fn open(folder: &'a WorldFolder, variables: &str, words: &str) -> Self {
         let terminal =
             Self { folder, _server: Process::spawn(folder.command("tmux", &format!("{} -D", Self::TMUX))).unwrap() };
-        wait_until("tmux", || folder.path("tmux").exists().then_some(())).unwrap();
+        until("tmux", || folder.path("tmux").exists());
         let world = programs::world();
         let script = format!(
             "stty -g >before; env {variables} {world} {words}; code=$?; stty -g | cmp - before && echo ended with $code; cat"
@@ -31,7 +31,7 @@ impl<'a> Terminal<'a> {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// Returns the screen, with its colours.
+    /// Waits until the screen meets a condition, and returns it with its colours.
     fn wait_for(&self, holds: impl Fn(&str) -> bool) -> String {
         let screen = || self.tmux(&["capture-pane", "-p"]);
         wait_until("the screen", || holds(&screen()).then_some(())).unwrap_or_else(|_| panic!("{}", screen()));
@@ -60,19 +60,29 @@ fn a_person_plays_in_true_colour_until_the_character_logs_in_elsewhere() {
     let _world = folder.serve("--shards 2 --spread 0");
     let ticket = folder.spawn("ticket bot0 --ttl 5m");
     assert!(ticket.wait_for_exit().unwrap().success());
+
     let terminal = Terminal::open(
         &folder,
         "COLORTERM=truecolor",
         &format!("play --server 127.0.0.1:{} --ticket {}", folder.port, ticket.output().trim()),
     );
+
     terminal.wait_for(|screen| screen.contains("Idle") && screen.contains("items 3/8"));
     terminal.press("p", "items 2/8");
-    // It is refused if the item has yet to be seen, so it is pressed until it works.
-    terminal.wait_for(|screen| screen.contains("items 3/8") || !terminal.tmux(&["send-keys", "e"]).is_empty());
+    // Picking up is refused if the item has yet to be seen, so the key is pressed until it works.
+    terminal.wait_for(|screen| {
+        let is_picked_up = screen.contains("items 3/8");
+        if !is_picked_up {
+            terminal.tmux(&["send-keys", "e"]);
+        }
+        is_picked_up
+    });
+
     terminal.press("w", "Moving");
     terminal.press("f", "Flying");
     let screen = terminal.assert_fills(120, 40);
-    assert!(screen.contains("38;2;") && screen.contains("255;255;255"));
+    assert!(screen.contains("38;2;"));
+    assert!(screen.contains("255;255;255"));
     terminal.assert_fills(1, 1);
     terminal.assert_fills(80, 24);
 
@@ -84,13 +94,15 @@ fn a_person_plays_in_true_colour_until_the_character_logs_in_elsewhere() {
 #[test]
 fn an_operator_watches_in_256_colours() {
     let folder = WorldFolder::new();
-    let (_world, _bots) = (folder.serve("--shards 3 --spawn -60,179.999"), folder.bots("12"));
+    let _world = folder.serve("--shards 3 --spawn -60,179.999");
+    let _bots = folder.bots("12");
     let terminal = Terminal::open(&folder, "-u COLORTERM TERM=xterm-256color", "watch");
     terminal.wait_for(|screen| screen.contains("12 players") && screen.contains("■ 2:"));
     terminal.press("g", "179.99");
     terminal.press("+", "5.3 m a pixel");
     let screen = terminal.assert_fills(90, 25);
-    assert!(screen.contains("38;5;") && !screen.contains("38;2;"));
+    assert!(screen.contains("38;5;"));
+    assert!(!screen.contains("38;2;"));
     terminal.tmux(&["send-keys", "q"]);
     terminal.assert_is_given_back(0);
 }

@@ -11,20 +11,20 @@ pub fn udp(source: u16, destination: u16, payload: &[u8]) -> Vec<u8> {
     [header.as_flattened(), payload].concat()
 }
 
-/// From 127.0.0.1 to itself. `fragment` is the field of flags and offset.
+/// Returns an IPv4 packet from 127.0.0.1 to itself. `fragment` is the field of flags and offset.
 pub fn ipv4(protocol: u8, id: u16, fragment: u16, payload: &[u8]) -> Vec<u8> {
     let words =
         [0x4500, 20 + payload.len() as u16, id, fragment, 0x4000 | u16::from(protocol), 0, 0x7f00, 1, 0x7f00, 1];
     [words.map(u16::to_be_bytes).as_flattened(), payload].concat()
 }
 
-/// From ::1 to itself.
+/// Returns an IPv6 packet from ::1 to itself.
 pub fn ipv6(next: u8, payload: &[u8]) -> Vec<u8> {
     let address = 1_u128.to_be_bytes();
     [&[0x60, 0, 0, 0][..], &(payload.len() as u16).to_be_bytes(), &[next, 64], &address, &address, payload].concat()
 }
 
-/// An IPv4 packet of the flow from this port.
+/// Returns an IPv4 packet of the flow from this port.
 pub fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
     ipv4(UDP, 0, 0, &udp(port, 9, payload))
 }
@@ -32,7 +32,8 @@ pub fn datagram(port: u16, payload: &[u8]) -> Vec<u8> {
 /// Splits an IP payload into packets with `size` bytes of it each, a multiple of 8.
 pub fn fragments(v6: bool, protocol: u8, id: u16, payload: &[u8], size: usize) -> Vec<Vec<u8>> {
     let fragment = |(index, piece): (usize, &[u8])| {
-        let (offset, more) = ((index * size) as u16, u16::from((index + 1) * size < payload.len()));
+        let offset = (index * size) as u16;
+        let more = u16::from((index + 1) * size < payload.len());
         if v6 {
             let header = [u16::from(protocol) << 8, offset | more, 0, id].map(u16::to_be_bytes);
             ipv6(44, &[header.as_flattened(), piece].concat())
@@ -43,7 +44,7 @@ pub fn fragments(v6: bool, protocol: u8, id: u16, payload: &[u8], size: usize) -
     payload.chunks(size).enumerate().map(fragment).collect()
 }
 
-/// A frame with a VLAN tag of each of these types, padded to the least size.
+/// Returns a frame with a VLAN tag of each of these types, padded to the least size.
 pub fn ethernet(tags: &[u16], ip: &[u8]) -> Vec<u8> {
     let mut frame = vec![2; 12];
     frame.extend(tags.iter().flat_map(|&tag| [tag, 7]).flat_map(u16::to_be_bytes));
@@ -71,9 +72,13 @@ impl File {
         file
     }
 
-    /// A little-endian pcap file of these packets, all at one time.
+    /// Makes a little-endian pcap file of these packets, all at one time.
     pub fn of(link: u16, packets: &[Vec<u8>]) -> Self {
-        packets.iter().fold(Self::pcap(false, false, link), |file, packet| file.record([0, 0], packet, packet.len()))
+        let mut file = Self::pcap(false, false, link);
+        for packet in packets {
+            file = file.record([0, 0], packet, packet.len());
+        }
+        file
     }
 
     /// Adds a pcap record with the first `kept` bytes of `packet`.

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 const NET64: &str = env!("CARGO_BIN_EXE_net64");
 
-/// The file's name says nothing of its format.
+/// Runs `load --replay` on a capture, in a file whose name says nothing of its format.
 fn replay(mut command: Command, capture: &[u8], args: &str) -> Output {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("capture.txt");
@@ -24,14 +24,17 @@ fn replay(mut command: Command, capture: &[u8], args: &str) -> Output {
     command.args(["load", "--replay"]).arg(path).args(args.split_whitespace()).output().unwrap()
 }
 
-/// Plays a capture at a server that answers so. Returns too what the server heard from each client.
+/// Plays a capture at a server that replies with `answer`. Returns the command's output, and what the server heard from
+/// each client.
 fn play(capture: &[u8], flags: &str, answer: fn(&[u8]) -> &[u8]) -> (Output, Vec<Vec<Vec<u8>>>) {
     let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
     socket.set_read_timeout(Some(Duration::from_millis(20))).unwrap();
     let args = format!("{} {flags}", socket.local_addr().unwrap());
+
     thread::scope(|scope| {
         let client = scope.spawn(|| replay(Command::new(NET64), capture, &args));
-        let (mut heard, mut buffer) = (HashMap::<_, Vec<_>>::new(), vec![0; 1 << 16]);
+        let mut heard = HashMap::<_, Vec<_>>::new();
+        let mut buffer = vec![0; 1 << 16];
         while !client.is_finished() {
             if let Ok((length, sender)) = socket.recv_from(&mut buffer) {
                 heard.entry(sender).or_default().push(buffer[..length].to_vec());
@@ -39,7 +42,9 @@ fn play(capture: &[u8], flags: &str, answer: fn(&[u8]) -> &[u8]) -> (Output, Vec
             }
         }
         let mut heard = Vec::from_iter(heard.into_values());
-        heard.iter_mut().for_each(|payloads| payloads.sort());
+        for payloads in &mut heard {
+            payloads.sort();
+        }
         heard.sort();
         (client.join().unwrap(), heard)
     })
@@ -104,7 +109,8 @@ fn the_time_limit_ends_a_long_capture_and_says_what_is_left() {
 
 #[test]
 fn a_file_with_nothing_to_play_is_an_error_that_says_why() {
-    let (tcp, wifi) = (File::of(RAW, &[ipv4(6, 0, 0, &[0; 20])]), File::of(105, &[vec![0; 40]]));
+    let tcp = File::of(RAW, &[ipv4(6, 0, 0, &[0; 20])]);
+    let wifi = File::of(105, &[vec![0; 40]]);
     let files: [(&[u8], _); 6] = [
         (b"", "is empty"),
         (b"hello, world", "neither pcap nor pcapng"),
@@ -113,9 +119,11 @@ fn a_file_with_nothing_to_play_is_an_error_that_says_why() {
         (&tcp.bytes, "no UDP datagram to play among its 1 packets"),
         (&wifi.bytes, "link type 105"),
     ];
+
     for (bytes, words) in files {
         let (output, heard) = play(bytes, "", |payload| payload);
-        assert_eq!((output.status.code(), heard.len()), (Some(1), 0));
+        assert_eq!(output.status.code(), Some(1));
+        assert_eq!(heard.len(), 0);
         assert_says(&output.stderr, words);
     }
 }
@@ -134,8 +142,10 @@ fn assert_intact_through_router(network: Option<&Network>, flags: &str, server: 
 
     let mut packets = Vec::from_iter([0, 1, 1472, 1473].map(|size| datagram(size, &vec![1; size.into()])));
     packets.extend(fragments(true, UDP, 1, &udp(1, 2, &[2; 9000]), 1232));
-    let add = |file: File, ip: &Vec<u8>| file.packet(0, 0, &ethernet(&[0x8100], ip));
-    let file = packets.iter().fold(File::default().section(true).interface(ETHERNET, 0, 9, 0), add);
+    let mut file = File::default().section(true).interface(ETHERNET, 0, 9, 0);
+    for ip in &packets {
+        file = file.packet(0, 0, &ethernet(&[0x8100], ip));
+    }
     let client = network.map_or_else(|| Command::new(NET64), |network| network.client.namespace.command(NET64));
     let report = json(&replay(client, &file.bytes, &format!("{server} --linger 50s --json")));
     assert_eq!([&report["capture"]["datagrams"], &report["clients"], &report["packets"]["received"]], [5; 3]);

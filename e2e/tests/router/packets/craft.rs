@@ -45,6 +45,14 @@ pub struct Datagram {
     pub fragment_len: Option<usize>,
 }
 
+/// Where a fragment belongs in its datagram.
+#[derive(Clone, Copy)]
+struct Fragment {
+    offset: IpFragOffset,
+    /// Whether more fragments follow.
+    more: bool,
+}
+
 impl Datagram {
     pub fn new(source_mac: [u8; 6], source: SocketAddr, destination_mac: [u8; 6], destination: SocketAddr) -> Self {
         Self {
@@ -70,20 +78,23 @@ impl Datagram {
         let Some(len) = self.fragment_len else { return vec![self.frame(&udp, None)] };
         let fragment = |(index, bytes): (usize, &[u8])| {
             let offset = IpFragOffset::try_new((index * len / 8) as u16).unwrap();
-            self.frame(bytes, Some((offset, (index + 1) * len < udp.len())))
+            self.frame(bytes, Some(Fragment { offset, more: (index + 1) * len < udp.len() }))
         };
         udp.chunks(len).enumerate().rev().map(fragment).collect()
     }
 
     fn udp(&self) -> Vec<u8> {
         let length = (UdpHeader::LEN + self.payload.len() + self.missing_len) as u16;
-        let (source_port, destination_port) = (self.source.port(), self.destination.port());
+        let source_port = self.source.port();
+        let destination_port = self.destination.port();
         let mut udp = UdpHeader { source_port, destination_port, length, checksum: 0 };
+
         let pseudo_header = Sum16BitWords::new()
             .add_slice(&octets(self.source))
             .add_slice(&octets(self.destination))
             .add_2bytes([0, IpNumber::UDP.0])
             .add_2bytes(length.to_be_bytes());
+
         let partial = !pseudo_header.ones_complement().to_be();
         let good = pseudo_header.add_slice(&udp.to_bytes()).add_slice(&self.payload);
         let good = good.to_ones_complement_with_no_zero().to_be();
@@ -96,38 +107,45 @@ impl Datagram {
         [&udp.to_bytes()[..], &self.payload, &vec![0xee; self.trailer_len]].concat()
     }
 
-    /// A fragment has an offset, and says whether more follow.
-    fn frame(&self, ip_payload: &[u8], fragment: Option<(IpFragOffset, bool)>) -> Vec<u8> {
+    /// Puts the IP and Ethernet headers on an IP payload, or on one fragment of it.
+    fn frame(&self, ip_payload: &[u8], fragment: Option<Fragment>) -> Vec<u8> {
         let (ether_type, ip) = match (self.source.ip(), self.destination.ip()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
                 let mut ip = Ipv4Header::new(0, 64, IpNumber::UDP, source.octets(), destination.octets()).unwrap();
                 ip.options = self.ipv4_options[..].try_into().unwrap();
                 ip.set_payload_len(ip_payload.len()).unwrap();
                 ip.dont_fragment = false;
-                (ip.fragment_offset, ip.more_fragments) = fragment.unwrap_or_default();
+                if let Some(Fragment { offset, more }) = fragment {
+                    ip.fragment_offset = offset;
+                    ip.more_fragments = more;
+                }
                 ip.header_checksum = ip.calc_header_checksum() ^ u16::from(self.spoil_ipv4_checksum);
                 (EtherType::IPV4, ip.to_bytes().to_vec())
             }
             _ => (EtherType::IPV6, self.ipv6_headers(ip_payload.len(), fragment)),
         };
+
         let ethernet = Ethernet2Header { source: self.source_mac, destination: self.destination_mac, ether_type };
         let ethernet = ethernet.to_bytes();
         let tags: Vec<u8> = self.tags.iter().flat_map(|&(kind, tag)| [kind, tag]).flat_map(u16::to_be_bytes).collect();
         [&ethernet[..12], &tags, &ethernet[12..], &ip, ip_payload, &vec![0xa5; self.padding_len]].concat()
     }
 
-    fn ipv6_headers(&self, payload_len: usize, fragment: Option<(IpFragOffset, bool)>) -> Vec<u8> {
-        let (mut next_header, mut extensions) = (IpNumber::UDP, Vec::new());
-        if let Some((offset, more)) = fragment {
+    fn ipv6_headers(&self, payload_len: usize, fragment: Option<Fragment>) -> Vec<u8> {
+        let mut next_header = IpNumber::UDP;
+        let mut extensions = Vec::new();
+        if let Some(Fragment { offset, more }) = fragment {
             // etherparse 0.19 puts the offset and the flag in the wrong bits of this header.
             let [high, low] = (offset.value() << 3 | u16::from(more)).to_be_bytes();
             extensions.extend([next_header.0, 0, high, low, 0, 0, 0, 1]);
             next_header = IpNumber::IPV6_FRAGMENTATION_HEADER;
         }
+
         for &kind in self.extensions.iter().rev() {
             extensions.splice(..0, Ipv6RawExtHeader::new_raw(next_header, &[0; 6]).unwrap().to_bytes());
             next_header = kind;
         }
+
         let ip = Ipv6Header {
             payload_length: (extensions.len() + payload_len) as u16,
             next_header,

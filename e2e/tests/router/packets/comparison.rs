@@ -15,35 +15,37 @@ use super::sys::packet_socket;
 
 /// What becomes of a datagram at the router.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fate {
-    /// It came by XDP, and was echoed.
+pub enum Outcome {
+    /// The datagram came by XDP, and was echoed.
     Steered,
-    /// It came by the companion socket, and was echoed.
+    /// The datagram came by the companion socket, and was echoed.
     ByKernel,
-    /// It came by XDP, and was dropped for this reason.
+    /// The datagram came by XDP, and was dropped for this reason.
     Dropped(&'static str),
-    /// It was left to the kernel, which did not deliver it.
+    /// The datagram was left to the kernel, which did not deliver it.
     Unseen,
 }
 
-/// One flow to a router on XDP.
-pub struct Trial {
+/// One flow to a router on XDP, and a plain socket to compare the router with.
+pub struct Comparison {
     pub router: TestRouter,
     pub client: Client,
+    /// Sends whole frames from the client's interface.
     wire: OwnedFd,
-    /// On the server's address, at another port.
+    /// A kernel socket on the server's address, at another port.
     plain_socket: Client,
     _echo: Process,
 }
 
-impl Trial {
+impl Comparison {
     pub fn new(router: TestRouter, ipv6: bool) -> Self {
-        let (_echo, ip) = (router.echo(""), router.server_ip(ipv6));
+        let _echo = router.echo("");
+        let ip = router.server_ip(ipv6);
         let client = router.client_of((ip, router.port).into(), 0);
         let plain_socket = router.on_server(|| UdpSocket::bind((ip, router.port + 1))).unwrap();
         plain_socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         client.assert_echo(1);
-        let wire = packet_socket(&router.network.as_ref().unwrap().client);
+        let wire = packet_socket(router.client_host());
         Self { router, client, wire, plain_socket: Client(plain_socket), _echo }
     }
 
@@ -55,7 +57,7 @@ impl Trial {
         self.client.address().is_ipv6()
     }
 
-    /// An ordinary datagram of the flow, after `change`.
+    /// Returns an ordinary datagram of the flow, with `change` applied.
     pub fn datagram(&self, change: impl FnOnce(&mut Datagram)) -> Datagram {
         let Network { server, client } = self.network();
         let mut datagram =
@@ -64,48 +66,62 @@ impl Trial {
         datagram
     }
 
-    /// Checks a datagram's fate, and that a plain socket gets it if and only if the node does.
+    /// Checks a datagram's outcome, and that a plain socket gets it if and only if the node does.
     #[track_caller]
-    pub fn expect(&self, what: &str, fate: Fate, change: impl FnOnce(&mut Datagram)) {
+    pub fn expect(&self, what: &str, outcome: Outcome, change: impl FnOnce(&mut Datagram)) {
         let datagram = self.datagram(change);
-        let delivered = matches!(fate, Fate::Steered | Fate::ByKernel).then(|| datagram.payload.clone());
+        let delivered = matches!(outcome, Outcome::Steered | Outcome::ByKernel).then(|| datagram.payload.clone());
         assert_eq!(self.plain_socket_gets(&datagram), delivered, "{what}, on a plain socket");
-        self.expect_at_router(what, fate, &datagram);
+        self.expect_at_router(what, outcome, &datagram);
     }
 
+    /// Sends a datagram to the plain socket, and returns what that receives of it.
     pub fn plain_socket_gets(&self, datagram: &Datagram) -> Option<Vec<u8>> {
         let mut datagrams = [datagram.clone(), self.datagram(|marker| marker.payload = b"marker".into())];
         for Datagram { destination, .. } in &mut datagrams {
             *destination = SocketAddr::new(destination.ip(), self.router.port + 1);
         }
         self.send(&datagrams);
-        let first = Some(self.plain_socket.recv()).filter(|payload| payload != b"marker")?;
+        let first = self.plain_socket.recv();
+        if first == b"marker" {
+            return None;
+        }
         assert_eq!(self.plain_socket.recv(), b"marker");
         Some(first)
     }
 
+    /// Checks a datagram's outcome at the router alone.
+    ///
     /// A marker follows the datagram by each way. Once both are back, the router has had all that it ever will.
     #[track_caller]
-    pub fn expect_at_router(&self, what: &str, fate: Fate, datagram: &Datagram) {
+    pub fn expect_at_router(&self, what: &str, outcome: Outcome, datagram: &Datagram) {
         let what = format!("{what}, to {}", datagram.destination);
         let before = self.router.status();
         let by_xdp = self.datagram(|marker| marker.payload = b"marker by XDP".into());
-        let by_kernel = self.datagram(|marker| (marker.payload, marker.trailer_len) = (b"marker by kernel".into(), 1));
+
+        let by_kernel = self.datagram(|marker| {
+            marker.payload = b"marker by kernel".into();
+            marker.trailer_len = 1;
+        });
         self.send(&[datagram.clone(), by_xdp.clone(), by_kernel.clone()]);
 
         let mut echoes = vec![by_xdp.payload, by_kernel.payload];
         let mut drops = nonzero_drops(&before);
-        let [mut xdp, mut socket] = received_by(&before).map(|count| count + 1);
-        match fate {
-            Fate::Steered | Fate::Dropped(_) => xdp += 1,
-            Fate::ByKernel => socket += 1,
-            Fate::Unseen => {}
+        let mut xdp = before.packets.received_by.xdp + 1;
+        let mut socket = before.packets.received_by.socket + 1;
+
+        match outcome {
+            Outcome::Steered | Outcome::Dropped(_) => xdp += 1,
+            Outcome::ByKernel => socket += 1,
+            Outcome::Unseen => {}
         }
-        match fate {
-            Fate::Steered | Fate::ByKernel => echoes.push(datagram.payload.clone()),
-            Fate::Dropped(reason) => *drops.entry(reason).or_default() += 1,
-            Fate::Unseen => {}
+
+        match outcome {
+            Outcome::Steered | Outcome::ByKernel => echoes.push(datagram.payload.clone()),
+            Outcome::Dropped(reason) => *drops.entry(reason).or_default() += 1,
+            Outcome::Unseen => {}
         }
+
         while !echoes.is_empty() {
             let echo = self.client.recv();
             let Some(position) = echoes.iter().position(|payload| *payload == echo) else {
@@ -113,8 +129,10 @@ impl Trial {
             };
             echoes.remove(position);
         }
+
         let after = self.router.status();
-        assert_eq!((received_by(&after), nonzero_drops(&after)), ([xdp, socket], drops), "{what}");
+        assert_eq!(received_by(&after), [xdp, socket], "{what}");
+        assert_eq!(nonzero_drops(&after), drops, "{what}");
         assert_eq!(after.sessions.accepted + after.sessions.pending, 1, "{what}");
     }
 
@@ -131,7 +149,7 @@ impl Trial {
     }
 }
 
-/// By XDP, and by socket.
+/// Returns how many packets the router has received by XDP, and how many by socket.
 pub fn received_by(status: &Status) -> [u64; 2] {
     [status.packets.received_by.xdp, status.packets.received_by.socket]
 }
