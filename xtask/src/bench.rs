@@ -10,10 +10,10 @@ use crate::{packages, target_dir};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run just this one. `cargo xtask bench NAME -- --help` lists its flags
+    /// Run only this benchmark. `cargo xtask bench NAME -- --help` lists its flags
     #[arg(value_enum)]
     name: Option<Benchmark>,
-    /// Passed to each benchmark
+    /// Flags for each benchmark
     #[arg(last = true)]
     flags: Vec<OsString>,
 }
@@ -40,6 +40,7 @@ pub fn run(Options { name, flags }: &Options) -> Result<()> {
     let chosen = name.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref);
     let target = target_dir();
     cmd!(sh, "cargo build --release --locked --package net64 --package net64-world").run()?;
+
     if chosen.contains(&Benchmark::Cluster) {
         packages::ensure(&sh, &[packages::PROTOC, packages::CLUSTER])?;
         cmd!(sh, "cargo build --release --locked --package net64-cluster").run()?;

@@ -16,7 +16,8 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let prefix = std::path::absolute(options.prefix.clone().unwrap_or_else(|| target_dir().join("c")))?;
-    let (sh, built) = (crate::shell()?, target_dir().join("release"));
+    let sh = crate::shell()?;
+    let built = target_dir().join("release");
     cmd!(sh, "cargo build --release --locked --package net64-c").run()?;
     cmd!(sh, "node/c/install.sh {built} {prefix}")
         .run()

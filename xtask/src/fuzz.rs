@@ -3,17 +3,17 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{cache_dir, packages, target_dir};
+use crate::cargo_tools::CARGO_FUZZ;
+use crate::{packages, target_dir};
 
-const CARGO_FUZZ: &str = "cargo-fuzz@0.13.2";
 const TARGETS: [&str; 3] = ["packets", "control", "lanes"];
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Run just these
+    /// Run only these targets
     #[arg(value_parser = TARGETS)]
     targets: Vec<String>,
-    /// How long each runs
+    /// How long each target runs
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     seconds: u32,
 }
@@ -21,12 +21,11 @@ pub struct Options {
 pub fn run(Options { targets, seconds }: &Options) -> Result<()> {
     let sh = crate::shell()?;
     packages::ensure(&sh, &[packages::CPP])?;
-    let (tools, target) = (cache_dir()?.join("cargo-fuzz"), target_dir());
-    let (program, corpora) = (tools.join("bin/cargo-fuzz"), target.join("corpus"));
-    if !program.exists() {
-        cmd!(sh, "cargo install --locked --debug --root {tools} {CARGO_FUZZ}").run()?;
-    }
+    let program = CARGO_FUZZ.install(&sh)?;
+    let target = target_dir();
+    let corpora = target.join("corpus");
     cmd!(sh, "cargo run --locked --package net64-fuzz --example seed -- {corpora}").run()?;
+
     let time = format!("-max_total_time={seconds}");
     for name in TARGETS.into_iter().filter(|name| targets.is_empty() || targets.iter().any(|wanted| wanted == name)) {
         // Sanitizers need a nightly compiler. Debug assertions and overflow checks are on.

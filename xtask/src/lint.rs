@@ -18,13 +18,12 @@ pub fn run() -> Result<()> {
     cmd!(sh, "shellcheck deploy/debian/postinst deploy/debian/postrm deploy/debian/prerm").run()?;
     for workspace in WORKSPACES {
         let manifest = format!("{workspace}/Cargo.toml");
-        if sh.path_exists(&manifest) {
-            cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
-            let all = ["--manifest-path", &manifest, "--locked", "--workspace"];
-            cmd!(sh, "cargo clippy {all...} --target-dir {target} --all-targets -- -D warnings").run()?;
-            cmd!(sh, "cargo doc {all...} --target-dir {target} --no-deps").run()?;
-        }
+        cmd!(sh, "cargo fmt --manifest-path {manifest} --all --check").run()?;
+        let all = ["--manifest-path", &manifest, "--locked", "--workspace"];
+        cmd!(sh, "cargo clippy {all...} --target-dir {target} --all-targets -- -D warnings").run()?;
+        cmd!(sh, "cargo doc {all...} --target-dir {target} --no-deps").run()?;
     }
+
     // `--all-targets` leaves out a target that `cargo test` does not run.
     cmd!(sh, "cargo clippy --locked --workspace --test vm -- -D warnings").run()?;
     cmd!(sh, "cargo clippy --locked --package net64-fuzz --features libfuzzer -- -D warnings").run()?;

@@ -2,8 +2,10 @@
 
 mod bench;
 mod c;
+mod cargo_tools;
 mod dist;
 mod ebpf;
+mod environment;
 mod fuzz;
 mod lint;
 mod packages;
@@ -59,6 +61,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    environment::forget_package_variables();
     let outcome = match Command::parse() {
         Command::Test(options) => test::run(&options),
         Command::C(options) => c::run(&options),
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
         Command::Bench(options) => bench::run(&options),
         Command::World(options) => world::run(&options),
     };
+
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -84,20 +88,17 @@ fn main() -> ExitCode {
     }
 }
 
-/// The top of the checkout.
+/// Returns the top of the checkout.
 fn root() -> PathBuf {
-    // Cargo's value at run time stays right when checkouts share a target folder.
-    let mut path = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into()));
-    path.pop();
-    path
+    environment::ROOT.clone()
 }
 
-/// The root workspace's target folder.
+/// Returns the root workspace's target folder.
 fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
-/// Where downloaded and built tools are kept, for all checkouts.
+/// Returns the folder where downloaded and built tools are kept, for all checkouts.
 fn cache_dir() -> Result<PathBuf> {
     let base = env::var_os("XDG_CACHE_HOME")
         .map(PathBuf::from)
@@ -107,7 +108,7 @@ fn cache_dir() -> Result<PathBuf> {
     Ok(base.join("net64"))
 }
 
-/// A shell at the top of the checkout. Every workspace that it builds uses the one target folder.
+/// Returns a shell at the top of the checkout. Every workspace that it builds uses the one target folder.
 fn shell() -> Result<Shell> {
     let sh = Shell::new()?;
     sh.change_dir(root());
@@ -115,16 +116,19 @@ fn shell() -> Result<Shell> {
     Ok(sh)
 }
 
-/// Every file in a folder and beneath it, sorted.
+/// Lists every file in a folder and beneath it, sorted.
 fn files_under(directory: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     for entry in walkdir::WalkDir::new(directory).follow_links(true).sort_by_file_name() {
-        files.extend(Some(entry?.into_path()).filter(|path| !path.is_dir()));
+        let path = entry?.into_path();
+        if !path.is_dir() {
+            files.push(path);
+        }
     }
     Ok(files)
 }
 
-/// In CI, whatever would be skipped fails instead.
+/// Returns whether this is CI, where whatever would be skipped fails instead.
 fn in_ci() -> bool {
     env::var_os("CI").is_some_and(|value| value == "true")
 }

@@ -6,96 +6,102 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
 
-/// A Debian package, and the sign that its contents are present on any distribution.
-pub struct Package(&'static str, Sign);
+/// A Debian package, and how to tell that its contents are present on any distribution.
+pub struct Package {
+    name: &'static str,
+    evidence: Evidence,
+}
 
-enum Sign {
+enum Evidence {
     Program(&'static str),
     Library(&'static str),
 }
 
-/// What it takes to compile libbpf, which the XDP tests use as a second loader.
+/// Describes a package that is present if this program is.
+const fn program(name: &'static str, program: &'static str) -> Package {
+    Package { name, evidence: Evidence::Program(program) }
+}
+
+/// Describes a package that is present if pkg-config knows this library.
+const fn library(name: &'static str, library: &'static str) -> Package {
+    Package { name, evidence: Evidence::Library(library) }
+}
+
+/// The packages needed to compile libbpf, which the XDP tests use as a second loader.
 pub const BUILD: &[Package] = &[
-    Package("gcc", Sign::Program("cc")),
-    Package("make", Sign::Program("make")),
-    Package("pkg-config", Sign::Program("pkg-config")),
-    Package("libelf-dev", Sign::Library("libelf")),
-    Package("zlib1g-dev", Sign::Library("zlib")),
+    program("gcc", "cc"),
+    program("make", "make"),
+    program("pkg-config", "pkg-config"),
+    library("libelf-dev", "libelf"),
+    library("zlib1g-dev", "zlib"),
 ];
 
-/// What tests and benchmarks run to build their networks and to watch them.
+/// The packages that tests and benchmarks run to build their networks and to watch them.
 pub const NETWORK: &[Package] = &[
-    Package("iproute2", Sign::Program("ip")),
-    Package("iputils-ping", Sign::Program("ping")),
-    Package("ethtool", Sign::Program("ethtool")),
-    Package("nftables", Sign::Program("nft")),
-    Package("strace", Sign::Program("strace")),
+    program("iproute2", "ip"),
+    program("iputils-ping", "ping"),
+    program("ethtool", "ethtool"),
+    program("nftables", "nft"),
+    program("strace", "strace"),
 ];
 
 /// The stock clients that the adapters are tested with.
-pub const CLIENTS: &[Package] =
-    &[Package("libenet-dev", Sign::Library("libenet")), Package("ngtcp2-client", Sign::Program("gtlsclient"))];
+pub const CLIENTS: &[Package] = &[library("libenet-dev", "libenet"), program("ngtcp2-client", "gtlsclient")];
 
-/// What the reference world's coordinates are checked against.
-pub const GEODESY: &[Package] = &[Package("geographiclib-tools", Sign::Program("CartConvert"))];
+/// The packages that the reference world's coordinates are checked against.
+pub const GEODESY: &[Package] = &[program("geographiclib-tools", "CartConvert")];
 
-/// What it takes to compile etcd's client.
-pub const PROTOC: &[Package] =
-    &[Package("protobuf-compiler", Sign::Program("protoc")), Package("libprotobuf-dev", Sign::Library("protobuf"))];
+/// The packages needed to compile etcd's client.
+pub const PROTOC: &[Package] = &[program("protobuf-compiler", "protoc"), library("libprotobuf-dev", "protobuf")];
 
-/// What a cluster runs on.
-pub const CLUSTER: &[Package] = &[
-    Package("etcd-client", Sign::Program("etcdctl")),
-    Package("etcd-server", Sign::Program("etcd")),
-    Package("postgresql", Sign::Program("initdb")),
-];
+/// The packages that a cluster runs on.
+pub const CLUSTER: &[Package] =
+    &[program("etcd-client", "etcdctl"), program("etcd-server", "etcd"), program("postgresql", "initdb")];
 
-/// What the benchmarks' rivals link with.
-pub const RIVALS: &[Package] = &[Package("libxdp-dev", Sign::Library("libxdp"))];
+/// The packages that the benchmarks' rivals link with.
+pub const RIVALS: &[Package] = &[library("libxdp-dev", "libxdp")];
 
-/// What it takes to unpack the guests' kernel modules.
-pub const VM: &[Package] = &[Package("xz-utils", Sign::Program("xz"))];
+/// The packages needed to unpack the guests' kernel modules.
+pub const VM: &[Package] = &[program("xz-utils", "xz")];
 
-/// What it takes to compile libFuzzer, and the C++ example.
-pub const CPP: &[Package] = &[Package("g++", Sign::Program("c++"))];
+/// The packages needed to compile libFuzzer, and the C++ example.
+pub const CPP: &[Package] = &[program("g++", "c++")];
 
-/// What the tests watch the router with, as an operator would.
-pub const OBSERVERS: &[Package] = &[
-    Package("prometheus", Sign::Program("prometheus")),
-    Package("tmux", Sign::Program("tmux")),
-    Package("tshark", Sign::Program("tshark")),
-];
+/// The packages that the tests watch the router with, as an operator would.
+pub const OBSERVERS: &[Package] =
+    &[program("prometheus", "prometheus"), program("tmux", "tmux"), program("tshark", "tshark")];
 
-/// What reads the units and the manual pages. Debian's `systemd` does not make itself the host's init.
-pub const SERVICES: &[Package] =
-    &[Package("man-db", Sign::Program("man")), Package("systemd", Sign::Program("systemd-analyze"))];
+/// The packages that read the units and the manual pages. Debian's `systemd` does not make itself the host's init.
+pub const SERVICES: &[Package] = &[program("man-db", "man"), program("systemd", "systemd-analyze")];
 
-/// What the tests make a repository with, for cargo to fetch from.
-pub const GIT: &[Package] = &[Package("git", Sign::Program("git"))];
+/// The packages that the tests make a repository with, for cargo to fetch from.
+pub const GIT: &[Package] = &[program("git", "git")];
 
-/// What it takes to build the Debian package.
+/// The packages needed to build the Debian package.
 pub const DEB: &[Package] =
-    &[Package("binutils", Sign::Program("strip")), Package("dpkg-dev", Sign::Program("dpkg-shlibdeps"))];
+    &[program("binutils", "strip"), program("dpkg-dev", "dpkg-shlibdeps"), program("xz-utils", "xz")];
 
-pub const LINTIAN: &[Package] = &[Package("lintian", Sign::Program("lintian"))];
+/// Debian's checker of packages.
+pub const LINTIAN: &[Package] = &[program("lintian", "lintian")];
 
-/// What it takes to make the disk of a guest that runs Debian.
-pub const SYSTEM: &[Package] =
-    &[Package("e2fsprogs", Sign::Program("mke2fs")), Package("mmdebstrap", Sign::Program("mmdebstrap"))];
+/// The packages needed to make the disk of a guest that runs Debian.
+pub const SYSTEM: &[Package] = &[program("e2fsprogs", "mke2fs"), program("mmdebstrap", "mmdebstrap")];
 
 /// Debian starts a service with each of these packages, at once and at every boot. Tests start their own.
 const DAEMONS: &[(&str, &str)] = &[("etcd-server", "etcd"), ("postgresql", "postgresql"), ("prometheus", "prometheus")];
 
-pub const LINT: &[Package] = &[Package("shellcheck", Sign::Program("shellcheck"))];
+/// The linters that do not come with Rust.
+pub const LINT: &[Package] = &[program("shellcheck", "shellcheck")];
 
 /// Installs those packages of `groups` that are missing, or says which to install where it cannot.
 pub fn ensure(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     let missing: Vec<&str> = groups
         .iter()
         .flat_map(|group| group.iter())
-        .filter(|Package(_, sign)| !is_present(sh, sign))
-        .map(|Package(name, _)| *name)
+        .filter(|package| !is_present(sh, &package.evidence))
+        .map(|package| package.name)
         .collect();
+
     if missing.is_empty() {
         return Ok(());
     }
@@ -103,12 +109,13 @@ pub fn ensure(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     ensure!(has_program("apt-get"), "install your distribution's equivalents of these Debian packages: {list}");
 
     let advice = || format!("cannot install packages; as root, run `apt-get install {list}`");
-    let (sudo, daemons) =
-        (sudo(sh)?, DAEMONS.iter().filter(|(package, _)| missing.contains(package)).collect::<Vec<_>>());
+    let sudo = sudo(sh)?;
+    let daemons = DAEMONS.iter().filter(|(package, _)| missing.contains(package)).collect::<Vec<_>>();
     // One unreachable source fails the update, yet the others may well have the packages.
     if let Err(error) = cmd!(sh, "env {sudo...} apt-get update -qq").run() {
         eprintln!("warning: {error}");
     }
+
     cmd!(
         sh,
         "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends {missing...}"
@@ -122,15 +129,15 @@ pub fn ensure(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
     Ok(())
 }
 
-/// The word that goes before a command that needs root, if any.
+/// Returns the word that goes before a command that needs root, if any.
 pub fn sudo(sh: &Shell) -> Result<Option<&'static str>> {
     Ok((cmd!(sh, "id -u").read()? != "0").then_some("sudo"))
 }
 
-fn is_present(sh: &Shell, sign: &Sign) -> bool {
-    match sign {
-        Sign::Program(name) => has_program(name),
-        Sign::Library(name) => cmd!(sh, "pkg-config --exists {name}").quiet().run().is_ok(),
+fn is_present(sh: &Shell, evidence: &Evidence) -> bool {
+    match evidence {
+        Evidence::Program(name) => has_program(name),
+        Evidence::Library(name) => cmd!(sh, "pkg-config --exists {name}").quiet().run().is_ok(),
     }
 }
 
@@ -138,7 +145,7 @@ pub fn has_program(name: &str) -> bool {
     find_program(name).is_some()
 }
 
-/// Looks in `PATH`, and in the folders that Debian leaves out of it: `sbin`, and PostgreSQL's.
+/// Looks for a program in `PATH`, and in the folders that Debian leaves out of it: `sbin`, and PostgreSQL's.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
     let folders = env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));

@@ -9,7 +9,7 @@ use crate::packages;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// How long it runs on each backend
+    /// How long the test runs on each backend
     #[arg(long, value_name = "N", default_value_t = 300)]
     seconds: u64,
     /// Decides the faults and their order [default: from the clock]

@@ -11,10 +11,10 @@ use crate::{announce, ebpf, in_ci, packages, target_dir};
 const PUBLIC_CRATES: [&str; 7] =
     ["shm-ring", "net64-node", "net64-tokio", "net64-testkit", "net64-quinn", "net64-renet", "net64-enet"];
 
-/// JSON is an unstable output. Allowing that for cargo as a whole would rebuild every crate whose build script looks.
+/// A wrapper that lets rustdoc write JSON, which is unstable. Allowing that for cargo as a whole would rebuild every crate whose build script looks.
 const RUSTDOC: &str = "#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc \"$@\"\n";
 
-/// Auto traits that come and go with the compiler, and that no program on stable Rust can name.
+/// The auto traits that come and go with the compiler, and that no program on stable Rust can name.
 const UNSTABLE_TRAITS: [&str; 3] = ["::Freeze for", "::UnsafeUnpin for", "::StructuralPartialEq for"];
 
 pub fn run() -> Result<()> {
@@ -24,15 +24,23 @@ pub fn run() -> Result<()> {
         announce(&format!("SKIPPED the check of the public Rust items: {mismatch}"));
         return Ok(());
     }
+
+    // Without cargo's variables, that crate looks for the snapshots in the checkout that it was compiled from.
+    ensure!(
+        net64_surface::checkout() == crate::root(),
+        "another checkout shares this target folder: run `cargo clean --package net64-surface`, and try again"
+    );
     packages::ensure(&sh, &[packages::BUILD, packages::CPP, packages::PROTOC])?;
     let rustdoc = target_dir().join("rustdoc-json");
     sh.write_file(&rustdoc, RUSTDOC)?;
     fs::set_permissions(&rustdoc, fs::Permissions::from_mode(0o755))?;
+
     // With fewer packages their dependencies would have other features, and be checked all over again.
     cmd!(sh, "cargo doc --locked --workspace --no-deps --lib")
         .env("RUSTDOC", rustdoc)
         .env("RUSTDOCFLAGS", "-Z unstable-options --output-format json")
         .run()?;
+
     for name in PUBLIC_CRATES {
         let json = target_dir().join(format!("doc/{}.json", name.replace('-', "_")));
         let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build()?;

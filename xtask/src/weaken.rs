@@ -31,7 +31,8 @@ pub fn run() -> Result<()> {
     let models = quickest_first(&sh)?;
     let mut survivors = Vec::new();
     for mutant in &mutants {
-        let (label, line) = (&mutant.label, mutant.line);
+        let label = &mutant.label;
+        let line = mutant.line;
         let original = sh.read_file(&mutant.file)?;
         sh.write_file(&mutant.file, &mutant.source)?;
         build(&sh).with_context(|| format!("this weakening does not compile: {label}"))?;
@@ -44,14 +45,15 @@ pub fn run() -> Result<()> {
         }
         sh.write_file(&mutant.file, original)?;
     }
+
     judge(&survivors, EXCUSED)?;
     println!("{} weakenings: {} caught, {} excused", mutants.len(), mutants.len() - survivors.len(), survivors.len());
     Ok(())
 }
 
-/// `--cfg loom` rebuilds every dependency, so it has a target directory of its own.
+/// Prepares the command that runs the models. `--cfg loom` rebuilds every dependency, so it has a target directory of its own.
 fn cargo_test(sh: &Shell) -> Cmd<'_> {
-    let target = crate::root().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into())).join("loom");
+    let target = crate::target_dir().join("loom");
     cmd!(sh, "cargo test --package {CRATE} --lib --target-dir {target}")
         .env("RUSTFLAGS", "--cfg loom")
         .env_remove("CARGO_ENCODED_RUSTFLAGS")
@@ -63,7 +65,7 @@ fn build(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-/// Each model gets a process of its own, because one that fails may abort it.
+/// Runs one model, and returns whether it passed. Each gets a process of its own, because one that fails may abort it.
 fn passes(sh: &Shell, model: &str) -> Result<bool> {
     let run = cargo_test(sh).args(["--", "--exact", model]).env("RUST_BACKTRACE", "0");
     let output = run.quiet().ignore_status().output()?;
@@ -116,6 +118,7 @@ fn copy_crate(sh: &Shell) -> Result<Vec<Mutant>> {
     let manifest = sh.read_file(root.join("Cargo.toml"))?;
     let inherited = manifest.find("[workspace.").context("the root Cargo.toml has no `[workspace.*]` table")?;
     let workspace = format!("[workspace]\nresolver = \"3\"\nmembers = [\"{CRATE}\"]\n\n{}", &manifest[inherited..]);
+
     // The copy shares the checkout's built dependencies. A profile of its own gives its binary another name, or Cargo
     // would take the last mutant for an up-to-date build of the checkout.
     sh.write_file("Cargo.toml", format!("{workspace}\n[profile.dev.package.{CRATE}]\ndebug = false\n"))?;
@@ -124,7 +127,8 @@ fn copy_crate(sh: &Shell) -> Result<Vec<Mutant>> {
     let sources = Path::new(CRATE).join("src");
     let mut mutants = Vec::new();
     for path in crate::files_under(&root.join(CRATE))? {
-        let (file, contents) = (path.strip_prefix(&root)?, fs::read(&path)?);
+        let file = path.strip_prefix(&root)?;
+        let contents = fs::read(&path)?;
         sh.write_file(file, &contents)?;
         let is_rust = file.extension().is_some_and(|extension| extension == "rs");
         if is_rust && file.starts_with(&sources) && !file.starts_with(sources.join("models")) {
@@ -156,6 +160,7 @@ fn mutants_of(file: &Path, source: &str) -> Vec<Mutant> {
     let mut mutants = Vec::new();
     let mut line_start = 0;
     let mut function = "";
+
     for (index, line) in source.split_inclusive('\n').enumerate() {
         let code = line.split_once("//").map_or(line, |(code, _)| code).trim_end();
         if let Some(at) = whole_words(code, "fn").next() {

@@ -12,7 +12,7 @@ use crate::target_dir;
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub struct Options {
-    /// For `net64-world` [default: serve]
+    /// The arguments of `net64-world` [default: serve]
     #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
     words: Vec<OsString>,
 }
@@ -21,5 +21,9 @@ pub fn run(Options { words }: &Options) -> Result<()> {
     let sh = crate::shell()?;
     cmd!(sh, "cargo build --release --locked --package net64 --package net64-world").quiet().run()?;
     let mut command = Command::new(target_dir().join("release/net64-world"));
-    Err(command.args(words).args(words.is_empty().then_some("serve")).exec().into())
+    command.args(words);
+    if words.is_empty() {
+        command.arg("serve");
+    }
+    Err(command.exec().into())
 }

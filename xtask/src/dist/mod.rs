@@ -45,20 +45,26 @@ pub fn run(options: &Options) -> Result<()> {
         cmd!(sh, "cargo build --release --locked --package net64").run()?;
         package(&sh, "release")?
     };
-    let checks = options.check.as_deref().map(|named| if named.is_empty() { Check::value_variants() } else { named });
-    for check in checks.unwrap_or_default() {
+
+    let checks = match options.check.as_deref() {
+        None => &[],
+        Some([]) => Check::value_variants(),
+        Some(named) => named,
+    };
+
+    for check in checks {
         match check {
             Check::Deb => check_deb(&sh, &deb)?,
             Check::Service => service::check(&sh, &deb)?,
-            Check::Install => run_ignored(&sh, "install::")?,
-            Check::Crates => run_ignored(&sh, "crates::")?,
+            Check::Install => run_packaging_tests(&sh, "install::")?,
+            Check::Crates => run_packaging_tests(&sh, "crates::")?,
         }
     }
     println!("{}", deb.display());
     Ok(())
 }
 
-/// The part that is quick enough for every run of the tests, which must have built `net64`.
+/// Packages the debug build and checks that, which is quick enough for every run of the tests. `net64` must be built.
 pub fn check_debug_build() -> Result<()> {
     if !packages::has_program("dpkg") && !crate::in_ci() {
         announce("SKIPPED the tests of the Debian package: this host has no dpkg");
@@ -72,17 +78,18 @@ fn package(sh: &Shell, profile: &str) -> Result<PathBuf> {
     packages::ensure(sh, &[packages::DEB])?;
     let built = target_dir().join(profile);
     // Only a release goes where one is looked for.
-    let folder = if profile == "release" { target_dir() } else { built.clone() }.join("dist");
+    let folder = if profile == "release" { target_dir().join("dist") } else { built.join("dist") };
     deb::build(sh, &built.join("net64"), &sh.create_dir(folder)?)
 }
 
 fn check_deb(sh: &Shell, deb: &Path) -> Result<()> {
     packages::ensure(sh, &[packages::LINTIAN, packages::SERVICES])?;
     let _deb = sh.push_env("NET64_DEB", deb);
-    run_ignored(sh, "deb::")
+    run_packaging_tests(sh, "deb::")
 }
 
-fn run_ignored(sh: &Shell, module: &str) -> Result<()> {
+/// Runs the ignored tests of one module of `e2e/tests/packaging/`.
+fn run_packaging_tests(sh: &Shell, module: &str) -> Result<()> {
     packages::ensure(sh, &[packages::BUILD, packages::GIT])?;
     Ok(cmd!(sh, "cargo test --locked --workspace --test packaging -- --ignored {module}").run()?)
 }

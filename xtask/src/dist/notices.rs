@@ -9,11 +9,12 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-/// How the names of such files start, in lower case.
+/// How the names of licence files start, in lower case.
 const NOTICE_FILES: [&str; 5] = ["copying", "copyright", "licen", "notice", "unlicense"];
 
 pub fn print() -> Result<()> {
-    Ok(io::Write::write_all(&mut io::stdout(), gather(&crate::shell()?)?.as_bytes())?)
+    let notices = gather(&crate::shell()?)?;
+    Ok(io::Write::write_all(&mut io::stdout(), notices.as_bytes())?)
 }
 
 /// Lists each crate in `net64` with its licence and authors, and then gives each distinct text once.
@@ -41,6 +42,7 @@ pub fn gather(sh: &Shell) -> Result<String> {
             texts.entry(text).or_default().push(name.clone());
         }
     }
+
     for (text, crates) in texts {
         writeln!(notices, "\n{}\n{}\n\n{text}", "=".repeat(80), crates.join("\n"))?;
     }

@@ -47,6 +47,7 @@ pub fn rebuild() -> Result<()> {
         bail!(mismatch);
     }
     let toolchain = Toolchain::set_up(&sh)?;
+
     for program in PROGRAMS {
         let built = build(&sh, &toolchain, program)?;
         if is_committed(&sh, program, &built) {
@@ -67,6 +68,7 @@ pub fn check() -> Result<()> {
         announce(&format!("SKIPPED the check of the eBPF objects: {mismatch}"));
         return Ok(());
     }
+
     let toolchain = Toolchain::set_up(&sh)?;
     for program @ Program { folder, object, .. } in PROGRAMS {
         ensure!(
@@ -110,7 +112,7 @@ fn build(sh: &Shell, toolchain: &Toolchain, program: &Program) -> Result<Vec<u8>
     strip::without_dwarf(&linked).with_context(|| format!("cannot strip {}", program.binary))
 }
 
-/// A fixed name for each folder that source comes from, because BTF records the file of every instruction.
+/// Returns a fixed name for each folder that source comes from, because BTF records the file of every instruction.
 ///
 /// The program's own name is relative, so that the linker finds its lines and the verifier's log can quote them.
 fn path_aliases(sh: &Shell, library: &Path) -> Result<Vec<(PathBuf, &'static str)>> {
@@ -127,7 +129,7 @@ fn path_aliases(sh: &Shell, library: &Path) -> Result<Vec<(PathBuf, &'static str
     Ok(aliases)
 }
 
-/// A cargo command for the BPF target, with `core` built from `library`.
+/// Prepares a cargo command for the BPF target, with `core` built from `library`.
 fn cargo<'a>(sh: &'a Shell, library: &Path, subcommand: &str) -> Cmd<'a> {
     cmd!(sh, "cargo {subcommand} --release --locked --target {TARGET} -Zbuild-std=core")
         // The target has no prebuilt `core`, and building it is unstable.

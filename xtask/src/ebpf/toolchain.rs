@@ -15,7 +15,7 @@ const LINKER_VERSION: &str = "0.13.0";
 const LINKER_FEATURE: &str = "llvm-22";
 
 /// Without a route to its server, rustup waits instead of failing.
-const RUSTUP_LIMIT_SECONDS: &str = "180";
+const RUSTUP_TIMEOUT_SECONDS: &str = "180";
 
 /// Where the standard library's source lies beneath a sysroot or a conda prefix.
 const LIBRARY: &str = "lib/rustlib/src/rust/library";
@@ -42,7 +42,7 @@ pub fn compiler_mismatch(sh: &Shell) -> Result<Option<String>> {
     }))
 }
 
-/// The source of the local compiler's standard library.
+/// Finds or installs the source of the local compiler's standard library.
 pub fn library_source(sh: &Shell) -> Result<PathBuf> {
     let in_sysroot = sysroot(sh)?.join(LIBRARY);
     if in_sysroot.join("Cargo.lock").is_file() {
@@ -54,6 +54,7 @@ pub fn library_source(sh: &Shell) -> Result<PathBuf> {
     if find_file(sh, &prefix.join("conda-meta"), &format!("rust-src-{version}-")).is_some() {
         return Ok(prefix.join(LIBRARY));
     }
+
     if has_program("micromamba") {
         sh.remove_path(&prefix)?;
         match cmd!(sh, "micromamba create -y -q -p {prefix} -c conda-forge --no-deps rust-src={version}").run() {
@@ -61,16 +62,19 @@ pub fn library_source(sh: &Shell) -> Result<PathBuf> {
             Err(error) => eprintln!("warning: {error}"),
         }
     }
-    cmd!(sh, "timeout --foreground {RUSTUP_LIMIT_SECONDS} rustup component add rust-src").run().with_context(|| {
-        format!(
-            "cannot get the source of Rust's library, which eBPF builds need: install the rust-src component for \
+
+    cmd!(sh, "timeout --foreground {RUSTUP_TIMEOUT_SECONDS} rustup component add rust-src").run().with_context(
+        || {
+            format!(
+                "cannot get the source of Rust's library, which eBPF builds need: install the rust-src component for \
              Rust {version}, or put micromamba on PATH"
-        )
-    })?;
+            )
+        },
+    )?;
     Ok(in_sysroot)
 }
 
-/// bpf-linker, built against the compiler's own LLVM so that it can read the compiler's bitcode.
+/// Finds or installs bpf-linker, built against the compiler's own LLVM so that it can read the compiler's bitcode.
 fn linker(sh: &Shell) -> Result<PathBuf> {
     let root = cache_dir()?.join("bpf-linker");
     let linker = root.join("bin/bpf-linker");
@@ -78,6 +82,7 @@ fn linker(sh: &Shell) -> Result<PathBuf> {
         let version = cmd!(sh, "{linker} --version").ignore_stderr().read();
         version.is_ok_and(|text| text.split_whitespace().any(|word| word == LINKER_VERSION))
     };
+
     if !works() {
         eprintln!("building bpf-linker into {}; this happens once", root.display());
         cmd!(sh, "cargo install --locked --force bpf-linker@{LINKER_VERSION} --root {root}")

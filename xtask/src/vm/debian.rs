@@ -12,11 +12,11 @@ const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
 
 /// Packages that are unpacked into one folder, in whichever versions their suite has at the time.
 pub struct Bundle {
-    /// Names the folder. A bundle whose contents change needs a new name, or caches keep the old contents.
+    /// The folder's name. A bundle whose contents change needs a new name, or caches keep the old contents.
     pub name: &'static str,
     pub suite: &'static str,
     pub packages: &'static [&'static str],
-    /// Of those and all that they depend on, only the packages whose names start with this are fetched.
+    /// Of `packages` and all that they depend on, only the packages whose names start with this are fetched.
     pub prefix: &'static str,
 }
 
@@ -26,6 +26,7 @@ pub fn unpacked(sh: &Shell, bundle: &Bundle) -> Result<PathBuf> {
     let lock = File::create(cache.join("lock"))?;
     lock.lock()?;
     let folder = cache.join(bundle.name);
+
     if !folder.exists() {
         eprintln!("fetching {} from {} into {}", bundle.packages.join(" and "), bundle.suite, folder.display());
         // The folder appears whole or not at all, and the next run clears away what an interrupted one left.
@@ -46,7 +47,8 @@ fn fetch(sh: &Shell, bundle: &Bundle, work: &Path) -> Result<PathBuf> {
     let versions = planned_versions(&plan, bundle.prefix);
     ensure!(!versions.is_empty(), "apt chose no package: {plan}");
 
-    let (downloads, files) = (sh.create_dir(work.join("downloads"))?, work.join("files"));
+    let downloads = sh.create_dir(work.join("downloads"))?;
+    let files = work.join("files");
     let _inside = sh.push_dir(&downloads);
     apt.get().arg("download").args(versions).run()?;
     for package in sh.read_dir(&downloads)? {
@@ -76,12 +78,15 @@ impl<'a> Apt<'a> {
         let source = |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n");
         // Backports depend on their release.
         let sources: String = suite.strip_suffix("-backports").into_iter().chain([suite]).map(source).collect();
+
         sh.write_file(folder.join("sources.list"), sources)?;
         sh.write_file(folder.join("status"), "")?;
         for inner in ["lists/partial", "archives/partial", "empty"] {
             sh.create_dir(folder.join(inner))?;
         }
-        let (config, folder) = (folder.join("apt.conf"), folder.display());
+        let config = folder.join("apt.conf");
+        let folder = folder.display();
+
         let settings = format!(
             r#"Dir::State "{folder}";
 Dir::State::Lists "{folder}/lists";
@@ -112,7 +117,7 @@ Acquire::IndexTargets::deb::DEP-11-icons-small::DefaultEnabled "false";
     }
 }
 
-/// Where this machine gets Debian from.
+/// Returns where this machine gets Debian from.
 pub fn mirror(sh: &Shell) -> Result<String> {
     let format = "$(RELEASE) $(REPO_URI)";
     let sources = cmd!(sh, "apt-get indextargets --no-release-info --format {format}").read()?;
@@ -121,12 +126,14 @@ pub fn mirror(sh: &Shell) -> Result<String> {
     mirror.map(String::from).with_context(|| format!("apt has no source for {codename}: add a Debian mirror to it"))
 }
 
-/// Which release of Debian this machine has.
+/// Returns which release of Debian this machine has.
 pub fn codename(sh: &Shell) -> Result<String> {
     let os_release = sh.read_file("/etc/os-release")?;
     Ok(os_release.lines().find_map(|line| line.strip_prefix("VERSION_CODENAME=")).unwrap_or("stable").to_owned())
 }
 
+/// Picks Debian's main archive from apt's sources.
+///
 /// Other vendors name their suites after the release too, but only Debian's own archive has its updates.
 fn choose_mirror<'a>(sources: &'a str, codename: &str) -> Option<&'a str> {
     let of_suite = |suite: &str| sources.lines().find_map(|line| line.strip_prefix(suite)?.strip_prefix(' '));

@@ -29,9 +29,9 @@ impl Initramfs {
         Ok(initramfs)
     }
 
-    /// The guest loads them in this order.
+    /// Adds kernel modules, which the guest loads in this order.
     pub fn add_modules(&mut self, modules: Vec<Module>) -> Result<()> {
-        for (index, (name, contents)) in modules.iter().enumerate() {
+        for (index, Module { name, contents }) in modules.iter().enumerate() {
             self.add(format!("/modules/{index:02}-{name}.ko").as_ref(), FILE, contents)?;
         }
         Ok(())

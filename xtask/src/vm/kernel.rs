@@ -14,56 +14,64 @@ use super::debian::Bundle;
 pub const OLDEST: Bundle =
     Bundle { name: "linux-bookworm", suite: "bookworm", packages: &["linux-image-amd64"], prefix: "linux-" };
 
-/// No stable Debian kernel has zero-copy in both virtio-net and igb.
+/// A kernel from backports, because no stable Debian kernel has zero-copy in both virtio-net and igb.
 pub const NEWEST: Bundle = Bundle { name: "linux-trixie-backports", suite: "trixie-backports", ..OLDEST };
 
 pub struct Kernel {
-    /// As `uname -r` gives it.
+    /// The kernel's version, as `uname -r` gives it.
     pub release: String,
     pub image: PathBuf,
     /// The file of each module, by its name. Those that are built in have none.
     modules: BTreeMap<String, Option<PathBuf>>,
 }
 
-/// A module's name and its uncompressed contents.
-pub type Module = (String, Vec<u8>);
+/// A kernel module.
+pub struct Module {
+    pub name: String,
+    /// The module's file, uncompressed.
+    pub contents: Vec<u8>,
+}
 
 impl Kernel {
     /// Finds the kernel among the files of its packages.
     pub fn find(files: &Path) -> Result<Self> {
-        let lost = || format!("{} holds no kernel: remove it, and it is fetched again", files.display());
+        let no_kernel = || format!("{} holds no kernel: remove it, and it is fetched again", files.display());
         let mut releases = ["usr/lib/modules", "lib/modules"].into_iter().flat_map(|at| fs::read_dir(files.join(at)));
-        let folder = releases.find_map(|mut entries| entries.next()).with_context(lost)??;
+        let folder = releases.find_map(|mut entries| entries.next()).with_context(no_kernel)??;
         let release = folder.file_name().to_string_lossy().into_owned();
         let images = [files.join(format!("boot/vmlinuz-{release}")), folder.path().join("vmlinuz")];
-        let image = images.into_iter().find(|image| image.is_file()).with_context(lost)?;
+        let image = images.into_iter().find(|image| image.is_file()).with_context(no_kernel)?;
 
-        let built_in = fs::read_to_string(folder.path().join("modules.builtin")).with_context(lost)?;
+        let built_in = fs::read_to_string(folder.path().join("modules.builtin")).with_context(no_kernel)?;
         let built_in = built_in.lines().filter_map(|path| Some((module_name(path.as_ref())?, None)));
         let loadable = crate::files_under(&folder.path())?.into_iter();
         let loadable = loadable.filter_map(|path| Some((module_name(&path)?, Some(path))));
         Ok(Self { release, image, modules: built_in.chain(loadable).collect() })
     }
 
-    /// The named modules and all that they need, in an order in which they load.
+    /// Returns the named modules and all that they need, in an order in which they load.
     pub fn modules(&self, sh: &Shell, names: &[&str]) -> Result<Vec<Module>> {
         let mut ordered = Vec::new();
-        names.iter().try_for_each(|name| self.add_module(sh, name, &mut ordered))?;
+        for name in names {
+            self.add_module(sh, name, &mut ordered)?;
+        }
         Ok(ordered)
     }
 
     fn add_module(&self, sh: &Shell, name: &str, ordered: &mut Vec<Module>) -> Result<()> {
         let name = name.replace('-', "_");
         let file = self.modules.get(&name).with_context(|| format!("Linux {} has no module {name}", self.release))?;
-        let Some(file) = file.as_ref().filter(|_| ordered.iter().all(|(added, _)| *added != name)) else {
+        let Some(file) = file else { return Ok(()) };
+        if ordered.iter().any(|module| module.name == name) {
             return Ok(());
-        };
+        }
+
         // With these flags, a file that is not compressed passes through.
         let contents = cmd!(sh, "xz --decompress --stdout --force {file}").quiet().output()?.stdout;
         for needed in dependencies(&contents).with_context(|| format!("cannot read {}", file.display()))? {
             self.add_module(sh, &needed, ordered)?;
         }
-        ordered.push((name, contents));
+        ordered.push(Module { name, contents });
         Ok(())
     }
 }

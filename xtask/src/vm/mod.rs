@@ -21,12 +21,12 @@ use crate::{announce, in_ci, packages};
 
 /// A kind of network card.
 pub struct Nic {
-    /// For QEMU's `-device`.
+    /// The value of QEMU's `-device`.
     device: &'static str,
     modules: &'static [&'static str],
 }
 
-/// The driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one queue.
+/// A virtio NIC. Its driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one queue.
 pub const VIRTIO: Nic =
     Nic { device: "virtio-net-pci,disable-legacy=on,iommu_platform=on", modules: &["virtio_pci", "virtio_net"] };
 const IGB: Nic = Nic { device: "igb", modules: &["igb"] };
@@ -35,9 +35,9 @@ struct Guest {
     name: &'static str,
     kernel: &'static Bundle,
     nic: Nic,
-    /// What the router must pick on the bare NIC.
+    /// The backend that the router must pick on the bare NIC.
     backend: &'static str,
-    /// The tests that it leaves out.
+    /// The tests that this guest leaves out.
     skip: &'static [&'static str],
 }
 
@@ -58,7 +58,7 @@ const GUESTS: [Guest; 4] = [
 /// The modules of the virtual interfaces that tests put on top of a NIC.
 const STACKED_MODULES: &[&str] = &["8021q", "bonding"];
 
-/// What the tests run besides `net64`. The guests get the host's own.
+/// The programs that the tests run besides `net64`. The guests get the host's own.
 const HOST_PROGRAMS: &[&str] = &["ip", "ping", "ethtool"];
 
 #[derive(clap::Args, Default)]
@@ -90,9 +90,12 @@ pub fn run(options: &Options) -> Result<()> {
     let programs = Programs::build(&sh)?;
     let tools = debian::unpacked(&sh, &qemu::TOOLS)?;
 
-    let (mut summary, mut failed, mut total) = (Vec::new(), Vec::new(), 0);
-    for guest in GUESTS.iter().filter(|guest| options.guest.is_empty() || options.guest.iter().any(|n| n == guest.name))
-    {
+    let mut summary = Vec::new();
+    let mut failed = Vec::new();
+    let mut total = 0;
+    let is_chosen = |guest: &&Guest| options.guest.is_empty() || options.guest.iter().any(|name| name == guest.name);
+
+    for guest in GUESTS.iter().filter(is_chosen) {
         let kernel = Kernel::find(&debian::unpacked(&sh, guest.kernel)?)?;
         let title = format!("{}: Linux {}, {}", guest.name, kernel.release, guest.backend);
         announce(&format!("Guest {title}"));
@@ -118,18 +121,20 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
     }
+
     announce(&summary.join("\n"));
     ensure!(failed.is_empty(), "to try again: cargo xtask vm --guest {}", failed.join(" --guest "));
     ensure!(total > 0, "no test matches {:?}", options.filters);
     Ok(())
 }
 
+/// Says why this host cannot run the guests, if it cannot.
 pub fn unsuitable_host() -> Option<&'static str> {
     let suits = cfg!(target_arch = "x86_64") && std::fs::exists("/etc/debian_version").unwrap_or(false);
     (!suits).then_some("the guests are made of Debian's packages and this host's programs, so they need x86-64 Debian")
 }
 
-/// What the guests test, and what tests it.
+/// The paths of `net64` and of the test program.
 struct Programs {
     net64: PathBuf,
     tests: PathBuf,
@@ -164,7 +169,7 @@ impl Programs {
 
 const TESTS_IN_GUEST: &str = "/bin/tests";
 
-/// The words of the command that the guest runs. There is one pair of NICs, so tests take turns.
+/// Returns the words of the command that the guest runs. There is one pair of NICs, so tests take turns.
 fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
     let words =

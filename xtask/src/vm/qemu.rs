@@ -14,7 +14,7 @@ pub const TOOLS: Bundle =
     Bundle { name: "qemu-trixie", suite: "trixie", packages: &["qemu-system-x86", "busybox-static"], prefix: "" };
 
 /// Only a hung guest takes this long: each wait in a test has a shorter limit of its own.
-const LIMIT_SECONDS: &str = "900";
+const GUEST_TIMEOUT_SECONDS: &str = "900";
 /// The exit code of `timeout` at the limit.
 const TIMED_OUT: i32 = 124;
 
@@ -26,9 +26,9 @@ const KERNEL_FLAGS: &str = "console=ttyS0 loglevel=3 oops=panic panic=-1 no_time
 pub struct Image<'a> {
     pub kernel: &'a Path,
     pub initramfs: &'a Path,
-    /// For the kernel, besides those that every guest has.
+    /// The kernel's flags, besides those that every guest has.
     pub flags: &'a str,
-    /// What the guest writes to them is thrown away.
+    /// The guest's disks. What it writes to them is thrown away.
     pub disks: &'a [PathBuf],
 }
 
@@ -38,32 +38,33 @@ pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
     command.args("-accel tcg -machine q35 -smp 2 -m 1G -nodefaults -no-user-config -no-reboot".split(' '));
     command.args(["-display", "none", "-serial", "stdio", "-append", &format!("{KERNEL_FLAGS} {}", image.flags)]);
     command.arg("-kernel").arg(image.kernel).arg("-initrd").arg(image.initramfs);
+
     for disk in image.disks {
         let file = disk.to_string_lossy().replace(',', ",,");
         command.arg("-drive").arg(format!("file={file},format=raw,if=virtio,snapshot=on"));
     }
+
     // The hub joins the two NICs to each other and to nothing else. The tests know them by these addresses.
     for n in 1..=2 {
         command.arg("-netdev").arg(format!("hubport,id=net{n},hubid=0"));
         command.arg("-device").arg(format!("pcie-root-port,id=slot{n},chassis={n}"));
-        command
-            .arg("-device")
-            .arg(format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device));
+        let device = format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device);
+        command.arg("-device").arg(device);
     }
 
     let mut qemu = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
     let console = show(qemu.stdout.take().expect("it is piped"));
     let status = qemu.wait()?;
-    ensure!(status.code() != Some(TIMED_OUT), "it was still running after {LIMIT_SECONDS} s");
+    ensure!(status.code() != Some(TIMED_OUT), "it was still running after {GUEST_TIMEOUT_SECONDS} s");
     ensure!(status.success(), "QEMU ended with {status}");
     verdict(&console?)
 }
 
-/// QEMU on its own libraries and firmware. It ends at the time limit, or when this process does.
+/// Prepares QEMU to run on its own libraries and firmware. It ends at the time limit, or when this process does.
 fn emulator(tools: &Path) -> Command {
     let libraries = tools.join("usr/lib/x86_64-linux-gnu");
     let mut command = Command::new("setpriv");
-    command.args(["--pdeathsig", "TERM", "timeout", "--foreground", "--kill-after=10", LIMIT_SECONDS]);
+    command.args(["--pdeathsig", "TERM", "timeout", "--foreground", "--kill-after=10", GUEST_TIMEOUT_SECONDS]);
     command.arg(libraries.join("ld-linux-x86-64.so.2")).arg("--library-path").arg(&libraries);
     command.arg(tools.join("usr/bin/qemu-system-x86_64")).env("QEMU_MODULE_DIR", libraries.join("qemu"));
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
@@ -74,7 +75,9 @@ fn emulator(tools: &Path) -> Command {
 
 /// Copies the console to standard output as it comes, and returns all of it.
 fn show(mut console: impl Read) -> io::Result<String> {
-    let (mut all, mut chunk, mut out) = (Vec::new(), [0; 4096], io::stdout());
+    let mut all = Vec::new();
+    let mut chunk = [0; 4096];
+    let mut out = io::stdout();
     while let length @ 1.. = console.read(&mut chunk)? {
         let start = all.len();
         all.extend(chunk[..length].iter().filter(|&&byte| byte != b'\r'));

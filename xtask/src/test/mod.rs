@@ -1,14 +1,31 @@
 //! `cargo xtask test`: every test of the project, and an account of those that could not run.
 
+mod parallel;
+
 use std::collections::BTreeSet;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{announce, dist, ebpf, in_ci, packages, target_dir, vm, weaken};
+use crate::packages::{self, Package};
+use crate::{announce, dist, ebpf, in_ci, target_dir, vm, weaken};
 
-/// Makes cargo build as the caller, and start each test binary as root.
+/// A flag that makes cargo build as the caller, and start each test binary as root.
 const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
+
+/// The system packages that the tests of the workspace need.
+const PACKAGES: &[&[Package]] = &[
+    packages::BUILD,
+    packages::CLIENTS,
+    packages::CLUSTER,
+    packages::CPP,
+    packages::GEODESY,
+    packages::GIT,
+    packages::NETWORK,
+    packages::OBSERVERS,
+    packages::PROTOC,
+    packages::SERVICES,
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -22,12 +39,7 @@ pub struct Options {
 
 pub fn run(options: &Options) -> Result<()> {
     let sh = crate::shell()?;
-    let tools = [packages::NETWORK, packages::CLIENTS, packages::OBSERVERS, packages::SERVICES, packages::GIT];
-    packages::ensure(
-        &sh,
-        &[&[packages::BUILD, packages::CPP, packages::PROTOC, packages::CLUSTER, packages::GEODESY], tools.as_slice()]
-            .concat(),
-    )?;
+    packages::ensure(&sh, PACKAGES)?;
 
     let scratch = tempfile::tempdir()?;
     let skip_log = scratch.path().join("skipped");
@@ -45,16 +57,14 @@ pub fn run(options: &Options) -> Result<()> {
 fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
     let runner = options.sudo.then_some(SUDO_RUNNER);
     let target = target_dir();
-    // Otherwise the end-to-end tests would build their programs themselves, perhaps as root.
-    cmd!(sh, "cargo build --workspace --locked --bins --tests").run()?;
+    // Without this, the end-to-end tests would run cargo themselves, perhaps as root.
     sh.set_var("NET64_PROGRAMS", target.join("debug"));
-    cmd!(sh, "cargo test {runner...} --workspace --locked --no-fail-fast").run()?;
-    // As a test, criterion runs each benchmark once.
-    cmd!(sh, "cargo test {runner...} --workspace --locked --bench *").run()?;
+    parallel::run(sh, options.sudo)?;
+
     if !options.quick {
         packages::ensure(sh, &[packages::RIVALS])?;
         cmd!(sh, "cargo test {runner...} --locked --manifest-path bench/Cargo.toml --target-dir {target} --workspace")
-            // They have no tests, and would build the world a second time.
+            // These two have no tests, and would build the world a second time.
             .args(["--exclude", "net64-bench-world", "--exclude", "net64-bench-cluster"])
             .env("NET64_BIN", target.join("debug/net64"))
             .run()?;
