@@ -18,6 +18,11 @@ pub fn checkout() -> PathBuf {
     top.unwrap_or(Path::new(".")).to_owned()
 }
 
+/// Returns the path of a file in `surface/fixtures/`, which has a folder of stored files for each release.
+pub fn fixture(name: &str) -> PathBuf {
+    checkout().join("surface/fixtures").join(name)
+}
+
 /// Runs git in the checkout, and returns its output.
 pub fn git(arguments: &[&str]) -> Result<Vec<u8>> {
     let output = Command::new("git")
@@ -80,12 +85,7 @@ impl Release {
     }
 }
 
-/// Returns the commit of each release, oldest first.
-pub fn releases() -> Result<Vec<String>> {
-    Ok(Release::all()?.into_iter().map(|release| release.commit).collect())
-}
-
-/// A branch or a tag could move, and a short hash could become ambiguous.
+/// Only a full hash will do for a release: a branch or a tag could move, and a short hash could become ambiguous.
 fn is_full_hash(text: &str) -> bool {
     text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }

@@ -9,6 +9,8 @@ mod run;
 mod service;
 mod sessions;
 mod settings;
+mod stored_settings;
+mod stored_state;
 mod surface;
 mod top;
 
