@@ -10,27 +10,35 @@ use quinn::rustls::pki_types::pem::PemObject;
 use quinn::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
+use tonic::transport::Uri;
 
+/// The file that `net64-cluster config` prints. It explains each setting.
 pub const TEMPLATE: &str = include_str!("config.toml");
+
+const MIN_LEASE: Duration = Duration::from_secs(3);
+pub const MAX_LEASE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
-    #[serde(deserialize_with = "reachable")]
+    #[serde(deserialize_with = "parse_own_address")]
     pub address: SocketAddr,
     pub listen: Option<SocketAddr>,
+    /// The port of the pool whose sessions can be relayed. Zero stands for the router's first port.
     #[serde(default)]
     pub port: u16,
-    #[serde(default = "default_lease", deserialize_with = "lease")]
+    #[serde(default = "default_lease", deserialize_with = "parse_lease")]
     pub lease: Duration,
-    pub etcd: Etcd,
+    pub etcd: EtcdConfig,
 }
 
+/// The table `[etcd]`.
 #[derive(Clone, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub struct Etcd {
-    #[serde(deserialize_with = "endpoints")]
+pub struct EtcdConfig {
+    #[serde(deserialize_with = "parse_endpoints")]
     pub endpoints: Vec<String>,
+    /// The prefix of the cluster's keys. [`Config::read`] makes it end in a slash.
     #[serde(default = "default_prefix")]
     pub prefix: String,
     ca_file: Option<PathBuf>,
@@ -38,6 +46,79 @@ pub struct Etcd {
     key_file: Option<PathBuf>,
     user: Option<String>,
     password_file: Option<PathBuf>,
+}
+
+impl Config {
+    /// Reads and checks a settings file, and the files that it names. A relative path in it counts from the file's own folder.
+    pub fn read(path: &Path) -> Result<Self> {
+        let text = read_text(path)?;
+        let folder = path.parent().unwrap_or(path);
+        Self::parse(&text, folder).with_context(|| path.display().to_string())
+    }
+
+    fn parse(text: &str, folder: &Path) -> Result<Self> {
+        let mut config: Self = toml::from_str(text)?;
+        config.etcd.resolve_paths(folder);
+        if !config.etcd.prefix.ends_with('/') {
+            config.etcd.prefix.push('/');
+        }
+
+        config.etcd.connect_options()?;
+        Ok(config)
+    }
+
+    /// How long one request to etcd, or one call to another host, may take. It leaves time to try another endpoint before the
+    /// lease ends.
+    pub fn request_timeout(&self) -> Duration {
+        self.lease / 3
+    }
+}
+
+impl EtcdConfig {
+    fn resolve_paths(&mut self, folder: &Path) {
+        let files = [&mut self.ca_file, &mut self.cert_file, &mut self.key_file, &mut self.password_file];
+        for file in files.into_iter().flatten() {
+            *file = folder.join(&file);
+        }
+    }
+
+    /// Returns the options for a connection. Each call reads the files again, so the next connection uses a renewed certificate.
+    pub fn connect_options(&self) -> Result<ConnectOptions> {
+        let mut options = ConnectOptions::new();
+
+        match (&self.user, &self.password_file) {
+            (Some(user), Some(file)) => {
+                let password = read_text(file)?;
+                options = options.with_user(user, password.trim_end_matches(['\r', '\n']));
+            }
+            (None, None) => {}
+            _ => bail!("`user` and `password-file` go together"),
+        }
+
+        if self.endpoints.iter().all(|url| url.starts_with("https")) {
+            options = options.with_tls(self.tls_options()?);
+        } else {
+            let has_files = self.ca_file.is_some() || self.cert_file.is_some() || self.key_file.is_some();
+            ensure!(!has_files, "certificates are of no use with http endpoints: make them https");
+        }
+        Ok(options)
+    }
+
+    fn tls_options(&self) -> Result<TlsOptions> {
+        let ca_file = self.ca_file.as_ref().context("https endpoints need a `ca-file`")?;
+        let authority = read_pem::<CertificateDer<'_>>(ca_file, "certificate")?;
+        let options = TlsOptions::new().ca_certificate(Certificate::from_pem(authority));
+
+        match (&self.cert_file, &self.key_file) {
+            (Some(cert_file), Some(key_file)) => {
+                let certificate = read_pem::<CertificateDer<'_>>(cert_file, "certificate")?;
+                let key = read_pem::<PrivateKeyDer<'_>>(key_file, "private key")?;
+                Ok(options.identity(Identity::from_pem(certificate, key)))
+            }
+            (None, None) => Ok(options),
+            _ => bail!("`cert-file` and `key-file` go together"),
+        }
+    }
 }
 
 fn default_lease() -> Duration {
@@ -48,94 +129,104 @@ fn default_prefix() -> String {
     "/net64/".to_owned()
 }
 
-fn reachable<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
-    let is_one_host =
-        |address: &SocketAddr| address.port() != 0 && !address.ip().is_unspecified() && !address.ip().is_multicast();
-    let address = String::deserialize(input)?.parse().ok().filter(is_one_host);
-    address.ok_or_else(|| Error::custom("give this host's own address and a port, such as \"192.0.2.1:7900\""))
+/// Parses an address that other hosts can send to.
+fn parse_own_address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
+    if let Ok(address) = String::deserialize(input)?.parse::<SocketAddr>()
+        && address.port() != 0
+        && !address.ip().is_unspecified()
+        && !address.ip().is_multicast()
+    {
+        return Ok(address);
+    }
+    Err(Error::custom("give this host's own address and a port, such as \"192.0.2.1:7900\""))
 }
 
-fn lease<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
-    let time = String::deserialize(input).ok().and_then(|text| humantime::parse_duration(&text).ok());
-    let time = time.filter(|time| time.subsec_nanos() == 0 && (3..=600).contains(&time.as_secs()));
-    time.ok_or_else(|| Error::custom("give whole seconds from \"3s\" to \"10m\", with the unit"))
+fn parse_lease<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    if let Ok(text) = String::deserialize(input)
+        && let Ok(lease) = humantime::parse_duration(&text)
+        && lease.subsec_nanos() == 0
+        && (MIN_LEASE..=MAX_LEASE).contains(&lease)
+    {
+        return Ok(lease);
+    }
+    Err(Error::custom("give whole seconds from \"3s\" to \"10m\", with the unit"))
 }
 
-fn endpoints<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let all = Vec::<String>::deserialize(input)?;
-    let has = |scheme, url: &String| {
-        url.parse::<tonic::transport::Uri>()
-            .is_ok_and(|url| url.scheme_str() == Some(scheme) && url.authority().is_some())
-    };
-    let is_sound =
-        !all.is_empty() && ["http", "https"].into_iter().any(|scheme| all.iter().all(|url| has(scheme, url)));
-    is_sound
-        .then_some(all)
-        .ok_or_else(|| Error::custom("give URLs such as \"https://etcd-1:2379\", all http or all https"))
+fn parse_endpoints<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let urls = Vec::<String>::deserialize(input)?;
+    let all_use = |scheme| urls.iter().all(|url| is_url_with_scheme(url, scheme));
+
+    if !urls.is_empty() && (all_use("http") || all_use("https")) {
+        return Ok(urls);
+    }
+    Err(Error::custom("give URLs such as \"https://etcd-1:2379\", all http or all https"))
 }
 
+fn is_url_with_scheme(text: &str, scheme: &str) -> bool {
+    text.parse::<Uri>().is_ok_and(|url| url.scheme_str() == Some(scheme) && url.authority().is_some())
+}
+
+/// Reads a file, without the byte-order mark that some editors write.
 fn read_text(path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
+/// Reads a PEM file, and checks that it holds a `T`. The error calls that `what`.
 fn read_pem<T: PemObject>(path: &Path, what: &str) -> Result<String> {
     let text = read_text(path)?;
-    T::from_pem_slice(text.as_bytes()).ok().with_context(|| format!("{} has no {what} in PEM", path.display()))?;
+    ensure!(T::from_pem_slice(text.as_bytes()).is_ok(), "{} has no {what} in PEM", path.display());
     Ok(text)
 }
 
-impl Config {
-    /// Paths in it count from its own folder.
-    pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text(path)?;
-        let parse = || {
-            let mut config: Self = toml::from_str(&text)?;
-            let Etcd { ca_file, cert_file, key_file, password_file, prefix, .. } = &mut config.etcd;
-            for file in [ca_file, cert_file, key_file, password_file].into_iter().flatten() {
-                *file = path.with_file_name("").join(&file);
-            }
-            if !prefix.ends_with('/') {
-                prefix.push('/');
-            }
-            config.etcd.options().map(|_| config)
-        };
-        parse().with_context(|| path.display().to_string())
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn the_settings_are_as_in_their_snapshot() -> Result<()> {
+        net64_surface::compare("settings-net64-cluster", net64_surface::settings(TEMPLATE))
     }
 
-    /// How long any one exchange may take. It leaves time to try another endpoint before the lease ends.
-    pub fn patience(&self) -> Duration {
-        self.lease / 3
-    }
-}
+    #[test]
+    fn a_file_of_0_1_0_with_every_key_means_what_it_meant() -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let path = |name: &str| folder.path().join(name);
+        let pem = |label: &str| format!("-----BEGIN {label}-----\nAAAA\n-----END {label}-----\n");
+        fs::copy(net64_surface::fixture("0.1.0/cluster-every-key.toml"), path("cluster.toml"))?;
+        fs::write(path("ca.pem"), pem("CERTIFICATE"))?;
+        fs::write(path("host.pem"), pem("CERTIFICATE"))?;
+        fs::write(path("host.key"), pem("PRIVATE KEY"))?;
+        fs::write(path("password"), "example\n")?;
 
-impl Etcd {
-    /// It reads the files anew, so a renewed certificate is used from the next connection on.
-    pub fn options(&self) -> Result<ConnectOptions> {
-        let (mut options, is_https) =
-            (ConnectOptions::new(), self.endpoints.iter().all(|url| url.starts_with("https")));
-        match (&self.user, &self.password_file) {
-            (Some(user), Some(file)) => {
-                options = options.with_user(user, read_text(file)?.trim_end_matches(['\r', '\n']))
-            }
-            (None, None) => {}
-            _ => bail!("`user` and `password-file` go together"),
-        }
-        if !is_https {
-            let has_files = self.ca_file.is_some() || self.cert_file.is_some() || self.key_file.is_some();
-            ensure!(!has_files, "certificates are of no use with http endpoints: make them https");
-            return Ok(options);
-        }
-        let authority = self.ca_file.as_ref().context("https endpoints need a `ca-file`")?;
-        let tls = TlsOptions::new()
-            .ca_certificate(Certificate::from_pem(read_pem::<CertificateDer<'_>>(authority, "certificate")?));
-        Ok(options.with_tls(match (&self.cert_file, &self.key_file) {
-            (Some(cert), Some(key)) => tls.identity(Identity::from_pem(
-                read_pem::<CertificateDer<'_>>(cert, "certificate")?,
-                read_pem::<PrivateKeyDer<'_>>(key, "private key")?,
-            )),
-            (None, None) => tls,
-            _ => bail!("`cert-file` and `key-file` go together"),
-        }))
+        let Config { address, listen, port, lease, etcd } = Config::read(&path("cluster.toml"))?;
+        assert_eq!(address, "192.0.2.1:7900".parse()?);
+        assert_eq!(listen, Some("[::]:7901".parse()?));
+        assert_eq!(port, 27015);
+        assert_eq!(lease, Duration::from_secs(90));
+        assert_eq!(etcd.endpoints, ["https://192.0.2.10:2379", "https://etcd.example:2379"]);
+        assert_eq!(etcd.prefix, "/game/eu/");
+        assert_eq!(etcd.ca_file, Some(path("ca.pem")));
+        assert_eq!(etcd.cert_file, Some(path("host.pem")));
+        assert_eq!(etcd.key_file, Some(path("host.key")));
+        assert_eq!(etcd.user.as_deref(), Some("gateway"));
+        assert_eq!(etcd.password_file, Some(path("password")));
+        Ok(())
+    }
+
+    /// A host with another default prefix would find itself alone in a new cluster.
+    #[test]
+    fn the_template_of_0_1_0_means_what_it_meant() -> Result<()> {
+        let Config { address, listen, port, lease, etcd } =
+            Config::read(&net64_surface::fixture("0.1.0/cluster-template.toml"))?;
+        assert_eq!(address, "192.0.2.1:7900".parse()?);
+        assert_eq!(listen, None);
+        assert_eq!(port, 0);
+        assert_eq!(lease, Duration::from_secs(5));
+        assert_eq!(etcd.endpoints, ["http://127.0.0.1:2379"]);
+        assert_eq!(etcd.prefix, "/net64/");
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@
 //! |---|---|---|
 //! | [`gateway`] | Stands in for the router in all that concerns other hosts. Start reading here | main |
 //! | [`link`] | A QUIC connection to each other host | main |
-//! | [`etcd`] | The host's lease, the directory, and the keys | its own, so that no packet waits for it |
+//! | [`etcd`] | The host's lease, the directory, and the keys | its own, so that no packet waits for etcd |
 
 mod config;
 mod etcd;
@@ -12,6 +12,7 @@ mod gateway;
 mod link;
 mod status;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -19,12 +20,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use config::Config;
+use etcd::Etcd;
+use link::HostKey;
 use net64_abi::gateway::NAME;
 use net64_node::{Inbox, Node, Outbox};
 use tokio::signal::unix::{SignalKind, signal};
 
-/// How long a predecessor that has just been killed may take to leave the router.
-const PREDECESSOR: Duration = Duration::from_secs(2);
+/// How long an earlier gateway that has just been killed may take to leave the router's roster.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Joins the Net64 routers of several hosts. Like a node, it finds its own router by NET64_CONTROL
 #[derive(Parser)]
@@ -47,68 +50,90 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Run { config } => Config::read(&config).and_then(run),
+    match execute(Command::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("net64-cluster: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn execute(command: Command) -> Result<()> {
+    match command {
+        Command::Run { config } => run(&Config::read(&config)?),
         Command::Config { check: Some(path) } => {
-            Config::read(&path).and_then(|_| print(&format!("{} is sound\n", path.display())))
+            Config::read(&path)?;
+            print(&format!("{} is sound\n", path.display()))
         }
         Command::Config { check: None } => print(config::TEMPLATE),
-        Command::Status(args) => status::report(&args).and_then(|text| print(&text)),
-    };
-    outcome.inspect_err(|error| eprintln!("net64-cluster: {error:#}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+        Command::Status(args) => print(&status::report(&args)?),
+    }
 }
 
+/// Writes to standard output. Unlike `print!`, it does not panic if that is closed.
 fn print(text: &str) -> Result<()> {
-    Ok(std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes())?)
+    Ok(std::io::stdout().write_all(text.as_bytes())?)
 }
 
-fn runtime() -> Result<tokio::runtime::Runtime> {
+fn single_thread_runtime() -> Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start a runtime")
 }
 
-fn run(config: Config) -> Result<()> {
+fn run(config: &Config) -> Result<()> {
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
-    let (inbox, out) = attach(&config)?;
-    runtime()?.block_on(async {
-        let (host, identity) = (out.id().host(), link::Identity::new()?);
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let socket = link::bind(&config)?;
-        let mut etcd = etcd::start(&config, host, identity.public_key())?;
-        let (endpoint, news) = link::start(socket, &config, host, &identity, etcd.directory.clone())?;
-        let outcome = tokio::select! {
-            outcome = gateway::serve(inbox, out, news, &mut etcd) => outcome,
-            _ = terminate.recv() => Ok(()),
-            _ = interrupt.recv() => Ok(()),
-        };
-        // So that the other hosts need not wait for any time-out.
-        endpoint.close(0_u8.into(), b"it is stopping");
-        let (_, left) = tokio::join!(tokio::time::timeout(config.patience(), endpoint.wait_idle()), etcd.leave());
-        left.and(outcome)
-    })
+    let (inbox, outbox) = attach(config)?;
+    single_thread_runtime()?.block_on(serve_until_stopped(config, inbox, outbox))
 }
 
+/// Attaches to this host's router as its one gateway.
 fn attach(config: &Config) -> Result<(Inbox, Outbox)> {
-    // Small batches keep the links moving while the router has much.
-    let node = Node::builder().pool(config.port).name(NAME).draining().max_batch(256);
-    // A host without a router serves nobody, so it must not keep its keys.
-    let (inbox, mut out) = node.rejoin_timeout(config.lease).attach()?;
-    let (id, start) = (out.id(), Instant::now());
-    while net64_node::gateway::roster(&mut out).iter().any(|node| node.name == NAME && node.id != id) {
-        ensure!(start.elapsed() < PREDECESSOR, "this router has a net64-cluster already");
+    let (inbox, mut outbox) = Node::builder()
+        .pool(config.port)
+        .name(NAME)
+        // The gateway must get only the sessions that are handed to it.
+        .draining()
+        // The links run between batches, so small batches keep them moving under load.
+        .max_batch(256)
+        // A host without a router serves nobody, so it must exit and give up its keys.
+        .rejoin_timeout(config.lease)
+        .attach()?;
+
+    let own_id = outbox.id();
+    let deadline = Instant::now() + PREDECESSOR_TIMEOUT;
+    while net64_node::gateway::roster(&mut outbox).iter().any(|node| node.name == NAME && node.id != own_id) {
+        ensure!(Instant::now() < deadline, "this router has a net64-cluster already");
         std::thread::sleep(Duration::from_millis(10));
     }
-    Ok((inbox, out))
+    Ok((inbox, outbox))
+}
+
+async fn serve_until_stopped(config: &Config, inbox: Inbox, outbox: Outbox) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+
+    let host = outbox.id().host();
+    let key = HostKey::generate()?;
+    let socket = link::bind(config)?;
+    let mut etcd = Etcd::start(config, host, key.public_key())?;
+    let (endpoint, link_events) = link::start(socket, config, host, &key, etcd.directory().clone())?;
+
+    let outcome = tokio::select! {
+        outcome = gateway::serve(inbox, outbox, link_events, &mut etcd) => outcome,
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+
+    // Close the links and end the lease, so that the other hosts need not wait for any time-out.
+    endpoint.close(0_u8.into(), b"it is stopping");
+    let links_closed = tokio::time::timeout(config.request_timeout(), endpoint.wait_idle());
+    let (_, etcd_outcome) = tokio::join!(links_closed, etcd.leave());
+    etcd_outcome?;
+    outcome
 }
 
 #[test]
-fn the_command_line_is_as_in_its_snapshot() -> anyhow::Result<()> {
-    net64_surface::compare(
-        "command-net64-cluster",
-        net64_surface::command_line(<Command as clap::CommandFactory>::command()),
-    )
-}
-
-#[test]
-fn the_settings_are_as_in_their_snapshot() -> anyhow::Result<()> {
-    net64_surface::compare("settings-net64-cluster", net64_surface::settings(config::TEMPLATE))
+fn the_command_line_is_as_in_its_snapshot() -> Result<()> {
+    let command = <Command as clap::CommandFactory>::command();
+    net64_surface::compare("command-net64-cluster", net64_surface::command_line(command))
 }

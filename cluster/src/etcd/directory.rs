@@ -6,50 +6,67 @@ use std::net::SocketAddr;
 use etcd_client::KeyValue;
 use serde::{Deserialize, Serialize};
 
-/// Names, by port and then by Net64 address.
+/// The names of one host's nodes, by port and then by Net64 address.
 pub type Pools = BTreeMap<u16, BTreeMap<String, String>>;
 
+/// A host's registration, which is the value of `hosts/N`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Host {
+pub struct HostRecord {
     pub address: SocketAddr,
     #[serde(with = "hex")]
     pub public_key: Vec<u8>,
-    /// The revision of its registration, which tells it from the same host's last.
+    /// The revision at which the record was written, which tells it from the same host's earlier registrations.
     #[serde(skip)]
-    pub since: i64,
+    pub registered_at: i64,
 }
 
+/// What the thread for etcd publishes to the rest of the process.
 #[derive(Default)]
 pub struct Directory {
-    pub hosts: BTreeMap<u16, Host>,
+    /// The registered hosts, by number.
+    pub hosts: BTreeMap<u16, HostRecord>,
+    /// Each host's nodes, by the host's number.
     pub pools: BTreeMap<u16, Pools>,
-    /// The one that is in use, if any.
+    /// The etcd endpoint that is in use, or `None` while etcd is not reached.
     pub endpoint: Option<String>,
+    /// The revision of etcd that this copy has reached.
     pub revision: i64,
+    /// How many keys have an owner.
     pub owned_keys: usize,
 }
 
 impl Directory {
-    /// `key` is without the prefix. A value that makes no sense counts as none.
-    pub(super) fn set(&mut self, key: &str, entry: Option<&KeyValue>) {
-        let Some((kind, Ok(number))) = key.split_once('/').map(|(kind, number)| (kind, number.parse())) else { return };
+    /// Applies a change in etcd. `key` comes without the prefix, and `entry` is `None` if the key was deleted.
+    ///
+    /// A value that cannot be parsed counts as deleted.
+    pub(super) fn apply(&mut self, key: &str, entry: Option<&KeyValue>) {
+        let Some((kind, number)) = key.split_once('/') else { return };
+        let Ok(number) = number.parse() else { return };
+
         match kind {
-            "hosts" => {
-                let read =
-                    |it: &KeyValue| Some(Host { since: it.mod_revision(), ..serde_json::from_slice(it.value()).ok()? });
-                set(&mut self.hosts, number, entry.and_then(read));
-            }
-            "pools" => set(&mut self.pools, number, entry.and_then(|it| serde_json::from_slice(it.value()).ok())),
+            "hosts" => set_or_remove(&mut self.hosts, number, entry.and_then(parse_host)),
+            "pools" => set_or_remove(&mut self.pools, number, entry.and_then(parse_pools)),
             _ => {}
         }
     }
 
-    pub fn host_with_key(&self, public_key: &[u8]) -> Option<(u16, Host)> {
-        self.hosts.iter().find(|(_, host)| host.public_key == public_key).map(|(&number, host)| (number, host.clone()))
+    /// Returns the number and the record of the host that has registered this public key.
+    pub fn host_with_key(&self, public_key: &[u8]) -> Option<(u16, HostRecord)> {
+        let (&number, host) = self.hosts.iter().find(|(_, host)| host.public_key == public_key)?;
+        Some((number, host.clone()))
     }
 }
 
-fn set<T>(map: &mut BTreeMap<u16, T>, number: u16, value: Option<T>) {
+fn parse_host(entry: &KeyValue) -> Option<HostRecord> {
+    let record = serde_json::from_slice(entry.value()).ok()?;
+    Some(HostRecord { registered_at: entry.mod_revision(), ..record })
+}
+
+fn parse_pools(entry: &KeyValue) -> Option<Pools> {
+    serde_json::from_slice(entry.value()).ok()
+}
+
+fn set_or_remove<T>(map: &mut BTreeMap<u16, T>, number: u16, value: Option<T>) {
     match value {
         Some(value) => map.insert(number, value),
         None => map.remove(&number),

@@ -1,119 +1,145 @@
-//! This host's membership. Beneath the prefix, all under the host's lease:
+//! This host's membership of the cluster, which a thread of its own keeps in etcd.
+//!
+//! These entries lie beneath the prefix, each under the lease of the host that wrote it:
 //!
 //! | key | value |
 //! |---|---|
-//! | `hosts/N` | Its address and its links' public key, in JSON |
-//! | `pools/N` | Its nodes' names by port and address, in JSON |
-//! | `keys/KEY` | The address of the node that owns it. The revision of that write is the fence |
+//! | `hosts/N` | The address of host N and the public key of its links, in JSON |
+//! | `pools/N` | The names of that host's nodes, by port and address, in JSON |
+//! | `keys/KEY` | The address of the node that owns the key. The revision of that write is the owner's fence |
 //!
-//! Nothing here is given up for lack of etcd. A host that cannot reach it cannot tell whether the others can, so it goes on as it
-//! was, and fences see to it that this is safe.
+//! A host that cannot reach etcd gives nothing up. It cannot tell whether the other hosts can, so it goes on as it was. Fences make
+//! that safe.
 
 mod directory;
 mod keys;
 mod lease;
 mod mirror;
-
-use std::time::Duration;
+mod request;
 
 use anyhow::{Context, Result};
-pub use directory::{Directory, Host, Pools};
+pub use directory::{Directory, HostRecord, Pools};
 use etcd_client::Client;
-pub use keys::{Ownership, Wish};
-use lease::{Lease, Refusal};
-use mirror::Mirror;
+pub use keys::{KeyRequest, Owner, OwnerNotice};
+use lease::{Lease, NumberInUse};
+use mirror::{GatewayChannels, Mirror};
+use request::{RETRY_DELAY, within};
 use tokio::sync::{mpsc, oneshot, watch};
 use tracing::warn;
 
 use crate::config::Config;
 
-const RETRY: Duration = Duration::from_millis(200);
-
-/// The other thread's ends.
+/// The gateway's handle on the thread for etcd.
 pub struct Etcd {
-    pub directory: watch::Receiver<Directory>,
-    pub pools: watch::Sender<Pools>,
-    pub wishes: mpsc::UnboundedSender<Wish>,
-    /// It ends if the host is refused.
-    pub ownerships: mpsc::UnboundedReceiver<Ownership>,
+    directory: watch::Receiver<Directory>,
+    own_pools: watch::Sender<Pools>,
+    key_requests: mpsc::UnboundedSender<KeyRequest>,
+    owner_notices: mpsc::UnboundedReceiver<OwnerNotice>,
     outcome: oneshot::Receiver<Result<()>>,
 }
 
-pub fn start(config: &Config, number: u16, public_key: Vec<u8>) -> Result<Etcd> {
-    let ((publish, directory), (pools, own_pools)) =
-        (watch::channel(Directory::default()), watch::channel(Pools::new()));
-    let ((wishes, wished), (tell, ownerships)) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
-    let lease = Lease::new(config, number, Host { address: config.address, public_key, since: 0 });
-    let (mirror, config) = (Mirror::new(config, number, publish, own_pools, wished, tell), config.clone());
-    let ((report, outcome), runtime) = (oneshot::channel(), crate::runtime()?);
-    std::thread::Builder::new()
-        .name("etcd".to_owned())
-        .spawn(move || report.send(runtime.block_on(stay(&config, lease, mirror))))?;
-    Ok(Etcd { directory, pools, wishes, ownerships, outcome })
-}
-
 impl Etcd {
-    /// Ends the lease if etcd can be reached, or says why the host was refused.
+    /// Starts the thread, which registers this host under `number` with the public key of its links.
+    pub fn start(config: &Config, number: u16, public_key: Vec<u8>) -> Result<Self> {
+        let (directory_sender, directory) = watch::channel(Directory::default());
+        let (own_pools, pools_receiver) = watch::channel(Pools::new());
+        let (key_requests, request_receiver) = mpsc::unbounded_channel();
+        let (notice_sender, owner_notices) = mpsc::unbounded_channel();
+        let (outcome_sender, outcome) = oneshot::channel();
+
+        let channels = GatewayChannels {
+            directory: directory_sender,
+            own_pools: pools_receiver,
+            key_requests: request_receiver,
+            owner_notices: notice_sender,
+        };
+        let mirror = Mirror::new(config, number, channels);
+        let lease = Lease::new(config, number, public_key);
+        let config = config.clone();
+        let runtime = crate::single_thread_runtime()?;
+        std::thread::Builder::new().name("etcd".to_owned()).spawn(move || {
+            let outcome = runtime.block_on(stay_registered(&config, lease, mirror));
+            _ = outcome_sender.send(outcome);
+        })?;
+
+        Ok(Self { directory, own_pools, key_requests, owner_notices, outcome })
+    }
+
+    pub fn directory(&self) -> &watch::Receiver<Directory> {
+        &self.directory
+    }
+
+    /// Has the list of this host's nodes written to etcd, if it has changed.
+    pub fn publish_pools(&self, pools: Pools) {
+        if *self.own_pools.borrow() != pools {
+            self.own_pools.send_replace(pools);
+        }
+    }
+
+    /// Queues a node's request. It waits for as long as etcd is not reached.
+    pub fn request(&self, request: KeyRequest) {
+        // This fails only if the thread has ended, which `recv_owner_notices` reports.
+        _ = self.key_requests.send(request);
+    }
+
+    /// Waits for news of owners, appends up to `limit` items to `notices`, and returns how many.
+    ///
+    /// It returns zero if the thread has ended because this host was refused. [`leave`](Self::leave) then says why.
+    pub async fn recv_owner_notices(&mut self, notices: &mut Vec<OwnerNotice>, limit: usize) -> usize {
+        self.owner_notices.recv_many(notices, limit).await
+    }
+
+    /// Stops the thread, which ends the lease if it can reach etcd. Fails if this host was refused.
     pub async fn leave(self) -> Result<()> {
-        drop(self.wishes);
+        drop(self.key_requests);
         self.outcome.await.context("the thread for etcd has failed")?
     }
 }
 
-async fn stay(config: &Config, mut lease: Lease, mut mirror: Mirror) -> Result<()> {
-    // The last complaint about each endpoint.
-    let mut complaints = vec![String::new(); config.etcd.endpoints.len()];
-    for (index, endpoint) in config.etcd.endpoints.iter().enumerate().cycle() {
-        let Err(error) = visit(config, endpoint, &mut lease, &mut mirror).await else { break };
-        if error.is::<Refusal>() || (!lease.has_been_had() && is_denial(&error)) {
+/// Tries the endpoints in turn, until the gateway stops or etcd refuses this host for good.
+async fn stay_registered(config: &Config, mut lease: Lease, mut mirror: Mirror) -> Result<()> {
+    let endpoints = &config.etcd.endpoints;
+    // What was last logged about each endpoint, so that the same failure is logged only once.
+    let mut logged_failures = vec![String::new(); endpoints.len()];
+
+    for (index, endpoint) in endpoints.iter().enumerate().cycle() {
+        let Err(error) = use_endpoint(config, endpoint, &mut lease, &mut mirror).await else { break };
+
+        let has_bad_credentials = !lease.has_ever_registered() && request::is_access_denied(&error);
+        if has_bad_credentials || error.is::<NumberInUse>() {
             return Err(error.context(format!("etcd at {endpoint} refuses this host")));
         }
-        let (complaint, was_connected) = (describe(&error), mirror.disconnect());
-        if was_connected || complaint != complaints[index] {
-            warn!("cannot use etcd at {endpoint}, so hosts and keys stay as they are: {complaint}");
-            complaints[index] = complaint;
+
+        let failure = request::describe(&error);
+        let was_connected = mirror.disconnect();
+        if was_connected || failure != logged_failures[index] {
+            warn!("cannot use etcd at {endpoint}, so hosts and keys stay as they are: {failure}");
+            logged_failures[index] = failure;
         }
-        if mirror.is_stopping() {
+
+        if mirror.has_gateway_stopped() {
             break;
         }
-        tokio::time::sleep(RETRY).await;
+        tokio::time::sleep(RETRY_DELAY).await;
     }
     Ok(())
 }
 
-/// Uses one endpoint until it fails, or the gateway stops.
-async fn visit(config: &Config, endpoint: &str, lease: &mut Lease, mirror: &mut Mirror) -> Result<()> {
-    // A member that is cut off from the rest would otherwise keep a watch open, and silent.
-    let options = config.etcd.options()?.with_require_leader(true);
-    let mut client = within(config.patience(), Client::connect([endpoint], Some(options))).await?;
+/// Uses one endpoint until it fails, or until the gateway stops.
+async fn use_endpoint(config: &Config, endpoint: &str, lease: &mut Lease, mirror: &mut Mirror) -> Result<()> {
+    // An etcd member that is cut off from the others would otherwise keep a watch open, and report nothing on it.
+    let options = config.etcd.connect_options()?.with_require_leader(true);
+    let mut client = within(config.request_timeout(), Client::connect([endpoint], Some(options))).await?;
+
     let registration = tokio::select! {
         registration = lease.register(&mut client) => registration?,
-        () = mirror.until_stopping() => return lease.revoke(&mut client).await,
+        () = mirror.until_gateway_stops() => return lease.revoke(&mut client).await,
     };
-    let mut renewer = client.clone();
+
+    let mut lease_client = client.clone();
     tokio::select! {
-        outcome = lease.keep(&mut renewer) => outcome,
-        outcome = mirror.follow(&mut client, endpoint, registration) => outcome,
-    }?;
+        outcome = lease.keep_alive(&mut lease_client) => outcome?,
+        outcome = mirror.run(&mut client, endpoint, registration) => outcome?,
+    }
     lease.revoke(&mut client).await
-}
-
-async fn within<T>(time: Duration, exchange: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T> {
-    Ok(tokio::time::timeout(time, exchange).await.ok().context("it does not answer")??)
-}
-
-fn status_of(error: &anyhow::Error) -> Option<&tonic::Status> {
-    if let etcd_client::Error::GRpcStatus(status) = error.downcast_ref()? { Some(status) } else { None }
-}
-
-/// A wrong password, a missing one, or a user who may not have the prefix.
-fn is_denial(error: &anyhow::Error) -> bool {
-    use tonic::Code::{InvalidArgument, PermissionDenied, Unauthenticated};
-    status_of(error).is_some_and(|status| matches!(status.code(), InvalidArgument | PermissionDenied | Unauthenticated))
-}
-
-fn describe(error: &anyhow::Error) -> String {
-    let Some(status) = status_of(error) else { return format!("{error:#}") };
-    let cause = anyhow::Chain::new(status).skip(1).last();
-    cause.map_or_else(|| status.message().to_owned(), ToString::to_string)
 }

@@ -1,44 +1,80 @@
-//! Writing what a node reads as an event.
+//! Writing a *notice*: a message from the gateway that a node reads as if it were an event from the router.
 
 use std::net::SocketAddr;
 
-use bytemuck::Zeroable;
+use bytemuck::{Zeroable, bytes_of};
 use net64_abi::packet::Ip;
 use net64_abi::record::{EventRecord, MessageHeader};
-use net64_node::{NodeId, Session};
+use net64_node::gateway::Gateway as Router;
+use net64_node::{NodeId, SendError, Session};
 
-/// All but the payload.
+const RECORD_BYTES: usize = size_of::<EventRecord>();
+const MAX_PREFIX_BYTES: usize = RECORD_BYTES + size_of::<MessageHeader>();
+
+/// A notice without its payload.
 #[derive(Clone, Copy)]
 pub(super) struct Notice {
-    pub(super) record: EventRecord,
-    note: Option<MessageHeader>,
+    record: EventRecord,
+    header: Option<MessageHeader>,
 }
 
 impl Notice {
     pub(super) fn new(kind: u16, detail: u16) -> Self {
-        Self { record: EventRecord { kind, detail, ..Zeroable::zeroed() }, note: None }
+        Self { record: EventRecord { kind, detail, ..Zeroable::zeroed() }, header: None }
     }
 
-    pub(super) fn about(kind: u16, node: NodeId, number: u64) -> Self {
-        Self { note: Some(MessageHeader { node: node.to_bits(), number }), ..Self::new(kind, 0) }
+    /// Returns a notice of a kind whose payload starts with a [`MessageHeader`]. The kind says what `number` means.
+    pub(super) fn about_node(kind: u16, node: NodeId, number: u64) -> Self {
+        Self { header: Some(MessageHeader { node: node.to_bits(), number }), ..Self::new(kind, 0) }
     }
 
-    pub(super) fn of(self, session: Session, peer: SocketAddr) -> Self {
-        let (session, peer_ip, peer_port) = (session.to_bits(), Ip::from(peer.ip()).0, peer.port());
-        Self { record: EventRecord { session, peer_ip, peer_port, ..self.record }, ..self }
+    /// Sets the session that the notice is about, and the address of that session's client.
+    pub(super) fn with_session(mut self, session: Session, peer: SocketAddr) -> Self {
+        self.record.session = session.to_bits();
+        self.record.peer_ip = Ip::from(peer.ip()).0;
+        self.with_port(peer.port())
     }
 
-    /// Gives `send` the bytes that come before a payload of this length.
-    pub(super) fn with_front<T>(&self, len: usize, arrived: u64, send: impl FnOnce(&[u8]) -> T) -> T {
-        const RECORD: usize = size_of::<EventRecord>();
-        let (mut front, note) =
-            ([0; RECORD + size_of::<MessageHeader>()], bytemuck::cast_slice::<_, u8>(self.note.as_slice()));
-        front[..RECORD].copy_from_slice(bytemuck::bytes_of(&EventRecord {
-            len: (note.len() + len) as u16,
-            arrived,
-            ..self.record
-        }));
-        front[RECORD..][..note.len()].copy_from_slice(note);
-        send(&front[..RECORD + note.len()])
+    pub(super) fn with_port(mut self, port: u16) -> Self {
+        self.record.peer_port = port;
+        self
+    }
+
+    pub(super) fn kind(&self) -> u16 {
+        self.record.kind
+    }
+
+    /// Sends the notice as a message, which counts against the gateway's window at that node.
+    pub(super) fn send(&self, router: &mut Router, to: NodeId, payload: &[u8]) -> Result<(), SendError> {
+        let mut buffer = [0; MAX_PREFIX_BYTES];
+        let prefix = self.write_prefix(&mut buffer, payload.len(), router.clock());
+        router.send_notice(to, [prefix, payload])
+    }
+
+    /// Sends the notice as an unreliable message. `arrived` is when its packet reached this host, on the router's clock.
+    pub(super) fn send_unreliable(
+        &self,
+        router: &mut Router,
+        to: NodeId,
+        payload: &[u8],
+        arrived: u64,
+    ) -> Result<(), SendError> {
+        let mut buffer = [0; MAX_PREFIX_BYTES];
+        let prefix = self.write_prefix(&mut buffer, payload.len(), arrived);
+        router.send_postcard(to, [prefix, payload])
+    }
+
+    /// Writes the bytes that come before the payload, and returns them.
+    fn write_prefix<'a>(&self, buffer: &'a mut [u8; MAX_PREFIX_BYTES], payload_len: usize, arrived: u64) -> &'a [u8] {
+        let header = match &self.header {
+            Some(header) => bytes_of(header),
+            None => &[],
+        };
+        let record = EventRecord { len: (header.len() + payload_len) as u16, arrived, ..self.record };
+
+        let prefix = &mut buffer[..RECORD_BYTES + header.len()];
+        prefix[..RECORD_BYTES].copy_from_slice(bytes_of(&record));
+        prefix[RECORD_BYTES..].copy_from_slice(header);
+        prefix
     }
 }

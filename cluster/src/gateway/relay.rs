@@ -1,251 +1,388 @@
-//! This host's sessions whose nodes are elsewhere.
+//! This host's sessions whose nodes are on other hosts.
 //!
-//! To the router they are the gateway's own. Every hand-off of one goes through here, wherever its two nodes are, so a packet never
-//! takes more than one hop. The router fences it and holds its packets as for any other, under the same quotas and time-outs.
+//! To the router, these are the gateway's own sessions. Every hand-off of one goes through here, wherever its two nodes are, so a
+//! packet never takes more than one hop. The router fences the session and holds its packets as in any hand-off, under the same
+//! quotas and time-outs.
 //!
-//! | the taker is | the gateway |
-//! |---|---|
-//! | elsewhere, and the giver here | is offered the session, and answers as the taker does |
-//! | here | hands it off in the giver's name |
-//! | elsewhere, like the giver | has the router hold its packets, and resumes it when the taker has answered |
+//! | the giver is | the taker is | the gateway |
+//! |---|---|---|
+//! | here | on another host | is offered the session, and answers as the taker does |
+//! | on another host | here | hands the session off in the giver's name |
+//! | on another host | on another host | has the router hold the packets, and resumes them when the taker has answered |
 
+use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 
 use net64_abi::record::EventRecord;
+use net64_node::gateway::Gateway as Router;
 use net64_node::{CloseReason, Event, NodeId, SendError, Session, StayReason};
 
-use super::Gateway;
-use crate::link::{Relay, ToHome, ToNode};
+use super::remote_hosts::RemoteHosts;
+use crate::link::{SessionFrame, ToHome, ToNode};
 
+/// The table of relayed sessions. It is changed only through a [`Relay`].
+pub(super) struct RelayedSessions {
+    /// This host's number.
+    host: u16,
+    /// The port of the pool whose sessions can be relayed.
+    port: u16,
+    sessions: HashMap<Session, Relayed>,
+    /// The sessions whose hand-off has been [requested](HandOff::Requested), oldest first.
+    requested: VecDeque<Session>,
+    /// The number of the last offer that was made to a node of another host.
+    last_offer: u64,
+    /// Whether the router's last event was `NewAddress`, so that its next packet is from that address.
+    next_packet_has_roamed: bool,
+}
+
+impl RelayedSessions {
+    pub(super) fn new(host: u16, port: u16) -> Self {
+        Self {
+            host,
+            port,
+            sessions: HashMap::new(),
+            requested: VecDeque::new(),
+            last_offer: 0,
+            next_packet_has_roamed: false,
+        }
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.sessions.len()
+    }
+}
+
+/// One relayed session. The methods of [`Relay`] work on a copy, and [store](Relay::store) it when they have changed it.
 #[derive(Clone, Copy)]
-pub(super) struct Relayed {
+struct Relayed {
+    session: Session,
+    /// The address of the session's client.
     peer: SocketAddr,
     holder: Holder,
-    step: Step,
-    /// The last hand-off has ended, and the router has yet to say that it no longer holds the packets.
+    hand_off: HandOff,
+    /// Whether the router has been told to resume the packets after the last hand-off, and has not yet confirmed that.
     is_resuming: bool,
 }
 
+/// The node that has a session.
 #[derive(Clone, Copy, PartialEq)]
 enum Holder {
-    /// The node of this host that has offered it to the gateway.
-    Here,
-    Elsewhere(NodeId),
-    /// It left after giving its state, and that offer stands.
+    /// A node of this host, which has offered the session to the gateway.
+    Local,
+    Remote(NodeId),
+    /// The node has left after giving the session's state, and that offer stands.
     Gone,
 }
 
-/// Each names the taker.
+/// How far a session's hand-off has got.
 #[derive(Clone, Copy, PartialEq)]
-enum Step {
-    Steady,
-    Waiting(NodeId),
-    Begun(NodeId),
-    Fenced(NodeId),
-    /// To a node of this host.
-    Given(NodeId),
-    Offered(NodeId, u64),
+enum HandOff {
+    None,
+    /// The holder has asked for it, and the router has yet to be told.
+    Requested {
+        taker: NodeId,
+    },
+    /// The router has been asked to fence the session.
+    Fencing {
+        taker: NodeId,
+    },
+    /// The router holds the packets, and the holder has been asked for the session's state.
+    Fenced {
+        taker: NodeId,
+    },
+    /// The router has the state, and offers the session to a node of this host.
+    OfferedLocally,
+    /// The gateway has sent the state to a node of another host, and waits for its answer.
+    OfferedRemotely {
+        taker: NodeId,
+        offer: u64,
+    },
 }
 
-impl Gateway<'_> {
-    fn tell(&mut self, node: NodeId, session: Session, peer: SocketAddr, what: ToNode, payload: &[u8]) {
-        let relay = Relay::ToNode { node: node.to_bits(), session: session.to_bits(), peer, what };
-        self.link_to(node.host()).into_iter().for_each(|link| link.send_relay(&relay, payload));
+/// The operations on [`RelayedSessions`], with the router and the links that they send to.
+pub(super) struct Relay<'a> {
+    table: &'a mut RelayedSessions,
+    router: &'a mut Router,
+    hosts: &'a mut RemoteHosts,
+}
+
+impl<'a> Relay<'a> {
+    pub(super) fn new(table: &'a mut RelayedSessions, router: &'a mut Router, hosts: &'a mut RemoteHosts) -> Self {
+        Self { table, router, hosts }
     }
 
-    fn tell_holder(&mut self, session: Session, relayed: Relayed, what: ToNode, payload: &[u8]) {
-        if let Holder::Elsewhere(node) = relayed.holder {
-            self.tell(node, session, relayed.peer, what, payload);
-        }
-    }
-
-    fn recall(&mut self, session: Session, relayed: Relayed) {
-        if let Step::Offered(taker, _) = relayed.step {
-            self.tell(taker, session, relayed.peer, ToNode::Closed(EventRecord::RECALLED), &[]);
-        }
-    }
-
-    fn can_take(&self, node: NodeId) -> bool {
-        self.neighbours.get(&node.host()).and_then(|it| it.nodes.get(&node)).is_some_and(|&(port, _)| port == self.port)
-    }
-
-    pub(super) fn hear_of_session(&mut self, event: Event<'_>) {
-        let session = match event {
-            Event::NewAddress { .. } => return self.has_roamed = true,
-            Event::Offered { session, peer, from, state, .. } => {
-                let (taker, state) = state.split_first_chunk().unwrap_or((&[0; 8], &[]));
-                let relayed = Relayed { peer, holder: Holder::Here, step: Step::Steady, is_resuming: false };
-                return self.offer(session, relayed, from, NodeId::from_bits(u64::from_ne_bytes(*taker)), state);
-            }
+    /// Handles an event from the router about one of the gateway's sessions.
+    pub(super) fn on_router_event(&mut self, event: Event<'_>) {
+        match event {
+            Event::NewAddress { .. } => self.table.next_packet_has_roamed = true,
+            Event::Offered { session, peer, from, state, .. } => self.on_local_offer(session, peer, from, state),
             Event::Opened { session, .. }
             | Event::Inherited { session, .. }
             | Event::Packet { session, .. }
             | Event::Fenced { session, .. }
             | Event::HandedOff { session, .. }
             | Event::Stayed { session, .. }
-            | Event::Closed { session, .. } => session,
-            _ => return,
-        };
-        let has_roamed = std::mem::take(&mut self.has_roamed);
-        let Some(&relayed) = self.relayed.get(&session) else {
-            // A recall of what was refused needs no answer. Anything else is a session that only an undrained gateway gets.
-            return if !matches!(event, Event::Closed { .. }) {
-                self.router.0.close(session)
-            };
-        };
-        match (event, relayed.step) {
-            (Event::Packet { peer, payload, .. }, _) => {
-                self.tell_holder(
-                    session,
-                    Relayed { peer, ..relayed },
-                    if has_roamed { ToNode::Roamed } else { ToNode::Packet },
-                    payload,
-                );
-            }
-            (Event::Fenced { .. }, Step::Begun(taker)) => {
-                self.relayed.insert(session, Relayed { step: Step::Fenced(taker), ..relayed });
-                self.tell_holder(session, relayed, ToNode::Fenced { to: taker.to_bits() }, &[]);
-            }
-            (Event::HandedOff { to, .. }, _) => {
-                self.relayed.remove(&session);
-                self.tell_holder(session, relayed, ToNode::HandedOff { to: to.to_bits() }, &[]);
-            }
-            (Event::Stayed { .. }, _) if relayed.is_resuming => {
-                _ = self.relayed.insert(session, Relayed { is_resuming: false, ..relayed })
-            }
-            (Event::Stayed { reason, .. }, _) => {
-                self.recall(session, relayed);
-                self.stay(session, relayed, detail_of_stay(reason));
-            }
-            (Event::Closed { reason, .. }, _) => {
-                self.relayed.remove(&session);
-                self.recall(session, relayed);
-                self.tell_holder(session, relayed, ToNode::Closed(detail_of_close(reason)), &[]);
-            }
+            | Event::Closed { session, .. } => self.on_session_event(session, event),
             _ => {}
         }
     }
 
-    /// What comes from a node whose turn has passed is ignored. That node has been told.
-    pub(super) fn hear_holder(&mut self, node: NodeId, session: Session, what: ToHome, payload: &[u8]) {
-        let Some(&relayed) = self.relayed.get(&session) else { return };
-        match (what, relayed.step) {
-            (ToHome::Take { offer }, step) if step == Step::Offered(node, offer) => {
-                self.tell_holder(session, relayed, ToNode::HandedOff { to: node.to_bits() }, &[]);
-                let is_resuming = relayed.holder != Holder::Here;
-                if is_resuming {
-                    self.router.resume(session)
-                } else {
-                    _ = self.router.0.accept(session)
+    /// Passes on the offer of a node of this host, which has put the real taker's address before the state.
+    fn on_local_offer(&mut self, session: Session, peer: SocketAddr, giver: NodeId, state: &[u8]) {
+        let relayed = Relayed { session, peer, holder: Holder::Local, hand_off: HandOff::None, is_resuming: false };
+        match state.split_first_chunk() {
+            Some((&taker, state)) => {
+                self.offer_remotely(relayed, giver, NodeId::from_bits(u64::from_ne_bytes(taker)), state);
+            }
+            None => self.call_off(relayed, EventRecord::TARGET_LEFT),
+        }
+    }
+
+    fn on_session_event(&mut self, session: Session, event: Event<'_>) {
+        let has_roamed = std::mem::take(&mut self.table.next_packet_has_roamed);
+        let Some(relayed) = self.find(session) else {
+            // `Closed` here is the recall of an offer that was refused, and needs no answer. Any other event is of a session that
+            // the router has placed on the gateway itself, as after `net64 drain --undo`. No node would serve that.
+            if !matches!(event, Event::Closed { .. }) {
+                self.router.0.close(session);
+            }
+            return;
+        };
+
+        match event {
+            Event::Packet { peer, payload, .. } => {
+                let what = if has_roamed { ToNode::Roamed } else { ToNode::Packet };
+                self.send_to_holder(Relayed { peer, ..relayed }, what, payload);
+            }
+            Event::Fenced { .. } => {
+                if let HandOff::Fencing { taker } = relayed.hand_off {
+                    self.store(Relayed { hand_off: HandOff::Fenced { taker }, ..relayed });
+                    self.send_to_holder(relayed, ToNode::Fenced { to: taker.to_bits() }, &[]);
                 }
-                self.relayed.insert(
-                    session,
-                    Relayed { holder: Holder::Elsewhere(node), step: Step::Steady, is_resuming, ..relayed },
-                );
             }
-            (ToHome::Refuse { offer }, step) if step == Step::Offered(node, offer) => {
-                self.fail(session, relayed, EventRecord::REFUSED)
+            Event::HandedOff { to, .. } => {
+                self.forget(session);
+                self.send_to_holder(relayed, ToNode::HandedOff { to: to.to_bits() }, &[]);
             }
-            _ if relayed.holder != Holder::Elsewhere(node) => {}
-            (ToHome::Reply, _) => _ = self.router.0.send(session, payload),
-            (ToHome::Challenge(peer), _) => _ = self.router.0.challenge_address(session, peer, payload),
-            (ToHome::Confirm(peer), _) => {
-                let peer = self.router.0.confirm_address(session, peer).map_or(relayed.peer, |()| peer);
-                self.relayed.insert(session, Relayed { peer, ..relayed });
+            Event::Stayed { .. } if relayed.is_resuming => self.store(Relayed { is_resuming: false, ..relayed }),
+            Event::Stayed { reason, .. } => {
+                self.recall_offer(relayed);
+                self.stay_with_holder(relayed, stay_detail(reason));
             }
-            (ToHome::Fence { to }, Step::Steady) => {
-                self.relayed.insert(session, Relayed { step: Step::Waiting(NodeId::from_bits(to)), ..relayed });
-                self.waiting.push_back(session);
+            Event::Closed { reason, .. } => {
+                self.forget(session);
+                self.recall_offer(relayed);
+                self.send_to_holder(relayed, ToNode::Closed { reason: close_detail(reason) }, &[]);
             }
-            (ToHome::Offer, Step::Fenced(taker)) if taker.host() == self.host => {
-                _ = self.router.hand_off(session, node, payload);
-                self.relayed.insert(session, Relayed { step: Step::Given(taker), ..relayed });
-            }
-            (ToHome::Offer, Step::Fenced(taker)) => self.offer(session, relayed, node, taker, payload),
-            (ToHome::Close, _) => self.close(session, relayed),
             _ => {}
         }
     }
 
-    /// As many as the router has room for.
+    /// Handles a request from a node of another host.
+    ///
+    /// A request is ignored unless that node has the session, or is answering the current offer. Any other node has lost the
+    /// session or the offer since it sent the request, and has been told so.
+    pub(super) fn on_node_request(&mut self, node: NodeId, session: Session, what: ToHome, payload: &[u8]) {
+        let Some(relayed) = self.find(session) else { return };
+        let is_current_offer = |offer| relayed.hand_off == HandOff::OfferedRemotely { taker: node, offer };
+
+        match what {
+            ToHome::Take { offer } if is_current_offer(offer) => self.complete_hand_off(relayed, node),
+            ToHome::Refuse { offer } if is_current_offer(offer) => self.call_off(relayed, EventRecord::REFUSED),
+            _ if relayed.holder == Holder::Remote(node) => self.on_holder_request(relayed, node, what, payload),
+            _ => {}
+        }
+    }
+
+    /// Handles a request from the node that has the session. A packet that the router will not take is lost, as UDP allows.
+    fn on_holder_request(&mut self, relayed: Relayed, holder: NodeId, what: ToHome, payload: &[u8]) {
+        let session = relayed.session;
+        match (what, relayed.hand_off) {
+            (ToHome::Reply, _) => {
+                _ = self.router.0.send(session, payload);
+            }
+            (ToHome::Challenge(peer), _) => {
+                _ = self.router.0.challenge_address(session, peer, payload);
+            }
+            (ToHome::Confirm(peer), _) => {
+                let is_confirmed = self.router.0.confirm_address(session, peer).is_ok();
+                if is_confirmed {
+                    self.store(Relayed { peer, ..relayed });
+                }
+            }
+            (ToHome::Fence { to }, HandOff::None) => {
+                self.store(Relayed { hand_off: HandOff::Requested { taker: NodeId::from_bits(to) }, ..relayed });
+                self.table.requested.push_back(session);
+            }
+            (ToHome::Offer, HandOff::Fenced { taker }) if taker.host() == self.table.host => {
+                // If this fails, the router ends the hand-off with `Stayed` or `Closed`.
+                _ = self.router.hand_off(session, holder, payload);
+                self.store(Relayed { hand_off: HandOff::OfferedLocally, ..relayed });
+            }
+            (ToHome::Offer, HandOff::Fenced { taker }) => self.offer_remotely(relayed, holder, taker, payload),
+            (ToHome::Close, _) => self.close(relayed),
+            _ => {}
+        }
+    }
+
+    /// Begins as many of the requested hand-offs as the router has room for.
     pub(super) fn begin_hand_offs(&mut self) {
-        for _ in 0..self.waiting.len() {
-            let Some(session) = self.waiting.pop_front() else { break };
-            let Some(&relayed @ Relayed { step: Step::Waiting(taker), .. }) = self.relayed.get(&session) else {
-                continue;
-            };
-            let outcome = match taker {
-                _ if relayed.is_resuming => Err(SendError::InHandOff),
-                _ if taker.host() == self.host => self.router.0.begin_hand_off(session, taker),
-                _ if self.can_take(taker) => self.router.hold(session, taker),
-                _ => Err(SendError::NoSuchNode),
-            };
-            match outcome {
-                Ok(()) => _ = self.relayed.insert(session, Relayed { step: Step::Begun(taker), ..relayed }),
-                Err(SendError::NoSuchNode) => self.stay(session, relayed, EventRecord::TARGET_LEFT),
-                Err(SendError::Full | SendError::Detached) => return self.waiting.push_front(session),
-                Err(_) => self.waiting.push_back(session),
+        for _ in 0..self.table.requested.len() {
+            let Some(session) = self.table.requested.pop_front() else { break };
+            let Some(relayed) = self.find(session) else { continue };
+            let HandOff::Requested { taker } = relayed.hand_off else { continue };
+
+            match self.fence(relayed, taker) {
+                Ok(()) => self.store(Relayed { hand_off: HandOff::Fencing { taker }, ..relayed }),
+                Err(SendError::NoSuchNode) => self.stay_with_holder(relayed, EventRecord::TARGET_LEFT),
+                Err(SendError::Full | SendError::Detached) => {
+                    self.table.requested.push_front(session);
+                    break;
+                }
+                // Only this session must wait, so the others go first.
+                Err(_) => self.table.requested.push_back(session),
             }
         }
     }
 
-    fn offer(&mut self, session: Session, relayed: Relayed, giver: NodeId, taker: NodeId, state: &[u8]) {
-        if !self.can_take(taker) {
-            return self.fail(session, relayed, EventRecord::TARGET_LEFT);
+    /// Asks the router to hold a session's packets for a hand-off to `taker`.
+    fn fence(&mut self, relayed: Relayed, taker: NodeId) -> Result<(), SendError> {
+        if relayed.is_resuming {
+            Err(SendError::InHandOff)
+        } else if taker.host() == self.table.host {
+            self.router.0.begin_hand_off(relayed.session, taker)
+        } else if self.is_remote_pool_member(taker) {
+            self.router.hold(relayed.session, taker)
+        } else {
+            Err(SendError::NoSuchNode)
         }
-        self.offers += 1;
-        self.relayed.insert(session, Relayed { step: Step::Offered(taker, self.offers), ..relayed });
-        self.tell(taker, session, relayed.peer, ToNode::Offered { from: giver.to_bits(), offer: self.offers }, state);
     }
 
-    /// Ends a hand-off that the router still has under way.
-    fn fail(&mut self, session: Session, relayed: Relayed, reason: u16) {
+    fn offer_remotely(&mut self, relayed: Relayed, giver: NodeId, taker: NodeId, state: &[u8]) {
+        if !self.is_remote_pool_member(taker) {
+            self.call_off(relayed, EventRecord::TARGET_LEFT);
+            return;
+        }
+
+        self.table.last_offer += 1;
+        let offer = self.table.last_offer;
+        self.store(Relayed { hand_off: HandOff::OfferedRemotely { taker, offer }, ..relayed });
+        self.send_to_node(taker, relayed, ToNode::Offered { from: giver.to_bits(), offer }, state);
+    }
+
+    /// Gives a session to the node of another host that has taken it.
+    fn complete_hand_off(&mut self, relayed: Relayed, taker: NodeId) {
+        self.send_to_holder(relayed, ToNode::HandedOff { to: taker.to_bits() }, &[]);
+
+        // From a local giver, the gateway takes the session. Otherwise it has the session already, and only the packets are held.
+        let is_resuming = relayed.holder != Holder::Local;
+        if is_resuming {
+            self.router.resume(relayed.session);
+        } else {
+            // If this fails, the offer has been recalled, and `Closed` follows.
+            _ = self.router.0.accept(relayed.session);
+        }
+        self.store(Relayed { holder: Holder::Remote(taker), hand_off: HandOff::None, is_resuming, ..relayed });
+    }
+
+    /// Ends a hand-off that the router still has under way. `reason` is the detail of the giver's `STAYED`.
+    fn call_off(&mut self, relayed: Relayed, reason: u16) {
         match relayed.holder {
-            Holder::Here => {
-                self.relayed.remove(&session);
-                self.router.refuse(session, reason);
+            Holder::Local => {
+                self.forget(relayed.session);
+                self.router.refuse(relayed.session, reason);
             }
-            Holder::Elsewhere(_) => {
-                self.router.resume(session);
-                self.stay(session, Relayed { is_resuming: true, ..relayed }, reason);
+            Holder::Remote(_) => {
+                self.router.resume(relayed.session);
+                self.stay_with_holder(Relayed { is_resuming: true, ..relayed }, reason);
             }
-            Holder::Gone => self.stay(session, relayed, reason),
+            Holder::Gone => self.stay_with_holder(relayed, reason),
         }
     }
 
-    fn stay(&mut self, session: Session, relayed: Relayed, reason: u16) {
-        let relayed = Relayed { step: Step::Steady, ..relayed };
+    /// Leaves a session with its holder after a hand-off has failed, or closes it if the holder has gone.
+    fn stay_with_holder(&mut self, relayed: Relayed, reason: u16) {
+        let relayed = Relayed { hand_off: HandOff::None, ..relayed };
         if relayed.holder == Holder::Gone {
-            return self.close(session, relayed);
+            self.close(relayed);
+        } else {
+            self.store(relayed);
+            self.send_to_holder(relayed, ToNode::Stayed { reason }, &[]);
         }
-        self.relayed.insert(session, relayed);
-        self.tell_holder(session, relayed, ToNode::Stayed(reason), &[]);
     }
 
-    fn close(&mut self, session: Session, relayed: Relayed) {
-        self.relayed.remove(&session);
-        self.recall(session, relayed);
-        self.router.0.close(session);
+    fn close(&mut self, relayed: Relayed) {
+        self.forget(relayed.session);
+        self.recall_offer(relayed);
+        self.router.0.close(relayed.session);
     }
 
-    /// For nodes of other hosts that have left, or can no longer be reached.
+    /// Deals with the sessions whose holder or taker has left, or can no longer be reached. `is_gone` says which nodes those are.
     pub(super) fn abandon(&mut self, is_gone: impl Fn(NodeId) -> bool) {
-        let has_lost_holder = |it: &Relayed| matches!(it.holder, Holder::Elsewhere(node) if is_gone(node));
-        let has_lost_taker = |it: &Relayed| matches!(it.step, Step::Offered(node, _) if is_gone(node));
-        let affected = self.relayed.iter().filter(|(_, it)| has_lost_holder(it) || has_lost_taker(it));
-        for (session, relayed) in affected.map(|(&session, &it)| (session, it)).collect::<Vec<_>>() {
-            let relayed =
-                Relayed { holder: if has_lost_holder(&relayed) { Holder::Gone } else { relayed.holder }, ..relayed };
-            match relayed.step {
-                _ if has_lost_taker(&relayed) => self.fail(session, relayed, EventRecord::TARGET_LEFT),
-                Step::Offered(..) | Step::Given(_) => _ = self.relayed.insert(session, relayed),
-                _ => self.close(session, relayed),
+        let has_lost_holder = |relayed: &Relayed| matches!(relayed.holder, Holder::Remote(node) if is_gone(node));
+        let has_lost_taker =
+            |relayed: &Relayed| matches!(relayed.hand_off, HandOff::OfferedRemotely { taker, .. } if is_gone(taker));
+        let is_affected = |relayed: &Relayed| has_lost_holder(relayed) || has_lost_taker(relayed);
+        let affected: Vec<Relayed> = self.table.sessions.values().copied().filter(is_affected).collect();
+
+        for mut relayed in affected {
+            if has_lost_holder(&relayed) {
+                relayed.holder = Holder::Gone;
+            }
+
+            if has_lost_taker(&relayed) {
+                self.call_off(relayed, EventRecord::TARGET_LEFT);
+            } else if matches!(relayed.hand_off, HandOff::OfferedLocally | HandOff::OfferedRemotely { .. }) {
+                // The holder gave the session's state before it left, so the taker can still have the session.
+                self.store(relayed);
+            } else {
+                self.close(relayed);
             }
         }
+    }
+
+    /// If the session is on offer to a node of another host, tells that node that the offer is withdrawn.
+    fn recall_offer(&mut self, relayed: Relayed) {
+        if let HandOff::OfferedRemotely { taker, .. } = relayed.hand_off {
+            self.send_to_node(taker, relayed, ToNode::Closed { reason: EventRecord::RECALLED }, &[]);
+        }
+    }
+
+    /// Sends an event to the session's holder, if that is a node of another host.
+    fn send_to_holder(&mut self, relayed: Relayed, what: ToNode, payload: &[u8]) {
+        if let Holder::Remote(node) = relayed.holder {
+            self.send_to_node(node, relayed, what, payload);
+        }
+    }
+
+    fn send_to_node(&mut self, node: NodeId, relayed: Relayed, what: ToNode, payload: &[u8]) {
+        if let Some(link) = self.hosts.link_to(node.host()) {
+            let Relayed { session, peer, .. } = relayed;
+            let frame = SessionFrame::ToNode { node: node.to_bits(), session: session.to_bits(), peer, what };
+            link.send_session_frame(&frame, payload);
+        }
+    }
+
+    /// Whether this is a node of another host that can be reached, and that serves the relayed pool's port.
+    fn is_remote_pool_member(&self, node: NodeId) -> bool {
+        self.hosts.node(node).is_some_and(|node| node.port == self.table.port)
+    }
+
+    fn find(&self, session: Session) -> Option<Relayed> {
+        self.table.sessions.get(&session).copied()
+    }
+
+    fn store(&mut self, relayed: Relayed) {
+        self.table.sessions.insert(relayed.session, relayed);
+    }
+
+    fn forget(&mut self, session: Session) {
+        self.table.sessions.remove(&session);
     }
 }
 
-fn detail_of_stay(reason: StayReason) -> u16 {
+/// Returns the detail that a `STAYED` record has for this reason.
+fn stay_detail(reason: StayReason) -> u16 {
     match reason {
         StayReason::Refused => EventRecord::REFUSED,
         StayReason::NodeLeft => EventRecord::TARGET_LEFT,
@@ -254,7 +391,8 @@ fn detail_of_stay(reason: StayReason) -> u16 {
     }
 }
 
-fn detail_of_close(reason: CloseReason) -> u16 {
+/// Returns the detail that a `CLOSED` record has for this reason.
+fn close_detail(reason: CloseReason) -> u16 {
     match reason {
         CloseReason::Idle => EventRecord::IDLE,
         CloseReason::Recalled => EventRecord::RECALLED,

@@ -1,55 +1,59 @@
-//! What passes over a link. A frame is one of these in postcard's encoding, and then its payload.
+//! What a link carries.
 //!
-//! Each side sends two streams, in which every frame follows its length, and datagrams. One stream has the [`Mail`]. The other has
-//! the *steps* of [`Relay`], whose packets go as datagrams. Addresses are their 64 bits.
+//! A *frame* is a header in the encoding of the `postcard` crate, followed by a payload. On a stream, each frame comes after its
+//! length as a big-endian `u16`. A [`SessionFrame`] also comes after its [`Stamp`](super::order::Stamp). A node or a session is
+//! written as the 64 bits of its address.
+//!
+//! The encoding numbers variants and fields by their position, so a new variant goes last. Any other change needs a new version in
+//! [`tls`](super::tls).
 
 use std::net::SocketAddr;
 
+use bytes::{Bytes, BytesMut};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-#[derive(Serialize, Deserialize)]
-pub enum Mail {
-    /// With its name. Nodes are told of here, and not only in etcd, so that it is in order with their messages and needs no etcd.
-    Joined {
-        node: u64,
-        port: u16,
-    },
-    Left {
-        node: u64,
-    },
-    Message {
-        from: u64,
-        to: u64,
-    },
-    /// `by` has read so many more of the messages `from` a node.
-    Read {
-        by: u64,
-        from: u64,
-        count: u64,
-    },
+/// No frame has this many bytes before its payload.
+pub(super) const MAX_HEADER_BYTES: usize = 128;
+
+/// A frame about one of the sending host's nodes.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum NodeFrame {
+    /// The node has attached, and the payload is its name. etcd lists nodes too, but this frame stays in order with the node's
+    /// messages, and arrives while etcd is away.
+    Joined { node: u64, port: u16 },
+    /// The node has left.
+    Left { node: u64 },
+    /// The payload is a message from one node to another.
+    Message { from: u64, to: u64 },
+    /// The node `by` has read `count` more of the messages that the node `from` sent it.
+    Read { by: u64, from: u64, count: u64 },
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum Relay {
-    /// From a session's *home*, which is the host that its client talks to.
-    ToNode {
-        node: u64,
-        session: u64,
-        peer: SocketAddr,
-        what: ToNode,
-    },
-    ToHome {
-        node: u64,
-        session: u64,
-        what: ToHome,
-    },
-    /// The node has left, after all that it sent.
-    Abandon {
-        node: u64,
-    },
+impl NodeFrame {
+    /// Returns the node of the sending host that this frame speaks for.
+    pub fn origin(&self) -> u64 {
+        match *self {
+            Self::Joined { node, .. } | Self::Left { node } => node,
+            Self::Message { from, .. } => from,
+            Self::Read { by, .. } => by,
+        }
+    }
 }
 
-/// Reasons are the details of [`EventRecord`](net64_abi::record::EventRecord).
+/// A frame about relayed sessions. A session's *home* is the host that its client talks to.
+#[derive(Serialize, Deserialize)]
+pub enum SessionFrame {
+    /// From the session's home to a node of the receiving host. `peer` is the client's address.
+    ToNode { node: u64, session: u64, peer: SocketAddr, what: ToNode },
+    /// From a node of the sending host to the session's home.
+    ToHome { node: u64, session: u64, what: ToHome },
+    /// The node has left, so its sessions must close. This comes after all that the node sent.
+    Abandon { node: u64 },
+}
+
+/// An event for a node. Each variant stands for the kind of [`EventRecord`](net64_abi::record::EventRecord) that has its name, and
+/// a reason is that record's `detail`.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum ToNode {
     Packet,
@@ -57,10 +61,11 @@ pub enum ToNode {
     Offered { from: u64, offer: u64 },
     Fenced { to: u64 },
     HandedOff { to: u64 },
-    Stayed(u16),
-    Closed(u16),
+    Stayed { reason: u16 },
+    Closed { reason: u16 },
 }
 
+/// A node's request: a reply to the client, or the kind of [`Command`](net64_abi::command::Command) that has the variant's name.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum ToHome {
     Reply,
@@ -73,7 +78,8 @@ pub enum ToHome {
     Close,
 }
 
-impl Relay {
+impl SessionFrame {
+    /// Returns the session that this frame is about, or `None` if it may be about any.
     pub(super) fn session(&self) -> Option<u64> {
         match *self {
             Self::ToNode { session, .. } | Self::ToHome { session, .. } => Some(session),
@@ -81,12 +87,71 @@ impl Relay {
         }
     }
 
-    /// Whether it may be lost.
-    pub(super) fn is_packet(&self) -> bool {
+    /// Whether this frame may be lost, as a UDP packet may.
+    pub(super) fn is_unreliable(&self) -> bool {
         matches!(
             self,
             Self::ToNode { what: ToNode::Packet | ToNode::Roamed, .. }
                 | Self::ToHome { what: ToHome::Reply | ToHome::Challenge(_) | ToHome::Confirm(_), .. }
         )
+    }
+}
+
+/// Appends a frame to `buffer`, and returns the frame's length.
+pub(super) fn encode(header: &impl Serialize, payload: &[u8], buffer: &mut BytesMut) -> usize {
+    let mut scratch = [0; MAX_HEADER_BYTES];
+    let header = postcard::to_slice(header, &mut scratch).unwrap_or_default();
+    buffer.extend_from_slice(header);
+    buffer.extend_from_slice(payload);
+    header.len() + payload.len()
+}
+
+/// Splits a frame into its header and its payload. Returns `None` for a header that this build does not know, as a newer host may send.
+pub fn decode<T: DeserializeOwned>(frame: &Bytes) -> Option<(T, Bytes)> {
+    let (header, payload) = postcard::take_from_bytes(frame).ok()?;
+    Some((header, frame.slice_ref(payload)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::order::Stamper;
+    use super::*;
+
+    fn bytes(header: impl Serialize) -> Vec<u8> {
+        let mut buffer = BytesMut::new();
+        encode(&header, &[], &mut buffer);
+        buffer.to_vec()
+    }
+
+    /// Hosts of two releases share a cluster while it is being upgraded.
+    #[test]
+    fn frames_have_the_bytes_of_version_1() {
+        let peer = SocketAddr::from(([192, 0, 2, 1], 9));
+
+        assert_eq!(bytes(NodeFrame::Joined { node: 7, port: 300 }), [0, 7, 0xac, 2]);
+        assert_eq!(bytes(NodeFrame::Left { node: 7 }), [1, 7]);
+        assert_eq!(bytes(NodeFrame::Message { from: 7, to: 8 }), [2, 7, 8]);
+        assert_eq!(bytes(NodeFrame::Read { by: 7, from: 8, count: 9 }), [3, 7, 8, 9]);
+
+        let packet = SessionFrame::ToNode { node: 7, session: 8, peer, what: ToNode::Packet };
+        assert_eq!(bytes(packet), [0, 7, 8, 0, 192, 0, 2, 1, 9, 0]);
+        assert_eq!(bytes(SessionFrame::ToHome { node: 7, session: 8, what: ToHome::Reply }), [1, 7, 8, 0]);
+        assert_eq!(bytes(SessionFrame::Abandon { node: 7 }), [2, 7]);
+        assert_eq!(bytes(Stamper::default().stamp_datagram(8)), [1, 0]);
+
+        assert_eq!(bytes(ToNode::Roamed), [1]);
+        assert_eq!(bytes(ToNode::Offered { from: 7, offer: 8 }), [2, 7, 8]);
+        assert_eq!(bytes(ToNode::Fenced { to: 7 }), [3, 7]);
+        assert_eq!(bytes(ToNode::HandedOff { to: 7 }), [4, 7]);
+        assert_eq!(bytes(ToNode::Stayed { reason: 7 }), [5, 7]);
+        assert_eq!(bytes(ToNode::Closed { reason: 7 }), [6, 7]);
+
+        assert_eq!(bytes(ToHome::Challenge(peer)), [1, 0, 192, 0, 2, 1, 9]);
+        assert_eq!(bytes(ToHome::Confirm(peer)), [2, 0, 192, 0, 2, 1, 9]);
+        assert_eq!(bytes(ToHome::Take { offer: 7 }), [3, 7]);
+        assert_eq!(bytes(ToHome::Refuse { offer: 7 }), [4, 7]);
+        assert_eq!(bytes(ToHome::Fence { to: 7 }), [5, 7]);
+        assert_eq!(bytes(ToHome::Offer), [6]);
+        assert_eq!(bytes(ToHome::Close), [7]);
     }
 }

@@ -1,4 +1,4 @@
-//! Who is at the other end of a link.
+//! Proving which host is at the other end of a link.
 //!
 //! Each process makes a key pair, and publishes the public half with its registration. A link is TLS 1.3 with those raw keys on
 //! both sides (RFC 7250). So whoever may write to etcd may join, and there are no certificates to issue or renew.
@@ -24,7 +24,7 @@ use tokio::sync::watch;
 
 use crate::etcd::Directory;
 
-/// The version of the [frames](super::frames).
+/// The version of the [frames](super::frames), as a TLS application protocol. Hosts that differ in it get no link.
 const PROTOCOL: &[u8] = b"net64/1";
 
 #[allow(deprecated, reason = "rustls would rather have post-quantum key exchange, which takes a second crypto library")]
@@ -32,61 +32,74 @@ fn provider() -> CryptoProvider {
     quinn::rustls::crypto::ring::default_provider()
 }
 
-pub struct Identity(Arc<CertifiedKey>);
+/// This process's key pair. rustls keeps a raw public key where a certificate would be.
+pub struct HostKey(Arc<CertifiedKey>);
 
-impl Identity {
-    pub fn new() -> Result<Self> {
-        let pair =
-            Ed25519KeyPair::generate_pkcs8(&ring::rand::SystemRandom::new()).ok().context("cannot get random bytes")?;
-        let key = sign::any_eddsa_type(&pair.as_ref().into())?;
-        let public = key.public_key().context("a key has no public half")?.to_vec();
-        Ok(Self(Arc::new(CertifiedKey::new(vec![public.into()], key))))
+impl HostKey {
+    pub fn generate() -> Result<Self> {
+        let random = ring::rand::SystemRandom::new();
+        let pair = Ed25519KeyPair::generate_pkcs8(&random).ok().context("cannot get random bytes")?;
+        let private = sign::any_eddsa_type(&pair.as_ref().into())?;
+        let public = private.public_key().context("a key has no public half")?.to_vec();
+        Ok(Self(Arc::new(CertifiedKey::new(vec![public.into()], private))))
     }
 
     pub fn public_key(&self) -> Vec<u8> {
         self.0.cert[0].to_vec()
     }
 
-    pub(super) fn tls(&self, directory: watch::Receiver<Directory>) -> Result<(QuicClientConfig, QuicServerConfig)> {
-        let (provider, members) = (Arc::new(provider()), Arc::new(Members(directory)));
-        let mut client = ClientConfig::builder_with_provider(provider.clone())
+    /// Returns the TLS settings for calling the hosts of `directory`.
+    pub(super) fn client_tls(&self, directory: watch::Receiver<Directory>) -> Result<QuicClientConfig> {
+        let mut config = ClientConfig::builder_with_provider(Arc::new(provider()))
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
-            .with_custom_certificate_verifier(members.clone())
+            .with_custom_certificate_verifier(Arc::new(DirectoryVerifier(directory)))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.0.clone())));
-        let mut server = ServerConfig::builder_with_provider(provider)
+        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        // A resumed TLS session would skip the check against the directory.
+        config.resumption = Resumption::disabled();
+        Ok(config.try_into()?)
+    }
+
+    /// Returns the TLS settings for answering the hosts of `directory`.
+    pub(super) fn server_tls(&self, directory: watch::Receiver<Directory>) -> Result<QuicServerConfig> {
+        let mut config = ServerConfig::builder_with_provider(Arc::new(provider()))
             .with_protocol_versions(&[&TLS13])?
-            .with_client_cert_verifier(members)
+            .with_client_cert_verifier(Arc::new(DirectoryVerifier(directory)))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.0.clone())));
-        (client.alpn_protocols, server.alpn_protocols) = (vec![PROTOCOL.to_vec()], vec![PROTOCOL.to_vec()]);
-        // A resumed session would skip the directory.
-        (client.resumption, server.send_tls13_tickets) = (Resumption::disabled(), 0);
-        Ok((client.try_into()?, server.try_into()?))
+        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        // A ticket would let a caller resume its TLS session, and so skip the check against the directory.
+        config.send_tls13_tickets = 0;
+        Ok(config.try_into()?)
     }
 }
 
-/// The key that the other end has proven to have.
-pub(super) fn key_of(connection: &quinn::Connection) -> Option<Vec<u8>> {
-    Some(connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?.first()?.to_vec())
+/// Returns the public key whose private half the other host has proven to have.
+pub(super) fn peer_key(connection: &quinn::Connection) -> Option<Vec<u8>> {
+    let keys = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
+    Some(keys.first()?.to_vec())
 }
 
-/// Lets in the keys that the directory has.
-struct Members(watch::Receiver<Directory>);
+/// Accepts a key if a host in the directory has registered it.
+struct DirectoryVerifier(watch::Receiver<Directory>);
 
-impl std::fmt::Debug for Members {
+impl std::fmt::Debug for DirectoryVerifier {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Members")
+        f.write_str("DirectoryVerifier")
     }
 }
 
-impl Members {
+impl DirectoryVerifier {
     fn check(&self, key: &[u8]) -> Result<(), Error> {
-        self.0.borrow().host_with_key(key).map(drop).ok_or(CertificateError::UnknownIssuer.into())
+        match self.0.borrow().host_with_key(key) {
+            Some(_) => Ok(()),
+            None => Err(CertificateError::UnknownIssuer.into()),
+        }
     }
 }
 
-/// What the two verifiers have in common.
-macro_rules! raw_signatures {
+/// The methods that rustls's two verifier traits have in common.
+macro_rules! signature_methods {
     () => {
         fn verify_tls12_signature(
             &self,
@@ -117,7 +130,7 @@ macro_rules! raw_signatures {
     };
 }
 
-impl ServerCertVerifier for Members {
+impl ServerCertVerifier for DirectoryVerifier {
     fn verify_server_cert(
         &self,
         key: &CertificateDer<'_>,
@@ -126,25 +139,27 @@ impl ServerCertVerifier for Members {
         _: &[u8],
         _: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.check(key).map(|()| ServerCertVerified::assertion())
+        self.check(key)?;
+        Ok(ServerCertVerified::assertion())
     }
 
-    raw_signatures!();
+    signature_methods!();
 }
 
-impl ClientCertVerifier for Members {
+impl ClientCertVerifier for DirectoryVerifier {
     fn verify_client_cert(
         &self,
         key: &CertificateDer<'_>,
         _: &[CertificateDer<'_>],
         _: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.check(key).map(|()| ClientCertVerified::assertion())
+        self.check(key)?;
+        Ok(ClientCertVerified::assertion())
     }
 
     fn root_hint_subjects(&self) -> &[DistinguishedName] {
         &[]
     }
 
-    raw_signatures!();
+    signature_methods!();
 }
