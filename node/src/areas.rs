@@ -11,7 +11,7 @@ use net64_abi::HUGE_PAGE_BYTES;
 use net64_abi::memory::prefetch;
 use rustix::mm::{MapFlags, ProtFlags};
 
-/// Both mappings. They are sealed files, so they cannot shrink under us.
+/// The mappings of both areas. Their files are sealed, so they cannot shrink while they are mapped.
 struct Mappings {
     receive: MmapRaw,
     /// Unmapping this tells the router that every frame may be used again, so it is dropped last.
@@ -27,7 +27,7 @@ pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd) -> io::Result<(ReceiveArea,
     Ok((ReceiveArea(mappings.clone()), SendArea(mappings)))
 }
 
-/// Read-only, and padded with zeros to a whole number of huge pages.
+/// Maps a file read-only, and padded with zeros to a whole number of huge pages.
 fn map_for_huge_pages(file: &OwnedFd) -> io::Result<MmapRaw> {
     let len = rustix::fs::fstat(file)?.st_size as usize;
     let range = MmapRaw::from(MmapOptions::new().len(len.next_multiple_of(HUGE_PAGE_BYTES)).map_anon()?);
@@ -37,12 +37,14 @@ fn map_for_huge_pages(file: &OwnedFd) -> io::Result<MmapRaw> {
     Ok(range)
 }
 
-/// Every node's received frames.
+/// The frames in which the router receives, for all nodes.
 pub(crate) struct ReceiveArea(Arc<Mappings>);
 
 impl ReceiveArea {
-    /// Some bytes of a frame that the inbox has been lent. The borrow must end before the inbox releases that frame,
-    /// which callers ensure by borrowing the inbox: a release needs it mutably.
+    /// Borrows bytes of a frame that the router has lent to the inbox.
+    ///
+    /// The borrow must end before the inbox releases that frame. Callers ensure this by borrowing the inbox, because a
+    /// release needs it mutably.
     #[inline]
     pub(crate) fn lent(&self, offset: usize, len: usize) -> Option<&[u8]> {
         let start = start_of(&self.0.receive, offset, len)?;
@@ -68,7 +70,7 @@ impl SendArea {
         self.0.send.len()
     }
 
-    /// Some bytes that the outbox has reserved.
+    /// Borrows bytes that the outbox has reserved.
     #[inline]
     pub(crate) fn reserved(&mut self, offset: usize, len: usize) -> Option<&mut [u8]> {
         let start = start_of(&self.0.send, offset, len)?;
@@ -79,13 +81,16 @@ impl SendArea {
 
     /// Copies from one reservation to another.
     pub(crate) fn copy(&mut self, from: usize, to: usize, len: usize) -> Option<()> {
-        let (from, to) = (start_of(&self.0.send, from, len)?, start_of(&self.0.send, to, len)?);
-        // SAFETY: as for `reserved`, for both ranges.
+        let from = start_of(&self.0.send, from, len)?;
+        let to = start_of(&self.0.send, to, len)?;
+        // SAFETY: both ranges are mapped writable, and `&mut self` rules out any reference to them. Both are reserved
+        // and not yet pushed, so the router does not touch them.
         unsafe { to.copy_from(from, len) };
         Some(())
     }
 }
 
+/// A pointer to the `len` bytes at `offset`, if they are all within the mapping.
 #[inline]
 fn start_of(mapping: &MmapRaw, offset: usize, len: usize) -> Option<*mut u8> {
     (offset.checked_add(len)? <= mapping.len()).then(|| mapping.as_mut_ptr().wrapping_add(offset))

@@ -1,12 +1,12 @@
 //! What a node's inbox and outbox share, for as long as they have the same router.
 
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use crossbeam_utils::atomic::AtomicCell;
 use net64_abi::address::Address;
 use net64_abi::control::{NODE_DESCRIPTORS, Welcome};
 use net64_abi::lane::{self, RestoredSession};
@@ -14,96 +14,146 @@ use net64_abi::packet::Ip;
 use net64_abi::record::{EventRecord, MessageHeader};
 use net64_abi::roster::ENTRY_WORDS;
 use rustix::net::RecvFlags;
+use rustix::time::ClockId;
 use shm_ring::{Ring, Segment, Signal};
 
-use crate::Error;
 use crate::areas::{self, ReceiveArea, SendArea};
-use crate::handshake::{self, Admission};
-use crate::outbox::Rings;
-use crate::remote::Remote;
+use crate::handshake::{self, AttachReply};
 use crate::roster::Roster;
-use crate::sessions::Sessions;
+use crate::sessions::SessionTable;
+use crate::{Error, clock};
 
 /// How often an empty inbox or a full outbox asks whether the router is still there. Each time is a system call.
-pub(crate) const ROUTER_CHECK: Duration = Duration::from_millis(100);
+pub(crate) const ROUTER_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How soon an outbox that has a backlog should be flushed again.
-pub(crate) const FLUSH_AGAIN: Duration = Duration::from_millis(1);
+pub(crate) const FLUSH_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 
+/// The memory and the descriptors that one router has given this node, and the node's sessions on that router.
 pub(crate) struct Attachment {
-    pub(crate) welcome: Welcome,
-    pub(crate) receive_area: ReceiveArea,
-    pub(crate) sessions: Sessions,
-    /// It outlasts the router.
-    pub(crate) remote: Arc<Remote>,
-    /// One eventfd for each outbox, and then one for each ring of commands.
-    pub(crate) doorbells: Vec<OwnedFd>,
-    /// The eventfd that the router writes to.
-    pub(crate) bell: OwnedFd,
+    welcome: Welcome,
+    receive_area: ReceiveArea,
+    sessions: SessionTable,
+    /// The eventfds that wake the router: one for each outbox, and then one for each ring of commands.
+    doorbells: Vec<OwnedFd>,
+    /// The eventfd by which the router wakes a node that polls.
+    node_bell: OwnedFd,
     /// For each lane, how many hand-offs the outbox has begun whose end the inbox has not seen.
-    pub(crate) hand_offs: Box<[AtomicU32]>,
-    /// The outbox has a backlog, so the inbox must not keep its caller waiting.
-    pub(crate) wants_flush: AtomicBool,
-    /// What to add to the router's times.
-    pub(crate) clock_shift: u64,
-    lanes: Segment,
+    hand_offs: Box<[AtomicU32]>,
+    outbox_has_backlog: AtomicBool,
+    /// What to add to the router's times, wrapping, to get this process's.
+    clock_shift: u64,
+    /// The [segment](net64_abi::lane) with the node's rings, its counters and its roster.
+    segment: Segment,
     ended: AtomicBool,
-    /// What the next router gave for sending, which the inbox leaves here for the outbox to find.
-    successor: AtomicCell<Option<Box<Rings>>>,
+    /// Holds the lock by which the next router can tell that this node is alive.
     _presence: OwnedFd,
-    /// Closing it tells the router that the node has left, so it is dropped after the mappings.
+    /// Closing this tells the router that the node has left, so it is dropped after the mappings.
     connection: Arc<OwnedFd>,
 }
 
 impl Attachment {
-    pub(crate) fn new(admission: Admission, remote: Arc<Remote>) -> Result<(Arc<Self>, SendArea), Error> {
-        let Admission { connection, welcome, mut descriptors } = admission;
+    /// Maps what a router has sent. The send area is returned apart, because only the outbox may use it.
+    pub(crate) fn new(reply: AttachReply) -> Result<(Arc<Self>, SendArea), Error> {
+        let AttachReply { connection, welcome, mut descriptors } = reply;
         if welcome.lanes == 0 || descriptors.len() < NODE_DESCRIPTORS + 2 * welcome.lanes as usize {
             return Err(Error::Protocol("welcome"));
         }
         let doorbells = descriptors.split_off(NODE_DESCRIPTORS);
+        let [receive_file, send_file, segment_file, presence, node_bell]: [OwnedFd; NODE_DESCRIPTORS] =
+            descriptors.try_into().map_err(|_| Error::Protocol("welcome"))?;
+
         let (receive_area, send_area) =
-            areas::map(&descriptors[0], &descriptors[1]).map_err(Error::system("map the router's frames"))?;
+            areas::map(&receive_file, &send_file).map_err(Error::system("map the router's frames"))?;
         let attachment = Self {
             welcome,
             receive_area,
-            sessions: Sessions::new(
-                Address::from_bits(welcome.address).host(),
-                welcome.session_indices,
-                remote.clone(),
-            ),
-            remote,
+            sessions: SessionTable::new(welcome.session_indices),
             doorbells,
-            bell: descriptors.swap_remove(4),
+            node_bell,
             hand_offs: bytemuck::zeroed_slice_box(welcome.lanes as usize),
-            wants_flush: AtomicBool::new(false),
-            clock_shift: crate::clock::shift_from(&welcome),
-            lanes: Segment::from_fd(&descriptors[2]).map_err(Error::ring)?,
+            outbox_has_backlog: AtomicBool::new(false),
+            clock_shift: clock::shift_from(&welcome),
+            segment: Segment::from_fd(&segment_file).map_err(Error::ring)?,
             ended: AtomicBool::new(false),
-            successor: AtomicCell::default(),
-            _presence: descriptors.swap_remove(3),
+            _presence: presence,
             connection,
         };
         Ok((Arc::new(attachment), send_area))
     }
 
-    /// Where each lane starts.
+    #[inline]
+    pub(crate) fn welcome(&self) -> &Welcome {
+        &self.welcome
+    }
+
+    #[inline]
+    pub(crate) fn sessions(&self) -> &SessionTable {
+        &self.sessions
+    }
+
+    /// This node's own address.
+    #[inline]
+    pub(crate) fn address(&self) -> Address {
+        Address::from_bits(self.welcome.address)
+    }
+
+    /// Whether a session or a node belongs to another host.
+    #[inline]
+    pub(crate) fn is_remote(&self, address: Address) -> bool {
+        address.host() != self.address().host()
+    }
+
+    /// Whether `node` is another node of this host that serves the same port.
+    pub(crate) fn shares_pool_with(&self, node: Address) -> bool {
+        node != self.address() && self.roster().port_of(node) == Some(self.welcome.port)
+    }
+
+    /// Converts a time on the router's monotonic clock to this process's.
+    #[inline]
+    pub(crate) fn local_time(&self, router_time: u64) -> u64 {
+        router_time.wrapping_add(self.clock_shift)
+    }
+
+    /// The time now, as the router would put it in a record.
+    pub(crate) fn router_time(&self) -> u64 {
+        clock::read(ClockId::Monotonic).wrapping_sub(self.clock_shift)
+    }
+
+    /// Where each lane starts in the segment.
     pub(crate) fn lane_starts(&self) -> impl Iterator<Item = usize> {
-        (0..self.welcome.lanes as usize).map(|n| lane::FIRST_LANE + n * self.welcome.lane_bytes as usize)
+        (0..self.welcome.lanes as usize).map(|number| lane::FIRST_LANE + number * self.welcome.lane_bytes as usize)
     }
 
     pub(crate) fn ring(&self, offset: usize) -> Result<Ring, Error> {
-        Ring::open_in(&self.lanes, offset).map_err(Error::ring)
+        Ring::open_in(&self.segment, offset).map_err(Error::ring)
     }
 
     pub(crate) fn signal(&self, offset: usize) -> Result<Signal, Error> {
-        Signal::at(&self.lanes, offset).map_err(Error::ring)
+        Signal::at(&self.segment, offset).map_err(Error::ring)
     }
 
-    /// One of a lane's running counts. They lie before its rings, so they are there if those opened.
+    /// One of the segment's `u64` words. They all lie before a ring, so they exist if the rings have opened.
     #[inline]
-    pub(crate) fn count(&self, offset: usize) -> Option<&AtomicU64> {
-        self.lanes.atomic_u64(offset).ok()
+    pub(crate) fn word(&self, offset: usize) -> Option<&AtomicU64> {
+        self.segment.atomic_u64(offset).ok()
+    }
+
+    /// The eventfd that wakes the reader of a sending ring. The outboxes are numbered first, and then the rings of
+    /// commands.
+    #[inline]
+    pub(crate) fn doorbell(&self, ring: usize) -> BorrowedFd<'_> {
+        self.doorbells[ring].as_fd()
+    }
+
+    pub(crate) fn node_bell(&self) -> BorrowedFd<'_> {
+        self.node_bell.as_fd()
+    }
+
+    /// Asks the cache for the record that an inbox entry points at.
+    #[inline]
+    pub(crate) fn prefetch(&self, entry: u32) {
+        self.receive_area.prefetch(entry);
     }
 
     /// The record that an inbox entry points at.
@@ -112,68 +162,102 @@ impl Attachment {
         self.receive_area.lent(entry as usize, size_of::<EventRecord>()).map(bytemuck::pod_read_unaligned)
     }
 
-    /// The payload behind that record.
+    /// The payload that follows an inbox entry's record.
     #[inline]
     pub(crate) fn payload_at(&self, entry: u32, record: &EventRecord) -> Option<&[u8]> {
         self.receive_area.lent(entry as usize + size_of::<EventRecord>(), record.len.into())
     }
 
-    /// The same for a record whose payload starts with a note.
-    pub(crate) fn letter_at(&self, entry: u32, record: &EventRecord) -> Option<(MessageHeader, &[u8])> {
-        let (note, rest) = self.payload_at(entry, record)?.split_at_checked(size_of::<MessageHeader>())?;
-        Some((bytemuck::pod_read_unaligned(note), rest))
-    }
-
-    /// Whether an address is of another host.
-    pub(crate) fn is_remote(&self, address: Address) -> bool {
-        address.host() != Address::from_bits(self.welcome.address).host()
+    /// The header and the rest of the payload, for an inbox entry whose payload starts with a message header.
+    pub(crate) fn message_at(&self, entry: u32, record: &EventRecord) -> Option<(MessageHeader, &[u8])> {
+        split_front(self.payload_at(entry, record)?)
     }
 
     pub(crate) fn roster(&self) -> Roster<'_> {
-        let Welcome { roster_offset, roster_entries, .. } = self.welcome;
-        let words = self.lanes.atomic_u64_slice(roster_offset as usize, roster_entries as usize * ENTRY_WORDS);
-        Roster(words.unwrap_or_default().as_chunks().0)
+        let words = self.segment.atomic_u64_slice(self.welcome.roster_offset as usize, self.roster_words());
+        Roster::new(words.unwrap_or_default())
     }
 
-    /// The sessions that the node keeps from its last router.
-    pub(crate) fn kept(&self) -> impl Iterator<Item = RestoredSession> {
-        let start = self.welcome.roster_offset as usize + size_of_val(self.roster().0);
-        let words = self.lanes.atomic_u64_slice(start, (self.welcome.restored_sessions as usize).saturating_mul(2));
-        let read = |pair: &[AtomicU64; 2]| bytemuck::cast(pair.each_ref().map(|word| word.load(Ordering::Relaxed)));
-        let kept = words.unwrap_or_default().as_chunks().0.iter().map(read);
-        kept.filter(|kept: &RestoredSession| kept.lane < self.welcome.lanes)
+    fn roster_words(&self) -> usize {
+        self.welcome.roster_entries as usize * ENTRY_WORDS
     }
 
-    /// Whether the router wants the node to [check](Self::check_router) now.
+    /// The sessions that this router has restored for the node, from the last router.
+    pub(crate) fn restored_sessions(&self) -> impl Iterator<Item = RestoredSession> {
+        let start = self.welcome.roster_offset as usize + self.roster_words() * size_of::<u64>();
+        let words = self.segment.atomic_u64_slice(start, (self.welcome.restored_sessions as usize).saturating_mul(2));
+        let (pairs, _) = words.unwrap_or_default().as_chunks();
+        pairs
+            .iter()
+            .map(|[first, second]| bytemuck::cast([first.load(Relaxed), second.load(Relaxed)]))
+            .filter(|restored: &RestoredSession| restored.lane < self.welcome.lanes)
+    }
+
+    /// Counts a hand-off that begins on a lane, and returns whether the lane had room for it. Only the outbox may call
+    /// this.
+    pub(crate) fn try_begin_hand_off(&self, lane: usize) -> bool {
+        let has_room = self.hand_offs[lane].load(Relaxed) < self.welcome.hand_offs;
+        if has_room {
+            self.hand_offs[lane].fetch_add(1, Relaxed);
+        }
+        has_room
+    }
+
+    pub(crate) fn end_hand_off(&self, lane: usize) {
+        self.hand_offs[lane].fetch_sub(1, Relaxed);
+    }
+
+    /// Whether the last flush left something waiting for room. The inbox must then not keep its caller waiting.
     #[inline]
-    pub(crate) fn is_summoned(&self) -> bool {
-        self.count(lane::CHECK_CONNECTION).is_some_and(|word| word.load(Ordering::Relaxed) != 0)
+    pub(crate) fn outbox_has_backlog(&self) -> bool {
+        self.outbox_has_backlog.load(Relaxed)
     }
 
-    /// Asks the connection whether the router still serves this node, at the cost of a system call. Returns the welcome
-    /// of one that has taken over.
-    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<Option<Admission>, Error> {
+    /// Only the outbox may call this.
+    #[inline]
+    pub(crate) fn set_outbox_has_backlog(&self, has_backlog: bool) {
+        // A store that changed nothing would still take the cache line away from the inbox's thread.
+        if self.outbox_has_backlog() != has_backlog {
+            self.outbox_has_backlog.store(has_backlog, Relaxed);
+        }
+    }
+
+    /// Whether the router wants the node to call [`check_router`](Self::check_router) now.
+    #[inline]
+    pub(crate) fn is_check_requested(&self) -> bool {
+        self.word(lane::CHECK_CONNECTION).is_some_and(|word| word.load(Relaxed) != 0)
+    }
+
+    /// Asks the connection whether the router still serves this node, at the cost of a system call. Returns the reply
+    /// of a router that has taken over, if there is one.
+    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<Option<AttachReply>, Error> {
         let outcome = handshake::receive(&self.connection, flags | RecvFlags::DONTWAIT);
-        outcome.inspect_err(|_| self.ended.store(true, Ordering::Relaxed))
+        if outcome.is_err() {
+            self.end();
+        }
+        outcome
     }
 
-    /// Whether [`check_router`](Self::check_router) has failed, or there is a successor.
+    /// Marks this router as gone or replaced. A thread that sees the mark also sees all that the caller did before,
+    /// such as passing on the next router's lanes.
+    pub(crate) fn end(&self) {
+        self.ended.store(true, Release);
+    }
+
     #[inline]
     pub(crate) fn has_ended(&self) -> bool {
-        self.ended.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn end_with(&self, successor: Rings) {
-        self.successor.store(Some(Box::new(successor)));
-        self.ended.store(true, Ordering::Relaxed);
-    }
-
-    pub(crate) fn take_successor(&self) -> Option<Box<Rings>> {
-        self.successor.take()
+        self.ended.load(Acquire)
     }
 }
 
+/// The client's address in a record.
 #[inline]
 pub(crate) fn peer_of(record: &EventRecord) -> SocketAddr {
     SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port)
+}
+
+/// Splits `bytes` into the value at their start, which need not be aligned, and the rest.
+pub(crate) fn split_front<T: bytemuck::Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (front, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::pod_read_unaligned(front), rest))
 }

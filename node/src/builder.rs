@@ -1,24 +1,25 @@
 //! Choosing how a node attaches.
 
 use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
 use net64_abi::control::Hello;
 use rustix::thread::CpuSet;
 
-use crate::acquaintances::Acquaintances;
 use crate::attachment::Attachment;
-use crate::outbox::Rings;
-use crate::tie::Tie;
+use crate::inbox::{Connection, Peers, ReceiveLanes};
+use crate::relay::Relay;
+use crate::send::{Messages, SendLanes};
 use crate::{Error, Inbox, Outbox, Socket, WaitStrategy, handshake};
 
-/// A simulation process. Start with [`Node::builder`].
+/// A game server process behind the router. Start with [`Node::builder`].
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Node;
 
 impl Node {
-    /// Settings that join the pool on the router's first port.
+    /// Returns the default settings, with which the node joins the pool on the router's first port.
     pub fn builder() -> Builder {
         Builder {
             claim: Hello::POOL,
@@ -59,91 +60,112 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Owns this port, which the router must allow. Zero takes any that is free; [`Inbox::port`] tells which.
+    /// Makes this the only node on `port`, which the router must allow. Zero takes any free port, and [`Inbox::port`]
+    /// tells which.
     pub fn port(self, port: u16) -> Self {
         Self { claim: Hello::OWN, port, ..self }
     }
 
-    /// Shares this port with the other nodes that ask for it in this way. The router's `--placement` says which
-    /// gets each new session: by default, the one that has the fewest. Zero is the router's first port.
+    /// Joins the *pool* of nodes that share `port`. Zero means the router's first port.
+    ///
+    /// The router's `--placement` decides which node of a pool gets each new session. By default it is the node that
+    /// has the fewest.
     pub fn pool(self, port: u16) -> Self {
         Self { claim: Hello::POOL, port, ..self }
     }
 
-    /// The name by which `net64 status` and other nodes know it, cut to 60 bytes. The default is the program's name.
+    /// Sets the name by which `net64 status` and other nodes know this one. A name is cut to 60 bytes. The default is
+    /// the program's name.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
 
-    /// Keeps this node apart from the others: none can send it a message or offer it a session, nor can it them.
+    /// Hides this node from the others, and them from it. No messages or hand-offs pass in either direction.
     pub fn unlisted(self) -> Self {
         Self { flags: self.flags | Hello::UNLISTED, ..self }
     }
 
-    /// Attaches as if `net64 drain` had been run, so the router gives it no new sessions. That suits a node that only exchanges
-    /// messages or takes hand-offs, such as a store or a monitor, and one that an operator should let in.
+    /// Attaches as if `net64 drain` had been run on this node, so that the router gives it no new sessions.
+    ///
+    /// That suits a node that only exchanges messages or takes hand-offs, such as a store or a monitor. It also suits a
+    /// node that should get no players until an operator says so.
     pub fn draining(self) -> Self {
         Self { flags: self.flags | Hello::DRAINING, ..self }
     }
 
-    /// The router's socket. The default is `NET64_CONTROL`, and without that this user's router or else root's.
+    /// Sets the path of the router's socket. The default is the environment variable `NET64_CONTROL`. Without that, the
+    /// node looks for this user's router, and then for root's.
     pub fn control(self, path: impl Into<PathBuf>) -> Self {
         Self { control: Some(path.into()), ..self }
     }
 
-    /// How long [`attach`](Self::attach) waits for a router to start. Without this it waits for ever, and says so once
-    /// if standard error is a terminal.
+    /// Sets how long [`attach`](Self::attach) waits for a router to start. By default it waits for ever, and says so
+    /// once if standard error is a terminal.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
 
-    /// How long the node waits for another router after its own has gone, before the inbox fails with
-    /// [`Error::RouterGone`]. The default is for ever.
+    /// Sets how long the node waits for another router after its own has gone. After that, the inbox's calls fail with
+    /// [`Error::RouterGone`]. By default it waits for ever.
     pub fn rejoin_timeout(self, rejoin_timeout: Duration) -> Self {
         Self { rejoin_timeout, ..self }
     }
 
-    /// How the inbox waits for events. The default spins briefly where that has been paying, and otherwise sleeps.
+    /// Sets how the inbox waits for events. By default it spins for a moment before it sleeps, if packets have lately
+    /// arrived within that moment.
     pub fn wait(self, wait: WaitStrategy) -> Self {
         Self { wait, ..self }
     }
 
-    /// The most packets in a batch, which bounds how far handling one can run past a tick. The default is all that the
-    /// router lets a node hold, so that one call a tick reads everything.
+    /// Limits the number of packets in a batch, and so how far the handling of one batch can run past a tick.
+    ///
+    /// By default a batch can hold all the packets that the router keeps for a node, so one call a tick reads them all.
     pub fn max_batch(self, packets: usize) -> Self {
         Self { max_batch: packets.max(1), ..self }
     }
 
-    /// Pins the thread that calls [`attach`](Self::attach) to this core, which must be one that it may run on. Other
-    /// threads stay as they are, but those that it spawns afterwards inherit the core.
+    /// Pins the thread that calls [`attach`](Self::attach) to `core`, which must be one that the thread may run on.
+    /// Other threads are not changed, but any that this thread spawns afterwards inherit the core.
     pub fn pin(self, core: usize) -> Self {
         Self { core: Some(core), ..self }
     }
 
-    /// Attaches to the router, waiting for one if need be. The port is served from the moment that this returns until
-    /// both halves are dropped or the process ends. Each half may go to a thread of its own.
+    /// Attaches to the router, and returns the two halves of the node. If no router is running, this waits for one.
+    ///
+    /// The port is served from the moment that this returns, until both halves are dropped or the process ends. Each
+    /// half may go to a thread of its own.
     pub fn attach(self) -> Result<(Inbox, Outbox), Error> {
         let pinned = self.core.map(only_core).transpose()?;
         let name = padded(&self.name.unwrap_or_else(program_name));
         let hello = Hello { claim: self.claim, port: self.port, name, ticket: [0; 16], flags: self.flags };
-        let (admission, application) = handshake::attach(self.control, self.timeout, hello)?;
-        let (attachment, send_area) = Attachment::new(admission, Default::default())?;
-        let tie = Tie::new(application, self.rejoin_timeout);
-        let (accounts, new_accounts) = std::sync::mpsc::channel();
-        let inbox = Inbox::new(attachment.clone(), tie, Acquaintances::new(new_accounts), self.wait, self.max_batch)?;
-        let halves = (inbox, Outbox::new(Rings::new(attachment, send_area)?, accounts));
+        let (reply, request) = handshake::attach(self.control, self.timeout, hello)?;
+        let (attachment, send_area) = Attachment::new(reply)?;
+
+        // The outbox tells the inbox of new peers, and the inbox tells the outbox of new routers.
+        let (to_inbox, new_peers) = mpsc::channel();
+        let (to_outbox, next_routers) = mpsc::channel();
+        let relay = Arc::new(Relay::default());
+
+        let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), self.max_batch)?;
+        let connection = Connection::new(request, self.rejoin_timeout);
+        let inbox = Inbox::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, self.wait);
+        let outbox = Outbox::new(SendLanes::new(attachment, send_area)?, next_routers, Messages::new(to_inbox), relay);
+
         if let Some(core) = pinned {
             rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
         }
-        Ok(halves)
+        Ok((inbox, outbox))
     }
 
-    /// Attaches as something shaped like a `UdpSocket`. Such a node is [unlisted](Self::unlisted).
+    /// Attaches to the router, and returns a [`Socket`], which is used like a `UdpSocket`. Such a node is always
+    /// [unlisted](Self::unlisted).
     pub fn socket(self) -> Result<Socket, Error> {
-        self.unlisted().attach().map(|(inbox, out)| Socket::new(inbox, out))
+        let (inbox, outbox) = self.unlisted().attach()?;
+        Ok(Socket::new(inbox, outbox))
     }
 }
 
+/// The set that holds only `core`, if this thread may run there.
 fn only_core(core: usize) -> Result<CpuSet, Error> {
     let allowed = rustix::thread::sched_getaffinity(None).map_err(Error::system("read this thread's cores"))?;
     let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();

@@ -5,33 +5,38 @@ use std::time::Duration;
 use net64_abi::control::Welcome;
 use rustix::time::{ClockId, clock_gettime};
 
-/// Two readings of one clock's origin differ by less, unless a thread was held up between its two clocks.
-const SAME_CLOCK: u64 = 50_000_000;
+/// Two processes have the same monotonic clock if their readings of its origin differ by less than this. A reading is
+/// that far out only if its thread was held up between reading the real time and the monotonic time.
+const SAME_CLOCK_NS: u64 = 50_000_000;
 
 /// When the router took a packet in.
 ///
-/// That is within microseconds of its coming, or within the router's `--coalesce` for a node that reads once a tick.
+/// This is within microseconds of when the packet reached the host. For a node that reads once a tick, it can be later
+/// by up to the router's `--coalesce`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Arrival(pub(crate) u64);
 
 impl Arrival {
-    /// On this process's `CLOCK_MONOTONIC`. This costs nothing.
+    /// The time in nanoseconds on this process's `CLOCK_MONOTONIC`. This does not read the clock.
     pub const fn as_nanos(self) -> u64 {
         self.0
     }
 
-    /// How long ago it was.
+    /// How long ago the packet arrived.
     pub fn elapsed(self) -> Duration {
         Duration::from_nanos(read(ClockId::Monotonic).saturating_sub(self.0))
     }
 }
 
-/// What to add to the router's times, wrapping. It is zero unless the two are in different time namespaces.
+/// What to add to the router's times, wrapping, to get this process's. It is zero unless the two processes are in
+/// different time namespaces.
 pub(crate) fn shift_from(router: &Welcome) -> u64 {
-    let shift = router.clock_origin.wrapping_sub(read(ClockId::Realtime).wrapping_sub(read(ClockId::Monotonic)));
-    if (shift as i64).unsigned_abs() < SAME_CLOCK { 0 } else { shift }
+    let own_origin = read(ClockId::Realtime).wrapping_sub(read(ClockId::Monotonic));
+    let shift = router.clock_origin.wrapping_sub(own_origin);
+    if (shift as i64).unsigned_abs() < SAME_CLOCK_NS { 0 } else { shift }
 }
 
+/// Reads a clock, in nanoseconds.
 #[inline]
 pub(crate) fn read(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);

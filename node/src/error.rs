@@ -14,11 +14,11 @@ pub enum Error {
         /// The paths that were tried.
         searched: String,
     },
-    /// The socket that was named is closed to this user.
+    /// This user may not connect to the router's socket at the path that was named.
     #[error("this user may not use the router at {}: start it with `--allow-user`", path.display())]
     #[non_exhaustive]
     NotAllowed {
-        /// The socket.
+        /// The path of the socket.
         path: PathBuf,
     },
     /// The router would not attach this node, or has detached it, for the reason given.
@@ -42,12 +42,14 @@ pub enum Error {
         /// What the system said.
         cause: io::Error,
     },
-    /// A send was refused. No call returns this; it lets one function use `?` on both kinds of error.
+    /// The outbox refused a call. No call of the SDK returns this variant. It exists so that one function of yours can
+    /// use `?` on both an [`Error`](enum@Error) and a [`SendError`].
     #[error(transparent)]
     Send(#[from] SendError),
 }
 
 impl Error {
+    /// For `map_err`: wraps the error of a system call that was meant to do `action`.
     pub(crate) fn system<E: Into<io::Error>>(action: impl Into<String>) -> impl FnOnce(E) -> Self {
         move |cause| Self::System { action: action.into(), cause: cause.into() }
     }
@@ -57,7 +59,7 @@ impl Error {
     }
 }
 
-/// The same as `Display`, because this is what `main` prints when it returns an error.
+/// `Debug` prints the message that `Display` does, because `main` prints an error that it returns with `Debug`.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         std::fmt::Display::fmt(self, f)
@@ -83,17 +85,18 @@ impl From<Error> for io::Error {
     }
 }
 
-/// Why the [`Outbox`](crate::Outbox) refused. Nothing was sent, and the node is as it was.
+/// Why the [`Outbox`](crate::Outbox) refused a call. Nothing was sent, and nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SendError {
-    /// Too much of what came before is still under way: datagrams, unread messages to that node, or hand-offs. Flush, and try
-    /// again later.
+    /// There is no room at the moment: too many datagrams are waiting for the router, the recipient has too many unread
+    /// messages, or too many hand-offs are under way. Flush, and try again later.
     #[error(
         "the outbox is full: flush it and try later; for bursts of ordinary packets, raise the router's `--node-frames`"
     )]
     Full,
-    /// The session is pending, and this would be more than three times what it has sent.
+    /// The session is pending, so it can be sent only three times as much as it has sent, and cannot be handed off.
+    /// [Accept](crate::Outbox::accept) it once its client has proved to be real.
     #[error("a pending session can be sent only three times what it has sent: call `accept` once its client is proven")]
     NotAccepted,
     /// The session is not one of this node's open sessions.
@@ -109,20 +112,31 @@ pub enum SendError {
         /// The limit.
         max: usize,
     },
-    /// The session is in a hand-off: it has been offered to this node and not accepted, or this node has given its state or
-    /// is asked to begin again.
+    /// The session is in a hand-off. It has been offered to this node and not yet accepted, or this node has already
+    /// given its state, or a hand-off of it has already begun.
     #[error("the session is being handed off")]
     InHandOff,
-    /// [`Outbox::hand_off`](crate::Outbox::hand_off) came before its [`Event::Fenced`](crate::Event::Fenced), or twice.
+    /// [`Outbox::hand_off`](crate::Outbox::hand_off) was called before the session's
+    /// [`Event::Fenced`](crate::Event::Fenced), or was called twice.
     #[error("the session is not fenced: call `begin_hand_off`, and give its state once after `Event::Fenced`")]
     NotFenced,
-    /// That node has left, or never was. For a hand-off, it must also be another node of this one's pool.
+    /// The node has left, or never existed. For a hand-off, this also means that it is not another node of this one's
+    /// pool.
     #[error("there is no such node; for a hand-off it must be another one on this port")]
     NoSuchNode,
-    /// No single host has that address, or the port is zero.
+    /// The address is a multicast, broadcast or unspecified one, or its port is zero.
     #[error("that is not the address and port of one host")]
     BadAddress,
-    /// There is no router at the moment. The [`Inbox`](crate::Inbox)'s calls find the next, or say why they cannot.
+    /// There is no router at the moment. Go on receiving: the [`Inbox`](crate::Inbox) finds the next router, or says why
+    /// it cannot.
     #[error("this node is not attached to a router")]
     Detached,
+}
+
+impl SendError {
+    /// Fails if `len` is over `max`.
+    #[inline]
+    pub(crate) fn check_length(len: usize, max: usize) -> Result<(), Self> {
+        if len > max { Err(Self::TooLarge { len, max }) } else { Ok(()) }
+    }
 }

@@ -1,4 +1,4 @@
-//! What a node is told.
+//! The events that a node receives, and the names of sessions and nodes.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -16,17 +16,19 @@ macro_rules! address {
         pub struct $name(pub(crate) Address);
 
         impl $name {
-            /// The Net64 address.
+            /// The 64-bit Net64 address, for storing it or sending it to another node.
             pub const fn to_bits(self) -> u64 {
                 self.0.to_bits()
             }
 
-            /// The one with this Net64 address. If there is none, calls that are given it fail.
+            /// The inverse of [`to_bits`](Self::to_bits). Any bits are allowed: if they name nothing, calls that are
+            /// given the result fail.
             pub const fn from_bits(bits: u64) -> Self {
                 Self(Address::from_bits(bits))
             }
 
-            /// The `--host-number` of its router. For a session, that is the one that the client talks to.
+            /// The `--host-number` of the router that made this address. For a session, that is the router that the
+            /// client talks to.
             pub const fn host(self) -> u16 {
                 self.0.host()
             }
@@ -47,82 +49,90 @@ macro_rules! address {
 }
 
 address! {
-    /// One client's conversation, named by its 64-bit Net64 address, which no hand-off changes.
+    /// Names one client's conversation with the server. Use it as the key for your own data about that player.
     ///
-    /// It is safe to keep: once the session has closed, it names nobody. A client that comes back gets a new one.
+    /// A `Session` is a 64-bit Net64 address, which stays the same when the session is handed to another node. It is
+    /// safe to keep: once the session has closed, it names nobody. A client that comes back gets a new one.
     Session
 }
 
 address! {
-    /// A node, named by its 64-bit Net64 address.
+    /// Names a node, by its 64-bit Net64 address.
     ///
-    /// It is safe to keep: once the node has left, it names nobody. A node that restarts gets a new one.
+    /// A `NodeId` is safe to keep: once the node has left, it names nobody. A node that restarts gets a new one.
     NodeId
 }
 
 /// Something that happened. Each session's events come in order, and so do each node's messages.
 ///
-/// A session's first event is `Opened`, `Connected`, `Inherited` or `Offered`, and its last `Closed` or `HandedOff`.
-/// `peer` is always the client's real address. An IPv4 client has an IPv4 one.
+/// A simple server needs only `Opened`, `Packet` and `Closed`. Match with `..` and a `_` arm, because later releases
+/// may add fields and variants.
+///
+/// A session's first event is `Opened`, `Connected`, `Inherited` or `Offered`. Its last is `Closed` or `HandedOff`.
+/// `peer` is always the client's real address, and an IPv4 client's is never an IPv4-mapped IPv6 address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants' docs cover their fields")]
 pub enum Event<'a> {
-    /// A new client has sent its first packet, which is the next event unless it has gone stale. The session is pending.
+    /// A new client has sent its first packet, and the session is pending. That packet is the next event, unless it has
+    /// gone stale.
     #[non_exhaustive]
     Opened { session: Session, peer: SocketAddr },
-    /// Another node of the pool has left, and this one has been given an accepted session of it, though none of its
-    /// state. It happens only where the router was told that the pool inherits.
+    /// Another node of the pool has left, and this node has been given one of its accepted sessions, but none of its
+    /// state. This happens only if the router was told that the pool inherits sessions.
     #[non_exhaustive]
     Inherited { session: Session, peer: SocketAddr },
-    /// A datagram, borrowed from the frame in which it arrived. In a pool that routes by token, the token is cut off.
+    /// A client has sent a datagram. `payload` is borrowed from the frame in which it arrived. In a pool that routes by
+    /// token, the token has been cut off.
     #[non_exhaustive]
     Packet { session: Session, peer: SocketAddr, payload: &'a [u8], arrived: Arrival },
-    /// The router has closed the session. A session that the node closes itself has no such event.
+    /// The router has closed the session. There is no such event for a session that the node closes itself.
     #[non_exhaustive]
     Closed { session: Session, peer: SocketAddr, reason: CloseReason },
 
-    /// [`send_first`](crate::Outbox::send_first) has opened this session, or accepted it if it was pending.
+    /// [`send_first`](crate::Outbox::send_first) has opened this session, or has accepted it if it was pending.
     #[non_exhaustive]
     Connected { session: Session, peer: SocketAddr },
-    /// [`send_first`](crate::Outbox::send_first) has sent nothing.
+    /// [`send_first`](crate::Outbox::send_first) could not send to `peer`.
     #[non_exhaustive]
     Unreachable { peer: SocketAddr, reason: UnreachableReason },
-    /// The session's token has come from another address, in the packet that is the next event. Replies go to the old
-    /// address, and each such packet is announced, until you [confirm](crate::Outbox::confirm_address) the new one.
+    /// A packet with the session's token has come from another address, `peer`. That packet is the next event.
+    ///
+    /// Until you [confirm](crate::Outbox::confirm_address) the new address, replies go to the old one, and each packet
+    /// from the new one is announced in this way.
     #[non_exhaustive]
     NewAddress { session: Session, peer: SocketAddr },
 
-    /// What another node gave to [`send_message`](crate::Outbox::send_message).
+    /// Another node has sent this one a message, with [`send_message`](crate::Outbox::send_message).
     #[non_exhaustive]
     Message { from: NodeId, payload: &'a [u8] },
-    /// A node that this one has exchanged messages with, or [watches](crate::Outbox::watch_node), has ended. No more of its
-    /// messages follow. It had not finished reading the last `unread` of this node's.
+    /// A node that this one [watches](crate::Outbox::watch_node), or has exchanged messages with, has ended. No more of
+    /// its messages follow. It had not finished reading the last `unread` messages that this node sent it.
     ///
-    /// A node on another host also leaves when the link to that host is lost. It may then have read some of those, and may be
-    /// found again under the same address.
+    /// A node on another host also counts as having left when the link to that host is lost. It may then have read some
+    /// of the `unread` messages, and it may be found again later under the same address.
     #[non_exhaustive]
     NodeLeft { node: NodeId, unread: u64 },
 
-    /// After [`begin_hand_off`](crate::Outbox::begin_hand_off): you have had the session's last packet. Now
-    /// [give](crate::Outbox::hand_off) its state.
+    /// You called [`begin_hand_off`](crate::Outbox::begin_hand_off), and have now had the session's last packet. Give
+    /// its state to [`hand_off`](crate::Outbox::hand_off).
     #[non_exhaustive]
     Fenced { session: Session, to: NodeId },
-    /// Another node offers a session. [Accept](crate::Outbox::accept) it, and its packets follow, or
-    /// [refuse](crate::Outbox::refuse) it.
+    /// Another node offers this one a session, with its state. [Accept](crate::Outbox::accept) the session and its
+    /// packets follow, or [refuse](crate::Outbox::refuse) it.
     #[non_exhaustive]
     Offered { session: Session, peer: SocketAddr, from: NodeId, state: &'a [u8] },
-    /// The session is the other node's. Forget it.
+    /// The hand-off has succeeded, and the session now belongs to the node `to`. You can forget its state.
     #[non_exhaustive]
     HandedOff { session: Session, to: NodeId },
-    /// The hand-off has failed, and the session is as it was. The packets that came meanwhile follow.
+    /// The hand-off has failed, and the session is still this node's. The packets that came meanwhile follow.
     #[non_exhaustive]
     Stayed { session: Session, reason: StayReason },
 
-    /// Who has a key that this node [claims](crate::Outbox::claim_key) or [watches](crate::Outbox::watch_keys). Each owner of a key has a
-    /// higher `fence` than the last. With no owner it is zero.
+    /// Tells who owns a key that this node [claims](crate::Outbox::claim_key) or [watches](crate::Outbox::watch_keys).
+    /// Each owner of a key has a higher `fence` than the one before. If the key has no owner, `fence` is zero.
     ///
-    /// Owning and being reachable are separate. While the owner's host has no link to this one, as just after it joins, calls that
+    /// An owner cannot always be reached yet. While its host has no link to this one, as just after it joins, calls that
     /// name the owner fail with [`NoSuchNode`](crate::SendError::NoSuchNode). Try them again on a later tick.
     #[non_exhaustive]
     Owner { key: &'a str, owner: Option<NodeId>, fence: u64 },
@@ -134,31 +144,32 @@ pub enum Event<'a> {
 pub enum CloseReason {
     /// The client sent nothing for the router's `--idle-timeout`.
     Idle,
-    /// The node did not accept it within the router's `--pending-timeout`, or before a flood needed its place.
+    /// The node did not accept the session within the router's `--pending-timeout`, or before a flood of new sessions
+    /// pushed it out.
     NotAccepted,
-    /// It was offered to this node, and the hand-off failed before the router had the answer.
+    /// The session was offered to this node, and the hand-off failed before the router had this node's answer.
     Recalled,
-    /// The router that had it has gone, and the next does not have it for this node. That is so after a clean exit.
+    /// The router has been replaced, and the new one does not have this session. That happens after a clean exit.
     RouterGone,
-    /// An operator has closed it, with `net64 kick`.
+    /// An operator closed the session with `net64 kick`.
     Kicked,
-    /// Its client talks to another host, which can no longer relay it.
+    /// The client talks to another host, which can no longer relay its packets to this one.
     HostLost,
-    /// A reason of a newer router.
+    /// A newer router gave a reason that this SDK does not know.
     Other,
 }
 
-/// Why a node could not send first.
+/// Why [`send_first`](crate::Outbox::send_first) could not send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum UnreachableReason {
-    /// No address that the router serves has a route there.
+    /// None of the addresses that the router serves has a route to the peer.
     NoRoute,
-    /// That address has a session with another node of the pool.
+    /// The peer already has a session with another node of the pool.
     Taken,
     /// The router has no room for another session.
     NoRoom,
-    /// A reason of a newer router.
+    /// A newer router gave a reason that this SDK does not know.
     Other,
 }
 
@@ -170,16 +181,17 @@ pub enum StayReason {
     Refused,
     /// The other node has ended.
     NodeLeft,
-    /// This node took longer than the router's `--stall-timeout` to give the state, or the other to answer.
+    /// This node took longer than the router's `--stall-timeout` to give the state, or the other node took that long to
+    /// answer.
     TimedOut,
     /// The router was replaced.
     RouterGone,
-    /// A reason of a newer router.
+    /// A newer router gave a reason that this SDK does not know.
     Other,
 }
 
 impl CloseReason {
-    pub(crate) fn of(detail: u16) -> Self {
+    pub(crate) fn from_detail(detail: u16) -> Self {
         match detail {
             EventRecord::IDLE => Self::Idle,
             EventRecord::NOT_ACCEPTED => Self::NotAccepted,
@@ -192,7 +204,7 @@ impl CloseReason {
 }
 
 impl UnreachableReason {
-    pub(crate) fn of(detail: u16) -> Self {
+    pub(crate) fn from_detail(detail: u16) -> Self {
         match detail {
             EventRecord::NO_ROUTE => Self::NoRoute,
             EventRecord::TAKEN => Self::Taken,
@@ -203,7 +215,7 @@ impl UnreachableReason {
 }
 
 impl StayReason {
-    pub(crate) fn of(detail: u16) -> Self {
+    pub(crate) fn from_detail(detail: u16) -> Self {
         match detail {
             EventRecord::REFUSED => Self::Refused,
             EventRecord::TARGET_LEFT => Self::NodeLeft,

@@ -1,4 +1,4 @@
-//! Finding the router and being let in: the node's side of [`net64_abi::control`].
+//! Finding the router and attaching to it: the node's side of [`net64_abi::control`].
 
 use std::io::{IoSliceMut, IsTerminal};
 use std::mem::MaybeUninit;
@@ -22,127 +22,151 @@ use rustix::net::{
 use crate::Error;
 
 /// How often a node looks for a router that has not started.
-pub(crate) const RETRY: Duration = Duration::from_millis(20);
+pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-/// How long a router that is there gets to answer, however short the caller's time-out.
-const LEAST_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a router that is running gets to answer, however short the caller's time-out.
+const MIN_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_REPLY_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 
-/// What the router gives a node.
-pub(crate) struct Admission {
+/// What a router gives a node that it lets in.
+pub(crate) struct AttachReply {
     pub(crate) connection: Arc<OwnedFd>,
     pub(crate) welcome: Welcome,
     pub(crate) descriptors: Vec<OwnedFd>,
 }
 
-/// A path to try, and which default it is if nobody named it.
-type Place = (PathBuf, Option<DefaultPath>);
-
-/// What a node asks for, and where.
-pub(crate) struct Application {
+/// What a node asked its first router for, and where. It is kept so that the node can ask the next.
+pub(crate) struct AttachRequest {
     hello: Hello,
-    /// The one at which a router answered.
-    place: Place,
+    control: ControlPath,
 }
 
-impl Application {
-    /// Asks a router for what the last one gave, if there is one to ask. It waits for nothing.
-    pub(crate) fn call_again(&self, last: &Welcome) -> Option<Arc<OwnedFd>> {
-        let connection = connect(&self.place, SocketFlags::NONBLOCK, None).ok()??;
-        say(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello });
+impl AttachRequest {
+    /// Asks a new router for what the `last` one gave, without waiting. Returns the connection on which the reply will
+    /// come, or `None` if no router is listening.
+    pub(crate) fn send_again(&self, last: &Welcome) -> Option<Arc<OwnedFd>> {
+        let connection = self.control.connect(SocketFlags::NONBLOCK, None).ok()??;
+        send_hello(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello });
         Some(connection)
     }
 }
 
+/// Waits until a router answers `hello`, at the path that is `named` or else at the usual ones.
 pub(crate) fn attach(
     named: Option<PathBuf>,
     timeout: Option<Duration>,
     hello: Hello,
-) -> Result<(Admission, Application), Error> {
-    let places = places(named);
+) -> Result<(AttachReply, AttachRequest), Error> {
+    let candidates = ControlPath::candidates(named);
     let started = Instant::now();
-    let mut to_announce = timeout.is_none() && std::io::stderr().is_terminal();
+    let mut should_announce = timeout.is_none() && std::io::stderr().is_terminal();
     loop {
-        let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
+        let time_left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
         let mut searched = Vec::new();
-        for place @ (path, default) in &places {
-            let mut shown = path.display().to_string();
-            match connect(place, SocketFlags::empty(), left) {
-                // It may be all that is left of somebody else's router, while ours is about to start.
-                Err(Error::NotAllowed { .. }) if default.is_some() => {
-                    shown += " (closed to this user: see --allow-user)"
+        for control in &candidates {
+            let path = control.path.display();
+            match control.try_attach(&hello, time_left) {
+                Ok(Some(reply)) => return Ok((reply, AttachRequest { hello, control: control.to_absolute() })),
+                Ok(None) => searched.push(path.to_string()),
+                // The socket may be all that is left of somebody else's router, while ours is about to start.
+                Err(Error::NotAllowed { .. }) if control.default.is_some() => {
+                    searched.push(format!("{path} (closed to this user: see --allow-user)"));
                 }
-                connection => {
-                    if let Some(admission) = connection?.map(|it| greet(&it, &hello)).transpose()?.flatten() {
-                        // The node may change its working folder. A path too long for a socket is better left relative.
-                        let absolute = std::path::absolute(path).ok().filter(|path| SocketAddrUnix::new(path).is_ok());
-                        let place = (absolute.unwrap_or_else(|| path.clone()), *default);
-                        return Ok((admission, Application { hello, place }));
-                    }
-                }
+                Err(error) => return Err(error),
             }
-            searched.push(shown);
         }
+
         let searched = searched.join(" or ");
-        if left == Some(Duration::ZERO) {
+        if time_left == Some(Duration::ZERO) {
             return Err(Error::NoRouter { searched });
         }
-        if std::mem::take(&mut to_announce) {
+        if should_announce {
             eprintln!("waiting for `net64 router` at {searched}");
+            should_announce = false;
         }
-        std::thread::sleep(RETRY);
+        std::thread::sleep(RETRY_INTERVAL);
     }
 }
 
-fn places(named: Option<PathBuf>) -> Vec<Place> {
-    let from_environment = || std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
-    if let Some(path) = named.or_else(from_environment) {
-        return vec![(path, None)];
-    }
-    let sudo_user = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok());
-    let candidates = DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user);
-    candidates.map(|default| (default.to_string().into(), Some(default))).collect()
+/// A path at which a router may be listening.
+struct ControlPath {
+    path: PathBuf,
+    /// Which of the default paths this is, if nobody named it.
+    default: Option<DefaultPath>,
 }
 
-/// `None` if no router listens there yet.
-fn connect((path, default): &Place, flags: SocketFlags, left: Option<Duration>) -> Result<Option<Arc<OwnedFd>>, Error> {
-    let folder_owner = || Some(path.parent()?.symlink_metadata().ok()?.uid());
-    if default.is_some_and(|default| !folder_owner().is_some_and(|owner| default.trusts(owner))) {
-        return Ok(None);
+impl ControlPath {
+    /// The paths to try, in order.
+    fn candidates(named: Option<PathBuf>) -> Vec<Self> {
+        let from_environment = || std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        if let Some(path) = named.or_else(from_environment) {
+            return vec![Self { path, default: None }];
+        }
+        let sudo_user = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok());
+        DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user)
+            .map(|default| Self { path: default.to_string().into(), default: Some(default) })
+            .collect()
     }
-    let attempt = || {
-        let socket =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags | SocketFlags::CLOEXEC, None)?;
-        let patience = left.map(|left| left.clamp(LEAST_PATIENCE, Duration::from_secs(u32::MAX.into())));
-        sockopt::set_socket_timeout(&socket, Timeout::Send, patience)?;
-        sockopt::set_socket_timeout(&socket, Timeout::Recv, patience)?;
-        rustix::net::connect(&socket, &SocketAddrUnix::new(path)?)?;
+
+    /// This path in a form that survives a change of the working folder. If that is too long for a socket's address,
+    /// the path stays relative.
+    fn to_absolute(&self) -> Self {
+        let path = match std::path::absolute(&self.path) {
+            Ok(absolute) if SocketAddrUnix::new(&absolute).is_ok() => absolute,
+            _ => self.path.clone(),
+        };
+        Self { path, default: self.default }
+    }
+
+    /// A path that was named is always trusted. A default one is trusted only if the right user owns its folder.
+    fn is_trusted(&self) -> bool {
+        let Some(default) = self.default else { return true };
+        let folder = self.path.parent().and_then(|folder| folder.symlink_metadata().ok());
+        folder.is_some_and(|folder| default.trusts(folder.uid()))
+    }
+
+    /// Returns `None` if no router listens here yet, or if it went away without an answer.
+    fn try_attach(&self, hello: &Hello, time_left: Option<Duration>) -> Result<Option<AttachReply>, Error> {
+        let Some(connection) = self.connect(SocketFlags::empty(), time_left)? else { return Ok(None) };
+        send_hello(&connection, hello);
+        match receive(&connection, RecvFlags::empty()) {
+            Err(Error::RouterGone) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    /// Returns `None` if no router listens here yet.
+    fn connect(&self, flags: SocketFlags, time_left: Option<Duration>) -> Result<Option<Arc<OwnedFd>>, Error> {
+        if !self.is_trusted() {
+            return Ok(None);
+        }
+        let timeout = time_left.map(|left| left.clamp(MIN_REPLY_TIMEOUT, MAX_REPLY_TIMEOUT));
+        match self.open_socket(flags, timeout) {
+            Ok(socket) => Ok(Some(Arc::new(socket))),
+            Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
+            Err(Errno::ACCESS) => Err(Error::NotAllowed { path: self.path.clone() }),
+            Err(errno) => Err(Error::system(format!("connect to the router at {}", self.path.display()))(errno)),
+        }
+    }
+
+    fn open_socket(&self, flags: SocketFlags, timeout: Option<Duration>) -> Result<OwnedFd, Errno> {
+        let flags = flags | SocketFlags::CLOEXEC;
+        let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        sockopt::set_socket_timeout(&socket, Timeout::Send, timeout)?;
+        sockopt::set_socket_timeout(&socket, Timeout::Recv, timeout)?;
+        rustix::net::connect(&socket, &SocketAddrUnix::new(&self.path)?)?;
         Ok(socket)
-    };
-    match attempt() {
-        Ok(socket) => Ok(Some(Arc::new(socket))),
-        Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN | Errno::INTR) => Ok(None),
-        Err(Errno::ACCESS) => Err(Error::NotAllowed { path: path.clone() }),
-        Err(errno) => Err(Error::system(format!("connect to the router at {}", path.display()))(errno)),
     }
 }
 
-fn say(connection: &OwnedFd, hello: &Hello) {
+fn send_hello(connection: &OwnedFd, hello: &Hello) {
     let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(hello)].concat();
-    // If this fails the router has hung up, and may have said why first.
+    // If this fails the router has hung up, and the next receive tells why.
     _ = rustix::net::send(connection, &message, SendFlags::NOSIGNAL);
 }
 
-/// `None` if the router went away without an answer.
-fn greet(connection: &Arc<OwnedFd>, hello: &Hello) -> Result<Option<Admission>, Error> {
-    say(connection, hello);
-    match receive(connection, RecvFlags::empty()) {
-        Err(Error::RouterGone) => Ok(None),
-        outcome => outcome,
-    }
-}
-
-/// Reads the router's next message. `None` if there is none yet, and an error if it is a refusal or a hang-up.
-pub(crate) fn receive(connection: &Arc<OwnedFd>, flags: RecvFlags) -> Result<Option<Admission>, Error> {
+/// Reads the router's next message. Returns `None` if there is none yet, and an error for a refusal or a hang-up.
+pub(crate) fn receive(connection: &Arc<OwnedFd>, flags: RecvFlags) -> Result<Option<AttachReply>, Error> {
     let mut message = [0; MAX_MESSAGE_BYTES];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = RecvAncillaryBuffer::new(&mut space);
@@ -161,19 +185,18 @@ pub(crate) fn receive(connection: &Arc<OwnedFd>, flags: RecvFlags) -> Result<Opt
     if received.flags.contains(ReturnFlags::CTRUNC) {
         return Err(Error::system("take the router's descriptors; raise `ulimit -n`")(Errno::MFILE));
     }
+
     let (header, body) = Header::split(&message[..received.bytes]).ok_or(Error::Protocol("message"))?;
     match header.kind {
         Header::WELCOME => {
-            let descriptors = ancillary.drain().filter_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(descriptors) => Some(descriptors),
-                _ => None,
-            });
             let welcome = read_prefix(body).ok_or(Error::Protocol("welcome"))?;
-            Ok(Some(Admission {
-                connection: connection.clone(),
-                welcome,
-                descriptors: descriptors.flatten().collect(),
-            }))
+            let mut descriptors = Vec::new();
+            for message in ancillary.drain() {
+                if let RecvAncillaryMessage::ScmRights(received) = message {
+                    descriptors.extend(received);
+                }
+            }
+            Ok(Some(AttachReply { connection: connection.clone(), welcome, descriptors }))
         }
         Header::REFUSAL => Err(Error::Refused(String::from_utf8_lossy(body).into_owned())),
         _ => Ok(None),

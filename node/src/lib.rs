@@ -1,8 +1,10 @@
 //! Write a game server that runs behind the Net64 router.
 //!
-//! A *node* is an ordinary process that needs no privileges. It attaches to the router and gets an [`Inbox`] of
-//! events and an [`Outbox`] for its replies. It reads payloads where the NIC put them, and writes replies where the NIC
-//! will read them.
+//! A *node* is an ordinary process that needs no privileges. It attaches to the router, which owns the network, and
+//! gets an [`Inbox`] of events and an [`Outbox`] for its replies. It reads each payload where the NIC put it, and writes
+//! each reply where the NIC will read it.
+//!
+//! This server lets players join, and sends each of them the number of the tick 60 times a second:
 //!
 //! ```no_run
 //! use std::time::{Duration, Instant};
@@ -13,7 +15,7 @@
 //! let mut players = Vec::new();
 //! let mut next_tick = Instant::now();
 //! for tick in 0_u64.. {
-//!     // At least once, so that a server that is running late still hears its players.
+//!     // Receive at least once a tick, so that a server that is running late still hears its players.
 //!     loop {
 //!         for event in &inbox.recv_until(next_tick)? {
 //!             match event {
@@ -39,49 +41,57 @@
 //! # Ok::<(), net64_node::Error>(())
 //! ```
 //!
-//! Each client address is a [`Session`]. A new one is *pending*: its address may be forged, so it can be sent only
-//! three times what it has sent, and it expires within seconds. [`Outbox::accept`] it once your handshake has shown
-//! that the client is real.
+//! # Sessions
 //!
-//! To port a loop that is written for a `UdpSocket`, start with [`Socket`]. The nodes of a sharded world can also
-//! [message](Outbox::send_message) each other, and [hand sessions off](Outbox::begin_hand_off). With
-//! `net64-cluster` the same calls reach other hosts, and nodes can [claim](Outbox::claim_key) keys.
+//! Each client address is a [`Session`]. A new session is *pending*. Its address may be forged, so it can be sent only
+//! three times as much as it has sent, and it expires within seconds. Call [`Outbox::accept`] once your handshake has
+//! shown that the client is real.
 //!
-//! A node outlives its router. The inbox's calls attach to the next one, and sessions keep their addresses.
+//! # Where to go next
+//!
+//! - To port a loop that is written for a `UdpSocket`, start with [`Socket`].
+//! - The nodes of a sharded world can [send messages](Outbox::send_message) to each other, and
+//!   [hand sessions off](Outbox::begin_hand_off).
+//! - With `net64-cluster`, the same calls reach nodes on other hosts, and nodes can [claim keys](Outbox::claim_key).
+//!
+//! # When the router restarts
+//!
+//! A node outlives its router, and you need do nothing about it. The inbox's receive calls attach to the next router.
+//! After a crash or an upgrade, the node's sessions go on as they were.
 
 #![warn(missing_docs)]
 
-mod acquaintances;
+// What the inbox and the outbox both stand on.
 mod areas;
 mod attachment;
-mod batch;
-mod builder;
 mod clock;
-mod descriptor;
+mod commands;
 mod error;
 mod event;
-#[doc(hidden)]
-pub mod gateway;
 mod handshake;
-mod inbox;
-mod lanes;
-mod outbox;
-mod patience;
-mod remote;
+mod peer_counters;
+mod phase;
 mod roster;
 mod sessions;
-mod socket;
-mod staleness;
-mod tie;
-mod waits;
 
-pub use batch::{Batch, Events};
+// Sending through this host's router, and by way of that to other hosts.
+mod relay;
+mod send;
+
+// The public types.
+mod builder;
+mod inbox;
+mod outbox;
+mod socket;
+
 pub use builder::{Builder, Node};
 pub use clock::Arrival;
 pub use error::{Error, SendError};
 pub use event::{CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
-pub use inbox::Inbox;
+pub use inbox::{Batch, Events, Inbox};
 pub use outbox::Outbox;
+#[doc(hidden)]
+pub use outbox::gateway;
 pub use roster::NodeInfo;
 pub use shm_ring::WaitStrategy;
 pub use socket::Socket;

@@ -1,4 +1,4 @@
-//! This node's copy of the [roster](net64_abi::roster).
+//! This node's copy of the [roster](net64_abi::roster), the list of the nodes on its host.
 
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
@@ -7,56 +7,87 @@ use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, RECEIPT, Receipt};
 
 use crate::NodeId;
 
-/// A node that is attached to the router.
+/// A node that is attached to a router, as [`Outbox::nodes`](crate::Outbox::nodes) lists it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct NodeInfo {
-    /// Its address.
+    /// The node's address.
     pub id: NodeId,
-    /// Its [name](crate::Builder::name), which need not be unique.
+    /// The node's [name](crate::Builder::name), which need not be unique.
     pub name: String,
-    /// The port that it serves.
+    /// The port that the node serves.
     pub port: u16,
 }
 
+type SharedEntry = [AtomicU64; ENTRY_WORDS];
+
 #[derive(Clone, Copy)]
-pub(crate) struct Roster<'a>(pub(crate) &'a [[AtomicU64; ENTRY_WORDS]]);
+pub(crate) struct Roster<'a>(&'a [SharedEntry]);
 
-type Name = [u64; NAME.end - NAME.start];
+impl<'a> Roster<'a> {
+    pub(crate) fn new(words: &'a [AtomicU64]) -> Self {
+        Self(words.as_chunks().0)
+    }
 
-impl Roster<'_> {
+    #[inline]
+    fn entry_at_index_of(self, node: Address) -> Option<&'a SharedEntry> {
+        self.0.get(node.index() as usize)
+    }
+
     #[inline]
     pub(crate) fn has(self, node: Address) -> bool {
-        let entry = self.0.get(node.index() as usize);
+        let entry = self.entry_at_index_of(node);
         node.to_bits() != 0 && entry.is_some_and(|entry| entry[ADDRESS].load(Ordering::Acquire) == node.to_bits())
     }
 
     pub(crate) fn port_of(self, node: Address) -> Option<u16> {
-        read(self.0.get(node.index() as usize)?).filter(|(id, ..)| id.0 == node).map(|(_, port, _)| port)
+        let entry = Entry::read(self.entry_at_index_of(node)?)?;
+        (entry.node == node).then_some(entry.port)
     }
 
     pub(crate) fn receipt_of(self, node: Address) -> Receipt {
-        Receipt(self.0.get(node.index() as usize).map_or(0, |entry| entry[RECEIPT].load(Ordering::Acquire)))
+        Receipt(self.entry_at_index_of(node).map_or(0, |entry| entry[RECEIPT].load(Ordering::Acquire)))
     }
 
+    /// The first node that has this name.
     pub(crate) fn find(self, name: &str) -> Option<NodeId> {
-        self.0.iter().filter_map(read).find(|(.., found)| text_of(found) == name.as_bytes()).map(|(id, ..)| id)
+        let entry = self.0.iter().filter_map(Entry::read).find(|entry| entry.name() == name.as_bytes())?;
+        Some(NodeId(entry.node))
     }
 
     pub(crate) fn all(self) -> Vec<NodeInfo> {
-        let info = |(id, port, name)| NodeInfo { id, name: String::from_utf8_lossy(text_of(&name)).into_owned(), port };
-        self.0.iter().filter_map(read).map(info).collect()
+        self.0.iter().filter_map(Entry::read).map(Entry::into_info).collect()
     }
 }
 
-fn read(entry: &[AtomicU64; ENTRY_WORDS]) -> Option<(NodeId, u16, Name)> {
-    let address = Some(entry[ADDRESS].load(Ordering::Acquire)).filter(|&address| address != 0)?;
-    let port = entry[PORT].load(Ordering::Relaxed) as u16;
-    let name = std::array::from_fn(|word| entry[NAME][word].load(Ordering::Relaxed));
-    fence(Ordering::Acquire);
-    (entry[ADDRESS].load(Ordering::Relaxed) == address).then_some((NodeId::from_bits(address), port, name))
+/// A consistent copy of one node's entry.
+struct Entry {
+    node: Address,
+    port: u16,
+    padded_name: [u64; NAME.end - NAME.start],
 }
 
-fn text_of(name: &Name) -> &[u8] {
-    bytemuck::bytes_of(name).split(|&byte| byte == 0).next().unwrap_or_default()
+impl Entry {
+    /// Returns `None` if the entry is empty, or if the router changed it while it was being read.
+    fn read(shared: &SharedEntry) -> Option<Self> {
+        let address = shared[ADDRESS].load(Ordering::Acquire);
+        if address == 0 {
+            return None;
+        }
+        let entry = Self {
+            node: Address::from_bits(address),
+            port: shared[PORT].load(Ordering::Relaxed) as u16,
+            padded_name: std::array::from_fn(|word| shared[NAME][word].load(Ordering::Relaxed)),
+        };
+        fence(Ordering::Acquire);
+        (shared[ADDRESS].load(Ordering::Relaxed) == address).then_some(entry)
+    }
+
+    fn name(&self) -> &[u8] {
+        bytemuck::bytes_of(&self.padded_name).split(|&byte| byte == 0).next().unwrap_or_default()
+    }
+
+    fn into_info(self) -> NodeInfo {
+        NodeInfo { id: NodeId(self.node), name: String::from_utf8_lossy(self.name()).into_owned(), port: self.port }
+    }
 }

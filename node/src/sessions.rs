@@ -1,11 +1,15 @@
-//! What the node knows of its own sessions, so that a send can be refused at the call without asking the router.
+//! What the node knows of its sessions on this host, so that a send can be refused at the call, without asking the
+//! router.
 //!
-//! The inbox and the outbox may be on different threads, so the fields are atomic. Relaxed order is enough: a thread
-//! can only name a session that it was handed, and the hand-over orders the rest.
+//! The inbox and the outbox may be on different threads, so the fields are atomic. Relaxed order is enough to find a
+//! session: a thread can only name one that it was handed, and the hand-over orders the rest.
+//!
+//! At any moment the inbox may close a session and open another at the same index, even in the middle of an outbox
+//! call that is about the first. Such a call must not touch the second session. So an entry is changed only by
+//! compare-and-swap, and whatever else the outbox writes is tagged with the session that it is for.
 
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU16, AtomicU64};
 
 use bytemuck::Zeroable;
@@ -13,65 +17,30 @@ use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
 use net64_abi::packet::Ip;
 
-use crate::remote::{Relayed, Remote};
+use crate::phase::{Phase, Step};
 
-/// An open session's entry is its address, with its status XORed into the index, which its place implies. A closed
-/// one's is zero. So one load and one comparison tell all.
+/// Where an address has its index, and an entry its [`Status`].
 const STATUS_SHIFT: u32 = Address::GENERATIONS.trailing_zeros();
 
-/// The status is the lane, above the phase.
 const PHASE_BITS: u32 = 3;
 
-#[derive(Zeroable)]
-struct Details {
-    /// While it is pending, the tallies of its traffic. While it is offered, `received` is the offer's number. While it is
-    /// leaving, `sent` is zero, or the address of a taker on another host.
-    received: AtomicU64,
-    sent: AtomicU64,
-    /// For the events that the SDK makes itself.
-    peer_ip: [AtomicU64; 2],
-    peer_port: AtomicU16,
-}
+/// The phase for each value of a status's phase bits. The last value is never used.
+const PHASES: [Phase; 1 << PHASE_BITS] = [
+    Phase::Accepted,
+    Phase::Pending,
+    Phase::Offered,
+    Phase::Leaving,
+    Phase::Fenced,
+    Phase::Given,
+    Phase::Stayed,
+    Phase::Stayed,
+];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    Accepted,
-    Pending,
-    /// By another node, and not yet answered.
-    Offered,
-    /// These three are the steps of a hand-off from this node.
-    Leaving,
-    Fenced,
-    Given,
-    /// Accepted, but the batch in hand tells of a hand-off that has failed, and may tell of its fence before that.
-    Stayed,
-}
-
-impl Phase {
-    const ALL: [Self; 1 << PHASE_BITS] = [
-        Self::Accepted,
-        Self::Pending,
-        Self::Offered,
-        Self::Leaving,
-        Self::Fenced,
-        Self::Given,
-        Self::Stayed,
-        Self::Stayed,
-    ];
-
-    pub(crate) fn is_leaving(self) -> bool {
-        matches!(self, Self::Leaving | Self::Fenced | Self::Given)
-    }
-}
-
-/// An open session.
+/// The lane of an open session, and its phase in the lowest bits.
 #[derive(Clone, Copy)]
-pub(crate) struct Open(u64);
+pub(crate) struct Status(u64);
 
-impl Open {
-    /// In place of a lane, for a session of another host.
-    const RELAYED: usize = 1 << 16;
-
+impl Status {
     pub(crate) fn new(lane: usize, phase: Phase) -> Self {
         Self((lane as u64) << PHASE_BITS | phase as u64)
     }
@@ -81,198 +50,298 @@ impl Open {
         (self.0 >> PHASE_BITS) as usize
     }
 
-    pub(crate) fn is_relayed(self) -> bool {
-        self.lane() == Self::RELAYED
-    }
-
     #[inline]
     pub(crate) fn phase(self) -> Phase {
-        Phase::ALL[self.0 as usize % Phase::ALL.len()]
+        PHASES[self.0 as usize % PHASES.len()]
     }
 
-    /// As comparing the phase, with no table.
+    /// Whether the session is in this phase. Unlike [`phase`](Self::phase), this reads no table.
     #[inline]
     pub(crate) fn is(self, phase: Phase) -> bool {
         self.0 % (1 << PHASE_BITS) == phase as u64
     }
 }
 
-/// This host's are by index, and the pages of indices that this node never sees are never touched. The rest are in `remote`.
-pub(crate) struct Sessions {
-    host: u16,
-    remote: Arc<Remote>,
+/// The sessions, by index. The pages of indices that this node never sees are never touched.
+pub(crate) struct SessionTable {
+    /// Zero for a closed session. For an open one, its address with its status XORed into the bits of the index, which
+    /// the entry's position implies. One load and one comparison then tell whether a session is open, and its status.
     entries: Box<[AtomicU64]>,
     details: Box<[Details]>,
+    /// The client's address, if the session has moved. Only the outbox writes these.
+    confirmed_peers: Box<[AtomicPeer]>,
 }
 
-impl Sessions {
-    pub(crate) fn new(host: u16, indices: u32, remote: Arc<Remote>) -> Self {
+/// What is known of a session besides its status.
+#[derive(Zeroable)]
+struct Details {
+    /// The client's address when the session opened, for the events that the SDK makes itself.
+    first_peer: AtomicPeer,
+    /// While the session is pending, the [`Tally`] of what it has sent. Only the inbox writes it.
+    received: AtomicU64,
+    /// While the session is offered, the number of the offer. Only the inbox writes it.
+    offer: AtomicU64,
+    /// The [`Tally`] of the replies to a pending session, and the session that it is for. Only the outbox writes them.
+    replies: AtomicU64,
+    replies_for: AtomicU64,
+    /// The session that this index's entry in `confirmed_peers` is for.
+    confirmed_for: AtomicU64,
+}
+
+#[derive(Zeroable)]
+struct AtomicPeer {
+    ip: [AtomicU64; 2],
+    port: AtomicU16,
+}
+
+impl AtomicPeer {
+    fn store(&self, peer: SocketAddr) {
+        let [front, back]: [u64; 2] = bytemuck::cast(Ip::from(peer.ip()));
+        self.ip[0].store(front, Relaxed);
+        self.ip[1].store(back, Relaxed);
+        self.port.store(peer.port(), Relaxed);
+    }
+
+    fn load(&self) -> SocketAddr {
+        let ip: Ip = bytemuck::cast([self.ip[0].load(Relaxed), self.ip[1].load(Relaxed)]);
+        SocketAddr::new(ip.into(), self.port.load(Relaxed))
+    }
+}
+
+/// The entry of an open session.
+#[inline]
+fn entry_for(session: Address, status: Status) -> u64 {
+    session.to_bits() ^ status.0 << STATUS_SHIFT
+}
+
+impl SessionTable {
+    pub(crate) fn new(indices: u32) -> Self {
         let indices = indices.min(Address::INDICES) as usize;
         Self {
-            host,
-            remote,
             entries: bytemuck::zeroed_slice_box(indices),
             details: bytemuck::zeroed_slice_box(indices),
+            confirmed_peers: bytemuck::zeroed_slice_box(indices),
         }
     }
 
-    /// The entry and the status of a session that is open.
     #[inline]
-    fn find(&self, session: Address) -> Option<(&AtomicU64, u64)> {
+    fn find(&self, session: Address) -> Option<(&AtomicU64, Status)> {
         let entry = self.entries.get(session.index() as usize)?;
         let word = entry.load(Relaxed);
         let status = (word ^ session.to_bits()).rotate_right(STATUS_SHIFT);
-        (word != 0 && status < Address::INDICES.into()).then_some((entry, status))
+        (word != 0 && status < Address::INDICES.into()).then_some((entry, Status(status)))
     }
 
+    /// The status of a session, if it is open.
     #[inline]
-    pub(crate) fn get(&self, session: Address) -> Option<Open> {
-        self.find(session).map(|(_, status)| Open(status)).or_else(|| self.get_relayed(session))
+    pub(crate) fn get(&self, session: Address) -> Option<Status> {
+        self.find(session).map(|(_, status)| status)
     }
 
-    #[cold]
-    #[inline(never)]
-    fn get_relayed(&self, session: Address) -> Option<Open> {
-        self.with_relayed(session, |it| Open::new(Open::RELAYED, it.phase))
-    }
-
-    fn with_relayed<T>(&self, session: Address, action: impl FnOnce(&mut Relayed) -> T) -> Option<T> {
-        (session.host() != self.host).then(|| self.remote.lock().sessions.get_mut(&session).map(action))?
-    }
-
-    /// Those of one of this host's sessions.
+    /// Whether a session is open and has exactly this status.
     #[inline]
-    fn details(&self, session: Address) -> Option<&Details> {
-        self.details.get(session.index() as usize).filter(|_| session.host() == self.host)
-    }
-
-    /// Whether a session is open, and just as another is.
-    #[inline]
-    pub(crate) fn is(&self, session: Address, other: Open) -> bool {
-        let word = word_of(session, other.0);
+    pub(crate) fn has_status(&self, session: Address, status: Status) -> bool {
+        let word = entry_for(session, status);
         word != 0 && self.entries.get(session.index() as usize).is_some_and(|entry| entry.load(Relaxed) == word)
     }
 
-    /// Every open session of this host.
+    /// Every open session.
     pub(crate) fn all(&self) -> impl Iterator<Item = Address> {
-        let address = |(index, entry): (u64, &AtomicU64)| {
-            let word = Some(entry.load(Relaxed)).filter(|&word| word != 0)?;
-            Some(Address::from_bits(word & !(u64::from(Address::INDICES - 1) << STATUS_SHIFT) | index << STATUS_SHIFT))
-        };
-        (0..).zip(&self.entries).filter_map(address)
+        const STATUS_MASK: u64 = (Address::INDICES as u64 - 1) << STATUS_SHIFT;
+        (0_u64..).zip(&self.entries).filter_map(|(index, entry)| match entry.load(Relaxed) {
+            0 => None,
+            word => Some(Address::from_bits(word & !STATUS_MASK | index << STATUS_SHIFT)),
+        })
     }
 
-    pub(crate) fn open(&self, session: Address, open: Open, peer: SocketAddr, offer: u64) {
-        if session.host() != self.host {
-            self.remote.lock().sessions.insert(session, Relayed { phase: open.phase(), peer, offer });
-        } else if let (Some(entry), Some(details)) = (self.entries.get(session.index() as usize), self.details(session))
-        {
-            details.received.store(offer, Relaxed);
-            details.sent.store(0, Relaxed);
-            self.set_peer(session, peer);
-            entry.store(word_of(session, open.0), Relaxed);
+    /// Opens a session. Only the inbox may call this.
+    pub(crate) fn open(&self, session: Address, status: Status, peer: SocketAddr) {
+        let index = session.index() as usize;
+        let Some(details) = self.details.get(index) else { return };
+        details.first_peer.store(peer);
+        details.received.store(0, Relaxed);
+        // A session that was handed off can come back under the same address, having moved meanwhile.
+        details.confirmed_for.store(0, Relaxed);
+        self.entries[index].store(entry_for(session, status), Relaxed);
+    }
+
+    /// Opens a session that has come in the offer with this number. Only the inbox may call this.
+    pub(crate) fn open_offered(&self, session: Address, lane: usize, peer: SocketAddr, offer: u64) {
+        if let Some(details) = self.details.get(session.index() as usize) {
+            details.offer.store(offer, Relaxed);
+            self.open(session, Status::new(lane, Phase::Offered), peer);
         }
     }
 
-    /// Moves an open session on, if its phase is one that `from` likes, even as the other half changes it. Returns it as it was.
-    pub(crate) fn advance(&self, session: Address, from: impl Fn(Phase) -> bool, to: Phase) -> Option<Open> {
-        if session.host() != self.host {
-            return self.with_relayed(session, |Relayed { phase, .. }| {
-                Open::new(Open::RELAYED, std::mem::replace(phase, if from(*phase) { to } else { *phase }))
-            });
-        }
+    /// Takes a step, if it applies in the session's phase. Returns the status from before, if the session is open.
+    pub(crate) fn advance(&self, session: Address, step: Step) -> Option<Status> {
         loop {
-            let (entry, open) = self.find(session).map(|(entry, status)| (entry, Open(status)))?;
-            let [old, new] = [open, Open::new(open.lane(), to)].map(|open| word_of(session, open.0));
-            if !from(open.phase()) || entry.compare_exchange(old, new, Relaxed, Relaxed).is_ok() {
-                return Some(open);
+            let (entry, before) = self.find(session)?;
+            let Some(phase) = before.phase().after(step) else { return Some(before) };
+            let after = entry_for(session, Status::new(before.lane(), phase));
+            if entry.compare_exchange(entry_for(session, before), after, Relaxed, Relaxed).is_ok() {
+                return Some(before);
             }
         }
     }
 
-    /// These five are for a session that is open.
-    pub(crate) fn set_peer(&self, session: Address, peer: SocketAddr) {
-        let Some(details) = self.details(session) else {
-            self.with_relayed(session, |it| it.peer = peer);
-            return;
-        };
-        let ip = bytemuck::cast::<_, [u64; 2]>(Ip::from(peer.ip()));
-        details.peer_ip.iter().zip(ip).for_each(|(word, value)| word.store(value, Relaxed));
-        details.peer_port.store(peer.port(), Relaxed);
+    /// Closes a session, if it is open.
+    pub(crate) fn close(&self, session: Address) {
+        while let Some((entry, status)) = self.find(session) {
+            if entry.compare_exchange(entry_for(session, status), 0, Relaxed, Relaxed).is_ok() {
+                return;
+            }
+        }
     }
 
-    /// Only for one of this host's.
+    /// The details at a session's index. The caller must have found that session open, so the index is in range.
+    #[inline]
+    fn details(&self, session: Address) -> &Details {
+        &self.details[session.index() as usize]
+    }
+
+    /// The client's address, for a session that was found open.
     pub(crate) fn peer(&self, session: Address) -> SocketAddr {
-        let Details { peer_ip, peer_port, .. } = &self.details[session.index() as usize];
-        let ip: Ip = bytemuck::cast(peer_ip.each_ref().map(|word| word.load(Relaxed)));
-        SocketAddr::new(ip.into(), peer_port.load(Relaxed))
+        let details = self.details(session);
+        if details.confirmed_for.load(Acquire) == session.to_bits() {
+            self.confirmed_peers[session.index() as usize].load()
+        } else {
+            details.first_peer.load()
+        }
     }
 
+    /// Records the new address of a session that was found open. Only the outbox may call this.
+    pub(crate) fn confirm_peer(&self, session: Address, peer: SocketAddr) {
+        self.confirmed_peers[session.index() as usize].store(peer);
+        self.details(session).confirmed_for.store(session.to_bits(), Release);
+    }
+
+    /// The number of the offer, for a session that was found offered.
     pub(crate) fn offer(&self, session: Address) -> u64 {
-        let own = self.details(session).map(|details| details.received.load(Relaxed));
-        own.or_else(|| self.with_relayed(session, |it| it.offer)).unwrap_or(0)
+        self.details(session).offer.load(Relaxed)
     }
 
-    pub(crate) fn set_remote_taker(&self, session: Address, taker: Address) {
-        self.details(session).inspect(|details| details.sent.store(taker.to_bits(), Relaxed));
+    /// Credits a session that was found pending with a datagram that it sent. Only the inbox may call this.
+    pub(crate) fn credit(&self, session: Address, len: u16) {
+        let received = &self.details(session).received;
+        received.store(Tally(received.load(Relaxed)).plus(len).0, Relaxed);
     }
 
-    pub(crate) fn remote_taker(&self, session: Address) -> Option<Address> {
-        self.details(session).map(|details| Address::from_bits(details.sent.load(Relaxed)))
+    /// Charges a session that was found pending for a reply, and returns whether its allowance covered that. Only the
+    /// outbox may call this.
+    ///
+    /// The router has credited every datagram that this node has, so it allows whatever this does.
+    pub(crate) fn charge(&self, session: Address, len: u16) -> bool {
+        let Details { received, replies, replies_for, .. } = self.details(session);
+        let is_answered = replies_for.load(Relaxed) == session.to_bits();
+        let before = if is_answered { Tally(replies.load(Relaxed)) } else { Tally::default() };
+        let Some(after) = before.spend(len, Tally(received.load(Relaxed))) else { return false };
+        replies.store(after.0, Relaxed);
+        replies_for.store(session.to_bits(), Relaxed);
+        true
     }
 
     /// Whether a session is pending, and has been sent anything.
     #[inline]
     pub(crate) fn is_pending_and_answered(&self, session: Address) -> bool {
-        self.get(session).is_some_and(|open| open.is(Phase::Pending))
-            && self.details[session.index() as usize].sent.load(Relaxed) != 0
+        self.get(session).is_some_and(|status| status.is(Phase::Pending))
+            && self.details(session).replies_for.load(Relaxed) == session.to_bits()
     }
-
-    pub(crate) fn close(&self, session: Address) {
-        if let Some((entry, _)) = self.find(session) {
-            entry.store(0, Relaxed);
-        } else if session.host() != self.host {
-            self.remote.lock().sessions.remove(&session);
-        }
-    }
-
-    /// Credits a pending session with a datagram that it sent.
-    pub(crate) fn credit(&self, session: Address, len: u16) {
-        let received = &self.details[session.index() as usize].received;
-        received.store(Tally(received.load(Relaxed)).plus(len).0, Relaxed);
-    }
-
-    /// Charges a pending session for a reply, if its allowance covers it. The router has credited every datagram that
-    /// this node has, so it agrees.
-    pub(crate) fn charge(&self, session: Address, len: u16) -> bool {
-        let Details { received, sent, .. } = &self.details[session.index() as usize];
-        let after = Tally(sent.load(Relaxed)).spend(len, Tally(received.load(Relaxed)));
-        after.inspect(|after| sent.store(after.0, Relaxed)).is_some()
-    }
-}
-
-fn word_of(session: Address, status: u64) -> u64 {
-    session.to_bits() ^ status << STATUS_SHIFT
 }
 
 #[cfg(test)]
 mod tests {
+    use std::net::{IpAddr, Ipv4Addr};
+    use std::time::{Duration, Instant};
+
     use super::*;
+
+    const SESSION: Address = Address::session(3, 5, 7);
+    /// The next session at the same index.
+    const SUCCESSOR: Address = Address::session(3, 5, 8);
+
+    fn peer(port: u16) -> SocketAddr {
+        SocketAddr::new(IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)), port)
+    }
+
+    fn pending() -> Status {
+        Status::new(63, Phase::Pending)
+    }
 
     #[test]
     fn only_its_own_address_finds_a_session_and_only_while_it_is_open() {
-        let (sessions, session) = (Sessions::new(3, 16, Arc::default()), Address::session(3, 5, 7));
-        let status = |session| sessions.get(session).map(|open| (open.lane(), open.is(Phase::Pending)));
-        let accept = || sessions.advance(session, |phase| phase == Phase::Pending, Phase::Accepted);
-        sessions.open(session, Open::new(63, Phase::Pending), ([192, 0, 2, 1], 1).into(), 0);
-        assert!(sessions.all().eq([session]));
-        assert_eq!(status(session), Some((63, true)));
-        accept();
-        assert_eq!(status(session), Some((63, false)));
-        assert!((0..64).all(|bit| status(Address::from_bits(session.to_bits() ^ 1 << bit)).is_none()));
-        sessions.close(session);
-        accept();
-        assert_eq!(status(session), None);
+        let sessions = SessionTable::new(16);
+        let status = |session| sessions.get(session).map(|status| (status.lane(), status.is(Phase::Pending)));
+
+        sessions.open(SESSION, pending(), peer(1));
+        assert!(sessions.all().eq([SESSION]));
+        assert_eq!(status(SESSION), Some((63, true)));
+
+        sessions.advance(SESSION, Step::Accept);
+        assert_eq!(status(SESSION), Some((63, false)));
+        assert!((0..64).all(|bit| status(Address::from_bits(SESSION.to_bits() ^ 1 << bit)).is_none()));
+
+        sessions.close(SESSION);
+        sessions.advance(SESSION, Step::Accept);
+        assert_eq!(status(SESSION), None);
         assert!((0..16).all(|index| status(Address::from_bits(index << STATUS_SHIFT)).is_none()));
+    }
+
+    #[test]
+    fn closing_a_session_on_one_thread_never_closes_the_next_at_its_index() {
+        let sessions = SessionTable::new(16);
+        let end = Instant::now() + Duration::from_millis(500);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while Instant::now() < end {
+                    for _ in 0..1000 {
+                        sessions.close(SESSION);
+                    }
+                }
+            });
+            while Instant::now() < end {
+                sessions.open(SESSION, pending(), peer(1));
+                sessions.open(SUCCESSOR, pending(), peer(2));
+                assert!((0..100).all(|_| sessions.get(SUCCESSOR).is_some()), "the next session was closed");
+            }
+        });
+    }
+
+    #[test]
+    fn a_late_reply_to_a_session_is_not_charged_to_the_next_at_its_index() {
+        let sessions = SessionTable::new(16);
+        sessions.open(SESSION, pending(), peer(1));
+        sessions.open(SUCCESSOR, pending(), peer(2));
+        sessions.credit(SUCCESSOR, 100);
+
+        sessions.charge(SESSION, 300);
+        assert!(!sessions.is_pending_and_answered(SUCCESSOR));
+        assert!(sessions.charge(SUCCESSOR, 300));
+        assert!(!sessions.charge(SUCCESSOR, 1));
+    }
+
+    #[test]
+    fn a_late_change_of_address_does_not_move_the_next_session_at_its_index() {
+        let sessions = SessionTable::new(16);
+        sessions.open(SESSION, pending(), peer(1));
+        sessions.open(SUCCESSOR, pending(), peer(2));
+
+        sessions.confirm_peer(SESSION, peer(3));
+        assert_eq!(sessions.peer(SUCCESSOR), peer(2));
+
+        sessions.confirm_peer(SUCCESSOR, peer(4));
+        assert_eq!(sessions.peer(SUCCESSOR), peer(4));
+    }
+
+    #[test]
+    fn a_session_that_comes_back_has_the_address_in_its_offer() {
+        let sessions = SessionTable::new(16);
+        sessions.open(SESSION, pending(), peer(1));
+        sessions.confirm_peer(SESSION, peer(2));
+        sessions.close(SESSION);
+
+        sessions.open_offered(SESSION, 0, peer(3), 9);
+        assert_eq!(sessions.peer(SESSION), peer(3));
+        assert_eq!(sessions.offer(SESSION), 9);
     }
 }

@@ -1,94 +1,100 @@
-//! Sending.
+//! The [`Outbox`], and its calls that concern clients.
+//!
+//! Each public call follows the inbox to a new router if there is one, and then passes its work on: to
+//! [`send`](crate::send) if it concerns this host, and to the [relay](crate::relay) if it concerns another.
 
-mod addresses;
-mod broadcast;
-mod hand_off;
+#[doc(hidden)]
+pub mod gateway;
 mod keys;
-mod messages;
-mod requests;
-mod rings;
-mod send_frames;
+mod sharding;
 
-use std::collections::VecDeque;
 use std::fmt;
-use std::net::SocketAddr;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
-use std::time::Instant;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::{Arc, PoisonError, mpsc};
+use std::time::{Duration, Instant};
 
-use bytemuck::Zeroable;
-use messages::Mail;
-use net64_abi::command::Command;
-use net64_abi::lane::RestoredSession;
+use net64_abi::address::Address;
 use net64_abi::record::SendRecord;
-pub(crate) use rings::Rings;
-use rings::{Purpose, RECORD_BYTES, send_record};
-use rustix::net::RecvFlags;
 
-use crate::acquaintances::Account;
-use crate::attachment::{FLUSH_AGAIN, ROUTER_CHECK};
-use crate::sessions::{Open, Phase};
+use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
+use crate::relay::{Relay, Requests};
+use crate::send::{self, Decisions, HandOffs, Messages, SendLanes};
 use crate::{SendError, Session};
 
-/// A node's replies, its decisions about sessions, and its messages to other nodes.
-///
-/// No call blocks. Each is queued, and takes effect after a [`flush`](Self::flush), in order for each session. Dropping the
-/// outbox flushes it, and what has been flushed is sent even if the process then exits.
-pub struct Outbox {
-    pub(crate) rings: Rings,
-    pub(crate) mail: Mail,
-    /// Where a reply to a relayed session is written.
-    scratch: Vec<u8>,
-    next_router_check: Instant,
-    /// If there are several lanes: the peers of the last sessions that were closed, each with its lane.
-    closed_lately: VecDeque<(SocketAddr, usize)>,
-}
+/// How long dropping an outbox waits for its backlog to find room.
+const DROP_TIMEOUT: Duration = Duration::from_millis(100);
 
-/// A command of this kind about a session.
-pub(crate) fn command(kind: u16, session: Session) -> Command {
-    Command { kind, session: session.to_bits(), ..Command::zeroed() }
+/// The lanes of each router that the inbox has moved to and the outbox has not, in order.
+#[allow(clippy::disallowed_types, reason = "it is never locked, and only makes the outbox `Sync`")]
+type NextRouters = std::sync::Mutex<mpsc::Receiver<SendLanes>>;
+
+/// The sending half of a node: its replies to clients, its decisions about sessions, and its messages to other nodes.
+///
+/// No call blocks. Each call is queued, and the router sees it after the next [`flush`](Self::flush). Calls about one
+/// session take effect in the order in which they were made.
+///
+/// Dropping the outbox flushes it. What has been flushed is sent even if the process then exits.
+pub struct Outbox {
+    lanes: SendLanes,
+    next_routers: NextRouters,
+    decisions: Decisions,
+    hand_offs: HandOffs,
+    messages: Messages,
+    relay: Arc<Relay>,
+    /// Where a reply to a relayed session is written.
+    relayed_reply: Vec<u8>,
 }
 
 impl Outbox {
-    pub(crate) fn new(rings: Rings, new_accounts: mpsc::Sender<Arc<Account>>) -> Self {
+    pub(crate) fn new(
+        lanes: SendLanes,
+        next_routers: mpsc::Receiver<SendLanes>,
+        messages: Messages,
+        relay: Arc<Relay>,
+    ) -> Self {
         Self {
-            rings,
-            mail: Mail::new(new_accounts),
-            scratch: Vec::new(),
-            next_router_check: Instant::now(),
-            closed_lately: VecDeque::with_capacity(64),
+            lanes,
+            next_routers: NextRouters::new(next_routers),
+            decisions: Decisions::new(),
+            hand_offs: HandOffs::default(),
+            messages,
+            relay,
+            relayed_reply: Vec::new(),
         }
     }
 
-    /// The largest payload. Those that exceed the MTU leave through the kernel, which fragments them.
+    /// The most bytes in a datagram, a message or a session's state.
+    ///
+    /// A datagram that exceeds the MTU leaves through the kernel, which fragments it.
     pub fn max_payload(&self) -> usize {
-        self.rings.attachment.welcome.max_payload.into()
+        self.lanes.max_payload()
     }
 
-    /// Whether its pool routes by token.
-    pub(crate) fn has_tokens(&self) -> bool {
-        self.rings.attachment.welcome.token_bytes > 0
-    }
-
-    /// Queues a copy of `payload` for the session's client.
+    /// Queues a copy of `payload` as a datagram for the session's client.
     #[inline]
     pub fn send(&mut self, session: Session, payload: &[u8]) -> Result<(), SendError> {
-        self.send_with(session, payload.len(), |buffer| {
-            buffer.copy_from_slice(payload);
-            payload.len()
-        })
+        self.send_with(session, payload.len(), copy_of(payload))
     }
 
-    /// Queues a payload that `write` puts straight into the frame that the NIC will read. It is given `max_len` bytes,
-    /// which hold leftovers of earlier sends, and returns how many it filled. Keep `max_len` under about 1,900
-    /// where you can: past that it is given a large buffer, and a short payload is then copied to a frame.
+    /// Queues a datagram that `write` puts straight into the frame that the NIC will read, which saves a copy.
+    ///
+    /// `write` is given a buffer of `max_len` bytes, and returns how many of them it filled. The buffer is not zeroed:
+    /// it holds the leftovers of earlier sends.
+    ///
+    /// Keep `max_len` under about 1,900 where you can. Above that `write` is given one of a few large buffers, and if
+    /// the datagram then turns out to be short, it is copied to a frame.
     ///
     /// ```no_run
     /// # let (_, mut out) = net64_node::Node::builder().attach()?;
-    /// # let (session, positions) = (net64_node::Session::from_bits(0), [1.0_f32; 3]);
+    /// # let session = net64_node::Session::from_bits(0);
+    /// # let positions = [1.0_f32; 3];
     /// out.send_with(session, 1200, |buffer| {
-    ///     let fields = buffer.chunks_exact_mut(4).zip(positions);
-    ///     fields.map(|(field, position)| field.copy_from_slice(&position.to_le_bytes())).count() * 4
+    ///     let mut len = 0;
+    ///     for position in positions {
+    ///         buffer[len..len + 4].copy_from_slice(&position.to_le_bytes());
+    ///         len += 4;
+    ///     }
+    ///     len
     /// })?;
     /// # Ok::<(), net64_node::Error>(())
     /// ```
@@ -99,234 +105,222 @@ impl Outbox {
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
-        let open = self.look_up(session)?;
-        let Rings { area, attachment, frames, lanes, deferred, .. } = &mut self.rings;
-        let headroom = attachment.welcome.send_headroom;
-        // The usual send is for an accepted session, and fits the lane's open frame.
-        if open.is(Phase::Accepted)
-            && deferred.is_empty()
-            && !frames.is_nearly_full()
-            && max_len <= attachment.welcome.max_payload.into()
-            && let Some(lane) = lanes.get_mut(open.lane())
-            && lane.has_room(Purpose::Send)
-            && let Some(offset) = lane.frames.in_open_frame(headroom + max_len as u32)
-            && let Some(bytes) = area.reserved(offset as usize, headroom as usize + max_len)
-            && let Some((front, buffer)) = bytes.split_at_mut_checked(headroom as usize)
-            && let Some(place) = front.first_chunk_mut::<{ RECORD_BYTES as usize }>()
-        {
-            let len = write(buffer);
-            if len > max_len {
-                return Err(SendError::TooLarge { len, max: max_len });
-            }
-            *place = bytemuck::cast(send_record(session, offset + headroom, len, SendRecord::SEND));
-            lane.frames.advance(headroom + len as u32);
-            if lane.stage(offset) {
-                self.rings.flush_lane(open.lane());
-            }
-            return Ok(());
+        self.check_attached()?;
+        match self.attachment().sessions().get(session.0) {
+            Some(status) => self.lanes.send(session.0, status, max_len, write),
+            None => self.send_if_relayed(session, max_len, write),
         }
-        self.send_otherwise(session, open, SendRecord::SEND, max_len, write)
     }
 
-    /// Sends one reply that a pending session's allowance need not cover, because you know that its client is at that
-    /// address: it has just returned a server browser's challenge, say. The session stays pending.
+    /// Sends one reply to a pending session, even if it is more than three times what that session has sent. The
+    /// session stays pending.
     ///
-    /// Each port has a budget for such replies, the router's `--vouch-budget`. One that is past it is dropped and counted
-    /// by the router, and is no error here.
+    /// Use this only when you know that the client really is at its address: for example, when a server browser has
+    /// just returned your challenge.
+    ///
+    /// Each port has a budget for such replies, the router's `--vouch-budget`. The router drops and counts a reply that
+    /// exceeds the budget, and this call still succeeds.
     pub fn send_vouched(&mut self, session: Session, payload: &[u8]) -> Result<(), SendError> {
-        let open = self.look_up(session)?;
-        self.send_otherwise(session, open, SendRecord::VOUCH, payload.len(), |buffer| {
-            buffer.copy_from_slice(payload);
-            payload.len()
-        })
+        self.check_attached()?;
+        let write = copy_of(payload);
+        match self.attachment().sessions().get(session.0) {
+            Some(status) => self.lanes.send_in_general(SendRecord::VOUCH, session.0, status, payload.len(), write),
+            None => self.send_if_relayed(session, payload.len(), write),
+        }
     }
 
+    /// Sends to a session that is not open on this host. Unless another host relays it, it has closed.
+    #[cold]
     #[inline(never)]
-    fn send_otherwise(
+    fn send_if_relayed(
         &mut self,
         session: Session,
-        open: Open,
-        kind: u16,
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
-        self.check_length(max_len)?;
-        if matches!(open.phase(), Phase::Offered | Phase::Given) {
-            return Err(SendError::InHandOff);
+        if !self.is_remote(session.0) {
+            return Err(SendError::Closed);
         }
-        if open.is_relayed() {
-            return self.send_relayed(session, max_len, write);
-        }
-        let rings = &mut self.rings;
-        if !rings.deferred.is_empty() && !rings.queue_deferred() {
-            return Err(SendError::Full);
-        }
-        let headroom = rings.attachment.welcome.send_headroom;
-        let Some(mut offset) = rings.reserve(open.lane(), headroom + max_len as u32, Purpose::Send) else {
-            return Err(self.why_full());
-        };
-        let len = write(rings.area.reserved((offset + headroom) as usize, max_len).ok_or(SendError::Full)?);
-        if len > max_len {
-            return Err(SendError::TooLarge { len, max: max_len });
-        }
-        if open.is(Phase::Pending)
-            && !rings.attachment.sessions.charge(session.0, len as u16)
-            && kind != SendRecord::VOUCH
-        {
-            return Err(SendError::NotAccepted);
-        }
-        // Large buffers are few, so a short payload gives its own back.
-        let used = headroom + len as u32;
-        if rings.frames.is_large(headroom + max_len as u32)
-            && !rings.frames.is_large(used)
-            && let Some(frame) = rings.try_reserve(open.lane(), used, Purpose::Send)
-            && rings.area.copy(offset as usize, frame as usize, used as usize).is_some()
-        {
-            offset = frame;
-        }
-        rings.queue(
-            open.lane(),
-            offset,
-            used,
-            &[bytemuck::bytes_of(&send_record(session, offset + headroom, len, kind))],
-        );
-        Ok(())
+        let mut requests = Requests::new(&self.relay, &mut self.lanes, &mut self.messages);
+        requests.send_with(session.0, &mut self.relayed_reply, max_len, write)
     }
 
-    /// Declares that a pending session's client is real, or takes a session that has been [offered](crate::Event::Offered).
-    /// From now on it can be sent any amount, and it stays open until it falls silent. Accepting twice does nothing, and it
-    /// never fails for lack of room or of a router.
+    /// Queues the same datagram for each of the sessions, and returns how many it was queued for.
+    ///
+    /// The node writes the payload once and the router makes the copies, so the node's work for each session does not
+    /// grow with the payload's length. A session for which [`send`](Self::send) would fail is left out.
+    pub fn broadcast(&mut self, sessions: &[Session], payload: &[u8]) -> Result<usize, SendError> {
+        self.check_attached()?;
+        self.lanes.check_length(payload.len())?;
+
+        let mut rest = sessions;
+        let mut queued = 0;
+        while !rest.is_empty() && self.lanes.retry_deferred_records() {
+            queued += self.lanes.share(&mut rest, payload);
+            // An ordinary send may flush to find room. That can free the shared payload, so `share` then starts afresh.
+            if let Some(&session) = rest.split_off_first()
+                && self.send(session, payload).is_ok()
+            {
+                queued += 1;
+            }
+        }
+        Ok(queued)
+    }
+
+    /// Sends a datagram from this node's port to any address, such as a master server's, and opens an accepted session
+    /// with that address.
+    ///
+    /// [`Event::Connected`](crate::Event::Connected) then names the session, unless this node had already accepted a
+    /// session with that address, and any replies follow as packets. If nothing could be sent,
+    /// [`Event::Unreachable`](crate::Event::Unreachable) says why. The datagram takes the kernel's slower path, so use
+    /// [`send`](Self::send) once you have the session.
+    ///
+    /// The new session has no limit on what it may be sent, and needs no token. So never pass an address that an
+    /// untrusted client has chosen.
+    pub fn send_first(&mut self, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
+        if !is_one_host(peer) {
+            return Err(SendError::BadAddress);
+        }
+        self.check_attached()?;
+        self.decisions.send_first(&mut self.lanes, peer, payload)
+    }
+
+    /// Declares that a pending session's client is real, or takes a session that another node has
+    /// [offered](crate::Event::Offered).
+    ///
+    /// From now on the session can be sent any amount, and it stays open until its client falls silent. Accepting a
+    /// session twice does nothing. This call never fails for lack of room, or because there is no router at the moment.
     pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
         self.follow_inbox();
-        let sessions = &self.rings.attachment.sessions;
-        let is_undecided = |phase| matches!(phase, Phase::Pending | Phase::Offered);
-        let was = sessions.advance(session.0, is_undecided, Phase::Accepted).ok_or(SendError::Closed)?;
-        match was.phase() {
-            Phase::Pending => self.rings.decide(was.lane(), session, SendRecord::ACCEPT),
-            Phase::Offered => self.answer_offer(was, command(Command::TAKE, session)),
-            _ => {}
+        if self.is_remote(session.0) {
+            return self.requests().accept(session.0);
         }
-        Ok(())
+        self.decisions.accept(&mut self.lanes, session.0)
     }
 
-    /// Ends the session, after the sends that came before. The client is told nothing, and its next packet opens a new
-    /// session. Closing a closed session does nothing, and it never fails for lack of room or of a router.
+    /// Ends a session, after the datagrams that are already queued for it.
     ///
-    /// A session that has only been offered to this node is not its own to end, and is [refused](Self::refuse).
+    /// The client is told nothing, and its next packet opens a new session. Closing a closed session does nothing. The
+    /// close takes effect even if the outbox is full, or there is no router at the moment.
+    ///
+    /// A session that has only been offered to this node is not ended, but [refused](Self::refuse).
     pub fn close(&mut self, session: Session) {
         self.follow_inbox();
-        let Some(open) = self.rings.attachment.sessions.get(session.0) else { return };
-        match open.phase() {
-            Phase::Offered => self.answer_offer(open, command(Command::REFUSE, session)),
-            phase if phase.is_leaving() || open.is_relayed() => {
-                self.after_replies(open, command(Command::CLOSE, session), [&[], &[]])
-            }
-            _ => self.rings.decide(open.lane(), session, SendRecord::CLOSE),
+        if self.is_remote(session.0) {
+            return self.requests().close(session.0);
         }
-        if self.rings.lane_count() > 1 && !open.is_relayed() {
-            self.closed_lately.truncate(self.closed_lately.capacity() - 1);
-            self.closed_lately.push_front((self.rings.attachment.sessions.peer(session.0), open.lane()));
-        }
-        self.rings.attachment.sessions.close(session.0);
+        self.decisions.close(&mut self.lanes, session.0);
     }
 
-    /// Hands all that is queued to the router. It makes a system call only if the router is asleep. Call it after each
-    /// batch or tick.
+    /// Sends a datagram to the address in a session's last [`Event::NewAddress`](crate::Event::NewAddress), so that the
+    /// client can prove that it is there.
+    ///
+    /// The router sends at most three times the bytes that came from that address, and drops the rest.
+    pub fn challenge_address(&mut self, session: Session, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
+        self.check_attached()?;
+        if self.is_remote(session.0) {
+            return self.requests().challenge_address(session.0, peer, payload);
+        }
+        self.decisions.challenge_address(&mut self.lanes, session.0, peer, payload)
+    }
+
+    /// Sends the session's replies, from now on, to the address in its last
+    /// [`Event::NewAddress`](crate::Event::NewAddress).
+    ///
+    /// Anybody who has seen the session's token can send it from their own address. So confirm an address only for a
+    /// packet that you have authenticated and that is not a replay, or after a [challenge](Self::challenge_address).
+    ///
+    /// If the router cannot move the session, the client's next packet brings another `NewAddress`.
+    pub fn confirm_address(&mut self, session: Session, peer: SocketAddr) -> Result<(), SendError> {
+        self.check_attached()?;
+        if self.is_remote(session.0) {
+            return self.requests().confirm_address(session.0, peer);
+        }
+        self.decisions.confirm_address(&mut self.lanes, session.0, peer)
+    }
+
+    /// Hands all that is queued to the router. Call it after each batch or tick.
+    ///
+    /// It makes a system call only if the router is asleep.
     pub fn flush(&mut self) {
         self.follow_inbox();
-        if self.rings.attachment.remote.owes_keys() {
-            self.tell_keys();
+        if self.relay.must_repeat_keys() {
+            self.requests().repeat_keys();
         }
-        self.flush_queued();
+        send::flush(&mut self.lanes, &mut self.messages);
+    }
+
+    /// Whether the node's pool places sessions by token.
+    pub(crate) fn pool_has_tokens(&self) -> bool {
+        self.attachment().welcome().token_bytes > 0
     }
 
     #[inline]
-    fn flush_queued(&mut self) {
-        if self.mail.has_unposted {
-            self.mail.post_all(&mut self.rings);
-        }
-        self.rings.flush();
-        // Looking first keeps the line shared with the inbox.
-        let (has_backlog, flag) = (self.has_backlog(), &self.rings.attachment.wants_flush);
-        if flag.load(Relaxed) != has_backlog {
-            flag.store(has_backlog, Relaxed);
-        }
+    fn attachment(&self) -> &Attachment {
+        self.lanes.attachment()
     }
 
-    /// Whether anything that cannot fail for lack of room is still waiting for some.
+    /// Whether a call about this session or node is for the relay.
     #[inline]
-    fn has_backlog(&self) -> bool {
-        self.mail.has_unposted || self.rings.has_deferred()
+    fn is_remote(&self, address: Address) -> bool {
+        self.attachment().is_remote(address)
     }
 
-    #[inline]
-    fn look_up(&mut self, session: Session) -> Result<Open, SendError> {
-        self.check_attached()?;
-        self.rings.attachment.sessions.get(session.0).ok_or(SendError::Closed)
+    fn requests(&mut self) -> Requests<'_> {
+        Requests::new(&self.relay, &mut self.lanes, &mut self.messages)
     }
 
+    /// Follows the inbox, and fails if there is no router at the moment.
     #[inline]
     fn check_attached(&mut self) -> Result<(), SendError> {
         if self.follow_inbox() { Ok(()) } else { Err(SendError::Detached) }
     }
 
+    /// Moves to the router that the inbox has moved to, if it has moved. Returns whether there is a router.
     #[inline]
-    fn check_length(&self, len: usize) -> Result<(), SendError> {
-        if len > self.max_payload() { Err(SendError::TooLarge { len, max: self.max_payload() }) } else { Ok(()) }
+    fn follow_inbox(&mut self) -> bool {
+        !self.attachment().has_ended() || self.change_router()
     }
 
-    /// Moves to the router that the inbox has moved to, if it has. Returns whether there is one.
-    #[inline]
-    pub(crate) fn follow_inbox(&mut self) -> bool {
-        !self.rings.attachment.has_ended() || self.change_router()
-    }
-
-    /// A router that has been taken over still sends what it is given. The new one may not have heard of the node's last
-    /// accepts and closes, so it is told again of every one that it does not know.
+    /// Leaves a router that has ended for the next, until one has not ended. Returns false if the inbox has yet to find
+    /// that one.
     #[cold]
     fn change_router(&mut self) -> bool {
-        while let Some(successor) = self.rings.attachment.take_successor() {
-            self.rings.flush();
-            self.mail.start_over(&self.rings);
-            self.closed_lately.clear();
-            let (last, next) = (std::mem::replace(&mut self.rings, *successor), self.rings.attachment.clone());
-            for RestoredSession { session, lane, accepted } in next.kept() {
-                let session = Session::from_bits(session);
-                match last.attachment.sessions.get(session.0) {
-                    None => {
-                        next.sessions.close(session.0);
-                        self.rings.decide(lane as usize, session, SendRecord::CLOSE);
-                    }
-                    Some(open) if accepted == 0 && !open.is(Phase::Pending) => {
-                        next.sessions.advance(session.0, |_| true, Phase::Accepted);
-                        self.rings.decide(lane as usize, session, SendRecord::ACCEPT);
-                    }
-                    Some(_) => {}
-                }
-            }
-        }
-        !self.rings.attachment.has_ended()
-    }
+        while self.attachment().has_ended() {
+            let next_routers = self.next_routers.get_mut().unwrap_or_else(PoisonError::into_inner);
+            let Ok(next) = next_routers.try_recv() else { return false };
 
-    /// An outbox also fills when its router has gone, which a node that never receives could not otherwise learn.
-    #[cold]
-    fn why_full(&mut self) -> SendError {
-        let now = Instant::now();
-        if now >= self.next_router_check {
-            self.next_router_check = now + ROUTER_CHECK;
-            // Peeking leaves the router's reason for the inbox to report.
-            _ = self.rings.attachment.check_router(RecvFlags::PEEK);
+            // A router that has been taken over still sends what it is given.
+            self.lanes.flush();
+            let last = std::mem::replace(&mut self.lanes, next);
+            self.messages.leave_router(last.attachment());
+            self.decisions.repeat_to_new_router(&mut self.lanes, last.attachment().sessions());
         }
-        if self.rings.attachment.has_ended() { SendError::Detached } else { SendError::Full }
+        true
     }
+}
+
+/// A `write` for [`Outbox::send_with`] that copies `payload`.
+#[inline]
+fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
+    move |buffer| {
+        buffer.copy_from_slice(payload);
+        payload.len()
+    }
+}
+
+/// Whether an address names one port of one host.
+fn is_one_host(peer: SocketAddr) -> bool {
+    let ip = peer.ip().to_canonical();
+    peer.port() != 0 && !ip.is_unspecified() && !ip.is_multicast() && ip != IpAddr::V4(Ipv4Addr::BROADCAST)
 }
 
 impl Drop for Outbox {
     fn drop(&mut self) {
-        let deadline = Instant::now() + ROUTER_CHECK;
+        let deadline = Instant::now() + DROP_TIMEOUT;
         self.flush();
-        while self.has_backlog() && Instant::now() < deadline {
-            std::thread::sleep(FLUSH_AGAIN);
+        while send::has_backlog(&self.lanes, &self.messages) && Instant::now() < deadline {
+            std::thread::sleep(FLUSH_RETRY_INTERVAL);
             self.flush();
         }
     }
@@ -334,6 +328,6 @@ impl Drop for Outbox {
 
 impl fmt::Debug for Outbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outbox").field("port", &self.rings.attachment.welcome.port).finish_non_exhaustive()
+        f.debug_struct("Outbox").field("port", &self.attachment().welcome().port).finish_non_exhaustive()
     }
 }

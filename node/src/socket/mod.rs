@@ -15,12 +15,12 @@ use std::{fmt, io};
 use crossbeam_utils::atomic::AtomicCell;
 use writer::Writer;
 
-use crate::batch::Cursor;
+use crate::inbox::Cursor;
 use crate::{Arrival, Error, Event, Inbox, Node, Outbox, SendError};
 
 /// How long a blocking send waits for room. A router that takes longer has stopped, and the datagram is better lost.
-const SEND_PATIENCE: Duration = Duration::from_millis(100);
-const SEND_RETRY: Duration = Duration::from_micros(50);
+const SEND_TIMEOUT: Duration = Duration::from_millis(100);
+const SEND_RETRY_INTERVAL: Duration = Duration::from_micros(50);
 
 /// Stands in for a [`std::net::UdpSocket`].
 ///
@@ -35,24 +35,28 @@ const SEND_RETRY: Duration = Duration::from_micros(50);
 /// ```
 ///
 /// Each datagram is copied once, between your buffer and the frame that the NIC uses. Any thread may send while another
-/// receives. Something must receive, because that is also how the socket learns of sessions and of a new router.
+/// receives. Some thread must keep receiving, because that is also how the socket learns of sessions and of a new
+/// router.
 ///
-/// A client is [accepted](Outbox::accept) when it sends again after a reply, or when a reply is more than three times what it has
-/// sent. That keeps out floods of single packets, but a forger who knows the rule passes it. If your protocol has a handshake,
-/// [accept by hand](Self::set_manual_accept).
+/// The socket does not know your handshake, so it [accepts](Outbox::accept) a client when that client sends again after
+/// a reply, or when you send it more than three times as much as it has sent. That keeps out floods of single packets,
+/// but a forger who knows the rule can pass it. If your protocol has a handshake,
+/// [accept clients yourself](Self::set_manual_accept).
 pub struct Socket {
     reader: Mutex<Reader>,
     writer: Mutex<Writer>,
     port: u16,
-    read_timeout: AtomicCell<u64>,
+    /// Zero means that a receive waits for ever.
+    read_timeout_ns: AtomicCell<u64>,
     is_nonblocking: AtomicBool,
-    is_manual: AtomicBool,
+    accepts_manually: AtomicBool,
     is_buffered: AtomicBool,
 }
 
+/// A socket's receiving half.
 struct Reader {
     inbox: Inbox,
-    /// Within the batch in hand, if there is one.
+    /// How far the inbox's batch has been read, while it holds one.
     cursor: Option<Cursor>,
 }
 
@@ -61,7 +65,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// In the form that events have.
+/// An address in the form that events have, in which an IPv4 address is never mapped to IPv6.
 fn canonical(peer: SocketAddr) -> SocketAddr {
     SocketAddr::new(peer.ip().to_canonical(), peer.port())
 }
@@ -76,83 +80,99 @@ impl Socket {
             port: inbox.port(),
             reader: Mutex::new(Reader { inbox, cursor: None }),
             writer: Mutex::new(Writer::new(out)),
-            read_timeout: AtomicCell::new(0),
+            read_timeout_ns: AtomicCell::new(0),
             is_nonblocking: AtomicBool::new(false),
-            is_manual: AtomicBool::new(false),
+            accepts_manually: AtomicBool::new(false),
             is_buffered: AtomicBool::new(false),
         }
     }
 
-    /// Owns this port on every address that the router serves, and waits for a router if there is none. Zero takes any port.
-    /// [`Builder::socket`](crate::Builder::socket) has more settings.
+    /// Takes `port` on every address that the router serves. Zero takes any free port. If no router is running, this
+    /// waits for one.
+    ///
+    /// For more settings, use [`Builder::socket`](crate::Builder::socket).
     pub fn bind(port: u16) -> io::Result<Self> {
         Ok(Node::builder().port(port).socket()?)
     }
 
-    /// The port that it serves.
+    /// The port that the socket serves.
     pub fn port(&self) -> u16 {
         self.port
     }
 
-    /// Has receives and sends fail with `WouldBlock` instead of waiting.
+    /// Makes receives and sends fail with `WouldBlock` instead of waiting.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         self.is_nonblocking.store(nonblocking, Relaxed);
         Ok(())
     }
 
-    /// Has a receive fail with `WouldBlock` after this long. Zero is an error, as it is for a `UdpSocket`.
+    /// Makes a receive fail with `WouldBlock` once it has waited this long. A time-out of zero is an error, as it is for
+    /// a `UdpSocket`.
     pub fn set_read_timeout(&self, timeout: Option<Duration>) -> io::Result<()> {
         if timeout == Some(Duration::ZERO) {
             return Err(Error::Setting("a time-out cannot be zero: use `set_nonblocking`".to_owned()).into());
         }
-        self.read_timeout.store(timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0));
+        self.read_timeout_ns.store(timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0));
         Ok(())
     }
 
-    /// Leaves it to you to [`accept`](Self::accept) each client. Until then a send past its allowance fails with
-    /// `PermissionDenied`, and one to an address that has no session with `NotConnected`.
+    /// Leaves it to you to [`accept`](Self::accept) each client, once your handshake has shown that it is real.
+    ///
+    /// Until a client is accepted, sending it more than three times as much as it has sent fails with
+    /// `PermissionDenied`. Sending to an address that has no session fails with `NotConnected`.
     pub fn set_manual_accept(&self, manual: bool) {
-        self.is_manual.store(manual, Relaxed);
+        self.accepts_manually.store(manual, Relaxed);
     }
 
-    /// Has sends wait for a [`flush`](Self::flush), or until a receive has used up its batch. The router is then woken once for
-    /// many, and not for each.
+    /// Holds sends back until you call [`flush`](Self::flush), or until a receive has to fetch more packets from the
+    /// router. The router is then woken once for many sends, and not for each.
     pub fn set_buffered(&self, buffered: bool) {
         self.is_buffered.store(buffered, Relaxed);
     }
 
-    /// As [`Inbox::descriptor`]: it is readable until a receive fails with `WouldBlock`. Ask for it before any thread blocks in one.
+    /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`] does. It stays readable until a receive
+    /// fails with `WouldBlock`.
+    ///
+    /// Ask for it before any thread blocks in a receive, because this call waits for that thread.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
         Ok(lock(&self.reader).inbox.descriptor()?)
     }
 
-    /// Copies the next datagram to `buffer`, and returns how many bytes that was and who sent it. What does not fit is lost.
+    /// Copies the next datagram to `buffer`, and returns the number of bytes copied and the sender's address. If the
+    /// datagram is longer than the buffer, the rest is lost.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.recv_with_arrival(buffer).map(|(len, peer, _)| (len, peer))
     }
 
-    /// The same, with the time of its arrival.
+    /// Receives as [`recv_from`](Self::recv_from) does, and also returns when the datagram arrived.
     pub fn recv_with_arrival(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr, Arrival)> {
         self.receive(buffer, !self.is_nonblocking.load(Relaxed))
     }
 
-    /// As [`recv_from`](Self::recv_from) on a socket that is non-blocking. It waits only for another thread's receive.
+    /// Receives as [`recv_from`](Self::recv_from) does, but fails with `WouldBlock` if no datagram is there. It does
+    /// wait while another thread is in a receive.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.receive(buffer, false).map(|(len, peer, _)| (len, peer))
     }
 
     fn receive(&self, buffer: &mut [u8], may_wait: bool) -> io::Result<(usize, SocketAddr, Arrival)> {
-        let (reader, mut deadline) = (&mut *lock(&self.reader), None);
+        let reader = &mut *lock(&self.reader);
+        let mut deadline = None;
         loop {
-            if let Some(datagram) = self.next_in_hand(reader, buffer) {
+            if let Some(datagram) = self.next_in_batch(reader, buffer) {
                 return Ok(datagram);
             }
-            // The outbox follows the inbox to a new router here, too.
+            // Besides sending what is buffered, this has the outbox follow the inbox to a new router.
             self.flush();
-            let timeout = Some(self.read_timeout.load()).filter(|&nanos| nanos > 0).map(Duration::from_nanos);
-            deadline = deadline.or_else(|| Instant::now().checked_add(timeout?));
-            if may_wait { reader.inbox.wait(deadline) } else { reader.inbox.look() }?;
-            if !reader.inbox.events(Cursor::default()).is_at_end() {
+
+            deadline = deadline.or_else(|| self.read_deadline());
+            if may_wait {
+                reader.inbox.wait_for_batch(deadline)?;
+            } else {
+                reader.inbox.poll_for_batch()?;
+            }
+
+            if !reader.inbox.is_batch_empty() {
                 reader.cursor = Some(Cursor::default());
             } else if !may_wait || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return Err(io::ErrorKind::WouldBlock.into());
@@ -160,48 +180,69 @@ impl Socket {
         }
     }
 
-    /// Goes on through the batch to its next packet, and releases it at its end.
-    fn next_in_hand(&self, reader: &mut Reader, buffer: &mut [u8]) -> Option<(usize, SocketAddr, Arrival)> {
+    /// When a receive that starts to wait now should give up.
+    fn read_deadline(&self) -> Option<Instant> {
+        match self.read_timeout_ns.load() {
+            0 => None,
+            timeout_ns => Instant::now().checked_add(Duration::from_nanos(timeout_ns)),
+        }
+    }
+
+    /// Copies the batch's next packet to `buffer`, and passes the events before it to the writer. Releases the batch if
+    /// that was the end of it.
+    fn next_in_batch(&self, reader: &mut Reader, buffer: &mut [u8]) -> Option<(usize, SocketAddr, Arrival)> {
         let mut events = reader.inbox.events(reader.cursor?);
-        let datagram = events.find_map(|event| {
+        let mut datagram = None;
+        for event in &mut events {
             let Event::Packet { session, peer, payload, arrived } = event else {
-                lock(&self.writer).note(event);
-                return None;
+                lock(&self.writer).track(event);
+                continue;
             };
-            if !self.is_manual.load(Relaxed)
-                && reader.inbox.lanes.attachment.sessions.is_pending_and_answered(session.0)
-            {
-                _ = lock(&self.writer).out.accept(session);
+            if !self.accepts_manually.load(Relaxed) && reader.inbox.is_pending_and_answered(session) {
+                lock(&self.writer).accept_session(session);
             }
             let len = payload.len().min(buffer.len());
             buffer[..len].copy_from_slice(&payload[..len]);
-            Some((len, peer, arrived))
-        });
-        reader.cursor = (datagram.is_some() && !events.is_at_end()).then_some(events.cursor);
+            datagram = Some((len, peer, arrived));
+            break;
+        }
+
+        reader.cursor = if datagram.is_some() { events.rest() } else { None };
         if reader.cursor.is_none() {
             reader.inbox.release();
         }
         datagram
     }
 
-    /// Copies a datagram to a frame for `peer`, and returns its length.
+    /// Sends a datagram to `peer`, and returns its length.
     ///
-    /// If there is no session with that address it [sends first](Outbox::send_first) or, in a pool that routes by token, fails with
-    /// `NotConnected`. As with any UDP send, success does not mean
-    /// delivery: while there is no router, or no route, the datagram is lost.
+    /// If there is no session with that address, this [opens one](Outbox::send_first). It fails with `NotConnected`
+    /// instead if you [accept clients yourself](Self::set_manual_accept), or if the pool routes by token.
+    ///
+    /// As with any UDP send, success does not mean delivery. While there is no router, or no route, the datagram is lost.
     pub fn send_to(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
-        let (peer, is_manual) = (resolve(peer)?, self.is_manual.load(Relaxed));
-        self.write(|writer| writer.send(payload, peer, is_manual)).map(|()| payload.len())
+        let peer = resolve(peer)?;
+        let accepts_manually = self.accepts_manually.load(Relaxed);
+        self.write(
+            |writer| {
+                if accepts_manually { writer.send(payload, peer) } else { writer.send_and_accept(payload, peer) }
+            },
+        )?;
+        Ok(payload.len())
     }
 
-    /// The same for an address that you trust, such as a master server's. It is accepted, even if you do that by hand.
+    /// Sends a datagram to an address that you trust, such as a master server's, and returns its length. The session
+    /// with that address is opened if need be and accepted, even if you [accept clients yourself](Self::set_manual_accept).
     pub fn send_first(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
-        self.write(|writer| writer.send_first(payload, peer)).map(|()| payload.len())
+        self.write(|writer| writer.send_first(payload, peer))?;
+        Ok(payload.len())
     }
 
-    /// Declares that the client at this address is real. In a pool that routes by token, it also
-    /// [confirms](Outbox::confirm_address) a client's new address. It fails with `NotConnected` if there is no such session.
+    /// Declares that the client at this address is real. It fails with `NotConnected` if the address has no session.
+    ///
+    /// In a pool that routes by token, this also [confirms](Outbox::confirm_address) the new address of a client that
+    /// has moved.
     pub fn accept(&self, peer: SocketAddr) -> io::Result<()> {
         self.write(|writer| writer.accept(canonical(peer)))
     }
@@ -213,26 +254,28 @@ impl Socket {
 
     /// Hands buffered sends to the router.
     pub fn flush(&self) {
-        lock(&self.writer).out.flush();
+        lock(&self.writer).flush();
     }
 
+    /// Makes a call on the writer, and flushes unless sends are buffered. A blocking socket tries again while the outbox
+    /// is full.
     fn write(&self, call: impl Fn(&mut Writer) -> Result<(), SendError>) -> io::Result<()> {
-        let mut first_refusal = None;
+        let mut full_since = None;
         loop {
             let mut writer = lock(&self.writer);
             match call(&mut writer) {
                 Ok(()) if !self.is_buffered.load(Relaxed) => {
-                    writer.out.flush();
+                    writer.flush();
                     return Ok(());
                 }
                 Ok(()) | Err(SendError::Detached) => return Ok(()),
                 Err(SendError::Full) if !self.is_nonblocking.load(Relaxed) => drop(writer),
                 Err(error) => return Err(Error::Send(error).into()),
             }
-            if first_refusal.get_or_insert_with(Instant::now).elapsed() >= SEND_PATIENCE {
+            if full_since.get_or_insert_with(Instant::now).elapsed() >= SEND_TIMEOUT {
                 return Ok(());
             }
-            std::thread::sleep(SEND_RETRY);
+            std::thread::sleep(SEND_RETRY_INTERVAL);
         }
     }
 }
