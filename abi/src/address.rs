@@ -4,8 +4,8 @@ use core::fmt;
 
 /// Names a node or a client's session for its whole life.
 ///
-/// From the top: 2 bits of kind, 10 of host number, 22 of index and 30 of generation. An index is used again only
-/// with the next generation, so an address that has gone stale names nobody.
+/// From the top, an address has 2 bits of kind, 10 of host number, 22 of index and 30 of generation. An index is used
+/// again only with the next generation, so an address that has gone stale names nobody.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(transparent)]
 pub struct Address(u64);
@@ -49,7 +49,8 @@ impl Address {
         )
     }
 
-    /// This address, whose index and generation are zero, with others that are within their ranges.
+    /// Returns this address with an index and a generation filled in. Its own must be zero, and the new ones must be
+    /// within their ranges.
     #[inline]
     pub const fn with(self, index: u32, generation: u32) -> Self {
         debug_assert!(self.index() == 0 && self.generation() == 0);
@@ -57,7 +58,7 @@ impl Address {
         Self(self.0 | (index as u64) << GENERATION_BITS | generation as u64)
     }
 
-    /// Any 64 bits are an address, though most name nobody.
+    /// The address with these bits. Any 64 bits are an address, though most name nobody.
     #[inline]
     pub const fn from_bits(bits: u64) -> Self {
         Self(bits)
@@ -69,38 +70,39 @@ impl Address {
         self.0
     }
 
-    /// The endpoint's place in its host's table of that kind.
+    /// The endpoint's position in its host's table of sessions, or of nodes.
     #[inline]
     pub const fn index(self) -> u32 {
         (self.0 >> GENERATION_BITS) as u32 % Self::INDICES
     }
 
-    /// Tells this endpoint from the others that have had its index.
+    /// The number that tells this endpoint from the others that have had its index.
     #[inline]
     pub const fn generation(self) -> u32 {
         self.0 as u32 % Self::GENERATIONS
     }
 
-    /// Whether it is of the kind that names a session.
+    /// Whether the address is of the kind that names a session.
     #[inline]
     pub const fn is_session(self) -> bool {
         self.0 >> KIND_SHIFT == SESSION
     }
 
-    /// The index if the kind and host are those of `first`, whose own index is zero. Otherwise more than any index.
+    /// Returns this address's index if it has the kind and the host of `first`, and otherwise a number above any index.
+    /// The index of `first` must be zero. One bounds check of the result thus checks kind, host and index together.
     #[inline]
     pub const fn index_beside(self, first: Self) -> u64 {
         (self.0 ^ first.0) >> GENERATION_BITS
     }
 
-    /// The number of the host whose router made it.
+    /// The number of the host whose router made the address.
     #[inline]
     pub const fn host(self) -> u16 {
         (self.0 >> HOST_SHIFT) as u16 % Self::HOSTS
     }
 }
 
-/// `s0.17.3` is the session on host 0 with index 17 and generation 3. A node starts with `n`.
+/// `s0.17.3` is the session on host 0 with index 17 and generation 3. A node's address starts with `n`.
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let kind = match self.0 >> KIND_SHIFT {

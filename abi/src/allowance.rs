@@ -3,17 +3,20 @@
 //! Until its node accepts it, a session's source address may be forged, and replies would hit a third party. The SDK
 //! applies this rule to refuse a send at the call, and the router applies it again because it trusts no node.
 
+/// A pending session may be sent this many times what it has sent.
 const FACTOR: u64 = 3;
 
-/// The IPv4 and UDP headers. Without a price for them, one large request could buy thousands of empty replies.
+/// The bytes of the IPv4 and UDP headers, which each datagram is charged for. Otherwise one large request would allow
+/// thousands of empty replies.
 pub const HEADER_BYTES: u64 = 28;
 
-/// Datagrams and their payload bytes in one direction, packed to fit an atomic word. Both counts saturate.
+/// A count of the datagrams in one direction and of their payload bytes, packed to fit an atomic word. Both counts
+/// saturate.
 #[derive(Clone, Copy, Default, Debug, PartialEq, Eq)]
 pub struct Tally(pub u64);
 
 impl Tally {
-    /// This tally and one more datagram.
+    /// Returns this tally with one more datagram counted.
     #[must_use]
     pub fn plus(self, payload_len: u16) -> Self {
         let datagrams = self.datagrams().saturating_add(1);
@@ -21,7 +24,7 @@ impl Tally {
         Self(u64::from(datagrams) << 32 | u64::from(bytes))
     }
 
-    /// This tally of replies and one more, provided that what was `received` pays for them all.
+    /// Returns this tally of replies with one more counted, or `None` if what was `received` does not allow that many.
     pub fn spend(self, payload_len: u16, received: Self) -> Option<Self> {
         let sent = self.plus(payload_len);
         let affordable = sent.bytes() < u32::MAX
@@ -31,7 +34,7 @@ impl Tally {
         affordable.then_some(sent)
     }
 
-    /// How many datagrams it has counted.
+    /// How many datagrams the tally has counted.
     pub fn datagrams(self) -> u32 {
         (self.0 >> 32) as u32
     }

@@ -1,7 +1,18 @@
 //! What a node asks of a receive loop, which alone can change a flow table or write to an inbox.
 //!
-//! A lane's commands are run in order. One waits, and holds up the rest, only for its own node's barrier or quota, never
-//! for another node.
+//! A lane's commands are run in order. A command may have to wait for its own node's barrier or quota, and then holds up
+//! the ones behind it. It never waits for another node.
+//!
+//! # Fields with a second meaning
+//!
+//! A cluster gives some fields a second meaning. On one host the first three are always zero.
+//!
+//! | kind | field | who sets it | what it holds |
+//! |---|---|---|---|
+//! | [`FENCE`](Command::FENCE) | `number` | a node, or the [gateway](crate::gateway) | The address of the real taker, which is on another host. The giver's records name that address. `node` is then a stand-in: the gateway |
+//! | [`OFFER`](Command::OFFER) | `node` | the gateway | The address of the real giver, which is on another host. The offer names that address as its sender |
+//! | [`REFUSE`](Command::REFUSE) | `detail` | the gateway | Why the taker on another host did not take the session. The giver gets it as the reason in [`STAYED`](crate::record::EventRecord::STAYED) |
+//! | [`MESSAGE`](Command::MESSAGE), as a request to the gateway | `number` | a node | The recipient's listing, from [`JOINED`](crate::gateway::JOINED), in place of the message's number |
 
 use bytemuck::{Pod, Zeroable};
 
@@ -9,52 +20,57 @@ use bytemuck::{Pod, Zeroable};
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Command {
-    /// A session's [address](crate::address::Address). Its commands go by its own lane.
+    /// The [address](crate::address::Address) of a session. A command about a session goes by that session's lane.
     pub session: u64,
-    /// Another node's.
+    /// The address of another node.
     pub node: u64,
-    /// Of a message or an offer.
+    /// The number of a message or of an offer.
     pub number: u64,
-    /// The command waits until so many of the lane's [barriers](crate::record::SendRecord::BARRIER) have been counted.
+    /// The command waits until this many of the lane's [barriers](crate::record::SendRecord::BARRIER) have been counted.
     pub barriers: u64,
-    /// An IP address, IPv4-mapped if it is IPv4.
+    /// The peer's IP address, IPv4-mapped if it is IPv4.
     pub peer_ip: [u8; 16],
-    /// Its port.
+    /// The peer's port.
     pub peer_port: u16,
     /// The length of the payload.
     pub len: u16,
-    /// One of the constants of this type.
+    /// What is asked: one of the constants of this type.
     pub kind: u16,
-    /// What a message's record gets as its detail, or why an offer is refused.
+    /// For a message, the detail that its record gets. For a refusal, the reason.
     pub detail: u16,
-    /// Zeros.
+    /// Reserved, and zero.
     pub unused: [u16; 4],
 }
 
 impl Command {
-    /// Pass the payload to `node`, as message `number` to it. All for one node go by the lane that is its index, modulo
-    /// the lanes.
+    /// Pass the payload to `node`, as the sender's message `number` to that node. All messages for one node go by one
+    /// lane: that node's index, modulo the number of lanes.
     pub const MESSAGE: u16 = 1;
     /// Send the payload to the peer, and open an accepted session with it if there is none.
     pub const SEND_FIRST: u16 = 2;
-    /// Begin to hand `session` off to `node`. With a `number`, the giver's records name that address as the taker, and `node` may
-    /// be the giver itself, which then only has the packets held.
+    /// Begin to hand `session` off to `node`, and hold its packets.
+    ///
+    /// If `number` is not zero, the giver's records name that address as the taker. `node` may then be the giver itself,
+    /// in which case the router only holds the packets.
     pub const FENCE: u16 = 3;
-    /// Offer `session`, which is fenced, with the payload as its state. With a `node`, the offer names that as the giver.
+    /// Offer `session`, which must be fenced, with the payload as its state. If `node` is not zero, the offer names that
+    /// address as the giver.
     pub const OFFER: u16 = 4;
     /// Take `session`, which came in offer `number`.
     pub const TAKE: u16 = 5;
-    /// Refuse it. With a `detail`, that is the reason that the giver gets.
+    /// Refuse `session`, which came in offer `number`. If `detail` is not zero, it is the reason that the giver gets.
     pub const REFUSE: u16 = 6;
     /// Close `session`, whose hand-off this node has begun.
     pub const CLOSE: u16 = 7;
-    /// Send the payload to the peer, if that is where `session` last roamed to, within three times what came from there.
+    /// Send the payload to the peer, if that is the address that `session` last roamed to. The peer is sent at most three
+    /// times what came from it.
     pub const CHALLENGE: u16 = 8;
-    /// Move `session` to the peer, on the same condition.
+    /// Move `session` to the peer, if that is the address that it last roamed to.
     pub const CONFIRM: u16 = 9;
     /// Call off the hand-off of `session` that this node has begun.
     pub const RESUME: u16 = 10;
-    /// A message with no number and no receipt. It keeps its place among the messages, and is dropped if it would have to wait.
+    /// Pass the payload to `node` as a message that has no number and gets no receipt. It stays in order with the other
+    /// messages, and is dropped if it would have to wait.
     pub const UNRELIABLE_MESSAGE: u16 = 11;
 }
 

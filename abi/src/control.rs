@@ -13,18 +13,18 @@ use bytemuck::{Pod, Zeroable};
 /// The version of the node protocol that this build speaks.
 pub const VERSION: u16 = 1;
 
-/// No message is longer.
+/// The length of the longest message on the socket.
 pub const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// The environment variable that holds the path of the router's socket.
 pub const PATH_VARIABLE: &str = "NET64_CONTROL";
 
-/// Where a router listens when nobody names a path: that of the user with this id.
+/// The path at which the router of the user with this id listens, when nobody names another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DefaultPath(pub u32);
 
 impl DefaultPath {
-    /// Where to look, in order: the user's own router, that of the user behind `sudo`, and root's.
+    /// The paths at which to look for a router, in order: the user's own, that of the user behind `sudo`, and root's.
     pub fn candidates(user: u32, sudo_user: Option<u32>) -> impl Iterator<Item = Self> {
         let sudo_user = sudo_user.filter(|&id| id != user && id != 0);
         [Some(user), sudo_user, (user != 0).then_some(0)].into_iter().flatten().map(Self)
@@ -55,14 +55,14 @@ pub struct Header {
     magic: [u8; 4],
     /// The sender's [`VERSION`].
     pub version: u16,
-    /// One of the constants of this type.
+    /// What follows the header: one of the constants of this type.
     pub kind: u16,
 }
 
 impl Header {
-    /// A [`Hello`].
+    /// The rest of the message is a [`Hello`].
     pub const HELLO: u16 = 1;
-    /// A [`Welcome`].
+    /// The rest of the message is a [`Welcome`].
     pub const WELCOME: u16 = 2;
     /// The router will not serve this node, or no longer does. The rest of the message says why, in UTF-8.
     pub const REFUSAL: u16 = 3;
@@ -72,7 +72,7 @@ impl Header {
         Self { magic: MAGIC, version: VERSION, kind }
     }
 
-    /// Splits a message into header and body. `None` if it is not of this protocol.
+    /// Splits a message into its header and its body. Returns `None` if the message is not of this protocol.
     pub fn split(message: &[u8]) -> Option<(Self, &[u8])> {
         let header: Self = read_prefix(message)?;
         (header.magic == MAGIC).then_some((header, message.get(size_of::<Self>()..)?))
@@ -88,11 +88,11 @@ pub fn read_prefix<T: Pod>(bytes: &[u8]) -> Option<T> {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hello {
-    /// [`Hello::POOL`] or [`Hello::OWN`].
+    /// How the node wants its port: [`Hello::POOL`] or [`Hello::OWN`].
     pub claim: u16,
-    /// The port. Zero means the router's first port for a pool, and any free one for an owner.
+    /// The port that the node wants. Zero means the router's first port for a pool, and any free one for an owner.
     pub port: u16,
-    /// A label for people, in UTF-8 and padded with zeros.
+    /// The node's name, in UTF-8 and padded with zeros.
     pub name: [u8; Hello::NAME_BYTES],
     /// Zeros, or the ticket of an earlier [`Welcome`]. If the router does not know it, the node starts afresh.
     pub ticket: [u8; 16],
@@ -103,24 +103,29 @@ pub struct Hello {
 impl Hello {
     /// Keep this node out of the [roster](crate::roster), and give it an empty one.
     pub const UNLISTED: u32 = 1;
-    /// Give it no new sessions.
+    /// Give this node no new sessions.
     pub const DRAINING: u32 = 2;
     /// Share the port with other nodes.
     pub const POOL: u16 = 0;
     /// Have the port alone.
     pub const OWN: u16 = 1;
-    /// The longest name.
+    /// The length of the longest name.
     pub const NAME_BYTES: usize = 60;
 }
 
-/// The router's consent, with the shape of the memory that comes with it.
+/// The router's answer to a node that it lets in, with the layout of the memory that comes with it.
 ///
-/// It carries these descriptors, in order: the receive area, the node's send area, its [lanes](crate::lane), its
-/// presence, the eventfd of its [bell](crate::lane::NODE_BELL), an eventfd for each outbox, and one for each ring of
-/// commands. The node only keeps its presence open: that holds a lock by which the next router can tell whether to wait
-/// for it. The send area's descriptor holds a `flock` that lasts as long as any mapping made from it,
-/// which is how the router knows when the node can no longer touch its frames. A node must therefore unmap the send
-/// area no sooner than it stops reading the receive area.
+/// The message carries these descriptors, in order:
+///
+/// 1. The receive area.
+/// 2. The node's send area. This descriptor holds a `flock` that lasts as long as any mapping made from it, which is how
+///    the router knows when the node can no longer touch its frames. A node must therefore not unmap the send area
+///    before it has stopped reading the receive area.
+/// 3. The segment with the node's [lanes](crate::lane).
+/// 4. The node's *presence*, which the node only keeps open. It holds a lock by which the next router can tell whether
+///    to wait for this node.
+/// 5. The eventfd of the node's [bell](crate::lane::NODE_BELL).
+/// 6. An eventfd for each outbox, and then one for each ring of commands.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Welcome {
@@ -130,9 +135,10 @@ pub struct Welcome {
     pub ticket: [u8; 16],
     /// The router's `CLOCK_MONOTONIC` as it sent this, in nanoseconds. It is not the node's across time namespaces.
     pub clock: u64,
-    /// Its `CLOCK_REALTIME` less that, wrapping. All time namespaces share the real time.
+    /// The router's `CLOCK_REALTIME` minus its `CLOCK_MONOTONIC`, wrapping. All time namespaces share the real time, so
+    /// a node can convert the router's times with this.
     pub clock_origin: u64,
-    /// How many [`RestoredSession`](crate::lane::RestoredSession) sessions follow the roster.
+    /// How many [`RestoredSession`](crate::lane::RestoredSession) entries follow the roster.
     pub restored_sessions: u64,
     /// Every session's index is below this.
     pub session_indices: u32,
@@ -146,17 +152,17 @@ pub struct Welcome {
     pub commands_offset: u32,
     /// Where the [roster](crate::roster) starts within the segment.
     pub roster_offset: u32,
-    /// How many entries it has. Every node's index is below this.
+    /// How many entries the roster has. Every node's index is below this.
     pub roster_entries: u32,
     /// How many messages the node may have unread at each peer.
     pub message_window: u32,
-    /// How many of those may be too long for a frame.
+    /// How many of a peer's unread messages may be too long for a frame.
     pub large_message_window: u32,
-    /// How many hand-offs it may have under way on each lane.
+    /// How many hand-offs the node may have under way on each lane.
     pub hand_offs: u32,
-    /// The length of the tokens by which its pool places sessions, or zero.
+    /// The length of the tokens by which the node's pool places sessions, or zero.
     pub token_bytes: u32,
-    /// Zero.
+    /// Reserved, and zero.
     pub unused: u32,
     /// The send area starts with this many frames.
     pub send_frames: u32,
@@ -177,10 +183,10 @@ pub struct Welcome {
 /// The most lanes that a node is given.
 pub const MAX_LANES: usize = 64;
 
-/// The descriptors in a [`Welcome`] that come before the lanes' eventfds.
+/// How many of the descriptors in a [`Welcome`] come before the lanes' eventfds.
 pub const NODE_DESCRIPTORS: usize = 5;
 
-/// No [`Welcome`] has more.
+/// The most descriptors that a [`Welcome`] carries.
 pub const MAX_DESCRIPTORS: usize = NODE_DESCRIPTORS + 2 * MAX_LANES;
 
 const _: () = assert!(size_of::<Header>() == 8 && size_of::<Hello>() == 84 && size_of::<Welcome>() == 120);

@@ -1,14 +1,16 @@
 //! The layout of the segment that holds one node's rings.
 //!
 //! A node has a *lane* to each of the router's receive loops: an inbox, an outbox, a ring of commands, and the words
-//! below. Every ring thus has one producer and one consumer, and all of a session's traffic uses one lane, which keeps it in order.
+//! below. Every ring thus has one producer and one consumer. All of a session's traffic uses one lane, which keeps it in
+//! order.
 //!
 //! Frames go back in the order in which they came, so each direction returns them by publishing a running count.
 //! No value of that count can free a frame twice, or free somebody else's.
 //!
-//! Words have 128 bytes each, because CPUs fetch cache lines in pairs.
+//! The constants here are offsets in bytes. Busy words that have different writers are 128 bytes apart, because CPUs
+//! fetch cache lines in pairs.
 
-/// The wake word on which the node sleeps, from the start of the segment.
+/// From the start of the segment: the wake word on which the node sleeps.
 pub const NODE_SIGNAL: usize = 0;
 
 /// From the start of the segment: a second wake word, for a node that sleeps in `poll`. The router rings it by writing
@@ -35,7 +37,8 @@ pub const STALE_AFTER: usize = 32;
 /// keeps in `u64`s. There is a count for each of [`WAIT_BOUNDS`], one for longer waits, and then the sum in nanoseconds.
 pub const WAITS: usize = 128;
 
-/// The longest wait of each count, in nanoseconds. A wait is counted once, at the first that it does not exceed.
+/// The upper bound of each bucket of [`WAITS`], in nanoseconds. A wait is counted once, in the first bucket whose bound it
+/// does not exceed.
 pub const WAIT_BOUNDS: [u64; 15] = [
     10_000,
     25_000,
@@ -54,10 +57,10 @@ pub const WAIT_BOUNDS: [u64; 15] = [
     500_000_000,
 ];
 
-/// Where that sum is.
+/// From the start of the segment: the `u64` at the end of [`WAITS`] that holds the sum of the waits.
 pub const WAIT_SUM: usize = WAITS + size_of::<u64>() * (WAIT_BOUNDS.len() + 1);
 
-/// Where lane 0 starts.
+/// From the start of the segment: where lane 0 starts.
 pub const FIRST_LANE: usize = 384;
 
 /// Within a lane: the wake word of the TX worker. The node rings it by writing to the lane's eventfd.
@@ -75,7 +78,7 @@ pub const STALE: usize = 136;
 /// Within a lane: a `u64` in which the router counts the outbox entries whose bytes nobody will read again.
 pub const COMPLETED: usize = 256;
 
-/// Within a lane: the same for the ring of commands.
+/// Within a lane: a `u64` in which the router counts the commands whose bytes nobody will read again.
 pub const COMMANDS_COMPLETED: usize = 320;
 
 /// Within a lane: the inbox ring. Each entry is the offset in the receive area of an
@@ -86,15 +89,15 @@ pub const COMMANDS_COMPLETED: usize = 320;
 /// [`Command`](crate::command::Command)s in the same area.
 pub const INBOX: usize = 384;
 
-/// A session that a node keeps from its last router. These follow the roster, as many as the
-/// [`Welcome`](crate::control::Welcome) says. A session that is not among them has closed.
+/// A session that a node keeps from its last router. An array of these follows the roster, and the
+/// [`Welcome`](crate::control::Welcome) gives its length. A session that is not in the array has closed.
 #[derive(Clone, Copy, Debug, bytemuck::Pod, bytemuck::Zeroable)]
 #[repr(C)]
 pub struct RestoredSession {
-    /// Its [address](crate::address::Address).
+    /// The session's [address](crate::address::Address).
     pub session: u64,
-    /// The lane that it has now.
+    /// The lane that the session has under the new router.
     pub lane: u32,
-    /// One if the router knows it to be accepted, and zero if pending.
+    /// One if the router knows the session to be accepted, and zero if it is pending.
     pub accepted: u32,
 }

@@ -19,6 +19,9 @@ pub mod record;
 pub mod roster;
 pub mod xdp;
 
-/// A file's huge pages help only a mapping that starts on a multiple of this. From Linux 6.7, an anonymous mapping does
-/// if its length is such a multiple, so both sides make one and map the receive area over it.
+/// The size of a huge page.
+///
+/// A file's huge pages help only a mapping that starts on a multiple of this size. From Linux 6.7, an anonymous mapping
+/// starts on such a multiple if its length is one. So the router and the nodes each make an anonymous mapping, and map
+/// the receive area over it.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;

@@ -19,9 +19,9 @@ pub struct EventRecord {
     pub peer_port: u16,
     /// The length of the payload.
     pub len: u16,
-    /// One of the constants of this type. A node skips kinds that it does not know.
+    /// What happened: one of the constants of this type. A node skips kinds that it does not know.
     pub kind: u16,
-    /// For a kind that has a reason, the reason. Otherwise [`EventRecord::HELD`], [`EventRecord::WAS_PENDING`],
+    /// The reason, for a kind that has one. For other kinds, [`EventRecord::HELD`], [`EventRecord::WAS_PENDING`],
     /// [`EventRecord::WRAPPED`] or zero.
     pub detail: u16,
 }
@@ -41,26 +41,28 @@ impl EventRecord {
     pub const UNREACHABLE: u16 = 6;
     /// A datagram with a session's token, from another address than the session's.
     pub const ROAMED: u16 = 7;
-    /// Another node's message, after a [`MessageHeader`] of that node and the message's number, which for a postcard is zero.
-    /// There is no session.
+    /// Another node's message. The payload starts with a [`MessageHeader`] that has the sender and the message's number,
+    /// which is zero for an unreliable message. There is no session.
     pub const MESSAGE: u16 = 8;
-    /// The router now holds the session's packets, and waits for its state. The payload is a [`MessageHeader`] of the target.
+    /// The router now holds the session's packets, and waits for its state. The payload is a [`MessageHeader`] that
+    /// names the taker.
     pub const FENCED: u16 = 9;
-    /// A session's state, after a [`MessageHeader`] of the node that offers it and the offer's number. The node may send to the
-    /// session from now on.
+    /// Another node offers a session. The payload is a [`MessageHeader`] that has the giver and the offer's number, and
+    /// then the session's state. The node may send to the session from now on.
     pub const OFFERED: u16 = 10;
-    /// A hand-off has ended, and the session is the target's. The payload is a [`MessageHeader`] of the target.
+    /// A hand-off has succeeded. The payload is a [`MessageHeader`] that names the taker.
     pub const HANDED_OFF: u16 = 11;
-    /// The same if the session is not. There is a reason, and the packets that were held follow.
+    /// A hand-off has failed. The payload is a [`MessageHeader`] that names the taker. There is a reason, and the packets
+    /// that were held follow.
     pub const STAYED: u16 = 12;
 
-    /// A packet has waited for a hand-off, and is never stale.
+    /// A packet's detail: it has waited for a hand-off, and so is never stale.
     pub const HELD: u16 = 1;
 
-    /// A session that is connected was open already, and pending.
+    /// The detail of [`EventRecord::CONNECTED`]: the session was open already, and pending.
     pub const WAS_PENDING: u16 = 1;
 
-    /// A message holds a notice of the [gateway](crate::gateway).
+    /// A message's detail: it holds a notice of the [gateway](crate::gateway).
     pub const WRAPPED: u16 = 1;
 
     /// Why a session closed: the client fell silent.
@@ -69,7 +71,7 @@ impl EventRecord {
     pub const NOT_ACCEPTED: u16 = 2;
     /// Why a session closed: it was offered to the node, and has been taken back.
     pub const RECALLED: u16 = 3;
-    /// Closed by an operator.
+    /// Why a session closed: an operator closed it.
     pub const KICKED: u16 = 4;
     /// Why a relayed session closed: its own host has lost it.
     pub const HOST_LOST: u16 = 5;
@@ -81,15 +83,15 @@ impl EventRecord {
     /// Why a peer is unreachable: there is no room for another session.
     pub const NO_ROOM: u16 = 3;
 
-    /// Why a session stayed: the target refused it.
+    /// Why a session stayed: the taker refused it.
     pub const REFUSED: u16 = 1;
-    /// Why a session stayed: the target has left.
+    /// Why a session stayed: the taker has left.
     pub const TARGET_LEFT: u16 = 2;
     /// Why a session stayed: one of the two nodes took too long.
     pub const TIMED_OUT: u16 = 3;
     /// Why a session stayed: another router is taking over.
     pub const INTERRUPTED: u16 = 4;
-    /// The session has not stayed after all, but closed. Each hand-off still ends with one record.
+    /// In place of a reason why a session stayed: it has closed. The record is sent so that every hand-off ends with one.
     pub const GONE: u16 = 5;
 }
 
@@ -97,9 +99,9 @@ impl EventRecord {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct MessageHeader {
-    /// That node's [address](crate::address::Address).
+    /// The other node's [address](crate::address::Address).
     pub node: u64,
-    /// Of the message or the offer.
+    /// The number of the message or of the offer.
     pub number: u64,
 }
 
@@ -116,7 +118,7 @@ pub struct SendRecord {
     pub payload: u32,
     /// The length of the payload.
     pub len: u16,
-    /// One of the constants of this type.
+    /// What is asked: one of the constants of this type.
     pub kind: u16,
 }
 
@@ -127,11 +129,13 @@ impl SendRecord {
     pub const ACCEPT: u16 = 2;
     /// Close the session. There is no payload.
     pub const CLOSE: u16 = 3;
-    /// As [`SendRecord::SEND`]. What a pending session's allowance does not cover is charged to the port's budget.
+    /// Send the payload to the session's client. What a pending session's allowance does not cover is charged to the
+    /// port's budget.
     pub const VOUCH: u16 = 4;
-    /// As [`SendRecord::SEND`], for a payload that other records name too. It needs no headroom.
+    /// Send the session's client a payload that other records name too. That payload needs no headroom.
     pub const SHARE: u16 = 5;
-    /// Does nothing, but is counted once all before it has gone, so that a [command](crate::command) can wait for that.
+    /// Do nothing. The router counts a barrier once all the records before it have gone, so that a
+    /// [command](crate::command) can wait for those.
     pub const BARRIER: u16 = 6;
 }
 

@@ -1,34 +1,36 @@
 //! The list of nodes, of which the router keeps a copy in each node's [segment](crate::lane).
 //!
-//! A node is at its index. The router writes the address last and clears it first, and no address is used twice, so a
+//! A node's entry is at the index in its address. The router writes the address last and clears it first, and no address is used twice, so a
 //! reader that finds the same address before and after has read a whole entry. A node is taken off only once all its
 //! messages that will be delivered are in their inboxes.
 
 use crate::address::Address;
 
-/// How many `u64` an entry has.
+/// How many `u64` words an entry has.
 pub const ENTRY_WORDS: usize = 16;
 
-/// The node's address, or zero.
+/// The word with the node's address, which is zero if the entry is empty.
 pub const ADDRESS: usize = 0;
-/// Its port.
+/// The word with the node's port.
 pub const PORT: usize = 1;
-/// Its name, in UTF-8 and padded with zeros.
+/// The words with the node's name, in UTF-8 and padded with zeros.
 pub const NAME: core::ops::Range<usize> = 2..10;
-/// A [`Receipt`], which stays when the node leaves.
+/// The word with the node's [`Receipt`], which stays when the node leaves.
 pub const RECEIPT: usize = 10;
 
-/// The last message from this segment's node that a peer has finished reading.
+/// Names the last message from this segment's node that a peer has finished reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Receipt(pub u64);
 
 impl Receipt {
-    /// A set top bit, the peer's generation, and the low half of the message's number.
+    /// The receipt of `peer` for a message. It has its top bit set, then the peer's generation, and then the low 32 bits
+    /// of the message's number.
     pub fn new(peer: Address, number: u64) -> Self {
         Self(1 << 63 | u64::from(peer.generation()) << 32 | u64::from(number as u32))
     }
 
-    /// That number, given the last that was sent, unless this is not the peer's receipt.
+    /// The whole number of the message, worked out from that of the last one that was `sent`. Returns `None` if this is
+    /// not a receipt of `peer`.
     pub fn number(self, peer: Address, sent: u64) -> Option<u64> {
         let unread = (sent as u32).wrapping_sub(self.0 as u32);
         sent.checked_sub(unread.into()).filter(|&number| Self::new(peer, number) == self)
