@@ -82,9 +82,12 @@ int main(int argc, char **argv) try {
     const std::unique_ptr<net64_outbox, decltype(&net64_outbox_free)> out_owner(out, net64_outbox_free);
     std::cout << options.name << " is open on port " << net64_inbox_port(inbox) << std::endl;
 
-    for (Room room(options.name, out);; net64_flush(out)) {
+    Room room(options.name, out);
+    while (true) {
         check(net64_recv(inbox, -1));
-        for (net64_event event; net64_next(inbox, &event);) room.handle(event);
+        net64_event event;
+        while (net64_next(inbox, &event)) room.handle(event);
+        net64_flush(out);
     }
 } catch (const std::exception &error) {
     std::cerr << error.what() << '\n';

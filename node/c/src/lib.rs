@@ -1,19 +1,24 @@
 //! The SDK for C and C++. `include/net64.h` is generated from this crate, with its comments.
 //!
-//! **Internal** as a Rust crate. What it keeps is that header.
+//! **Internal** as a Rust crate. Only that header is stable.
 //!
-//! Each function trusts that its pointers are null or valid for the lengths given, and that a handle came from here, has not been
-//! freed, and is used by as few threads as the header allows. It also trusts the header's rules on forking and on leaving a
-//! call. The reason of an `unsafe` block calls that "the contract".
+//! # Safety
+//!
+//! Every function trusts its C caller in these things:
+//!
+//! - A pointer is null, or valid for the length that goes with it. A string ends with a NUL.
+//! - A handle came from this library, has not been freed, and is used by no more threads than the header allows.
+//! - Each call returns normally, and a forked child does not use its parent's handles.
 
 #![allow(unsafe_code, non_camel_case_types)]
-#![allow(clippy::missing_safety_doc, reason = "the contract is the same for all")]
+#![allow(clippy::missing_safety_doc, reason = "the crate's documentation has what every function trusts")]
 
 mod boundary;
+mod event;
 mod inbox;
 mod options;
 mod outbox;
 mod socket;
 
-pub use inbox::net64_event;
+pub use event::net64_event;
 pub use options::net64_options;

@@ -8,41 +8,46 @@ use net64_node::{Builder, Node, WaitStrategy};
 
 use crate::boundary::{Failure, text};
 
-/// Spin briefly where that has been paying, and otherwise sleep.
+/// The inbox spins for a moment before it sleeps, if packets have lately arrived within that moment.
 pub const NET64_WAIT_ADAPTIVE: u8 = 0;
-/// Never sleep. It needs a core of its own.
+/// The inbox never sleeps, so its thread needs a core of its own.
 pub const NET64_WAIT_SPIN: u8 = 1;
-/// Sleep at once.
+/// The inbox sleeps as soon as it is empty.
 pub const NET64_WAIT_SLEEP: u8 = 2;
 
-/// How a node attaches. Start from zeros, which are the defaults.
+/// How a node attaches. Start from a struct of zeros, which gives the defaults.
 #[repr(C)]
 pub struct net64_options {
-    /// The port. Zero is any that is free or, for a pool, the router's first.
+    /// The port to serve. Zero means any free port or, for a pool, the router's first port.
     pub port: u16,
-    /// Share the port with other nodes.
+    /// Whether to share the port with other nodes.
     pub pool: bool,
-    /// Take no part in messages and hand-offs. A socket never does.
+    /// Whether to stay out of messages and hand-offs. A socket always does.
     pub unlisted: bool,
-    /// Be given no new sessions, as after `net64 drain`.
+    /// Whether to get no new sessions, as after `net64 drain`.
     pub draining: bool,
-    /// One of NET64_WAIT_.
+    /// How to wait for events: one of the NET64_WAIT_ constants.
     pub wait: u8,
-    /// How long to wait for a router to start. Zero is for ever.
+    /// How long to wait for a router to start. Zero means for ever.
     pub timeout_ms: u32,
-    /// How long to wait for another router after its own has gone, before a receive fails. Zero is for ever.
+    /// How long to wait for another router after the node's own has gone, before a receive fails. Zero means for ever.
     pub rejoin_timeout_ms: u32,
-    /// The most packets in a batch. Zero is all that the node may hold.
+    /// The most packets in a batch. Zero means all that the router keeps for the node.
     pub max_batch: u32,
-    /// The name by which `net64 status` and other nodes know it. Null is the program's.
+    /// The name by which `net64 status` and other nodes know this one. Null means the program's name.
     pub name: *const c_char,
-    /// The router's socket. Null is NET64_CONTROL, or else the usual places.
+    /// The path of the router's socket. Null means the variable NET64_CONTROL, or else the usual paths.
     pub control: *const c_char,
-    /// Zeros.
+    /// Reserved for later releases. It must be zeros.
     pub reserved: [u64; 8],
 }
 
 impl net64_options {
+    /// Turns the options into a builder.
+    ///
+    /// # Safety
+    ///
+    /// `name` and `control` must each be null or a C string.
     pub(crate) unsafe fn builder(&self) -> Result<Builder, Failure> {
         if self.reserved != [0; _] {
             return Err(Failure::Invalid("the options must start from zeros, or are for a newer libnet64"));
@@ -53,8 +58,9 @@ impl net64_options {
             NET64_WAIT_SLEEP => WaitStrategy::Sleep,
             _ => return Err(Failure::Invalid("`wait` is none of NET64_WAIT_")),
         };
-        let mut node =
-            if self.pool { Node::builder().pool(self.port) } else { Node::builder().port(self.port) }.wait(wait);
+
+        let mut node = Node::builder().wait(wait);
+        node = if self.pool { node.pool(self.port) } else { node.port(self.port) };
         if self.unlisted {
             node = node.unlisted();
         }
@@ -70,11 +76,14 @@ impl net64_options {
         if self.max_batch != 0 {
             node = node.max_batch(self.max_batch as usize);
         }
-        // SAFETY: the contract.
-        let [name, control] = [self.name, self.control].map(|pointer| unsafe { text(pointer) });
-        if let Some(name) = name {
+        // SAFETY: `name` is null or a C string.
+        if let Some(name) = unsafe { text(self.name) } {
             node = node.name(name.to_string_lossy());
         }
-        Ok(control.into_iter().fold(node, |node, path| node.control(OsStr::from_bytes(path.to_bytes()))))
+        // SAFETY: `control` is null or a C string.
+        if let Some(path) = unsafe { text(self.control) } {
+            node = node.control(OsStr::from_bytes(path.to_bytes()));
+        }
+        Ok(node)
     }
 }

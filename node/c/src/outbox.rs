@@ -3,19 +3,22 @@
 use std::ffi::{c_char, c_int, c_void};
 
 use libc::{sockaddr, socklen_t};
-use net64_node::{NodeId, Outbox, SendError, Session};
+use net64_node::{NodeId, Outbox, Session};
 
-use crate::boundary::{Failure, bytes, coded, free, given, posix, read_address, slice, status, text};
+use crate::boundary::{
+    Failure, bytes, free, non_null, read_address, slice, text, value_or_code, value_or_errno, zero_or_code,
+};
 
-/// A node's replies and decisions. No call blocks, and each takes effect after net64_flush().
+/// The sending half of a node. No call blocks. Each is queued, and the router sees it after the next net64_flush().
 pub struct net64_outbox(pub(crate) Outbox);
 
+/// Runs a call on an outbox, and returns zero or a negative code.
 #[inline]
 fn on_outbox(outbox: Option<&mut net64_outbox>, call: impl FnOnce(&mut Outbox) -> Result<(), Failure>) -> c_int {
-    status(|| call(&mut given(outbox)?.0))
+    zero_or_code(|| call(&mut non_null(outbox)?.0))
 }
 
-/// Flushes it first. Null does nothing.
+/// Flushes an outbox, and frees it. A null pointer does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_outbox_free(outbox: Option<Box<net64_outbox>>) {
     free(outbox);
@@ -30,13 +33,13 @@ pub extern "C" fn net64_flush(outbox: Option<&mut net64_outbox>) -> c_int {
     })
 }
 
-/// The most bytes in a datagram, a message or a session's state.
+/// Returns the most bytes in a datagram, a message or a session's state.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_max_payload(outbox: Option<&mut net64_outbox>) -> c_int {
-    coded(|| Ok(given(outbox)?.0.max_payload() as c_int))
+    value_or_code(|| Ok(non_null(outbox)?.0.max_payload() as c_int))
 }
 
-/// Queues a copy of the payload for the session's client.
+/// Queues a copy of `payload` as a datagram for the session's client.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send(
     outbox: Option<&mut net64_outbox>,
@@ -44,12 +47,17 @@ pub unsafe extern "C" fn net64_send(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_outbox(outbox, |out| Ok(out.send(Session::from_bits(session), unsafe { bytes(payload, len) }?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send(Session::from_bits(session), payload)?)
+    })
 }
 
-/// Queues a payload that `write` puts straight into the frame that the NIC will read. It is given `context` and `max_len` bytes, and
-/// returns how many it filled. It must neither throw nor use the outbox.
+/// Queues a datagram that `write` puts straight into the frame that the NIC will read, which saves a copy.
+///
+/// `write` is given `context` and a buffer of `max_len` bytes, and returns how many of them it filled. It must neither
+/// throw an exception nor use the outbox.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send_with(
     outbox: Option<&mut net64_outbox>,
@@ -59,14 +67,15 @@ pub unsafe extern "C" fn net64_send_with(
     context: *mut c_void,
 ) -> c_int {
     on_outbox(outbox, |out| {
-        let write = given(write)?;
-        // SAFETY: the contract.
+        let write = non_null(write)?;
+        // SAFETY: the caller's function takes its own context, and a buffer of the length that it is given.
         let fill = |buffer: &mut [u8]| unsafe { write(context, buffer.as_mut_ptr().cast(), buffer.len()) };
         Ok(out.send_with(Session::from_bits(session), max_len, fill)?)
     })
 }
 
-/// Sends one reply that a pending session's allowance need not cover, such as a server browser's after its challenge.
+/// Sends one reply to a pending session, even if it is more than three times what that session has sent. Use this only
+/// when you know that the client is real, as when a server browser has just returned your challenge.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send_vouched(
     outbox: Option<&mut net64_outbox>,
@@ -74,12 +83,15 @@ pub unsafe extern "C" fn net64_send_vouched(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_outbox(outbox, |out| Ok(out.send_vouched(Session::from_bits(session), unsafe { bytes(payload, len) }?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send_vouched(Session::from_bits(session), payload)?)
+    })
 }
 
-/// Writes the payload once, queues it for each of the sessions, and returns for how many. One for which net64_send() would fail is
-/// left out.
+/// Queues the same datagram for each of the sessions, and returns how many it was queued for. The payload is written only
+/// once. A session for which net64_send() would fail is left out.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_broadcast(
     outbox: Option<&mut net64_outbox>,
@@ -88,19 +100,23 @@ pub unsafe extern "C" fn net64_broadcast(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract, and a `Session` is a `u64`.
-    let sessions = unsafe { slice(sessions.cast::<Session>(), count) };
-    // SAFETY: the contract.
-    coded(|| Ok(given(outbox)?.0.broadcast(sessions?, unsafe { bytes(payload, len) }?)? as c_int))
+    value_or_code(|| {
+        let out = &mut non_null(outbox)?.0;
+        // SAFETY: the caller passes null, or `count` values at `sessions`. A `Session` has the layout of a `u64`.
+        let sessions = unsafe { slice(sessions.cast::<Session>(), count) }?;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.broadcast(sessions, payload)? as c_int)
+    })
 }
 
-/// Declares that a pending session's client is real, or takes a session that has been offered.
+/// Declares that a pending session's client is real, or takes a session that another node has offered.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_accept(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
     on_outbox(outbox, |out| Ok(out.accept(Session::from_bits(session))?))
 }
 
-/// Ends the session, after the sends that came before.
+/// Ends a session, after the datagrams that are already queued for it.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_close(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
     on_outbox(outbox, |out| {
@@ -109,8 +125,8 @@ pub extern "C" fn net64_close(outbox: Option<&mut net64_outbox>, session: u64) -
     })
 }
 
-/// Sends a datagram to any address that you trust, and opens an accepted session with it. NET64_CONNECTED or NET64_UNREACHABLE follows,
-/// unless the node has that session already.
+/// Sends a datagram to any address that you trust, and opens an accepted session with that address. NET64_CONNECTED or
+/// NET64_UNREACHABLE follows, unless the node has already accepted a session with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send_first(
     outbox: Option<&mut net64_outbox>,
@@ -119,13 +135,17 @@ pub unsafe extern "C" fn net64_send_first(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    let peer = unsafe { read_address(peer, peer_len) };
-    // SAFETY: the contract.
-    on_outbox(outbox, |out| Ok(out.send_first(peer?, unsafe { bytes(payload, len) }?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send_first(peer, payload)?)
+    })
 }
 
-/// Sends to the address of a session's last NET64_NEW_ADDRESS, within three times what came from there.
+/// Sends a datagram to the address in a session's last NET64_NEW_ADDRESS, so that the client can prove that it is there.
+/// The router sends at most three times the bytes that came from that address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_challenge_address(
     outbox: Option<&mut net64_outbox>,
@@ -135,15 +155,17 @@ pub unsafe extern "C" fn net64_challenge_address(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    let peer = unsafe { read_address(peer, peer_len) };
     on_outbox(outbox, |out| {
-        // SAFETY: the contract.
-        Ok(out.challenge_address(Session::from_bits(session), peer?, unsafe { bytes(payload, len) }?)?)
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.challenge_address(Session::from_bits(session), peer, payload)?)
     })
 }
 
-/// Makes that address the one that the session's replies go to. Do it only for a packet that you have authenticated.
+/// Sends the session's replies, from now on, to the address in its last NET64_NEW_ADDRESS. Do this only for a packet that
+/// you have authenticated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_confirm_address(
     outbox: Option<&mut net64_outbox>,
@@ -151,33 +173,38 @@ pub unsafe extern "C" fn net64_confirm_address(
     peer: *const sockaddr,
     peer_len: socklen_t,
 ) -> c_int {
-    // SAFETY: the contract.
-    let peer = unsafe { read_address(peer, peer_len) };
-    on_outbox(outbox, |out| Ok(out.confirm_address(Session::from_bits(session), peer?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        Ok(out.confirm_address(Session::from_bits(session), peer)?)
+    })
 }
 
-/// This node's address.
+/// Returns this node's address.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_id(outbox: Option<&mut net64_outbox>) -> u64 {
-    posix(0, || Ok(given(outbox)?.0.id().to_bits()))
+    value_or_errno(0, || Ok(non_null(outbox)?.0.id().to_bits()))
 }
 
-/// The address of a node that has this name, or zero.
+/// Returns the address of a node that has this name, or zero if there is none.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_find(outbox: Option<&mut net64_outbox>, name: *const c_char) -> u64 {
-    // SAFETY: the contract.
-    let name = unsafe { text(name) };
-    posix(0, || Ok(given(outbox)?.0.find(&given(name)?.to_string_lossy()).map_or(0, NodeId::to_bits)))
+    value_or_errno(0, || {
+        let out = &mut non_null(outbox)?.0;
+        // SAFETY: the caller passes null, or a C string.
+        let name = non_null(unsafe { text(name) })?;
+        Ok(out.find(&name.to_string_lossy()).map_or(0, NodeId::to_bits))
+    })
 }
 
-/// Asks for NET64_NODE_LEFT when that node ends. Sending it a message does too.
+/// Asks for NET64_NODE_LEFT when `node` ends. Sending that node a message has the same effect.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_watch_node(outbox: Option<&mut net64_outbox>, node: u64) -> c_int {
     on_outbox(outbox, |out| Ok(out.watch_node(NodeId::from_bits(node))?))
 }
 
-/// Queues a message. That node gets this one's once each and in order, or NET64_NODE_LEFT says how many it did not. While it has too
-/// many unread, this fails with NET64_E_FULL.
+/// Queues a message for another node. The recipient gets this node's messages once each and in order. If it ends first,
+/// NET64_NODE_LEFT says how many it had not read. While it has too many unread, this fails with NET64_E_FULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send_message(
     outbox: Option<&mut net64_outbox>,
@@ -185,18 +212,21 @@ pub unsafe extern "C" fn net64_send_message(
     payload: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_outbox(outbox, |out| Ok(out.send_message(NodeId::from_bits(node), unsafe { bytes(payload, len) }?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send_message(NodeId::from_bits(node), payload)?)
+    })
 }
 
-/// Begins to pass an accepted session to another node of the pool. NET64_FENCED follows, and in the end NET64_HANDED_OFF or
-/// NET64_STAYED. Keep the session's state until then.
+/// Begins to pass an accepted session to another node of the pool. NET64_FENCED follows, and in the end NET64_HANDED_OFF
+/// or NET64_STAYED. Keep the session's state until one of those two.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_begin_hand_off(outbox: Option<&mut net64_outbox>, session: u64, node: u64) -> c_int {
     on_outbox(outbox, |out| Ok(out.begin_hand_off(Session::from_bits(session), NodeId::from_bits(node))?))
 }
 
-/// Gives the state of a session that is fenced.
+/// Gives a session's state to the node that is to take it. Call this once, after NET64_FENCED.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_hand_off(
     outbox: Option<&mut net64_outbox>,
@@ -204,11 +234,14 @@ pub unsafe extern "C" fn net64_hand_off(
     state: *const c_void,
     len: usize,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_outbox(outbox, |out| Ok(out.hand_off(Session::from_bits(session), unsafe { bytes(state, len) }?)?))
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `state`.
+        let state = unsafe { bytes(state, len) }?;
+        Ok(out.hand_off(Session::from_bits(session), state)?)
+    })
 }
 
-/// Turns down a session that has been offered.
+/// Turns down a session that another node has offered, which then stays with that node.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_refuse(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
     on_outbox(outbox, |out| {
@@ -217,48 +250,55 @@ pub extern "C" fn net64_refuse(outbox: Option<&mut net64_outbox>, session: u64) 
     })
 }
 
-unsafe fn on_key(
-    outbox: Option<&mut net64_outbox>,
-    key: *const c_char,
-    call: fn(&mut Outbox, &str) -> Result<(), SendError>,
-) -> c_int {
-    // SAFETY: the contract.
-    let key = unsafe { text(key) };
-    on_outbox(outbox, |out| Ok(call(out, given(key)?.to_str().map_err(|_| Failure::Invalid("a key is not UTF-8"))?)?))
+/// Borrows a key, or the prefix of one.
+///
+/// # Safety
+///
+/// `key` must be null, or a C string that does not change for `'a`.
+unsafe fn key_text<'a>(key: *const c_char) -> Result<&'a str, Failure> {
+    // SAFETY: `key` is null or a C string.
+    let key = non_null(unsafe { text(key) })?;
+    key.to_str().map_err(|_| Failure::Invalid("a key is not UTF-8"))
 }
 
-/// Asks to own a key among all the hosts of a cluster, now or whenever it is free. NET64_OWNER tells of each owner.
+/// Asks to own a key among all the hosts of a cluster, now or whenever it becomes free. NET64_OWNER reports each owner.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_claim_key(outbox: Option<&mut net64_outbox>, key: *const c_char) -> c_int {
-    // SAFETY: the contract.
-    unsafe { on_key(outbox, key, Outbox::claim_key) }
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or a C string.
+        let key = unsafe { key_text(key) }?;
+        Ok(out.claim_key(key)?)
+    })
 }
 
-/// Gives a key up, or stops waiting for it.
+/// Gives up a key that this node owns, or stops competing for one that it has claimed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_release_key(outbox: Option<&mut net64_outbox>, key: *const c_char) -> c_int {
-    let release = |out: &mut Outbox, key: &str| {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or a C string.
+        let key = unsafe { key_text(key) }?;
         out.release_key(key);
         Ok(())
-    };
-    // SAFETY: the contract.
-    unsafe { on_key(outbox, key, release) }
+    })
 }
 
 /// Asks for NET64_OWNER for each key that starts with the prefix and has an owner, and then for each change.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_watch_keys(outbox: Option<&mut net64_outbox>, prefix: *const c_char) -> c_int {
-    // SAFETY: the contract.
-    unsafe { on_key(outbox, prefix, Outbox::watch_keys) }
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or a C string.
+        let prefix = unsafe { key_text(prefix) }?;
+        Ok(out.watch_keys(prefix)?)
+    })
 }
 
-/// Undoes net64_watch_keys() with the same prefix.
+/// Undoes a call of net64_watch_keys() with the same prefix.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_unwatch_keys(outbox: Option<&mut net64_outbox>, prefix: *const c_char) -> c_int {
-    let unwatch = |out: &mut Outbox, prefix: &str| {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or a C string.
+        let prefix = unsafe { key_text(prefix) }?;
         out.unwatch_keys(prefix);
         Ok(())
-    };
-    // SAFETY: the contract.
-    unsafe { on_key(outbox, prefix, unwatch) }
+    })
 }

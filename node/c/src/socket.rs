@@ -1,4 +1,4 @@
-//! The layer in the shape of a socket.
+//! The layer that is used like a UDP socket.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::IntoRawFd;
@@ -7,44 +7,48 @@ use std::time::Duration;
 use libc::{sockaddr, socklen_t, ssize_t};
 use net64_node::Socket;
 
-use crate::boundary::{Failure, bytes, free, given, posix, read_address, write_address};
+use crate::boundary::{Failure, bytes, bytes_mut, free, non_null, read_address, value_or_errno, write_address};
 use crate::options::net64_options;
 
 /// Receives and sends fail with EAGAIN instead of waiting.
 pub const NET64_NONBLOCK: u32 = 1;
-/// Only net64_socket_accept() accepts a client. Until then a send of more than three times what it has sent fails with EACCES,
-/// and one to an address that has no session with ENOTCONN.
+/// Only net64_socket_accept() accepts a client. Until a client is accepted, sending it more than three times as much as it
+/// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN.
 pub const NET64_MANUAL_ACCEPT: u32 = 2;
-/// Sends wait for net64_socket_flush(), or until a receive has used up its batch.
+/// Sends are held back until net64_socket_flush(), or until a receive has to fetch more packets from the router.
 pub const NET64_BUFFERED: u32 = 4;
 
 /// Stands in for a bound UDP socket. Each datagram is copied once.
 pub struct net64_socket(Socket);
 
-/// Attaches to the router, waiting for one if need be. Returns null if that fails.
+/// Attaches to the router, and returns a socket, or null if that fails. If no router is running, this waits for one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_socket_open(options: Option<&net64_options>) -> Option<Box<net64_socket>> {
-    // SAFETY: the contract.
-    posix(None, || Ok(Some(Box::new(net64_socket(unsafe { given(options)?.builder() }?.socket()?)))))
+    value_or_errno(None, || {
+        // SAFETY: the caller's options hold only null pointers and C strings.
+        let socket = unsafe { non_null(options)?.builder() }?.socket()?;
+        Ok(Some(Box::new(net64_socket(socket))))
+    })
 }
 
-/// Gives the port up. No other thread may be using the socket. Null does nothing.
+/// Frees a socket, and gives its port up. No other thread may be using the socket. A null pointer does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_free(socket: Option<Box<net64_socket>>) {
     free(socket);
 }
 
+/// Runs a call on a socket, and returns zero, or -1 with `errno` set.
 fn on_socket(socket: Option<&net64_socket>, call: impl FnOnce(&Socket) -> Result<(), Failure>) -> c_int {
-    posix(-1, || call(&given(socket)?.0).map(|()| 0))
+    value_or_errno(-1, || call(&non_null(socket)?.0).map(|()| 0))
 }
 
-/// The port that it serves.
+/// Returns the port that the socket serves.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_port(socket: Option<&net64_socket>) -> c_int {
-    posix(-1, || Ok(given(socket)?.0.port().into()))
+    value_or_errno(-1, || Ok(non_null(socket)?.0.port().into()))
 }
 
-/// Sets NET64_NONBLOCK, NET64_MANUAL_ACCEPT and NET64_BUFFERED, all at once.
+/// Sets the socket's flags to any combination of NET64_NONBLOCK, NET64_MANUAL_ACCEPT and NET64_BUFFERED.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_set_flags(socket: Option<&net64_socket>, flags: u32) -> c_int {
     on_socket(socket, |socket| {
@@ -57,22 +61,21 @@ pub extern "C" fn net64_socket_set_flags(socket: Option<&net64_socket>, flags: u
     })
 }
 
-/// Has a receive fail with EAGAIN after this long. Zero is never.
+/// Makes a receive fail with EAGAIN once it has waited this long. Zero means that it waits for ever.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_set_read_timeout(socket: Option<&net64_socket>, microseconds: u64) -> c_int {
-    on_socket(socket, |socket| {
-        Ok(socket.set_read_timeout((microseconds > 0).then(|| Duration::from_micros(microseconds)))?)
-    })
+    let timeout = (microseconds > 0).then_some(Duration::from_micros(microseconds));
+    on_socket(socket, |socket| Ok(socket.set_read_timeout(timeout)?))
 }
 
-/// A new descriptor for poll(), which is readable until a receive fails with EAGAIN. About ten times a second it is readable with
-/// nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
+/// Returns a new file descriptor for poll(), which stays readable until a receive fails with EAGAIN. About ten times a
+/// second it is readable with nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_descriptor(socket: Option<&net64_socket>) -> c_int {
-    posix(-1, || Ok(given(socket)?.0.descriptor()?.into_raw_fd()))
+    value_or_errno(-1, || Ok(non_null(socket)?.0.descriptor()?.into_raw_fd()))
 }
 
-/// As recvfrom(), except that no signal interrupts it. `from` and `from_len` may both be null.
+/// Receives a datagram as recvfrom() does, except that no signal interrupts it. `from` and `from_len` may both be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_recvfrom(
     socket: Option<&net64_socket>,
@@ -81,22 +84,21 @@ pub unsafe extern "C" fn net64_recvfrom(
     from: *mut sockaddr,
     from_len: Option<&mut socklen_t>,
 ) -> ssize_t {
-    posix(-1, || {
-        let from_len = (!from.is_null()).then(|| given(from_len)).transpose()?;
-        // SAFETY: the contract.
-        let len = unsafe { bytes(buffer, len) }?.len();
-        // SAFETY: the contract. The bytes are only written, so they need not be initialised.
-        let buffer = if len == 0 { &mut [] } else { unsafe { std::slice::from_raw_parts_mut(buffer.cast(), len) } };
-        let (len, peer) = given(socket)?.0.recv_from(buffer)?;
+    value_or_errno(-1, || {
+        let from_len = if from.is_null() { None } else { Some(non_null(from_len)?) };
+        // SAFETY: the caller passes null, or `len` writable bytes at `buffer`.
+        let buffer = unsafe { bytes_mut(buffer, len) }?;
+
+        let (len, peer) = non_null(socket)?.0.recv_from(buffer)?;
         if let Some(from_len) = from_len {
-            // SAFETY: the contract.
+            // SAFETY: `from` is not null, so the caller has `from_len` writable bytes there.
             *from_len = unsafe { write_address(peer, from, *from_len) };
         }
         Ok(len as ssize_t)
     })
 }
 
-/// As sendto(). To an address that has no session it sends first, and the replies come to this socket.
+/// Sends a datagram as sendto() does. If the address has no session this opens one, and the replies come to this socket.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_sendto(
     socket: Option<&net64_socket>,
@@ -105,13 +107,18 @@ pub unsafe extern "C" fn net64_sendto(
     to: *const sockaddr,
     to_len: socklen_t,
 ) -> ssize_t {
-    // SAFETY: the contract.
-    let to = unsafe { read_address(to, to_len) };
-    // SAFETY: the contract.
-    posix(-1, || Ok(given(socket)?.0.send_to(unsafe { bytes(payload, len) }?, to?)? as ssize_t))
+    value_or_errno(-1, || {
+        let socket = &non_null(socket)?.0;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        // SAFETY: the caller passes null, or `to_len` bytes at `to`.
+        let to = unsafe { read_address(to, to_len) }?;
+        Ok(socket.send_to(payload, to)? as ssize_t)
+    })
 }
 
-/// The same for an address that you trust, such as a master server's. It is accepted, even with NET64_MANUAL_ACCEPT.
+/// Sends a datagram to an address that you trust, such as a master server's. The session with that address is opened if
+/// need be and accepted, even with NET64_MANUAL_ACCEPT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_socket_send_first(
     socket: Option<&net64_socket>,
@@ -120,10 +127,14 @@ pub unsafe extern "C" fn net64_socket_send_first(
     to: *const sockaddr,
     to_len: socklen_t,
 ) -> ssize_t {
-    // SAFETY: the contract.
-    let to = unsafe { read_address(to, to_len) };
-    // SAFETY: the contract.
-    posix(-1, || Ok(given(socket)?.0.send_first(unsafe { bytes(payload, len) }?, to?)? as ssize_t))
+    value_or_errno(-1, || {
+        let socket = &non_null(socket)?.0;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        // SAFETY: the caller passes null, or `to_len` bytes at `to`.
+        let to = unsafe { read_address(to, to_len) }?;
+        Ok(socket.send_first(payload, to)? as ssize_t)
+    })
 }
 
 /// Declares that the client at this address is real, which keeps it safe from floods.
@@ -133,8 +144,11 @@ pub unsafe extern "C" fn net64_socket_accept(
     peer: *const sockaddr,
     peer_len: socklen_t,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_socket(socket, |socket| Ok(socket.accept(unsafe { read_address(peer, peer_len) }?)?))
+    on_socket(socket, |socket| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        Ok(socket.accept(peer)?)
+    })
 }
 
 /// Ends the session with this address, if there is one.
@@ -144,12 +158,19 @@ pub unsafe extern "C" fn net64_socket_close(
     peer: *const sockaddr,
     peer_len: socklen_t,
 ) -> c_int {
-    // SAFETY: the contract.
-    on_socket(socket, |socket| unsafe { read_address(peer, peer_len) }.map(|peer| socket.close(peer)))
+    on_socket(socket, |socket| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        socket.close(peer);
+        Ok(())
+    })
 }
 
 /// Hands buffered sends to the router.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_flush(socket: Option<&net64_socket>) -> c_int {
-    posix(-1, || given(socket).map(|socket| socket.0.flush()).map(|()| 0))
+    on_socket(socket, |socket| {
+        socket.flush();
+        Ok(())
+    })
 }

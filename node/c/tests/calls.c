@@ -1,4 +1,4 @@
-// Makes the calls that the examples do not, rightly and wrongly, against a router on loopback. The tests of `net64` run it.
+// Makes the calls that the examples do not, rightly and wrongly, against a router on loopback. The end-to-end tests run it.
 
 #include <arpa/inet.h>
 #include <assert.h>
@@ -9,6 +9,7 @@
 #include <string.h>
 #include <time.h>
 
+// Waits for the next event, which must be of this kind.
 static net64_event next(net64_inbox *inbox, uint32_t kind) {
     net64_event event;
     while (!net64_next(inbox, &event)) assert(net64_recv(inbox, -1) >= 0);
@@ -16,30 +17,41 @@ static net64_event next(net64_inbox *inbox, uint32_t kind) {
     return event;
 }
 
+// Fills the whole buffer with the context's first byte, and claims to have written three bytes.
 static size_t fill(void *context, void *buffer, size_t max_len) {
     memset(buffer, *(char *)context, max_len);
     return 3;
 }
 
+// Returns an ordinary UDP socket on loopback, and writes its address.
 static int client(struct sockaddr_in *address) {
     socklen_t len = sizeof *address;
     *address = (struct sockaddr_in){.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
     int fd = socket(AF_INET, SOCK_DGRAM, 0);
-    assert(bind(fd, (struct sockaddr *)address, len) == 0 && getsockname(fd, (struct sockaddr *)address, &len) == 0);
+    assert(bind(fd, (struct sockaddr *)address, len) == 0);
+    assert(getsockname(fd, (struct sockaddr *)address, &len) == 0);
     return fd;
 }
 
 static void refuses_bad_arguments(void) {
     net64_inbox *inbox;
     net64_outbox *out;
-    assert(net64_attach(NULL, &inbox, &out) == NET64_E_INVALID && !inbox && !out);
+    assert(net64_attach(NULL, &inbox, &out) == NET64_E_INVALID);
+    assert(!inbox);
+    assert(!out);
     assert(strstr(net64_last_error(), "null"));
     assert(net64_attach(&(net64_options){.wait = 9}, &inbox, &out) == NET64_E_INVALID);
     assert(net64_attach(&(net64_options){.reserved = {1}}, &inbox, &out) == NET64_E_INVALID);
     assert(net64_attach(&(net64_options){.control = "/dev/null/none", .timeout_ms = 1}, &inbox, &out) == NET64_E_SYSTEM);
-    assert(!net64_socket_open(&(net64_options){.port = 1}) && errno == ECONNREFUSED && strstr(net64_last_error(), "--port"));
-    assert(net64_recv(NULL, 0) == NET64_E_INVALID && !net64_next(NULL, NULL) && net64_flush(NULL) == NET64_E_INVALID);
-    assert(net64_recvfrom(NULL, NULL, 0, NULL, NULL) == -1 && errno == EINVAL && net64_id(NULL) == 0);
+    assert(!net64_socket_open(&(net64_options){.port = 1}));
+    assert(errno == ECONNREFUSED);
+    assert(strstr(net64_last_error(), "--port"));
+    assert(net64_recv(NULL, 0) == NET64_E_INVALID);
+    assert(!net64_next(NULL, NULL));
+    assert(net64_flush(NULL) == NET64_E_INVALID);
+    assert(net64_recvfrom(NULL, NULL, 0, NULL, NULL) == -1);
+    assert(errno == EINVAL);
+    assert(net64_id(NULL) == 0);
     net64_inbox_free(NULL);
     net64_outbox_free(NULL);
     net64_socket_free(NULL);
@@ -51,41 +63,58 @@ static void serves_events(void) {
     assert(net64_attach(&(net64_options){.pool = true, .name = "one"}, &inbox, &out) == 0);
     assert(net64_attach(&(net64_options){.pool = true, .name = "\xff"}, &other_inbox, &other) == 0);
     struct pollfd readable = {.fd = net64_inbox_descriptor(inbox), .events = POLLIN};
-    assert(net64_recv(inbox, 0) == 0 && net64_recv(inbox, 1) == 0);
+    assert(net64_recv(inbox, 0) == 0);
+    assert(net64_recv(inbox, 1) == 0);
 
     struct sockaddr_in address;
     socklen_t len = sizeof address;
     char buffer[16];
     int fd = client(&address);
     assert(net64_send_first(out, (struct sockaddr *)&address, 4, "", 0) == NET64_E_INVALID);
-    assert(net64_send_first(out, (struct sockaddr *)&address, len, NULL, 0) == 0 && net64_flush(out) == 0);
+    assert(net64_send_first(out, (struct sockaddr *)&address, len, NULL, 0) == 0);
+    assert(net64_flush(out) == 0);
     assert(poll(&readable, 1, -1) == 1);
     net64_event event = next(inbox, NET64_CONNECTED);
-    assert(event.peer_len == len && memcmp(&event.peer, &address, len) == 0);
+    assert(event.peer_len == len);
+    assert(memcmp(&event.peer, &address, len) == 0);
     assert(recvfrom(fd, buffer, sizeof buffer, 0, (struct sockaddr *)&address, &len) == 0);
-    assert(ntohs(address.sin_port) == net64_inbox_port(inbox) && sendto(fd, "hi", 2, 0, (struct sockaddr *)&address, len) == 2);
+    assert(ntohs(address.sin_port) == net64_inbox_port(inbox));
+    assert(sendto(fd, "hi", 2, 0, (struct sockaddr *)&address, len) == 2);
     event = next(inbox, NET64_PACKET);
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    assert(event.len == 2 && memcmp(event.data, "hi", 2) == 0 && (uint64_t)now.tv_sec - event.arrived_ns / 1000000000 < 60);
+    assert(event.len == 2);
+    assert(memcmp(event.data, "hi", 2) == 0);
+    assert((uint64_t)now.tv_sec - event.arrived_ns / 1000000000 < 60);
 
-    assert(net64_send(out, 0, "", 0) == NET64_E_CLOSED && net64_send(out, event.session, NULL, 1) == NET64_E_INVALID);
+    assert(net64_send(out, 0, "", 0) == NET64_E_CLOSED);
+    assert(net64_send(out, event.session, NULL, 1) == NET64_E_INVALID);
     assert(net64_send(out, event.session, "", (size_t)-1) == NET64_E_INVALID);
     assert(net64_send_with(out, event.session, (size_t)net64_max_payload(out) + 1, fill, "x") == NET64_E_TOO_LARGE);
     assert(net64_send_with(out, event.session, 2, fill, "x") == NET64_E_TOO_LARGE);
-    assert(net64_send_with(out, event.session, 10, fill, "x") == 0 && net64_send_vouched(out, event.session, "y", 1) == 0);
-    assert(net64_hand_off(out, event.session, "", 0) == NET64_E_HAND_OFF && net64_close(out, event.session) == 0 && net64_flush(out) == 0);
-    assert(recv(fd, buffer, sizeof buffer, 0) == 3 && memcmp(buffer, "xxx", 3) == 0 && recv(fd, buffer, sizeof buffer, 0) == 1);
+    assert(net64_send_with(out, event.session, 10, fill, "x") == 0);
+    assert(net64_send_vouched(out, event.session, "y", 1) == 0);
+    assert(net64_hand_off(out, event.session, "", 0) == NET64_E_HAND_OFF);
+    assert(net64_close(out, event.session) == 0);
+    assert(net64_flush(out) == 0);
+    assert(recv(fd, buffer, sizeof buffer, 0) == 3);
+    assert(memcmp(buffer, "xxx", 3) == 0);
+    assert(recv(fd, buffer, sizeof buffer, 0) == 1);
 
     uint64_t other_id = net64_id(other);
-    assert(net64_find(other, "one") == net64_id(out) && net64_find(out, "two") == 0 && net64_watch_node(out, 5) == NET64_E_NO_SUCH_NODE);
-    assert(net64_send_message(other, net64_id(out), "bye", 3) == 0 && net64_send_message(out, other_id, "", 0) == 0);
+    assert(net64_find(other, "one") == net64_id(out));
+    assert(net64_find(out, "two") == 0);
+    assert(net64_watch_node(out, 5) == NET64_E_NO_SUCH_NODE);
+    assert(net64_send_message(other, net64_id(out), "bye", 3) == 0);
+    assert(net64_send_message(out, other_id, "", 0) == 0);
     net64_inbox_free(other_inbox);
     net64_outbox_free(other);
     event = next(inbox, NET64_MESSAGE);
-    assert(event.node == other_id && event.len == 3);
+    assert(event.node == other_id);
+    assert(event.len == 3);
     event = next(inbox, NET64_NODE_LEFT);
-    assert(event.node == other_id && event.unread == 1);
+    assert(event.node == other_id);
+    assert(event.unread == 1);
     net64_inbox_free(inbox);
     net64_outbox_free(out);
 }
@@ -96,17 +125,27 @@ static void serves_as_a_socket(void) {
     socklen_t len = sizeof address, short_len = 4;
     char buffer[16];
     int fd = client(&address);
-    assert(net64_socket_set_flags(sock, 8) == -1 && net64_socket_set_flags(sock, NET64_MANUAL_ACCEPT | NET64_BUFFERED) == 0);
-    assert(net64_socket_set_read_timeout(sock, 1) == 0 && net64_recvfrom(sock, buffer, 1, NULL, NULL) == -1 && errno == EAGAIN);
-    assert(net64_sendto(sock, "a", 1, (struct sockaddr *)&address, len) == -1 && errno == ENOTCONN);
-    assert(net64_socket_send_first(sock, "a", 1, (struct sockaddr *)&address, len) == 1 && net64_socket_flush(sock) == 0);
+    assert(net64_socket_set_flags(sock, 8) == -1);
+    assert(net64_socket_set_flags(sock, NET64_MANUAL_ACCEPT | NET64_BUFFERED) == 0);
+    assert(net64_socket_set_read_timeout(sock, 1) == 0);
+    assert(net64_recvfrom(sock, buffer, 1, NULL, NULL) == -1);
+    assert(errno == EAGAIN);
+    assert(net64_sendto(sock, "a", 1, (struct sockaddr *)&address, len) == -1);
+    assert(errno == ENOTCONN);
+    assert(net64_socket_send_first(sock, "a", 1, (struct sockaddr *)&address, len) == 1);
+    assert(net64_socket_flush(sock) == 0);
     assert(recvfrom(fd, buffer, sizeof buffer, 0, (struct sockaddr *)&server, &len) == 1);
-    assert(sendto(fd, "long", 4, 0, (struct sockaddr *)&server, len) == 4 && net64_socket_set_read_timeout(sock, 0) == 0);
+    assert(sendto(fd, "long", 4, 0, (struct sockaddr *)&server, len) == 4);
+    assert(net64_socket_set_read_timeout(sock, 0) == 0);
     memset(&server, 0, sizeof server);
-    assert(net64_recvfrom(sock, buffer, 2, (struct sockaddr *)&server, &short_len) == 2 && short_len == len);
-    assert(server.sin_port == address.sin_port && server.sin_addr.s_addr == 0);
-    assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == 0 && net64_socket_close(sock, (struct sockaddr *)&address, len) == 0);
-    assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == -1 && errno == ENOTCONN);
+    assert(net64_recvfrom(sock, buffer, 2, (struct sockaddr *)&server, &short_len) == 2);
+    assert(short_len == len);
+    assert(server.sin_port == address.sin_port);
+    assert(server.sin_addr.s_addr == 0);
+    assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == 0);
+    assert(net64_socket_close(sock, (struct sockaddr *)&address, len) == 0);
+    assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == -1);
+    assert(errno == ENOTCONN);
     net64_socket_free(sock);
 }
 

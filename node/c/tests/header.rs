@@ -12,8 +12,10 @@ fn the_header_is_what_the_source_generates() {
     let config = cbindgen::Config::from_file(format!("{FOLDER}/cbindgen.toml")).unwrap();
     let bindings =
         cbindgen::Builder::new().with_config(config).with_src(format!("{FOLDER}/src/lib.rs")).generate().unwrap();
-    let (mut generated, path) = (Vec::new(), format!("{FOLDER}/include/net64.h"));
+    let mut generated = Vec::new();
     bindings.write(&mut generated);
+
+    let path = format!("{FOLDER}/include/net64.h");
     if std::env::var_os(net64_surface::BLESS).is_some() {
         fs::write(&path, &generated).unwrap();
     }
