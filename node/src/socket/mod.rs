@@ -6,13 +6,12 @@ mod writer;
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use crossbeam_utils::atomic::AtomicCell;
 use writer::Writer;
 
 use crate::inbox::Cursor;
@@ -47,7 +46,7 @@ pub struct Socket {
     writer: Mutex<Writer>,
     port: u16,
     /// Zero means that a receive waits for ever.
-    read_timeout_ns: AtomicCell<u64>,
+    read_timeout_ns: AtomicU64,
     is_nonblocking: AtomicBool,
     accepts_manually: AtomicBool,
     is_buffered: AtomicBool,
@@ -80,7 +79,7 @@ impl Socket {
             port: inbox.port(),
             reader: Mutex::new(Reader { inbox, cursor: None }),
             writer: Mutex::new(Writer::new(out)),
-            read_timeout_ns: AtomicCell::new(0),
+            read_timeout_ns: AtomicU64::new(0),
             is_nonblocking: AtomicBool::new(false),
             accepts_manually: AtomicBool::new(false),
             is_buffered: AtomicBool::new(false),
@@ -112,7 +111,8 @@ impl Socket {
         if timeout == Some(Duration::ZERO) {
             return Err(Error::Setting("a time-out cannot be zero: use `set_nonblocking`".to_owned()).into());
         }
-        self.read_timeout_ns.store(timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0));
+        let timeout_ns = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0);
+        self.read_timeout_ns.store(timeout_ns, Relaxed);
         Ok(())
     }
 
@@ -182,7 +182,7 @@ impl Socket {
 
     /// When a receive that starts to wait now should give up.
     fn read_deadline(&self) -> Option<Instant> {
-        match self.read_timeout_ns.load() {
+        match self.read_timeout_ns.load(Relaxed) {
             0 => None,
             timeout_ns => Instant::now().checked_add(Duration::from_nanos(timeout_ns)),
         }

@@ -1,7 +1,7 @@
 //! Unit-test a node on the router's own engine, with no router process, no root and no network.
 //!
-//! A [`Network`] holds the engine, the clients and the wire between them. Your node has the real SDK. Nothing happens but in
-//! [`Network::advance`], whose time is made up, so a test is quick, and the same seed gives the same run.
+//! A [`Network`] holds the engine, some clients and a simulated wire between them. Your node uses the real SDK. Time is
+//! simulated too, and passes only in [`Network::advance`]. So a test is quick, and the same seed gives the same run.
 //!
 //! ```
 //! use std::time::Duration;
@@ -25,7 +25,9 @@
 //!         }
 //!     }
 //!     out.flush();
-//!     echoes += std::iter::from_fn(|| network.recv(client)).count();
+//!     while network.recv(client).is_some() {
+//!         echoes += 1;
+//!     }
 //! }
 //! // A fifth is lost in each direction.
 //! assert!((340..430).contains(&echoes));
@@ -37,6 +39,7 @@
 
 #![warn(missing_docs)]
 
+mod nodes;
 mod router;
 mod wire;
 
@@ -45,56 +48,61 @@ use std::fmt;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use net64_engine::{Nanos, Placement, TokenPlace};
+use net64_abi::address::Address;
+use net64_engine::{Grant, Nanos, Placement, TokenPlace};
 use net64_node::{Builder, Node, NodeId};
 use router::Router;
 pub use wire::Conditions;
-use wire::Wire;
+use wire::{Wire, nanos};
 
-/// Expiry wants a turn this often.
+/// The engine must run at least this often, so that sessions expire on time.
 const LONGEST_STEP: Nanos = 31_250_000;
 
-/// A router, its clients, and the wire between them. As befits a test, its calls panic when they fail.
+/// A router, its clients, and the wire between them. It is meant for tests, so its calls panic when they fail.
 pub struct Network {
     router: Router,
     wire: Wire,
+    /// How many client addresses have been given out.
     clients: u32,
 }
 
 impl Network {
-    /// One with a perfect wire, and room for eight nodes on any ports. The first port is 7777.
+    /// Makes a network with a perfect wire, and room for eight nodes on any ports. The router's first port is 7777.
+    /// `seed` decides every random choice that the wire makes.
     pub fn new(seed: u64) -> Self {
         let router = Router::new().unwrap_or_else(|error| panic!("cannot make a router: {error}"));
         Self { router, wire: Wire::new(seed), clients: 0 }
     }
 
-    /// What the wire does to each datagram from now on, in both directions.
+    /// Sets what the wire does to each datagram from now on, in both directions.
     pub fn set_conditions(&mut self, conditions: Conditions) {
-        self.wire.conditions = conditions;
+        self.wire.set_conditions(conditions);
     }
 
-    /// As the router's `--placement prefix:BYTES`, for the nodes that attach from now on.
+    /// Places sessions by a token in the first `bytes` of each datagram, as the router's `--placement prefix:BYTES` does.
+    /// This applies to the nodes that attach from now on.
     pub fn route_by_prefix(&mut self, bytes: u8) {
         self.route_by(TokenPlace { bytes, is_suffix: false });
     }
 
-    /// The same for `suffix:BYTES`.
+    /// Places sessions by a token in the last `bytes` of each datagram, as the router's `--placement suffix:BYTES` does.
+    /// This applies to the nodes that attach from now on.
     pub fn route_by_suffix(&mut self, bytes: u8) {
         self.route_by(TokenPlace { bytes, is_suffix: true });
     }
 
     fn route_by(&mut self, place: TokenPlace) {
         assert!((1..=TokenPlace::MAX_BYTES).contains(&place.bytes), "a token has 1 to {} bytes", TokenPlace::MAX_BYTES);
-        self.router.pool.placement = Placement::Token(place);
+        self.router.set_placement(Placement::Token(place));
     }
 
-    /// As `net64 token add`.
+    /// Sends the clients that present `token` within `ttl` to `node`, as `net64 token add` does.
     #[track_caller]
     pub fn add_token(&mut self, node: NodeId, token: &[u8], ttl: Duration) {
         self.insert_token(node, token, ttl, false);
     }
 
-    /// As `net64 token add --single-use`.
+    /// Adds a token that can open only one session, as `net64 token add --single-use` does.
     #[track_caller]
     pub fn add_single_use_token(&mut self, node: NodeId, token: &[u8], ttl: Duration) {
         self.insert_token(node, token, ttl, true);
@@ -102,22 +110,26 @@ impl Network {
 
     #[track_caller]
     fn insert_token(&mut self, node: NodeId, token: &[u8], ttl: Duration, single_use: bool) {
-        let (now, ttl) = (self.wire.now, nanos(ttl));
-        if let Err(error) = self.router.add_token(node, token, now.saturating_add(ttl), single_use, now) {
+        let now = self.wire.now();
+        let expires = now.saturating_add(nanos(ttl));
+        let grant = Grant { node: Address::from_bits(node.to_bits()), expires, single_use };
+        if let Err(error) = self.router.add_token(token, grant, now) {
             panic!("cannot add the token: {error}");
         }
     }
 
-    /// Has `attach` finish a builder that leads to this network, with [`Builder::attach`] or [`Builder::socket`]. The node leaves
-    /// when that is dropped.
+    /// Attaches a node to this network.
+    ///
+    /// The closure is given a builder that leads here. It should add its settings, and end with [`Builder::attach`] or
+    /// [`Builder::socket`]. This returns what that call made, and the node leaves when you drop it.
     #[track_caller]
     pub fn attach<T: Send, E: fmt::Debug + Send>(&mut self, attach: impl FnOnce(Builder) -> Result<T, E> + Send) -> T {
         self.advance(Duration::ZERO);
-        let builder = Node::builder().control(self.router.control()).timeout(Duration::ZERO);
+        let builder = Node::builder().control(self.router.control_path()).timeout(Duration::ZERO);
         let attached = std::thread::scope(|scope| {
             let attaching = scope.spawn(|| attach(builder));
             while !attaching.is_finished() {
-                self.router.answer_caller();
+                self.router.accept_node();
             }
             attaching.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
@@ -126,16 +138,16 @@ impl Network {
 
     /// The nodes that are attached, in the order in which they came.
     pub fn nodes(&self) -> Vec<NodeId> {
-        self.router.nodes()
+        self.router.node_addresses().into_iter().map(|node| NodeId::from_bits(node.to_bits())).collect()
     }
 
-    /// An address that no client has had. Any other will do too, of either family.
+    /// Returns an address that no client has had yet. You may also make up addresses of your own, IPv4 or IPv6.
     pub fn client(&mut self) -> SocketAddr {
         self.clients += 1;
         (Ipv4Addr::from_bits(Ipv4Addr::new(198, 18, 0, 0).to_bits() + self.clients), 40_000).into()
     }
 
-    /// Puts a client's datagram for a port on the wire.
+    /// Puts a datagram from `client` to the router's `port` on the wire.
     #[track_caller]
     pub fn send(&mut self, client: SocketAddr, port: u16, payload: &[u8]) {
         assert!(
@@ -143,29 +155,30 @@ impl Network {
             "a router takes no datagram of {} bytes",
             payload.len()
         );
-        self.wire.put(client, Some(port), payload.to_vec());
+        self.wire.send_to_router(client, port, payload.to_vec());
     }
 
-    /// The next datagram that has reached an address.
+    /// Takes the next datagram that has reached `client`, if there is one.
     pub fn recv(&mut self, client: SocketAddr) -> Option<Vec<u8>> {
-        self.wire.arrived.get_mut(&client)?.pop_front()
+        self.wire.take_for_client(client)
     }
 
-    /// Lets time pass. The router does all that nodes have flushed, and datagrams that are due arrive. It may be zero.
+    /// Lets simulated time pass. The router carries out all that the nodes have flushed, and the datagrams that are due
+    /// arrive. `time` may be zero.
     pub fn advance(&mut self, time: Duration) {
-        let end = self.wire.now.saturating_add(nanos(time));
+        let end = self.wire.now().saturating_add(nanos(time));
         loop {
             while self.router.turn(&mut self.wire) {}
-            if self.wire.now == end {
+            if self.wire.now() == end {
                 return;
             }
-            self.wire.now = end.min(self.wire.now + LONGEST_STEP).min(self.wire.next_due().unwrap_or(end));
+            self.wire.advance_towards(end.min(self.wire.now() + LONGEST_STEP));
         }
     }
 
-    /// How much time has passed.
+    /// How much simulated time has passed.
     pub fn elapsed(&self) -> Duration {
-        Duration::from_nanos(self.wire.now)
+        Duration::from_nanos(self.wire.now())
     }
 
     /// How many sessions are accepted.
@@ -173,19 +186,16 @@ impl Network {
         self.router.engine().session_counts().accepted
     }
 
-    /// How many are pending.
+    /// How many sessions are pending.
     pub fn pending_sessions(&self) -> u32 {
         self.router.engine().session_counts().pending
     }
 
-    /// What the router has dropped, by the reasons of `net64 status`. The wire's losses are not among them.
+    /// How many packets the router has dropped, under each of the reasons that `net64 status` shows. What the wire has
+    /// lost is not counted.
     pub fn drops(&mut self) -> BTreeMap<&'static str, u64> {
         self.router.drops()
     }
-}
-
-fn nanos(time: Duration) -> Nanos {
-    time.as_nanos().try_into().unwrap_or(Nanos::MAX)
 }
 
 impl fmt::Debug for Network {

@@ -1,4 +1,5 @@
-//! The engine, with the least of a daemon: one loop that runs when it is called, and a socket at which nodes attach.
+//! The engine, with as little of a daemon as it needs: one loop that runs when it is called, and a socket at which nodes
+//! attach.
 
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -12,86 +13,98 @@ use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, 
 use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
-    DropReason, Egress, Engine, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy,
-    Roster, Shared, Sizes, Transmit, Wake,
+    DropReason, Egress, Engine, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Placement, Policy,
+    PoolPolicy, Roster, Shared, Sizes, Transmit, Wake,
 };
-use net64_node::NodeId;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shm_ring::Segment;
 use tempfile::TempDir;
 
-use crate::wire::Wire;
+use crate::nodes::{AttachedNode, MAX_NODES, Nodes};
+use crate::wire::{ToRouter, Wire};
 
-const SIZES: Sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 16_384, loops: 1, kernel_frames: 0 };
-const FIRST_PORT: u16 = 7777;
+const SIZES: Sizes =
+    Sizes { max_nodes: MAX_NODES, node_frames: None, max_sessions: 16_384, loops: 1, kernel_frames: 0 };
 
-type Outcome<T> = Result<T, Box<dyn Error>>;
+const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+const ACCEPT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
+type Result<T> = std::result::Result<T, Box<dyn Error>>;
+
+/// What the loop borrows.
+struct Resources {
+    engine: Engine,
+    umem: Umem,
+}
+
+/// The router's one receive loop, and its TX worker.
 struct Loop<'a> {
     ingress: Ingress<'a>,
     egress: Egress<'a>,
 }
 
+impl<'a> Loop<'a> {
+    fn new(Resources { engine, umem }: &'a Resources) -> Result<Self> {
+        Ok(Self { ingress: engine.ingress(0, umem.memory())?, egress: engine.egress(0, umem.memory(), None) })
+    }
+}
+
 self_cell::self_cell! {
     struct Core {
-        owner: (Engine, Umem),
+        owner: Resources,
         #[not_covariant]
         dependent: Loop,
     }
 }
 
-struct Guest {
-    lane_config: LaneConfig,
-    shares_port: bool,
-    /// Until it has hung up.
-    connection: Option<OwnedFd>,
-}
-
 pub(crate) struct Router {
     core: Core,
-    /// For the nodes to come.
-    pub(crate) pool: PoolPolicy,
-    guests: BTreeMap<NodeSlot, Guest>,
-    generation: u32,
+    /// The policy for the nodes that attach from now on.
+    pool: PoolPolicy,
+    nodes: Nodes,
     roster: Roster,
     listener: OwnedFd,
     folder: TempDir,
 }
 
 impl Router {
-    pub(crate) fn new() -> Outcome<Self> {
+    pub(crate) fn new() -> Result<Self> {
         let layout = Layout::new(SIZES)?;
-        let engine =
-            Engine::new(layout, Policy { max_tokens: SIZES.max_sessions, ..Policy::default() }, Shared::default())?;
-        let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
-        let core = Core::try_new((engine, umem), |(engine, umem)| {
-            engine
-                .ingress(0, umem.memory())
-                .map(|ingress| Loop { ingress, egress: engine.egress(0, umem.memory(), None) })
-        })?;
-        let listener =
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let pool = PoolPolicy { stall_timeout: None, stale_after: None, ..PoolPolicy::default() };
-        let (guests, roster, folder) = (BTreeMap::new(), Roster::default(), TempDir::with_prefix("net64-")?);
-        let router = Self { core, pool, guests, generation: 0, roster, listener, folder };
-        rustix::net::bind(&router.listener, &SocketAddrUnix::new(router.control())?)?;
-        rustix::net::listen(&router.listener, 8)?;
+        let policy = Policy { max_tokens: SIZES.max_sessions, ..Policy::default() };
+        let resources = Resources {
+            engine: Engine::new(layout, policy, Shared::default())?,
+            umem: Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?,
+        };
+        let router = Self {
+            core: Core::try_new(resources, |resources| Loop::new(resources))?,
+            pool: PoolPolicy { stall_timeout: None, stale_after: None, ..PoolPolicy::default() },
+            nodes: Nodes::default(),
+            roster: Roster::default(),
+            listener: rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?,
+            folder: TempDir::with_prefix("net64-")?,
+        };
+        rustix::net::bind(&router.listener, &SocketAddrUnix::new(router.control_path())?)?;
+        rustix::net::listen(&router.listener, MAX_NODES.into())?;
         Ok(router)
     }
 
-    pub(crate) fn control(&self) -> PathBuf {
+    pub(crate) fn control_path(&self) -> PathBuf {
         self.folder.path().join("control")
     }
 
     pub(crate) fn engine(&self) -> &Engine {
-        &self.core.borrow_owner().0
+        &self.core.borrow_owner().engine
     }
 
-    /// Attaches a node, if one calls within a millisecond.
-    pub(crate) fn answer_caller(&mut self) {
-        let millisecond = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
-        if is_ready(&self.listener, PollFlags::IN, Some(&millisecond))
+    /// Sets the placement for the nodes that attach from now on.
+    pub(crate) fn set_placement(&mut self, placement: Placement) {
+        self.pool.placement = placement;
+    }
+
+    /// Attaches or refuses a node, if one connects within a millisecond.
+    pub(crate) fn accept_node(&mut self) {
+        if is_ready(&self.listener, PollFlags::IN, Some(&ACCEPT_TIMEOUT))
             && let Ok(connection) = rustix::net::accept_with(&self.listener, SocketFlags::CLOEXEC)
             && is_ready(&connection, PollFlags::IN, None)
             && let Ok(Some(request)) = handshake::read_request(connection.as_fd())
@@ -101,117 +114,95 @@ impl Router {
         }
     }
 
-    fn attach(
-        &mut self,
-        connection: &OwnedFd,
-        NodeRequest { pool: shares_port, port, listed_name, draining, .. }: NodeRequest,
-    ) -> Outcome<()> {
-        let present = || self.guests.values().filter(|guest| guest.connection.is_some());
-        let is_free =
-            |&port: &u16| present().all(|guest| guest.lane_config.port != port || (shares_port && guest.shares_port));
-        let ports = if port == 0 { FIRST_PORT..=u16::MAX } else { port..=port };
-        let port = ports.into_iter().find(is_free).ok_or_else(|| format!("another node has port {port}"))?;
-        let slot =
-            (0..SIZES.max_nodes).find(|slot| !self.guests.contains_key(slot)).ok_or("there are eight nodes already")?;
-        self.generation += 1;
-        let lane_config = LaneConfig {
-            name: listed_name,
-            pool: self.pool,
-            ..LaneConfig::new(Address::node(0, slot.into(), self.generation), port)
-        };
+    fn attach(&mut self, connection: &OwnedFd, request: NodeRequest) -> Result<()> {
+        let port = self.nodes.choose_port(request.port, request.pool)?;
+        let (slot, address) = self.nodes.choose_slot()?;
+        let config = LaneConfig { name: request.listed_name, pool: self.pool, ..LaneConfig::new(address, port) };
 
-        let (engine, umem) = self.core.borrow_owner();
-        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &lane_config))?;
-        let Lanes { mut inboxes, mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &lane_config)?;
+        let Resources { engine, umem } = self.core.borrow_owner();
+        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &config))?;
+        let Lanes { mut inboxes, mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &config)?;
         let send_area = umem.lease_send_area(slot.into())?;
-        // It stands for the presence and the doorbells, none of which this router looks at.
-        let unheard = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let [unheard, bell] = [unheard.as_fd(), waker.eventfd.as_fd()];
-        let descriptors = [umem.receive_area(), send_area.as_fd(), lanes.as_fd(), unheard, bell, unheard, unheard];
-        self.roster.add(&lane_config, segment, welcome.roster_offset, waker.clone());
+        self.roster.add(&config, segment, welcome.roster_offset, waker.clone());
+
+        // One eventfd stands in for the presence and both doorbells, none of which this router looks at.
+        let unused = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        let unused = unused.as_fd();
+        let bell = waker.eventfd.as_fd();
+        let descriptors = [umem.receive_area(), send_area.as_fd(), lanes.as_fd(), unused, bell, unused, unused];
         handshake::welcome(connection.as_fd(), welcome, &descriptors)?;
+
         self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
             egress.attach(outboxes.remove(0));
             ingress.attach(inboxes.remove(0));
-            ingress.set_draining(slot, draining);
+            ingress.set_draining(slot, request.draining);
         });
-        self.guests.insert(slot, Guest { lane_config, shares_port, connection: Some(connection.try_clone()?) });
+        let connection = Some(connection.try_clone()?);
+        self.nodes.insert(slot, AttachedNode { config, is_in_pool: request.pool, connection });
         Ok(())
     }
 
-    pub(crate) fn nodes(&self) -> Vec<NodeId> {
-        let mut nodes = Vec::from_iter(
-            self.guests.values().filter(|guest| guest.connection.is_some()).map(|guest| guest.lane_config.address),
-        );
-        nodes.sort_by_key(|node| node.generation());
-        nodes.into_iter().map(|node| NodeId::from_bits(node.to_bits())).collect()
+    /// The addresses of the nodes that are attached, in the order in which they came.
+    pub(crate) fn node_addresses(&self) -> Vec<Address> {
+        self.nodes.addresses()
     }
 
-    pub(crate) fn add_token(
-        &self,
-        node: NodeId,
-        token: &[u8],
-        expires: Nanos,
-        single_use: bool,
-        now: Nanos,
-    ) -> Outcome<()> {
-        let node = Address::from_bits(node.to_bits());
-        let guest =
-            self.guests.values().find(|guest| guest.lane_config.address == node).ok_or("there is no such node")?;
-        let place = guest
-            .lane_config
-            .pool
-            .placement
-            .token()
-            .ok_or("call `route_by_prefix` or `route_by_suffix` before `attach`")?;
-        let has_left = |node: Address| !self.nodes().contains(&NodeId::from_bits(node.to_bits()));
-        Ok(self.engine().grant(
-            guest.lane_config.port,
-            place,
-            token,
-            Grant { node, expires, single_use },
-            has_left,
-            now,
-        )?)
+    pub(crate) fn add_token(&self, token: &[u8], grant: Grant, now: Nanos) -> Result<()> {
+        let config = self.nodes.config_of(grant.node).ok_or("there is no such node")?;
+        let place =
+            config.pool.placement.token().ok_or("call `route_by_prefix` or `route_by_suffix` before `attach`")?;
+        let attached = self.nodes.addresses();
+        let has_left = |node| !attached.contains(&node);
+        Ok(self.engine().grant(config.port, place, token, grant, has_left, now)?)
     }
 
-    /// Returns whether anything happened.
+    /// Runs one turn of the loop, and returns whether another turn may find more to do.
     pub(crate) fn turn(&mut self, wire: &mut Wire) -> bool {
-        let (now, Self { core, guests, roster, .. }) = (wire.now, self);
-        core.with_dependent_mut(|(_, umem), Loop { ingress, egress }| {
-            let exit = &mut Exit { wire, memory: umem.memory() };
+        let now = wire.now();
+        let Self { core, nodes, roster, .. } = self;
+        core.with_dependent_mut(|Resources { umem, .. }, Loop { ingress, egress }| {
+            let kernel = &mut SimulatedKernel { wire, memory: umem.memory() };
             ingress.reclaim();
-            let busy = ingress.run_commands(exit, now);
-            let mut busy = busy | egress.send(exit);
+            let mut is_busy = ingress.run_commands(kernel, now);
+            is_busy |= egress.send(kernel);
             egress.report_completed();
-            while let Some((client, port, payload)) = exit.wire.land() {
-                receive(ingress, umem.memory(), Flow::new(client, (server_for(client), port).into()), &payload, now);
+
+            while let Some(datagram) = kernel.wire.take_for_router() {
+                receive(ingress, umem.memory(), &datagram, now);
             }
             ingress.expire(now);
-            guests.retain(|&slot, Guest { connection, .. }| {
-                if !busy
-                    && connection.take_if(|it| is_ready(it, PollFlags::RDHUP, Some(&Timespec::default()))).is_some()
-                {
-                    ingress.withdraw(slot, exit, now);
+
+            nodes.retain(|slot, node| {
+                // A node is withdrawn only in a quiet turn, so that all that it flushed has been carried out.
+                if !is_busy && node.connection.as_ref().is_some_and(has_hung_up) {
+                    node.connection = None;
+                    ingress.withdraw(slot, kernel, now);
                     egress.withdraw(slot);
                     ingress.end_sessions(slot, now);
-                    busy = true;
+                    is_busy = true;
                 }
-                if connection.is_some() || ingress.has_business(slot) {
+                if node.connection.is_some() || ingress.has_business(slot) {
                     return true;
                 }
                 roster.remove(slot);
-                umem.is_leased(slot.into()) || egress.detach(slot).and(ingress.detach(slot)).is_none()
+                if umem.is_leased(slot.into()) {
+                    return true;
+                }
+                let has_left_egress = egress.detach(slot).is_some();
+                let has_left_ingress = ingress.detach(slot).is_some();
+                !(has_left_egress && has_left_ingress)
             });
+
             ingress.publish(|wake| match wake {
                 Wake::Node(waker) => waker.notify(),
-                Wake::Corrupt(node) => exit.corrupt(node),
+                Wake::Corrupt(node) => kernel.corrupt(node),
                 Wake::Loop(_) => {}
             });
-            busy
+            is_busy
         })
     }
 
+    /// The count for each reason for which anything has been dropped.
     pub(crate) fn drops(&mut self) -> BTreeMap<&'static str, u64> {
         self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
             let count = |&reason: &DropReason| {
@@ -226,6 +217,11 @@ fn is_ready(socket: &OwnedFd, flags: PollFlags, timeout: Option<&Timespec>) -> b
     rustix::io::retry_on_intr(|| rustix::event::poll(&mut [PollFd::new(socket, flags)], timeout)) == Ok(1)
 }
 
+fn has_hung_up(connection: &OwnedFd) -> bool {
+    is_ready(connection, PollFlags::RDHUP, Some(&NO_WAIT))
+}
+
+/// The router's own address, in the client's family.
 fn server_for(client: SocketAddr) -> IpAddr {
     match client.ip().to_canonical() {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
@@ -233,42 +229,50 @@ fn server_for(client: SocketAddr) -> IpAddr {
     }
 }
 
-fn receive(ingress: &mut Ingress<'_>, memory: Memory<'_>, flow: Flow, payload: &[u8], now: Nanos) {
-    let (len, (frames, large_buffers)) = (payload.len() as u32, ingress.free_places());
-    let place = if SOCKET_HEADROOM + len <= FRAME_BYTES { frames.pop() } else { large_buffers.pop() };
-    let offset = place.expect("a loop has more places than its nodes can hold") + SOCKET_HEADROOM;
-    memory.write_bytes(offset, payload);
+/// Copies a datagram to a free buffer, as a socket would, and gives it to the engine.
+fn receive(ingress: &mut Ingress<'_>, memory: Memory<'_>, datagram: &ToRouter, now: Nanos) {
+    let len = datagram.payload.len() as u32;
+    let (frames, large_buffers) = ingress.free_places();
+    let buffer = if SOCKET_HEADROOM + len <= FRAME_BYTES { frames.pop() } else { large_buffers.pop() };
+    let offset = buffer.expect("a loop has more buffers than its nodes can hold") + SOCKET_HEADROOM;
+    memory.write_bytes(offset, &datagram.payload).expect("a buffer lies within the frames");
+
+    let flow = Flow::new(datagram.client, (server_for(datagram.client), datagram.port).into());
     ingress.receive_datagrams(&[Datagram { flow, scope: 0, payload: Span { offset, len } }], now);
 }
 
-struct Exit<'a> {
+/// Takes the place of the kernel's sockets, and puts what the engine sends on the wire.
+struct SimulatedKernel<'a> {
     wire: &'a mut Wire,
     memory: Memory<'a>,
 }
 
-impl Kernel for Exit<'_> {
+impl Kernel for SimulatedKernel<'_> {
     fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
         Some((server_for(peer).into(), 0))
     }
 
     fn send(&mut self, _: NodeSlot, Datagram { flow, payload, .. }: Datagram) -> bool {
         let mut bytes = vec![0; payload.len as usize];
-        self.memory.read_bytes(payload.offset, &mut bytes);
-        self.wire.put((IpAddr::from(flow.peer_ip), flow.peer_port).into(), None, bytes);
+        self.memory.read_bytes(payload.offset, &mut bytes).expect("the engine has checked the payload's bounds");
+        self.wire.send_to_client((IpAddr::from(flow.peer_ip), flow.peer_port).into(), bytes);
         true
     }
 }
 
-impl Transmit for Exit<'_> {
+impl Transmit for SimulatedKernel<'_> {
     fn room(&self) -> usize {
         usize::MAX
     }
 
-    /// An egress that has no Ethernet makes no frames.
+    /// An egress that has no Ethernet makes no frames, so there is never anything to submit.
     fn submit(&mut self, _: &[Span]) {}
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
-        Written { sent: datagrams.iter().filter(|&&datagram| self.send(node, datagram)).count(), failed: 0 }
+        for &datagram in datagrams {
+            self.send(node, datagram);
+        }
+        Written { sent: datagrams.len(), failed: 0 }
     }
 
     fn corrupt(&mut self, _: NodeSlot) {

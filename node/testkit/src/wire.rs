@@ -1,4 +1,4 @@
-//! What lies between the clients and the router.
+//! The simulated wire between the clients and the router.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
@@ -6,12 +6,10 @@ use std::time::Duration;
 
 use net64_engine::Nanos;
 
-use crate::nanos;
+/// The most by which a reordered datagram is held back: two ticks at 60 Hz.
+const MAX_REORDER_DELAY: Nanos = 35_000_000;
 
-/// How much longer a datagram that is reordered takes, at most: two ticks at 60 Hz.
-const DETOUR: Nanos = 35_000_000;
-
-/// How bad the wire is. It starts perfect.
+/// How the wire mistreats datagrams. Each chance is from 0 to 1, and applies to each datagram on its own.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[must_use]
 pub struct Conditions {
@@ -29,88 +27,142 @@ fn checked(chance: f64) -> f64 {
 }
 
 impl Conditions {
-    /// No loss and no delay.
+    /// The conditions of a perfect wire, with no loss and no delay.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The chance that a datagram is lost.
+    /// Sets the chance that a datagram is lost.
     #[track_caller]
     pub fn loss(self, chance: f64) -> Self {
         Self { loss: checked(chance), ..self }
     }
 
-    /// The chance that it comes twice.
+    /// Sets the chance that a datagram arrives twice.
     #[track_caller]
     pub fn duplicate(self, chance: f64) -> Self {
         Self { duplication: checked(chance), ..self }
     }
 
-    /// The chance that it takes up to 35 ms longer, so that later ones overtake it.
+    /// Sets the chance that a datagram takes up to 35 ms longer, so that later ones overtake it.
     #[track_caller]
     pub fn reorder(self, chance: f64) -> Self {
         Self { reordering: checked(chance), ..self }
     }
 
-    /// The time that it takes one way.
+    /// Sets the time that a datagram takes one way.
     pub fn delay(self, delay: Duration) -> Self {
         Self { delay, ..self }
     }
 
-    /// It takes up to this much more, at random, which reorders too.
+    /// Adds a random time of up to `jitter` to each datagram's delay. This reorders datagrams too.
     pub fn jitter(self, jitter: Duration) -> Self {
         Self { jitter, ..self }
     }
 }
 
+/// A datagram from a client to one of the router's ports.
 #[derive(Clone)]
-struct Flight {
-    client: SocketAddr,
-    /// The router's port, if it goes that way.
-    to_port: Option<u16>,
-    payload: Vec<u8>,
+pub(crate) struct ToRouter {
+    pub(crate) client: SocketAddr,
+    pub(crate) port: u16,
+    pub(crate) payload: Vec<u8>,
 }
 
+#[derive(Clone)]
+enum InFlight {
+    ToRouter(ToRouter),
+    ToClient { client: SocketAddr, payload: Vec<u8> },
+}
+
+/// Datagrams arrive by when they are due, and then in the order in which they were sent.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct ArrivalOrder {
+    due: Nanos,
+    sequence: u64,
+}
+
+/// The datagrams that are on their way, those that wait for a client to read them, and the simulated clock.
 pub(crate) struct Wire {
-    pub(crate) now: Nanos,
-    pub(crate) conditions: Conditions,
+    now: Nanos,
+    conditions: Conditions,
     random: fastrand::Rng,
-    /// By when each is due, and then in the order of sending.
-    flights: BTreeMap<(Nanos, u64), Flight>,
-    sent: u64,
-    pub(crate) arrived: BTreeMap<SocketAddr, VecDeque<Vec<u8>>>,
+    in_flight: BTreeMap<ArrivalOrder, InFlight>,
+    next_sequence: u64,
+    unread: BTreeMap<SocketAddr, VecDeque<Vec<u8>>>,
 }
 
 impl Wire {
     pub(crate) fn new(seed: u64) -> Self {
-        let (conditions, random) = (Conditions::new(), fastrand::Rng::with_seed(seed));
-        Self { now: 0, conditions, random, flights: BTreeMap::new(), sent: 0, arrived: BTreeMap::new() }
-    }
-
-    pub(crate) fn put(&mut self, client: SocketAddr, to_port: Option<u16>, payload: Vec<u8>) {
-        let Conditions { loss, duplication, reordering, delay, jitter } = self.conditions;
-        let copies = if self.random.f64() < loss { 0 } else { 1 + usize::from(self.random.f64() < duplication) };
-        for flight in std::iter::repeat_n(Flight { client, to_port, payload }, copies) {
-            let detour = if self.random.f64() < reordering { self.random.u64(1..=DETOUR) } else { 0 };
-            let parts = [nanos(delay), self.random.u64(..=nanos(jitter)), detour];
-            self.sent += 1;
-            self.flights.insert((parts.into_iter().fold(self.now, Nanos::saturating_add), self.sent), flight);
+        Self {
+            now: 0,
+            conditions: Conditions::new(),
+            random: fastrand::Rng::with_seed(seed),
+            in_flight: BTreeMap::new(),
+            next_sequence: 0,
+            unread: BTreeMap::new(),
         }
     }
 
-    pub(crate) fn next_due(&self) -> Option<Nanos> {
-        self.flights.first_key_value().map(|(&(due, _), _)| due)
+    pub(crate) fn set_conditions(&mut self, conditions: Conditions) {
+        self.conditions = conditions;
     }
 
-    /// Lands what is due, up to the next datagram for the router, and returns that.
-    pub(crate) fn land(&mut self) -> Option<(SocketAddr, u16, Vec<u8>)> {
-        loop {
-            let Flight { client, to_port, payload } =
-                self.flights.first_entry().filter(|it| it.key().0 <= self.now)?.remove();
-            match to_port {
-                Some(port) => return Some((client, port, payload)),
-                None => self.arrived.entry(client).or_default().push_back(payload),
+    pub(crate) fn now(&self) -> Nanos {
+        self.now
+    }
+
+    /// Moves the clock to `limit`, or to when the next datagram is due if that is sooner.
+    pub(crate) fn advance_towards(&mut self, limit: Nanos) {
+        self.now = self.in_flight.first_key_value().map_or(limit, |(next, _)| next.due.min(limit));
+    }
+
+    pub(crate) fn send_to_router(&mut self, client: SocketAddr, port: u16, payload: Vec<u8>) {
+        self.send(InFlight::ToRouter(ToRouter { client, port, payload }));
+    }
+
+    pub(crate) fn send_to_client(&mut self, client: SocketAddr, payload: Vec<u8>) {
+        self.send(InFlight::ToClient { client, payload });
+    }
+
+    fn send(&mut self, datagram: InFlight) {
+        let Conditions { loss, duplication, reordering, delay, jitter } = self.conditions;
+        if self.happens(loss) {
+            return;
+        }
+        let copies = if self.happens(duplication) { 2 } else { 1 };
+        for copy in std::iter::repeat_n(datagram, copies) {
+            let held_back = if self.happens(reordering) { self.random.u64(1..=MAX_REORDER_DELAY) } else { 0 };
+            let jitter = self.random.u64(..=nanos(jitter));
+            let due = self.now.saturating_add(nanos(delay)).saturating_add(jitter).saturating_add(held_back);
+            self.in_flight.insert(ArrivalOrder { due, sequence: self.next_sequence }, copy);
+            self.next_sequence += 1;
+        }
+    }
+
+    fn happens(&mut self, chance: f64) -> bool {
+        self.random.f64() < chance
+    }
+
+    /// Returns the next datagram that is due at the router. Those due at clients before it are delivered on the way.
+    pub(crate) fn take_for_router(&mut self) -> Option<ToRouter> {
+        while let Some(next) = self.in_flight.first_entry()
+            && next.key().due <= self.now
+        {
+            match next.remove() {
+                InFlight::ToRouter(datagram) => return Some(datagram),
+                InFlight::ToClient { client, payload } => self.unread.entry(client).or_default().push_back(payload),
             }
         }
+        None
     }
+
+    /// Returns the oldest datagram that has been delivered to a client.
+    pub(crate) fn take_for_client(&mut self, client: SocketAddr) -> Option<Vec<u8>> {
+        self.unread.get_mut(&client)?.pop_front()
+    }
+}
+
+pub(crate) fn nanos(time: Duration) -> Nanos {
+    time.as_nanos().try_into().unwrap_or(Nanos::MAX)
 }

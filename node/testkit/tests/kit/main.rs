@@ -1,4 +1,4 @@
-//! The kit, and by way of it the engine and the SDK together.
+//! Tests of the kit, and through it of the engine and the SDK together.
 
 mod chaos;
 mod network;
