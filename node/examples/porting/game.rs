@@ -10,13 +10,13 @@ pub const TICK: Duration = Duration::from_millis(16);
 /// What a datagram calls for.
 pub enum Verdict {
     Nothing,
-    /// Send this, for the client to return.
+    /// Send this cookie, for the client to return.
     Challenge([u8; 8]),
-    /// It has done so, and is a player.
+    /// The client has returned its cookie, and is now a player.
     Joined,
 }
 
-/// `Id` is whatever names a player.
+/// The state of the game. `Id` is whatever names a player.
 pub struct Game<Id> {
     secret: RandomState,
     positions: BTreeMap<Id, u8>,

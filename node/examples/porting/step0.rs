@@ -1,4 +1,4 @@
-//! On a plain socket.
+//! The server on a plain socket.
 
 use super::game::{Game, TICK, Verdict};
 

@@ -1,4 +1,4 @@
-//! On Net64, with one line changed.
+//! The server on Net64, with one line changed.
 
 use super::game::{Game, TICK, Verdict};
 

@@ -1,4 +1,4 @@
-//! With the game's own handshake deciding who is accepted, and one flush a tick.
+//! The server with the game's own handshake deciding who is accepted, and one flush a tick.
 
 use super::game::{Game, TICK, Verdict};
 

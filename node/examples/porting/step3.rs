@@ -1,4 +1,4 @@
-//! On events, with no copy of what is received and one of each snapshot.
+//! The server on events. It copies nothing that it receives, and copies each snapshot once.
 
 use net64_node::{Event, Node};
 

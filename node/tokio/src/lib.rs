@@ -1,5 +1,7 @@
-//! The [Net64 SDK](net64_node) on tokio: a [`Socket`] in the shape of tokio's `UdpSocket`, and an [`Inbox`] whose payloads are
-//! not copied. Make them inside a runtime that has its I/O and time drivers.
+//! The [Net64 SDK](net64_node) on tokio. [`Socket`] is used like tokio's `UdpSocket`. [`Inbox`] gives events whose
+//! payloads are not copied.
+//!
+//! Create either inside a runtime that has its I/O and time drivers enabled.
 //!
 //! ```no_run
 //! # async fn serve() -> std::io::Result<()> {
@@ -24,8 +26,12 @@ use net64_node::Batch;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Nothing says when a full outbox has room again, so a send looks at every tick of tokio's timer, for this long.
-const SEND_TICKS: u32 = 100;
+/// Nothing announces that a full outbox has room again, so a send tries this many times, at each tick of tokio's timer.
+const SEND_ATTEMPTS: u32 = 100;
+const SEND_RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How long one attempt to attach lasts. Each must end, so that a runtime can shut down while there is no router.
+const ATTACH_TIMEOUT: Duration = Duration::from_millis(100);
 
 #[allow(unsafe_code)]
 fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
@@ -41,11 +47,11 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// As [`net64_node::Socket::bind`].
+    /// Takes `port` on every address that the router serves, as [`net64_node::Socket::bind`] does. If no router is
+    /// running, this waits for one.
     pub async fn bind(port: u16) -> io::Result<Self> {
         loop {
-            // Each attempt ends, so that a runtime can shut down while there is no router.
-            let node = net64_node::Node::builder().port(port).timeout(Duration::from_millis(100));
+            let node = net64_node::Node::builder().port(port).timeout(ATTACH_TIMEOUT);
             match tokio::task::spawn_blocking(|| node.socket()).await? {
                 Err(net64_node::Error::NoRouter { .. }) => {}
                 socket => return Self::new(socket?),
@@ -59,17 +65,18 @@ impl Socket {
         Ok(Self { descriptor: register(socket.descriptor()?)?, socket })
     }
 
-    /// For the calls that never wait, such as `accept`.
+    /// The underlying socket, for the calls that never wait, such as `accept`.
     pub fn get_ref(&self) -> &net64_node::Socket {
         &self.socket
     }
 
-    /// As [`net64_node::Socket::recv_from`]. It loses nothing if it is cancelled.
+    /// Waits for a datagram and copies it to `buffer`, as [`net64_node::Socket::recv_from`] does. No datagram is lost if
+    /// the future is cancelled.
     pub async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_from(buffer)).await
     }
 
-    /// The same, for writing a future. Only the last task to have called it is woken.
+    /// Polls for a datagram, for use in a future of your own. Only the last task to have called this is woken.
     pub fn poll_recv_from(
         &self,
         context: &mut Context<'_>,
@@ -83,13 +90,12 @@ impl Socket {
         }
     }
 
-    /// As [`net64_node::Socket::send_to`] on a blocking socket.
+    /// Sends a datagram, as [`net64_node::Socket::send_to`] does. If the outbox is full this waits for room, and after
+    /// 100 tries a millisecond apart the datagram is lost.
     pub async fn send_to(&self, payload: &[u8], peer: SocketAddr) -> io::Result<usize> {
-        for _ in 0..SEND_TICKS {
+        for _ in 0..SEND_ATTEMPTS {
             match self.socket.send_to(payload, peer) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    tokio::time::sleep(Duration::from_millis(1)).await
-                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => tokio::time::sleep(SEND_RETRY_INTERVAL).await,
                 outcome => return outcome,
             }
         }
@@ -97,7 +103,7 @@ impl Socket {
     }
 }
 
-/// A [`net64_node::Inbox`] that can be awaited. Its `Outbox` needs no such thing, because it never waits.
+/// A [`net64_node::Inbox`] that can be awaited. The node's `Outbox` needs no wrapper, because it never waits.
 #[derive(Debug)]
 pub struct Inbox {
     inbox: net64_node::Inbox,
@@ -110,12 +116,13 @@ impl Inbox {
         Ok(Self { descriptor: register(inbox.descriptor()?)?, inbox })
     }
 
-    /// For its port, say.
+    /// The underlying inbox, for the calls that never wait, such as `port`.
     pub fn get_ref(&self) -> &net64_node::Inbox {
         &self.inbox
     }
 
-    /// Waits for a batch, which may be empty. Flush the outbox after each. It loses nothing if it is cancelled.
+    /// Waits for a batch, which may be empty. Flush the outbox after each batch. No event is lost if the future is
+    /// cancelled.
     pub async fn recv(&mut self) -> io::Result<Batch<'_>> {
         tokio::task::coop::consume_budget().await;
         let mut readable = self.descriptor.readable().await?;

@@ -14,9 +14,11 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! A session is accepted at ENet's `Connect` event, and closed when the last peer at its address is disconnected. If the
-//! router closes it first, the next datagram that ENet takes as that peer's gets the new session accepted. ENet's
-//! handshake has no secret in it, so it stops junk and plain floods but not a forger who knows the protocol.
+//! The adapter accepts a session at ENet's `Connect` event, and closes it when the last peer at its address is
+//! disconnected. If the router closes the session first, the client's next datagram opens a new one, which is accepted
+//! once ENet takes a datagram as that peer's.
+//!
+//! ENet's handshake has no secret in it. So it stops junk and plain floods, but not a forger who knows the protocol.
 //!
 //! Net64's hand-off does not work, because ENet cannot export a peer. Nor does Net64's broadcast, because each datagram
 //! has its peer's id and sequence numbers. [`rusty_enet::Host::broadcast`] works as ever.
@@ -26,9 +28,9 @@
 mod socket;
 
 use std::collections::BTreeMap;
+use std::io;
 use std::net::SocketAddr;
 use std::ops::{Deref, DerefMut};
-use std::{io, mem};
 
 use net64_node::Builder;
 use rusty_enet::{Event, EventNoRef, HostSettings, PeerID, PeerState};
@@ -42,13 +44,13 @@ pub use socket::Socket;
 pub struct Host {
     enet: rusty_enet::Host<Socket>,
     /// The peers that have completed the handshake, by id.
-    links: BTreeMap<usize, Link>,
+    connected: BTreeMap<usize, ConnectedPeer>,
 }
 
 #[derive(Debug)]
-struct Link {
+struct ConnectedPeer {
     address: SocketAddr,
-    /// ENet's count of the peer's bytes when we last looked. It grows only by datagrams that have the peer's address,
+    /// ENet's count of the peer's bytes at the last review. It grows only by datagrams that have the peer's address,
     /// ids and checksum, and is sometimes reset to zero.
     received: u32,
 }
@@ -59,23 +61,25 @@ impl Host {
         let socket = Socket::attach(node, settings.checksum.is_some())?;
         let enet = rusty_enet::Host::new(socket, settings)
             .map_err(|error| io::Error::new(io::ErrorKind::InvalidInput, error.to_string()))?;
-        Ok(Self { enet, links: BTreeMap::new() })
+        Ok(Self { enet, connected: BTreeMap::new() })
     }
 
     /// Sends and receives, and returns the next event if there is one. It never waits.
     ///
-    /// It fails only when [`net64_node::Inbox::try_recv`] does, so not while the router restarts.
+    /// It fails only when [`net64_node::Inbox::try_recv`] does. A restart of the router is not a failure.
     pub fn service(&mut self) -> io::Result<Option<Event<'_, Socket>>> {
-        self.enet.socket().hold();
+        self.enet.socket().start_buffering();
         let event = self.enet.service().map(|event| event.map(Event::no_ref));
+
         // ENet passes over every peer whenever it receives, so one more pass then does not change how it scales.
-        if mem::take(&mut self.enet.socket_mut().was_read) || matches!(event, Ok(Some(EventNoRef::Disconnect { .. }))) {
-            self.review_links();
+        if self.enet.socket_mut().take_was_read() || matches!(event, Ok(Some(EventNoRef::Disconnect { .. }))) {
+            self.review_peers();
         }
         if let Ok(Some(EventNoRef::Connect { peer, .. })) = event {
-            self.link(peer);
+            self.add_peer(peer);
         }
         self.enet.socket().flush();
+
         Ok(event?.map(|event| match event {
             EventNoRef::Connect { peer, data } => Event::Connect { peer: self.enet.peer_mut(peer), data },
             EventNoRef::Disconnect { peer, data } => Event::Disconnect { peer: self.enet.peer_mut(peer), data },
@@ -87,40 +91,47 @@ impl Host {
 
     /// Sends what is queued now, and not at the next [`service`](Self::service).
     pub fn flush(&mut self) {
-        self.enet.socket().hold();
+        self.enet.socket().start_buffering();
         self.enet.flush();
         self.enet.socket().flush();
     }
 
-    fn link(&mut self, id: PeerID) {
+    fn add_peer(&mut self, id: PeerID) {
         let peer = self.enet.peer(id);
         if let Some(address) = peer.address() {
-            self.links.insert(id.0, Link { address, received: peer.incoming_data_total() });
-            _ = self.enet.socket().node.accept(address);
+            self.connected.insert(id.0, ConnectedPeer { address, received: peer.incoming_data_total() });
+            self.enet.socket().accept(address);
         }
     }
 
-    /// Events would not do: `disconnect_now` and `reset` cause none, and nor does a peer that only pings.
-    fn review_links(&mut self) {
+    /// Accepts the session of each peer that has been heard from, and closes those of the peers that have gone.
+    ///
+    /// ENet's events are not enough for this: `disconnect_now` and `reset` cause none, and nor does a peer that only pings.
+    fn review_peers(&mut self) {
         let mut ended = Vec::new();
-        self.links.retain(|&id, link| {
+        self.connected.retain(|&id, known| {
             let peer = self.enet.peer(PeerID(id));
             let has_ended = matches!(peer.state(), PeerState::Disconnected | PeerState::AcknowledgingConnect);
-            if has_ended || peer.address() != Some(link.address) {
-                ended.push(link.address);
+            if has_ended || peer.address() != Some(known.address) {
+                ended.push(known.address);
                 return false;
             }
             let received = peer.incoming_data_total();
-            if mem::replace(&mut link.received, received) != received && received != 0 {
-                _ = self.enet.socket().node.accept(link.address);
+            if received != known.received && received != 0 {
+                self.enet.socket().accept(known.address);
             }
+            known.received = received;
             true
         });
+
         for address in ended {
             // One client's socket may have several connections, such as a new one and a dead one that has yet to time out.
-            if !self.enet.peers().any(|peer| peer.address() == Some(address) && peer.state() != PeerState::Disconnected)
-            {
-                self.enet.socket().node.close(address);
+            let is_in_use = self
+                .enet
+                .peers()
+                .any(|peer| peer.address() == Some(address) && peer.state() != PeerState::Disconnected);
+            if !is_in_use {
+                self.enet.socket().close(address);
             }
         }
     }

@@ -6,14 +6,14 @@ use std::net::SocketAddr;
 use net64_node::Builder;
 use rusty_enet::{MTU_MAX, PacketReceived};
 
-/// In a datagram's first byte: its header has two more bytes, for the time.
+/// A bit in a datagram's first byte, which says that the header has two more bytes, for the time.
 const HAS_SENT_TIME: u8 = 0x80;
 
 /// The socket of a [`Host`](crate::Host), as in `Peer<Socket>`.
 #[derive(Debug)]
 pub struct Socket {
-    pub(crate) node: net64_node::Socket,
-    pub(crate) was_read: bool,
+    node: net64_node::Socket,
+    was_read: bool,
     has_checksums: bool,
 }
 
@@ -31,13 +31,27 @@ impl Socket {
     }
 
     /// Gathers sends until the next flush. At other times each leaves at once, as `Peer::disconnect_now` expects.
-    pub(crate) fn hold(&self) {
+    pub(crate) fn start_buffering(&self) {
         self.node.set_buffered(true);
     }
 
     pub(crate) fn flush(&self) {
         self.node.set_buffered(false);
         self.node.flush();
+    }
+
+    /// Accepts the session at an address, if there is one.
+    pub(crate) fn accept(&self, address: SocketAddr) {
+        _ = self.node.accept(address);
+    }
+
+    pub(crate) fn close(&self, address: SocketAddr) {
+        self.node.close(address);
+    }
+
+    /// Whether ENet has tried to receive since the last call of this.
+    pub(crate) fn take_was_read(&mut self) -> bool {
+        std::mem::take(&mut self.was_read)
     }
 }
 

@@ -15,13 +15,13 @@
 //! # }
 //! ```
 //!
-//! A session is accepted when its TLS handshake completes. The exception is a server whose certificates come to more
-//! than about 3,000 bytes, which a pending session might not be allowed: it accepts at the client's first Handshake
-//! packet, which is QUIC's own proof of an address.
+//! The adapter accepts a session when its TLS handshake completes. If the server's certificates come to more than about
+//! 3,000 bytes, a pending session might not be allowed that much. The adapter then accepts at the client's first
+//! Handshake packet, which is QUIC's own proof of an address.
 //!
-//! A client that moves to another address, or whose session the router has closed, gets its new session accepted by its
-//! next authentic packet. A connection keeps the sessions of its last two addresses. They are closed when it has
-//! ended and you have dropped its handles.
+//! A client gets a new session when it moves to another address, or when the router has closed its last one. The new
+//! session is accepted at its first authentic packet. A connection keeps the sessions of its last two addresses. They
+//! are closed when the connection has ended and you have dropped its handles.
 //!
 //! Net64's hand-off does not work, because quinn cannot export a connection. Nor does Net64's broadcast, because each
 //! connection has its own keys.
@@ -29,8 +29,8 @@
 #![warn(missing_docs)]
 #![allow(clippy::disallowed_types, reason = "quinn's tasks share this state, and themselves lock for each packet")]
 
+mod paths;
 mod senders;
-mod sessions;
 mod socket;
 mod tls;
 
@@ -47,30 +47,30 @@ use crate::socket::Socket;
 pub struct Transport(Arc<Socket>);
 
 impl Transport {
-    /// Attaches `node` to the router. It blocks while it waits for one.
+    /// Attaches `node` to the router. If no router is running, this blocks until one is.
     ///
     /// # Panics
     ///
-    /// Outside a Tokio runtime that has I/O enabled.
+    /// If it is called outside a Tokio runtime that has I/O enabled.
     pub fn attach(node: Builder) -> io::Result<Self> {
         Ok(Self(Arc::new(Socket::attach(node)?)))
     }
 
-    /// Makes the endpoint. Call it once, because two would take each other's packets. It serves clients, and cannot
-    /// connect to another server.
+    /// Makes the endpoint, which serves clients and cannot connect to another server. Call this only once, because two
+    /// endpoints would take each other's packets.
     pub fn endpoint(&self, config: EndpointConfig, server: ServerConfig) -> io::Result<Endpoint> {
         Endpoint::new_with_abstract_socket(config, Some(self.adapt(server)), self.0.clone(), Arc::new(TokioRuntime))
     }
 
-    /// Prepares a later config, for [`Endpoint::set_server_config`] or [`quinn::Incoming::accept_with`]. Connections
-    /// that are made with any other are never accepted.
+    /// Prepares a config for [`Endpoint::set_server_config`] or [`quinn::Incoming::accept_with`]. If a connection is made
+    /// with a config that has not been through this call, its session is never accepted.
     pub fn adapt(&self, mut server: ServerConfig) -> ServerConfig {
-        server.crypto = Arc::new(tls::Config { inner: server.crypto, socket: Arc::downgrade(&self.0) });
+        server.crypto = Arc::new(tls::Config::new(server.crypto, Arc::downgrade(&self.0)));
         server
     }
 }
 
-/// No update of this crate's state can panic half-way.
+/// Locks a mutex, even a poisoned one. No update of this crate's state can panic half-way.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -12,41 +12,50 @@ use quinn_proto::coding::Codec;
 
 use crate::lock;
 
-/// With too few, a sender is overwritten before its packet is decrypted, and an accept waits for a later packet.
+/// How many senders are remembered. With too few, a sender is overwritten before its packet is decrypted, and an accept waits for a later packet.
 const SLOTS: usize = 8192;
 
-/// Bits of a packet's first byte.
+/// The bit of a packet's first byte that marks a long header.
 pub(crate) const LONG_HEADER: u8 = 0x80;
+/// The bits of that byte that give a long header's kind, and their value for an Initial packet.
 const KIND: u8 = 0x30;
 const INITIAL: u8 = 0x00;
 
-/// Every cipher of QUIC has one of this size.
+/// The authentication tag at the end of a packet. It has this size with every cipher of QUIC.
 pub(crate) type Tag = [u8; 16];
 
 /// The senders of the latest packets. No traffic makes it grow.
 pub(crate) struct Senders(Box<[Slot]>);
 
-type Slot = Mutex<Option<(Tag, SocketAddr)>>;
+type Slot = Mutex<Option<Sighting>>;
+
+#[derive(Clone, Copy)]
+struct Sighting {
+    tag: Tag,
+    sender: SocketAddr,
+}
 
 impl Senders {
     pub(crate) fn new() -> Self {
         Self((0..SLOTS).map(|_| Mutex::new(None)).collect())
     }
 
-    pub(crate) fn note(&self, mut datagram: &[u8], sender: SocketAddr) {
+    /// Remembers the sender of each packet in a datagram.
+    pub(crate) fn record(&self, mut datagram: &[u8], sender: SocketAddr) {
         while let Some(packet) = first_packet_len(datagram).and_then(|len| datagram.split_off(..len))
             && let Some(tag) = packet.last_chunk()
         {
             let mut slot = lock(self.slot(tag));
             // A copy does not take the original's place.
-            if slot.is_none_or(|(noted, _)| noted != *tag) {
-                *slot = Some((*tag, sender));
+            if slot.is_none_or(|earlier| earlier.tag != *tag) {
+                *slot = Some(Sighting { tag: *tag, sender });
             }
         }
     }
 
     pub(crate) fn find(&self, tag: &Tag) -> Option<SocketAddr> {
-        lock(self.slot(tag)).filter(|(noted, _)| noted == tag).map(|(_, sender)| sender)
+        let sighting = (*lock(self.slot(tag)))?;
+        (sighting.tag == *tag).then_some(sighting.sender)
     }
 
     fn slot(&self, tag: &Tag) -> &Slot {
@@ -54,23 +63,31 @@ impl Senders {
     }
 }
 
-/// A packet with a long header gives its length, and another may follow it (RFC 9000, section 17.2).
+/// The length of a datagram's first packet. A packet with a long header gives its own length, and another may follow it
+/// (RFC 9000, section 17.2).
 fn first_packet_len(datagram: &[u8]) -> Option<usize> {
     let first = *datagram.first()?;
     if first & LONG_HEADER == 0 {
         return Some(datagram.len());
     }
+    // Skip the first byte and the version.
     let mut rest = datagram.get(5..)?;
     for _connection_id in 0..2 {
         let len = rest.try_get_u8().ok()?;
         rest = rest.get(len.into()..)?;
     }
     // An Initial packet has a token before its payload.
-    for _ in 0..1 + u8::from(first & KIND == INITIAL) {
-        let len = VarInt::decode(&mut rest).ok()?.into_inner();
-        rest = rest.get(len.try_into().ok()?..)?;
+    if first & KIND == INITIAL {
+        rest = skip_field(rest)?;
     }
+    rest = skip_field(rest)?;
     Some(datagram.len() - rest.len())
+}
+
+/// Skips a variable-length integer, and that many bytes after it.
+fn skip_field(mut bytes: &[u8]) -> Option<&[u8]> {
+    let len = VarInt::decode(&mut bytes).ok()?.into_inner();
+    bytes.get(len.try_into().ok()?..)
 }
 
 #[cfg(test)]
@@ -85,18 +102,25 @@ mod tests {
 
     #[test]
     fn each_packet_of_a_datagram_leads_to_its_first_sender() {
-        let (senders, [first, copier]) = (Senders::new(), [1, 2].map(|port| SocketAddr::from(([192, 0, 2, 2], port))));
-        senders.note(&coalesced(), first);
-        senders.note(&coalesced(), copier);
-        assert_eq!([1, 2, 3, 4].map(|byte| senders.find(&[byte; 16])), [Some(first), Some(first), Some(first), None]);
+        let senders = Senders::new();
+        let first = SocketAddr::from(([192, 0, 2, 2], 1));
+        let copier = SocketAddr::from(([192, 0, 2, 2], 2));
+        senders.record(&coalesced(), first);
+        senders.record(&coalesced(), copier);
+        for byte in 1..=3 {
+            assert_eq!(senders.find(&[byte; 16]), Some(first));
+        }
+        assert_eq!(senders.find(&[4; 16]), None);
     }
 
     #[test]
     fn no_length_leads_past_the_datagram() {
-        for (at, byte) in (0..coalesced().len()).flat_map(|at| [0, 0x3f, 0x80, 0xff].map(|byte| (at, byte))) {
-            let mut datagram = coalesced();
-            datagram[at] = byte;
-            assert!((0..datagram.len()).all(|len| first_packet_len(&datagram[..len]) <= Some(len)));
+        for position in 0..coalesced().len() {
+            for byte in [0, 0x3f, 0x80, 0xff] {
+                let mut datagram = coalesced();
+                datagram[position] = byte;
+                assert!((0..datagram.len()).all(|len| first_packet_len(&datagram[..len]) <= Some(len)));
+            }
         }
     }
 }

@@ -14,14 +14,14 @@ use quinn::udp::{RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, UdpPoller};
 
 use crate::lock;
-use crate::senders::Senders;
+use crate::senders::{Senders, Tag};
 
 /// How many datagrams of a connection may share a flush. quinn makes no more at a time.
 const SEGMENTS: usize = 10;
 
 pub(crate) struct Socket {
     node: net64_tokio::Socket,
-    pub(crate) senders: Senders,
+    senders: Senders,
     /// How many connections use each address. One client's socket may have several.
     users: Mutex<HashMap<SocketAddr, usize>>,
 }
@@ -34,16 +34,22 @@ impl Socket {
         Ok(Self { node: net64_tokio::Socket::new(node)?, senders: Senders::new(), users: Mutex::default() })
     }
 
+    /// Who sent the packet that ends with this tag, if it came recently.
+    pub(crate) fn sender_of(&self, tag: &Tag) -> Option<SocketAddr> {
+        self.senders.find(tag)
+    }
+
     pub(crate) fn accept(&self, address: SocketAddr) {
         _ = self.node.get_ref().accept(address);
         self.node.get_ref().flush();
     }
 
+    /// Counts one more connection that uses an address.
     pub(crate) fn retain(&self, address: SocketAddr) {
         *lock(&self.users).entry(address).or_default() += 1;
     }
 
-    /// Closes the address's session if this was its last connection.
+    /// Counts one connection fewer, and closes the address's session if that was its last.
     pub(crate) fn release(&self, address: SocketAddr) {
         if let Entry::Occupied(mut users) = lock(&self.users).entry(address) {
             *users.get_mut() -= 1;
@@ -73,7 +79,7 @@ impl AsyncUdpSocket for Socket {
 
     fn poll_recv(&self, cx: &mut Context, bufs: &mut [IoSliceMut], meta: &mut [RecvMeta]) -> Poll<io::Result<usize>> {
         let (len, addr) = ready!(self.node.poll_recv_from(cx, &mut bufs[0]))?;
-        self.senders.note(&bufs[0][..len], addr);
+        self.senders.record(&bufs[0][..len], addr);
         meta[0] = RecvMeta { addr, len, stride: len, ecn: None, dst_ip: None };
         Poll::Ready(Ok(1))
     }

@@ -1,4 +1,4 @@
-//! The user's TLS, unchanged, but watched.
+//! Wrappers that watch the user's TLS, and change nothing in it.
 //!
 //! quinn tells of a handshake only through handles that keep the connection open, and of a migration not at all. Its
 //! cryptography is pluggable, and sees both.
@@ -14,20 +14,27 @@ use quinn_proto::crypto::{
 use quinn_proto::transport_parameters::TransportParameters;
 use quinn_proto::{ConnectionId, Side, TransportError};
 
+use crate::paths::Paths;
 use crate::senders::LONG_HEADER;
-use crate::sessions::Sessions;
 use crate::socket::Socket;
 
+/// The user's TLS config, whose sessions are watched.
 pub(crate) struct Config {
-    pub(crate) inner: Arc<dyn ServerConfig>,
-    /// Weak, so that a config that the user keeps does not keep the node attached.
-    pub(crate) socket: Weak<Socket>,
+    inner: Arc<dyn ServerConfig>,
+    /// This is weak, so that a config that the user keeps does not keep the node attached.
+    socket: Weak<Socket>,
+}
+
+impl Config {
+    pub(crate) fn new(inner: Arc<dyn ServerConfig>, socket: Weak<Socket>) -> Self {
+        Self { inner, socket }
+    }
 }
 
 impl ServerConfig for Config {
     fn start_session(self: Arc<Self>, version: u32, params: &TransportParameters) -> Box<dyn Session> {
         let inner = self.inner.clone().start_session(version, params);
-        Box::new(Watched { inner, sessions: Arc::new(Sessions::new(self.socket.clone())) })
+        Box::new(Watched { inner, paths: Arc::new(Paths::new(self.socket.clone())) })
     }
 
     fn initial_keys(&self, version: u32, dst_cid: &ConnectionId) -> Result<Keys, UnsupportedVersion> {
@@ -42,12 +49,12 @@ impl ServerConfig for Config {
 /// A connection's TLS state, or one of its keys.
 struct Watched<T: ?Sized> {
     inner: Box<T>,
-    sessions: Arc<Sessions>,
+    paths: Arc<Paths>,
 }
 
 impl Watched<dyn Session> {
     fn watch(&self, KeyPair { local, remote }: KeyPair<Box<dyn PacketKey>>) -> KeyPair<Box<dyn PacketKey>> {
-        KeyPair { local, remote: Box::new(Watched { inner: remote, sessions: self.sessions.clone() }) }
+        KeyPair { local, remote: Box::new(Watched { inner: remote, paths: self.paths.clone() }) }
     }
 }
 
@@ -56,7 +63,7 @@ impl Session for Watched<dyn Session> {
     fn read_handshake(&mut self, buf: &[u8]) -> Result<bool, TransportError> {
         let has_data = self.inner.read_handshake(buf)?;
         if !self.inner.is_handshaking() {
-            self.sessions.completed_handshake();
+            self.paths.completed_handshake();
         }
         Ok(has_data)
     }
@@ -64,7 +71,7 @@ impl Session for Watched<dyn Session> {
     fn write_handshake(&mut self, buf: &mut Vec<u8>) -> Option<Keys> {
         let before = buf.len();
         let keys = self.inner.write_handshake(buf);
-        self.sessions.wrote_handshake(buf.len().saturating_sub(before));
+        self.paths.wrote_handshake(buf.len().saturating_sub(before));
         keys.map(|Keys { header, packet }| Keys { header, packet: self.watch(packet) })
     }
 
@@ -119,8 +126,8 @@ impl PacketKey for Watched<dyn PacketKey> {
         let tag = payload.last_chunk().copied();
         self.inner.decrypt(number, header, payload)?;
         match (tag, header.first()) {
-            (Some(tag), Some(first)) if first & LONG_HEADER != 0 => self.sessions.heard_handshake(&tag),
-            (Some(tag), _) => self.sessions.heard_data(&tag, number),
+            (Some(tag), Some(first)) if first & LONG_HEADER != 0 => self.paths.heard_handshake(&tag),
+            (Some(tag), _) => self.paths.heard_data(&tag, number),
             (None, _) => {}
         }
         Ok(())

@@ -17,8 +17,9 @@
 //! # }
 //! ```
 //!
-//! A session is accepted when its client has answered netcode's challenge, and closed when the client is disconnected.
-//! If the router closes it first, the client's next authentic packet gets its new session accepted.
+//! The adapter accepts a session when its client has answered netcode's challenge, and closes it when the client is
+//! disconnected. If the router closes the session first, the client's next packet opens a new one, which is accepted at
+//! its first authentic packet.
 //!
 //! Net64's hand-off does not work, because renet cannot export a connection. Nor does Net64's broadcast, because each
 //! client has its own keys. [`RenetServer::broadcast_message`] works as ever.
@@ -38,6 +39,7 @@ use renetcode::{NETCODE_MAX_PACKET_BYTES, NetcodeServer, ServerResult};
 
 /// A netcode packet's first byte has its kind in the low half, and the length of its sequence number in the high half.
 const KIND_MASK: u8 = 0x0f;
+/// The kind of a keep-alive packet.
 const KEEP_ALIVE: u8 = 4;
 const MAC_BYTES: usize = 16;
 
@@ -63,7 +65,7 @@ impl ServerTransport {
 
     /// Advances the transport by `duration`, and gives `server` the packets that have come. It never waits.
     ///
-    /// It fails only when [`Inbox::try_recv`] does, so not while the router restarts.
+    /// It fails only when [`Inbox::try_recv`] does. A restart of the router is not a failure.
     pub fn update(&mut self, duration: Duration, server: &mut RenetServer) -> Result<(), NetcodeTransportError> {
         let Self { netcode, inbox, clients } = self;
         netcode.update(duration);
@@ -144,7 +146,7 @@ impl ServerTransport {
     }
 }
 
-/// The connected clients, and the way to them.
+/// The connected clients, and the outbox that reaches them.
 #[derive(Debug)]
 struct Clients {
     out: Outbox,
@@ -154,11 +156,12 @@ struct Clients {
 #[derive(Clone, Copy, Debug)]
 struct Client {
     id: ClientId,
-    /// That of its last authentic packet. The router may have closed it since.
+    /// The session of the client's last authentic packet. The router may have closed it since.
     session: Session,
 }
 
 impl Clients {
+    /// Gives a packet to netcode, and acts on the result.
     fn receive(
         &mut self,
         session: Session,
@@ -167,14 +170,16 @@ impl Clients {
         netcode: &mut NetcodeServer,
         server: &mut RenetServer,
     ) {
-        // Netcode's result is the same for a keep-alive as for a forgery, but only the former ends a client's silence.
-        let is_silent =
-            |netcode: &NetcodeServer, id| netcode.time_since_last_received_packet(id) > Some(Duration::ZERO);
-        let awaited = (packet[0] & KIND_MASK == KEEP_ALIVE)
-            .then(|| self.by_address.get(&peer))
-            .flatten()
-            .filter(|client| client.session != session && is_silent(netcode, client.id))
-            .map(|client| client.id);
+        // A known client's keep-alive on a new session should get that session accepted. Netcode's result is the same
+        // for a keep-alive as for a forgery, but only a real one ends the client's silence.
+        let mut returning_client = None;
+        if packet[0] & KIND_MASK == KEEP_ALIVE
+            && let Some(client) = self.by_address.get(&peer)
+            && client.session != session
+            && is_silent(netcode, client.id)
+        {
+            returning_client = Some(client.id);
+        }
 
         match netcode.process_packet(peer, packet) {
             ServerResult::PacketToSend { payload, .. } => _ = self.out.send(session, payload),
@@ -185,7 +190,7 @@ impl Clients {
             }
             ServerResult::Payload { client_id, payload } => {
                 self.accept(peer, Client { id: client_id, session });
-                // renet indexes by a slice's number without checking it. It touches only this client's state.
+                // renet panics on a slice whose number is out of range. It has then touched only this client's state.
                 if catch_unwind(AssertUnwindSafe(|| _ = server.process_packet_from(payload, client_id))).is_err() {
                     server.disconnect(client_id);
                 }
@@ -195,15 +200,20 @@ impl Clients {
                 self.out.close(session);
             }
             ServerResult::None => {
-                if let Some(id) = awaited.filter(|&id| !is_silent(netcode, id)) {
+                if let Some(id) = returning_client
+                    && !is_silent(netcode, id)
+                {
                     self.accept(peer, Client { id, session });
                 }
             }
         }
     }
 
+    /// Accepts a client's session, and closes any other that its address had.
     fn accept(&mut self, address: SocketAddr, client: Client) {
-        if let Some(last) = self.by_address.insert(address, client).filter(|last| last.session != client.session) {
+        if let Some(last) = self.by_address.insert(address, client)
+            && last.session != client.session
+        {
             self.out.close(last.session);
         }
         _ = self.out.accept(client.session);
@@ -233,8 +243,13 @@ impl Clients {
     }
 }
 
-/// Before it has authenticated a packet, renetcode panics on a sequence number that has over eight bytes, leaves no
-/// room for the MAC, or overflows its replay window.
+/// Whether netcode has had no authentic packet from a client since its last update.
+fn is_silent(netcode: &NetcodeServer, client: ClientId) -> bool {
+    netcode.time_since_last_received_packet(client) > Some(Duration::ZERO)
+}
+
+/// Whether a packet is safe to give to renetcode. Before it has authenticated a packet, renetcode panics on a sequence
+/// number that has over eight bytes, leaves no room for the MAC, or overflows its replay window.
 fn is_well_formed(packet: &[u8]) -> bool {
     let Some((prefix, rest)) = packet.split_first() else { return false };
     let Some((sequence, sealed)) = rest.split_at_checked(usize::from(prefix >> 4)) else { return false };
