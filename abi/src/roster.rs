@@ -43,7 +43,8 @@ mod tests {
 
     #[test]
     fn a_receipt_counts_past_32_bits_and_only_for_its_own_peer() {
-        let (peer, next) = (Address::node(0, 3, 0), Address::node(0, 3, 1));
+        let peer = Address::node(0, 3, 0);
+        let next = Address::node(0, 3, 1);
         let number = (5 << 32) - 2;
         assert_eq!(Receipt::new(peer, number).number(peer, number + 7), Some(number));
         assert_eq!(Receipt::new(peer, number).number(next, number + 7), None);

@@ -252,7 +252,8 @@ impl SessionTable {
 #[cfg(test)]
 mod tests {
     use std::net::{IpAddr, Ipv4Addr};
-    use std::time::{Duration, Instant};
+    use std::sync::atomic::AtomicU32;
+    use std::time::Duration;
 
     use super::*;
 
@@ -289,22 +290,32 @@ mod tests {
 
     #[test]
     fn closing_a_session_on_one_thread_never_closes_the_next_at_its_index() {
-        let sessions = SessionTable::new(16);
-        let end = Instant::now() + Duration::from_millis(500);
-        std::thread::scope(|scope| {
-            scope.spawn(|| {
-                while Instant::now() < end {
-                    for _ in 0..1000 {
-                        sessions.close(SESSION);
+        const INDICES: u32 = 1 << 16;
+        let sessions = SessionTable::new(INDICES);
+        for _ in 0..100 {
+            for index in 0..INDICES {
+                sessions.open(Address::session(3, index, 7), pending(), peer(1));
+            }
+
+            let closing = AtomicU32::new(0);
+            let mut successors = Vec::new();
+            std::thread::scope(|scope| {
+                let closer = scope.spawn(|| {
+                    for index in 0..INDICES {
+                        closing.store(index, Relaxed);
+                        sessions.close(Address::session(3, index, 7));
                     }
+                });
+                while !closer.is_finished() {
+                    let successor = Address::session(3, closing.load(Relaxed), 8);
+                    sessions.open(successor, pending(), peer(2));
+                    successors.push(successor);
+                    // Waking from this interrupts the closer at a random point, even if the two threads share a core.
+                    std::thread::sleep(Duration::from_micros(1));
                 }
             });
-            while Instant::now() < end {
-                sessions.open(SESSION, pending(), peer(1));
-                sessions.open(SUCCESSOR, pending(), peer(2));
-                assert!((0..100).all(|_| sessions.get(SUCCESSOR).is_some()), "the next session was closed");
-            }
-        });
+            assert!(successors.iter().all(|&successor| sessions.get(successor).is_some()));
+        }
     }
 
     #[test]

@@ -12,7 +12,8 @@ use quinn_proto::coding::Codec;
 
 use crate::lock;
 
-/// How many senders are remembered. With too few, a sender is overwritten before its packet is decrypted, and an accept waits for a later packet.
+/// How many senders are remembered. With too few, a sender is overwritten before its packet is decrypted, and an
+/// accept waits for a later packet.
 const SLOTS: usize = 8192;
 
 /// The bit of a packet's first byte that marks a long header.
