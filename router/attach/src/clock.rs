@@ -2,17 +2,17 @@
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// The time that the engine runs on: `CLOCK_MONOTONIC`.
+/// Returns the time that the engine runs on: `CLOCK_MONOTONIC`.
 pub fn clock() -> u64 {
     read(ClockId::Monotonic)
 }
 
-/// The time of day: `CLOCK_REALTIME`.
+/// Returns the time of day: `CLOCK_REALTIME`.
 pub fn real_time() -> u64 {
     read(ClockId::Realtime)
 }
 
-/// The real time at which [`clock`] was zero.
+/// Returns the real time at which [`clock`] was zero.
 pub fn clock_origin() -> u64 {
     real_time().wrapping_sub(clock())
 }

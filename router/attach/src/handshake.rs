@@ -1,10 +1,11 @@
 //! The router's side of [`net64_abi::control`].
 
+use std::cmp::Ordering;
 use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, VERSION, Welcome, read_prefix};
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
@@ -14,21 +15,21 @@ use crate::clock::{clock, clock_origin};
 /// A node's [`Hello`], checked.
 #[derive(Debug)]
 pub struct NodeRequest {
-    /// Whether it would share its port.
+    /// Whether the node would share its port.
     pub pool: bool,
-    /// Zero leaves the choice to the router.
+    /// The port that the node asks for. Zero leaves the choice to the router.
     pub port: u16,
-    /// Safe to print.
+    /// The node's name, escaped so that it is safe to print.
     pub name: String,
-    /// As it was given, unless the node is unlisted.
+    /// The name as it was given, unless the node is unlisted.
     pub listed_name: Option<String>,
-    /// Whether it wants no new sessions.
+    /// Whether the node wants no new sessions.
     pub draining: bool,
     /// Zeros, or the secret by which an earlier router knew this node.
     pub ticket: [u8; 16],
 }
 
-/// `None` if the caller hung up without a word.
+/// Reads a caller's hello, or returns `None` if the caller hung up without sending one.
 pub fn read_request(socket: BorrowedFd<'_>) -> Result<Option<NodeRequest>> {
     let mut message = [0; MAX_MESSAGE_BYTES];
     match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
@@ -37,16 +38,15 @@ pub fn read_request(socket: BorrowedFd<'_>) -> Result<Option<NodeRequest>> {
     }
 }
 
-/// Reads the first message of a caller at the nodes' socket.
+/// Parses the first message of a caller at the nodes' socket.
 pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
     let (Header { version, kind, .. }, body) = Header::split(message).context("that is not the Net64 node protocol")?;
-    ensure!(
-        (1..=VERSION).contains(&version),
-        "the node speaks version {version} of the protocol, and the router version {VERSION}: upgrade the router"
-    );
+    check_version(version)?;
     let hello: Hello = read_prefix(body).filter(|_| kind == Header::HELLO).context("the first message is no hello")?;
     ensure!(matches!(hello.claim, Hello::POOL | Hello::OWN), "the claim {} is unknown", hello.claim);
-    let name = String::from_utf8_lossy(hello.name.split(|&byte| byte == 0).next().unwrap_or_default());
+
+    let unpadded_name = hello.name.split(|&byte| byte == 0).next().unwrap_or_default();
+    let name = String::from_utf8_lossy(unpadded_name);
     let Hello { port, ticket, flags, .. } = hello;
     let listed_name = (flags & Hello::UNLISTED == 0).then(|| name.to_string());
     Ok(NodeRequest {
@@ -59,14 +59,25 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
     })
 }
 
-/// Fills in the clocks, and sends it.
+/// Fails unless a node speaks the one version of the protocol that the router does, and says which side must change.
+fn check_version(version: u16) -> Result<()> {
+    let remedy = match version.cmp(&VERSION) {
+        Ordering::Equal => return Ok(()),
+        Ordering::Less => "rebuild the node with the SDK of the router's release",
+        Ordering::Greater => "upgrade the router",
+    };
+    bail!("the node speaks version {version} of the protocol, and the router version {VERSION}: {remedy}")
+}
+
+/// Sends a node its welcome and its descriptors, after filling in the welcome's clocks.
 pub fn welcome(socket: BorrowedFd<'_>, welcome: Welcome, descriptors: &[BorrowedFd<'_>]) -> Result<()> {
     let welcome = Welcome { clock: clock(), clock_origin: clock_origin(), ..welcome };
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
     let mut ancillary = SendAncillaryBuffer::new(&mut space);
     ensure!(ancillary.push(SendAncillaryMessage::ScmRights(descriptors)), "there are too many lanes");
+
     let header = Header::new(Header::WELCOME);
-    let parts = [bytes_of(&header), bytes_of(&welcome)].map(IoSlice::new);
+    let parts = [IoSlice::new(bytes_of(&header)), IoSlice::new(bytes_of(&welcome))];
     rustix::net::sendmsg(socket, &parts, &mut ancillary, SendFlags::NOSIGNAL).context("cannot answer the node")?;
     Ok(())
 }
@@ -76,4 +87,28 @@ pub fn refuse(socket: BorrowedFd<'_>, reason: &str) {
     let reason = &reason[..reason.floor_char_boundary(MAX_MESSAGE_BYTES - size_of::<Header>())];
     let message = [bytes_of(&Header::new(Header::REFUSAL)), reason.as_bytes()].concat();
     _ = rustix::net::send(socket, &message, SendFlags::NOSIGNAL);
+}
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+
+    use super::*;
+
+    fn parse_hello_of(version: u16) -> Result<NodeRequest> {
+        let mut header = Header::new(Header::HELLO);
+        header.version = version;
+        parse_node_request(&[bytes_of(&header), bytes_of(&Hello::zeroed())].concat())
+    }
+
+    #[test]
+    fn any_other_version_is_refused_with_the_side_that_must_change() {
+        assert!(parse_hello_of(VERSION).is_ok());
+
+        let older = parse_hello_of(VERSION - 1).unwrap_err().to_string();
+        assert!(older.contains("rebuild the node"), "{older}");
+
+        let newer = parse_hello_of(VERSION + 1).unwrap_err().to_string();
+        assert!(newer.contains("upgrade the router"), "{newer}");
+    }
 }

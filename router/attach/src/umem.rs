@@ -34,20 +34,23 @@ impl Umem {
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the frame areas exceed 4 GiB"))?;
         let mapping = MmapRaw::from(MmapMut::map_anon((len as usize).next_multiple_of(HUGE_PAGE_BYTES))?);
         let receive_area = place_area(&mapping, "net64-receive", 0, receive_bytes, SealFlags::FUTURE_WRITE)?;
-        let send_areas = (0..send_areas)
-            .map(|n| place_area(&mapping, "net64-send", receive_bytes + n * send_bytes, send_bytes, SealFlags::empty()))
-            .collect::<io::Result<_>>()?;
+
+        let place_send_area = |number| {
+            let offset = receive_bytes + number * send_bytes;
+            place_area(&mapping, "net64-send", offset, send_bytes, SealFlags::empty())
+        };
+        let send_areas = (0..send_areas).map(place_send_area).collect::<io::Result<_>>()?;
         Ok(Self { mapping, len, receive_area, send_areas })
     }
 
-    /// All areas, as the router sees them.
+    /// Returns all areas, as the router sees them.
     pub fn memory(&self) -> Memory<'_> {
         let base = NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address zero");
         // SAFETY: the mapping is readable and writable, lives as long as `self`, and is never borrowed as a slice.
         unsafe { Memory::from_raw(base, self.len) }
     }
 
-    /// The receive area, which its holder can only read.
+    /// Returns the descriptor of the receive area, whose holder can only read it.
     pub fn receive_area(&self) -> BorrowedFd<'_> {
         self.receive_area.as_fd()
     }
@@ -64,7 +67,7 @@ impl Umem {
         Ok(lease.into())
     }
 
-    /// Whether some process may still have this send area mapped.
+    /// Returns whether some process may still have this send area mapped.
     pub fn is_leased(&self, area: usize) -> bool {
         self.lease_send_area(area).is_err()
     }
@@ -75,14 +78,18 @@ fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFl
     assert!(offset as usize + len as usize <= range.len());
     let area = rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&area, len.into())?;
+
     let address = range.as_mut_ptr().wrapping_add(offset as usize).cast();
     let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
     unsafe { rustix::mm::mmap(address, len as usize, ProtFlags::READ | ProtFlags::WRITE, flags, &area, 0) }?;
+
     make_huge(range, &area, offset as usize, len as usize);
     rustix::fs::fallocate(&area, FallocateFlags::empty(), 0, len.into())?;
-    // SAFETY: this changes no byte. A kernel too old for it maps each page when it is first used.
+    // A kernel that is too old for this maps each page when it is first used.
+    // SAFETY: the pages are those just mapped, and populating them changes no byte.
     _ = unsafe { rustix::mm::madvise(address, len as usize, Advice::LinuxPopulateWrite) };
+
     rustix::fs::fcntl_add_seals(&area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
     Ok(area)
 }
@@ -98,9 +105,11 @@ fn make_huge(range: &MmapRaw, area: &OwnedFd, offset: usize, len: usize) {
     if !start.addr().is_multiple_of(HUGE_PAGE_BYTES) {
         return;
     }
-    for at in (0..len / HUGE_PAGE_BYTES).map(|page| page * HUGE_PAGE_BYTES) {
+
+    for page in 0..len / HUGE_PAGE_BYTES {
+        let at = page * HUGE_PAGE_BYTES;
         _ = rustix::fs::fallocate(area, FallocateFlags::empty(), at as u64, 1);
-        // SAFETY: this changes no byte, and the pages are those of `range`.
+        // SAFETY: the pages lie within `range`, and collapsing them changes no byte.
         if unsafe { libc::madvise(start.wrapping_add(at).cast(), HUGE_PAGE_BYTES, MADV_COLLAPSE) } != 0 {
             return;
         }
