@@ -15,31 +15,44 @@ pub fn run(sources: Sources) -> Result<()> {
     let signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP, SIGUSR2])?;
     let Settings { config, log_format, log_level, given } = sources.load()?;
     logging::start(log_format, log_level);
-    let file = sources.file.iter().map(|path| path.display().to_string());
-    let places: Vec<_> =
-        file.chain(given.variables().into_iter().filter(|&it| it != "NET64_CONTROL").map(Into::into)).collect();
+    log_sources(&sources, &given);
+
+    let mut supervisor = SignalSupervisor { signals, sources, first: given.clone(), last: given };
+    net64_router::serve(&config, &mut supervisor)
+}
+
+/// Logs the file and the environment variables that settings come from, if there are any.
+fn log_sources(sources: &Sources, given: &Layer) {
+    let mut places = Vec::new();
+    if let Some(path) = &sources.file {
+        places.push(path.display().to_string());
+    }
+    let variables = given.variables().into_iter().filter(|&name| name != "NET64_CONTROL");
+    places.extend(variables.map(String::from));
+
     if !places.is_empty() {
         info!(event = "settings", "settings come from {}", places.join(", "));
     }
-    net64_router::serve(&config, &mut BySignal { signals, sources, first: given.clone(), last: given })
 }
 
-struct BySignal {
+/// Stops, suspends and reloads a router when its process gets a signal.
+struct SignalSupervisor {
     signals: Signals,
     sources: Sources,
-    /// What the router started with, and what it last loaded.
+    /// The settings that the router started with.
     first: Layer,
+    /// The settings that the router last loaded.
     last: Layer,
 }
 
-impl Supervisor for BySignal {
+impl Supervisor for SignalSupervisor {
     fn signals(&mut self) -> Vec<Signal> {
-        let order = |signal| match signal {
+        let meaning = |signal| match signal {
             SIGHUP => Signal::Reload,
             SIGUSR2 => Signal::Suspend,
             _ => Signal::Stop,
         };
-        self.signals.take().into_iter().map(order).collect()
+        self.signals.take().into_iter().map(meaning).collect()
     }
 
     fn reload(&mut self, apply: &mut dyn FnMut(Config) -> Result<()>) -> Result<()> {
@@ -50,12 +63,23 @@ impl Supervisor for BySignal {
         let Settings { config, log_level, given, .. } = self.sources.load()?;
         apply(config)?;
         logging::set_level(log_level);
-        let (mut changed, mut fixed): (Vec<_>, Vec<_>) =
-            settings::names().into_iter().partition(|name| RELOADABLE.contains(&&**name));
-        changed.retain(|name| name != "placement" && given.values(name) != self.last.values(name));
-        fixed.retain(|name| given.values(name) != self.first.values(name));
-        if !fixed.is_empty() {
-            warn!(event = "needs_takeover", "these change only with `--takeover` or a restart: {}", fixed.join(", "));
+
+        let mut changed = Vec::new();
+        let mut needs_takeover = Vec::new();
+        for name in settings::names() {
+            let differs_from = |other: &Layer| given.values(&name) != other.values(&name);
+            let is_reloadable = RELOADABLE.contains(&name.as_str());
+            // A reload never changes a placement. The router itself warns of that, and names the port.
+            if is_reloadable && name != "placement" && differs_from(&self.last) {
+                changed.push(name);
+            } else if !is_reloadable && differs_from(&self.first) {
+                needs_takeover.push(name);
+            }
+        }
+
+        if !needs_takeover.is_empty() {
+            let names = needs_takeover.join(", ");
+            warn!(event = "needs_takeover", "these change only with `--takeover` or a restart: {names}");
         }
         let changed = if changed.is_empty() { "nothing".to_owned() } else { changed.join(", ") };
         info!(event = "reloaded", changed, "reloaded {}, and changed {changed}", path.display());
@@ -64,7 +88,7 @@ impl Supervisor for BySignal {
     }
 }
 
-impl AsFd for BySignal {
+impl AsFd for SignalSupervisor {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.signals.as_fd()
     }

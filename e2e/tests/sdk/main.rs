@@ -11,3 +11,4 @@ mod released;
 mod routing;
 mod sending_first;
 mod socket;
+mod source_addresses;

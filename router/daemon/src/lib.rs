@@ -1,43 +1,62 @@
 //! The router as a process: it gives the engine packets, time and threads, and lets nodes and operators in.
 //!
-//! [`serve`] picks a backend and starts the receive loops and TX workers, which own all that the packet path touches.
-//! The calling thread becomes the control thread. It does everything slow, and reaches the others only by sending
-//! them short jobs.
+//! [`serve`] picks a backend and starts the packet threads, which own all that the packet path touches. The calling
+//! thread becomes the control thread. It does all that may block or wait for another process, and reaches the packet
+//! threads only through the operations of `threads::Threads`. That module lists what the packet threads do besides
+//! moving packets.
+//!
+//! Each module uses only those below it:
+//!
+//! | module | job |
+//! |---|---|
+//! | `serve` | Start-up, from settings to running threads |
+//! | `control` | The control thread's event loop |
+//! | `admin_server` | Answers operators |
+//! | `upgrade` | Both sides of a takeover, and recovery after a crash |
+//! | `router` | The changes that span nodes, ports, lists and the state files |
+//! | `listeners` | The control sockets, and who may use them |
+//! | `monitoring` | `/metrics`, `/live` and `/ready` |
+//! | `access_lists` | The deny and allow lists that are in force |
+//! | `nodes` | Each node's life, from attaching until its frames are back |
+//! | `datapath` | Addresses, ports, the XDP program and its queues |
+//! | `threads` | The receive loops and TX workers. Only they call the engine's `Ingress` and `Egress` |
+//! | `state` | The files that outlive a router |
+//! | `port` | The kernel sockets of one port |
+//! | `protocol` | What a router and the `net64` command say to each other |
+//! | `supervisor`, `privileges` | Whoever runs the router, and what the router may do |
+//! | `config` | What an operator can set |
+//! | `sys` | System calls and systemd |
 //!
 //! **Internal.** Anything here may change in any release.
 
 #![warn(missing_docs)]
 
-pub mod admin;
-mod backend;
-pub mod capture;
-mod channel;
+mod access_lists;
+mod admin_server;
 mod config;
 mod control;
-mod estate;
-mod lists;
+mod datapath;
+mod listeners;
 mod monitoring;
-mod plan;
-mod ports;
+mod nodes;
+mod port;
 mod privileges;
+mod protocol;
+mod router;
 mod serve;
-mod site;
-pub mod status;
+mod state;
 mod supervisor;
 mod sys;
-mod takeover;
 mod threads;
+mod upgrade;
 
-pub use config::{BackendChoice, Config, Fault, TxPlacement};
-pub use control::sudo_user;
-pub use estate::has_remains;
-pub use lists::{Cidr, Listing, Lists};
+pub use config::{BackendChoice, Cidr, Config, Fault, Listing, Lists, Plan, PortRange, Source, TxPlacement};
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Placement, Policy, PoolPolicy, TokenPlace};
-pub use plan::{Plan, Source};
-pub use ports::PortRange;
 pub use privileges::Account;
+pub use protocol::{admin, capture, status};
 pub use serve::serve;
 pub use shm_ring::WaitStrategy;
+pub use state::has_remains;
 pub use supervisor::{Signal, Supervisor};
-pub use sys::{allowed_cores, on_core, raise_descriptor_limit};
+pub use sys::{allowed_cores, on_core, raise_descriptor_limit, sudo_user};

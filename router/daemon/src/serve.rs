@@ -1,20 +1,101 @@
 //! Start-up, from settings to running threads.
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use net64_attach::umem::Umem;
-use net64_engine::{Engine, Policy, Shared, session_file_words};
+use net64_engine::{Engine, Layout, Policy, Shared, session_file_words};
 use net64_userspace::uring;
 use rustix::thread::CapabilitySet;
 
-use crate::backend::Xdp;
-use crate::control::{Control, Listeners, Resources};
-use crate::estate::Estate;
-use crate::site::Site;
-use crate::status::Backend;
-use crate::sys::{raise_descriptor_limit, random};
-use crate::takeover::{Predecessor, Step};
-use crate::threads::{Alarms, Pinning, Threads};
-use crate::{BackendChoice, Config, Plan, Source, Supervisor, privileges};
+use crate::config::{BackendChoice, Config, Plan, Source};
+use crate::control::Control;
+use crate::datapath::{AttachedProgram, BackendInUse, Datapath, QueueSetup, ServedAddresses, XdpPath, XdpProgram};
+use crate::listeners::{AllowedUsers, ControlPath, Listeners};
+use crate::privileges::{self, Account};
+use crate::protocol::status::Backend;
+use crate::router::{Resources, Router};
+use crate::state::{PreviousState, StateFiles};
+use crate::supervisor::Supervisor;
+use crate::sys::{current_user, raise_descriptor_limit, random};
+use crate::threads::{Pinning, ThreadSetup, Threads};
+use crate::upgrade::{self, Predecessor};
+
+/// Runs a router until its supervisor ends it, or another takes over.
+pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
+    config.check().map_err(|fault| anyhow!(fault.reason))?;
+    let pinning = Pinning::new(&config.pin)?;
+    let addresses = ServedAddresses::find(config)?;
+    // This comes before anything touches the interface, so that a second router started by mistake disturbs nothing.
+    let (listeners, predecessor) = open_listeners(config)?;
+    // Each node takes a descriptor for each loop, and each port one for each address.
+    raise_descriptor_limit();
+
+    let modes = modes_to_try(config.backend, predecessor.as_ref());
+    let mut startup = Startup { config, pinning, addresses, predecessor, listeners };
+    let mut passed_over = Vec::new();
+    for &mode in modes {
+        let reason = if passed_over.is_empty() { "it was asked for".to_owned() } else { passed_over.join("; ") };
+        match startup.serve_with(mode, reason, supervisor) {
+            Ok(()) => return Ok(()),
+            Err(Failure::Fatal(error)) => return Err(error),
+            Err(Failure::Unavailable(why)) => {
+                let verb = if modes.len() > 1 { "passed over" } else { "cannot use" };
+                passed_over.push(format!("{verb} the {} backend: {why:#}", mode.name()));
+            }
+        }
+    }
+    bail!(passed_over.join("; "))
+}
+
+/// Takes the control path. With `--takeover`, it also returns the router that has the path, if one does.
+fn open_listeners(config: &Config) -> Result<(Listeners, Option<Predecessor>)> {
+    let users = AllowedUsers::find(config)?;
+    let account = Account::to_become(config)?;
+    let control = ControlPath::prepare(config)?;
+    if let Some(listeners) = Listeners::open(config, &control, &users, account)? {
+        return Ok((listeners, None));
+    }
+
+    let shown = control.path().display();
+    ensure!(
+        config.takeover,
+        "a router is already running at {shown}: stop it, replace it with --takeover, or give this one another \
+         --control path"
+    );
+    let user = account.map_or_else(current_user, |account| account.user);
+    let (predecessor, shared) = Predecessor::connect(control.path(), user)
+        .with_context(|| format!("cannot take over from the router at {shown}"))?;
+    Ok((Listeners::open_beside(config, &control, &users, shared)?, Some(predecessor)))
+}
+
+/// A backend that start-up can try.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Xdp,
+    IoUring,
+    Socket,
+}
+
+impl Mode {
+    /// Returns the mode's name as `--backend` has it.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Xdp => "xdp",
+            Self::IoUring => "io-uring",
+            Self::Socket => "socket",
+        }
+    }
+}
+
+fn modes_to_try(choice: BackendChoice, predecessor: Option<&Predecessor>) -> &'static [Mode] {
+    match choice {
+        // It is better that a running router with XDP goes on than that a slower one replaces it.
+        BackendChoice::Auto if predecessor.and_then(Predecessor::link).is_some() => &[Mode::Xdp],
+        BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
+        BackendChoice::Xdp => &[Mode::Xdp],
+        BackendChoice::IoUring => &[Mode::IoUring],
+        BackendChoice::Socket => &[Mode::Socket],
+    }
+}
 
 /// Why one attempt to serve ended early.
 enum Failure {
@@ -30,119 +111,138 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
     }
 }
 
-/// Runs a router until its supervisor ends it, or another takes over.
-pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
-    config.check().map_err(|fault| anyhow!(fault.reason))?;
-    Pinning::new(&config.pin)?;
-    let site = Site::find(config)?;
-    // Before anything touches the interface, so that a second router started by mistake disturbs nothing.
-    let (listeners, mut predecessor) = Listeners::open(config)?;
-    // Each node takes a descriptor for each loop, and each port one for each address.
-    raise_descriptor_limit();
+/// What all attempts to serve have in common.
+struct Startup<'a> {
+    config: &'a Config,
+    pinning: Pinning<'a>,
+    addresses: ServedAddresses,
+    /// The running router to take over from, if there is one.
+    predecessor: Option<Predecessor>,
+    listeners: Listeners,
+}
 
-    let has_xdp = predecessor.as_ref().is_some_and(|it| it.link.is_some());
-    let mut attempt =
-        |mode, reason: &str| serve_with(mode, reason, config, &site, &listeners, &mut predecessor, supervisor);
-    let modes: &[Mode] = match config.backend {
-        // It is better that the running router goes on than that a slower one replaces it.
-        BackendChoice::Auto if has_xdp => &[Mode::Xdp],
-        BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
-        BackendChoice::Xdp => &[Mode::Xdp],
-        BackendChoice::IoUring => &[Mode::IoUring],
-        BackendChoice::Socket => &[Mode::Socket],
-    };
-    let mut passed_over = Vec::new();
-    for &mode in modes {
-        let reason = if passed_over.is_empty() { "it was asked for".to_owned() } else { passed_over.join("; ") };
-        match attempt(mode, &reason) {
-            Ok(()) => return Ok(()),
-            Err(Failure::Fatal(error)) => return Err(error),
-            Err(Failure::Unavailable(why)) => {
-                let verb = if modes.len() > 1 { "passed over" } else { "cannot use" };
-                passed_over.push(format!("{verb} the {} backend: {why:#}", mode.name()))
+/// The memory and the files of one attempt to serve.
+struct Storage {
+    engine: Engine,
+    umem: Umem,
+    files: StateFiles,
+    hash_key: [u64; 7],
+}
+
+impl Startup<'_> {
+    /// Runs the router with one backend. `reason` says why that is tried; XDP finds a reason of its own, for the mode that
+    /// the driver allows.
+    fn serve_with(&mut self, mode: Mode, reason: String, supervisor: &mut dyn Supervisor) -> Result<(), Failure> {
+        let config = self.config;
+        let io_uring = mode == Mode::IoUring;
+        let xdp = if mode == Mode::Xdp { Some(self.attach_xdp().map_err(Failure::Unavailable)?) } else { None };
+
+        let needed = privileges::needed(config, xdp.is_some());
+        // io_uring's rings count as locked memory.
+        privileges::give_up(config, needed | CapabilitySet::IPC_LOCK, self.listeners.control().folder())?;
+        if io_uring {
+            uring::probe()?;
+        }
+
+        let (plan, layout) = plan_for(config, mode, xdp.as_ref())?;
+        let previous = match self.predecessor {
+            Some(_) => None,
+            None => StateFiles::read_previous(self.listeners.control().path()),
+        };
+        let Storage { engine, umem, files, hash_key } = &self.allocate(layout, xdp.as_ref(), previous.as_ref())?;
+
+        let thread_setup = ThreadSetup {
+            engine,
+            memory: umem.memory(),
+            io_uring,
+            tx_threads: plan.tx_threads,
+            wait: config.wait,
+            coalesce: config.coalesce,
+            pinning: self.pinning,
+        };
+        let queue_setup = QueueSetup {
+            umem,
+            chunk_bytes: layout.chunk_bytes,
+            kernel_frames: plan.sizes.kernel_frames,
+            busy_poll: config.busy_poll,
+            checksum_offload: config.checksum_offload,
+        };
+        let kernel_backend =
+            BackendInUse { backend: if io_uring { Backend::IoUring } else { Backend::Socket }, reason };
+
+        std::thread::scope(|scope| {
+            let threads = &Threads::start(scope, &thread_setup)?;
+            let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
+            let datapath = Datapath::new(config, self.addresses.clone(), xdp, kernel_backend, engine, threads)?;
+            let resources = Resources { engine, umem, threads, files, hash_key: *hash_key };
+            let mut router = Router::new(config, datapath, resources)?;
+
+            if let Some(predecessor) = &mut self.predecessor {
+                predecessor.release_queues()?;
             }
-        }
+            router.datapath_mut().start().map_err(Failure::Unavailable)?;
+            privileges::keep_only(needed | CapabilitySet::DAC_OVERRIDE)?;
+
+            match self.predecessor.take() {
+                Some(predecessor) => predecessor.take_over(&mut router, &mut self.listeners)?,
+                None => upgrade::recover(&mut router, previous)?,
+            }
+            Ok(Control::new(router, &mut self.listeners, supervisor)?.run()?)
+        })
     }
-    bail!(passed_over.join("; "))
+
+    fn attach_xdp(&self) -> Result<AttachedProgram> {
+        XdpProgram::start(&self.addresses, self.config, self.predecessor.as_ref().and_then(Predecessor::link))
+    }
+
+    /// Makes the state files, the frames and the engine. `previous` is what a crashed router left.
+    fn allocate(
+        &self,
+        layout: Layout,
+        xdp: Option<&AttachedProgram>,
+        previous: Option<&PreviousState>,
+    ) -> Result<Storage> {
+        let config = self.config;
+        let old_key = match &self.predecessor {
+            Some(predecessor) => Some(predecessor.hash_key()),
+            None => previous.map(|previous| previous.saved.hash_key),
+        };
+        let hash_key = match old_key {
+            Some(key) => key,
+            None => random()?,
+        };
+        let max_tokens = if config.routes_by_token() { config.max_sessions } else { 0 };
+        let policy = Policy { hash_key, first_generation: random()?, max_tokens, ..config.policy.clone() };
+
+        let words = session_file_words(&layout, &policy);
+        let (files, session_file) = StateFiles::new(self.listeners.control().path(), words, old_key.is_some())?;
+        let mut shared = Shared { guard: None, register: Some(Box::new(session_file)) };
+        if let Some(xdp) = xdp {
+            shared.guard = Some(Box::new(xdp.program.map_guard()?));
+        }
+
+        // Memory comes from the NUMA node of the core that allocates it.
+        self.pinning.on_core_of(0, || {
+            let umem =
+                Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
+                    let mib = layout.frame_memory_bytes() >> 20;
+                    format!("cannot allocate {mib} MiB of frames; lower --max-nodes or --node-frames")
+                })?;
+            Ok(Storage { engine: Engine::new(layout, policy, shared)?, umem, files, hash_key })
+        })
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Mode {
-    Xdp,
-    IoUring,
-    Socket,
-}
+/// Decides how many threads and frames the router gets on this host, and where the frames go.
+fn plan_for(config: &Config, mode: Mode, xdp: Option<&AttachedProgram>) -> Result<(Plan, Layout)> {
+    let source = match xdp {
+        Some(xdp) => Source::Queues(xdp.queues),
+        None if mode == Mode::IoUring => Source::IoUring,
+        None => Source::Sockets,
+    };
+    let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
+    let plan = Plan::new(config, source, cores);
 
-impl Mode {
-    /// As `--backend` has it.
-    fn name(self) -> &'static str {
-        match self {
-            Self::Xdp => "xdp",
-            Self::IoUring => "io-uring",
-            Self::Socket => "socket",
-        }
-    }
-}
-
-/// `reason` says why this mode is tried. XDP gives a reason of its own, for the mode that the driver allows.
-fn serve_with(
-    mode: Mode,
-    reason: &str,
-    config: &Config,
-    site: &Site,
-    listeners: &Listeners,
-    predecessor: &mut Option<Predecessor>,
-    supervisor: &mut dyn Supervisor,
-) -> Result<(), Failure> {
-    let link = predecessor.as_ref().and_then(|predecessor| predecessor.link.as_ref());
-    let xdp = (mode == Mode::Xdp).then(|| Xdp::start(site, config, link));
-    let (xdp, queues) = xdp.transpose().map_err(Failure::Unavailable)?.unzip();
-    let needed = privileges::needed(config, xdp.is_some());
-    // io_uring's rings count as locked memory.
-    privileges::give_up(config, needed | CapabilitySet::IPC_LOCK, listeners.folder())?;
-    let reason = if xdp.is_some() { "" } else { reason };
-    let io_uring = mode == Mode::IoUring;
-    if io_uring {
-        uring::probe()?;
-    }
-    let source = queues.map_or(if io_uring { Source::IoUring } else { Source::Sockets }, Source::Queues);
-    let plan = Plan::new(config, source, std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32));
-    let on_nic = xdp.is_some() && site.interface.as_ref().is_some_and(|interface| !interface.software);
-    let layout = if on_nic { plan.layout_for_nic() } else { plan.layout() }?;
-    let (tx_threads, kernel_frames) = (plan.tx_threads, plan.sizes.kernel_frames);
-
-    let remains = if predecessor.is_none() { Estate::remains(listeners.control()) } else { None };
-    let old_key = predecessor.as_ref().map(|it| it.hash_key).or(remains.as_ref().map(|(state, _)| state.hash_key));
-    let hash_key = old_key.map_or_else(random, Ok)?;
-    let max_tokens = if config.routes_by_token() { config.max_sessions } else { 0 };
-    let policy = Policy { hash_key, first_generation: random()?, max_tokens, ..config.policy.clone() };
-    let (estate, register) = Estate::new(listeners.control(), session_file_words(&layout, &policy), old_key.is_some())?;
-    let guard = xdp.as_ref().map(|xdp| xdp.program.guard()).transpose()?;
-    let shared = Shared { guard: guard.map(|words| Box::new(words) as _), register: Some(Box::new(register)) };
-    let (umem, engine) = Pinning::new(&config.pin)?.on_core_of(0, || {
-        let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into()).with_context(|| {
-            format!(
-                "cannot allocate {} MiB of frames; lower --max-nodes or --node-frames",
-                layout.frame_memory_bytes() >> 20
-            )
-        })?;
-        Ok((umem, Engine::new(layout, policy, shared)?))
-    })?;
-
-    let alarms = Alarms::new(&layout)?;
-    std::thread::scope(|scope| {
-        let (engine, umem, alarms, estate) = (&engine, &umem, &alarms, &estate);
-        let threads = Threads::start(scope, engine, umem.memory(), alarms, io_uring, tx_threads, config)?;
-        let resources = Resources { config, engine, umem, alarms, estate, hash_key, kernel_frames, tx_threads };
-        let backend = if io_uring { Backend::IoUring } else { Backend::Socket };
-        let mut control = Control::new(resources, site.clone(), xdp, backend, reason.to_owned(), threads)?;
-        predecessor.as_mut().map(|predecessor| predecessor.ask::<()>(Step::Release)).transpose()?;
-        control.start_xdp().map_err(Failure::Unavailable)?;
-        privileges::keep_only(needed | CapabilitySet::DAC_OVERRIDE)?;
-        match predecessor.take() {
-            Some(mut predecessor) => control.take_over(&mut predecessor, listeners)?,
-            None => control.recover(remains)?,
-        }
-        Ok(control.run(listeners, supervisor)?)
-    })
+    let layout = if xdp.is_some_and(|xdp| xdp.is_on_nic) { plan.layout_for_nic()? } else { plan.layout()? };
+    Ok((plan, layout))
 }

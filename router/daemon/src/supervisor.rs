@@ -1,11 +1,11 @@
-//! Whoever runs a router, and gives it orders.
+//! Whoever runs a router, and tells it to stop or to reload.
 
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use anyhow::Result;
 
-use crate::Config;
+use crate::config::Config;
 
 /// What a router can be told to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,16 +18,16 @@ pub enum Signal {
     Reload,
 }
 
-/// Its descriptor is readable when it may have orders.
+/// The source of a router's signals and settings. Its descriptor is readable when it may have signals.
 pub trait Supervisor: AsFd {
-    /// Those that have come since the last call.
+    /// Returns the signals that have come since the last call.
     fn signals(&mut self) -> Vec<Signal>;
 
-    /// Reads the settings again, and has the router `apply` those that can change. After an error, none has.
+    /// Reads the settings again, and has the router `apply` those that can change. After an error, none has changed.
     fn reload(&mut self, apply: &mut dyn FnMut(Config) -> Result<()>) -> Result<()>;
 }
 
-/// It stops the router when its peer closes.
+/// A stream stops the router when its peer closes.
 impl Supervisor for UnixStream {
     fn signals(&mut self) -> Vec<Signal> {
         vec![Signal::Stop]

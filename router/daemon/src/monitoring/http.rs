@@ -3,32 +3,44 @@
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
+use rustix::event::PollFlags;
 
-/// With more, the oldest makes way.
-const MAX_CALLERS: usize = 64;
+use crate::sys::PollSet;
+
+/// The most connections at once. With more, the oldest makes way.
+const MAX_CONNECTIONS: usize = 64;
 const MAX_REQUEST_BYTES: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
 
 /// How long a caller has to send its request and read the answer.
-const PATIENCE: Duration = Duration::from_secs(10);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The pause after a failure to accept, as when the router is out of descriptors. The caller is still there, so without
+/// one the server would be back at once.
+const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) struct Response {
-    pub(super) code: u16,
-    pub(super) kind: &'static str,
-    pub(super) body: String,
+    code: u16,
+    content_type: &'static str,
+    body: String,
 }
 
 impl Response {
+    pub(super) fn ok(content_type: &'static str, body: String) -> Self {
+        Self { code: 200, content_type, body }
+    }
+
+    /// Makes a response of one line of plain text.
     pub(super) fn text(code: u16, line: &str) -> Self {
-        Self { code, kind: "text/plain; charset=utf-8", body: format!("{line}\n") }
+        Self { code, content_type: "text/plain; charset=utf-8", body: format!("{line}\n") }
     }
 
     fn to_bytes(&self, with_body: bool) -> Vec<u8> {
-        let Self { code, kind, body } = self;
+        let Self { code, content_type, body } = self;
         let reason = match code {
             200 => "OK",
             404 => "Not Found",
@@ -36,14 +48,18 @@ impl Response {
             503 => "Service Unavailable",
             _ => "Bad Request",
         };
-        let (length, body) = (body.len(), if with_body { body } else { "" });
-        let headers =
-            format!("Content-Type: {kind}\r\nContent-Length: {length}\r\nAllow: GET, HEAD\r\nConnection: close");
+        let length = body.len();
+        let body = if with_body { body } else { "" };
+        let headers = format!(
+            "Content-Type: {content_type}\r\nContent-Length: {length}\r\nAllow: GET, HEAD\r\nConnection: close"
+        );
         format!("HTTP/1.1 {code} {reason}\r\n{headers}\r\n\r\n{body}").into_bytes()
     }
 }
 
-struct Caller {
+struct Connection {
+    /// Names the connection in a wait. No two have the same.
+    id: u64,
     stream: TcpStream,
     deadline: Instant,
     request: Vec<u8>,
@@ -51,12 +67,13 @@ struct Caller {
     response: Option<VecDeque<u8>>,
 }
 
-impl Caller {
-    fn watch(&self) -> PollFd<'_> {
-        PollFd::new(&self.stream, if self.response.is_some() { PollFlags::OUT } else { PollFlags::IN })
+impl Connection {
+    /// Returns what the connection waits for.
+    fn interest(&self) -> PollFlags {
+        if self.response.is_some() { PollFlags::OUT } else { PollFlags::IN }
     }
 
-    /// Goes on until it is done, or until the socket would block.
+    /// Reads the request and writes the response, until that is done or the socket would block.
     fn advance(&mut self, get: &mut impl FnMut(&str) -> Response) -> io::Result<()> {
         while self.response.is_none() {
             let mut bytes = [0; 1024];
@@ -66,7 +83,10 @@ impl Caller {
             }
             self.response = respond(&self.request, get).map(Into::into);
         }
-        while let Some(response) = self.response.as_mut().filter(|response| !response.is_empty()) {
+
+        while let Some(response) = &mut self.response
+            && !response.is_empty()
+        {
             let written = self.stream.write(response.as_slices().0)?;
             response.drain(..written);
         }
@@ -74,7 +94,7 @@ impl Caller {
     }
 }
 
-/// `None` if there is more to come.
+/// Returns the response to the bytes of a request, or `None` if there are more to come.
 fn respond(bytes: &[u8], get: &mut impl FnMut(&str) -> Response) -> Option<Vec<u8>> {
     let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
     let mut request = httparse::Request::new(&mut headers);
@@ -87,38 +107,69 @@ fn respond(bytes: &[u8], get: &mut impl FnMut(&str) -> Response) -> Option<Vec<u
     Some(response.to_bytes(request.method != Some("HEAD")))
 }
 
+/// What a wait has found ready.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Token {
+    Stop,
+    Listener,
+    Connection(u64),
+}
+
 /// Answers with `get`, which is given each request's target, until `stop` is readable.
 pub(super) fn serve(listener: &TcpListener, stop: &UnixStream, mut get: impl FnMut(&str) -> Response) {
-    let mut callers: VecDeque<Caller> = VecDeque::new();
+    let mut connections = VecDeque::new();
+    let mut next_id = 0;
     loop {
-        let mut watched = vec![PollFd::new(stop, PollFlags::IN), PollFd::new(listener, PollFlags::IN)];
-        watched.extend(callers.iter().map(Caller::watch));
-        let timeout = callers.front().map(|oldest| oldest.deadline.saturating_duration_since(Instant::now()));
-        let mut ready = crate::sys::poll(watched, timeout).unwrap_or_default().into_iter();
-        if ready.next() == Some(true) {
+        let ready = wait(listener, stop, &connections);
+        if ready.contains(&Token::Stop) {
             return;
         }
-        let has_caller = ready.next() == Some(true);
-        callers.retain_mut(|caller| {
-            let waits = |error: io::Error| error.kind() == ErrorKind::WouldBlock;
-            (ready.next() != Some(true) || caller.advance(&mut get).is_err_and(waits))
-                && Instant::now() < caller.deadline
-        });
-        match has_caller.then(|| listener.accept()) {
-            Some(Ok((stream, _))) if stream.set_nonblocking(true).is_ok() => {
-                if callers.len() == MAX_CALLERS {
-                    callers.pop_front();
+
+        connections.retain_mut(|connection| {
+            if ready.contains(&Token::Connection(connection.id)) {
+                match connection.advance(&mut get) {
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                    Ok(()) | Err(_) => return false,
                 }
-                callers.push_back(Caller {
-                    stream,
-                    deadline: Instant::now() + PATIENCE,
-                    request: Vec::new(),
-                    response: None,
-                });
             }
-            // Out of descriptors, the caller is still there, and without a pause we would be back at once.
-            Some(Err(error)) if error.kind() != ErrorKind::WouldBlock => std::thread::sleep(Duration::from_millis(100)),
-            _ => {}
+            Instant::now() < connection.deadline
+        });
+
+        if ready.contains(&Token::Listener)
+            && let Some(stream) = accept(listener)
+        {
+            if connections.len() == MAX_CONNECTIONS {
+                connections.pop_front();
+            }
+            let deadline = Instant::now() + CONNECTION_TIMEOUT;
+            connections.push_back(Connection { id: next_id, stream, deadline, request: Vec::new(), response: None });
+            next_id += 1;
+        }
+    }
+}
+
+fn wait(listener: &TcpListener, stop: &UnixStream, connections: &VecDeque<Connection>) -> Vec<Token> {
+    let mut set = PollSet::new();
+    set.watch(stop.as_fd(), PollFlags::IN, Token::Stop);
+    set.watch(listener.as_fd(), PollFlags::IN, Token::Listener);
+    for connection in connections {
+        set.watch(connection.stream.as_fd(), connection.interest(), Token::Connection(connection.id));
+        set.wake_by(connection.deadline);
+    }
+    set.wait().unwrap_or_default()
+}
+
+fn accept(listener: &TcpListener) -> Option<TcpStream> {
+    match listener.accept() {
+        Ok((stream, _)) => {
+            stream.set_nonblocking(true).ok()?;
+            Some(stream)
+        }
+        Err(error) => {
+            if error.kind() != ErrorKind::WouldBlock {
+                std::thread::sleep(ACCEPT_RETRY_INTERVAL);
+            }
+            None
         }
     }
 }

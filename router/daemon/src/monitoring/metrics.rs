@@ -4,9 +4,9 @@
 
 use std::fmt::{Display, Write};
 
-use crate::status::{ByWay, Node, NodeState, Queue, Status};
+use crate::protocol::status::{ByWay, Node, NodeState, Queue, Status};
 
-pub(super) const KIND: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 type Labels<'a> = &'a [(&'a str, &'a dyn Display)];
 
@@ -18,7 +18,7 @@ struct Page {
 }
 
 impl Page {
-    /// Its name says whether it is a counter.
+    /// Starts a family of samples. It is a counter if its name ends in `_total`, and otherwise a gauge.
     fn family(&mut self, name: &str, help: &str) -> &mut Self {
         self.family_of_kind(if name.ends_with("_total") { "counter" } else { "gauge" }, name, help)
     }
@@ -33,15 +33,15 @@ impl Page {
         self.part("", labels, value)
     }
 
+    /// Adds a sample under the family's name with a suffix, as a histogram has them.
     fn part(&mut self, suffix: &str, labels: Labels<'_>, value: impl Display) -> &mut Self {
-        let quote = |text: String| text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
-        let labels: Vec<_> =
-            labels.iter().map(|(name, text)| format!("{name}=\"{}\"", quote(text.to_string()))).collect();
+        let labels: Vec<_> = labels.iter().map(|(name, text)| format!("{name}=\"{}\"", escape(text))).collect();
         let labels = if labels.is_empty() { String::new() } else { format!("{{{}}}", labels.join(",")) };
         _ = writeln!(self.text, "{}{suffix}{labels} {value}", self.name);
         self
     }
 
+    /// Adds a family that has one sample.
     fn single(&mut self, name: &str, help: &str, value: impl Display) {
         self.family(name, help).sample(&[], value);
     }
@@ -49,6 +49,27 @@ impl Page {
     fn by_way(&mut self, name: &str, help: &str, counts: &ByWay) {
         self.family(name, help).sample(&[("way", &"xdp")], counts.xdp).sample(&[("way", &"socket")], counts.socket);
     }
+
+    /// Adds a family that has a sample for each node.
+    fn per_node(&mut self, name: &str, help: &str, nodes: &[Node], value: impl Fn(&Node) -> u64) {
+        self.family(name, help);
+        for node in nodes {
+            self.sample(&[("slot", &node.slot)], value(node));
+        }
+    }
+
+    /// Adds a family that has a sample for each queue.
+    fn per_queue(&mut self, name: &str, help: &str, queues: &[Queue], value: impl Fn(&Queue) -> u64) {
+        self.family(name, help);
+        for queue in queues {
+            self.sample(&[("queue", &queue.queue)], value(queue));
+        }
+    }
+}
+
+/// Makes a value fit to stand between the quotes of a label.
+fn escape(value: &dyn Display) -> String {
+    value.to_string().replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n")
 }
 
 pub(super) fn render(status: &Status) -> String {
@@ -56,6 +77,7 @@ pub(super) fn render(status: &Status) -> String {
     router(&mut page, status);
     traffic(&mut page, status);
     nodes(&mut page, status);
+    waits(&mut page, &status.nodes);
     queues(&mut page, &status.queues);
     page.text
 }
@@ -83,7 +105,10 @@ fn traffic(page: &mut Page, Status { packets, sessions, drops, .. }: &Status) {
     page.by_way("net64_packets_sent_total", "Packets sent.", &packets.sent_by);
     page.single("net64_packets_forwarded_total", "Packets passed from one loop to another.", packets.forwarded);
     page.family("net64_packets_dropped_total", "Packets dropped, in either direction.");
-    drops.iter().for_each(|(reason, count)| _ = page.sample(&[("reason", reason)], count));
+    for (reason, count) in drops {
+        page.sample(&[("reason", reason)], count);
+    }
+
     page.family("net64_sessions", "Open sessions.")
         .sample(&[("state", &"accepted")], sessions.accepted)
         .sample(&[("state", &"pending")], sessions.pending);
@@ -92,7 +117,8 @@ fn traffic(page: &mut Page, Status { packets, sessions, drops, .. }: &Status) {
     page.single("net64_max_pending_sessions", "How many of them can be pending.", sessions.max_pending);
 }
 
-fn nodes(page: &mut Page, status @ Status { nodes, .. }: &Status) {
+fn nodes(page: &mut Page, status: &Status) {
+    let nodes = &status.nodes;
     page.family("net64_nodes", "Attached nodes.");
     for state in NodeState::ALL {
         page.sample(&[("state", &state)], nodes.iter().filter(|node| node.state == state).count());
@@ -106,44 +132,47 @@ fn nodes(page: &mut Page, status @ Status { nodes, .. }: &Status) {
         page.sample(labels, 1);
     }
 
-    let mut each = |name, help, value: &dyn Fn(&Node) -> u64| {
-        page.family(name, help);
-        nodes.iter().for_each(|node| _ = page.sample(&[("slot", &node.slot)], value(node)));
-    };
-    each("net64_node_sessions", "A node's open sessions.", &|node| node.sessions.into());
-    each("net64_node_packets_received_total", "Packets lent to a node.", &|node| node.packets_received);
-    each("net64_node_inbox_frames", "The frames that a node has yet to give back.", &|node| node.inbox_frames.into());
-    each("net64_node_inbox_capacity_frames", "How many it may hold.", &|_| status.node_frames.into());
-    each("net64_node_outbox_entries", "What a node has flushed, and is not yet sent.", &|node| {
+    page.per_node("net64_node_sessions", "A node's open sessions.", nodes, |node| node.sessions.into());
+    page.per_node("net64_node_packets_received_total", "Packets lent to a node.", nodes, |node| node.packets_received);
+    page.per_node("net64_node_inbox_frames", "The frames that a node has yet to give back.", nodes, |node| {
+        node.inbox_frames.into()
+    });
+    page.per_node("net64_node_inbox_capacity_frames", "How many it may hold.", nodes, |_| status.node_frames.into());
+    page.per_node("net64_node_outbox_entries", "What a node has flushed, and is not yet sent.", nodes, |node| {
         node.outbox_entries.into()
     });
+}
 
+fn waits(page: &mut Page, nodes: &[Node]) {
     let help = "The time from a packet's arrival until its node takes it, for a sample of packets.";
     page.family_of_kind("histogram", "net64_node_wait_seconds", help);
     for Node { slot, waits, .. } in nodes {
-        let mut all = 0;
+        let mut total = 0;
         for (bound, count) in waits.cumulative() {
             let bound: &dyn Display = if bound.is_finite() { &bound } else { &"+Inf" };
             page.part("_bucket", &[("slot", slot), ("le", bound)], count);
-            all = count;
+            total = count;
         }
-        page.part("_sum", &[("slot", slot)], waits.seconds).part("_count", &[("slot", slot)], all);
+        page.part("_sum", &[("slot", slot)], waits.seconds).part("_count", &[("slot", slot)], total);
     }
 }
 
 fn queues(page: &mut Page, queues: &[Queue]) {
     let Some(first) = queues.first() else { return };
-    let mut each = |name: &str, help: &str, value: &dyn Fn(&Queue) -> u64| {
-        page.family(name, help);
-        queues.iter().for_each(|queue| _ = page.sample(&[("queue", &queue.queue)], value(queue)));
-    };
-    each("net64_queue_packets_received_total", "Packets read from a queue of the NIC.", &|queue| queue.received);
-    each("net64_queue_rx_ring_entries", "Packets that wait for the router.", &|queue| queue.rx_ring_entries.into());
-    each("net64_queue_fill_ring_entries", "Empty frames that wait for packets.", &|queue| {
+
+    page.per_queue("net64_queue_packets_received_total", "Packets read from a queue of the NIC.", queues, |queue| {
+        queue.received
+    });
+    page.per_queue("net64_queue_rx_ring_entries", "Packets that wait for the router.", queues, |queue| {
+        queue.rx_ring_entries.into()
+    });
+    page.per_queue("net64_queue_fill_ring_entries", "Empty frames that wait for packets.", queues, |queue| {
         queue.fill_ring_entries.into()
     });
     for name in first.xsk.keys() {
         let help = format!("The kernel's count of {name} for a queue's AF_XDP socket.");
-        each(&format!("net64_xsk_{name}_total"), &help, &|queue| queue.xsk.get(name).copied().unwrap_or(0));
+        page.per_queue(&format!("net64_xsk_{name}_total"), &help, queues, |queue| {
+            queue.xsk.get(name).copied().unwrap_or(0)
+        });
     }
 }

@@ -1,154 +1,449 @@
-//! The threads of the packet path, and the control thread's way of reaching them.
+//! The packet threads, and all that the control thread can ask of them.
+//!
+//! Each receive loop has a TX worker, which runs on a thread of its own or as a step of the loop. Follow a packet in
+//! through [`receive_loop`] and out through [`tx_worker`]; [`worker`] decides when a thread sleeps.
+//!
+//! # What holds up packets
+//!
+//! A packet thread never waits for a node or a client. It does own the flow table, the lanes and its ends of the
+//! sockets, so some work that is not a packet's falls to it, and packets wait in the kernel meanwhile:
+//!
+//! | when | the loop | cost grows with |
+//! |---|---|---|
+//! | A node leaves | Scans its whole flow table to close the node's sessions or give them to new owners | `--max-sessions` |
+//! | The router takes over or recovers | Enters every restored session | the sessions |
+//! | There are more sessions than ever before | May take a page fault, in the session table or in its file | nothing |
+//! | A node sends first | Asks the kernel for a route, and sends through a socket | the node's commands, a batch in each turn |
+//! | A port is added or removed | Makes system calls for each socket. On io_uring it waits for their receives to be cancelled | the addresses |
+//! | An operator lists or kicks sessions | Looks them up, [`SESSIONS_PER_JOB`] at a time | nothing |
+//! | An operator or a scrape asks for the status | Copies its counters | `--max-nodes` |
+//! | The interface is checked | Asks each AF_XDP socket whether its device is still there | the queues |
+//! | A capture runs | Filters and copies each packet, as the TX worker does too | the traffic |
+//!
+//! Whatever is slow to close, unmap or free is passed back to the control thread and dropped there.
 
-mod alarms;
+mod command_sockets;
 mod naps;
 mod node_ports;
 mod pinning;
 mod poller;
 mod receive_loop;
+mod remote;
+mod rx_queues;
+mod rx_sockets;
+mod snapshot;
+mod source_probe;
+mod spawn;
 mod taps;
 mod tx_worker;
+mod wakers;
 mod worker;
 
-use std::panic::AssertUnwindSafe;
-use std::sync::mpsc;
+use std::io;
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::thread::Scope;
 
-pub(crate) use alarms::{Alarms, Bell};
-use anyhow::{Context, Result};
-use net64_abi::memory::Memory;
-use net64_engine::Engine;
-use net64_userspace::{udp, uring};
-pub(crate) use node_ports::NodePort;
+use anyhow::Result;
+use net64_abi::address::Address;
+use net64_engine::{Ethernet, InboxWriter, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession};
+use net64_userspace::xdp;
+pub(crate) use node_ports::Doorbells;
+use node_ports::NodePort;
 pub(crate) use pinning::Pinning;
-pub(crate) use poller::Poller;
-pub(crate) use receive_loop::{KernelCounts, ReceiveLoop};
-use rustix::thread::CapabilitySet;
-use taps::Taps;
-pub(crate) use taps::{Outlet, Tap};
-pub(crate) use tx_worker::TxWorker;
-use worker::{Job, Worker};
+use remote::{LoopRemote, TxRemote};
+pub(crate) use snapshot::Traffic;
+pub(crate) use spawn::ThreadSetup;
+pub(crate) use taps::CaptureSink;
+use taps::Tap;
+pub(crate) use wakers::Bell;
+use wakers::Wakers;
 
-use crate::{Config, WaitStrategy, privileges};
+use crate::port::Port;
 
-/// The running threads. Dropping this ends them.
-pub(crate) struct Threads<'a> {
-    /// One for each loop, and then one for each TX worker that has a thread of its own.
-    remotes: Vec<Remote<'a>>,
-    loops: usize,
+/// How many sessions one job deals with. Each is a few cache misses, during which the loop's packets wait.
+const SESSIONS_PER_JOB: usize = 64;
+
+/// The control thread's handle on the packet threads. Dropping it ends them.
+///
+/// Each operation runs as a job on the threads that it concerns, one thread after another and between two turns. It has
+/// taken effect on all of them when it returns.
+pub(crate) struct Threads {
+    loops: Vec<LoopRemote>,
+    /// The TX worker of each loop.
+    tx_workers: Vec<TxRemote>,
+    wakers: Arc<Wakers>,
+    has_tx_threads: bool,
 }
 
-impl<'a> Threads<'a> {
-    pub(crate) fn start<'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        engine: &'a Engine,
-        memory: Memory<'a>,
-        alarms: &'a Alarms,
-        io_uring: bool,
-        tx_threads: bool,
-        config: &Config,
-    ) -> Result<Self>
-    where
-        'a: 'scope,
-    {
-        let loops = engine.layout().loops as usize;
-        let longest_nap = config.coalesce.filter(|_| config.wait != WaitStrategy::Spin).unwrap_or_default();
-        let pinning = Pinning::new(&config.pin)?;
-        let spawn = |name: String, number: usize, bell: &'a Bell, receive, transmit| -> Result<Remote<'a>> {
-            let (jobs, job_queue) = mpsc::channel();
-            let worker = Worker::new(receive, transmit, bell, job_queue, config.wait)?;
-            // Half a router would swallow packets. Once the process is gone, the kernel has its traffic back.
-            let work = AssertUnwindSafe(|| {
-                privileges::keep_only(CapabilitySet::empty()).expect("a thread can always drop its capabilities");
-                worker.run();
-            });
-            let run = move || std::panic::catch_unwind(work).map_err(|_| std::process::abort());
-            let thread = std::thread::Builder::new().name(name);
-            pinning.on_core_of(number, || thread.spawn_scoped(scope, run).context("cannot start a thread"))?;
-            Ok(Remote { jobs, bell: RingOnDrop(bell) })
-        };
-        let (mut remotes, mut tx_remotes) = (Vec::new(), Vec::new());
-        for index in 0..loops {
-            let mut ingress = pinning.on_core_of(index, || Ok(engine.ingress(index as u8, memory)?))?;
-            let ring = io_uring.then(|| uring::Receiver::new(memory, ingress.free_places().0)).transpose()?;
-            let writer = if io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
-            let receive = ReceiveLoop::new(ingress, ring, memory, alarms, index, longest_nap);
-            let mut transmit =
-                Some(TxWorker::new(engine.egress(index as u8, memory, None), writer, memory, alarms, index));
-            if tx_threads {
-                tx_remotes.push(spawn(
-                    format!("net64-tx-{index}"),
-                    loops + index,
-                    alarms.tx_worker(index),
-                    None,
-                    transmit.take(),
-                )?);
-            }
-            remotes.push(spawn(
-                format!("net64-loop-{index}"),
-                index,
-                alarms.receive_loop(index),
-                Some(receive),
-                transmit,
-            )?);
+/// What the packet threads need to serve a node.
+pub(crate) struct NodeLanes {
+    /// The router's end of the node's inbox on each loop.
+    pub(crate) inboxes: Vec<InboxWriter>,
+    /// The router's end of the node's outbox on each loop.
+    pub(crate) outboxes: Vec<OutboxReader>,
+    pub(crate) doorbells: Doorbells,
+    pub(crate) port: Arc<Port>,
+}
+
+/// The threads themselves.
+impl Threads {
+    /// Starts every receive loop and TX worker. They have no nodes, ports or queues yet.
+    pub(crate) fn start<'scope>(scope: &'scope Scope<'scope, '_>, setup: &ThreadSetup<'scope>) -> Result<Self> {
+        let layout = setup.engine.layout();
+        let wakers = Arc::new(Wakers::new(layout)?);
+
+        let mut loops = Vec::new();
+        let mut tx_workers = Vec::new();
+        for index in 0..layout.loops as usize {
+            let (receive_loop, tx_worker) = spawn::start_loop(scope, setup, &wakers, index)?;
+            loops.push(receive_loop);
+            tx_workers.push(tx_worker);
         }
-        remotes.append(&mut tx_remotes);
-        Ok(Self { remotes, loops })
+        Ok(Self { loops, tx_workers, wakers, has_tx_threads: setup.tx_threads })
     }
 
-    /// Runs `job` on a receive loop's thread, between two turns, and waits for its result.
-    pub(crate) fn on_loop<T: Send + 'a>(
-        &self,
-        index: usize,
-        job: impl FnOnce(&mut ReceiveLoop<'a>, &Poller) -> T + Send + 'a,
-    ) -> T {
-        self.remotes[index].call(|worker| job(worker.receive.as_mut().expect("this thread has a loop"), &worker.poller))
+    pub(crate) fn loop_count(&self) -> usize {
+        self.loops.len()
     }
 
-    /// The same for a TX worker.
-    pub(crate) fn on_tx_worker<T: Send + 'a>(
-        &self,
-        index: usize,
-        job: impl FnOnce(&mut TxWorker<'a>, &Poller) -> T + Send + 'a,
-    ) -> T {
-        let remote = &self.remotes[self.remotes.len() - self.loops + index];
-        remote.call(|worker| job(worker.transmit.as_mut().expect("this thread has a TX worker"), &worker.poller))
+    /// Returns whether the TX workers have threads of their own.
+    pub(crate) fn has_tx_threads(&self) -> bool {
+        self.has_tx_threads
     }
 
-    /// Runs `job` on every receive loop in turn.
-    pub(crate) fn on_loops<T: Send + 'a>(&self, job: impl Fn(&mut ReceiveLoop<'a>) -> T + Copy + Send + 'a) -> Vec<T> {
-        (0..self.loops).map(|index| self.on_loop(index, move |receive, _| job(receive))).collect()
+    /// Returns the bell that wakes the control thread. [`take_corrupt_nodes`](Self::take_corrupt_nodes) silences it.
+    pub(crate) fn control_bell(&self) -> &Arc<Bell> {
+        self.wakers.control_bell()
     }
 
-    /// Runs `job` on every TX worker in turn.
-    pub(crate) fn on_tx_workers<T: Send + 'a>(
-        &self,
-        job: impl Fn(&mut TxWorker<'a>, &Poller) -> T + Copy + Send + 'a,
-    ) -> Vec<T> {
-        (0..self.loops).map(|index| self.on_tx_worker(index, job)).collect()
+    /// Returns once every thread has finished a turn, and so never if one is stuck.
+    pub(crate) fn ping(&self) {
+        for remote in &self.loops {
+            remote.run(|_, _| ());
+        }
+        for remote in &self.tx_workers {
+            remote.run(|_, _| ());
+        }
+    }
+
+    /// Adds up what the threads have counted, and what the kernel has counted for their sockets.
+    pub(crate) fn traffic(&self, max_nodes: u16) -> Traffic {
+        let loops = self.loops.iter().map(|remote| remote.run(move |receive, _| receive.snapshot(max_nodes)));
+        let tx_workers = self.tx_workers.iter().map(|remote| remote.run(move |worker, _| worker.snapshot(max_nodes)));
+        Traffic::sum(loops.collect(), tx_workers.collect(), max_nodes)
     }
 }
 
-/// The control thread's end of one worker.
-struct Remote<'a> {
-    jobs: mpsc::Sender<Job<'a>>,
-    /// Dropped after `jobs`, so that the worker wakes to find the channel closed.
-    bell: RingOnDrop<'a>,
-}
+/// Nodes, in the order of a node's life.
+impl Threads {
+    /// Starts serving a node: the way out first, and then the way in. The node counts as awaited until
+    /// [`note_welcomed`](Self::note_welcomed). Even after an error, the steps of its leaving undo this.
+    pub(crate) fn attach_node(&self, node: NodeSlot, lanes: NodeLanes, draining: bool) -> io::Result<()> {
+        let NodeLanes { inboxes, outboxes, doorbells, port } = lanes;
+        self.wakers.forget_corrupt(node);
 
-impl<'a> Remote<'a> {
-    fn call<T: Send + 'a>(&self, job: impl FnOnce(&mut Worker<'a>) -> T + Send + 'a) -> T {
-        let (reply, result) = mpsc::sync_channel(1);
-        _ = self.jobs.send(Box::new(move |worker| _ = reply.send(job(worker))));
-        self.bell.0.ring();
-        result.recv().expect("a worker runs until its remote is dropped")
+        for (index, outbox) in outboxes.into_iter().enumerate() {
+            let port = NodePort { port: port.clone(), bell: doorbells.of_outbox(index) };
+            self.tx_workers[index].run(move |worker, poller| worker.attach(node, outbox, port, poller))?;
+        }
+        for (index, inbox) in inboxes.into_iter().enumerate() {
+            let port = NodePort { port: port.clone(), bell: doorbells.of_commands(index) };
+            self.loops[index].run(move |receive, poller| receive.attach(node, inbox, port, draining, poller))?;
+        }
+        Ok(())
+    }
+
+    /// Notes that a node is being given its lanes, so that it can be told of the sessions that it inherits.
+    pub(crate) fn note_welcomed(&self, node: NodeSlot) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.note_welcomed(node));
+        }
+    }
+
+    /// Stops or resumes giving a node new sessions.
+    pub(crate) fn set_draining(&self, node: NodeSlot, draining: bool) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.set_draining(node, draining));
+        }
+    }
+
+    /// Changes a node's limits.
+    pub(crate) fn set_pool(&self, node: NodeSlot, pool: PoolPolicy) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.set_pool(node, pool));
+        }
+        for remote in &self.tx_workers {
+            remote.run(move |worker, _| worker.set_vouch_budget(node, pool.vouch_budget));
+        }
+    }
+
+    /// Returns the nodes whose rings have been found to make no sense since the last call.
+    pub(crate) fn take_corrupt_nodes(&self) -> Vec<NodeSlot> {
+        self.wakers.take_corrupt()
+    }
+
+    /// Gives a node nothing more. Its sessions stay, so that its last replies can go.
+    pub(crate) fn stop_delivering(&self, node: NodeSlot) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.stop_delivering(node));
+        }
+    }
+
+    /// Returns whether all that a node has flushed has gone to the kernel, or never will.
+    pub(crate) fn is_drained(&self, node: NodeSlot) -> bool {
+        self.tx_workers.iter().all(|remote| remote.run(move |worker, _| worker.is_drained(node)))
+    }
+
+    /// Drops what a node has not yet sent, and lets go of its port and its doorbells.
+    pub(crate) fn stop_sending(&self, node: NodeSlot) {
+        for remote in &self.tx_workers {
+            remote.run(move |worker, poller| worker.stop_sending(node, poller));
+        }
+        for remote in &self.loops {
+            remote.run(move |receive, poller| receive.stop_sending(node, poller));
+        }
+    }
+
+    /// Closes a node's sessions, or gives them to new owners if its pool inherits.
+    pub(crate) fn end_sessions(&self, node: NodeSlot) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.end_sessions(node));
+        }
+    }
+
+    /// Returns whether messages or hand-offs of a node that has left are still on their way. Those that wait for a
+    /// stalled node are dropped.
+    pub(crate) fn has_undelivered(&self, node: NodeSlot) -> bool {
+        // Every loop is asked, whatever the others say, because each does its own dropping.
+        let mut any = false;
+        for remote in &self.loops {
+            any |= remote.run(move |receive, _| receive.has_undelivered(node));
+        }
+        any
+    }
+
+    /// Returns whether the NIC may still read from a node's send area.
+    pub(crate) fn is_on_wire(&self, node: NodeSlot) -> bool {
+        self.tx_workers.iter().any(|remote| remote.run(move |worker, _| worker.is_on_wire(node)))
+    }
+
+    /// Takes back the frames of a node that can no longer reach them, and empties its slot.
+    pub(crate) fn detach_node(&self, node: NodeSlot) {
+        for remote in &self.tx_workers {
+            drop(remote.run(move |worker, _| worker.detach(node)));
+        }
+        for remote in &self.loops {
+            drop(remote.run(move |receive, _| receive.detach(node)));
+        }
     }
 }
 
-struct RingOnDrop<'a>(&'a Bell);
+/// Kernel sockets.
+impl Threads {
+    /// Starts reading a port's sockets, in place of any that were being read for that port number. Even after an error,
+    /// [`stop_reading_port`](Self::stop_reading_port) undoes it.
+    pub(crate) fn read_port(&self, port: Arc<Port>) -> io::Result<()> {
+        self.loop_of_port(port.number()).run(|receive, poller| receive.read_port(port, poller))
+    }
 
-impl Drop for RingOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.ring();
+    pub(crate) fn stop_reading_port(&self, number: u16) {
+        drop(self.loop_of_port(number).run(move |receive, poller| receive.stop_reading_port(number, poller)));
+    }
+
+    /// Has the nodes of a port whose addresses have changed send through its new sockets.
+    pub(crate) fn replace_sending_port(&self, port: &Arc<Port>) {
+        for remote in &self.tx_workers {
+            let port = port.clone();
+            remote.run(move |worker, _| worker.replace_port(&port));
+        }
+        for remote in &self.loops {
+            let port = port.clone();
+            remote.run(move |receive, _| receive.replace_sending_port(&port));
+        }
+    }
+
+    /// Stops sessions from changing, once no port is being read. What has been read reaches its node.
+    pub(crate) fn pause(&self) {
+        // The second round is for what crossed between loops in the first.
+        for _ in 0..2 {
+            for remote in &self.loops {
+                remote.run(|receive, _| receive.pause());
+            }
+        }
+    }
+
+    pub(crate) fn resume(&self) {
+        for remote in &self.loops {
+            remote.run(|receive, _| receive.resume());
+        }
+    }
+
+    fn loop_of_port(&self, number: u16) -> &LoopRemote {
+        &self.loops[usize::from(number) % self.loops.len()]
+    }
+}
+
+/// AF_XDP queues.
+impl Threads {
+    /// Gives a socket, which is not bound yet, frames of the loop that will read `queue`.
+    pub(crate) fn fill_queue(&self, queue: u32, mut socket: xdp::Socket) -> xdp::Socket {
+        self.loop_of_queue(queue).run(|receive, _| {
+            receive.fill(&mut socket.receiver);
+            socket
+        })
+    }
+
+    /// Starts reading a queue. Even after an error, [`close_queues`](Self::close_queues) takes its frames back.
+    pub(crate) fn read_queue(&self, queue: u32, receiver: xdp::Receiver) -> io::Result<()> {
+        self.loop_of_queue(queue).run(move |receive, poller| receive.read_queue(queue, receiver, poller))
+    }
+
+    /// Offers a queue for sending. A loop receives from all of its queues, and its TX worker sends on the first.
+    pub(crate) fn send_on_queue(&self, queue: u32, transmitter: xdp::Transmitter) {
+        if let Some(remote) = self.tx_workers.get(queue as usize) {
+            remote.run(|worker, _| worker.add_transmitter(transmitter));
+        }
+    }
+
+    /// Gives each TX worker a new way to address frames, without which it sends nothing on its queue.
+    pub(crate) fn set_ethernet(&self, make: impl Fn() -> Ethernet) {
+        for remote in &self.tx_workers {
+            let ethernet = make();
+            drop(remote.run(|worker, _| worker.set_ethernet(Some(ethernet))));
+        }
+    }
+
+    /// Has all further replies leave through kernel sockets. Those already on a queue still go out.
+    pub(crate) fn stop_sending_on_queues(&self) {
+        for remote in &self.tx_workers {
+            drop(remote.run(|worker, _| worker.set_ethernet(None)));
+        }
+    }
+
+    /// Takes in all that the queues hold, now that nothing more comes to them.
+    pub(crate) fn empty_queues(&self) {
+        for remote in &self.loops {
+            remote.run(|receive, _| receive.catch_up());
+        }
+    }
+
+    /// Returns whether the device of any queue has been removed, or moved to another namespace.
+    pub(crate) fn has_lost_device(&self) -> bool {
+        self.loops.iter().any(|remote| remote.run(|receive, _| receive.has_lost_device()))
+    }
+
+    /// Closes every AF_XDP socket. The frames that the kernel held stay out of use until
+    /// [`end_quarantine`](Self::end_quarantine).
+    pub(crate) fn close_queues(&self) {
+        for remote in &self.tx_workers {
+            drop(remote.run(|worker, _| worker.remove_transmitter()));
+        }
+        for remote in &self.loops {
+            let receivers = remote.run(|receive, poller| receive.remove_queues(poller));
+            let frames = receivers.into_iter().flat_map(xdp::Receiver::into_frames).collect();
+            remote.run(|receive, _| receive.quarantine(frames));
+        }
+    }
+
+    /// Uses the frames of closed sockets again, now that the NIC has let go of them.
+    pub(crate) fn end_quarantine(&self) {
+        for remote in &self.loops {
+            remote.run(|receive, _| receive.end_quarantine());
+        }
+        for remote in &self.tx_workers {
+            remote.run(|worker, _| worker.end_quarantine());
+        }
+    }
+
+    fn loop_of_queue(&self, queue: u32) -> &LoopRemote {
+        &self.loops[queue as usize % self.loops.len()]
+    }
+}
+
+/// The rules by which packets are admitted.
+impl Threads {
+    /// Names the source addresses that can only be forged.
+    pub(crate) fn set_own_addresses(&self, addresses: &[IpAddr]) {
+        for remote in &self.loops {
+            let addresses = addresses.to_vec();
+            remote.run(move |receive, _| receive.set_own_addresses(&addresses));
+        }
+    }
+
+    /// Replaces the deny and allow lists.
+    pub(crate) fn set_rules(&self, rules: Rules) {
+        let rules = Arc::new(rules);
+        for remote in &self.loops {
+            let rules = rules.clone();
+            drop(remote.run(|receive, _| receive.set_rules(rules)));
+        }
+    }
+
+    /// Changes the rate of sessions, the lengths and the rule for checksums.
+    pub(crate) fn set_terms(&self, policy: &Policy) {
+        for remote in &self.loops {
+            let policy = policy.clone();
+            remote.run(move |receive, _| receive.set_terms(&policy));
+        }
+    }
+}
+
+/// Sessions.
+impl Threads {
+    /// Gives each loop its restored sessions, once their nodes are attached.
+    pub(crate) fn adopt_sessions(&self, by_loop: Vec<Vec<UnplacedSession>>) {
+        for (remote, sessions) in self.loops.iter().zip(by_loop) {
+            remote.run(move |receive, _| receive.adopt(&sessions));
+        }
+    }
+
+    /// Returns when each of these sessions of loop `home` last had a packet, or `None` for one that has closed.
+    pub(crate) fn last_heard(&self, home: usize, sessions: &[Address]) -> Vec<Option<Nanos>> {
+        let mut times = Vec::new();
+        for chunk in sessions.chunks(SESSIONS_PER_JOB) {
+            let chunk = chunk.to_vec();
+            times.extend(self.loops[home].run(move |receive, _| receive.last_heard(&chunk)));
+        }
+        times
+    }
+
+    /// Closes sessions, and returns those that were open.
+    pub(crate) fn kick(&self, sessions: &[Address]) -> Vec<Address> {
+        let mut kicked = Vec::new();
+        for remote in &self.loops {
+            for chunk in sessions.chunks(SESSIONS_PER_JOB) {
+                let chunk = chunk.to_vec();
+                kicked.extend(remote.run(|receive, _| receive.kick(chunk)));
+            }
+        }
+        kicked
+    }
+}
+
+/// Captures.
+impl Threads {
+    /// Has every thread copy its packets to `sink`.
+    pub(crate) fn start_capture(&self, sink: &Arc<CaptureSink>) {
+        for remote in &self.loops {
+            let inbound = Tap::new(sink.clone());
+            let outbound = Tap::new(sink.clone());
+            remote.run(|receive, _| receive.add_taps(inbound, outbound));
+        }
+        for remote in &self.tx_workers {
+            let tap = Tap::new(sink.clone());
+            remote.run(|worker, _| worker.add_tap(tap));
+        }
+    }
+
+    pub(crate) fn stop_capture(&self, sink: &Arc<CaptureSink>) {
+        for remote in &self.loops {
+            let sink = sink.clone();
+            drop(remote.run(move |receive, _| receive.remove_taps(&sink)));
+        }
+        for remote in &self.tx_workers {
+            let sink = sink.clone();
+            drop(remote.run(move |worker, _| worker.remove_tap(&sink)));
+        }
     }
 }

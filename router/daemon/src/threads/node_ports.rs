@@ -1,62 +1,77 @@
-//! The kernel's part in nodes' commands.
+//! The descriptors that a packet thread holds for each node: its port's sockets, and a doorbell.
 
 use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Ip};
-use net64_engine::{Kernel, NodeSlot};
-use net64_userspace::udp;
+use net64_engine::NodeSlot;
 
-use super::{Bell, Taps};
-use crate::capture::Direction;
-use crate::ports::Port;
+use super::poller::Poller;
+use super::wakers::Bell;
+use crate::port::Port;
 
-/// What a loop or a TX worker keeps of a node.
-pub(crate) struct NodePort {
-    pub(crate) port: Arc<Port>,
-    /// The node rings it when it has something for that thread.
-    pub(crate) bell: Arc<Bell>,
+/// The bells by which one node wakes the packet threads: one for each outbox, and one for each ring of commands.
+#[derive(Clone)]
+pub(crate) struct Doorbells {
+    outboxes: Vec<Arc<Bell>>,
+    commands: Vec<Arc<Bell>>,
 }
 
-pub(super) struct NodePorts<'a> {
-    writer: udp::Writer<'a>,
-    pub(super) taps: Taps<'a>,
-    pub(super) nodes: BTreeMap<NodeSlot, NodePort>,
-}
+impl Doorbells {
+    pub(crate) fn new(loops: usize) -> io::Result<Self> {
+        let one_for_each_loop = || (0..loops).map(|_| Bell::new().map(Arc::new)).collect::<io::Result<_>>();
+        Ok(Self { outboxes: one_for_each_loop()?, commands: one_for_each_loop()? })
+    }
 
-impl<'a> NodePorts<'a> {
-    pub(super) fn new(memory: Memory<'a>) -> Self {
-        Self { writer: udp::Writer::new(memory), taps: Taps::new(memory, Direction::Outbound), nodes: BTreeMap::new() }
+    /// Returns the descriptors in the order in which a welcome carries them.
+    pub(crate) fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.outboxes.iter().chain(&self.commands).map(|bell| bell.as_fd())
+    }
+
+    pub(super) fn of_outbox(&self, index: usize) -> Arc<Bell> {
+        self.outboxes[index].clone()
+    }
+
+    pub(super) fn of_commands(&self, index: usize) -> Arc<Bell> {
+        self.commands[index].clone()
     }
 }
 
-impl Kernel for NodePorts<'_> {
-    /// The kernel's own choice if that is served, and otherwise the first served address that has a route.
-    fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
-        let sockets = &self.nodes.get(&node)?.port.sockets;
-        let scope_of = |address| if let SocketAddr::V6(address) = address { address.scope_id() } else { 0 };
-        let peer = match peer.ip() {
-            // Only `--iface` serves link-local addresses, so there is one link that it can be on.
-            IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-                let scope = sockets.iter().map(|socket| scope_of(socket.address())).max()?;
-                SocketAddrV6::new(ip, peer.port(), 0, scope).into()
+/// What one receive loop or TX worker holds for one node.
+pub(super) struct NodePort {
+    pub(super) port: Arc<Port>,
+    /// The bell that the node rings when it has something for that thread.
+    pub(super) bell: Arc<Bell>,
+}
+
+/// The [`NodePort`] of each node that a receive loop or TX worker sends for.
+#[derive(Default)]
+pub(super) struct NodePorts(BTreeMap<NodeSlot, NodePort>);
+
+impl NodePorts {
+    pub(super) fn insert(&mut self, node: NodeSlot, port: NodePort) {
+        self.0.insert(node, port);
+    }
+
+    /// Lets go of a node's port, and stops watching its bell.
+    pub(super) fn remove(&mut self, node: NodeSlot, poller: &Poller) {
+        if let Some(NodePort { bell, .. }) = self.0.remove(&node) {
+            poller.forget(bell);
+        }
+    }
+
+    #[inline]
+    pub(super) fn port_of(&self, node: NodeSlot) -> Option<&Port> {
+        self.0.get(&node).map(|entry| &*entry.port)
+    }
+
+    /// Puts `new` in the place of the port that has its number.
+    pub(super) fn replace_port(&mut self, new: &Arc<Port>) {
+        for entry in self.0.values_mut() {
+            if entry.port.number() == new.number() {
+                entry.port = new.clone();
             }
-            _ => peer,
-        };
-        let is_served = |&ip: &IpAddr| sockets.iter().any(|socket| socket.serves(ip.into()));
-        let of_family = sockets.iter().map(|socket| socket.address()).filter(|own| own.is_ipv4() == peer.is_ipv4());
-        // A packet from loopback cannot leave the host, though an IPv6 socket would not say so.
-        let mut others = of_family.filter(|own| !own.ip().is_loopback() || peer.ip().is_loopback());
-        let source = udp::source_for(None, peer)
-            .filter(is_served)
-            .or_else(|| others.find_map(|own| udp::source_for(Some(own), peer)))?;
-        Some((source.into(), scope_of(peer)))
-    }
-
-    fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {
-        self.taps.datagrams(&[datagram]);
-        self.nodes.get(&node).is_some_and(|it| self.writer.write(&it.port.sockets, &[datagram]).sent == 1)
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! One thread's epoll sets.
+//! One packet thread's epoll sets.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -11,91 +11,146 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 
 const MAX_EVENTS: usize = 256;
 
-/// The mark of a descriptor that only wakes us.
-const ALARM: u64 = u64::MAX;
-/// With a node's slot, the mark of its bell for commands. Any lower mark is a [`SocketId`].
-const COMMANDS: u64 = 1 << 32;
+const EDGE_TRIGGERED: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
-/// A kernel socket: its port, and its place among that port's sockets.
+/// Names a kernel socket by its port, and its place among that port's sockets.
 #[derive(Clone, Copy)]
 pub(super) struct SocketId {
     pub(super) port: u16,
     pub(super) index: u16,
 }
 
-pub(crate) struct Poller {
-    epoll: OwnedFd,
-    /// The part of that which ends a nap.
+/// What a watched descriptor stands for.
+#[derive(Clone, Copy)]
+enum Token {
+    /// The descriptor only wakes the thread, which then finds its work in shared memory.
+    Wake,
+    /// The descriptor is a node's bell for commands.
+    Commands(NodeSlot),
+    Socket(SocketId),
+}
+
+impl Token {
+    const WAKE: u64 = u64::MAX;
+    /// The bit that marks a node's slot. A [`SocketId`] lies below it.
+    const COMMANDS: u64 = 1 << 32;
+
+    fn encode(self) -> EventData {
+        EventData::new_u64(match self {
+            Self::Wake => Self::WAKE,
+            Self::Commands(node) => Self::COMMANDS | u64::from(node),
+            Self::Socket(SocketId { port, index }) => u64::from(port) << 16 | u64::from(index),
+        })
+    }
+
+    fn decode(data: EventData) -> Self {
+        match data.u64() {
+            Self::WAKE => Self::Wake,
+            bits if bits >= Self::COMMANDS => Self::Commands(bits as NodeSlot),
+            bits => Self::Socket(SocketId { port: (bits >> 16) as u16, index: bits as u16 }),
+        }
+    }
+}
+
+/// What a poller has found, for a receive loop to work off.
+#[derive(Default)]
+pub(super) struct Ready {
+    /// The sockets that may have datagrams. The loop removes each as it finds it empty.
+    pub(super) sockets: Vec<SocketId>,
+    /// The nodes that have rung for commands. The loop empties this before it waits again.
+    pub(super) commands: Vec<NodeSlot>,
+}
+
+impl Ready {
+    fn add(&mut self, events: &[Event]) {
+        for event in events {
+            match Token::decode(event.data) {
+                Token::Wake => {}
+                Token::Commands(node) => self.commands.push(node),
+                Token::Socket(socket) => self.sockets.push(socket),
+            }
+        }
+    }
+}
+
+pub(super) struct Poller {
+    /// The epoll set of all that ends a wait.
+    everything: OwnedFd,
+    /// The epoll set of the bells alone, which also end a nap.
     bells: OwnedFd,
-    /// The sockets that may have datagrams. A loop removes each as it finds it empty.
-    pub(super) readable: Vec<SocketId>,
-    /// The nodes that have rung for commands. A loop empties it before it waits again.
-    pub(super) rung: Vec<NodeSlot>,
+    ready: Ready,
 }
 
 impl Poller {
     pub(super) fn new() -> io::Result<Self> {
-        let (epoll, bells) = (epoll::create(CreateFlags::CLOEXEC)?, epoll::create(CreateFlags::CLOEXEC)?);
-        Ok(Self { epoll, bells, readable: Vec::with_capacity(MAX_EVENTS), rung: Vec::with_capacity(2 * MAX_EVENTS) })
+        Ok(Self {
+            everything: epoll::create(CreateFlags::CLOEXEC)?,
+            bells: epoll::create(CreateFlags::CLOEXEC)?,
+            // There is room for the events of a nap and of a wait, so neither list ever grows.
+            ready: Ready { sockets: Vec::with_capacity(MAX_EVENTS), commands: Vec::with_capacity(2 * MAX_EVENTS) },
+        })
     }
 
-    /// Ends a wait or a nap each time that `bell` is written to. The work itself is found in shared memory.
+    #[inline]
+    pub(super) fn ready(&mut self) -> &mut Ready {
+        &mut self.ready
+    }
+
+    /// Ends a wait or a nap each time that `bell` rings. The work itself is found in shared memory.
     pub(super) fn wake_on(&self, bell: impl AsFd) -> io::Result<()> {
-        epoll::add(&self.bells, &bell, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?;
-        self.wake_on_packets(bell)
+        self.add_bell(bell, Token::Wake)
     }
 
-    /// The same for a node's bell for commands, which is noted.
+    /// Ends a wait or a nap each time that a node's bell for commands rings, and lists the node as [`Ready`].
     pub(super) fn wake_on_commands(&self, bell: impl AsFd, node: NodeSlot) -> io::Result<()> {
-        let mark = EventData::new_u64(COMMANDS | u64::from(node));
-        Ok([&self.bells, &self.epoll]
-            .into_iter()
-            .try_for_each(|set| epoll::add(set, &bell, mark, EventFlags::IN | EventFlags::ET))?)
+        self.add_bell(bell, Token::Commands(node))
     }
 
-    fn note_rung(&mut self, events: &[Event]) {
-        let marks = events.iter().map(|event| { event.data }.u64());
-        self.rung.extend(marks.filter(|mark| (COMMANDS..ALARM).contains(mark)).map(|mark| mark as NodeSlot));
+    fn add_bell(&self, bell: impl AsFd, token: Token) -> io::Result<()> {
+        epoll::add(&self.bells, &bell, token.encode(), EDGE_TRIGGERED)?;
+        epoll::add(&self.everything, &bell, token.encode(), EDGE_TRIGGERED)?;
+        Ok(())
     }
 
-    /// The same for a ring of packets, which ends no nap.
-    pub(super) fn wake_on_packets(&self, source: impl AsFd) -> io::Result<()> {
-        Ok(epoll::add(&self.epoll, source, EventData::new_u64(ALARM), EventFlags::IN | EventFlags::ET)?)
+    /// Ends a wait, but not a nap, each time that packets come to a ring.
+    pub(super) fn wake_on_packets(&self, ring: impl AsFd) -> io::Result<()> {
+        Ok(epoll::add(&self.everything, ring, Token::Wake.encode(), EDGE_TRIGGERED)?)
     }
 
+    /// Ends a wait, but not a nap, while a socket has datagrams, and lists the socket as [`Ready`].
     pub(super) fn watch_socket(&self, socket: impl AsFd, id: SocketId) -> io::Result<()> {
-        let mark = EventData::new_u64(u64::from(id.port) << 16 | u64::from(id.index));
-        Ok(epoll::add(&self.epoll, socket, mark, EventFlags::IN)?)
+        Ok(epoll::add(&self.everything, socket, Token::Socket(id).encode(), EventFlags::IN)?)
     }
 
-    /// Closing is not enough for a descriptor of which a node has a copy.
+    /// Stops watching a descriptor. Closing it would not be enough if another process has a copy.
     pub(super) fn forget(&self, source: impl AsFd) {
         _ = epoll::delete(&self.bells, &source);
-        _ = epoll::delete(&self.epoll, source);
+        _ = epoll::delete(&self.everything, source);
     }
 
     /// Sleeps for `time`, or until a bell rings.
     pub(super) fn nap(&mut self, time: Duration) {
         // `epoll_wait` counts in milliseconds, and some containers forbid its finer successor.
         let time = Timespec::try_from(time).unwrap_or_default();
-        if rustix::event::poll(&mut [PollFd::new(&self.bells, PollFlags::IN)], Some(&time)) == Ok(1) {
-            let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
-            _ = epoll::wait(&self.bells, &mut events, Some(&Timespec::default()))
-                .map(|(events, _)| self.note_rung(events));
+        if rustix::event::poll(&mut [PollFd::new(&self.bells, PollFlags::IN)], Some(&time)) != Ok(1) {
+            return;
+        }
+
+        let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
+        if let Ok((events, _)) = epoll::wait(&self.bells, &mut events, Some(&Timespec::default())) {
+            self.ready.add(events);
         }
     }
 
-    /// Waits for any event, lists the readable sockets afresh, and returns whether there was one. An alarm is reported
-    /// only once, so after `true` the caller must look for work everywhere before it sleeps.
+    /// Waits for any event, lists the readable sockets afresh, and returns whether there was an event. A bell or a ring is
+    /// reported only once, so after `true` the caller must look for work everywhere before it sleeps.
     pub(super) fn wait(&mut self, timeout: Option<Duration>) -> bool {
-        self.readable.clear();
+        self.ready.sockets.clear();
         let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // Only a signal, or io_uring having work for this thread, can make this fail, and the next turn waits again.
-        let Ok((events, _)) = epoll::wait(&self.epoll, &mut events, timeout.as_ref()) else { return false };
-        let marks = events.iter().map(|event| { event.data }.u64()).filter(|&mark| mark < COMMANDS);
-        self.readable.extend(marks.map(|mark| SocketId { port: (mark >> 16) as u16, index: mark as u16 }));
-        self.note_rung(events);
+        let Ok((events, _)) = epoll::wait(&self.everything, &mut events, timeout.as_ref()) else { return false };
+        self.ready.add(events);
         !events.is_empty()
     }
 }

@@ -1,304 +1,339 @@
 //! Moves packets from AF_XDP queues, io_uring and kernel sockets into the engine, and wakes the nodes that got some.
 
-use std::collections::BTreeMap;
 use std::io;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Span};
-use net64_engine::{Counters, DropReason, InboxWriter, Ingress, Nanos, NodeSlot, Wake};
-use net64_userspace::{udp, uring, xdp};
-
-use super::naps::Naps;
-use super::node_ports::NodePorts;
-use super::poller::SocketId;
-use super::{Alarms, NodePort, Poller, Taps};
-use crate::capture::Direction;
-use crate::ports::Port;
 use net64_attach::clock::clock;
+use net64_engine::{
+    DropReason, InboxWriter, Ingress, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession, Wake,
+};
+use net64_userspace::{udp, xdp};
 
-/// The most packets taken from one queue or socket in a turn. Each turn may wake nodes, so smaller turns cost more
-/// system calls a packet, and larger ones keep the first packet waiting.
-const TURN_PACKETS: usize = 256;
+use super::command_sockets::CommandSockets;
+use super::naps::Naps;
+use super::node_ports::NodePort;
+use super::poller::{Poller, Ready};
+use super::rx_queues::{RxQueues, TURN_PACKETS};
+use super::rx_sockets::RxSockets;
+use super::snapshot::{InboxSnapshot, LoopSnapshot};
+use super::taps::{CaptureSink, Tap, Taps};
+use super::wakers::Wakers;
+use crate::port::Port;
+use crate::protocol::capture::Direction;
 
-/// How soon a loop looks again while a letter or a command waits for a node to release frames.
-const LOOK_FOR_ROOM: Duration = Duration::from_millis(1);
+/// How soon a loop looks again while a message or a command waits for a node to release frames.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A receive queue of the NIC.
-pub(crate) struct Queue {
-    pub(crate) number: u32,
-    pub(crate) receiver: xdp::Receiver,
-    pub(crate) received: u64,
-}
-
-pub(crate) struct ReceiveLoop<'a> {
-    pub(crate) ingress: Ingress<'a>,
-    pub(crate) queues: Vec<Queue>,
-    /// Frames that the kernel held for sockets that are closed. A zero-copy NIC may still write to them.
-    in_quarantine: Vec<u32>,
-    /// What to add to the open sockets' own drop counts, modulo 2^64, to get all since the router started.
-    socket_drops_base: u64,
-    /// The ports whose kernel sockets this loop reads.
-    ports: BTreeMap<u16, Arc<Port>>,
-    reader: udp::Reader<'a>,
-    node_ports: NodePorts<'a>,
+pub(super) struct ReceiveLoop<'a> {
+    ingress: Ingress<'a>,
+    queues: RxQueues,
+    sockets: RxSockets<'a>,
+    command_sockets: CommandSockets<'a>,
     taps: Taps<'a>,
-    /// On the io_uring backend, this reads the sockets. The poller and the reader then never see them.
-    pub(super) ring: Option<uring::Receiver<'a>>,
-    frames: Vec<Span>,
-    datagrams: Vec<Datagram>,
-    pub(super) naps: Naps,
-    alarms: &'a Alarms,
+    naps: Naps,
+    wakers: Arc<Wakers>,
     index: usize,
-    /// While another router takes over, no session may expire and no command is run.
-    pub(crate) is_paused: bool,
-    /// One moment on both clocks, so that a turn reads only one.
-    started: (Instant, Nanos),
+    /// Whether another router is taking over. Meanwhile no session may expire and no command is run.
+    is_paused: bool,
+    clocks: ClockPair,
 }
 
+/// One moment on the standard library's clock and on the engine's, so that a turn has to read only the first.
+struct ClockPair {
+    instant: Instant,
+    nanos: Nanos,
+}
+
+impl ClockPair {
+    #[inline]
+    fn engine_time(&self, time: Instant) -> Nanos {
+        self.nanos + time.duration_since(self.instant).as_nanos() as Nanos
+    }
+}
+
+/// The packet path.
 impl<'a> ReceiveLoop<'a> {
     pub(super) fn new(
         ingress: Ingress<'a>,
-        ring: Option<uring::Receiver<'a>>,
+        sockets: RxSockets<'a>,
         memory: Memory<'a>,
-        alarms: &'a Alarms,
+        wakers: Arc<Wakers>,
         index: usize,
         longest_nap: Duration,
-    ) -> Self {
-        Self {
+    ) -> io::Result<Self> {
+        Ok(Self {
             ingress,
-            queues: Vec::new(),
-            in_quarantine: Vec::new(),
-            socket_drops_base: 0,
-            ports: BTreeMap::new(),
-            reader: udp::Reader::new(memory),
-            node_ports: NodePorts::new(memory),
+            queues: RxQueues::new(),
+            sockets,
+            command_sockets: CommandSockets::new(memory)?,
             taps: Taps::new(memory, Direction::Inbound),
-            ring,
-            frames: Vec::with_capacity(TURN_PACKETS),
-            datagrams: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
             naps: Naps::new(longest_nap, Instant::now()),
-            alarms,
+            wakers,
             index,
             is_paused: false,
-            started: (Instant::now(), clock()),
-        }
+            clocks: ClockPair { instant: Instant::now(), nanos: clock() },
+        })
     }
 
-    /// Returns whether there were any packets.
-    pub(super) fn turn(&mut self, time: Instant, readable: &mut Vec<SocketId>) -> bool {
-        let (now, before) = (self.engine_time(time), self.received());
-        let mut busy = !readable.is_empty();
+    /// Takes a batch from every source, and shows the nodes what came. Returns whether there was any work.
+    pub(super) fn turn(&mut self, time: Instant, ready: &mut Ready) -> bool {
+        let now = self.clocks.engine_time(time);
+        let received_before = self.received();
+        let mut busy = false;
+
+        for node in ready.commands.drain(..) {
+            self.ingress.poll_commands_of(node);
+        }
         self.ingress.reclaim();
-        busy |= !self.is_paused && self.ingress.run_commands(&mut self.node_ports, now);
-        for queue in &mut self.queues {
-            self.frames.clear();
-            queue.receiver.receive(&mut self.frames, TURN_PACKETS as u32);
-            // At once, so that the warm frames are in place before the next packets come.
-            queue.receiver.refill(self.ingress.free_places().0);
-            if !self.frames.is_empty() {
-                busy = true;
-                queue.received += self.frames.len() as u64;
-                self.taps.frames(&self.frames);
-                self.ingress.receive_frames(&self.frames, now);
-            }
+        if !self.is_paused {
+            busy |= self.ingress.run_commands(&mut self.command_sockets, now);
         }
-        if let Some(ring) = &mut self.ring {
-            let (frames, large_buffers) = self.ingress.free_places();
-            self.datagrams.clear();
-            ring.receive(frames, large_buffers, &mut self.datagrams);
-            busy |= !self.datagrams.is_empty();
-            self.taps.datagrams(&self.datagrams);
-            self.ingress.receive_datagrams(&self.datagrams, now);
-        }
-        readable.retain(|&socket| self.read_socket(socket, now));
+
+        busy |= self.queues.receive(&mut self.ingress, &mut self.taps, now);
+        busy |= self.sockets.receive(&mut ready.sockets, &mut self.ingress, &mut self.taps, now);
         if self.ingress.has_forwarded() {
             busy = true;
             self.ingress.receive_forwarded(now);
         }
+
         if !self.is_paused {
             self.ingress.expire(now);
         }
-        let patience = self.ingress.publish(|wake| match wake {
+        let max_batch_delay = self.ingress.publish(|wake| match wake {
             Wake::Node(waker) => waker.notify(),
-            Wake::Loop(index) => self.alarms.wake_loop(index.into()),
-            Wake::Corrupt(node) => self.alarms.report_corrupt(node),
+            Wake::Loop(index) => self.wakers.wake_loop(index.into()),
+            Wake::Corrupt(node) => self.wakers.report_corrupt(node),
         });
-        if let packets @ 1.. = self.received() - before {
-            self.naps.note(time, packets as usize, patience);
+
+        let packets = self.received() - received_before;
+        if packets > 0 {
+            self.naps.record(time, packets as usize, max_batch_delay);
         }
         busy
-    }
-
-    /// Takes in all that its rings hold, now that nothing more comes to them.
-    pub(crate) fn catch_up(&mut self) {
-        for _ in 0..=xdp::RING_ENTRIES as usize / TURN_PACKETS {
-            self.turn(Instant::now(), &mut Vec::new());
-        }
     }
 
     fn received(&self) -> u64 {
         self.ingress.counters.received_xdp + self.ingress.counters.received_socket
     }
 
-    /// Returns whether the socket may have more.
-    fn read_socket(&mut self, id: SocketId, now: Nanos) -> bool {
-        let Some(socket) = self.ports.get(&id.port).and_then(|port| port.sockets.get(usize::from(id.index))) else {
-            return false;
-        };
-        (0..TURN_PACKETS / udp::BATCH).all(|_| {
-            let (frames, large_buffers) = self.ingress.free_places();
-            self.datagrams.clear();
-            let more = self.reader.read(socket, frames, large_buffers, &mut self.datagrams);
-            self.taps.datagrams(&self.datagrams);
-            self.ingress.receive_datagrams(&self.datagrams, now);
-            more
-        })
-    }
-
-    /// Whether a ring has packets. Kernel sockets are not looked at.
+    /// Returns whether a ring has packets or commands. Kernel sockets are not looked at.
     pub(super) fn has_work(&mut self) -> bool {
-        self.queues.iter().any(|queue| queue.receiver.has_packets())
-            || self.ring.as_mut().is_some_and(uring::Receiver::has_work)
-            || self.has_urgent_work()
+        self.queues.has_packets() || self.sockets.io_uring_has_work() || self.has_urgent_work()
     }
 
-    /// Whether there is anything that no nap may hold up.
+    /// Returns whether there is anything that no nap may hold up.
     pub(super) fn has_urgent_work(&self) -> bool {
         self.ingress.has_forwarded() || (!self.is_paused && self.ingress.has_commands())
     }
 
-    /// Whether all packets come by kernel sockets, which only a system call can look at.
+    /// Returns whether all packets come by kernel sockets, which only a system call can look at.
     pub(super) fn has_only_sockets(&self) -> bool {
-        self.queues.is_empty() && self.ring.is_none()
+        self.queues.is_empty() && !self.sockets.uses_io_uring()
+    }
+
+    /// Returns how long the loop should sleep without being woken for packets, if at all.
+    #[inline]
+    pub(super) fn nap_due(&self, now: Instant) -> Option<Duration> {
+        self.naps.due(now)
     }
 
     /// Prepares for sleep, and returns how long that may last.
-    pub(super) fn arm(&mut self, now: Instant) -> Option<Duration> {
+    pub(super) fn arm(&mut self, time: Instant) -> Option<Duration> {
         let is_waiting = self.ingress.arm_command_bells();
-        self.alarms.arm_loop(self.index, is_waiting);
-        let due = self.ingress.expiry_due().map(|due| Duration::from_nanos(due.saturating_sub(self.engine_time(now))));
-        due.into_iter().chain(is_waiting.then_some(LOOK_FOR_ROOM)).min().filter(|_| !self.is_paused)
+        self.wakers.arm_loop(self.index, is_waiting);
+        if self.is_paused {
+            return None;
+        }
+
+        let until = |due: Nanos| Duration::from_nanos(due.saturating_sub(self.clocks.engine_time(time)));
+        let until_expiry = self.ingress.expiry_due().map(until);
+        if is_waiting {
+            Some(until_expiry.map_or(ROOM_POLL_INTERVAL, |until_expiry| until_expiry.min(ROOM_POLL_INTERVAL)))
+        } else {
+            until_expiry
+        }
     }
 
-    fn engine_time(&self, now: Instant) -> Nanos {
-        self.started.1 + now.duration_since(self.started.0).as_nanos() as Nanos
+    /// Has `poller` watch the sources that the loop has from its start.
+    pub(super) fn register(&self, poller: &Poller) -> io::Result<()> {
+        self.sockets.watch_io_uring(poller)
     }
+}
 
-    /// Starts serving a node. Even after an error, [`let_go`](Self::let_go) undoes what the engine does not.
-    pub(crate) fn attach(
+/// The loop's part in the control thread's operations, which `Threads` describes. A job returns whatever is slow to drop.
+impl ReceiveLoop<'_> {
+    pub(super) fn attach(
         &mut self,
         node: NodeSlot,
         inbox: InboxWriter,
         port: NodePort,
+        draining: bool,
         poller: &Poller,
     ) -> io::Result<()> {
         self.ingress.attach(inbox);
+        self.ingress.set_draining(node, draining);
+        self.ingress.set_awaited(node, true);
+
         let watched = poller.wake_on_commands(&port.bell, node);
-        self.node_ports.nodes.insert(node, port);
+        self.command_sockets.ports().insert(node, port);
         watched
     }
 
-    pub(crate) fn withdraw(&mut self, node: NodeSlot) {
-        self.ingress.withdraw(node, &mut self.node_ports, clock());
+    pub(super) fn note_welcomed(&mut self, node: NodeSlot) {
+        self.ingress.set_awaited(node, false);
     }
 
-    pub(crate) fn let_go(&mut self, node: NodeSlot, poller: &Poller) {
-        self.node_ports.nodes.remove(&node).into_iter().for_each(|it| poller.forget(it.bell));
+    pub(super) fn set_draining(&mut self, node: NodeSlot, draining: bool) {
+        self.ingress.set_draining(node, draining);
     }
 
-    /// Takes the place of the nodes' port with the same number, whose addresses have changed.
-    pub(crate) fn replace_port(&mut self, new: &Arc<Port>) {
-        new.replace_in(self.node_ports.nodes.values_mut().map(|it| &mut it.port));
+    pub(super) fn set_pool(&mut self, node: NodeSlot, pool: PoolPolicy) {
+        self.ingress.set_pool(node, pool);
     }
 
-    /// Those of what it receives, and those of what it sends for nodes' commands.
-    pub(crate) fn taps(&mut self) -> [&mut Taps<'a>; 2] {
-        [&mut self.taps, &mut self.node_ports.taps]
+    pub(super) fn stop_delivering(&mut self, node: NodeSlot) {
+        self.ingress.withdraw(node, &mut self.command_sockets, clock());
     }
 
-    /// Starts reading a queue whose socket is bound.
-    pub(crate) fn add_queue(&mut self, number: u32, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
-        let watched = poller.wake_on_packets(&receiver);
-        self.queues.push(Queue { number, receiver, received: 0 });
-        watched
+    pub(super) fn stop_sending(&mut self, node: NodeSlot, poller: &Poller) {
+        self.command_sockets.ports().remove(node, poller);
     }
 
-    /// Stops reading every queue. The sockets are returned, because closing them is slow.
-    pub(crate) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
-        let receivers: Vec<_> = self.queues.drain(..).map(|queue| queue.receiver).collect();
+    pub(super) fn end_sessions(&mut self, node: NodeSlot) {
+        self.ingress.end_sessions(node, clock());
+    }
+
+    pub(super) fn has_undelivered(&mut self, node: NodeSlot) -> bool {
+        self.ingress.has_business(node)
+    }
+
+    pub(super) fn detach(&mut self, node: NodeSlot) -> Option<InboxWriter> {
+        self.ingress.detach(node)
+    }
+
+    pub(super) fn read_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
+        self.sockets.remove(port.number(), poller);
+        self.sockets.add(port, poller)
+    }
+
+    pub(super) fn stop_reading_port(&mut self, number: u16, poller: &Poller) -> Option<Arc<Port>> {
+        self.sockets.remove(number, poller)
+    }
+
+    pub(super) fn replace_sending_port(&mut self, new: &Arc<Port>) {
+        self.command_sockets.ports().replace_port(new);
+    }
+
+    pub(super) fn pause(&mut self) {
+        self.is_paused = true;
+        self.ingress.interrupt_hand_offs(clock());
+        self.catch_up();
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.is_paused = false;
+    }
+
+    /// Takes enough turns to empty a full ring.
+    pub(super) fn catch_up(&mut self) {
+        for _ in 0..=xdp::RING_ENTRIES as usize / TURN_PACKETS {
+            self.turn(Instant::now(), &mut Ready::default());
+        }
+    }
+
+    pub(super) fn fill(&mut self, receiver: &mut xdp::Receiver) {
+        let (free_frames, _) = self.ingress.free_places();
+        receiver.refill(free_frames);
+    }
+
+    pub(super) fn read_queue(&mut self, number: u32, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
+        self.queues.add(number, receiver, poller)
+    }
+
+    pub(super) fn has_lost_device(&self) -> bool {
+        self.queues.has_lost_device()
+    }
+
+    /// Stops reading every queue, and keeps the kernel's drop counts, which would go with the sockets.
+    pub(super) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
+        let receivers = self.queues.remove_all(poller);
         for receiver in &receivers {
-            poller.forget(receiver);
             self.ingress.counters.count_drops(DropReason::QueueFull, receiver.meter().read().drops());
         }
         receivers
     }
 
-    /// Keeps the frames of a closed socket out of use.
-    pub(crate) fn quarantine(&mut self, frames: Vec<u32>) {
-        self.in_quarantine.extend(frames);
+    pub(super) fn quarantine(&mut self, frames: Vec<u32>) {
+        self.queues.quarantine(frames);
     }
 
-    /// Uses them again, now that the NIC has let go of them.
-    pub(crate) fn end_quarantine(&mut self) {
-        self.ingress.free_places().0.append(&mut self.in_quarantine);
+    pub(super) fn end_quarantine(&mut self) {
+        let (free_frames, _) = self.ingress.free_places();
+        self.queues.end_quarantine(free_frames);
     }
 
-    /// How many frames the kernel holds, or may hold.
-    pub(crate) fn frames_with_kernel(&self) -> u32 {
-        self.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum::<u32>()
-            + self.ring.as_ref().map_or(0, uring::Receiver::frames_with_kernel)
-            + self.in_quarantine.len() as u32
+    pub(super) fn set_own_addresses(&mut self, addresses: &[IpAddr]) {
+        self.ingress.set_own_addresses(addresses.iter().map(|&ip| ip.into()));
     }
 
-    /// Starts reading a port's sockets. Even after an error, [`remove_port`](Self::remove_port) undoes it.
-    pub(crate) fn add_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
-        self.socket_drops_base = self.socket_drops_base.wrapping_sub(port.drops());
-        let port = self.ports.entry(port.number).or_insert(port);
-        if let Some(ring) = &mut self.ring {
-            port.sockets.iter().for_each(|socket| ring.add(socket.clone()));
-            return Ok(());
-        }
-        let watch = |(index, socket)| poller.watch_socket(socket, SocketId { port: port.number, index });
-        (0..).zip(&port.sockets).try_for_each(watch)
+    pub(super) fn set_rules(&mut self, rules: Arc<Rules>) -> Arc<Rules> {
+        self.ingress.set_rules(rules)
     }
 
-    pub(crate) fn remove_port(&mut self, number: u16, poller: &Poller) {
-        if let Some(port) = self.ports.remove(&number) {
-            for socket in &port.sockets {
-                match &mut self.ring {
-                    Some(ring) => ring.remove(socket),
-                    None => poller.forget(socket),
-                }
-            }
-            self.socket_drops_base = self.socket_drops_base.wrapping_add(port.drops());
-        }
+    pub(super) fn set_terms(&mut self, policy: &Policy) {
+        self.ingress.set_terms(policy);
     }
 
-    /// This loop's counts, and the way to those that the kernel keeps for its queues and sockets.
-    pub(crate) fn counters(&self) -> (Counters, KernelCounts) {
+    pub(super) fn adopt(&mut self, sessions: &[UnplacedSession]) {
+        self.ingress.adopt(sessions, clock());
+    }
+
+    pub(super) fn last_heard(&mut self, sessions: &[Address]) -> Vec<Option<Nanos>> {
+        sessions.iter().map(|&session| self.ingress.last_heard(session)).collect()
+    }
+
+    /// Closes sessions, and returns those that were open on this loop.
+    pub(super) fn kick(&mut self, mut sessions: Vec<Address>) -> Vec<Address> {
+        sessions.retain(|&session| self.ingress.kick(session, clock()));
+        sessions
+    }
+
+    /// Adds a tap for what the loop receives, and one for what it sends for nodes' commands.
+    pub(super) fn add_taps(&mut self, inbound: Tap, outbound: Tap) {
+        self.taps.add(inbound);
+        self.command_sockets.taps().add(outbound);
+    }
+
+    pub(super) fn remove_taps(&mut self, sink: &Arc<CaptureSink>) -> [Option<Tap>; 2] {
+        [self.taps.remove(sink), self.command_sockets.taps().remove(sink)]
+    }
+
+    /// Copies the loop's counts, and makes no system call.
+    pub(super) fn snapshot(&mut self, max_nodes: u16) -> LoopSnapshot {
+        self.ingress.reclaim();
+        self.ingress.count_stale();
+
         let mut counters = self.ingress.counters.clone();
-        let udp::Discarded { too_large, no_large_buffer } =
-            self.ring.as_ref().map_or(self.reader.discarded, |ring| ring.discarded);
+        let udp::Discarded { too_large, no_large_buffer } = self.sockets.discarded();
         counters.received_socket += too_large + no_large_buffer;
         counters.count_drops(DropReason::TooLarge, too_large);
         counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);
-        let meters = self.queues.iter().map(|queue| queue.receiver.meter()).collect();
-        (counters, KernelCounts { meters, ports: self.ports.values().cloned().collect(), base: self.socket_drops_base })
-    }
-}
 
-/// Reading these takes a system call for each socket, which is no work for a loop.
-pub(crate) struct KernelCounts {
-    /// One for each queue.
-    pub(crate) meters: Vec<xdp::Meter>,
-    ports: Vec<Arc<Port>>,
-    base: u64,
-}
-
-impl KernelCounts {
-    pub(crate) fn socket_drops(&self) -> u64 {
-        self.ports.iter().map(|port| port.drops()).fold(self.base, u64::wrapping_add)
+        let inbox_of = |node| {
+            let (frames, packets_received) = self.ingress.lent_to(node);
+            InboxSnapshot { frames, packets_received }
+        };
+        LoopSnapshot {
+            counters,
+            queues: self.queues.snapshot(),
+            socket_drops: self.sockets.drops(),
+            free_frames: self.ingress.unused_places(),
+            frames_with_kernel: self.queues.frames_with_kernel() + self.sockets.frames_with_kernel(),
+            inboxes: (0..max_nodes).map(inbox_of).collect(),
+        }
     }
 }

@@ -1,6 +1,5 @@
 //! Moves what the engine has checked and addressed out through AF_XDP and kernel sockets.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,52 +9,61 @@ use net64_abi::packet::{Datagram, Span, Written};
 use net64_engine::{DropReason, Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
 use net64_userspace::{udp, xdp};
 
-use super::{Alarms, NodePort, Poller, Taps};
-use crate::capture::Direction;
-use crate::ports::Port;
+use super::node_ports::{NodePort, NodePorts};
+use super::poller::Poller;
+use super::snapshot::TxSnapshot;
+use super::taps::{CaptureSink, Tap, Taps};
+use super::wakers::Wakers;
+use crate::port::Port;
+use crate::protocol::capture::Direction;
 
-/// The kernel says neither when it has room again nor when it has finished with a packet, so we look. Soon, if a node
-/// may be waiting for that; otherwise late, because a short time-out makes every sleep reprogram the CPU's timer.
-const LOOK_SOON: Duration = Duration::from_millis(1);
-const LOOK_LATER: Duration = Duration::from_millis(20);
+/// How soon a worker looks again if a node may be waiting for the kernel, which says neither when it has room again nor
+/// when it has finished with a packet.
+const URGENT_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How soon a worker looks again while only a few packets are in flight. A short time-out would make every sleep
+/// reprogram the CPU's timer.
+const RELAXED_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// With this many packets in flight, a node may be waiting for their bytes.
 const MANY_IN_FLIGHT: u32 = 512;
 
-pub(crate) struct TxWorker<'a> {
-    pub(crate) egress: Egress<'a>,
-    exits: Exits<'a>,
+pub(super) struct TxWorker<'a> {
+    egress: Egress<'a>,
+    outputs: Outputs<'a>,
 }
 
-/// The ways out.
-struct Exits<'a> {
+/// All that the engine sends through.
+struct Outputs<'a> {
     transmitter: Option<xdp::Transmitter>,
     writer: udp::Writer<'a>,
     taps: Taps<'a>,
-    nodes: BTreeMap<NodeSlot, NodePort>,
-    alarms: &'a Alarms,
+    ports: NodePorts,
+    wakers: Arc<Wakers>,
+    /// The index of the worker's receive loop.
     index: usize,
 }
 
+/// The packet path.
 impl<'a> TxWorker<'a> {
     pub(super) fn new(
         egress: Egress<'a>,
         writer: udp::Writer<'a>,
         memory: Memory<'a>,
-        alarms: &'a Alarms,
+        wakers: Arc<Wakers>,
         index: usize,
     ) -> Self {
         let taps = Taps::new(memory, Direction::Outbound);
-        let exits = Exits { transmitter: None, writer, taps, nodes: BTreeMap::new(), alarms, index };
-        Self { egress, exits }
+        let outputs = Outputs { transmitter: None, writer, taps, ports: NodePorts::default(), wakers, index };
+        Self { egress, outputs }
     }
 
-    pub(crate) fn taps(&mut self) -> &mut Taps<'a> {
-        &mut self.exits.taps
-    }
-
-    /// Returns whether any node had something to send.
+    /// Sends a batch from each node, and gives back what has been sent. Returns whether any node had something to send.
     pub(super) fn turn(&mut self) -> bool {
-        let busy = self.egress.send(&mut self.exits);
-        if let Some(transmitter) = self.exits.transmitter.as_mut().filter(|transmitter| transmitter.in_flight() > 0) {
+        let busy = self.egress.send(&mut self.outputs);
+        if let Some(transmitter) = &mut self.outputs.transmitter
+            && transmitter.in_flight() > 0
+        {
             let dropped = transmitter.kick().into();
             transmitter.reap(|offset| self.egress.complete(offset));
             self.count_failed(dropped);
@@ -64,81 +72,34 @@ impl<'a> TxWorker<'a> {
         busy
     }
 
-    pub(super) fn has_work(&self) -> bool {
-        self.egress.has_work(&self.exits)
-    }
-
-    /// Prepares for sleep, and returns how long that may last.
-    pub(super) fn arm(&self) -> Option<Duration> {
-        self.egress.arm_doorbells();
-        let transmitter = self.exits.transmitter.as_ref();
-        let in_flight = transmitter.map_or(0, xdp::Transmitter::in_flight);
-        if in_flight >= MANY_IN_FLIGHT
-            || transmitter.is_some_and(xdp::Transmitter::has_backlog)
-            || self.egress.has_unsent()
-        {
-            return Some(LOOK_SOON);
-        }
-        (in_flight > 0).then_some(LOOK_LATER)
-    }
-
-    /// Starts sending through a socket that is bound. It is used once there are [routes](Self::set_ethernet).
-    pub(crate) fn add_transmitter(&mut self, transmitter: xdp::Transmitter) {
-        self.exits.transmitter = Some(transmitter);
-    }
-
-    /// Goes back to kernel sockets. The AF_XDP socket is returned, because closing it is slow.
-    pub(crate) fn remove_transmitter(&mut self) -> Option<xdp::Transmitter> {
-        self.turn();
-        self.egress.set_ethernet(None);
-        self.exits.transmitter.take()
-    }
-
-    /// Gives up on the packets of the socket that was removed, now that the NIC has let go of them.
-    pub(crate) fn end_quarantine(&mut self) {
-        let lost = self.egress.complete_all() as u64;
-        self.count_failed(lost);
-    }
-
+    /// Counts packets as dropped that were counted as sent when they were given to AF_XDP.
     fn count_failed(&mut self, packets: u64) {
         let counters = self.egress.counters();
         counters.sent_xdp = counters.sent_xdp.saturating_sub(packets);
         counters.count_drops(DropReason::SendFailed, packets);
     }
 
-    /// Returns the old value, so that its table is freed off the packet path.
-    pub(crate) fn set_ethernet(&mut self, ethernet: Ethernet) -> Option<Ethernet> {
-        self.egress.set_ethernet(self.exits.transmitter.is_some().then_some(ethernet))
+    pub(super) fn has_work(&self) -> bool {
+        self.egress.has_work(&self.outputs)
     }
 
-    /// Takes the place of the port with the same number, whose addresses have changed.
-    pub(crate) fn replace_port(&mut self, new: &Arc<Port>) {
-        new.replace_in(self.exits.nodes.values_mut().map(|it| &mut it.port));
-    }
+    /// Prepares for sleep, and returns how long that may last.
+    pub(super) fn arm(&self) -> Option<Duration> {
+        self.egress.arm_doorbells();
 
-    /// Starts serving a node. Even after an error, [`withdraw`](Self::withdraw) undoes it.
-    pub(crate) fn attach(
-        &mut self,
-        node: NodeSlot,
-        outbox: OutboxReader,
-        port: NodePort,
-        poller: &Poller,
-    ) -> io::Result<()> {
-        self.egress.attach(outbox);
-        let watched = poller.wake_on(&port.bell);
-        self.exits.nodes.insert(node, port);
-        watched
-    }
-
-    pub(crate) fn withdraw(&mut self, node: NodeSlot, poller: &Poller) {
-        self.egress.withdraw(node);
-        if let Some(NodePort { bell, .. }) = self.exits.nodes.remove(&node) {
-            poller.forget(bell);
+        let transmitter = self.outputs.transmitter.as_ref();
+        let in_flight = transmitter.map_or(0, xdp::Transmitter::in_flight);
+        if in_flight >= MANY_IN_FLIGHT
+            || transmitter.is_some_and(xdp::Transmitter::has_backlog)
+            || self.egress.has_unsent()
+        {
+            return Some(URGENT_POLL_INTERVAL);
         }
+        (in_flight > 0).then_some(RELAXED_POLL_INTERVAL)
     }
 }
 
-impl Transmit for Exits<'_> {
+impl Transmit for Outputs<'_> {
     #[inline]
     fn room(&self) -> usize {
         self.transmitter.as_ref().map_or(usize::MAX, |transmitter| transmitter.room() as usize)
@@ -153,17 +114,97 @@ impl Transmit for Exits<'_> {
     }
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
-        let sockets = self.nodes.get(&node).map_or(&[][..], |it| &it.port.sockets);
+        let sockets = self.ports.port_of(node).map(Port::sockets).unwrap_or_default();
         let written = self.writer.write(sockets, datagrams);
         self.taps.datagrams(&datagrams[..written.sent + written.failed]);
         written
     }
 
     fn corrupt(&mut self, node: NodeSlot) {
-        self.alarms.report_corrupt(node);
+        self.wakers.report_corrupt(node);
     }
 
     fn wake_loop(&mut self) {
-        self.alarms.wake_loop(self.index);
+        self.wakers.wake_loop(self.index);
+    }
+}
+
+/// The worker's part in the control thread's operations, which `Threads` describes. A job returns whatever is slow to
+/// drop.
+impl TxWorker<'_> {
+    pub(super) fn attach(
+        &mut self,
+        node: NodeSlot,
+        outbox: OutboxReader,
+        port: NodePort,
+        poller: &Poller,
+    ) -> io::Result<()> {
+        self.egress.attach(outbox);
+        let watched = poller.wake_on(&port.bell);
+        self.outputs.ports.insert(node, port);
+        watched
+    }
+
+    pub(super) fn set_vouch_budget(&mut self, node: NodeSlot, rate: u32) {
+        self.egress.set_vouch_budget(node, rate);
+    }
+
+    pub(super) fn is_drained(&self, node: NodeSlot) -> bool {
+        self.egress.is_drained(node)
+    }
+
+    pub(super) fn stop_sending(&mut self, node: NodeSlot, poller: &Poller) {
+        self.egress.withdraw(node);
+        self.outputs.ports.remove(node, poller);
+    }
+
+    pub(super) fn is_on_wire(&self, node: NodeSlot) -> bool {
+        self.egress.is_on_wire(node)
+    }
+
+    pub(super) fn detach(&mut self, node: NodeSlot) -> Option<OutboxReader> {
+        self.egress.detach(node)
+    }
+
+    pub(super) fn replace_port(&mut self, new: &Arc<Port>) {
+        self.outputs.ports.replace_port(new);
+    }
+
+    /// Takes an AF_XDP socket that is bound. It is used once there are [routes](Self::set_ethernet).
+    pub(super) fn add_transmitter(&mut self, transmitter: xdp::Transmitter) {
+        self.outputs.transmitter = Some(transmitter);
+    }
+
+    /// Changes how frames are addressed, and returns the old way. Without one, or without an AF_XDP socket, everything
+    /// leaves through kernel sockets.
+    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Option<Ethernet> {
+        let usable = if self.outputs.transmitter.is_some() { ethernet } else { None };
+        self.egress.set_ethernet(usable)
+    }
+
+    /// Goes back to kernel sockets, and returns the AF_XDP socket.
+    pub(super) fn remove_transmitter(&mut self) -> Option<xdp::Transmitter> {
+        self.turn();
+        self.egress.set_ethernet(None);
+        self.outputs.transmitter.take()
+    }
+
+    /// Gives up on the packets of the socket that was removed, now that the NIC has let go of them.
+    pub(super) fn end_quarantine(&mut self) {
+        let lost = self.egress.complete_all() as u64;
+        self.count_failed(lost);
+    }
+
+    pub(super) fn add_tap(&mut self, tap: Tap) {
+        self.outputs.taps.add(tap);
+    }
+
+    pub(super) fn remove_tap(&mut self, sink: &Arc<CaptureSink>) -> Option<Tap> {
+        self.outputs.taps.remove(sink)
+    }
+
+    pub(super) fn snapshot(&mut self, max_nodes: u16) -> TxSnapshot {
+        let backlogs = (0..max_nodes).map(|node| self.egress.backlog_of(node)).collect();
+        TxSnapshot { counters: self.egress.counters().clone(), backlogs }
     }
 }

@@ -1,33 +1,41 @@
 //! One thread of the packet path: it takes turns while there is work, and then naps, spins or sleeps.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::mpsc::{self, TryRecvError};
 use std::time::{Duration, Instant};
 
 use shm_ring::{WaitStrategy, Waiter};
 
-use super::{Bell, Poller, ReceiveLoop, TxWorker};
+use super::poller::Poller;
+use super::receive_loop::ReceiveLoop;
+use super::tx_worker::TxWorker;
+use super::wakers::Bell;
 
-/// How long a busy loop goes without asking which kernel sockets are readable. Each asking is a system call. Beside
-/// AF_XDP the sockets carry only the odd packet; without it, they carry all.
-const COMPANION_POLL: Duration = Duration::from_micros(500);
-const SOCKET_POLL: Duration = Duration::from_micros(50);
+/// How long a busy loop goes without asking which kernel sockets are readable, which takes a system call. Beside AF_XDP
+/// the sockets carry only the odd packet.
+const COMPANION_POLL_INTERVAL: Duration = Duration::from_micros(500);
+
+/// How long a busy loop goes without asking which kernel sockets are readable, when they carry all of its packets.
+const SOCKET_POLL_INTERVAL: Duration = Duration::from_micros(50);
 
 /// How long a spin goes without looking at sockets, timers and jobs.
 const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 /// Work from the control thread.
-pub(super) type Job<'a> = Box<dyn FnOnce(&mut Worker<'a>) + Send + 'a>;
+pub(super) type Job = Box<dyn FnOnce(&mut Worker<'_>) + Send>;
 
-/// A receive loop, a TX worker, or both.
+/// What one thread runs: a receive loop, a TX worker, or both.
 pub(super) struct Worker<'a> {
-    pub(super) receive: Option<ReceiveLoop<'a>>,
-    pub(super) transmit: Option<TxWorker<'a>>,
-    pub(super) poller: Poller,
-    jobs: mpsc::Receiver<Job<'a>>,
+    receive: Option<ReceiveLoop<'a>>,
+    transmit: Option<TxWorker<'a>>,
+    poller: Poller,
+    jobs: mpsc::Receiver<Job>,
+    /// Keeps the thread's bell open. Closing it would take the last ring, which ends the thread, out of the poller.
+    _bell: Arc<Bell>,
     strategy: WaitStrategy,
     waiter: Waiter,
-    /// When a busy loop next polls. `None` just after a poll, when the time is not known.
+    /// When a busy loop next polls. It is `None` just after a poll, when the time is not known.
     next_poll: Option<Instant>,
 }
 
@@ -35,44 +43,61 @@ impl<'a> Worker<'a> {
     pub(super) fn new(
         receive: Option<ReceiveLoop<'a>>,
         transmit: Option<TxWorker<'a>>,
-        bell: &Bell,
-        jobs: mpsc::Receiver<Job<'a>>,
+        bell: Arc<Bell>,
+        jobs: mpsc::Receiver<Job>,
         strategy: WaitStrategy,
     ) -> io::Result<Self> {
         let poller = Poller::new()?;
-        poller.wake_on(bell)?;
-        if let Some(ring) = receive.as_ref().and_then(|receive| receive.ring.as_ref()) {
-            poller.wake_on_packets(ring)?;
+        poller.wake_on(&bell)?;
+        if let Some(receive) = &receive {
+            receive.register(&poller)?;
         }
-        Ok(Self { receive, transmit, poller, jobs, strategy, waiter: Waiter::new(strategy), next_poll: None })
+        Ok(Self {
+            receive,
+            transmit,
+            poller,
+            jobs,
+            _bell: bell,
+            strategy,
+            waiter: Waiter::new(strategy),
+            next_poll: None,
+        })
     }
 
+    /// Takes turns and runs jobs until the control thread drops its end of the channel.
     pub(super) fn run(mut self) {
         loop {
             let now = Instant::now();
-            let mut busy = false;
-            if let Some(receive) = &mut self.receive {
-                let interval = if receive.has_only_sockets() { SOCKET_POLL } else { COMPANION_POLL };
-                if now >= *self.next_poll.get_or_insert(now + interval) {
-                    self.poller.wait(Some(Duration::ZERO));
-                    self.next_poll = Some(now + interval);
-                }
-                self.poller.rung.drain(..).for_each(|node| receive.ingress.poll_commands_of(node));
-                busy |= receive.turn(now, &mut self.poller.readable);
-            }
-            if let Some(transmit) = &mut self.transmit {
-                busy |= transmit.turn();
-            }
+            let busy = self.turn(now);
             match self.jobs.try_recv() {
                 Ok(job) => job(&mut self),
                 Err(TryRecvError::Disconnected) => return,
                 Err(TryRecvError::Empty) if busy => {}
-                Err(TryRecvError::Empty) => match self.receive.as_ref().and_then(|receive| receive.naps.due(now)) {
+                Err(TryRecvError::Empty) => match self.receive.as_ref().and_then(|receive| receive.nap_due(now)) {
                     Some(time) => self.nap(now, time),
                     None => self.wait_for_work(now),
                 },
             }
         }
+    }
+
+    /// Receives a batch and sends a batch, and returns whether there was any work.
+    #[inline]
+    fn turn(&mut self, now: Instant) -> bool {
+        let mut busy = false;
+        if let Some(receive) = &mut self.receive {
+            let interval = if receive.has_only_sockets() { SOCKET_POLL_INTERVAL } else { COMPANION_POLL_INTERVAL };
+            let next_poll = self.next_poll.get_or_insert(now + interval);
+            if now >= *next_poll {
+                self.poller.wait(Some(Duration::ZERO));
+                *next_poll = now + interval;
+            }
+            busy |= receive.turn(now, self.poller.ready());
+        }
+        if let Some(transmit) = &mut self.transmit {
+            busy |= transmit.turn();
+        }
+        busy
     }
 
     /// Sleeps through packets, but not through replies.
@@ -91,35 +116,63 @@ impl<'a> Worker<'a> {
 
     /// Asks to be woken for work, and returns how long a sleep may last.
     fn arm(&mut self, now: Instant) -> Option<Duration> {
-        let receive = self.receive.as_mut().and_then(|receive| receive.arm(now));
-        receive.into_iter().chain(self.transmit.as_ref().and_then(TxWorker::arm)).min()
+        let for_receive = self.receive.as_mut().and_then(|receive| receive.arm(now));
+        let for_transmit = self.transmit.as_ref().and_then(TxWorker::arm);
+        match (for_receive, for_transmit) {
+            (Some(first), Some(second)) => Some(first.min(second)),
+            (first, second) => first.or(second),
+        }
     }
 
-    /// Whether any ring has work. Kernel sockets are not looked at.
-    fn in_rings(&mut self) -> bool {
+    /// Returns whether any ring has work. Kernel sockets are not looked at.
+    fn rings_have_work(&mut self) -> bool {
         self.receive.as_mut().is_some_and(ReceiveLoop::has_work)
             || self.transmit.as_ref().is_some_and(TxWorker::has_work)
     }
 
+    /// Spins for as long as the wait strategy allows, and then sleeps.
     fn wait_for_work(&mut self, now: Instant) {
-        let only_sockets = self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
-        // The first look leaves the sockets out: if there is no spin, the sleep below looks at them anyway.
-        let (mut waiter, mut first_look) = (std::mem::take(&mut self.waiter), true);
-        let found = waiter.spin(now + LONGEST_SPIN, || {
-            let polls = !std::mem::take(&mut first_look) && only_sockets;
-            self.in_rings() || (polls && self.poller.wait(Some(Duration::ZERO)))
-        });
-        self.waiter = waiter;
-        if found {
+        if self.spin(now) {
             return;
         }
 
-        let spins = self.strategy == WaitStrategy::Spin;
-        let timeout = if spins { Some(Duration::ZERO) } else { self.arm(now) };
-        if !spins && self.in_rings() {
-            return;
-        }
+        let timeout = if self.strategy == WaitStrategy::Spin {
+            Some(Duration::ZERO)
+        } else {
+            let timeout = self.arm(now);
+            // Whoever added work before the arming rang no bell.
+            if self.rings_have_work() {
+                return;
+            }
+            timeout
+        };
         self.poller.wait(timeout);
         self.next_poll = None;
+    }
+
+    /// Looks for work again and again, and returns whether any came.
+    fn spin(&mut self, now: Instant) -> bool {
+        let has_only_sockets = self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
+        // The first look leaves the sockets out: if there is no spin, the sleep that follows looks at them anyway.
+        let mut polls_sockets = false;
+
+        let mut waiter = std::mem::take(&mut self.waiter);
+        let found = waiter.spin(now + LONGEST_SPIN, || {
+            let found = self.rings_have_work() || (polls_sockets && self.poller.wait(Some(Duration::ZERO)));
+            polls_sockets = has_only_sockets;
+            found
+        });
+        self.waiter = waiter;
+        found
+    }
+
+    /// Runs a job on this thread's receive loop, which it must have.
+    pub(super) fn with_receive_loop<T>(&mut self, job: impl FnOnce(&mut ReceiveLoop<'a>, &Poller) -> T) -> T {
+        job(self.receive.as_mut().expect("this thread has a receive loop"), &self.poller)
+    }
+
+    /// Runs a job on this thread's TX worker, which it must have.
+    pub(super) fn with_tx_worker<T>(&mut self, job: impl FnOnce(&mut TxWorker<'a>, &Poller) -> T) -> T {
+        job(self.transmit.as_mut().expect("this thread has a TX worker"), &self.poller)
     }
 }

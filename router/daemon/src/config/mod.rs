@@ -1,0 +1,16 @@
+//! What an operator can set, and what follows from it on a host.
+
+mod check;
+mod lists;
+mod live;
+mod plan;
+mod port_range;
+mod settings;
+
+pub use check::Fault;
+pub(crate) use lists::check_list_size;
+pub use lists::{Cidr, Listing, Lists};
+pub(crate) use live::LiveConfig;
+pub use plan::{Plan, Source};
+pub use port_range::PortRange;
+pub use settings::{BackendChoice, Config, TxPlacement};

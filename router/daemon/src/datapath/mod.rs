@@ -1,0 +1,282 @@
+//! All that the router sets up in the kernel to get packets in and out: addresses, ports, and XDP.
+//!
+//! Two devices have a part in that. The *address device* is the one that `--iface` names: it has the served addresses, the
+//! routes and the neighbours. The *wire device* is the one whose queues carry the frames: it has the XDP program and the
+//! AF_XDP sockets. [`wire`] gets from the first to the second.
+
+mod addresses;
+mod interface_monitor;
+mod next_hops;
+mod port_table;
+mod wire;
+mod xdp_path;
+mod xdp_program;
+mod xdp_queues;
+
+use std::collections::BTreeMap;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub(crate) use addresses::ServedAddresses;
+use anyhow::Result;
+use interface_monitor::{Check, InterfaceMonitor};
+use net64_abi::guard::{Refusal, Rule};
+use net64_engine::{Engine, Rules};
+pub(crate) use port_table::PortTable;
+use tracing::{info, warn};
+pub(crate) use xdp_path::XdpPath;
+pub(crate) use xdp_program::{AttachedProgram, LinkOffer, SharedLink, XdpProgram};
+pub(crate) use xdp_queues::QueueSetup;
+
+use crate::config::{Cidr, Config, Lists};
+use crate::port::Port;
+use crate::protocol::status::Backend;
+use crate::sys::PollSet;
+use crate::threads::Threads;
+
+/// What carries packets, and why.
+#[derive(Clone)]
+pub(crate) struct BackendInUse {
+    pub(crate) backend: Backend,
+    pub(crate) reason: String,
+}
+
+pub(crate) struct Datapath<'a> {
+    /// The fast path, if the router has one. It is dropped first, so that traffic is the kernel's again before the ports'
+    /// sockets close.
+    xdp: Option<XdpPath<'a>>,
+    /// What carries packets if there is no `xdp`.
+    kernel_backend: BackendInUse,
+    addresses: ServedAddresses,
+    /// The monitor of the address device, if one was named.
+    monitor: Option<InterfaceMonitor>,
+    ports: PortTable<'a>,
+    engine: &'a Engine,
+    threads: &'a Threads,
+}
+
+/// Starting, and what can be asked.
+impl<'a> Datapath<'a> {
+    pub(crate) fn new(
+        config: &Config,
+        addresses: ServedAddresses,
+        xdp: Option<XdpPath<'a>>,
+        kernel_backend: BackendInUse,
+        engine: &'a Engine,
+        threads: &'a Threads,
+    ) -> Result<Self> {
+        let monitor = config.iface.clone().map(InterfaceMonitor::new).transpose()?;
+        let ports = PortTable::new(addresses.socket_addresses(), threads);
+        Ok(Self { xdp, kernel_backend, addresses, monitor, ports, engine, threads })
+    }
+
+    /// Binds the queues, if the router has XDP. An error means that XDP cannot be had.
+    pub(crate) fn start(&mut self) -> Result<()> {
+        self.threads.set_own_addresses(&self.addresses.ips());
+        if let Some(xdp) = &mut self.xdp {
+            xdp.start(&self.addresses)?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn addresses(&self) -> &ServedAddresses {
+        &self.addresses
+    }
+
+    pub(crate) fn has_xdp(&self) -> bool {
+        self.xdp.is_some()
+    }
+
+    /// Returns what carries packets at this moment.
+    pub(crate) fn backend(&self) -> BackendInUse {
+        match &self.xdp {
+            Some(xdp) => BackendInUse { backend: xdp.backend(), reason: xdp.full_reason() },
+            None => self.kernel_backend.clone(),
+        }
+    }
+
+    /// Returns how many packets the XDP program has dropped for this reason.
+    pub(crate) fn dropped_by_xdp(&self, reason: Refusal) -> u64 {
+        self.xdp.as_ref().map_or(0, |xdp| xdp.program().drops(reason))
+    }
+}
+
+/// Which packets are taken.
+impl<'a> Datapath<'a> {
+    pub(crate) fn ports(&self) -> &PortTable<'a> {
+        &self.ports
+    }
+
+    pub(crate) fn ports_mut(&mut self) -> &mut PortTable<'a> {
+        &mut self.ports
+    }
+
+    /// Starts taking a port's packets, unless it is served already. Even after an error,
+    /// [`release_port`](Self::release_port) undoes it.
+    pub(crate) fn serve_port(&mut self, port: Arc<Port>) -> Result<()> {
+        let number = port.number();
+        if self.ports.is_served(number) {
+            return Ok(());
+        }
+
+        self.ports.add(port)?;
+        if let Some(xdp) = &mut self.xdp {
+            xdp.program_mut().set_port(number, true)?;
+        }
+        Ok(())
+    }
+
+    /// Gives a port back to the kernel, if it is served.
+    pub(crate) fn release_port(&mut self, number: u16) {
+        if !self.ports.is_served(number) {
+            return;
+        }
+
+        if let Some(xdp) = &mut self.xdp
+            && let Err(error) = xdp.program_mut().set_port(number, false)
+        {
+            warn!("XDP still takes the packets of port {number}: {error}");
+        }
+        self.ports.remove(number);
+    }
+
+    /// Puts the deny and allow lists in force, in the XDP program and in the loops alike. After an error, the old lists
+    /// are still in force.
+    pub(crate) fn set_lists(&mut self, lists: &Lists) -> Result<()> {
+        let rules = rules_of(lists);
+        if let Some(xdp) = &mut self.xdp {
+            xdp.program_mut().set_rules(&rules)?;
+        }
+        self.engine.set_has_rules(!rules.is_empty());
+
+        let flat = rules.iter().map(|(range, &rule)| (range.prefix(), range.prefix_bits(), rule));
+        self.threads.set_rules(Rules::new(flat));
+        Ok(())
+    }
+}
+
+fn rules_of(lists: &Lists) -> BTreeMap<Cidr, Rule> {
+    let mut rules: BTreeMap<_, _> = lists.iter().map(|(&range, &listing)| (range, listing.into())).collect();
+    // IPv4 is looked up as a part of IPv6. A rule of its own keeps a wide IPv6 range from covering it.
+    if !rules.is_empty() {
+        rules.entry(Cidr::ipv4()).or_insert(Rule::Metered);
+    }
+    rules
+}
+
+/// Following the interface.
+impl Datapath<'_> {
+    /// Has the control thread woken when [`follow_interface`](Self::follow_interface) has work.
+    pub(crate) fn watch<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
+        if let Some(monitor) = &self.monitor {
+            monitor.watch(set);
+        }
+    }
+
+    /// Hears of changes to the network, and makes the router match it if a check is due.
+    pub(crate) fn follow_interface(&mut self) {
+        let Some(monitor) = &mut self.monitor else { return };
+        let Some(check) = monitor.check_due(self.addresses.device()) else { return };
+        let name = monitor.name().to_owned();
+
+        let reading_time = self.check_interface(&name, check);
+        if let Some(monitor) = &mut self.monitor {
+            monitor.schedule_after(check, reading_time);
+        }
+    }
+
+    /// Makes the router match the network, and returns how long it took to read. Binding queues does not count.
+    fn check_interface(&mut self, name: &str, check: Check) -> Duration {
+        let mut reading_time = Duration::ZERO;
+        if check.is_full {
+            self.follow_addresses(name);
+            reading_time += check.started.elapsed();
+        }
+
+        if let Some(xdp) = &mut self.xdp {
+            if check.is_full {
+                xdp.follow_queues(name, &self.addresses);
+            }
+            let start = Instant::now();
+            xdp.follow_next_hops(&self.addresses, check.is_full);
+            reading_time += start.elapsed();
+        }
+        reading_time
+    }
+
+    fn follow_addresses(&mut self, name: &str) {
+        let before = match self.addresses.look_up_again(name) {
+            Ok(now) => std::mem::replace(&mut self.addresses, now),
+            Err(error) => {
+                warn!("{error:#}");
+                return;
+            }
+        };
+
+        if let Some(xdp) = &mut self.xdp
+            && let Some(mac) = self.addresses.mac()
+            && before.mac() != Some(mac)
+            && let Err(error) = xdp.program_mut().set_mac(mac)
+        {
+            warn!("{error}");
+        }
+
+        let ips = self.addresses.ips();
+        if before.socket_addresses() != self.addresses.socket_addresses() {
+            self.threads.set_own_addresses(&ips);
+            for error in self.ports.move_to(self.addresses.socket_addresses()) {
+                warn!("{error}");
+            }
+            info!("the addresses are now {ips:?}");
+        } else if self.ports.fully_bound_ips() != ips {
+            // Try again for the addresses that could not be bound. Their errors have been logged once already.
+            self.ports.move_to(self.addresses.socket_addresses());
+        }
+
+        if let Some(xdp) = &mut self.xdp
+            && let Err(error) = xdp.program_mut().steer(self.ports.fully_bound_ips())
+        {
+            warn!("{error}");
+        }
+    }
+}
+
+/// The steps of a takeover.
+impl Datapath<'_> {
+    /// Returns the XDP link for a router that takes over, if there is one.
+    pub(crate) fn offer_link(&self) -> Option<(LinkOffer, BorrowedFd<'_>)> {
+        self.xdp.as_ref()?.program().offer_link()
+    }
+
+    /// Moves all traffic to the companion sockets, and leaves the queues to another router. Nothing is lost.
+    pub(crate) fn release_queues(&mut self) {
+        if let Some(xdp) = &mut self.xdp {
+            xdp.release_queues();
+        }
+    }
+
+    /// Binds the queues again soon, because the other router has failed.
+    pub(crate) fn reclaim_queues(&mut self) {
+        if let Some(xdp) = &mut self.xdp {
+            xdp.reclaim_queues();
+        }
+        if let Some(monitor) = &mut self.monitor {
+            monitor.request_full_check();
+        }
+    }
+
+    /// Puts this router's XDP program in the link that it has taken over.
+    pub(crate) fn replace_program(&mut self) {
+        if let Some(xdp) = &mut self.xdp {
+            xdp.program_mut().replace_program();
+        }
+    }
+
+    /// Lets go of the XDP program. It stays attached only if the router that has taken over holds the link.
+    pub(crate) fn leave_link(&mut self) {
+        if let Some(mut xdp) = self.xdp.take() {
+            xdp.program_mut().share_link();
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Which ports are served. A port is taken from the kernel when its first node comes, and given back with its last.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tracing::warn;
+
+use crate::config::{Config, PortRange};
+use crate::port::Port;
+use crate::threads::Threads;
+
+/// For how long after its start a router tries a taken port again. A router that is killed while it uses io_uring keeps
+/// its ports until the kernel has torn its rings down, some milliseconds after the process has gone.
+const PREDECESSOR_TIMEOUT: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// The ports whose kernel sockets the loops read. A port that is only bound is not in the table yet.
+pub(crate) struct PortTable<'a> {
+    served: BTreeMap<u16, Arc<Port>>,
+    /// The addresses on which every port should have a socket.
+    addresses: Vec<SocketAddr>,
+    /// The port last given to a node that asked for any.
+    last_picked: u16,
+    /// Until when a port that is taken may only be the last router's.
+    retry_until: Instant,
+    threads: &'a Threads,
+}
+
+impl<'a> PortTable<'a> {
+    pub(super) fn new(addresses: &[SocketAddr], threads: &'a Threads) -> Self {
+        Self {
+            served: BTreeMap::new(),
+            addresses: addresses.to_vec(),
+            last_picked: 0,
+            retry_until: Instant::now() + PREDECESSOR_TIMEOUT,
+            threads,
+        }
+    }
+
+    pub(crate) fn served(&self) -> impl Iterator<Item = &Arc<Port>> {
+        self.served.values()
+    }
+
+    pub(crate) fn is_served(&self, number: u16) -> bool {
+        self.served.contains_key(&number)
+    }
+
+    /// Returns the port with this number if it is served, and otherwise binds it.
+    pub(crate) fn get_or_bind(&self, number: u16) -> Result<Arc<Port>> {
+        match self.served.get(&number) {
+            Some(port) => Ok(port.clone()),
+            None => self.with_retries(|| Port::bind(number, &self.addresses)),
+        }
+    }
+
+    /// Binds any allowed port that is free. It goes round them, so that a new match does not get the late packets of the
+    /// one just ended.
+    pub(crate) fn bind_any(&mut self, config: &Config) -> Result<Arc<Port>> {
+        let mut candidates: Vec<_> = config.allowed_ports().collect();
+        if let Some(last) = candidates.iter().position(|&number| number == self.last_picked) {
+            candidates.rotate_left(last + 1);
+        }
+        candidates.retain(|&number| !self.is_served(number));
+
+        let port = self.with_retries(|| {
+            let first_free = candidates.iter().find_map(|&number| Port::bind(number, &self.addresses).ok());
+            first_free.with_context(|| {
+                let allowed = PortRange::describe(&config.ports);
+                format!("no port of {allowed} is free: start the router with a wider `--port` range")
+            })
+        })?;
+        self.last_picked = port.number();
+        Ok(port)
+    }
+
+    /// Binds a port that another router has handed over, and keeps its sockets as far as it has the addresses.
+    pub(crate) fn bind_handed_over(&self, old: &Port) -> Result<Arc<Port>> {
+        let (port, mut errors) = old.moved_to(&self.addresses);
+        // An address that the old router could not have either is no reason to stop.
+        match errors.pop() {
+            Some(error) if port.sockets().len() < old.sockets().len() => Err(error),
+            _ => Ok(Arc::new(port)),
+        }
+    }
+
+    /// Has taken ports tried again for a while, because a router that has just been taken over still holds its own.
+    pub(crate) fn expect_predecessor(&mut self) {
+        self.retry_until = Instant::now() + PREDECESSOR_TIMEOUT;
+    }
+
+    /// Repeats an attempt to bind for as long as the router before this one may be what stands in its way.
+    fn with_retries(&self, bind: impl Fn() -> Result<Port>) -> Result<Arc<Port>> {
+        loop {
+            let is_last = Instant::now() >= self.retry_until;
+            match bind() {
+                Err(_) if !is_last => std::thread::sleep(RETRY_INTERVAL),
+                outcome => return outcome.map(Arc::new),
+            }
+        }
+    }
+
+    /// Starts reading a port. It is in the table even after an error.
+    pub(super) fn add(&mut self, port: Arc<Port>) -> io::Result<()> {
+        self.served.insert(port.number(), port.clone());
+        self.threads.read_port(port)
+    }
+
+    pub(super) fn remove(&mut self, number: u16) {
+        self.served.remove(&number);
+        self.threads.stop_reading_port(number);
+    }
+
+    /// Leaves all datagrams in their sockets, and all sessions as they are. What has been read reaches its node.
+    pub(crate) fn pause(&self) {
+        for &number in self.served.keys() {
+            self.threads.stop_reading_port(number);
+        }
+        self.threads.pause();
+    }
+
+    pub(crate) fn resume(&self) {
+        self.threads.resume();
+        for port in self.served.values() {
+            read_or_warn(self.threads, port);
+        }
+    }
+
+    /// Gives every served port a socket on each of `addresses`, and on no other. Returns the errors of the sockets that
+    /// could not be bound.
+    pub(super) fn move_to(&mut self, addresses: &[SocketAddr]) -> Vec<anyhow::Error> {
+        self.addresses = addresses.to_vec();
+
+        let mut all_errors = Vec::new();
+        for port in self.served.values_mut() {
+            let (moved, errors) = port.moved_to(addresses);
+            all_errors.extend(errors);
+
+            // The old port is dropped last, so that its sockets are closed on this thread.
+            let moved = Arc::new(moved);
+            self.threads.replace_sending_port(&moved);
+            read_or_warn(self.threads, &moved);
+            *port = moved;
+        }
+        all_errors
+    }
+
+    /// Returns the addresses on which every served port has its socket. On any other, some port is another program's.
+    pub(super) fn fully_bound_ips(&self) -> Vec<IpAddr> {
+        let ips = self.addresses.iter().map(SocketAddr::ip);
+        ips.filter(|&ip| self.served().all(|port| port.is_bound_to(ip))).collect()
+    }
+}
+
+fn read_or_warn(threads: &Threads, port: &Arc<Port>) {
+    if let Err(error) = threads.read_port(port.clone()) {
+        warn!("cannot read the sockets of port {}: {error}", port.number());
+    }
+}

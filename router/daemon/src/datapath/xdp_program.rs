@@ -1,0 +1,231 @@
+//! The XDP program: where it is attached, in which mode, and what its maps hold.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+
+use anyhow::{Context, Result};
+use net64_abi::guard::{Refusal, Rule};
+use net64_abi::packet::MAX_WIRE_BYTES;
+use net64_userspace::words::SharedWords;
+use net64_userspace::xdp::program::{AttachMode, Attachment, Program};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+use tracing::warn;
+
+use super::addresses::ServedAddresses;
+use super::wire::WireDevice;
+use crate::config::{Cidr, Config};
+
+/// The size of the program's map of sockets. It is fixed, because the number of queues can change.
+const MAX_QUEUES: u32 = 1024;
+
+/// How a running router's program is attached. This is part of a takeover's messages, so its fields keep their names.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LinkOffer {
+    ifindex: u32,
+    /// Why the program is in generic mode, if it is.
+    not_native: Option<String>,
+    uses_frags: bool,
+}
+
+/// The link by which a running router's program is attached, in the hands of the router that takes over.
+pub(crate) struct SharedLink {
+    pub(crate) offer: LinkOffer,
+    pub(crate) descriptor: OwnedFd,
+}
+
+/// The XDP program. Until it is given sockets and ports, it passes everything.
+pub(crate) struct XdpProgram {
+    program: Program,
+    /// The index of the device that the program is attached to.
+    attached: Option<u32>,
+    /// Why the program runs in generic mode, if it does.
+    not_native: Option<String>,
+    /// The addresses that are in the program's map.
+    steered: Vec<IpAddr>,
+    /// The rules that are in the program's map.
+    rules: BTreeMap<Cidr, Rule>,
+}
+
+/// A program that has just been attached, and what was then found on the wire.
+pub(crate) struct AttachedProgram {
+    pub(crate) program: XdpProgram,
+    pub(crate) queues: u32,
+    /// Whether the queues are those of a NIC, and not of a software device.
+    pub(crate) is_on_nic: bool,
+}
+
+impl XdpProgram {
+    /// Loads the program and attaches it. That comes before all else because it can change the number of queues, and
+    /// because some drivers bind no socket without it. If a running router has a `link` on the device, its program stays
+    /// there until [`replace_program`](Self::replace_program).
+    pub(crate) fn start(
+        addresses: &ServedAddresses,
+        config: &Config,
+        link: Option<&SharedLink>,
+    ) -> Result<AttachedProgram> {
+        let wire = WireDevice::of(addresses).context("XDP needs an interface: name one with --iface")?;
+        let mac = wire.ethernet_address()?;
+
+        let mut program = Self {
+            program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?,
+            attached: None,
+            not_native: None,
+            steered: Vec::new(),
+            rules: BTreeMap::new(),
+        };
+        program.steer(addresses.ips())?;
+        if let Some(link) = link
+            && link.offer.ifindex == wire.index()
+        {
+            program.adopt_link(link, mac)?;
+        }
+        program.attach(wire)?;
+        Ok(AttachedProgram { program, queues: wire.rx_queues(), is_on_nic: wire.is_hardware() })
+    }
+
+    /// Attaches the program, natively if the device allows. It does nothing if the program is on this device already,
+    /// because attaching can take the link down for seconds.
+    pub(super) fn attach(&mut self, wire: WireDevice<'_>) -> Result<()> {
+        if self.attached == Some(wire.index()) && !self.program.has_lost_device() {
+            return Ok(());
+        }
+        wire.ethernet_address()?;
+
+        self.attached = None;
+        self.not_native = self.try_native(wire)?;
+        if self.not_native.is_some() {
+            self.program.attach(wire.index(), AttachMode::Generic)?;
+        }
+        self.attached = Some(wire.index());
+        Ok(())
+    }
+
+    /// Attaches the program natively, or returns why only generic mode is left. An error rules out both modes.
+    fn try_native(&mut self, wire: WireDevice<'_>) -> Result<Option<String>> {
+        // A bond accepts a native program, but runs it on its members, whose packets its own sockets refuse.
+        if wire.is_aggregate() {
+            return Ok(Some(format!("{} is a bond or a team, and AF_XDP cannot use those natively", wire.name())));
+        }
+
+        let Err(error) = self.program.attach(wire.index(), AttachMode::Native) else { return Ok(None) };
+        match error.errno().map(Errno::from_raw_os_error) {
+            // Another program has the device.
+            Some(Errno::BUSY | Errno::EXIST) => Err(error.into()),
+            _ => Ok(Some(error.to_string())),
+        }
+    }
+
+    pub(super) fn is_attached(&self) -> bool {
+        self.attached.is_some()
+    }
+
+    /// Returns why the program runs in generic mode, if it does.
+    pub(super) fn why_not_native(&self) -> Option<&str> {
+        self.not_native.as_deref()
+    }
+
+    /// Notes that the kernel has detached the program along with its device.
+    pub(super) fn forget_device(&mut self) {
+        self.program.detach();
+        self.attached = None;
+    }
+}
+
+/// The program's maps.
+impl XdpProgram {
+    /// Maps the memory of the program's guard, which the engine shares.
+    pub(crate) fn map_guard(&self) -> Result<SharedWords> {
+        Ok(self.program.guard()?)
+    }
+
+    /// Returns how many packets the guard has dropped for this reason.
+    pub(super) fn drops(&self, reason: Refusal) -> u64 {
+        self.program.drops(reason)
+    }
+
+    /// Has the program take the packets of these addresses, and of no other.
+    pub(super) fn steer(&mut self, addresses: Vec<IpAddr>) -> Result<()> {
+        if addresses != self.steered {
+            self.program.set_addresses(&addresses)?;
+            self.steered = addresses;
+        }
+        Ok(())
+    }
+
+    /// Has the program take only the frames that are sent to `mac`.
+    pub(super) fn set_mac(&mut self, mac: [u8; 6]) -> Result<()> {
+        Ok(self.program.set_mac(mac)?)
+    }
+
+    /// Has the program start or stop taking the packets of a port.
+    pub(super) fn set_port(&mut self, port: u16, served: bool) -> Result<()> {
+        Ok(self.program.set_port(port, served)?)
+    }
+
+    /// Has the program redirect a queue's packets to the socket that is bound to that queue.
+    pub(super) fn set_socket(&mut self, queue: u32, socket: BorrowedFd<'_>) -> Result<()> {
+        Ok(self.program.set_socket(queue, socket)?)
+    }
+
+    /// Has the program leave a queue's packets to the kernel.
+    pub(super) fn unset_socket(&mut self, queue: u32) {
+        self.program.unset_socket(queue);
+    }
+
+    /// Replaces the rules, with a system call for each that differs. After an error, they are as they were.
+    pub(super) fn set_rules(&mut self, new: &BTreeMap<Cidr, Rule>) -> Result<()> {
+        let old = &self.rules;
+        let removed = old.keys().filter(|range| !new.contains_key(range));
+        let added_or_changed = new.keys().filter(|range| old.get(range) != new.get(range));
+        // Removals come first, to make room.
+        let ranges: Vec<_> = removed.chain(added_or_changed).collect();
+
+        let mut write = |range: &Cidr, rules: &BTreeMap<Cidr, Rule>| {
+            self.program.set_rule(range.prefix(), range.prefix_bits(), rules.get(range).copied())
+        };
+        for range in &ranges {
+            if let Err(error) = write(range, new) {
+                for range in ranges.iter().rev() {
+                    _ = write(range, old);
+                }
+                return Err(error.into());
+            }
+        }
+        self.rules.clone_from(new);
+        Ok(())
+    }
+}
+
+/// Passing the link from one router to the next.
+impl XdpProgram {
+    /// Returns the link and its description for a router that takes over, if the program is attached.
+    pub(super) fn offer_link(&self) -> Option<(LinkOffer, BorrowedFd<'_>)> {
+        let (link, Attachment { uses_frags, .. }) = self.program.link()?;
+        Some((LinkOffer { ifindex: self.attached?, not_native: self.not_native.clone(), uses_frags }, link))
+    }
+
+    /// Takes a share in a running router's link.
+    fn adopt_link(&mut self, SharedLink { offer, descriptor }: &SharedLink, mac: [u8; 6]) -> Result<()> {
+        let mode = if offer.not_native.is_some() { AttachMode::Generic } else { AttachMode::Native };
+        self.program.adopt_link(descriptor.try_clone()?, Attachment { mode, uses_frags: offer.uses_frags }, mac)?;
+        self.attached = Some(offer.ifindex);
+        self.not_native.clone_from(&offer.not_native);
+        Ok(())
+    }
+
+    /// Makes the link this router's alone, with this program in it.
+    pub(super) fn replace_program(&mut self) {
+        self.program.share_link(false);
+        if let Err(error) = self.program.enthrone() {
+            warn!("{error}");
+            self.forget_device();
+        }
+    }
+
+    /// Keeps the link attached when this program is dropped, provided that another process still has it open.
+    pub(super) fn share_link(&mut self) {
+        self.program.share_link(true);
+    }
+}

@@ -1,0 +1,351 @@
+//! A node's life as the router sees it: awaited, attached, leaving, gone.
+//!
+//! Its sessions end as soon as its connection does. Its frames and its slot come back only once no process has them
+//! mapped and the NIC has finished with them, however long that takes.
+
+mod node;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use net64_abi::address::Address;
+use net64_abi::lane::RestoredSession;
+use net64_attach::handshake::NodeRequest;
+use net64_attach::umem::Umem;
+use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, seed_of};
+use node::PendingWelcome;
+pub(crate) use node::{Node, log_node};
+use rustix::event::PollFlags;
+use shm_ring::Segment;
+
+use crate::port::Port;
+use crate::state::{NodeRecord, PresenceFile};
+use crate::sys::{Caller, PollSet, random};
+use crate::threads::{Doorbells, NodeLanes, Threads};
+
+/// A slot's first generation is below this, which keeps its nodes' addresses short enough to type.
+const FIRST_GENERATIONS: u32 = 1_000_000;
+
+/// How long a node's last replies get to leave. Only a link or socket that is stuck needs more than a moment.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
+
+/// How long a new node waits for the slot of one that has just ended. A dying process closes its connection a moment
+/// before its last mapping goes.
+const SLOT_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// The shortest and the longest pause between two checks of a leaving node, whose progress nothing announces.
+const MIN_POLL_INTERVAL: Duration = Duration::from_micros(500);
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How often the router asks whether a node that has yet to come back still lives.
+const PRESENCE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Every node slot, and what is in it.
+pub(crate) struct NodeRegistry<'a> {
+    nodes: BTreeMap<NodeSlot, Node>,
+    leaving: Vec<LeavingNode>,
+    /// For each slot, the generation of its last node. They start at random, so that a node's peers from before a clean
+    /// exit are not mistaken for those after it.
+    generations: Vec<u32>,
+    roster: Roster,
+    /// How many nodes have ended or been detached.
+    nodes_left: u64,
+    layout: &'a Layout,
+    umem: &'a Umem,
+    presence: &'a PresenceFile,
+    threads: &'a Threads,
+}
+
+/// A slot whose node is no longer served, but may still reach its frames.
+struct LeavingNode {
+    slot: NodeSlot,
+    since: Instant,
+}
+
+/// What can be asked.
+impl<'a> NodeRegistry<'a> {
+    pub(crate) fn new(
+        layout: &'a Layout,
+        umem: &'a Umem,
+        presence: &'a PresenceFile,
+        threads: &'a Threads,
+    ) -> Result<Self> {
+        let first_generation = random::<u32>()? % FIRST_GENERATIONS;
+        Ok(Self {
+            nodes: BTreeMap::new(),
+            leaving: Vec::new(),
+            generations: vec![first_generation; layout.max_nodes.into()],
+            roster: Roster::default(),
+            nodes_left: 0,
+            layout,
+            umem,
+            presence,
+            threads,
+        })
+    }
+
+    /// Returns the nodes that are served or awaited, in the order of their slots.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.values()
+    }
+
+    pub(crate) fn slots(&self) -> Vec<NodeSlot> {
+        self.nodes.keys().copied().collect()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.nodes.is_empty()
+    }
+
+    pub(crate) fn get(&self, slot: NodeSlot) -> Option<&Node> {
+        self.nodes.get(&slot)
+    }
+
+    /// Returns the one node with this address, name or pid.
+    pub(crate) fn find(&self, wanted: &str) -> Result<&Node> {
+        let matches: Vec<_> = self.iter().filter(|node| node.is_known_as(wanted)).collect();
+        match matches[..] {
+            [node] => Ok(node),
+            [] => bail!("no node has the address, name or pid {wanted:?}: `net64 status` lists them"),
+            _ => bail!("several nodes match {wanted:?}: give an address from `net64 status`"),
+        }
+    }
+
+    /// Returns any node that serves this port.
+    pub(crate) fn any_on_port(&self, port: u16) -> Option<&Node> {
+        self.iter().find(|node| node.record().port == port)
+    }
+
+    /// Returns the slot of the awaited node that has this ticket.
+    pub(crate) fn awaited_with(&self, ticket: [u8; 16]) -> Option<NodeSlot> {
+        let node = self.iter().find(|node| node.is_awaited() && node.record().ticket == ticket)?;
+        Some(node.record().slot())
+    }
+
+    pub(crate) fn generations(&self) -> &[u32] {
+        &self.generations
+    }
+
+    /// Returns how many slots wait for their frames to come back.
+    pub(crate) fn leaving_count(&self) -> usize {
+        self.leaving.len()
+    }
+
+    /// Returns how many nodes have ended or been detached.
+    pub(crate) fn left_count(&self) -> u64 {
+        self.nodes_left
+    }
+
+    /// Returns whether some process may still have this slot's send area mapped.
+    pub(crate) fn is_mapped(&self, slot: NodeSlot) -> bool {
+        self.umem.is_leased(slot.into())
+    }
+}
+
+/// A node's way in, and its settings.
+impl NodeRegistry<'_> {
+    /// Goes on from an earlier router's generations, as far as it had these slots.
+    pub(crate) fn restore_generations(&mut self, generations: &[u32]) {
+        for (ours, &theirs) in self.generations.iter_mut().zip(generations) {
+            *ours = theirs;
+        }
+    }
+
+    /// Chooses a new node's slot, address, ticket and seed. The slot is not taken until [`prepare`](Self::prepare).
+    pub(crate) fn new_record(&mut self, request: NodeRequest, host: u16, port: u16, pid: u32) -> Result<NodeRecord> {
+        let slot = self.free_slot()?;
+        let generation = &mut self.generations[usize::from(slot)];
+        *generation = generation.wrapping_add(1);
+        let address = Address::node(host, slot.into(), *generation).to_bits();
+
+        let NodeRequest { name, listed_name, pool, draining, .. } = request;
+        let seed = self.free_seed(&name, port);
+        Ok(NodeRecord { address, ticket: random()?, name, listed_name, seed, pid, port, pool, draining })
+    }
+
+    fn free_slot(&mut self) -> Result<NodeSlot> {
+        let max_nodes = self.layout.max_nodes;
+        let deadline = Instant::now() + SLOT_TIMEOUT;
+        loop {
+            if let Some(slot) = (0..max_nodes).find(|&slot| self.is_free(slot)) {
+                return Ok(slot);
+            }
+            if self.leaving.is_empty() || Instant::now() >= deadline {
+                bail!("all {max_nodes} of the router's nodes are taken: start it with a higher --max-nodes");
+            }
+            std::thread::sleep(MIN_POLL_INTERVAL);
+            self.reclaim_slots();
+        }
+    }
+
+    fn is_free(&self, slot: NodeSlot) -> bool {
+        !self.nodes.contains_key(&slot) && self.leaving.iter().all(|leaving| leaving.slot != slot)
+    }
+
+    /// Returns the first of a name's seeds that no node on the port has.
+    fn free_seed(&self, name: &str, port: u16) -> u64 {
+        let is_taken = |seed| self.iter().map(Node::record).any(|other| other.port == port && other.seed == seed);
+        (0..).map(|same_name| seed_of(name, same_name)).find(|&seed| !is_taken(seed)).unwrap_or_default()
+    }
+
+    /// Gives a node its slot and its lanes, and leaves it awaited. Even after an error, [`remove`](Self::remove) undoes it.
+    pub(crate) fn prepare(
+        &mut self,
+        record: NodeRecord,
+        port: Arc<Port>,
+        pool: PoolPolicy,
+        restored: Vec<RestoredSession>,
+    ) -> Result<()> {
+        let slot = record.slot();
+        let draining = record.draining;
+        let vouch_budget = match self.any_on_port(record.port) {
+            Some(other) => other.vouch_budget().clone(),
+            None => Arc::default(),
+        };
+        let lane_config = LaneConfig {
+            address: record.address(),
+            port: record.port,
+            name: record.listed_name.clone(),
+            seed: record.seed,
+            pool,
+            vouch_budget: vouch_budget.clone(),
+            restored,
+        };
+
+        let send_area = self.umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
+        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(self.layout, &lane_config))?;
+        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, self.layout, &lane_config)?;
+        let doorbells = Doorbells::new(self.threads.loop_count())?;
+
+        let pending = PendingWelcome { welcome, send_area, lanes, doorbells: doorbells.clone() };
+        self.nodes.insert(slot, Node::new(record, pending, segment.clone(), waker.clone(), vouch_budget));
+        self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
+        self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
+        Ok(())
+    }
+
+    /// Gives the node in `slot`, if it is awaited, what has been prepared for it.
+    pub(crate) fn welcome(&mut self, slot: NodeSlot, caller: &Caller) -> Result<&Node> {
+        let node = self.nodes.get_mut(&slot).context("it has no slot")?;
+        node.welcome(caller, self.umem.receive_area(), self.presence, || self.threads.note_welcomed(slot))?;
+        Ok(node)
+    }
+
+    /// Stops or resumes giving a node new sessions.
+    pub(crate) fn set_draining(&mut self, slot: NodeSlot, draining: bool) {
+        if let Some(node) = self.nodes.get_mut(&slot) {
+            node.set_draining(draining);
+            self.threads.set_draining(slot, draining);
+        }
+    }
+
+    /// Gives every node the limits that `pool_on` returns for its port.
+    pub(crate) fn set_pools(&self, pool_on: impl Fn(u16) -> PoolPolicy) {
+        for (&slot, node) in &self.nodes {
+            let pool = pool_on(node.record().port);
+            node.set_stale_after(&pool);
+            self.threads.set_pool(slot, pool);
+        }
+    }
+}
+
+/// A node's way out.
+impl NodeRegistry<'_> {
+    /// Has the control thread woken when a node may have ended, or a slot may have come free.
+    pub(crate) fn watch<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
+        let now = Instant::now();
+        for node in self.iter() {
+            match node.connection() {
+                // A node has nothing more to say after its hello, so what it sends is never read.
+                Some(connection) => set.wake_on(connection, PollFlags::RDHUP),
+                None => set.wake_by(now + PRESENCE_POLL_INTERVAL),
+            }
+        }
+        // Check soon on a node that has just left, and ever less often on one that lingers.
+        for leaving in &self.leaving {
+            set.wake_by(now + (leaving.since.elapsed() / 2).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL));
+        }
+    }
+
+    /// Returns the slots of the nodes that have hung up, or have died while they were awaited. They get no more packets
+    /// or sessions, so that none inherits from another as they are [removed](Self::remove).
+    pub(crate) fn stop_ended(&self) -> Result<Vec<NodeSlot>> {
+        let mut ended = Vec::new();
+        let mut connections = PollSet::new();
+        for (&slot, node) in &self.nodes {
+            match node.connection() {
+                Some(connection) => connections.watch(connection, PollFlags::RDHUP, slot),
+                None if !self.presence.is_present(node.address()) => ended.push(slot),
+                None => {}
+            }
+        }
+        connections.wake_by(Instant::now());
+        ended.extend(connections.wait()?);
+        ended.sort_unstable();
+
+        for &slot in &ended {
+            self.threads.stop_delivering(slot);
+        }
+        Ok(ended)
+    }
+
+    /// Stops serving a node after sending what it has flushed, and ends its sessions. Returns its port.
+    pub(crate) fn remove(&mut self, slot: NodeSlot) -> Option<u16> {
+        let port = self.get(slot)?.record().port;
+        self.nodes_left += 1;
+        self.leaving.push(LeavingNode { slot, since: Instant::now() });
+
+        self.threads.stop_delivering(slot);
+        self.stop_sending(slot);
+        self.threads.end_sessions(slot);
+        Some(port)
+    }
+
+    /// Tells every node to move to the router that has taken over.
+    pub(crate) fn hand_over_all(&mut self) {
+        for node in self.nodes.values_mut() {
+            node.hand_over();
+        }
+    }
+
+    /// Forgets a node that the next router serves, after sending what it has flushed. Returns its port.
+    pub(crate) fn remove_handed_over(&mut self, slot: NodeSlot) -> Option<u16> {
+        let port = self.get(slot)?.record().port;
+        self.stop_sending(slot);
+        Some(port)
+    }
+
+    fn stop_sending(&mut self, slot: NodeSlot) {
+        let deadline = Instant::now() + DRAIN_TIMEOUT;
+        while !self.threads.is_drained(slot) && Instant::now() < deadline {
+            std::thread::sleep(MIN_POLL_INTERVAL);
+        }
+        self.threads.stop_sending(slot);
+        self.nodes.remove(&slot);
+    }
+
+    /// Frees the slots of the leaving nodes whose frames nothing can reach any more.
+    pub(crate) fn reclaim_slots(&mut self) {
+        for leaving in std::mem::take(&mut self.leaving) {
+            if !self.try_reclaim(leaving.slot) {
+                self.leaving.push(leaving);
+            }
+        }
+    }
+
+    /// Takes a leaving node as far as it can go, and returns whether its slot is now free.
+    fn try_reclaim(&mut self, slot: NodeSlot) -> bool {
+        if self.threads.has_undelivered(slot) {
+            return false;
+        }
+        self.roster.remove(slot);
+
+        if self.is_mapped(slot) || self.threads.is_on_wire(slot) {
+            return false;
+        }
+        self.threads.detach_node(slot);
+        true
+    }
+}

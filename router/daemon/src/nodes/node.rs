@@ -1,0 +1,165 @@
+//! One node that has a slot: its record, its lanes and its connection.
+
+use std::fmt;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use anyhow::Result;
+use net64_abi::address::Address;
+use net64_abi::control::Welcome;
+use net64_abi::lane;
+use net64_attach::handshake;
+use net64_engine::{Lanes, PoolPolicy, VouchBudget, Waker};
+use shm_ring::Segment;
+
+use crate::protocol::status::Waits;
+use crate::state::{NodeRecord, PresenceFile};
+use crate::sys::Caller;
+use crate::threads::Doorbells;
+
+pub(crate) struct Node {
+    record: NodeRecord,
+    connection: Connection,
+    lanes: Segment,
+    waker: Waker,
+    /// The budget that the node shares with the others on its port.
+    vouch_budget: Arc<VouchBudget>,
+}
+
+enum Connection {
+    /// The node's lanes are ready, and it has yet to be given them.
+    Awaited(PendingWelcome),
+    Open(OwnedFd),
+    /// The next router has the connection.
+    HandedOver,
+}
+
+/// What is kept for a node until it can be sent its welcome.
+pub(super) struct PendingWelcome {
+    pub(super) welcome: Welcome,
+    pub(super) send_area: OwnedFd,
+    pub(super) lanes: OwnedFd,
+    pub(super) doorbells: Doorbells,
+}
+
+impl Node {
+    /// Makes a node that is awaited.
+    pub(super) fn new(
+        record: NodeRecord,
+        pending: PendingWelcome,
+        lanes: Segment,
+        waker: Waker,
+        vouch_budget: Arc<VouchBudget>,
+    ) -> Self {
+        Self { record, connection: Connection::Awaited(pending), lanes, waker, vouch_budget }
+    }
+
+    pub(crate) fn record(&self) -> &NodeRecord {
+        &self.record
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.record.address()
+    }
+
+    /// Returns the node's connection, unless it is awaited or has been handed over.
+    pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
+        match &self.connection {
+            Connection::Open(socket) => Some(socket.as_fd()),
+            Connection::Awaited(_) | Connection::HandedOver => None,
+        }
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        matches!(self.connection, Connection::Awaited(_))
+    }
+
+    /// Returns whether `wanted` is the node's address, name or pid.
+    pub(super) fn is_known_as(&self, wanted: &str) -> bool {
+        self.address().to_string() == wanted || self.record.name == wanted || self.record.pid.to_string() == wanted
+    }
+
+    pub(super) fn vouch_budget(&self) -> &Arc<VouchBudget> {
+        &self.vouch_budget
+    }
+
+    /// Reads the node's own counts of how long its packets waited.
+    pub(crate) fn waits(&self) -> Waits {
+        let load = |offset| self.lanes.atomic_u64(offset).map_or(0, |word| word.load(Ordering::Relaxed));
+        let counts = (lane::WAITS..lane::WAIT_SUM).step_by(size_of::<u64>()).map(load).collect();
+        Waits { counts, seconds: Duration::from_nanos(load(lane::WAIT_SUM)).as_secs_f64() }
+    }
+
+    pub(super) fn set_draining(&mut self, draining: bool) {
+        self.record.draining = draining;
+    }
+
+    /// Tells the node how long its packets may wait under this policy.
+    pub(super) fn set_stale_after(&self, pool: &PoolPolicy) {
+        Lanes::set_stale_after(&self.lanes, pool);
+    }
+
+    /// Gives an awaited node what has been prepared for it, and keeps the caller's connection. `before_sending` is called
+    /// once only the sending itself can fail.
+    pub(super) fn welcome(
+        &mut self,
+        caller: &Caller,
+        receive_area: BorrowedFd<'_>,
+        presence: &PresenceFile,
+        before_sending: impl FnOnce(),
+    ) -> Result<()> {
+        let Connection::Awaited(pending) = &self.connection else { return Ok(()) };
+        let presence = presence.open_for(self.address())?;
+        let socket = caller.socket.try_clone()?;
+
+        let mut descriptors = vec![
+            receive_area,
+            pending.send_area.as_fd(),
+            pending.lanes.as_fd(),
+            presence.as_fd(),
+            self.waker.eventfd.as_fd(),
+        ];
+        descriptors.extend(pending.doorbells.descriptors());
+
+        before_sending();
+        handshake::welcome(socket.as_fd(), Welcome { ticket: self.record.ticket, ..pending.welcome }, &descriptors)?;
+        self.connection = Connection::Open(socket);
+        self.record.pid = caller.pid;
+        Ok(())
+    }
+
+    /// Lets go of the connection, and has the node read the next router's welcome from it at once.
+    pub(super) fn hand_over(&mut self) {
+        self.connection = Connection::HandedOver;
+        if let Ok(word) = self.lanes.atomic_u64(lane::CHECK_CONNECTION) {
+            word.store(1, Ordering::Release);
+        }
+        self.waker.notify();
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "node {} ({}, pid {})", self.address(), self.record.name, self.record.pid)
+    }
+}
+
+/// Logs a sentence about a [`Node`], with its address, name, pid and port as fields.
+macro_rules! log_node {
+    ($level:ident, $event:literal, $node:expr, $($rest:tt)*) => {{
+        let node = $node;
+        let record = node.record();
+        tracing::$level!(
+            event = $event,
+            node = %node.address(),
+            name = record.name.as_str(),
+            pid = record.pid,
+            port = record.port,
+            "{node} {}",
+            format_args!($($rest)*)
+        );
+    }};
+}
+pub(crate) use log_node;

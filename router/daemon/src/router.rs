@@ -1,0 +1,351 @@
+//! The changes that span nodes, ports, lists and the state files.
+//!
+//! Each part guards its own state. This module keeps them in step: a port is served for exactly as long as a node has it,
+//! and every change that the next router must know of is saved.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use net64_abi::address::Address;
+use net64_abi::lane::RestoredSession;
+use net64_attach::handshake::{self, NodeRequest};
+use net64_attach::umem::Umem;
+use net64_engine::{Engine, NodeSlot};
+use rustix::event::PollFlags;
+use tracing::{info, warn};
+
+use crate::access_lists::AccessLists;
+use crate::config::{Cidr, Config, Listing, Lists, LiveConfig};
+use crate::datapath::Datapath;
+use crate::nodes::{NodeRegistry, log_node};
+use crate::port::Port;
+use crate::state::{NodeRecord, SavedState, StateFiles};
+use crate::sys::{Caller, PollSet};
+use crate::threads::Threads;
+
+/// How often a router that has been taken over checks whether its nodes have moved to the new one.
+const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What start-up has made, and what lasts as long as the router.
+#[derive(Clone, Copy)]
+pub(crate) struct Resources<'a> {
+    pub(crate) engine: &'a Engine,
+    pub(crate) umem: &'a Umem,
+    pub(crate) threads: &'a Threads,
+    pub(crate) files: &'a StateFiles,
+    pub(crate) hash_key: [u64; 7],
+}
+
+pub(crate) struct Router<'a> {
+    /// Dropped first, so that traffic is the kernel's again before the nodes find their router gone.
+    datapath: Datapath<'a>,
+    nodes: NodeRegistry<'a>,
+    lists: AccessLists,
+    config: LiveConfig,
+    resources: Resources<'a>,
+}
+
+/// The parts.
+impl<'a> Router<'a> {
+    pub(crate) fn new(config: &Config, mut datapath: Datapath<'a>, resources: Resources<'a>) -> Result<Self> {
+        let Resources { engine, umem, threads, files, .. } = resources;
+        let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
+        let lists = AccessLists::new(&config.lists, &mut datapath)?;
+        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), resources })
+    }
+
+    pub(crate) fn resources(&self) -> Resources<'a> {
+        self.resources
+    }
+
+    pub(crate) fn config(&self) -> &LiveConfig {
+        &self.config
+    }
+
+    pub(crate) fn nodes(&self) -> &NodeRegistry<'a> {
+        &self.nodes
+    }
+
+    pub(crate) fn lists(&self) -> &AccessLists {
+        &self.lists
+    }
+
+    pub(crate) fn datapath(&self) -> &Datapath<'a> {
+        &self.datapath
+    }
+
+    pub(crate) fn datapath_mut(&mut self) -> &mut Datapath<'a> {
+        &mut self.datapath
+    }
+
+    /// Has the control thread woken when [`catch_up`](Self::catch_up) has work.
+    pub(crate) fn watch<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
+        set.wake_on(self.resources.threads.control_bell().as_fd(), PollFlags::IN);
+        self.nodes.watch(set);
+        self.datapath.watch(set);
+    }
+
+    /// Deals with all that has happened to the network and to the nodes.
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        self.datapath.follow_interface();
+        for slot in self.resources.threads.take_corrupt_nodes() {
+            self.detach(slot, "it wrote to its rings what no correct node writes");
+        }
+        self.remove_ended_nodes()?;
+        self.nodes.reclaim_slots();
+        Ok(())
+    }
+}
+
+/// Nodes come and go.
+impl Router<'_> {
+    /// Reads a node's hello, and either welcomes the node or tells it why not.
+    pub(crate) fn answer_node(&mut self, caller: &Caller) {
+        let outcome = match handshake::read_request(caller.socket.as_fd()) {
+            Ok(Some(request)) => self.attach(caller, request),
+            Ok(None) => Ok(()),
+            Err(error) => Err(error),
+        };
+        if let Err(error) = outcome {
+            let pid = caller.pid;
+            warn!(event = "node_refused", pid, "refused a node (pid {pid}): {error:#}");
+            handshake::refuse(caller.socket.as_fd(), &format!("{error:#}"));
+        }
+    }
+
+    fn attach(&mut self, caller: &Caller, request: NodeRequest) -> Result<()> {
+        if let Some(slot) = self.nodes.awaited_with(request.ticket) {
+            let node = self.nodes.welcome(slot, caller)?;
+            log_node!(info, "node_back", node, "is back");
+            return Ok(());
+        }
+
+        let port = self.port_for(&request)?;
+        let record = self.nodes.new_record(request, self.config.initial().policy.host, port.number(), caller.pid)?;
+        let slot = record.slot();
+        let outcome = self.start_serving(record, port, caller);
+        if outcome.is_err() {
+            self.remove_node(slot);
+        }
+        outcome
+    }
+
+    /// Returns the port that a node asks for, which is bound but not yet served if it is new.
+    fn port_for(&mut self, request: &NodeRequest) -> Result<Arc<Port>> {
+        let config = self.config.current();
+        let number = match request.port {
+            0 if !request.pool => return self.datapath.ports_mut().bind_any(config),
+            0 => config.allowed_ports().next().context("the router allows no port")?,
+            number => number,
+        };
+        self.config.check_allowed(number)?;
+
+        if let Some(node) = self.nodes.any_on_port(number) {
+            if !node.record().pool {
+                bail!("port {number} is owned by {node}: stop it, or use another port");
+            }
+            ensure!(request.pool, "port {number} is shared by a pool with {node}: join it, or use another");
+        }
+        self.datapath.ports().get_or_bind(number)
+    }
+
+    /// Serves a new node. The node is told last: when its `attach` returns, it is served, and would outlive a crash.
+    fn start_serving(&mut self, record: NodeRecord, port: Arc<Port>, caller: &Caller) -> Result<()> {
+        let slot = record.slot();
+        self.prepare_node(record, port.clone(), Vec::new())?;
+        self.save();
+        self.datapath.serve_port(port)?;
+        let node = self.nodes.welcome(slot, caller)?;
+
+        let verb = if node.record().pool { "joined the pool on" } else { "owns" };
+        log_node!(info, "node_attached", node, "{verb} port {}", node.record().port);
+        Ok(())
+    }
+
+    fn remove_ended_nodes(&mut self) -> Result<()> {
+        let ended = self.nodes.stop_ended()?;
+        for &slot in &ended {
+            if let Some(node) = self.nodes.get(slot) {
+                log_node!(info, "node_left", node, "left");
+            }
+            self.remove_node(slot);
+        }
+        if !ended.is_empty() {
+            self.save();
+        }
+        Ok(())
+    }
+
+    /// Detaches a node that is still running, and tells it why.
+    fn detach(&mut self, slot: NodeSlot, reason: &str) {
+        let Some(node) = self.nodes.get(slot) else { return };
+        log_node!(warn, "node_detached", node, "was detached: {reason}");
+        if let Some(connection) = node.connection() {
+            handshake::refuse(connection, reason);
+        }
+        self.remove_node(slot);
+        self.save();
+    }
+
+    fn remove_node(&mut self, slot: NodeSlot) {
+        if let Some(port) = self.nodes.remove(slot) {
+            self.release_port_if_unused(port);
+        }
+    }
+
+    fn release_port_if_unused(&mut self, port: u16) {
+        if self.nodes.any_on_port(port).is_none() {
+            self.datapath.release_port(port);
+        }
+    }
+}
+
+/// Operators' changes.
+impl Router<'_> {
+    /// Stops or resumes giving new sessions to the node with this address, name or pid. Returns its address.
+    pub(crate) fn set_draining(&mut self, wanted: &str, draining: bool) -> Result<Address> {
+        let node = self.nodes.find(wanted)?;
+        if draining {
+            log_node!(info, "node_draining", node, "is draining");
+        } else {
+            log_node!(info, "node_serving", node, "takes new sessions again");
+        }
+
+        let address = node.address();
+        self.nodes.set_draining(node.record().slot(), draining);
+        self.save();
+        Ok(address)
+    }
+
+    /// Puts all of these ranges on a list, or none.
+    pub(crate) fn list(&mut self, ranges: &[Cidr], listing: Listing) -> Result<()> {
+        self.lists.add(ranges, listing, &mut self.datapath)?;
+        self.save();
+
+        let verb = match listing {
+            Listing::Deny => "denied",
+            Listing::Allow => "allowed",
+            Listing::AllowMetered => "allowed, within the budgets,",
+        };
+        info!(event = "listed", ranges = ranges.len(), "{verb} {}", describe(ranges));
+        Ok(())
+    }
+
+    /// Takes all of these ranges off the deny list or the allow list, or none.
+    pub(crate) fn unlist(&mut self, ranges: &[Cidr], denied: bool) -> Result<()> {
+        self.lists.remove(ranges, denied, &mut self.datapath)?;
+        self.save();
+        info!(event = "delisted", ranges = ranges.len(), "took {} off its list", describe(ranges));
+        Ok(())
+    }
+
+    /// Takes the ports, the guard's terms, the lists and the pools' limits from new settings. After an error, nothing has
+    /// changed.
+    pub(crate) fn reload(&mut self, config: Config) -> Result<()> {
+        self.lists.replace(&config.lists, self.lists.added().clone(), &mut self.datapath)?;
+        self.config.reload(config);
+
+        let config = self.config.current();
+        self.resources.engine.set_terms(&config.policy);
+        self.resources.threads.set_terms(&config.policy);
+        self.nodes.set_pools(|port| self.config.pool_on(port));
+
+        for node in self.nodes.iter() {
+            let port = node.record().port;
+            if !config.allows(port) {
+                warn!("port {port} is no longer allowed: {node} keeps it, but the next router will not take it over");
+            }
+        }
+        if let Some(port) = self.config.port_with_changed_placement() {
+            warn!(event = "needs_takeover", "the placement of port {port} changes only with `--takeover` or a restart");
+        }
+        Ok(())
+    }
+}
+
+fn describe(ranges: &[Cidr]) -> String {
+    match ranges {
+        [range] => range.to_string(),
+        _ => format!("a batch of {} ranges", ranges.len()),
+    }
+}
+
+/// From one router to the next.
+impl Router<'_> {
+    /// Returns what the next router needs, besides the session file.
+    pub(crate) fn saved_state(&self) -> SavedState {
+        let generations = self.nodes.generations().to_vec();
+        let nodes = self.nodes.iter().map(|node| node.record().clone()).collect();
+        SavedState::new(self.resources.hash_key, generations, nodes, self.lists.added().clone())
+    }
+
+    fn save(&self) {
+        if let Err(error) = self.resources.files.save(&self.saved_state()) {
+            warn!("a crash would lose the last change of nodes or lists: {error:#}");
+        }
+    }
+
+    /// Goes on from the generations of an earlier router's slots.
+    pub(crate) fn restore_generations(&mut self, generations: &[u32]) {
+        self.nodes.restore_generations(generations);
+    }
+
+    /// Puts what operators had listed with an earlier router on top of this one's settings.
+    pub(crate) fn restore_lists(&mut self, added: Lists) -> Result<()> {
+        self.lists.replace(&self.config.current().lists, added, &mut self.datapath)
+    }
+
+    /// Gives a node its slot and its lanes, with the sessions that it had with an earlier router. It is then awaited.
+    pub(crate) fn prepare_node(
+        &mut self,
+        record: NodeRecord,
+        port: Arc<Port>,
+        restored: Vec<RestoredSession>,
+    ) -> Result<()> {
+        let pool = self.config.pool_on(record.port);
+        self.nodes.prepare(record, port, pool, restored)
+    }
+
+    /// Makes this router's files the ones that count, and serves the `ports` of the nodes that were restored. Nothing can
+    /// be taken back from here on, so trouble is logged and the router serves as best it can.
+    pub(crate) fn go_live(&mut self, ports: Vec<Arc<Port>>) {
+        if let Err(error) = self.resources.files.publish() {
+            warn!("sessions will not outlive a crash: {error}");
+        }
+        self.save();
+
+        for port in ports {
+            let number = port.number();
+            if let Err(error) = self.datapath.serve_port(port) {
+                warn!("cannot serve port {number}: {error:#}");
+            }
+        }
+    }
+
+    /// Welcomes an awaited node on the connection that it had with the router before this one.
+    pub(crate) fn reconnect(&mut self, node: Address, caller: &Caller) -> Result<()> {
+        self.nodes.welcome(node.index() as NodeSlot, caller)?;
+        Ok(())
+    }
+
+    /// Tells every node to move to the router that has taken over, and goes on sending for each until it has unmapped its
+    /// frames, or until `timeout` has passed.
+    pub(crate) fn hand_over_nodes(&mut self, timeout: Duration) {
+        self.nodes.hand_over_all();
+
+        let deadline = Instant::now() + timeout;
+        while !self.nodes.is_empty() {
+            std::thread::sleep(MOVE_POLL_INTERVAL);
+            for slot in self.nodes.slots() {
+                if Instant::now() < deadline && self.nodes.is_mapped(slot) {
+                    continue;
+                }
+                if let Some(port) = self.nodes.remove_handed_over(slot) {
+                    self.release_port_if_unused(port);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! Making, replacing, reading and removing the state files.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use net64_userspace::words::SharedWords;
+use rustix::fs::{FallocateFlags, OFlags};
+use rustix::io::Errno;
+use tracing::warn;
+
+use super::presence::PresenceFile;
+use super::saved::{PreviousState, SavedState};
+use crate::sys::current_user;
+
+// What is added to the control path. A file has its `.new` name until it is complete.
+const STATE: &str = "state";
+const NEW_STATE: &str = "state.new";
+const SESSIONS: &str = "sessions";
+const NEW_SESSIONS: &str = "sessions.new";
+const NODES: &str = "nodes";
+
+/// The longest file that is read, which is more than a session file of the most sessions that there can be.
+const MAX_FILE_BYTES: u64 = 1 << 30;
+
+/// Returns whether the router at this path is running, or has left its nodes and sessions to the next.
+pub fn has_remains(control: &Path) -> bool {
+    control.with_added_extension(STATE).symlink_metadata().is_ok()
+}
+
+/// The files of one router.
+pub(crate) struct StateFiles {
+    control: PathBuf,
+    /// The session file, which has a name of its own until it is [published](Self::publish).
+    session_file: File,
+    presence: PresenceFile,
+}
+
+impl StateFiles {
+    /// Reads what a router left when it crashed or was suspended. Any trouble with the files costs only the sessions.
+    pub(crate) fn read_previous(control: &Path) -> Option<PreviousState> {
+        if !has_remains(control) {
+            return None;
+        }
+        match read_state_and_sessions(control) {
+            Ok(previous) => Some(previous),
+            Err(error) => {
+                warn!("starting afresh, because of the last router's files: {error:#}");
+                None
+            }
+        }
+    }
+
+    /// Makes and maps a session file of so many words, and changes nothing that another router uses. With `continues`,
+    /// that router's presence file is kept, so that its nodes can be asked after.
+    pub(crate) fn new(control: &Path, words: usize, continues: bool) -> Result<(Self, SharedWords)> {
+        let nodes_path = control.with_added_extension(NODES);
+        let kept = if continues { open_own(&nodes_path).ok() } else { None };
+        let presence = PresenceFile::new(match kept {
+            Some(file) => file,
+            None => create(&nodes_path)?,
+        });
+
+        let sessions_path = control.with_added_extension(NEW_SESSIONS);
+        let files = Self { control: control.to_owned(), session_file: create(&sessions_path)?, presence };
+        let mapped = allocate_and_map(&files.session_file, words).with_context(|| {
+            let kib = (words * size_of::<u64>()) >> 10;
+            format!("cannot keep {kib} KiB in {}: make room, or lower --max-sessions", sessions_path.display())
+        })?;
+        Ok((files, mapped))
+    }
+
+    pub(crate) fn presence(&self) -> &PresenceFile {
+        &self.presence
+    }
+
+    pub(crate) fn session_file(&self) -> BorrowedFd<'_> {
+        self.session_file.as_fd()
+    }
+
+    /// Makes this router's session file the one that the next router reads.
+    pub(crate) fn publish(&self) -> io::Result<()> {
+        fs::rename(self.path(NEW_SESSIONS), self.path(SESSIONS))
+    }
+
+    /// Replaces the state file, so that a crash leaves either the old one or the new one.
+    pub(crate) fn save(&self, state: &SavedState) -> Result<()> {
+        let mut file = create(&self.path(NEW_STATE))?;
+        file.write_all(&serde_json::to_vec(state)?)?;
+        Ok(fs::rename(self.path(NEW_STATE), self.path(STATE))?)
+    }
+
+    /// Leaves nothing for the next router, as a clean exit does.
+    pub(crate) fn remove(&self) {
+        _ = fs::remove_file(self.path(STATE));
+        _ = fs::remove_file(self.path(SESSIONS));
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.control.with_added_extension(name)
+    }
+}
+
+impl Drop for StateFiles {
+    fn drop(&mut self) {
+        // A router that is taking over may have put its own file at this name.
+        let unpublished = self.path(NEW_SESSIONS);
+        if let Ok(named) = fs::metadata(&unpublished)
+            && self.session_file.metadata().is_ok_and(|own| own.ino() == named.ino())
+        {
+            _ = fs::remove_file(unpublished);
+        }
+
+        if !self.path(STATE).exists() {
+            _ = fs::remove_file(self.path(NODES));
+        }
+    }
+}
+
+fn read_state_and_sessions(control: &Path) -> Result<PreviousState> {
+    let read = |name| read_all(&open_own(&control.with_added_extension(name))?);
+    let saved: SavedState = serde_json::from_slice(&read(STATE)?)?;
+    saved.check_version()?;
+    Ok(PreviousState { saved, session_file: read(SESSIONS)? })
+}
+
+/// Gives a file all of its blocks before mapping it, because a mapped page that found no room later would kill the router.
+fn allocate_and_map(file: &File, words: usize) -> io::Result<SharedWords> {
+    let bytes = (words * size_of::<u64>()) as u64;
+    match rustix::fs::fallocate(file, FallocateFlags::empty(), 0, bytes) {
+        Err(Errno::OPNOTSUPP) => file.set_len(bytes)?,
+        outcome => outcome?,
+    }
+    SharedWords::map(file, words)
+}
+
+/// Makes a file in place of any that is there. The caller holds the control path's lock, so that was left by a router.
+fn create(path: &Path) -> Result<File> {
+    let mut options = File::options();
+    options.read(true).write(true).create_new(true).mode(0o600);
+    let file = match options.open(path) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            fs::remove_file(path).and_then(|()| options.open(path))
+        }
+        outcome => outcome,
+    };
+    file.with_context(|| format!("cannot make {}", path.display()))
+}
+
+/// Opens a file for reading, provided that it is a plain one which no other user can touch.
+fn open_own(path: &Path) -> Result<File> {
+    let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
+    let file = File::options().read(true).custom_flags(flags).open(path).with_context(|| path.display().to_string())?;
+
+    let found = file.metadata()?;
+    let is_own = found.is_file() && found.uid() == current_user() && found.mode() & 0o077 == 0;
+    ensure!(is_own, "{} is not a file of this user's alone", path.display());
+    Ok(file)
+}
+
+/// Reads a whole file. It leaves the file's position alone, which another process may share.
+pub(crate) fn read_all(file: &File) -> Result<Vec<u8>> {
+    let len = file.metadata()?.len();
+    ensure!(len <= MAX_FILE_BYTES, "a file is longer than any router makes it");
+    let mut bytes = vec![0; len as usize];
+    file.read_exact_at(&mut bytes, 0)?;
+    Ok(bytes)
+}

@@ -1,0 +1,72 @@
+//! The format of what one router passes on to the next. The names of the fields are part of that format.
+
+use anyhow::{Result, ensure};
+use net64_abi::address::Address;
+use net64_engine::NodeSlot;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Lists;
+
+const VERSION: u32 = 1;
+
+/// All that the control thread must pass on. Later versions may only add fields, with defaults.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct SavedState {
+    version: u32,
+    /// The key of the flow hash. With the same key, the next router puts each flow on the loop that it was on.
+    pub(crate) hash_key: [u64; 7],
+    /// For each slot, the generation of its last node.
+    pub(crate) generations: Vec<u32>,
+    pub(crate) nodes: Vec<NodeRecord>,
+    /// What operators have listed.
+    pub(crate) lists: Lists,
+}
+
+impl SavedState {
+    pub(crate) fn new(hash_key: [u64; 7], generations: Vec<u32>, nodes: Vec<NodeRecord>, lists: Lists) -> Self {
+        Self { version: VERSION, hash_key, generations, nodes, lists }
+    }
+
+    /// Fails unless this router can read a state of this version.
+    pub(crate) fn check_version(&self) -> Result<()> {
+        ensure!(self.version == VERSION, "its state is of version {}, and this router's of {VERSION}", self.version);
+        Ok(())
+    }
+}
+
+/// All that the next router needs to know of a node.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct NodeRecord {
+    /// The bits of the node's [`Address`].
+    pub(crate) address: u64,
+    /// The secret by which the node is known when it comes back.
+    pub(crate) ticket: [u8; 16],
+    /// The node's name, escaped so that it is safe to print.
+    pub(crate) name: String,
+    /// The name as other nodes see it, unless the node is unlisted.
+    pub(crate) listed_name: Option<String>,
+    /// The node's place in its pool's consistent hash.
+    pub(crate) seed: u64,
+    pub(crate) pid: u32,
+    pub(crate) port: u16,
+    /// Whether the node shares its port.
+    pub(crate) pool: bool,
+    pub(crate) draining: bool,
+}
+
+impl NodeRecord {
+    pub(crate) fn address(&self) -> Address {
+        Address::from_bits(self.address)
+    }
+
+    pub(crate) fn slot(&self) -> NodeSlot {
+        self.address().index() as NodeSlot
+    }
+}
+
+/// What an earlier router left, whether it handed it over or crashed.
+pub(crate) struct PreviousState {
+    pub(crate) saved: SavedState,
+    /// The bytes of that router's session file.
+    pub(crate) session_file: Vec<u8>,
+}

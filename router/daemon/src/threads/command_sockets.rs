@@ -1,0 +1,88 @@
+//! The kernel's part in nodes' commands: it chooses a source address, and sends a datagram.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::{Datagram, Ip};
+use net64_engine::{Kernel, NodeSlot};
+use net64_userspace::udp;
+
+use super::node_ports::NodePorts;
+use super::source_probe::SourceProbe;
+use super::taps::Taps;
+use crate::port::Port;
+use crate::protocol::capture::Direction;
+
+/// The sockets through which a receive loop sends when a node's command calls for it.
+pub(super) struct CommandSockets<'a> {
+    ports: NodePorts,
+    probe: SourceProbe,
+    writer: udp::Writer<'a>,
+    taps: Taps<'a>,
+}
+
+impl<'a> CommandSockets<'a> {
+    pub(super) fn new(memory: Memory<'a>) -> io::Result<Self> {
+        Ok(Self {
+            ports: NodePorts::default(),
+            probe: SourceProbe::new()?,
+            writer: udp::Writer::new(memory),
+            taps: Taps::new(memory, Direction::Outbound),
+        })
+    }
+
+    pub(super) fn ports(&mut self) -> &mut NodePorts {
+        &mut self.ports
+    }
+
+    pub(super) fn taps(&mut self) -> &mut Taps<'a> {
+        &mut self.taps
+    }
+}
+
+impl Kernel for CommandSockets<'_> {
+    /// Returns the kernel's own choice if that is served, and otherwise the first served address that has a route.
+    fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
+        let port = self.ports.port_of(node)?;
+        let peer = with_scope(peer, port)?;
+
+        let source = match self.probe.source_for(None, peer) {
+            Some(chosen) if port.serves(chosen) => chosen,
+            _ => possible_sources(port, peer).find_map(|own| self.probe.source_for(Some(own), peer))?,
+        };
+        Some((source.into(), scope_of(peer)))
+    }
+
+    fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {
+        self.taps.datagrams(&[datagram]);
+        let Some(port) = self.ports.port_of(node) else { return false };
+        self.writer.write(port.sockets(), &[datagram]).sent == 1
+    }
+}
+
+/// Gives a link-local peer its scope. Only `--iface` serves link-local addresses, so there is one link that it can be on.
+fn with_scope(peer: SocketAddr, port: &Port) -> Option<SocketAddr> {
+    match peer.ip() {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            let scope = port.sockets().iter().map(|socket| scope_of(socket.address())).max()?;
+            Some(SocketAddrV6::new(ip, peer.port(), 0, scope).into())
+        }
+        _ => Some(peer),
+    }
+}
+
+fn scope_of(address: SocketAddr) -> u32 {
+    match address {
+        SocketAddr::V4(_) => 0,
+        SocketAddr::V6(address) => address.scope_id(),
+    }
+}
+
+/// Returns the addresses of a port from which `peer` might be reached.
+fn possible_sources(port: &Port, peer: SocketAddr) -> impl Iterator<Item = SocketAddr> {
+    let addresses = port.sockets().iter().map(|socket| socket.address());
+    let of_family = addresses.filter(move |own| own.is_ipv4() == peer.is_ipv4());
+    // A packet from loopback cannot leave the host, though an IPv6 socket would not say so.
+    of_family.filter(move |own| !own.ip().is_loopback() || peer.ip().is_loopback())
+}

@@ -1,0 +1,142 @@
+//! The kernel sockets that one receive loop reads, with `recvmmsg` or through io_uring.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::Datagram;
+use net64_engine::{Ingress, Nanos};
+use net64_userspace::{udp, uring};
+
+use super::poller::{Poller, SocketId};
+use super::rx_queues::TURN_PACKETS;
+use super::snapshot::SocketDrops;
+use super::taps::Taps;
+use crate::port::Port;
+
+pub(super) struct RxSockets<'a> {
+    ports: BTreeMap<u16, Arc<Port>>,
+    reader: udp::Reader<'a>,
+    /// The io_uring backend's way to read the sockets. If there is one, the poller and the reader never see them.
+    ring: Option<uring::Receiver<'a>>,
+    /// Room for one batch of datagrams, which never grows.
+    batch: Vec<Datagram>,
+    /// What to add to the open sockets' own drop counts, modulo 2^64, to get all drops since the router started.
+    drops_base: u64,
+}
+
+impl<'a> RxSockets<'a> {
+    pub(super) fn new(memory: Memory<'a>, ring: Option<uring::Receiver<'a>>) -> Self {
+        Self {
+            ports: BTreeMap::new(),
+            reader: udp::Reader::new(memory),
+            ring,
+            batch: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
+            drops_base: 0,
+        }
+    }
+
+    /// Gives the engine what io_uring has received, and a turn's worth from each of the `readable` sockets. A socket
+    /// stays in `readable` if it may have more. Returns whether there was anything to read.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        readable: &mut Vec<SocketId>,
+        ingress: &mut Ingress<'_>,
+        taps: &mut Taps<'_>,
+        now: Nanos,
+    ) -> bool {
+        let mut busy = !readable.is_empty();
+        if let Some(ring) = &mut self.ring {
+            let (frames, large_buffers) = ingress.free_places();
+            self.batch.clear();
+            ring.receive(frames, large_buffers, &mut self.batch);
+            busy |= !self.batch.is_empty();
+            taps.datagrams(&self.batch);
+            ingress.receive_datagrams(&self.batch, now);
+        }
+        readable.retain(|&socket| self.read_socket(socket, ingress, taps, now));
+        busy
+    }
+
+    /// Gives the engine a turn's worth from one socket, and returns whether the socket may have more.
+    fn read_socket(&mut self, id: SocketId, ingress: &mut Ingress<'_>, taps: &mut Taps<'_>, now: Nanos) -> bool {
+        let Some(port) = self.ports.get(&id.port) else { return false };
+        let Some(socket) = port.sockets().get(usize::from(id.index)) else { return false };
+
+        for _ in 0..TURN_PACKETS / udp::BATCH {
+            let (frames, large_buffers) = ingress.free_places();
+            self.batch.clear();
+            let has_more = self.reader.read(socket, frames, large_buffers, &mut self.batch);
+            taps.datagrams(&self.batch);
+            ingress.receive_datagrams(&self.batch, now);
+            if !has_more {
+                return false;
+            }
+        }
+        true
+    }
+
+    #[inline]
+    pub(super) fn uses_io_uring(&self) -> bool {
+        self.ring.is_some()
+    }
+
+    #[inline]
+    pub(super) fn io_uring_has_work(&mut self) -> bool {
+        self.ring.as_mut().is_some_and(uring::Receiver::has_work)
+    }
+
+    /// Has `poller` end its wait when io_uring has received something.
+    pub(super) fn watch_io_uring(&self, poller: &Poller) -> io::Result<()> {
+        match &self.ring {
+            Some(ring) => poller.wake_on_packets(ring),
+            None => Ok(()),
+        }
+    }
+
+    /// Starts reading a port that is not being read. Even after an error, [`remove`](Self::remove) undoes it.
+    pub(super) fn add(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
+        self.drops_base = self.drops_base.wrapping_sub(port.drops());
+        self.ports.insert(port.number(), port.clone());
+
+        for (socket, index) in port.sockets().iter().zip(0..) {
+            match &mut self.ring {
+                Some(ring) => ring.add(socket.clone()),
+                None => poller.watch_socket(socket, SocketId { port: port.number(), index })?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Stops reading a port, and returns it.
+    pub(super) fn remove(&mut self, number: u16, poller: &Poller) -> Option<Arc<Port>> {
+        let port = self.ports.remove(&number)?;
+        for socket in port.sockets() {
+            match &mut self.ring {
+                Some(ring) => ring.remove(socket),
+                None => poller.forget(socket),
+            }
+        }
+        self.drops_base = self.drops_base.wrapping_add(port.drops());
+        Some(port)
+    }
+
+    /// Returns how many frames io_uring holds.
+    pub(super) fn frames_with_kernel(&self) -> u32 {
+        self.ring.as_ref().map_or(0, uring::Receiver::frames_with_kernel)
+    }
+
+    /// Returns the counts of the datagrams that were read and never reached the engine.
+    pub(super) fn discarded(&self) -> udp::Discarded {
+        match &self.ring {
+            Some(ring) => ring.discarded,
+            None => self.reader.discarded,
+        }
+    }
+
+    pub(super) fn drops(&self) -> SocketDrops {
+        SocketDrops { ports: self.ports.values().cloned().collect(), base: self.drops_base }
+    }
+}

@@ -1,0 +1,141 @@
+//! The new router's side of a takeover.
+
+use std::net::TcpListener;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use net64_abi::address::Address;
+use net64_userspace::udp::Socket;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use serde::de::DeserializeOwned;
+use tracing::warn;
+
+use super::messages::{Handover, Offer, ServedPort, Step, network_namespace};
+use super::restore::{OnLoss, restore};
+use crate::config::Lists;
+use crate::datapath::SharedLink;
+use crate::listeners::{Listeners, SharedListeners};
+use crate::port::Port;
+use crate::protocol::admin::Request;
+use crate::protocol::channel::Channel;
+use crate::protocol::connect::{ANSWER_TIMEOUT, connect};
+use crate::router::Router;
+use crate::state::{self, PreviousState};
+use crate::sys::Caller;
+
+/// The running router that this one is to replace.
+pub(crate) struct Predecessor {
+    channel: Channel,
+    hash_key: [u64; 7],
+    link: Option<SharedLink>,
+    /// What operators had listed at the time of the offer.
+    lists: Lists,
+}
+
+/// A [`Handover`], joined with its descriptors.
+struct ReceivedHandover {
+    previous: PreviousState,
+    connections: Vec<NodeConnection>,
+    ports: Vec<Port>,
+}
+
+struct NodeConnection {
+    node: Address,
+    socket: OwnedFd,
+}
+
+impl Predecessor {
+    /// Asks the router at `control` for its offer. `user` is the one that this router will run as.
+    pub(crate) fn connect(control: &Path, user: u32) -> Result<(Self, SharedListeners)> {
+        let (_, mut channel) = connect(Some(control))?;
+        let starter = getsockopt(&channel.as_fd(), PeerCredentials)?.uid();
+        // If it has hung up, its answer says why.
+        _ = channel.send(&Request::Takeover, &[], ANSWER_TIMEOUT);
+        let offer: Offer = channel.receive(ANSWER_TIMEOUT)?;
+
+        // Only a router that root started can have become another user.
+        let its_user = if starter == 0 { offer.user } else { starter };
+        ensure!(its_user == user, "it runs as user {its_user}, and so must this one: see --user");
+        ensure!(offer.network_namespace == network_namespace()?, "it is in another network namespace");
+
+        let lock = channel.descriptor()?.into();
+        let link = match offer.link {
+            Some(offer) => Some(SharedLink { offer, descriptor: channel.descriptor()? }),
+            None => None,
+        };
+        let metrics = if offer.has_metrics { Some(TcpListener::from(channel.descriptor()?)) } else { None };
+
+        let predecessor = Self { channel, hash_key: offer.hash_key, link, lists: offer.lists };
+        Ok((predecessor, SharedListeners { lock, metrics }))
+    }
+
+    pub(crate) fn hash_key(&self) -> [u64; 7] {
+        self.hash_key
+    }
+
+    /// Returns the old router's XDP link, if it has one.
+    pub(crate) fn link(&self) -> Option<&SharedLink> {
+        self.link.as_ref()
+    }
+
+    /// Has the old router free its queues, so that this one can bind them.
+    pub(crate) fn release_queues(&mut self) -> Result<()> {
+        self.ask(Step::Release)
+    }
+
+    /// Takes the old router's place. After an error, that one goes on.
+    pub(crate) fn take_over(mut self, router: &mut Router<'_>, listeners: &mut Listeners) -> Result<()> {
+        router.restore_lists(std::mem::take(&mut self.lists))?;
+        let ReceivedHandover { previous, connections, ports } = self.pause()?;
+        let ports = restore(router, previous, ports, OnLoss::Fail)?;
+        self.ask::<()>(Step::Commit)?;
+
+        router.datapath_mut().ports_mut().expect_predecessor();
+        router.go_live(ports);
+        for NodeConnection { node, socket } in connections {
+            // If either step fails the node has gone, and its presence will say so.
+            if let Ok(caller) = Caller::new(socket) {
+                _ = router.reconnect(node, &caller);
+            }
+        }
+        router.datapath_mut().replace_program();
+        if let Err(error) = listeners.publish() {
+            warn!("{error:#}");
+        }
+
+        // The old router leaves after a while even if this does not reach it.
+        _ = self.channel.send(&Step::Live, &[], Duration::ZERO);
+        Ok(())
+    }
+
+    /// Asks the old router for a step, and waits until it has taken it.
+    fn ask<T: DeserializeOwned>(&mut self, step: Step) -> Result<T> {
+        // If it has hung up, its answer says why.
+        _ = self.channel.send(&step, &[], ANSWER_TIMEOUT);
+        self.channel.receive(ANSWER_TIMEOUT).context("cannot take over from the running router")
+    }
+
+    fn pause(&mut self) -> Result<ReceivedHandover> {
+        let handover: Handover = self.ask(Step::Pause)?;
+        handover.state.check_version()?;
+        let session_file = state::read_all(&self.channel.descriptor()?.into())?;
+
+        let mut connections = Vec::new();
+        for node in handover.connected {
+            connections.push(NodeConnection { node: Address::from_bits(node), socket: self.channel.descriptor()? });
+        }
+
+        let mut ports = Vec::new();
+        for ServedPort { number, socket_count } in handover.ports {
+            let mut sockets = Vec::new();
+            for _ in 0..socket_count {
+                sockets.push(Arc::new(Socket::adopt(self.channel.descriptor()?)?));
+            }
+            ports.push(Port::from_sockets(number, sockets));
+        }
+        Ok(ReceivedHandover { previous: PreviousState { saved: handover.state, session_file }, connections, ports })
+    }
+}
