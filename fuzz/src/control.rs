@@ -4,7 +4,7 @@
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello};
 use net64_attach::handshake::parse_node_request;
-use net64_engine::{Engine, Layout, Policy, Shared, Sizes};
+use net64_engine::{Engine, ExternalMemory, Layout, Policy, Sizes};
 use net64_harness::{Client, PORT, Router};
 use net64_router::admin::Request;
 
@@ -37,7 +37,7 @@ pub fn check(input: &[u8]) -> bool {
 
 fn restores(register: &[u8]) -> bool {
     let sizes = Sizes { max_nodes: 2, node_frames: Some(64), max_sessions: 8, loops: 2, kernel_frames: 0 };
-    let engine = Engine::new(Layout::new(sizes).unwrap(), Policy::default(), Shared::default()).unwrap();
+    let engine = Engine::new(Layout::new(sizes).unwrap(), Policy::default(), ExternalMemory::default()).unwrap();
     let Some(restored) = engine.restore(register, |_| Some(PORT), 0) else { return false };
     let (counts, homed) = (engine.session_counts(), restored.by_loop.iter().map(Vec::len).sum::<usize>() as u32);
     assert!(homed <= sizes.max_sessions);

@@ -123,7 +123,7 @@ pub fn check(input: &[u8]) -> bool {
         assert!(reports.iter().all(|&slot| slot == 1));
         router.remove(1);
         assert_eq!(router.sessions(), (0, 1));
-        router.assert_all_places_are_free();
+        router.assert_all_buffers_are_free();
         reports.is_empty()
     })
 }

@@ -32,8 +32,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Route, Routes, Shared,
-    Sizes, Transmit, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Route,
+    Routes, Sizes, Transmit, Wake,
 };
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
@@ -160,7 +160,7 @@ impl Rig {
         let layout = Layout::new(sizes).unwrap();
         // Every limit is checked and none is reached.
         let policy = Policy { session_rate: 1_000_000, accept_partial_checksums: false, ..Policy::default() };
-        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy, Shared::default()).unwrap()));
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy, ExternalMemory::default()).unwrap()));
         let memory = page_aligned(layout.frame_memory_bytes());
         let mut ingress = engine.ingress(0, memory).unwrap();
         let mut egress =
@@ -169,8 +169,8 @@ impl Rig {
         let lane_config = LaneConfig::new(Address::node(0, 0, 1), PORT);
         let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout, &lane_config)).unwrap();
         let mut lanes = Lanes::new(&segment, &layout, &lane_config).unwrap();
-        ingress.attach(lanes.inboxes.remove(0));
-        egress.attach(lanes.outboxes.remove(0));
+        ingress.attach(lanes.ingress.remove(0));
+        egress.attach(lanes.egress.remove(0));
         let ring = |offset| Ring::open_in(&segment, lane::FIRST_LANE + offset).unwrap();
         let node = Node {
             inbox: ring(lane::INBOX).consumer().unwrap(),
@@ -198,7 +198,7 @@ impl Rig {
 
     /// Receives a batch, and returns how long the engine took.
     fn receive(&mut self) -> Duration {
-        let free = self.ingress.free_places().0;
+        let free = self.ingress.free_buffers().frames;
         self.frames.clear();
         self.frames.extend(free.drain(free.len() - BATCH..).map(|place| self.clients.fill(self.memory, place)));
         self.now += BATCH_TIME;

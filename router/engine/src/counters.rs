@@ -27,61 +27,61 @@ macro_rules! drop_reasons {
 drop_reasons! {
     /// The kernel had no empty frame for an AF_XDP socket.
     QueueFull = "queue_full",
-    /// The kernel dropped it at a UDP socket.
+    /// The kernel dropped the packet at a UDP socket.
     SocketFull = "socket_full",
-    /// Its headers made no sense.
+    /// The packet's headers made no sense.
     Malformed = "malformed",
-    /// Its IP or UDP checksum was wrong.
+    /// The packet's IP or UDP checksum was wrong.
     BadChecksum = "bad_checksum",
-    /// No client can have its source address.
+    /// No client can have the packet's source address.
     BadSource = "bad_source",
-    /// Its source is on the deny list.
+    /// The packet's source is on the deny list.
     Denied = "denied",
-    /// Its payload's length is not one that the operator allows.
+    /// The payload's length is not one that the operator allows.
     Length = "length",
-    /// It was not an accepted session's, and its source had sent too many such.
+    /// The packet was not an accepted session's, and its source had sent too many such.
     SourceBudget = "source_budget",
-    /// It was not an accepted session's, and all sources together had sent too many such.
+    /// The packet was not an accepted session's, and all sources together had sent too many such.
     TotalBudget = "total_budget",
-    /// It was longer than the largest datagram.
+    /// The packet was longer than the largest datagram.
     TooLarge = "too_large",
-    /// It needed a large buffer, and its node's share was used up.
+    /// The packet needed a large buffer, and its node's share was used up.
     NoLargeBuffer = "no_large_buffer",
-    /// Its session lives on another receive loop, which was behind.
+    /// The packet's session lives on another receive loop, which was behind.
     LoopFull = "loop_full",
-    /// It would have opened a session on a port whose nodes had all left or were draining.
+    /// The packet would have opened a session on a port whose nodes had all left or were draining.
     NoNode = "no_node",
-    /// It would have opened a session on a port whose nodes were not reading.
+    /// The packet would have opened a session on a port whose nodes were not reading.
     NodeStalled = "node_stalled",
-    /// Its pool routes by token, and it had none that was registered, or not its session's.
+    /// The packet's pool routes by token, and it had none that was registered, or not its session's.
     BadToken = "bad_token",
-    /// It came from a new address with the token of a session that was pending, or being handed off.
+    /// The packet came from a new address with the token of a session that was pending, or being handed off.
     CannotRoam = "cannot_roam",
-    /// It would have opened a session, and too many were pending.
+    /// The packet would have opened a session, and too many were pending.
     PendingFull = "pending_full",
-    /// It would have opened a session, and the table was full.
+    /// The packet would have opened a session, and the table was full.
     SessionsFull = "sessions_full",
-    /// Its session was over the rate limit.
+    /// The packet's session was over the rate limit.
     SessionRate = "session_rate",
-    /// Its node held all the frames that it may.
+    /// The packet's node held all the frames that it may.
     NodeFull = "node_full",
-    /// Its node was overloaded, and its session had had its share.
+    /// The packet's node was overloaded, and its session had had its share.
     OverShare = "over_share",
-    /// It waited too long for its node.
+    /// The packet waited too long for its node.
     Stale = "stale",
-    /// Its node left before it was read or sent.
+    /// The packet's node left before it was read or sent.
     NodeLeft = "node_left",
-    /// A node sent it to a session that had closed.
+    /// A node sent the packet to a session that had closed.
     SessionClosed = "session_closed",
-    /// A node sent it to another node's session.
+    /// A node sent the packet to another node's session.
     ForeignSession = "foreign_session",
-    /// A node sent it to a pending session that had had its allowance.
+    /// A node sent the packet to a pending session that had had its allowance.
     Allowance = "allowance",
-    /// A node vouched for it, and its port's budget for that was used up.
+    /// A node vouched for the packet, and its port's budget for that was used up.
     VouchBudget = "vouch_budget",
-    /// A node sent it first, to an address with no route or to another node's client.
+    /// A node sent the packet first, to an address with no route or to another node's client.
     Unreachable = "unreachable",
-    /// The kernel or the device refused to send it.
+    /// The kernel or the device refused to send the packet.
     SendFailed = "send_failed",
 }
 

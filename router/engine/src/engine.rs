@@ -1,101 +1,104 @@
-//! What all loops share.
+//! The engine as the control thread sees it.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use crossbeam_utils::CachePadded;
+use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use shm_ring::{Options, Ring, Segment};
 
-use crate::ingress::Crossings;
-use crate::sessions::Sessions;
-use crate::sessions::register::Register;
-use crate::tokens::Tokens;
-use crate::{Egress, Ethernet, Ingress, Layout, NodeSlot, Policy, SessionCounts, SessionView};
+use crate::egress::{Egress, Ethernet};
+use crate::ingress::Ingress;
+use crate::layout::{Layout, NodeSlot};
+use crate::policy::{Policy, TokenPlace};
+use crate::restore::{Restored, restore};
+use crate::sessions::{SessionCounts, SessionView};
+use crate::shared_state::{ExternalMemory, SharedState};
+use crate::time::Nanos;
+use crate::tokens::{Grant, GrantError, Token};
 
-/// Memory that somebody else has mapped.
-pub type Words = Box<dyn AsRef<[AtomicU64]> + Send + Sync>;
-
-/// What the engine shares with those outside its process. Both start as zeros.
-#[derive(Default)]
-pub struct Shared {
-    /// The XDP program's guard, of [`guard_lines`](crate::guard_lines).
-    pub guard: Option<Words>,
-    /// What the next router will [restore](Engine::restore), of [`session_file_words`](crate::session_file_words).
-    pub register: Option<Words>,
-}
-
-/// The state that every loop shares, and the maker of the loops' own.
+/// Owns the state that all loops share, and makes each loop's [`Ingress`] and [`Egress`].
 pub struct Engine {
-    pub(crate) layout: Layout,
-    pub(crate) policy: Policy,
-    pub(crate) sessions: Sessions,
-    pub(crate) tokens: Tokens,
-    pub(crate) crossings: Crossings,
-    /// By node slot: a bit for each loop whose packets it has stopped reading.
-    pub(crate) stalls: Box<[AtomicU64]>,
-    /// The time as of some loop's last step of expiry, for the TX workers, which are given none.
-    pub(crate) rough_time: CachePadded<AtomicU64>,
+    shared: SharedState,
 }
 
 impl Engine {
     /// Allocates all shared tables.
-    pub fn new(layout: Layout, policy: Policy, shared: Shared) -> Result<Self, shm_ring::Error> {
-        let (register, tokens) = Register::new(shared.register, &layout, &policy);
-        let (sessions, crossings) =
-            (Sessions::new(&layout, &policy, shared.guard, register)?, Crossings::new(&layout)?);
-        let stalls = bytemuck::zeroed_slice_box(layout.max_nodes.into());
-        Ok(Self { layout, policy, sessions, tokens, crossings, stalls, rough_time: CachePadded::default() })
+    pub fn new(layout: Layout, policy: Policy, external: ExternalMemory) -> Result<Self, shm_ring::Error> {
+        Ok(Self { shared: SharedState::new(layout, policy, external)? })
     }
 
-    /// The receiving side of loop `index`, which starts with that loop's frames. Call it once for each loop.
-    pub fn ingress<'a>(&'a self, index: u8, memory: Memory<'a>) -> Result<Ingress<'a>, shm_ring::Error> {
-        Ingress::new(self, index, memory)
+    /// Makes the receiving side of a loop, which starts with that loop's frames. Call it once for each loop.
+    ///
+    /// # Panics
+    ///
+    /// If `memory` is smaller than [`Layout::frame_memory_bytes`].
+    pub fn ingress<'a>(&'a self, loop_index: u8, memory: Memory<'a>) -> Result<Ingress<'a>, shm_ring::Error> {
+        Ingress::new(&self.shared, loop_index, memory)
     }
 
-    /// The sending side of loop `index`. Without `ethernet`, everything leaves through kernel sockets.
-    pub fn egress<'a>(&'a self, index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Egress<'a> {
-        Egress::new(self, index, memory, ethernet)
+    /// Makes the sending side of a loop. Without `ethernet`, everything leaves through kernel sockets.
+    pub fn egress<'a>(&'a self, loop_index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Egress<'a> {
+        Egress::new(&self.shared, loop_index, memory, ethernet)
     }
 
     /// The sizes that the engine was made with.
     pub fn layout(&self) -> &Layout {
-        &self.layout
+        &self.shared.layout
     }
 
-    /// Says whether the XDP program has any rule to look up.
+    /// Tells the XDP program whether the deny and allow lists have any entry to look up.
     pub fn set_has_rules(&self, has_rules: bool) {
-        self.sessions.guard.set_has_rules(has_rules);
+        self.shared.sessions.guard().set_has_rules(has_rules);
     }
 
-    /// Changes the guard's rates and lengths. Each loop must be [told too](Ingress::set_terms).
-    pub fn set_terms(&self, policy: &Policy) {
-        self.sessions.guard.set_terms(policy);
+    /// Changes the guard's rates and payload lengths. Each loop must be [told too](Ingress::set_limits).
+    pub fn set_limits(&self, policy: &Policy) {
+        self.shared.sessions.guard().set_limits(policy);
     }
 
-    /// The open sessions from an index on, in its order. Any thread may read them, and the loops do not notice.
+    /// The open sessions from an index on, in order of index. Any thread may read them, and the loops do not notice.
     pub fn sessions_from(&self, index: u32) -> impl Iterator<Item = SessionView> {
-        self.sessions.view_from(index)
+        self.shared.sessions.views_from(index)
     }
 
     /// How many sessions are open.
     pub fn session_counts(&self) -> SessionCounts {
-        self.sessions.counts()
-    }
-
-    /// Whether a node has stopped reading any loop's packets.
-    pub fn is_stalled(&self, node: NodeSlot) -> bool {
-        self.stalls[usize::from(node)].load(Ordering::Relaxed) != 0
+        self.shared.sessions.counts()
     }
 
     /// How many sessions a node has.
     pub fn sessions_of(&self, node: NodeSlot) -> u32 {
-        self.sessions.load_of(node)
+        self.shared.sessions.open_on(node)
     }
-}
 
-/// A ring between this process's threads, with room for at least `entries`.
-pub(crate) fn private_ring(entries: u32) -> Result<Ring, shm_ring::Error> {
-    let options = Options::new(entries.max(2).next_power_of_two() as usize);
-    let (segment, _descriptor) = Segment::anonymous("net64-router", options.segment_len())?;
-    Ring::create_in(&segment, 0, options)
+    /// Whether a node has stopped reading the packets of any loop.
+    pub fn is_stalled(&self, node: NodeSlot) -> bool {
+        self.shared.stalls.is_stalled(node)
+    }
+
+    /// Registers a token for a port. Only one thread may register and revoke tokens.
+    ///
+    /// The new token may take the place of an unused one whose node `has_left`.
+    pub fn grant(
+        &self,
+        port: u16,
+        place: TokenPlace,
+        token: &[u8],
+        grant: Grant,
+        has_left: impl Fn(Address) -> bool,
+        now: Nanos,
+    ) -> Result<(), GrantError> {
+        let token = Token::from_bytes(port, place, token)?;
+        self.shared.tokens.grant(token, grant, &self.shared.sessions, has_left, now)
+    }
+
+    /// Makes a token expire now. Returns false if it could have opened no session anyway.
+    pub fn revoke(&self, port: u16, place: TokenPlace, token: &[u8], now: Nanos) -> bool {
+        Token::from_bytes(port, place, token).is_ok_and(|token| self.shared.tokens.revoke(token, now))
+    }
+
+    /// Reads an earlier router's session file, and goes on with its sessions and tokens. Call it before any packet comes.
+    ///
+    /// Only the sessions of nodes for which `port_of` gives their port are kept. Returns `None` if the bytes are not a
+    /// session file that this version can read.
+    pub fn restore(&self, file: &[u8], port_of: impl Fn(NodeSlot) -> Option<u16>, now: Nanos) -> Option<Restored> {
+        restore(&self.shared, file, port_of, now)
+    }
 }

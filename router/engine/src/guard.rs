@@ -1,4 +1,4 @@
-//! The router's side of the [guard](net64_abi::guard): it sets the terms, and keeps the XDP program's list of sessions.
+//! The router's side of the [guard](net64_abi::guard): it sets the limits, and keeps the XDP program's list of sessions.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,9 +6,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytemuck::cast;
 use net64_abi::guard::{self, ACCEPTED, BUCKETS, HAS_RULES, Line, LineTable, Place, Refusal, WAYS, tag_at};
 
-use crate::key::Key;
-use crate::policy::{SECOND, price};
-use crate::{Nanos, Policy, Words};
+use crate::flow_key::FlowKey;
+use crate::policy::Policy;
+use crate::rate::interval_ns;
+use crate::shared_words::{Words, private_words};
+use crate::time::{Nanos, SECOND};
 
 /// A session goes in its first bucket while that has fewer than this, and otherwise in the emptier of its two. Most
 /// packets thus read one line, and with every session open about one opening in a million finds both full.
@@ -22,22 +24,23 @@ pub fn guard_lines(max_sessions: u32) -> u32 {
 pub(crate) struct Guard(Words);
 
 impl Guard {
-    /// Without the XDP program's memory it has its own, with no buckets.
+    /// Sets up the guard in the XDP program's memory. Without that, it uses private memory, which needs no buckets.
     pub(crate) fn new(shared: Option<Words>, policy: &Policy) -> Self {
-        let own = || Box::new(bytemuck::zeroed_slice_box::<AtomicU64>(8 * BUCKETS as usize)) as Words;
-        let this = Self(shared.unwrap_or_else(own));
-        let ([_, _, key @ ..], lines) = (policy.hash_key, this.lines());
+        let this = Self(shared.unwrap_or_else(|| private_words(8 * BUCKETS as usize)));
+        let [_, _, key @ ..] = policy.hash_key;
+        let bucket_mask = (this.lines().0.len() as u64).saturating_sub(u64::from(BUCKETS) + 1);
         this.write(guard::SETTINGS, 0, &key);
-        this.write(guard::SETTINGS, guard::SHAPE, &[(lines.0.len() as u64).saturating_sub(u64::from(BUCKETS) + 1)]);
-        this.set_terms(policy);
+        this.write(guard::SETTINGS, guard::SHAPE, &[bucket_mask]);
+        this.set_limits(policy);
         this
     }
 
-    /// Sets the rates and the lengths. Those who judge packets meanwhile may see some of each.
-    pub(crate) fn set_terms(&self, policy: &Policy) {
-        let (source, total) = (price(policy.source_budget), price(policy.total_budget));
+    /// Sets the rates and the lengths. A packet that is judged meanwhile may meet some old limits and some new.
+    pub(crate) fn set_limits(&self, policy: &Policy) {
+        let source = interval_ns(policy.source_budget);
+        let total = interval_ns(policy.total_budget);
         let lengths = u64::from(*policy.lengths.start()) | u64::from(!u32::from(*policy.lengths.end())) << 32;
-        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[price(policy.session_rate)]);
+        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[interval_ns(policy.session_rate)]);
         self.write(guard::SETTINGS, guard::LENGTHS, &[lengths]);
         self.write(guard::RATES, guard::SOURCE_RATE, &[source, 4 * SECOND]);
         self.write(guard::RATES, guard::TOTAL_RATE, &[total, total.max(SECOND / 5)]);
@@ -45,7 +48,9 @@ impl Guard {
 
     fn write(&self, line: u32, first_word: usize, values: &[u64]) {
         if let Some(line) = self.lines().line(line) {
-            (first_word..).zip(values).for_each(|(word, &value)| line.set(word, value));
+            for (word, &value) in (first_word..).zip(values) {
+                line.set(word, value);
+            }
         }
     }
 
@@ -57,7 +62,7 @@ impl Guard {
         guard::Guard::new(self.lines())
     }
 
-    /// The XDP program skips its lists while they are empty.
+    /// Says whether the lists have any entry. The XDP program skips them while they are empty.
     pub(crate) fn set_has_rules(&self, has_rules: bool) {
         if let Some(guard::Guard { settings, .. }) = self.open() {
             let mask = settings.get(guard::SHAPE) & !HAS_RULES;
@@ -65,17 +70,20 @@ impl Guard {
         }
     }
 
-    /// For a packet that the XDP program has not judged.
-    pub(crate) fn charge(&self, key: &Key, total: u32, now: Nanos) -> Result<(), Refusal> {
+    /// Charges the budgets for a packet that the XDP program has not judged.
+    pub(crate) fn charge(&self, key: &FlowKey, total: u32, now: Nanos) -> Result<(), Refusal> {
         self.open().map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
     }
 
-    pub(crate) fn refund(&self, key: &Key, packets: u32) {
-        self.open().and_then(|guard| guard.refund(cast(key.flow().peer_ip), packets.into()));
+    /// Gives the budgets back what a session's first `packets` cost, now that it is accepted.
+    pub(crate) fn refund(&self, key: &FlowKey, packets: u32) {
+        if let Some(guard) = self.open() {
+            guard.refund(cast(key.flow().peer_ip), packets.into());
+        }
     }
 
-    /// Tells the XDP program of a pending session. False if there is no room.
-    pub(crate) fn add(&self, key: &Key) -> bool {
+    /// Tells the XDP program of a pending session. Returns false if there is no room.
+    pub(crate) fn add(&self, key: &FlowKey) -> bool {
         let Some((tag, [first, second])) = self.buckets_of(key) else { return true };
         let used = |bucket| (0..WAYS).filter(|&way| tag_at(bucket, way) != 0).count();
         let order =
@@ -86,19 +94,28 @@ impl Guard {
         true
     }
 
-    pub(crate) fn accept(&self, key: &Key) {
-        self.buckets_of(key).and_then(|(tag, buckets)| replace(buckets, tag, tag | ACCEPTED));
+    /// Tells the XDP program that a session is accepted.
+    pub(crate) fn accept(&self, key: &FlowKey) {
+        if let Some((tag, buckets)) = self.buckets_of(key) {
+            replace(buckets, tag, tag | ACCEPTED);
+        }
     }
 
-    pub(crate) fn remove(&self, key: &Key) {
-        // In this order, because its TX worker may be marking it as accepted.
-        self.buckets_of(key)
-            .and_then(|(tag, buckets)| replace(buckets, tag, 0).or_else(|| replace(buckets, tag | ACCEPTED, 0)));
+    /// Tells the XDP program that a session has closed.
+    pub(crate) fn remove(&self, key: &FlowKey) {
+        // The pending tag is tried first, because the session's TX worker may be changing it to the accepted one.
+        if let Some((tag, buckets)) = self.buckets_of(key)
+            && replace(buckets, tag, 0).is_none()
+        {
+            replace(buckets, tag | ACCEPTED, 0);
+        }
     }
 
-    fn buckets_of(&self, key: &Key) -> Option<(u32, [AtomicLine<'_>; 2])> {
-        let (flow, lines) = (key.flow(), self.lines());
+    /// A flow's tag and its two buckets, or `None` if this guard has no buckets.
+    fn buckets_of(&self, key: &FlowKey) -> Option<(u32, [AtomicLine<'_>; 2])> {
+        let lines = self.lines();
         lines.line(BUCKETS)?;
+        let flow = key.flow();
         let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
         let Place { tag, buckets: [first, second] } =
             self.open()?.place(&guard::Flow { source: cast(flow.peer_ip), destination: cast(flow.local_ip), ports });
@@ -106,13 +123,19 @@ impl Guard {
     }
 }
 
-/// Changes the first tag that is `old`, and says where it was.
+/// Changes the first tag that is `old` to `new`, and returns its bucket and its way in that bucket.
 fn replace(buckets: [AtomicLine<'_>; 2], old: u32, new: u32) -> Option<(AtomicLine<'_>, usize)> {
-    buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way))).find(|&(bucket, way)| {
-        let shift = way % 2 * 32;
-        let change = |pair: u64| ((pair >> shift) as u32 == old).then(|| pair ^ u64::from(old ^ new) << shift);
-        bucket.0[way / 2].fetch_update(Relaxed, Relaxed, change).is_ok()
-    })
+    for bucket in buckets {
+        for way in 0..WAYS {
+            // Each word holds two tags.
+            let shift = way % 2 * 32;
+            let change = |pair: u64| ((pair >> shift) as u32 == old).then(|| pair ^ u64::from(old ^ new) << shift);
+            if bucket.0[way / 2].fetch_update(Relaxed, Relaxed, change).is_ok() {
+                return Some((bucket, way));
+            }
+        }
+    }
+    None
 }
 
 #[derive(Clone, Copy)]
@@ -148,15 +171,19 @@ mod tests {
         const SESSIONS: u32 = 128_000;
         let memory = bytemuck::zeroed_slice_box::<AtomicU64>(8 * guard_lines(SESSIONS) as usize);
         let guard = Guard::new(Some(Box::new(memory)), &Policy::default());
-        let keys = || (0..SESSIONS).map(|n| Key::v4(0x0102_0304_0a00_0000 + u64::from(n >> 16), n & 0xffff));
+        let keys = || (0..SESSIONS).map(|n| FlowKey::v4(0x0102_0304_0a00_0000 + u64::from(n >> 16), n & 0xffff));
         let tags = || {
             let buckets = guard.lines().0[BUCKETS as usize..].iter().map(AtomicLine);
             buckets.flat_map(|bucket| (0..WAYS).map(move |way| tag_at(bucket, way))).filter(|&tag| tag != 0)
         };
         assert!(keys().all(|key| guard.add(&key)));
-        keys().step_by(2).for_each(|key| guard.accept(&key));
+        for key in keys().step_by(2) {
+            guard.accept(&key);
+        }
         assert_eq!((tags().count(), tags().filter(|tag| tag & ACCEPTED != 0).count()), (128_000, 64_000));
-        keys().for_each(|key| guard.remove(&key));
+        for key in keys() {
+            guard.remove(&key);
+        }
         assert_eq!(tags().count(), 0);
     }
 }

@@ -10,16 +10,17 @@
 
 use net64_abi::address::Address;
 use net64_abi::control::MAX_LANES;
-use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES};
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES, Span};
 
-use crate::NodeSlot;
+/// A node's place among the router's `max_nodes`, which decides its send area.
+pub type NodeSlot = u16;
 
 /// The most nodes that a router can be sized for.
 const MAX_NODES: u16 = 256;
 
-/// Session indices that always wait their turn, even with the table full. An index is thus used at most once in this
+/// This many session indices are always free, even with the table full. An index is thus used at most once in this
 /// many openings, and an address comes round again only after 2^40: 30 hours at ten million new sessions a second.
-pub(crate) const RESTING_INDICES: u32 = 1024;
+pub(crate) const SPARE_INDICES: u32 = 1024;
 
 /// The large buffers that a node may hold, and that it has for sending.
 const NODE_LARGE_BUFFERS: u32 = 32;
@@ -54,14 +55,14 @@ pub struct Sizes {
     pub kernel_frames: u32,
 }
 
-/// [`Sizes`] that cannot be.
+/// Why a router cannot have these [`Sizes`].
 #[derive(Debug, thiserror::Error)]
 pub enum LayoutError {
     /// One setting is out of range.
     #[error("{setting} is {value}, and must be from {min} to {max}")]
     #[allow(missing_docs)]
     Range { setting: &'static str, value: u32, min: u32, max: u32 },
-    /// Descriptors have 32 bits.
+    /// The areas would not fit the 32 bits of a descriptor.
     #[error(
         "the frame areas would take {0} MiB, and must stay under 4096: lower --max-nodes, --node-frames or --loops"
     )]
@@ -84,12 +85,14 @@ pub struct Layout {
     pub(crate) max_sessions: u32,
     /// The packets that a node may hold from one loop.
     pub(crate) lane_packets: u32,
-    /// How many of those may be in large buffers.
+    /// How many of a node's `lane_packets` may be in large buffers.
     pub(crate) lane_large_buffers: u32,
-    /// The notices of closed sessions that it may hold besides, so that a flood of packets cannot keep them out.
+    /// The notices of closed sessions that a node may hold besides, so that a flood of packets cannot keep them out.
     pub(crate) lane_notices: u32,
+    /// Each loop's share of the receive area.
     pub(crate) loop_frames: u32,
     pub(crate) loop_large_buffers: u32,
+    /// What each send area is divided into.
     pub(crate) send_frames: u32,
     pub(crate) send_large_buffers: u32,
 }
@@ -105,7 +108,7 @@ impl Layout {
         self.loops * self.lane_packets
     }
 
-    /// The same as [`new`](Self::new), with each frame of the receive area at the start of a chunk that suits any NIC.
+    /// Makes a layout in which each frame of the receive area starts a chunk that is large enough for any NIC.
     pub fn for_nic(sizes: Sizes) -> Result<Self, LayoutError> {
         Self::with_chunks(sizes, NIC_CHUNK_BYTES)
     }
@@ -113,7 +116,7 @@ impl Layout {
     fn with_chunks(sizes: Sizes, chunk_bytes: u32) -> Result<Self, LayoutError> {
         let max_nodes = within("--max-nodes", sizes.max_nodes.into(), 1, MAX_NODES.into())?;
         let loops = within("--loops", sizes.loops, 1, MAX_LANES as u32)?;
-        let max_sessions = within("--max-sessions", sizes.max_sessions, 1, Address::INDICES - RESTING_INDICES)?;
+        let max_sessions = within("--max-sessions", sizes.max_sessions, 1, Address::INDICES - SPARE_INDICES)?;
         // A few nodes are likely shards with thousands of players each, and many are likely matches with dozens.
         let node_frames = sizes.node_frames.unwrap_or((32_768 / max_nodes).clamp(1024, 4096));
         let node_frames = within("--node-frames", node_frames, 64, 1 << 18)?;
@@ -122,19 +125,19 @@ impl Layout {
         let lane_packets = node_frames.div_ceil(loops).max(node_frames.min(256));
         let lane_notices = lane_packets / 8;
         let lane_large_buffers = NODE_LARGE_BUFFERS.div_ceil(loops).max(4);
-        let forwards = u32::from(loops > 1);
-        let loop_frames = (max_nodes * (lane_packets + lane_notices) + WORKING_FRAMES + forwards * FORWARDED_FRAMES)
+        let forwarded_frames = if loops > 1 { FORWARDED_FRAMES } else { 0 };
+        let forwarded_large_buffers = if loops > 1 { FORWARDED_LARGE_BUFFERS } else { 0 };
+        let loop_frames = (max_nodes * (lane_packets + lane_notices) + WORKING_FRAMES + forwarded_frames)
             .saturating_add(sizes.kernel_frames)
             .min(u32::MAX / FRAME_BYTES)
             .next_multiple_of(LARGE_BYTES / FRAME_BYTES);
-        let loop_large_buffers =
-            max_nodes * lane_large_buffers + WORKING_LARGE_BUFFERS + forwards * FORWARDED_LARGE_BUFFERS;
+        let loop_large_buffers = max_nodes * lane_large_buffers + WORKING_LARGE_BUFFERS + forwarded_large_buffers;
         // Replies are packed several to a frame, and each lane has two frames open.
         let send_frames = (node_frames / 2 + 2 * loops).next_multiple_of(LARGE_BYTES / FRAME_BYTES);
 
-        let area = |copies: u32, frames: u32, each: u32, large: u32| {
-            let bytes = u64::from(frames) * u64::from(each) + u64::from(large) * u64::from(LARGE_BYTES);
-            (u64::from(copies) * bytes).next_multiple_of(AREA_ALIGN)
+        let area = |parts: u32, frames: u32, frame_bytes: u32, large: u32| {
+            let bytes = u64::from(frames) * u64::from(frame_bytes) + u64::from(large) * u64::from(LARGE_BYTES);
+            (u64::from(parts) * bytes).next_multiple_of(AREA_ALIGN)
         };
         let receive_bytes =
             area(loops, loop_frames, chunk_bytes, loop_large_buffers) + area(loops, COPY_FRAMES, FRAME_BYTES, 0);
@@ -166,7 +169,7 @@ impl Layout {
     }
 
     /// How many frames and large buffers the receive area has.
-    pub fn receive_places(&self) -> u32 {
+    pub fn receive_buffers(&self) -> u32 {
         self.loops * (self.loop_frames + self.loop_large_buffers)
     }
 
@@ -175,13 +178,18 @@ impl Layout {
         self.receive_bytes + u32::from(node) * self.send_bytes
     }
 
+    /// A node's whole send area.
+    pub(crate) fn send_span(&self, node: NodeSlot) -> Span {
+        Span { offset: self.send_area(node), len: self.send_bytes }
+    }
+
     /// Where the receive area's large buffers start.
     pub(crate) fn first_large_buffer(&self) -> u32 {
         self.loops * self.loop_frames * self.chunk_bytes
     }
 
     /// Where a TX worker's [`COPY_FRAMES`] start.
-    pub(crate) fn copies(&self, loop_index: u8) -> u32 {
+    pub(crate) fn copy_frames(&self, loop_index: u8) -> u32 {
         self.receive_bytes - (u32::from(loop_index) + 1) * COPY_FRAMES * FRAME_BYTES
     }
 
@@ -192,7 +200,7 @@ impl Layout {
     }
 
     pub(crate) fn session_indices(&self) -> u32 {
-        self.max_sessions + RESTING_INDICES
+        self.max_sessions + SPARE_INDICES
     }
 
     /// How many sessions one loop can be home to: twice its even share.
@@ -200,12 +208,12 @@ impl Layout {
         (2 * self.max_sessions.div_ceil(self.loops)).max(1024).min(self.max_sessions)
     }
 
-    /// An inbox holds all that its node may be lent, so a push never finds it full.
+    /// The size of an inbox's ring. It holds all that its node may be lent, so a push never finds it full.
     pub(crate) fn inbox_entries(&self) -> u32 {
         (self.lane_packets + self.lane_notices).next_power_of_two()
     }
 
-    /// An outbox holds an accept and a reply for every packet that its node may hold.
+    /// The size of an outbox's ring. It holds an accept and a reply for every packet that its node may hold.
     pub(crate) fn outbox_entries(&self) -> u32 {
         (2 * self.lane_packets).next_power_of_two()
     }

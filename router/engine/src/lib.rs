@@ -1,60 +1,84 @@
 //! The router's decisions, over plain memory.
 //!
-//! Once built, nothing here makes a system call, reads a clock, takes a lock or allocates, though the session
-//! table's pages are first touched as it fills. The daemon supplies packets,
-//! the time and threads; tests and benchmarks supply the same by hand.
+//! The daemon supplies packets, the time and threads; tests and benchmarks supply the same by hand. While packets flow,
+//! the engine reads no clock, takes no lock and allocates nothing. It reaches the kernel only through what its caller
+//! passes in ([`Transmit`], [`Kernel`]) or chooses to call ([`Waker::notify`], [`Roster::remove`]). Building an engine
+//! or a node's lanes does make system calls, and the tables take page faults as they first fill.
 //!
 //! ```text
 //! packets -> Ingress: parse, find the session, lend the frame -> inbox  -> node
 //! packets <- Egress:  check the request, write the headers    <- outbox <- node
 //! ```
 //!
-//! What a node asks besides, such as passing a message or a session to another, is a *command* for the [`Ingress`].
+//! | to see | read |
+//! |---|---|
+//! | what becomes of a received packet, or to add a rule for one | `ingress/path.rs` |
+//! | what becomes of a node's reply, or to add a rule for one | `egress/path.rs` |
+//! | what else a node can ask for: messages, hand-offs, sending first | `ingress/commands.rs` |
 //!
 //! There is one [`Ingress`] and one [`Egress`] for each receive loop, and they may run on different threads. All that
-//! they share is in [`Engine`].
+//! they share is in the [`Engine`].
 //!
 //! **Internal.** Anything here may change in any release.
 
 #![warn(missing_docs)]
 
+// Each group of modules uses only itself and the groups above it.
+
+// Settings, sizes and small tools.
 mod counters;
-mod egress;
-mod engine;
-mod guard;
-mod ingress;
-mod key;
-mod lanes;
+mod lane_config;
 mod layout;
+mod pages;
 mod policy;
-mod roster;
+mod private_ring;
+mod rate;
+mod shared_words;
+mod time;
+mod vouch_budget;
+mod waker;
+
+// Packets and their addresses.
+mod flow_key;
 mod routes;
 mod rules;
-mod sessions;
-mod tables;
-mod tokens;
-mod waker;
 mod wire;
 
+// What all threads share.
+mod guard;
+mod loop_links;
+mod restore;
+mod sessions;
+mod shared_state;
+mod stalls;
+mod tokens;
+
+// The two sides of a loop.
+mod egress;
+mod ingress;
+
+// What the daemon builds them with.
+mod engine;
+mod lanes;
+mod roster;
+
 pub use counters::{Counters, DropReason};
-pub use egress::{Egress, OutboxReader, Transmit, VouchBudget};
-pub use engine::{Engine, Shared, Words};
+pub use egress::{Egress, Ethernet, OutboxReader, Transmit};
+pub use engine::Engine;
 pub use guard::guard_lines;
-pub use ingress::{InboxWriter, Ingress, Kernel, Restored, UnplacedSession, Wake, seed_of};
-pub use lanes::{LaneConfig, Lanes};
-pub use layout::{Layout, LayoutError, Sizes};
+pub use ingress::{FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
+pub use lane_config::LaneConfig;
+pub use lanes::Lanes;
+pub use layout::{Layout, LayoutError, NodeSlot, Sizes};
 pub use policy::{Placement, Policy, PoolPolicy, TokenPlace};
+pub use restore::{Restored, UnplacedSession};
 pub use roster::Roster;
 pub use routes::{Route, Routes};
 pub use rules::Rules;
-pub use sessions::register::session_file_words;
 pub use sessions::{SessionCounts, SessionView};
+pub use shared_state::{ExternalMemory, session_file_words};
+pub use shared_words::Words;
+pub use time::Nanos;
 pub use tokens::{Grant, GrantError};
+pub use vouch_budget::VouchBudget;
 pub use waker::Waker;
-pub use wire::Ethernet;
-
-/// A node's place among the router's `max_nodes`, which decides its send area.
-pub type NodeSlot = u16;
-
-/// Nanoseconds on a clock that never goes back. In a router it is `CLOCK_MONOTONIC`, which the XDP program reads too.
-pub type Nanos = u64;

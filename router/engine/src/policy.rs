@@ -5,9 +5,7 @@ use std::time::Duration;
 
 use net64_abi::packet::MAX_PAYLOAD;
 
-use crate::Nanos;
-
-/// Those of the whole router.
+/// The limits of the whole router.
 #[derive(Clone, Debug)]
 pub struct Policy {
     /// This host's number in Net64 addresses.
@@ -16,11 +14,12 @@ pub struct Policy {
     pub max_pending: u32,
     /// How many tokens may be registered at once.
     pub max_tokens: u32,
-    /// Packets a second from one session. A second's worth may come at once.
+    /// How many packets a second one session may send. A second's worth may come at once.
     pub session_rate: u32,
-    /// Packets a second from one source that are not an accepted session's. Four seconds' worth may come at once.
+    /// How many packets a second one source may send outside accepted sessions. Four seconds' worth may come at once.
     pub source_budget: u32,
-    /// The same from all sources, for first packets and again for later ones. A fifth of a second's may come at once.
+    /// How many first packets a second all sources together may send, and as many later packets of pending sessions. A
+    /// fifth of a second's worth may come at once.
     pub total_budget: u32,
     /// The payload lengths that may come.
     pub lengths: RangeInclusive<u16>,
@@ -51,7 +50,7 @@ impl Default for Policy {
     }
 }
 
-/// Those of one port. `None` turns a limit off.
+/// The limits of one port. `None` turns a limit off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PoolPolicy {
     /// Which node gets a new session.
@@ -66,7 +65,7 @@ pub struct PoolPolicy {
     pub stale_after: Option<Duration>,
     /// Whether the accepted sessions of a node that leaves go to the others.
     pub inherit: bool,
-    /// Bytes a second, with headers, of the replies that nodes vouch for.
+    /// How many bytes a second, with headers, the port's nodes may vouch for.
     pub vouch_budget: u32,
 }
 
@@ -87,13 +86,13 @@ impl Default for PoolPolicy {
 /// Which of a port's nodes gets a new session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placement {
-    /// The one with the fewest.
+    /// The node with the fewest sessions.
     LeastLoad,
-    /// The one that a consistent hash of the client's address and port picks.
+    /// The node that a consistent hash of the client's address and port picks.
     Hash,
-    /// The same for its address alone.
+    /// The node that a consistent hash of the client's address alone picks.
     HashIp,
-    /// The one for which the packet's token was registered.
+    /// The node for which the packet's token was registered.
     Token(TokenPlace),
 }
 
@@ -107,29 +106,13 @@ impl Placement {
 /// Where in every payload its token is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TokenPlace {
-    /// From 1 to [`TokenPlace::MAX_BYTES`].
+    /// The token's length, from 1 to [`TokenPlace::MAX_BYTES`].
     pub bytes: u8,
-    /// At the end, and not at the start.
+    /// Whether the token is at the payload's end, and not at its start.
     pub is_suffix: bool,
 }
 
 impl TokenPlace {
     /// The longest token.
     pub const MAX_BYTES: u8 = 16;
-}
-
-pub(crate) const SECOND: Nanos = 1_000_000_000;
-
-/// What one of so many a second costs.
-pub(crate) fn price(rate: u32) -> Nanos {
-    (SECOND / Nanos::from(rate.max(1))).max(1)
-}
-
-/// A limit that is off is never reached.
-pub(crate) fn nanos(limit: Option<Duration>) -> Nanos {
-    limit.and_then(|limit| limit.as_nanos().try_into().ok()).unwrap_or(Nanos::MAX)
-}
-
-pub(crate) fn is_over(limit: Option<Duration>, since: Nanos, now: Nanos) -> bool {
-    now.saturating_sub(since) >= nanos(limit)
 }

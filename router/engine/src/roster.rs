@@ -1,4 +1,4 @@
-//! Keeps every node's copy of the [roster](net64_abi::roster).
+//! Keeps every node's copy of the [roster](net64_abi::roster) up to date.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
@@ -7,60 +7,80 @@ use net64_abi::lane;
 use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT};
 use shm_ring::Segment;
 
-use crate::{LaneConfig, NodeSlot, Waker};
+use crate::lane_config::LaneConfig;
+use crate::layout::NodeSlot;
+use crate::waker::Waker;
 
-/// The nodes that can reach each other. It is for the control thread.
+/// The nodes that can send each other messages. The control thread keeps it.
 #[derive(Default)]
-pub struct Roster(BTreeMap<NodeSlot, Listed>);
+pub struct Roster(BTreeMap<NodeSlot, ListedNode>);
 
-struct Listed {
+struct ListedNode {
     address: u64,
     port: u16,
     name: [u64; NAME.end - NAME.start],
-    /// Its own copy.
+    /// The segment that holds this node's copy of the roster.
     segment: Segment,
+    /// Where in the segment that copy starts.
     offset: usize,
     waker: Waker,
 }
 
-impl Listed {
+impl ListedNode {
+    /// The entry for a slot, in this node's copy.
     fn entry(&self, slot: NodeSlot) -> Option<&[AtomicU64]> {
-        self.segment.atomic_u64_slice(self.offset + usize::from(slot) * ENTRY_WORDS * 8, ENTRY_WORDS).ok()
+        let offset = self.offset + usize::from(slot) * ENTRY_WORDS * size_of::<u64>();
+        self.segment.atomic_u64_slice(offset, ENTRY_WORDS).ok()
     }
 
+    /// Writes `other` into this node's copy.
     fn show(&self, slot: NodeSlot, other: &Self) {
         let Some(entry) = self.entry(slot) else { return };
         // A reader that sees any of the stores below also sees that the entry's last node has left.
         fence(Ordering::Release);
         entry[PORT].store(other.port.into(), Ordering::Relaxed);
-        entry[NAME].iter().zip(other.name).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        for (word, value) in entry[NAME].iter().zip(other.name) {
+            word.store(value, Ordering::Relaxed);
+        }
         entry[ADDRESS].store(other.address, Ordering::Release);
     }
 }
 
 impl Roster {
-    /// Lists a node, unless it is unlisted. Its inboxes must be attached. `offset` is where its own copy starts.
-    pub fn add(&mut self, lane_config: &LaneConfig, segment: Segment, offset: u32, waker: Waker) {
-        let Some(text) = &lane_config.name else { return };
+    /// Lists a node, unless it asked to be unlisted. Its lanes must be attached to every loop.
+    ///
+    /// The node's own copy of the roster starts at `offset` in `segment`.
+    pub fn add(&mut self, config: &LaneConfig, segment: Segment, offset: u32, waker: Waker) {
+        let Some(text) = &config.name else { return };
         let mut name = [0; _];
-        bytemuck::bytes_of_mut(&mut name).iter_mut().zip(text.bytes()).for_each(|(place, byte)| *place = byte);
-        let (address, port, offset) = (lane_config.address.to_bits(), lane_config.port, offset as usize);
-        self.0.insert(lane_config.slot(), Listed { address, port, name, segment, offset, waker });
-        let new = &self.0[&lane_config.slot()];
+        for (padded, byte) in bytemuck::bytes_of_mut(&mut name).iter_mut().zip(text.bytes()) {
+            *padded = byte;
+        }
+        let address = config.address.to_bits();
+        let node = ListedNode { address, port: config.port, name, segment, offset: offset as usize, waker };
+        self.0.insert(config.slot(), node);
+
+        let new = &self.0[&config.slot()];
         for (&slot, other) in &self.0 {
             new.show(slot, other);
-            other.show(lane_config.slot(), new);
+            other.show(config.slot(), new);
         }
     }
 
-    /// Takes a node off, once it [has no business](crate::Ingress::has_business) on any loop, and wakes the others.
+    /// Takes a node off the roster, and wakes the others.
+    ///
+    /// Call it only once no loop has anything of the node's [in transit](crate::Ingress::has_in_transit).
     pub fn remove(&mut self, slot: NodeSlot) {
         if self.0.remove(&slot).is_none() {
             return;
         }
         for other in self.0.values() {
-            other.entry(slot).into_iter().for_each(|entry| entry[ADDRESS].store(0, Ordering::Release));
-            _ = other.segment.atomic_u64(lane::DEPARTURES).map(|word| word.fetch_add(1, Ordering::Release));
+            if let Some(entry) = other.entry(slot) {
+                entry[ADDRESS].store(0, Ordering::Release);
+            }
+            if let Ok(departures) = other.segment.atomic_u64(lane::DEPARTURES) {
+                departures.fetch_add(1, Ordering::Release);
+            }
             other.waker.notify();
         }
     }

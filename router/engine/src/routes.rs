@@ -1,11 +1,12 @@
 //! The next hop of each client, as the daemon has worked it out from the kernel's routes and neighbours.
 
 use std::ops::RangeInclusive;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
+use bytemuck::cast;
 use net64_abi::packet::Ip;
 
-use crate::wire::{Addresses, Way};
+use crate::wire::{Addresses, NextHop, Origin};
 
 /// How replies from any of `locals` reach any of `clients`. Addresses are as
 /// [`Ip::to_bits`](net64_abi::packet::Ip::to_bits) has them.
@@ -40,35 +41,32 @@ pub struct Routes {
 #[derive(Debug)]
 #[repr(align(64))]
 struct Hop {
-    neighbour: Option<Way>,
+    neighbour: Option<Origin>,
     v4_locals: V4Range,
     v4_clients: V4Range,
-    /// The route's MTU once it has been used, and until then zero, which no packet fits.
-    mtu_if_used: AtomicU32,
-}
-
-/// Where one frame goes.
-#[derive(Clone, Copy)]
-pub(crate) struct NextHop {
-    pub(crate) way: Way,
-    pub(crate) mtu: u32,
+    mtu: u32,
+    is_used: AtomicBool,
 }
 
 impl Hop {
     fn of(route: &Route) -> Self {
         Self {
-            neighbour: route.next_hop.map(Way::neighbour),
+            neighbour: route.next_hop.map(Origin::neighbour),
             v4_locals: V4Range::within(&route.locals),
             v4_clients: V4Range::within(&route.clients),
-            mtu_if_used: AtomicU32::new(0),
+            mtu: route.mtu,
+            is_used: AtomicBool::new(false),
         }
     }
 
     /// The route's neighbour, or else the one from which the client's packets come, if they come by Ethernet.
     #[inline(always)]
-    fn or_back(&self, clients_way: impl FnOnce() -> Way, mtu: u32) -> Option<NextHop> {
-        let way = self.neighbour.or_else(|| Some(clients_way()).filter(|way| way.is_ethernet()))?;
-        Some(NextHop { way, mtu })
+    fn or_back(&self, origin: Origin) -> Option<NextHop> {
+        let mtu = self.mtu;
+        match self.neighbour {
+            Some(neighbour) => Some(NextHop { neighbour, mtu }),
+            None => origin.is_ethernet().then_some(NextHop { neighbour: origin, mtu }),
+        }
     }
 }
 
@@ -109,70 +107,64 @@ impl Routes {
         self.routes
             .iter()
             .zip(&self.hops)
-            .filter(|(_, hop)| hop.mtu_if_used.swap(0, Ordering::Relaxed) != 0)
+            .filter(|(_, hop)| hop.is_used.swap(false, Ordering::Relaxed))
             .map(|(route, _)| route)
     }
 
-    /// A flow's next hop. `hint` remembers where its route was last time, in this table or an earlier one. It is checked and not
-    /// trusted, so a new table needs no session to be told.
     #[inline]
-    pub(crate) fn find(&self, addresses: Addresses, hint: &AtomicU32, clients_way: Way) -> Option<NextHop> {
-        let mut index = hint.load(Ordering::Relaxed) as usize;
-        let hop = self.hints().covering(index, addresses).or_else(|| {
-            index = self.search(addresses);
-            self.hints().covering(index, addresses).inspect(|_| hint.store(index as u32, Ordering::Relaxed))
-        })?;
-        let mtu = self.routes[index].mtu;
-        // Looking first keeps the line shared between TX workers.
-        if hop.mtu_if_used.load(Ordering::Relaxed) == 0 {
-            hop.mtu_if_used.store(mtu, Ordering::Relaxed);
-        }
-        hop.or_back(|| clients_way, mtu)
+    pub(crate) fn view(&self) -> RoutesView<'_> {
+        RoutesView { routes: &self.routes, hops: &self.hops }
     }
+}
 
+/// The routes, in a form that is small enough for a loop to keep in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct RoutesView<'a> {
+    routes: &'a [Route],
+    hops: &'a [Hop],
+}
+
+impl<'a> RoutesView<'a> {
+    /// Makes `hint` say where a flow's route is, if it has one.
+    ///
+    /// A hint may be from an earlier table. It is checked and not trusted, so a new table needs no session to be told.
     #[inline]
-    pub(crate) fn hints(&self) -> Hints<'_> {
-        Hints { routes: &self.routes, hops: &self.hops }
+    pub(crate) fn update_hint(self, addresses: Addresses, hint: &AtomicU32) {
+        if !self.routes.is_empty() && self.covering(hint, addresses).is_none() {
+            hint.store(self.search(addresses) as u32, Ordering::Relaxed);
+        }
     }
 
     #[cold]
-    fn search(&self, addresses: Addresses) -> usize {
+    fn search(self, addresses: Addresses) -> usize {
         let [client, local] = match addresses {
             Addresses::V4(v4) => [v4.client, v4.local].map(|number| Ip::v4(number.to_be_bytes()).to_bits()),
-            Addresses::V6(ips) => ips.map(Ip::to_bits),
+            Addresses::V6(words) => cast::<_, [Ip; 2]>(words).map(Ip::to_bits),
         };
         self.routes.partition_point(|Route { locals, clients, .. }| {
             *locals.end() < local || (*locals.start() <= local && *clients.end() < client)
         })
     }
-}
 
-/// The part of [`Routes::find`] that neither searches nor writes.
-#[derive(Clone, Copy)]
-pub(crate) struct Hints<'a> {
-    routes: &'a [Route],
-    hops: &'a [Hop],
-}
-
-impl<'a> Hints<'a> {
-    /// The flow's next hop, if the hint is right. It takes no packet unless the route is already noted as used.
+    /// A flow's next hop, if its [hint](Self::update_hint) is right.
     #[inline(always)]
-    pub(crate) fn follow(
-        self,
-        addresses: Addresses,
-        hint: &AtomicU32,
-        clients_way: impl FnOnce() -> Way,
-    ) -> Option<NextHop> {
-        let hop = self.covering(hint.load(Ordering::Relaxed) as usize, addresses)?;
-        hop.or_back(clients_way, hop.mtu_if_used.load(Ordering::Relaxed))
+    pub(crate) fn follow(self, addresses: Addresses, hint: &AtomicU32, origin: Origin) -> Option<NextHop> {
+        let hop = self.covering(hint, addresses)?;
+        // Looking first keeps the line shared between TX workers.
+        if !hop.is_used.load(Ordering::Relaxed) {
+            hop.is_used.store(true, Ordering::Relaxed);
+        }
+        hop.or_back(origin)
     }
 
     #[inline(always)]
-    fn covering(self, index: usize, addresses: Addresses) -> Option<&'a Hop> {
+    fn covering(self, hint: &AtomicU32, addresses: Addresses) -> Option<&'a Hop> {
+        let index = hint.load(Ordering::Relaxed) as usize;
         let hop = self.hops.get(index)?;
         let covers = match addresses {
             Addresses::V4(v4) => hop.v4_clients.contains(v4.client) && hop.v4_locals.contains(v4.local),
-            Addresses::V6([client, local]) => {
+            Addresses::V6(words) => {
+                let [client, local]: [Ip; 2] = cast(words);
                 let Route { locals, clients, .. } = self.routes.get(index)?;
                 let within =
                     |range: &RangeInclusive<u128>, ip: Ip| (*range.start()..=*range.end()).contains(&ip.to_bits());
@@ -188,7 +180,7 @@ mod tests {
     use net64_abi::packet::Flow;
 
     use super::*;
-    use crate::key::Key;
+    use crate::flow_key::FlowKey;
     use crate::wire::V4Template;
 
     #[test]
@@ -219,11 +211,12 @@ mod tests {
                 };
                 let expected =
                     all.iter().find(|route| route.locals.contains(&local) && route.clients.contains(&client));
-                let addresses = match Key::of(&flow) {
-                    key if key.is_v6() => Addresses::V6([flow.peer_ip, flow.local_ip]),
+                let addresses = match FlowKey::of(&flow) {
+                    key if key.is_v6() => Addresses::V6(key.addresses),
                     key => Addresses::V4(V4Template::of(&key)),
                 };
-                let found = table.find(addresses, &hint, Way::neighbour([2; 6]));
+                table.view().update_hint(addresses, &hint);
+                let found = table.view().follow(addresses, &hint, Origin::neighbour([2; 6]));
                 assert_eq!(found.map(|hop| hop.mtu), expected.map(|route| route.mtu));
                 assert_eq!(table.take_used().collect::<Vec<_>>(), Vec::from_iter(expected));
             }

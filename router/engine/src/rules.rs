@@ -1,5 +1,7 @@
 //! The deny and allow lists, for the packets that the XDP program has not judged.
 
+use std::cmp::Reverse;
+
 use net64_abi::guard::Rule;
 use net64_abi::packet::Ip;
 
@@ -10,26 +12,37 @@ pub struct Rules {
     starts: Vec<(u128, Rule)>,
 }
 
+/// The addresses that one rule covers.
+#[derive(Clone, Copy)]
+struct RuleRange {
+    first: u128,
+    last: u128,
+    rule: Rule,
+}
+
 impl Rules {
-    /// Each rule is for the addresses that share so many bits with a prefix. The longest prefix decides.
+    /// Flattens rules, each of which is a prefix, its length in bits, and what to do. The longest prefix decides.
     pub fn new(rules: impl IntoIterator<Item = (Ip, u8, Rule)>) -> Self {
-        let range = |(prefix, bits, rule): (Ip, u8, Rule)| {
-            let rest = u128::MAX.checked_shr(bits.into()).unwrap_or(0);
-            (prefix.to_bits() & !rest, prefix.to_bits() | rest, rule)
-        };
-        let mut ranges: Vec<_> = rules.into_iter().map(range).collect();
-        ranges.sort_by_key(|&(first, last, _)| (first, !last));
+        let mut ranges = Vec::new();
+        for (prefix, bits, rule) in rules {
+            let host_bits = u128::MAX.checked_shr(bits.into()).unwrap_or(0);
+            ranges.push(RuleRange { first: prefix.to_bits() & !host_bits, last: prefix.to_bits() | host_bits, rule });
+        }
+        // Of two ranges that start together, the outer one comes first.
+        ranges.sort_by_key(|range| (range.first, Reverse(range.last)));
 
         // Prefixes nest or are apart, so those that cover the current address are a stack.
-        let (mut starts, mut covering) = (Vec::new(), Vec::<(u128, Rule)>::new());
+        let mut covering: Vec<RuleRange> = Vec::new();
+        let mut starts = Vec::new();
         for next in ranges.into_iter().map(Some).chain([None]) {
-            while let Some((last, _)) = covering.pop_if(|(last, _)| next.is_none_or(|(first, ..)| *last < first)) {
-                let outer = covering.last().map_or(Rule::Metered, |&(_, rule)| rule);
-                starts.extend(last.checked_add(1).map(|after| (after, outer)));
+            while let Some(ended) = covering.pop_if(|open| next.is_none_or(|next| open.last < next.first)) {
+                if let Some(after) = ended.last.checked_add(1) {
+                    starts.push((after, covering.last().map_or(Rule::Metered, |outer| outer.rule)));
+                }
             }
-            if let Some((first, last, rule)) = next {
-                starts.push((first, rule));
-                covering.push((last, rule));
+            if let Some(next) = next {
+                starts.push((next.first, next.rule));
+                covering.push(next);
             }
         }
         Self { starts }

@@ -12,7 +12,7 @@ use shm_ring::{Segment, Signal};
 pub struct Waker {
     signal: Signal,
     bell: Signal,
-    /// The node needs a copy.
+    /// The eventfd on which a node that polls waits. It gets a copy when it attaches.
     pub eventfd: Arc<OwnedFd>,
 }
 
@@ -23,10 +23,13 @@ impl Waker {
         Ok(Self { signal: at(lane::NODE_SIGNAL)?, bell: at(lane::NODE_BELL)?, eventfd })
     }
 
-    /// Makes a system call if the node is asleep.
+    /// Wakes the node. That takes a system call only if the node is asleep.
     #[inline]
     pub fn notify(&self) {
         self.signal.notify();
-        self.bell.notify_with(|| _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes()));
+        self.bell.notify_with(|| {
+            // A write fails only if the count is about to overflow, and then the node is woken anyway.
+            _ = rustix::io::write(&self.eventfd, &1_u64.to_ne_bytes());
+        });
     }
 }

@@ -16,8 +16,8 @@ use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span};
 use net64_engine::{
-    Counters, DropReason, Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy,
-    PoolPolicy, Route, Routes, Shared, Sizes, VouchBudget, Wake, Words, session_file_words,
+    Counters, DropReason, Egress, Engine, Ethernet, ExternalMemory, FreeBuffers, Ingress, LaneConfig, Lanes, Layout,
+    Nanos, NodeSlot, Policy, PoolPolicy, Route, Routes, Sizes, VouchBudget, Wake, Words, session_file_words,
 };
 pub use node::{Event, Node};
 pub use packets::{Client, PORT, ROUTER_MAC, Reply, seal};
@@ -95,7 +95,7 @@ impl Router {
         let layout = Layout::new(settings.sizes).unwrap();
         let register: &[AtomicU64] =
             Box::leak(bytemuck::zeroed_slice_box(session_file_words(&layout, &settings.policy)));
-        let shared = Shared { guard: settings.guard, register: Some(Box::new(register)) };
+        let shared = ExternalMemory { guard: settings.guard, session_file: Some(Box::new(register)) };
         let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, shared).unwrap()));
         let memory = Memory::from_words(vec![0; layout.frame_memory_bytes() as usize / 8].leak());
         let new_loop = |index| Loop {
@@ -139,7 +139,7 @@ impl Router {
         };
         let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &lane_config)).unwrap();
         let lanes = Lanes::new(&segment, layout, &lane_config).unwrap();
-        for ((each, inbox), outbox) in self.loops.iter_mut().zip(lanes.inboxes).zip(lanes.outboxes) {
+        for ((each, inbox), outbox) in self.loops.iter_mut().zip(lanes.ingress).zip(lanes.egress) {
             each.ingress.attach(inbox);
             each.egress.attach(outbox);
         }
@@ -155,7 +155,7 @@ impl Router {
         self.loops.iter_mut().for_each(|each| each.ingress.end_sessions(slot, each.now));
         for each in &mut self.loops {
             each.complete_all();
-            assert!(!each.egress.is_on_wire(slot) && !each.ingress.has_business(slot));
+            assert!(!each.egress.has_in_flight(slot) && !each.ingress.has_in_transit(slot));
             assert!(each.egress.detach(slot).is_some() && each.ingress.detach(slot).is_some());
         }
     }
@@ -217,7 +217,7 @@ impl Router {
     pub fn counters(&mut self) -> Counters {
         let mut sum = Counters::default();
         for each in &mut self.loops {
-            sum.add(&each.ingress.counters);
+            sum.add(each.ingress.counters());
             sum.add(each.egress.counters());
         }
         sum
@@ -237,12 +237,12 @@ impl Router {
 
     /// Checks that the loops have every place in hand, once each.
     #[track_caller]
-    pub fn assert_all_places_are_free(&mut self) {
+    pub fn assert_all_buffers_are_free(&mut self) {
         // The first turn gives spare places away, and the second picks them up.
         self.turn();
         self.turn();
-        let mut places: Vec<u32> = self.loops.iter_mut().flat_map(Loop::free_places).collect();
-        let all = self.engine.layout().receive_places() as usize;
+        let mut places: Vec<u32> = self.loops.iter_mut().flat_map(Loop::free_buffers).collect();
+        let all = self.engine.layout().receive_buffers() as usize;
         assert_eq!(places.len(), all, "free places");
         places.sort_unstable();
         places.dedup();
@@ -253,7 +253,7 @@ impl Router {
 impl Loop {
     /// Hands the engine a frame as AF_XDP would. Nodes see nothing of it until the next turn.
     pub fn receive_frame(&mut self, frame: &[u8]) -> Span {
-        let place = self.ingress.free_places().0.pop().expect("a free frame");
+        let place = self.ingress.free_buffers().frames.pop().expect("a free frame");
         let span = self.fill(place, frame);
         self.ingress.receive_frames(&[span], self.now);
         span
@@ -270,7 +270,7 @@ impl Loop {
     /// Hands the engine a datagram as a socket would, in a large buffer if it needs one.
     pub fn receive_datagram(&mut self, flow: Flow, scope: u32, payload: &[u8]) {
         let len = payload.len() as u32;
-        let (frames, large_buffers) = self.ingress.free_places();
+        let FreeBuffers { frames, large: large_buffers } = self.ingress.free_buffers();
         let place = if SOCKET_HEADROOM + len <= FRAME_BYTES { frames.pop() } else { large_buffers.pop() };
         let offset = place.expect("a free place") + SOCKET_HEADROOM;
         self.memory.write_bytes(offset, payload).unwrap();
@@ -303,8 +303,8 @@ impl Loop {
         self.egress.report_completed();
     }
 
-    pub fn free_places(&mut self) -> Vec<u32> {
-        let (frames, large_buffers) = self.ingress.free_places();
+    pub fn free_buffers(&mut self) -> Vec<u32> {
+        let FreeBuffers { frames, large: large_buffers } = self.ingress.free_buffers();
         [&frames[..], &large_buffers[..]].concat()
     }
 }

@@ -30,7 +30,7 @@ fn is_judged(row: Row) -> bool {
 
 /// A step takes tens of microseconds, so a row without a target gets a short batch, which shares a turn's work less.
 fn as_stepped(row: Row) -> Row {
-    if is_judged(row) { row } else { Row { batch: row.batch.min(32), ..row } }
+    if is_judged(row) || !row.shortcuts { row } else { Row { batch: row.batch.min(32), ..row } }
 }
 
 fn chosen(filter: &str) -> impl Iterator<Item = Row> {

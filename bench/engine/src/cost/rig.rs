@@ -40,6 +40,9 @@ impl<'a> Rig<'a> {
                 let (mut router, mut node) = Router::with_node(host, clients)?;
                 let state = (row.reply_bytes != row.request_bytes).then(|| (0..row.reply_bytes).map(|n| n as u8));
                 node.state = state.map(Vec::from_iter);
+                if !row.shortcuts {
+                    router.disable_shortcuts();
+                }
                 router.connect_all(|_| node.accept())?;
                 Running::Net64(router, node)
             }

@@ -33,6 +33,8 @@ pub struct Row {
     /// Packets in a turn.
     pub batch: usize,
     pub caches: Caches,
+    /// Whether the engine takes its shortcuts for the usual packet, as it always does in a router.
+    pub shortcuts: bool,
 }
 
 /// What the other rows differ from. Its batch is what a busy receive loop takes from a queue.
@@ -45,17 +47,22 @@ pub const PLAIN: Row = Row {
     reply_bytes: 64,
     batch: 256,
     caches: Caches::Warm,
+    shortcuts: true,
 };
 
 pub const SWAP: Row = Row { name: "only swapping headers", server: Server::Swap, ..PLAIN };
+
+/// Shows what the engine's shortcuts save.
+pub const NO_SHORTCUTS: Row = Row { name: "64 bytes, no shortcuts", shortcuts: false, ..PLAIN };
 
 pub const CROWD: Row = Row { name: "64 bytes, 100,000 sessions", sessions: 100_000, ..PLAIN };
 
 const WORLD: Row = Row { name: "64 in, 400 out, 2,000 sessions", sessions: 2000, reply_bytes: 400, ..PLAIN };
 
-pub const ALL: [Row; 11] = [
+pub const ALL: [Row; 12] = [
     SWAP,
     PLAIN,
+    NO_SHORTCUTS,
     CROWD,
     Row { name: "400 bytes", request_bytes: 400, reply_bytes: 400, ..PLAIN },
     Row { name: "1,200 bytes", request_bytes: 1200, reply_bytes: 1200, ..PLAIN },

@@ -6,8 +6,8 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Route, Routes, Shared,
-    Sizes, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Route,
+    Routes, Sizes, Wake,
 };
 use net64_node::Node;
 use net64_userspace::xdp::RING_ENTRIES;
@@ -46,7 +46,7 @@ impl Host {
             ..Policy::default()
         };
         let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
-        Ok(Self { umem, engine: Engine::new(layout, policy, Shared::default())? })
+        Ok(Self { umem, engine: Engine::new(layout, policy, ExternalMemory::default())? })
     }
 
     pub fn umem(&self) -> &Umem {
@@ -75,7 +75,7 @@ impl<'a> Router<'a> {
         let pool = PoolPolicy { stale_after: None, ..PoolPolicy::default() };
         let lane_config = LaneConfig { pool, ..LaneConfig::new(Address::node(0, 0, 1), PORT) };
         let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &lane_config))?;
-        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, layout, &lane_config)?;
+        let Lanes { ingress: inboxes, egress: outboxes, waker, welcome } = Lanes::new(&segment, layout, &lane_config)?;
         inboxes.into_iter().for_each(|inbox| ingress.attach(inbox));
         outboxes.into_iter().for_each(|outbox| egress.attach(outbox));
         let (send_area, doorbell) = (host.umem.lease_send_area(0)?, eventfd(0, EventfdFlags::CLOEXEC)?);
@@ -95,12 +95,18 @@ impl<'a> Router<'a> {
         Ok((router, Responder::new(attaching.join().map_err(|_| anyhow!("attaching panicked"))??)))
     }
 
+    /// Sends every packet and reply the engine's general way.
+    pub fn disable_shortcuts(&mut self) {
+        self.ingress.disable_shortcuts();
+        self.egress.disable_shortcuts();
+    }
+
     /// Has every client send a packet, in batches. After each, `node` must have accepted their sessions.
     pub fn connect_all(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
         const BATCH: usize = 200;
         let count = self.nic.clients.count();
         for first in (0..count).step_by(BATCH) {
-            self.nic.receive_from(self.ingress.free_places().0, first..count.min(first + BATCH))?;
+            self.nic.receive_from(self.ingress.free_buffers().frames, first..count.min(first + BATCH))?;
             self.receive();
             node(self.nic.received.len())?;
             self.send();
@@ -112,7 +118,7 @@ impl<'a> Router<'a> {
 
     /// The NIC's work: packets from clients drawn at random land in free frames.
     pub fn arrive(&mut self, packets: usize) -> Result<()> {
-        self.nic.receive_any(self.ingress.free_places().0, packets)
+        self.nic.receive_any(self.ingress.free_buffers().frames, packets)
     }
 
     /// A turn of the receive loop.

@@ -1,25 +1,31 @@
 //! Frames for the payloads that a node has written once for several sessions.
 //!
-//! AF_XDP sends a packet from one run of bytes, so each destination needs the payload behind headers of its own.
+//! AF_XDP sends a packet from one run of bytes, so each destination needs a copy of the payload behind its own headers.
 
 use std::collections::VecDeque;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, Span};
 
-use super::on_wire::OnWire;
+use super::in_flight::InFlight;
 use crate::layout::COPY_FRAMES;
 use crate::wire::SEND_HEADROOM;
 
-/// The frames are used in turn, and counted from zero.
+/// The frames are used in turn, and their uses are counted from zero. Always `freed <= submitted <= used`.
 pub(super) struct Copies {
     first_frame: u32,
     freed: u64,
-    /// Those up to here are in `batches`.
     submitted: u64,
     used: u64,
-    /// For each batch that used any: the [position](OnWire) after it, and the count of frames by then.
-    batches: VecDeque<(u64, u64)>,
+    /// The batches in flight that used any of these frames, oldest first. It never grows.
+    batches: VecDeque<Batch>,
+}
+
+struct Batch {
+    /// The [position](InFlight) after the batch's last packet.
+    end_position: u64,
+    /// How many frames had been used by the end of the batch.
+    used: u64,
 }
 
 impl Copies {
@@ -32,31 +38,37 @@ impl Copies {
         COPY_FRAMES as usize - (self.used - self.freed) as usize
     }
 
-    /// Has `wrap` make a packet of a copy of the payload. There must be room.
-    pub(super) fn wrap(
-        &mut self,
-        memory: Memory<'_>,
-        payload: Span,
-        wrap: impl FnOnce(Span) -> Option<Span>,
-    ) -> Option<Span> {
+    /// Copies a payload to the next frame, for which there must be room. Returns `None` if it does not fit a frame.
+    ///
+    /// The next copy goes to the same frame unless this one is [kept](Self::keep).
+    pub(super) fn copy(&self, memory: Memory<'_>, payload: Span) -> Option<Span> {
+        if SEND_HEADROOM + payload.len > FRAME_BYTES {
+            return None;
+        }
         let offset = self.first_frame + (self.used % u64::from(COPY_FRAMES)) as u32 * FRAME_BYTES + SEND_HEADROOM;
-        (SEND_HEADROOM + payload.len <= FRAME_BYTES).then(|| memory.copy(payload.offset, offset, payload.len))??;
-        wrap(Span { offset, ..payload }).inspect(|_| self.used += 1)
+        memory.copy(payload.offset, offset, payload.len)?;
+        Some(Span { offset, ..payload })
     }
 
-    /// Notes that the copies so far are among the packets before this position.
+    /// Keeps the last copy until its packet has been sent.
+    pub(super) fn keep(&mut self) {
+        self.used += 1;
+    }
+
+    /// Notes that all copies so far are among the packets before this position.
     #[inline]
-    pub(super) fn submit(&mut self, position: u64) {
+    pub(super) fn submit(&mut self, end_position: u64) {
         if self.submitted != self.used {
             self.submitted = self.used;
-            self.batches.push_back((position, self.used));
+            self.batches.push_back(Batch { end_position, used: self.used });
         }
     }
 
+    /// Frees the frames of the batches that are no longer in flight.
     #[inline]
-    pub(super) fn reclaim(&mut self, on_wire: &OnWire) {
-        while let Some((_, used)) = self.batches.pop_front_if(|(position, _)| !on_wire.has_any_before(*position)) {
-            self.freed = used;
+    pub(super) fn reclaim(&mut self, in_flight: &InFlight) {
+        while let Some(batch) = self.batches.pop_front_if(|batch| !in_flight.may_have_any_before(batch.end_position)) {
+            self.freed = batch.used;
         }
     }
 }

@@ -4,130 +4,233 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, MAX_PAYLOAD, Span};
+use net64_abi::packet::{Datagram, Span, Written};
 use net64_abi::record::SendRecord;
 use shm_ring::{Consumer, Signal};
 
-use super::BATCH;
-use super::on_wire::OnWire;
-use crate::lanes::SharedCount;
-use crate::wire::SEND_HEADROOM;
-use crate::{LaneConfig, Layout, Nanos, NodeSlot, VouchBudget};
+use super::in_flight::InFlight;
+use super::transmit::Transmit;
+use crate::lane_config::LaneConfig;
+use crate::layout::{Layout, NodeSlot};
+use crate::shared_words::{Corrupt, LaneWord};
+use crate::time::Nanos;
+use crate::vouch_budget::VouchBudget;
 
-/// One loop's lane from a node. Entries are numbered from zero in the order in which they are taken.
+/// The most entries taken from one node in a turn. More would let a busy node delay the others; fewer would make more
+/// system calls.
+pub(super) const BATCH: usize = 256;
+
+/// The parts of a node's segment that make up one outbox.
+pub(crate) struct OutboxParts {
+    pub(crate) ring: Consumer,
+    /// The router's count of the entries whose bytes the node may use again.
+    pub(crate) completed: LaneWord,
+    pub(crate) doorbell: Signal,
+    /// The count of barriers passed, which the lane's receive loop reads.
+    pub(crate) barriers_passed: Arc<AtomicU64>,
+}
+
+/// A TX worker's end of one lane. Entries are numbered from zero in the order in which they are taken.
 pub struct OutboxReader {
-    pub(super) node: NodeSlot,
-    pub(super) ring: Consumer,
-    pub(super) capacity: usize,
-    pub(super) doorbell: Signal,
-    /// False once the node has left or its lane was found corrupt.
-    pub(super) open: bool,
-    /// The node's send area.
-    area: Span,
-    /// The bytes a second of its port's budget.
-    pub(super) vouch_rate: u32,
+    node: NodeSlot,
+    shared: OutboxParts,
+    capacity: usize,
+    /// False once the node has left, or its lane was found corrupt.
+    is_open: bool,
+    send_area: Span,
     vouch_budget: Arc<VouchBudget>,
-    completed_for_node: SharedCount,
-    completed: u64,
-    /// The number of the next entry.
-    pub(super) taken: u64,
+    vouch_bytes_per_second: u32,
 
-    /// The [position](OnWire) after its last packet for AF_XDP, and a number that none of those still there is below.
-    pub(super) wire_end: u64,
-    pub(super) first_on_wire: u64,
-    /// Datagrams for which a kernel socket has had no room yet, and a number that none of theirs is below. While there
-    /// are any the ring is not read, so the node feels the back-pressure.
-    pub(super) unsent: Vec<Datagram>,
-    pub(super) first_unsent: u64,
-    /// The barriers taken since the lane's loop was last told, and its count of them.
-    pub(super) new_barriers: u64,
-    barriers: Arc<AtomicU64>,
+    /// The number of the next entry, and of the first entry of the last batch.
+    next_entry: u64,
+    batch_start: u64,
+    /// How many entries the node has been told are finished with.
+    completed: u64,
+    /// The [position](InFlight) after the node's last packet for AF_XDP.
+    in_flight_end: u64,
+    /// None of the node's packets that are in flight came from an entry before this one.
+    first_in_flight: u64,
+    /// The datagrams of the last batch for which a kernel socket has had no room yet. While there are any the ring is not
+    /// read, so the node feels the back-pressure.
+    unsent: Vec<Datagram>,
+    /// The barriers that have been taken and not yet passed.
+    waiting_barriers: u64,
 }
 
 impl OutboxReader {
-    pub(crate) fn new(
-        layout: &Layout,
-        lane_config: &LaneConfig,
-        ring: Consumer,
-        completed_for_node: SharedCount,
-        doorbell: Signal,
-        barriers: Arc<AtomicU64>,
-    ) -> Self {
+    pub(crate) fn new(layout: &Layout, config: &LaneConfig, shared: OutboxParts) -> Self {
         Self {
-            node: lane_config.slot(),
-            ring,
+            node: config.slot(),
+            shared,
             capacity: layout.outbox_entries() as usize,
-            doorbell,
-            open: true,
-            area: Span { offset: layout.send_area(lane_config.slot()), len: layout.send_bytes },
-            vouch_rate: lane_config.pool.vouch_budget,
-            vouch_budget: lane_config.vouch_budget.clone(),
-            completed_for_node,
+            is_open: true,
+            send_area: layout.send_span(config.slot()),
+            vouch_budget: config.vouch_budget.clone(),
+            vouch_bytes_per_second: config.pool.vouch_budget,
+            next_entry: 0,
+            batch_start: 0,
             completed: 0,
-            taken: 0,
-            wire_end: 0,
-            first_on_wire: 0,
+            in_flight_end: 0,
+            first_in_flight: 0,
             unsent: Vec::with_capacity(BATCH),
-            first_unsent: 0,
-            new_barriers: 0,
-            barriers,
+            waiting_barriers: 0,
         }
     }
 
-    /// The node's send area, which its entries and records are relative to.
     #[inline]
-    pub(super) fn area<'a>(&self, memory: Memory<'a>) -> Option<Memory<'a>> {
-        memory.slice(self.area.offset, self.area.len)
+    pub(super) fn node(&self) -> NodeSlot {
+        self.node
     }
 
     #[inline]
-    pub(super) fn area_offset(&self) -> u32 {
-        self.area.offset
+    pub(super) fn is_open(&self) -> bool {
+        self.is_open
     }
 
-    /// Where a record's payload is, provided that it and its headroom lie in this node's own area.
+    /// Where the node's send area is. Its entries and records are relative to that.
     #[inline]
-    pub(super) fn payload_of(&self, record: &SendRecord) -> Option<Span> {
-        let inside = (record.payload >= SEND_HEADROOM || record.kind == SendRecord::SHARE)
-            && record.len <= MAX_PAYLOAD
-            && u64::from(record.payload) + u64::from(record.len) <= self.area.len.into();
-        inside.then(|| Span { offset: self.area.offset + record.payload, len: record.len.into() })
+    pub(super) fn send_area(&self) -> Span {
+        self.send_area
     }
 
-    /// Charges its port for a reply that the node vouches for, if the budget covers it.
-    pub(super) fn vouch(&self, len: u32, now: Nanos) -> bool {
-        self.vouch_budget.charge(len, self.vouch_rate, now)
+    /// Whether a batch can be taken.
+    #[inline]
+    pub(super) fn has_entries(&self) -> bool {
+        self.unsent.is_empty() && !self.shared.ring.is_empty()
     }
 
-    /// Counts the new barriers if all before them has gone to the kernel. Returns whether there were any.
+    #[inline]
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty()
+    }
+
+    /// How many entries have yet to go to the kernel.
+    pub(super) fn backlog(&self) -> usize {
+        self.shared.ring.len() + self.unsent.len()
+    }
+
+    pub(super) fn arm_doorbell(&self) {
+        self.shared.doorbell.arm();
+    }
+
+    /// Takes as many entries as fit. [`end_batch`](Self::end_batch) must follow.
+    #[inline]
+    pub(super) fn take_batch<'e>(&mut self, entries: &'e mut [u32]) -> Result<&'e [u32], Corrupt> {
+        let count = self.shared.ring.pop_batch(entries).map_err(|_| Corrupt)?;
+        Ok(&entries[..count])
+    }
+
+    /// Notes that `served` entries of the batch were served, and puts the frames that they made in flight.
+    ///
+    /// Returns the position after the node's last frame.
+    #[inline]
+    pub(super) fn end_batch(&mut self, served: usize, frames: &[Span], in_flight: &mut InFlight) -> u64 {
+        self.batch_start = self.next_entry;
+        self.next_entry += served as u64;
+        if !frames.is_empty() {
+            if !in_flight.may_have_any_before(self.in_flight_end) {
+                self.first_in_flight = self.batch_start;
+            }
+            self.in_flight_end = in_flight.add(self.node, self.batch_start, frames);
+        }
+        self.in_flight_end
+    }
+
+    /// Queues a datagram of this batch for a kernel socket.
+    pub(super) fn queue_datagram(&mut self, datagram: Datagram) {
+        self.unsent.push(datagram);
+    }
+
+    /// Offers the queued datagrams to the kernel, and keeps those for which it has no room.
+    pub(super) fn write_unsent(&mut self, transmit: &mut impl Transmit) -> Written {
+        let written = transmit.write(self.node, &self.unsent);
+        self.unsent.drain(..written.sent + written.failed);
+        written
+    }
+
+    /// Charges the port's budget for a reply that the node vouches for, and returns whether it had enough left.
+    pub(super) fn vouch(&self, payload_len: u32, now: Nanos) -> bool {
+        self.vouch_budget.charge(payload_len, self.vouch_bytes_per_second, now)
+    }
+
+    pub(super) fn set_vouch_budget(&mut self, bytes_per_second: u32) {
+        self.vouch_bytes_per_second = bytes_per_second;
+    }
+
+    pub(super) fn add_barrier(&mut self) {
+        self.waiting_barriers += 1;
+    }
+
+    /// Passes the waiting barriers, if all before them has gone to the kernel. Returns whether it passed any.
     #[inline]
     pub(super) fn pass_barriers(&mut self) -> bool {
-        let passes = self.new_barriers > 0 && self.unsent.is_empty();
-        if passes {
-            self.barriers.fetch_add(std::mem::take(&mut self.new_barriers), Ordering::Release);
+        if self.waiting_barriers == 0 || self.has_unsent() {
+            return false;
         }
-        passes
+        self.shared.barriers_passed.fetch_add(self.waiting_barriers, Ordering::Release);
+        self.waiting_barriers = 0;
+        true
+    }
+
+    /// Notes that no packet from an entry before this one is still in flight.
+    #[inline]
+    pub(super) fn note_sent_before(&mut self, entry: u64) {
+        self.first_in_flight = self.first_in_flight.max(entry);
+    }
+
+    /// Whether the NIC may still read from the node's send area.
+    pub(super) fn has_in_flight(&self, in_flight: &InFlight) -> bool {
+        in_flight.has_any_before(self.in_flight_end)
     }
 
     /// Tells the node how many entries are finished with, so that it can use their bytes again.
     #[inline]
-    pub(super) fn report_completed(&mut self, on_wire: &OnWire) {
-        let mut completed = self.taken;
-        if on_wire.has_any_before(self.wire_end) {
-            completed = self.first_on_wire;
+    pub(super) fn report_completed(&mut self, in_flight: &InFlight) {
+        let mut completed = self.next_entry;
+        if in_flight.may_have_any_before(self.in_flight_end) {
+            completed = self.first_in_flight;
         }
-        if !self.unsent.is_empty() {
-            completed = completed.min(self.first_unsent);
+        if self.has_unsent() {
+            completed = completed.min(self.batch_start);
         }
         if completed > self.completed {
             self.completed = completed;
-            self.completed_for_node.store(completed);
+            self.shared.completed.store(completed);
         }
+    }
+
+    /// Stops reading a ring that is corrupt.
+    pub(super) fn close(&mut self) {
+        self.is_open = false;
+    }
+
+    /// Stops reading the ring of a node that is leaving. Returns how many of its replies are thus dropped.
+    pub(super) fn withdraw(&mut self, memory: Memory<'_>) -> usize {
+        let mut dropped = self.unsent.len();
+        self.unsent.clear();
+        if self.is_open
+            && let Some(area) = memory.slice(self.send_area.offset, self.send_area.len)
+        {
+            let is_send = |entry: &&u32| read_record(area, **entry).is_some_and(|record| is_send(&record));
+            let mut entries = [0; BATCH];
+            // The node may still be pushing, so this stops after a ring's worth.
+            for _ in 0..self.capacity.div_ceil(BATCH) {
+                dropped += self.take_batch(&mut entries).unwrap_or_default().iter().filter(is_send).count();
+            }
+        }
+        self.close();
+        dropped
     }
 }
 
+/// Whether a record asks for a datagram to be sent.
+#[inline(always)]
+pub(super) fn is_send(record: &SendRecord) -> bool {
+    matches!(record.kind, SendRecord::SEND | SendRecord::VOUCH | SendRecord::SHARE)
+}
+
 /// Copies out the record that an entry points at. The node may be changing it, so it is read exactly once.
-#[inline]
+#[inline(always)]
 pub(super) fn read_record(area: Memory<'_>, entry: u32) -> Option<SendRecord> {
     area.read_once(entry).map(bytemuck::cast)
 }

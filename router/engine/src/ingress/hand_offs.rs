@@ -1,4 +1,4 @@
-//! Passing a live session from one node to another.
+//! Passing a live session from one node, the *giver*, to another, the *taker*.
 //!
 //! ```text
 //! giver                       loop                                    taker
@@ -9,85 +9,58 @@
 //!   HANDED_OFF or STAYED <--  the held packets go to whoever has it
 //! ```
 //!
-//! The held packets use the giver's quota. The frames for the last words to both nodes are put by beforehand, so a hand-off
-//! can end at any moment.
+//! The held packets count against the giver's quota. The buffers in which the two nodes learn the outcome are reserved
+//! beforehand, so a hand-off can end at any moment.
 
+use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, MessageHeader};
 
-use super::chain::Chain;
-use super::commands::Wait;
-use super::inbox::Corrupt;
-use super::mail::{RECORD_AT, is_large};
-use super::{Ingress, record_of};
-use crate::policy::is_over;
+use super::command_reader::{Attempt, Request};
+use super::frame_pool::{BufferSize, Claimed};
+use super::messages::{Messages, size_with_header, write_with_header};
+use super::nodes::{Reservation, ReservationQueue};
+use super::tables::Tables;
+use crate::counters::DropReason;
+use crate::layout::{Layout, NodeSlot};
 use crate::sessions::State;
-use crate::wire::Packet;
-use crate::{DropReason, Layout, Nanos, NodeSlot};
+use crate::shared_words::Corrupt;
+use crate::time::{Nanos, has_timed_out};
+
+/// How a hand-off ends.
+#[derive(Clone, Copy, PartialEq)]
+enum Outcome {
+    Taken,
+    /// The session was not handed off. This is the reason that the giver's [`EventRecord::STAYED`] gives.
+    Stayed(u16),
+}
+
+/// The session has closed, so it is neither the giver's nor the taker's.
+const GONE: Outcome = Outcome::Stayed(EventRecord::GONE);
+
+enum Step {
+    /// The giver has been told to send the session's state.
+    Fenced,
+    /// The offer waits for room in the taker's inbox.
+    Queued,
+    /// The taker has the offer, and may send to the session. If the offer is recalled, it is told in this buffer.
+    Offered { recall: Reservation },
+}
 
 struct HandOff {
-    /// An event of the session, of which the others are made. Its entry may have gone to another by then.
+    /// The record that all events of this hand-off are made from. The session's entry may be another's by then.
     event: EventRecord,
     giver: NodeSlot,
-    taker: Address,
-    /// Whom the giver's records name: the taker, or the node on another host that it stands in for.
-    named: u64,
+    taker: NodeSlot,
+    /// The header of the giver's events. It names the taker, or the node on another host that the taker stands in for.
+    header: MessageHeader,
     step: Step,
-    /// When this step began.
-    since: Nanos,
-    number: u64,
-    held: Chain,
-    /// Where the giver will be told of the outcome.
-    outcome: u32,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Step {
-    Fenced,
-    /// The offer waits for room.
-    Posted,
-    /// The taker has the offer, and may send. If it is recalled, it is told in this record.
-    Offered {
-        recall: u32,
-    },
-}
-
-/// One loop's hand-offs that are under way.
-pub(super) struct HandOffs {
-    /// It never grows.
-    all: Vec<HandOff>,
-    /// By session index: the position in `all` of the last there.
-    positions: Box<[u16]>,
-    next_number: u64,
-}
-
-impl HandOffs {
-    pub(super) fn new(layout: &Layout) -> Self {
-        let all = Vec::with_capacity(usize::from(layout.max_nodes) * layout.lane_hand_offs() as usize);
-        Self { all, positions: bytemuck::zeroed_slice_box(layout.session_indices() as usize), next_number: 0 }
-    }
-
-    fn position(&self, session: Address) -> Option<usize> {
-        let position = usize::from(*self.positions.get(session.index() as usize)?);
-        (self.all.get(position)?.event.session == session.to_bits()).then_some(position)
-    }
-
-    fn insert(&mut self, hand_off: HandOff) {
-        self.positions[hand_off.session().index() as usize] = self.all.len() as u16;
-        self.all.push(hand_off);
-    }
-
-    fn remove(&mut self, position: usize) -> HandOff {
-        let removed = self.all.swap_remove(position);
-        if let Some(moved) = self.all.get(position) {
-            // Unless its session has closed, and the index has a later hand-off.
-            let noted = &mut self.positions[moved.session().index() as usize];
-            *noted = if usize::from(*noted) == self.all.len() { position as u16 } else { *noted };
-        }
-        removed
-    }
+    step_began: Nanos,
+    held_packets: ReservationQueue,
+    /// The buffer in which the giver will be told of the outcome.
+    outcome: Reservation,
 }
 
 impl HandOff {
@@ -95,231 +68,359 @@ impl HandOff {
         Address::from_bits(self.event.session)
     }
 
-    fn taker_slot(&self) -> NodeSlot {
-        self.taker.index() as NodeSlot
+    fn is_offered(&self) -> bool {
+        matches!(self.step, Step::Offered { .. })
+    }
+
+    /// Gives the session to the taker or back to the giver, tells them, and lets the held packets go.
+    fn end(mut self, tables: &mut Tables<'_>, mut outcome: Outcome, now: Nanos) {
+        let address = self.session();
+        let owner = if outcome == Outcome::Taken { self.taker } else { self.giver };
+
+        if let Step::Offered { recall } = self.step {
+            let has_answered = matches!(outcome, Outcome::Taken | Outcome::Stayed(EventRecord::REFUSED));
+            if has_answered {
+                tables.cancel(recall);
+            } else {
+                let kind = EventRecord::CLOSED;
+                let event = EventRecord { kind, detail: EventRecord::RECALLED, arrived: now, ..self.event };
+                tables.pool.write(recall.buffer().record(), event);
+                tables.lend_reserved(recall);
+            }
+            // A giver that has left had its sessions dealt with while this one counted as the taker's.
+            if outcome != Outcome::Taken && tables.nodes.serving(self.giver).is_none() {
+                outcome = GONE;
+            }
+        }
+
+        let sessions = tables.sessions;
+        let is_open = outcome != GONE
+            && sessions.find(address).is_some_and(|session| sessions.assign(session, owner, State::Accepted));
+        if !is_open {
+            tables.flows.close_silently(address);
+            if outcome != Outcome::Taken {
+                outcome = GONE;
+            }
+        }
+
+        let (kind, detail) = match outcome {
+            Outcome::Taken => (EventRecord::HANDED_OFF, 0),
+            Outcome::Stayed(reason) => (EventRecord::STAYED, reason),
+        };
+        let event = EventRecord { kind, detail, arrived: now, ..self.event };
+        tell_giver(tables, self.outcome, event, self.header);
+
+        while let Some(packet) = self.held_packets.pop_front(&tables.pool) {
+            let buffer = tables.nodes.release(packet);
+            match tables.nodes.inbox(owner) {
+                Ok(inbox) if is_open => match inbox.room(buffer.size()) {
+                    Ok(room) => room.lend_packet(buffer),
+                    Err(reason) => tables.discard(buffer, reason),
+                },
+                _ => tables.discard(buffer, DropReason::SessionClosed),
+            }
+        }
     }
 }
 
-/// The taker has taken it, or else why not, as the detail of a [`EventRecord::STAYED`].
-type Outcome = Result<(), u16>;
+fn tell_giver(tables: &mut Tables<'_>, reservation: Reservation, event: EventRecord, header: MessageHeader) {
+    write_with_header(&tables.pool, reservation.buffer(), event, header, Span::default());
+    tables.lend_reserved(reservation);
+}
 
-impl Ingress<'_> {
-    pub(super) fn fence(&mut self, node: NodeSlot, command: &Command, now: Nanos) -> Result<Result<(), Wait>, Corrupt> {
-        let (session, taker) = (Address::from_bits(command.session), Address::from_bits(command.node));
-        let (sessions, most, frames) =
-            (self.sessions, self.engine.layout.lane_hand_offs(), self.stock.frames.free.len());
-        let giver = self.inbox(node).filter(|inbox| inbox.hand_offs < most).ok_or(Corrupt)?;
-        if giver.is_leaving {
-            return Ok(Ok(()));
+/// One loop's hand-offs that are under way.
+pub(super) struct HandOffs {
+    /// It never grows.
+    active: Vec<HandOff>,
+    /// By session index: the position in `active` of the last hand-off that began there.
+    positions: Box<[u16]>,
+    /// By node slot: how many of `active` have that node as their giver.
+    begun_by: Box<[u32]>,
+    max_for_each_giver: u32,
+    last_number: u64,
+}
+
+impl HandOffs {
+    pub(super) fn new(layout: &Layout) -> Self {
+        Self {
+            active: Vec::with_capacity(usize::from(layout.max_nodes) * layout.lane_hand_offs() as usize),
+            positions: bytemuck::zeroed_slice_box(layout.session_indices() as usize),
+            begun_by: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
+            max_for_each_giver: layout.lane_hand_offs(),
+            last_number: 0,
         }
-        if !giver.has_room_for(2, false) || frames < 2 {
-            return Ok(Err(Wait));
+    }
+
+    /// Begins a hand-off: holds the session's packets from now on, and tells the giver so.
+    pub(super) fn fence(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) -> Result<Attempt, Corrupt> {
+        let giver = request.node;
+        if self.begun_by[usize::from(giver)] >= self.max_for_each_giver {
+            return Err(Corrupt);
         }
-        giver.withhold(false);
-        giver.hand_offs += 1;
-        let port = giver.port;
-        let [outcome, fence] = [(); 2].map(|()| self.stock.take(false).unwrap_or_default() + RECORD_AT);
-        let mut event = EventRecord { session: command.session, arrived: now, ..bytemuck::Zeroable::zeroed() };
-        let has_taker =
-            self.listed(taker).is_some_and(|inbox| inbox.port == port && (inbox.node != node || command.number != 0));
-        let refusal = match self.own_session(node, session).filter(|(_, it)| it.state() == State::Accepted) {
-            Some((entry, identity)) => {
-                event = sessions.notice(session.index(), entry, 0, now);
-                let is_held = has_taker && sessions.assign(session.index(), entry, identity, node, State::Held);
-                (!is_held).then_some(if has_taker { EventRecord::GONE } else { EventRecord::TARGET_LEFT })
-            }
-            None => Some(EventRecord::GONE),
+        if request.is_leaving {
+            return Ok(Attempt::Done);
+        }
+        let Some(outcome) = tables.reserve(giver, BufferSize::Frame) else { return Ok(Attempt::NoRoom) };
+        let Some(fenced) = tables.reserve(giver, BufferSize::Frame) else {
+            tables.cancel(outcome);
+            return Ok(Attempt::NoRoom);
         };
-        self.hand_offs.next_number += 1;
-        let (number, held) = (self.hand_offs.next_number, Chain::default());
-        let named = if command.number == 0 { command.node } else { command.number };
-        let hand_off =
-            HandOff { event, giver: node, taker, named, step: Step::Fenced, since: now, number, held, outcome };
+
+        self.last_number += 1;
+        // A command with a number names a node on another host, for which the taker stands in.
+        let named_taker = if request.command.number == 0 { request.command.node } else { request.command.number };
+        let header = MessageHeader { node: named_taker, number: self.last_number };
+        let (event, refusal) = hold_session(tables, request, now);
         if let Some(reason) = refusal {
-            self.stock.put(fence);
-            self.tell_giver(&hand_off, Err(reason), now);
-            return Ok(Ok(()));
+            tables.cancel(fenced);
+            tell_giver(tables, outcome, EventRecord { kind: EventRecord::STAYED, detail: reason, ..event }, header);
+            return Ok(Attempt::Done);
         }
-        let note = MessageHeader { node: named, number };
-        self.write_letter(fence, EventRecord { kind: EventRecord::FENCED, ..event }, note, Span::default());
-        self.inbox(node).into_iter().for_each(|inbox| inbox.lend_other(fence, false));
-        self.hand_offs.insert(hand_off);
-        Ok(Ok(()))
+
+        tell_giver(tables, fenced, EventRecord { kind: EventRecord::FENCED, ..event }, header);
+        self.insert(HandOff {
+            event,
+            giver,
+            taker: request.other_node().index() as NodeSlot,
+            header,
+            step: Step::Fenced,
+            step_began: now,
+            held_packets: ReservationQueue::default(),
+            outcome,
+        });
+        Ok(Attempt::Done)
     }
 
-    /// Keeps a packet until the hand-off ends.
-    pub(super) fn hold(&mut self, packet: &Packet, session: Address, now: Nanos) -> Result<(), DropReason> {
-        let position = self.hand_offs.position(session).ok_or(DropReason::SessionClosed)?;
-        let (giver, large) = (self.hand_offs.all[position].giver, self.stock.is_large(packet.payload.offset));
-        self.inbox(giver).filter(|inbox| inbox.has_room_for(1, large)).ok_or(DropReason::NodeFull)?.withhold(large);
-        let event = packet.key.event(session, EventRecord::PACKET, packet.payload.len as u16, now);
-        self.memory.write(record_of(packet), EventRecord { detail: EventRecord::HELD, ..event });
-        self.hand_offs.all[position].held.push(self.memory, record_of(packet), giver);
-        Ok(())
+    /// Keeps a packet of a fenced session until its hand-off ends.
+    #[inline(never)]
+    pub(super) fn hold(
+        &mut self,
+        tables: &mut Tables<'_>,
+        payload: Span,
+        record: EventRecord,
+    ) -> Result<Claimed, DropReason> {
+        let position = self.position(Address::from_bits(record.session)).ok_or(DropReason::SessionClosed)?;
+        let hand_off = &mut self.active[position];
+        let (buffer, claimed) = tables.pool.claim(payload);
+        let packet = tables.nodes.reserve(hand_off.giver, buffer).map_err(|_| DropReason::NodeFull)?;
+        tables.pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
+        hand_off.held_packets.push_back(&tables.pool, packet);
+        Ok(claimed)
     }
 
-    /// State for a hand-off that has ended meanwhile is not needed.
-    pub(super) fn offer(&mut self, node: NodeSlot, command: &Command, state: Span, now: Nanos) -> Result<(), Wait> {
-        let position = self.hand_offs.position(Address::from_bits(command.session));
-        let is_awaited = |hand_off: &HandOff| {
-            hand_off.giver == node && hand_off.taker_slot() != node && hand_off.step == Step::Fenced
-        };
-        let Some(position) = position.filter(|&position| is_awaited(&self.hand_offs.all[position])) else {
-            return Ok(());
-        };
-        let giver = self.inbox(node).filter(|inbox| inbox.can_withhold_offer(is_large(state))).ok_or(Wait)?.address;
-        let record = self.stock.take(is_large(state)).ok_or(Wait)? + RECORD_AT;
-        let hand_off = &mut self.hand_offs.all[position];
-        (hand_off.step, hand_off.since) = (Step::Posted, now);
+    /// Queues a fenced session's state for the taker. State for a hand-off that has ended meanwhile is not needed.
+    pub(super) fn offer(
+        &mut self,
+        tables: &mut Tables<'_>,
+        messages: &mut Messages,
+        request: &Request,
+        now: Nanos,
+    ) -> Attempt {
+        let Some(position) = self.position_for_giver(request) else { return Attempt::Done };
+        let hand_off = &mut self.active[position];
+        if hand_off.taker == hand_off.giver || !matches!(hand_off.step, Step::Fenced) {
+            return Attempt::Done;
+        }
+        let size = size_with_header(request.payload);
+        if !tables.nodes.inbox(hand_off.giver).is_ok_and(|giver| giver.lets_offer_wait(size)) {
+            return Attempt::NoRoom;
+        }
+        let Some(offer) = tables.reserve(hand_off.giver, size) else { return Attempt::NoRoom };
+
+        // A command with a node names a giver on another host, for which its sender stands in.
+        let named_giver = if request.command.node == 0 { request.sender.to_bits() } else { request.command.node };
+        let header = MessageHeader { node: named_giver, number: hand_off.header.number };
         let event = EventRecord { kind: EventRecord::OFFERED, arrived: now, ..hand_off.event };
-        let giver = if command.node == 0 { giver.to_bits() } else { command.node };
-        let (note, taker) = (MessageHeader { node: giver, number: hand_off.number }, hand_off.taker_slot());
-        self.write_letter(record, event, note, state);
-        self.post(node, taker, record);
-        self.move_mail(taker, now);
+        write_with_header(&tables.pool, offer.buffer(), event, header, request.payload);
+        hand_off.step = Step::Queued;
+        hand_off.step_began = now;
+
+        let taker = hand_off.taker;
+        messages.enqueue_offer(tables, taker, offer);
+        self.deliver_waiting(tables, messages, taker, now);
+        Attempt::Done
+    }
+
+    /// Lends a node the messages and offers that wait for it, as far as it has room. Returns whether there were any.
+    pub(super) fn deliver_waiting(
+        &mut self,
+        tables: &mut Tables<'_>,
+        messages: &mut Messages,
+        recipient: NodeSlot,
+        now: Nanos,
+    ) -> bool {
+        messages.deliver_waiting(tables, recipient, |tables, offer| self.lend_offer(tables, recipient, offer, now))
+    }
+
+    /// Ends a hand-off as its taker says. The answer to an offer that has been recalled changes nothing, and nor does
+    /// that of a node that is leaving.
+    pub(super) fn answer(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
+        let Some(position) = self.position(request.session()) else { return };
+        let hand_off = &self.active[position];
+        let is_awaited =
+            hand_off.is_offered() && hand_off.taker == request.node && hand_off.header.number == request.command.number;
+        if !is_awaited || request.is_leaving {
+            return;
+        }
+        let outcome = match (request.command.kind, request.command.detail) {
+            (Command::TAKE, _) => Outcome::Taken,
+            (_, reason @ (EventRecord::TARGET_LEFT | EventRecord::TIMED_OUT)) => Outcome::Stayed(reason),
+            _ => Outcome::Stayed(EventRecord::REFUSED),
+        };
+        self.remove(position).end(tables, outcome, now);
+    }
+
+    /// Ends a hand-off because its giver wants the session back.
+    pub(super) fn call_off(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
+        if let Some(position) = self.position_for_giver(request) {
+            self.remove(position).end(tables, Outcome::Stayed(EventRecord::INTERRUPTED), now);
+        }
+    }
+
+    /// Closes a session for a node that has begun to hand it off. The node cannot know whose the session is by now, so
+    /// this close does not go by its outbox.
+    pub(super) fn close(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
+        let session = request.session();
+        if let Some(position) = self.position_for_giver(request) {
+            self.remove(position).end(tables, GONE, now);
+        } else if self.position(session).is_none() && tables.flows.find_owned(session, request.node).is_some() {
+            tables.flows.close_silently(session);
+        }
+    }
+
+    /// Ends a session's hand-off as if it had taken too long. Returns false if the session has none.
+    pub(super) fn time_out(&mut self, tables: &mut Tables<'_>, session: Address, now: Nanos) -> bool {
+        let Some(position) = self.position(session) else { return false };
+        self.remove(position).end(tables, Outcome::Stayed(EventRecord::TIMED_OUT), now);
+        true
+    }
+
+    /// Ends the hand-offs that have been at one step for longer than the giver's pool lets a node stall.
+    pub(super) fn expire(&mut self, tables: &mut Tables<'_>, now: Nanos) {
+        self.end_where(tables, EventRecord::TIMED_OUT, now, |tables, hand_off| {
+            let giver = tables.nodes.get(hand_off.giver);
+            giver.is_some_and(|giver| has_timed_out(giver.policy().stall_timeout, hand_off.step_began, now))
+        });
+    }
+
+    /// Ends the hand-offs of a node that has been withdrawn. An offer of its that the taker already has still stands.
+    pub(super) fn end_all_of(&mut self, tables: &mut Tables<'_>, node: NodeSlot, now: Nanos) {
+        self.end_where(tables, EventRecord::TARGET_LEFT, now, |_, hand_off| {
+            hand_off.taker == node || (hand_off.giver == node && !hand_off.is_offered())
+        });
+    }
+
+    /// Gives every session and its packets back to its giver.
+    pub(super) fn interrupt_all(&mut self, tables: &mut Tables<'_>, now: Nanos) {
+        self.end_where(tables, EventRecord::INTERRUPTED, now, |_, _| true);
+    }
+
+    /// Lends a taker an offer that has come to the front of its queue, or gives the offer back if it has no room.
+    fn lend_offer(
+        &mut self,
+        tables: &mut Tables<'_>,
+        taker: NodeSlot,
+        offer: Reservation,
+        now: Nanos,
+    ) -> Result<(), Reservation> {
+        // The taker needs room for the offer, and for a second event in case the offer is recalled.
+        let Some(recall) = tables.reserve(taker, BufferSize::Frame) else { return Err(offer) };
+        let offer = match tables.nodes.transfer(offer, taker) {
+            Ok(offer) => offer,
+            Err(offer) => {
+                tables.cancel(recall);
+                return Err(offer);
+            }
+        };
+
+        let event: EventRecord = tables.pool.read(offer.buffer().record());
+        let header: MessageHeader = tables.pool.read(offer.buffer().payload());
+        let address = Address::from_bits(event.session);
+        // The hand-off may have ended while its offer waited.
+        let position = self.position(address).filter(|&position| self.active[position].header.number == header.number);
+        if let Some(position) = position
+            && let Some(session) = tables.sessions.find(address)
+            && tables.sessions.assign(session, taker, State::Held)
+        {
+            self.active[position].step = Step::Offered { recall };
+            tables.lend_reserved(offer);
+            return Ok(());
+        }
+
+        tables.cancel(recall);
+        tables.cancel(offer);
+        if let Some(position) = position {
+            self.remove(position).end(tables, GONE, now);
+        }
         Ok(())
     }
 
-    /// The taker has room for the offer and for one more frame.
-    pub(super) fn lend_offer(&mut self, record: u32, session: Address, note: MessageHeader, now: Nanos) {
-        let position = self.hand_offs.position(session).filter(|&at| self.hand_offs.all[at].number == note.number);
-        let Some(position) = position else { return self.stock.put(record) };
-        let (sessions, taker) = (self.sessions, self.hand_offs.all[position].taker_slot());
-        let assign = |(entry, identity)| sessions.assign(session.index(), entry, identity, taker, State::Held);
-        if !sessions.find(session).is_some_and(assign) {
-            self.stock.put(record);
-            return self.conclude(position, Err(EventRecord::GONE), now);
-        }
-        let (recall, large) = (self.stock.take(false).unwrap_or_default() + RECORD_AT, self.stock.is_large(record));
-        self.hand_offs.all[position].step = Step::Offered { recall };
-        if let Some(inbox) = self.inbox(taker) {
-            inbox.lend_other(record, large);
-            inbox.withhold(false);
-        }
-    }
-
-    /// The answer to an offer that has been recalled changes nothing. Nor does that of a node that is leaving.
-    pub(super) fn answer_offer(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
-        if let Some(position) = self.hand_offs.position(Address::from_bits(command.session))
-            && let hand_off @ HandOff { step: Step::Offered { .. }, .. } = &self.hand_offs.all[position]
-            && (hand_off.taker_slot(), hand_off.number) == (node, command.number)
-            && self.inbox(node).is_some_and(|inbox| !inbox.is_leaving)
-        {
-            let outcome = match (command.kind, command.detail) {
-                (Command::TAKE, _) => Ok(()),
-                (_, reason @ (EventRecord::TARGET_LEFT | EventRecord::TIMED_OUT)) => Err(reason),
-                _ => Err(EventRecord::REFUSED),
-            };
-            self.conclude(position, outcome, now);
-        }
-    }
-
-    pub(super) fn resume(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
-        let position = self.hand_offs.position(Address::from_bits(command.session));
-        if let Some(position) = position.filter(|&at| self.hand_offs.all[at].giver == node) {
-            self.conclude(position, Err(EventRecord::INTERRUPTED), now);
-        }
-    }
-
-    /// The giver cannot know whose the session is by now, so this close does not go by its outbox.
-    pub(super) fn close_leaving_session(&mut self, node: NodeSlot, command: &Command, now: Nanos) {
-        let session = Address::from_bits(command.session);
-        if let Some(position) = self.hand_offs.position(session).filter(|&at| self.hand_offs.all[at].giver == node) {
-            self.conclude(position, Err(EventRecord::GONE), now);
-        } else if self.hand_offs.position(session).is_none() && self.own_session(node, session).is_some() {
-            self.close_and_forget(session);
-        }
-    }
-
-    /// Ends the hand-offs at which a node has been for longer than its pool lets it stall.
-    pub(super) fn expire_hand_offs(&mut self, now: Nanos) {
-        self.conclude_each(now, |this, hand_off| {
-            let limit = this.inboxes[usize::from(hand_off.giver)].as_ref()?.pool.stall_timeout;
-            is_over(limit, hand_off.since, now).then_some(EventRecord::TIMED_OUT)
-        });
-    }
-
-    /// Ends a session's hand-off as if it had taken too long. False if it has none.
-    pub(super) fn time_out_hand_off(&mut self, session: Address, now: Nanos) -> bool {
-        let position = self.hand_offs.position(session);
-        position.inspect(|&position| self.conclude(position, Err(EventRecord::TIMED_OUT), now)).is_some()
-    }
-
-    /// For a node that has been withdrawn. An offer of its that a taker already has still stands.
-    pub(super) fn end_hand_offs_of(&mut self, node: NodeSlot, now: Nanos) {
-        self.conclude_each(now, |_, hand_off| {
-            let is_offered = matches!(hand_off.step, Step::Offered { .. });
-            (hand_off.taker_slot() == node || (hand_off.giver == node && !is_offered))
-                .then_some(EventRecord::TARGET_LEFT)
-        });
-    }
-
-    /// Gives every session and its packets back to its giver, because the next router will know of no hand-off.
-    pub fn interrupt_hand_offs(&mut self, now: Nanos) {
-        self.conclude_each(now, |_, _| Some(EventRecord::INTERRUPTED));
-    }
-
-    fn conclude_each(&mut self, now: Nanos, reason: impl Fn(&Self, &HandOff) -> Option<u16>) {
-        for position in (0..self.hand_offs.all.len()).rev() {
-            if let Some(reason) = reason(self, &self.hand_offs.all[position]) {
-                self.conclude(position, Err(reason), now);
+    fn end_where(
+        &mut self,
+        tables: &mut Tables<'_>,
+        reason: u16,
+        now: Nanos,
+        should_end: impl Fn(&Tables<'_>, &HandOff) -> bool,
+    ) {
+        // Going backwards, a removal moves only a hand-off that has been looked at.
+        for position in (0..self.active.len()).rev() {
+            if should_end(tables, &self.active[position]) {
+                self.remove(position).end(tables, Outcome::Stayed(reason), now);
             }
         }
     }
 
-    fn conclude(&mut self, position: usize, mut outcome: Outcome, now: Nanos) {
-        let mut hand_off = self.hand_offs.remove(position);
-        let (sessions, session, memory) = (self.sessions, hand_off.session(), self.memory);
-        let keeper = if outcome.is_ok() { hand_off.taker_slot() } else { hand_off.giver };
-        if let Step::Offered { recall } = hand_off.step {
-            let event = EventRecord {
-                kind: EventRecord::CLOSED,
-                detail: EventRecord::RECALLED,
-                arrived: now,
-                ..hand_off.event
-            };
-            memory.write(recall, event);
-            self.last_word(hand_off.taker_slot(), recall, !matches!(outcome, Ok(()) | Err(EventRecord::REFUSED)));
-            // The sessions of a giver that has left have been seen to, and this one was not among them.
-            outcome = outcome.map_err(|reason| if self.serving(keeper).is_some() { reason } else { EventRecord::GONE });
-        }
-        let assign = |(entry, identity)| sessions.assign(session.index(), entry, identity, keeper, State::Accepted);
-        let is_open = outcome != Err(EventRecord::GONE) && sessions.find(session).is_some_and(assign);
-        if !is_open {
-            self.close_and_forget(session);
-            outcome = outcome.map_err(|_| EventRecord::GONE);
-        }
-        self.tell_giver(&hand_off, outcome, now);
-        while let Some(packet) = hand_off.held.pop(memory) {
-            self.refund(packet);
-            let large = self.stock.is_large(packet.record);
-            let inbox = self.inbox(keeper).filter(|_| is_open).ok_or(DropReason::SessionClosed);
-            let lent =
-                inbox.and_then(|inbox| inbox.check_room(large).map(|()| inbox.lend_packet(packet.record, large)));
-            lent.unwrap_or_else(|reason| self.discard(packet.record, reason));
-        }
+    fn position(&self, session: Address) -> Option<usize> {
+        let position = usize::from(*self.positions.get(session.index() as usize)?);
+        (self.active.get(position)?.session() == session).then_some(position)
     }
 
-    fn tell_giver(&mut self, hand_off: &HandOff, outcome: Outcome, now: Nanos) {
-        let (kind, detail) =
-            outcome.map_or_else(|reason| (EventRecord::STAYED, reason), |()| (EventRecord::HANDED_OFF, 0));
-        let note = MessageHeader { node: hand_off.named, number: hand_off.number };
-        self.write_letter(
-            hand_off.outcome,
-            EventRecord { kind, detail, arrived: now, ..hand_off.event },
-            note,
-            Span::default(),
-        );
-        self.inbox(hand_off.giver).into_iter().for_each(|inbox| inbox.hand_offs -= 1);
-        self.last_word(hand_off.giver, hand_off.outcome, true);
+    /// The position of the hand-off that a command names, provided that its sender began it.
+    fn position_for_giver(&self, request: &Request) -> Option<usize> {
+        self.position(request.session()).filter(|&position| self.active[position].giver == request.node)
     }
 
-    /// Lends a node a record whose frame has been withheld for it, or frees the frame.
-    fn last_word(&mut self, node: NodeSlot, record: u32, is_needed: bool) {
-        self.inbox(node).into_iter().for_each(|inbox| inbox.refund(false));
-        match self.serving(node).filter(|_| is_needed) {
-            Some(inbox) => inbox.lend_other(record, false),
-            None => self.stock.put(record),
-        }
+    fn insert(&mut self, hand_off: HandOff) {
+        self.positions[hand_off.session().index() as usize] = self.active.len() as u16;
+        self.begun_by[usize::from(hand_off.giver)] += 1;
+        self.active.push(hand_off);
     }
+
+    fn remove(&mut self, position: usize) -> HandOff {
+        let removed = self.active.swap_remove(position);
+        self.begun_by[usize::from(removed.giver)] -= 1;
+        if let Some(moved) = self.active.get(position) {
+            // If the moved hand-off's session has closed, its index may have a later hand-off, whose position stays.
+            let noted = &mut self.positions[moved.session().index() as usize];
+            if usize::from(*noted) == self.active.len() {
+                *noted = position as u16;
+            }
+        }
+        removed
+    }
+}
+
+/// Puts the session that a `FENCE` names in the state [`State::Held`].
+///
+/// Returns the record that the hand-off's events are made from, and the reason if the hand-off cannot begin.
+fn hold_session(tables: &Tables<'_>, request: &Request, now: Nanos) -> (EventRecord, Option<u16>) {
+    let session = tables.flows.find_owned(request.session(), request.node);
+    let Some(session) = session.filter(|session| session.state() == State::Accepted) else {
+        let event = EventRecord { session: request.command.session, arrived: now, ..Zeroable::zeroed() };
+        return (event, Some(EventRecord::GONE));
+    };
+    let event = tables.sessions.event(session, 0, now);
+
+    // A node may name itself as the taker only when it stands in for one on another host.
+    let port = tables.nodes.get(request.node).map(|giver| giver.port());
+    let has_taker = tables.nodes.serving_at(request.other_node()).is_some_and(|taker| {
+        Some(taker.port()) == port && (taker.slot() != request.node || request.command.number != 0)
+    });
+    if !has_taker {
+        return (event, Some(EventRecord::TARGET_LEFT));
+    }
+    if !tables.sessions.assign(session, request.node, State::Held) {
+        return (event, Some(EventRecord::GONE));
+    }
+    (event, None)
 }

@@ -1,270 +1,467 @@
-//! From a received packet to a node's inbox. [`Ingress::receive_frames`] and what it calls read in that order.
+//! The receiving side of one loop: from a packet to a node's inbox.
 //!
-//! [`Ingress::deliver`] says what becomes of any packet, and [`steady`] is a quicker way to the same for the usual ones.
+//! A packet is parsed in [`staging`], and [`path`] decides what becomes of it. [`Ingress`] itself only holds the parts
+//! and lends them to each other. Each part keeps its state private.
 
-mod admission;
-mod chain;
-mod commands;
-mod crossings;
-mod expiry;
-mod finding;
+// Each group of modules uses only itself and the groups above it.
+
+// The three tables that all else works on.
 mod flows;
-mod hand_offs;
-mod inbox;
-mod leaving;
-mod mail;
+mod frame_pool;
 mod nodes;
+mod tables;
+
+// What connects a loop to the outside.
+mod command_reader;
+mod filter;
+mod forwarding;
+mod kernel;
+
+// One job each.
+mod expiry;
+mod hand_offs;
+mod inheritance;
+mod messages;
 mod opening;
-mod operating;
 mod placement;
-mod pressure;
-mod restoring;
 mod roaming;
 mod sending_first;
+
+// The way of a packet, and the way of a command.
+mod commands;
+mod lane;
+mod path;
 mod staging;
-mod steady;
-mod stock;
 
-use std::collections::VecDeque;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
 
-pub(crate) use commands::Commands;
-pub use commands::Kernel;
-pub(crate) use crossings::Crossings;
-use crossings::FORWARDED_BATCH;
-use flows::Flows;
-pub use inbox::InboxWriter;
-pub(crate) use mail::Mail;
-use net64_abi::guard::HANDSHAKES;
+pub(crate) use command_reader::CommandReader;
+use commands::{CommandHandlers, Commands};
+use expiry::Expiry;
+use filter::Filter;
+use forwarding::{FORWARDED_BATCH, Forwarder};
+pub use frame_pool::FreeBuffers;
+use hand_offs::HandOffs;
+use inheritance::Inheritance;
+pub use kernel::Kernel;
+pub use lane::IngressLane;
+use messages::Messages;
+pub(crate) use messages::Receipts;
+use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Span};
-use net64_abi::record::EventRecord;
-pub use nodes::Wake;
+use net64_abi::packet::{Datagram, Ip, Span};
+pub(crate) use nodes::InboxParts;
+use opening::Opener;
+use path::{Context, PacketPath};
 pub use placement::seed_of;
-pub use restoring::{Restored, UnplacedSession};
-use shm_ring::{Consumer, Producer};
-use staging::{guess_all, parse_sound, stage_packet};
-use stock::Stock;
+use roaming::Roaming;
+use sending_first::{FirstSends, is_outbound};
+use staging::{STAGE, Stage};
+use tables::Tables;
 
-use crate::key::Key;
-use crate::policy::price;
-use crate::sessions::{FreeIndices, Identity, Sessions, State};
-use crate::wire::{Packet, Way, check_source};
-use crate::{Counters, DropReason, Engine, Nanos, NodeSlot, Rules};
+use crate::counters::{Counters, DropReason};
+use crate::layout::NodeSlot;
+use crate::policy::{Policy, PoolPolicy};
+use crate::restore::UnplacedSession;
+use crate::rules::Rules;
+use crate::shared_state::SharedState;
+use crate::shared_words::Corrupt;
+use crate::time::Nanos;
+use crate::waker::Waker;
+use crate::wire::Shape;
 
-/// How many packets go through each stage before the next begins, so that their cache misses overlap. Fewer is slower
-/// when caches are cold, and many more would push the first frames out again.
-const STAGE: usize = 64;
+/// Somebody who must be told of new work. Telling may take a system call, which is the daemon's to make.
+pub enum Wake<'a> {
+    /// A node has new events.
+    Node(&'a Waker),
+    /// Another loop has been forwarded packets.
+    Loop(u8),
+    /// This node's lane is corrupt. The node gets no more packets, and should be detached.
+    Corrupt(NodeSlot),
+}
+
+/// What one node has of one loop's buffers and packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct NodeUsage {
+    /// How many buffers are lent to the node or reserved for it now.
+    pub buffers: u32,
+    /// How many of its clients' packets the node has been lent in all.
+    pub packets: u64,
+}
 
 /// The receiving side of one loop.
 ///
 /// A turn of the loop calls [`reclaim`](Self::reclaim), [`run_commands`](Self::run_commands), the `receive` methods,
-/// [`expire`](Self::expire) and [`publish`](Self::publish).
+/// [`expire`](Self::expire) and [`publish`](Self::publish), in that order.
 pub struct Ingress<'a> {
-    engine: &'a Engine,
-    sessions: &'a Sessions,
-    memory: Memory<'a>,
-    index: u8,
-    /// What each packet adds to its session's `paid_until`.
-    packet_price: Nanos,
-    lengths: RangeInclusive<u16>,
-    accepts_partial_checksums: bool,
-    flows: Flows,
-    free_indices: FreeIndices,
-    stock: Stock,
-    /// By node slot.
-    inboxes: Vec<Option<InboxWriter>>,
-    /// Packets from other loops.
-    forwarded: Consumer,
-    to_loops: Vec<Producer>,
-    /// A bit for each loop that has been passed packets since the last `publish`.
-    loops_to_wake: u64,
-    sweep: expiry::Sweep,
-    has_untold_heirs: bool,
-    has_stalled_nodes: bool,
-    /// Oldest first. It never grows.
-    newcomers: VecDeque<opening::Newcomer>,
-    /// Whether a command or a letter waits, or a message has yet to be read.
-    has_unfinished_business: bool,
-    /// The nodes whose rings of commands are looked at in every turn.
-    polled: Vec<NodeSlot>,
-    hand_offs: hand_offs::HandOffs,
-    /// Nodes' first datagrams that other loops have passed to this one. It never grows.
-    outward: VecDeque<Packet>,
-    /// Empty unless a pool routes by token.
-    candidates: Box<[roaming::Candidate]>,
-    rules: Arc<Rules>,
-    /// In order.
-    own_addresses: Vec<u128>,
-    /// Room for a stage's packets. It is kept so that no turn has to clear it.
-    stage: Box<[Packet]>,
-    /// What this loop has counted. The daemon adds what the kernel reports.
-    pub counters: Counters,
+    shared: &'a SharedState,
+    loop_index: u8,
+    takes_shortcuts: bool,
+    tables: Tables<'a>,
+    stage: Stage,
+    filter: Filter<'a>,
+    opener: Opener,
+    roaming: Roaming,
+    forwarder: Forwarder,
+    commands: Commands,
+    messages: Messages,
+    hand_offs: HandOffs,
+    first_sends: FirstSends,
+    inheritance: Inheritance,
+    expiry: Expiry,
 }
 
+/// A turn of the loop.
 impl<'a> Ingress<'a> {
-    pub(crate) fn new(engine: &'a Engine, index: u8, memory: Memory<'a>) -> Result<Self, shm_ring::Error> {
-        let Engine { layout, policy, sessions, crossings, .. } = engine;
+    /// Takes back the buffers that nodes have finished with.
+    #[inline]
+    pub fn reclaim(&mut self) {
+        let Tables { flows, nodes, pool, .. } = &mut self.tables;
+        nodes.reclaim(pool, |closed| flows.free_index(closed));
+        pool.rebalance();
+    }
+
+    /// Runs a batch of each node's commands, and returns whether anything was done.
+    ///
+    /// Call it between [`reclaim`](Self::reclaim) and the packets, so that no flood can take the room that they wait for.
+    #[inline]
+    pub fn run_commands(&mut self, kernel: &mut impl Kernel, now: Nanos) -> bool {
+        if !self.commands.has_unfinished_work() && !self.has_commands() {
+            return false;
+        }
+        let (commands, mut handlers) = self.command_handlers(kernel, now);
+        commands.run_all(&mut handlers)
+    }
+
+    /// The empty buffers. A backend takes from them, and gives each one back by way of a `receive` method.
+    #[inline]
+    pub fn free_buffers(&mut self) -> FreeBuffers<'_> {
+        self.tables.pool.free_buffers()
+    }
+
+    /// Takes Ethernet frames from AF_XDP, which the guard has passed but no kernel has checked.
+    pub fn receive_frames(&mut self, frames: &[Span], now: Nanos) {
+        self.tables.counters.received_xdp += frames.len() as u64;
+        let shape = if self.takes_shortcuts { Shape::ShortIpv4 } else { Shape::Any };
+        let (stage, mut path) = self.packet_path(now);
+        for frames in frames.chunks(STAGE) {
+            let packets = stage.parse_frames(path.tables, frames, shape);
+            path.deliver_stage(packets);
+        }
+    }
+
+    /// Takes datagrams from a kernel socket, which the kernel has checked but the guard has not seen.
+    pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
+        self.tables.counters.received_socket += datagrams.len() as u64;
+        let (stage, mut path) = self.packet_path(now);
+        for datagrams in datagrams.chunks(STAGE) {
+            let packets = stage.take_datagrams(path.tables, path.filter, datagrams);
+            path.deliver_stage(packets);
+        }
+    }
+
+    /// Takes a batch of the packets that other loops have forwarded to this one.
+    pub fn receive_forwarded(&mut self, now: Nanos) {
+        for _ in self.first_sends.forwarded_count()..FORWARDED_BATCH {
+            let Some(packet) = self.forwarder.receive(&mut self.tables) else { break };
+            if is_outbound(&packet) {
+                self.first_sends.push_forwarded(packet);
+                self.commands.note_unfinished_work();
+            } else {
+                let (_, mut path) = self.packet_path(now);
+                path.deliver(&packet);
+            }
+        }
+    }
+
+    /// Does the next step of the periodic work, if it is due: judging nodes, and timing out hand-offs and sessions.
+    #[inline]
+    pub fn expire(&mut self, now: Nanos) {
+        if now >= self.expiry.next_step_due() {
+            self.do_periodic_work(now);
+        }
+    }
+
+    /// Shows nodes all that has been lent to them, and tells `wake` who must be woken.
+    ///
+    /// Returns how long the loop may let packets collect: the least [delay](net64_abi::lane::MAX_BATCH_DELAY) that the
+    /// nodes with new events allow.
+    #[inline]
+    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Duration {
+        let mut max_batch_delay = Nanos::MAX;
+        for node in self.tables.nodes.iter_mut() {
+            match node.inbox.publish() {
+                Ok(true) => {
+                    wake(Wake::Node(node.inbox.waker()));
+                    max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());
+                }
+                Ok(false) => {}
+                Err(Corrupt) => wake(Wake::Corrupt(node.slot())),
+            }
+        }
+        while let Some(loop_index) = self.forwarder.next_loop_to_wake() {
+            wake(Wake::Loop(loop_index));
+            // A forwarded packet may be for any node, and so for one that allows no delay.
+            max_batch_delay = 0;
+        }
+        Duration::from_nanos(max_batch_delay)
+    }
+
+    fn do_periodic_work(&mut self, now: Nanos) {
+        self.shared.coarse_time.fetch_max(now, Ordering::Relaxed);
+        self.count_stale();
+        self.tables.nodes.review(now);
+        self.hand_offs.expire(&mut self.tables, now);
+        self.inheritance.tell_more(&mut self.tables, now);
+        self.expiry.step(&mut self.tables, now);
+    }
+
+    #[inline]
+    fn packet_path(&mut self, now: Nanos) -> (&mut Stage, PacketPath<'_, 'a>) {
+        let SharedState { layout, tokens, .. } = self.shared;
+        let path = PacketPath {
+            tables: &mut self.tables,
+            filter: &self.filter,
+            opener: &mut self.opener,
+            roaming: &mut self.roaming,
+            hand_offs: &mut self.hand_offs,
+            forwarder: &mut self.forwarder,
+            loop_index: self.loop_index,
+            takes_shortcuts: self.takes_shortcuts,
+            context: Context { now, loops: layout.loops, tokens: tokens.is_in_use().then_some(tokens) },
+        };
+        (&mut self.stage, path)
+    }
+
+    fn command_handlers<'c>(
+        &'c mut self,
+        kernel: &'c mut dyn Kernel,
+        now: Nanos,
+    ) -> (&'c mut Commands, CommandHandlers<'c, 'a>) {
+        let handlers = CommandHandlers {
+            tables: &mut self.tables,
+            messages: &mut self.messages,
+            hand_offs: &mut self.hand_offs,
+            roaming: &mut self.roaming,
+            first_sends: &mut self.first_sends,
+            forwarder: &mut self.forwarder,
+            kernel,
+            now,
+        };
+        (&mut self.commands, handlers)
+    }
+}
+
+/// Between turns: whether the loop has work, and how long it may sleep.
+impl Ingress<'_> {
+    /// Whether other loops have forwarded packets to this one.
+    #[inline]
+    pub fn has_forwarded(&self) -> bool {
+        self.forwarder.has_incoming()
+    }
+
+    /// Whether [`run_commands`](Self::run_commands) has been given anything new.
+    #[inline]
+    pub fn has_commands(&self) -> bool {
+        self.commands.has_news(&self.tables.nodes)
+    }
+
+    /// Asks every node to ring its bell when it next has a command. Look at [`has_commands`](Self::has_commands) after
+    /// this and before sleeping.
+    ///
+    /// Returns whether anything waits for a node to release buffers. A node does that without ringing, so the loop must
+    /// then look again soon.
+    #[inline]
+    pub fn arm_command_bells(&mut self) -> bool {
+        self.commands.arm_bells();
+        let waits_for_room = |node| self.commands.is_blocked(node) || self.messages.has_any_waiting_for(node);
+        self.commands.has_unfinished_work()
+            && self.tables.nodes.slots().any(|node| waits_for_room(node) && !self.tables.nodes.is_stalled(node))
+    }
+
+    /// Notes that a node has rung its bell, so that [`has_commands`](Self::has_commands) looks at its ring again.
+    pub fn poll_commands_of(&mut self, node: NodeSlot) {
+        self.commands.poll(node);
+    }
+
+    /// When [`expire`](Self::expire) next has work, or `None` if there is no session and no stalled node.
+    pub fn expiry_due(&self) -> Option<Nanos> {
+        let has_work = !self.tables.flows.is_empty() || self.tables.nodes.has_stalled_nodes();
+        has_work.then_some(self.expiry.next_step_due())
+    }
+}
+
+/// A node's coming and going. It leaves in three steps: [`withdraw`](Self::withdraw),
+/// [`end_sessions`](Self::end_sessions) and [`detach`](Self::detach).
+impl Ingress<'_> {
+    /// Starts giving a node the sessions of its port.
+    pub fn attach(&mut self, lane: IngressLane) {
+        let slot = lane.node.slot();
+        self.tables.nodes.insert(lane.node);
+        self.commands.attach(slot, lane.commands);
+        self.messages.attach(slot, lane.mailbox);
+    }
+
+    /// Stops or resumes giving a node new sessions.
+    pub fn set_draining(&mut self, node: NodeSlot, is_draining: bool) {
+        if let Some(node) = self.tables.nodes.get_mut(node) {
+            node.set_draining(is_draining);
+        }
+    }
+
+    /// Says whether an earlier router's node has yet to be given its new lanes. If so, it is not told of the sessions
+    /// that it inherits.
+    pub fn set_awaited(&mut self, node: NodeSlot, is_awaited: bool) {
+        if let Some(node) = self.tables.nodes.get_mut(node) {
+            node.set_awaited(is_awaited);
+        }
+    }
+
+    /// Runs a node's last commands, and gives it nothing more. Its sessions stay, so that its last replies can go.
+    pub fn withdraw(&mut self, node: NodeSlot, kernel: &mut impl Kernel, now: Nanos) {
+        self.reclaim();
+        let (commands, mut handlers) = self.command_handlers(kernel, now);
+        commands.run_last(&mut handlers, node);
+        if let Ok(inbox) = self.tables.nodes.inbox(node) {
+            inbox.withdraw();
+        }
+        self.hand_offs.end_all_of(&mut self.tables, node, now);
+        self.messages.close(&mut self.tables, node);
+    }
+
+    /// Whether messages or offers of a withdrawn node are still on their way. It cannot be detached until they have
+    /// arrived, so this drops those that wait for a stalled node.
+    pub fn has_in_transit(&mut self, node: NodeSlot) -> bool {
+        for recipient in self.tables.nodes.slots() {
+            if self.tables.nodes.is_stalled(recipient) {
+                self.messages.drop_waiting(&mut self.tables, recipient, |sender| sender == node);
+            }
+        }
+        self.tables.nodes.get(node).is_some_and(|node| node.inbox.reserved() > 0)
+    }
+
+    /// Ends a withdrawn node's sessions, once its outbox is no longer read. If its pool inherits, each accepted session
+    /// goes to another node instead.
+    pub fn end_sessions(&mut self, node: NodeSlot, now: Nanos) {
+        self.inheritance.end_sessions_of(&mut self.tables, node, now);
+    }
+
+    /// Takes back all of a node's buffers and empties its slot, once the node is known to have no mapping left.
+    pub fn detach(&mut self, slot: NodeSlot) -> Option<IngressLane> {
+        let Tables { flows, nodes, pool, counters, .. } = &mut self.tables;
+        Some(IngressLane {
+            node: nodes.remove(slot, pool, counters, |closed| flows.free_index(closed))?,
+            commands: self.commands.detach(slot)?,
+            mailbox: self.messages.detach(slot)?,
+        })
+    }
+}
+
+/// What the control thread sets and asks.
+impl<'a> Ingress<'a> {
+    pub(crate) fn new(shared: &'a SharedState, loop_index: u8, memory: Memory<'a>) -> Result<Self, shm_ring::Error> {
+        let SharedState { layout, policy, .. } = shared;
         Ok(Self {
-            engine,
-            sessions,
-            memory,
-            index,
-            packet_price: price(policy.session_rate),
-            lengths: policy.lengths.clone(),
-            accepts_partial_checksums: policy.accept_partial_checksums,
-            flows: Flows::new(layout.loop_sessions(), policy),
-            free_indices: sessions.free_indices()?,
-            stock: Stock::new(engine, index)?,
-            inboxes: (0..layout.max_nodes).map(|_| None).collect(),
-            forwarded: crossings.forwarded[usize::from(index)].consumer()?,
-            to_loops: crossings.forwarded.iter().map(|ring| ring.producer()).collect::<Result<_, _>>()?,
-            loops_to_wake: 0,
-            sweep: expiry::Sweep::default(),
-            has_untold_heirs: false,
-            has_stalled_nodes: false,
-            newcomers: VecDeque::with_capacity(2 * policy.max_pending.clamp(1, layout.loop_sessions()) as usize),
-            has_unfinished_business: false,
-            polled: Vec::with_capacity(layout.max_nodes.into()),
-            hand_offs: hand_offs::HandOffs::new(layout),
-            outward: VecDeque::with_capacity(FORWARDED_BATCH),
-            candidates: bytemuck::zeroed_slice_box(if engine.tokens.is_unused() { 0 } else { roaming::CANDIDATES }),
-            rules: Arc::default(),
-            own_addresses: Vec::new(),
-            stage: bytemuck::zeroed_slice_box(STAGE),
-            counters: Counters::default(),
+            shared,
+            loop_index,
+            takes_shortcuts: true,
+            tables: Tables::new(shared, loop_index, memory)?,
+            stage: Stage::new(policy),
+            filter: Filter::new(shared.sessions.guard(), policy),
+            opener: Opener::new(layout, policy),
+            roaming: Roaming::new(shared.tokens.is_in_use()),
+            forwarder: Forwarder::new(&shared.loop_links, loop_index)?,
+            commands: Commands::new(layout.max_nodes),
+            messages: Messages::new(layout.max_nodes),
+            hand_offs: HandOffs::new(layout),
+            first_sends: FirstSends::new(),
+            inheritance: Inheritance::new(layout),
+            expiry: Expiry::default(),
         })
     }
 
-    /// The empty frames and the empty large buffers. A backend takes from their ends, and gives each one back by way
-    /// of a `receive` method.
+    /// Sends every packet the general way, for the test and the benchmark that compare the shortcuts with it.
+    pub fn disable_shortcuts(&mut self) {
+        self.takes_shortcuts = false;
+    }
+
+    /// Changes the sessions' rate limit, the payload lengths allowed, and whether unfinished checksums are accepted.
+    pub fn set_limits(&mut self, policy: &Policy) {
+        self.tables.flows.set_session_rate(policy.session_rate);
+        self.filter.set_lengths(policy.lengths.clone());
+        self.stage.set_accepts_partial_checksums(policy.accept_partial_checksums);
+    }
+
+    /// Changes a node's limits. Its placement stays, because its sessions were placed by that.
+    pub fn set_pool(&mut self, node: NodeSlot, pool: PoolPolicy) {
+        if let Some(node) = self.tables.nodes.get_mut(node) {
+            node.set_policy(pool);
+        }
+    }
+
+    /// Changes the deny and allow lists. Returns the old ones, so that they can be freed off the packet path.
+    pub fn set_rules(&mut self, rules: Arc<Rules>) -> Arc<Rules> {
+        self.filter.replace_rules(rules)
+    }
+
+    /// Names this host's addresses, from which no Ethernet frame may open a session.
+    pub fn set_own_addresses(&mut self, addresses: impl Iterator<Item = Ip>) {
+        self.filter.set_own_addresses(addresses);
+    }
+
+    /// Becomes home to restored sessions, once their nodes are attached. Their silence is counted from `now`.
+    pub fn adopt(&mut self, sessions: &[UnplacedSession], now: Nanos) {
+        for session in sessions {
+            self.tables.flows.adopt(session, now);
+        }
+        self.inheritance.find_untold(&mut self.tables, now);
+    }
+
+    /// Gives every session that is being handed off back to its node, because the next router will know of no hand-off.
+    pub fn interrupt_hand_offs(&mut self, now: Nanos) {
+        self.hand_offs.interrupt_all(&mut self.tables, now);
+    }
+
+    /// Closes a session, and tells its node as soon as that has room. Returns false unless it was open on this loop.
+    pub fn kick(&mut self, session: Address, now: Nanos) -> bool {
+        expiry::kick(&mut self.tables, &mut self.hand_offs, session, now)
+    }
+
+    /// About when the last packet of one of this loop's sessions came.
+    pub fn last_heard(&self, session: Address) -> Option<Nanos> {
+        let flows = &self.tables.flows;
+        let local = flows.locate(flows.find_open(session)?)?;
+        Some(flows.last_heard(local))
+    }
+
+    /// What this loop has counted.
     #[inline]
-    pub fn free_places(&mut self) -> (&mut Vec<u32>, &mut Vec<u32>) {
-        (&mut self.stock.frames.free, &mut self.stock.large_buffers.free)
+    pub fn counters(&self) -> &Counters {
+        &self.tables.counters
     }
 
-    /// Takes Ethernet frames from AF_XDP.
-    pub fn receive_frames(&mut self, frames: &[Span], now: Nanos) {
-        self.counters.received_xdp += frames.len() as u64;
-        let mut stage = std::mem::take(&mut self.stage);
-        for frames in frames.chunks(STAGE) {
-            for frame in frames {
-                self.memory.prefetch_lines(frame.offset, 2);
-            }
-            let parsed = self.parse_all(frames, &mut stage);
-            self.deliver_all(&mut stage[..parsed], now);
-        }
-        self.stage = stage;
+    /// Counts packets that the kernel dropped before they reached this loop.
+    pub fn count_drops(&mut self, reason: DropReason, packets: u64) {
+        self.tables.counters.count_drops(reason, packets);
     }
 
-    /// Takes datagrams from a kernel socket, which has checked them but applied no guard.
-    pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
-        self.counters.received_socket += datagrams.len() as u64;
-        let mut stage = std::mem::take(&mut self.stage);
-        for datagrams in datagrams.chunks(STAGE) {
-            let mut staged = 0;
-            for &Datagram { flow, scope, payload } in datagrams {
-                if let Err(reason) = self.screen(flow.peer_ip, payload.len) {
-                    self.discard(payload.offset, reason);
-                    continue;
-                }
-                stage_packet(&self.flows.hasher(), &mut stage[staged], Way::socket(scope), payload, &Key::of(&flow));
-                staged += 1;
-            }
-            self.deliver_all(&mut stage[..staged], now);
-        }
-        self.stage = stage;
+    /// Brings the count of stale packets up to date with the nodes' own counts.
+    pub fn count_stale(&mut self) {
+        let stale = self.tables.nodes.take_stale();
+        self.count_drops(DropReason::Stale, stale);
     }
 
-    /// Puts the packets of the sound frames in `stage`, and returns how many they are.
-    fn parse_all(&mut self, mut frames: &[Span], stage: &mut [Packet]) -> usize {
-        let mut partial = self.accepts_partial_checksums.then_some(self.counters.partial_checksums);
-        let (mut parsed, mut narrow) = (0, true);
-        while !frames.is_empty() {
-            let parse = if narrow { parse_sound::<true> } else { parse_sound::<false> };
-            let (sound, fault) = parse(self.memory, &self.flows.hasher(), &mut partial, frames, &mut stage[parsed..]);
-            (frames, parsed) = (&frames[sound..], parsed + sound);
-            match fault {
-                Some(reason) => {
-                    frames.split_off_first().into_iter().for_each(|frame| self.discard(frame.offset, reason))
-                }
-                None => narrow = false,
-            }
-        }
-        self.counters.partial_checksums = partial.unwrap_or(self.counters.partial_checksums);
-        parsed
+    /// What a node has of this loop's buffers and packets.
+    pub fn usage_of(&self, node: NodeSlot) -> NodeUsage {
+        let Some(node) = self.tables.nodes.get(node) else { return NodeUsage::default() };
+        NodeUsage { buffers: node.inbox.held() + node.inbox.reserved(), packets: node.inbox.packets_lent() }
     }
 
-    fn deliver_all(&mut self, packets: &mut [Packet], now: Nanos) {
-        guess_all(&self.flows, self.sessions.table(), packets);
-        let mut rest = &*packets;
-        while let Some((packet, later)) = self.deliver_steady(rest, now).split_first() {
-            self.deliver_or_discard(packet, now);
-            rest = later;
-        }
+    /// How many of this loop's share of buffers are neither with a node nor with the kernel. Over all loops, those three
+    /// add up to [`Layout::receive_buffers`](crate::Layout::receive_buffers).
+    pub fn unused_buffers(&self) -> u32 {
+        (self.tables.pool.unused() + self.first_sends.forwarded_count() as i64).max(0) as u32
     }
-
-    #[inline(never)]
-    fn deliver_or_discard(&mut self, packet: &Packet, now: Nanos) {
-        if let Err(reason) = self.deliver(packet, now) {
-            self.discard(packet.payload.offset, reason);
-        }
-    }
-
-    /// Checks the packet's source, finds its session, applies its limits, and lends the frame to its node.
-    #[inline]
-    fn deliver(&mut self, packet: &Packet, now: Nanos) -> Result<(), DropReason> {
-        check_source(packet)?;
-        let Some((position, index, entry)) = self.find(packet.hash, &packet.key) else { return self.open(packet, now) };
-        let identity = entry.identity();
-        match identity.state() {
-            State::Accepted | State::Held | State::Moving => {}
-            State::Pending => self.charge_stranger(packet, HANDSHAKES, now)?,
-            State::Inherited => self.tell_heir(index, entry, now)?,
-            State::Closed | State::Lapsed | State::Kicked => {
-                self.finish(position, index, entry, now)?;
-                return self.open(packet, now);
-            }
-        }
-        let (session, mut packet) = (self.sessions.address(index, identity), *packet);
-        if let Some(token) = self.engine.tokens.of_session(session) {
-            packet.payload = token.strip(self.memory, packet.payload).ok_or(DropReason::BadToken)?;
-        }
-        let slot = self.flows.slot(position);
-        slot.paid_until = slot.paid_after(self.packet_price, now).ok_or(DropReason::SessionRate)?;
-        entry.learn_way(packet.way);
-        let large = self.stock.is_large(packet.payload.offset);
-        match identity.state() {
-            State::Pending => self.admit_stranger(identity.node(), large, now)?,
-            State::Held => return self.hold(&packet, session, now),
-            _ => self.admit_accepted(identity.node(), position, large, now)?,
-        }
-        self.lend(&packet, index, identity, EventRecord::PACKET, now)
-    }
-
-    /// For a packet that has been admitted.
-    #[inline]
-    fn lend(&mut self, packet: &Packet, index: u32, who: Identity, kind: u16, now: Nanos) -> Result<(), DropReason> {
-        let inbox = self.inboxes[usize::from(who.node())].as_mut().ok_or(DropReason::NodeLeft)?;
-        let len = packet.payload.len as u16;
-        if who.state() == State::Pending {
-            self.sessions.credit(index, len);
-        }
-        self.memory.write(record_of(packet), packet.key.event(self.sessions.address(index, who), kind, len, now));
-        inbox.lend_packet(record_of(packet), self.stock.is_large(packet.payload.offset));
-        Ok(())
-    }
-
-    #[cold]
-    fn discard(&mut self, offset: u32, reason: DropReason) {
-        self.counters.count_drops(reason, 1);
-        self.stock.put(offset);
-    }
-}
-
-/// Where a packet's record goes. Every backend leaves at least that much of headers or headroom before the payload.
-#[inline(always)]
-fn record_of(packet: &Packet) -> u32 {
-    packet.payload.offset - size_of::<EventRecord>() as u32
 }

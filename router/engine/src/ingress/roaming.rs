@@ -1,90 +1,111 @@
 //! A session whose token comes from a new address.
 //!
-//! Whoever has seen a token can send it, from any address and in anybody's name. So the node gets such packets marked, and
-//! nothing but a challenge goes to the new address until the node has confirmed it.
+//! Whoever has seen a token can send it, from any address and in anybody's name. So the node gets such packets marked,
+//! and nothing but a challenge goes to the new address until the node has confirmed it.
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
-use net64_abi::command::Command;
-use net64_abi::guard::OPENINGS;
-use net64_abi::packet::{Datagram, Span};
+use net64_abi::packet::Datagram;
 use net64_abi::record::EventRecord;
 
-use super::{Ingress, Kernel};
-use crate::sessions::{Identity, State};
+use super::command_reader::Request;
+use super::frame_pool::Claimed;
+use super::kernel::{Kernel, send_counted};
+use super::tables::{Tables, lend_packet};
+use crate::counters::DropReason;
+use crate::sessions::{Session, State};
+use crate::time::Nanos;
 use crate::wire::Packet;
-use crate::{DropReason, Nanos, NodeSlot};
 
-/// Sessions share so many places, by their index. One that loses its place has it again with its next packet.
-pub(super) const CANDIDATES: usize = 4096;
+/// Sessions share this many candidates, by their index. One that loses its place has it again with its next packet.
+const CANDIDATES: usize = 4096;
 
-/// Where a session's token last came from, other than its address.
+pub(super) struct Roaming {
+    /// It is empty unless some pool places sessions by token.
+    candidates: Box<[Candidate]>,
+}
+
+/// The address, other than its own, from which a session's token last came.
 #[derive(Clone, Copy, Zeroable)]
-pub(super) struct Candidate {
+struct Candidate {
     session: u64,
+    /// The last packet from that address.
     packet: Packet,
-    /// What came from there, and what has been sent there, as tallies.
+    /// What has come from that address, as a [`Tally`].
     received: u64,
+    /// What has been sent to it, as a [`Tally`].
     sent: u64,
 }
 
 impl Candidate {
-    fn is(&self, session: u64, peer: ([u8; 16], u16)) -> bool {
+    fn is_for(&self, session: Address, peer_ip: [u8; 16], peer_port: u16) -> bool {
         let flow = self.packet.key.flow();
-        self.session == session && (flow.peer_ip.0, flow.peer_port) == peer
+        self.session == session.to_bits() && flow.peer_ip.0 == peer_ip && flow.peer_port == peer_port
     }
 }
 
-impl Ingress<'_> {
-    /// The packet has lost its token, and the session lives on this loop.
-    pub(super) fn roam(
+impl Roaming {
+    pub(super) fn new(uses_tokens: bool) -> Self {
+        Self { candidates: bytemuck::zeroed_slice_box(if uses_tokens { CANDIDATES } else { 0 }) }
+    }
+
+    /// Lends a node a packet that came from a new address with the token of `session`, which lives on this loop.
+    pub(super) fn deliver(
         &mut self,
+        tables: &mut Tables<'_>,
         packet: &Packet,
-        session: Address,
-        who: Identity,
+        session: Session<'_>,
         now: Nanos,
-    ) -> Result<(), DropReason> {
-        self.charge_stranger(packet, OPENINGS, now)?;
-        if who.state() != State::Accepted {
+    ) -> Result<Claimed, DropReason> {
+        if session.state() != State::Accepted {
             return Err(DropReason::CannotRoam);
         }
-        self.admit_stranger(who.node(), self.stock.is_large(packet.payload.offset), now)?;
-        let (candidate, flow) = (&mut self.candidates[session.index() as usize % CANDIDATES], packet.key.flow());
-        if !candidate.is(session.to_bits(), (flow.peer_ip.0, flow.peer_port)) {
-            *candidate = Candidate { session: session.to_bits(), ..Zeroable::zeroed() };
+        let size = tables.pool.size_at(packet.payload.offset);
+        let room = tables.nodes.inbox(session.node())?.room_for_pending(size, now)?;
+
+        let address = tables.flows.address(session);
+        let flow = packet.key.flow();
+        let len = packet.payload.len as u16;
+        let candidate = &mut self.candidates[session.index() as usize % CANDIDATES];
+        if !candidate.is_for(address, flow.peer_ip.0, flow.peer_port) {
+            *candidate = Candidate { session: address.to_bits(), ..Zeroable::zeroed() };
         }
-        (candidate.packet, candidate.received) = (*packet, Tally(candidate.received).plus(packet.payload.len as u16).0);
-        self.lend(packet, session.index(), who, EventRecord::ROAMED, now)
+        candidate.packet = *packet;
+        candidate.received = Tally(candidate.received).plus(len).0;
+
+        let record = packet.key.event(address, EventRecord::ROAMED, len, now);
+        Ok(lend_packet(&tables.pool, room, packet.payload, record))
     }
 
-    fn candidate(&mut self, node: NodeSlot, command: &Command) -> Option<&mut Candidate> {
-        let session = Address::from_bits(command.session);
-        self.own_session(node, session)?;
+    /// Sends a node's challenge to the new address, within three times what has come from there.
+    pub(super) fn challenge(&mut self, tables: &mut Tables<'_>, request: &Request, kernel: &mut dyn Kernel) {
+        if let Some((_, candidate)) = self.candidate_for(tables, request)
+            && let Some(sent) = Tally(candidate.sent).spend(request.command.len, Tally(candidate.received))
+        {
+            candidate.sent = sent.0;
+            let Packet { key, origin, .. } = candidate.packet;
+            let datagram = Datagram { flow: key.flow(), scope: origin.scope(), payload: request.payload };
+            send_counted(kernel, request.node, datagram, &mut tables.counters);
+        } else {
+            tables.counters.count_drops(DropReason::Allowance, 1);
+        }
+    }
+
+    /// Moves a session to its new address. If that cannot be done, the client's next packet asks the node again.
+    pub(super) fn confirm(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
+        if let Some((session, candidate)) = self.candidate_for(tables, request)
+            && session.state() == State::Accepted
+        {
+            tables.flows.relocate(session, &candidate.packet, now);
+        }
+    }
+
+    /// The session and the candidate that a command names, provided that the session is its sender's.
+    fn candidate_for<'a>(&mut self, tables: &Tables<'a>, request: &Request) -> Option<(Session<'a>, &mut Candidate)> {
+        let session = tables.flows.find_owned(request.session(), request.node)?;
         let candidate = self.candidates.get_mut(session.index() as usize % CANDIDATES)?;
-        candidate.is(command.session, (command.peer_ip, command.peer_port)).then_some(candidate)
-    }
-
-    pub(super) fn challenge(&mut self, node: NodeSlot, command: &Command, payload: Span, kernel: &mut dyn Kernel) {
-        let paid = self.candidate(node, command).and_then(|candidate| {
-            candidate.sent = Tally(candidate.sent).spend(command.len, Tally(candidate.received))?.0;
-            Some(candidate.packet)
-        });
-        let Some(Packet { key, way, .. }) = paid else { return self.counters.count_drops(DropReason::Allowance, 1) };
-        self.send_by_kernel(node, Datagram { flow: key.flow(), scope: way.scope(), payload }, kernel);
-    }
-
-    /// If it cannot be done, the client's next packet asks the node again.
-    pub(super) fn confirm_address(&mut self, node: NodeSlot, command: &Command, now: Nanos) -> Option<()> {
-        let (session, Packet { key, way, hash, .. }) =
-            (Address::from_bits(command.session), self.candidate(node, command)?.packet);
-        let (entry, identity) = self.own_session(node, session).filter(|(_, it)| it.state() == State::Accepted)?;
-        let position = self.position_of(session.index(), entry).filter(|_| self.find(hash, &key).is_none())?;
-        self.sessions.relocate(session.index(), entry, identity, key, way).then_some(())?;
-        let paid_until = self.flows.slot(position).paid_until.max(now);
-        // The new flow's bucket may be another loop's, so it is not entered. Its token leads its packets here instead.
-        self.unlist(position, identity);
-        self.flows.insert(hash, session.index(), paid_until);
-        Some(())
+        let is_it = candidate.is_for(request.session(), request.command.peer_ip, request.command.peer_port);
+        is_it.then_some((session, candidate))
     }
 }

@@ -1,152 +1,211 @@
 //! A node's first datagram to an address, which opens an accepted session.
 //!
-//! It leaves through the kernel, which finds the next hop. Its frame then carries the news to the node.
+//! The datagram leaves through the kernel, which finds the next hop. Its buffer then carries the outcome to the node.
+//! If the flow's home is another loop, the datagram is forwarded there first, like a received packet.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use net64_abi::address::Address;
-use net64_abi::command::Command;
-use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span};
+use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::EventRecord;
 
-use super::commands::Wait;
-use super::crossings::Home;
-use super::{Ingress, Kernel, record_of};
-use crate::key::Key;
-use crate::sessions::{Opening, State};
-use crate::wire::{Packet, Way};
-use crate::{DropReason, Nanos, NodeSlot};
+use super::command_reader::{Attempt, Request};
+use super::forwarding::{FORWARDED_BATCH, Forwarder};
+use super::frame_pool::{Buffer, BufferSize};
+use super::kernel::{Kernel, send_counted};
+use super::tables::Tables;
+use crate::counters::DropReason;
+use crate::flow_key::FlowKey;
+use crate::layout::NodeSlot;
+use crate::loop_links::Home;
+use crate::sessions::State;
+use crate::time::Nanos;
+use crate::wire::{Origin, Packet};
 
-/// In a forwarded packet's position, with the slot of the node that sends it.
-const OUTWARD: u32 = 1 << 31;
+/// An outbound packet has this bit in its `position`, and its sender's slot below it. No flow table is that large.
+const OUTBOUND: u32 = 1 << 31;
 
-impl Packet {
-    pub(super) fn is_outward(&self) -> bool {
-        self.position & OUTWARD != 0
+/// Whether a forwarded packet is a node's first datagram, and not a client's packet.
+pub(super) fn is_outbound(packet: &Packet) -> bool {
+    packet.position & OUTBOUND != 0
+}
+
+fn sender_of(packet: &Packet) -> NodeSlot {
+    packet.position as NodeSlot
+}
+
+/// What a first datagram's flow turns out to have.
+enum Connection {
+    /// The session is new to the node, or newly accepted. `detail` is that of its [`EventRecord::CONNECTED`].
+    New { session: Address, detail: u16 },
+    /// The node has an accepted session with this peer already.
+    Existing,
+    /// The flow belongs on another loop.
+    Elsewhere(u8),
+    /// No session can be had. This is the reason that the node's [`EventRecord::UNREACHABLE`] gives.
+    Refused(u16),
+}
+
+pub(super) struct FirstSends {
+    /// The first datagrams that other loops have forwarded to this one. It never grows.
+    forwarded: VecDeque<Packet>,
+}
+
+impl FirstSends {
+    pub(super) fn new() -> Self {
+        Self { forwarded: VecDeque::with_capacity(FORWARDED_BATCH) }
     }
-}
 
-enum Progress {
-    /// The session is new to the node, or newly accepted, as the detail of its event says.
-    Connected(Address, u16),
-    Known,
-    Forwarded,
-}
+    /// How many forwarded datagrams wait to be sent. There is room for [`FORWARDED_BATCH`].
+    pub(super) fn forwarded_count(&self) -> usize {
+        self.forwarded.len()
+    }
 
-impl Ingress<'_> {
-    pub(super) fn send_first(
+    /// Keeps a forwarded datagram until commands are next run, which is when the loop can reach the kernel.
+    pub(super) fn push_forwarded(&mut self, packet: Packet) {
+        self.forwarded.push_back(packet);
+    }
+
+    /// Runs a `SEND_FIRST` command.
+    pub(super) fn send(
         &mut self,
-        node: NodeSlot,
-        command: &Command,
-        bytes: Span,
+        tables: &mut Tables<'_>,
+        forwarder: &mut Forwarder,
+        request: &Request,
         kernel: &mut dyn Kernel,
         now: Nanos,
-    ) -> Result<(), Wait> {
-        let large = SOCKET_HEADROOM + bytes.len > FRAME_BYTES;
-        let local_port = self.inbox(node).filter(|inbox| inbox.has_room_for(1, large)).ok_or(Wait)?.port;
-        let payload = Span { offset: self.stock.take(large).ok_or(Wait)? + SOCKET_HEADROOM, len: bytes.len };
-        self.memory.copy(bytes.offset, payload.offset, payload.len);
+    ) -> Attempt {
+        let size = BufferSize::for_payload(request.payload.len);
+        let Some(sender) = tables.nodes.get(request.node) else { return Attempt::NoRoom };
+        if sender.inbox.check_room(size).is_err() {
+            return Attempt::NoRoom;
+        }
+        let Some(buffer) = tables.pool.take(size) else { return Attempt::NoRoom };
+        tables.pool.copy(request.payload, buffer.payload());
 
-        let (peer_ip, peer_port) = (Ip(command.peer_ip), command.peer_port);
-        let source = kernel.source_for(node, SocketAddr::new(peer_ip.into(), peer_port));
+        let peer_ip = Ip(request.command.peer_ip);
+        let peer_port = request.command.peer_port;
+        let source = kernel.source_for(request.node, SocketAddr::new(peer_ip.into(), peer_port));
         let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
-        let key = Key::of(&Flow { peer_ip, local_ip, peer_port, local_port });
-        let (hash, position) = (self.flows.hasher().hash(&key), OUTWARD | u32::from(node));
-        let packet = Packet { way: Way::socket(scope), payload, key, hash, position };
-        // A node that wrote to its own port would hear itself for ever.
-        if source.is_none() || (peer_ip, peer_port) == (local_ip, local_port) {
-            self.report(&packet, Err(EventRecord::NO_ROUTE), now);
+        let flow = Flow { peer_ip, local_ip, peer_port, local_port: sender.port() };
+        let key = FlowKey::of(&flow);
+        let packet = Packet {
+            origin: Origin::socket(scope),
+            payload: Span { offset: buffer.payload(), len: request.payload.len },
+            key,
+            hash: tables.flows.hasher().hash(&key),
+            position: OUTBOUND | u32::from(request.node),
+        };
+
+        // A node that sent to its own port would hear itself for ever.
+        let is_to_itself = flow.peer_ip == flow.local_ip && flow.peer_port == flow.local_port;
+        if source.is_none() || is_to_itself {
+            report_unreachable(tables, &packet, buffer, EventRecord::NO_ROUTE, now);
         } else {
-            self.send_outward(&packet, kernel, now);
+            connect_and_send(tables, forwarder, &packet, buffer, kernel, now);
         }
-        Ok(())
+        Attempt::Done
     }
 
-    /// Sends those that other loops have passed to this one, and returns whether there were any.
-    pub(super) fn send_forwarded(&mut self, kernel: &mut dyn Kernel, now: Nanos) -> bool {
-        let mut any = false;
-        while let Some(packet) = self.outward.pop_front() {
-            self.send_outward(&packet, kernel, now);
-            any = true;
+    /// Sends the datagrams that other loops have forwarded, and returns whether there were any.
+    pub(super) fn send_forwarded(
+        &mut self,
+        tables: &mut Tables<'_>,
+        forwarder: &mut Forwarder,
+        kernel: &mut dyn Kernel,
+        now: Nanos,
+    ) -> bool {
+        let has_any = !self.forwarded.is_empty();
+        while let Some(packet) = self.forwarded.pop_front() {
+            let (buffer, _) = tables.pool.claim(packet.payload);
+            // The sender may have left meanwhile, and its slot gone to a node of another port.
+            let port = packet.key.flow().local_port;
+            let room = match tables.nodes.get(sender_of(&packet)) {
+                Some(sender) if sender.port() == port => sender.inbox.check_room(buffer.size()),
+                _ => Err(DropReason::NodeLeft),
+            };
+            match room {
+                Ok(()) => connect_and_send(tables, forwarder, &packet, buffer, kernel, now),
+                Err(reason) => tables.discard(buffer, reason),
+            }
         }
-        any
+        has_any
+    }
+}
+
+/// Finds or opens the session of a first datagram, sends the datagram, and tells its sender if there is news.
+fn connect_and_send(
+    tables: &mut Tables<'_>,
+    forwarder: &mut Forwarder,
+    packet: &Packet,
+    buffer: Buffer,
+    kernel: &mut dyn Kernel,
+    now: Nanos,
+) {
+    let datagram = Datagram { flow: packet.key.flow(), scope: packet.origin.scope(), payload: packet.payload };
+    match connect(tables, packet, now) {
+        Connection::New { session, detail } => {
+            send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);
+            let event = packet.key.event(session, EventRecord::CONNECTED, 0, now);
+            report(tables, packet, buffer, EventRecord { detail, ..event });
+        }
+        Connection::Existing => {
+            send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);
+            tables.pool.put(buffer);
+        }
+        Connection::Elsewhere(home) => {
+            if let Err(buffer) = forwarder.pass(tables, packet, buffer, home) {
+                report_unreachable(tables, packet, buffer, EventRecord::NO_ROOM, now);
+            }
+        }
+        Connection::Refused(reason) => report_unreachable(tables, packet, buffer, reason, now),
+    }
+}
+
+fn connect(tables: &mut Tables<'_>, packet: &Packet, now: Nanos) -> Connection {
+    let node = sender_of(packet);
+    // Each step changes the session or finds that its TX worker has, so the flow is looked up again.
+    while let Some(local) = tables.flows.find(packet.hash, &packet.key) {
+        let session = local.session;
+        if !session.state().is_open() {
+            if tables.remove_ended(local, now).is_err() {
+                return Connection::Refused(EventRecord::NO_ROOM);
+            }
+        } else if session.node() != node {
+            return Connection::Refused(EventRecord::TAKEN);
+        } else if session.state() != State::Pending {
+            return Connection::Existing;
+        } else if tables.sessions.advance(session, State::Accepted) {
+            return Connection::New { session: tables.flows.address(session), detail: EventRecord::WAS_PENDING };
+        }
     }
 
-    fn send_outward(&mut self, packet: &Packet, kernel: &mut dyn Kernel, now: Nanos) {
-        let (node, flow, large) =
-            (packet.position as NodeSlot, packet.key.flow(), self.stock.is_large(packet.payload.offset));
-        let inbox = self.inbox(node).filter(|inbox| inbox.port == flow.local_port).ok_or(DropReason::NodeLeft);
-        if let Err(reason) = inbox.and_then(|inbox| inbox.check_room(large)) {
-            return self.discard(packet.payload.offset, reason);
-        }
-        let progress = self.connect(packet, node, now);
-        if let Ok(Progress::Connected(..) | Progress::Known) = progress {
-            self.send_by_kernel(node, Datagram { flow, scope: packet.way.scope(), payload: packet.payload }, kernel);
-        }
-        match progress {
-            Ok(Progress::Connected(session, detail)) => self.report(packet, Ok((session, detail)), now),
-            Ok(Progress::Known) => self.stock.put(packet.payload.offset),
-            Ok(Progress::Forwarded) => {}
-            Err(reason) => self.report(packet, Err(reason), now),
+    match tables.flows.claim_home(packet.hash) {
+        Home::Elsewhere(home) => Connection::Elsewhere(home),
+        Home::Full => Connection::Refused(EventRecord::NO_ROOM),
+        Home::Here => {
+            let Ok(session) = tables.flows.open_accepted(packet, node, now) else {
+                tables.flows.abandon_home(packet.hash);
+                return Connection::Refused(EventRecord::NO_ROOM);
+            };
+            tables.counters.sessions_opened += 1;
+            Connection::New { session: tables.flows.address(session), detail: 0 }
         }
     }
+}
 
-    pub(super) fn send_by_kernel(&mut self, node: NodeSlot, datagram: Datagram, kernel: &mut dyn Kernel) {
-        match kernel.send(node, datagram) {
-            true => self.counters.sent_socket += 1,
-            false => self.counters.count_drops(DropReason::SendFailed, 1),
-        }
-    }
+fn report_unreachable(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, reason: u16, now: Nanos) {
+    tables.counters.count_drops(DropReason::Unreachable, 1);
+    let event = packet.key.event(Address::from_bits(0), EventRecord::UNREACHABLE, 0, now);
+    report(tables, packet, buffer, EventRecord { detail: reason, ..event });
+}
 
-    /// The error is the detail of an [`EventRecord::UNREACHABLE`].
-    fn connect(&mut self, packet: &Packet, node: NodeSlot, now: Nanos) -> Result<Progress, u16> {
-        let (sessions, crossings) = (self.sessions, &self.engine.crossings);
-        while let Some((position, index, entry)) = self.find(packet.hash, &packet.key) {
-            let identity = entry.identity();
-            match identity.state() {
-                State::Closed | State::Lapsed | State::Kicked => {
-                    self.finish(position, index, entry, now).map_err(|_| EventRecord::NO_ROOM)?
-                }
-                _ if identity.node() != node => return Err(EventRecord::TAKEN),
-                State::Pending if sessions.advance(index, entry, identity, State::Accepted) => {
-                    return Ok(Progress::Connected(sessions.address(index, identity), EventRecord::WAS_PENDING));
-                }
-                State::Pending => {}
-                _ => return Ok(Progress::Known),
-            }
-        }
-        let opened = match crossings.enter(packet.hash, self.index) {
-            Home::Elsewhere(home) => {
-                return self.forward(packet, home).map(|()| Progress::Forwarded).map_err(|_| EventRecord::NO_ROOM);
-            }
-            Home::Full => return Err(EventRecord::NO_ROOM),
-            Home::Here if self.flows.is_full() => None,
-            Home::Here => {
-                let opening = Opening { key: packet.key, way: packet.way, node, home: self.index, now };
-                sessions.open_accepted(&mut self.free_indices, opening).ok()
-            }
-        };
-        let session = opened.ok_or(EventRecord::NO_ROOM).inspect_err(|_| crossings.leave(packet.hash))?;
-        self.flows.insert(packet.hash, session.index(), now);
-        self.counters.sessions_opened += 1;
-        Ok(Progress::Connected(session, 0))
-    }
-
-    /// The node has room.
-    fn report(&mut self, packet: &Packet, outcome: Result<(Address, u16), u16>, now: Nanos) {
-        let event = match outcome {
-            Ok((session, detail)) => {
-                EventRecord { detail, ..packet.key.event(session, EventRecord::CONNECTED, 0, now) }
-            }
-            Err(detail) => {
-                self.counters.count_drops(DropReason::Unreachable, 1);
-                EventRecord { detail, ..packet.key.event(Address::from_bits(0), EventRecord::UNREACHABLE, 0, now) }
-            }
-        };
-        self.memory.write(record_of(packet), event);
-        let large = self.stock.is_large(packet.payload.offset);
-        self.inbox(packet.position as NodeSlot)
-            .into_iter()
-            .for_each(|inbox| inbox.lend_other(record_of(packet), large));
+/// Lends a datagram's sender an event in the datagram's own buffer. The sender was seen to have room beforehand.
+fn report(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, event: EventRecord) {
+    tables.pool.write(buffer.record(), event);
+    match tables.nodes.inbox(sender_of(packet)).and_then(|inbox| inbox.room(buffer.size())) {
+        Ok(room) => _ = room.lend_event(buffer),
+        Err(reason) => tables.discard(buffer, reason),
     }
 }

@@ -1,65 +1,155 @@
-//! The passes that ready a stage's packets for delivery. Each starts fetching the memory that the next will need.
+//! Turns what a backend has received into [`Packet`]s, a stage at a time.
+//!
+//! Each pass over a stage starts fetching the memory that the next pass will need, so that the cache misses of all its
+//! packets overlap.
 
 use net64_abi::memory::Memory;
-use net64_abi::packet::Span;
+use net64_abi::packet::{Datagram, Span};
 
-use super::flows::{FlowHasher, Flows};
-use crate::DropReason;
-use crate::key::Key;
-use crate::sessions::Table;
-use crate::wire::{self, Breadth, Packet, Way};
+use super::filter::Filter;
+use super::flows::SlotHasher;
+use super::tables::Tables;
+use crate::counters::DropReason;
+use crate::flow_key::FlowKey;
+use crate::policy::Policy;
+use crate::wire::{self, Origin, Packet, Shape};
 
-/// Makes a packet of each frame, up to one that is not sound or not within the breadth. Returns how many, and what is wrong
-/// with the next if anything is. `partial` counts unfinished checksums, and is `None` if they are refused.
-#[inline(never)]
-pub(super) fn parse_sound<const NARROW: bool>(
-    memory: Memory<'_>,
-    hasher: &FlowHasher<'_>,
-    partial: &mut Option<u64>,
-    frames: &[Span],
-    packets: &mut [Packet],
-) -> (usize, Option<DropReason>) {
-    let breadth = if NARROW { Breadth::Narrow } else { Breadth::Full };
-    for (number, (&frame, packet)) in frames.iter().zip(packets).enumerate() {
-        if NARROW && !wire::is_narrow(memory, frame) {
-            return (number, None);
-        }
-        if let Err(reason) = wire::parse(breadth, memory, frame, Stager { hasher, partial, packet }) {
-            return (number, Some(reason));
-        }
-    }
-    (frames.len(), None)
+/// How many packets go through each pass before the next begins. Fewer is slower when caches are cold, and many more
+/// would push the first frames out of the cache again.
+pub(super) const STAGE: usize = 64;
+
+pub(super) struct Stage {
+    /// It is kept from turn to turn, so that none has to clear it.
+    packets: Box<[Packet]>,
+    accepts_partial_checksums: bool,
 }
 
-struct Stager<'a> {
-    hasher: &'a FlowHasher<'a>,
-    partial: &'a mut Option<u64>,
+impl Stage {
+    pub(super) fn new(policy: &Policy) -> Self {
+        Self { packets: bytemuck::zeroed_slice_box(STAGE), accepts_partial_checksums: policy.accept_partial_checksums }
+    }
+
+    pub(super) fn set_accepts_partial_checksums(&mut self, accepts: bool) {
+        self.accepts_partial_checksums = accepts;
+    }
+
+    /// Parses up to [`STAGE`] Ethernet frames. Returns the packets of the sound ones, and drops the rest.
+    ///
+    /// The copy of the parser for `shape` takes frames for as long as they fit it, and the general one takes the rest.
+    pub(super) fn parse_frames(
+        &mut self,
+        tables: &mut Tables<'_>,
+        mut frames: &[Span],
+        mut shape: Shape,
+    ) -> &mut [Packet] {
+        let memory = tables.pool.memory();
+        for frame in frames {
+            memory.prefetch_lines(frame.offset, 2);
+        }
+
+        let mut partial = PartialChecksums { are_accepted: self.accepts_partial_checksums, count: 0 };
+        let mut staged = 0;
+        while !frames.is_empty() {
+            let parse_run = match shape {
+                Shape::ShortIpv4 => parse_run::<true>,
+                Shape::Any => parse_run::<false>,
+            };
+            let run = parse_run(memory, &tables.flows.hasher(), &mut partial, frames, &mut self.packets[staged..]);
+            staged += run.parsed;
+            frames = &frames[run.parsed..];
+            if let Some(reason) = run.fault
+                && let Some(&faulty) = frames.split_off_first()
+            {
+                tables.discard_frame(faulty, reason);
+            } else {
+                shape = Shape::Any;
+            }
+        }
+        tables.counters.partial_checksums += partial.count;
+        &mut self.packets[..staged]
+    }
+
+    /// Filters up to [`STAGE`] datagrams from a kernel socket. Returns the packets of those that pass, and drops the rest.
+    pub(super) fn take_datagrams(
+        &mut self,
+        tables: &mut Tables<'_>,
+        filter: &Filter<'_>,
+        datagrams: &[Datagram],
+    ) -> &mut [Packet] {
+        let mut staged = 0;
+        for datagram in datagrams {
+            if let Err(reason) = filter.check_datagram(datagram) {
+                tables.discard_packet(datagram.payload, reason);
+                continue;
+            }
+            let origin = Origin::socket(datagram.scope);
+            let key = FlowKey::of(&datagram.flow);
+            fill(&mut self.packets[staged], &tables.flows.hasher(), origin, datagram.payload, &key);
+            staged += 1;
+        }
+        &mut self.packets[..staged]
+    }
+}
+
+/// Whether to accept the UDP checksums that their sender left for a NIC to finish, and how many there have been.
+struct PartialChecksums {
+    are_accepted: bool,
+    count: u64,
+}
+
+/// How far [`parse_run`] got.
+struct Run {
+    parsed: usize,
+    /// What is wrong with the next frame, if that is why the run ended.
+    fault: Option<DropReason>,
+}
+
+/// Parses frames up to the first that is not sound or, with `SHORT_IPV4`, does not have that shape.
+#[inline(never)]
+fn parse_run<const SHORT_IPV4: bool>(
+    memory: Memory<'_>,
+    hasher: &SlotHasher<'_>,
+    partial: &mut PartialChecksums,
+    frames: &[Span],
+    packets: &mut [Packet],
+) -> Run {
+    let shape = if SHORT_IPV4 { Shape::ShortIpv4 } else { Shape::Any };
+    for (parsed, (&frame, packet)) in frames.iter().zip(packets).enumerate() {
+        if SHORT_IPV4 && !wire::is_short_ipv4(memory, frame) {
+            return Run { parsed, fault: None };
+        }
+        if let Err(reason) = wire::parse(shape, memory, frame, PacketSink { hasher, partial, packet }) {
+            return Run { parsed, fault: Some(reason) };
+        }
+    }
+    Run { parsed: frames.len(), fault: None }
+}
+
+struct PacketSink<'a> {
+    hasher: &'a SlotHasher<'a>,
+    partial: &'a mut PartialChecksums,
     packet: &'a mut Packet,
 }
 
-impl wire::Sink for Stager<'_> {
+impl wire::Sink for PacketSink<'_> {
     #[inline(always)]
-    fn accepts_partial_checksum(&mut self) -> bool {
-        self.partial.as_mut().map(|count| *count += 1).is_some()
+    fn accept_partial_checksum(&mut self) -> bool {
+        if self.partial.are_accepted {
+            self.partial.count += 1;
+        }
+        self.partial.are_accepted
     }
 
     #[inline(always)]
-    fn take(self, way: Way, payload: Span, key: &Key) {
-        stage_packet(self.hasher, self.packet, way, payload, key);
+    fn take(self, origin: Origin, payload: Span, key: &FlowKey) {
+        fill(self.packet, self.hasher, origin, payload, key);
     }
 }
 
 #[inline(always)]
-pub(super) fn stage_packet(hasher: &FlowHasher<'_>, packet: &mut Packet, way: Way, payload: Span, key: &Key) {
-    (packet.way, packet.payload) = (way, payload);
+fn fill(packet: &mut Packet, hasher: &SlotHasher<'_>, origin: Origin, payload: Span, key: &FlowKey) {
+    packet.origin = origin;
+    packet.payload = payload;
     packet.key.set(key);
     packet.hash = hasher.hash(key);
-}
-
-/// Finds the likely session of each packet, by its hash alone.
-#[inline(never)]
-pub(super) fn guess_all(flows: &Flows, sessions: Table<'_>, packets: &mut [Packet]) {
-    for packet in packets {
-        sessions.prefetch(flows.guess(packet.hash, &mut packet.position));
-    }
 }

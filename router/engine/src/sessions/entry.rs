@@ -1,4 +1,4 @@
-//! One session's entry in the table, and the word that says whose it is.
+//! One session's entry in the table, and the handle by which the engine reads it.
 
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
@@ -6,275 +6,236 @@ use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::memory::prefetch;
 
-use super::Opening;
-use crate::key::Key;
-use crate::wire::{Addresses, Ends, V4Template, Way};
-use crate::{Nanos, NodeSlot};
+use super::state::{State, StateWord};
+use crate::flow_key::FlowKey;
+use crate::layout::NodeSlot;
+use crate::time::Nanos;
+use crate::wire::{Addresses, Endpoints, Origin, V4Template};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum State {
-    Closed,
-    Pending,
-    Accepted,
-    /// It was not accepted in time, and its node has yet to be told. It no longer uses the pending budget.
-    Lapsed,
-    /// It is accepted, and has passed to a node that has yet to be told.
-    Inherited,
-    /// It is accepted, and its packets wait for the end of a hand-off.
-    Held,
-    /// It is accepted, and its loop is writing its new address, which takes a few stores.
-    Moving,
-    /// An operator has closed it, and its node has yet to be told.
-    Kicked,
-}
-
-/// Who has an entry now. From the top: 30 bits of generation, 2 that count changes of address, 16 of node, 8 of home
-/// loop, 7 of state and 1 for IPv6.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Identity(u64);
-
-impl Identity {
-    pub(super) fn new(state: State, home: u8, node: NodeSlot) -> Self {
-        Self(u64::from(node) << 16 | u64::from(home) << 8).with_state(state)
-    }
-
-    /// Completes one that is [`new`](Self::new).
-    #[inline]
-    pub(super) fn of_session(self, generation: u32, is_v6: bool) -> Self {
-        Self(self.0 | u64::from(is_v6) | u64::from(generation) << 34)
-    }
-
-    pub(super) fn with_state(self, state: State) -> Self {
-        Self(self.0 & !0xfe | (state as u64) << 1)
-    }
-
-    pub(super) fn with_node(self, node: NodeSlot) -> Self {
-        Self(self.0 & !(0xffff << 16) | u64::from(node) << 16)
-    }
-
-    /// After a change of address. The count goes 1, 2, 3, 1, so that a reader can [confirm](Entry::confirm) that there was
-    /// none while it read.
-    pub(super) fn moved(self, is_v6: bool) -> Self {
-        Self(self.0 & !(0b11 << 32 | 1) | ((self.0 >> 32 & 0b11) % 3 + 1) << 32 | u64::from(is_v6))
-    }
-
-    /// Whether its address has ever changed.
-    pub(crate) fn has_moved(self) -> bool {
-        self.0 >> 32 & 0b11 != 0
-    }
-
-    #[inline]
-    pub(crate) fn is_v6(self) -> bool {
-        self.0 & 1 != 0
-    }
-
-    #[inline]
-    pub(crate) fn state(self) -> State {
-        match self.0 as u8 >> 1 {
-            7 => State::Kicked,
-            6 => State::Moving,
-            5 => State::Held,
-            4 => State::Inherited,
-            3 => State::Lapsed,
-            2 => State::Accepted,
-            1 => State::Pending,
-            _ => State::Closed,
-        }
-    }
-
-    #[inline]
-    pub(crate) fn is_accepted_on(self, is_v6: bool) -> bool {
-        self.0 as u8 == (State::Accepted as u8) << 1 | u8::from(is_v6)
-    }
-
-    #[inline]
-    pub(crate) fn is_open(self) -> bool {
-        !matches!(self.state(), State::Closed | State::Lapsed | State::Kicked)
-    }
-
-    #[inline]
-    pub(crate) fn home(self) -> u8 {
-        (self.0 >> 8) as u8
-    }
-
-    #[inline]
-    pub(crate) fn node(self) -> NodeSlot {
-        (self.0 >> 16) as NodeSlot
-    }
-
-    #[inline]
-    pub(crate) fn generation(self) -> u32 {
-        (self.0 >> 34) as u32
-    }
-}
-
-/// What the accepted sessions of one lane have in common, so that one comparison checks a send.
-#[derive(Clone, Copy)]
-pub(crate) struct Owner(Identity);
-
-impl Owner {
-    pub(crate) fn new(home: u8, node: NodeSlot) -> Self {
-        Self(Identity::new(State::Accepted, home, node))
-    }
-
-    /// The identity that `address` has, if it names one of them and is of this family.
-    #[inline(always)]
-    pub(crate) fn expects(self, address: Address, is_v6: bool) -> Identity {
-        self.0.of_session(address.generation(), is_v6)
-    }
+/// What a session is opened with.
+pub(crate) struct NewSession {
+    pub(crate) key: FlowKey,
+    pub(crate) origin: Origin,
+    pub(crate) node: NodeSlot,
+    pub(crate) home: u8,
+    pub(crate) now: Nanos,
 }
 
 /// One session, in one cache line that steady traffic only reads.
 #[derive(Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Entry {
-    identity: AtomicU64,
-    /// As in a [`Key`]. For IPv4 the other three words are a [`V4Template`].
+pub(super) struct Entry {
+    word: AtomicU64,
+    /// The addresses, as in a [`FlowKey`]. For IPv4 the last three words are a [`V4Template`].
     addresses: [AtomicU64; 4],
     ports: AtomicU32,
-    /// For [`Routes::find`](crate::Routes::find).
-    pub(crate) route_hint: AtomicU32,
-    way: AtomicU64,
-    /// Zero until the entry is first used.
+    route_hint: AtomicU32,
+    origin: AtomicU64,
+    /// When the session opened. It is zero until the entry is first used.
     opened: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Entry>() == 64 && Address::GENERATIONS == 1 << 30);
+const _: () = assert!(size_of::<Entry>() == 64);
 
-impl Entry {
-    #[inline]
-    pub(crate) fn identity(&self) -> Identity {
-        Identity(self.identity.load(Ordering::Acquire))
+/// A session's entry, with the state word that the entry had when it was looked up.
+///
+/// Another thread may change that word at any time. So a change succeeds only if the word is still the same, and any
+/// thread but the home loop must [`confirm`](Self::confirm) what it has read.
+#[derive(Clone, Copy)]
+pub(crate) struct Session<'a> {
+    index: u32,
+    entry: &'a Entry,
+    word: StateWord,
+}
+
+impl Session<'_> {
+    #[inline(always)]
+    pub(crate) fn index(self) -> u32 {
+        self.index
     }
 
-    /// The same for a thread that is not its home loop, and is about to read its key.
+    #[inline(always)]
+    pub(crate) fn word(self) -> StateWord {
+        self.word
+    }
+
+    #[inline(always)]
+    pub(crate) fn state(self) -> State {
+        self.word.state()
+    }
+
+    #[inline(always)]
+    pub(crate) fn node(self) -> NodeSlot {
+        self.word.node()
+    }
+
+    #[inline(always)]
+    pub(crate) fn home(self) -> u8 {
+        self.word.home()
+    }
+
+    /// This session, provided that it has exactly this state word.
+    #[inline(always)]
+    pub(crate) fn if_word_is(self, word: StateWord) -> Option<Self> {
+        (self.word == word).then_some(Self { word, ..self })
+    }
+
+    /// This session with the state word that it has now.
+    #[inline(always)]
+    pub(crate) fn reloaded(self) -> Self {
+        Self { word: StateWord(self.entry.word.load(Ordering::Acquire)), ..self }
+    }
+
+    /// Waits for the few stores of a change of address to end, if one is under way.
     #[inline]
-    pub(crate) fn settled_identity(&self) -> Identity {
-        loop {
-            match self.identity() {
-                identity if identity.state() == State::Moving => std::hint::spin_loop(),
-                identity => return identity,
-            }
+    pub(super) fn settled(mut self) -> Self {
+        while self.state() == State::Moving {
+            std::hint::spin_loop();
+            self = self.reloaded();
+        }
+        self
+    }
+
+    /// Whether all that was read since the look-up belongs to this session, and not to the entry's next one.
+    ///
+    /// The fence pairs with the one in [`fill`](Self::fill), as in a seqlock.
+    #[inline(always)]
+    pub(crate) fn confirm(self) -> bool {
+        fence(Ordering::Acquire);
+        StateWord(self.entry.word.load(Ordering::Relaxed)) == self.word
+    }
+
+    #[inline(always)]
+    pub(crate) fn key(self) -> FlowKey {
+        let ports = self.entry.ports.load(Ordering::Relaxed);
+        if self.word.is_v6() {
+            FlowKey::v6([0, 1, 2, 3].map(|number| self.address_word(number)), ports)
+        } else {
+            FlowKey::v4(self.address_word(0), ports)
         }
     }
 
-    /// Gives the entry to a new session. Only its home loop may, and only while no session has it or its own is moving.
-    pub(super) fn fill(&self, identity: Identity, new: &Opening) {
+    /// The session's addresses and ports, in the form that a reply's headers need.
+    #[inline(always)]
+    pub(crate) fn endpoints(self) -> Endpoints {
+        let word = |number| self.address_word(number);
+        let addresses = if self.word.is_v6() {
+            Addresses::V6([word(0), word(1), word(2), word(3)])
+        } else {
+            Addresses::V4(bytemuck::cast([word(1), word(2), word(3)]))
+        };
+        Endpoints { addresses, ports: self.entry.ports.load(Ordering::Relaxed) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has_key(self, key: &FlowKey) -> bool {
+        let agrees = |number: usize| self.address_word(number) == key.addresses[number];
+        self.word.is_v6() == key.is_v6()
+            && self.entry.ports.load(Ordering::Relaxed) == key.ports
+            && agrees(0)
+            && (!key.is_v6() || (1..4).all(agrees))
+    }
+
+    /// How the session's packets come.
+    #[inline(always)]
+    pub(crate) fn origin(self) -> Origin {
+        Origin(self.entry.origin.load(Ordering::Relaxed))
+    }
+
+    /// Remembers which neighbour sent the last Ethernet frame. A datagram from the companion socket says nothing of
+    /// that, so it changes nothing.
+    #[inline(always)]
+    pub(crate) fn learn_origin(self, origin: Origin) {
+        if self.origin() != origin && origin.is_ethernet() {
+            self.entry.origin.store(origin.0, Ordering::Relaxed);
+        }
+    }
+
+    /// When the session opened, or zero if its entry has never been used.
+    pub(crate) fn opened(self) -> Nanos {
+        self.entry.opened.load(Ordering::Relaxed)
+    }
+
+    /// Where the session's route was when it was last looked for.
+    #[inline(always)]
+    pub(crate) fn route_hint(&self) -> &AtomicU32 {
+        &self.entry.route_hint
+    }
+
+    /// Changes the state word. Returns false if another thread has changed it since the look-up.
+    pub(super) fn change(self, to: StateWord) -> bool {
+        self.entry.word.compare_exchange(self.word.0, to.0, Ordering::AcqRel, Ordering::Relaxed).is_ok()
+    }
+
+    /// Writes the whole entry. Only the home loop may, and only while the entry is closed or [`State::Moving`].
+    pub(super) fn fill(self, word: StateWord, new: &NewSession) -> Self {
         // A reader that sees any of the stores below also sees that the entry's last session closed.
         fence(Ordering::Release);
-        let mut words = new.key.addresses;
+        let mut addresses = new.key.addresses;
         if !new.key.is_v6() {
-            [words[1], words[2], words[3]] = bytemuck::cast(V4Template::of(&new.key));
+            let template: [u64; 3] = bytemuck::cast(V4Template::of(&new.key));
+            addresses[1..].copy_from_slice(&template);
         }
-        for (word, value) in self.addresses.iter().zip(words) {
-            word.store(value, Ordering::Relaxed);
+        for (stored, value) in self.entry.addresses.iter().zip(addresses) {
+            stored.store(value, Ordering::Relaxed);
         }
-        self.ports.store(new.key.ports, Ordering::Relaxed);
-        self.way.store(new.way.0, Ordering::Relaxed);
-        self.opened.store(new.now.max(1), Ordering::Relaxed);
-        self.identity.store(identity.0, Ordering::Release);
+        self.entry.ports.store(new.key.ports, Ordering::Relaxed);
+        self.entry.origin.store(new.origin.0, Ordering::Relaxed);
+        self.entry.opened.store(new.now.max(1), Ordering::Relaxed);
+        self.entry.word.store(word.0, Ordering::Release);
+        Self { word, ..self }
     }
 
-    /// False if the identity is no longer `seen`.
-    pub(super) fn change(&self, seen: Identity, to: Identity) -> bool {
-        self.identity.compare_exchange(seen.0, to.0, Ordering::AcqRel, Ordering::Relaxed).is_ok()
-    }
-
-    /// Any thread but the home loop must [`confirm`](Self::confirm) what it read.
     #[inline(always)]
-    pub(crate) fn key(&self, is_v6: bool) -> Key {
-        let (load, ports) = (|word: &AtomicU64| word.load(Ordering::Relaxed), self.ports.load(Ordering::Relaxed));
-        if is_v6 {
-            Key::v6(self.addresses.each_ref().map(load), ports)
-        } else {
-            Key::v4(load(&self.addresses[0]), ports)
-        }
-    }
-
-    /// The same for a reply.
-    #[inline(always)]
-    pub(crate) fn ends(&self, is_v6: bool) -> Ends {
-        let load = |word: usize| self.addresses[word].load(Ordering::Relaxed);
-        let addresses = match is_v6 {
-            true => Addresses::V6(bytemuck::cast([load(0), load(1), load(2), load(3)])),
-            false => Addresses::V4(bytemuck::cast([load(1), load(2), load(3)])),
-        };
-        Ends { addresses, ports: self.ports.load(Ordering::Relaxed) }
-    }
-
-    pub(crate) fn has_key(&self, key: &Key) -> bool {
-        self.identity().is_v6() == key.is_v6() && self.has_ends_of(key)
-    }
-
-    /// Whether the addresses and ports are those of a key of the same family.
-    #[inline(always)]
-    pub(crate) fn has_ends_of(&self, key: &Key) -> bool {
-        let agrees = |word: usize| self.addresses[word].load(Ordering::Relaxed) == key.addresses[word];
-        self.ports.load(Ordering::Relaxed) == key.ports && agrees(0) && (!key.is_v6() || (1..4).all(agrees))
-    }
-
-    #[inline]
-    pub(crate) fn way(&self) -> Way {
-        Way(self.way.load(Ordering::Relaxed))
-    }
-
-    /// Remembers who sent the last Ethernet frame. A datagram from the companion socket says nothing of that, so it
-    /// changes nothing.
-    #[inline]
-    pub(crate) fn learn_way(&self, way: Way) {
-        if self.way() != way && way.is_ethernet() {
-            self.way.store(way.0, Ordering::Relaxed);
-        }
-    }
-
-    pub(crate) fn opened(&self) -> Nanos {
-        self.opened.load(Ordering::Relaxed)
-    }
-
-    /// Whether everything read since `seen` was loaded belongs to that session, and not to the entry's next one.
-    /// The fence pairs with the one in [`fill`](Self::fill), as in a seqlock.
-    #[inline]
-    pub(crate) fn confirm(&self, seen: Identity) -> bool {
-        fence(Ordering::Acquire);
-        Identity(self.identity.load(Ordering::Relaxed)) == seen
+    fn address_word(self, number: usize) -> u64 {
+        self.entry.addresses[number].load(Ordering::Relaxed)
     }
 }
 
-/// The entries, in a form that a loop can keep in registers.
+/// All entries of the table, in a form that is small enough for a loop to keep in registers.
 #[derive(Clone, Copy)]
-pub(crate) struct Table<'a> {
-    pub(super) entries: &'a [Entry],
-    /// With index and generation zero.
-    pub(super) first_address: Address,
+pub(crate) struct Entries<'a> {
+    entries: &'a [Entry],
+    /// The address of this host's session with index and generation zero.
+    first_address: Address,
 }
 
-impl<'a> Table<'a> {
+impl<'a> Entries<'a> {
     #[inline(always)]
-    pub(crate) fn entry(self, index: u32) -> Option<&'a Entry> {
-        self.entries.get(index as usize)
+    pub(super) fn new(entries: &'a [Entry], first_address: Address) -> Self {
+        Self { entries, first_address }
     }
 
-    /// The entry at an address's index, provided that the address is a session's on this host.
+    /// Whatever is at an index, which may be a closed session.
     #[inline(always)]
-    pub(crate) fn entry_of(self, address: Address) -> Option<&'a Entry> {
-        self.entries.get(usize::try_from(address.index_beside(self.first_address)).ok()?)
+    pub(crate) fn at_index(self, index: u32) -> Option<Session<'a>> {
+        let entry = self.entries.get(index as usize)?;
+        Some(Session { index, entry, word: StateWord(entry.word.load(Ordering::Acquire)) })
     }
 
-    /// Starts fetching that entry. Any address will do.
+    /// Whatever is at an address's index, whichever its generation. The address must be a session's on this host.
     #[inline(always)]
-    pub(crate) fn prefetch_of(self, address: Address) {
-        let [first, this] = [self.first_address, address].map(|address| address.index_beside(Address::from_bits(0)));
-        prefetch(self.entries.as_ptr().wrapping_sub(first as usize).wrapping_add(this as usize));
+    pub(crate) fn at_address(self, address: Address) -> Option<Session<'a>> {
+        let index = usize::try_from(address.index_beside(self.first_address)).ok()?;
+        let entry = self.entries.get(index)?;
+        Some(Session { index: index as u32, entry, word: StateWord(entry.word.load(Ordering::Acquire)) })
     }
 
-    /// Starts fetching an entry. Any index will do.
     #[inline(always)]
-    pub(crate) fn prefetch(self, index: u32) {
+    pub(crate) fn address(self, session: Session<'_>) -> Address {
+        self.first_address.with(session.index, session.word.generation())
+    }
+
+    /// Starts fetching the entry at an index, which need not be in range.
+    #[inline(always)]
+    pub(crate) fn prefetch_index(self, index: u32) {
         prefetch(self.entries.as_ptr().wrapping_add(index as usize));
     }
 
+    /// Starts fetching the entry of an address, which need not be a session's.
     #[inline(always)]
-    pub(crate) fn address(self, index: u32, identity: Identity) -> Address {
-        self.first_address.with(index, identity.generation())
+    pub(crate) fn prefetch_address(self, address: Address) {
+        let index_bits = |address: Address| address.index_beside(Address::from_bits(0)) as usize;
+        prefetch(self.entries.as_ptr().wrapping_sub(index_bits(self.first_address)).wrapping_add(index_bits(address)));
     }
 }

@@ -5,14 +5,15 @@
 
 use net64_abi::memory::Memory;
 
-use super::{Breadth, LONG_PAYLOAD, vector_sum};
+use super::shape::{LONG_PAYLOAD, Shape};
+use super::vector_sum;
 
 /// A sum that has not been folded. It is zero only if all that was added is.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Sum(u64);
 
 impl Sum {
-    /// Of a few short fields, which cannot carry.
+    /// The sum of a few short fields, which cannot carry.
     #[inline(always)]
     pub(super) fn of<const N: usize>(fields: [u32; N]) -> Self {
         Self(fields.into_iter().map(u64::from).sum())
@@ -25,11 +26,11 @@ impl Sum {
         Self(sum + u64::from(carry))
     }
 
-    /// Adds `len` bytes of `frame` from the even position `start`, which must be 8 or more. `breadth` must cover so many.
+    /// Adds `len` bytes of `frame` from the even position `start`, which must be 8 or more. `len` must suit `shape`.
     #[inline(always)]
-    pub(super) fn plus_bytes(mut self, breadth: Breadth, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
+    pub(super) fn plus_bytes(mut self, shape: Shape, frame: Memory<'_>, start: u32, len: u32) -> Option<Self> {
         let (bytes, _padding) = frame.split_at(start)?.1.split_at(len)?;
-        if breadth == Breadth::Full && len >= LONG_PAYLOAD {
+        if shape == Shape::Any && len >= LONG_PAYLOAD {
             self = self.plus([vector_sum::of_blocks(bytes)]);
         } else if let Some(block) = bytes.read::<[u64; 8]>(0) {
             self = self.plus(block);
@@ -50,7 +51,7 @@ impl Sum {
         bytes.take().map_or(self, |words: [u64; N]| self.plus(words))
     }
 
-    /// Whether it folds to all ones, as data does with its checksum. The data must not be all zeros.
+    /// Whether the sum folds to all ones, as data does with its checksum. The data must not be all zeros.
     #[inline(always)]
     pub(super) fn verifies(self) -> bool {
         self.0.is_multiple_of(0xffff)
@@ -63,7 +64,7 @@ impl Sum {
     }
 }
 
-/// Folds a sum that fits 32 bits, in the same way.
+/// Folds a sum that fits 32 bits to 16.
 #[inline(always)]
 pub(super) fn fold_halves(sum: u32) -> u16 {
     (sum.wrapping_add(sum.rotate_left(16)) >> 16) as u16
@@ -84,17 +85,18 @@ mod tests {
 
     #[test]
     fn every_length_at_any_alignment_sums_as_the_plain_way_does() {
-        let (mut random, mut words) = (fastrand::Rng::with_seed(3), [0; 300]);
+        let mut random = fastrand::Rng::with_seed(3);
+        let mut words = [0; 300];
         let memory = Memory::from_words(&mut words);
         // Bytes near all ones make the longest runs of carries.
         for values in [0..=255, 255..=255, 254..=255, 0..=0] {
-            for (len, breadth) in
-                (0..=2048).map(|len| (len, Breadth::Full)).chain((0..LONG_PAYLOAD).map(|len| (len, Breadth::Narrow)))
-            {
+            let any = (0..=2048).map(|len| (len, Shape::Any));
+            let short = (0..LONG_PAYLOAD).map(|len| (len, Shape::ShortIpv4));
+            for (len, shape) in any.chain(short) {
                 let bytes: Vec<u8> = (0..8 + len).map(|_| random.u8(values.clone())).collect();
                 let frame = memory.slice(random.u32(..64), 8 + len).unwrap();
                 frame.write_bytes(0, &bytes).unwrap();
-                let sum = Sum::default().plus([frame.read(0).unwrap()]).plus_bytes(breadth, frame, 8, len).unwrap();
+                let sum = Sum::default().plus([frame.read(0).unwrap()]).plus_bytes(shape, frame, 8, len).unwrap();
                 assert_eq!(sum.fold(), plain_sum(&bytes), "{len} bytes in {values:?}");
                 assert_eq!(sum.verifies(), matches!(sum.fold(), 0 | 0xffff));
             }

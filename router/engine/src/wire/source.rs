@@ -1,15 +1,16 @@
 //! Refuses the sources that no client on an Ethernet link can have.
 //!
-//! The verdict depends only on a packet's way and key. A packet that has the same as an earlier one of its session
-//! therefore needs none, which is why this is not part of parsing.
+//! The verdict depends only on a packet's origin and key. A packet whose origin and key are those of an earlier packet
+//! of its session therefore needs no check, which is why this is not part of parsing. A rule that looks at anything else
+//! does not belong here.
 
-use super::Packet;
-use crate::DropReason::{self, BadSource, Malformed};
+use super::packet::Packet;
+use crate::counters::DropReason::{self, BadSource, Malformed};
 
-/// A datagram from a socket passes, because the kernel has judged it.
+/// Checks a packet's source. A datagram from a socket passes, because the kernel has judged it.
 #[inline]
 pub(crate) fn check_source(packet: &Packet) -> Result<(), DropReason> {
-    if !packet.way.is_ethernet() {
+    if !packet.origin.is_ethernet() {
         return Ok(());
     }
     let flow = packet.key.flow();
@@ -23,7 +24,7 @@ pub(crate) fn check_source(packet: &Packet) -> Result<(), DropReason> {
         (_, None) => flow.peer_ip.to_bits() <= 1 || flow.peer_ip.0[0] == 0xff,
     };
     // Our own address would have a node talk to itself for ever.
-    if is_impossible || packet.way.is_group() || flow.peer_port == 0 || flow.peer_ip == flow.local_ip {
+    if is_impossible || packet.origin.is_group() || flow.peer_port == 0 || flow.peer_ip == flow.local_ip {
         return Err(BadSource);
     }
     Ok(())

@@ -22,19 +22,21 @@ fn with_avx2(mut bytes: Memory<'_>) -> u64 {
         __m256i, _mm256_add_epi64 as add, _mm256_setzero_si256 as zero, _mm256_srli_epi64 as shift,
     };
 
-    let (mut wholes, mut highs) = (zero(), zero());
+    // The 64-bit words are summed whole, which may wrap, and their high halves are summed apart.
+    let mut wholes = zero();
+    let mut highs = zero();
     while let Some(block) = bytes.take::<[u64; 8]>() {
         let [first, second]: [__m256i; 2] = bytemuck::cast(block);
         wholes = add(wholes, add(first, second));
         highs = add(highs, add(shift::<32>(first), shift::<32>(second)));
     }
-    let [wholes, highs] = [wholes, highs].map(bytemuck::cast::<_, [u64; 4]>);
-    let (wholes, highs) = (wholes.into_iter().fold(0, u64::wrapping_add), highs.into_iter().sum::<u64>());
+    let wholes = bytemuck::cast::<_, [u64; 4]>(wholes).into_iter().fold(0, u64::wrapping_add);
+    let highs: u64 = bytemuck::cast::<_, [u64; 4]>(highs).into_iter().sum();
     // What the wholes lost by wrapping was all in their high halves.
     wholes.wrapping_sub(highs << 32) + highs
 }
 
-/// Compilers make vectors of this, as wide as every CPU of the target has.
+/// Sums without intrinsics. The compiler still uses vectors, as wide as every CPU of the target has.
 fn portably(mut bytes: Memory<'_>) -> u64 {
     let mut sum = 0;
     while let Some(block) = bytes.take::<[u32; 16]>() {

@@ -88,10 +88,10 @@ fn a_withdrawn_node_is_on_the_wire_until_its_last_packet_completes() {
     each.egress.send(&mut each.link);
     each.egress.withdraw(0);
     for position in [2, 0, 0] {
-        assert!(each.egress.is_on_wire(0) && !each.egress.is_on_wire(1));
+        assert!(each.egress.has_in_flight(0) && !each.egress.has_in_flight(1));
         each.complete(position);
     }
-    assert!(!each.egress.is_on_wire(0));
+    assert!(!each.egress.has_in_flight(0));
 }
 
 #[test]

@@ -25,7 +25,7 @@ fn a_flow_on_several_loops_and_a_socket_is_one_session() {
     assert!(events.iter().all(|event| (event.lane, event.session) == (1, events[0].session)));
     assert_eq!((router.sessions(), router.counters().forwarded), ((1, 0), 3));
     assert_eq!(router.loops.iter().map(|each| &each.woken[..]).collect::<Vec<_>>(), [&[1][..], &[], &[1]]);
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 #[test]
@@ -63,7 +63,7 @@ fn a_stalled_loop_cannot_drain_the_frames_of_another() {
     let other = &mut router.loops[1];
     (0..5000).for_each(|_| _ = other.receive_frame(&client.frame(b"")));
     (0..500).for_each(|_| other.receive_datagram(client.flow(), 0, &[0; 3000]));
-    assert!(other.ingress.free_places().0.len() >= 128, "enough are left for the kernel");
+    assert!(other.ingress.free_buffers().frames.len() >= 128, "enough are left for the kernel");
     let forwarded = router.counters().forwarded;
     assert_eq!(router.drops(), [(LoopFull, 5500 - forwarded)]);
 
@@ -71,7 +71,7 @@ fn a_stalled_loop_cannot_drain_the_frames_of_another() {
         router.turn();
         node.take();
     }
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
     router.loops[1].receive_frame(&client.frame(b"again"));
     router.turn();
     assert_eq!(node.take_one().payload, b"again");
@@ -116,6 +116,6 @@ fn loops_that_race_for_a_flow_open_one_session() {
             assert!(events.iter().all(|event| (event.lane, event.session) == (events[0].lane, events[0].session)));
             assert!((0..3).all(|number| events.iter().any(|event| event.payload == [number])));
         }
-        router.assert_all_places_are_free();
+        router.assert_all_buffers_are_free();
     }
 }

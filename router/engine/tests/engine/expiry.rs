@@ -30,7 +30,7 @@ fn a_pending_session_expires_however_much_it_sends() {
     node.send(&session, b"too late");
     assert_eq!(router.transmit(), []);
     assert_eq!((router.sessions(), router.drops()), ((0, 0), vec![(SessionClosed, 1)]));
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_full_node_gets_every_notice_late_but_once() {
         assert_is_notice(notice, session, EventRecord::NOT_ACCEPTED);
     }
     assert_eq!(router.sessions(), (0, 0));
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn accepted_sessions_are_spread_over_the_nodes_that_would_get_new_ones() {
     assert_eq!(others[0].take().len(), 10, "a draining node is better than none");
     router.remove(3);
     assert_eq!(router.sessions(), (0, 0), "with no heir they close");
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 #[test]

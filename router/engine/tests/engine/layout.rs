@@ -1,7 +1,7 @@
 //! Sizes are refused with a reason, or give areas that fit together.
 
 use net64_abi::packet::FRAME_BYTES;
-use net64_engine::{Layout, LayoutError, Sizes};
+use net64_engine::{FreeBuffers, Layout, LayoutError, Sizes};
 
 use crate::harness::Router;
 
@@ -63,8 +63,8 @@ fn assert_fits_together(layout: &Layout, sizes: Sizes) {
     assert!([layout.receive_bytes, layout.send_bytes].iter().all(|bytes| bytes.is_multiple_of(64 << 10)), "{sizes:?}");
     let promised = u64::from(sizes.loops) * u64::from(sizes.kernel_frames)
         + u64::from(sizes.max_nodes) * u64::from(sizes.node_frames.unwrap_or(1024));
-    assert!(u64::from(layout.receive_places()) > promised, "{sizes:?}");
-    assert!(layout.receive_places() <= layout.receive_bytes / FRAME_BYTES, "{sizes:?}");
+    assert!(u64::from(layout.receive_buffers()) > promised, "{sizes:?}");
+    assert!(layout.receive_buffers() <= layout.receive_bytes / FRAME_BYTES, "{sizes:?}");
 }
 
 #[test]
@@ -73,13 +73,13 @@ fn the_places_of_all_loops_lie_in_the_receive_area_and_do_not_overlap() {
         let mut router = Router::with(|it| (it.sizes.loops, it.sizes.kernel_frames) = (loops, 33));
         let mut places = Vec::new();
         for each in &mut router.loops {
-            let (frames, large_buffers) = each.ingress.free_places();
+            let FreeBuffers { frames, large: large_buffers } = each.ingress.free_buffers();
             places.extend(frames.iter().map(|&start| (start, start + FRAME_BYTES)));
             places.extend(large_buffers.iter().map(|&start| (start, start + net64_abi::packet::LARGE_BYTES)));
         }
         places.sort_unstable();
         let layout = router.engine.layout();
-        assert_eq!(places.len(), layout.receive_places() as usize);
+        assert_eq!(places.len(), layout.receive_buffers() as usize);
         assert!(places.windows(2).all(|pair| pair[0].1 <= pair[1].0));
         assert!(places.iter().all(|&(start, end)| start.is_multiple_of(FRAME_BYTES) && end <= layout.receive_bytes));
     }

@@ -76,7 +76,7 @@ impl World {
 
     fn receive_frames(&mut self, index: usize, random: &mut Rng) {
         while self.kernel[index].len() < KERNEL_FRAMES {
-            let frame = self.router.loops[index].ingress.free_places().0.pop();
+            let frame = self.router.loops[index].ingress.free_buffers().frames.pop();
             self.kernel[index].push_back(frame.expect("the kernel is never short of frames"));
         }
         let mut batch = Vec::new();
@@ -155,9 +155,10 @@ impl World {
             }
             Stage::SessionsClosed => {
                 for each in loops {
-                    let before = each.ingress.lent_to(number).1 + each.ingress.counters.drops(DropReason::NodeLeft);
+                    let before =
+                        each.ingress.usage_of(number).packets + each.ingress.counters().drops(DropReason::NodeLeft);
                     assert!(each.egress.detach(number).is_some() && each.ingress.detach(number).is_some());
-                    self.taken_by_departed += before - each.ingress.counters.drops(DropReason::NodeLeft);
+                    self.taken_by_departed += before - each.ingress.counters().drops(DropReason::NodeLeft);
                 }
                 self.slots[slot] = None;
             }
@@ -166,7 +167,7 @@ impl World {
 
     fn check_places(&mut self) {
         let layout = self.router.engine.layout();
-        let mut places: Vec<u32> = self.router.loops.iter_mut().flat_map(|each| each.free_places()).collect();
+        let mut places: Vec<u32> = self.router.loops.iter_mut().flat_map(|each| each.free_buffers()).collect();
         places.extend(self.kernel.iter().flatten());
         places.extend(self.slots.iter().flatten().flat_map(|it| it.held.iter().flatten()).map(|it| it.span.offset));
         let mut taken = vec![false; (layout.receive_bytes / FRAME_BYTES) as usize];
@@ -176,11 +177,11 @@ impl World {
 
         let mut sum = 0;
         for (each, kernel) in self.router.loops.iter().zip(&self.kernel) {
-            let held = (0..SLOTS as NodeSlot).map(|node| each.ingress.lent_to(node).0);
+            let held = (0..SLOTS as NodeSlot).map(|node| each.ingress.usage_of(node).buffers);
             assert!(held.clone().all(|held| held <= QUOTA + NOTICES));
-            sum += held.sum::<u32>() + each.ingress.unused_places() + kernel.len() as u32;
+            sum += held.sum::<u32>() + each.ingress.unused_buffers() + kernel.len() as u32;
         }
-        assert_eq!(sum, layout.receive_places());
+        assert_eq!(sum, layout.receive_buffers());
     }
 
     fn check_counts(&mut self) {
@@ -190,9 +191,9 @@ impl World {
 
         let (mut received, mut settled, mut in_transit) = (0, self.taken_by_departed, false);
         for ingress in self.router.loops.iter().map(|each| &each.ingress) {
-            received += ingress.counters.received_xdp + ingress.counters.received_socket;
-            settled += DropReason::ALL.iter().map(|&reason| ingress.counters.drops(reason)).sum::<u64>();
-            settled += (0..SLOTS as NodeSlot).map(|node| ingress.lent_to(node).1).sum::<u64>();
+            received += ingress.counters().received_xdp + ingress.counters().received_socket;
+            settled += DropReason::ALL.iter().map(|&reason| ingress.counters().drops(reason)).sum::<u64>();
+            settled += (0..SLOTS as NodeSlot).map(|node| ingress.usage_of(node).packets).sum::<u64>();
             in_transit |= ingress.has_forwarded();
         }
         assert_eq!(received, self.packets);
@@ -214,9 +215,9 @@ impl World {
         self.check_counts();
         for (each, kernel) in self.router.loops.iter_mut().zip(&mut self.kernel) {
             assert!(each.corrupt.is_empty() && each.link.corrupt.is_empty() && !each.ingress.has_forwarded());
-            each.ingress.free_places().0.extend(kernel.drain(..));
+            each.ingress.free_buffers().frames.extend(kernel.drain(..));
         }
-        self.router.assert_all_places_are_free();
+        self.router.assert_all_buffers_are_free();
 
         let mut node = self.router.attach(0);
         (0..100).for_each(|n| _ = self.router.connect(&mut node, Client::v4(n)));
@@ -267,7 +268,7 @@ fn with_every_node_and_the_other_loop_stalled_the_kernel_still_gets_its_frames()
         each.now = due;
         each.turn();
     }
-    assert!((0..NODES).all(|slot| each.ingress.lent_to(slot).0 == QUOTA + NOTICES));
-    assert!(each.ingress.counters.drops(DropReason::LoopFull) > 0);
-    assert!(each.ingress.free_places().0.len() >= KERNEL_FRAMES);
+    assert!((0..NODES).all(|slot| each.ingress.usage_of(slot).buffers == QUOTA + NOTICES));
+    assert!(each.ingress.counters().drops(DropReason::LoopFull) > 0);
+    assert!(each.ingress.free_buffers().frames.len() >= KERNEL_FRAMES);
 }

@@ -1,5 +1,6 @@
 //! Drives the engine through its public face, over plain memory and with a clock that the tests turn.
 
+mod batches;
 mod completions;
 mod crossings;
 mod expiry;
@@ -14,6 +15,6 @@ mod replying;
 mod restoring;
 mod scribbling;
 mod sessions;
-mod steady;
+mod shortcuts;
 
 use net64_harness as harness;

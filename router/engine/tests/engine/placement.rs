@@ -58,7 +58,7 @@ fn a_node_out_of_large_buffers_still_gets_small_packets() {
         router.receive(Client::v4(0), b"small");
         let events = node.take();
         assert_eq!((events.len(), &events[32].payload[..]), (33, &b"small"[..]));
-        router.assert_all_places_are_free();
+        router.assert_all_buffers_are_free();
     }
     assert_eq!(router.drops(), [(NoLargeBuffer, 16)]);
 }
@@ -97,5 +97,5 @@ fn what_a_node_leaves_unread_or_unsent_is_counted() {
     node.send(&session, b"unsent");
     router.remove(0);
     assert_eq!(router.drops(), [(NodeLeft, 5)]);
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }

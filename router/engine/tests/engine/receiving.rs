@@ -86,7 +86,7 @@ fn datagrams_up_to_the_largest_arrive_intact() {
         assert_eq!(node.take_one().payload, payload);
     }
     assert_eq!(router.counters().received_socket, 6);
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 #[test]
@@ -260,6 +260,6 @@ fn random_and_mutated_frames_are_delivered_or_counted_once() {
         }
         assert!(reasons.len() < 9_500, "some frames get through");
         assert!([Malformed, BadChecksum, BadSource].iter().all(|reason| reasons.contains(reason)));
-        receiver.router.assert_all_places_are_free();
+        receiver.router.assert_all_buffers_are_free();
     });
 }

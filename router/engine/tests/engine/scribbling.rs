@@ -59,7 +59,7 @@ fn releasing_what_was_not_lent_or_taking_a_release_back_is_corrupt() {
         router.receive(Client::v4(0), b"refused");
         router.turn();
         assert_eq!(router.loops[0].corrupt, [1]);
-        assert_eq!((router.loops[0].ingress.lent_to(1).0, router.drops()), (1, vec![(NodeLeft, 1)]));
+        assert_eq!((router.loops[0].ingress.usage_of(1).buffers, router.drops()), (1, vec![(NodeLeft, 1)]));
     }
 }
 
@@ -73,7 +73,7 @@ fn releasing_without_ever_reading_is_corrupt_once_the_inbox_is_full() {
     }
     assert_eq!(router.loops[0].corrupt, [0]);
     router.remove(0);
-    router.assert_all_places_are_free();
+    router.assert_all_buffers_are_free();
 }
 
 /// Fills the outbox with requests, many of them nearly right, for scribbling to spoil later.
@@ -158,7 +158,7 @@ fn a_scribbling_node_changes_nothing_outside_its_own_memory() {
         router.remove(1);
         router.transmit();
         assert_eq!(router.sessions(), (0, 2));
-        router.assert_all_places_are_free();
+        router.assert_all_buffers_are_free();
     });
     assert!(inbox_reports > 10 && outbox_reports > 10 && sent > 1000, "{inbox_reports} {outbox_reports} {sent}");
 }

@@ -1,0 +1,131 @@
+//! The packets that AF_XDP has been given and has not yet finished with, in order.
+//!
+//! A packet costs only its offset here. Which node it came from is kept once for each batch.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use net64_abi::packet::Span;
+
+use crate::layout::NodeSlot;
+
+/// The most packets that AF_XDP may have from one TX worker.
+const CAPACITY: usize = 4096;
+
+/// More slots than can be in use, so that the slot of the next position is always free.
+const SLOTS: usize = 2 * CAPACITY;
+
+/// Stands in the slot of a packet that was completed ahead of an earlier one, and in that of the next position. No frame
+/// starts at this offset.
+const DONE: u32 = u32::MAX;
+
+/// Packets are counted from zero, and a packet's count is its *position*.
+pub(super) struct InFlight {
+    /// By position, modulo the length.
+    offsets: [u32; SLOTS],
+    /// Every position before this one is completed.
+    oldest: u64,
+    next: u64,
+    batches: VecDeque<Batch>,
+}
+
+struct Batch {
+    node: NodeSlot,
+    positions: Range<u64>,
+    /// The number of the first outbox entry that was taken for this batch.
+    first_entry: u64,
+}
+
+impl InFlight {
+    pub(super) fn new() -> Self {
+        Self { offsets: [DONE; SLOTS], oldest: 0, next: 0, batches: VecDeque::with_capacity(CAPACITY) }
+    }
+
+    /// How many more packets one batch can add.
+    #[inline]
+    pub(super) fn room(&self) -> usize {
+        if self.batches.len() < CAPACITY { CAPACITY - (self.next - self.oldest) as usize } else { 0 }
+    }
+
+    /// Whether any packet before this position is still in flight. It looks at each of them.
+    pub(super) fn has_any_before(&self, position: u64) -> bool {
+        (self.oldest..position).any(|position| self.offsets[position as usize % SLOTS] != DONE)
+    }
+
+    /// Whether a packet before this position may still be in flight. It is exact just after [`settle`](Self::settle).
+    #[inline]
+    pub(super) fn may_have_any_before(&self, position: u64) -> bool {
+        self.oldest < position
+    }
+
+    /// Adds a node's frames, for which there must be room, and returns the position after them.
+    #[inline]
+    pub(super) fn add(&mut self, node: NodeSlot, first_entry: u64, frames: &[Span]) -> u64 {
+        let (wrapped, ahead) = self.offsets.split_at_mut(self.next as usize % SLOTS);
+        let (before_wrap, after_wrap) = frames.split_at(frames.len().min(ahead.len()));
+        for (slot, frame) in ahead.iter_mut().zip(before_wrap) {
+            *slot = frame.offset;
+        }
+        for (slot, frame) in wrapped.iter_mut().zip(after_wrap) {
+            *slot = frame.offset;
+        }
+        let positions = self.next..self.next + frames.len() as u64;
+        self.next = positions.end;
+        *self.slot(self.next) = DONE;
+        self.batches.push_back(Batch { node, positions, first_entry });
+        self.next
+    }
+
+    #[inline]
+    pub(super) fn complete(&mut self, offset: u32) {
+        if *self.slot(self.oldest) == offset {
+            self.oldest += 1;
+        } else {
+            self.complete_out_of_order(offset);
+        }
+    }
+
+    /// Completes every packet, and returns how many were still in flight.
+    pub(super) fn complete_all(&mut self) -> usize {
+        let in_flight = (self.oldest..self.next).filter(|&position| *self.slot(position) != DONE).count();
+        self.oldest = self.next;
+        in_flight
+    }
+
+    /// Forgets the batches that are completed.
+    ///
+    /// For each of those, and for the batch in progress, `advance` gets its node and an entry number. None of that node's
+    /// packets that are still in flight came from an earlier outbox entry.
+    #[inline]
+    pub(super) fn settle(&mut self, mut advance: impl FnMut(NodeSlot, u64)) {
+        self.skip_done();
+        while let Some(Batch { node, positions, first_entry }) = self.batches.front() {
+            advance(*node, first_entry + self.oldest.min(positions.end) - positions.start);
+            if self.oldest < positions.end {
+                break;
+            }
+            self.batches.pop_front();
+        }
+    }
+
+    /// In copy mode, a dropped packet can overtake one that the device is still reading.
+    #[cold]
+    fn complete_out_of_order(&mut self, offset: u32) {
+        if let Some(position) = (self.oldest..self.next).find(|&position| *self.slot(position) == offset) {
+            *self.slot(position) = DONE;
+        }
+        self.skip_done();
+    }
+
+    #[inline]
+    fn skip_done(&mut self) {
+        while self.oldest < self.next && *self.slot(self.oldest) == DONE {
+            self.oldest += 1;
+        }
+    }
+
+    #[inline]
+    fn slot(&mut self, position: u64) -> &mut u32 {
+        &mut self.offsets[position as usize % SLOTS]
+    }
+}

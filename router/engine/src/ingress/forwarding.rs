@@ -1,0 +1,90 @@
+//! Passes packets to the loop on which their session lives. [`crate::loop_links`] says when that happens.
+
+use net64_abi::packet::SOCKET_HEADROOM;
+use shm_ring::{Consumer, Producer};
+
+use super::frame_pool::{Buffer, Claimed};
+use super::tables::Tables;
+use crate::counters::DropReason;
+use crate::loop_links::LoopLinks;
+use crate::wire::Packet;
+
+/// The most packets that a loop takes from other loops in a turn.
+pub(super) const FORWARDED_BATCH: usize = 256;
+
+// A packet's description travels at the start of its own buffer, before the payload.
+const _: () = assert!(size_of::<Packet>() <= SOCKET_HEADROOM as usize);
+
+pub(super) struct Forwarder {
+    incoming: Consumer,
+    /// By loop.
+    outgoing: Vec<Producer>,
+    /// A bit for each loop that has been passed packets and not yet been woken.
+    loops_to_wake: u64,
+}
+
+impl Forwarder {
+    pub(super) fn new(links: &LoopLinks, loop_index: u8) -> Result<Self, shm_ring::Error> {
+        Ok(Self {
+            incoming: links.forwarded()[usize::from(loop_index)].consumer()?,
+            outgoing: links.forwarded().iter().map(|ring| ring.producer()).collect::<Result<_, _>>()?,
+            loops_to_wake: 0,
+        })
+    }
+
+    /// Passes a received packet to another loop.
+    pub(super) fn forward(
+        &mut self,
+        tables: &mut Tables<'_>,
+        packet: &Packet,
+        home: u8,
+    ) -> Result<Claimed, DropReason> {
+        let (buffer, claimed) = tables.pool.claim(packet.payload);
+        self.pass(tables, packet, buffer, home).map_err(|_| DropReason::LoopFull)?;
+        Ok(claimed)
+    }
+
+    /// Passes a packet and its buffer to another loop, or gives the buffer back if too many are out already.
+    pub(super) fn pass(
+        &mut self,
+        tables: &mut Tables<'_>,
+        packet: &Packet,
+        buffer: Buffer,
+        home: u8,
+    ) -> Result<(), Buffer> {
+        if !tables.pool.can_give(buffer.size()) {
+            return Err(buffer);
+        }
+        tables.pool.write(buffer.start(), *packet);
+        if self.outgoing[usize::from(home)].push_batch_quietly(&[buffer.start()]) != Ok(1) {
+            return Err(buffer);
+        }
+        tables.pool.given(buffer);
+        tables.counters.forwarded += 1;
+        self.loops_to_wake |= 1 << home;
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn has_incoming(&self) -> bool {
+        !self.incoming.is_empty()
+    }
+
+    /// Takes the next packet that another loop has passed to this one.
+    pub(super) fn receive(&mut self, tables: &mut Tables<'_>) -> Option<Packet> {
+        let start = self.incoming.pop().ok()??;
+        tables.pool.received(start);
+        Some(tables.pool.read(start))
+    }
+
+    /// Takes one loop off the list of those that must be woken.
+    #[inline]
+    pub(super) fn next_loop_to_wake(&mut self) -> Option<u8> {
+        if self.loops_to_wake == 0 {
+            return None;
+        }
+        let loop_index = self.loops_to_wake.trailing_zeros() as u8;
+        self.loops_to_wake &= !(1 << loop_index);
+        Some(loop_index)
+    }
+}

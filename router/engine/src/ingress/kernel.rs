@@ -1,0 +1,37 @@
+//! What some commands need of the kernel, which the daemon provides.
+
+use std::net::SocketAddr;
+
+use net64_abi::packet::{Datagram, Ip};
+
+use crate::counters::{Counters, DropReason};
+use crate::layout::NodeSlot;
+
+/// The kernel sockets of the nodes' ports, as a receive loop uses them.
+pub trait Kernel {
+    /// The served address from which a node's port would reach `peer`, and the IPv6 scope.
+    fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)>;
+
+    /// Sends a datagram through a socket of a node's port, and returns whether the kernel took it.
+    fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool;
+}
+
+/// A kernel that has no route to anywhere.
+impl Kernel for () {
+    fn source_for(&mut self, _: NodeSlot, _: SocketAddr) -> Option<(Ip, u32)> {
+        None
+    }
+
+    fn send(&mut self, _: NodeSlot, _: Datagram) -> bool {
+        false
+    }
+}
+
+/// Sends a datagram, and counts it as sent or as dropped.
+pub(super) fn send_counted(kernel: &mut dyn Kernel, node: NodeSlot, datagram: Datagram, counters: &mut Counters) {
+    if kernel.send(node, datagram) {
+        counters.sent_socket += 1;
+    } else {
+        counters.count_drops(DropReason::SendFailed, 1);
+    }
+}

@@ -1,0 +1,299 @@
+//! The router's end of a node's inbox: whether there is room, lending, and taking back.
+
+use std::hint::cold_path;
+
+use shm_ring::Producer;
+
+use super::ledger::Ledger;
+use super::overload::{Overload, Progress};
+use super::quota::{Quota, Reservation};
+use crate::counters::DropReason;
+use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
+use crate::layout::{Layout, NodeSlot};
+use crate::policy::PoolPolicy;
+use crate::shared_words::{Corrupt, LaneWord};
+use crate::time::{Nanos, has_timed_out, timeout_ns};
+use crate::waker::Waker;
+
+/// The parts of a node's segment that make up one inbox.
+pub(crate) struct InboxParts {
+    pub(crate) ring: Producer,
+    /// The node's count of the entries that it has released.
+    pub(crate) released: LaneWord,
+    /// The node's count of the packets that it has skipped as stale.
+    pub(crate) stale: LaneWord,
+    /// For how long the node lets its packets collect, in nanoseconds.
+    pub(crate) max_batch_delay: LaneWord,
+    pub(crate) waker: Waker,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LaneState {
+    Serving,
+    /// The lane was found corrupt, and the daemon has yet to be told.
+    Corrupt,
+    /// The node gets no new sessions and no more packets. The buffers that it holds are still its own.
+    Withdrawn,
+}
+
+pub(crate) struct InboxWriter {
+    state: LaneState,
+    ledger: Ledger,
+    quota: Quota,
+    overload: Overload,
+    shared: InboxParts,
+    /// How much of the node's count of stale packets has been added to the loop's counters.
+    stale_counted: u64,
+    /// Since when the node has held buffers and released none, as far as [`review`](Self::review) has seen.
+    holding_since: Option<Nanos>,
+}
+
+/// Proof that an inbox has room for one more buffer. Dropping it changes nothing.
+pub(crate) struct Room<'a>(&'a mut InboxWriter);
+
+impl Room<'_> {
+    /// Whether the node is so overloaded that each session must keep to its share.
+    #[inline(always)]
+    pub(crate) fn is_rationed(&self) -> bool {
+        self.0.overload.shares_apply(self.0.ledger.backlog())
+    }
+
+    /// Charges one of `sessions` accepted sessions for a packet, while the room [is rationed](Self::is_rationed).
+    /// Returns the session's new `next_allowed_ns`, or `None` if it has had its share.
+    #[inline(always)]
+    pub(crate) fn charge_share(&mut self, next_allowed_ns: Nanos, sessions: u32, now: Nanos) -> Option<Nanos> {
+        self.0.overload.charge_accepted(next_allowed_ns, sessions, self.0.ledger.backlog(), now)
+    }
+
+    /// Lends a client's packet, whose record has been written.
+    #[inline(always)]
+    pub(crate) fn lend_packet(self, buffer: Buffer) {
+        self.0.ledger.add_packet(buffer);
+    }
+
+    /// Lends any other event, and returns its number in the inbox.
+    pub(crate) fn lend_event(self, buffer: Buffer) -> u64 {
+        self.0.ledger.add_event(buffer)
+    }
+
+    /// Keeps the room for a buffer that will be lent later.
+    pub(super) fn reserve(self, buffer: Buffer) -> Reservation {
+        self.0.quota.reserve(buffer)
+    }
+}
+
+/// Proof that an inbox has room for one more notice of a closed session. Notices have a quota of their own.
+pub(crate) struct NoticeRoom<'a>(&'a mut Ledger);
+
+impl NoticeRoom<'_> {
+    /// Lends the notice that the session with this index has closed.
+    pub(crate) fn lend(self, buffer: Buffer, session: u32) {
+        self.0.add_notice(buffer, session);
+    }
+}
+
+impl InboxWriter {
+    pub(super) fn new(layout: &Layout, node: NodeSlot, shared: InboxParts) -> Self {
+        Self {
+            state: LaneState::Serving,
+            ledger: Ledger::new(layout),
+            quota: Quota::new(layout, node),
+            overload: Overload::default(),
+            shared,
+            stale_counted: 0,
+            holding_since: None,
+        }
+    }
+
+    /// Whether the node is neither leaving nor corrupt.
+    #[inline(always)]
+    pub(crate) fn is_serving(&self) -> bool {
+        self.state == LaneState::Serving
+    }
+
+    /// Lends the node nothing more.
+    pub(crate) fn withdraw(&mut self) {
+        self.state = LaneState::Withdrawn;
+    }
+
+    /// Lends the node nothing more, and has the next [`publish`](Self::publish) report it.
+    pub(crate) fn mark_corrupt(&mut self) {
+        self.state = LaneState::Corrupt;
+    }
+
+    /// Checks that the node can take a buffer now.
+    #[inline(always)]
+    pub(crate) fn check_room(&self, size: BufferSize) -> Result<(), DropReason> {
+        if !self.is_serving() {
+            return Err(DropReason::NodeLeft);
+        }
+        self.quota.check(&self.ledger, size)
+    }
+
+    /// Checks that the node can take a packet of a session that is not accepted.
+    pub(crate) fn check_room_for_pending(&self, size: BufferSize) -> Result<(), DropReason> {
+        self.check_room(size)?;
+        if self.quota.has_room_for_pending(&self.ledger) { Ok(()) } else { Err(DropReason::NodeFull) }
+    }
+
+    /// Finds room for an event, or for a packet that was admitted earlier and has been held since.
+    pub(crate) fn room(&mut self, size: BufferSize) -> Result<Room<'_>, DropReason> {
+        self.check_room(size)?;
+        Ok(Room(self))
+    }
+
+    /// Finds room for a packet of an accepted session. A full inbox counts towards an overload.
+    #[inline(always)]
+    pub(crate) fn room_for_accepted(&mut self, size: BufferSize) -> Result<Room<'_>, DropReason> {
+        if let Err(reason) = self.check_room(size) {
+            cold_path();
+            if reason == DropReason::NodeFull {
+                self.overload.note_refusal();
+            }
+            return Err(reason);
+        }
+        Ok(Room(self))
+    }
+
+    /// Finds room for a packet of a session that is not accepted. During an overload that uses up some of their share.
+    pub(crate) fn room_for_pending(&mut self, size: BufferSize, now: Nanos) -> Result<Room<'_>, DropReason> {
+        self.check_room_for_pending(size)?;
+        if self.overload.shares_apply(self.ledger.backlog()) && !self.overload.charge_pending(now) {
+            return Err(DropReason::OverShare);
+        }
+        Ok(Room(self))
+    }
+
+    pub(crate) fn room_for_notice(&mut self) -> Option<NoticeRoom<'_>> {
+        let has_room = self.is_serving() && self.quota.has_room_for_notice(&self.ledger);
+        has_room.then_some(NoticeRoom(&mut self.ledger))
+    }
+
+    /// Whether another message from this node may wait for a recipient that has no room.
+    pub(crate) fn lets_message_wait(&self, size: BufferSize) -> bool {
+        self.quota.lets_message_wait(size)
+    }
+
+    /// Whether another offer from this node may wait for its recipient.
+    pub(crate) fn lets_offer_wait(&self, size: BufferSize) -> bool {
+        self.quota.lets_offer_wait(size)
+    }
+
+    /// Counts a buffer against the quota, even if the node is leaving, or gives it back if there is no room.
+    pub(super) fn reserve(&mut self, buffer: Buffer) -> Result<Reservation, Buffer> {
+        match self.quota.check(&self.ledger, buffer.size()) {
+            Ok(()) => Ok(self.quota.reserve(buffer)),
+            Err(_) => Err(buffer),
+        }
+    }
+
+    pub(super) fn release(&mut self, reservation: Reservation) -> Buffer {
+        self.quota.release(reservation)
+    }
+
+    /// Lends an event in the room that was reserved for it, and returns its number. If the node is no longer served,
+    /// the buffer is given back instead.
+    pub(super) fn lend_reserved(&mut self, reservation: Reservation) -> Result<u64, Buffer> {
+        let buffer = self.quota.release(reservation);
+        if self.is_serving() { Ok(self.ledger.add_event(buffer)) } else { Err(buffer) }
+    }
+
+    /// Shows the node what has been lent since the last call, and returns whether there was anything.
+    ///
+    /// A corrupt lane is reported once, and is withdrawn from then on.
+    #[inline]
+    pub(crate) fn publish(&mut self) -> Result<bool, Corrupt> {
+        let outcome = match self.state {
+            LaneState::Serving => self.ledger.publish(&mut self.shared.ring),
+            LaneState::Corrupt => Err(Corrupt),
+            LaneState::Withdrawn => Ok(false),
+        };
+        if outcome.is_err() {
+            self.withdraw();
+        }
+        outcome
+    }
+
+    pub(crate) fn waker(&self) -> &Waker {
+        &self.shared.waker
+    }
+
+    /// How long the loop may let this node's packets collect before it delivers them.
+    ///
+    /// A node that is behind would not read them any sooner, and may need the loop's core, so it has no limit.
+    #[inline]
+    pub(crate) fn max_batch_delay(&self) -> Nanos {
+        if self.overload.is_behind() { Nanos::MAX } else { self.shared.max_batch_delay.load() }
+    }
+
+    /// Takes back what the node has released. `on_closed` gets the index of each session that it now knows to be closed.
+    #[inline]
+    pub(super) fn reclaim(&mut self, pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> Result<(), Corrupt> {
+        if !self.ledger.awaits_release() {
+            return Ok(());
+        }
+        let before = self.ledger.released();
+        self.ledger.take_back(self.shared.released.load(), pool, on_closed)?;
+        let released = self.ledger.released() - before;
+        if released > 0 {
+            self.holding_since = None;
+        }
+        self.overload.note_release(released, self.ledger.held().into());
+        Ok(())
+    }
+
+    /// Takes back everything, from a node that can no longer read it. Returns how many events it had not read.
+    pub(super) fn reclaim_all(&mut self, pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> u32 {
+        let unread = self.ledger.backlog();
+        self.ledger.take_back_all(pool, on_closed);
+        unread
+    }
+
+    /// Judges how the node is keeping up, and returns whether it has stalled.
+    ///
+    /// The clock for a stall starts when the node is seen to hold buffers, and releasing any stops it.
+    pub(super) fn review(&mut self, policy: &PoolPolicy, now: Nanos) -> bool {
+        let held = self.ledger.held();
+        if held > 0 && self.holding_since.is_none() {
+            self.holding_since = Some(now);
+        }
+        let progress = Progress { time: now, released: self.ledger.released(), stale: self.stale_counted, held };
+        // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
+        let max_delay = timeout_ns(policy.stale_after) / 4;
+        self.overload.review(progress, max_delay, self.quota.max_buffers() * 3 / 4);
+        self.holding_since.is_some_and(|since| has_timed_out(policy.stall_timeout, since, now))
+    }
+
+    /// Whether the node has released anything since it was last seen to hold buffers.
+    pub(super) fn is_reading(&self) -> bool {
+        self.holding_since.is_none()
+    }
+
+    /// How many packets the node has skipped as stale since the last call. It cannot claim more than it has released.
+    pub(super) fn take_stale(&mut self) -> u64 {
+        let claimed = self.shared.stale.load().min(self.ledger.released());
+        let new = claimed.saturating_sub(self.stale_counted);
+        self.stale_counted += new;
+        new
+    }
+
+    /// Whether the node has released the event with this number.
+    pub(crate) fn has_released(&self, number: u64) -> bool {
+        number < self.ledger.released()
+    }
+
+    /// How many buffers are lent to the node.
+    pub(crate) fn held(&self) -> u32 {
+        self.ledger.held()
+    }
+
+    /// How many buffers are reserved on the node's behalf.
+    pub(crate) fn reserved(&self) -> u32 {
+        self.quota.reserved()
+    }
+
+    /// How many of its clients' packets the node has been lent in all.
+    pub(crate) fn packets_lent(&self) -> u64 {
+        self.ledger.packets_lent()
+    }
+}

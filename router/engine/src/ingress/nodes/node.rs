@@ -1,0 +1,77 @@
+//! One node, as a loop sees it.
+
+use net64_abi::address::Address;
+
+use super::inbox::{InboxParts, InboxWriter};
+use crate::lane_config::LaneConfig;
+use crate::layout::{Layout, NodeSlot};
+use crate::policy::PoolPolicy;
+
+pub(crate) struct Node {
+    pub(crate) inbox: InboxWriter,
+    address: Address,
+    port: u16,
+    seed: u64,
+    policy: PoolPolicy,
+    is_draining: bool,
+    is_awaited: bool,
+}
+
+impl Node {
+    pub(crate) fn new(layout: &Layout, config: &LaneConfig, inbox: InboxParts) -> Self {
+        Self {
+            inbox: InboxWriter::new(layout, config.slot(), inbox),
+            address: config.address,
+            port: config.port,
+            seed: config.seed,
+            policy: config.pool,
+            is_draining: false,
+            is_awaited: false,
+        }
+    }
+
+    pub(crate) fn address(&self) -> Address {
+        self.address
+    }
+
+    pub(crate) fn slot(&self) -> NodeSlot {
+        self.address.index() as NodeSlot
+    }
+
+    pub(crate) fn port(&self) -> u16 {
+        self.port
+    }
+
+    /// The node's seed in its pool's consistent hash.
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed
+    }
+
+    /// The limits of the node's pool.
+    pub(crate) fn policy(&self) -> &PoolPolicy {
+        &self.policy
+    }
+
+    /// Changes the limits. The placement stays, because the node's sessions were placed by it.
+    pub(crate) fn set_policy(&mut self, policy: PoolPolicy) {
+        self.policy = PoolPolicy { placement: self.policy.placement, ..policy };
+    }
+
+    /// Whether the node is to get no new sessions.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.is_draining
+    }
+
+    pub(crate) fn set_draining(&mut self, is_draining: bool) {
+        self.is_draining = is_draining;
+    }
+
+    /// Whether the node was an earlier router's, and has yet to be given its lanes to this one.
+    pub(crate) fn is_awaited(&self) -> bool {
+        self.is_awaited
+    }
+
+    pub(crate) fn set_awaited(&mut self, is_awaited: bool) {
+        self.is_awaited = is_awaited;
+    }
+}

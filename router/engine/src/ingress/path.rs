@@ -1,0 +1,248 @@
+//! What becomes of a received packet, from top to bottom.
+//!
+//! Every packet takes this path, whichever backend it came by. Each step either returns the reason to drop the packet,
+//! or passes its buffer on and returns the proof of that.
+//!
+//! | a new rule that concerns | goes in |
+//! |---|---|
+//! | every packet of a session | [`deliver_to_session`] |
+//! | the first packet of a flow | [`deliver_new_flow`](PacketPath::deliver_new_flow) |
+//! | only a packet's addresses | [`check_source`] |
+
+use std::hint::cold_path;
+
+use net64_abi::guard::{HANDSHAKES, OPENINGS};
+use net64_abi::record::EventRecord;
+
+use super::filter::Filter;
+use super::flows::LocalSession;
+use super::forwarding::Forwarder;
+use super::frame_pool::{BufferSize, Claimed};
+use super::hand_offs::HandOffs;
+use super::inheritance::tell_new_owner;
+use super::opening::Opener;
+use super::placement::{TokenCheck, check_token, choose_node};
+use super::roaming::Roaming;
+use super::tables::{Tables, lend_packet};
+use crate::counters::DropReason;
+use crate::loop_links::Home;
+use crate::sessions::State;
+use crate::time::Nanos;
+use crate::tokens::TokenTable;
+use crate::wire::{Packet, check_source};
+
+/// The parts of a loop that a packet can touch, borrowed for one batch.
+pub(super) struct PacketPath<'p, 'a> {
+    pub(super) tables: &'p mut Tables<'a>,
+    pub(super) filter: &'p Filter<'a>,
+    pub(super) opener: &'p mut Opener,
+    pub(super) roaming: &'p mut Roaming,
+    pub(super) hand_offs: &'p mut HandOffs,
+    pub(super) forwarder: &'p mut Forwarder,
+    pub(super) loop_index: u8,
+    pub(super) takes_shortcuts: bool,
+    pub(super) context: Context<'a>,
+}
+
+/// What is the same for every packet of a batch.
+#[derive(Clone, Copy)]
+pub(super) struct Context<'a> {
+    pub(super) now: Nanos,
+    /// How many loops the router has.
+    pub(super) loops: u32,
+    /// The tokens, if any pool places its sessions by them.
+    pub(super) tokens: Option<&'a TokenTable>,
+}
+
+impl PacketPath<'_, '_> {
+    /// Delivers each packet of a stage, or drops it.
+    #[inline]
+    pub(super) fn deliver_stage(&mut self, packets: &mut [Packet]) {
+        self.tables.flows.guess_all(packets);
+        let mut packets = &*packets;
+        while let [first, ..] = packets {
+            let run = if self.takes_shortcuts { take_shortcut(self, first, packets) } else { Run::default() };
+            packets = &packets[run.delivered..];
+            let Some(next) = packets.first() else { break };
+            match run.refusal {
+                Some(reason) => self.tables.discard_packet(next.payload, reason),
+                // Another copy of the shortcut may suit the next packet.
+                None if run.delivered > 0 => continue,
+                None => self.deliver(next),
+            }
+            packets = &packets[1..];
+        }
+    }
+
+    /// Delivers any packet, or drops it.
+    #[inline(never)]
+    pub(super) fn deliver(&mut self, packet: &Packet) {
+        if let Err(reason) = self.find_session_and_deliver(packet) {
+            self.tables.discard_packet(packet.payload, reason);
+        }
+    }
+
+    fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
+        check_source(packet)?;
+        let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
+            return self.deliver_new_flow(packet);
+        };
+        match local.session.state() {
+            State::Accepted | State::Held | State::Moving => {}
+            State::Pending => self.filter.charge_budgets(packet, HANDSHAKES, self.context.now)?,
+            // Until its new owner has heard of the session, its packets are dropped.
+            State::Inherited => tell_new_owner(self.tables, local.session, self.context.now)?,
+            State::Closed | State::TimedOut | State::Kicked => {
+                self.tables.remove_ended(local, self.context.now)?;
+                return self.deliver_new_flow(packet);
+            }
+        }
+        deliver_to_session(self.tables, self.hand_offs, self.context, packet, local)
+    }
+
+    /// Handles a packet whose flow has no session on this loop.
+    #[inline(never)]
+    fn deliver_new_flow(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
+        self.filter.check_not_our_own(packet)?;
+
+        // A token that already has a session means that its client may have changed address.
+        let token = check_token(self.tables, self.context.tokens, packet);
+        if let TokenCheck::Registered { entry, stripped } = &token
+            && let Some(session) = self.tables.sessions.find(entry.holder)
+        {
+            if session.home() != self.loop_index {
+                return self.forwarder.forward(self.tables, packet, session.home());
+            }
+            self.filter.charge_budgets(stripped, OPENINGS, self.context.now)?;
+            return self.roaming.deliver(self.tables, stripped, session, self.context.now);
+        }
+
+        match self.tables.flows.claim_home(packet.hash) {
+            Home::Elsewhere(home) => self.forwarder.forward(self.tables, packet, home),
+            Home::Full => Err(DropReason::SessionsFull),
+            Home::Here => {
+                let outcome = self.open_session(packet, &token);
+                if outcome.is_err() {
+                    self.tables.flows.abandon_home(packet.hash);
+                }
+                outcome
+            }
+        }
+    }
+
+    /// Picks a node for a new flow, opens a pending session on it, and lends it the first packet.
+    fn open_session(&mut self, packet: &Packet, token: &TokenCheck) -> Result<Claimed, DropReason> {
+        self.filter.charge_budgets(packet, OPENINGS, self.context.now)?;
+        match token {
+            TokenCheck::NotNeeded => {
+                let node = choose_node(self.tables, packet)?;
+                let (_, claimed) = self.opener.open(self.tables, packet, node, self.context.now)?;
+                Ok(claimed)
+            }
+            TokenCheck::Registered { entry, stripped } if entry.is_valid(self.context.now) => {
+                let node = self.tables.nodes.serving_at(entry.grant.node).ok_or(DropReason::NoNode)?.slot();
+                let locked = self.context.tokens.and_then(|tokens| tokens.lock(*entry)).ok_or(DropReason::BadToken)?;
+                let (session, claimed) = self.opener.open(self.tables, stripped, node, self.context.now)?;
+                locked.bind(session);
+                Ok(claimed)
+            }
+            TokenCheck::Registered { .. } | TokenCheck::Unknown => Err(DropReason::BadToken),
+        }
+    }
+}
+
+/// Applies an open session's limits to one of its packets, and lends the packet to the session's node.
+#[inline(always)]
+fn deliver_to_session(
+    tables: &mut Tables<'_>,
+    hand_offs: &mut HandOffs,
+    context: Context<'_>,
+    packet: &Packet,
+    local: LocalSession<'_>,
+) -> Result<Claimed, DropReason> {
+    let Tables { flows, nodes, pool, sessions, .. } = tables;
+    let now = context.now;
+    let session = local.session;
+    let address = flows.address(session);
+
+    // A session that was opened by a token must carry it in every packet. The node does not see it.
+    let mut payload = packet.payload;
+    if let Some(tokens) = context.tokens {
+        payload = tokens.strip(address, pool.memory(), payload).ok_or(DropReason::BadToken)?;
+    }
+
+    flows.charge_rate(local, now)?;
+    if !local.knows_origin() {
+        session.learn_origin(packet.origin);
+    }
+
+    let record = packet.key.event(address, EventRecord::PACKET, payload.len as u16, now);
+    let size = pool.size_at(payload.offset);
+    let room = match session.state() {
+        State::Held => return hand_offs.hold(tables, payload, record),
+        State::Pending => {
+            let room = nodes.inbox(session.node())?.room_for_pending(size, now)?;
+            sessions.credit_allowance(session.index(), record.len);
+            room
+        }
+        _ => {
+            let mut room = nodes.inbox(session.node())?.room_for_accepted(size)?;
+            if room.is_rationed() {
+                cold_path();
+                let on_this_lane = sessions.accepted_on(session.node()).div_ceil(context.loops);
+                let by_share = room.charge_share(flows.next_allowed_before(local), on_this_lane, now);
+                flows.apply_share(local, by_share)?;
+            }
+            room
+        }
+    };
+    Ok(lend_packet(pool, room, payload, record))
+}
+
+/// How far the shortcut got.
+#[derive(Default)]
+struct Run {
+    delivered: usize,
+    /// Why the next packet is to be dropped, if that ended the run. Dropping it within the loop would slow every round.
+    refusal: Option<DropReason>,
+}
+
+/// Runs the copy of [`deliver_established`] that suits the `first` of these packets.
+#[inline]
+fn take_shortcut(path: &mut PacketPath<'_, '_>, first: &Packet, packets: &[Packet]) -> Run {
+    let deliver = match (first.key.is_v6(), path.context.tokens.is_some()) {
+        (false, false) => deliver_established::<false, false>,
+        (true, false) => deliver_established::<true, false>,
+        (false, true) => deliver_established::<false, true>,
+        (true, true) => deliver_established::<true, true>,
+    };
+    deliver(path.tables, path.hand_offs, path.context, packets)
+}
+
+/// The shortcut: delivers packets for as long as they belong to established sessions, as nearly all do.
+///
+/// It skips only the search for the session and the check of the source, which an earlier packet with the same addresses
+/// has passed. Each copy is compiled for frames of one IP family, and for a router with tokens or without.
+#[inline(never)]
+fn deliver_established<const V6: bool, const TOKENS: bool>(
+    tables: &mut Tables<'_>,
+    hand_offs: &mut HandOffs,
+    context: Context<'_>,
+    packets: &[Packet],
+) -> Run {
+    let context = if TOKENS { context } else { Context { tokens: None, ..context } };
+    let mut rest = packets;
+    let mut refusal = None;
+    while let [packet, later @ ..] = rest
+        && tables.pool.size_at(packet.payload.offset) == BufferSize::Frame
+        && let Some(packet) = packet.of_family(V6)
+        && let Some(local) = tables.flows.find_established(&packet)
+    {
+        if let Err(reason) = deliver_to_session(tables, hand_offs, context, &packet, local) {
+            refusal = Some(reason);
+            break;
+        }
+        rest = later;
+    }
+    Run { delivered: packets.len() - rest.len(), refusal }
+}

@@ -1,0 +1,135 @@
+//! The three tables that every part of a loop works on, and the few operations that span them.
+
+use net64_abi::memory::Memory;
+use net64_abi::packet::Span;
+use net64_abi::record::EventRecord;
+
+use super::flows::{FlowTable, LocalSession};
+use super::frame_pool::{Buffer, BufferSize, Claimed, FramePool};
+use super::nodes::{NodeTable, Reservation, Room};
+use crate::counters::{Counters, DropReason};
+use crate::layout::NodeSlot;
+use crate::sessions::{Session, SessionTable, State};
+use crate::shared_state::SharedState;
+use crate::time::Nanos;
+
+/// Each table hides its own state. The other parts of [`Ingress`](crate::Ingress) borrow this for the length of a call.
+pub(super) struct Tables<'a> {
+    /// The sessions that live on this loop.
+    pub(super) flows: FlowTable<'a>,
+    /// The nodes, and what each has been lent.
+    pub(super) nodes: NodeTable<'a>,
+    /// The empty buffers.
+    pub(super) pool: FramePool<'a>,
+    /// The sessions of all loops.
+    pub(super) sessions: &'a SessionTable,
+    pub(super) counters: Counters,
+}
+
+impl<'a> Tables<'a> {
+    pub(super) fn new(shared: &'a SharedState, loop_index: u8, memory: Memory<'a>) -> Result<Self, shm_ring::Error> {
+        Ok(Self {
+            flows: FlowTable::new(shared, loop_index)?,
+            nodes: NodeTable::new(shared, loop_index),
+            pool: FramePool::new(shared, loop_index, memory)?,
+            sessions: &shared.sessions,
+            counters: Counters::default(),
+        })
+    }
+
+    /// Counts a packet or a message as dropped, and frees its buffer.
+    #[cold]
+    pub(super) fn discard(&mut self, buffer: Buffer, reason: DropReason) {
+        self.counters.count_drops(reason, 1);
+        self.pool.put(buffer);
+    }
+
+    /// Drops a received packet whose buffer nothing has claimed.
+    #[cold]
+    #[inline(never)]
+    pub(super) fn discard_packet(&mut self, payload: Span, reason: DropReason) {
+        let (buffer, _) = self.pool.claim(payload);
+        self.discard(buffer, reason);
+    }
+
+    /// Drops an Ethernet frame that could not be parsed.
+    #[cold]
+    pub(super) fn discard_frame(&mut self, frame: Span, reason: DropReason) {
+        self.discard(self.pool.buffer_at(frame.offset), reason);
+    }
+
+    /// Takes an empty buffer and counts it against a node's quota. Returns `None` if there is no room or no buffer.
+    pub(super) fn reserve(&mut self, payer: NodeSlot, size: BufferSize) -> Option<Reservation> {
+        let buffer = self.pool.take(size)?;
+        match self.nodes.reserve(payer, buffer) {
+            Ok(reservation) => Some(reservation),
+            Err(buffer) => {
+                self.pool.put(buffer);
+                None
+            }
+        }
+    }
+
+    /// Frees a reserved buffer that is not needed after all.
+    pub(super) fn cancel(&mut self, reservation: Reservation) {
+        let buffer = self.nodes.release(reservation);
+        self.pool.put(buffer);
+    }
+
+    /// Lends a reserved buffer, whose event has been written, to its node. If the node has left, it frees the buffer.
+    pub(super) fn lend_reserved(&mut self, reservation: Reservation) {
+        if let Err(buffer) = self.nodes.lend_reserved(reservation) {
+            self.pool.put(buffer);
+        }
+    }
+
+    /// Whether a session's node can be told now that the session has closed.
+    pub(super) fn can_notify(&mut self, session: Session<'_>) -> bool {
+        let has_room = self.nodes.inbox(session.node()).is_ok_and(|inbox| inbox.room_for_notice().is_some());
+        has_room && self.pool.has_free_frame()
+    }
+
+    /// Takes a session that has ended out of the flow table, and tells its node unless that closed it.
+    ///
+    /// If the node has no room for the notice, this fails and the session stays until a later try.
+    #[cold]
+    pub(super) fn remove_ended(&mut self, local: LocalSession<'_>, now: Nanos) -> Result<(), DropReason> {
+        match local.session.reloaded().state() {
+            State::Closed => {
+                self.flows.forget(local);
+                Ok(())
+            }
+            State::TimedOut => self.remove_with_notice(local, EventRecord::NOT_ACCEPTED, now),
+            State::Kicked => self.remove_with_notice(local, EventRecord::KICKED, now),
+            // Its TX worker accepted it just before it would have timed out.
+            _ => Err(DropReason::NodeFull),
+        }
+    }
+
+    /// Tells a session's node that it has closed, and takes it out of the flow table. Its index is freed when the node
+    /// releases the notice.
+    pub(super) fn remove_with_notice(
+        &mut self,
+        local: LocalSession<'_>,
+        reason: u16,
+        now: Nanos,
+    ) -> Result<(), DropReason> {
+        let inbox = self.nodes.inbox(local.session.node()).map_err(|_| DropReason::NodeFull)?;
+        let room = inbox.room_for_notice().ok_or(DropReason::NodeFull)?;
+        let buffer = self.pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
+        let notice = self.sessions.event(local.session, EventRecord::CLOSED, now);
+        self.pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
+        room.lend(buffer, local.session.index());
+        self.flows.remove(local);
+        Ok(())
+    }
+}
+
+/// Writes a received payload's record over the headers before it, and lends its buffer to a node.
+#[inline(always)]
+pub(super) fn lend_packet(pool: &FramePool<'_>, room: Room<'_>, payload: Span, record: EventRecord) -> Claimed {
+    let (buffer, claimed) = pool.claim(payload);
+    pool.write(buffer.record(), record);
+    room.lend_packet(buffer);
+    claimed
+}
