@@ -13,8 +13,8 @@ use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, 
 use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
-    DropReason, Egress, Engine, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Placement, Policy,
-    PoolPolicy, Roster, Shared, Sizes, Transmit, Wake,
+    DropReason, Egress, Engine, ExternalMemory, FreeBuffers, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos,
+    NodeSlot, Placement, Policy, PoolPolicy, Roster, Sizes, Transmit, Wake,
 };
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -73,7 +73,7 @@ impl Router {
         let layout = Layout::new(SIZES)?;
         let policy = Policy { max_tokens: SIZES.max_sessions, ..Policy::default() };
         let resources = Resources {
-            engine: Engine::new(layout, policy, Shared::default())?,
+            engine: Engine::new(layout, policy, ExternalMemory::default())?,
             umem: Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?,
         };
         let router = Self {
@@ -121,7 +121,7 @@ impl Router {
 
         let Resources { engine, umem } = self.core.borrow_owner();
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &config))?;
-        let Lanes { mut inboxes, mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &config)?;
+        let Lanes { ingress: mut inboxes, egress: mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &config)?;
         let send_area = umem.lease_send_area(slot.into())?;
         self.roster.add(&config, segment, welcome.roster_offset, waker.clone());
 
@@ -181,7 +181,7 @@ impl Router {
                     ingress.end_sessions(slot, now);
                     is_busy = true;
                 }
-                if node.connection.is_some() || ingress.has_business(slot) {
+                if node.connection.is_some() || ingress.has_in_transit(slot) {
                     return true;
                 }
                 roster.remove(slot);
@@ -206,7 +206,7 @@ impl Router {
     pub(crate) fn drops(&mut self) -> BTreeMap<&'static str, u64> {
         self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
             let count = |&reason: &DropReason| {
-                (reason.name(), ingress.counters.drops(reason) + egress.counters().drops(reason))
+                (reason.name(), ingress.counters().drops(reason) + egress.counters().drops(reason))
             };
             DropReason::ALL.iter().map(count).filter(|&(_, count)| count > 0).collect()
         })
@@ -232,7 +232,7 @@ fn server_for(client: SocketAddr) -> IpAddr {
 /// Copies a datagram to a free buffer, as a socket would, and gives it to the engine.
 fn receive(ingress: &mut Ingress<'_>, memory: Memory<'_>, datagram: &ToRouter, now: Nanos) {
     let len = datagram.payload.len() as u32;
-    let (frames, large_buffers) = ingress.free_places();
+    let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
     let buffer = if SOCKET_HEADROOM + len <= FRAME_BYTES { frames.pop() } else { large_buffers.pop() };
     let offset = buffer.expect("a loop has more buffers than its nodes can hold") + SOCKET_HEADROOM;
     memory.write_bytes(offset, &datagram.payload).expect("a buffer lies within the frames");

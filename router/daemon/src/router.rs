@@ -248,8 +248,8 @@ impl Router<'_> {
         self.config.reload(config);
 
         let config = self.config.current();
-        self.resources.engine.set_terms(&config.policy);
-        self.resources.threads.set_terms(&config.policy);
+        self.resources.engine.set_limits(&config.policy);
+        self.resources.threads.set_limits(&config.policy);
         self.nodes.set_pools(|port| self.config.pool_on(port));
 
         for node in self.nodes.iter() {

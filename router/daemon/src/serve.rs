@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use net64_attach::umem::Umem;
-use net64_engine::{Engine, Layout, Policy, Shared, session_file_words};
+use net64_engine::{Engine, ExternalMemory, Layout, Policy, session_file_words};
 use net64_userspace::uring;
 use rustix::thread::CapabilitySet;
 
@@ -216,7 +216,7 @@ impl Startup<'_> {
 
         let words = session_file_words(&layout, &policy);
         let (files, session_file) = StateFiles::new(self.listeners.control().path(), words, old_key.is_some())?;
-        let mut shared = Shared { guard: None, register: Some(Box::new(session_file)) };
+        let mut shared = ExternalMemory { guard: None, session_file: Some(Box::new(session_file)) };
         if let Some(xdp) = xdp {
             shared.guard = Some(Box::new(xdp.program.map_guard()?));
         }

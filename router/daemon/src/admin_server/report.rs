@@ -73,7 +73,7 @@ impl Reporter {
             packets: describe_packets(counters, dropped_by_xdp),
             frame_memory_bytes: layout.frame_memory_bytes(),
             frames: Frames {
-                total: layout.receive_places(),
+                total: layout.receive_buffers(),
                 free: traffic.free_frames,
                 with_kernel: traffic.frames_with_kernel,
                 with_nodes: traffic.nodes.iter().map(|node| node.inbox_frames).sum(),

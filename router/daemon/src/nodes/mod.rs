@@ -216,12 +216,13 @@ impl NodeRegistry<'_> {
 
         let send_area = self.umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(self.layout, &lane_config))?;
-        let Lanes { inboxes, outboxes, waker, welcome } = Lanes::new(&segment, self.layout, &lane_config)?;
+        let Lanes { ingress: inboxes, egress: outboxes, waker, welcome } =
+            Lanes::new(&segment, self.layout, &lane_config)?;
         let doorbells = Doorbells::new(self.threads.loop_count())?;
 
         let pending = PendingWelcome { welcome, send_area, lanes, doorbells: doorbells.clone() };
         self.nodes.insert(slot, Node::new(record, pending, segment.clone(), waker.clone(), vouch_budget));
-        self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
+        self.threads.attach_node(slot, NodeLanes { ingress: inboxes, egress: outboxes, doorbells, port }, draining)?;
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }
@@ -337,12 +338,12 @@ impl NodeRegistry<'_> {
 
     /// Takes a leaving node as far as it can go, and returns whether its slot is now free.
     fn try_reclaim(&mut self, slot: NodeSlot) -> bool {
-        if self.threads.has_undelivered(slot) {
+        if self.threads.has_in_transit(slot) {
             return false;
         }
         self.roster.remove(slot);
 
-        if self.is_mapped(slot) || self.threads.is_on_wire(slot) {
+        if self.is_mapped(slot) || self.threads.has_in_flight(slot) {
             return false;
         }
         self.threads.detach_node(slot);

@@ -46,7 +46,7 @@ use std::thread::Scope;
 
 use anyhow::Result;
 use net64_abi::address::Address;
-use net64_engine::{Ethernet, InboxWriter, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession};
+use net64_engine::{Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession};
 use net64_userspace::xdp;
 pub(crate) use node_ports::Doorbells;
 use node_ports::NodePort;
@@ -79,7 +79,7 @@ pub(crate) struct Threads {
 /// What the packet threads need to serve a node.
 pub(crate) struct NodeLanes {
     /// The router's end of the node's inbox on each loop.
-    pub(crate) inboxes: Vec<InboxWriter>,
+    pub(crate) inboxes: Vec<IngressLane>,
     /// The router's end of the node's outbox on each loop.
     pub(crate) outboxes: Vec<OutboxReader>,
     pub(crate) doorbells: Doorbells,
@@ -140,7 +140,7 @@ impl Threads {
     /// Starts serving a node: the way out first, and then the way in. The node counts as awaited until
     /// [`note_welcomed`](Self::note_welcomed). Even after an error, the steps of its leaving undo this.
     pub(crate) fn attach_node(&self, node: NodeSlot, lanes: NodeLanes, draining: bool) -> io::Result<()> {
-        let NodeLanes { inboxes, outboxes, doorbells, port } = lanes;
+        let NodeLanes { ingress: inboxes, egress: outboxes, doorbells, port } = lanes;
         self.wakers.forget_corrupt(node);
 
         for (index, outbox) in outboxes.into_iter().enumerate() {
@@ -214,18 +214,18 @@ impl Threads {
 
     /// Returns whether messages or hand-offs of a node that has left are still on their way. Those that wait for a
     /// stalled node are dropped.
-    pub(crate) fn has_undelivered(&self, node: NodeSlot) -> bool {
+    pub(crate) fn has_in_transit(&self, node: NodeSlot) -> bool {
         // Every loop is asked, whatever the others say, because each does its own dropping.
         let mut any = false;
         for remote in &self.loops {
-            any |= remote.run(move |receive, _| receive.has_undelivered(node));
+            any |= remote.run(move |receive, _| receive.has_in_transit(node));
         }
         any
     }
 
     /// Returns whether the NIC may still read from a node's send area.
-    pub(crate) fn is_on_wire(&self, node: NodeSlot) -> bool {
-        self.tx_workers.iter().any(|remote| remote.run(move |worker, _| worker.is_on_wire(node)))
+    pub(crate) fn has_in_flight(&self, node: NodeSlot) -> bool {
+        self.tx_workers.iter().any(|remote| remote.run(move |worker, _| worker.has_in_flight(node)))
     }
 
     /// Takes back the frames of a node that can no longer reach them, and empties its slot.
@@ -381,10 +381,10 @@ impl Threads {
     }
 
     /// Changes the rate of sessions, the lengths and the rule for checksums.
-    pub(crate) fn set_terms(&self, policy: &Policy) {
+    pub(crate) fn set_limits(&self, policy: &Policy) {
         for remote in &self.loops {
             let policy = policy.clone();
-            remote.run(move |receive, _| receive.set_terms(&policy));
+            remote.run(move |receive, _| receive.set_limits(&policy));
         }
     }
 }

@@ -9,7 +9,7 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_attach::clock::clock;
 use net64_engine::{
-    DropReason, InboxWriter, Ingress, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession, Wake,
+    DropReason, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession, Wake,
 };
 use net64_userspace::{udp, xdp};
 
@@ -117,7 +117,7 @@ impl<'a> ReceiveLoop<'a> {
     }
 
     fn received(&self) -> u64 {
-        self.ingress.counters.received_xdp + self.ingress.counters.received_socket
+        self.ingress.counters().received_xdp + self.ingress.counters().received_socket
     }
 
     /// Returns whether a ring has packets or commands. Kernel sockets are not looked at.
@@ -169,7 +169,7 @@ impl ReceiveLoop<'_> {
     pub(super) fn attach(
         &mut self,
         node: NodeSlot,
-        inbox: InboxWriter,
+        inbox: IngressLane,
         port: NodePort,
         draining: bool,
         poller: &Poller,
@@ -207,11 +207,11 @@ impl ReceiveLoop<'_> {
         self.ingress.end_sessions(node, clock());
     }
 
-    pub(super) fn has_undelivered(&mut self, node: NodeSlot) -> bool {
-        self.ingress.has_business(node)
+    pub(super) fn has_in_transit(&mut self, node: NodeSlot) -> bool {
+        self.ingress.has_in_transit(node)
     }
 
-    pub(super) fn detach(&mut self, node: NodeSlot) -> Option<InboxWriter> {
+    pub(super) fn detach(&mut self, node: NodeSlot) -> Option<IngressLane> {
         self.ingress.detach(node)
     }
 
@@ -246,7 +246,7 @@ impl ReceiveLoop<'_> {
     }
 
     pub(super) fn fill(&mut self, receiver: &mut xdp::Receiver) {
-        let (free_frames, _) = self.ingress.free_places();
+        let free_frames = self.ingress.free_buffers().frames;
         receiver.refill(free_frames);
     }
 
@@ -262,7 +262,7 @@ impl ReceiveLoop<'_> {
     pub(super) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
         let receivers = self.queues.remove_all(poller);
         for receiver in &receivers {
-            self.ingress.counters.count_drops(DropReason::QueueFull, receiver.meter().read().drops());
+            self.ingress.count_drops(DropReason::QueueFull, receiver.meter().read().drops());
         }
         receivers
     }
@@ -272,7 +272,7 @@ impl ReceiveLoop<'_> {
     }
 
     pub(super) fn end_quarantine(&mut self) {
-        let (free_frames, _) = self.ingress.free_places();
+        let free_frames = self.ingress.free_buffers().frames;
         self.queues.end_quarantine(free_frames);
     }
 
@@ -284,8 +284,8 @@ impl ReceiveLoop<'_> {
         self.ingress.set_rules(rules)
     }
 
-    pub(super) fn set_terms(&mut self, policy: &Policy) {
-        self.ingress.set_terms(policy);
+    pub(super) fn set_limits(&mut self, policy: &Policy) {
+        self.ingress.set_limits(policy);
     }
 
     pub(super) fn adopt(&mut self, sessions: &[UnplacedSession]) {
@@ -317,21 +317,21 @@ impl ReceiveLoop<'_> {
         self.ingress.reclaim();
         self.ingress.count_stale();
 
-        let mut counters = self.ingress.counters.clone();
+        let mut counters = self.ingress.counters().clone();
         let udp::Discarded { too_large, no_large_buffer } = self.sockets.discarded();
         counters.received_socket += too_large + no_large_buffer;
         counters.count_drops(DropReason::TooLarge, too_large);
         counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);
 
         let inbox_of = |node| {
-            let (frames, packets_received) = self.ingress.lent_to(node);
-            InboxSnapshot { frames, packets_received }
+            let usage = self.ingress.usage_of(node);
+            InboxSnapshot { frames: usage.buffers, packets_received: usage.packets }
         };
         LoopSnapshot {
             counters,
             queues: self.queues.snapshot(),
             socket_drops: self.sockets.drops(),
-            free_frames: self.ingress.unused_places(),
+            free_frames: self.ingress.unused_buffers(),
             frames_with_kernel: self.queues.frames_with_kernel() + self.sockets.frames_with_kernel(),
             inboxes: (0..max_nodes).map(inbox_of).collect(),
         }

@@ -42,7 +42,7 @@ impl RxQueues {
             self.batch.clear();
             queue.receiver.receive(&mut self.batch, TURN_PACKETS as u32);
             // Refill at once, so that the warm frames are in place before the next packets come.
-            let (free_frames, _) = ingress.free_places();
+            let free_frames = ingress.free_buffers().frames;
             queue.receiver.refill(free_frames);
 
             if !self.batch.is_empty() {

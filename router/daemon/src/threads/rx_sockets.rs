@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::Datagram;
-use net64_engine::{Ingress, Nanos};
+use net64_engine::{FreeBuffers, Ingress, Nanos};
 use net64_userspace::{udp, uring};
 
 use super::poller::{Poller, SocketId};
@@ -49,7 +49,7 @@ impl<'a> RxSockets<'a> {
     ) -> bool {
         let mut busy = !readable.is_empty();
         if let Some(ring) = &mut self.ring {
-            let (frames, large_buffers) = ingress.free_places();
+            let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
             self.batch.clear();
             ring.receive(frames, large_buffers, &mut self.batch);
             busy |= !self.batch.is_empty();
@@ -66,7 +66,7 @@ impl<'a> RxSockets<'a> {
         let Some(socket) = port.sockets().get(usize::from(id.index)) else { return false };
 
         for _ in 0..TURN_PACKETS / udp::BATCH {
-            let (frames, large_buffers) = ingress.free_places();
+            let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
             self.batch.clear();
             let has_more = self.reader.read(socket, frames, large_buffers, &mut self.batch);
             taps.datagrams(&self.batch);

@@ -83,7 +83,7 @@ fn new_receive_loop<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: us
     let memory = setup.memory;
     let mut ingress = setup.pinning.on_core_of(index, || Ok(setup.engine.ingress(index as u8, memory)?))?;
 
-    let (free_frames, _) = ingress.free_places();
+    let free_frames = ingress.free_buffers().frames;
     let ring = if setup.io_uring { Some(uring::Receiver::new(memory, free_frames)?) } else { None };
     let sockets = RxSockets::new(memory, ring);
 

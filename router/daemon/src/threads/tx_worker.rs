@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
-use net64_engine::{DropReason, Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
+use net64_engine::{Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
 use net64_userspace::{udp, xdp};
 
 use super::node_ports::{NodePort, NodePorts};
@@ -66,17 +66,10 @@ impl<'a> TxWorker<'a> {
         {
             let dropped = transmitter.kick().into();
             transmitter.reap(|offset| self.egress.complete(offset));
-            self.count_failed(dropped);
+            self.egress.count_failed(dropped);
         }
         self.egress.report_completed();
         busy
-    }
-
-    /// Counts packets as dropped that were counted as sent when they were given to AF_XDP.
-    fn count_failed(&mut self, packets: u64) {
-        let counters = self.egress.counters();
-        counters.sent_xdp = counters.sent_xdp.saturating_sub(packets);
-        counters.count_drops(DropReason::SendFailed, packets);
     }
 
     pub(super) fn has_work(&self) -> bool {
@@ -158,8 +151,8 @@ impl TxWorker<'_> {
         self.outputs.ports.remove(node, poller);
     }
 
-    pub(super) fn is_on_wire(&self, node: NodeSlot) -> bool {
-        self.egress.is_on_wire(node)
+    pub(super) fn has_in_flight(&self, node: NodeSlot) -> bool {
+        self.egress.has_in_flight(node)
     }
 
     pub(super) fn detach(&mut self, node: NodeSlot) -> Option<OutboxReader> {
@@ -177,7 +170,7 @@ impl TxWorker<'_> {
 
     /// Changes how frames are addressed, and returns the old way. Without one, or without an AF_XDP socket, everything
     /// leaves through kernel sockets.
-    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Option<Ethernet> {
+    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Ethernet {
         let usable = if self.outputs.transmitter.is_some() { ethernet } else { None };
         self.egress.set_ethernet(usable)
     }
@@ -192,7 +185,7 @@ impl TxWorker<'_> {
     /// Gives up on the packets of the socket that was removed, now that the NIC has let go of them.
     pub(super) fn end_quarantine(&mut self) {
         let lost = self.egress.complete_all() as u64;
-        self.count_failed(lost);
+        self.egress.count_failed(lost);
     }
 
     pub(super) fn add_tap(&mut self, tap: Tap) {

@@ -19,7 +19,7 @@ impl Ethernet {
     }
 
     /// Stands for no link at all. It has no routes, so everything leaves through kernel sockets.
-    pub fn none() -> Self {
+    pub(super) fn none() -> Self {
         Self::new([0; 6], Arc::new(Routes::new(Vec::new())))
     }
 

@@ -208,7 +208,7 @@ impl<'a> Egress<'a> {
     pub fn withdraw(&mut self, node: NodeSlot) {
         if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
             let dropped = outbox.withdraw(self.sender.memory);
-            self.count_drops(DropReason::NodeLeft, dropped as u64);
+            self.sender.counters.count_drops(DropReason::NodeLeft, dropped as u64);
         }
     }
 
@@ -224,8 +224,11 @@ impl<'a> Egress<'a> {
         self.outboxes[usize::from(node)].take()
     }
 
-    /// Changes how frames are addressed. Returns the old setting, so that it can be freed off the packet path.
-    pub fn set_ethernet(&mut self, mut ethernet: Ethernet) -> Ethernet {
+    /// Changes how frames are addressed. With `None`, everything leaves through kernel sockets.
+    ///
+    /// Returns the old setting, so that it can be freed off the packet path.
+    pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Ethernet {
+        let mut ethernet = ethernet.unwrap_or_else(Ethernet::none);
         ethernet.framer.continue_ids_of(&self.sender.ethernet.framer);
         std::mem::replace(&mut self.sender.ethernet, ethernet)
     }
@@ -248,10 +251,12 @@ impl<'a> Egress<'a> {
         &self.sender.counters
     }
 
-    /// Counts packets that were lost after this worker had handed them to the kernel.
+    /// Counts packets as dropped that were counted as sent when they were given to AF_XDP.
     #[inline]
-    pub fn count_drops(&mut self, reason: DropReason, packets: u64) {
-        self.sender.counters.count_drops(reason, packets);
+    pub fn count_failed(&mut self, packets: u64) {
+        let counters = &mut self.sender.counters;
+        counters.sent_xdp = counters.sent_xdp.saturating_sub(packets);
+        counters.count_drops(DropReason::SendFailed, packets);
     }
 
     /// Works out which entries and copies the completed packets came from.
