@@ -2,34 +2,45 @@
 
 #![allow(unsafe_code)]
 
+use core::cell::Cell;
 use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use bytemuck::Pod;
 
-/// Bytes that the kernel and other processes use too.
+/// A view of bytes that the kernel and other processes use too.
 ///
-/// Values are copied in and out with their bounds checked, and no reference into the memory is ever made. Which thread
-/// may touch which frame is the ledger's business. A node that breaks that rule changes the bytes that we read, and
-/// since any bytes are a valid [`Pod`], it changes nothing else.
+/// Values are copied in and out with their bounds checked, and no reference into the memory is ever made. A node that
+/// touches a frame that is not its own changes the bytes that we read, and since any bytes are a valid [`Pod`], it
+/// changes nothing else.
+///
+/// Like a slice of [`Cell`]s, a view can be copied and written through, and so it stays on its thread. Two threads could
+/// otherwise write the same bytes at once:
+///
+/// ```compile_fail,E0277
+/// let mut words = [0];
+/// let memory = net64_abi::memory::Memory::from_words(&mut words);
+/// std::thread::scope(|scope| {
+///     scope.spawn(move || memory.write(0, 1_u8));
+///     memory.write(0, 2_u8)
+/// });
+/// ```
+///
+/// Code that does give several threads a view must use `unsafe`, and say how they keep to different bytes.
 #[derive(Clone, Copy)]
 pub struct Memory<'a> {
     base: NonNull<u8>,
     len: u32,
-    mapping: PhantomData<&'a [u8]>,
+    mapping: PhantomData<&'a [Cell<u8>]>,
 }
-
-// SAFETY: the memory is valid on every thread for `'a`, and is only ever copied from and to.
-unsafe impl Send for Memory<'_> {}
-// SAFETY: as for `Send`; the type is `Copy`, so sharing it is the same as sending it.
-unsafe impl Sync for Memory<'_> {}
 
 impl<'a> Memory<'a> {
     /// A view of a mapping.
     ///
     /// # Safety
     ///
-    /// `len` bytes at `base` must stay readable and writable for `'a`, and no Rust reference to them may exist.
+    /// `len` bytes at `base` must stay readable and writable for `'a`, and no Rust reference to them may exist. No other
+    /// thread of this process may touch the same bytes at the same time as this one.
     pub unsafe fn from_raw(base: NonNull<u8>, len: u32) -> Self {
         Self { base, len, mapping: PhantomData }
     }
@@ -73,7 +84,8 @@ impl<'a> Memory<'a> {
     pub fn split_at(self, len: u32) -> Option<(Self, Self)> {
         let rest = self.len.checked_sub(len)?;
         // SAFETY: the offset is within the memory or at its end, as just checked.
-        Some((Self { len, ..self }, Self { base: unsafe { self.base.add(len as usize) }, len: rest, ..self }))
+        let middle = unsafe { self.base.add(len as usize) };
+        Some((Self { len, ..self }, Self { base: middle, len: rest, ..self }))
     }
 
     /// Copies out the value at the start, and leaves what follows it. If there are too few bytes, it leaves them all.
@@ -96,10 +108,10 @@ impl<'a> Memory<'a> {
     /// what the caller checks is what the caller uses.
     #[inline]
     pub fn read_once(self, offset: u32) -> Option<[u64; 2]> {
-        let words = Some(self.base.cast::<u64>()).filter(|words| words.is_aligned())?;
+        let words = self.base.cast::<u64>();
         // An offset that is not aligned becomes more than any index, so one comparison checks both.
         let index = offset.rotate_right(3);
-        if index >= (self.len / 8).saturating_sub(1) {
+        if !words.is_aligned() || index >= (self.len / 8).saturating_sub(1) {
             return None;
         }
         // SAFETY: this word and the next are in bounds and aligned, as just checked.
@@ -108,6 +120,7 @@ impl<'a> Memory<'a> {
 
     /// Copies `value` to `offset`, which need not be aligned. `None` if it does not fit.
     #[inline]
+    #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn write<T: Pod>(self, offset: u32, value: T) -> Option<()> {
         let place = self.place::<T>(offset)?;
         // SAFETY: the place is in bounds and writable, and no reference to it exists.
@@ -116,6 +129,7 @@ impl<'a> Memory<'a> {
     }
 
     /// Copies `bytes` to `offset`. `None` if they do not fit.
+    #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn write_bytes(self, offset: u32, bytes: &[u8]) -> Option<()> {
         let place = self.slice(offset, bytes.len().try_into().ok()?)?;
         // SAFETY: the place is in bounds, and `bytes` is a reference, so it lies elsewhere.
@@ -124,6 +138,7 @@ impl<'a> Memory<'a> {
     }
 
     /// Fills `bytes` from `offset`. `None` if there are too few.
+    #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn read_bytes(self, offset: u32, bytes: &mut [u8]) -> Option<()> {
         let place = self.slice(offset, bytes.len().try_into().ok()?)?;
         // SAFETY: the place is in bounds, and `bytes` is a reference, so it lies elsewhere.
@@ -133,8 +148,10 @@ impl<'a> Memory<'a> {
 
     /// Copies `len` bytes from one offset to another. `None` if either range does not fit.
     #[inline]
+    #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn copy(self, from: u32, to: u32, len: u32) -> Option<()> {
-        let (from, to) = (self.slice(from, len)?, self.slice(to, len)?);
+        let from = self.slice(from, len)?;
+        let to = self.slice(to, len)?;
         // SAFETY: both ranges are in bounds, and no reference to either exists.
         unsafe { to.as_ptr().copy_from(from.as_ptr(), len as usize) };
         Some(())
@@ -146,10 +163,12 @@ impl<'a> Memory<'a> {
         prefetch(self.as_ptr().wrapping_add(offset as usize));
     }
 
-    /// The same for several lines in a row.
+    /// Starts fetching several cache lines in a row, from `offset` on.
     #[inline]
     pub fn prefetch_lines(self, offset: u32, lines: usize) {
-        (0..lines).for_each(|line| prefetch(self.as_ptr().wrapping_add(offset as usize).wrapping_add(64 * line)));
+        for line in 0..lines {
+            prefetch(self.as_ptr().wrapping_add(offset as usize).wrapping_add(64 * line));
+        }
     }
 
     #[inline]
@@ -170,7 +189,7 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// The same for a line that is about to be written, and that another core may have.
+/// Starts fetching a cache line that is about to be written, and that another core may have.
 #[inline]
 pub fn prefetch_for_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

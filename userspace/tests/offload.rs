@@ -12,11 +12,11 @@ fn a_corrupt_request_holds_up_no_other_packet() {
         return;
     }
     let network = Network::new(1).unwrap();
-    let umem = Umem::new(64 << 10, 0, 0).unwrap();
-    let mut socket = network.server.namespace.run(|| {
+    let (umem, mut socket) = network.server.namespace.run(|| {
+        let umem = Umem::new(64 << 10, 0, 0).unwrap();
         let mut socket = Socket::with_umem(&umem, FRAME_BYTES, true).unwrap();
         socket.bind(Interface::by_name(&network.server.iface).unwrap().index, 0, BindMode::Copy).unwrap();
-        socket
+        (umem, socket)
     });
     socket.transmitter.offloads_checksums = true;
 

@@ -240,11 +240,10 @@ fn a_batch_is_sent_in_order_past_a_datagram_that_the_kernel_refuses() {
 
 #[test]
 fn when_the_kernel_stops_taking_requests_every_datagram_still_goes_once_and_in_order() {
-    let memory = memory();
     let socket = Socket::bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let client = UdpSocket::bind("127.0.0.1:0").unwrap();
     client.set_read_timeout(Some(Duration::from_secs(60))).unwrap();
-    let datagrams = numbered(memory, 150, 4, Flow::new(client.local_addr().unwrap(), socket.address()));
+    let flow = Flow::new(client.local_addr().unwrap(), socket.address());
 
     let refuse = SeccompAction::Errno(libc::EAGAIN as u32);
     let arch = std::env::consts::ARCH.try_into().unwrap();
@@ -252,6 +251,8 @@ fn when_the_kernel_stops_taking_requests_every_datagram_still_goes_once_and_in_o
     let filter = SeccompFilter::new(calls, SeccompAction::Allow, refuse, arch).unwrap();
     // The filter ends with its thread.
     let send = || {
+        let memory = memory();
+        let datagrams = numbered(memory, 150, 4, flow);
         let mut writer = Writer::with_uring(memory).unwrap();
         let sockets = [socket.into()];
         let mut write = |batch| assert_eq!(writer.write(&sockets, batch), Written { sent: 50, failed: 0 });

@@ -8,7 +8,8 @@ use net64_e2e::{TEST_TIMEOUT, assert_fails_saying, until};
 use net64_testbed::wait_until;
 use net64_world::client::{Connection, Habits, Pilot};
 use net64_world::sim::{Input, Tick};
-use net64_world::wire::{ItemId, Kind, Secret};
+use net64_world::sim::{ItemId, Kind};
+use net64_world::wire::Secret;
 use rustix::process::{Pid, Signal};
 
 use crate::folder::WorldFolder;

@@ -39,6 +39,7 @@
 
 #![warn(missing_docs)]
 
+mod core;
 mod nodes;
 mod router;
 mod wire;

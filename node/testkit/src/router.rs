@@ -13,7 +13,7 @@ use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, 
 use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
-    DropReason, Egress, Engine, ExternalMemory, FreeBuffers, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos,
+    DropReason, Engine, ExternalMemory, FreeBuffers, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos,
     NodeSlot, Placement, Policy, PoolPolicy, Roster, Sizes, Transmit, Wake,
 };
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
@@ -21,6 +21,7 @@ use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use shm_ring::Segment;
 use tempfile::TempDir;
 
+use crate::core::{Core, Loop};
 use crate::nodes::{AttachedNode, MAX_NODES, Nodes};
 use crate::wire::{ToRouter, Wire};
 
@@ -31,32 +32,6 @@ const NO_WAIT: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 const ACCEPT_TIMEOUT: Timespec = Timespec { tv_sec: 0, tv_nsec: 1_000_000 };
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
-
-/// What the loop borrows.
-struct Resources {
-    engine: Engine,
-    umem: Umem,
-}
-
-/// The router's one receive loop, and its TX worker.
-struct Loop<'a> {
-    ingress: Ingress<'a>,
-    egress: Egress<'a>,
-}
-
-impl<'a> Loop<'a> {
-    fn new(Resources { engine, umem }: &'a Resources) -> Result<Self> {
-        Ok(Self { ingress: engine.ingress(0, umem.memory())?, egress: engine.egress(0, umem.memory(), None) })
-    }
-}
-
-self_cell::self_cell! {
-    struct Core {
-        owner: Resources,
-        #[not_covariant]
-        dependent: Loop,
-    }
-}
 
 pub(crate) struct Router {
     core: Core,
@@ -72,12 +47,10 @@ impl Router {
     pub(crate) fn new() -> Result<Self> {
         let layout = Layout::new(SIZES)?;
         let policy = Policy { max_tokens: SIZES.max_sessions, ..Policy::default() };
-        let resources = Resources {
-            engine: Engine::new(layout, policy, ExternalMemory::default())?,
-            umem: Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?,
-        };
+        let engine = Engine::new(layout, policy, ExternalMemory::default())?;
+        let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
         let router = Self {
-            core: Core::try_new(resources, |resources| Loop::new(resources))?,
+            core: Core::new(engine, umem)?,
             pool: PoolPolicy { stall_timeout: None, stale_after: None, ..PoolPolicy::default() },
             nodes: Nodes::default(),
             roster: Roster::default(),
@@ -94,7 +67,7 @@ impl Router {
     }
 
     pub(crate) fn engine(&self) -> &Engine {
-        &self.core.borrow_owner().engine
+        self.core.engine()
     }
 
     /// Sets the placement for the nodes that attach from now on.
@@ -119,9 +92,10 @@ impl Router {
         let (slot, address) = self.nodes.choose_slot()?;
         let config = LaneConfig { name: request.listed_name, pool: self.pool, ..LaneConfig::new(address, port) };
 
-        let Resources { engine, umem } = self.core.borrow_owner();
+        let (engine, umem) = self.core.parts();
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &config))?;
-        let Lanes { ingress: mut inboxes, egress: mut outboxes, waker, welcome } = Lanes::new(&segment, engine.layout(), &config)?;
+        let Lanes { ingress: mut inboxes, egress: mut outboxes, waker, welcome } =
+            Lanes::new(&segment, engine.layout(), &config)?;
         let send_area = umem.lease_send_area(slot.into())?;
         self.roster.add(&config, segment, welcome.roster_offset, waker.clone());
 
@@ -132,7 +106,7 @@ impl Router {
         let descriptors = [umem.receive_area(), send_area.as_fd(), lanes.as_fd(), unused, bell, unused, unused];
         handshake::welcome(connection.as_fd(), welcome, &descriptors)?;
 
-        self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
+        self.core.with_loop(|_, Loop { ingress, egress }| {
             egress.attach(outboxes.remove(0));
             ingress.attach(inboxes.remove(0));
             ingress.set_draining(slot, request.draining);
@@ -160,7 +134,7 @@ impl Router {
     pub(crate) fn turn(&mut self, wire: &mut Wire) -> bool {
         let now = wire.now();
         let Self { core, nodes, roster, .. } = self;
-        core.with_dependent_mut(|Resources { umem, .. }, Loop { ingress, egress }| {
+        core.with_loop(|umem, Loop { ingress, egress }| {
             let kernel = &mut SimulatedKernel { wire, memory: umem.memory() };
             ingress.reclaim();
             let mut is_busy = ingress.run_commands(kernel, now);
@@ -204,7 +178,7 @@ impl Router {
 
     /// The count for each reason for which anything has been dropped.
     pub(crate) fn drops(&mut self) -> BTreeMap<&'static str, u64> {
-        self.core.with_dependent_mut(|_, Loop { ingress, egress }| {
+        self.core.with_loop(|_, Loop { ingress, egress }| {
             let count = |&reason: &DropReason| {
                 (reason.name(), ingress.counters().drops(reason) + egress.counters().drops(reason))
             };

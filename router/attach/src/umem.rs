@@ -2,8 +2,10 @@
 
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 
@@ -23,6 +25,8 @@ pub struct Umem {
     len: u32,
     receive_area: OwnedFd,
     send_areas: Vec<OwnedFd>,
+    /// Keeps this from being shared between threads, each of which could then get a [`Memory`] of the same bytes.
+    not_sync: PhantomData<Cell<u8>>,
 }
 
 impl Umem {
@@ -40,13 +44,14 @@ impl Umem {
             place_area(&mapping, "net64-send", offset, send_bytes, SealFlags::empty())
         };
         let send_areas = (0..send_areas).map(place_send_area).collect::<io::Result<_>>()?;
-        Ok(Self { mapping, len, receive_area, send_areas })
+        Ok(Self { mapping, len, receive_area, send_areas, not_sync: PhantomData })
     }
 
     /// Returns all areas, as the router sees them.
     pub fn memory(&self) -> Memory<'_> {
         let base = NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address zero");
         // SAFETY: the mapping is readable and writable, lives as long as `self`, and is never borrowed as a slice.
+        // `Umem` is not `Sync`, so all views that are alive at once were made on one thread.
         unsafe { Memory::from_raw(base, self.len) }
     }
 

@@ -132,10 +132,6 @@ pub struct Messages<'a> {
     memory: std::marker::PhantomData<Memory<'a>>,
 }
 
-// SAFETY: the pointers inside lead to the boxes that move with it, and to `Memory`, so it may go to another thread
-// whenever `Memory` may. Those to a caller's overflow are set afresh before each use.
-unsafe impl<'a> Send for Messages<'a> where Memory<'a>: Send {}
-
 impl<'a> Messages<'a> {
     pub fn new() -> Self {
         Self {

@@ -73,9 +73,6 @@ pub struct Multishot<'a> {
     memory: std::marker::PhantomData<Memory<'a>>,
 }
 
-// SAFETY: the only pointers that are not `Send` already are those of `header`, which are null.
-unsafe impl Send for Multishot<'_> {}
-
 impl<'a> Multishot<'a> {
     pub fn new() -> io::Result<Self> {
         // The kernel does the receiving on this thread, when the thread next enters it, and raises a flag meanwhile.

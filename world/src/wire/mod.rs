@@ -24,8 +24,6 @@ pub use packets::{
     REPEATED_INPUTS, Refusal, ShardLoad, SnapshotHeader, Welcome,
 };
 
-pub use crate::sim::{ItemId, Kind};
-
 /// The longest datagram, which is short enough never to be fragmented.
 pub const MAX_DATAGRAM: usize = 1200;
 

@@ -222,7 +222,7 @@ impl NodeRegistry<'_> {
 
         let pending = PendingWelcome { welcome, send_area, lanes, doorbells: doorbells.clone() };
         self.nodes.insert(slot, Node::new(record, pending, segment.clone(), waker.clone(), vouch_budget));
-        self.threads.attach_node(slot, NodeLanes { ingress: inboxes, egress: outboxes, doorbells, port }, draining)?;
+        self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }

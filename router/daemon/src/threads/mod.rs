@@ -31,6 +31,7 @@ mod receive_loop;
 mod remote;
 mod rx_queues;
 mod rx_sockets;
+mod send_worker;
 mod snapshot;
 mod source_probe;
 mod spawn;
@@ -140,7 +141,7 @@ impl Threads {
     /// Starts serving a node: the way out first, and then the way in. The node counts as awaited until
     /// [`note_welcomed`](Self::note_welcomed). Even after an error, the steps of its leaving undo this.
     pub(crate) fn attach_node(&self, node: NodeSlot, lanes: NodeLanes, draining: bool) -> io::Result<()> {
-        let NodeLanes { ingress: inboxes, egress: outboxes, doorbells, port } = lanes;
+        let NodeLanes { inboxes, outboxes, doorbells, port } = lanes;
         self.wakers.forget_corrupt(node);
 
         for (index, outbox) in outboxes.into_iter().enumerate() {

@@ -16,6 +16,7 @@ use super::pinning::Pinning;
 use super::receive_loop::ReceiveLoop;
 use super::remote::{LoopRemote, Remote, TxRemote};
 use super::rx_sockets::RxSockets;
+use super::send_worker::SendWorker;
 use super::tx_worker::TxWorker;
 use super::wakers::{Bell, Wakers};
 use super::worker::Worker;
@@ -108,11 +109,11 @@ fn spawn<'scope>(
 ) -> Result<Remote> {
     let NewThread { name, number, bell, receive, transmit } = thread;
     let (jobs, job_queue) = mpsc::channel();
-    let worker = Worker::new(receive, transmit, bell.clone(), job_queue, setup.wait)?;
+    let worker = SendWorker::new(Worker::new(receive, transmit, bell.clone(), job_queue, setup.wait)?);
     let remote = Remote::new(jobs, bell);
 
     let builder = std::thread::Builder::new().name(name);
-    let start = || builder.spawn_scoped(scope, || run_or_abort(worker)).context("cannot start a thread");
+    let start = || builder.spawn_scoped(scope, || run_or_abort(worker.into_worker())).context("cannot start a thread");
     setup.pinning.on_core_of(number, start)?;
     Ok(remote)
 }
