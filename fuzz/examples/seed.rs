@@ -6,7 +6,9 @@ use std::{env, fs, io};
 use net64_fuzz::{control, lanes, packets};
 
 fn main() -> io::Result<()> {
-    let corpora = PathBuf::from(env::args_os().nth(1).ok_or_else(|| io::Error::other("name a folder"))?);
+    let Some(corpora) = env::args_os().nth(1).map(PathBuf::from) else {
+        return Err(io::Error::other("name a folder"));
+    };
     for (target, examples) in
         [("control", control::examples()), ("lanes", lanes::examples()), ("packets", packets::examples())]
     {

@@ -1,5 +1,5 @@
-//! The control protocols, and the register that one router reads of another. Nothing panics, a node's name is safe to
-//! print, a range reads back as it is written, and restored sessions add up.
+//! The control protocols, and the session file that one router reads of another. Nothing panics, a node's name is safe
+//! to print, a range reads back as it is written, and restored sessions add up.
 
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello};
@@ -12,7 +12,9 @@ pub fn examples() -> Vec<Vec<u8>> {
     let hello = Hello { claim: Hello::OWN, port: PORT, name: [b'n'; _], ticket: [7; _], flags: 0 };
     let mut router = Router::new();
     let mut node = router.attach(1);
-    Client::of_each_family().into_iter().for_each(|client| _ = router.connect(&mut node, client));
+    for client in Client::of_each_family() {
+        router.connect(&mut node, client);
+    }
     router.open(&mut node, Client::v4(1));
     let requests = [
         r#"{"request":"status"}"#,
@@ -20,28 +22,41 @@ pub fn examples() -> Vec<Vec<u8>> {
         r#"{"request":"list","ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"],"listing":"allow-metered"}"#,
         r#"{"request":"unlist","ranges":["::/0"],"denied":false}"#,
     ];
-    let binary =
-        [[bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat(), router.register()[..200].to_vec()];
-    binary.into_iter().chain(requests.map(Vec::from)).collect()
+    let hello_message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat();
+    let session_file = router.session_file()[..200].to_vec();
+
+    let mut examples = vec![hello_message, session_file];
+    examples.extend(requests.map(Vec::from));
+    examples
 }
 
 pub fn check(input: &[u8]) -> bool {
-    let hello = parse_node_request(input).inspect(|request| assert!(!request.name.contains(char::is_control)));
+    let hello = parse_node_request(input);
+    if let Ok(hello) = &hello {
+        assert!(!hello.name.contains(char::is_control));
+    }
+
     let request = Request::parse(input);
     if let Ok(Request::List { ranges, .. } | Request::Unlist { ranges, .. }) = &request {
-        ranges.iter().for_each(|range| assert_eq!(range.to_string().parse(), Ok(*range)));
+        for range in ranges {
+            assert_eq!(range.to_string().parse(), Ok(*range));
+        }
     }
-    // Making an engine is slow, so what is plainly no register is not given one.
-    hello.is_ok() | request.is_ok() | (input.starts_with(b"Nt64s") && restores(input))
+
+    // Making an engine is slow, so what is plainly no session file is not given one.
+    let is_restored = input.starts_with(b"Nt64s") && restores(input);
+    hello.is_ok() || request.is_ok() || is_restored
 }
 
-fn restores(register: &[u8]) -> bool {
+fn restores(session_file: &[u8]) -> bool {
     let sizes = Sizes { max_nodes: 2, node_frames: Some(64), max_sessions: 8, loops: 2, kernel_frames: 0 };
     let engine = Engine::new(Layout::new(sizes).unwrap(), Policy::default(), ExternalMemory::default()).unwrap();
-    let Some(restored) = engine.restore(register, |_| Some(PORT), 0) else { return false };
-    let (counts, homed) = (engine.session_counts(), restored.by_loop.iter().map(Vec::len).sum::<usize>() as u32);
-    assert!(homed <= sizes.max_sessions);
-    assert_eq!((counts.accepted + counts.pending, engine.sessions_of(0) + engine.sessions_of(1)), (homed, homed));
-    assert!(restored.by_node.values().flatten().all(|kept| kept.lane < sizes.loops));
+    let Some(restored) = engine.restore(session_file, |_| Some(PORT), 0) else { return false };
+
+    let counts = engine.session_counts();
+    let placed = restored.by_loop.iter().map(Vec::len).sum::<usize>() as u32;
+    assert!(placed <= sizes.max_sessions);
+    assert_eq!((counts.accepted + counts.pending, engine.sessions_of(0) + engine.sessions_of(1)), (placed, placed));
+    assert!(restored.by_node.values().flatten().all(|session| session.lane < sizes.loops));
     true
 }

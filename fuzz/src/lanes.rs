@@ -9,125 +9,282 @@ use std::time::Duration;
 
 use net64_abi::command::Command;
 use net64_abi::record::SendRecord;
+use net64_engine::NodeSlot;
 use net64_harness::{Client, Event, Node, Reply, Router};
 use shm_ring::Ring;
 
 const STEP_BYTES: usize = 16;
+const MAX_STEPS: usize = 64;
+
+/// The slot of a correct node on another port, which stays from one input to the next.
+const NEIGHBOUR: NodeSlot = 0;
+/// The slot of the node that the input drives.
+const FUZZED: NodeSlot = 1;
+/// The slot of a correct node on the fuzzed node's port, to which sessions can be handed off.
+const SIBLING: NodeSlot = 2;
+
 const NEIGHBOURS_PORT: u16 = 8000;
-const KINDS: u8 = 9;
+
+/// What a step does. An input's byte is an index into [`Action::ALL`], modulo its length.
+#[derive(Clone, Copy)]
+enum Action {
+    PushRecord,
+    PushEntry,
+    StoreInSegment,
+    AddInSegment,
+    WriteSendArea,
+    ReceivePacket,
+    SetReleased,
+    Turn,
+    PushCommand,
+}
+
+impl Action {
+    /// Every action, in the order of their declaration.
+    const ALL: [Self; 9] = [
+        Self::PushRecord,
+        Self::PushEntry,
+        Self::StoreInSegment,
+        Self::AddInSegment,
+        Self::WriteSendArea,
+        Self::ReceivePacket,
+        Self::SetReleased,
+        Self::Turn,
+        Self::PushCommand,
+    ];
+}
+
+struct Step {
+    action: Action,
+    /// An offset, an entry, or a choice among sessions and nodes, as the action needs.
+    target: u32,
+    value: u64,
+}
+
+impl Step {
+    fn from_bytes(bytes: [u8; STEP_BYTES]) -> Self {
+        let [[action, ..], target, low, high] = bytemuck::cast::<_, [[u8; 4]; 4]>(bytes);
+        Self {
+            action: Action::ALL[usize::from(action) % Action::ALL.len()],
+            target: u32::from_le_bytes(target),
+            value: u64::from_le_bytes(bytemuck::cast([low, high])),
+        }
+    }
+
+    fn to_bytes(&self) -> Vec<u8> {
+        [&[self.action as u8, 0, 0, 0][..], &self.target.to_le_bytes(), &self.value.to_le_bytes()].concat()
+    }
+}
+
+/// What is kept from one input to the next, because making a router is slow.
+struct Fixture {
+    router: Router,
+    neighbour: Node,
+    neighbours_session: Event,
+}
 
 thread_local! {
-    static ROUTER: RefCell<(Router, Node, Event)> = {
+    static FIXTURE: RefCell<Fixture> = RefCell::new(Fixture::new());
+}
+
+impl Fixture {
+    fn new() -> Self {
         let mut router = Router::with(|settings| settings.pool.idle_timeout = None);
-        let mut neighbour = router.attach_to(0, NEIGHBOURS_PORT);
-        let session = router.connect(&mut neighbour, Client::v4(0).on_port(NEIGHBOURS_PORT));
-        RefCell::new((router, neighbour, session))
-    };
+        let mut neighbour = router.attach_to(NEIGHBOUR, NEIGHBOURS_PORT);
+        let neighbours_session = router.connect(&mut neighbour, client().on_port(NEIGHBOURS_PORT));
+        Self { router, neighbour, neighbours_session }
+    }
+
+    fn assert_neighbour_is_served(&mut self) {
+        let client = client().on_port(NEIGHBOURS_PORT);
+        assert_eq!(self.router.open(&mut self.neighbour, client).session, self.neighbours_session.session);
+
+        self.neighbour.send(&self.neighbours_session, b"unharmed");
+        let replies = self.router.transmit();
+        let payloads: Vec<_> = replies.iter().map(|reply| reply.payload_for(client)).collect();
+        assert_eq!(payloads, [b"unharmed"]);
+    }
+}
+
+/// The client of the fuzzed node's session.
+fn client() -> Client {
+    Client::v4(0)
+}
+
+/// The peer that the fuzzed node's commands name, and so the only one to which it may send first.
+fn commands_peer() -> Client {
+    Client::v4(1)
 }
 
 pub fn examples() -> Vec<Vec<u8>> {
-    let step =
-        |kind: u8, place: u32, value: u64| [&[kind, 0, 0, 0][..], &place.to_le_bytes(), &value.to_le_bytes()].concat();
-    let send = |payload: u64, len: u64| step(0, 0, payload | len << 32 | u64::from(SendRecord::SEND) << 48);
-    let turn = || step(7, 0, 0);
-    let command = |kind: u16, target: u32, len: u64| step(8, target << 8 | u32::from(kind) << 16, len);
-    vec![
-        [
+    let step = |action, target, value| Step { action, target, value }.to_bytes();
+    let send =
+        |payload: u64, len: u64| step(Action::PushRecord, 0, payload | len << 32 | u64::from(SendRecord::SEND) << 48);
+    let command = |kind: u16, node: u32, len: u64| step(Action::PushCommand, node << 8 | u32::from(kind) << 16, len);
+    let receive = || step(Action::ReceivePacket, 0, 0);
+    let turn = || step(Action::Turn, 0, 0);
+
+    let examples = [
+        vec![
             command(Command::MESSAGE, 0, 9000),
             command(Command::FENCE, 1, 0),
             turn(),
-            step(5, 0, 0),
+            receive(),
             command(Command::OFFER, 0, 8),
             turn(),
-        ]
-        .concat(),
-        [command(Command::SEND_FIRST, 0, 30), command(Command::CONFIRM, 0, 0), command(Command::MESSAGE, 2, 5), turn()]
-            .concat(),
-        [send(4096, 64), send(2040, 1400), turn(), step(5, 0, 0), step(6, 0, 1), turn()].concat(),
-        [step(5, 0, 0), step(2, 2, 0), step(4, 512, 1), send(8192, 9000), turn()].concat(),
-        [send(100, 0), step(3, 64, 0), step(3, 70, 0), turn()].concat(),
-    ]
+        ],
+        vec![
+            command(Command::SEND_FIRST, 0, 30),
+            command(Command::CONFIRM, 0, 0),
+            command(Command::MESSAGE, 2, 5),
+            turn(),
+        ],
+        vec![send(4096, 64), send(2040, 1400), turn(), receive(), step(Action::SetReleased, 0, 1), turn()],
+        vec![
+            receive(),
+            step(Action::StoreInSegment, 2, 0),
+            step(Action::WriteSendArea, 512, 1),
+            send(8192, 9000),
+            turn(),
+        ],
+        vec![send(100, 0), step(Action::AddInSegment, 64, 0), step(Action::AddInSegment, 70, 0), turn()],
+    ];
+    examples.iter().map(|steps| steps.concat()).collect()
 }
 
-/// Returns whether the node was still served at the end.
+/// Has a node take the input's steps. Returns whether the node was still served at the end.
 pub fn check(input: &[u8]) -> bool {
-    ROUTER.with_borrow_mut(|(router, neighbour, theirs)| {
-        let (mut node, client) = (router.attach(1), Client::v4(0));
-        let master = Client::v4(1);
-        let (layout, ours) = (*router.engine.layout(), router.connect(&mut node, client));
-        let mut sibling = router.attach(2);
-        for step in input.as_chunks::<STEP_BYTES>().0.iter().take(64) {
-            let [[kind, ..], place, low, high] = bytemuck::cast::<_, [[u8; 4]; 4]>(*step);
-            let (place, value) = (u32::from_le_bytes(place), u64::from_le_bytes(bytemuck::cast([low, high])));
-            let words = node.segment.atomic_u64_slice(0, node.segment.len() / 8).unwrap();
-            let word = &words[place as usize % words.len()];
-            match kind % KINDS {
-                0 => {
-                    let session = [ours.session.to_bits(), theirs.session.to_bits(), value][place as usize % 3];
-                    node.try_push_record(bytemuck::cast([session, value]));
-                }
-                1 => node.try_push_entry(place),
-                2 => word.store(value, Ordering::Relaxed),
-                3 => _ = word.fetch_add(value, Ordering::Relaxed),
-                4 => _ = node.send_area.write(place % node.send_area.len(), value),
-                5 => router.receive(client, b"more"),
-                6 => node.released(0).store(value % 8, Ordering::Release),
-                8 => {
-                    let [session, target, kind, _] = place.to_le_bytes().map(usize::from);
-                    node.try_push_command(
-                        0,
-                        Command {
-                            session: [ours.session.to_bits(), theirs.session.to_bits(), value][session % 3],
-                            node: [neighbour.welcome.address, sibling.welcome.address, node.welcome.address, value]
-                                [target % 4],
-                            number: value >> 32,
-                            barriers: value >> 62,
-                            peer_ip: master.flow().peer_ip.0,
-                            peer_port: master.address.port(),
-                            len: value as u16,
-                            kind: kind as u16,
-                            detail: (value >> 16) as u16,
-                            unused: [0; _],
-                        },
-                    );
-                }
-                _ => {
-                    router.loops[0].egress.arm_doorbells();
-                    router.pass(Duration::from_millis(1));
-                    for reply in router.transmit() {
-                        let (span, area) = (reply.span(), layout.send_area(1)..layout.send_area(2));
-                        let is_own = area.start <= span.offset && span.offset + span.len <= area.end;
-                        assert!(is_own || span.offset + span.len <= layout.receive_bytes, "{span:?} was sent");
-                        let flows = [client.flow(), master.flow()];
-                        assert!(!matches!(reply, Reply::Datagram { datagram, .. } if !flows.contains(&datagram.flow)));
-                    }
-                }
-            }
+    FIXTURE.with_borrow_mut(|fixture| {
+        let mut run = Run::new(fixture);
+        let (steps, _) = input.as_chunks();
+        for &step in steps.iter().take(MAX_STEPS) {
+            run.take_step(Step::from_bytes(step));
         }
-        // Its leaving runs the commands that are left, and its letters must be read before its slot is free.
-        let each = &mut router.loops[0];
-        each.ingress.withdraw(1, &mut each.link, each.now);
-        while [&mut *neighbour, &mut sibling].map(|reader| (router.turn(), reader.take().len()).1) != [0, 0] {}
-        router.remove(2);
-        router.transmit();
-        open_whatever_is_left(&node);
-
-        let their_client = client.on_port(NEIGHBOURS_PORT);
-        assert_eq!(router.open(neighbour, their_client).session, theirs.session);
-        neighbour.send(theirs, b"unharmed");
-        let replies = router.transmit();
-        assert_eq!(Vec::from_iter(replies.iter().map(|reply| reply.payload_for(their_client))), [b"unharmed"]);
-
-        let each = &mut router.loops[0];
-        let reports = [std::mem::take(&mut each.corrupt), std::mem::take(&mut each.link.corrupt)].concat();
-        assert!(reports.iter().all(|&slot| slot == 1));
-        router.remove(1);
-        assert_eq!(router.sessions(), (0, 1));
-        router.assert_all_buffers_are_free();
-        reports.is_empty()
+        run.finish()
     })
 }
 
+/// The run of one input.
+struct Run<'a> {
+    fixture: &'a mut Fixture,
+    node: Node,
+    session: Event,
+    sibling: Node,
+}
+
+impl<'a> Run<'a> {
+    fn new(fixture: &'a mut Fixture) -> Self {
+        let mut node = fixture.router.attach(FUZZED);
+        let session = fixture.router.connect(&mut node, client());
+        let sibling = fixture.router.attach(SIBLING);
+        Self { fixture, node, session, sibling }
+    }
+
+    fn take_step(&mut self, Step { action, target, value }: Step) {
+        let words = self.node.segment.atomic_u64_slice(0, self.node.segment.len() / 8).unwrap();
+        let word = &words[target as usize % words.len()];
+        match action {
+            Action::PushRecord => {
+                let session = self.choose_session(target as usize, value);
+                self.node.try_push_record(bytemuck::cast([session, value]));
+            }
+            Action::PushEntry => self.node.try_push_entry(target),
+            Action::StoreInSegment => word.store(value, Ordering::Relaxed),
+            Action::AddInSegment => _ = word.fetch_add(value, Ordering::Relaxed),
+            Action::WriteSendArea => {
+                let last_offset = self.node.send_area.len() - size_of::<u64>() as u32;
+                let offset = (target % self.node.send_area.len()).min(last_offset);
+                self.node.send_area.write(offset, value).unwrap();
+            }
+            Action::ReceivePacket => self.fixture.router.receive(client(), b"more"),
+            Action::SetReleased => self.node.released(0).store(value % 8, Ordering::Release),
+            Action::Turn => self.turn(),
+            Action::PushCommand => self.push_command(target, value),
+        }
+    }
+
+    /// The node's own session, its neighbour's, or any bits at all.
+    fn choose_session(&self, choice: usize, any: u64) -> u64 {
+        let sessions = [self.session.session.to_bits(), self.fixture.neighbours_session.session.to_bits(), any];
+        sessions[choice % sessions.len()]
+    }
+
+    fn push_command(&mut self, target: u32, value: u64) {
+        let [session, node, kind, _] = target.to_le_bytes();
+        let nodes =
+            [self.fixture.neighbour.welcome.address, self.sibling.welcome.address, self.node.welcome.address, value];
+        let command = Command {
+            session: self.choose_session(session.into(), value),
+            node: nodes[usize::from(node) % nodes.len()],
+            number: value >> 32,
+            barriers: value >> 62,
+            peer_ip: commands_peer().flow().peer_ip.0,
+            peer_port: commands_peer().address.port(),
+            len: value as u16,
+            kind: kind.into(),
+            detail: (value >> 16) as u16,
+            unused: [0; _],
+        };
+        self.node.try_push_command(0, command);
+    }
+
+    /// Lets the router work, and checks where all that it sends comes from and goes to.
+    fn turn(&mut self) {
+        let router = &mut self.fixture.router;
+        router.loops[0].egress.arm_doorbells();
+        router.pass(Duration::from_millis(1));
+
+        let layout = *router.engine.layout();
+        let area = layout.send_area(FUZZED)..layout.send_area(FUZZED + 1);
+        for reply in router.transmit() {
+            let span = reply.span();
+            let end = span.offset + span.len;
+            let is_own = area.start <= span.offset && end <= area.end;
+            let is_routers_copy = end <= layout.receive_bytes;
+            assert!(is_own || is_routers_copy, "{span:?} was sent");
+            if let Reply::Datagram { datagram, .. } = reply {
+                assert!([client().flow(), commands_peer().flow()].contains(&datagram.flow));
+            }
+        }
+    }
+
+    /// Removes both of the run's nodes, and checks that no harm is left. Returns false if the node was found corrupt.
+    fn finish(self) -> bool {
+        let Self { fixture, node, mut sibling, .. } = self;
+
+        // Withdrawing the node runs its last commands, and its messages must be read before its slot is free.
+        let receive_loop = &mut fixture.router.loops[0];
+        receive_loop.ingress.withdraw(FUZZED, &mut receive_loop.backend, receive_loop.now);
+        loop {
+            let mut events = 0;
+            for reader in [&mut fixture.neighbour, &mut sibling] {
+                fixture.router.turn();
+                events += reader.take().len();
+            }
+            if events == 0 {
+                break;
+            }
+        }
+        fixture.router.remove(SIBLING);
+        fixture.router.transmit();
+
+        open_whatever_is_left(&node);
+        fixture.assert_neighbour_is_served();
+
+        let router = &mut fixture.router;
+        let mut reports = std::mem::take(&mut router.loops[0].corrupt);
+        reports.append(&mut router.loops[0].backend.corrupt);
+        assert!(reports.iter().all(|&slot| slot == FUZZED));
+
+        router.remove(FUZZED);
+        assert_eq!(router.sessions(), (0, 1));
+        router.assert_all_buffers_are_free();
+        reports.is_empty()
+    }
+}
+
+/// Opens and uses the node's inbox ring, whatever has become of it.
+///
 /// The router never reads a ring's header again. A user of `shm-ring` who opens one does.
 fn open_whatever_is_left(node: &Node) {
     let Ok(ring) = Ring::open_in(&node.segment, net64_abi::lane::FIRST_LANE + net64_abi::lane::INBOX) else { return };

@@ -22,7 +22,10 @@ mod tests {
                 (0, Some(byte)) => *byte ^= 1 << random.u8(..8),
                 (1, Some(byte)) => *byte = random.u8(..),
                 (2, Some(byte)) => *byte = byte.wrapping_add_signed(random.i8(-2..=2)),
-                (3, Some(_)) => input[at..].iter_mut().take(random.usize(..16)).for_each(|byte| *byte = 0),
+                (3, Some(_)) => {
+                    let end = input.len().min(at + random.usize(..16));
+                    input[at..end].fill(0);
+                }
                 (4, _) => input.truncate(at),
                 _ => input.extend(std::iter::repeat_n(random.u8(..), random.usize(..24))),
             }
@@ -32,12 +35,15 @@ mod tests {
 
     fn assert_holds(cases: u64, examples: Vec<Vec<u8>>, check: fn(&[u8]) -> bool) {
         assert!(examples.iter().all(|example| check(example)), "an example was refused");
-        let passes = |&seed: &u64| {
+        let mut passed = 0;
+        for seed in 0..cases {
             let random = &mut Rng::with_seed(seed);
             let input = damage(random.choice(&examples).unwrap().clone(), random);
-            std::panic::catch_unwind(|| check(&input)).unwrap_or_else(|_| panic!("seed {seed}: {input:02x?}"))
-        };
-        let passed = (0..cases).filter(passes).count() as u64;
+            let Ok(has_passed) = std::panic::catch_unwind(|| check(&input)) else {
+                panic!("seed {seed}: {input:02x?}")
+            };
+            passed += u64::from(has_passed);
+        }
         assert!((cases / 10..cases * 19 / 20).contains(&passed), "the cases are one-sided: {passed} of {cases} passed");
     }
 

@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use etherparse::{Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use net64_abi::packet::MAX_WIRE_BYTES;
@@ -20,37 +21,52 @@ thread_local! {
 }
 
 pub fn examples() -> Vec<Vec<u8>> {
-    let of = |client: Client| [0, 1, 64, 131, 1400].map(|len| [client.frame(&vec![0xa5; len]), vec![1]].concat());
-    Client::of_each_family().map(of).concat()
+    let mut examples = Vec::new();
+    for client in Client::of_each_family() {
+        for len in [0, 1, 64, 131, 1400] {
+            let mut input = client.frame(&vec![0xa5; len]);
+            input.push(1);
+            examples.push(input);
+        }
+    }
+    examples
 }
 
 pub fn check(input: &[u8]) -> bool {
-    let Some((&seals, frame)) = input.split_last() else { return false };
+    let Some((&flags, frame)) = input.split_last() else { return false };
     let mut frame = frame[..frame.len().min(MAX_WIRE_BYTES as usize)].to_vec();
-    if seals & 1 == 1 {
+    if flags & 1 == 1 {
         seal(&mut frame);
     }
     ROUTER.with_borrow_mut(|(router, node)| {
-        let refusals =
-            |router: &mut Router| [Malformed, BadChecksum, BadSource, NoNode].map(|it| router.counters().drops(it));
-        let before: u64 = refusals(router).iter().sum();
+        let before = refusals(router);
         router.receive_frame(&frame);
         let Some((client, payload)) = reference(&frame) else {
-            assert_eq!((node.take(), refusals(router).iter().sum::<u64>()), (vec![], before + 1));
+            assert_eq!((node.take(), refusals(router)), (vec![], before + 1));
             return false;
         };
+
         let event = node.take_one();
         assert_eq!((event.peer, &event.payload[..]), (client.address, payload));
         node.send(&event, payload);
         node.close(&event);
         let replies = router.transmit();
-        assert_eq!(Vec::from_iter(replies.iter().map(|reply| reply.payload_for(client))), [payload]);
-        // Its turns take the closed sessions out of the table.
-        router.pass(std::time::Duration::from_millis(1));
+        let payloads: Vec<_> = replies.iter().map(|reply| reply.payload_for(client)).collect();
+        assert_eq!(payloads, [payload]);
+
+        // The turns take the closed sessions out of the table.
+        router.pass(Duration::from_millis(1));
         true
     })
 }
 
+/// How many frames the router has refused for a reason that [`reference()`] knows too.
+fn refusals(router: &mut Router) -> u64 {
+    let counters = router.counters();
+    [Malformed, BadChecksum, BadSource, NoNode].into_iter().map(|reason| counters.drops(reason)).sum()
+}
+
+/// The sender and the payload that etherparse finds in a frame, or `None` if the router must refuse the frame.
 fn reference(frame: &[u8]) -> Option<(Client, &[u8])> {
     let (ethernet, packet) = Ethernet2Header::from_slice(frame).ok()?;
     let (source, destination, datagram): (IpAddr, IpAddr, _) = match ethernet.ether_type.0 {
@@ -59,19 +75,21 @@ fn reference(frame: &[u8]) -> Option<(Client, &[u8])> {
             // etherparse drops the reserved flag, so the checksum is taken over the bytes.
             let sum = etherparse::checksum::Sum16BitWords::new().add_slice(&packet[..20]).ones_complement();
             let is_plain = ip.options.is_empty() && !ip.is_fragmenting_payload() && ip.protocol == IpNumber::UDP;
-            (
-                ip.source.into(),
-                ip.destination.into(),
-                rest.get(..ip.payload_len().ok()?.into()).filter(|_| is_plain && sum == 0)?,
-            )
+            if !is_plain || sum != 0 {
+                return None;
+            }
+            (ip.source.into(), ip.destination.into(), rest.get(..ip.payload_len().ok()?.into())?)
         }
         0x86dd => {
             let (ip, rest) = Ipv6Header::from_slice(packet).ok()?;
-            let datagram = rest.get(..ip.payload_length.into()).filter(|_| ip.next_header == IpNumber::UDP)?;
-            (ip.source.into(), ip.destination.into(), datagram)
+            if ip.next_header != IpNumber::UDP {
+                return None;
+            }
+            (ip.source.into(), ip.destination.into(), rest.get(..ip.payload_length.into())?)
         }
         _ => return None,
     };
+
     let (udp, payload) = UdpHeader::from_slice(datagram).ok()?;
     let (is_sound, is_possible) = match (source, destination) {
         (IpAddr::V4(from), IpAddr::V4(to)) => (
@@ -86,8 +104,10 @@ fn reference(frame: &[u8]) -> Option<(Client, &[u8])> {
     };
     let is_special = source.is_unspecified() || source.is_loopback() || source.is_multicast() || source == destination;
     let is_client = is_possible && !is_special && ethernet.source[0] & 1 == 0 && udp.source_port != 0;
-    let (address, server) =
-        (SocketAddr::new(source, udp.source_port), SocketAddr::new(destination, udp.destination_port));
-    (is_sound && is_client && usize::from(udp.length) == datagram.len() && server.port() == PORT)
-        .then_some((Client { mac: ethernet.source, address, server }, payload))
+    let address = SocketAddr::new(source, udp.source_port);
+    let server = SocketAddr::new(destination, udp.destination_port);
+    if !is_sound || !is_client || usize::from(udp.length) != datagram.len() || server.port() != PORT {
+        return None;
+    }
+    Some((Client { mac: ethernet.source, address, server }, payload))
 }

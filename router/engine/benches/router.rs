@@ -37,7 +37,7 @@ use net64_engine::{
 };
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
-/// What a busy receive loop takes from a queue in a turn.
+/// How many packets a busy receive loop takes from a queue in a turn.
 const BATCH: usize = 256;
 const PAYLOADS: [usize; 3] = [64, 400, 1200];
 const SESSIONS: [usize; 2] = [1_000, 100_000];
@@ -46,7 +46,7 @@ const PORT: u16 = 7777;
 const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const HEADER_BYTES: usize = 42;
 
-/// The engine's clock moves this much a batch, so that expiry does its share of the work.
+/// The engine's clock moves this much in a batch, so that expiry does its share of the work.
 const BATCH_TIME: Nanos = 25_000;
 
 /// Stands in for the NIC's receiving side.
@@ -61,16 +61,16 @@ impl Clients {
         let mut random = fastrand::Rng::with_seed(0);
         let payload: Vec<u8> = (0..payload_len).map(|_| random.u8(..)).collect();
         let mut frame = Vec::new();
-        let header = |number: u32| {
+        let mut headers = Vec::with_capacity(count);
+        for number in 0..count as u32 {
             frame.clear();
             PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], MAC)
                 .ipv4((0x0a00_0001 + number).to_be_bytes(), [192, 0, 2, 1], 64)
                 .udp(random.u16(1024..), PORT)
                 .write(&mut frame, &payload)
                 .unwrap();
-            *frame.first_chunk().unwrap()
-        };
-        let headers = (0..count as u32).map(header).collect();
+            headers.push(*frame.first_chunk().unwrap());
+        }
         Self { headers, payload, next: 0 }
     }
 
@@ -79,9 +79,9 @@ impl Clients {
         fastrand::Rng::with_seed(1).shuffle(&mut self.headers);
     }
 
-    /// Writes the next client's packet into the frame at `place`.
-    fn fill(&mut self, memory: Memory<'_>, place: u32) -> Span {
-        let offset = place + FRAME_BYTES - MAX_WIRE_BYTES;
+    /// Writes the next client's packet into the frame at `buffer`.
+    fn fill(&mut self, memory: Memory<'_>, buffer: u32) -> Span {
+        let offset = buffer + FRAME_BYTES - MAX_WIRE_BYTES;
         memory.write_bytes(offset, &self.headers[self.next]).unwrap();
         memory.write_bytes(offset + HEADER_BYTES as u32, &self.payload).unwrap();
         self.next = (self.next + 1) % self.headers.len();
@@ -131,18 +131,26 @@ impl Node {
             let event: EventRecord = memory.read(*entry).unwrap();
             assert!(expected.is_none_or(|expected| event.kind == expected));
             *entry = number / per_frame * FRAME_BYTES + number % per_frame * size;
-            let (at, len) = (*entry + self.headroom, payload.len() as u16);
+            let at = *entry + self.headroom;
+            let len = payload.len() as u16;
             self.send_area.write(*entry, SendRecord { session: event.session, payload: at, len, kind }).unwrap();
             self.send_area.write_bytes(at, payload).unwrap();
         }
+
         assert_eq!(self.outbox.push_batch_quietly(&entries), Ok(BATCH));
         self.released += BATCH as u64;
         self.segment.atomic_u64(lane::FIRST_LANE + lane::RELEASED).unwrap().store(self.released, Ordering::Release);
     }
 }
 
+/// How long each half of an echo took.
+struct EchoTimes {
+    receiving: Duration,
+    sending: Duration,
+}
+
 /// One loop with one node, sized as a router is by default.
-struct Rig {
+struct Router {
     engine: &'static Engine,
     memory: Memory<'static>,
     ingress: Ingress<'static>,
@@ -154,7 +162,7 @@ struct Rig {
     now: Nanos,
 }
 
-impl Rig {
+impl Router {
     fn new(clients: Clients) -> Self {
         let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 4096 };
         let layout = Layout::new(sizes).unwrap();
@@ -171,6 +179,7 @@ impl Rig {
         let mut lanes = Lanes::new(&segment, &layout, &lane_config).unwrap();
         ingress.attach(lanes.ingress.remove(0));
         egress.attach(lanes.egress.remove(0));
+
         let ring = |offset| Ring::open_in(&segment, lane::FIRST_LANE + offset).unwrap();
         let node = Node {
             inbox: ring(lane::INBOX).consumer().unwrap(),
@@ -183,24 +192,26 @@ impl Rig {
         Self { engine, memory, ingress, egress, node, device: Device(Vec::new()), clients, frames: Vec::new(), now: 0 }
     }
 
-    /// A rig in which every client has an accepted session.
+    /// A router in which every client has an accepted session.
     fn connected(sessions: usize, payload_len: usize) -> Self {
-        let mut rig = Self::new(Clients::new(sessions, payload_len));
+        let mut router = Self::new(Clients::new(sessions, payload_len));
         for _ in 0..sessions.div_ceil(BATCH) {
-            rig.receive();
-            rig.node.answer(rig.memory, None, SendRecord::ACCEPT, &[]);
-            rig.send();
+            router.receive();
+            router.node.answer(router.memory, None, SendRecord::ACCEPT, &[]);
+            router.send();
         }
-        assert_eq!(rig.engine.session_counts().accepted as usize, sessions);
-        rig.clients.shuffle();
-        rig
+        assert_eq!(router.engine.session_counts().accepted as usize, sessions);
+        router.clients.shuffle();
+        router
     }
 
     /// Receives a batch, and returns how long the engine took.
     fn receive(&mut self) -> Duration {
         let free = self.ingress.free_buffers().frames;
         self.frames.clear();
-        self.frames.extend(free.drain(free.len() - BATCH..).map(|place| self.clients.fill(self.memory, place)));
+        for buffer in free.drain(free.len() - BATCH..) {
+            self.frames.push(self.clients.fill(self.memory, buffer));
+        }
         self.now += BATCH_TIME;
         timed(|| {
             self.ingress.reclaim();
@@ -219,18 +230,20 @@ impl Rig {
         self.device.0.clear();
         timed(|| {
             self.egress.send(&mut self.device);
-            self.device.0.iter().for_each(|frame| self.egress.complete(frame.offset));
+            for frame in &self.device.0 {
+                self.egress.complete(frame.offset);
+            }
             self.egress.report_completed();
         })
     }
 
     /// Echoes a batch, and returns how long each half took.
-    fn echo(&mut self) -> [Duration; 2] {
+    fn echo(&mut self) -> EchoTimes {
         let receiving = self.receive();
         self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
         let sending = self.send();
         assert_eq!(self.device.0.len(), BATCH, "replies were dropped");
-        [receiving, sending]
+        EchoTimes { receiving, sending }
     }
 
     /// Opens a batch of sessions, and returns how long that took. The node closes them, and once all clients have had
@@ -246,7 +259,7 @@ impl Rig {
     }
 }
 
-/// Frames lie across cache lines and pages as they do in a real mapping.
+/// Makes a frame memory whose frames lie across cache lines and pages as they do in a real mapping.
 fn page_aligned(bytes: u32) -> Memory<'static> {
     const PAGE: usize = 4096;
     let memory = Memory::from_words(vec![0; (bytes as usize + PAGE) / 8].leak());
@@ -260,29 +273,29 @@ fn timed(work: impl FnOnce()) -> Duration {
 }
 
 fn echoes(criterion: &mut Criterion) {
-    type Share = fn([Duration; 2]) -> Duration;
+    type Share = fn(EchoTimes) -> Duration;
     let groups: [(&str, Share); 3] = [
-        ("round", |[receiving, sending]| receiving + sending),
-        ("receive", |[receiving, _]| receiving),
-        ("send", |[_, sending]| sending),
+        ("round", |times| times.receiving + times.sending),
+        ("receive", |times| times.receiving),
+        ("send", |times| times.sending),
     ];
     for payload_len in PAYLOADS {
         for sessions in SESSIONS {
-            // Made on first use, so that listing or filtering the benchmarks builds no tables.
-            let mut rig = None;
+            // The router is made on first use, so that listing or filtering the benchmarks builds no tables.
+            let mut router = None;
             for (name, share) in groups {
                 let id = BenchmarkId::new(format!("{payload_len}_bytes"), format!("{sessions}_sessions"));
                 let mut group = criterion.benchmark_group(name);
                 group.throughput(Throughput::Elements(BATCH as u64)).bench_function(id, |bencher| {
-                    let rig = rig.get_or_insert_with(|| Rig::connected(sessions, payload_len));
-                    bencher.iter_custom(|batches| (0..batches).map(|_| share(rig.echo())).sum());
+                    let router = router.get_or_insert_with(|| Router::connected(sessions, payload_len));
+                    bencher.iter_custom(|batches| (0..batches).map(|_| share(router.echo())).sum());
                 });
             }
         }
     }
 }
 
-/// Swapping both ends leaves both checksums right, so the payload is never read.
+/// Swaps a frame's source and destination. That leaves both checksums right, so the payload is never read.
 fn swap(memory: Memory<'_>, frame: Span) -> Option<()> {
     let [to, from]: [[u8; 6]; 2] = memory.read(frame.offset)?;
     memory.write(frame.offset, [from, to])?;
@@ -297,12 +310,16 @@ fn swap_headers(criterion: &mut Criterion) {
     group.throughput(Throughput::Elements(BATCH as u64));
     // The engine alternates between two batches' worth of frames, so this does too.
     let memory = page_aligned(2 * BATCH as u32 * FRAME_BYTES);
-    let mut places = (0..memory.len()).step_by(FRAME_BYTES as usize).cycle();
+    let mut buffers = (0..memory.len()).step_by(FRAME_BYTES as usize).cycle();
     for payload_len in PAYLOADS {
         let mut clients = Clients::new(SESSIONS[0], payload_len);
         let mut batch = || {
-            let frames: [Span; BATCH] = std::array::from_fn(|_| clients.fill(memory, places.next().unwrap()));
-            timed(|| black_box(&frames).iter().for_each(|&frame| swap(black_box(memory), frame).unwrap()))
+            let frames: [Span; BATCH] = std::array::from_fn(|_| clients.fill(memory, buffers.next().unwrap()));
+            timed(|| {
+                for &frame in black_box(&frames) {
+                    swap(black_box(memory), frame).unwrap();
+                }
+            })
         };
         group.bench_function(format!("{payload_len}_bytes"), |bencher| {
             bencher.iter_custom(|batches| (0..batches).map(|_| batch()).sum());
@@ -311,11 +328,11 @@ fn swap_headers(criterion: &mut Criterion) {
 }
 
 fn opening(criterion: &mut Criterion) {
-    let mut rig = None;
+    let mut router = None;
     let mut group = criterion.benchmark_group("open");
     group.throughput(Throughput::Elements(BATCH as u64)).bench_function("64_bytes", |bencher| {
-        let rig = rig.get_or_insert_with(|| Rig::new(Clients::new(64 * BATCH, 64)));
-        bencher.iter_custom(|batches| (0..batches).map(|_| rig.open()).sum());
+        let router = router.get_or_insert_with(|| Router::new(Clients::new(64 * BATCH, 64)));
+        bencher.iter_custom(|batches| (0..batches).map(|_| router.open()).sum());
     });
 }
 

@@ -14,6 +14,7 @@ use shm_ring::{Consumer, Producer, Ring, Segment};
 
 use super::bytes_at;
 
+/// An [`EventRecord`] that a node has read, with its payload.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     pub lane: usize,
@@ -24,7 +25,7 @@ pub struct Event {
     pub peer: SocketAddr,
     /// Where the payload lies in the receive area.
     pub span: Span,
-    /// A copy of it, made when the event was read.
+    /// A copy of the payload, made when the event was read.
     pub payload: Vec<u8>,
 }
 
@@ -63,7 +64,7 @@ impl Node {
         Self { segment, welcome, send_area, receive_area, lanes, cursor: 0 }
     }
 
-    /// Reads all new events, and keeps their frames.
+    /// Reads all new events, and keeps their buffers.
     pub fn read(&mut self) -> Vec<Event> {
         let mut events = Vec::new();
         for (number, lane) in self.lanes.iter_mut().enumerate() {
@@ -86,20 +87,21 @@ impl Node {
         events
     }
 
-    /// Gives back the frames of all that has been read.
+    /// Gives back the buffers of all that has been read.
     pub fn release(&mut self) {
         for (number, lane) in self.lanes.iter().enumerate() {
             self.released(number).store(lane.read, Ordering::Release);
         }
     }
 
-    /// Reads and releases.
+    /// Reads all new events, and releases their buffers.
     pub fn take(&mut self) -> Vec<Event> {
         let events = self.read();
         self.release();
         events
     }
 
+    /// Takes the new events, checks that there is exactly one, and returns it.
     #[track_caller]
     pub fn take_one(&mut self) -> Event {
         let mut events = self.take();
@@ -115,7 +117,7 @@ impl Node {
         self.request(to, SendRecord::CLOSE, &[]);
     }
 
-    /// Returns where the payload lies in the send area.
+    /// Sends a payload to an event's session, and returns where the payload lies in the send area.
     pub fn send(&mut self, to: &Event, payload: &[u8]) -> u32 {
         self.request(to, SendRecord::SEND, payload)
     }
@@ -127,7 +129,8 @@ impl Node {
     /// Sends a payload from an offset of the caller's choice.
     pub fn send_from(&mut self, to: &Event, offset: u32, payload: &[u8]) {
         self.send_area.write_bytes(offset, payload).unwrap();
-        let (session, len) = (to.session.to_bits(), payload.len() as u16);
+        let session = to.session.to_bits();
+        let len = payload.len() as u16;
         self.push_record(to.lane, SendRecord { session, payload: offset, len, kind: SendRecord::SEND });
     }
 
@@ -143,18 +146,19 @@ impl Node {
         self.lanes[lane].outbox.push(entry).unwrap();
     }
 
-    /// For a node that may have spoilt its own outbox.
+    /// Pushes any record to the first lane, and does not mind if the node has damaged that outbox.
     pub fn try_push_record(&mut self, record: SendRecord) {
         let entry = self.allocate(size_of::<SendRecord>() as u32);
         self.send_area.write(entry, record).unwrap();
         self.try_push_entry(entry);
     }
 
+    /// Pushes any entry to the first lane, and does not mind if the node has damaged that outbox.
     pub fn try_push_entry(&mut self, entry: u32) {
         _ = self.lanes[0].outbox.push_batch_quietly(&[entry]);
     }
 
-    /// Pushes any command at all, even to a ring that the node has spoilt. Its payload is whatever follows it.
+    /// Pushes any command at all, even to a ring that the node has damaged. Its payload is whatever follows it.
     pub fn try_push_command(&mut self, lane: usize, command: Command) {
         let entry = self.allocate(size_of::<Command>() as u32);
         self.send_area.write(entry, command).unwrap();
@@ -167,15 +171,28 @@ impl Node {
         count.fetch_add(packets, Ordering::Relaxed);
     }
 
+    /// The node's count of the events that it has released on a lane.
     pub fn released(&self, lane: usize) -> &AtomicU64 {
         self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::RELEASED).unwrap()
     }
 
+    /// The router's count of the requests that it has finished with on a lane.
     pub fn completed(&self, lane: usize) -> u64 {
         self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::COMPLETED).unwrap().load(Ordering::Acquire)
     }
 
-    /// Puts the record in the payload's headroom, where the headers will overwrite it.
+    /// How many of the node's commands the router has run, over all lanes.
+    pub fn commands_completed(&self) -> u64 {
+        let mut sum = 0;
+        for lane in 0..self.lanes.len() {
+            let count = self.segment.atomic_u64(lane_start(&self.welcome, lane) + lane::COMMANDS_COMPLETED).unwrap();
+            sum += count.load(Ordering::Acquire);
+        }
+        sum
+    }
+
+    /// Pushes a request, and returns its payload's offset. The record goes in the payload's headroom, where the headers
+    /// will overwrite it.
     fn request(&mut self, to: &Event, kind: u16, payload: &[u8]) -> u32 {
         let headroom = self.welcome.send_headroom;
         let offset = self.allocate(headroom + payload.len() as u32) + headroom;
@@ -187,7 +204,7 @@ impl Node {
         offset
     }
 
-    /// Aligned bytes, within one frame if they fit one.
+    /// Finds `len` aligned bytes of the send area, within one frame if they fit one, and returns their offset.
     fn allocate(&mut self, len: u32) -> u32 {
         let frame_bytes = self.welcome.frame_bytes;
         let mut start = self.cursor;

@@ -11,6 +11,7 @@ pub const PORT: u16 = 7777;
 pub const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const CLIENT_MAC: [u8; 6] = [2, 0xc1, 0xc2, 0xc3, 0xc4, 0xc5];
 
+/// A client, and the address of the router's that it sends to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Client {
     pub mac: [u8; 6],
@@ -28,6 +29,11 @@ impl Client {
         Self::new(address(0x2001_0db8_000c, number), address(0x2001_0db8_0005, 1))
     }
 
+    /// The client with this number, of a family chosen at random.
+    pub fn of_any_family(number: u32, random: &mut fastrand::Rng) -> Self {
+        if random.usize(..2) == 0 { Self::v4(number) } else { Self::v6(number) }
+    }
+
     pub fn of_each_family() -> [Self; 2] {
         [Self::v4(0), Self::v6(0)]
     }
@@ -36,6 +42,7 @@ impl Client {
         Self { mac: CLIENT_MAC, address: (ip, 40_000).into(), server: (server, PORT).into() }
     }
 
+    /// This client, sending to another served port.
     pub fn on_port(mut self, port: u16) -> Self {
         self.server.set_port(port);
         self
@@ -50,6 +57,7 @@ impl Client {
         if self.address.is_ipv4() { 42 } else { 62 }
     }
 
+    /// The Ethernet frame in which the client sends this payload.
     pub fn frame(self, payload: &[u8]) -> Vec<u8> {
         let ethernet = PacketBuilder::ethernet2(self.mac, ROUTER_MAC);
         let ip = match (self.address.ip(), self.server.ip()) {
@@ -72,13 +80,16 @@ impl Client {
 /// Puts the checksums of a damaged frame right, as far as it has room for them, so that the damage is looked at.
 pub fn seal(frame: &mut [u8]) -> Option<()> {
     let is_ipv4 = frame.get(12..14)? == [8, 0];
-    let (addresses, udp) = if is_ipv4 { (26, 34) } else { (22, 54) };
+    let addresses = if is_ipv4 { 26 } else { 22 };
+    let udp = if is_ipv4 { 34 } else { 54 };
     let len = <[u8; 2]>::try_from(&frame.get(udp..udp + 8)?[4..6]).ok()?;
+
     if is_ipv4 {
         frame[24..26].fill(0);
         let checksum = Sum16BitWords::new().add_slice(&frame[14..udp]).ones_complement();
         frame[24..26].copy_from_slice(&checksum.to_ne_bytes());
     }
+
     frame[udp + 6..udp + 8].fill(0);
     let covered = frame.get(addresses..udp + usize::from(u16::from_be_bytes(len)))?;
     let checksum = Sum16BitWords::new().add_2bytes([0, 17]).add_2bytes(len).add_slice(covered);
@@ -98,7 +109,7 @@ impl Reply {
         matches!(self, Self::Frame { .. })
     }
 
-    /// Where it lay in the frame memory.
+    /// Where the reply lay in the frame memory.
     pub fn span(&self) -> Span {
         match self {
             Self::Frame { span, .. } => *span,
@@ -116,6 +127,7 @@ impl Reply {
                 return payload;
             }
         };
+
         let packet = SlicedPacket::from_ethernet(bytes).unwrap();
         let (Some(LinkSlice::Ethernet2(ethernet)), Some(TransportSlice::Udp(udp))) = (packet.link, packet.transport)
         else {
@@ -135,6 +147,7 @@ impl Reply {
             }
             other => panic!("not IP: {other:?}"),
         };
+
         assert_eq!(SocketAddr::new(to, udp.destination_port()), client.address);
         assert_eq!(SocketAddr::new(from, udp.source_port()), client.server);
         assert_eq!((ethernet.source(), ethernet.destination()), (ROUTER_MAC, client.mac));

@@ -1,6 +1,5 @@
-//! Accepted sessions' packets take loops of their own, and must fare there as any others do.
+//! The packets of accepted sessions take a shortcut through a batch, and must fare there as any others do.
 
-use net64_abi::packet::Span;
 use net64_engine::DropReason::{BadChecksum, BadSource};
 
 use crate::harness::{Client, Router, for_seeds, random_bytes};
@@ -8,37 +7,47 @@ use crate::harness::{Client, Router, for_seeds, random_bytes};
 #[test]
 fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
     for_seeds(10, |random| {
-        let mut router = Router::with(|it| it.sizes.node_frames = Some(256));
+        let mut router = Router::with(|settings| settings.sizes.node_frames = Some(256));
         let mut node = router.attach(0);
         let clients = [Client::v4(0), Client::v4(1), Client::v6(0), Client::v4(2), Client::v6(1)];
-        clients[..3].iter().for_each(|&client| _ = router.connect(&mut node, client));
-        clients[3..].iter().for_each(|&client| _ = router.open(&mut node, client));
-        let mut spoilt = 0;
+        for &client in &clients[..3] {
+            router.connect(&mut node, client);
+        }
+        for &client in &clients[3..] {
+            router.open(&mut node, client);
+        }
+
+        let mut damaged = 0;
         for _ in 0..30 {
             // Some batches have only short IPv4 packets, and some have everything.
-            let (senders, longest) = (random.usize(1..=clients.len()), [127, 300][random.usize(..2)]);
-            let (mut frames, mut sound): (Vec<Span>, Vec<_>) = Default::default();
+            let senders = random.usize(1..=clients.len());
+            let longest = [127, 300][random.usize(..2)];
+            let mut frames = Vec::new();
+            let mut sound = Vec::new();
             for _ in 0..random.usize(1..150) {
-                let (client, len) = (clients[random.usize(..senders)], random.usize(1..=longest));
+                let client = clients[random.usize(..senders)];
+                let len = random.usize(1..=longest);
                 let payload = random_bytes(random, len);
                 let mut frame = client.frame(&payload);
                 if random.u8(..20) == 0 {
                     frame[client.header_len() + random.usize(..len)] ^= 1;
-                    spoilt += 1;
+                    damaged += 1;
                 } else {
                     sound.push((client, payload));
                 }
-                let place = router.loops[0].ingress.free_buffers().frames.pop().unwrap();
-                frames.push(router.loops[0].fill(place, &frame));
+                let buffer = router.loops[0].ingress.free_buffers().frames.pop().unwrap();
+                frames.push(router.loops[0].fill(buffer, &frame));
             }
-            let each = &mut router.loops[0];
-            each.ingress.receive_frames(&frames, each.now);
+            let receive_loop = &mut router.loops[0];
+            receive_loop.ingress.receive_frames(&frames, receive_loop.now);
             router.turn();
 
             let events = node.take();
             assert_eq!(events.len(), sound.len());
             for (events, sound) in events.chunks(80).zip(sound.chunks(80)) {
-                events.iter().for_each(|event| _ = node.send(event, &event.payload));
+                for event in events {
+                    node.send(event, &event.payload);
+                }
                 let replies = router.transmit();
                 assert_eq!(replies.len(), sound.len());
                 for ((event, reply), (client, payload)) in events.iter().zip(replies).zip(sound) {
@@ -47,7 +56,7 @@ fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
             }
             router.turn();
         }
-        assert_eq!(router.drops(), [(BadChecksum, spoilt)]);
+        assert_eq!(router.drops(), [(BadChecksum, damaged)]);
     });
 }
 
@@ -55,7 +64,8 @@ fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
 fn an_impossible_source_is_refused_even_if_it_has_an_accepted_session() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    let (remote, mut local) = (Client::v4(0), Client::v4(1));
+    let remote = Client::v4(0);
+    let mut local = Client::v4(1);
     router.connect(&mut node, remote);
     local.address.set_ip([127, 0, 0, 1].into());
     router.loops[0].receive_datagram(local.flow(), 0, b"by a socket");

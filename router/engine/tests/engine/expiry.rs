@@ -5,7 +5,7 @@ use std::time::Duration;
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{NodeFull, SessionClosed, SessionsFull};
 
-use crate::harness::{Client, Event, IDLE_TIMEOUT, NOTICES, PENDING_TIMEOUT, QUOTA, Router, STRANGERS, SWEEP};
+use crate::harness::{Client, Event, IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, QUOTA, Router, SWEEP};
 
 #[track_caller]
 fn assert_is_notice(notice: &Event, of: &Event, reason: u16) {
@@ -49,7 +49,7 @@ fn an_accepted_session_expires_only_after_silence() {
 
 #[test]
 fn without_an_idle_timeout_only_pending_sessions_expire() {
-    let mut router = Router::with(|it| it.pool.idle_timeout = None);
+    let mut router = Router::with(|settings| settings.pool.idle_timeout = None);
     let mut node = router.attach(0);
     router.connect(&mut node, Client::v4(0));
     let pending = router.open(&mut node, Client::v4(1));
@@ -65,11 +65,11 @@ fn expiry_asks_for_a_turn_only_while_there_are_sessions() {
     let mut node = router.attach(0);
     assert_eq!(router.loops[0].ingress.expiry_due(), None);
     router.open(&mut node, Client::v4(0));
-    let each = &mut router.loops[0];
-    while let Some(due) = each.ingress.expiry_due() {
-        assert!(due > each.now && Duration::from_nanos(due) < PENDING_TIMEOUT + SWEEP);
-        each.now = due;
-        each.turn();
+    let receive_loop = &mut router.loops[0];
+    while let Some(due) = receive_loop.ingress.expiry_due() {
+        assert!(due > receive_loop.now && Duration::from_nanos(due) < PENDING_TIMEOUT + SWEEP);
+        receive_loop.now = due;
+        receive_loop.turn();
     }
     assert_eq!(node.take_one().kind, EventRecord::CLOSED);
 }
@@ -78,17 +78,20 @@ fn expiry_asks_for_a_turn_only_while_there_are_sessions() {
 fn a_full_node_gets_every_notice_late_but_once() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    (0..=STRANGERS).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 0..=PENDING_QUOTA {
+        router.receive(Client::v4(n), b"");
+    }
     let mut opened = node.read();
     assert_eq!(router.drops(), [(NodeFull, 1)]);
 
     router.pass(10 * PENDING_TIMEOUT);
     let mut notices = node.take();
-    assert_eq!(notices.len(), NOTICES as usize, "packets cannot take the room of notices");
-    for _ in 0..QUOTA / NOTICES + 2 {
+    assert_eq!(notices.len(), NOTICE_QUOTA as usize, "packets cannot take the room of notices");
+    for _ in 0..QUOTA / NOTICE_QUOTA + 2 {
         router.pass(SWEEP);
         notices.extend(node.take());
     }
+
     opened.sort_by_key(|event| event.session);
     notices.sort_by_key(|event| event.session);
     assert_eq!(notices.len(), opened.len());
@@ -101,8 +104,11 @@ fn a_full_node_gets_every_notice_late_but_once() {
 
 #[test]
 fn an_index_is_not_free_until_its_notice_is_released() {
-    let mut router =
-        Router::with(|it| (it.sizes.max_sessions, it.policy.max_pending, it.pool.stall_timeout) = (1, 1, None));
+    let mut router = Router::with(|settings| {
+        settings.sizes.max_sessions = 1;
+        settings.policy.max_pending = 1;
+        settings.pool.stall_timeout = None;
+    });
     let mut node = router.attach(0);
     let session = router.open(&mut node, Client::v4(0));
     router.pass(PENDING_TIMEOUT + SWEEP);
@@ -115,7 +121,7 @@ fn an_index_is_not_free_until_its_notice_is_released() {
 
 #[test]
 fn a_node_that_leaves_with_a_notice_unread_frees_its_index() {
-    let mut router = Router::with(|it| it.sizes.max_sessions = 1);
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 1);
     let mut node = router.attach(0);
     router.open(&mut node, Client::v4(0));
     router.pass(PENDING_TIMEOUT + SWEEP);
@@ -127,10 +133,13 @@ fn a_node_that_leaves_with_a_notice_unread_frees_its_index() {
 
 #[test]
 fn a_stalled_node_cannot_keep_the_pending_budget_from_others() {
-    let mut router = Router::with(|it| it.policy.max_pending = QUOTA / 2);
-    let (_stalled, mut healthy) = (router.attach(0), router.attach_to(1, 8888));
+    let mut router = Router::with(|settings| settings.policy.max_pending = QUOTA / 2);
+    let _stalled = router.attach(0);
+    let mut healthy = router.attach_to(1, 8888);
     for round in 0..3 {
-        (0..QUOTA).for_each(|n| router.receive(Client::v4(round * QUOTA + n), b""));
+        for n in 0..QUOTA {
+            router.receive(Client::v4(round * QUOTA + n), b"");
+        }
         router.pass(10 * PENDING_TIMEOUT);
     }
     router.receive(Client::v6(0).on_port(8888), b"");

@@ -1,4 +1,4 @@
-//! The guard as the router applies it to sockets, and what else keeps strangers from costing players anything.
+//! The guard as the router applies it to sockets, and what else keeps pending sessions from costing players anything.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +12,7 @@ use net64_engine::Rules;
 
 use crate::harness::{Client, Event, Node, QUOTA, Router};
 
+/// Has a datagram arrive by a kernel socket, and returns the node's event for it, if there is one.
 fn by_socket(router: &mut Router, node: &mut Node, client: Client, payload: &[u8]) -> Option<Event> {
     router.loops[0].receive_datagram(client.flow(), 0, payload);
     router.turn();
@@ -26,10 +27,13 @@ fn from_port(mut client: Client, port: u16) -> Client {
 #[test]
 fn lengths_and_the_deny_list_apply_to_players_too() {
     let mut router = Router::with(|settings| settings.policy.lengths = 2..=5);
-    let (mut node, client) = (router.attach(0), Client::v4(0));
+    let mut node = router.attach(0);
+    let client = Client::v4(0);
     router.connect(&mut node, client);
-    let passes = [0, 1, 2, 5, 6].map(|len| by_socket(&mut router, &mut node, client, &vec![0; len]).is_some());
-    assert_eq!(passes, [false, false, true, true, false]);
+    for (len, passes) in [(0, false), (1, false), (2, true), (5, true), (6, false)] {
+        assert_eq!(by_socket(&mut router, &mut node, client, &vec![0; len]).is_some(), passes, "{len} bytes");
+    }
+
     router.loops[0].ingress.set_rules(Arc::new(Rules::new([(client.flow().peer_ip, 120, Rule::Deny)])));
     assert_eq!(by_socket(&mut router, &mut node, client, b"abc"), None);
     assert!(by_socket(&mut router, &mut node, Client::v4(256), b"abc").is_some());
@@ -54,12 +58,18 @@ fn a_source_is_an_ipv4_address_or_an_ipv6_subnet_and_has_four_seconds_worth() {
 
 #[test]
 fn any_number_of_players_join_from_one_address() {
-    let mut router = Router::with(|settings| (settings.policy.source_budget, settings.policy.total_budget) = (1, 20));
+    let mut router = Router::with(|settings| {
+        settings.policy.source_budget = 1;
+        settings.policy.total_budget = 20;
+    });
     let mut node = router.attach(0);
     for port in 1..=500 {
         let client = from_port(Client::v4(0), port);
-        let events = [b"hi", b"me", b"in"].map(|payload| by_socket(&mut router, &mut node, client, payload).unwrap());
-        node.accept(&events[0]);
+        let opened = by_socket(&mut router, &mut node, client, b"hi").unwrap();
+        for payload in [b"me", b"in"] {
+            by_socket(&mut router, &mut node, client, payload).unwrap();
+        }
+        node.accept(&opened);
         router.transmit();
     }
     assert_eq!((router.sessions(), router.drops()), ((0, 500), vec![]));
@@ -68,12 +78,19 @@ fn any_number_of_players_join_from_one_address() {
 #[test]
 fn a_flood_of_new_flows_spares_players_handshakes_and_trusted_sources() {
     let mut router = Router::with(|settings| settings.policy.total_budget = 100);
-    let (mut node, [player, joining, trusted]) = (router.attach(0), [0, 1, 2].map(Client::v6));
+    let mut node = router.attach(0);
+    let player = Client::v6(0);
+    let joining = Client::v6(1);
+    let trusted = Client::v6(2);
     router.connect(&mut node, player);
     router.open(&mut node, joining);
     router.loops[0].ingress.set_rules(Arc::new(Rules::new([(trusted.flow().peer_ip, 128, Rule::Exempt)])));
-    assert_eq!((0..1000).filter_map(|n| by_socket(&mut router, &mut node, Client::v4(n), b"")).count(), 20);
-    assert!([player, joining, trusted].iter().all(|&client| by_socket(&mut router, &mut node, client, b"").is_some()));
+
+    let passed = (0..1000).filter_map(|n| by_socket(&mut router, &mut node, Client::v4(n), b"")).count();
+    assert_eq!(passed, 20);
+    for client in [player, joining, trusted] {
+        assert!(by_socket(&mut router, &mut node, client, b"").is_some(), "{client:?}");
+    }
     assert_eq!(router.drops(), [(TotalBudget, 980)]);
 }
 
@@ -82,7 +99,9 @@ fn the_oldest_pending_session_makes_way_once_it_has_had_its_chance() {
     let mut router = Router::with(|settings| settings.policy.max_pending = 2);
     let mut node = router.attach(0);
     let player = router.connect(&mut node, Client::v4(0));
-    let [oldest, _] = [1, 2].map(|n| router.open(&mut node, Client::v4(n)));
+    let oldest = router.open(&mut node, Client::v4(1));
+    router.open(&mut node, Client::v4(2));
+
     router.receive(Client::v4(3), b"too soon");
     router.pass(Duration::from_millis(300));
     router.receive(Client::v4(3), b"now");
@@ -97,29 +116,39 @@ fn the_oldest_pending_session_makes_way_once_it_has_had_its_chance() {
 }
 
 #[test]
-fn strangers_leave_a_quarter_of_a_nodes_quota_to_its_players() {
+fn pending_sessions_leave_a_quarter_of_a_nodes_quota_to_its_players() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     router.connect(&mut node, Client::v6(0));
-    (0..QUOTA).for_each(|n| router.receive(Client::v4(n / 2), b"stranger"));
-    (0..QUOTA / 4).for_each(|_| router.receive(Client::v6(0), b"player"));
-    assert_eq!(node.take().iter().filter(|event| event.payload == b"player").count(), QUOTA as usize / 4);
+    for n in 0..QUOTA {
+        router.receive(Client::v4(n / 2), b"pending");
+    }
+    for _ in 0..QUOTA / 4 {
+        router.receive(Client::v6(0), b"player");
+    }
+    let from_player = node.take().iter().filter(|event| event.payload == b"player").count();
+    assert_eq!(from_player, QUOTA as usize / 4);
     assert_eq!(router.drops(), [(NodeFull, u64::from(QUOTA / 4))]);
 }
 
 #[test]
 fn vouched_replies_share_one_budget_for_the_port() {
     let mut router = Router::with(|settings| settings.pool.vouch_budget = 3 * 1028);
-    let mut nodes = [0, 1].map(|slot| router.attach(slot));
-    let sessions = [0, 1].map(|n| router.open(&mut nodes[n], Client::v4(n as u32)));
+    let mut nodes = [router.attach(0), router.attach(1)];
+    let sessions = [router.open(&mut nodes[0], Client::v4(0)), router.open(&mut nodes[1], Client::v4(1))];
     let mut vouch = |router: &mut Router, n: usize, len| {
         nodes[n].vouch(&sessions[n], &vec![0; len]);
         router.transmit().len()
     };
-    assert_eq!([0, 1, 0, 1].map(|n| vouch(&mut router, n, 1000)), [1, 1, 1, 0]);
+    for (n, sent) in [(0, 1), (1, 1), (0, 1), (1, 0)] {
+        assert_eq!(vouch(&mut router, n, 1000), sent);
+    }
     assert_eq!(vouch(&mut router, 0, 10), 1, "the allowance covers it");
+
     router.pass(Duration::from_millis(400));
-    assert_eq!([0, 1].map(|n| vouch(&mut router, n, 1000)), [1, 0]);
+    assert_eq!(vouch(&mut router, 0, 1000), 1);
+    assert_eq!(vouch(&mut router, 1, 1000), 0);
+
     nodes[0].send(&sessions[0], &[0; 100]);
     assert_eq!(router.transmit(), [], "it is still pending");
     assert_eq!(router.drops(), [(Allowance, 1), (VouchBudget, 2)]);

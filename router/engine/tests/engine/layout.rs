@@ -1,6 +1,6 @@
 //! Sizes are refused with a reason, or give areas that fit together.
 
-use net64_abi::packet::FRAME_BYTES;
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES};
 use net64_engine::{FreeBuffers, Layout, LayoutError, Sizes};
 
 use crate::harness::Router;
@@ -34,7 +34,8 @@ fn areas_beyond_four_gibibytes_name_the_settings_to_lower() {
 
 #[test]
 fn extreme_sizes_are_refused_or_fit_together() {
-    let (mut made, mut refused) = (0, 0);
+    let mut made = 0;
+    let mut refused = 0;
     for max_nodes in [1, 2, 63, 64, 255, 256] {
         for node_frames in [None, Some(64), Some(65), Some(5000), Some((1 << 18) - 1), Some(1 << 18)] {
             for loops in [1, 2, 3, 63, 64] {
@@ -61,6 +62,7 @@ fn assert_fits_together(layout: &Layout, sizes: Sizes) {
     let ends = u64::from(layout.send_area(sizes.max_nodes - 1)) + u64::from(layout.send_bytes);
     assert_eq!((layout.send_area(0), ends), (layout.receive_bytes, layout.frame_memory_bytes().into()), "{sizes:?}");
     assert!([layout.receive_bytes, layout.send_bytes].iter().all(|bytes| bytes.is_multiple_of(64 << 10)), "{sizes:?}");
+
     let promised = u64::from(sizes.loops) * u64::from(sizes.kernel_frames)
         + u64::from(sizes.max_nodes) * u64::from(sizes.node_frames.unwrap_or(1024));
     assert!(u64::from(layout.receive_buffers()) > promised, "{sizes:?}");
@@ -68,19 +70,25 @@ fn assert_fits_together(layout: &Layout, sizes: Sizes) {
 }
 
 #[test]
-fn the_places_of_all_loops_lie_in_the_receive_area_and_do_not_overlap() {
+fn the_buffers_of_all_loops_lie_in_the_receive_area_and_do_not_overlap() {
     for loops in [1, 2, 7] {
-        let mut router = Router::with(|it| (it.sizes.loops, it.sizes.kernel_frames) = (loops, 33));
-        let mut places = Vec::new();
-        for each in &mut router.loops {
-            let FreeBuffers { frames, large: large_buffers } = each.ingress.free_buffers();
-            places.extend(frames.iter().map(|&start| (start, start + FRAME_BYTES)));
-            places.extend(large_buffers.iter().map(|&start| (start, start + net64_abi::packet::LARGE_BYTES)));
+        let mut router = Router::with(|settings| {
+            settings.sizes.loops = loops;
+            settings.sizes.kernel_frames = 33;
+        });
+        let mut buffers = Vec::new();
+        for receive_loop in &mut router.loops {
+            let FreeBuffers { frames, large } = receive_loop.ingress.free_buffers();
+            buffers.extend(frames.iter().map(|&start| start..start + FRAME_BYTES));
+            buffers.extend(large.iter().map(|&start| start..start + LARGE_BYTES));
         }
-        places.sort_unstable();
+        buffers.sort_unstable_by_key(|buffer| buffer.start);
+
         let layout = router.engine.layout();
-        assert_eq!(places.len(), layout.receive_buffers() as usize);
-        assert!(places.windows(2).all(|pair| pair[0].1 <= pair[1].0));
-        assert!(places.iter().all(|&(start, end)| start.is_multiple_of(FRAME_BYTES) && end <= layout.receive_bytes));
+        assert_eq!(buffers.len(), layout.receive_buffers() as usize);
+        assert!(buffers.windows(2).all(|pair| pair[0].end <= pair[1].start));
+        for buffer in buffers {
+            assert!(buffer.start.is_multiple_of(FRAME_BYTES) && buffer.end <= layout.receive_bytes, "{buffer:?}");
+        }
     }
 }

@@ -1,19 +1,21 @@
-//! Drives the engine through its public face, over plain memory and with a clock that the tests turn.
+//! Drives the engine through its public interface, over plain memory and with a clock that the tests advance.
 
 mod batches;
 mod completions;
-mod crossings;
+mod corruption;
 mod expiry;
+mod forwarding;
+mod frame_memory;
 mod guarding;
-mod inheriting;
+mod inheritance;
 mod layout;
 mod ledger;
 mod overload;
 mod placement;
 mod receiving;
 mod replying;
+mod reservations;
 mod restoring;
-mod scribbling;
 mod sessions;
 mod shortcuts;
 

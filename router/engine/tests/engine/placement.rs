@@ -3,35 +3,50 @@
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{NoLargeBuffer, NoNode, NodeFull, NodeLeft};
 
-use crate::harness::{Client, Router, STRANGERS};
+use crate::harness::{Client, PENDING_QUOTA, Router};
 
 #[test]
 fn sessions_go_to_the_least_loaded_node_and_stay_there() {
     let mut router = Router::new();
     let mut early = router.attach(1);
-    (0..10).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 0..10 {
+        router.receive(Client::v4(n), b"");
+    }
     let sessions = early.take();
-    let (mut left, mut right) = (router.attach(0), router.attach(2));
-    (0..10).for_each(|n| router.receive(Client::v4(n), b""));
+    let mut left = router.attach(0);
+    let mut right = router.attach(2);
+    for n in 0..10 {
+        router.receive(Client::v4(n), b"");
+    }
     assert_eq!([left.take().len(), early.take().len(), right.take().len()], [0, 10, 0]);
-    (10..36).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 10..36 {
+        router.receive(Client::v4(n), b"");
+    }
     assert_eq!([left.take().len(), early.take().len(), right.take().len()], [12, 2, 12]);
 
-    sessions[..5].iter().for_each(|session| early.close(session));
+    for session in &sessions[..5] {
+        early.close(session);
+    }
     router.transmit();
-    (36..41).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 36..41 {
+        router.receive(Client::v4(n), b"");
+    }
     assert_eq!([left.take().len(), early.take().len(), right.take().len()], [0, 5, 0]);
 }
 
 #[test]
 fn a_node_gets_only_the_sessions_of_its_port() {
     let mut router = Router::new();
-    let (mut first, mut second) = (router.attach_to(0, 1000), router.attach_to(1, 2000));
+    let mut first = router.attach_to(0, 1000);
+    let mut second = router.attach_to(1, 2000);
     for port in [1000, 2000, 3000] {
-        (0..3).for_each(|n| router.receive(Client::v4(n).on_port(port), &port.to_be_bytes()));
+        for n in 0..3 {
+            router.receive(Client::v4(n).on_port(port), &port.to_be_bytes());
+        }
     }
     for (node, port) in [(&mut first, 1000_u16), (&mut second, 2000)] {
-        assert_eq!(node.take().into_iter().map(|event| event.payload).collect::<Vec<_>>(), [port.to_be_bytes(); 3]);
+        let payloads: Vec<_> = node.take().into_iter().map(|event| event.payload).collect();
+        assert_eq!(payloads, [port.to_be_bytes(); 3]);
     }
     assert_eq!((router.sessions(), router.drops()), ((6, 0), vec![(NoNode, 3)]));
 }
@@ -39,13 +54,16 @@ fn a_node_gets_only_the_sessions_of_its_port() {
 #[test]
 fn a_full_node_gets_no_new_sessions_until_it_catches_up() {
     let mut router = Router::new();
-    let (mut stalled, mut healthy) = (router.attach(0), router.attach(1));
-    (0..STRANGERS + 3).for_each(|_| router.receive(Client::v6(0), b""));
+    let mut stalled = router.attach(0);
+    let mut healthy = router.attach(1);
+    for _ in 0..PENDING_QUOTA + 3 {
+        router.receive(Client::v6(0), b"");
+    }
     for n in 0..10 {
         assert_eq!(router.open(&mut healthy, Client::v4(n)).kind, EventRecord::OPENED);
     }
     assert_eq!(router.drops(), [(NodeFull, 3)]);
-    assert_eq!(stalled.take().len(), STRANGERS as usize);
+    assert_eq!(stalled.take().len(), PENDING_QUOTA as usize);
     assert_eq!(router.open(&mut stalled, Client::v4(10)).kind, EventRecord::OPENED);
 }
 
@@ -54,7 +72,9 @@ fn a_node_out_of_large_buffers_still_gets_small_packets() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     for _ in 0..2 {
-        (0..40).for_each(|_| router.loops[0].receive_datagram(Client::v4(0).flow(), 0, &[1; 5000]));
+        for _ in 0..40 {
+            router.loops[0].receive_datagram(Client::v4(0).flow(), 0, &[1; 5000]);
+        }
         router.receive(Client::v4(0), b"small");
         let events = node.take();
         assert_eq!((events.len(), &events[32].payload[..]), (33, &b"small"[..]));
@@ -66,7 +86,8 @@ fn a_node_out_of_large_buffers_still_gets_small_packets() {
 #[test]
 fn a_leaving_node_sends_its_last_replies_and_its_clients_move_on() {
     let mut router = Router::new();
-    let (mut leaving, mut staying) = (router.attach(0), router.attach(1));
+    let mut leaving = router.attach(0);
+    let mut staying = router.attach(1);
     let session = router.connect(&mut leaving, Client::v4(0));
     let bystander = router.connect(&mut staying, Client::v4(1));
     leaving.send(&session, b"goodbye");
@@ -90,8 +111,10 @@ fn what_a_node_leaves_unread_or_unsent_is_counted() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
-    (0..3).for_each(|_| router.receive(Client::v4(0), b"unread"));
-    router.loops[0].link.socket_room = 0;
+    for _ in 0..3 {
+        router.receive(Client::v4(0), b"unread");
+    }
+    router.loops[0].backend.socket_room = 0;
     node.send(&session, &[0; 2000]);
     router.transmit();
     node.send(&session, b"unsent");

@@ -18,19 +18,22 @@ impl Receiver {
         Self { node: router.attach(0), router }
     }
 
-    /// The payload that the node got, or else the one reason that was counted.
+    /// Has a frame arrive. Returns the payload that the node got, or else the one reason that was counted.
     #[track_caller]
-    fn fate(&mut self, frame: &[u8]) -> Result<Vec<u8>, DropReason> {
+    fn outcome(&mut self, frame: &[u8]) -> Result<Vec<u8>, DropReason> {
         let before = self.router.counters();
         self.router.receive_frame(frame);
         let after = self.router.counters();
         assert_eq!(after.received_xdp, before.received_xdp + 1);
-        let mut fates: Vec<_> = self.node.take().into_iter().map(|event| Ok(event.payload)).collect();
+
+        let mut outcomes: Vec<_> = self.node.take().into_iter().map(|event| Ok(event.payload)).collect();
         for &reason in DropReason::ALL {
-            fates.extend((before.drops(reason)..after.drops(reason)).map(|_| Err(reason)));
+            for _ in before.drops(reason)..after.drops(reason) {
+                outcomes.push(Err(reason));
+            }
         }
-        assert_eq!(fates.len(), 1, "{fates:?} for {frame:02x?}");
-        fates.remove(0)
+        assert_eq!(outcomes.len(), 1, "{outcomes:?} for {frame:02x?}");
+        outcomes.remove(0)
     }
 }
 
@@ -46,7 +49,8 @@ fn with_partial_checksum(client: Client, payload: &[u8]) -> Vec<u8> {
     let addresses = &frame[if client.address.is_ipv4() { 26..34 } else { 22..54 }];
     let words = addresses.chunks(2).map(|word| usize::from(u16::from_be_bytes([word[0], word[1]])));
     let sum = words.sum::<usize>() + 17 + 8 + payload.len();
-    with_udp_checksum(client, payload, ((sum - 1) % 0xffff + 1) as u16)
+    let folded = (sum - 1) % 0xffff + 1;
+    with_udp_checksum(client, payload, folded as u16)
 }
 
 /// An IPv4 frame with a changed header, whose checksum is still right.
@@ -94,7 +98,7 @@ fn checksums_survive_the_most_carries() {
     let mut receiver = Receiver::new(Router::new());
     for client in Client::of_each_family() {
         for payload in (0..200).chain([1451, 1452]).map(|len| vec![0xff; len]) {
-            assert_eq!(receiver.fate(&client.frame(&payload)), Ok(payload));
+            assert_eq!(receiver.outcome(&client.frame(&payload)), Ok(payload));
         }
     }
 }
@@ -106,7 +110,7 @@ fn padding_is_not_payload() {
         for payload in (0..20).map(|len| vec![7; len]) {
             let mut frame = client.frame(&payload);
             frame.resize(90, 0xa5);
-            assert_eq!(receiver.fate(&frame), Ok(payload));
+            assert_eq!(receiver.outcome(&frame), Ok(payload));
         }
     }
 }
@@ -117,7 +121,7 @@ fn a_frame_cut_short_anywhere_is_malformed() {
     for client in Client::of_each_family() {
         let frame = client.frame(&[1; 30]);
         for len in 0..frame.len() {
-            assert_eq!(receiver.fate(&frame[..len]), Err(Malformed), "{len} bytes");
+            assert_eq!(receiver.outcome(&frame[..len]), Err(Malformed), "{len} bytes");
         }
     }
 }
@@ -131,7 +135,7 @@ fn any_flipped_bit_of_payload_or_checksum_is_caught() {
         for bit in (client.header_len() - 2) * 8..frame.len() * 8 {
             let mut frame = frame.clone();
             frame[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(receiver.fate(&frame), Err(BadChecksum), "bit {bit}");
+            assert_eq!(receiver.outcome(&frame), Err(BadChecksum), "bit {bit}");
         }
     }
 }
@@ -142,38 +146,38 @@ fn any_flipped_bit_of_an_ipv4_header_is_caught() {
     for bit in 14 * 8..34 * 8 {
         let mut frame = with_udp_checksum(Client::v4(0), b"payload", 0);
         frame[bit / 8] ^= 1 << (bit % 8);
-        assert!(matches!(receiver.fate(&frame), Err(BadChecksum | Malformed)), "bit {bit}");
+        assert!(matches!(receiver.outcome(&frame), Err(BadChecksum | Malformed)), "bit {bit}");
     }
 }
 
 #[test]
 fn only_ipv4_may_leave_the_checksum_out() {
     let mut receiver = Receiver::new(Router::new());
-    assert_eq!(receiver.fate(&with_udp_checksum(Client::v4(0), b"x", 0)), Ok(b"x".into()));
-    assert_eq!(receiver.fate(&with_udp_checksum(Client::v6(0), b"x", 0)), Err(BadChecksum));
+    assert_eq!(receiver.outcome(&with_udp_checksum(Client::v4(0), b"x", 0)), Ok(b"x".into()));
+    assert_eq!(receiver.outcome(&with_udp_checksum(Client::v6(0), b"x", 0)), Err(BadChecksum));
     // Here zero would verify, being the same as 0xffff in ones' complement.
     let payload = Client::v6(0).payload_that_sums_to_zero();
-    assert_eq!(receiver.fate(&with_udp_checksum(Client::v6(0), &payload, 0)), Err(BadChecksum));
-    assert_eq!(receiver.fate(&with_udp_checksum(Client::v6(0), &payload, 0xffff)), Ok(payload.into()));
+    assert_eq!(receiver.outcome(&with_udp_checksum(Client::v6(0), &payload, 0)), Err(BadChecksum));
+    assert_eq!(receiver.outcome(&with_udp_checksum(Client::v6(0), &payload, 0xffff)), Ok(payload.into()));
 }
 
 #[test]
 fn partial_checksums_are_accepted_and_counted() {
     let mut receiver = Receiver::new(Router::new());
     for client in Client::of_each_family() {
-        assert_eq!(receiver.fate(&with_partial_checksum(client, b"offload")), Ok(b"offload".into()));
+        assert_eq!(receiver.outcome(&with_partial_checksum(client, b"offload")), Ok(b"offload".into()));
     }
     assert_eq!(receiver.router.counters().partial_checksums, 2);
 }
 
 #[test]
 fn strict_mode_refuses_only_partial_checksums() {
-    let mut receiver = Receiver::new(Router::with(|it| it.policy.accept_partial_checksums = false));
+    let mut receiver = Receiver::new(Router::with(|settings| settings.policy.accept_partial_checksums = false));
     for client in Client::of_each_family() {
-        assert_eq!(receiver.fate(&with_partial_checksum(client, b"offload")), Err(BadChecksum));
-        assert_eq!(receiver.fate(&client.frame(b"whole")), Ok(b"whole".into()));
+        assert_eq!(receiver.outcome(&with_partial_checksum(client, b"offload")), Err(BadChecksum));
+        assert_eq!(receiver.outcome(&client.frame(b"whole")), Ok(b"whole".into()));
     }
-    assert_eq!(receiver.fate(&with_udp_checksum(Client::v4(0), b"none", 0)), Ok(b"none".into()));
+    assert_eq!(receiver.outcome(&with_udp_checksum(Client::v4(0), b"none", 0)), Ok(b"none".into()));
     assert_eq!(receiver.router.counters().partial_checksums, 0);
 }
 
@@ -187,16 +191,16 @@ fn sources_that_no_client_can_have_are_refused() {
     };
     let v4 = ["0.0.0.0", "0.9.9.9", "127.0.0.1", "224.0.0.1", "239.255.255.255", "255.255.255.255", "192.0.2.1"];
     for ip in v4.into_iter().chain(["::", "::1", "ff02::1", "::ffff:10.0.0.1", "2001:db8:5::1"]) {
-        assert_eq!(receiver.fate(&from(ip)), Err(BadSource), "{ip}");
+        assert_eq!(receiver.outcome(&from(ip)), Err(BadSource), "{ip}");
     }
     for mut client in Client::of_each_family() {
-        assert_eq!(receiver.fate(&Client { mac: [1, 0, 0x5e, 0, 0, 1], ..client }.frame(b"")), Err(BadSource));
+        assert_eq!(receiver.outcome(&Client { mac: [1, 0, 0x5e, 0, 0, 1], ..client }.frame(b"")), Err(BadSource));
         client.address.set_port(0);
-        assert_eq!(receiver.fate(&client.frame(b"")), Err(BadSource));
+        assert_eq!(receiver.outcome(&client.frame(b"")), Err(BadSource));
     }
     assert_eq!(receiver.router.sessions(), (0, 0));
     for ip in ["1.0.0.0", "126.255.255.255", "128.0.0.1", "223.255.255.254", "169.254.0.1", "fe80::1"] {
-        assert_eq!(receiver.fate(&from(ip)), Ok(vec![]), "{ip}");
+        assert_eq!(receiver.outcome(&from(ip)), Ok(vec![]), "{ip}");
     }
 }
 
@@ -209,7 +213,7 @@ fn all_but_plain_udp_is_malformed() {
         frame
     };
     let mapped_server = Client { server: "[::ffff:192.0.2.1]:7777".parse().unwrap(), ..Client::v6(0) };
-    assert_eq!(receiver.fate(&with_ipv4_header(|_| {})), Ok(b"payload".into()));
+    assert_eq!(receiver.outcome(&with_ipv4_header(|_| {})), Ok(b"payload".into()));
     for (what, frame) in [
         ("first fragment", with_ipv4_header(|ip| ip.more_fragments = true)),
         ("later fragment", with_ipv4_header(|ip| ip.fragment_offset = 1.try_into().unwrap())),
@@ -223,7 +227,7 @@ fn all_but_plain_udp_is_malformed() {
         ("extension header", with_byte(Client::v6(0), 20, 44)),
         ("IPv4-mapped destination", mapped_server.frame(b"")),
     ] {
-        assert_eq!(receiver.fate(&frame), Err(Malformed), "{what}");
+        assert_eq!(receiver.outcome(&frame), Err(Malformed), "{what}");
     }
 }
 
@@ -233,7 +237,7 @@ fn random_and_mutated_frames_are_delivered_or_counted_once() {
         let mut receiver = Receiver::new(Router::new());
         let mut reasons = Vec::new();
         for _ in 0..10_000 {
-            let client = Client::of_each_family()[random.usize(..2)];
+            let client = Client::of_any_family(0, random);
             let len = random.usize(..80);
             let payload = random_bytes(random, len);
             // Without a checksum, more mutations get past the parser.
@@ -250,7 +254,8 @@ fn random_and_mutated_frames_are_delivered_or_counted_once() {
             if random.u8(..16) == 0 {
                 random.fill(&mut frame);
             }
-            match receiver.fate(&frame) {
+
+            match receiver.outcome(&frame) {
                 Ok(payload) => {
                     let parsed = SlicedPacket::from_ethernet(&frame).unwrap().transport;
                     assert!(matches!(parsed, Some(TransportSlice::Udp(udp)) if udp.payload() == payload));

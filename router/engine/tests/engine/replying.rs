@@ -5,6 +5,7 @@ use net64_engine::DropReason;
 
 use crate::harness::{Client, Event, Node, Reply, Router, random_bytes};
 
+/// Has a node send a payload, and returns the one reply that leaves.
 #[track_caller]
 fn reply(router: &mut Router, node: &mut Node, to: &Event, payload: &[u8]) -> Reply {
     node.send(to, payload);
@@ -50,10 +51,12 @@ fn ipv4_replies_can_be_fragmented_on_their_way() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
-    let [first, second] = [(); 2].map(|()| match reply(&mut router, &mut node, &session, b"same") {
+    let mut next_header = || match reply(&mut router, &mut node, &session, b"same") {
         Reply::Frame { bytes, .. } => etherparse::Ipv4Header::from_slice(&bytes[14..]).unwrap().0,
         other => panic!("{other:?}"),
-    });
+    };
+    let first = next_header();
+    let second = next_header();
     assert!(!first.dont_fragment);
     assert_ne!(first.identification, second.identification);
 }
@@ -61,7 +64,7 @@ fn ipv4_replies_can_be_fragmented_on_their_way() {
 #[test]
 fn replies_over_the_mtu_go_to_the_socket() {
     for mtu in [1280, 1500] {
-        let mut router = Router::with(|it| it.mtu = mtu);
+        let mut router = Router::with(|settings| settings.mtu = mtu);
         let mut node = router.attach(2);
         for client in Client::of_each_family() {
             let session = router.connect(&mut node, client);
@@ -81,11 +84,13 @@ fn replies_over_the_mtu_go_to_the_socket() {
 fn replies_that_cross_a_frame_go_to_the_socket() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    let (boundary, payload) = (10 * FRAME_BYTES, [9; 100]);
+    let boundary = 10 * FRAME_BYTES;
+    let payload = [9; 100];
     for client in Client::of_each_family() {
         let session = router.connect(&mut node, client);
         let in_front = size_of::<net64_abi::packet::OffloadRequest>() + client.header_len();
-        let (last_before, first_after) = (boundary - 100, boundary + in_front as u32);
+        let last_before = boundary - 100;
+        let first_after = boundary + in_front as u32;
         for offset in last_before - 2..=first_after + 2 {
             node.send_from(&session, offset, &payload);
             let [sent] = router.transmit().try_into().unwrap();
@@ -132,7 +137,7 @@ fn a_datagram_that_the_kernel_refuses_is_counted_and_not_offered_again() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
-    router.loops[0].link.refusals = 1;
+    router.loops[0].backend.refusals = 1;
     node.send(&session, &[1; 2000]);
     assert_eq!(reply(&mut router, &mut node, &session, &[2; 2000]).payload_for(Client::v4(0)), [2; 2000]);
     assert_eq!(router.drops(), [(DropReason::SendFailed, 1)]);

@@ -23,9 +23,10 @@ fn reopen(router: &mut Router, node: &mut Node, session: &Event, client: Client)
 fn counts_follow_opening_accepting_and_closing() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    let [first, second] = Client::of_each_family().map(|client| router.open(&mut node, client));
+    let first = router.open(&mut node, Client::v4(0));
+    let second = router.open(&mut node, Client::v6(0));
     assert_eq!((router.sessions(), router.engine.sessions_of(0)), ((2, 0), 2));
-    for (request, session, counts) in [
+    for (request, session, (pending, accepted)) in [
         (Node::accept as fn(&mut Node, &Event), &first, (1, 1)),
         (Node::accept, &first, (1, 1)),
         (Node::close, &second, (0, 1)),
@@ -35,7 +36,7 @@ fn counts_follow_opening_accepting_and_closing() {
     ] {
         request(&mut node, session);
         router.transmit();
-        assert_eq!((router.sessions(), router.engine.sessions_of(0)), (counts, counts.0 + counts.1));
+        assert_eq!((router.sessions(), router.engine.sessions_of(0)), ((pending, accepted), pending + accepted));
     }
     router.pass(PENDING_TIMEOUT + SWEEP);
     assert_eq!(node.take(), [], "a node gets no notice of what it closed itself");
@@ -74,7 +75,7 @@ fn a_packet_after_a_close_opens_a_new_session() {
 #[test]
 fn indices_are_reused_first_in_first_out_and_addresses_never() {
     for_seeds(2, |random| {
-        let mut router = Router::with(|it| it.sizes.max_sessions = 8);
+        let mut router = Router::with(|settings| settings.sizes.max_sessions = 8);
         let mut node = router.attach(0);
         let mut open: Vec<_> = (0..8).map(|n| router.open(&mut node, Client::v4(n))).collect();
         let mut given: Vec<_> = open.iter().map(|event| event.session).collect();
@@ -85,6 +86,7 @@ fn indices_are_reused_first_in_first_out_and_addresses_never() {
             open[n] = reopen(&mut router, &mut node, &open[n], Client::v4(n as u32));
             given.push(open[n].session);
         }
+
         let indices: Vec<_> = given.iter().map(|address| address.index()).collect();
         let (fresh, reused) = indices.split_at(node.welcome.session_indices as usize);
         assert!(fresh.iter().copied().eq(0..node.welcome.session_indices));
@@ -95,7 +97,7 @@ fn indices_are_reused_first_in_first_out_and_addresses_never() {
 
 #[test]
 fn churn_does_not_spread_a_few_sessions_over_the_table() {
-    let mut router = Router::with(|it| it.sizes.max_sessions = 10_000);
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 10_000);
     let mut node = router.attach(0);
     let mut session = router.open(&mut node, Client::v4(0));
     for _ in 0..4000 {
@@ -106,7 +108,7 @@ fn churn_does_not_spread_a_few_sessions_over_the_table() {
 
 #[test]
 fn a_stale_address_never_reaches_the_next_holder_of_its_index() {
-    let mut router = Router::with(|it| it.sizes.max_sessions = 2);
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 2);
     let mut node = router.attach(0);
     let stale = router.connect(&mut node, Client::v4(0));
     node.close(&stale);
@@ -132,7 +134,8 @@ fn an_address_that_differs_in_any_bit_names_nobody() {
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
     for bit in 0..64 {
-        node.send(&Event { session: Address::from_bits(session.session.to_bits() ^ 1 << bit), ..session.clone() }, b"");
+        let address = Address::from_bits(session.session.to_bits() ^ 1 << bit);
+        node.send(&Event { session: address, ..session.clone() }, b"");
     }
     assert_eq!(router.transmit(), []);
     assert_eq!(router.drops(), [(SessionClosed, 64)]);
@@ -141,7 +144,8 @@ fn an_address_that_differs_in_any_bit_names_nobody() {
 #[test]
 fn a_node_cannot_send_to_accept_or_close_the_session_of_another() {
     let mut router = Router::new();
-    let (mut owner, mut other) = (router.attach(0), router.attach(1));
+    let mut owner = router.attach(0);
+    let mut other = router.attach(1);
     let session = router.open(&mut owner, Client::v4(0));
     other.send(&session, b"");
     other.accept(&session);
@@ -152,7 +156,7 @@ fn a_node_cannot_send_to_accept_or_close_the_session_of_another() {
 
 #[test]
 fn a_session_is_served_only_by_its_own_lane() {
-    let mut router = Router::with(|it| it.sizes.loops = 2);
+    let mut router = Router::with(|settings| settings.sizes.loops = 2);
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
     node.send(&Event { lane: 1, ..session }, b"");
@@ -182,7 +186,7 @@ fn a_pending_session_is_sent_three_times_what_it_sent_until_it_is_accepted() {
 
 #[test]
 fn an_allowance_is_not_inherited_with_an_index() {
-    let mut router = Router::with(|it| it.sizes.max_sessions = 1);
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 1);
     let mut node = router.attach(0);
     let mut session = router.open(&mut node, Client::v4(0));
     for _ in 0..node.welcome.session_indices + 2 {
@@ -196,10 +200,12 @@ fn an_allowance_is_not_inherited_with_an_index() {
 
 #[test]
 fn a_session_gets_its_rate_with_a_burst_of_one_second() {
-    let mut router = Router::with(|it| it.policy.session_rate = 20);
+    let mut router = Router::with(|settings| settings.policy.session_rate = 20);
     let mut node = router.attach(0);
     let mut burst = |router: &mut Router, client| {
-        (0..50).for_each(|_| router.receive(client, b""));
+        for _ in 0..50 {
+            router.receive(client, b"");
+        }
         let events = node.take();
         node.accept(&events[0]);
         router.transmit();
@@ -215,11 +221,13 @@ fn a_session_gets_its_rate_with_a_burst_of_one_second() {
 }
 
 #[test]
-fn a_full_pending_budget_keeps_out_only_newcomers() {
-    let mut router = Router::with(|it| it.policy.max_pending = 4);
+fn a_full_pending_budget_keeps_out_only_new_flows() {
+    let mut router = Router::with(|settings| settings.policy.max_pending = 4);
     let mut node = router.attach(0);
     let player = router.connect(&mut node, Client::v6(0));
-    (0..10).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 0..10 {
+        router.receive(Client::v4(n), b"");
+    }
     let pending = node.take();
     assert_eq!((router.sessions(), router.drops()), ((4, 1), vec![(PendingFull, 6)]));
     assert_eq!(router.open(&mut node, Client::v6(0)).session, player.session);
@@ -228,13 +236,15 @@ fn a_full_pending_budget_keeps_out_only_newcomers() {
     node.accept(&pending[0]);
     node.close(&pending[1]);
     router.transmit();
-    (10..20).for_each(|n| router.receive(Client::v4(n), b""));
+    for n in 10..20 {
+        router.receive(Client::v4(n), b"");
+    }
     assert_eq!((node.take().len(), router.sessions()), (2, (4, 2)));
 }
 
 #[test]
-fn a_full_table_takes_a_newcomer_once_a_session_has_gone() {
-    let mut router = Router::with(|it| it.sizes.max_sessions = 4);
+fn a_full_table_takes_a_new_flow_once_a_session_has_gone() {
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 4);
     let mut node = router.attach(0);
     let sessions: Vec<_> = (0..4).map(|n| router.connect(&mut node, Client::v4(n))).collect();
     router.receive(Client::v4(4), b"");

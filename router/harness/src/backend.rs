@@ -9,28 +9,30 @@ use net64_engine::{Kernel, NodeSlot, Transmit};
 
 use super::{Client, Reply, bytes_at};
 
-pub struct RecordingLink {
+/// Stands in for a loop's AF_XDP device and its kernel sockets.
+pub struct RecordingBackend {
     /// How many frames the device can hold.
     pub capacity: usize,
     /// How many more datagrams the sockets will take.
     pub socket_room: usize,
-    /// How many of the next datagrams they will refuse for good.
+    /// How many of the next datagrams the sockets will refuse for good.
     pub refusals: usize,
-    /// Submitted and not yet finished with, oldest first.
-    pub on_wire: VecDeque<Span>,
+    /// The frames that the device has been given and has not finished with, oldest first.
+    pub in_flight: VecDeque<Span>,
+    /// All that has left, by either way.
     pub sent: Vec<Reply>,
     /// The nodes whose outbox was reported corrupt.
     pub corrupt: Vec<NodeSlot>,
     memory: Memory<'static>,
 }
 
-impl RecordingLink {
+impl RecordingBackend {
     pub(super) fn new(memory: Memory<'static>) -> Self {
         Self {
             capacity: usize::MAX,
             socket_room: usize::MAX,
             refusals: 0,
-            on_wire: VecDeque::new(),
+            in_flight: VecDeque::new(),
             sent: Vec::new(),
             corrupt: Vec::new(),
             memory,
@@ -39,20 +41,20 @@ impl RecordingLink {
 
     /// Reads a frame at the last moment that a device may, and returns its offset.
     pub(super) fn finish(&mut self, position: usize) -> u32 {
-        let span = self.on_wire.remove(position).unwrap();
+        let span = self.in_flight.remove(position).unwrap();
         self.sent.push(Reply::Frame { span, bytes: bytes_at(self.memory, span) });
         span.offset
     }
 }
 
-impl Transmit for RecordingLink {
+impl Transmit for RecordingBackend {
     fn room(&self) -> usize {
-        self.capacity - self.on_wire.len()
+        self.capacity - self.in_flight.len()
     }
 
     fn submit(&mut self, frames: &[Span]) {
         assert!(frames.len() <= self.room(), "more frames than there was room for");
-        self.on_wire.extend(frames);
+        self.in_flight.extend(frames);
     }
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
@@ -71,9 +73,10 @@ impl Transmit for RecordingLink {
     }
 }
 
-impl Kernel for RecordingLink {
+impl Kernel for RecordingBackend {
     fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
-        Some((Client::of_each_family()[usize::from(peer.is_ipv6())].server.ip().into(), 0))
+        let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
+        Some((client.server.ip().into(), 0))
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {

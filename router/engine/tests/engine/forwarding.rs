@@ -10,7 +10,7 @@ use crate::harness::{Client, Event, PENDING_TIMEOUT, Router, SWEEP};
 
 #[test]
 fn a_flow_on_several_loops_and_a_socket_is_one_session() {
-    let mut router = Router::with(|it| it.sizes.loops = 3);
+    let mut router = Router::with(|settings| settings.sizes.loops = 3);
     let mut node = router.attach(0);
     let client = Client::v6(0);
     router.loops[1].receive_frame(&client.frame(b"first"));
@@ -24,15 +24,22 @@ fn a_flow_on_several_loops_and_a_socket_is_one_session() {
     assert_eq!(payloads, [&b"first"[..], b"second", b"third", &[4; 9000]]);
     assert!(events.iter().all(|event| (event.lane, event.session) == (1, events[0].session)));
     assert_eq!((router.sessions(), router.counters().forwarded), ((1, 0), 3));
-    assert_eq!(router.loops.iter().map(|each| &each.woken[..]).collect::<Vec<_>>(), [&[1][..], &[], &[1]]);
+    let woken: Vec<_> = router.loops.iter().map(|receive_loop| &receive_loop.woken[..]).collect();
+    assert_eq!(woken, [&[1][..], &[], &[1]]);
     router.assert_all_buffers_are_free();
 }
 
 #[test]
 fn the_last_of_the_most_loops_can_be_a_home() {
-    let mut router = Router::with(|it| (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (64, 1, Some(128)));
+    let mut router = Router::with(|settings| {
+        settings.sizes.loops = 64;
+        settings.sizes.max_nodes = 1;
+        settings.sizes.node_frames = Some(128);
+    });
     let mut node = router.attach(0);
-    router.loops.iter_mut().rev().for_each(|each| _ = each.receive_frame(&Client::v4(0).frame(b"")));
+    for receive_loop in router.loops.iter_mut().rev() {
+        receive_loop.receive_frame(&Client::v4(0).frame(b""));
+    }
     router.turn();
     assert_eq!(node.take().iter().map(|event| event.lane).collect::<Vec<_>>(), [63; 64]);
     assert_eq!((router.sessions(), &router.loops[0].woken[..]), ((1, 0), &[63][..]));
@@ -40,7 +47,10 @@ fn the_last_of_the_most_loops_can_be_a_home() {
 
 #[test]
 fn a_flow_that_has_no_session_can_settle_on_any_loop() {
-    let mut router = Router::with(|it| (it.sizes.loops, it.pool.stall_timeout) = (2, None));
+    let mut router = Router::with(|settings| {
+        settings.sizes.loops = 2;
+        settings.pool.stall_timeout = None;
+    });
     let frame = Client::v4(0).frame(b"");
     // With no node yet, this one is refused.
     router.loops[0].receive_frame(&frame);
@@ -56,13 +66,17 @@ fn a_flow_that_has_no_session_can_settle_on_any_loop() {
 
 #[test]
 fn a_stalled_loop_cannot_drain_the_frames_of_another() {
-    let mut router = Router::with(|it| it.sizes.loops = 2);
+    let mut router = Router::with(|settings| settings.sizes.loops = 2);
     let mut node = router.attach(0);
     let client = Client::v4(0);
     router.connect(&mut node, client);
     let other = &mut router.loops[1];
-    (0..5000).for_each(|_| _ = other.receive_frame(&client.frame(b"")));
-    (0..500).for_each(|_| other.receive_datagram(client.flow(), 0, &[0; 3000]));
+    for _ in 0..5000 {
+        other.receive_frame(&client.frame(b""));
+    }
+    for _ in 0..500 {
+        other.receive_datagram(client.flow(), 0, &[0; 3000]);
+    }
     assert!(other.ingress.free_buffers().frames.len() >= 128, "enough are left for the kernel");
     let forwarded = router.counters().forwarded;
     assert_eq!(router.drops(), [(LoopFull, 5500 - forwarded)]);
@@ -83,32 +97,38 @@ fn loops_that_race_for_a_flow_open_one_session() {
     const FLOWS: u32 = 250;
     for _ in 0..20 {
         // Nothing is dropped however the threads are scheduled: one lane could hold every packet.
-        let mut router = Router::with(|it| {
-            (it.sizes.loops, it.sizes.max_nodes, it.sizes.node_frames) = (LOOPS, 1, Some(2 * LOOPS * LOOPS * FLOWS));
+        let mut router = Router::with(|settings| {
+            settings.sizes.loops = LOOPS;
+            settings.sizes.max_nodes = 1;
+            settings.sizes.node_frames = Some(2 * LOOPS * LOOPS * FLOWS);
         });
         let mut node = router.attach(0);
+
         let start = &Barrier::new(LOOPS as usize);
         std::thread::scope(|scope| {
-            for (number, each) in (0..).zip(&mut router.loops) {
+            for (number, receive_loop) in (0..).zip(&mut router.loops) {
                 scope.spawn(move || {
                     start.wait();
                     for client in (0..FLOWS).map(Client::v4) {
-                        match number {
-                            0 => each.receive_datagram(client.flow(), 0, &[number]),
-                            _ => _ = each.receive_frame(&client.frame(&[number])),
+                        if number == 0 {
+                            receive_loop.receive_datagram(client.flow(), 0, &[number]);
+                        } else {
+                            receive_loop.receive_frame(&client.frame(&[number]));
                         }
-                        each.turn();
+                        receive_loop.turn();
                         std::thread::yield_now();
                     }
                 });
             }
         });
-        while router.loops.iter().any(|each| each.ingress.has_forwarded()) {
+        while router.loops.iter().any(|receive_loop| receive_loop.ingress.has_forwarded()) {
             router.turn();
         }
 
         let mut by_peer: HashMap<_, Vec<Event>> = HashMap::new();
-        node.take().into_iter().for_each(|event| by_peer.entry(event.peer).or_default().push(event));
+        for event in node.take() {
+            by_peer.entry(event.peer).or_default().push(event);
+        }
         assert_eq!((by_peer.len(), router.sessions(), router.drops()), (FLOWS as usize, (FLOWS, 0), vec![]));
         for events in by_peer.values() {
             let kinds: Vec<_> = events.iter().map(|event| event.kind).collect();

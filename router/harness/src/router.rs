@@ -1,0 +1,252 @@
+//! The whole router, with the test in the place of the daemon.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use net64_abi::address::Address;
+use net64_abi::lane::RestoredSession;
+use net64_abi::memory::Memory;
+use net64_abi::packet::Span;
+use net64_engine::{
+    Counters, DropReason, Engine, ExternalMemory, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy,
+    Sizes, VouchBudget, Words, session_file_words,
+};
+use shm_ring::Segment;
+
+use crate::node::{Event, Node};
+use crate::packets::{Client, PORT, Reply};
+use crate::receive_loop::Loop;
+
+/// The packets that a node may hold from one loop, unless a test sets `node_frames`.
+pub const QUOTA: u32 = 64;
+/// How many of a node's [`QUOTA`] may be packets of sessions that are not accepted.
+pub const PENDING_QUOTA: u32 = QUOTA * 3 / 4;
+/// How many notices of closed sessions a node may hold besides its [`QUOTA`].
+pub const NOTICE_QUOTA: u32 = QUOTA / 8;
+/// How long a session may stay pending, unless a test sets `pending_timeout`.
+pub const PENDING_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long an accepted session may be silent, unless a test sets `idle_timeout`.
+pub const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+/// A time that is long enough for expiry to look at every session.
+pub const SWEEP: Duration = Duration::from_millis(1100);
+
+/// The time between two steps of expiry.
+const TICK: Duration = Duration::from_micros(31_250);
+
+/// What a test can change in [`Router::with`].
+pub struct Settings {
+    pub sizes: Sizes,
+    pub policy: Policy,
+    pub pool: PoolPolicy,
+    pub mtu: u32,
+    /// The guard's memory, if an XDP program supplies it.
+    pub guard: Option<Words>,
+}
+
+/// An engine and all of its loops, which run only when the test turns them.
+pub struct Router {
+    pub engine: &'static Engine,
+    pub memory: Memory<'static>,
+    pub loops: Vec<Loop>,
+    pool: PoolPolicy,
+    vouch_budget: Arc<VouchBudget>,
+    session_file: &'static [AtomicU64],
+}
+
+impl Default for Router {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Router {
+    pub fn new() -> Self {
+        Self::with(|_| {})
+    }
+
+    /// Makes a small router. Its engine and memory are leaked, so that no test has to carry their lifetime.
+    pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
+        let mut settings = Settings {
+            sizes: Sizes { max_nodes: 3, node_frames: Some(QUOTA), max_sessions: 512, loops: 1, kernel_frames: 128 },
+            policy: Policy { host: 3, max_pending: 512, session_rate: 1_000_000, ..Policy::default() },
+            pool: PoolPolicy {
+                pending_timeout: Some(PENDING_TIMEOUT),
+                idle_timeout: Some(IDLE_TIMEOUT),
+                ..PoolPolicy::default()
+            },
+            mtu: 1500,
+            guard: None,
+        };
+        adjust(&mut settings);
+
+        let layout = Layout::new(settings.sizes).unwrap();
+        let session_file: &[AtomicU64] =
+            Box::leak(bytemuck::zeroed_slice_box(session_file_words(&layout, &settings.policy)));
+        let external = ExternalMemory { guard: settings.guard, session_file: Some(Box::new(session_file)) };
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, external).unwrap()));
+        let memory = Memory::from_words(vec![0; layout.frame_memory_bytes() as usize / 8].leak());
+        let loops = (0..layout.loops as u8).map(|index| Loop::new(engine, index, memory, settings.mtu)).collect();
+        Self { engine, memory, loops, pool: settings.pool, vouch_budget: Arc::default(), session_file }
+    }
+
+    /// The session file that the router would leave if it crashed now.
+    pub fn session_file(&self) -> Vec<u8> {
+        self.session_file.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect()
+    }
+
+    /// Attaches a node to the pool on [`PORT`].
+    pub fn attach(&mut self, slot: NodeSlot) -> Node {
+        self.attach_to(slot, PORT)
+    }
+
+    /// Attaches a node to the pool on `port`.
+    pub fn attach_to(&mut self, slot: NodeSlot, port: u16) -> Node {
+        self.attach_restored(slot, port, Vec::new())
+    }
+
+    /// Attaches a node that had these sessions with an earlier router.
+    pub fn attach_restored(&mut self, slot: NodeSlot, port: u16, restored: Vec<RestoredSession>) -> Node {
+        let layout = self.engine.layout();
+        let address = Address::node(3, slot.into(), 1);
+        let lane_config = LaneConfig {
+            pool: self.pool,
+            vouch_budget: self.vouch_budget.clone(),
+            restored,
+            ..LaneConfig::new(address, port)
+        };
+
+        let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &lane_config)).unwrap();
+        let lanes = Lanes::new(&segment, layout, &lane_config).unwrap();
+        for ((receive_loop, inbox), outbox) in self.loops.iter_mut().zip(lanes.ingress).zip(lanes.egress) {
+            receive_loop.ingress.attach(inbox);
+            receive_loop.egress.attach(outbox);
+        }
+
+        let receive_area = self.memory.slice(0, layout.receive_bytes).unwrap();
+        let send_area = self.memory.slice(layout.send_area(slot), layout.send_bytes).unwrap();
+        Node::new(segment, lanes.welcome, receive_area, send_area)
+    }
+
+    /// Takes a node through every step of leaving, in the daemon's order.
+    pub fn remove(&mut self, slot: NodeSlot) {
+        self.withdraw(slot);
+        self.detach(slot);
+    }
+
+    /// Stops serving a node, and ends its sessions. It keeps its slot and its buffers.
+    pub fn withdraw(&mut self, slot: NodeSlot) {
+        for receive_loop in &mut self.loops {
+            receive_loop.ingress.withdraw(slot, &mut receive_loop.backend, receive_loop.now);
+        }
+        for receive_loop in &mut self.loops {
+            receive_loop.egress.withdraw(slot);
+        }
+        for receive_loop in &mut self.loops {
+            receive_loop.ingress.end_sessions(slot, receive_loop.now);
+        }
+    }
+
+    /// Frees the slot of a withdrawn node, none of whose messages may still be on its way.
+    pub fn detach(&mut self, slot: NodeSlot) {
+        for receive_loop in &mut self.loops {
+            receive_loop.complete_all();
+            assert!(!receive_loop.egress.has_in_flight(slot) && !receive_loop.ingress.has_in_transit(slot));
+            assert!(receive_loop.egress.detach(slot).is_some() && receive_loop.ingress.detach(slot).is_some());
+        }
+    }
+
+    /// Has an Ethernet frame arrive at the first loop, and turns every loop. Returns where the frame lay.
+    pub fn receive_frame(&mut self, frame: &[u8]) -> Span {
+        self.loops[0].ingress.reclaim();
+        let span = self.loops[0].receive_frame(frame);
+        self.turn();
+        span
+    }
+
+    /// Has a client's packet arrive at the first loop, and turns every loop.
+    pub fn receive(&mut self, client: Client, payload: &[u8]) {
+        self.receive_frame(&client.frame(payload));
+    }
+
+    /// Opens a pending session, and returns the one event that `node` gets for it.
+    #[track_caller]
+    pub fn open(&mut self, node: &mut Node, client: Client) -> Event {
+        self.receive(client, b"hello");
+        node.take_one()
+    }
+
+    /// Opens a session and has `node` accept it.
+    #[track_caller]
+    pub fn connect(&mut self, node: &mut Node, client: Client) -> Event {
+        let opened = self.open(node, client);
+        node.accept(&opened);
+        self.transmit();
+        opened
+    }
+
+    /// Gives every loop one turn.
+    pub fn turn(&mut self) {
+        for receive_loop in &mut self.loops {
+            receive_loop.turn();
+        }
+    }
+
+    /// Lets time pass, with a turn as often as expiry wants one.
+    pub fn pass(&mut self, time: Duration) {
+        for _ in 0..time.as_nanos().div_ceil(TICK.as_nanos()) {
+            for receive_loop in &mut self.loops {
+                receive_loop.now += TICK.as_nanos() as Nanos;
+                receive_loop.turn();
+            }
+        }
+    }
+
+    /// Sends and completes all that nodes have asked for, and returns what left since the last call.
+    pub fn transmit(&mut self) -> Vec<Reply> {
+        let mut replies = Vec::new();
+        for receive_loop in &mut self.loops {
+            while receive_loop.egress.send(&mut receive_loop.backend) {}
+            receive_loop.complete_all();
+            replies.append(&mut receive_loop.backend.sent);
+        }
+        replies
+    }
+
+    /// The sum of every thread's counters.
+    pub fn counters(&mut self) -> Counters {
+        let mut sum = Counters::default();
+        for receive_loop in &mut self.loops {
+            sum.add(receive_loop.ingress.counters());
+            sum.add(receive_loop.egress.counters());
+        }
+        sum
+    }
+
+    /// The reasons for which packets have been dropped, and how many for each.
+    pub fn drops(&mut self) -> Vec<(DropReason, u64)> {
+        let counters = self.counters();
+        let all = DropReason::ALL.iter().map(|&reason| (reason, counters.drops(reason)));
+        all.filter(|&(_, count)| count > 0).collect()
+    }
+
+    /// How many sessions are pending, and how many accepted.
+    pub fn sessions(&self) -> (u32, u32) {
+        let counts = self.engine.session_counts();
+        (counts.pending, counts.accepted)
+    }
+
+    /// Checks that the loops have every buffer in hand, once each.
+    #[track_caller]
+    pub fn assert_all_buffers_are_free(&mut self) {
+        // The first turn gives spare buffers away, and the second picks them up.
+        self.turn();
+        self.turn();
+        let mut buffers: Vec<u32> = self.loops.iter_mut().flat_map(Loop::free_buffers).collect();
+        let all = self.engine.layout().receive_buffers() as usize;
+        assert_eq!(buffers.len(), all, "free buffers");
+        buffers.sort_unstable();
+        buffers.dedup();
+        assert_eq!(buffers.len(), all, "distinct free buffers");
+    }
+}
