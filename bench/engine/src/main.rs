@@ -1,13 +1,13 @@
 //! The router's engine and the SDK, with no kernel between them and the packets.
 //!
 //! [`cost`] finds what a packet costs in time and in instructions, [`latency`] how soon a node has it, and
-//! [`footprint`] how much memory a session takes. All put the code that ships on a [`stage`],
-//! where only the NIC is a stand-in.
+//! [`footprint`] how much memory a session takes. All run the code that ships. Only the NIC, the clients and the
+//! daemon are [`stand_ins`].
 
 mod cost;
 mod footprint;
 mod latency;
-mod stage;
+mod stand_ins;
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
@@ -57,11 +57,16 @@ fn main() -> ExitCode {
     let Args { options, only, rows, role } = Args::parse();
     if let Some(role) = role {
         let outcome = match role {
-            Role::Stepped { row } => cost::be_stepped(&row),
-            Role::Node { control, core } => latency::be_node(&control, core),
+            Role::Stepped { row } => cost::run_stepped(&row),
+            Role::Node { control, core } => latency::run_node(&control, core),
         };
-        return outcome.inspect_err(|error| eprintln!("benchmark: {error:#}")).map_or(ExitCode::FAILURE, |()| 0.into());
+        if let Err(error) = outcome {
+            eprintln!("benchmark: {error:#}");
+            return ExitCode::FAILURE;
+        }
+        return ExitCode::SUCCESS;
     }
+
     let wanted = |section| only.is_empty() || only.contains(&section);
     options.run(|run, targets| {
         if wanted(Section::Memory) {
@@ -80,7 +85,7 @@ fn main() -> ExitCode {
     })
 }
 
-/// This program again, in one of its [roles](Role).
+/// A command that starts this program again, in one of its [roles](Role).
 fn copy_of_self(role: &str) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe().context("cannot find this program")?);
     command.arg(role);

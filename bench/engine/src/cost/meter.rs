@@ -1,4 +1,4 @@
-//! How a rig says which of its work is to be measured.
+//! How a workload says which of its work is to be measured.
 
 use std::ops::{Index, IndexMut};
 use std::time::Instant;
@@ -20,6 +20,7 @@ impl Part {
     pub const ALL: [Self; 4] = [Self::Empty, Self::Receive, Self::Node, Self::Send];
 }
 
+/// Measures the work between a `begin` and the next `end`.
 pub trait Meter {
     fn begin(&mut self);
     fn end(&mut self, part: Part);
@@ -30,7 +31,7 @@ pub trait Meter {
 pub struct Costs([f64; Part::ALL.len()]);
 
 impl Costs {
-    /// The router's share.
+    /// The engine's share of the costs: receiving and sending.
     pub fn engine(&self) -> f64 {
         self[Part::Receive] + self[Part::Send]
     }
@@ -55,6 +56,7 @@ impl IndexMut<Part> for Costs {
     }
 }
 
+/// A meter of time, in nanoseconds.
 pub struct Stopwatch {
     began: Instant,
     pub totals: Costs,

@@ -4,22 +4,22 @@
 //! The NIC's stand-in has just written each packet, as the kernel has in copy mode.
 
 mod meter;
-mod rig;
 mod rows;
 mod stepping;
+mod workload;
 
 use std::time::Instant;
 
 use anyhow::{Context, Result};
 use meter::{Costs, Part, Stopwatch};
 use net64_bench_kit::{Bound, Run, Summary, Targets, print_table};
-use rig::Rig;
 use rows::{Caches, Row};
+use workload::Workload;
 
-use crate::stage::Host;
+use crate::stand_ins::Host;
 
 /// The rows that have a target for instructions.
-const JUDGED: [Row; 2] = [rows::PLAIN, rows::CROWD];
+const JUDGED: [Row; 2] = [rows::BASELINE, rows::MANY_SESSIONS];
 
 /// How many packets come before those that are stepped through, so that frames have been round.
 const WARMING_PACKETS: usize = 8192;
@@ -28,6 +28,8 @@ fn is_judged(row: Row) -> bool {
     JUDGED.iter().any(|judged| judged.name == row.name)
 }
 
+/// The row as it is run when instructions are counted.
+///
 /// A step takes tens of microseconds, so a row without a target gets a short batch, which shares a turn's work less.
 fn as_stepped(row: Row) -> Row {
     if is_judged(row) || !row.shortcuts { row } else { Row { batch: row.batch.min(32), ..row } }
@@ -37,13 +39,15 @@ fn chosen(filter: &str) -> impl Iterator<Item = Row> {
     rows::ALL.into_iter().filter(move |row| row.name.contains(filter))
 }
 
-/// The engine's figure, its two halves and the node's.
+/// A line of a table: the row's name, the engine's figure, its two halves, and the node's figure.
 fn cells(row: Row, turns: &[Costs]) -> Vec<String> {
     let mut cells = vec![row.name.to_owned(), Summary::by(turns, Costs::engine).to_string()];
-    cells.extend([Part::Receive, Part::Send, Part::Node].map(|part| match row.server {
-        rows::Server::Net64 => Summary::by(turns, |costs| costs[part]).to_string(),
-        rows::Server::Swap => String::new(),
-    }));
+    for part in [Part::Receive, Part::Send, Part::Node] {
+        cells.push(match row.server {
+            rows::Server::Net64 => Summary::by(turns, |costs| costs[part]).to_string(),
+            rows::Server::Swap => String::new(),
+        });
+    }
     cells
 }
 
@@ -51,8 +55,13 @@ pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Re
     let mut table = Vec::new();
     for row in chosen(filter).filter(|row| row.caches == Caches::Warm) {
         run.check_interrupt()?;
-        let costs = stepping::count(crate::copy_of_self("stepped")?.arg(row.name))?.each_of(as_stepped(row).batch);
-        table.push([cells(row, &[costs]), vec![as_stepped(row).batch.to_string()]].concat());
+        let batch = as_stepped(row).batch;
+        let totals = stepping::count(crate::copy_of_self("stepped")?.arg(row.name))?;
+        let costs = totals.each_of(batch);
+
+        let mut line = cells(row, &[costs]);
+        line.push(batch.to_string());
+        table.push(line);
         if is_judged(row) {
             let what = format!("engine instructions a packet, {}", row.name);
             targets.judge(&what, &Summary::of([costs.engine()]), Bound::AtMost(400.0));
@@ -62,39 +71,50 @@ pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Re
     Ok(())
 }
 
-/// The process whose instructions are counted.
-pub fn be_stepped(name: &str) -> Result<()> {
+/// Runs one row, in the process whose instructions are counted.
+pub fn run_stepped(name: &str) -> Result<()> {
     let row = rows::ALL.into_iter().find(|row| row.name == name).context("there is no such row")?;
-    let (row, host) = (as_stepped(row), Host::new()?);
-    let mut rig = Rig::new(&host, row)?;
-    (0..WARMING_PACKETS / row.batch).try_for_each(|_| rig.batch(&mut Stopwatch::new()))?;
-    rig.batch(&mut stepping::Stepped::new()?)?;
-    rig.check()
+    let row = as_stepped(row);
+    let host = Host::new()?;
+    let mut workload = Workload::new(&host, row)?;
+    for _ in 0..WARMING_PACKETS / row.batch {
+        workload.batch(&mut Stopwatch::new())?;
+    }
+    workload.batch(&mut stepping::Stepped::new()?)?;
+    workload.check()
 }
 
 pub fn report_time(run: &Run, targets: &mut Targets, filter: &str) -> Result<()> {
     let hosts = chosen(filter).map(|_| Host::new()).collect::<Result<Vec<_>>>()?;
-    let rigs = hosts.iter().zip(chosen(filter)).map(|(host, row)| Rig::new(host, row).map(|rig| rig.on(run.cores)));
+    let mut workloads = Vec::new();
+    for (host, row) in hosts.iter().zip(chosen(filter)) {
+        workloads.push(Workload::new(host, row)?.with_cores(run.cores));
+    }
+
     let turn_time = run.round_time / 2;
-    let results = run.interleave(&mut rigs.collect::<Result<Vec<_>>>()?, |rig| {
-        let (started, mut stopwatch, mut packets) = (Instant::now(), Stopwatch::new(), 0);
+    let results = run.interleave(&mut workloads, |workload| {
+        let started = Instant::now();
+        let mut stopwatch = Stopwatch::new();
+        let mut packets = 0;
         while packets == 0 || started.elapsed() < turn_time {
-            rig.batch(&mut stopwatch)?;
-            packets += rig.row.batch;
+            workload.batch(&mut stopwatch)?;
+            packets += workload.row.batch;
         }
-        rig.check()?;
+        workload.check()?;
         Ok(stopwatch.totals.each_of(packets))
     })?;
 
     let table: Vec<_> = chosen(filter).zip(&results).map(|(row, turns)| cells(row, turns)).collect();
     println!("\nThe rows are many, so each has half a round at a time: {turn_time:?}");
     print_table(&["ns a packet", "engine", "receiving", "sending", "node"], &table);
-    let turns_of = |row: Row| chosen(filter).position(|other| other.name == row.name).map(|place| &results[place]);
+
+    let turns_of =
+        |row: Row| chosen(filter).position(|other| other.name == row.name).map(|position| &results[position]);
     let ratio = |ours, theirs| Some(Summary::ratio(turns_of(ours)?, turns_of(theirs)?, Costs::engine));
-    if let Some(ratio) = ratio(rows::PLAIN, rows::SWAP) {
-        println!("\nWith {}, the engine takes {ratio} times as long as {}", rows::PLAIN.name, rows::SWAP.name);
+    if let Some(ratio) = ratio(rows::BASELINE, rows::SWAP) {
+        println!("\nWith {}, the engine takes {ratio} times as long as {}", rows::BASELINE.name, rows::SWAP.name);
     }
-    if let Some(ratio) = ratio(rows::CROWD, rows::PLAIN) {
+    if let Some(ratio) = ratio(rows::MANY_SESSIONS, rows::BASELINE) {
         targets.judge("engine time, 100,000 sessions over 1,000", &ratio, Bound::AtMost(2.0));
     }
     Ok(())

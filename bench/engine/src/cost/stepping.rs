@@ -47,11 +47,17 @@ impl Meter for Stepped {
 /// Runs a program that measures with [`Stepped`] to its end, and returns the instructions in each part.
 pub fn count(program: &mut Command) -> Result<Costs> {
     let mut child = program.spawn().context("cannot start a process to step through")?;
-    follow(Pid::from_child(&child)).inspect_err(|_| _ = child.kill().and_then(|()| child.wait()))
+    let outcome = follow(Pid::from_child(&child));
+    if outcome.is_err() && child.kill().is_ok() {
+        _ = child.wait();
+    }
+    outcome
 }
 
 fn follow(child: Pid) -> Result<Costs> {
-    let (mut totals, mut steps) = (Costs::default(), None::<u32>);
+    let mut totals = Costs::default();
+    // The steps of the part that is being measured, if there is one.
+    let mut steps: Option<u32> = None;
     loop {
         let waited = rustix::io::retry_on_intr(|| waitpid(Some(child), WaitOptions::empty()))?;
         let (_, status) = waited.context("the stepped process is lost")?;

@@ -4,7 +4,7 @@
 //! lines both ways gives that hand-off. The two kinds alternate every millisecond or so, because a hypervisor may move
 //! the cores apart or together at any time.
 
-mod board;
+mod lines;
 mod node;
 
 use std::process::Child;
@@ -12,21 +12,21 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use board::{Board, await_change};
+use lines::{BareLines, await_change};
 use net64_bench_kit::hand_off::SHARED_CACHE;
 use net64_bench_kit::{Bound, Run, Summary, Targets, print_table};
-pub use node::be_node;
+pub use node::run_node;
 
-use crate::stage::{Clients, Door, Family, Host, Router};
+use crate::stand_ins::{Clients, ControlSocket, Family, Host, Router};
 
 const SESSIONS: usize = 1000;
 const PAYLOAD_BYTES: usize = 64;
 
-/// Trips of one kind in a row.
+/// How many trips of one kind are made in a row.
 const TRIPS: usize = 300;
 
-/// Before each trip, so that the node is back in its spin, and the NIC's stores have landed.
-const REST: Duration = Duration::from_micros(1);
+/// The pause before each trip, so that the node is back in its spin, and the NIC's stores have landed.
+const PAUSE: Duration = Duration::from_micros(1);
 
 /// One-way times in nanoseconds, each from a row of trips.
 struct Sample {
@@ -35,29 +35,36 @@ struct Sample {
 }
 
 pub fn report(run: &Run, targets: &mut Targets) -> Result<()> {
-    let (host, door, (segment, board)) = (Host::new()?, Door::open()?, Board::segment()?);
-    let lines = Board::on(&segment)?;
+    let host = Host::new()?;
+    let control = ControlSocket::open()?;
+    let (segment, segment_fd) = BareLines::segment()?;
+    let lines = BareLines::on(&segment)?;
     lines.to_node.store(node::USE_SDK, Ordering::Release);
-    let mut program = crate::copy_of_self("node")?;
-    program.arg(door.path()).arg(run.cores.server.to_string()).stdin(board);
-    let node = Running(program.spawn().context("cannot start a node")?);
-    let mut rig = Rig::new(Router::new(&host, Clients::new(SESSIONS, Family::V4, PAYLOAD_BYTES)?, &door)?, lines)?;
 
-    let (started, mut samples) = (Instant::now(), Vec::new());
+    let mut program = crate::copy_of_self("node")?;
+    program.arg(control.path()).arg(run.cores.server.to_string()).stdin(segment_fd);
+    let node = KillOnDrop(program.spawn().context("cannot start a node")?);
+    let clients = Clients::new(SESSIONS, Family::V4, PAYLOAD_BYTES)?;
+    let mut sampler = Sampler::new(Router::new(&host, clients, &control)?, lines)?;
+
+    let started = Instant::now();
+    let mut samples = Vec::new();
     while samples.is_empty() || started.elapsed() < 2 * run.rounds * run.round_time {
         run.check_interrupt()?;
-        samples.push(rig.sample()?);
+        samples.push(sampler.sample()?);
     }
     drop(node);
 
     let all = samples.len() as f64;
-    let (near, far) = samples.into_iter().partition(|sample| sample.bare < SHARED_CACHE.as_nanos() as f64);
+    let (near, far): (Vec<_>, Vec<_>) =
+        samples.into_iter().partition(|sample| sample.bare < SHARED_CACHE.as_nanos() as f64);
     let mut table = Vec::new();
-    for (cores, samples) in [("share a cache", near), ("share no cache", far)] as [(_, Vec<_>); 2] {
+    for (cores, samples) in [("share a cache", near), ("share no cache", far)] {
         // Fewer are likely to be those during which the cores moved.
         if samples.len() as f64 >= all / 20.0 {
             let ratio = Summary::by(&samples, |sample| sample.path / sample.bare);
-            let [bare, path] = [Summary::by(&samples, |it| it.bare), Summary::by(&samples, |it| it.path)];
+            let bare = Summary::by(&samples, |sample| sample.bare);
+            let path = Summary::by(&samples, |sample| sample.path);
             let share = format!("{:.0}%", 100.0 * samples.len() as f64 / all);
             table.push(vec![cores.to_owned(), share, bare.to_string(), path.to_string(), ratio.to_string()]);
             targets.judge(&format!("descriptor to payload over hand-off, cores {cores}"), &ratio, Bound::AtMost(4.0));
@@ -68,33 +75,38 @@ pub fn report(run: &Run, targets: &mut Targets) -> Result<()> {
 }
 
 /// A child that ends with the benchmark, however that ends.
-struct Running(Child);
+struct KillOnDrop(Child);
 
-impl Drop for Running {
+impl Drop for KillOnDrop {
     fn drop(&mut self) {
-        _ = self.0.kill().and_then(|()| self.0.wait());
+        if self.0.kill().is_ok() {
+            _ = self.0.wait();
+        }
     }
 }
 
-struct Rig<'a> {
+/// Times trips to the node and back.
+struct Sampler<'a> {
     router: Router<'a>,
-    board: Board<'a>,
+    lines: BareLines<'a>,
+    /// What each packet adds to the node's answer.
     digest: u64,
     /// The node's last answer.
     answer: u64,
 }
 
-impl<'a> Rig<'a> {
-    fn new(mut router: Router<'a>, board: Board<'a>) -> Result<Self> {
-        let (digest, mut answer) = (node::digest(router.nic.clients.payload()), 0);
+impl<'a> Sampler<'a> {
+    fn new(mut router: Router<'a>, lines: BareLines<'a>) -> Result<Self> {
+        let digest = node::digest(router.nic.clients.payload());
+        let mut answer = 0;
         router.connect_all(|packets| {
             let all_seen = answer + packets as u64 * digest;
             while answer != all_seen {
-                answer = await_change(board.to_harness, answer)?;
+                answer = await_change(lines.to_harness, answer)?;
             }
             Ok(())
         })?;
-        Ok(Self { router, board, digest, answer })
+        Ok(Self { router, lines, digest, answer })
     }
 
     fn sample(&mut self) -> Result<Sample> {
@@ -102,16 +114,16 @@ impl<'a> Rig<'a> {
         let there_and_back = typical(|| self.packet_trip())? - clock;
 
         // The node leaves the SDK after the next packet, and then sends this value back.
-        let farewell = self.answer + 2 * self.digest;
-        self.board.to_node.store(farewell, Ordering::Release);
+        let last_answer = self.answer + 2 * self.digest;
+        self.lines.to_node.store(last_answer, Ordering::Release);
         self.router.arrive(1)?;
         self.router.receive();
-        while self.answer != farewell {
-            self.answer = await_change(self.board.to_harness, self.answer)?;
+        while self.answer != last_answer {
+            self.answer = await_change(self.lines.to_harness, self.answer)?;
         }
 
         let bare = (typical(|| self.bare_trip())? - clock) / 2.0;
-        self.board.to_node.store(node::USE_SDK, Ordering::Release);
+        self.lines.to_node.store(node::USE_SDK, Ordering::Release);
         Ok(Sample { bare, path: there_and_back - bare })
     }
 
@@ -127,35 +139,36 @@ impl<'a> Rig<'a> {
     fn bare_trip(&mut self) -> Result<f64> {
         let expected = self.answer + 1;
         timed(|| {
-            self.board.to_node.store(expected, Ordering::Release);
+            self.lines.to_node.store(expected, Ordering::Release);
             self.expect(expected)
         })
     }
 
     #[inline]
     fn expect(&mut self, answer: u64) -> Result<()> {
-        self.answer = await_change(self.board.to_harness, self.answer)?;
+        self.answer = await_change(self.lines.to_harness, self.answer)?;
         ensure!(self.answer == answer, "the node saw something other than what was sent");
         Ok(())
     }
 }
 
-/// Rests, and then returns the nanoseconds that `work` takes.
+/// Pauses, and then returns the nanoseconds that `work` takes.
 #[inline]
 fn timed(work: impl FnOnce() -> Result<()>) -> Result<f64> {
-    // Its length varies, so that a trip may start at any point of the node's spin.
-    let rested = Instant::now() + REST + REST * fastrand::u32(..256) / 512;
+    // The pause's length varies, so that a trip may start at any point of the node's spin.
+    let pause_ends = Instant::now() + PAUSE + PAUSE * fastrand::u32(..256) / 512;
     let mut began = Instant::now();
-    while began < rested {
+    while began < pause_ends {
         began = Instant::now();
     }
     work()?;
     Ok(began.elapsed().as_nanos() as f64)
 }
 
-/// The mean of the middle half, which unlike a median is finer than the clock's tick.
+/// Makes a row of trips, and returns the mean of the middle half, which unlike a median is finer than the clock's tick.
 fn typical(mut trip: impl FnMut() -> Result<f64>) -> Result<f64> {
     let mut times = (0..TRIPS).map(|_| trip()).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);
-    Ok(times[TRIPS / 4..][..TRIPS / 2].iter().sum::<f64>() / (TRIPS / 2) as f64)
+    let middle = &times[TRIPS / 4..][..TRIPS / 2];
+    Ok(middle.iter().sum::<f64>() / middle.len() as f64)
 }

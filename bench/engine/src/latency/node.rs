@@ -7,39 +7,42 @@ use anyhow::Result;
 use net64_node::{Event, Inbox, Node, Outbox, WaitStrategy};
 use shm_ring::Segment;
 
-use super::board::{Board, await_change};
+use super::lines::{BareLines, await_change};
 
-/// On the bare line: go and spin in the SDK. Any other value is to be sent straight back.
+/// The value on the bare line that sends the node to spin in the SDK. Any other value is to be sent straight back.
 pub const USE_SDK: u64 = u64::MAX;
 
 /// What a payload adds to the node's answer. It depends on every byte, and is never zero.
 #[inline]
 pub fn digest(payload: &[u8]) -> u64 {
-    payload.as_chunks().0.iter().fold(0, |all, &word| all ^ u64::from_ne_bytes(word)) >> 32 | 1
+    let (words, _) = payload.as_chunks();
+    let folded = words.iter().fold(0, |all, &word| all ^ u64::from_ne_bytes(word));
+    folded >> 32 | 1
 }
 
-/// Runs until it is killed, or the harness has gone. The board is its standard input.
-pub fn be_node(control: &Path, core: usize) -> Result<()> {
+/// Runs the node until it is killed, or the harness has gone. The segment of the bare lines is its standard input.
+pub fn run_node(control: &Path, core: usize) -> Result<()> {
     net64_bench_kit::cores::pin(None, core)?;
     let segment = Segment::from_fd(std::io::stdin())?;
-    let board = Board::on(&segment)?;
+    let lines = BareLines::on(&segment)?;
     let (mut inbox, mut out) = Node::builder().control(control).wait(WaitStrategy::Spin).attach()?;
     let mut seen = USE_SDK;
     loop {
         if seen == USE_SDK {
-            receive(&mut inbox, &mut out, board)?;
+            receive(&mut inbox, &mut out, lines)?;
         } else {
-            board.to_harness.store(seen, Ordering::Release);
+            lines.to_harness.store(seen, Ordering::Release);
         }
-        seen = await_change(board.to_node, seen)?;
+        seen = await_change(lines.to_node, seen)?;
     }
 }
 
 /// Answers for each packet, until one comes after the harness has changed the bare line.
-fn receive(inbox: &mut Inbox, out: &mut Outbox, board: Board<'_>) -> Result<()> {
-    let mut total = board.to_harness.load(Ordering::Relaxed);
+fn receive(inbox: &mut Inbox, out: &mut Outbox, lines: BareLines<'_>) -> Result<()> {
+    let mut total = lines.to_harness.load(Ordering::Relaxed);
     loop {
-        let (batch, mut last) = (inbox.recv()?, false);
+        let batch = inbox.recv()?;
+        let mut last = false;
         for event in &batch {
             match event {
                 Event::Opened { session, .. } => {
@@ -47,9 +50,9 @@ fn receive(inbox: &mut Inbox, out: &mut Outbox, board: Board<'_>) -> Result<()> 
                     out.flush();
                 }
                 Event::Packet { payload, .. } => {
-                    last = board.to_node.load(Ordering::Acquire) != USE_SDK;
+                    last = lines.to_node.load(Ordering::Acquire) != USE_SDK;
                     total += digest(payload);
-                    board.to_harness.store(total, Ordering::Release);
+                    lines.to_harness.store(total, Ordering::Release);
                 }
                 _ => {}
             }

@@ -7,18 +7,20 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use shm_ring::Segment;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// One cache line for each direction.
+///
 /// Each has one writer, as a ring's slots have, and a page to itself, so that no prefetcher brings the other along.
 #[derive(Clone, Copy)]
-pub struct Board<'a> {
+pub struct BareLines<'a> {
     pub to_node: &'a AtomicU64,
     pub to_harness: &'a AtomicU64,
 }
 
-impl<'a> Board<'a> {
+impl<'a> BareLines<'a> {
     pub fn segment() -> Result<(Segment, OwnedFd)> {
-        Ok(Segment::anonymous("net64-bench-board", 8192)?)
+        Ok(Segment::anonymous("net64-bench-lines", 8192)?)
     }
 
     pub fn on(segment: &'a Segment) -> Result<Self> {
@@ -37,6 +39,7 @@ pub fn await_change(word: &AtomicU64, old: u64) -> Result<u64> {
                 return Ok(new);
             }
         }
-        ensure!(since.get_or_insert_with(Instant::now).elapsed() < PATIENCE, "the other process has stopped answering");
+        let waited = since.get_or_insert_with(Instant::now).elapsed();
+        ensure!(waited < ANSWER_TIMEOUT, "the other process has stopped answering");
     }
 }

@@ -14,12 +14,12 @@ use net64_userspace::xdp::RING_ENTRIES;
 use rustix::event::{EventfdFlags, eventfd};
 use shm_ring::Segment;
 
-use super::{Clients, Door, Nic, PORT, Responder, SERVER_MAC};
+use super::{Clients, ControlSocket, Nic, PORT, Responder, SERVER_MAC};
 
 /// How far each packet moves the engine's clock, so that expiry does its share of the work.
 const PACKET_TIME: Nanos = 100;
 
-/// A router's default.
+/// A router's default for `--max-sessions`.
 pub const MAX_SESSIONS: u32 = 128_000;
 
 /// The frames and the tables, with a router's default sizes.
@@ -42,7 +42,7 @@ impl Host {
         let policy = Policy {
             session_rate: 1_000_000,
             accept_partial_checksums: false,
-            hash_key: [(); _].map(|()| fastrand::u64(..)),
+            hash_key: std::array::from_fn(|_| fastrand::u64(..)),
             ..Policy::default()
         };
         let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
@@ -64,35 +64,44 @@ pub struct Router<'a> {
 }
 
 impl<'a> Router<'a> {
-    /// Waits for its one node to come to the door.
-    pub fn new(host: &'a Host, clients: Clients, door: &Door) -> Result<Self> {
-        let (memory, layout) = (host.umem.memory(), host.engine.layout());
+    /// Makes a router, and waits for its one node to attach.
+    pub fn new(host: &'a Host, clients: Clients, control: &ControlSocket) -> Result<Self> {
+        let memory = host.umem.memory();
+        let layout = host.engine.layout();
         let ethernet = Ethernet::new(SERVER_MAC, Routes::new(vec![Route::on_link(1500)]).into());
-        let (mut ingress, mut egress) =
-            (host.engine.ingress(0, memory)?, host.engine.egress(0, memory, Some(ethernet)));
+        let mut ingress = host.engine.ingress(0, memory)?;
+        let mut egress = host.engine.egress(0, memory, Some(ethernet));
 
         // The engine's clock here is slower than the node's. Packets are still judged, and none is found stale.
         let pool = PoolPolicy { stale_after: None, ..PoolPolicy::default() };
         let lane_config = LaneConfig { pool, ..LaneConfig::new(Address::node(0, 0, 1), PORT) };
         let (segment, rings) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(layout, &lane_config))?;
         let Lanes { ingress: inboxes, egress: outboxes, waker, welcome } = Lanes::new(&segment, layout, &lane_config)?;
-        inboxes.into_iter().for_each(|inbox| ingress.attach(inbox));
-        outboxes.into_iter().for_each(|outbox| egress.attach(outbox));
-        let (send_area, doorbell) = (host.umem.lease_send_area(0)?, eventfd(0, EventfdFlags::CLOEXEC)?);
+        for inbox in inboxes {
+            ingress.attach(inbox);
+        }
+        for outbox in outboxes {
+            egress.attach(outbox);
+        }
+
+        let send_area = host.umem.lease_send_area(0)?;
+        let doorbell = eventfd(0, EventfdFlags::CLOEXEC)?;
         // No router follows this one, so any descriptor will do for the node's presence.
-        let [any, bell] = [doorbell.as_fd(), waker.eventfd.as_fd()];
+        let any = doorbell.as_fd();
+        let bell = waker.eventfd.as_fd();
         let descriptors = [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), any, bell, any, any];
-        let _connection = door.welcome(&welcome, descriptors)?;
+        let _connection = control.welcome(&welcome, descriptors)?;
         Ok(Self { nic: Nic::new(memory, clients), host, ingress, egress, now: 0, _connection })
     }
 
     /// A router and its node, both for this thread.
     pub fn with_node(host: &'a Host, clients: Clients) -> Result<(Self, Responder)> {
-        let door = Door::open()?;
-        let attaching = Node::builder().control(door.path());
-        let attaching = std::thread::spawn(|| attaching.attach());
-        let router = Self::new(host, clients, &door)?;
-        Ok((router, Responder::new(attaching.join().map_err(|_| anyhow!("attaching panicked"))??)))
+        let control = ControlSocket::open()?;
+        let builder = Node::builder().control(control.path());
+        let attaching = std::thread::spawn(|| builder.attach());
+        let router = Self::new(host, clients, &control)?;
+        let (inbox, out) = attaching.join().map_err(|_| anyhow!("attaching panicked"))??;
+        Ok((router, Responder::new(inbox, out)))
     }
 
     /// Sends every packet and reply the engine's general way.
@@ -140,7 +149,9 @@ impl<'a> Router<'a> {
     #[inline(never)]
     pub fn send(&mut self) {
         self.egress.send(&mut self.nic);
-        self.nic.sent.iter().for_each(|frame| self.egress.complete(frame.offset));
+        for frame in &self.nic.sent {
+            self.egress.complete(frame.offset);
+        }
         self.egress.report_completed();
     }
 }

@@ -9,15 +9,15 @@ use net64_node::{Event, Inbox, Outbox};
 pub struct Responder {
     inbox: Inbox,
     out: Outbox,
-    /// What it answers with, unless it echoes.
-    pub state: Option<Vec<u8>>,
+    /// What the node answers with, or `None` if it echoes.
+    pub reply: Option<Vec<u8>>,
     /// A deadline that spares a reading of the clock.
     past: Instant,
 }
 
 impl Responder {
-    pub(super) fn new((inbox, out): (Inbox, Outbox)) -> Self {
-        Self { inbox, out, state: None, past: Instant::now() }
+    pub(super) fn new(inbox: Inbox, out: Outbox) -> Self {
+        Self { inbox, out, reply: None, past: Instant::now() }
     }
 
     pub fn accept(&mut self) -> Result<()> {
@@ -34,7 +34,7 @@ impl Responder {
     pub fn answer(&mut self) -> Result<()> {
         for event in &self.inbox.recv_until(self.past)? {
             if let Event::Packet { session, payload, .. } = event {
-                self.out.send(session, self.state.as_deref().unwrap_or(payload))?;
+                self.out.send(session, self.reply.as_deref().unwrap_or(payload))?;
             }
         }
         self.out.flush();

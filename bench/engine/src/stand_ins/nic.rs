@@ -13,13 +13,14 @@ use super::Clients;
 pub struct Nic<'a> {
     memory: Memory<'a>,
     pub clients: Clients,
-    /// First in, first out, and as long as the kernel's, so a frame comes round no sooner than it does in a router.
+    /// The empty frames. The ring is first in, first out, and as long as the kernel's, so a frame comes round no sooner
+    /// than it does in a router.
     fill_ring: VecDeque<u32>,
     /// Who sent each frame of the last batch.
     senders: Vec<usize>,
-    /// The descriptors of that batch.
+    /// The descriptors of the last batch.
     pub received: Vec<Span>,
-    /// The frames that have been submitted since.
+    /// The frames that have been submitted since the last batch arrived.
     pub sent: Vec<Span>,
 }
 
@@ -32,7 +33,9 @@ impl<'a> Nic<'a> {
     /// Has `packets` packets arrive from clients drawn at random.
     pub fn receive_any(&mut self, free: &mut Vec<u32>, packets: usize) -> Result<()> {
         self.senders.clear();
-        self.senders.extend((0..packets).map(|_| self.clients.draw()));
+        for _ in 0..packets {
+            self.senders.push(self.clients.draw());
+        }
         self.receive(free)
     }
 
@@ -49,8 +52,10 @@ impl<'a> Nic<'a> {
         self.received.clear();
         self.sent.clear();
         for &client in &self.senders {
-            let offset = self.fill_ring.pop_front().context("the frames have run out")? + FRAME_BYTES - MAX_WIRE_BYTES;
-            let (headers, payload) = (self.clients.headers(client), self.clients.payload());
+            let frame = self.fill_ring.pop_front().context("the frames have run out")?;
+            let offset = frame + FRAME_BYTES - MAX_WIRE_BYTES;
+            let headers = self.clients.headers(client);
+            let payload = self.clients.payload();
             self.memory.write_bytes(offset, headers).context("a frame lies outside the memory")?;
             self.memory.write_bytes(offset + headers.len() as u32, payload).context("a frame is cut short")?;
             self.received.push(Span { offset, len: (headers.len() + payload.len()) as u32 });
@@ -64,14 +69,15 @@ impl<'a> Nic<'a> {
         Ok(())
     }
 
-    /// Fails unless each of them is also a faultless frame that carries `payload` to the right client.
+    /// Fails unless each packet of the last batch has a faultless reply that carries `payload` to the right client.
     pub fn check_replies(&self, payload: &[u8]) -> Result<()> {
         self.count_replies()?;
-        self.senders.iter().zip(&self.sent).try_for_each(|(&client, frame)| {
+        for (&client, frame) in self.senders.iter().zip(&self.sent) {
             let mut reply = vec![0; frame.len as usize];
             self.memory.read_bytes(frame.offset, &mut reply).context("a reply lies outside the memory")?;
-            self.clients.check_reply(client, &reply, payload)
-        })
+            self.clients.check_reply(client, &reply, payload)?;
+        }
+        Ok(())
     }
 }
 

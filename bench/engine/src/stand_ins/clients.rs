@@ -40,7 +40,7 @@ impl Clients {
         let addresses: Vec<_> = (2..).take(count).map(|host| address(host, random.u16(1024..))).collect();
         let mut headers = Vec::new();
         for &client in &addresses {
-            let frame = frame((GATEWAY_MAC, client), (SERVER_MAC, server), &payload)?;
+            let frame = frame(Endpoint::client(client), Endpoint::server(server), &payload)?;
             headers.extend_from_slice(&frame[..frame.len() - payload_len]);
         }
         Ok(Self { server, addresses, header_len: headers.len() / count, headers, payload, random })
@@ -50,7 +50,7 @@ impl Clients {
         self.addresses.len()
     }
 
-    /// Any client, drawn afresh, so that there is no order for a cache or a branch predictor to learn.
+    /// Draws a client at random, so that there is no order for a cache or a branch predictor to learn.
     pub fn draw(&mut self) -> usize {
         self.random.usize(..self.addresses.len())
     }
@@ -65,12 +65,13 @@ impl Clients {
 
     /// Fails unless every byte of `reply` is that of a frame that carries `payload` to the client.
     pub fn check_reply(&self, client: usize, reply: &[u8], payload: &[u8]) -> Result<()> {
-        let mut expected = frame((SERVER_MAC, self.server), (GATEWAY_MAC, self.addresses[client]), payload)?;
+        let mut expected = frame(Endpoint::server(self.server), Endpoint::client(self.addresses[client]), payload)?;
         if self.server.is_ipv4() {
             // The sender is free to choose these two.
             let (theirs, _) = Ipv4Header::from_slice(reply.get(ETHERNET_BYTES..).context("a reply is too short")?)?;
             let (mut ours, _) = Ipv4Header::from_slice(&expected[ETHERNET_BYTES..])?;
-            (ours.identification, ours.dont_fragment) = (theirs.identification, theirs.dont_fragment);
+            ours.identification = theirs.identification;
+            ours.dont_fragment = theirs.dont_fragment;
             ours.write(&mut &mut expected[ETHERNET_BYTES..])?;
         }
         ensure!(reply == expected, "a reply is {reply:02x?}, and should be {expected:02x?}");
@@ -78,14 +79,30 @@ impl Clients {
     }
 }
 
-fn frame(from: ([u8; 6], SocketAddr), to: ([u8; 6], SocketAddr), payload: &[u8]) -> Result<Vec<u8>> {
-    let link = PacketBuilder::ethernet2(from.0, to.0);
-    let network = match (from.1, to.1) {
+/// The source or the destination of a frame.
+struct Endpoint {
+    mac: [u8; 6],
+    address: SocketAddr,
+}
+
+impl Endpoint {
+    fn client(address: SocketAddr) -> Self {
+        Self { mac: GATEWAY_MAC, address }
+    }
+
+    fn server(address: SocketAddr) -> Self {
+        Self { mac: SERVER_MAC, address }
+    }
+}
+
+fn frame(from: Endpoint, to: Endpoint, payload: &[u8]) -> Result<Vec<u8>> {
+    let link = PacketBuilder::ethernet2(from.mac, to.mac);
+    let network = match (from.address, to.address) {
         (SocketAddr::V4(from), SocketAddr::V4(to)) => link.ipv4(from.ip().octets(), to.ip().octets(), 64),
         (SocketAddr::V6(from), SocketAddr::V6(to)) => link.ipv6(from.ip().octets(), to.ip().octets(), 64),
         _ => bail!("a packet cannot mix families"),
     };
     let mut bytes = Vec::new();
-    network.udp(from.1.port(), to.1.port()).write(&mut bytes, payload)?;
+    network.udp(from.address.port(), to.address.port()).write(&mut bytes, payload)?;
     Ok(bytes)
 }

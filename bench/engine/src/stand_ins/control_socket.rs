@@ -12,21 +12,21 @@ use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{self, AddressFamily, SendAncillaryBuffer, SendAncillaryMessage, SocketFlags, SocketType};
 use tempfile::TempDir;
 
-const PATIENCE: Duration = Duration::from_secs(20);
+const ATTACH_TIMEOUT: Duration = Duration::from_secs(20);
 
-pub struct Door {
+pub struct ControlSocket {
     folder: TempDir,
     listener: OwnedFd,
 }
 
-impl Door {
+impl ControlSocket {
     pub fn open() -> Result<Self> {
         let listener = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, SocketFlags::CLOEXEC, None)?;
-        let door = Self { folder: TempDir::new()?, listener };
-        sockopt::set_socket_timeout(&door.listener, Timeout::Recv, Some(PATIENCE))?;
-        net::bind(&door.listener, &net::SocketAddrUnix::new(door.path())?)?;
-        net::listen(&door.listener, 1)?;
-        Ok(door)
+        let control = Self { folder: TempDir::new()?, listener };
+        sockopt::set_socket_timeout(&control.listener, Timeout::Recv, Some(ATTACH_TIMEOUT))?;
+        net::bind(&control.listener, &net::SocketAddrUnix::new(control.path())?)?;
+        net::listen(&control.listener, 1)?;
+        Ok(control)
     }
 
     pub fn path(&self) -> PathBuf {

@@ -1,13 +1,13 @@
-//! What surrounds the engine in a router: its memory, a way in for nodes, a NIC and clients.
+//! Stand-ins for what surrounds the engine in a router: the daemon, its control socket, a NIC and clients.
 
 mod clients;
-mod door;
+mod control_socket;
 mod nic;
 mod responder;
 mod router;
 
 pub use clients::{Clients, Family};
-pub use door::Door;
+pub use control_socket::ControlSocket;
 pub use nic::Nic;
 pub use responder::Responder;
 pub use router::{Host, MAX_SESSIONS, Router};

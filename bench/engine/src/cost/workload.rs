@@ -11,82 +11,95 @@ use net64_userspace::xdp::RING_ENTRIES;
 
 use super::meter::{Meter, Part};
 use super::rows::{Caches, Row, Server};
-use crate::stage::{Clients, Host, Nic, Responder, Router};
+use crate::stand_ins::{Clients, Host, Nic, Responder, Router};
 
 /// Twice the largest second-level cache that is common.
 const EVICTION_BYTES: usize = 4 << 20;
 
-pub struct Rig<'a> {
+/// One row's server and clients.
+pub struct Workload<'a> {
     pub row: Row,
-    server: Running<'a>,
+    server: RunningServer<'a>,
     /// Reading this empties the core's caches. It is empty unless the row asks for that.
-    ballast: Vec<[u8; 64]>,
-    /// Present if the thread is to move between them. The router's is the one on which the harness runs.
+    eviction_lines: Vec<[u8; 64]>,
+    /// The two cores, if the thread is to move between them. The engine runs on the harness's own core.
     cores: Option<Cores>,
 }
 
 #[allow(clippy::large_enum_variant, reason = "there are only a few, and none is moved while it is measured")]
-enum Running<'a> {
+enum RunningServer<'a> {
     Net64(Router<'a>, Responder),
     Swap { nic: Nic<'a>, memory: Memory<'a>, free: Vec<u32> },
 }
 
-impl<'a> Rig<'a> {
-    /// A rig in which every client has an accepted session.
+impl<'a> Workload<'a> {
+    /// A workload in which every client has an accepted session.
     pub fn new(host: &'a Host, row: Row) -> Result<Self> {
         let clients = Clients::new(row.sessions, row.family, row.request_bytes)?;
         let server = match row.server {
             Server::Net64 => {
                 let (mut router, mut node) = Router::with_node(host, clients)?;
-                let state = (row.reply_bytes != row.request_bytes).then(|| (0..row.reply_bytes).map(|n| n as u8));
-                node.state = state.map(Vec::from_iter);
+                if row.reply_bytes != row.request_bytes {
+                    node.reply = Some((0..row.reply_bytes).map(|n| n as u8).collect());
+                }
                 if !row.shortcuts {
                     router.disable_shortcuts();
                 }
                 router.connect_all(|_| node.accept())?;
-                Running::Net64(router, node)
+                RunningServer::Net64(router, node)
             }
             Server::Swap => {
-                let (memory, free) = (host.umem().memory(), (0..RING_ENTRIES).map(|n| n * FRAME_BYTES).collect());
-                Running::Swap { nic: Nic::new(memory, clients), memory, free }
+                let memory = host.umem().memory();
+                let free = (0..RING_ENTRIES).map(|n| n * FRAME_BYTES).collect();
+                RunningServer::Swap { nic: Nic::new(memory, clients), memory, free }
             }
         };
-        let ballast = vec![[1; 64]; if row.caches == Caches::Emptied { EVICTION_BYTES / 64 } else { 0 }];
-        Ok(Self { row, server, ballast, cores: None })
+        let eviction_bytes = if row.caches == Caches::Emptied { EVICTION_BYTES } else { 0 };
+        let eviction_lines = vec![[1; 64]; eviction_bytes / 64];
+        Ok(Self { row, server, eviction_lines, cores: None })
     }
 
-    /// Gives the rig a second core, if its row needs one.
-    pub fn on(self, cores: Cores) -> Self {
-        Self { cores: (self.row.caches == Caches::OtherCore).then_some(cores), ..self }
+    /// Gives the workload a second core, if its row needs one.
+    pub fn with_cores(mut self, cores: Cores) -> Self {
+        if self.row.caches == Caches::OtherCore {
+            self.cores = Some(cores);
+        }
+        self
     }
 
     /// Has one batch arrive and be answered.
     pub fn batch(&mut self, meter: &mut dyn Meter) -> Result<()> {
         let mut measure = |part, work: &mut dyn FnMut()| {
-            black_box(self.ballast.iter().fold(0, |all, line| all ^ line[0]));
+            black_box(self.eviction_lines.iter().fold(0, |all, line| all ^ line[0]));
             meter.begin();
             black_box(work)();
             meter.end(part);
         };
         match &mut self.server {
-            Running::Net64(router, node) => {
+            RunningServer::Net64(router, node) => {
                 let mut answered = Ok(());
-                let leave = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.server));
-                let come_back = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.client));
-                leave()?;
+                let move_to_other_core = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.server));
+                let move_to_engines_core = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.client));
+                move_to_other_core()?;
                 router.arrive(self.row.batch)?;
-                come_back()?;
+                move_to_engines_core()?;
                 measure(Part::Receive, &mut || router.receive());
-                leave()?;
+                move_to_other_core()?;
                 measure(Part::Node, &mut || answered = node.answer());
-                come_back()?;
+                move_to_engines_core()?;
                 measure(Part::Send, &mut || router.send());
-                answered.and_then(|()| router.nic.count_replies())?;
+                answered?;
+                router.nic.count_replies()?;
             }
-            Running::Swap { nic, memory, free } => {
+            RunningServer::Swap { nic, memory, free } => {
                 nic.receive_any(free, self.row.batch)?;
                 let frames = nic.received.clone();
-                measure(Part::Receive, &mut || frames.iter().for_each(|&frame| _ = swap(*memory, frame)));
+                measure(Part::Receive, &mut || {
+                    for &frame in &frames {
+                        // A frame that could not be swapped fails the check of the replies.
+                        _ = swap(*memory, frame);
+                    }
+                });
                 nic.submit(&frames);
                 free.extend(frames.iter().map(|frame| frame.offset / FRAME_BYTES * FRAME_BYTES));
             }
@@ -98,19 +111,20 @@ impl<'a> Rig<'a> {
 
     /// Checks every byte of the last batch's replies.
     pub fn check(&self) -> Result<()> {
-        let (nic, state) = match &self.server {
-            Running::Net64(router, node) => (&router.nic, node.state.as_deref()),
-            Running::Swap { nic, .. } => (nic, None),
+        let (nic, reply) = match &self.server {
+            RunningServer::Net64(router, node) => (&router.nic, node.reply.as_deref()),
+            RunningServer::Swap { nic, .. } => (nic, None),
         };
-        nic.check_replies(state.unwrap_or(nic.clients.payload())).context(self.row.name)
+        nic.check_replies(reply.unwrap_or(nic.clients.payload())).context(self.row.name)
     }
 }
 
 /// The least that an IPv4 echo can do. Exchanging both ends leaves both checksums right, so the payload is never read.
 fn swap(memory: Memory<'_>, frame: Span) -> Option<()> {
     let headers = memory.slice(frame.offset, 42)?;
-    let ([mac_0, mac_1], [ip_0, ip_1], [port_0, port_1]): ([[u8; 6]; 2], [u32; 2], [u16; 2]) =
-        (headers.read(0)?, headers.read(26)?, headers.read(34)?);
+    let [mac_0, mac_1]: [[u8; 6]; 2] = headers.read(0)?;
+    let [ip_0, ip_1]: [u32; 2] = headers.read(26)?;
+    let [port_0, port_1]: [u16; 2] = headers.read(34)?;
     headers.write(0, [mac_1, mac_0])?;
     headers.write(26, [ip_1, ip_0])?;
     headers.write(34, [port_1, port_0])
@@ -126,10 +140,10 @@ mod tests {
     fn every_row_answers_every_packet_while_its_frames_go_round() -> Result<()> {
         for row in rows::ALL {
             let host = Host::new()?;
-            let mut rig = Rig::new(&host, Row { sessions: row.sessions.min(3000), ..row })?;
+            let mut workload = Workload::new(&host, Row { sessions: row.sessions.min(3000), ..row })?;
             for _ in 0..(2 * RING_ENTRIES as usize).div_ceil(row.batch) {
-                rig.batch(&mut Stopwatch::new())?;
-                rig.check()?;
+                workload.batch(&mut Stopwatch::new())?;
+                workload.check()?;
             }
         }
         Ok(())
@@ -138,16 +152,17 @@ mod tests {
     #[test]
     fn a_reply_with_any_wrong_byte_fails_the_check() -> Result<()> {
         let host = Host::new()?;
-        let mut rig = Rig::new(&host, Row { batch: 1, ..rows::PLAIN })?;
-        rig.batch(&mut Stopwatch::new())?;
-        let Running::Net64(router, _) = &rig.server else { unreachable!() };
-        let (Span { offset, len }, memory) = (router.nic.sent[0], host.umem().memory());
-        let flip = |at| memory.read::<u8>(at).and_then(|byte| memory.write(at, byte ^ 1));
+        let mut workload = Workload::new(&host, Row { batch: 1, ..rows::BASELINE })?;
+        workload.batch(&mut Stopwatch::new())?;
+        let RunningServer::Net64(router, _) = &workload.server else { unreachable!() };
+        let Span { offset, len } = router.nic.sent[0];
+        let memory = host.umem().memory();
+        let flip = |at| memory.write(at, memory.read::<u8>(at).unwrap() ^ 1).unwrap();
         for at in offset..offset + len {
             flip(at);
-            assert!(rig.check().is_err(), "byte {}", at - offset);
+            assert!(workload.check().is_err(), "byte {}", at - offset);
             flip(at);
         }
-        rig.check()
+        workload.check()
     }
 }
