@@ -6,7 +6,7 @@ use std::sync::Barrier;
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::LoopFull;
 
-use crate::harness::{Client, Event, PENDING_TIMEOUT, Router, SWEEP};
+use crate::harness::{Client, Event, Loop, PENDING_TIMEOUT, Router, SWEEP};
 
 #[test]
 fn a_flow_on_several_loops_and_a_socket_is_one_session() {
@@ -91,6 +91,19 @@ fn a_stalled_loop_cannot_drain_the_frames_of_another() {
     assert_eq!(node.take_one().payload, b"again");
 }
 
+/// A loop that is lent to a thread of its own, as the daemon's loops are.
+struct LentLoop<'a>(&'a mut Loop);
+
+#[allow(unsafe_code)]
+// SAFETY: each loop touches only the buffers of its own pool, and nothing else touches the frames until all have ended.
+unsafe impl Send for LentLoop<'_> {}
+
+impl<'a> LentLoop<'a> {
+    fn into_loop(self) -> &'a mut Loop {
+        self.0
+    }
+}
+
 #[test]
 fn loops_that_race_for_a_flow_open_one_session() {
     const LOOPS: u32 = 3;
@@ -107,7 +120,9 @@ fn loops_that_race_for_a_flow_open_one_session() {
         let start = &Barrier::new(LOOPS as usize);
         std::thread::scope(|scope| {
             for (number, receive_loop) in (0..).zip(&mut router.loops) {
+                let lent = LentLoop(receive_loop);
                 scope.spawn(move || {
+                    let receive_loop = lent.into_loop();
                     start.wait();
                     for client in (0..FLOWS).map(Client::v4) {
                         if number == 0 {
