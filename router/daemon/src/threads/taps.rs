@@ -62,7 +62,7 @@ impl Tap {
         self.message.extend(bytemuck::bytes_of(&head));
         let start = self.message.len();
         self.message.resize(start + head.captured_len(), 0);
-        memory.read_bytes(offset, &mut self.message[start..]);
+        memory.read_bytes(offset, &mut self.message[start..]).expect("a packet lies within the frame memory");
         self.packets += 1;
     }
 
