@@ -1,10 +1,10 @@
 //! The programs under test.
 //!
-//! Cargo builds only a package's own programs for its tests. So the first time that a test asks for a program of another
-//! package, cargo is run to bring it up to date.
+//! Cargo builds only a package's own programs for its tests. So the first time that a test asks for a program of
+//! another package, cargo is run to bring it up to date.
 //!
-//! If `NET64_PROGRAMS` is set, it names a folder of programs that are built already, and cargo is not run. `cargo xtask`
-//! sets it, because its tests may run as root, or in a guest that has no cargo.
+//! If `NET64_PROGRAMS` is set, it names a folder of programs that are built already, and cargo is not run.
+//! `cargo xtask` sets it, because its tests may run as root, or in a guest that has no cargo.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -40,7 +40,7 @@ pub fn scripted_node() -> PathBuf {
 
 /// Returns a command for the cargo that built the tests, in the top folder of the checkout.
 ///
-/// It lacks the variables that cargo sets for a test. Some build scripts watch those, and would be run again.
+/// The command lacks the variables that cargo sets for a test. Some build scripts watch those, and would run again.
 pub fn cargo() -> Command {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(checkout());

@@ -34,7 +34,8 @@ macro_rules! on_every_setup {
     )*};
 }
 
-/// Runs each of these functions of a [`Setup`] as a test on one setup of each backend. It is for tests that take a while.
+/// Runs each of these functions of a [`Setup`] as a test on one setup of each backend. It is for tests that take a
+/// while.
 #[macro_export]
 macro_rules! on_every_backend {
     ($($test:ident),* $(,)?) => {$(

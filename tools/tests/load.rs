@@ -14,7 +14,8 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 const NET64: &str = env!("CARGO_BIN_EXE_net64");
-/// Flags that send few enough datagrams for the server's socket to hold them all, however long its thread is kept waiting.
+/// Flags that send few enough datagrams for the server's socket to hold them all, however long its thread is kept
+/// waiting.
 const GENTLE: &str = "--clients 5 --rate 100 --duration 1s";
 
 /// A server on loopback. It ends soon after this is dropped.

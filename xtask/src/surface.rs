@@ -11,7 +11,8 @@ use crate::{announce, ebpf, in_ci, packages, target_dir};
 const PUBLIC_CRATES: [&str; 7] =
     ["shm-ring", "net64-node", "net64-tokio", "net64-testkit", "net64-quinn", "net64-renet", "net64-enet"];
 
-/// A wrapper that lets rustdoc write JSON, which is unstable. Allowing that for cargo as a whole would rebuild every crate whose build script looks.
+/// A wrapper that lets rustdoc write JSON, which is unstable. Allowing that for cargo as a whole would rebuild every
+/// crate whose build script looks.
 const RUSTDOC: &str = "#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc \"$@\"\n";
 
 /// The auto traits that come and go with the compiler, and that no program on stable Rust can name.
@@ -52,7 +53,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Turns `net64_node::builder::Builder` into `net64_node::Builder`. Those modules are private, or the standard library's to move.
+/// Turns `net64_node::builder::Builder` into `net64_node::Builder`. Those modules are private, or the standard
+/// library's to move.
 fn without_modules(item: &str) -> String {
     let shorten = |word: &str| {
         let (Some((krate, _)), Some(name)) = (word.split_once("::"), word.find(char::is_uppercase)) else {

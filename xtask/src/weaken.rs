@@ -51,7 +51,8 @@ pub fn run() -> Result<()> {
     Ok(())
 }
 
-/// Prepares the command that runs the models. `--cfg loom` rebuilds every dependency, so it has a target directory of its own.
+/// Prepares the command that runs the models. `--cfg loom` rebuilds every dependency, so it has a target directory of
+/// its own.
 fn cargo_test(sh: &Shell) -> Cmd<'_> {
     let target = crate::target_dir().join("loom");
     cmd!(sh, "cargo test --package {CRATE} --lib --target-dir {target}")

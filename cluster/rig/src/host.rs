@@ -57,7 +57,8 @@ impl<'a> Host<'a> {
         self.router = Some(Process::spawn(self.command("net64", &words)).unwrap());
     }
 
-    /// Starts `net64-cluster`. `top` and `etcd` are extra lines for the top of its settings and for their `[etcd]` table.
+    /// Starts `net64-cluster`. `top` and `etcd` are extra lines for the top of its settings and for their `[etcd]`
+    /// table.
     pub fn start_gateway(&mut self, top: &str, etcd: &str) -> &Process {
         let endpoints =
             if etcd.contains("endpoints") { String::new() } else { format!("endpoints = ['http://{SWITCH}:2379']") };

@@ -100,7 +100,8 @@ pub fn output(command: &mut Command) -> String {
     String::from_utf8(output.stdout).unwrap()
 }
 
-/// Runs a program of `folder` without any privilege. It starts there, since it may not be able to pass the folders above.
+/// Runs a program of `folder` without any privilege. It starts there, since it may not be able to pass the folders
+/// above.
 fn as_nobody(namespace: &Namespace, folder: &Path, program: &str) -> Command {
     let mut command = namespace.command("setpriv");
     command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);

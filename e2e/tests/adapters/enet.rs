@@ -241,7 +241,7 @@ fn a_connected_peers_random_commands_cost_the_others_nothing(setup: Setup) {
     for _ in 0..8 {
         let peer = RawPeer::join(&router);
         let commands = (0..1000).map(|_| {
-            // It is any command but DISCONNECT, with fields that are mostly small enough to pass the first checks.
+            // Any command but DISCONNECT is sent, with fields mostly small enough to pass the first checks.
             let command = random.choice([1, 2, 3, 5, 6, 7, 8, 8, 8, 9, 10, 11, 12, 12]).unwrap() | random.u8(..) & 0xc0;
             let fields = (0..60).map(|at| match random.u8(..32) {
                 0 => random.u8(..),

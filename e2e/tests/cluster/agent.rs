@@ -31,7 +31,8 @@ pub enum LoggedEvent {
 
 type Command = Box<dyn FnOnce(&mut Outbox) + Send>;
 
-/// A node on a thread, which leaves when this is dropped. An agent named "refuser" refuses every session that is offered.
+/// A node on a thread, which leaves when this is dropped. An agent named "refuser" refuses every session that is
+/// offered.
 pub struct Agent {
     pub id: NodeId,
     commands: Option<Sender<Command>>,
@@ -105,8 +106,8 @@ impl Drop for Agent {
 
 /// Plays the counting game, until the agent is dropped or the router goes.
 ///
-/// A request is its number and the node that should have the session next. A reply adds the count of requests, which goes with the
-/// session, and the node that made it.
+/// A request is its number and the node that should have the session next. A reply adds the count of requests, which
+/// goes with the session, and the node that made it.
 fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, commands: &Receiver<Command>, log: &Sender<LoggedEvent>) {
     let mut counts = HashMap::<Session, u64>::new();
     let record = |event| _ = log.send(event);

@@ -11,7 +11,8 @@ use crate::{assert_exits_with_error, new_lan};
 
 const SHARDS: usize = 4;
 
-/// A trigger that records who made each write, and under which fence. The fence's row is locked meanwhile, so the numbers are in the commits' order.
+/// A trigger that records who made each write, and under which fence. The fence's row is locked meanwhile, so the
+/// numbers are in the commits' order.
 const AUDIT: &str = "
     CREATE TABLE audit (number BIGSERIAL, fence BIGINT, writer INET);
     CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS

@@ -45,7 +45,8 @@ fn the_json_and_the_metrics_are_as_in_their_snapshots() {
     compare("metrics", Endpoint::of(&router).get("/metrics").body.lines().flat_map(facts)).unwrap();
 }
 
-/// Returns what a line of metrics promises: a family's type, or a sample's labels, with their values where those come from a fixed set.
+/// Returns what a line of metrics promises: a family's type, or a sample's labels, with their values where those come
+/// from a fixed set.
 fn facts(line: &str) -> Vec<String> {
     if let Some(kind) = line.strip_prefix("# TYPE ") {
         return vec![kind.replace(' ', " is a ")];

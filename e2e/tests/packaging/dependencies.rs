@@ -9,7 +9,8 @@ use tempfile::TempDir;
 
 use crate::outside::cargo;
 
-/// The crates of each forbidden kind. A name stands for its family too: `openssl` for `openssl-sys`, and `rustls` for `hyper-rustls`.
+/// The crates of each forbidden kind. A name stands for its family too: `openssl` for `openssl-sys`, and `rustls` for
+/// `hyper-rustls`.
 const FORBIDDEN: [(&str, &str); 3] = [
     (
         "an async runtime",

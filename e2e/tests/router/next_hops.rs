@@ -1,7 +1,8 @@
 //! Replies take the next hop that the kernel would choose.
 //!
-//! The client's host is also the gateway to 198.51.100.7 and 2001:db8:1::7, which it has on its loopback. Other gateways
-//! are permanent neighbours with made-up hardware addresses, and a packet socket sees which one a reply is for.
+//! The client's host is also the gateway to 198.51.100.7 and 2001:db8:1::7, which it has on its loopback. Other
+//! gateways are permanent neighbours with made-up hardware addresses, and a packet socket sees which one a reply is
+//! for.
 
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::OwnedFd;

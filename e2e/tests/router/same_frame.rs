@@ -1,8 +1,8 @@
 //! Proof that nothing between the kernel and the node copies a payload.
 //!
-//! The kernel writes down which frame it filled in the RX ring, and which it sent in the completion ring. The test reads
-//! both out of the router's memory, resolves them and the node's own pointers to a byte of a file through `/proc`, and
-//! finds them to be the same byte.
+//! The kernel writes down which frame it filled in the RX ring, and which it sent in the completion ring. The test
+//! reads both out of the router's memory, resolves them and the node's own pointers to a byte of a file through
+//! `/proc`, and finds them to be the same byte.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;

@@ -112,7 +112,8 @@ impl Soak {
                 victim.process.signal(Signal::CONT);
             }
             Disruption::Drain => _ = succeed(&mut router.net64(["drain", &pid])),
-            // The flood comes in steps that any socket buffer holds, since on those backends a full one drops players' packets too.
+            // The flood comes in steps that any socket buffer holds, since on those backends a full one drops players'
+            // packets too.
             Disruption::Flood => {
                 for _ in 0..15 {
                     router.status();

@@ -8,7 +8,8 @@ use net64_node::{Event, Inbox};
 
 on_every_setup!(a_napping_router_loses_nothing_and_keeps_the_order);
 
-/// Returns one field of the status of each of the router's threads whose name starts with `prefix`, in the order of their names.
+/// Returns one field of the status of each of the router's threads whose name starts with `prefix`, in the order of
+/// their names.
 fn thread_fields(router: &TestRouter, prefix: &str, field: &str) -> Vec<String> {
     let tasks = fs::read_dir(format!("/proc/{}/task", router.process.pid())).unwrap().flatten();
     let mut statuses: Vec<_> = tasks.flat_map(|task| fs::read_to_string(task.path().join("status"))).collect();

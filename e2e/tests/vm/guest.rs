@@ -9,7 +9,8 @@ use net64_e2e::{Sandbox, TestRouter, succeed, until};
 use net64_router::status::Status;
 use net64_testbed::{Host, Namespace, Network, wait_until};
 
-/// The size of a NIC's receive ring. A NIC drops what its ring cannot hold, and the host may stop a virtual CPU for the length of a burst.
+/// The size of a NIC's receive ring. A NIC drops what its ring cannot hold, and the host may stop a virtual CPU for the
+/// length of a burst.
 const RING_ENTRIES: u32 = 2048;
 
 /// Returns the backend that this guest's kernel and driver should give the router.

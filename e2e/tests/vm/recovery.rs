@@ -84,7 +84,8 @@ fn service_resumes_when_the_link_comes_back() {
     });
 }
 
-/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the client's hardware address is known again.
+/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the client's hardware
+/// address is known again.
 fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
     let by_socket = |status: &Status| (status.packets.received_by.socket, status.packets.sent_by.socket);
     let served_by_xdp = || {

@@ -29,7 +29,8 @@ const PACKAGES: &[&[Package]] = &[
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Leave out the benchmark harness, the .deb, the eBPF check, the guests, the loom models and the weakened orderings
+    /// Leave out the benchmark harness, the .deb, the eBPF check, the guests, the loom models and the weakened
+    /// orderings
     #[arg(long)]
     quick: bool,
     /// Run the test binaries, and not the build, under sudo, so that no test is skipped

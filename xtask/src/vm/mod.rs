@@ -26,7 +26,8 @@ pub struct Nic {
     modules: &'static [&'static str],
 }
 
-/// A virtio NIC. Its driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one queue.
+/// A virtio NIC. Its driver offers zero-copy only if it uses the DMA API, hence `iommu_platform`. On a hub it has one
+/// queue.
 pub const VIRTIO: Nic =
     Nic { device: "virtio-net-pci,disable-legacy=on,iommu_platform=on", modules: &["virtio_pci", "virtio_net"] };
 const IGB: Nic = Nic { device: "igb", modules: &["igb"] };
