@@ -40,7 +40,8 @@ impl<'a> Memory<'a> {
     /// # Safety
     ///
     /// `len` bytes at `base` must stay readable and writable for `'a`, and no Rust reference to them may exist. No other
-    /// thread of this process may touch the same bytes at the same time as this one.
+    /// thread of this process may touch the same bytes at the same time as this one. The exception is bytes that another
+    /// process may write at any moment anyway, as a node may its send area, and from which nothing is trusted.
     pub unsafe fn from_raw(base: NonNull<u8>, len: u32) -> Self {
         Self { base, len, mapping: PhantomData }
     }

@@ -11,7 +11,7 @@ use crate::attachment::Attachment;
 use crate::inbox::{Connection, Peers, ReceiveLanes};
 use crate::relay::Relay;
 use crate::send::{Messages, SendLanes};
-use crate::{Error, Inbox, Outbox, Socket, WaitStrategy, handshake};
+use crate::{Error, Inbox, Outbox, WaitStrategy, handshake};
 
 /// A game server process behind the router. Start with [`Node::builder`].
 #[derive(Debug)]
@@ -155,13 +155,6 @@ impl Builder {
             rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
         }
         Ok((inbox, outbox))
-    }
-
-    /// Attaches to the router, and returns a [`Socket`], which is used like a `UdpSocket`. Such a node is always
-    /// [unlisted](Self::unlisted).
-    pub fn socket(self) -> Result<Socket, Error> {
-        let (inbox, outbox) = self.unlisted().attach()?;
-        Ok(Socket::new(inbox, outbox))
     }
 }
 

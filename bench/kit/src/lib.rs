@@ -3,8 +3,8 @@
 //! A machine's speed drifts, so only figures from neighbouring moments can be compared. Contenders therefore take turns
 //! in short rounds, and a ratio is the median of the ratios within each round.
 
+pub mod core_distance;
 pub mod cores;
-pub mod hand_off;
 mod hardware;
 pub mod napi;
 mod report;

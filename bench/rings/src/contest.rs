@@ -4,7 +4,7 @@
 //! turn records where they were, and only turns with the same placement are compared.
 
 use anyhow::{Context, Result};
-use net64_bench_kit::{Bound, Run, Summary, Targets, hand_off, print_table};
+use net64_bench_kit::{Bound, Run, Summary, Targets, core_distance, print_table};
 
 /// A placement with fewer rounds to compare gets no verdict of its own: one disturbed round would decide it.
 const MIN_ROUNDS: usize = 3;
@@ -53,8 +53,8 @@ impl Placement {
 
     fn now(run: &Run) -> Result<Self> {
         // A disturbance can only lengthen a probe.
-        let hand_off = hand_off::measure(run.cores)?.min(hand_off::measure(run.cores)?);
-        Ok(if hand_off < hand_off::SHARED_CACHE { Self::SharedCache } else { Self::SeparateCaches })
+        let hand_off = core_distance::measure(run.cores)?.min(core_distance::measure(run.cores)?);
+        Ok(if hand_off < core_distance::SHARED_CACHE { Self::SharedCache } else { Self::SeparateCaches })
     }
 
     fn name(self) -> &'static str {

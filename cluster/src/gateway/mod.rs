@@ -172,7 +172,7 @@ impl<'a> Gateway<'a> {
         let status = Status::new(self.host, &self.etcd.directory().borrow(), self.relayed_sessions.len(), link_status);
         let text = serde_json::to_vec(&status).unwrap_or_default();
 
-        let own_id = self.router.0.id();
+        let own_id = self.router.out.id();
         if let Some(queue) = self.local_nodes.queue(to) {
             for part in text.chunks(STATUS_PART_BYTES) {
                 queue.push_gateway_message(own_id, part);
@@ -194,11 +194,11 @@ impl<'a> Gateway<'a> {
 
     /// Adds the nodes that have attached since the last call.
     fn poll_roster(&mut self) {
-        let own_id = self.router.0.id();
-        for node in net64_node::gateway::roster(&mut self.router.0) {
+        let own_id = self.router.out.id();
+        for node in net64_node::gateway::roster(&mut self.router.out) {
             let is_new = node.id != own_id && !self.local_nodes.contains(node.id);
             // Watching fails if the node has left again.
-            if is_new && self.router.0.watch_node(node.id).is_ok() {
+            if is_new && self.router.out.watch_node(node.id).is_ok() {
                 self.local_nodes.add(node, &mut self.remote_hosts);
                 self.etcd.publish_pools(self.local_nodes.pools());
             }
@@ -345,7 +345,7 @@ impl<'a> Gateway<'a> {
         self.relay().begin_hand_offs();
         self.serve_local_nodes(now);
 
-        self.router.0.flush();
+        self.router.out.flush();
         self.remote_hosts.flush();
 
         let deadlines = self.remote_hosts.deadline().into_iter().chain(self.receipt_timer.deadline());
@@ -354,7 +354,7 @@ impl<'a> Gateway<'a> {
 
     /// The gateway attaches again to a router that has restarted, and that router may have other settings.
     fn check_host_number(&self) -> Result<()> {
-        let host = self.router.0.id().host();
+        let host = self.router.out.id().host();
         ensure!(
             host == self.host,
             "the router's --host-number has changed from {} to {host}: start this again",

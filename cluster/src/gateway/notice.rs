@@ -61,7 +61,7 @@ impl Notice {
     ) -> Result<(), SendError> {
         let mut buffer = [0; MAX_PREFIX_BYTES];
         let prefix = self.write_prefix(&mut buffer, payload.len(), arrived);
-        router.send_postcard(to, [prefix, payload])
+        router.send_unreliable(to, [prefix, payload])
     }
 
     /// Writes the bytes that come before the payload, and returns them.

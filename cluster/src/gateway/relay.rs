@@ -144,7 +144,7 @@ impl<'a> Relay<'a> {
             // `Closed` here is the recall of an offer that was refused, and needs no answer. Any other event is of a session that
             // the router has placed on the gateway itself, as after `net64 drain --undo`. No node would serve that.
             if !matches!(event, Event::Closed { .. }) {
-                self.router.0.close(session);
+                self.router.out.close(session);
             }
             return;
         };
@@ -199,13 +199,13 @@ impl<'a> Relay<'a> {
         let session = relayed.session;
         match (what, relayed.hand_off) {
             (ToHome::Reply, _) => {
-                _ = self.router.0.send(session, payload);
+                _ = self.router.out.send(session, payload);
             }
             (ToHome::Challenge(peer), _) => {
-                _ = self.router.0.challenge_address(session, peer, payload);
+                _ = self.router.out.challenge_address(session, peer, payload);
             }
             (ToHome::Confirm(peer), _) => {
-                let is_confirmed = self.router.0.confirm_address(session, peer).is_ok();
+                let is_confirmed = self.router.out.confirm_address(session, peer).is_ok();
                 if is_confirmed {
                     self.store(Relayed { peer, ..relayed });
                 }
@@ -250,7 +250,7 @@ impl<'a> Relay<'a> {
         if relayed.is_resuming {
             Err(SendError::InHandOff)
         } else if taker.host() == self.table.host {
-            self.router.0.begin_hand_off(relayed.session, taker)
+            self.router.out.begin_hand_off(relayed.session, taker)
         } else if self.is_remote_pool_member(taker) {
             self.router.hold(relayed.session, taker)
         } else {
@@ -280,7 +280,7 @@ impl<'a> Relay<'a> {
             self.router.resume(relayed.session);
         } else {
             // If this fails, the offer has been recalled, and `Closed` follows.
-            _ = self.router.0.accept(relayed.session);
+            _ = self.router.out.accept(relayed.session);
         }
         self.store(Relayed { holder: Holder::Remote(taker), hand_off: HandOff::None, is_resuming, ..relayed });
     }
@@ -314,7 +314,7 @@ impl<'a> Relay<'a> {
     fn close(&mut self, relayed: Relayed) {
         self.forget(relayed.session);
         self.recall_offer(relayed);
-        self.router.0.close(relayed.session);
+        self.router.out.close(relayed.session);
     }
 
     /// Deals with the sessions whose holder or taker has left, or can no longer be reached. `is_gone` says which nodes those are.

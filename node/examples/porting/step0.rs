@@ -5,7 +5,8 @@ use super::game::{Game, TICK, Verdict};
 pub fn serve() -> std::io::Result<()> {
     let socket = std::net::UdpSocket::bind("0.0.0.0:7777")?;
     socket.set_nonblocking(true)?;
-    let (mut game, mut buffer) = (Game::new(), [0; 1500]);
+    let mut game = Game::new();
+    let mut buffer = [0; 1500];
     loop {
         while let Ok((len, peer)) = socket.recv_from(&mut buffer) {
             match game.hear(peer, peer, &buffer[..len]) {

@@ -7,7 +7,8 @@ pub fn serve() -> std::io::Result<()> {
     socket.set_nonblocking(true)?;
     socket.set_manual_accept(true);
     socket.set_buffered(true);
-    let (mut game, mut buffer) = (Game::new(), [0; 1500]);
+    let mut game = Game::new();
+    let mut buffer = [0; 1500];
     loop {
         while let Ok((len, peer)) = socket.recv_from(&mut buffer) {
             match game.hear(peer, peer, &buffer[..len]) {

@@ -15,7 +15,7 @@ use std::{fmt, io};
 use writer::Writer;
 
 use crate::inbox::Cursor;
-use crate::{Arrival, Error, Event, Inbox, Node, Outbox, SendError};
+use crate::{Arrival, Builder, Error, Event, Inbox, Node, Outbox, SendError};
 
 /// How long a blocking send waits for room. A router that takes longer has stopped, and the datagram is better lost.
 const SEND_TIMEOUT: Duration = Duration::from_millis(100);
@@ -71,6 +71,15 @@ fn canonical(peer: SocketAddr) -> SocketAddr {
 
 fn resolve(peer: impl ToSocketAddrs) -> io::Result<SocketAddr> {
     peer.to_socket_addrs()?.next().map(canonical).ok_or_else(|| Error::Send(SendError::BadAddress).into())
+}
+
+impl Builder {
+    /// Attaches to the router, and returns a [`Socket`], which is used like a `UdpSocket`. Such a node is always
+    /// [unlisted](Self::unlisted).
+    pub fn socket(self) -> Result<Socket, Error> {
+        let (inbox, outbox) = self.unlisted().attach()?;
+        Ok(Socket::new(inbox, outbox))
+    }
 }
 
 impl Socket {

@@ -31,6 +31,8 @@ const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// What start-up has made, and what lasts as long as the router.
 #[derive(Clone, Copy)]
 pub(crate) struct Resources<'a> {
+    /// When the router started, since 1970.
+    pub(crate) started: Duration,
     pub(crate) engine: &'a Engine,
     pub(crate) umem: &'a Umem,
     pub(crate) threads: &'a Threads,

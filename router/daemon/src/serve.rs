@@ -1,6 +1,9 @@
 //! Start-up, from settings to running threads.
 
+use std::time::Duration;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use net64_attach::clock::real_time;
 use net64_attach::umem::Umem;
 use net64_engine::{Engine, ExternalMemory, Layout, Policy, session_file_words};
 use net64_userspace::uring;
@@ -171,10 +174,11 @@ impl Startup<'_> {
             BackendInUse { backend: if io_uring { Backend::IoUring } else { Backend::Socket }, reason };
 
         std::thread::scope(|scope| {
+            let started = Duration::from_nanos(real_time());
             let threads = &Threads::start(scope, &thread_setup)?;
             let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
             let datapath = Datapath::new(config, self.addresses.clone(), xdp, kernel_backend, engine, threads)?;
-            let resources = Resources { engine, umem, threads, files, hash_key: *hash_key };
+            let resources = Resources { started, engine, umem, threads, files, hash_key: *hash_key };
             let mut router = Router::new(config, datapath, resources)?;
 
             if let Some(predecessor) = &mut self.predecessor {

@@ -8,7 +8,7 @@ mod reader;
 mod writer;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -23,21 +23,6 @@ pub const BATCH: usize = 64;
 
 /// The size of the buffer that each socket asks for, in either direction.
 pub const BUFFER_BYTES: usize = 4 << 20;
-
-/// Returns the address from which the kernel would send to `peer`, or `None` if it has no route. With `own`, only a
-/// route from that address counts. Nothing is sent.
-pub fn source_for(own: Option<SocketAddr>, peer: SocketAddr) -> Option<IpAddr> {
-    let family = if peer.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let probe = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None).ok()?;
-    if let Some(mut own) = own {
-        own.set_port(0);
-        rustix::net::bind(&probe, &own).ok()?;
-    }
-    rustix::net::connect(&probe, &peer).ok()?;
-
-    let source = SocketAddr::try_from(rustix::net::getsockname(&probe).ok()?).ok()?;
-    Some(source.ip())
-}
 
 /// A non-blocking socket bound to one address of one family, or to all of that family's.
 pub struct Socket {

@@ -151,7 +151,7 @@ impl Program {
         Some((self.link.as_ref()?.as_fd(), Attachment { mode: self.mode, uses_frags: self.uses_frags }))
     }
 
-    /// Takes a share in another process's link, whose program goes on running until [`enthrone`](Self::enthrone).
+    /// Takes a share in another process's link, whose program goes on running until [`replace_program`](Self::replace_program).
     pub fn adopt_link(&mut self, link: OwnedFd, how: Attachment, mac: [u8; 6]) -> Result<(), ProgramError> {
         self.link = Some(BpfLink::shared(link));
         self.mode = how.mode;
@@ -167,7 +167,7 @@ impl Program {
     }
 
     /// Makes this the program that its link runs. No packet misses both, and the driver does not reset.
-    pub fn enthrone(&self) -> Result<(), ProgramError> {
+    pub fn replace_program(&self) -> Result<(), ProgramError> {
         let Some(link) = &self.link else { return Ok(()) };
         link.replace_program(self.as_fd()).map_err(|cause| ProgramError::Update { what: "link", cause })
     }

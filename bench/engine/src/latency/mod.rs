@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use lines::{BareLines, await_change};
-use net64_bench_kit::hand_off::SHARED_CACHE;
+use net64_bench_kit::core_distance::SHARED_CACHE;
 use net64_bench_kit::{Bound, Run, Summary, Targets, print_table};
 pub use node::run_node;
 

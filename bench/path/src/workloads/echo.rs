@@ -6,7 +6,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use net64_bench_kit::{Bound, Run, Summary, Targets, cores, hand_off, print_table};
+use net64_bench_kit::{Bound, Run, Summary, Targets, core_distance, cores, print_table};
 
 use super::Bench;
 use super::results::{Results, Series};
@@ -126,7 +126,7 @@ fn sample(run: &Run, window: u16, turn: &mut Turn<'_>) -> Result<Sample> {
         lost,
         disturbance: 1.0 - share(after.server_idle.saturating_sub(before.server_idle) + cpu),
         client_load: 1.0 - share(after.client_idle.saturating_sub(before.client_idle)),
-        shared_cache: hand_off::measure(run.cores)? < hand_off::SHARED_CACHE,
+        shared_cache: core_distance::measure(run.cores)? < core_distance::SHARED_CACHE,
     })
 }
 

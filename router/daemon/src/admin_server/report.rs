@@ -4,7 +4,6 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use net64_abi::guard::Refusal;
-use net64_attach::clock::real_time;
 use net64_engine::{Counters, DropReason, Engine};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -16,15 +15,13 @@ use crate::threads::Traffic;
 
 /// Makes a [`Status`], and keeps the facts in it that no other part of the router needs.
 pub(super) struct Reporter {
-    /// When the router started, since 1970.
-    started: Duration,
     metrics: Option<SocketAddr>,
     last_reload_succeeded: bool,
 }
 
 impl Reporter {
     pub(super) fn new(metrics: Option<SocketAddr>) -> Self {
-        Self { started: Duration::from_nanos(real_time()), metrics, last_reload_succeeded: true }
+        Self { metrics, last_reload_succeeded: true }
     }
 
     pub(super) fn record_reload(&mut self, succeeded: bool) {
@@ -46,7 +43,7 @@ impl Reporter {
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             pid: std::process::id(),
-            started: self.started.as_secs_f64(),
+            started: router.resources().started.as_secs_f64(),
             cpu_seconds: cpu_time().as_secs_f64(),
             ready: datapath.addresses().are_reachable(),
             config_reload_ok: self.last_reload_succeeded,

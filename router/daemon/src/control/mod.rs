@@ -83,11 +83,9 @@ impl<'a> Control<'a> {
                 metrics.answer(|| self.admin.status(&self.router));
             }
 
-            for token in ready {
-                match token {
-                    Token::Supervisor => {}
-                    Token::Caller(id) => self.answer(id),
-                    Token::Listener(role) => self.accept(role),
+            for token in &ready {
+                if let Token::Caller(id) = *token {
+                    self.answer(id);
                 }
             }
             self.callers.drop_overdue();
@@ -98,6 +96,13 @@ impl<'a> Control<'a> {
                 self.admin.end_all_captures();
                 takeover.retire(&mut self.router);
                 return Ok(());
+            }
+
+            // This comes last, because it pauses when descriptors have run out.
+            for token in ready {
+                if let Token::Listener(role) = token {
+                    self.accept(role);
+                }
             }
         }
     }

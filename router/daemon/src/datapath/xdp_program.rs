@@ -218,7 +218,7 @@ impl XdpProgram {
     /// Makes the link this router's alone, with this program in it.
     pub(super) fn replace_program(&mut self) {
         self.program.share_link(false);
-        if let Err(error) = self.program.enthrone() {
+        if let Err(error) = self.program.replace_program() {
             warn!("{error}");
             self.forget_device();
         }

@@ -23,6 +23,7 @@
 //! Whatever is slow to close, unmap or free is passed back to the control thread and dropped there.
 
 mod command_sockets;
+mod movable;
 mod naps;
 mod node_ports;
 mod pinning;
@@ -31,7 +32,6 @@ mod receive_loop;
 mod remote;
 mod rx_queues;
 mod rx_sockets;
-mod send_worker;
 mod snapshot;
 mod source_probe;
 mod spawn;

@@ -13,7 +13,7 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
 /// A socket of each address family, made once so that a receive loop never has to make one.
 pub(super) struct SourceProbe {
-    /// A family's socket is `None` if the host lacks that family.
+    /// A family's socket is `None` if the router cannot use that family.
     ipv4: Option<OwnedFd>,
     ipv6: Option<OwnedFd>,
 }
@@ -43,7 +43,8 @@ impl SourceProbe {
 
 fn open(family: AddressFamily) -> io::Result<Option<OwnedFd>> {
     let socket = match rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC, None) {
-        Err(Errno::AFNOSUPPORT) => return Ok(None),
+        // The kernel lacks the family, or a sandbox forbids it.
+        Err(Errno::AFNOSUPPORT | Errno::PROTONOSUPPORT | Errno::ACCESS | Errno::PERM) => return Ok(None),
         outcome => outcome?,
     };
     // Nothing reads a datagram that strays in while the socket has a port, so it gets the least room that there is.

@@ -12,11 +12,11 @@ use net64_userspace::{udp, uring};
 use rustix::thread::CapabilitySet;
 use shm_ring::WaitStrategy;
 
+use super::movable::MovableWorker;
 use super::pinning::Pinning;
 use super::receive_loop::ReceiveLoop;
 use super::remote::{LoopRemote, Remote, TxRemote};
 use super::rx_sockets::RxSockets;
-use super::send_worker::SendWorker;
 use super::tx_worker::TxWorker;
 use super::wakers::{Bell, Wakers};
 use super::worker::Worker;
@@ -109,7 +109,7 @@ fn spawn<'scope>(
 ) -> Result<Remote> {
     let NewThread { name, number, bell, receive, transmit } = thread;
     let (jobs, job_queue) = mpsc::channel();
-    let worker = SendWorker::new(Worker::new(receive, transmit, bell.clone(), job_queue, setup.wait)?);
+    let worker = MovableWorker::new(Worker::new(receive, transmit, bell.clone(), job_queue, setup.wait)?);
     let remote = Remote::new(jobs, bell);
 
     let builder = std::thread::Builder::new().name(name);

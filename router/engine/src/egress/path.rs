@@ -1,12 +1,13 @@
 //! What becomes of an entry of a node's outbox, from top to bottom.
 //!
-//! A new rule for replies goes in [`prepare_reply`](SendPath::prepare_reply), which every reply passes.
+//! A new rule for replies goes in [`prepare_reply`](SendPath::prepare_reply), which every reply in an outbox passes exactly
+//! once. A node's first datagram to a peer and its challenges are commands, which the receive loop sends.
 
 use std::sync::atomic::Ordering;
 
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Flow, MAX_PAYLOAD, Span};
+use net64_abi::packet::{Datagram, MAX_PAYLOAD, Span};
 use net64_abi::record::SendRecord;
 
 use super::copies::Copies;
@@ -16,7 +17,7 @@ use crate::routes::RoutesView;
 use crate::sessions::{Entries, Session, State, StateWord};
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
-use crate::wire::{Framer, LONG_PAYLOAD, SEND_HEADROOM, Shape};
+use crate::wire::{Endpoints, Framer, LONG_PAYLOAD, NextHop, Origin, SEND_HEADROOM, Shape};
 
 /// How many entries go through each pass before the next begins, so that their cache misses overlap.
 pub(super) const STAGE: usize = 64;
@@ -42,28 +43,48 @@ pub(super) struct SendPath<'p, 'a> {
 /// How far a batch got.
 #[derive(Default)]
 pub(super) struct Served {
-    /// How many entries were served. The one after them, if there is one, is corrupt.
+    /// How many entries were served. If those are not all, one of the rest is corrupt.
     pub(super) entries: usize,
     /// How many Ethernet frames those made.
     pub(super) frames: usize,
 }
 
-/// How a reply is to leave.
-enum Prepared {
-    /// Its headers have been written, for AF_XDP.
-    Frame(Span),
+/// Where a session's replies go, as its entry said at one moment.
+#[derive(Clone, Copy)]
+struct Destination<'a> {
+    session: Session<'a>,
+    endpoints: Endpoints,
+    origin: Origin,
+}
+
+impl<'a> Destination<'a> {
+    /// Returns `None` if the session changed while it was being read, and so must be looked up again.
+    #[inline(always)]
+    fn of(session: Session<'a>) -> Option<Self> {
+        let destination = Self { session, endpoints: session.endpoints(), origin: session.origin() };
+        session.confirm().then_some(destination)
+    }
+}
+
+/// Why a reply did not become an Ethernet frame.
+#[derive(Clone, Copy)]
+enum NoFrame {
     /// Only the kernel can send it: it has no known route, or is too long.
-    ForKernel {
-        flow: Flow,
-        scope: u32,
-    },
+    ForKernel,
     Dropped(DropReason),
-    /// Its session changed while it was being read, and must be looked up again.
-    Raced,
+}
+
+/// How far the shortcut got.
+#[derive(Default)]
+struct Run {
+    framed: usize,
+    /// What `prepare_reply` made of the next entry, if that ended the run. Acting on it within the loop would slow every
+    /// round.
+    next: Option<NoFrame>,
 }
 
 impl<'a> SendPath<'_, 'a> {
-    /// Serves entries in order, up to the first that is corrupt. `frames` must have room for one from each entry.
+    /// Serves entries in order, and stops at or soon before one that is corrupt. `frames` must have room for one from each entry.
     pub(super) fn serve_batch(
         &mut self,
         entries: &[u32],
@@ -75,14 +96,13 @@ impl<'a> SendPath<'_, 'a> {
             let sessions = self.shared.sessions.entries();
             let Some(mut records) = read_records(self.area, sessions, entries, records) else { break };
             loop {
-                if self.takes_shortcuts {
-                    let framed = self.take_shortcuts(records, &mut frames[served.frames..]);
-                    served.entries += framed;
-                    served.frames += framed;
-                    records = &records[framed..];
-                }
+                let run = self.take_shortcuts(records, &mut frames[served.frames..]);
+                served.entries += run.framed;
+                served.frames += run.framed;
+                records = &records[run.framed..];
+
                 let Some(record) = records.split_off_first() else { break };
-                let Ok(frame) = self.serve(record) else { return served };
+                let Ok(frame) = self.serve(record, run.next) else { return served };
                 served.entries += 1;
                 if let Some(frame) = frame {
                     frames[served.frames] = frame;
@@ -93,12 +113,13 @@ impl<'a> SendPath<'_, 'a> {
         served
     }
 
-    /// Does what any entry asks, and returns the Ethernet frame if it makes one.
+    /// Does what any entry asks, and returns the Ethernet frame if it makes one. `decided` is what the shortcut has already
+    /// made of the entry, if anything.
     #[inline(never)]
-    fn serve(&mut self, record: &SendRecord) -> Result<Option<Span>, Corrupt> {
+    fn serve(&mut self, record: &SendRecord, decided: Option<NoFrame>) -> Result<Option<Span>, Corrupt> {
         let address = Address::from_bits(record.session);
         match record.kind {
-            _ if is_send(record) && self.lies_in_area(record) => match self.send(address, record) {
+            _ if is_send(record) && self.lies_in_area(record) => match self.send(address, record, decided) {
                 Ok(frame) => return Ok(frame),
                 Err(reason) => self.counters.count_drops(reason, 1),
             },
@@ -125,20 +146,38 @@ impl<'a> SendPath<'_, 'a> {
 
     /// Returns a reply's Ethernet frame, or else queues the reply for a kernel socket.
     #[inline(always)]
-    fn send(&mut self, address: Address, record: &SendRecord) -> Result<Option<Span>, DropReason> {
-        loop {
-            let session = self.own_session(address)?;
-            self.routes.update_hint(session.endpoints().addresses, session.route_hint());
-            match self.prepare_reply(Shape::Any, session, record) {
-                Prepared::Frame(frame) => return Ok(Some(frame)),
-                Prepared::ForKernel { flow, scope } => {
-                    self.outbox.queue_datagram(Datagram { flow, scope, payload: self.payload_of(record) });
-                    return Ok(None);
-                }
-                Prepared::Dropped(reason) => return Err(reason),
-                Prepared::Raced => {}
+    fn send(
+        &mut self,
+        address: Address,
+        record: &SendRecord,
+        decided: Option<NoFrame>,
+    ) -> Result<Option<Span>, DropReason> {
+        let to = loop {
+            if let Some(destination) = Destination::of(self.own_session(address)?) {
+                break destination;
+            }
+        };
+        let outcome = match decided {
+            Some(no_frame) => Err(no_frame),
+            None => {
+                self.routes.update_hint(to.endpoints.addresses, to.session.route_hint());
+                self.prepare_reply(Shape::Any, to, self.next_hop(to), record)
+            }
+        };
+        match outcome {
+            Ok(frame) => Ok(Some(frame)),
+            Err(NoFrame::Dropped(reason)) => Err(reason),
+            Err(NoFrame::ForKernel) => {
+                let payload = self.payload_of(record);
+                self.outbox.queue_datagram(Datagram { flow: to.endpoints.flow(), scope: to.origin.scope(), payload });
+                Ok(None)
             }
         }
+    }
+
+    #[inline(always)]
+    fn next_hop(&self, to: Destination<'_>) -> Option<NextHop> {
+        self.routes.follow(to.endpoints.addresses, to.session.route_hint(), to.origin)
     }
 
     /// The session with this address, provided that it is open and that the entry came by its own node's own lane.
@@ -154,33 +193,27 @@ impl<'a> SendPath<'_, 'a> {
 
     /// Applies a session's limits to a reply, and writes its headers if AF_XDP can send it.
     #[inline(always)]
-    fn prepare_reply(&mut self, shape: Shape, session: Session<'_>, record: &SendRecord) -> Prepared {
-        let endpoints = session.endpoints();
-        let origin = session.origin();
-        if !session.confirm() {
-            return Prepared::Raced;
+    fn prepare_reply(
+        &mut self,
+        shape: Shape,
+        to: Destination<'_>,
+        next_hop: Option<NextHop>,
+        record: &SendRecord,
+    ) -> Result<Span, NoFrame> {
+        if to.session.state() == State::Pending {
+            self.charge_pending(to.session, record).map_err(NoFrame::Dropped)?;
         }
 
-        if session.state() == State::Pending
-            && let Err(reason) = self.charge_pending(session, record)
-        {
-            return Prepared::Dropped(reason);
+        let next_hop = next_hop.ok_or(NoFrame::ForKernel)?;
+        if record.kind == SendRecord::SHARE {
+            let copy = self.copies.copy(self.memory, self.payload_of(record)).ok_or(NoFrame::ForKernel)?;
+            let frame = self.framer.wrap(shape, self.memory, copy, to.endpoints, next_hop).ok_or(NoFrame::ForKernel)?;
+            self.copies.keep();
+            return Ok(frame);
         }
-
-        if let Some(next_hop) = self.routes.follow(endpoints.addresses, session.route_hint(), origin) {
-            if record.kind != SendRecord::SHARE {
-                let in_area = Span { offset: record.payload, len: record.len.into() };
-                if let Some(frame) = self.framer.wrap(shape, self.area, in_area, endpoints, next_hop) {
-                    return Prepared::Frame(Span { offset: self.area_offset + frame.offset, ..frame });
-                }
-            } else if let Some(copy) = self.copies.copy(self.memory, self.payload_of(record))
-                && let Some(frame) = self.framer.wrap(shape, self.memory, copy, endpoints, next_hop)
-            {
-                self.copies.keep();
-                return Prepared::Frame(frame);
-            }
-        }
-        Prepared::ForKernel { flow: endpoints.flow(), scope: origin.scope() }
+        let in_area = Span { offset: record.payload, len: record.len.into() };
+        let frame = self.framer.wrap(shape, self.area, in_area, to.endpoints, next_hop).ok_or(NoFrame::ForKernel)?;
+        Ok(Span { offset: self.area_offset + frame.offset, ..frame })
     }
 
     /// Charges a reply to a pending session's allowance or, if the node vouches for it, to its port's budget.
@@ -212,29 +245,29 @@ impl<'a> SendPath<'_, 'a> {
         }
     }
 
-    /// Serves the plain replies at the front of `records`, short IPv4 ones first, and returns how many there were.
+    /// Serves the plain replies at the front of `records`: first the short IPv4 ones, and then any.
     #[inline]
-    fn take_shortcuts(&mut self, records: &[SendRecord], frames: &mut [Span]) -> usize {
+    fn take_shortcuts(&mut self, records: &[SendRecord], frames: &mut [Span]) -> Run {
+        if !self.takes_shortcuts {
+            return Run::default();
+        }
         let short = self.frame_plain_replies::<true>(records, frames);
-        if short == records.len() {
+        if short.framed == records.len() || short.next.is_some() {
             return short;
         }
-        short + self.frame_plain_replies::<false>(&records[short..], &mut frames[short..])
+        let any = self.frame_plain_replies::<false>(&records[short.framed..], &mut frames[short.framed..]);
+        Run { framed: short.framed + any.framed, ..any }
     }
 
-    /// The shortcut: serves entries for as long as each is a plain reply to an accepted session and becomes a frame, as
-    /// nearly all do. It skips only the general check of whose the session is, and the search for its route.
-    ///
-    /// The entry at which it stops is served again the general way, so `prepare_reply` must have charged it nothing.
+    /// The shortcut: serves entries for as long as each is a plain reply to an accepted session whose route is known, as
+    /// nearly all are. It skips only the general check of whose the session is, and the search for its route.
     #[inline(never)]
-    fn frame_plain_replies<const SHORT_IPV4: bool>(&mut self, records: &[SendRecord], frames: &mut [Span]) -> usize {
+    fn frame_plain_replies<const SHORT_IPV4: bool>(&mut self, records: &[SendRecord], frames: &mut [Span]) -> Run {
         let shape = if SHORT_IPV4 { Shape::ShortIpv4 } else { Shape::Any };
         let sessions = self.shared.sessions.entries();
         let lane_word = StateWord::new(State::Accepted, self.loop_index, self.outbox.node());
-        let mut count = 0;
+        let mut framed = 0;
         for (record, slot) in records.iter().zip(frames) {
-            let address = Address::from_bits(record.session);
-            let accepted = |is_v6| lane_word.of_session(address.generation(), is_v6);
             // The framer makes no frame outside the send area, so only the headroom needs a check here.
             if record.kind != SendRecord::SEND
                 || record.payload < SEND_HEADROOM
@@ -242,19 +275,37 @@ impl<'a> SendPath<'_, 'a> {
             {
                 break;
             }
+            let address = Address::from_bits(record.session);
+            let accepted = |is_v6| lane_word.of_session(address.generation(), is_v6);
             let Some(session) = sessions.at_address(address) else { break };
-            let prepared = if let Some(session) = session.if_word_is(accepted(false)) {
-                self.prepare_reply(shape, session, record)
+            let outcome = if let Some(session) = session.if_word_is(accepted(false)) {
+                self.prepare_if_routed(shape, session, record)
             } else if !SHORT_IPV4 && let Some(session) = session.if_word_is(accepted(true)) {
-                self.prepare_reply(shape, session, record)
+                self.prepare_if_routed(shape, session, record)
             } else {
-                break;
+                None
             };
-            let Prepared::Frame(frame) = prepared else { break };
-            *slot = frame;
-            count += 1;
+            match outcome {
+                Some(Ok(frame)) => *slot = frame,
+                Some(Err(no_frame)) => return Run { framed, next: Some(no_frame) },
+                None => break,
+            }
+            framed += 1;
         }
-        count
+        Run { framed, next: None }
+    }
+
+    /// Prepares a reply, unless its session is changing or its route must first be searched for.
+    #[inline(always)]
+    fn prepare_if_routed(
+        &mut self,
+        shape: Shape,
+        session: Session<'_>,
+        record: &SendRecord,
+    ) -> Option<Result<Span, NoFrame>> {
+        let to = Destination::of(session)?;
+        let next_hop = self.next_hop(to)?;
+        Some(self.prepare_reply(shape, to, Some(next_hop), record))
     }
 }
 

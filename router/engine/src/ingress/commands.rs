@@ -149,7 +149,7 @@ impl Commands {
     pub(super) fn run_last(&mut self, handlers: &mut CommandHandlers<'_, '_>, node: NodeSlot) {
         self.run_node(handlers, node, CommandReader::ENTRIES + 1, true);
         if let Some(reader) = &mut self.readers[usize::from(node)] {
-            let lost = reader.drop_all(handlers.tables.pool.memory());
+            let lost = reader.drop_all(handlers.tables.frame_pool.memory());
             handlers.tables.counters.count_drops(DropReason::NodeLeft, lost);
             self.has_unfinished_work = true;
         }
@@ -197,7 +197,7 @@ fn run_next(
     sender: Address,
     is_leaving: bool,
 ) -> Result<bool, Corrupt> {
-    let Some((command, payload)) = reader.peek(handlers.tables.pool.memory())? else { return Ok(false) };
+    let Some((command, payload)) = reader.peek(handlers.tables.frame_pool.memory())? else { return Ok(false) };
     // A node that is leaving cannot wait for its TX worker to come to the barrier.
     if !reader.is_past_barrier(&command) && !is_leaving {
         return Ok(false);

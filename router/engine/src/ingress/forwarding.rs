@@ -32,16 +32,13 @@ impl Forwarder {
         })
     }
 
-    /// Passes a received packet to another loop.
-    pub(super) fn forward(
-        &mut self,
-        tables: &mut Tables<'_>,
-        packet: &Packet,
-        home: u8,
-    ) -> Result<Claimed, DropReason> {
-        let (buffer, claimed) = tables.pool.claim(packet.payload);
-        self.pass(tables, packet, buffer, home).map_err(|_| DropReason::LoopFull)?;
-        Ok(claimed)
+    /// Passes a received packet to another loop, or drops it if that loop is behind.
+    pub(super) fn forward(&mut self, tables: &mut Tables<'_>, packet: &Packet, home: u8) -> Claimed {
+        let (buffer, claimed) = tables.frame_pool.claim(packet.payload);
+        if let Err(buffer) = self.pass(tables, packet, buffer, home) {
+            tables.discard(buffer, DropReason::LoopFull);
+        }
+        claimed
     }
 
     /// Passes a packet and its buffer to another loop, or gives the buffer back if too many are out already.
@@ -52,14 +49,14 @@ impl Forwarder {
         buffer: Buffer,
         home: u8,
     ) -> Result<(), Buffer> {
-        if !tables.pool.can_give(buffer.size()) {
+        if !tables.frame_pool.can_give(buffer.size()) {
             return Err(buffer);
         }
-        tables.pool.write(buffer.start(), *packet);
+        tables.frame_pool.write(buffer.start(), *packet);
         if self.outgoing[usize::from(home)].push_batch_quietly(&[buffer.start()]) != Ok(1) {
             return Err(buffer);
         }
-        tables.pool.given(buffer);
+        tables.frame_pool.given(buffer);
         tables.counters.forwarded += 1;
         self.loops_to_wake |= 1 << home;
         Ok(())
@@ -73,8 +70,8 @@ impl Forwarder {
     /// Takes the next packet that another loop has passed to this one.
     pub(super) fn receive(&mut self, tables: &mut Tables<'_>) -> Option<Packet> {
         let start = self.incoming.pop().ok()??;
-        tables.pool.received(start);
-        Some(tables.pool.read(start))
+        tables.frame_pool.received(start);
+        Some(tables.frame_pool.read(start))
     }
 
     /// Takes one loop off the list of those that must be woken.

@@ -60,7 +60,10 @@ impl Buffer {
     }
 }
 
-/// Proof that a received packet's buffer has been [claimed](FramePool::claim), so that it must not be put back too.
+/// Proof that a received packet's buffer has been [claimed](FramePool::claim).
+///
+/// Claiming is the last thing that is done with a packet. Whoever claims one consumes its handle and returns this, and
+/// never an error, because an error has the packet's buffer put back.
 pub(crate) struct Claimed(());
 
 /// The offsets of a loop's empty buffers. A backend takes from the ends of these lists.

@@ -84,7 +84,7 @@ impl HandOff {
             } else {
                 let kind = EventRecord::CLOSED;
                 let event = EventRecord { kind, detail: EventRecord::RECALLED, arrived: now, ..self.event };
-                tables.pool.write(recall.buffer().record(), event);
+                tables.frame_pool.write(recall.buffer().record(), event);
                 tables.lend_reserved(recall);
             }
             // A giver that has left had its sessions dealt with while this one counted as the taker's.
@@ -110,7 +110,7 @@ impl HandOff {
         let event = EventRecord { kind, detail, arrived: now, ..self.event };
         tell_giver(tables, self.outcome, event, self.header);
 
-        while let Some(packet) = self.held_packets.pop_front(&tables.pool) {
+        while let Some(packet) = self.held_packets.pop_front(&tables.frame_pool) {
             let buffer = tables.nodes.release(packet);
             match tables.nodes.inbox(owner) {
                 Ok(inbox) if is_open => match inbox.room(buffer.size()) {
@@ -124,7 +124,7 @@ impl HandOff {
 }
 
 fn tell_giver(tables: &mut Tables<'_>, reservation: Reservation, event: EventRecord, header: MessageHeader) {
-    write_with_header(&tables.pool, reservation.buffer(), event, header, Span::default());
+    write_with_header(&tables.frame_pool, reservation.buffer(), event, header, Span::default());
     tables.lend_reserved(reservation);
 }
 
@@ -201,10 +201,14 @@ impl HandOffs {
     ) -> Result<Claimed, DropReason> {
         let position = self.position(Address::from_bits(record.session)).ok_or(DropReason::SessionClosed)?;
         let hand_off = &mut self.active[position];
-        let (buffer, claimed) = tables.pool.claim(payload);
-        let packet = tables.nodes.reserve(hand_off.giver, buffer).map_err(|_| DropReason::NodeFull)?;
-        tables.pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
-        hand_off.held_packets.push_back(&tables.pool, packet);
+        let (buffer, claimed) = tables.frame_pool.claim(payload);
+        match tables.nodes.reserve(hand_off.giver, buffer) {
+            Ok(packet) => {
+                tables.frame_pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
+                hand_off.held_packets.push_back(&tables.frame_pool, packet);
+            }
+            Err(buffer) => tables.discard(buffer, DropReason::NodeFull),
+        }
         Ok(claimed)
     }
 
@@ -231,7 +235,7 @@ impl HandOffs {
         let named_giver = if request.command.node == 0 { request.sender.to_bits() } else { request.command.node };
         let header = MessageHeader { node: named_giver, number: hand_off.header.number };
         let event = EventRecord { kind: EventRecord::OFFERED, arrived: now, ..hand_off.event };
-        write_with_header(&tables.pool, offer.buffer(), event, header, request.payload);
+        write_with_header(&tables.frame_pool, offer.buffer(), event, header, request.payload);
         hand_off.step = Step::Queued;
         hand_off.step_began = now;
 
@@ -333,8 +337,8 @@ impl HandOffs {
             }
         };
 
-        let event: EventRecord = tables.pool.read(offer.buffer().record());
-        let header: MessageHeader = tables.pool.read(offer.buffer().payload());
+        let event: EventRecord = tables.frame_pool.read(offer.buffer().record());
+        let header: MessageHeader = tables.frame_pool.read(offer.buffer().payload());
         let address = Address::from_bits(event.session);
         // The hand-off may have ended while its offer waited.
         let position = self.position(address).filter(|&position| self.active[position].header.number == header.number);

@@ -110,9 +110,9 @@ fn can_be_told(node: &Node) -> bool {
 pub(super) fn tell_new_owner(tables: &mut Tables<'_>, session: Session<'_>, now: Nanos) -> Result<(), DropReason> {
     let new_owner = tables.nodes.get_mut(session.node()).filter(|node| !node.is_awaited());
     let room = new_owner.ok_or(DropReason::NodeStalled)?.inbox.room(BufferSize::Frame)?;
-    let buffer = tables.pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
+    let buffer = tables.frame_pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
     tables.sessions.advance(session, State::Accepted);
-    tables.pool.write(buffer.record(), tables.sessions.event(session, EventRecord::INHERITED, now));
+    tables.frame_pool.write(buffer.record(), tables.sessions.event(session, EventRecord::INHERITED, now));
     room.lend_event(buffer);
     Ok(())
 }

@@ -33,15 +33,15 @@ pub(super) fn size_with_header(payload: Span) -> BufferSize {
 
 /// Writes an event whose payload is a [`MessageHeader`] and a copy of `payload`.
 pub(super) fn write_with_header(
-    pool: &FramePool<'_>,
+    frame_pool: &FramePool<'_>,
     buffer: &Buffer,
     event: EventRecord,
     header: MessageHeader,
     payload: Span,
 ) {
-    pool.write(buffer.record(), EventRecord { len: (HEADER_BYTES + payload.len) as u16, ..event });
-    pool.write(buffer.payload(), header);
-    pool.copy(payload, buffer.payload() + HEADER_BYTES);
+    frame_pool.write(buffer.record(), EventRecord { len: (HEADER_BYTES + payload.len) as u16, ..event });
+    frame_pool.write(buffer.payload(), header);
+    frame_pool.copy(payload, buffer.payload() + HEADER_BYTES);
 }
 
 /// Where a node reads how far each recipient has got with its messages: in its own copy of the roster.
@@ -95,7 +95,7 @@ impl Mailbox {
 
     /// Lends this mailbox's node a message, after [`has_room`](Self::has_room).
     fn lend(&mut self, tables: &mut Tables<'_>, node: NodeSlot, buffer: Buffer) {
-        let header = tables.pool.read(buffer.payload());
+        let header = tables.frame_pool.read(buffer.payload());
         match tables.nodes.inbox(node).and_then(|inbox| inbox.room(buffer.size())) {
             Ok(room) => self.unread.push_back(Unread { event_number: room.lend_event(buffer), header }),
             Err(reason) => tables.discard(buffer, reason),
@@ -140,7 +140,7 @@ impl Messages {
         };
         let size = size_with_header(request.payload);
         if mailbox.waiting.is_empty() && mailbox.has_room(tables, recipient, size) {
-            let Some(buffer) = tables.pool.take(size) else { return Attempt::NoRoom };
+            let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
             write_message(tables, &buffer, request, now);
             mailbox.lend(tables, recipient, buffer);
             return Attempt::Done;
@@ -151,7 +151,7 @@ impl Messages {
         }
         let Some(reservation) = tables.reserve(request.node, size) else { return Attempt::NoRoom };
         write_message(tables, reservation.buffer(), request, now);
-        mailbox.waiting.push_back(&tables.pool, reservation);
+        mailbox.waiting.push_back(&tables.frame_pool, reservation);
         Attempt::Done
     }
 
@@ -165,7 +165,7 @@ impl Messages {
     /// Puts the offer of a session behind whatever waits for its recipient.
     pub(super) fn enqueue_offer(&mut self, tables: &mut Tables<'_>, recipient: NodeSlot, offer: Reservation) {
         match &mut self.mailboxes[usize::from(recipient)] {
-            Some(mailbox) => mailbox.waiting.push_back(&tables.pool, offer),
+            Some(mailbox) => mailbox.waiting.push_back(&tables.frame_pool, offer),
             None => tables.cancel(offer),
         }
     }
@@ -182,8 +182,8 @@ impl Messages {
         self.give_receipts(tables, recipient);
         let Some(mailbox) = &mut self.mailboxes[usize::from(recipient)] else { return false };
         let mut has_delivered = false;
-        while let Some(next) = mailbox.waiting.pop_front(&tables.pool) {
-            let event: EventRecord = tables.pool.read(next.buffer().record());
+        while let Some(next) = mailbox.waiting.pop_front(&tables.frame_pool) {
+            let event: EventRecord = tables.frame_pool.read(next.buffer().record());
             let outcome = if event.kind == EventRecord::OFFERED {
                 lend_offer(tables, next)
             } else if mailbox.has_room(tables, recipient, next.buffer().size()) {
@@ -194,7 +194,7 @@ impl Messages {
                 Err(next)
             };
             if let Err(next) = outcome {
-                mailbox.waiting.push_front(&tables.pool, next);
+                mailbox.waiting.push_front(&tables.frame_pool, next);
                 break;
             }
             has_delivered = true;
@@ -211,12 +211,12 @@ impl Messages {
     ) {
         let Some(mailbox) = &mut self.mailboxes[usize::from(recipient)] else { return };
         let mut all = std::mem::take(&mut mailbox.waiting);
-        while let Some(next) = all.pop_front(&tables.pool) {
+        while let Some(next) = all.pop_front(&tables.frame_pool) {
             if is_dropped(next.payer()) {
                 let buffer = tables.nodes.release(next);
                 tables.discard(buffer, DropReason::NodeLeft);
             } else {
-                mailbox.waiting.push_back(&tables.pool, next);
+                mailbox.waiting.push_back(&tables.frame_pool, next);
             }
         }
     }
@@ -244,8 +244,8 @@ impl Messages {
         if !mailbox.waiting.is_empty() {
             return Err(DropReason::NodeFull);
         }
-        let buffer = tables.pool.take(size).ok_or(DropReason::NodeFull)?;
-        write_with_header(&tables.pool, &buffer, message_event(request, now), header, request.payload);
+        let buffer = tables.frame_pool.take(size).ok_or(DropReason::NodeFull)?;
+        write_with_header(&tables.frame_pool, &buffer, message_event(request, now), header, request.payload);
         room.lend_event(buffer);
         Ok(())
     }
@@ -277,7 +277,7 @@ impl Messages {
 
 fn write_message(tables: &Tables<'_>, buffer: &Buffer, request: &Request, now: Nanos) {
     let header = MessageHeader { node: request.sender.to_bits(), number: request.command.number };
-    write_with_header(&tables.pool, buffer, message_event(request, now), header, request.payload);
+    write_with_header(&tables.frame_pool, buffer, message_event(request, now), header, request.payload);
 }
 
 fn message_event(request: &Request, now: Nanos) -> EventRecord {

@@ -118,9 +118,9 @@ impl<'a> Ingress<'a> {
     /// Takes back the buffers that nodes have finished with.
     #[inline]
     pub fn reclaim(&mut self) {
-        let Tables { flows, nodes, pool, .. } = &mut self.tables;
-        nodes.reclaim(pool, |closed| flows.free_index(closed));
-        pool.rebalance();
+        let Tables { flows, nodes, frame_pool, .. } = &mut self.tables;
+        nodes.reclaim(frame_pool, |closed| flows.free_index(closed));
+        frame_pool.rebalance();
     }
 
     /// Runs a batch of each node's commands, and returns whether anything was done.
@@ -138,7 +138,7 @@ impl<'a> Ingress<'a> {
     /// The empty buffers. A backend takes from them, and gives each one back by way of a `receive` method.
     #[inline]
     pub fn free_buffers(&mut self) -> FreeBuffers<'_> {
-        self.tables.pool.free_buffers()
+        self.tables.frame_pool.free_buffers()
     }
 
     /// Takes Ethernet frames from AF_XDP, which the guard has passed but no kernel has checked.
@@ -350,9 +350,9 @@ impl Ingress<'_> {
 
     /// Takes back all of a node's buffers and empties its slot, once the node is known to have no mapping left.
     pub fn detach(&mut self, slot: NodeSlot) -> Option<IngressLane> {
-        let Tables { flows, nodes, pool, counters, .. } = &mut self.tables;
+        let Tables { flows, nodes, frame_pool, counters, .. } = &mut self.tables;
         Some(IngressLane {
-            node: nodes.remove(slot, pool, counters, |closed| flows.free_index(closed))?,
+            node: nodes.remove(slot, frame_pool, counters, |closed| flows.free_index(closed))?,
             commands: self.commands.detach(slot)?,
             mailbox: self.messages.detach(slot)?,
         })
@@ -462,6 +462,6 @@ impl<'a> Ingress<'a> {
     /// How many of this loop's share of buffers are neither with a node nor with the kernel. Over all loops, those three
     /// add up to [`Layout::receive_buffers`](crate::Layout::receive_buffers).
     pub fn unused_buffers(&self) -> u32 {
-        (self.tables.pool.unused() + self.first_sends.forwarded_count() as i64).max(0) as u32
+        (self.tables.frame_pool.unused() + self.first_sends.forwarded_count() as i64).max(0) as u32
     }
 }

@@ -39,7 +39,7 @@ impl Opener {
         now: Nanos,
     ) -> Result<(Address, Claimed), DropReason> {
         // Nobody is evicted for a packet that its node would refuse anyway.
-        let size = tables.pool.size_at(packet.payload.offset);
+        let size = tables.frame_pool.size_at(packet.payload.offset);
         tables.nodes.inbox(node)?.check_room_for_pending(size)?;
         if tables.sessions.pending_is_full() && !self.evict_oldest(tables, now) {
             return Err(DropReason::PendingFull);
@@ -59,7 +59,7 @@ impl Opener {
 
         let record = packet.key.event(address, EventRecord::OPENED, packet.payload.len as u16, now);
         tables.sessions.credit_allowance(session.index(), record.len);
-        Ok((address, lend_packet(&tables.pool, room, packet.payload, record)))
+        Ok((address, lend_packet(&tables.frame_pool, room, packet.payload, record)))
     }
 
     /// Ends this loop's oldest pending session, if it has had its chance, and returns whether it did. A flood thus cannot

@@ -1,13 +1,14 @@
 //! What becomes of a received packet, from top to bottom.
 //!
-//! Every packet takes this path, whichever backend it came by. Each step either returns the reason to drop the packet,
-//! or passes its buffer on and returns the proof of that.
+//! Every packet takes this path, whichever backend it came by. Each step either passes the packet's buffer on and returns
+//! the proof of that, or leaves the buffer alone and returns the reason to drop the packet.
 //!
 //! | a new rule that concerns | goes in |
 //! |---|---|
-//! | every packet of a session | [`deliver_to_session`] |
-//! | the first packet of a flow | [`deliver_new_flow`](PacketPath::deliver_new_flow) |
-//! | only a packet's addresses | [`check_source`] |
+//! | whether a flow gets a session | [`open_session`](PacketPath::open_session) |
+//! | each later packet of a session | [`deliver_to_session`] |
+//! | a packet's addresses alone | [`check_source`] |
+//! | any packet's bytes, whatever its session | [`Stage`](super::staging::Stage), which comes before this path |
 
 use std::hint::cold_path;
 
@@ -82,6 +83,7 @@ impl PacketPath<'_, '_> {
         }
     }
 
+    /// The packets of established sessions skip this function, so it must hold no rule for them.
     fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
         check_source(packet)?;
         let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
@@ -90,7 +92,7 @@ impl PacketPath<'_, '_> {
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
             State::Pending => self.filter.charge_budgets(packet, HANDSHAKES, self.context.now)?,
-            // Until its new owner has heard of the session, its packets are dropped.
+            // The new owner must hear of the session first. If it has no room for that, the packet is dropped.
             State::Inherited => tell_new_owner(self.tables, local.session, self.context.now)?,
             State::Closed | State::TimedOut | State::Kicked => {
                 self.tables.remove_ended(local, self.context.now)?;
@@ -111,14 +113,14 @@ impl PacketPath<'_, '_> {
             && let Some(session) = self.tables.sessions.find(entry.holder)
         {
             if session.home() != self.loop_index {
-                return self.forwarder.forward(self.tables, packet, session.home());
+                return Ok(self.forwarder.forward(self.tables, packet, session.home()));
             }
             self.filter.charge_budgets(stripped, OPENINGS, self.context.now)?;
             return self.roaming.deliver(self.tables, stripped, session, self.context.now);
         }
 
         match self.tables.flows.claim_home(packet.hash) {
-            Home::Elsewhere(home) => self.forwarder.forward(self.tables, packet, home),
+            Home::Elsewhere(home) => Ok(self.forwarder.forward(self.tables, packet, home)),
             Home::Full => Err(DropReason::SessionsFull),
             Home::Here => {
                 let outcome = self.open_session(packet, &token);
@@ -160,7 +162,7 @@ fn deliver_to_session(
     packet: &Packet,
     local: LocalSession<'_>,
 ) -> Result<Claimed, DropReason> {
-    let Tables { flows, nodes, pool, sessions, .. } = tables;
+    let Tables { flows, nodes, frame_pool, sessions, .. } = tables;
     let now = context.now;
     let session = local.session;
     let address = flows.address(session);
@@ -168,7 +170,7 @@ fn deliver_to_session(
     // A session that was opened by a token must carry it in every packet. The node does not see it.
     let mut payload = packet.payload;
     if let Some(tokens) = context.tokens {
-        payload = tokens.strip(address, pool.memory(), payload).ok_or(DropReason::BadToken)?;
+        payload = tokens.strip(address, frame_pool.memory(), payload).ok_or(DropReason::BadToken)?;
     }
 
     flows.charge_rate(local, now)?;
@@ -177,7 +179,7 @@ fn deliver_to_session(
     }
 
     let record = packet.key.event(address, EventRecord::PACKET, payload.len as u16, now);
-    let size = pool.size_at(payload.offset);
+    let size = frame_pool.size_at(payload.offset);
     let room = match session.state() {
         State::Held => return hand_offs.hold(tables, payload, record),
         State::Pending => {
@@ -185,7 +187,8 @@ fn deliver_to_session(
             sessions.credit_allowance(session.index(), record.len);
             room
         }
-        _ => {
+        // A session is looked up as inherited just before its new owner is told, and never as moving by its own loop.
+        State::Accepted | State::Inherited | State::Moving => {
             let mut room = nodes.inbox(session.node())?.room_for_accepted(size)?;
             if room.is_rationed() {
                 cold_path();
@@ -195,8 +198,9 @@ fn deliver_to_session(
             }
             room
         }
+        State::Closed | State::TimedOut | State::Kicked => return Err(DropReason::SessionClosed),
     };
-    Ok(lend_packet(pool, room, payload, record))
+    Ok(lend_packet(frame_pool, room, payload, record))
 }
 
 /// How far the shortcut got.
@@ -234,7 +238,7 @@ fn deliver_established<const V6: bool, const TOKENS: bool>(
     let mut rest = packets;
     let mut refusal = None;
     while let [packet, later @ ..] = rest
-        && tables.pool.size_at(packet.payload.offset) == BufferSize::Frame
+        && tables.frame_pool.size_at(packet.payload.offset) == BufferSize::Frame
         && let Some(packet) = packet.of_family(V6)
         && let Some(local) = tables.flows.find_established(&packet)
     {

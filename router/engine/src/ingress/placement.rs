@@ -26,7 +26,7 @@ pub(super) fn check_token(tables: &Tables<'_>, tokens: Option<&TokenTable>, pack
     let port = packet.key.flow().local_port;
     let any_node = tables.nodes.iter().find(|node| node.port() == port);
     let Some(place) = any_node.and_then(|node| node.policy().placement.token()) else { return TokenCheck::NotNeeded };
-    if let Some((token, payload)) = Token::split(tables.pool.memory(), packet.payload, port, place)
+    if let Some((token, payload)) = Token::split(tables.frame_pool.memory(), packet.payload, port, place)
         && let Some(entry) = tokens.find(token)
     {
         return TokenCheck::Registered { entry, stripped: Packet { payload, ..*packet } };
@@ -40,7 +40,7 @@ pub(super) fn check_token(tables: &Tables<'_>, tokens: Option<&TokenTable>, pack
 /// better to try again than to go elsewhere.
 pub(super) fn choose_node(tables: &Tables<'_>, packet: &Packet) -> Result<NodeSlot, DropReason> {
     let flow = packet.key.flow();
-    let size = tables.pool.size_at(packet.payload.offset);
+    let size = tables.frame_pool.size_at(packet.payload.offset);
     let mut best: Option<(u64, NodeSlot)> = None;
     let mut last_refusal = DropReason::NoNode;
     for node in tables.nodes.serving_port(flow.local_port).filter(|node| !node.is_draining()) {

@@ -61,7 +61,7 @@ impl Roaming {
         if session.state() != State::Accepted {
             return Err(DropReason::CannotRoam);
         }
-        let size = tables.pool.size_at(packet.payload.offset);
+        let size = tables.frame_pool.size_at(packet.payload.offset);
         let room = tables.nodes.inbox(session.node())?.room_for_pending(size, now)?;
 
         let address = tables.flows.address(session);
@@ -75,7 +75,7 @@ impl Roaming {
         candidate.received = Tally(candidate.received).plus(len).0;
 
         let record = packet.key.event(address, EventRecord::ROAMED, len, now);
-        Ok(lend_packet(&tables.pool, room, packet.payload, record))
+        Ok(lend_packet(&tables.frame_pool, room, packet.payload, record))
     }
 
     /// Sends a node's challenge to the new address, within three times what has come from there.

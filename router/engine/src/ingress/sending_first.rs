@@ -81,8 +81,8 @@ impl FirstSends {
         if sender.inbox.check_room(size).is_err() {
             return Attempt::NoRoom;
         }
-        let Some(buffer) = tables.pool.take(size) else { return Attempt::NoRoom };
-        tables.pool.copy(request.payload, buffer.payload());
+        let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
+        tables.frame_pool.copy(request.payload, buffer.payload());
 
         let peer_ip = Ip(request.command.peer_ip);
         let peer_port = request.command.peer_port;
@@ -118,7 +118,7 @@ impl FirstSends {
     ) -> bool {
         let has_any = !self.forwarded.is_empty();
         while let Some(packet) = self.forwarded.pop_front() {
-            let (buffer, _) = tables.pool.claim(packet.payload);
+            let (buffer, _) = tables.frame_pool.claim(packet.payload);
             // The sender may have left meanwhile, and its slot gone to a node of another port.
             let port = packet.key.flow().local_port;
             let room = match tables.nodes.get(sender_of(&packet)) {
@@ -152,7 +152,7 @@ fn connect_and_send(
         }
         Connection::Existing => {
             send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);
-            tables.pool.put(buffer);
+            tables.frame_pool.put(buffer);
         }
         Connection::Elsewhere(home) => {
             if let Err(buffer) = forwarder.pass(tables, packet, buffer, home) {
@@ -203,7 +203,7 @@ fn report_unreachable(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, 
 
 /// Lends a datagram's sender an event in the datagram's own buffer. The sender was seen to have room beforehand.
 fn report(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, event: EventRecord) {
-    tables.pool.write(buffer.record(), event);
+    tables.frame_pool.write(buffer.record(), event);
     match tables.nodes.inbox(sender_of(packet)).and_then(|inbox| inbox.room(buffer.size())) {
         Ok(room) => _ = room.lend_event(buffer),
         Err(reason) => tables.discard(buffer, reason),

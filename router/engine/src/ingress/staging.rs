@@ -42,7 +42,7 @@ impl Stage {
         mut frames: &[Span],
         mut shape: Shape,
     ) -> &mut [Packet] {
-        let memory = tables.pool.memory();
+        let memory = tables.frame_pool.memory();
         for frame in frames {
             memory.prefetch_lines(frame.offset, 2);
         }
@@ -98,7 +98,7 @@ struct PartialChecksums {
 }
 
 /// How far [`parse_run`] got.
-struct Run {
+struct ParsedRun {
     parsed: usize,
     /// What is wrong with the next frame, if that is why the run ended.
     fault: Option<DropReason>,
@@ -112,17 +112,17 @@ fn parse_run<const SHORT_IPV4: bool>(
     partial: &mut PartialChecksums,
     frames: &[Span],
     packets: &mut [Packet],
-) -> Run {
+) -> ParsedRun {
     let shape = if SHORT_IPV4 { Shape::ShortIpv4 } else { Shape::Any };
     for (parsed, (&frame, packet)) in frames.iter().zip(packets).enumerate() {
         if SHORT_IPV4 && !wire::is_short_ipv4(memory, frame) {
-            return Run { parsed, fault: None };
+            return ParsedRun { parsed, fault: None };
         }
         if let Err(reason) = wire::parse(shape, memory, frame, PacketSink { hasher, partial, packet }) {
-            return Run { parsed, fault: Some(reason) };
+            return ParsedRun { parsed, fault: Some(reason) };
         }
     }
-    Run { parsed: frames.len(), fault: None }
+    ParsedRun { parsed: frames.len(), fault: None }
 }
 
 struct PacketSink<'a> {

@@ -20,7 +20,7 @@ pub(super) struct Tables<'a> {
     /// The nodes, and what each has been lent.
     pub(super) nodes: NodeTable<'a>,
     /// The empty buffers.
-    pub(super) pool: FramePool<'a>,
+    pub(super) frame_pool: FramePool<'a>,
     /// The sessions of all loops.
     pub(super) sessions: &'a SessionTable,
     pub(super) counters: Counters,
@@ -31,7 +31,7 @@ impl<'a> Tables<'a> {
         Ok(Self {
             flows: FlowTable::new(shared, loop_index)?,
             nodes: NodeTable::new(shared, loop_index),
-            pool: FramePool::new(shared, loop_index, memory)?,
+            frame_pool: FramePool::new(shared, loop_index, memory)?,
             sessions: &shared.sessions,
             counters: Counters::default(),
         })
@@ -41,30 +41,30 @@ impl<'a> Tables<'a> {
     #[cold]
     pub(super) fn discard(&mut self, buffer: Buffer, reason: DropReason) {
         self.counters.count_drops(reason, 1);
-        self.pool.put(buffer);
+        self.frame_pool.put(buffer);
     }
 
     /// Drops a received packet whose buffer nothing has claimed.
     #[cold]
     #[inline(never)]
     pub(super) fn discard_packet(&mut self, payload: Span, reason: DropReason) {
-        let (buffer, _) = self.pool.claim(payload);
+        let (buffer, _) = self.frame_pool.claim(payload);
         self.discard(buffer, reason);
     }
 
     /// Drops an Ethernet frame that could not be parsed.
     #[cold]
     pub(super) fn discard_frame(&mut self, frame: Span, reason: DropReason) {
-        self.discard(self.pool.buffer_at(frame.offset), reason);
+        self.discard(self.frame_pool.buffer_at(frame.offset), reason);
     }
 
     /// Takes an empty buffer and counts it against a node's quota. Returns `None` if there is no room or no buffer.
     pub(super) fn reserve(&mut self, payer: NodeSlot, size: BufferSize) -> Option<Reservation> {
-        let buffer = self.pool.take(size)?;
+        let buffer = self.frame_pool.take(size)?;
         match self.nodes.reserve(payer, buffer) {
             Ok(reservation) => Some(reservation),
             Err(buffer) => {
-                self.pool.put(buffer);
+                self.frame_pool.put(buffer);
                 None
             }
         }
@@ -73,20 +73,20 @@ impl<'a> Tables<'a> {
     /// Frees a reserved buffer that is not needed after all.
     pub(super) fn cancel(&mut self, reservation: Reservation) {
         let buffer = self.nodes.release(reservation);
-        self.pool.put(buffer);
+        self.frame_pool.put(buffer);
     }
 
     /// Lends a reserved buffer, whose event has been written, to its node. If the node has left, it frees the buffer.
     pub(super) fn lend_reserved(&mut self, reservation: Reservation) {
         if let Err(buffer) = self.nodes.lend_reserved(reservation) {
-            self.pool.put(buffer);
+            self.frame_pool.put(buffer);
         }
     }
 
     /// Whether a session's node can be told now that the session has closed.
     pub(super) fn can_notify(&mut self, session: Session<'_>) -> bool {
         let has_room = self.nodes.inbox(session.node()).is_ok_and(|inbox| inbox.room_for_notice().is_some());
-        has_room && self.pool.has_free_frame()
+        has_room && self.frame_pool.has_free_frame()
     }
 
     /// Takes a session that has ended out of the flow table, and tells its node unless that closed it.
@@ -116,9 +116,9 @@ impl<'a> Tables<'a> {
     ) -> Result<(), DropReason> {
         let inbox = self.nodes.inbox(local.session.node()).map_err(|_| DropReason::NodeFull)?;
         let room = inbox.room_for_notice().ok_or(DropReason::NodeFull)?;
-        let buffer = self.pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
+        let buffer = self.frame_pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
         let notice = self.sessions.event(local.session, EventRecord::CLOSED, now);
-        self.pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
+        self.frame_pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
         room.lend(buffer, local.session.index());
         self.flows.remove(local);
         Ok(())
@@ -127,9 +127,9 @@ impl<'a> Tables<'a> {
 
 /// Writes a received payload's record over the headers before it, and lends its buffer to a node.
 #[inline(always)]
-pub(super) fn lend_packet(pool: &FramePool<'_>, room: Room<'_>, payload: Span, record: EventRecord) -> Claimed {
-    let (buffer, claimed) = pool.claim(payload);
-    pool.write(buffer.record(), record);
+pub(super) fn lend_packet(frame_pool: &FramePool<'_>, room: Room<'_>, payload: Span, record: EventRecord) -> Claimed {
+    let (buffer, claimed) = frame_pool.claim(payload);
+    frame_pool.write(buffer.record(), record);
     room.lend_packet(buffer);
     claimed
 }

@@ -228,12 +228,16 @@ impl InboxWriter {
 
     /// Takes back what the node has released. `on_closed` gets the index of each session that it now knows to be closed.
     #[inline]
-    pub(super) fn reclaim(&mut self, pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> Result<(), Corrupt> {
+    pub(super) fn reclaim(
+        &mut self,
+        frame_pool: &mut FramePool<'_>,
+        on_closed: impl FnMut(u32),
+    ) -> Result<(), Corrupt> {
         if !self.ledger.awaits_release() {
             return Ok(());
         }
         let before = self.ledger.released();
-        self.ledger.take_back(self.shared.released.load(), pool, on_closed)?;
+        self.ledger.take_back(self.shared.released.load(), frame_pool, on_closed)?;
         let released = self.ledger.released() - before;
         if released > 0 {
             self.holding_since = None;
@@ -243,9 +247,9 @@ impl InboxWriter {
     }
 
     /// Takes back everything, from a node that can no longer read it. Returns how many events it had not read.
-    pub(super) fn reclaim_all(&mut self, pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> u32 {
+    pub(super) fn reclaim_all(&mut self, frame_pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> u32 {
         let unread = self.ledger.backlog();
-        self.ledger.take_back_all(pool, on_closed);
+        self.ledger.take_back_all(frame_pool, on_closed);
         unread
     }
 

@@ -129,19 +129,19 @@ impl Ledger {
     pub(super) fn take_back(
         &mut self,
         released: u64,
-        pool: &mut FramePool<'_>,
+        frame_pool: &mut FramePool<'_>,
         on_closed: impl FnMut(u32),
     ) -> Result<(), Corrupt> {
         if !(self.released..=self.published).contains(&released) {
             return Err(Corrupt);
         }
-        self.take_back_below(released, pool, on_closed);
+        self.take_back_below(released, frame_pool, on_closed);
         Ok(())
     }
 
     /// Takes back every entry, from a node that can no longer read any.
-    pub(super) fn take_back_all(&mut self, pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) {
-        self.take_back_below(self.lent, pool, on_closed);
+    pub(super) fn take_back_all(&mut self, frame_pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) {
+        self.take_back_below(self.lent, frame_pool, on_closed);
     }
 
     #[inline(always)]
@@ -154,20 +154,20 @@ impl Ledger {
     }
 
     #[inline]
-    fn take_back_below(&mut self, end: u64, pool: &mut FramePool<'_>, mut on_closed: impl FnMut(u32)) {
+    fn take_back_below(&mut self, end: u64, frame_pool: &mut FramePool<'_>, mut on_closed: impl FnMut(u32)) {
         while self.released < end {
             let run = run_of(&self.records, self.released, end);
             self.released += run.len() as u64;
             if self.large_held == 0 {
-                pool.put_frames(run);
+                frame_pool.put_frames(run);
                 continue;
             }
             for &record in run {
-                let buffer = pool.buffer_at(record);
+                let buffer = frame_pool.buffer_at(record);
                 if buffer.size() == BufferSize::Large {
                     self.large_held -= 1;
                 }
-                pool.put(buffer);
+                frame_pool.put(buffer);
             }
         }
         while let Some(notice) = self.notices.pop_front_if(|notice| notice.number < end) {

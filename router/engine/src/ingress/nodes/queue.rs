@@ -41,12 +41,12 @@ impl ReservationQueue {
         self.ends.is_none()
     }
 
-    pub(crate) fn push_back(&mut self, pool: &FramePool<'_>, reservation: Reservation) {
+    pub(crate) fn push_back(&mut self, frame_pool: &FramePool<'_>, reservation: Reservation) {
         let start = reservation.buffer().start();
         let link = QueueLink::to(reservation);
         match &mut self.ends {
             Some(ends) => {
-                pool.write(ends.last_start, link);
+                frame_pool.write(ends.last_start, link);
                 ends.last_start = start;
             }
             None => self.ends = Some(QueueEnds { first: link, last_start: start }),
@@ -54,17 +54,17 @@ impl ReservationQueue {
     }
 
     /// Puts back a reservation that was just popped.
-    pub(crate) fn push_front(&mut self, pool: &FramePool<'_>, reservation: Reservation) {
-        let Some(ends) = &mut self.ends else { return self.push_back(pool, reservation) };
-        pool.write(reservation.buffer().start(), ends.first);
+    pub(crate) fn push_front(&mut self, frame_pool: &FramePool<'_>, reservation: Reservation) {
+        let Some(ends) = &mut self.ends else { return self.push_back(frame_pool, reservation) };
+        frame_pool.write(reservation.buffer().start(), ends.first);
         ends.first = QueueLink::to(reservation);
     }
 
-    pub(crate) fn pop_front(&mut self, pool: &FramePool<'_>) -> Option<Reservation> {
+    pub(crate) fn pop_front(&mut self, frame_pool: &FramePool<'_>) -> Option<Reservation> {
         let QueueEnds { first, last_start } = self.ends.take()?;
-        let buffer = pool.buffer_at(first.record);
+        let buffer = frame_pool.buffer_at(first.record);
         if buffer.start() != last_start {
-            self.ends = Some(QueueEnds { first: pool.read(buffer.start()), last_start });
+            self.ends = Some(QueueEnds { first: frame_pool.read(buffer.start()), last_start });
         }
         Some(Reservation::from_parts(buffer, first.payer))
     }

@@ -39,15 +39,15 @@ impl<'a> NodeTable<'a> {
     pub(crate) fn remove(
         &mut self,
         slot: NodeSlot,
-        pool: &mut FramePool<'_>,
+        frame_pool: &mut FramePool<'_>,
         counters: &mut Counters,
         mut on_closed: impl FnMut(u32),
     ) -> Option<Node> {
         let mut node = self.nodes[usize::from(slot)].take()?;
         // If the node's last count is corrupt, all that it held is counted as unread.
-        _ = node.inbox.reclaim(pool, &mut on_closed);
+        _ = node.inbox.reclaim(frame_pool, &mut on_closed);
         counters.count_drops(DropReason::Stale, node.inbox.take_stale());
-        let unread = node.inbox.reclaim_all(pool, on_closed);
+        let unread = node.inbox.reclaim_all(frame_pool, on_closed);
         counters.count_drops(DropReason::NodeLeft, unread.into());
         Some(node)
     }
@@ -149,9 +149,9 @@ impl<'a> NodeTable<'a> {
     /// Takes back the buffers that nodes have released. `on_closed` gets the index of each session that its node now
     /// knows to be closed.
     #[inline]
-    pub(crate) fn reclaim(&mut self, pool: &mut FramePool<'_>, mut on_closed: impl FnMut(u32)) {
+    pub(crate) fn reclaim(&mut self, frame_pool: &mut FramePool<'_>, mut on_closed: impl FnMut(u32)) {
         for node in self.nodes.iter_mut().flatten().filter(|node| node.inbox.is_serving()) {
-            if node.inbox.reclaim(pool, &mut on_closed).is_err() {
+            if node.inbox.reclaim(frame_pool, &mut on_closed).is_err() {
                 node.inbox.mark_corrupt();
             }
             if self.has_stalled_nodes && node.inbox.is_reading() {
