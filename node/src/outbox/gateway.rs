@@ -62,7 +62,7 @@ impl Gateway {
 
     /// Wakes the router, so that it brings [`read_by`](Self::read_by) up to date for `node`.
     pub fn ask_for_receipts(&self, node: NodeId) {
-        self.out.messages.ask_for_receipts(&self.0.lanes, node.0);
+        self.out.messages.ask_for_receipts(&self.out.lanes, node.0);
     }
 
     /// Fences a session for a hand-off between two nodes of other hosts. The router only holds the session's packets,

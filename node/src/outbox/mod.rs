@@ -156,7 +156,7 @@ impl Outbox {
         let mut rest = sessions;
         let mut queued = 0;
         while !rest.is_empty() && self.lanes.retry_deferred_records() {
-            queued += self.lanes.share(&mut rest, payload);
+            queued += self.lanes.share(&mut rest, payload, |session| self.relay.phase_of(session.0).is_some());
             // An ordinary send may flush to find room. That can free the shared payload, so `share` then starts afresh.
             if let Some(&session) = rest.split_off_first()
                 && self.send(session, payload).is_ok()

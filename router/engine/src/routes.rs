@@ -130,8 +130,13 @@ impl<'a> RoutesView<'a> {
     /// A hint may be from an earlier table. It is checked and not trusted, so a new table needs no session to be told.
     #[inline]
     pub(crate) fn update_hint(self, addresses: Addresses, hint: &AtomicU32) {
-        if !self.routes.is_empty() && self.covering(hint, addresses).is_none() {
-            hint.store(self.search(addresses) as u32, Ordering::Relaxed);
+        if self.routes.is_empty() || self.covering(hint, addresses).is_some() {
+            return;
+        }
+        // A flow that has no route comes here with every reply, and must not write to its session's cache line each time.
+        let index = self.search(addresses) as u32;
+        if index != hint.load(Ordering::Relaxed) {
+            hint.store(index, Ordering::Relaxed);
         }
     }
 

@@ -113,15 +113,20 @@ impl SendLanes {
     /// and returns how many it queued the payload for.
     ///
     /// Closed sessions are skipped. It stops at a session that needs an ordinary send: one that is not simply accepted,
-    /// is of another host, or finds no room.
-    pub(crate) fn share(&mut self, sessions: &mut &[Session], payload: &[u8]) -> usize {
+    /// finds no room, or is open but not on any lane, which `is_relayed` says.
+    pub(crate) fn share(
+        &mut self,
+        sessions: &mut &[Session],
+        payload: &[u8],
+        is_relayed: impl Fn(Session) -> bool,
+    ) -> usize {
         let mut copies = [None::<SharedPayload>; MAX_LANES];
         let copies = &mut copies[..self.lane_count().min(MAX_LANES)];
         let mut queued = 0;
         while let Some(first) = sessions.first() {
             let status = match self.attachment.sessions().get(first.0) {
                 Some(status) if status.is(Phase::Accepted) => status,
-                None if !self.attachment.is_remote(first.0) => {
+                None if !is_relayed(*first) => {
                     *sessions = &sessions[1..];
                     continue;
                 }

@@ -67,11 +67,16 @@ impl Forwarder {
         !self.incoming.is_empty()
     }
 
-    /// Takes the next packet that another loop has passed to this one.
-    pub(super) fn receive(&mut self, tables: &mut Tables<'_>) -> Option<Packet> {
-        let start = self.incoming.pop().ok()??;
+    /// Takes as many of the packets that other loops have passed to this one as fit, and returns where their buffers start.
+    /// Each must then be [unpacked](Self::unpack).
+    pub(super) fn receive<'s>(&mut self, starts: &'s mut [u32]) -> &'s [u32] {
+        let count = self.incoming.pop_batch(starts).unwrap_or(0);
+        &starts[..count]
+    }
+
+    pub(super) fn unpack(tables: &mut Tables<'_>, start: u32) -> Packet {
         tables.frame_pool.received(start);
-        Some(tables.frame_pool.read(start))
+        tables.frame_pool.read(start)
     }
 
     /// Takes one loop off the list of those that must be woken.

@@ -164,8 +164,10 @@ impl<'a> Ingress<'a> {
 
     /// Takes a batch of the packets that other loops have forwarded to this one.
     pub fn receive_forwarded(&mut self, now: Nanos) {
-        for _ in self.first_sends.forwarded_count()..FORWARDED_BATCH {
-            let Some(packet) = self.forwarder.receive(&mut self.tables) else { break };
+        // Each packet may turn out to be a first datagram, so no more are taken than can wait as such.
+        let mut starts = [0; FORWARDED_BATCH];
+        for &start in self.forwarder.receive(&mut starts[self.first_sends.forwarded_count()..]) {
+            let packet = Forwarder::unpack(&mut self.tables, start);
             if is_outbound(&packet) {
                 self.first_sends.push_forwarded(packet);
                 self.commands.note_unfinished_work();

@@ -169,7 +169,9 @@ fn deliver_to_session(
 
     // A session that was opened by a token must carry it in every packet. The node does not see it.
     let mut payload = packet.payload;
-    if let Some(tokens) = context.tokens {
+    if let Some(tokens) = context.tokens
+        && nodes.get(session.node()).is_some_and(|node| node.policy().placement.token().is_some())
+    {
         payload = tokens.strip(address, frame_pool.memory(), payload).ok_or(DropReason::BadToken)?;
     }
 
