@@ -38,7 +38,7 @@ pub struct OffloadRequest {
 }
 
 impl OffloadRequest {
-    /// For a frame whose UDP header starts at `udp_at`, and has the pseudo-header's sum as its checksum.
+    /// The request for a frame whose UDP header starts at `udp_at`, and has the pseudo-header's sum as its checksum.
     #[inline]
     pub const fn new(udp_at: u16) -> Self {
         const CHECKSUM: u64 = 1 << 1;
@@ -76,7 +76,9 @@ impl Ip {
     #[inline]
     pub fn as_v4(self) -> Option<[u8; 4]> {
         let [first, second] = bytemuck::cast::<_, [u64; 2]>(self).map(u64::from_le);
-        (first == 0 && second as u32 == (Self::MAPPED >> 64) as u32).then_some(((second >> 32) as u32).to_le_bytes())
+        let is_mapped = first == 0 && second as u32 == (Self::MAPPED >> 64) as u32;
+        let octets = ((second >> 32) as u32).to_le_bytes();
+        is_mapped.then_some(octets)
     }
 }
 
@@ -128,28 +130,28 @@ impl Flow {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Span {
-    /// From the start of the receive area, which the send areas follow.
+    /// Where the bytes start, counted from the start of the receive area, which the send areas follow.
     pub offset: u32,
-    /// In bytes.
+    /// How many bytes there are.
     pub len: u32,
 }
 
 /// A payload that came from a kernel socket, or is to leave through one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Datagram {
-    /// Whose it is.
+    /// The flow that the payload belongs to.
     pub flow: Flow,
     /// The interface on which a link-local IPv6 client lives, or zero.
     pub scope: u32,
-    /// Where it is.
+    /// Where the payload lies.
     pub payload: Span,
 }
 
 /// What became of the datagrams at the front of a list. The rest found a socket's buffer full, and can be tried again.
 #[derive(Clone, Copy, Default, Debug, PartialEq, Eq)]
 pub struct Written {
-    /// The kernel took these.
+    /// How many datagrams the kernel took.
     pub sent: usize,
-    /// The kernel refused these for good: no route, say, or a firewall rule.
+    /// How many datagrams the kernel refused for good: no route, say, or a firewall rule.
     pub failed: usize,
 }

@@ -41,11 +41,11 @@ struct Packet {
 /// Takes the replies, on the clients' interface. Each is either timed and dropped, or turned into the next request.
 ///
 /// In the second case a fixed window of packets circulates as fast as the server can echo it. A request's checksum is
-/// worked out from what its payload should be, so one that the server damaged is refused on the next lap.
+/// worked out from what its payload should be, so one that the server damaged is refused the next time round.
 #[xdp]
 fn reflect(mut context: XdpContext) -> u32 {
     let Some(packet) = raw::packet(&mut context).filter(|packet| packet.is_reply()) else {
-        // ARP, above all.
+        // Most of these are ARP.
         return XDP_PASS;
     };
     if raw::get(Slot::Bounces) == 0 {
@@ -53,7 +53,8 @@ fn reflect(mut context: XdpContext) -> u32 {
         let Probe { due, requests, .. } = packet.probe;
         if requests != 0 {
             raw::add(Slot::Answered, requests.into());
-            raw::count_round_trip(shared::bucket(raw::now().wrapping_sub(due).min(u32::MAX.into()) as u32));
+            let round_trip_ns = raw::now().wrapping_sub(due).min(u32::MAX.into()) as u32;
+            raw::count_round_trip(shared::bucket(round_trip_ns));
         }
         return XDP_DROP;
     }

@@ -14,7 +14,7 @@ use crate::shared::{BUCKETS, SLOT_COUNT, Slot};
 #[btf_map]
 static SLOTS: Array<u64, { SLOT_COUNT as usize }> = Array::new();
 
-/// One entry, so that the harness reads it with one system call.
+/// The histogram of round-trip times. It is one entry, so that the harness reads it with one system call.
 #[btf_map]
 static ROUND_TRIPS: Array<[u32; BUCKETS], 1> = Array::new();
 
@@ -50,7 +50,7 @@ pub fn add(slot: Slot, amount: u64) -> u64 {
 
 #[inline(always)]
 pub fn count_round_trip(bucket: usize) {
-    // SAFETY: as in `add`.
+    // SAFETY: the entry lives as long as the map. Only one program uses it, whose runs never overlap.
     let buckets = ROUND_TRIPS.get_ptr_mut(0).map(|buckets| unsafe { &mut *buckets });
     // The compiler knows that the bucket is in range, and would leave out the check that the verifier needs.
     if let Some(count) = buckets.and_then(|buckets| buckets.get_mut(core::hint::black_box(bucket))) {

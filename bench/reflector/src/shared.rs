@@ -21,11 +21,11 @@ pub enum Slot {
     ConstantSum,
     /// Setting: the index of the interface to which `relay` passes packets.
     RelayTo,
-    /// Replies that went back as requests.
+    /// Counter: replies that went back as requests.
     Bounced,
-    /// Replies that did not.
+    /// Counter: replies that were dropped instead of going back.
     Absorbed,
-    /// The requests that those replies answered.
+    /// Counter: the requests that the dropped replies answered.
     Answered,
 }
 
@@ -45,7 +45,7 @@ pub struct Probe {
 }
 
 impl Probe {
-    /// As it is in a packet.
+    /// The probe's bytes, as they are in a packet.
     pub fn to_bytes(self) -> [u8; size_of::<Self>()] {
         let mut bytes = [0; size_of::<Self>()];
         bytes[..8].copy_from_slice(&self.due.to_ne_bytes());
@@ -59,19 +59,20 @@ impl Probe {
 #[derive(Clone, Copy)]
 pub struct Client {
     server: u16,
-    /// Its number among those of its server port.
+    /// The client's number among those of its server port.
     pub player: u16,
 }
 
 impl Client {
-    /// Whose turn it is to send the request with this number.
+    /// The client whose turn it is to send the request with this number.
     #[inline(always)]
     pub fn of(request: u64, flows: u64, ports: u64) -> Self {
-        let (flow, ports) = (request % flows.max(1), ports.max(1));
+        let flow = request % flows.max(1);
+        let ports = ports.max(1);
         Self { server: (flow % ports) as u16, player: (flow / ports) as u16 }
     }
 
-    /// Its requests' source and destination.
+    /// The source and destination ports of the client's requests.
     #[inline(always)]
     pub fn ports(self) -> [u16; 2] {
         [FIRST_CLIENT_PORT + self.player, SERVER_PORT + self.server]
@@ -91,10 +92,10 @@ impl Client {
 
 /// Each doubling of a round-trip time is cut into 2 to this power buckets, so that a bucket is under 1% wide.
 pub const PRECISION: u32 = 7;
-/// Enough for any 32-bit number of nanoseconds.
+/// The number of buckets, which is enough for any 32-bit number of nanoseconds.
 pub const BUCKETS: usize = ((u32::BITS - PRECISION + 1) << PRECISION) as usize;
 
-/// Where a round-trip time is counted.
+/// The bucket in which a round-trip time is counted.
 pub fn bucket(nanos: u32) -> usize {
     let shift = (u32::BITS - 1 - PRECISION).saturating_sub(nanos.leading_zeros());
     ((shift << PRECISION) + (nanos >> shift)) as usize
@@ -102,7 +103,8 @@ pub fn bucket(nanos: u32) -> usize {
 
 /// The ones' complement sum of Internet checksums.
 pub fn sum(bytes: &[u8]) -> u16 {
-    fold(bytes.chunks(2).map(|pair| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0))).sum())
+    let word = |pair: &[u8]| u32::from(pair[0]) << 8 | u32::from(pair.get(1).copied().unwrap_or(0));
+    fold(bytes.chunks(2).map(word).sum())
 }
 
 fn fold(sum: u32) -> u16 {
