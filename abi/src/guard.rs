@@ -11,8 +11,9 @@
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
 //! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then the program's own eight 32-bit meters |
 //!
-//! A budget is the time until which it has been spent. Updates are plain stores: a race loses one charge, and a budget
-//! that is used up is only read, so a flood on many queues does not fight over its line.
+//! A budget is one word, the `next_allowed_ns` of the generic cell rate algorithm (GCRA), which each packet moves on by
+//! `interval_ns`. Updates are plain stores: a race loses one charge, and a budget that is used up is only read, so a
+//! flood on many queues does not fight over its line.
 //!
 //! Like `xdp.rs`, this file uses only `core`.
 
@@ -28,7 +29,7 @@ pub trait Line: Copy {
 pub trait LineTable: Copy {
     /// A view of one line.
     type Line: Line;
-    /// `None` past the end.
+    /// The line with this number, or `None` past the end.
     fn line(self, number: u32) -> Option<Self::Line>;
 }
 
@@ -36,20 +37,20 @@ pub trait LineTable: Copy {
 pub const SETTINGS: u32 = 0;
 /// How many words a flow has, and so its key.
 pub const KEY_WORDS: usize = 5;
-/// In [`SETTINGS`]: the nanoseconds that a packet of an accepted session costs.
+/// In [`SETTINGS`]: the `interval_ns` of an accepted session's rate limit.
 pub const SESSION_INTERVAL: usize = KEY_WORDS;
 /// In [`SETTINGS`]: the shortest payload in the low half, and in the high half how far the longest is below 2^32 - 1.
 pub const LENGTHS: usize = 6;
 /// In [`SETTINGS`]: the number of buckets less one in the low half, [`HAS_RULES`], and zeros above that.
 pub const SHAPE: usize = 7;
-/// Whether any source is denied or allowed.
+/// The bit of [`SHAPE`] which says that some source is denied or allowed.
 pub const HAS_RULES: u64 = 1 << 32;
 
-/// The line with the terms of the budgets. Each is two words: a packet's price, and how far ahead it may be paid.
+/// The line with the budgets' rates. Each is two words: `interval_ns`, and how far a burst may run ahead of the clock.
 pub const RATES: u32 = 1;
-/// In [`RATES`]: for each source.
+/// In [`RATES`]: the rate of each source's budget.
 pub const SOURCE_RATE: usize = 0;
-/// In [`RATES`]: for [`OPENINGS`] and for [`HANDSHAKES`].
+/// In [`RATES`]: the rate of [`OPENINGS`], and of [`HANDSHAKES`].
 pub const TOTAL_RATE: usize = 2;
 
 /// The budget of packets that would open a session.
@@ -72,11 +73,11 @@ pub const ACCEPTED: u32 = 1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub enum Rule {
-    /// Let it in within the budgets, as with no rule.
+    /// Let the range's packets in within the budgets, as with no rule.
     Metered,
-    /// Drop all of its packets.
+    /// Drop all of the range's packets.
     Deny,
-    /// Let it in, and charge it to no budget.
+    /// Let the range's packets in, and charge them to no budget.
     Exempt,
 }
 
@@ -93,7 +94,7 @@ pub enum Refusal {
 }
 
 impl Refusal {
-    /// Every one, in the order of the program's counters.
+    /// Every refusal, in the order of the program's counters.
     pub const ALL: [Self; 5] = [Self::Denied, Self::Length, Self::SessionRate, Self::SourceBudget, Self::TotalBudget];
 }
 
@@ -102,18 +103,18 @@ impl Refusal {
 pub struct Flow {
     /// The client's address.
     pub source: [u64; 2],
-    /// Ours.
+    /// The served address.
     pub destination: [u64; 2],
-    /// The client's port, above ours.
+    /// The client's port in the high half, and the served port in the low half.
     pub ports: u32,
 }
 
 /// Where a flow's session is, if it has one.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// Never zero, which marks an empty way. [`ACCEPTED`] is clear.
+    /// The flow's tag, with [`ACCEPTED`] clear. It is never zero, which marks an empty way.
     pub tag: u32,
-    /// The lines of its two buckets. The second is used only when the first is crowded.
+    /// The lines of the flow's two buckets. The second is used only when the first is crowded.
     pub buckets: [u32; 2],
 }
 
@@ -121,12 +122,12 @@ pub struct Place {
 #[derive(Clone, Copy)]
 pub struct Guard<M: LineTable> {
     memory: M,
-    /// The [`SETTINGS`].
+    /// The [`SETTINGS`] line.
     pub settings: M::Line,
 }
 
 impl<M: LineTable> Guard<M> {
-    /// `None` if the memory is empty.
+    /// The guard that `memory` holds, or `None` if the memory is empty.
     #[inline(always)]
     pub fn new(memory: M) -> Option<Self> {
         Some(Self { memory, settings: memory.line(SETTINGS)? })
@@ -152,34 +153,36 @@ impl<M: LineTable> Guard<M> {
     /// [`HANDSHAKES`]. One that is refused costs neither, so a single source cannot use up everybody's budget.
     #[inline(always)]
     pub fn charge(self, source: [u64; 2], total: u32, now: u64) -> Result<(), Refusal> {
-        let (Some(prices), Some(total), Some((line, word))) =
+        let (Some(rates), Some(total), Some((line, word))) =
             (self.memory.line(RATES), self.memory.line(total), self.budget_of(source))
         else {
             return Ok(());
         };
-        let pay = |paid_until: u64, terms: usize| {
-            let due = paid_until.max(now).wrapping_add(prices.get(terms));
-            (due.wrapping_sub(now) <= prices.get(terms + 1)).then_some(due)
+        let advance = |next_allowed_ns: u64, rate: usize| {
+            let after = next_allowed_ns.max(now).wrapping_add(rates.get(rate));
+            (after.wrapping_sub(now) <= rates.get(rate + 1)).then_some(after)
         };
-        let for_source = pay(line.get(word), SOURCE_RATE).ok_or(Refusal::SourceBudget)?;
-        total.set(0, pay(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
-        line.set(word, for_source);
+        let source_after = advance(line.get(word), SOURCE_RATE).ok_or(Refusal::SourceBudget)?;
+        total.set(0, advance(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
+        line.set(word, source_after);
         Ok(())
     }
 
     /// Gives back what a session was charged for its first `packets`, now that it is accepted. The budgets thus limit
     /// only what is never accepted, and any number of real players can join from one address.
     pub fn refund(self, source: [u64; 2], packets: u64) -> Option<()> {
-        let prices = self.memory.line(RATES)?;
-        let give = |(line, word): (M::Line, usize), packets: u64, terms: usize| {
-            line.set(word, line.get(word).saturating_sub(packets.saturating_mul(prices.get(terms))));
+        let rates = self.memory.line(RATES)?;
+        let give_back = |(line, word): (M::Line, usize), packets: u64, rate: usize| {
+            line.set(word, line.get(word).saturating_sub(packets.saturating_mul(rates.get(rate))));
         };
-        give(self.budget_of(source)?, packets, SOURCE_RATE);
-        give((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE);
-        give((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE);
+        give_back(self.budget_of(source)?, packets, SOURCE_RATE);
+        give_back((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE);
+        give_back((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE);
         Some(())
     }
 
+    /// The line and the word of a source's budget.
+    ///
     /// A source is an IPv4 address, or an IPv6 /64, which is the least that one subscriber has.
     #[inline(always)]
     fn budget_of(self, [prefix, rest]: [u64; 2]) -> Option<(M::Line, usize)> {
@@ -187,6 +190,8 @@ impl<M: LineTable> Guard<M> {
         Some((self.memory.line(SOURCES + (hash >> 32) as u32 % SOURCE_LINES)?, hash as usize % 8))
     }
 
+    /// A keyed hash of up to [`KEY_WORDS`] words.
+    ///
     /// The sum is UMAC's NH, which needs no wide multiplication. Whoever lacks the key has one chance in 2^32 of picking
     /// two inputs with the same sum.
     #[inline(always)]

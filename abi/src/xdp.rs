@@ -7,7 +7,7 @@
 pub mod name {
     /// The XDP program.
     pub const PROGRAM: &str = "net64";
-    /// The same program, declared able to take frames that span several buffers.
+    /// The XDP program in a form that is declared able to take frames that span several buffers.
     pub const FRAGS_PROGRAM: &str = "net64_frags";
     /// An array of one `u64`: the [`interface_word`](super::interface_word).
     pub const INTERFACE: &str = "INTERFACE";

@@ -7,17 +7,17 @@ use aya_ebpf::programs::XdpContext;
 
 use crate::headers::{Ethernet, Headers, Ipv4, Ipv6};
 
-/// Whether the whole frame is in its first buffer. It borrows the context mutably because no view survives it.
+/// Whether the whole frame is in its first buffer. This borrows the context mutably because no view survives it.
 ///
 /// Without CAP_PERFMON a program can neither subtract packet pointers nor add a variable to one. But the kernel moves
 /// the start of a frame only as far as leaves an Ethernet header's length in the first buffer, so this tries that move
 /// and takes it back.
 #[inline(always)]
 pub fn is_one_buffer(context: &mut XdpContext) -> bool {
-    let step = Frame::new(context).len() as i32 - size_of::<Ethernet>() as i32;
+    let distance = Frame::new(context).len() as i32 - size_of::<Ethernet>() as i32;
     // SAFETY: the pointer is the context that the kernel passed to this run, and no view of the frame is alive.
-    let moves_by = |step| unsafe { bpf_xdp_adjust_head(context.ctx, step) } == 0;
-    moves_by(step) && moves_by(-step)
+    let moves_by = |distance| unsafe { bpf_xdp_adjust_head(context.ctx, distance) } == 0;
+    moves_by(distance) && moves_by(-distance)
 }
 
 /// The frame that the program is running on. Each view is `None` when the frame is too short for it.
@@ -38,20 +38,22 @@ impl<'a> Frame<'a> {
     }
 
     pub fn ethernet(&self) -> Option<&'a Ethernet> {
-        // SAFETY: the type is made of byte arrays alone.
+        // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }
     }
 
     pub fn udp_over_ipv4(&self) -> Option<&'a Headers<Ipv4>> {
-        // SAFETY: the type is made of byte arrays alone.
+        // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }
     }
 
     pub fn udp_over_ipv6(&self) -> Option<&'a Headers<Ipv6>> {
-        // SAFETY: the type is made of byte arrays alone.
+        // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }
     }
 
+    /// The start of the frame as a `T`, unless the frame is too short.
+    ///
     /// # Safety
     ///
     /// `T` has an alignment of 1, and any bytes are a valid `T`.

@@ -32,7 +32,7 @@ impl<I: Ip> Headers<I> {
         Flow { source: self.ip.source(), destination: self.ip.destination(), ports }
     }
 
-    /// Provided that there is an [`unpadded_len`](Self::unpadded_len).
+    /// The length of the UDP payload. It means nothing unless there is an [`unpadded_len`](Self::unpadded_len).
     #[inline(always)]
     pub fn payload_len(&self) -> u32 {
         word_sum(&self.udp.len).wrapping_sub(size_of::<Udp>() as u32)
@@ -53,6 +53,7 @@ impl<I: Ip> Headers<I> {
     }
 }
 
+/// The sum of these bytes' big-endian 16-bit words. For a field of two bytes, that is the field's value.
 #[inline(always)]
 fn word_sum<const N: usize>(bytes: &[u8; N]) -> u32 {
     bytes.as_chunks().0.iter().map(|&word| u32::from(u16::from_be_bytes(word))).sum()

@@ -15,15 +15,16 @@ static GUARD: Array<[u64; 8], 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 #[btf_map]
 static DROPS: PerCpuArray<u64, { Refusal::ALL.len() }> = PerCpuArray::new();
 
+/// The guard's memory, as the program reaches it.
 #[derive(Clone, Copy)]
-pub struct Lines;
+pub struct GuardMap;
 
-impl LineTable for Lines {
-    type Line = Shared;
+impl LineTable for GuardMap {
+    type Line = SharedLine;
 
     #[inline(always)]
-    fn line(self, number: u32) -> Option<Shared> {
-        GUARD.get_ptr_mut(number).map(Shared)
+    fn line(self, number: u32) -> Option<SharedLine> {
+        GUARD.get_ptr_mut(number).map(SharedLine)
     }
 }
 
@@ -32,20 +33,21 @@ impl LineTable for Lines {
 /// Other CPUs and the router use it meanwhile. Each access is one aligned BPF load or store, which cannot tear, and any
 /// value is valid, so a race can only miscount.
 #[derive(Clone, Copy)]
-pub struct Shared(*mut [u64; 8]);
+pub struct SharedLine(*mut [u64; 8]);
 
 const _: () = assert!(2 * WAYS * size_of::<u32>() <= size_of::<[u64; 8]>());
 
-impl Shared {
+impl SharedLine {
+    /// The `next_allowed` time of the session in one way of this bucket.
     #[inline(always)]
     pub fn meter(self, way: usize) -> u32 {
-        // SAFETY: the half word lies within the line.
+        // SAFETY: `meter_at` gives an aligned `u32` within the line.
         unsafe { self.meter_at(way).read_volatile() }
     }
 
     #[inline(always)]
     pub fn set_meter(self, way: usize, value: u32) {
-        // SAFETY: the same, and no reference to it exists.
+        // SAFETY: `meter_at` gives an aligned `u32` within the line, and no reference to the line exists.
         unsafe { self.meter_at(way).write_volatile(value) }
     }
 
@@ -55,7 +57,7 @@ impl Shared {
     }
 }
 
-impl Line for Shared {
+impl Line for SharedLine {
     #[inline(always)]
     fn get(self, word: usize) -> u64 {
         // SAFETY: the word lies within the line.
@@ -64,13 +66,14 @@ impl Line for Shared {
 
     #[inline(always)]
     fn set(self, word: usize, value: u64) {
-        // SAFETY: the same, and no reference to it exists.
+        // SAFETY: the word lies within the line, and no reference to the line exists.
         unsafe { self.0.cast::<u64>().wrapping_add(word % 8).write_volatile(value) }
     }
 }
 
+/// Counts one dropped packet.
 #[inline(always)]
-pub fn count(refusal: Refusal) {
+pub fn count_drop(refusal: Refusal) {
     if let Some(count) = DROPS.get_ptr_mut(refusal as u32) {
         // SAFETY: the value is this CPU's own, and the program is not interrupted by another run of itself.
         unsafe { *count += 1 };
@@ -80,6 +83,6 @@ pub fn count(refusal: Refusal) {
 /// The monotonic clock as of the last timer tick, which costs a load where the exact one costs a read of the hardware.
 #[inline(always)]
 pub fn now() -> u64 {
-    // SAFETY: it has no conditions.
+    // SAFETY: the helper takes no argument and cannot fail.
     unsafe { bpf_ktime_get_coarse_ns() }
 }

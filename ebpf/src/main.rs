@@ -11,6 +11,7 @@
 #[expect(dead_code, reason = "the names are for loaders")]
 #[path = "../../abi/src/xdp.rs"]
 mod abi;
+mod filter;
 mod frame;
 #[expect(dead_code, reason = "some of it is for the router")]
 #[path = "../../abi/src/guard.rs"]
@@ -18,7 +19,6 @@ mod guard;
 mod headers;
 mod lines;
 mod maps;
-mod screen;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::xdp;
@@ -28,12 +28,13 @@ use crate::frame::Frame;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip, Ipv4, Ipv6};
 use crate::maps::Interface;
 
+/// The program for an MTU at which every frame fits one buffer.
 #[xdp]
 fn net64(context: XdpContext) -> u32 {
     verdict(&Frame::new(&context)).unwrap_or_else(|| maps::redirect_or_pass(context.rx_queue_index()))
 }
 
-/// For an MTU at which the driver may spread a frame over several buffers. AF_XDP would drop such a frame.
+/// The program for an MTU at which the driver may spread a frame over several buffers. AF_XDP would drop such a frame.
 #[xdp(frags)]
 fn net64_frags(mut context: XdpContext) -> u32 {
     match verdict(&Frame::new(&context)) {
@@ -42,7 +43,7 @@ fn net64_frags(mut context: XdpContext) -> u32 {
     }
 }
 
-/// `None` for a frame that the router should have.
+/// The XDP action for a frame, or `None` if the router should have it.
 #[inline(always)]
 fn verdict(frame: &Frame<'_>) -> Option<u32> {
     match frame.ethernet().map(|ethernet| ethernet.ether_type) {
@@ -58,10 +59,13 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<
     if !is_served(frame, headers) {
         return Some(XDP_PASS);
     }
-    lines::count(screen::judge(&headers.flow(), headers.payload_len()).err()?);
+    let refusal = filter::check(&headers.flow(), headers.payload_len()).err()?;
+    lines::count_drop(refusal);
     Some(XDP_DROP)
 }
 
+/// Whether a frame is an ordinary datagram for a served address and port.
+///
 /// The cheapest test comes first: most of the host's other traffic leaves at the port.
 #[inline(always)]
 fn is_served<I: Ip>(frame: &Frame<'_>, headers: &Headers<I>) -> bool {

@@ -60,7 +60,10 @@ pub fn serves_port(port: u16) -> bool {
     PORTS.get(index).is_some_and(|word| word & mask != 0)
 }
 
-/// The verifier turns an array lookup into a few instructions, whereas a hash lookup calls into the kernel.
+/// Whether `address` is served.
+///
+/// The cache is asked first. The verifier turns an array lookup into a few instructions, whereas a hash lookup calls
+/// into the kernel.
 #[inline(always)]
 pub fn serves_address(address: &AddressKey) -> bool {
     is_cached(address) || ADDRESSES.get_ptr(address).is_some()
