@@ -10,7 +10,7 @@ use std::time::Duration;
 use etherparse::{Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use net64_abi::packet::MAX_WIRE_BYTES;
 use net64_engine::DropReason::{BadChecksum, BadSource, Malformed, NoNode};
-use net64_harness::{Client, Node, PORT, Router, seal};
+use net64_harness::{Client, Node, PORT, Router, fix_checksums};
 
 thread_local! {
     static ROUTER: RefCell<(Router, Node)> = {
@@ -36,7 +36,7 @@ pub fn check(input: &[u8]) -> bool {
     let Some((&flags, frame)) = input.split_last() else { return false };
     let mut frame = frame[..frame.len().min(MAX_WIRE_BYTES as usize)].to_vec();
     if flags & 1 == 1 {
-        seal(&mut frame);
+        fix_checksums(&mut frame);
     }
     ROUTER.with_borrow_mut(|(router, node)| {
         let before = refusals(router);

@@ -34,6 +34,10 @@ impl Engine {
     }
 
     /// Makes the sending side of a loop. Without `ethernet`, everything leaves through kernel sockets.
+    ///
+    /// # Panics
+    ///
+    /// If `memory` is smaller than [`Layout::frame_memory_bytes`].
     pub fn egress<'a>(&'a self, loop_index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Egress<'a> {
         Egress::new(&self.shared, loop_index, memory, ethernet)
     }

@@ -12,7 +12,7 @@ pub use backend::RecordingBackend;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 pub use node::{Event, Node};
-pub use packets::{Client, PORT, ROUTER_MAC, Reply, seal};
+pub use packets::{Client, PORT, ROUTER_MAC, Reply, fix_checksums};
 pub use receive_loop::Loop;
 pub use router::{IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, QUOTA, Router, SWEEP, Settings};
 

@@ -78,7 +78,7 @@ impl Client {
 }
 
 /// Puts the checksums of a damaged frame right, as far as it has room for them, so that the damage is looked at.
-pub fn seal(frame: &mut [u8]) -> Option<()> {
+pub fn fix_checksums(frame: &mut [u8]) -> Option<()> {
     let is_ipv4 = frame.get(12..14)? == [8, 0];
     let addresses = if is_ipv4 { 26 } else { 22 };
     let udp = if is_ipv4 { 34 } else { 54 };

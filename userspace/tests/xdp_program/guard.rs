@@ -9,7 +9,7 @@ use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::{Ip, MAX_WIRE_BYTES};
 use net64_engine::DropReason::Malformed;
 use net64_engine::{Policy, guard_lines};
-use net64_harness::{Client, Node, PORT, ROUTER_MAC, Router, seal};
+use net64_harness::{Client, Node, PORT, ROUTER_MAC, Router, fix_checksums};
 use net64_testbed::privileged;
 use net64_userspace::xdp::program::Program;
 
@@ -148,7 +148,7 @@ fn the_program_and_the_parser_agree_on_damaged_datagrams() {
                 _ => frame.resize(frame.len().saturating_add_signed(random.isize(-9..=9)).max(14), 0),
             }
         }
-        seal(&mut frame);
+        fix_checksums(&mut frame);
 
         let verdict = verdict(&guarded.program, &frame);
         let before = guarded.router.counters().drops(Malformed);

@@ -66,7 +66,7 @@ impl Sender<'_> {
         transmit: &mut impl Transmit,
     ) -> Result<(), Corrupt> {
         let Span { offset: area_offset, len } = outbox.send_area();
-        let area = self.memory.slice(area_offset, len).ok_or(Corrupt)?;
+        let area = self.memory.slice(area_offset, len).expect("the frame memory holds every send area");
         let entries = outbox.take_batch(&mut self.entries[..limit])?;
         let mut path = SendPath {
             shared: self.shared,
@@ -99,6 +99,7 @@ impl Sender<'_> {
 
 impl<'a> Egress<'a> {
     pub(crate) fn new(shared: &'a SharedState, loop_index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Self {
+        assert!(memory.len() >= shared.layout.frame_memory_bytes(), "the frame memory is smaller than its layout");
         let sender = Sender {
             shared,
             memory,
@@ -119,8 +120,8 @@ impl<'a> Egress<'a> {
     pub fn send(&mut self, transmit: &mut impl Transmit) -> bool {
         let mut is_busy = false;
         let mut first_starved = None;
-        let (late, early) = self.outboxes.split_at_mut(self.first_served);
-        for outbox in early.iter_mut().chain(late).flatten().filter(|outbox| outbox.is_open()) {
+        let (served_last, served_first) = self.outboxes.split_at_mut(self.first_served);
+        for outbox in served_first.iter_mut().chain(served_last).flatten().filter(|outbox| outbox.is_open()) {
             if outbox.has_entries() {
                 let room = self.sender.room(transmit);
                 if room > 0 {

@@ -49,8 +49,8 @@ fn expire_if_due(tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
     let session = local.session;
     let Some(node) = tables.nodes.get(session.node()) else { return };
     match session.state() {
-        // Its time runs from its opening, or a flood could hold its places by sending on. It stops counting as pending
-        // whether or not its node can be told, or a stalled node could hold them.
+        // Its time runs from its opening, or a flood could keep it pending by sending on. It stops counting as pending
+        // whether or not its node can be told, or a stalled node could use up `max_pending`.
         State::Pending => {
             if has_timed_out(node.policy().pending_timeout, session.opened(), now) {
                 tables.sessions.advance(session, State::TimedOut);

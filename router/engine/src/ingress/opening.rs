@@ -63,7 +63,7 @@ impl Opener {
     }
 
     /// Ends this loop's oldest pending session, if it has had its chance, and returns whether it did. A flood thus cannot
-    /// hold every place for the whole of the time-out.
+    /// use up `max_pending` for the whole of the time-out.
     fn evict_oldest(&mut self, tables: &mut Tables<'_>, now: Nanos) -> bool {
         while let Some(oldest) = self.recent_pending.pop_front() {
             let Some(session) = tables.flows.find_open(oldest) else { continue };

@@ -18,7 +18,7 @@ use crate::sessions::{Session, State};
 use crate::time::Nanos;
 use crate::wire::Packet;
 
-/// Sessions share this many candidates, by their index. One that loses its place has it again with its next packet.
+/// Sessions share this many candidates, by their index. One whose candidate is overwritten has it again with its next packet.
 const CANDIDATES: usize = 4096;
 
 pub(super) struct Roaming {
@@ -105,7 +105,7 @@ impl Roaming {
     fn candidate_for<'a>(&mut self, tables: &Tables<'a>, request: &Request) -> Option<(Session<'a>, &mut Candidate)> {
         let session = tables.flows.find_owned(request.session(), request.node)?;
         let candidate = self.candidates.get_mut(session.index() as usize % CANDIDATES)?;
-        let is_it = candidate.is_for(request.session(), request.command.peer_ip, request.command.peer_port);
-        is_it.then_some((session, candidate))
+        let is_named = candidate.is_for(request.session(), request.command.peer_ip, request.command.peer_port);
+        is_named.then_some((session, candidate))
     }
 }

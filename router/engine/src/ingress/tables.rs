@@ -13,7 +13,9 @@ use crate::sessions::{Session, SessionTable, State};
 use crate::shared_state::SharedState;
 use crate::time::Nanos;
 
-/// Each table hides its own state. The other parts of [`Ingress`](crate::Ingress) borrow this for the length of a call.
+/// The three tables, with the shared sessions and the loop's counters beside them. Each hides its own state.
+///
+/// The other parts of [`Ingress`](crate::Ingress) borrow this for the length of a call.
 pub(super) struct Tables<'a> {
     /// The sessions that live on this loop.
     pub(super) flows: FlowTable<'a>,

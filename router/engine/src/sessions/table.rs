@@ -128,8 +128,8 @@ impl SessionTable {
     #[inline]
     pub(crate) fn find(&self, address: Address) -> Option<Session<'_>> {
         let session = self.entries().at_address(address)?.settled();
-        let is_it = session.state().is_open() && session.word().generation() == address.generation();
-        is_it.then_some(session)
+        let is_current = session.state().is_open() && session.word().generation() == address.generation();
+        is_current.then_some(session)
     }
 
     /// Makes the record of an event about a session, with no payload.
@@ -324,7 +324,7 @@ impl SessionTable {
         Ok(self.fill(unused, generation, State::Pending, new))
     }
 
-    /// Takes a place in the guard and a free entry, or neither.
+    /// Takes a tag in the guard and a free entry, or neither.
     fn take_entry(&self, free: &mut FreeIndices, key: &FlowKey) -> Option<Session<'_>> {
         if !self.guard.add(key) {
             return None;

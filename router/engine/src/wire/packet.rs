@@ -14,7 +14,8 @@ pub(crate) struct Packet {
     pub(crate) key: FlowKey,
     /// The hash of `key`.
     pub(crate) hash: u32,
-    /// Where in the flow table the packet's session seems to be.
+    /// Where in the flow table the packet's session seems to be. A node's first datagram, which is forwarded between loops
+    /// as a packet, has its sender here instead.
     pub(crate) position: u32,
 }
 

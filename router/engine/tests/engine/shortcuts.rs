@@ -12,7 +12,7 @@ use net64_abi::packet::{Ip, MAX_WIRE_BYTES};
 use net64_abi::record::{EventRecord, MessageHeader, SendRecord};
 use net64_engine::{Counters, DropReason, Grant, NodeSlot, Placement, TokenPlace};
 
-use crate::harness::{Client, Event, Node, PORT, Reply, Router, for_seeds, random_bytes, seal};
+use crate::harness::{Client, Event, Node, PORT, Reply, Router, fix_checksums, for_seeds, random_bytes};
 
 const NODES: NodeSlot = 3;
 const CLIENTS: u32 = 24;
@@ -141,7 +141,7 @@ impl Trial {
             0 => frame[anywhere] ^= 1 << self.random.u8(..8),
             1 => {
                 frame[self.random.usize(..client.header_len())] ^= 1 << self.random.u8(..8);
-                seal(&mut frame);
+                fix_checksums(&mut frame);
             }
             2 => frame.truncate(anywhere),
             3 => frame.resize((frame.len() + self.random.usize(..100)).min(MAX_WIRE_BYTES as usize), 0),
