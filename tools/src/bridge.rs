@@ -96,7 +96,6 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
         epoll,
         upstreams: HashMap::new(),
         newest_upstream: None,
-
         next_warning: Instant::now(),
     };
 
@@ -106,8 +105,8 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
             Err(rustix::io::Errno::INTR) => continue,
             outcome => outcome?.0,
         };
-        for ready in ready.iter() {
-            let token = { ready.data }.u64();
+        for source in ready.iter() {
+            let token = { source.data }.u64();
             if token == INBOX {
                 for event in &inbox.try_recv()? {
                     bridge.handle(event)?;
