@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, LARGE_BYTES, SOCKET_HEADROOM, Span, Written};
+use net64_attach::umem::Umem;
 use net64_testbed::{Network, privileged, wait_until};
 use net64_userspace::udp::{Socket, Writer};
 use net64_userspace::uring::{self, KERNEL_FRAMES, Receiver};
@@ -15,6 +16,7 @@ use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
 const FRAMES: u32 = 2 * KERNEL_FRAMES;
 const LARGE_BUFFERS: u32 = 8;
+const MEMORY_BYTES: u32 = FRAMES * FRAME_BYTES + LARGE_BUFFERS * LARGE_BYTES;
 
 /// The tests that start processes hold this lock. A child has a copy of every socket for a moment, which keeps its port
 /// taken.
@@ -22,8 +24,8 @@ static CHILDREN: Mutex<()> = Mutex::new(());
 
 /// A receiver, with the free lists that a receive loop would keep for it.
 struct ReceiverFixture {
-    memory: Memory<'static>,
-    receiver: Receiver<'static>,
+    umem: Arc<Umem>,
+    receiver: Receiver,
     frames: Vec<u32>,
     large_buffers: Vec<u32>,
 }
@@ -31,10 +33,12 @@ struct ReceiverFixture {
 impl ReceiverFixture {
     fn new() -> Self {
         uring::probe().unwrap();
-        let memory = memory();
+        #[expect(clippy::arc_with_non_send_sync, reason = "the receiver takes an `Arc`")]
+        let umem = Arc::new(Umem::new(MEMORY_BYTES, 0, 0).unwrap());
         let mut frames = (0..FRAMES).rev().map(|n| n * FRAME_BYTES).collect();
         let large_buffers = (0..LARGE_BUFFERS).map(|n| FRAMES * FRAME_BYTES + n * LARGE_BYTES).collect();
-        Self { memory, receiver: Receiver::new(memory, &mut frames).unwrap(), frames, large_buffers }
+        let receiver = Receiver::new(Arc::clone(&umem), &mut frames).unwrap();
+        Self { umem, receiver, frames, large_buffers }
     }
 
     /// Adds a socket to the receiver, and returns it with a client that is connected to it.
@@ -65,7 +69,7 @@ impl ReceiverFixture {
 
     fn payload(&self, datagram: &Datagram) -> Vec<u8> {
         let mut bytes = vec![0; datagram.payload.len as usize];
-        self.memory.read_bytes(datagram.payload.offset, &mut bytes).unwrap();
+        self.umem.memory().read_bytes(datagram.payload.offset, &mut bytes).unwrap();
         bytes
     }
 
@@ -80,7 +84,7 @@ impl ReceiverFixture {
 }
 
 fn memory() -> Memory<'static> {
-    Memory::from_words(vec![0; (FRAMES * FRAME_BYTES + LARGE_BUFFERS * LARGE_BYTES) as usize / 8].leak())
+    Memory::from_words(vec![0; MEMORY_BYTES as usize / 8].leak())
 }
 
 fn noise(seed: usize, len: usize) -> Vec<u8> {
@@ -219,6 +223,32 @@ fn a_port_is_free_as_soon_as_its_socket_is_removed_or_the_receiver_dropped() {
         drop(fixture);
         UdpSocket::bind("127.0.0.1:7777").unwrap();
     });
+}
+
+#[test]
+fn a_leaked_receiver_keeps_alive_the_frames_that_the_kernel_still_writes() {
+    let mut fixture = ReceiverFixture::new();
+    let (_socket, client) = fixture.listen("127.0.0.1:0");
+    fixture.turn();
+
+    let frames = Arc::downgrade(&fixture.umem);
+    std::mem::forget(fixture.receiver);
+    drop(fixture.umem);
+    client.send(b"late").unwrap();
+
+    let umem = frames.upgrade().expect("the frames were freed while a receive was running");
+    let has_arrived = || umem.memory().read(SOCKET_HEADROOM) == Some(*b"late");
+    wait_until("the kernel to write the datagram", || has_arrived().then_some(())).unwrap();
+}
+
+#[test]
+fn a_dropped_receiver_lets_go_of_the_frames() {
+    let mut fixture = ReceiverFixture::new();
+    fixture.listen("127.0.0.1:0");
+    fixture.turn();
+
+    drop(fixture.receiver);
+    assert_eq!(Arc::strong_count(&fixture.umem), 1);
 }
 
 #[test]

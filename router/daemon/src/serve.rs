@@ -1,5 +1,6 @@
 //! Start-up, from settings to running threads.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -127,7 +128,7 @@ struct Startup<'a> {
 /// The memory and the files of one attempt to serve.
 struct Storage {
     engine: Engine,
-    umem: Umem,
+    umem: Arc<Umem>,
     files: StateFiles,
     hash_key: [u64; 7],
 }
@@ -156,7 +157,7 @@ impl Startup<'_> {
 
         let thread_setup = ThreadSetup {
             engine,
-            memory: umem.memory(),
+            umem,
             io_uring,
             tx_threads: plan.tx_threads,
             wait: config.wait,
@@ -232,6 +233,11 @@ impl Startup<'_> {
                     let mib = layout.frame_memory_bytes() >> 20;
                     format!("cannot allocate {mib} MiB of frames; lower --max-nodes or --node-frames")
                 })?;
+            #[expect(
+                clippy::arc_with_non_send_sync,
+                reason = "shares go to the receive loops, inside a `MovableWorker`"
+            )]
+            let umem = Arc::new(umem);
             Ok(Storage { engine: Engine::new(layout, policy, shared)?, umem, files, hash_key })
         })
     }

@@ -4,13 +4,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use bytemuck::{Pod, Zeroable};
 use io_uring::types::{CancelBuilder, Fd};
 use io_uring::{IoUring, cqueue, opcode};
 use memmap2::{MmapMut, MmapRaw};
-use net64_abi::memory::Memory;
+use net64_attach::umem::Umem;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::strips::STRIPS;
@@ -60,8 +61,11 @@ pub struct Completion {
     pub ended: bool,
 }
 
-/// Receives into memory that lives for `'a`. Dropping it ends them all, so it must not be leaked.
-pub struct Multishot<'a> {
+/// An io_uring whose receives write to the frames of a [`Umem`].
+///
+/// The kernel goes on writing until `drop` has ended the receives, and a value can be leaked without being dropped. So
+/// a borrow of the frames would not do. This type owns all that the kernel uses, and leaking it leaks that too.
+pub struct Multishot {
     ring: IoUring,
     buffers: MmapRaw,
     tail: u16,
@@ -70,11 +74,12 @@ pub struct Multishot<'a> {
     header: Box<libc::msghdr>,
     /// How many receives have started whose last completion has not been taken.
     running: usize,
-    memory: std::marker::PhantomData<Memory<'a>>,
+    /// The only memory from which buffers are provided. A probe has none.
+    umem: Option<Arc<Umem>>,
 }
 
-impl<'a> Multishot<'a> {
-    pub fn new() -> io::Result<Self> {
+impl Multishot {
+    pub fn new(umem: Option<Arc<Umem>>) -> io::Result<Self> {
         // The kernel does the receiving on this thread, when the thread next enters it, and raises a flag meanwhile.
         // It ends a sleep in epoll for that, which it would not with `DEFER_TASKRUN`.
         let ring: IoUring = IoUring::builder()
@@ -92,14 +97,16 @@ impl<'a> Multishot<'a> {
         let mut header: Box<libc::msghdr> = Box::new(unsafe { std::mem::zeroed() });
         header.msg_namelen = (std::mem::offset_of!(Preamble, local) - std::mem::offset_of!(Preamble, peer)) as _;
         header.msg_controllen = size_of::<LocalAddress>() as _;
-        Ok(Self { ring, buffers, tail: 0, header, running: 0, memory: std::marker::PhantomData })
+        Ok(Self { ring, buffers, tail: 0, header, running: 0, umem })
     }
 
-    /// Gives the kernel a buffer. It must have fewer than [`STRIPS`].
+    /// Gives the kernel the `len` bytes at `offset` as a buffer, if they are inside the frames. The kernel must hold
+    /// fewer than [`STRIPS`] buffers.
     #[inline]
-    pub fn provide(&mut self, id: u16, buffer: Memory<'a>) {
+    pub fn provide(&mut self, id: u16, offset: u32, len: u32) {
+        let Some(bytes) = self.umem.as_ref().and_then(|umem| umem.memory().slice(offset, len)) else { return };
+        let buffer = Buffer { address: bytes.as_ptr() as u64, len, id };
         let entry = self.buffers.as_mut_ptr().wrapping_add(usize::from(self.tail % STRIPS) * BUFFER_STRIDE);
-        let buffer = Buffer { address: buffer.as_ptr() as u64, len: buffer.len(), id };
         // SAFETY: the entry is inside the mapping, and the kernel does not read it before the tail has passed it. The
         // kernel has finished with the last lap's, since it holds fewer buffers than there are entries.
         unsafe { entry.cast::<Buffer>().write(buffer) };
@@ -114,7 +121,8 @@ impl<'a> Multishot<'a> {
     pub fn start(&mut self, socket: BorrowedFd<'_>, token: u64) -> bool {
         let receive = opcode::RecvMsgMulti::new(Fd(socket.as_raw_fd()), &raw const *self.header, BUFFER_GROUP)
             .flags(libc::MSG_TRUNC as u32);
-        // SAFETY: `header` and the provided buffers stay valid until `drop` has seen every receive end.
+        // SAFETY: the kernel reads `header` and writes to the provided buffers, to which no reference is ever made.
+        // `self` keeps both alive until `drop` has seen every receive end, or for ever if it is leaked.
         let queued = unsafe { self.ring.submission().push(&receive.build().user_data(token)) }.is_ok();
         self.running += usize::from(queued);
         queued
@@ -163,14 +171,14 @@ impl<'a> Multishot<'a> {
     }
 }
 
-impl AsFd for Multishot<'_> {
+impl AsFd for Multishot {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the ring keeps its descriptor open for as long as it lives.
         unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) }
     }
 }
 
-impl Drop for Multishot<'_> {
+impl Drop for Multishot {
     /// Closing the ring would end its receives too, but some time later, and until then they keep their ports.
     fn drop(&mut self) {
         while self.running > 0 {
@@ -183,7 +191,7 @@ impl Drop for Multishot<'_> {
 /// Starts and ends one receive, to see whether the kernel has all that this module needs.
 pub fn probe() -> io::Result<()> {
     let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
-    let mut multishot = Multishot::new()?;
+    let mut multishot = Multishot::new(None)?;
     multishot.ring.submit()?;
 
     // A kernel that knows the request ends it for want of a buffer, or when told to.

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
+use net64_attach::umem::Umem;
 
 use super::Unavailable;
 use super::multishot::{Completion, Multishot, Preamble};
@@ -39,11 +39,11 @@ struct Arrival {
 /// The kernel does its part on the thread that calls [`receive`](Self::receive), so all calls but `new` belong on one
 /// thread. That thread may sleep in epoll on the receiver's descriptor unless it [has work](Self::has_work).
 ///
-/// It must not be leaked: the kernel writes to the frames until it is dropped.
-pub struct Receiver<'a> {
+/// The kernel writes to the frames until the receiver is dropped, so the receiver keeps a share of them.
+pub struct Receiver {
     /// The ring comes first, so that it is dropped before the sockets that it uses.
-    ring: Multishot<'a>,
-    memory: Memory<'a>,
+    ring: Multishot,
+    umem: Arc<Umem>,
     strips: Strips,
     /// The window that each strip has on offer.
     offered: [u32; STRIPS as usize],
@@ -61,18 +61,18 @@ pub struct Receiver<'a> {
     pub discarded: Discarded,
 }
 
-impl<'a> Receiver<'a> {
+impl Receiver {
     /// The most datagrams that one call of [`receive`](Self::receive) yields.
     pub const BATCH: usize = STRIPS as usize;
 
     /// Takes [`KERNEL_FRAMES`](super::KERNEL_FRAMES) from the end of `frames`, which must be adjacent frames of
-    /// `memory` with the lowest last.
-    pub fn new(memory: Memory<'a>, frames: &mut Vec<u32>) -> Result<Self, Unavailable> {
-        let ring = Multishot::new()?;
+    /// `umem` with the lowest last.
+    pub fn new(umem: Arc<Umem>, frames: &mut Vec<u32>) -> Result<Self, Unavailable> {
+        let ring = Multishot::new(Some(Arc::clone(&umem)))?;
         let strips = Strips::take_from(frames).ok_or_else(|| io::Error::other("too few adjacent frames"))?;
         let mut receiver = Self {
             ring,
-            memory,
+            umem,
             strips,
             offered: [0; _],
             sources: Vec::new(),
@@ -151,9 +151,7 @@ impl<'a> Receiver<'a> {
     fn offer(&mut self, strip: u16) {
         let window = self.strips.window(strip);
         self.offered[usize::from(strip)] = window;
-        if let Some(buffer) = self.memory.slice(window + PREAMBLE_AT, BUFFER_BYTES) {
-            self.ring.provide(strip, buffer);
-        }
+        self.ring.provide(strip, window + PREAMBLE_AT, BUFFER_BYTES);
     }
 
     /// Starts the stopped receives again. A receive ends whenever the buffers run out, even on an idle socket, and its
@@ -198,7 +196,8 @@ impl<'a> Receiver<'a> {
         frames: &mut Vec<u32>,
         large_buffers: &mut Vec<u32>,
     ) -> Option<Datagram> {
-        let Preamble { payload_len: len, peer, local, .. } = self.memory.read(window + PREAMBLE_AT)?;
+        let memory = self.umem.memory();
+        let Preamble { payload_len: len, peer, local, .. } = memory.read(window + PREAMBLE_AT)?;
         if len > MAX_PAYLOAD.into() {
             self.discarded.too_large += 1;
             return None;
@@ -215,15 +214,15 @@ impl<'a> Receiver<'a> {
                 return None;
             };
             let payload = &mut self.scratch[..len as usize];
-            self.memory.read_bytes(window + SOCKET_HEADROOM, payload)?;
-            self.memory.write_bytes(buffer + SOCKET_HEADROOM, payload)?;
+            memory.read_bytes(window + SOCKET_HEADROOM, payload)?;
+            memory.write_bytes(buffer + SOCKET_HEADROOM, payload)?;
             buffer
         };
         Some(describe(address, &peer, &local, Span { offset: buffer + SOCKET_HEADROOM, len }))
     }
 }
 
-impl AsFd for Receiver<'_> {
+impl AsFd for Receiver {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.ring.as_fd()
     }

@@ -11,6 +11,8 @@ pub(super) struct MovableWorker<'a>(Worker<'a>);
 // receive area no two threads touch the same bytes at once: the control thread touches none, a receive loop only the
 // buffers of its own pool, which pass between loops through rings, and a TX worker only its own copy frames. A node can
 // make two threads meet in its send area, which is the exception that `Memory::from_raw` allows.
+// An io_uring receiver's share of the `Umem` is one more view: the loop only makes a `Memory` from it, which changes
+// nothing in the `Umem`, and the shares are counted atomically.
 unsafe impl Send for MovableWorker<'_> {}
 
 impl<'a> MovableWorker<'a> {

@@ -19,7 +19,7 @@ pub(super) struct RxSockets<'a> {
     ports: BTreeMap<u16, Arc<Port>>,
     reader: udp::Reader<'a>,
     /// The io_uring backend's way to read the sockets. If there is one, the poller and the reader never see them.
-    ring: Option<uring::Receiver<'a>>,
+    ring: Option<uring::Receiver>,
     /// Room for one batch of datagrams, which never grows.
     batch: Vec<Datagram>,
     /// What to add to the open sockets' own drop counts, modulo 2^64, to get all drops since the router started.
@@ -27,7 +27,7 @@ pub(super) struct RxSockets<'a> {
 }
 
 impl<'a> RxSockets<'a> {
-    pub(super) fn new(memory: Memory<'a>, ring: Option<uring::Receiver<'a>>) -> Self {
+    pub(super) fn new(memory: Memory<'a>, ring: Option<uring::Receiver>) -> Self {
         Self {
             ports: BTreeMap::new(),
             reader: udp::Reader::new(memory),

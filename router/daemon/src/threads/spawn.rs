@@ -6,7 +6,7 @@ use std::thread::Scope;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use net64_abi::memory::Memory;
+use net64_attach::umem::Umem;
 use net64_engine::Engine;
 use net64_userspace::{udp, uring};
 use rustix::thread::CapabilitySet;
@@ -25,7 +25,7 @@ use crate::privileges;
 /// What the packet threads work on, and how they run.
 pub(crate) struct ThreadSetup<'a> {
     pub(crate) engine: &'a Engine,
-    pub(crate) memory: Memory<'a>,
+    pub(crate) umem: &'a Arc<Umem>,
     /// Whether kernel sockets are read and written through io_uring.
     pub(crate) io_uring: bool,
     /// Whether TX workers get threads of their own.
@@ -81,11 +81,11 @@ pub(super) fn start_loop<'scope>(
 }
 
 fn new_receive_loop<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: usize) -> Result<ReceiveLoop<'a>> {
-    let memory = setup.memory;
+    let memory = setup.umem.memory();
     let mut ingress = setup.pinning.on_core_of(index, || Ok(setup.engine.ingress(index as u8, memory)?))?;
 
     let free_frames = ingress.free_buffers().frames;
-    let ring = if setup.io_uring { Some(uring::Receiver::new(memory, free_frames)?) } else { None };
+    let ring = if setup.io_uring { Some(uring::Receiver::new(setup.umem.clone(), free_frames)?) } else { None };
     let sockets = RxSockets::new(memory, ring);
 
     let longest_nap = match setup.coalesce {
@@ -96,7 +96,7 @@ fn new_receive_loop<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: us
 }
 
 fn new_tx_worker<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: usize) -> Result<TxWorker<'a>> {
-    let memory = setup.memory;
+    let memory = setup.umem.memory();
     let writer = if setup.io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
     let egress = setup.engine.egress(index as u8, memory, None);
     Ok(TxWorker::new(egress, writer, memory, wakers.clone(), index))
