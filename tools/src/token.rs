@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use anyhow::Result;
-use net64_router::admin::{Request, TokenOrder, Tokens};
+use net64_router::admin::{Request, TokenRequest, Tokens};
 
 use crate::control::ControlArg;
 
@@ -48,7 +48,7 @@ fn print(tokens: &[String]) -> io::Result<()> {
 pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Add { node, tokens, count, ttl, single_use, control } => {
-            let order = TokenOrder { node, count, tokens, seconds: ttl.map(|ttl| ttl.as_secs_f64()), single_use };
+            let order = TokenRequest { node, count, tokens, seconds: ttl.map(|ttl| ttl.as_secs_f64()), single_use };
             let Tokens { tokens, .. } = Request::AddTokens(order).ask(control.path().as_deref())?;
             crate::unless_cut_off(print(&tokens))
         }

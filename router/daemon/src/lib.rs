@@ -50,13 +50,13 @@ mod sys;
 mod threads;
 mod upgrade;
 
-pub use config::{BackendChoice, Cidr, Config, Fault, Listing, Lists, Plan, PortRange, Source, TxPlacement};
+pub use config::{BackendChoice, Cidr, Config, ConfigError, Listing, Lists, Plan, PortRange, Source, TxPlacement};
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Placement, Policy, PoolPolicy, TokenPlace};
 pub use privileges::Account;
 pub use protocol::{admin, capture, status};
 pub use serve::serve;
 pub use shm_ring::WaitStrategy;
-pub use state::has_remains;
+pub use state::has_saved_state;
 pub use supervisor::{Signal, Supervisor};
 pub use sys::{allowed_cores, on_core, raise_descriptor_limit, sudo_user};

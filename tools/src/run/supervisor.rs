@@ -141,7 +141,7 @@ impl Supervisor {
         if self.next_successor_poll.take_if(|due| *due <= Instant::now()).is_some() {
             if Status::fetch(Some(&self.options.control)).is_ok() {
                 self.next_successor_poll = Some(Instant::now() + SUCCESSOR_POLL_INTERVAL);
-            } else if net64_router::has_remains(&self.options.control) {
+            } else if net64_router::has_saved_state(&self.options.control) {
                 schedule_restart(&mut self.router, "has gone");
             } else {
                 return ControlFlow::Break(());

@@ -15,6 +15,6 @@ mod socket;
 mod transmitter;
 
 pub use fill::QUEUE_FRAMES;
-pub use receiver::{Meter, Receiver, Statistics};
+pub use receiver::{Receiver, Statistics, StatisticsReader};
 pub use socket::{BindMode, RING_ENTRIES, Socket, SocketError};
 pub use transmitter::Transmitter;

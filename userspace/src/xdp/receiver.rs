@@ -92,15 +92,15 @@ impl Receiver {
     }
 
     /// Returns a handle through which another thread can read the kernel's counts, which takes a system call.
-    pub fn meter(&self) -> Meter {
-        Meter(self.socket.clone())
+    pub fn statistics_reader(&self) -> StatisticsReader {
+        StatisticsReader(self.socket.clone())
     }
 }
 
 /// A handle for reading a socket's [`Statistics`]. It keeps the socket open.
-pub struct Meter(Arc<OwnedFd>);
+pub struct StatisticsReader(Arc<OwnedFd>);
 
-impl Meter {
+impl StatisticsReader {
     /// Returns the counts so far, or zeros if the kernel does not give them.
     pub fn read(&self) -> Statistics {
         let known = |counts: XdpStatistics| Statistics {

@@ -107,7 +107,7 @@ impl Socket {
         Self::with_rings(fd).map_err(failed("make the AF_XDP rings"))
     }
 
-    /// Opens a further socket, to be bound with [`bind_beside`](Self::bind_beside).
+    /// Opens a further socket, to be bound with [`bind_shared`](Self::bind_shared).
     pub fn without_umem() -> Result<Self, SocketError> {
         Self::with_rings(open()?).map_err(failed("make the AF_XDP rings"))
     }
@@ -147,7 +147,7 @@ impl Socket {
     }
 
     /// Binds a further socket, to the frames and in the mode of `first`.
-    pub fn bind_beside(&mut self, first: &Self, ifindex: u32, queue: u32) -> Result<(), SocketError> {
+    pub fn bind_shared(&mut self, first: &Self, ifindex: u32, queue: u32) -> Result<(), SocketError> {
         let address = SocketAddrXdpWithSharedUmem {
             addr: SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, ifindex, queue),
             shared_umem_fd: first.as_fd(),

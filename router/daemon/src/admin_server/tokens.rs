@@ -7,7 +7,7 @@ use net64_attach::clock::clock;
 use net64_engine::{Engine, Grant, GrantError, Nanos, TokenPlace};
 
 use crate::nodes::NodeRegistry;
-use crate::protocol::admin::{TokenOrder, Tokens};
+use crate::protocol::admin::{TokenRequest, Tokens};
 use crate::router::Router;
 use crate::sys::random;
 
@@ -21,7 +21,7 @@ const MAX_TOKENS: usize = 10_000;
 const MAX_DRAWS: usize = 16;
 
 /// Registers all of an order's tokens, or none.
-pub(super) fn add(router: &Router<'_>, order: &TokenOrder) -> Result<Tokens> {
+pub(super) fn add(router: &Router<'_>, order: &TokenRequest) -> Result<Tokens> {
     let node = router.nodes().find(&order.node)?;
     let port = node.record().port;
     let place = token_place(router, port).with_context(|| {
@@ -74,7 +74,7 @@ fn token_place(router: &Router<'_>, port: u16) -> Option<TokenPlace> {
     router.config().pool_on(port).placement.token()
 }
 
-fn lifetime_of(order: &TokenOrder) -> Result<Duration> {
+fn lifetime_of(order: &TokenRequest) -> Result<Duration> {
     match Duration::try_from_secs_f64(order.seconds.unwrap_or(DEFAULT_LIFETIME_SECONDS)) {
         Ok(lifetime) if !lifetime.is_zero() && lifetime <= MAX_LIFETIME => Ok(lifetime),
         _ => bail!("a token can last up to a day"),

@@ -8,7 +8,7 @@ use super::settings::{BackendChoice, Config};
 
 /// A setting that cannot work on any host.
 #[derive(Debug)]
-pub struct Fault {
+pub struct ConfigError {
     /// The setting's flag, without the dashes.
     pub setting: &'static str,
     /// Which of the setting's values is at fault, if it is a list.
@@ -17,7 +17,7 @@ pub struct Fault {
     pub reason: String,
 }
 
-impl Fault {
+impl ConfigError {
     fn new(setting: &'static str, reason: impl ToString) -> Self {
         Self { setting, index: 0, reason: reason.to_string() }
     }
@@ -25,10 +25,10 @@ impl Fault {
 
 impl Config {
     /// Checks that the settings agree with each other.
-    pub fn check(&self) -> Result<(), Fault> {
+    pub fn check(&self) -> Result<(), ConfigError> {
         check_backend(self)?;
         check_pools(self)?;
-        check_list_size(&self.lists).map_err(|error| Fault::new("deny", error))?;
+        check_list_size(&self.lists).map_err(|error| ConfigError::new("deny", error))?;
         check_sizes(self)
     }
 }
@@ -37,33 +37,39 @@ fn allows_xdp(backend: BackendChoice) -> bool {
     matches!(backend, BackendChoice::Auto | BackendChoice::Xdp)
 }
 
-fn check_backend(config: &Config) -> Result<(), Fault> {
+fn check_backend(config: &Config) -> Result<(), ConfigError> {
     if config.backend == BackendChoice::Xdp && config.iface.is_none() {
-        return Err(Fault::new("backend", "cannot use the xdp backend: XDP needs an interface: name one with --iface"));
+        return Err(ConfigError::new(
+            "backend",
+            "cannot use the xdp backend: XDP needs an interface: name one with --iface",
+        ));
     }
 
     for (is_set, name) in [(config.busy_poll, "busy-poll"), (config.checksum_offload, "checksum-offload")] {
         if is_set && config.iface.is_none() {
-            return Err(Fault::new(name, format!("--{name} is for a NIC: leave it out, or name one with --iface")));
+            return Err(ConfigError::new(
+                name,
+                format!("--{name} is for a NIC: leave it out, or name one with --iface"),
+            ));
         }
         if is_set && !allows_xdp(config.backend) {
-            return Err(Fault::new(name, format!("--{name} is for XDP: leave it out, or change --backend")));
+            return Err(ConfigError::new(name, format!("--{name} is for XDP: leave it out, or change --backend")));
         }
     }
     Ok(())
 }
 
-fn check_pools(config: &Config) -> Result<(), Fault> {
+fn check_pools(config: &Config) -> Result<(), ConfigError> {
     for (index, (range, _)) in config.pools.iter().enumerate() {
         if !range.ports().any(|port| config.allows(port)) {
             let reason = format!("--pool names port {range}, which no --port allows");
-            return Err(Fault { setting: "pool", index, reason });
+            return Err(ConfigError { setting: "pool", index, reason });
         }
     }
     Ok(())
 }
 
-fn check_sizes(config: &Config) -> Result<(), Fault> {
+fn check_sizes(config: &Config) -> Result<(), ConfigError> {
     let mut config = config.clone();
     // XDP runs no more loops than there are queues, so only its first loop is certain to need frames.
     if config.iface.is_some() && allows_xdp(config.backend) {
@@ -72,7 +78,7 @@ fn check_sizes(config: &Config) -> Result<(), Fault> {
 
     match Plan::new(&config, Source::Sockets, 1).layout() {
         Ok(_) => Ok(()),
-        Err(error @ LayoutError::Range { setting, .. }) => Err(Fault::new(&setting["--".len()..], error)),
-        Err(error @ LayoutError::TooLarge(_)) => Err(Fault::new("node-frames", error)),
+        Err(error @ LayoutError::Range { setting, .. }) => Err(ConfigError::new(&setting["--".len()..], error)),
+        Err(error @ LayoutError::TooLarge(_)) => Err(ConfigError::new("node-frames", error)),
     }
 }

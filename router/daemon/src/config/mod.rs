@@ -7,7 +7,7 @@ mod plan;
 mod port_range;
 mod settings;
 
-pub use check::Fault;
+pub use check::ConfigError;
 pub(crate) use lists::check_list_size;
 pub use lists::{Cidr, Listing, Lists};
 pub(crate) use live::LiveConfig;

@@ -136,7 +136,7 @@ impl<'a> XdpQueues<'a> {
         for queue in 1..queues {
             sockets.push(fill(queue, Socket::without_umem()?));
             if let [first, .., newest] = &mut sockets[..] {
-                newest.bind_beside(first, ifindex, queue)?;
+                newest.bind_shared(first, ifindex, queue)?;
             }
         }
 

@@ -29,7 +29,7 @@ pub enum Request {
     /// Takes all of these ranges off the deny list or the allow list, or none. The answer is null.
     Unlist { ranges: Vec<Cidr>, denied: bool },
     /// Registers all of these tokens, or none. The answer is [`Tokens`].
-    AddTokens(TokenOrder),
+    AddTokens(TokenRequest),
     /// Stops these tokens, in hexadecimal, from opening sessions. The answer is how many of them were valid.
     RevokeTokens { tokens: Vec<String> },
     /// Asks for a [`SessionPage`] of the sessions whose index is at least `from`.
@@ -45,7 +45,7 @@ pub enum Request {
 /// Tokens that a matchmaker wants for a node.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct TokenOrder {
+pub struct TokenRequest {
     /// The node's address, name or pid.
     pub node: String,
     /// How many tokens to draw at random. The default is one, or none if there are `tokens`.

@@ -27,7 +27,7 @@ const NODES: &str = "nodes";
 const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// Returns whether the router at this path is running, or has left its nodes and sessions to the next.
-pub fn has_remains(control: &Path) -> bool {
+pub fn has_saved_state(control: &Path) -> bool {
     control.with_added_extension(STATE).symlink_metadata().is_ok()
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct StateFiles {
 impl StateFiles {
     /// Reads what a router left when it crashed or was suspended. Any trouble with the files costs only the sessions.
     pub(crate) fn read_previous(control: &Path) -> Option<PreviousState> {
-        if !has_remains(control) {
+        if !has_saved_state(control) {
             return None;
         }
         match read_state_and_sessions(control) {

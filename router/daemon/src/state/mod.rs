@@ -11,7 +11,7 @@ mod files;
 mod presence;
 mod saved;
 
-pub use files::has_remains;
+pub use files::has_saved_state;
 pub(crate) use files::{StateFiles, read_all};
 pub(crate) use presence::PresenceFile;
 pub(crate) use saved::{NodeRecord, PreviousState, SavedState};

@@ -262,7 +262,7 @@ impl ReceiveLoop<'_> {
     pub(super) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
         let receivers = self.queues.remove_all(poller);
         for receiver in &receivers {
-            self.ingress.count_drops(DropReason::QueueFull, receiver.meter().read().drops());
+            self.ingress.count_drops(DropReason::QueueFull, receiver.statistics_reader().read().drops());
         }
         receivers
     }

@@ -103,8 +103,8 @@ impl RxQueues {
     pub(super) fn snapshot(&self) -> Vec<QueueSnapshot> {
         let snapshot = |RxQueue { number, receiver, received }: &RxQueue| {
             let (rx_ring_entries, fill_ring_entries) = receiver.depths();
-            let meter = receiver.meter();
-            QueueSnapshot { number: *number, received: *received, rx_ring_entries, fill_ring_entries, meter }
+            let statistics = receiver.statistics_reader();
+            QueueSnapshot { number: *number, received: *received, rx_ring_entries, fill_ring_entries, statistics }
         };
         self.queues.iter().map(snapshot).collect()
     }

@@ -38,7 +38,7 @@ pub(super) struct QueueSnapshot {
     pub(super) rx_ring_entries: u32,
     pub(super) fill_ring_entries: u32,
     /// The way to the kernel's counts. Reading them takes a system call, which is left to the control thread.
-    pub(super) meter: xdp::Meter,
+    pub(super) statistics: xdp::StatisticsReader,
 }
 
 /// The way to the kernel's drop counts for a loop's sockets. Reading them takes a system call for each socket, which is
@@ -105,7 +105,7 @@ impl Traffic {
     }
 
     fn add_queue(&mut self, queue: &QueueSnapshot) {
-        let counts = queue.meter.read();
+        let counts = queue.statistics.read();
         self.counters.count_drops(DropReason::QueueFull, counts.drops());
 
         let named = [
