@@ -122,9 +122,9 @@ impl Sender {
         let probe = Probe { due, requests: 1, player: client.player.into() }.to_bytes();
         let checksum = client.checksum(self.constant_sum + u32::from(shared::sum(&probe)));
         let memory = self.umem.memory();
-        memory.write(frame + PORTS_AT, client.ports().map(u16::to_be));
-        memory.write(frame + CHECKSUM_AT, checksum.to_be());
-        memory.write(frame + PROBE_AT, probe);
+        memory.write(frame + PORTS_AT, client.ports().map(u16::to_be)).expect("a request lies within its frame");
+        memory.write(frame + CHECKSUM_AT, checksum.to_be()).expect("a request lies within its frame");
+        memory.write(frame + PROBE_AT, probe).expect("a request lies within its frame");
         self.socket.transmitter.submit(&[Span { offset: frame, len: self.request_bytes }]);
     }
 }

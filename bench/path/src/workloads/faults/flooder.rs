@@ -64,7 +64,7 @@ impl Flooder {
             let checksum = !sum(&self.packet[IP_HEADER]);
             self.packet[IP_CHECKSUM].copy_from_slice(&checksum.to_be_bytes());
 
-            self.umem.memory().write_bytes(offset, &self.packet);
+            self.umem.memory().write_bytes(offset, &self.packet).expect("a packet lies within its frame");
             self.socket.transmitter.submit(&[Span { offset, len: self.packet.len() as u32 }]);
             self.sent += 1;
         }
