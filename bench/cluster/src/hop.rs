@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use net64_bench_kit::{Run, Summary, cores, print_table, sys};
-use net64_cluster_rig::{Host, Rig};
+use net64_cluster_rig::{Host, Lan};
 use net64_node::{Event, Inbox, NodeId, Outbox};
 use net64_testbed::wait_until;
 
@@ -182,7 +182,7 @@ fn wait_for_node(node: &mut AttachedNode, far: NodeId) -> Result<()> {
     Ok(())
 }
 
-pub fn measure(run: &Run, rig: &Rig, hosts: &[Host<'_>; 2]) -> Result<()> {
+pub fn measure(run: &Run, lan: &Lan, hosts: &[Host<'_>; 2]) -> Result<()> {
     let [near, far] = hosts;
 
     // Plain UDP: an echo server on the far host, and a forwarder to it on the near one.
@@ -191,7 +191,7 @@ pub fn measure(run: &Run, rig: &Rig, hosts: &[Host<'_>; 2]) -> Result<()> {
     let forwarder = bind_on(near)?;
     let plain = bind_on(near)?;
     plain.connect(echo_address)?;
-    let forwarded = with_timeout(rig.client(near))?;
+    let forwarded = with_timeout(lan.client(near))?;
     forwarded.connect(forwarder.local_addr()?)?;
 
     // Net64: an echo node on each host, and a node on the near host that takes no sessions and sends messages.
@@ -201,8 +201,8 @@ pub fn measure(run: &Run, rig: &Rig, hosts: &[Host<'_>; 2]) -> Result<()> {
     let mut calling_node = AttachedNode::attach(node::builder(near).draining())?;
     wait_for_node(&mut near_node, far_id)?;
     wait_for_node(&mut calling_node, far_id)?;
-    let local = with_timeout(rig.client(near))?;
-    let relayed = with_timeout(rig.client(near))?;
+    let local = with_timeout(lan.client(near))?;
+    let relayed = with_timeout(lan.client(near))?;
     relayed.send(MOVE)?;
 
     let between_hosts = |name, caller| Contender { name, caller, compared_with: PLAIN_BETWEEN_HOSTS };

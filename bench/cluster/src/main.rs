@@ -10,7 +10,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, anyhow};
 use clap::Parser;
 use net64_bench_kit::{Options, Run, Targets, cores};
-use net64_cluster_rig::{Etcd, Rig};
+use net64_cluster_rig::{Etcd, Lan};
 
 /// Measures the hop between two hosts, and how soon a lost host is noticed. Needs root
 #[derive(Parser)]
@@ -27,11 +27,11 @@ fn main() -> ExitCode {
 fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
     net64_testbed::check_privileges().map_err(|reason| anyhow!("{reason}; run the benchmark as root"))?;
     let net64 = PathBuf::from(std::env::var_os("NET64_BIN").context("set NET64_BIN, or use `cargo xtask bench`")?);
-    let rig = Rig::new(&net64.with_file_name(""));
-    let _etcd = Etcd::start(&rig);
+    let lan = Lan::new(&net64.with_file_name(""));
+    let _etcd = Etcd::start(&lan);
 
     // A host's processes inherit the core that this thread has when it starts them.
-    let mut hosts = [rig.host(1), rig.host(2)];
+    let mut hosts = [lan.host(1), lan.host(2)];
     for (host, core) in hosts.iter_mut().zip([run.cores.client, run.cores.server]) {
         cores::pin(None, core)?;
         host.start_router();
@@ -42,6 +42,6 @@ fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
         host.wait_for_links(1);
     }
 
-    hop::measure(run, &rig, &hosts)?;
+    hop::measure(run, &lan, &hosts)?;
     loss::measure(run, targets, &hosts)
 }

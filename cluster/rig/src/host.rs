@@ -6,7 +6,7 @@ use std::process::Command;
 
 use net64_testbed::{Namespace, Process, wait_until};
 
-use crate::{NOBODY, Rig, SWITCH, as_nobody, ip, output};
+use crate::{Lan, NOBODY, SWITCH, as_nobody, ip, output};
 
 /// The game's port on every host.
 pub const PORT: u16 = 7777;
@@ -17,12 +17,12 @@ pub struct Host<'a> {
     pub gateway: Option<Process>,
     pub router: Option<Process>,
     pub namespace: Namespace,
-    rig: &'a Rig,
+    lan: &'a Lan,
 }
 
 impl<'a> Host<'a> {
-    pub(crate) fn new(rig: &'a Rig, number: u16, namespace: Namespace) -> Self {
-        Self { number, gateway: None, router: None, namespace, rig }
+    pub(crate) fn new(lan: &'a Lan, number: u16, namespace: Namespace) -> Self {
+        Self { number, gateway: None, router: None, namespace, lan }
     }
 
     pub fn ip(&self) -> Ipv4Addr {
@@ -30,13 +30,13 @@ impl<'a> Host<'a> {
     }
 
     pub fn control(&self) -> PathBuf {
-        self.rig.path(&format!("control-{}", self.number))
+        self.lan.path(&format!("control-{}", self.number))
     }
 
     /// Prepares a command for one of Net64's programs, which runs on this host.
     pub fn command(&self, program: &str, words: &str) -> Command {
-        let mut command = self.namespace.command(self.rig.programs.join(program));
-        command.args(words.split_whitespace()).current_dir(self.rig.path(""));
+        let mut command = self.namespace.command(self.lan.programs.join(program));
+        command.args(words.split_whitespace()).current_dir(self.lan.path(""));
         command.env("NET64_CONTROL", self.control()).env_remove("SUDO_UID");
         command
     }
@@ -62,9 +62,9 @@ impl<'a> Host<'a> {
     pub fn start_gateway(&mut self, top: &str, etcd: &str) -> &Process {
         let endpoints =
             if etcd.contains("endpoints") { String::new() } else { format!("endpoints = ['http://{SWITCH}:2379']") };
-        let path = self.rig.path(&format!("cluster-{}.toml", self.number));
+        let path = self.lan.path(&format!("cluster-{}.toml", self.number));
         std::fs::write(&path, format!("address = '{}:7900'\n{top}\n[etcd]\n{endpoints}\n{etcd}\n", self.ip())).unwrap();
-        let mut command = as_nobody(&self.namespace, &self.rig.programs, "net64-cluster");
+        let mut command = as_nobody(&self.namespace, &self.lan.programs, "net64-cluster");
         command.args(["run", "--config"]).arg(path).env("NET64_CONTROL", self.control());
         self.gateway.insert(Process::spawn(command).unwrap())
     }
@@ -89,7 +89,7 @@ impl<'a> Host<'a> {
 
     /// Makes the host's packets vanish, while its interface stays up.
     pub fn cut_off(&self) {
-        ip(&self.rig.switch, &format!("link set port{} nomaster", self.number));
+        ip(&self.lan.switch, &format!("link set port{} nomaster", self.number));
     }
 
     /// Cuts the host off from etcd and from the other gateways. It still reaches PostgreSQL and its clients.
@@ -111,7 +111,7 @@ impl<'a> Host<'a> {
     /// Undoes every way of cutting the host off.
     pub fn heal(&self) {
         output(self.namespace.command("nft").arg("flush ruleset"));
-        ip(&self.rig.switch, &format!("link set port{} master switch", self.number));
+        ip(&self.lan.switch, &format!("link set port{} master switch", self.number));
     }
 
     /// Ends the host as a power failure would, so that no other host is told.

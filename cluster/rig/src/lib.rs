@@ -24,13 +24,13 @@ pub const SWITCH: &str = "192.0.2.100";
 const NOBODY: u32 = 65534;
 
 /// A switch in a network namespace, and a folder for the files of all that runs on it.
-pub struct Rig {
+pub struct Lan {
     switch: Namespace,
     folder: TempDir,
     programs: PathBuf,
 }
 
-impl Rig {
+impl Lan {
     /// Makes a switch with no hosts. `programs` is the folder of `net64` and `net64-cluster`.
     pub fn new(programs: &Path) -> Self {
         assert!(programs.join("net64").exists(), "there is no `net64` in {}", programs.display());

@@ -1,6 +1,6 @@
 //! Hosts, gateways, routers and etcd fail, under a player on the first host's own node and others who are relayed.
 
-use net64_cluster_rig::{Etcd, Host, Rig};
+use net64_cluster_rig::{Etcd, Host, Lan};
 use net64_e2e::until;
 use net64_node::CloseReason;
 use rustix::process::Signal;
@@ -24,7 +24,7 @@ struct Scenario {
 }
 
 impl Scenario {
-    fn new(lan: &Rig, hosts: &[Host<'_>]) -> Self {
+    fn new(lan: &Lan, hosts: &[Host<'_>]) -> Self {
         let entries = [0, 1, 2].map(|host| Agent::start(&hosts[host], "entry"));
         for (one, other) in [(0, 1), (0, 2), (2, 0)] {
             entries[one].watch(entries[other].id);

@@ -11,14 +11,14 @@ mod world;
 
 use std::path::Path;
 
-use net64_cluster_rig::{Etcd, Rig};
+use net64_cluster_rig::{Etcd, Lan};
 use net64_e2e::programs;
 use net64_testbed::Process;
 
 /// Makes a switch with no hosts on it yet, or returns `None` if the test is to be skipped.
-fn new_lan() -> Option<Rig> {
+fn new_lan() -> Option<Lan> {
     net64_testbed::privileged("make a cluster in namespaces")
-        .then(|| Rig::new(Path::new(programs::cluster()).parent().unwrap()))
+        .then(|| Lan::new(Path::new(programs::cluster()).parent().unwrap()))
 }
 
 /// Returns a number from etcd's answer about an entry under `/net64/`.

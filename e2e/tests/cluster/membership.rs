@@ -1,6 +1,6 @@
 //! Joining a cluster: host numbers, the directory, and etcd's authentication.
 
-use net64_cluster_rig::{Etcd, Rig, SWITCH};
+use net64_cluster_rig::{Etcd, Lan, SWITCH};
 use net64_e2e::until;
 use net64_testbed::Process;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
@@ -56,7 +56,7 @@ fn a_host_that_is_not_in_the_directory_gets_no_link() {
     assert!(hosts.iter().all(|host| !host.gateway().output().contains("is up")));
 }
 
-fn write_certificates(lan: &Rig) {
+fn write_certificates(lan: &Lan) {
     let mut authority = CertificateParams::default();
     authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     authority.distinguished_name.push(DnType::CommonName, "authority");

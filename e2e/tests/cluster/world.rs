@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use net64_cluster_rig::{Etcd, Host, Postgres, Rig};
+use net64_cluster_rig::{Etcd, Host, Lan, Postgres};
 use net64_e2e::{programs, until};
 use net64_testbed::Process;
 use rustix::process::Signal;
@@ -30,7 +30,7 @@ fn serve(host: &mut Host<'_>) {
     host.start_gateway("", "");
 }
 
-fn start_bots(lan: &Rig, prefix: &str, count: u32, hosts: &[Host<'_>]) -> Process {
+fn start_bots(lan: &Lan, prefix: &str, count: u32, hosts: &[Host<'_>]) -> Process {
     let servers = Vec::from_iter(hosts.iter().map(|host| format!("{}:7777", host.ip()))).join(",");
     let words = format!(
         "bots {count} --prefix {prefix} --server {servers} --world world-1 --roam 50 --actions 60 --duration 5m"
@@ -67,7 +67,7 @@ fn assert_each_fence_had_one_writer_and_none_came_back(postgres: &Postgres<'_>) 
     assert_eq!(postgres.query("SELECT (SELECT count(*) FROM items) - 3 * (SELECT count(*) FROM characters)"), "0");
 }
 
-fn start<'a>(lan: &'a Rig, etcd: &Etcd<'_>, postgres: &Postgres<'_>) -> [Host<'a>; 3] {
+fn start<'a>(lan: &'a Lan, etcd: &Etcd<'_>, postgres: &Postgres<'_>) -> [Host<'a>; 3] {
     let mut hosts = [1, 2, 3].map(|number| lan.host(number));
     for host in &mut hosts {
         serve(host);
