@@ -38,8 +38,13 @@ pub struct Command {
     pub kind: u16,
     /// For a message, the detail that its record gets. For a refusal, the reason.
     pub detail: u16,
+    /// For a command that sends to the peer, the [bits](crate::record::IpOptions::to_bits) of the datagram's options.
+    pub options: u16,
     /// Reserved, and zero.
-    pub unused: [u16; 4],
+    pub unused: u16,
+    /// For sending first to a link-local or multicast IPv6 peer, the index of its interface. Zero leaves the choice to the
+    /// router.
+    pub scope: u32,
 }
 
 impl Command {

@@ -13,6 +13,12 @@ use bytemuck::{Pod, Zeroable};
 /// The version of the node protocol that this build speaks.
 pub const VERSION: u16 = 1;
 
+/// How far this build has added to [`VERSION`]. A node that knows an earlier revision never notices the additions, so a
+/// router serves it unchanged. A node refuses a router of an earlier revision than its own.
+///
+/// Revision 1 has [`PacketInfo`](crate::record::PacketInfo) and [`IpOptions`](crate::record::IpOptions).
+pub const REVISION: u32 = 1;
+
 /// The length of the longest message on the socket.
 pub const MAX_MESSAGE_BYTES: usize = 1024;
 
@@ -162,8 +168,8 @@ pub struct Welcome {
     pub hand_offs: u32,
     /// The length of the tokens by which the node's pool places sessions, or zero.
     pub token_bytes: u32,
-    /// Reserved, and zero.
-    pub unused: u32,
+    /// The router's [`REVISION`].
+    pub revision: u32,
     /// The send area starts with this many frames.
     pub send_frames: u32,
     /// The size of a frame. A payload and its headroom lie within one frame or one large buffer.

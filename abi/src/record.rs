@@ -95,6 +95,23 @@ impl EventRecord {
     pub const GONE: u16 = 5;
 }
 
+/// What a socket would say of a packet beside its sender. It lies directly before the record of each
+/// [`PACKET`](EventRecord::PACKET), [`OPENED`](EventRecord::OPENED) and [`ROAMED`](EventRecord::ROAMED), and is not
+/// aligned. It is apart from the record so that a node which never asks for it never loads its cache line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub struct PacketInfo {
+    /// The address of ours that the client used, IPv4-mapped if it is IPv4. For a packet that was sent to a group, it is
+    /// the address that replies come from, or unspecified if the kernel will choose one.
+    pub local_ip: [u8; 16],
+    /// The index of the interface on which a link-local IPv6 client lives, or zero.
+    pub scope: u32,
+    /// The packet's TOS or traffic class: its DSCP in the upper six bits, and its ECN in the lower two.
+    pub tos: u8,
+    /// Reserved, and zero.
+    pub unused: [u8; 3],
+}
+
 /// The start of the payload of an event that concerns another node. It is not aligned.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
@@ -118,7 +135,8 @@ pub struct SendRecord {
     pub payload: u32,
     /// The length of the payload.
     pub len: u16,
-    /// What is asked: one of the constants of this type.
+    /// What is asked: one of the constants of this type, and for a send also the [bits](IpOptions::to_bits) of its
+    /// [`IpOptions`].
     pub kind: u16,
 }
 
@@ -137,6 +155,45 @@ impl SendRecord {
     /// Do nothing. The router counts a barrier once all the records before it have gone, so that a
     /// [command](crate::command) can wait for those.
     pub const BARRIER: u16 = 6;
+
+    /// What is asked, without the options: one of the constants of this type.
+    #[inline(always)]
+    pub const fn request(&self) -> u16 {
+        self.kind & !IpOptions::BITS
+    }
+
+    /// How the payload is to be sent.
+    #[inline(always)]
+    pub const fn options(&self) -> IpOptions {
+        IpOptions::from_bits(self.kind)
+    }
 }
 
-const _: () = assert!(size_of::<EventRecord>() == 40 && size_of::<SendRecord>() == 16);
+/// What a node can choose of a datagram's IP header.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IpOptions {
+    /// The TOS or traffic class: the DSCP in the upper six bits, and the ECN in the lower two.
+    pub tos: u8,
+    /// Whether a datagram that is too long for its path is dropped, where it would otherwise be sent in fragments.
+    pub dont_fragment: bool,
+}
+
+impl IpOptions {
+    const DONT_FRAGMENT: u16 = 1 << 7;
+    const BITS: u16 = 0xff00 | Self::DONT_FRAGMENT;
+
+    /// The options as they lie in [`SendRecord::kind`] and in [`Command::options`](crate::command::Command::options):
+    /// the TOS in the upper byte, and `dont_fragment` in the bit below. The default is zero.
+    #[inline(always)]
+    pub const fn to_bits(self) -> u16 {
+        (self.tos as u16) << 8 | if self.dont_fragment { Self::DONT_FRAGMENT } else { 0 }
+    }
+
+    /// The options in these bits. Other bits are ignored.
+    #[inline(always)]
+    pub const fn from_bits(bits: u16) -> Self {
+        Self { tos: (bits >> 8) as u8, dont_fragment: bits & Self::DONT_FRAGMENT != 0 }
+    }
+}
+
+const _: () = assert!(size_of::<EventRecord>() == 40 && size_of::<SendRecord>() == 16 && size_of::<PacketInfo>() == 24);

@@ -223,7 +223,9 @@ impl<'a> Run<'a> {
             len: value as u16,
             kind: kind.into(),
             detail: (value >> 16) as u16,
-            unused: [0; _],
+            options: (value >> 40) as u16,
+            unused: 0,
+            scope: 0,
         };
         self.node.try_push_command(0, command);
     }

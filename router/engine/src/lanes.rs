@@ -117,7 +117,7 @@ fn welcome(layout: &Layout, offsets: &SegmentLayout, config: &LaneConfig) -> Wel
         large_message_window: layout.lane_large_buffers.div_ceil(8),
         hand_offs: layout.lane_hand_offs(),
         token_bytes: config.pool.placement.token().map_or(0, |place| place.bytes.into()),
-        unused: 0,
+        revision: net64_abi::control::REVISION,
         send_frames: layout.send_frames,
         frame_bytes: FRAME_BYTES,
         send_large_buffers: layout.send_large_buffers,

@@ -8,6 +8,7 @@ use std::mem::offset_of;
 
 use net64_abi::address::Address;
 use net64_abi::control::{DefaultPath, Header};
+use net64_abi::record::IpOptions;
 use net64_abi::roster::Receipt;
 use net64_surface::{compare, layout};
 use syn::{Attribute, ImplItem, Item, Type, Visibility};
@@ -68,6 +69,7 @@ fn describe_protocol() -> Description {
 fn describe_constants(protocol: &mut Description) {
     record_constants!(protocol, {
         "version" => control::VERSION,
+        "revision" => control::REVISION,
         "control: most bytes of a message" => control::MAX_MESSAGE_BYTES,
         "control: variable with the socket's path" => control::PATH_VARIABLE,
         "control: most lanes" => control::MAX_LANES,
@@ -211,7 +213,8 @@ fn describe_structs(protocol: &mut Description) {
         send_headroom: "send headroom",
         max_payload: "max payload",
         port: "port",
-    }; spare unused);
+        revision: "revision",
+    });
     record_struct!(protocol, lane::RestoredSession as "restored session", {
         session: "session",
         lane: "lane",
@@ -226,6 +229,11 @@ fn describe_structs(protocol: &mut Description) {
         kind: "kind",
         detail: "detail",
     });
+    record_struct!(protocol, record::PacketInfo as "packet info", {
+        local_ip: "local IP",
+        scope: "scope",
+        tos: "TOS",
+    }; spare unused);
     record_struct!(protocol, record::MessageHeader as "message header", {
         node: "node",
         number: "number",
@@ -246,6 +254,8 @@ fn describe_structs(protocol: &mut Description) {
         len: "length",
         kind: "kind",
         detail: "detail",
+        options: "options",
+        scope: "scope",
     }; spare unused);
 }
 
@@ -272,6 +282,10 @@ fn describe_encodings(protocol: &mut Description) {
         format!("the address {node} is {:#x}", node.to_bits()),
         format!("the address {session} is {:#x}", session.to_bits()),
         format!("the receipt of {node} for message 4 is {:#x}", Receipt::new(node, 4).0),
+        format!(
+            "the options TOS 0xb8 and don't fragment are {:#x}",
+            IpOptions { tos: 0xb8, dont_fragment: true }.to_bits()
+        ),
         format!("the router of user 0 is at {}", DefaultPath(0)),
         format!("the router of user 1000 is at {}", DefaultPath(1000)),
     ]);
