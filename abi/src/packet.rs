@@ -4,6 +4,8 @@ use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::record::IpOptions;
+
 /// The size of a frame, which is the smallest chunk that AF_XDP allows.
 pub const FRAME_BYTES: u32 = 2048;
 
@@ -21,7 +23,7 @@ pub const LARGE_BYTES: u32 = 16 * 1024;
 pub const MAX_PAYLOAD: u16 = 16_000;
 
 /// Where a socket backend puts the payload within a frame or large buffer. The router uses the bytes before it.
-pub const SOCKET_HEADROOM: u32 = 96;
+pub const SOCKET_HEADROOM: u32 = 112;
 
 /// With checksum offload, Ethernet frames of at least this length have an [`OffloadRequest`] in front of them. A shorter
 /// one is summed in less time than it takes to ask.
@@ -145,6 +147,34 @@ pub struct Datagram {
     pub scope: u32,
     /// Where the payload lies.
     pub payload: Span,
+    /// How the datagram is to be sent. Of one that was received, only the TOS is known.
+    pub options: IpOptions,
+    /// The index of the interface by which the datagram was received, or zero if its socket does not say.
+    pub interface: u32,
+    /// Whether the kernel is to show the [`SentFrame`] that it makes of this datagram.
+    pub wants_frame: bool,
+}
+
+impl Datagram {
+    /// A datagram with no scope and no options.
+    #[inline]
+    pub fn new(flow: Flow, payload: Span) -> Self {
+        Self { flow, scope: 0, payload, options: IpOptions::default(), interface: 0, wants_frame: false }
+    }
+}
+
+/// How much of a [`SentFrame`] is kept, which is enough for the headers of Ethernet, IPv6 and UDP.
+pub const SENT_FRAME_BYTES: usize = 64;
+
+/// A frame that the kernel has made of a datagram, as one device saw it on its way out.
+#[derive(Clone, Copy, Debug)]
+pub struct SentFrame<'a> {
+    /// The first bytes of the frame, which are not Ethernet if the device is not.
+    pub start: &'a [u8],
+    /// The index of the device.
+    pub interface: u32,
+    /// Whether the device's driver had the frame. If not, the frame had yet to pass the device's egress rules and queue.
+    pub was_with_driver: bool,
 }
 
 /// What became of the datagrams at the front of a list. The rest found a socket's buffer full, and can be tried again.

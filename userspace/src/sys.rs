@@ -16,6 +16,17 @@ pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) ->
     if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+/// Gives a socket's `SO_REUSEPORT` group a classic BPF program, whose result is the number of the socket that gets a packet.
+pub fn select_reuseport_by(socket: impl AsFd, program: &mut [libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
+    let name = libc::SO_ATTACH_REUSEPORT_CBPF;
+    let len = size_of_val(&program) as libc::socklen_t;
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the pointer and the length describe `program`, which describes a live slice. The kernel only reads both.
+    let status = unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, name, (&raw const program).cast(), len) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 /// Returns how many datagrams the kernel has dropped instead of queueing them on this socket.
 pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
     let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];

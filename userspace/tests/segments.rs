@@ -26,7 +26,7 @@ fn assert_delivers(sends: &[(usize, u32)]) {
         let datagram = |(n, &(client, len)): (u32, &(usize, u32))| {
             let peer_port = clients[client].local_addr().unwrap().port();
             let flow = Flow { peer_ip: ip.into(), local_ip: ip.into(), peer_port, local_port: from.port() };
-            Datagram { flow, scope: 0, payload: Span { offset: n * FRAME_BYTES, len } }
+            Datagram::new(flow, Span { offset: n * FRAME_BYTES, len })
         };
         let datagrams: Vec<_> = (0..).zip(sends).map(datagram).collect();
 

@@ -98,7 +98,7 @@ fn datagrams_of_every_size_arrive_whole_and_in_order_and_a_longer_one_is_counted
     for address in ["127.0.0.1:0", "[::1]:0"] {
         let mut fixture = ReceiverFixture::new();
         let (socket, client) = fixture.listen(address);
-        let lens = [0, 16_000, 1, 1952, 1953, 16_001, 9000, 64];
+        let lens = [0, 16_000, 1, 1936, 1937, 16_001, 9000, 64];
         for len in lens {
             client.send(&noise(len, len)).unwrap();
         }
@@ -340,7 +340,7 @@ fn a_full_socket_buffer_holds_datagrams_back_and_loses_none() {
 fn numbered(memory: Memory<'_>, count: u32, len: u32, flow: Flow) -> Vec<Datagram> {
     let datagram = |n| {
         memory.write(n * FRAME_BYTES, n).unwrap();
-        Datagram { flow, scope: 0, payload: Span { offset: n * FRAME_BYTES, len } }
+        Datagram::new(flow, Span { offset: n * FRAME_BYTES, len })
     };
     (0..count).map(datagram).collect()
 }

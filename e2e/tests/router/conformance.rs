@@ -101,7 +101,7 @@ fn a_backlog_of_mixed_sizes_arrives_whole(setup: Setup) {
     let (mut inbox, _out) = router.attach();
     let client = router.client();
     let session = open_session(&client, &mut inbox, b"hello");
-    let payloads = [64, 16_000, 65, 1953, 1952, 9000, 0, 1400].map(|len| vec![len as u8; len]);
+    let payloads = [64, 16_000, 65, 1937, 1936, 9000, 0, 1400].map(|len| vec![len as u8; len]);
 
     freeze(&router.process);
     for payload in &payloads {

@@ -212,7 +212,7 @@ fn receive(ingress: &mut Ingress<'_>, memory: Memory<'_>, datagram: &ToRouter, n
     memory.write_bytes(offset, &datagram.payload).expect("a buffer lies within the frames");
 
     let flow = Flow::new(datagram.client, (server_for(datagram.client), datagram.port).into());
-    ingress.receive_datagrams(&[Datagram { flow, scope: 0, payload: Span { offset, len } }], now);
+    ingress.receive_datagrams(&[Datagram::new(flow, Span { offset, len })], now);
 }
 
 /// Takes the place of the kernel's sockets, and puts what the engine sends on the wire.

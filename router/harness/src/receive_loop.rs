@@ -57,7 +57,7 @@ impl Loop {
         let buffer = if SOCKET_HEADROOM + len <= FRAME_BYTES { frames.pop() } else { large.pop() };
         let offset = buffer.expect("a free buffer") + SOCKET_HEADROOM;
         self.memory.write_bytes(offset, payload).unwrap();
-        self.ingress.receive_datagrams(&[Datagram { flow, scope, payload: Span { offset, len } }], self.now);
+        self.ingress.receive_datagrams(&[Datagram { scope, ..Datagram::new(flow, Span { offset, len }) }], self.now);
     }
 
     /// Does all of a receive loop's turn but the reading of queues and sockets.

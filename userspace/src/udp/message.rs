@@ -3,15 +3,16 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 
 use bytemuck::{Pod, Zeroable};
 use libc::c_int;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
+use net64_abi::record::IpOptions;
 
-use super::{BATCH, Socket};
+use super::control::{CONTROL_BYTES, Control, Received};
+use super::{BATCH, Binding, Socket};
 
 /// A `sockaddr_in6`, whose first 8 bytes also serve as a `sockaddr_in`.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -45,76 +46,36 @@ impl Peer {
     }
 }
 
-/// One control message: a `cmsghdr`, then an `in_pktinfo` or an `in6_pktinfo`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct LocalAddress {
-    len: usize,
-    level: c_int,
-    kind: c_int,
-    data: [[u8; 4]; 6],
-}
-
 const _: () = assert!(size_of::<Peer>() == size_of::<libc::sockaddr_in6>());
-const _: () = assert!(std::mem::offset_of!(LocalAddress, data) == size_of::<libc::cmsghdr>());
 
-impl LocalAddress {
-    #[inline]
-    pub fn new(ip: Ip) -> Self {
-        let mut data = [[0; 4]; 6];
-        let (level, kind, len) = if let Some(ipv4) = ip.as_v4() {
-            data[1] = ipv4;
-            (libc::IPPROTO_IP, libc::IP_PKTINFO, size_of::<libc::in_pktinfo>())
-        } else {
-            data[..4].as_flattened_mut().copy_from_slice(&ip.0);
-            (libc::IPPROTO_IPV6, libc::IPV6_PKTINFO, size_of::<libc::in6_pktinfo>())
-        };
-        Self { len: size_of::<libc::cmsghdr>() + len, level, kind, data }
-    }
-
-    /// Returns the address to answer from. A broadcast or multicast destination is not one: IPv4 names the interface's
-    /// own address instead, and for IPv6 the unspecified address lets the kernel choose.
-    #[inline]
-    pub fn ip(&self) -> Ip {
-        if self.level == libc::IPPROTO_IP {
-            // This word is `ipi_spec_dst`.
-            return Ip::v4(self.data[1]);
-        }
-        let [a, b, c, d, ..] = self.data;
-        let is_multicast = a[0] == 0xff;
-        if is_multicast { Ip::zeroed() } else { Ip(bytemuck::cast([a, b, c, d])) }
-    }
-}
-
-/// Describes a datagram that came from `peer` to the socket that is bound to `bound`. Only a wildcard socket is told
-/// `local`.
+/// Describes a datagram that a socket has received from `peer`. Returns `None` if it is another socket's to deliver.
 #[inline]
-pub fn describe(bound: SocketAddr, peer: &Peer, local: &LocalAddress, payload: Span) -> Datagram {
+pub fn describe(receiver: Binding, peer: &Peer, received: &Received, payload: Span) -> Option<Datagram> {
+    if received.is_for_group && !receiver.hears_groups {
+        return None;
+    }
+
+    let bound = receiver.address;
+    let is_told = received.is_for_group || bound.ip().is_unspecified();
     let flow = Flow {
         peer_ip: peer.ip(),
-        local_ip: if bound.ip().is_unspecified() { local.ip() } else { bound.ip().into() },
+        local_ip: if is_told { received.local } else { bound.ip().into() },
         peer_port: peer.port(),
         local_port: bound.port(),
     };
-    Datagram { flow, scope: if bound.is_ipv6() { peer.scope } else { 0 }, payload }
+    Some(Datagram {
+        scope: if bound.is_ipv6() { peer.scope } else { 0 },
+        options: IpOptions { tos: received.tos, dont_fragment: false },
+        interface: received.interface,
+        ..Datagram::new(flow, payload)
+    })
 }
 
-/// The control message that has the kernel cut a message into datagrams of one length, and a last that may be shorter.
+/// What one message needs beside its payload.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct SegmentSize {
-    len: usize,
-    level: c_int,
-    kind: c_int,
-    data: [u16; 4],
-}
-
-/// What one message needs beside its payload. The two control messages are adjacent, as the kernel wants them.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(8))]
 pub struct Metadata {
-    segment_size: SegmentSize,
-    pub local: LocalAddress,
+    pub control: Control,
     pub peer: Peer,
     /// How many datagrams a message that is being sent has.
     datagrams: u32,
@@ -161,6 +122,7 @@ impl<'a> Messages<'a> {
         self.len += 1;
         let entry = &mut self.metadata[self.len - 1];
         entry.datagrams = 1;
+        entry.control.len = 0;
         entry
     }
 
@@ -170,8 +132,9 @@ impl<'a> Messages<'a> {
     pub fn join(&mut self, payload: Memory<'a>, segment_len: u16) {
         self.push_payload(payload);
         let entry = &mut self.metadata[self.len - 1];
-        let len = size_of::<libc::cmsghdr>() + size_of_val(&segment_len);
-        entry.segment_size = SegmentSize { len, level: libc::SOL_UDP, kind: libc::UDP_SEGMENT, data: [segment_len; 4] };
+        if entry.datagrams == 1 {
+            entry.control.set_segment_size(segment_len);
+        }
         entry.datagrams += 1;
     }
 
@@ -191,26 +154,27 @@ impl<'a> Messages<'a> {
     /// Receives into the messages. Whatever does not fit message `n` goes on in the `n`th of [`BATCH`] equal parts of
     /// `overflow`.
     #[inline]
-    pub fn receive(&mut self, socket: &Socket, overflow: &mut [u8]) -> io::Result<usize> {
-        self.prepare_headers(socket);
+    pub fn receive(&mut self, socket: &Socket, overflow: &mut [u8], flags: c_int) -> io::Result<usize> {
+        self.prepare_headers();
         let rests = overflow.chunks_exact_mut(overflow.len() / BATCH);
         let messages = self.headers[..self.len].iter_mut().zip(self.parts.iter_mut()).zip(self.payloads.iter());
         for (((header, parts), &payload), rest) in messages.zip(rests) {
             *parts = [payload, libc::iovec { iov_base: rest.as_mut_ptr().cast(), iov_len: rest.len() }];
             header.msg_hdr.msg_iov = parts.as_mut_ptr();
             header.msg_hdr.msg_iovlen = 2;
+            header.msg_hdr.msg_controllen = CONTROL_BYTES as _;
         }
 
         let headers = self.headers.as_mut_ptr();
         let len = self.len as u32;
         // SAFETY: the first `len` headers point at live memory of the stated sizes, which may be written.
-        checked(unsafe { libc::recvmmsg(socket.fd.as_raw_fd(), headers, len, 0, std::ptr::null_mut()) })
+        checked(unsafe { libc::recvmmsg(socket.fd.as_raw_fd(), headers, len, flags as _, std::ptr::null_mut()) })
     }
 
     /// Sends the messages, and returns how many went before the first failure.
     #[inline]
     pub fn send(&mut self, socket: &Socket) -> io::Result<usize> {
-        self.prepare_headers(socket);
+        self.prepare_headers();
         // SAFETY: `prepare_headers` pointed the first `len` headers at live memory of the stated sizes. Their payloads
         // are among the `payload_count` that `push` and `join` have set.
         checked(unsafe { libc::sendmmsg(socket.fd.as_raw_fd(), self.headers.as_mut_ptr(), self.len as u32, 0) })
@@ -219,15 +183,23 @@ impl<'a> Messages<'a> {
     /// Returns the messages' headers, for sending them through io_uring. What they point to is valid while they are
     /// borrowed.
     #[inline]
-    pub fn for_sending(&mut self, socket: &Socket) -> &[libc::mmsghdr] {
-        self.prepare_headers(socket);
+    pub fn for_sending(&mut self) -> &[libc::mmsghdr] {
+        self.prepare_headers();
         &self.headers[..self.len]
     }
 
-    /// Returns the addresses of received message `n`.
+    /// Returns the sender of received message `n`.
     #[inline]
-    pub fn metadata(&self, n: usize) -> &Metadata {
-        &self.metadata[n]
+    pub fn peer(&self, n: usize) -> &Peer {
+        &self.metadata[n].peer
+    }
+
+    /// Returns what the control messages of received message `n` say.
+    #[inline]
+    pub fn received(&self, n: usize) -> Received {
+        let control = self.metadata[n].control.bytes.as_flattened();
+        let len: usize = self.headers[n].msg_hdr.msg_controllen as _;
+        Received::parse(control.get(..len).unwrap_or_default())
     }
 
     /// Returns the length of received message `n`, or `None` if it was cut short.
@@ -239,20 +211,17 @@ impl<'a> Messages<'a> {
 
     /// Points each message's header at its address, its control messages and its payloads.
     #[inline]
-    fn prepare_headers(&mut self, socket: &Socket) {
-        let local_len = if socket.is_wildcard() { size_of::<LocalAddress>() } else { 0 };
+    fn prepare_headers(&mut self) {
         let mut payloads = self.payloads.as_mut_ptr();
         for (header, entry) in self.headers.iter_mut().zip(self.metadata.iter_mut()).take(self.len) {
             let header = &mut header.msg_hdr;
             let datagrams = entry.datagrams as usize;
-            // A message of one datagram leaves out the first control message.
-            let unused = if datagrams > 1 { 0 } else { size_of::<SegmentSize>() };
+            header.msg_controllen = entry.control.len as _;
             let entry = std::ptr::from_mut(entry);
 
             header.msg_name = entry.wrapping_byte_add(std::mem::offset_of!(Metadata, peer)).cast();
             header.msg_namelen = size_of::<Peer>() as _;
-            header.msg_control = entry.wrapping_byte_add(unused).cast();
-            header.msg_controllen = (size_of::<SegmentSize>() - unused + local_len) as _;
+            header.msg_control = entry.wrapping_byte_add(std::mem::offset_of!(Metadata, control.bytes)).cast();
             header.msg_iov = payloads;
             header.msg_iovlen = datagrams as _;
             payloads = payloads.wrapping_add(datagrams);

@@ -3,7 +3,7 @@
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
 
-use super::message::{Messages, Metadata, describe};
+use super::message::{Messages, describe};
 use super::{BATCH, Socket};
 
 /// The longest payload that fits a frame.
@@ -56,28 +56,31 @@ impl<'a> Reader<'a> {
         }
 
         // An unconnected socket reports nothing but "empty" and "interrupted". Either way it is polled again.
-        let count = self.messages.receive(socket, &mut self.overflow).unwrap_or(0);
+        let count = self.messages.receive(socket, &mut self.overflow, 0).unwrap_or(0);
         frames.truncate(frames.len() - count);
 
         for (n, &frame) in offered.iter().enumerate().take(count) {
-            let len = self.messages.received_len(n);
-            let buffer = match len {
-                Some(len) if len <= FRAME_ROOM => Some(frame),
-                Some(len) => self.move_to_large_buffer(n, frame, len, large_buffers),
-                None => {
-                    self.discarded.too_large += 1;
-                    None
-                }
-            };
-            if buffer != Some(frame) {
+            let datagram = self.take(socket, n, frame, large_buffers);
+            if datagram.is_none_or(|datagram| datagram.payload.offset != frame + SOCKET_HEADROOM) {
                 frames.push(frame);
             }
-            if let (Some(buffer), Some(len)) = (buffer, len) {
-                let Metadata { peer, local, .. } = self.messages.metadata(n);
-                datagrams.push(describe(socket.address, peer, local, Span { offset: buffer + SOCKET_HEADROOM, len }));
+            if let Some(datagram) = datagram {
+                datagrams.push(datagram);
             }
         }
         count == BATCH
+    }
+
+    /// Describes message `n`, which starts in `frame`, unless it is to be discarded.
+    #[inline]
+    fn take(&mut self, socket: &Socket, n: usize, frame: u32, large_buffers: &mut Vec<u32>) -> Option<Datagram> {
+        let datagram = describe(socket.binding(), self.messages.peer(n), &self.messages.received(n), Span::default())?;
+        let Some(len) = self.messages.received_len(n) else {
+            self.discarded.too_large += 1;
+            return None;
+        };
+        let buffer = if len <= FRAME_ROOM { frame } else { self.move_to_large_buffer(n, frame, len, large_buffers)? };
+        Some(Datagram { payload: Span { offset: buffer + SOCKET_HEADROOM, len }, ..datagram })
     }
 
     /// Joins the two parts of message `n` in a large buffer from `free`, and returns that buffer.

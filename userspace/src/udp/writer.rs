@@ -6,7 +6,7 @@ use std::sync::Arc;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Written};
 
-use super::message::{LocalAddress, Messages, Peer};
+use super::message::{Messages, Peer};
 use super::{BATCH, Socket};
 use crate::uring;
 
@@ -23,6 +23,17 @@ struct OpenMessage<'d> {
     first: &'d Datagram,
     /// How many more datagrams the message may take.
     room: usize,
+}
+
+/// What UDP GSO is used for. The kernel may refuse it, and each refusal is followed by a try with less.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Segments {
+    /// Neighbouring datagrams are joined, besides what [`Segments::Single`] does.
+    Join,
+    /// A datagram that must not be fragmented is a message of one segment, which the kernel sends whole or not at all.
+    /// IPv4 has no other way to ask that for a single message.
+    Single,
+    Never,
 }
 
 /// Sends batches through any number of sockets.
@@ -50,7 +61,7 @@ impl<'a> Writer<'a> {
         while let Some(rest @ [first, ..]) = datagrams.get(written.sent + written.failed..) {
             let socket = sockets.iter().find(|socket| socket.serves(first.flow.local_ip));
             // A failure after the first message only shortens the count. The next round starts there and sees why.
-            match socket.map(|socket| self.write_run(socket, rest, true)) {
+            match socket.map(|socket| self.write_run(socket, rest, Segments::Join)) {
                 Some(Ok(count @ 1..)) => written.sent += count,
                 Some(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => break,
                 _ => written.failed += 1,
@@ -60,17 +71,39 @@ impl<'a> Writer<'a> {
     }
 
     /// Sends the datagrams at the front that belong to `socket`, with one system call, and returns how many went.
-    fn write_run(&mut self, socket: &Socket, datagrams: &[Datagram], may_join: bool) -> io::Result<usize> {
+    fn write_run(&mut self, socket: &Socket, datagrams: &[Datagram], segments: Segments) -> io::Result<usize> {
+        self.fill_messages(socket, datagrams, segments);
+        let sent = match &mut self.ring {
+            Some(ring) => ring.send(&mut self.messages, socket),
+            None => self.messages.send(socket),
+        };
+        match sent {
+            Ok(messages) => Ok(self.messages.datagrams_in(messages)),
+            // A narrow route refuses segments that it would fragment.
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock && self.messages.datagrams_in(1) > 1 => {
+                self.write_run(socket, datagrams, Segments::Single)
+            }
+            // Some tunnels and devices refuse any segment.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) && segments != Segments::Never => {
+                self.write_run(socket, &datagrams[..1], Segments::Never)
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Makes messages of the datagrams at the front that belong to `socket`.
+    fn fill_messages(&mut self, socket: &Socket, datagrams: &[Datagram], segments: Segments) {
         self.messages.clear();
         let mut open: Option<OpenMessage<'_>> = None;
-        for datagram @ Datagram { flow, scope, payload } in datagrams.iter().take(BATCH) {
+        for datagram @ Datagram { flow, scope, payload, options, wants_frame, .. } in datagrams.iter().take(BATCH) {
             let Some(bytes) = self.memory.slice(payload.offset, payload.len) else { break };
             if !socket.serves(flow.local_ip) {
                 break;
             }
 
             if let Some(OpenMessage { first, room: room @ 1.. }) = open
-                && (first.flow, first.scope) == (*flow, *scope)
+                && (first.flow, first.scope, first.options) == (*flow, *scope, *options)
+                && !wants_frame
                 && (1..=first.payload.len).contains(&payload.len)
             {
                 self.messages.join(bytes, first.payload.len as u16);
@@ -79,25 +112,24 @@ impl<'a> Writer<'a> {
                 continue;
             }
 
-            let is_joinable = may_join && JOINABLE_BYTES.contains(&payload.len);
+            // The frame of a joined message would be none that a wire carries.
+            let is_joinable = segments == Segments::Join && JOINABLE_BYTES.contains(&payload.len) && !wants_frame;
             open = is_joinable.then_some(OpenMessage { first: datagram, room: MAX_SEGMENTS - 1 });
+
             let metadata = self.messages.push(bytes);
             metadata.peer = Peer::new(flow.peer_ip, flow.peer_port, *scope);
             if socket.is_wildcard() {
-                metadata.local = LocalAddress::new(flow.local_ip);
+                metadata.control.set_source(flow.local_ip);
             }
-        }
-
-        let sent = match &mut self.ring {
-            Some(ring) => ring.send(&mut self.messages, socket),
-            None => self.messages.send(socket),
-        };
-        match sent {
-            // A narrow route refuses segments that it would fragment, and some tunnels and devices refuse any.
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock && self.messages.datagrams_in(1) > 1 => {
-                self.write_run(socket, datagrams, false)
+            if options.tos != 0 {
+                metadata.control.set_tos(flow.peer_ip.as_v4().is_some(), options.tos);
             }
-            sent => sent.map(|messages| self.messages.datagrams_in(messages)),
+            if options.dont_fragment && segments != Segments::Never {
+                metadata.control.set_segment_size(payload.len as u16);
+            }
+            if *wants_frame {
+                metadata.control.ask_for_frame();
+            }
         }
     }
 }

@@ -15,7 +15,8 @@ use net64_attach::umem::Umem;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
 use super::strips::STRIPS;
-use crate::udp::message::{LocalAddress, Peer};
+use crate::udp::control::DATAGRAM_CONTROL_BYTES;
+use crate::udp::message::Peer;
 
 /// How many receives one system call can start.
 const SUBMISSIONS: u32 = 64;
@@ -24,19 +25,19 @@ const SUBMISSIONS: u32 = 64;
 const COMPLETIONS: u32 = 512;
 const BUFFER_GROUP: u16 = 0;
 
-/// What the kernel writes at the start of a buffer: `io_uring_recvmsg_out`, the name and the control message. The
+/// What the kernel writes at the start of a buffer: `io_uring_recvmsg_out`, the name and the control messages. The
 /// payload follows.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Preamble {
     name_len: u32,
-    control_len: u32,
+    pub control_len: u32,
     /// The length of the whole datagram, even if it was cut short: `MSG_TRUNC` asks for that.
     pub payload_len: u32,
     flags: u32,
     pub peer: Peer,
     padding: u32,
-    pub local: LocalAddress,
+    pub control: [u8; DATAGRAM_CONTROL_BYTES],
 }
 
 /// The kernel's `io_uring_buf`, without its last two bytes. In the first entry, those are the ring's tail.
@@ -95,8 +96,8 @@ impl Multishot {
 
         // SAFETY: all zeros is a valid `msghdr`.
         let mut header: Box<libc::msghdr> = Box::new(unsafe { std::mem::zeroed() });
-        header.msg_namelen = (std::mem::offset_of!(Preamble, local) - std::mem::offset_of!(Preamble, peer)) as _;
-        header.msg_controllen = size_of::<LocalAddress>() as _;
+        header.msg_namelen = (std::mem::offset_of!(Preamble, control) - std::mem::offset_of!(Preamble, peer)) as _;
+        header.msg_controllen = DATAGRAM_CONTROL_BYTES as _;
         Ok(Self { ring, buffers, tail: 0, header, running: 0, umem })
     }
 

@@ -1,7 +1,6 @@
 //! Receiving from any number of kernel sockets, with a standing request on each.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
@@ -11,8 +10,9 @@ use net64_attach::umem::Umem;
 use super::Unavailable;
 use super::multishot::{Completion, Multishot, Preamble};
 use super::strips::{STRIPS, Strips};
+use crate::udp::control::Received;
 use crate::udp::message::describe;
-use crate::udp::{Discarded, Socket};
+use crate::udp::{Binding, Discarded, Socket};
 
 /// Where a buffer starts within its frame, so that the payload lands where `recvmmsg` would put it.
 const PREAMBLE_AT: u32 = SOCKET_HEADROOM - size_of::<Preamble>() as u32;
@@ -31,7 +31,7 @@ struct Source {
 struct Arrival {
     strip: u16,
     /// The address to which the datagram's socket is bound.
-    address: SocketAddr,
+    binding: Binding,
 }
 
 /// Receives datagrams of every size into frames, in each socket's order.
@@ -125,9 +125,9 @@ impl Receiver {
         self.take_completions();
 
         for at in 0..self.arrived.len() {
-            let Arrival { strip, address } = self.arrived[at];
+            let Arrival { strip, binding } = self.arrived[at];
             let window = self.offered[usize::from(strip)];
-            if let Some(datagram) = self.take_datagram(window, address, frames, large_buffers) {
+            if let Some(datagram) = self.take_datagram(window, binding, frames, large_buffers) {
                 datagrams.push(datagram);
             }
             self.offer(strip);
@@ -176,7 +176,7 @@ impl Receiver {
                 Some(strip) if result >= size_of::<Preamble>() as i32 => {
                     self.arrivals += 1;
                     source.last_served = self.arrivals;
-                    self.arrived.push(Arrival { strip, address: source.socket.address() });
+                    self.arrived.push(Arrival { strip, binding: source.socket.binding() });
                 }
                 Some(strip) => self.offer(strip),
                 None => {}
@@ -192,12 +192,14 @@ impl Receiver {
     fn take_datagram(
         &mut self,
         window: u32,
-        address: SocketAddr,
+        binding: Binding,
         frames: &mut Vec<u32>,
         large_buffers: &mut Vec<u32>,
     ) -> Option<Datagram> {
         let memory = self.umem.memory();
-        let Preamble { payload_len: len, peer, local, .. } = memory.read(window + PREAMBLE_AT)?;
+        let Preamble { payload_len: len, peer, control_len, control, .. } = memory.read(window + PREAMBLE_AT)?;
+        let received = Received::parse(control.get(..control_len as usize)?);
+        let datagram = describe(binding, &peer, &received, Span::default())?;
         if len > MAX_PAYLOAD.into() {
             self.discarded.too_large += 1;
             return None;
@@ -218,7 +220,7 @@ impl Receiver {
             memory.write_bytes(buffer + SOCKET_HEADROOM, payload)?;
             buffer
         };
-        Some(describe(address, &peer, &local, Span { offset: buffer + SOCKET_HEADROOM, len }))
+        Some(Datagram { payload: Span { offset: buffer + SOCKET_HEADROOM, len }, ..datagram })
     }
 }
 

@@ -30,7 +30,7 @@ impl Sender {
     /// they are over when this returns, and the kernel keeps neither a node's frames nor its socket.
     pub fn send(&mut self, messages: &mut Messages<'_>, socket: &Socket) -> io::Result<usize> {
         let Some(ring) = &mut self.ring else { return messages.send(socket) };
-        let headers = messages.for_sending(socket);
+        let headers = messages.for_sending();
         let fd = Fd(socket.as_fd().as_raw_fd());
 
         let mut queue = ring.submission();

@@ -226,7 +226,7 @@ impl OutboxReader {
 /// Whether a record asks for a datagram to be sent.
 #[inline(always)]
 pub(super) fn is_send(record: &SendRecord) -> bool {
-    matches!(record.kind, SendRecord::SEND | SendRecord::VOUCH | SendRecord::SHARE)
+    matches!(record.request(), SendRecord::SEND | SendRecord::VOUCH | SendRecord::SHARE)
 }
 
 /// Copies out the record that an entry points at. The node may be changing it, so it is read exactly once.

@@ -134,7 +134,7 @@ impl<'a> SendPath<'_, 'a> {
     /// Whether a record's payload, and the headroom that it needs, lie in the node's own send area.
     #[inline(always)]
     fn lies_in_area(&self, record: &SendRecord) -> bool {
-        let has_headroom = record.payload >= SEND_HEADROOM || record.kind == SendRecord::SHARE;
+        let has_headroom = record.payload >= SEND_HEADROOM || record.request() == SendRecord::SHARE;
         has_headroom && record.len <= MAX_PAYLOAD && self.area.slice(record.payload, record.len.into()).is_some()
     }
 
@@ -169,7 +169,11 @@ impl<'a> SendPath<'_, 'a> {
             Err(NoFrame::Dropped(reason)) => Err(reason),
             Err(NoFrame::ForKernel) => {
                 let payload = self.payload_of(record);
-                self.outbox.queue_datagram(Datagram { flow: to.endpoints.flow(), scope: to.origin.scope(), payload });
+                self.outbox.queue_datagram(Datagram {
+                    scope: to.origin.scope(),
+                    options: record.options(),
+                    ..Datagram::new(to.endpoints.flow(), payload)
+                });
                 Ok(None)
             }
         }
@@ -204,8 +208,8 @@ impl<'a> SendPath<'_, 'a> {
             self.charge_pending(to.session, record).map_err(NoFrame::Dropped)?;
         }
 
-        let next_hop = next_hop.ok_or(NoFrame::ForKernel)?;
-        if record.kind == SendRecord::SHARE {
+        let next_hop = next_hop.filter(|_| record.kind == record.request()).ok_or(NoFrame::ForKernel)?;
+        if record.request() == SendRecord::SHARE {
             let copy = self.copies.copy(self.memory, self.payload_of(record)).ok_or(NoFrame::ForKernel)?;
             let frame = self.framer.wrap(shape, self.memory, copy, to.endpoints, next_hop).ok_or(NoFrame::ForKernel)?;
             self.copies.keep();
@@ -221,7 +225,7 @@ impl<'a> SendPath<'_, 'a> {
         if self.shared.sessions.charge_allowance(session.index(), record.len) {
             return Ok(());
         }
-        if record.kind != SendRecord::VOUCH {
+        if record.request() != SendRecord::VOUCH {
             return Err(DropReason::Allowance);
         }
         let now = self.shared.coarse_time.load(Ordering::Relaxed);

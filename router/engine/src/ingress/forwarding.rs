@@ -1,9 +1,8 @@
 //! Passes packets to the loop on which their session lives. [`crate::loop_links`] says when that happens.
 
-use net64_abi::packet::SOCKET_HEADROOM;
 use shm_ring::{Consumer, Producer};
 
-use super::frame_pool::{Buffer, Claimed};
+use super::frame_pool::{Buffer, Claimed, EVENT_HEADROOM};
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::loop_links::LoopLinks;
@@ -13,7 +12,7 @@ use crate::wire::Packet;
 pub(super) const FORWARDED_BATCH: usize = 256;
 
 // A packet's description travels at the start of its own buffer, before the payload.
-const _: () = assert!(size_of::<Packet>() <= SOCKET_HEADROOM as usize);
+const _: () = assert!(size_of::<Packet>() <= EVENT_HEADROOM as usize);
 
 pub(super) struct Forwarder {
     incoming: Consumer,

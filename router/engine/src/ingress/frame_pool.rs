@@ -4,14 +4,17 @@
 
 use bytemuck::Pod;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, SOCKET_HEADROOM, Span};
-use net64_abi::record::EventRecord;
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, Span};
+use net64_abi::record::{EventRecord, PacketInfo};
 use shm_ring::{Consumer, Producer, Ring};
 
 use crate::layout::{FORWARDED_FRAMES, FORWARDED_LARGE_BUFFERS};
 use crate::shared_state::SharedState;
 
 const RECORD_BYTES: u32 = size_of::<EventRecord>() as u32;
+
+/// Where the payload starts in a buffer that the router fills itself. Nodes know from this which messages fit a frame.
+pub(crate) const EVENT_HEADROOM: u32 = 96;
 
 /// Every offset that is written comes from this pool or from a backend that it supplied, and never from a client or a
 /// node. A write that fails is therefore a bug in the router, and going on would show a node some older event.
@@ -26,7 +29,7 @@ pub(crate) enum BufferSize {
 impl BufferSize {
     /// The size that the router needs for a payload that it writes itself.
     pub(crate) fn for_payload(len: u32) -> Self {
-        if SOCKET_HEADROOM + len > FRAME_BYTES { Self::Large } else { Self::Frame }
+        if EVENT_HEADROOM + len > FRAME_BYTES { Self::Large } else { Self::Frame }
     }
 }
 
@@ -47,6 +50,12 @@ impl Buffer {
     #[inline(always)]
     pub(crate) fn size(&self) -> BufferSize {
         self.size
+    }
+
+    /// Where a packet's [`PacketInfo`] goes.
+    #[inline(always)]
+    pub(crate) fn packet_info(&self) -> u32 {
+        self.record - size_of::<PacketInfo>() as u32
     }
 
     /// Where the payload starts.
@@ -120,10 +129,10 @@ impl<'a> FramePool<'a> {
         !self.frames.free.is_empty()
     }
 
-    /// Takes an empty buffer, for an event that the router writes itself. Its payload lies where a socket's would.
+    /// Takes an empty buffer, for an event that the router writes itself.
     pub(crate) fn take(&mut self, size: BufferSize) -> Option<Buffer> {
         let start = self.list(size).free.pop()?;
-        Some(Buffer { record: start + SOCKET_HEADROOM - RECORD_BYTES, size })
+        Some(Buffer { record: start + EVENT_HEADROOM - RECORD_BYTES, size })
     }
 
     /// Makes the handle to the buffer of a received payload. Every backend leaves room for a record before the payload,

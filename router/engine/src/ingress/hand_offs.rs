@@ -16,7 +16,7 @@ use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::packet::Span;
-use net64_abi::record::{EventRecord, MessageHeader};
+use net64_abi::record::{EventRecord, MessageHeader, PacketInfo};
 
 use super::command_reader::{Attempt, Request};
 use super::frame_pool::{BufferSize, Claimed};
@@ -197,6 +197,7 @@ impl HandOffs {
         &mut self,
         tables: &mut Tables<'_>,
         payload: Span,
+        info: PacketInfo,
         record: EventRecord,
     ) -> Result<Claimed, DropReason> {
         let position = self.position(Address::from_bits(record.session)).ok_or(DropReason::SessionClosed)?;
@@ -204,6 +205,7 @@ impl HandOffs {
         let (buffer, claimed) = tables.frame_pool.claim(payload);
         match tables.nodes.reserve(hand_off.giver, buffer) {
             Ok(packet) => {
+                tables.frame_pool.write(packet.buffer().packet_info(), info);
                 tables.frame_pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
                 hand_off.held_packets.push_back(&tables.frame_pool, packet);
             }

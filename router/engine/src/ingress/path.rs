@@ -181,9 +181,10 @@ fn deliver_to_session(
     }
 
     let record = packet.key.event(address, EventRecord::PACKET, payload.len as u16, now);
+    let info = packet.info(session.origin().scope());
     let size = frame_pool.size_at(payload.offset);
     let room = match session.state() {
-        State::Held => return hand_offs.hold(tables, payload, record),
+        State::Held => return hand_offs.hold(tables, payload, info, record),
         State::Pending => {
             let room = nodes.inbox(session.node())?.room_for_pending(size, now)?;
             sessions.credit_allowance(session.index(), record.len);
@@ -202,7 +203,7 @@ fn deliver_to_session(
         }
         State::Closed | State::TimedOut | State::Kicked => return Err(DropReason::SessionClosed),
     };
-    Ok(lend_packet(frame_pool, room, payload, record))
+    Ok(lend_packet(frame_pool, room, payload, info, record))
 }
 
 /// How far the shortcut got.

@@ -7,7 +7,7 @@ use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
 use net64_abi::packet::Datagram;
-use net64_abi::record::EventRecord;
+use net64_abi::record::{EventRecord, IpOptions};
 
 use super::command_reader::Request;
 use super::frame_pool::Claimed;
@@ -75,7 +75,7 @@ impl Roaming {
         candidate.received = Tally(candidate.received).plus(len).0;
 
         let record = packet.key.event(address, EventRecord::ROAMED, len, now);
-        Ok(lend_packet(&tables.frame_pool, room, packet.payload, record))
+        Ok(lend_packet(&tables.frame_pool, room, packet.payload, packet.info(packet.origin.scope()), record))
     }
 
     /// Sends a node's challenge to the new address, within three times what has come from there.
@@ -85,7 +85,8 @@ impl Roaming {
         {
             candidate.sent = sent.0;
             let Packet { key, origin, .. } = candidate.packet;
-            let datagram = Datagram { flow: key.flow(), scope: origin.scope(), payload: request.payload };
+            let options = IpOptions::from_bits(request.command.options);
+            let datagram = Datagram { scope: origin.scope(), options, ..Datagram::new(key.flow(), request.payload) };
             send_counted(kernel, request.node, datagram, &mut tables.counters);
         } else {
             tables.counters.count_drops(DropReason::Allowance, 1);

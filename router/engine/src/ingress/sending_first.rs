@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use net64_abi::address::Address;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
-use net64_abi::record::EventRecord;
+use net64_abi::record::{EventRecord, IpOptions};
 
 use super::command_reader::{Attempt, Request};
 use super::forwarding::{FORWARDED_BATCH, Forwarder};
@@ -92,6 +92,7 @@ impl FirstSends {
         let key = FlowKey::of(&flow);
         let packet = Packet {
             origin: Origin::socket(scope),
+            options: request.command.options.into(),
             payload: Span { offset: buffer.payload(), len: request.payload.len },
             key,
             hash: tables.flows.hasher().hash(&key),
@@ -143,7 +144,9 @@ fn connect_and_send(
     kernel: &mut dyn Kernel,
     now: Nanos,
 ) {
-    let datagram = Datagram { flow: packet.key.flow(), scope: packet.origin.scope(), payload: packet.payload };
+    let options = IpOptions::from_bits(packet.options as u16);
+    let datagram =
+        Datagram { scope: packet.origin.scope(), options, ..Datagram::new(packet.key.flow(), packet.payload) };
     match connect(tables, packet, now) {
         Connection::New { session, detail } => {
             send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);

@@ -84,7 +84,14 @@ impl Stage {
             }
             let origin = Origin::socket(datagram.scope);
             let key = FlowKey::of(&datagram.flow);
-            fill(&mut self.packets[staged], &tables.flows.hasher(), origin, datagram.payload, &key);
+            fill(
+                &mut self.packets[staged],
+                &tables.flows.hasher(),
+                origin,
+                datagram.options.tos,
+                datagram.payload,
+                &key,
+            );
             staged += 1;
         }
         &mut self.packets[..staged]
@@ -141,14 +148,15 @@ impl wire::Sink for PacketSink<'_> {
     }
 
     #[inline(always)]
-    fn take(self, origin: Origin, payload: Span, key: &FlowKey) {
-        fill(self.packet, self.hasher, origin, payload, key);
+    fn take(self, origin: Origin, tos: u8, payload: Span, key: &FlowKey) {
+        fill(self.packet, self.hasher, origin, tos, payload, key);
     }
 }
 
 #[inline(always)]
-fn fill(packet: &mut Packet, hasher: &SlotHasher<'_>, origin: Origin, payload: Span, key: &FlowKey) {
+fn fill(packet: &mut Packet, hasher: &SlotHasher<'_>, origin: Origin, tos: u8, payload: Span, key: &FlowKey) {
     packet.origin = origin;
+    packet.options = u64::from(tos) << 8;
     packet.payload = payload;
     packet.key.set(key);
     packet.hash = hasher.hash(key);

@@ -2,7 +2,7 @@
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
-use net64_abi::record::EventRecord;
+use net64_abi::record::{EventRecord, PacketInfo};
 
 use super::flows::{FlowTable, LocalSession};
 use super::frame_pool::{Buffer, BufferSize, Claimed, FramePool};
@@ -127,10 +127,17 @@ impl<'a> Tables<'a> {
     }
 }
 
-/// Writes a received payload's record over the headers before it, and lends its buffer to a node.
+/// Writes a received payload's info and record over the headers before it, and lends its buffer to a node.
 #[inline(always)]
-pub(super) fn lend_packet(frame_pool: &FramePool<'_>, room: Room<'_>, payload: Span, record: EventRecord) -> Claimed {
+pub(super) fn lend_packet(
+    frame_pool: &FramePool<'_>,
+    room: Room<'_>,
+    payload: Span,
+    info: PacketInfo,
+    record: EventRecord,
+) -> Claimed {
     let (buffer, claimed) = frame_pool.claim(payload);
+    frame_pool.write(buffer.packet_info(), info);
     frame_pool.write(buffer.record(), record);
     room.lend_packet(buffer);
     claimed

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use net64_abi::packet::Span;
+use net64_abi::record::{IpOptions, PacketInfo};
 
 use crate::flow_key::FlowKey;
 
@@ -10,6 +11,7 @@ use crate::flow_key::FlowKey;
 #[repr(C)]
 pub(crate) struct Packet {
     pub(crate) origin: Origin,
+    pub(crate) options: u64,
     pub(crate) payload: Span,
     pub(crate) key: FlowKey,
     /// The hash of `key`.
@@ -20,6 +22,13 @@ pub(crate) struct Packet {
 }
 
 impl Packet {
+    /// What a node is told of this packet beside its record, given the scope of its client.
+    #[inline(always)]
+    pub(crate) fn info(&self, scope: u32) -> PacketInfo {
+        let tos = IpOptions::from_bits(self.options as u16).tos;
+        PacketInfo { local_ip: self.key.flow().local_ip.0, scope, tos, unused: [0; _] }
+    }
+
     /// A copy of this packet if it is of this IP family. The code that uses the copy need not look at its family again.
     #[inline(always)]
     pub(crate) fn of_family(&self, is_v6: bool) -> Option<Self> {

@@ -26,7 +26,7 @@ pub(crate) trait Sink {
     fn accept_partial_checksum(&mut self) -> bool;
 
     /// Takes a frame that is sound.
-    fn take(self, origin: Origin, payload: Span, key: &FlowKey);
+    fn take(self, origin: Origin, tos: u8, payload: Span, key: &FlowKey);
 }
 
 /// Whether the frame has the shape [`Shape::ShortIpv4`], and is long enough for its headers.
@@ -65,7 +65,7 @@ fn parse_ipv4(shape: Shape, frame: Memory<'_>, offset: u32, mut sink: impl Sink)
     check(form & FORM_MASK == WHOLE_UDP, Malformed)?;
     let udp_len = ip.total_len.get().wrapping_sub(size_of::<Ipv4Header>() as u16);
     let (payload, ports) = parse_udp::<Ipv4Header, 1>(shape, frame, offset, udp_len, [addresses], &mut sink)?;
-    sink.take(origin_of(frame)?, payload, &FlowKey::v4(addresses, ports));
+    sink.take(origin_of(frame)?, ip.service, payload, &FlowKey::v4(addresses, ports));
     Ok(())
 }
 
@@ -76,7 +76,12 @@ fn parse_ipv6(shape: Shape, frame: Memory<'_>, offset: u32, mut sink: impl Sink)
     let udp_len = ip.payload_len.get();
     let addresses = need(frame.read(ETHERNET_BYTES + offset_of!(Ipv6Header, source) as u32))?;
     let (payload, ports) = parse_udp::<Ipv6Header, 4>(shape, frame, offset, udp_len, addresses, &mut sink)?;
-    sink.take(origin_of(frame)?, payload, &FlowKey::v6(addresses, ports));
+    sink.take(
+        origin_of(frame)?,
+        (u32::from_be_bytes(ip.version_class_and_label) >> 20) as u8,
+        payload,
+        &FlowKey::v6(addresses, ports),
+    );
     Ok(())
 }
 

@@ -21,7 +21,7 @@ fn a_datagram_outside_the_frame_memory_panics_and_is_not_lent() {
         }
 
         let payload = Span { offset: router.memory.len() + SOCKET_HEADROOM, len: 10 };
-        let datagram = Datagram { flow: client.flow(), scope: 0, payload };
+        let datagram = Datagram::new(client.flow(), payload);
         let ingress = &mut router.loops[0].ingress;
         let panic = catch_unwind(AssertUnwindSafe(|| ingress.receive_datagrams(&[datagram], 0))).unwrap_err();
         assert_eq!(panic.downcast_ref::<String>().unwrap(), "a buffer lies within the frame memory");

@@ -83,7 +83,7 @@ fn payloads_of_every_length_are_lent_in_place() {
 fn datagrams_up_to_the_largest_arrive_intact() {
     let mut random = fastrand::Rng::with_seed(0);
     let Receiver { mut router, mut node } = Receiver::new(Router::new());
-    for len in [0, 1, 1952, 1953, 9000, MAX_PAYLOAD.into()] {
+    for len in [0, 1, 1936, 1937, 9000, MAX_PAYLOAD.into()] {
         let payload = random_bytes(&mut random, len);
         router.loops[0].receive_datagram(Client::v6(0).flow(), 0, &payload);
         router.turn();

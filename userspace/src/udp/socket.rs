@@ -1,0 +1,164 @@
+//! One kernel UDP socket of a served port.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use net64_abi::packet::Ip;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+
+use super::BUFFER_BYTES;
+use crate::sys;
+
+/// A non-blocking socket bound to one address of one family, or to all of that family's.
+pub struct Socket {
+    pub(super) fd: OwnedFd,
+    binding: Binding,
+    /// The kernel's 32-bit count of drops as last read, extended to 64 bits.
+    drops: AtomicU64,
+}
+
+/// Which datagrams a socket delivers.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding {
+    pub(super) address: SocketAddr,
+    /// The kernel gives a broadcast or a multicast to each of the sockets that share an address. Only the first of those
+    /// delivers it.
+    pub(super) hears_groups: bool,
+}
+
+/// How the sockets that share an address divide its datagrams: by the receive queue that each came on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Spread {
+    /// How many sockets there are. Queue `q` goes to socket `q % sockets`.
+    pub sockets: u32,
+    /// The queue mapping of a packet that came on queue 0. A driver that records the queue makes that 1.
+    pub first_mapping: u32,
+}
+
+impl Socket {
+    /// Binds without address reuse, so a port that is taken is an error. The address need not be usable yet, as an
+    /// IPv6 one is not while the kernel checks it for duplicates.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        let fd = open(address)?;
+        rustix::net::bind(&fd, &address)?;
+        Self::adopt(fd)
+    }
+
+    /// Binds to a broadcast or multicast address, for the datagrams that arrive on one interface.
+    pub fn bind_group(address: SocketAddr, interface: u32) -> io::Result<Self> {
+        let fd = open(address)?;
+        sys::set_option(&fd, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, interface.cast_signed())?;
+        rustix::net::bind(&fd, &address)?;
+        Self::adopt(fd)
+    }
+
+    /// Binds another socket to this one's address. It gets no datagrams that are sent to a group.
+    pub fn bind_beside(&self) -> io::Result<Self> {
+        let fd = open(self.address())?;
+        // This socket was bound without the option, so that it could not join another program's sockets.
+        sockopt::set_socket_reuseport(&self.fd, true)?;
+        sockopt::set_socket_reuseport(&fd, true)?;
+        rustix::net::bind(&fd, &self.address())?;
+        Ok(Self::adopt(fd)?.deaf_to_groups())
+    }
+
+    /// Takes a socket that another process has bound.
+    pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
+        let address = rustix::net::getsockname(&fd)?.try_into()?;
+        set_options(&fd, address)?;
+        Ok(Self { fd, binding: Binding { address, hears_groups: true }, drops: AtomicU64::new(0) })
+    }
+
+    /// Leaves the datagrams that are sent to a group to an earlier socket of the same address.
+    #[must_use]
+    pub fn deaf_to_groups(self) -> Self {
+        Self { binding: Binding { hears_groups: false, ..self.binding }, ..self }
+    }
+
+    /// Divides the datagrams among this socket and those [beside](Self::bind_beside) it, counted in the order of binding.
+    pub fn spread(&self, Spread { sockets, first_mapping }: Spread) -> io::Result<()> {
+        let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
+        let mut program = [
+            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_QUEUE).cast_unsigned()),
+            // A packet with no queue recorded skips the subtraction, and so counts as one of queue 0.
+            libc::sock_filter { jf: 1, ..step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, first_mapping) },
+            step(libc::BPF_ALU | libc::BPF_SUB | libc::BPF_K, first_mapping),
+            step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, sockets),
+            step(libc::BPF_RET | libc::BPF_A, 0),
+        ];
+        sys::select_reuseport_by(&self.fd, &mut program)
+    }
+
+    /// Returns the address to which the socket is bound.
+    pub fn address(&self) -> SocketAddr {
+        self.binding.address
+    }
+
+    #[inline]
+    pub(crate) fn binding(&self) -> Binding {
+        self.binding
+    }
+
+    /// Whether this socket can send from `local`. The unspecified IPv6 address leaves the choice to the kernel, which a
+    /// socket that is bound to a group does too.
+    #[inline]
+    pub fn serves(&self, local: Ip) -> bool {
+        match self.address().ip() {
+            ip if ip.is_unspecified() => ip.is_ipv4() == local.as_v4().is_some(),
+            IpAddr::V6(ip) if ip.is_multicast() => local.to_bits() == 0,
+            ip => local == ip.into(),
+        }
+    }
+
+    /// Returns how many datagrams the kernel has dropped at this socket, mostly because its buffer was full.
+    pub fn drops(&self) -> u64 {
+        let catch_up = |last: u64| {
+            let now = sys::socket_drops(&self.fd).ok()?;
+            Some(last + u64::from(now.wrapping_sub(last as u32)))
+        };
+        _ = self.drops.fetch_update(Ordering::AcqRel, Ordering::Acquire, catch_up);
+        self.drops.load(Ordering::Acquire)
+    }
+
+    #[inline]
+    pub(super) fn is_wildcard(&self) -> bool {
+        self.address().ip().is_unspecified()
+    }
+}
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
+
+/// Makes a socket that is ready to be bound to `address`, and to describe the first datagram that follows.
+fn open(address: SocketAddr) -> io::Result<OwnedFd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let fd = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+    sys::enlarge_buffers(&fd, BUFFER_BYTES)?;
+    sockopt::set_ip_freebind(&fd, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&fd, true)?;
+    }
+    set_options(&fd, address)?;
+    Ok(fd)
+}
+
+/// Lets a socket send to groups, and has it report the local address, interface and TOS of what it receives.
+fn set_options(fd: &OwnedFd, address: SocketAddr) -> io::Result<()> {
+    sockopt::set_socket_broadcast(fd, true)?;
+    // A frame on the error queue then comes with its interface too.
+    sys::set_option(fd, libc::SOL_SOCKET, libc::SO_TIMESTAMPING, libc::SOF_TIMESTAMPING_OPT_CMSG.cast_signed())?;
+
+    let (level, options) = match address {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, [libc::IP_PKTINFO, libc::IP_RECVTOS]),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, [libc::IPV6_RECVPKTINFO, libc::IPV6_RECVTCLASS]),
+    };
+    for option in options {
+        sys::set_option(fd, level, option, 1)?;
+    }
+    Ok(())
+}
