@@ -6,10 +6,12 @@
 
 #![warn(missing_docs)]
 
+pub mod changes;
 mod ethtool;
 pub mod interface;
 pub mod neighbours;
 pub mod netlink;
+pub mod nftables;
 pub mod query;
 pub mod routes;
 mod sys;

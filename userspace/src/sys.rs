@@ -17,9 +17,18 @@ pub fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) ->
 }
 
 /// Gives a socket's `SO_REUSEPORT` group a classic BPF program, whose result is the number of the socket that gets a packet.
-pub fn select_reuseport_by(socket: impl AsFd, program: &mut [libc::sock_filter]) -> io::Result<()> {
-    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
-    let name = libc::SO_ATTACH_REUSEPORT_CBPF;
+pub fn select_reuseport_by(socket: impl AsFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    attach_program(socket, libc::SO_ATTACH_REUSEPORT_CBPF, program)
+}
+
+/// Has the kernel run a classic BPF program on each packet for this socket, and keep as many bytes as that returns.
+pub fn attach_filter(socket: impl AsFd, program: &[libc::sock_filter]) -> io::Result<()> {
+    attach_program(socket, libc::SO_ATTACH_FILTER, program)
+}
+
+/// Sets the socket option `name`, whose value is a classic BPF program.
+fn attach_program(socket: impl AsFd, name: c_int, program: &[libc::sock_filter]) -> io::Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
     let len = size_of_val(&program) as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
     // SAFETY: the pointer and the length describe `program`, which describes a live slice. The kernel only reads both.

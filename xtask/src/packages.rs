@@ -42,6 +42,7 @@ pub const NETWORK: &[Package] = &[
     program("iputils-ping", "ping"),
     program("ethtool", "ethtool"),
     program("nftables", "nft"),
+    program("iptables", "iptables-nft"),
     program("strace", "strace"),
 ];
 

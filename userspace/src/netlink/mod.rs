@@ -6,6 +6,7 @@
 
 pub(crate) mod generic;
 pub(crate) mod raw;
+pub(crate) mod subscription;
 
 use std::io;
 use std::marker::PhantomData;

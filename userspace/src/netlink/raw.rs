@@ -53,20 +53,35 @@ impl<'a> Attributes<'a> {
         })
     }
 
+    /// Returns the value of the first attribute of this kind.
+    pub fn bytes(self, kind: u16) -> Option<&'a [u8]> {
+        self.all(kind).next()
+    }
+
     /// Returns the attributes inside the first attribute of this kind.
     pub fn nested(self, kind: u16) -> Option<Self> {
-        self.all(kind).next().map(Self)
+        self.bytes(kind).map(Self)
     }
 
     /// Returns the value of the first attribute of this kind, if it has exactly `N` bytes.
     pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
-        self.all(kind).next()?.try_into().ok()
+        self.bytes(kind)?.try_into().ok()
+    }
+
+    /// Returns the value of the first attribute of this kind as a big-endian number, which is how netfilter sends them.
+    pub fn be_u32(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_be_bytes)
     }
 
     /// Returns the value of the first attribute of this kind as text.
     pub fn text(self, kind: u16) -> Option<String> {
-        self.all(kind).next().map(text_up_to_nul)
+        self.bytes(kind).map(text_up_to_nul)
     }
+}
+
+/// Splits a message's body into its fixed header of `N` bytes and the attributes that follow.
+pub fn split_header<const N: usize>(body: &[u8]) -> Option<(&[u8; N], Attributes<'_>)> {
+    body.split_first_chunk().map(|(header, rest)| (header, Attributes(rest)))
 }
 
 /// Encodes one attribute, with its padding.

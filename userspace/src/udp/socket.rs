@@ -80,7 +80,7 @@ impl Socket {
     /// Divides the datagrams among this socket and those [beside](Self::bind_beside) it, counted in the order of binding.
     pub fn spread(&self, Spread { sockets, first_mapping }: Spread) -> io::Result<()> {
         let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-        let mut program = [
+        let program = [
             step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_QUEUE).cast_unsigned()),
             // A packet with no queue recorded skips the subtraction, and so counts as one of queue 0.
             libc::sock_filter { jf: 1, ..step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, first_mapping) },
@@ -88,7 +88,7 @@ impl Socket {
             step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, sockets),
             step(libc::BPF_RET | libc::BPF_A, 0),
         ];
-        sys::select_reuseport_by(&self.fd, &mut program)
+        sys::select_reuseport_by(&self.fd, &program)
     }
 
     /// Returns the address to which the socket is bound.
