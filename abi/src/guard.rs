@@ -1,14 +1,15 @@
 //! The guard: which packets are dropped before anything is spent on them.
 //!
-//! The XDP program and the router compile this same code, and with XDP they run it on the same memory: one array of
-//! cache lines, which the router maps. So a session is known to the program as soon as it is opened or accepted, with
-//! no system call, and no flood can make anything grow.
+//! The XDP program and the router compile this same code. The program's memory is one array of cache lines, which the
+//! router maps. So the program knows of a session as soon as it is opened, accepted or leased, with no system call, and no
+//! flood can make anything grow.
 //!
 //! | lines | hold |
 //! |---|---|
 //! | [`SETTINGS`], [`RATES`] | What the router has set. All zeros lets everything pass |
 //! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
+//! | from [`DESTINATIONS`] | The addresses and ports whose datagrams the kernel has lately given to the router |
 //! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then the program's own eight 32-bit meters |
 //!
 //! A budget is one word, the `next_allowed_ns` of the generic cell rate algorithm (GCRA), which each packet moves on by
@@ -61,13 +62,23 @@ pub const HANDSHAKES: u32 = 3;
 /// The first line of budgets for sources.
 pub const SOURCES: u32 = 4;
 const SOURCE_LINES: u32 = 4096;
+/// The first line of destinations. Each word has a destination's tag in its high half, and its expiry in its low half.
+///
+/// Only the kernel knows whether a packet for a served port is the router's: the host may forward it, or translate it for
+/// a container. So the guard leaves a destination alone until a datagram for it has reached the router.
+pub const DESTINATIONS: u32 = SOURCES + SOURCE_LINES;
+const DESTINATION_LINES: u32 = 2048;
+/// A destination's expiry counts in units of 2^30 ns, which is about a second.
+pub const DESTINATION_UNIT_BITS: u32 = 30;
 /// The first bucket.
-pub const BUCKETS: u32 = SOURCES + SOURCE_LINES;
+pub const BUCKETS: u32 = DESTINATIONS + DESTINATION_LINES;
 
 /// How many sessions a bucket holds.
 pub const WAYS: usize = 8;
 /// The bit of a tag which says that its session is accepted.
 pub const ACCEPTED: u32 = 1;
+/// The bit of an accepted session's tag which says that its packets are steered, and do not go to the kernel.
+pub const LEASED: u32 = 2;
 
 /// What an operator has said of a range of sources. The longest prefix decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -112,7 +123,7 @@ pub struct Flow {
 /// Where a flow's session is, if it has one.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// The flow's tag, with [`ACCEPTED`] clear. It is never zero, which marks an empty way.
+    /// The flow's tag, with [`ACCEPTED`] and [`LEASED`] clear. It is never zero, which marks an empty way.
     pub tag: u32,
     /// The lines of the flow's two buckets. The second is used only when the first is crowded.
     pub buckets: [u32; 2],
@@ -146,7 +157,23 @@ impl<M: LineTable> Guard<M> {
         let hash = self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]);
         let mask = self.settings.get(SHAPE) as u32;
         let buckets = [BUCKETS + (hash as u32 & mask), BUCKETS + ((hash.wrapping_mul(ODD) >> 32) as u32 & mask)];
-        Place { tag: (hash >> 32) as u32 & !ACCEPTED | 2, buckets }
+        Place { tag: (hash >> 32) as u32 & !(ACCEPTED | LEASED) | 4, buckets }
+    }
+
+    /// The line in which to look for a destination, and its tag.
+    #[inline(always)]
+    pub fn destination(self, [high, low]: [u64; 2], port: u32) -> Option<(M::Line, u64)> {
+        let hash = self.hash([high, low, u64::from(port)]);
+        Some((self.memory.line(DESTINATIONS + hash as u32 % DESTINATION_LINES)?, hash >> 32))
+    }
+
+    /// Whether the router has lately had a datagram for a flow's destination.
+    #[inline(always)]
+    pub fn knows_destination(self, flow: &Flow, now: u64) -> bool {
+        let Some((line, tag)) = self.destination(flow.destination, flow.ports & 0xffff) else { return false };
+        // An entry that has this tag and has yet to expire is a little more than this, and no other entry is.
+        let expired = tag << 32 | now >> DESTINATION_UNIT_BITS;
+        (0..8).any(|word| line.get(word).wrapping_sub(expired).wrapping_sub(1) < 1 << 16)
     }
 
     /// Charges a packet that is not an accepted session's to its source and to `total`, which is [`OPENINGS`] or

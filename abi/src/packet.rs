@@ -149,7 +149,7 @@ pub struct Datagram {
     pub payload: Span,
     /// How the datagram is to be sent. Of one that was received, only the TOS is known.
     pub options: IpOptions,
-    /// The index of the interface by which the datagram was received, or zero if its socket does not say.
+    /// The index of the interface by which the datagram was received, or zero if it was sent to a group.
     pub interface: u32,
     /// Whether the kernel is to show the [`SentFrame`] that it makes of this datagram.
     pub wants_frame: bool,

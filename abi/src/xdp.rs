@@ -17,11 +17,6 @@ pub mod name {
     pub const SOCKETS: &str = "SOCKETS";
     /// The served ports: an array of `u64`, with the bits laid out by [`port_bit`](super::port_bit).
     pub const PORTS: &str = "PORTS";
-    /// The served addresses: a hash map from [`AddressKey`](super::AddressKey) to a byte that means nothing.
-    pub const ADDRESSES: &str = "ADDRESSES";
-    /// An array that spares most packets the hash lookup. Each entry is all zeros, or a served address at its
-    /// [`cache_slot`](super::cache_slot).
-    pub const ADDRESS_CACHE: &str = "ADDRESS_CACHE";
     /// The guard's memory: an array of cache lines, which the router maps. The loader sets its size.
     pub const GUARD: &str = "GUARD";
     /// A longest-prefix map from [`AddressKey`](super::AddressKey) to the guard's `Rule`.
@@ -35,14 +30,8 @@ pub mod name {
 /// They are typed as words because the compiler copies and compares a BPF program's byte arrays a byte at a time.
 pub type AddressKey = [u64; 2];
 
-/// The most addresses that can be served at once.
-pub const MAX_ADDRESSES: usize = 4096;
-
 /// The most ranges that can be denied or allowed.
 pub const MAX_RULES: usize = 65_536;
-
-/// The length of the address cache.
-pub const CACHE_SLOTS: usize = 256;
 
 /// The length of the port bitmap, in `u64` words.
 pub const PORT_WORDS: usize = (u16::MAX as usize + 1) / 64;
@@ -58,11 +47,6 @@ pub const fn interface_word([a, b, c, d, e, f]: [u8; 6], generic: bool) -> u64 {
 /// The key of the IPv6 address with these [bits](core::net::Ipv6Addr::to_bits).
 pub const fn address_key(bits: u128) -> AddressKey {
     [((bits >> 64) as u64).to_be(), (bits as u64).to_be()]
-}
-
-/// Where `address` belongs in the address cache. A host's addresses tend to differ in their last byte.
-pub const fn cache_slot(address: &AddressKey) -> u32 {
-    u64::from_be(address[1]) as u8 as u32
 }
 
 /// The index of the bitmap word that holds `port`, and the mask of its bit.

@@ -1,7 +1,7 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
 use crate::guard::{
-    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, Line, LineTable, OPENINGS, Refusal, Rule, SESSION_INTERVAL, SHAPE,
+    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, Refusal, Rule, SESSION_INTERVAL, SHAPE,
     WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
@@ -13,41 +13,54 @@ const UNIT_BITS: u32 = 8;
 /// A second's worth may come at once. The eighth on top covers the coarse clock, so that the router has the last word.
 const BURST: u32 = 1_125_000_000 >> UNIT_BITS;
 
+/// How a datagram that passes the guard goes on.
+pub enum Way {
+    Kernel,
+    Steered,
+}
+
 /// Decides whether a datagram may pass, and charges it to its session's rate limit or to the budgets.
 #[inline(always)]
-pub fn check(flow: &Flow, payload_len: u32) -> Result<(), Refusal> {
-    let Some(guard) = Guard::new(GuardMap) else { return Ok(()) };
+pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
+    let Some(guard) = Guard::new(GuardMap) else { return Ok(Way::Kernel) };
+    let place = guard.place(flow);
+    let session = find_session(place.buckets[0], place.tag).or_else(|| find_session(place.buckets[1], place.tag));
+    if session.is_none() && !guard.knows_destination(flow, now()) {
+        return Ok(Way::Kernel);
+    }
+
     if !guard.allows_length(payload_len) {
         return Err(Refusal::Length);
     }
-
     let shape = guard.settings.get(SHAPE);
     let rule = if shape & HAS_RULES == 0 { Rule::Metered as u8 } else { maps::rule_for(flow.source) };
     if rule == Rule::Deny as u8 {
         return Err(Refusal::Denied);
     }
 
-    let place = guard.place(flow);
-    let session = find_session(place.buckets[0], place.tag).or_else(|| find_session(place.buckets[1], place.tag));
     let total_budget = match session {
-        Some((bucket, way, true)) => {
-            return charge_session(bucket, with_unknown_bounds(way, shape), guard.settings.get(SESSION_INTERVAL));
+        Some((bucket, way, state)) if state & ACCEPTED != 0 => {
+            charge_session(bucket, with_unknown_bounds(way, shape), guard.settings.get(SESSION_INTERVAL))?;
+            return Ok(if state & LEASED != 0 { Way::Steered } else { Way::Kernel });
         }
         Some(_) => HANDSHAKES,
         None => OPENINGS,
     };
-    if rule == Rule::Exempt as u8 { Ok(()) } else { guard.charge(flow.source, total_budget, now()) }
+    if rule != Rule::Exempt as u8 {
+        guard.charge(flow.source, total_budget, now())?;
+    }
+    Ok(Way::Kernel)
 }
 
-/// Looks for a tag in the bucket at line `number`. Returns the bucket, the tag's way, and whether its session is
-/// accepted.
+/// Looks for a tag in the bucket at line `number`. Returns the bucket, the tag's way, and its [`ACCEPTED`] and [`LEASED`]
+/// bits.
 #[inline(always)]
-fn find_session(number: u32, tag: u32) -> Option<(SharedLine, usize, bool)> {
+fn find_session(number: u32, tag: u32) -> Option<(SharedLine, usize, u32)> {
     let bucket = GuardMap.line(number)?;
     for way in 0..WAYS {
         let difference = tag_at(bucket, way) ^ tag;
-        if difference <= ACCEPTED {
-            return Some((bucket, way, difference == ACCEPTED));
+        if difference <= ACCEPTED | LEASED {
+            return Some((bucket, way, difference));
         }
     }
     None

@@ -38,12 +38,6 @@ impl<I: Ip> Headers<I> {
         word_sum(&self.udp.len).wrapping_sub(size_of::<Udp>() as u32)
     }
 
-    /// Whether a reply could be addressed to the sender. If not, whether to deliver is the kernel's decision.
-    #[inline(always)]
-    pub fn has_ordinary_source(&self) -> bool {
-        self.ethernet.source[0] & 1 == 0 && self.udp.source_port != [0, 0]
-    }
-
     /// Whether the checksum field holds just the sum of the pseudo-header, as left for a NIC to finish.
     #[inline(always)]
     pub fn has_partial_checksum(&self) -> bool {
@@ -68,9 +62,6 @@ pub struct Ethernet {
 
 /// What the two versions of IP have in common.
 pub trait Ip {
-    /// Whether the kernel refuses a packet from one of the host's own addresses.
-    const SOURCE_MUST_BE_FOREIGN: bool;
-
     /// Whether a whole UDP datagram follows this header directly.
     fn is_plain_udp(&self) -> bool;
     /// The length that the header claims for itself and its payload.
@@ -96,16 +87,12 @@ pub struct Ipv4 {
 }
 
 impl Ip for Ipv4 {
-    const SOURCE_MUST_BE_FOREIGN: bool = true;
-
     fn is_plain_udp(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
         const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
         self.version_and_header_len == VERSION_4_WITHOUT_OPTIONS
             && self.protocol == PROTOCOL_UDP
             && u16::from_be_bytes(self.flags_and_offset) & MORE_FRAGMENTS_AND_OFFSET == 0
-            // The kernel takes part of 0.0.0.0/8 for ordinary addresses, and the router's parser takes none.
-            && self.source[0] != 0
     }
 
     fn packet_len(&self) -> u64 {
@@ -140,8 +127,6 @@ pub struct Ipv6 {
 }
 
 impl Ip for Ipv6 {
-    const SOURCE_MUST_BE_FOREIGN: bool = false;
-
     fn is_plain_udp(&self) -> bool {
         // Net64 writes IPv4 addresses in the mapped form, so an IPv6 packet that carried one could pose as IPv4.
         self.version_class_and_flow[0] >> 4 == 6

@@ -1,9 +1,9 @@
-//! The XDP program: it steers ordinary UDP datagrams for the served addresses and ports into AF_XDP, unless the
-//! [`guard`] drops them.
+//! The XDP program: it applies the [`guard`] to the datagrams for the served ports, and steers those of sessions that have
+//! a lease into AF_XDP.
 //!
-//! Everything else goes on to the kernel untouched. That includes unusual datagrams for a served port (fragments, IP
-//! options, VLAN tags, oversized frames, merged datagrams), which the kernel then delivers to the router's companion
-//! socket.
+//! Everything else goes on to the kernel untouched, which applies the host's rules and delivers what is the router's to
+//! a companion socket. That includes all unusual datagrams: fragments, IP options, VLAN tags, oversized frames and merged
+//! datagrams.
 
 #![no_std]
 #![no_main]
@@ -24,6 +24,7 @@ use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
 use aya_ebpf::macros::xdp;
 use aya_ebpf::programs::XdpContext;
 
+use crate::filter::Way;
 use crate::frame::Frame;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip, Ipv4, Ipv6};
 use crate::maps::Interface;
@@ -59,12 +60,17 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<
     if !is_served(frame, headers) {
         return Some(XDP_PASS);
     }
-    let refusal = filter::check(&headers.flow(), headers.payload_len()).err()?;
-    lines::count_drop(refusal);
-    Some(XDP_DROP)
+    match filter::check(&headers.flow(), headers.payload_len()) {
+        Ok(Way::Steered) => None,
+        Ok(Way::Kernel) => Some(XDP_PASS),
+        Err(refusal) => {
+            lines::count_drop(refusal);
+            Some(XDP_DROP)
+        }
+    }
 }
 
-/// Whether a frame is an ordinary datagram for a served address and port.
+/// Whether a frame is an ordinary datagram for a served port.
 ///
 /// The cheapest test comes first: most of the host's other traffic leaves at the port.
 #[inline(always)]
@@ -75,11 +81,7 @@ fn is_served<I: Ip>(frame: &Frame<'_>, headers: &Headers<I>) -> bool {
     let interface = Interface::get();
     interface.has_mac(headers.ethernet.destination)
         && headers.ip.is_plain_udp()
-        && headers.has_ordinary_source()
         && headers.unpadded_len().is_some_and(|unpadded| (unpadded..=maps::max_frame_len()).contains(&frame.len()))
-        && maps::serves_address(&headers.ip.destination())
-        // Only the cache is asked, since every client would miss it and pay for a hash lookup.
-        && !(I::SOURCE_MUST_BE_FOREIGN && maps::is_cached(&headers.ip.source()))
         // Generic XDP sees datagrams that GSO or GRO merged as one. Their only mark is an unfinished checksum.
         && !(interface.is_generic() && headers.has_partial_checksum())
 }

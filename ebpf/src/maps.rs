@@ -3,11 +3,11 @@
 use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
 use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, HashMap, LpmTrie, XskMap};
+use aya_ebpf::btf_maps::{Array, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
 use crate::abi::{
-    AddressKey, CACHE_SLOTS, GENERIC, MAX_ADDRESSES, MAX_RULES, PORT_WORDS, cache_slot, interface_word, port_bit,
+    AddressKey, GENERIC, MAX_RULES, PORT_WORDS, interface_word, port_bit,
 };
 use crate::guard::Rule;
 
@@ -20,12 +20,6 @@ static SOCKETS: XskMap<1> = XskMap::new();
 
 #[btf_map]
 static PORTS: Array<u64, PORT_WORDS> = Array::new();
-
-#[btf_map]
-static ADDRESSES: HashMap<AddressKey, u8, MAX_ADDRESSES> = HashMap::new();
-
-#[btf_map]
-static ADDRESS_CACHE: Array<AddressKey, CACHE_SLOTS> = Array::new();
 
 #[btf_map]
 static INTERFACE: Array<u64, 1> = Array::new();
@@ -58,23 +52,6 @@ pub fn max_frame_len() -> u64 {
 pub fn serves_port(port: u16) -> bool {
     let (index, mask) = port_bit(port);
     PORTS.get(index).is_some_and(|word| word & mask != 0)
-}
-
-/// Whether `address` is served.
-///
-/// The cache is asked first. The verifier turns an array lookup into a few instructions, whereas a hash lookup calls
-/// into the kernel.
-#[inline(always)]
-pub fn serves_address(address: &AddressKey) -> bool {
-    is_cached(address) || ADDRESSES.get_ptr(address).is_some()
-}
-
-/// Whether `address` is served and holds its slot of the cache.
-#[inline(always)]
-pub fn is_cached(address: &AddressKey) -> bool {
-    let [high, low] = *address;
-    // An empty entry equals the unspecified address.
-    ADDRESS_CACHE.get(cache_slot(address)).is_some_and(|entry| entry[0] == high && entry[1] == low) && high | low != 0
 }
 
 /// The [`Rule`] with the longest prefix of `source`.

@@ -15,6 +15,7 @@ use crate::sys::text_up_to_nul;
 
 const ETHTOOL_GDRVINFO: u32 = 0x03;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
+const ETHTOOL_GET_TS_INFO: u32 = 0x41;
 
 /// The active and the greatest numbers of an interface's queues, as `ethtool -l` shows them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -57,6 +58,23 @@ struct DriverRequest {
     command: u32,
     driver: [u8; 32],
     other_fields: [u8; 160],
+}
+
+/// The kernel's `struct ethtool_ts_info`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct TimestampRequest {
+    command: u32,
+    so_timestamping: u32,
+    other_fields: [u32; 9],
+}
+
+/// Asks which of the `SOF_TIMESTAMPING` flags an interface's driver supports.
+pub fn timestamping(interface: &str) -> io::Result<u32> {
+    let mut request = TimestampRequest { command: ETHTOOL_GET_TS_INFO, ..Zeroable::zeroed() };
+    // SAFETY: ETHTOOL_GET_TS_INFO takes a `struct ethtool_ts_info`.
+    unsafe { ioctl(interface, &mut request) }?;
+    Ok(request.so_timestamping)
 }
 
 /// Asks for an interface's numbers of queues. Fails if its driver does not say.

@@ -4,7 +4,7 @@
 //! namespace in which it was mounted.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use crate::ethtool;
 use crate::netlink::Netlink;
@@ -30,11 +30,15 @@ pub struct Interface {
     pub aggregate: bool,
     /// Whether the interface is virtual, like a veth or a VLAN, so that no NIC is behind it.
     pub software: bool,
+    /// Whether the interface is one end of a veth pair.
+    pub veth: bool,
     /// How many receive queues the kernel made for the interface, active or not.
     pub max_rx_queues: u32,
     /// The interface's addresses, link-local ones included. A new IPv6 address is listed while it is still being
     /// checked for duplicates, when no socket can bind it; one that failed the check is not.
     pub addresses: Vec<IpAddr>,
+    /// The broadcast addresses of the interface's IPv4 subnets.
+    pub broadcasts: Vec<Ipv4Addr>,
 }
 
 /// Why an interface could not be looked up.
@@ -62,8 +66,10 @@ impl Interface {
             let existing = links.iter().map(|link| Self::from_link(link).name).collect();
             return Err(InterfaceError::NotFound { name: name.to_owned(), existing });
         };
-        let addresses = netlink.addresses(link.header.index)?.iter().filter_map(own_address).collect();
-        Ok(Self { addresses, ..Self::from_link(link) })
+        let messages = netlink.addresses(link.header.index)?;
+        let addresses = messages.iter().filter_map(own_address).collect();
+        let broadcasts = messages.iter().flat_map(broadcasts_of).collect();
+        Ok(Self { addresses, broadcasts, ..Self::from_link(link) })
     }
 
     /// Asks the driver how many receive queues are active now; attaching an XDP program can change that.
@@ -77,6 +83,11 @@ impl Interface {
         ethtool::channels(&self.name).unwrap_or_default().rx_queues()
     }
 
+    /// Asks the driver whether it tells a socket when it has been given one of that socket's frames.
+    pub fn stamps_sent_frames(&self) -> bool {
+        ethtool::timestamping(&self.name).is_ok_and(|flags| flags & libc::SOF_TIMESTAMPING_TX_SOFTWARE != 0)
+    }
+
     fn from_link(link: &LinkMessage) -> Self {
         let mut interface = Self {
             name: String::new(),
@@ -87,8 +98,10 @@ impl Interface {
             running: link.header.flags.contains(LinkFlags::Running),
             aggregate: false,
             software: false,
+            veth: false,
             max_rx_queues: 1,
             addresses: Vec::new(),
+            broadcasts: Vec::new(),
         };
         for attribute in &link.attributes {
             match attribute {
@@ -96,6 +109,7 @@ impl Interface {
                 LinkAttribute::LinkInfo(info) => {
                     let kind = kind_of(info);
                     interface.software = kind.is_some();
+                    interface.veth = kind.as_deref() == Some("veth");
                     interface.aggregate = matches!(kind.as_deref(), Some("bond" | "team"));
                 }
                 LinkAttribute::NumRxQueues(queues) => interface.max_rx_queues = *queues,
@@ -143,6 +157,19 @@ fn own_address(message: &AddressMessage) -> Option<IpAddr> {
         }
     }
     found
+}
+
+/// Returns the addresses that the kernel treats as broadcasts for an address: the last of its subnet, and any that was set.
+fn broadcasts_of(message: &AddressMessage) -> Vec<Ipv4Addr> {
+    let prefix_len = message.header.prefix_len;
+    let broadcasts = message.attributes.iter().filter_map(|attribute| match attribute {
+        AddressAttribute::Address(IpAddr::V4(ip)) if prefix_len < 31 => {
+            Some(*ip | Ipv4Addr::from(u32::MAX >> prefix_len))
+        }
+        AddressAttribute::Broadcast(ip) => Some(*ip),
+        _ => None,
+    });
+    broadcasts.collect()
 }
 
 #[cfg(test)]

@@ -9,14 +9,11 @@
 pub mod changes;
 mod ethtool;
 pub mod interface;
-pub mod neighbours;
 pub mod netlink;
 pub mod nftables;
 pub mod query;
-pub mod routes;
 mod sys;
 pub mod udp;
 pub mod uring;
-pub mod watcher;
 pub mod words;
 pub mod xdp;

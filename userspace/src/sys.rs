@@ -38,13 +38,24 @@ fn attach_program(socket: impl AsFd, name: c_int, program: &[libc::sock_filter])
 
 /// Returns how many datagrams the kernel has dropped instead of queueing them on this socket.
 pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
-    let mut counters = [0_u32; libc::SK_MEMINFO_DROPS as usize + 1];
-    let mut len = size_of_val(&counters) as libc::socklen_t;
+    let [.., drops] = get_option::<{ libc::SK_MEMINFO_DROPS as usize + 1 }>(socket, libc::SO_MEMINFO)?;
+    Ok(drops)
+}
+
+/// Returns the index of the interface to which a socket is bound, or zero.
+pub fn bound_interface(socket: impl AsFd) -> io::Result<u32> {
+    let [index] = get_option(socket, libc::SO_BINDTOIFINDEX)?;
+    Ok(index)
+}
+
+/// Reads the first words of an option at the socket's own level.
+fn get_option<const N: usize>(socket: impl AsFd, name: c_int) -> io::Result<[u32; N]> {
+    let mut words = [0_u32; N];
+    let mut len = size_of_val(&words) as libc::socklen_t;
     let fd = socket.as_fd().as_raw_fd();
-    // SAFETY: the kernel writes at most `len` bytes, which is the size of `counters`.
-    let status =
-        unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, counters.as_mut_ptr().cast(), &raw mut len) };
-    if status == 0 { Ok(counters[libc::SK_MEMINFO_DROPS as usize]) } else { Err(io::Error::last_os_error()) }
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `words`.
+    let status = unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, words.as_mut_ptr().cast(), &raw mut len) };
+    if status == 0 { Ok(words) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Gives freed memory back to the kernel, where the allocator would keep it.

@@ -36,7 +36,7 @@ unsafe impl Sync for Core {}
 impl Core {
     pub(crate) fn new(engine: Engine, umem: Umem) -> Result<Self, shm_ring::Error> {
         let cell = LoopCell::try_new(Resources { engine, umem }, |Resources { engine, umem }| {
-            Ok(Loop { ingress: engine.ingress(0, umem.memory())?, egress: engine.egress(0, umem.memory(), None) })
+            Ok(Loop { ingress: engine.ingress(0, umem.memory())?, egress: engine.egress(0, umem.memory()) })
         });
         cell.map(Self)
     }

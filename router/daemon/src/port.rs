@@ -1,70 +1,136 @@
 //! The kernel sockets of one served port.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use net64_userspace::udp::Socket;
+use net64_userspace::udp::{Socket, Spread};
 
-/// A port with a kernel socket on each served address. When it is dropped, the port is the kernel's again.
+/// Which sockets every port should have. All addresses here have port zero.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(crate) struct SocketPlan {
+    /// Addresses of this host, or wildcards.
+    pub(crate) addresses: Vec<SocketAddr>,
+    /// Broadcast and multicast addresses, which are heard only on `interface`.
+    pub(crate) groups: Vec<SocketAddr>,
+    /// The index of the interface that `--iface` names, or zero.
+    pub(crate) interface: u32,
+    /// With XDP, each loop has a socket of its own for each address, which gets the packets of that loop's queues. A flow
+    /// thus reaches the same loop whether it is steered or not.
+    pub(crate) spread: Option<Spread>,
+}
+
+/// A port with kernel sockets on each served address. When it is dropped, the port is the kernel's again.
 pub(crate) struct Port {
     number: u16,
-    sockets: Vec<Arc<Socket>>,
+    /// The sockets of each address, in the order in which they were bound.
+    by_address: Vec<Vec<Arc<Socket>>>,
+    /// For each loop with sockets of its own, one socket of each address. Without a spread there is one list for all.
+    senders: Vec<Vec<Arc<Socket>>>,
+    interface: u32,
+    is_spread: bool,
 }
 
 impl Port {
-    /// Binds a socket on every one of `addresses`, or fails.
-    pub(crate) fn bind(number: u16, addresses: &[SocketAddr]) -> Result<Self> {
-        let sockets = addresses.iter().map(|&address| bind(with_port(address, number))).collect::<Result<_>>()?;
-        Ok(Self { number, sockets })
+    /// Binds all the sockets of a plan, or fails.
+    pub(crate) fn bind(number: u16, plan: &SocketPlan) -> Result<Self> {
+        let (port, errors) = Self::new(number, Vec::new(), plan).moved_to(plan);
+        errors.into_iter().next().map_or(Ok(port), Err)
     }
 
-    /// Makes a port of sockets that another router has bound.
-    pub(crate) fn from_sockets(number: u16, sockets: Vec<Arc<Socket>>) -> Self {
-        Self { number, sockets }
-    }
-
-    /// Returns this port on other addresses. It shares the sockets of the addresses that stay, so they lose nothing. An
-    /// address that cannot be bound is left out, and its error is returned.
-    pub(crate) fn moved_to(&self, addresses: &[SocketAddr]) -> (Self, Vec<anyhow::Error>) {
-        let mut sockets = Vec::new();
-        let mut errors = Vec::new();
-        for &address in addresses {
-            let address = with_port(address, self.number);
-            let socket = match self.sockets.iter().find(|socket| socket.address() == address) {
-                Some(kept) => Ok(kept.clone()),
-                None => bind(address),
-            };
-            match socket {
-                Ok(socket) => sockets.push(socket),
-                Err(error) => errors.push(error),
+    /// Makes a port of the descriptors of another router's [`sockets`](Self::sockets).
+    pub(crate) fn adopt(number: u16, descriptors: Vec<OwnedFd>) -> io::Result<Self> {
+        let mut by_address: Vec<Vec<Arc<Socket>>> = Vec::new();
+        for descriptor in descriptors {
+            let socket = Socket::adopt(descriptor)?;
+            match by_address.last_mut() {
+                Some(sharing) if sharing[0].address() == socket.address() => {
+                    sharing.push(socket.deaf_to_groups().into())
+                }
+                _ => by_address.push(vec![socket.into()]),
             }
         }
-        (Self { number: self.number, sockets }, errors)
+        Ok(Self::new(number, by_address, &SocketPlan::default()))
+    }
+
+    fn new(number: u16, by_address: Vec<Vec<Arc<Socket>>>, plan: &SocketPlan) -> Self {
+        let senders_of =
+            |index: usize| by_address.iter().map(|sharing| sharing[index % sharing.len()].clone()).collect();
+        let senders = (0..plan.spread.map_or(1, |spread| spread.sockets as usize)).map(senders_of).collect();
+        Self { number, by_address, senders, interface: plan.interface, is_spread: plan.spread.is_some() }
+    }
+
+    /// Returns this port with the sockets of another plan. It shares those that stay, so they lose nothing. What cannot be
+    /// bound is left out, and its error is returned.
+    pub(crate) fn moved_to(&self, plan: &SocketPlan) -> (Self, Vec<anyhow::Error>) {
+        let mut by_address = Vec::new();
+        let mut errors = Vec::new();
+        for address in plan.addresses.iter().map(|&address| with_port(address, self.number)) {
+            let mut sharing = self.sockets_on(address).to_vec();
+            if let Err(error) = bind_missing(address, plan.spread, &mut sharing) {
+                errors.push(explain(address, &error));
+            }
+            by_address.push(sharing);
+        }
+
+        for group in plan.groups.iter().map(|&group| with_port(group, self.number)) {
+            match self.sockets_on(group) {
+                [kept] if kept.interface() == plan.interface => by_address.push(vec![kept.clone()]),
+                _ => match Socket::bind_group(group, plan.interface) {
+                    Ok(socket) => by_address.push(vec![socket.into()]),
+                    // Another program listens to the group, and has no use for the addresses.
+                    Err(error) if error.kind() == ErrorKind::AddrInUse => {}
+                    Err(error) => errors.push(explain(group, &error)),
+                },
+            }
+        }
+
+        by_address.retain(|sharing| !sharing.is_empty());
+        (Self::new(self.number, by_address, plan), errors)
+    }
+
+    fn sockets_on(&self, address: SocketAddr) -> &[Arc<Socket>] {
+        self.by_address.iter().find(|sharing| sharing[0].address() == address).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn number(&self) -> u16 {
         self.number
     }
 
-    pub(crate) fn sockets(&self) -> &[Arc<Socket>] {
-        &self.sockets
+    /// Returns the index of the interface on which a link-local peer is looked for, or zero.
+    pub(crate) fn interface(&self) -> u32 {
+        self.interface
     }
 
-    /// Returns whether a socket is bound to exactly this address.
-    pub(crate) fn is_bound_to(&self, ip: IpAddr) -> bool {
-        self.sockets.iter().any(|socket| socket.address().ip() == ip)
+    /// Returns every socket. Those of one address are together, in the order in which they were bound.
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &Arc<Socket>> {
+        self.by_address.iter().flatten()
+    }
+
+    /// Returns the sockets that loop `index` of `loops` reads. Each socket has one reader.
+    pub(crate) fn sockets_read_by(&self, index: usize, loops: usize) -> Vec<Arc<Socket>> {
+        // Without a spread, different ports go to different loops.
+        let first_loop = if self.is_spread { 0 } else { self.number.into() };
+        let with_readers = self.by_address.iter().flat_map(|sharing| sharing.iter().zip(first_loop..));
+        with_readers.filter(|(_, reader)| reader % loops == index).map(|(socket, _)| socket.clone()).collect()
+    }
+
+    /// Returns a socket of each address for loop `index` to send through. With a spread they are ones that it reads.
+    #[inline]
+    pub(crate) fn senders(&self, index: usize) -> &[Arc<Socket>] {
+        &self.senders[index % self.senders.len()]
+    }
+
+    /// Returns whether a socket is bound to exactly this address, whatever its port.
+    pub(crate) fn is_bound_to(&self, address: SocketAddr) -> bool {
+        !self.sockets_on(with_port(address, self.number)).is_empty()
     }
 
     /// Returns whether a socket can send from this address, as a wildcard socket can from any of its family.
     pub(crate) fn serves(&self, ip: IpAddr) -> bool {
-        self.sockets.iter().any(|socket| socket.serves(ip.into()))
-    }
-
-    /// Returns how many datagrams the kernel has dropped at the sockets. It takes a system call for each.
-    pub(crate) fn drops(&self) -> u64 {
-        self.sockets.iter().map(|socket| socket.drops()).sum()
+        self.senders(0).iter().any(|socket| socket.serves(ip.into()))
     }
 }
 
@@ -73,13 +139,29 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
     address
 }
 
-fn bind(address: SocketAddr) -> Result<Arc<Socket>> {
+/// Adds to the sockets that share an address until there are as many as the spread needs. Sockets beyond those stay,
+/// because they may hold datagrams.
+fn bind_missing(address: SocketAddr, spread: Option<Spread>, sharing: &mut Vec<Arc<Socket>>) -> io::Result<()> {
+    if sharing.is_empty() {
+        sharing.push(Socket::bind(address)?.into());
+    }
+    let Some(spread) = spread else { return Ok(()) };
+    while sharing.len() < spread.sockets as usize {
+        sharing.push(sharing[0].bind_beside()?.into());
+    }
+    if sharing.len() > 1 {
+        sharing[0].spread(spread)?;
+    }
+    Ok(())
+}
+
+fn explain(address: SocketAddr, error: &io::Error) -> anyhow::Error {
     let port = address.port();
-    Socket::bind(address).map(Arc::new).map_err(|error| match error.kind() {
+    match error.kind() {
         ErrorKind::AddrInUse => {
             anyhow!("another program has {address}: stop it (`ss -ulpn sport = {port}` names it), or use another port")
         }
         ErrorKind::PermissionDenied => anyhow!("the router needs CAP_NET_BIND_SERVICE for port {port}"),
         _ => anyhow!("cannot bind {address}: {error}"),
-    })
+    }
 }

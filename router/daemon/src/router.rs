@@ -91,7 +91,7 @@ impl<'a> Router<'a> {
 
     /// Deals with all that has happened to the network and to the nodes.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
-        self.datapath.follow_interface();
+        self.datapath.follow_host();
         for slot in self.resources.threads.take_corrupt_nodes() {
             self.detach(slot, "it wrote to its rings what no correct node writes");
         }

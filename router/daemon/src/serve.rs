@@ -30,7 +30,7 @@ pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
     let addresses = ServedAddresses::find(config)?;
     // This comes before anything touches the interface, so that a second router started by mistake disturbs nothing.
     let (listeners, predecessor) = open_listeners(config)?;
-    // Each node takes a descriptor for each loop, and each port one for each address.
+    // Each node takes descriptors for each loop, and each port for each address and loop.
     raise_descriptor_limit();
 
     let modes = modes_to_try(config.backend, predecessor.as_ref());

@@ -3,7 +3,7 @@
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 
-use crate::egress::{Egress, Ethernet};
+use crate::egress::Egress;
 use crate::ingress::Ingress;
 use crate::layout::{Layout, NodeSlot};
 use crate::policy::{Policy, TokenPlace};
@@ -33,13 +33,13 @@ impl Engine {
         Ingress::new(&self.shared, loop_index, memory)
     }
 
-    /// Makes the sending side of a loop. Without `ethernet`, everything leaves through kernel sockets.
+    /// Makes the sending side of a loop. Everything leaves through kernel sockets until it is [given a device](Egress::set_ethernet).
     ///
     /// # Panics
     ///
     /// If `memory` is smaller than [`Layout::frame_memory_bytes`].
-    pub fn egress<'a>(&'a self, loop_index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Egress<'a> {
-        Egress::new(&self.shared, loop_index, memory, ethernet)
+    pub fn egress<'a>(&'a self, loop_index: u8, memory: Memory<'a>) -> Egress<'a> {
+        Egress::new(&self.shared, loop_index, memory)
     }
 
     /// The sizes that the engine was made with.

@@ -1,10 +1,14 @@
-//! The router's side of the [guard](net64_abi::guard): it sets the limits, and keeps the XDP program's list of sessions.
+//! The router's side of the [guard](net64_abi::guard): it sets the limits, and tells the XDP program of sessions.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast;
-use net64_abi::guard::{self, ACCEPTED, BUCKETS, HAS_RULES, Line, LineTable, Place, Refusal, WAYS, tag_at};
+use net64_abi::guard::{
+    self, ACCEPTED, BUCKETS, DESTINATION_UNIT_BITS, DESTINATIONS, HAS_RULES, LEASED, Line, LineTable, Place, Refusal,
+    WAYS, tag_at,
+};
+use net64_abi::packet::Flow;
 
 use crate::flow_key::FlowKey;
 use crate::policy::Policy;
@@ -21,16 +25,29 @@ pub fn guard_lines(max_sessions: u32) -> u32 {
     BUCKETS + (max_sessions.min(net64_abi::address::Address::INDICES) / (WAYS as u32 / 2)).next_power_of_two()
 }
 
-pub(crate) struct Guard(Words);
+/// For how long after its last datagram the XDP program guards a destination, in the units of [`DESTINATION_UNIT_BITS`].
+const DESTINATION_LIFETIME: u64 = 9;
+
+/// Two guards with the same limits, one in front of the kernel and one behind it.
+///
+/// A packet may pass both, and the router cannot tell whether it has. So each has budgets of its own, and no budget is
+/// charged twice.
+pub(crate) struct Guard {
+    /// The XDP program's memory, if there is a program.
+    program: Option<Words>,
+    /// The router's own, which has only the settings and the budgets.
+    own: Words,
+}
 
 impl Guard {
-    /// Sets up the guard in the XDP program's memory. Without that, it uses private memory, which needs no buckets.
-    pub(crate) fn new(shared: Option<Words>, policy: &Policy) -> Self {
-        let this = Self(shared.unwrap_or_else(|| private_words(8 * BUCKETS as usize)));
+    pub(crate) fn new(program: Option<Words>, policy: &Policy) -> Self {
+        let this = Self { program, own: private_words(8 * DESTINATIONS as usize) };
         let [_, _, key @ ..] = policy.hash_key;
-        let bucket_mask = (this.lines().0.len() as u64).saturating_sub(u64::from(BUCKETS) + 1);
         this.write(guard::SETTINGS, 0, &key);
-        this.write(guard::SETTINGS, guard::SHAPE, &[bucket_mask]);
+        if let Some(lines) = this.program_lines() {
+            let bucket_mask = (lines.0.len() as u64).saturating_sub(u64::from(BUCKETS) + 1);
+            this.write(guard::SETTINGS, guard::SHAPE, &[bucket_mask]);
+        }
         this.set_limits(policy);
         this
     }
@@ -46,39 +63,59 @@ impl Guard {
         self.write(guard::RATES, guard::TOTAL_RATE, &[total, total.max(SECOND / 5)]);
     }
 
+    /// Writes the same words in both guards.
     fn write(&self, line: u32, first_word: usize, values: &[u64]) {
-        if let Some(line) = self.lines().line(line) {
+        for line in self.both().filter_map(|lines| lines.line(line)) {
             for (word, &value) in (first_word..).zip(values) {
                 line.set(word, value);
             }
         }
     }
 
-    fn lines(&self) -> Lines<'_> {
-        Lines((*self.0).as_ref().as_chunks().0)
+    fn both(&self) -> impl Iterator<Item = Lines<'_>> {
+        self.program_lines().into_iter().chain([Lines::of(&self.own)])
     }
 
-    fn open(&self) -> Option<guard::Guard<Lines<'_>>> {
-        guard::Guard::new(self.lines())
+    fn program_lines(&self) -> Option<Lines<'_>> {
+        self.program.as_ref().map(Lines::of)
+    }
+
+    fn program_guard(&self) -> Option<guard::Guard<Lines<'_>>> {
+        guard::Guard::new(self.program_lines()?)
     }
 
     /// Says whether the lists have any entry. The XDP program skips them while they are empty.
     pub(crate) fn set_has_rules(&self, has_rules: bool) {
-        if let Some(guard::Guard { settings, .. }) = self.open() {
+        if let Some(guard::Guard { settings, .. }) = self.program_guard() {
             let mask = settings.get(guard::SHAPE) & !HAS_RULES;
             settings.set(guard::SHAPE, if has_rules { mask | HAS_RULES } else { mask });
         }
     }
 
-    /// Charges the budgets for a packet that the XDP program has not judged.
+    /// Charges the router's own budgets for a packet.
     pub(crate) fn charge(&self, key: &FlowKey, total: u32, now: Nanos) -> Result<(), Refusal> {
-        self.open().map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
+        let guard = guard::Guard::new(Lines::of(&self.own));
+        guard.map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
     }
 
     /// Gives the budgets back what a session's first `packets` cost, now that it is accepted.
     pub(crate) fn refund(&self, key: &FlowKey, packets: u32) {
-        if let Some(guard) = self.open() {
+        for guard in self.both().filter_map(guard::Guard::new) {
             guard.refund(cast(key.flow().peer_ip), packets.into());
+        }
+    }
+
+    /// Tells the XDP program that the kernel delivers datagrams for this flow's address and port to the router.
+    pub(crate) fn note_destination(&self, flow: &Flow, now: Nanos) {
+        let Some(guard) = self.program_guard() else { return };
+        let Some((line, tag)) = guard.destination(cast(flow.local_ip), flow.local_port.into()) else { return };
+
+        // The destination keeps its word if it has one, and otherwise takes the one that expires first.
+        let word = (0..8).min_by_key(|&word| (line.get(word) >> 32 != tag, line.get(word) as u32)).unwrap_or(0);
+        let entry = tag << 32 | ((now >> DESTINATION_UNIT_BITS) + DESTINATION_LIFETIME);
+        // Every queue reads this line in a flood, so it is written only when it changes.
+        if line.get(word) != entry {
+            line.set(word, entry);
         }
     }
 
@@ -101,35 +138,55 @@ impl Guard {
         }
     }
 
-    /// Tells the XDP program that a session has closed.
-    pub(crate) fn remove(&self, key: &FlowKey) {
-        // The pending tag is tried first, because the session's TX worker may be changing it to the accepted one.
-        if let Some((tag, buckets)) = self.buckets_of(key)
-            && replace(buckets, tag, 0).is_none()
-        {
-            replace(buckets, tag | ACCEPTED, 0);
+    /// Tells the XDP program whether to steer an accepted session's packets, or to leave them to the kernel.
+    pub(crate) fn set_leased(&self, key: &FlowKey, is_leased: bool) {
+        let Some((tag, buckets)) = self.buckets_of(key) else { return };
+        if is_leased {
+            replace(buckets, tag | ACCEPTED, tag | ACCEPTED | LEASED);
+        } else {
+            replace(buckets, tag | ACCEPTED | LEASED, tag | ACCEPTED);
         }
     }
 
-    /// A flow's tag and its two buckets, or `None` if this guard has no buckets.
+    /// Tells the XDP program that a session has closed.
+    pub(crate) fn remove(&self, key: &FlowKey) {
+        let Some((tag, buckets)) = self.buckets_of(key) else { return };
+        replace_matching(buckets, |found| found & !(ACCEPTED | LEASED) == tag, 0);
+    }
+
+    /// A flow's tag and its two buckets, or `None` if there is no XDP program.
     fn buckets_of(&self, key: &FlowKey) -> Option<(u32, [AtomicLine<'_>; 2])> {
-        let lines = self.lines();
-        lines.line(BUCKETS)?;
+        let lines = self.program_lines()?;
         let flow = key.flow();
         let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
-        let Place { tag, buckets: [first, second] } =
-            self.open()?.place(&guard::Flow { source: cast(flow.peer_ip), destination: cast(flow.local_ip), ports });
+        let Place { tag, buckets: [first, second] } = self.program_guard()?.place(&guard::Flow {
+            source: cast(flow.peer_ip),
+            destination: cast(flow.local_ip),
+            ports,
+        });
         Some((tag, [lines.line(first)?, lines.line(second)?]))
     }
 }
 
 /// Changes the first tag that is `old` to `new`, and returns its bucket and its way in that bucket.
 fn replace(buckets: [AtomicLine<'_>; 2], old: u32, new: u32) -> Option<(AtomicLine<'_>, usize)> {
+    replace_matching(buckets, |found| found == old, new)
+}
+
+/// Changes the first tag that `matches` to `new`, and returns its bucket and its way in that bucket.
+fn replace_matching(
+    buckets: [AtomicLine<'_>; 2],
+    matches: impl Fn(u32) -> bool,
+    new: u32,
+) -> Option<(AtomicLine<'_>, usize)> {
     for bucket in buckets {
         for way in 0..WAYS {
             // Each word holds two tags.
             let shift = way % 2 * 32;
-            let change = |pair: u64| ((pair >> shift) as u32 == old).then(|| pair ^ u64::from(old ^ new) << shift);
+            let change = |pair: u64| {
+                let old = (pair >> shift) as u32;
+                matches(old).then(|| pair ^ u64::from(old ^ new) << shift)
+            };
             if bucket.0[way / 2].fetch_update(Relaxed, Relaxed, change).is_ok() {
                 return Some((bucket, way));
             }
@@ -140,6 +197,12 @@ fn replace(buckets: [AtomicLine<'_>; 2], old: u32, new: u32) -> Option<(AtomicLi
 
 #[derive(Clone, Copy)]
 struct Lines<'a>(&'a [[AtomicU64; 8]]);
+
+impl<'a> Lines<'a> {
+    fn of(words: &'a Words) -> Self {
+        Self((**words).as_ref().as_chunks().0)
+    }
+}
 
 impl<'a> LineTable for Lines<'a> {
     type Line = AtomicLine<'a>;
@@ -173,7 +236,7 @@ mod tests {
         let guard = Guard::new(Some(Box::new(memory)), &Policy::default());
         let keys = || (0..SESSIONS).map(|n| FlowKey::v4(0x0102_0304_0a00_0000 + u64::from(n >> 16), n & 0xffff));
         let tags = || {
-            let buckets = guard.lines().0[BUCKETS as usize..].iter().map(AtomicLine);
+            let buckets = guard.program_lines().unwrap().0[BUCKETS as usize..].iter().map(AtomicLine);
             buckets.flat_map(|bucket| (0..WAYS).map(move |way| tag_at(bucket, way))).filter(|&tag| tag != 0)
         };
         assert!(keys().all(|key| guard.add(&key)));

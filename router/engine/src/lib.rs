@@ -14,6 +14,7 @@
 //! |---|---|
 //! | what becomes of a received packet, or to add a rule for one | `ingress/path.rs` |
 //! | what becomes of a node's reply, or to add a rule for one | `egress/path.rs` |
+//! | when a session's packets may bypass the kernel | `ingress/leases/` |
 //! | what else a node can ask for: messages, hand-offs, sending first | `ingress/commands.rs` |
 //!
 //! There is one [`Ingress`] and one [`Egress`] for each receive loop, and they may run on different threads. All that
@@ -39,8 +40,8 @@ mod vouch_budget;
 mod waker;
 
 // Packets and their addresses.
+mod ethernet;
 mod flow_key;
-mod routes;
 mod rules;
 mod wire;
 
@@ -63,17 +64,17 @@ mod lanes;
 mod roster;
 
 pub use counters::{Counters, DropReason};
-pub use egress::{Egress, Ethernet, OutboxReader, Transmit};
+pub use egress::{Egress, OutboxReader, Transmit};
 pub use engine::Engine;
+pub use ethernet::Ethernet;
 pub use guard::guard_lines;
-pub use ingress::{FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
+pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, NodeSlot, Sizes};
 pub use policy::{Placement, Policy, PoolPolicy, TokenPlace};
 pub use restore::{Restored, UnplacedSession};
 pub use roster::Roster;
-pub use routes::{Route, Routes};
 pub use rules::Rules;
 pub use sessions::{SessionCounts, SessionView};
 pub use shared_state::{ExternalMemory, session_file_words};

@@ -11,7 +11,6 @@ use crate::loop_links::Home;
 use crate::sessions::{NewSession, SavedSession, SessionFile, State};
 use crate::shared_state::SharedState;
 use crate::time::Nanos;
-use crate::wire::Origin;
 
 /// The sessions that [`Engine::restore`](crate::Engine::restore) has put in the table.
 #[derive(Default)]
@@ -80,12 +79,15 @@ fn reopen(
     }
 
     let unplaced = &mut restored.by_loop[usize::from(home)];
-    let new = NewSession { key, origin: Origin::socket(saved.scope), node: saved.node, home, now };
+    let new = NewSession { key, scope: saved.scope, node: saved.node, home, now };
     if unplaced.len() < shared.layout.loop_sessions() as usize
         && let Some(session) = shared.sessions.reopen(saved.index, saved.generation, saved.state, &new)
     {
         unplaced.push(UnplacedSession { hash, index: saved.index });
-        restored.addresses.insert(saved.flow.local_ip.into());
+        // A client that wrote to an IPv6 group is answered from whichever address the kernel picks.
+        if saved.flow.local_ip.to_bits() != 0 {
+            restored.addresses.insert(saved.flow.local_ip.into());
+        }
         let of_node = restored.by_node.entry(saved.node).or_default();
         // A node learns of a session that it has inherited from an event, and not from this list.
         if saved.state != State::Inherited {

@@ -8,6 +8,8 @@ use net64_abi::packet::{Datagram, Flow, Span};
 use net64_engine::NodeSlot;
 
 pub const PORT: u16 = 7777;
+/// The index of the device that has [`ROUTER_MAC`].
+pub const INTERFACE: u32 = 2;
 pub const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const CLIENT_MAC: [u8; 6] = [2, 0xc1, 0xc2, 0xc3, 0xc4, 0xc5];
 

@@ -2,10 +2,10 @@
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span};
-use net64_engine::{Egress, Engine, Ethernet, FreeBuffers, Ingress, Nanos, NodeSlot, Route, Routes, Wake};
+use net64_engine::{Egress, Engine, Ethernet, FreeBuffers, Ingress, Nanos, NodeSlot, Wake};
 
 use crate::backend::RecordingBackend;
-use crate::packets::ROUTER_MAC;
+use crate::packets::{INTERFACE, ROUTER_MAC};
 
 /// Both sides of one receive loop.
 pub struct Loop {
@@ -22,16 +22,25 @@ pub struct Loop {
 
 impl Loop {
     pub(crate) fn new(engine: &'static Engine, index: u8, memory: Memory<'static>, mtu: u32) -> Self {
-        let routes = Routes::new(vec![Route::on_link(mtu)]);
-        Self {
+        let mut this = Self {
             ingress: engine.ingress(index, memory).unwrap(),
-            egress: engine.egress(index, memory, Some(Ethernet::new(ROUTER_MAC, routes.into()))),
+            egress: engine.egress(index, memory),
             backend: RecordingBackend::new(memory),
             now: 0,
             corrupt: Vec::new(),
             woken: Vec::new(),
             memory,
-        }
+        };
+        let ethernet = Ethernet {
+            interface: INTERFACE,
+            mac: ROUTER_MAC,
+            mtu,
+            driver_shows_frames: false,
+            offloads_checksums: false,
+        };
+        this.ingress.set_ethernet(Some(ethernet));
+        this.egress.set_ethernet(Some(ethernet));
+        this
     }
 
     /// Hands the engine a frame as AF_XDP would. Nodes see nothing of it until the next turn.

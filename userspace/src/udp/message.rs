@@ -66,7 +66,7 @@ pub fn describe(receiver: Binding, peer: &Peer, received: &Received, payload: Sp
     Some(Datagram {
         scope: if bound.is_ipv6() { peer.scope } else { 0 },
         options: IpOptions { tos: received.tos, dont_fragment: false },
-        interface: received.interface,
+        interface: if received.is_for_group { 0 } else { received.interface },
         ..Datagram::new(flow, payload)
     })
 }

@@ -15,6 +15,7 @@ use crate::sys;
 pub struct Socket {
     pub(super) fd: OwnedFd,
     binding: Binding,
+    interface: u32,
     /// The kernel's 32-bit count of drops as last read, extended to 64 bits.
     drops: AtomicU64,
 }
@@ -68,7 +69,8 @@ impl Socket {
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         let address = rustix::net::getsockname(&fd)?.try_into()?;
         set_options(&fd, address)?;
-        Ok(Self { fd, binding: Binding { address, hears_groups: true }, drops: AtomicU64::new(0) })
+        let interface = sys::bound_interface(&fd)?;
+        Ok(Self { fd, binding: Binding { address, hears_groups: true }, interface, drops: AtomicU64::new(0) })
     }
 
     /// Leaves the datagrams that are sent to a group to an earlier socket of the same address.
@@ -94,6 +96,16 @@ impl Socket {
     /// Returns the address to which the socket is bound.
     pub fn address(&self) -> SocketAddr {
         self.binding.address
+    }
+
+    /// Returns the index of the interface to which the socket is bound, or zero.
+    pub fn interface(&self) -> u32 {
+        self.interface
+    }
+
+    /// Whether the socket was made by [`bind_group`](Self::bind_group). No other IPv4 socket is bound to an interface.
+    pub fn is_for_group(&self) -> bool {
+        self.address().ip().is_multicast() || (self.address().is_ipv4() && self.interface != 0)
     }
 
     #[inline]

@@ -3,8 +3,6 @@
 use std::error::Error;
 use std::{io, iter};
 
-use net64_abi::xdp::MAX_ADDRESSES;
-
 use super::bpf_link::AttachMode;
 
 /// Why a [`Program`](super::program::Program) could not do what was asked. Each message is one line, and includes its
@@ -26,8 +24,6 @@ pub enum ProgramError {
     NoSuchQueue { queue: u32, queues: u32 },
     #[error("cannot steer queue {queue} to its socket: {cause}; it must be an AF_XDP socket with a receive ring")]
     Socket { queue: u32, cause: io::Error },
-    #[error("cannot serve {count} addresses over XDP: the limit is {MAX_ADDRESSES}; name those to listen on")]
-    TooManyAddresses { count: usize },
     #[error("cannot update the XDP program's {what}: {cause}; the process may be out of memory")]
     Update { what: &'static str, cause: io::Error },
 }
@@ -40,7 +36,7 @@ impl ProgramError {
             | Self::Attach { cause, .. }
             | Self::Socket { cause, .. }
             | Self::Update { cause, .. } => cause.raw_os_error(),
-            Self::NoQueues | Self::NoSuchQueue { .. } | Self::TooManyAddresses { .. } => None,
+            Self::NoQueues | Self::NoSuchQueue { .. } => None,
         }
     }
 }

@@ -2,20 +2,18 @@
 //!
 //! The program's source is in `ebpf/`, and `cargo xtask ebpf` builds the object that is embedded here.
 
-use std::collections::BTreeSet;
 use std::error::Error;
-use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::{fmt, io};
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, HashMap, LpmTrie, Map, MapData, MapError, PerCpuArray, XskMap};
+use aya::maps::{Array, LpmTrie, Map, MapData, MapError, PerCpuArray, XskMap};
 use aya::programs::{ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::Ip;
-use net64_abi::xdp::{AddressKey, CACHE_SLOTS, MAX_ADDRESSES, address_key, cache_slot, interface_word, name, port_bit};
+use net64_abi::xdp::{AddressKey, address_key, interface_word, name, port_bit};
 
 pub use super::bpf_link::AttachMode;
 use super::bpf_link::BpfLink;
@@ -31,7 +29,7 @@ const STANDARD_MTU: u32 = 1500;
 
 /// The XDP program, loaded into the kernel with maps of its own.
 ///
-/// It redirects nothing until it is attached and has a socket, an address and a port. Dropping it detaches it, and so
+/// It redirects nothing until it is attached and has a socket, a port and a session with a lease. Dropping it detaches it, and so
 /// does the death of the process.
 pub struct Program {
     link: Option<BpfLink>,
@@ -46,8 +44,6 @@ pub struct Program {
     interface: Array<MapData, u64>,
     sockets: XskMap<MapData>,
     ports: Array<MapData, u64>,
-    addresses: HashMap<MapData, AddressKey, u8>,
-    address_cache: Array<MapData, AddressKey>,
     guard: MapData,
     guard_lines: u32,
     rules: LpmTrie<MapData, AddressKey, u8>,
@@ -101,8 +97,6 @@ impl Program {
             interface: take_map(&mut object, name::INTERFACE)?,
             sockets: take_map(&mut object, name::SOCKETS)?,
             ports: take_map(&mut object, name::PORTS)?,
-            addresses: take_map(&mut object, name::ADDRESSES)?,
-            address_cache: take_map(&mut object, name::ADDRESS_CACHE)?,
             guard,
             guard_lines,
             rules: take_map(&mut object, name::RULES)?,
@@ -225,45 +219,6 @@ impl Program {
     pub fn unset_socket(&mut self, queue: u32) {
         // It fails only for a queue that cannot have a socket.
         _ = self.sockets.unset(queue);
-    }
-
-    /// Replaces the served addresses. One that is in both the old set and the new is served throughout.
-    pub fn set_addresses(&mut self, addresses: &[IpAddr]) -> Result<(), ProgramError> {
-        let wanted: BTreeSet<AddressKey> =
-            addresses.iter().map(|&address| address_key(Ip::from(address).to_bits())).collect();
-        if wanted.len() > MAX_ADDRESSES {
-            return Err(ProgramError::TooManyAddresses { count: wanted.len() });
-        }
-        self.write_addresses(&wanted)
-            .and_then(|()| self.write_address_cache(&wanted))
-            .map_err(|error| ProgramError::Update { what: "addresses", cause: root_cause(&error) })
-    }
-
-    fn write_addresses(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
-        let present = self.addresses.keys().collect::<Result<BTreeSet<_>, _>>()?;
-        // Removals come first, to make room.
-        for key in present.difference(wanted) {
-            self.addresses.remove(key)?;
-        }
-        for key in wanted.difference(&present) {
-            self.addresses.insert(key, 0, 0)?;
-        }
-        Ok(())
-    }
-
-    /// Rewrites the cache in front of the hash map. An address that loses its slot, or whose slot is half written, is
-    /// still found in the hash map.
-    fn write_address_cache(&mut self, wanted: &BTreeSet<AddressKey>) -> Result<(), MapError> {
-        let mut cache = [AddressKey::default(); CACHE_SLOTS];
-        // Where addresses share a slot, the one with the lowest key is written last. That favours IPv4.
-        for key in wanted.iter().rev() {
-            cache[cache_slot(key) as usize] = *key;
-        }
-
-        for (slot, key) in (0..).zip(cache) {
-            self.address_cache.set(slot, key, 0)?;
-        }
-        Ok(())
     }
 
     /// Starts or stops redirecting datagrams for `port`.

@@ -64,10 +64,10 @@ impl Transmitter {
         self.in_flight
     }
 
-    /// Whether some submitted packets are still waiting for a [`kick`](Self::kick) to take them.
+    /// Returns how many submitted packets are still waiting for a [`kick`](Self::kick) to take them.
     #[inline]
-    pub fn has_backlog(&self) -> bool {
-        self.tx.waiting() > 0
+    pub fn backlog(&self) -> u32 {
+        self.tx.waiting()
     }
 
     /// Queues at most [`room`](Self::room) packets. Each must lie within one frame: older kernels never complete one

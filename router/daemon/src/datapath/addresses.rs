@@ -5,52 +5,49 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use net64_userspace::interface::{Interface, InterfaceError};
+use net64_userspace::udp::Spread;
 
 use crate::config::Config;
+use crate::port::SocketPlan;
 
-/// The addresses to serve, and the device that has them, as they were when they were looked up.
+/// The multicast groups that every interface is in.
+const ALL_HOSTS: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 1);
+const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
+
+/// The addresses to serve, and the device that `--iface` names, as they were when they were looked up.
 #[derive(Clone)]
 pub(crate) struct ServedAddresses {
-    /// The addresses of `--listen`.
-    wanted: Vec<IpAddr>,
+    /// The addresses of `--listen`, or loopback's without `--iface`. If there are none, the device's own are served.
+    fixed: Vec<IpAddr>,
+    /// Whether `--iface` was given.
+    needs_device: bool,
     /// The device that `--iface` names, if one was named and it exists.
     device: Option<Interface>,
-    addresses: Vec<SocketAddr>,
 }
 
 impl ServedAddresses {
     /// Looks the addresses up at start-up, when an interface or an address that is not there is a mistake.
     pub(crate) fn find(config: &Config) -> Result<Self> {
-        let wanted: Vec<_> = config.listen.iter().map(IpAddr::to_canonical).collect();
-        let Some(name) = &config.iface else {
-            let addresses = socket_addresses(on_host(&wanted)?, 0);
-            return Ok(Self { wanted, device: None, addresses });
-        };
-
-        let device = Interface::by_name(name)?;
-        for ip in &config.listen {
-            let is_there = ip.is_unspecified() || device.addresses.contains(&ip.to_canonical());
-            ensure!(is_there, "{name} does not have the address {ip}: it has {:?}", device.addresses);
+        let device = config.iface.as_deref().map(Interface::by_name).transpose()?;
+        let listen: Vec<_> = config.listen.iter().map(IpAddr::to_canonical).collect();
+        for ip in &listen {
+            if !device.as_ref().is_some_and(|device| device.addresses.contains(ip)) {
+                check_can_listen(*ip)?;
+            }
         }
-        Ok(Self::on_device(device, wanted))
+
+        let fixed = if listen.is_empty() && device.is_none() { loopback() } else { without_overlap(&listen) };
+        Ok(Self { fixed, needs_device: device.is_some(), device })
     }
 
-    /// Returns what there is to serve on the interface `name` as it is now, which is nothing if it is gone.
+    /// Returns what there is to serve with the interface `name` as it is now.
     pub(super) fn look_up_again(&self, name: &str) -> Result<Self> {
-        let wanted = self.wanted.clone();
-        match Interface::by_name(name) {
-            Ok(device) => Ok(Self::on_device(device, wanted)),
-            Err(InterfaceError::NotFound { .. }) => Ok(Self { wanted, device: None, addresses: Vec::new() }),
-            Err(error) => Err(error.into()),
-        }
-    }
-
-    fn on_device(device: Interface, wanted: Vec<IpAddr>) -> Self {
-        let mut ips = device.addresses.clone();
-        if !wanted.is_empty() {
-            ips.retain(|&ip| wanted.iter().any(|&wanted| covers(wanted, ip)));
-        }
-        Self { wanted, addresses: socket_addresses(ips, device.index), device: Some(device) }
+        let device = match Interface::by_name(name) {
+            Ok(device) => Some(device),
+            Err(InterfaceError::NotFound { .. }) => None,
+            Err(error) => return Err(error.into()),
+        };
+        Ok(Self { device, ..self.clone() })
     }
 
     pub(super) fn device(&self) -> Option<&Interface> {
@@ -62,33 +59,57 @@ impl ServedAddresses {
         self.device.as_ref()?.mac
     }
 
-    /// Returns the addresses with port zero. A link-local address has its scope.
-    pub(super) fn socket_addresses(&self) -> &[SocketAddr] {
-        &self.addresses
+    /// Returns the sockets that a port needs for these addresses.
+    pub(super) fn socket_plan(&self, spread: Option<Spread>) -> SocketPlan {
+        let interface = self.device.as_ref().map_or(0, |device| device.index);
+        let with_scope = |ip| match ip {
+            IpAddr::V6(ip) if ip.is_unicast_link_local() || ip.is_multicast() => {
+                SocketAddrV6::new(ip, 0, 0, interface).into()
+            }
+            ip => SocketAddr::new(ip, 0),
+        };
+        SocketPlan {
+            addresses: self.ips().into_iter().map(with_scope).collect(),
+            groups: self.groups().into_iter().map(with_scope).collect(),
+            interface,
+            spread,
+        }
     }
 
     pub(crate) fn ips(&self) -> Vec<IpAddr> {
-        self.addresses.iter().map(SocketAddr::ip).collect()
+        let mut ips = match &self.device {
+            Some(device) if self.fixed.is_empty() => device.addresses.clone(),
+            _ => self.fixed.clone(),
+        };
+        ips.sort();
+        ips.dedup();
+        ips
+    }
+
+    /// Returns the addresses by which a LAN search reaches the device. A wildcard socket hears those by itself, and a
+    /// socket for one address of `--listen` never does.
+    fn groups(&self) -> Vec<IpAddr> {
+        let Some(device) = &self.device else { return Vec::new() };
+        let mut groups = Vec::new();
+        if self.fixed.is_empty() && device.addresses.iter().any(IpAddr::is_ipv4) {
+            groups.extend([Ipv4Addr::BROADCAST, ALL_HOSTS].iter().chain(&device.broadcasts).map(|&ip| IpAddr::V4(ip)));
+        }
+        if self.fixed.is_empty() && device.addresses.iter().any(IpAddr::is_ipv6) {
+            groups.push(ALL_NODES.into());
+        }
+        groups.sort();
+        groups.dedup();
+        groups
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.addresses.is_empty()
+        self.ips().is_empty()
     }
 
-    /// Returns whether there is an address, and its device, if it has one, is up and has a carrier.
+    /// Returns whether there is an address, and the device, if one was named, is up and has a carrier.
     pub(crate) fn are_reachable(&self) -> bool {
-        !self.is_empty() && self.device.as_ref().is_none_or(|device| device.running)
+        !self.is_empty() && self.device.as_ref().map_or(!self.needs_device, |device| device.running)
     }
-}
-
-fn socket_addresses(mut ips: Vec<IpAddr>, scope: u32) -> Vec<SocketAddr> {
-    ips.sort();
-    ips.dedup();
-    let addresses = ips.into_iter().map(|ip| match ip {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => SocketAddrV6::new(ip, 0, 0, scope).into(),
-        ip => SocketAddr::new(ip, 0),
-    });
-    addresses.collect()
 }
 
 /// Returns whether `--listen wanted` asks for `ip`. As on a socket, `::` covers IPv4 too.
@@ -96,22 +117,15 @@ fn covers(wanted: IpAddr, ip: IpAddr) -> bool {
     wanted == ip || (wanted.is_unspecified() && (wanted.is_ipv6() || ip.is_ipv4()))
 }
 
-/// Returns the addresses to bind when no interface is named.
-fn on_host(listen: &[IpAddr]) -> Result<Vec<IpAddr>> {
-    if listen.is_empty() {
-        return Ok(loopback());
-    }
-    for &ip in listen {
-        check_can_listen(ip)?;
-    }
-
+/// Returns the addresses to bind for those of `--listen`.
+fn without_overlap(listen: &[IpAddr]) -> Vec<IpAddr> {
     let mut ips = listen.to_vec();
     if listen.contains(&Ipv6Addr::UNSPECIFIED.into()) {
         ips.push(Ipv4Addr::UNSPECIFIED.into());
     }
     // A socket for one address cannot be bound beside a wildcard socket, and is not needed.
     ips.retain(|&ip| ip.is_unspecified() || !listen.iter().any(|&other| other != ip && covers(other, ip)));
-    Ok(ips)
+    ips
 }
 
 /// Returns the loopback address of each family that the host has.

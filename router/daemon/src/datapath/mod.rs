@@ -1,12 +1,11 @@
 //! All that the router sets up in the kernel to get packets in and out: addresses, ports, and XDP.
 //!
-//! Two devices have a part in that. The *address device* is the one that `--iface` names: it has the served addresses, the
-//! routes and the neighbours. The *wire device* is the one whose queues carry the frames: it has the XDP program and the
+//! Two devices have a part in that. The *address device* is the one that `--iface` names: it has the served addresses, and
+//! the kernel routes replies to it. The *wire device* is the one whose queues carry the frames: it has the XDP program and the
 //! AF_XDP sockets. [`wire`] gets from the first to the second.
 
 mod addresses;
-mod interface_monitor;
-mod next_hops;
+mod host_monitor;
 mod port_table;
 mod wire;
 mod xdp_path;
@@ -16,13 +15,13 @@ mod xdp_queues;
 use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 pub(crate) use addresses::ServedAddresses;
 use anyhow::Result;
-use interface_monitor::{Check, InterfaceMonitor};
+use host_monitor::HostMonitor;
 use net64_abi::guard::{Refusal, Rule};
-use net64_engine::{Engine, Rules};
+use net64_engine::{Affected, Engine, Rules};
 pub(crate) use port_table::PortTable;
 use tracing::{info, warn};
 pub(crate) use xdp_path::XdpPath;
@@ -49,8 +48,8 @@ pub(crate) struct Datapath<'a> {
     /// What carries packets if there is no `xdp`.
     kernel_backend: BackendInUse,
     addresses: ServedAddresses,
-    /// The monitor of the address device, if one was named.
-    monitor: Option<InterfaceMonitor>,
+    /// There is a monitor only if an address device was named.
+    monitor: Option<HostMonitor>,
     ports: PortTable<'a>,
     engine: &'a Engine,
     threads: &'a Threads,
@@ -66,14 +65,13 @@ impl<'a> Datapath<'a> {
         engine: &'a Engine,
         threads: &'a Threads,
     ) -> Result<Self> {
-        let monitor = config.iface.clone().map(InterfaceMonitor::new).transpose()?;
-        let ports = PortTable::new(addresses.socket_addresses(), threads);
+        let monitor = config.iface.clone().map(|name| HostMonitor::new(name, xdp.is_some())).transpose()?;
+        let ports = PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(&addresses))), threads);
         Ok(Self { xdp, kernel_backend, addresses, monitor, ports, engine, threads })
     }
 
     /// Binds the queues, if the router has XDP. An error means that XDP cannot be had.
     pub(crate) fn start(&mut self) -> Result<()> {
-        self.threads.set_own_addresses(&self.addresses.ips());
         if let Some(xdp) = &mut self.xdp {
             xdp.start(&self.addresses)?;
         }
@@ -91,7 +89,7 @@ impl<'a> Datapath<'a> {
     /// Returns what carries packets at this moment.
     pub(crate) fn backend(&self) -> BackendInUse {
         match &self.xdp {
-            Some(xdp) => BackendInUse { backend: xdp.backend(), reason: xdp.full_reason() },
+            Some(xdp) => BackendInUse { backend: xdp.backend(), reason: xdp.reason().to_owned() },
             None => self.kernel_backend.clone(),
         }
     }
@@ -165,79 +163,69 @@ fn rules_of(lists: &Lists) -> BTreeMap<Cidr, Rule> {
     rules
 }
 
-/// Following the interface.
+/// Following the host.
 impl Datapath<'_> {
-    /// Has the control thread woken when [`follow_interface`](Self::follow_interface) has work.
+    /// Has the control thread woken when [`follow_host`](Self::follow_host) has work.
     pub(crate) fn watch<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
         if let Some(monitor) = &self.monitor {
             monitor.watch(set);
         }
     }
 
-    /// Hears of changes to the network, and makes the router match it if a check is due.
-    pub(crate) fn follow_interface(&mut self) {
+    /// Hears of changes to the host's network, ends the leases that they concern, and checks the interface if that is due.
+    pub(crate) fn follow_host(&mut self) {
         let Some(monitor) = &mut self.monitor else { return };
-        let Some(check) = monitor.check_due(self.addresses.device()) else { return };
-        let name = monitor.name().to_owned();
-
-        let reading_time = self.check_interface(&name, check);
-        if let Some(monitor) = &mut self.monitor {
-            monitor.schedule_after(check, reading_time);
-        }
-    }
-
-    /// Makes the router match the network, and returns how long it took to read. Binding queues does not count.
-    fn check_interface(&mut self, name: &str, check: Check) -> Duration {
-        let mut reading_time = Duration::ZERO;
-        if check.is_full {
-            self.follow_addresses(name);
-            reading_time += check.started.elapsed();
-        }
-
-        if let Some(xdp) = &mut self.xdp {
-            if check.is_full {
-                xdp.follow_queues(name, &self.addresses);
+        let changes = monitor.take_changes();
+        if self.xdp.is_some() {
+            if changes.firewall {
+                self.threads.hurry_leases();
             }
+            let affected = Affected::new(changes.addresses, changes.next_hops);
+            if !affected.is_empty() {
+                self.threads.end_leases_of(affected);
+            }
+        }
+
+        if monitor.is_check_due() {
+            let name = monitor.name().to_owned();
             let start = Instant::now();
-            xdp.follow_next_hops(&self.addresses, check.is_full);
-            reading_time += start.elapsed();
+            let found = self.addresses.look_up_again(&name);
+            monitor.note_check(start.elapsed());
+            match found {
+                Ok(addresses) => self.follow_interface(&name, addresses),
+                Err(error) => warn!("{error:#}"),
+            }
         }
-        reading_time
     }
 
-    fn follow_addresses(&mut self, name: &str) {
-        let before = match self.addresses.look_up_again(name) {
-            Ok(now) => std::mem::replace(&mut self.addresses, now),
-            Err(error) => {
-                warn!("{error:#}");
-                return;
-            }
-        };
+    /// Makes the router match the interface `name`, which now has these addresses.
+    fn follow_interface(&mut self, name: &str, addresses: ServedAddresses) {
+        let before = std::mem::replace(&mut self.addresses, addresses);
+        self.follow_addresses();
+        if before.ips() != self.addresses.ips() {
+            info!("the addresses are now {:?}", self.addresses.ips());
+        }
 
-        if let Some(xdp) = &mut self.xdp
-            && let Some(mac) = self.addresses.mac()
+        let Some(xdp) = &mut self.xdp else { return };
+        if let Some(mac) = self.addresses.mac()
             && before.mac() != Some(mac)
             && let Err(error) = xdp.program_mut().set_mac(mac)
         {
             warn!("{error}");
         }
+        xdp.follow_queues(name, &self.addresses);
+        xdp.follow_device(&self.addresses);
+    }
 
-        let ips = self.addresses.ips();
-        if before.socket_addresses() != self.addresses.socket_addresses() {
-            self.threads.set_own_addresses(&ips);
-            for error in self.ports.move_to(self.addresses.socket_addresses()) {
+    fn follow_addresses(&mut self) {
+        let plan = self.addresses.socket_plan(self.xdp.as_ref().map(|xdp| xdp.spread(&self.addresses)));
+        if plan != *self.ports.plan() {
+            for error in self.ports.move_to(plan) {
                 warn!("{error}");
             }
-            info!("the addresses are now {ips:?}");
-        } else if self.ports.fully_bound_ips() != ips {
+        } else if !self.ports.is_fully_bound() {
             // Try again for the addresses that could not be bound. Their errors have been logged once already.
-            self.ports.move_to(self.addresses.socket_addresses());
-        }
-
-        if let Some(xdp) = &mut self.xdp
-            && let Err(error) = xdp.program_mut().steer(self.ports.fully_bound_ips())
-        {
-            warn!("{error}");
+            self.ports.move_to(plan);
         }
     }
 }
@@ -262,7 +250,7 @@ impl Datapath<'_> {
             xdp.reclaim_queues();
         }
         if let Some(monitor) = &mut self.monitor {
-            monitor.request_full_check();
+            monitor.request_check();
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +9,7 @@ use anyhow::{Context, Result};
 use tracing::warn;
 
 use crate::config::{Config, PortRange};
-use crate::port::Port;
+use crate::port::{Port, SocketPlan};
 use crate::threads::Threads;
 
 /// For how long after its start a router tries a taken port again. A router that is killed while it uses io_uring keeps
@@ -21,8 +20,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 /// The ports whose kernel sockets the loops read. A port that is only bound is not in the table yet.
 pub(crate) struct PortTable<'a> {
     served: BTreeMap<u16, Arc<Port>>,
-    /// The addresses on which every port should have a socket.
-    addresses: Vec<SocketAddr>,
+    plan: SocketPlan,
     /// The port last given to a node that asked for any.
     last_picked: u16,
     /// Until when a port that is taken may only be the last router's.
@@ -31,10 +29,10 @@ pub(crate) struct PortTable<'a> {
 }
 
 impl<'a> PortTable<'a> {
-    pub(super) fn new(addresses: &[SocketAddr], threads: &'a Threads) -> Self {
+    pub(super) fn new(plan: SocketPlan, threads: &'a Threads) -> Self {
         Self {
             served: BTreeMap::new(),
-            addresses: addresses.to_vec(),
+            plan,
             last_picked: 0,
             retry_until: Instant::now() + PREDECESSOR_TIMEOUT,
             threads,
@@ -53,7 +51,7 @@ impl<'a> PortTable<'a> {
     pub(crate) fn get_or_bind(&self, number: u16) -> Result<Arc<Port>> {
         match self.served.get(&number) {
             Some(port) => Ok(port.clone()),
-            None => self.with_retries(|| Port::bind(number, &self.addresses)),
+            None => self.with_retries(|| Port::bind(number, &self.plan)),
         }
     }
 
@@ -67,7 +65,7 @@ impl<'a> PortTable<'a> {
         candidates.retain(|&number| !self.is_served(number));
 
         let port = self.with_retries(|| {
-            let first_free = candidates.iter().find_map(|&number| Port::bind(number, &self.addresses).ok());
+            let first_free = candidates.iter().find_map(|&number| Port::bind(number, &self.plan).ok());
             first_free.with_context(|| {
                 let allowed = PortRange::describe(&config.ports);
                 format!("no port of {allowed} is free: start the router with a wider `--port` range")
@@ -79,10 +77,11 @@ impl<'a> PortTable<'a> {
 
     /// Binds a port that another router has handed over, and keeps its sockets as far as it has the addresses.
     pub(crate) fn bind_handed_over(&self, old: &Port) -> Result<Arc<Port>> {
-        let (port, mut errors) = old.moved_to(&self.addresses);
+        let (port, mut errors) = old.moved_to(&self.plan);
         // An address that the old router could not have either is no reason to stop.
+        let keeps_all = old.sockets().all(|socket| socket.is_for_group() || port.is_bound_to(socket.address()));
         match errors.pop() {
-            Some(error) if port.sockets().len() < old.sockets().len() => Err(error),
+            Some(error) if !keeps_all => Err(error),
             _ => Ok(Arc::new(port)),
         }
     }
@@ -106,7 +105,7 @@ impl<'a> PortTable<'a> {
     /// Starts reading a port. It is in the table even after an error.
     pub(super) fn add(&mut self, port: Arc<Port>) -> io::Result<()> {
         self.served.insert(port.number(), port.clone());
-        self.threads.read_port(port)
+        self.threads.read_port(&port)
     }
 
     pub(super) fn remove(&mut self, number: u16) {
@@ -129,14 +128,13 @@ impl<'a> PortTable<'a> {
         }
     }
 
-    /// Gives every served port a socket on each of `addresses`, and on no other. Returns the errors of the sockets that
-    /// could not be bound.
-    pub(super) fn move_to(&mut self, addresses: &[SocketAddr]) -> Vec<anyhow::Error> {
-        self.addresses = addresses.to_vec();
+    /// Gives every served port the sockets of `plan`, and no other. Returns the errors of those that could not be bound.
+    pub(super) fn move_to(&mut self, plan: SocketPlan) -> Vec<anyhow::Error> {
+        self.plan = plan;
 
         let mut all_errors = Vec::new();
         for port in self.served.values_mut() {
-            let (moved, errors) = port.moved_to(addresses);
+            let (moved, errors) = port.moved_to(&self.plan);
             all_errors.extend(errors);
 
             // The old port is dropped last, so that its sockets are closed on this thread.
@@ -148,15 +146,18 @@ impl<'a> PortTable<'a> {
         all_errors
     }
 
-    /// Returns the addresses on which every served port has its socket. On any other, some port is another program's.
-    pub(super) fn fully_bound_ips(&self) -> Vec<IpAddr> {
-        let ips = self.addresses.iter().map(SocketAddr::ip);
-        ips.filter(|&ip| self.served().all(|port| port.is_bound_to(ip))).collect()
+    pub(super) fn plan(&self) -> &SocketPlan {
+        &self.plan
+    }
+
+    /// Returns whether every served port has a socket on every address. If not, another program has one of those.
+    pub(super) fn is_fully_bound(&self) -> bool {
+        self.served().all(|port| self.plan.addresses.iter().all(|&address| port.is_bound_to(address)))
     }
 }
 
-fn read_or_warn(threads: &Threads, port: &Arc<Port>) {
-    if let Err(error) = threads.read_port(port.clone()) {
+fn read_or_warn(threads: &Threads, port: &Port) {
+    if let Err(error) = threads.read_port(port) {
         warn!("cannot read the sockets of port {}: {error}", port.number());
     }
 }

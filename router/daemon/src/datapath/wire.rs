@@ -1,6 +1,7 @@
 //! The device whose queues carry the frames.
 
 use anyhow::{Context, Result};
+use net64_engine::Ethernet;
 use net64_userspace::interface::Interface;
 
 use super::addresses::ServedAddresses;
@@ -44,6 +45,25 @@ impl<'a> WireDevice<'a> {
     /// Asks the driver how many receive queues are active now.
     pub(super) fn rx_queues(self) -> u32 {
         self.0.rx_queues()
+    }
+
+    /// Returns the queue mapping that the kernel shows for a packet of queue 0. Drivers record their queue as one more
+    /// than its number. veth records none, and in native mode receives on the queue that the sender's mapping names.
+    pub(super) fn first_queue_mapping(self, is_native: bool) -> u32 {
+        if self.0.veth && is_native { 0 } else { 1 }
+    }
+
+    /// Describes the device to the engine, if it is Ethernet.
+    pub(super) fn ethernet(self, offloads_checksums: bool) -> Option<Ethernet> {
+        // What a VLAN or a bond reports is true of the devices beneath it, whose frames are not its own.
+        let has_own_driver = self.is_hardware() || self.0.veth;
+        Some(Ethernet {
+            interface: self.0.index,
+            mac: self.0.mac?,
+            mtu: self.0.mtu,
+            driver_shows_frames: has_own_driver && self.0.stamps_sent_frames(),
+            offloads_checksums,
+        })
     }
 
     /// Returns the device's hardware address, or says why XDP cannot use the device.

@@ -4,21 +4,24 @@
 //! meanwhile the XDP program passes their packets to the companion sockets, and replies leave through those too.
 
 use anyhow::Result;
+use net64_engine::{Affected, Ethernet};
+use net64_userspace::udp::Spread;
 use tracing::{info, warn};
 
 use super::addresses::ServedAddresses;
-use super::next_hops::NextHops;
 use super::wire::WireDevice;
 use super::xdp_program::XdpProgram;
 use super::xdp_queues::{QueueSetup, XdpQueues};
 use crate::protocol::status::Backend;
 use crate::threads::Threads;
 
-/// The XDP program, its queues, and the next hops by which replies on those queues are addressed.
+/// The XDP program and its queues.
 pub(crate) struct XdpPath<'a> {
     program: XdpProgram,
     queues: XdpQueues<'a>,
-    next_hops: NextHops<'a>,
+    /// What the packet threads have been told of the device since its queues were last bound.
+    described: Option<Ethernet>,
+    checksum_offload: bool,
     /// Why the queues are in their mode, or why none is bound.
     reason: String,
     /// Whether the queues have been left to a router that is taking over.
@@ -31,7 +34,8 @@ impl<'a> XdpPath<'a> {
         Self {
             program,
             queues: XdpQueues::new(setup, threads),
-            next_hops: NextHops::new(threads, setup.checksum_offload),
+            described: None,
+            checksum_offload: setup.checksum_offload,
             reason: String::new(),
             is_released: false,
             threads,
@@ -50,12 +54,16 @@ impl<'a> XdpPath<'a> {
         self.queues.backend()
     }
 
-    /// Returns the reason for the backend, and for anything that keeps replies off it.
-    pub(super) fn full_reason(&self) -> String {
-        match self.next_hops.obstacle() {
-            Some(obstacle) => format!("{}; replies go through the kernel, because {obstacle}", self.reason),
-            None => self.reason.clone(),
-        }
+    /// Returns the reason for the backend.
+    pub(super) fn reason(&self) -> &str {
+        &self.reason
+    }
+
+    /// Returns how a port's sockets must divide its packets for each to reach the loop of its queue.
+    pub(super) fn spread(&self, addresses: &ServedAddresses) -> Spread {
+        let is_native = self.program.why_not_native().is_none();
+        let first_mapping = WireDevice::of(addresses).map_or(1, |wire| wire.first_queue_mapping(is_native));
+        Spread { sockets: self.threads.loop_count() as u32, first_mapping }
     }
 
     /// Binds the queues at start-up, when a failure means that XDP cannot be had. A device that is down is no failure.
@@ -65,7 +73,7 @@ impl<'a> XdpPath<'a> {
             Some(wire) => self.reason = waiting_for(wire.name(), "is down"),
             None => {}
         }
-        self.follow_next_hops(addresses, true);
+        self.follow_device(addresses);
         Ok(())
     }
 
@@ -84,7 +92,6 @@ impl<'a> XdpPath<'a> {
         }
 
         self.queues.unbind();
-        self.next_hops.forget();
         // A device that is down or gone reads and writes nothing. One that was only renamed cannot be told from one
         // that is gone, so then the frames wait for the next binding.
         if has_lost_device || wire.is_some_and(|wire| !wire.is_up() && self.queues.is_quarantined_for(wire)) {
@@ -119,14 +126,19 @@ impl<'a> XdpPath<'a> {
 
     fn bind(&mut self, wire: WireDevice<'_>) -> Result<()> {
         self.program.attach(wire)?;
+        self.described = None;
         self.reason = self.queues.bind(&mut self.program, wire)?;
         Ok(())
     }
 
-    /// Reads the neighbours, and with `routes_too` the routes, if there are queues to send on.
-    pub(super) fn follow_next_hops(&mut self, addresses: &ServedAddresses, routes_too: bool) {
-        if self.queues.is_bound() {
-            self.next_hops.follow(addresses, routes_too);
+    /// Describes the device to the packet threads, if it has changed or has just had its queues bound.
+    pub(super) fn follow_device(&mut self, addresses: &ServedAddresses) {
+        let ethernet = WireDevice::of(addresses).and_then(|wire| wire.ethernet(self.checksum_offload));
+        if ethernet != self.described {
+            self.described = ethernet;
+            self.threads.set_ethernet(ethernet);
+            // Leases may have been given or refused on what the threads knew before.
+            self.threads.end_leases_of(Affected::all());
         }
     }
 
@@ -135,7 +147,6 @@ impl<'a> XdpPath<'a> {
         self.is_released = true;
         if self.queues.is_bound() {
             self.queues.drain_and_unbind(&mut self.program);
-            self.next_hops.forget();
             self.reason = "another router is taking over".to_owned();
         }
     }

@@ -1,7 +1,6 @@
 //! The XDP program: where it is attached, in which mode, and what its maps hold.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
@@ -42,8 +41,6 @@ pub(crate) struct XdpProgram {
     attached: Option<u32>,
     /// Why the program runs in generic mode, if it does.
     not_native: Option<String>,
-    /// The addresses that are in the program's map.
-    steered: Vec<IpAddr>,
     /// The rules that are in the program's map.
     rules: BTreeMap<Cidr, Rule>,
 }
@@ -72,10 +69,8 @@ impl XdpProgram {
             program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?,
             attached: None,
             not_native: None,
-            steered: Vec::new(),
             rules: BTreeMap::new(),
         };
-        program.steer(addresses.ips())?;
         if let Some(link) = link
             && link.offer.ifindex == wire.index()
         {
@@ -143,15 +138,6 @@ impl XdpProgram {
     /// Returns how many packets the guard has dropped for this reason.
     pub(super) fn drops(&self, reason: Refusal) -> u64 {
         self.program.drops(reason)
-    }
-
-    /// Has the program take the packets of these addresses, and of no other.
-    pub(super) fn steer(&mut self, addresses: Vec<IpAddr>) -> Result<()> {
-        if addresses != self.steered {
-            self.program.set_addresses(&addresses)?;
-            self.steered = addresses;
-        }
-        Ok(())
     }
 
     /// Has the program take only the frames that are sent to `mac`.

@@ -1,7 +1,7 @@
 //! The kernel's part in nodes' commands: it chooses a source address, and sends a datagram.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{SocketAddr, SocketAddrV6};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Ip};
@@ -20,15 +20,18 @@ pub(super) struct CommandSockets<'a> {
     probe: SourceProbe,
     writer: udp::Writer<'a>,
     taps: Taps<'a>,
+    /// The index of the receive loop.
+    index: usize,
 }
 
 impl<'a> CommandSockets<'a> {
-    pub(super) fn new(memory: Memory<'a>) -> io::Result<Self> {
+    pub(super) fn new(memory: Memory<'a>, index: usize) -> io::Result<Self> {
         Ok(Self {
             ports: NodePorts::default(),
             probe: SourceProbe::new()?,
             writer: udp::Writer::new(memory),
             taps: Taps::new(memory, Direction::Outbound),
+            index,
         })
     }
 
@@ -45,7 +48,7 @@ impl Kernel for CommandSockets<'_> {
     /// Returns the kernel's own choice if that is served, and otherwise the first served address that has a route.
     fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
         let port = self.ports.port_of(node)?;
-        let peer = with_scope(peer, port)?;
+        let peer = with_scope(peer, port.interface());
 
         let source = match self.probe.source_for(None, peer) {
             Some(chosen) if port.serves(chosen) => chosen,
@@ -57,19 +60,20 @@ impl Kernel for CommandSockets<'_> {
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {
         self.taps.datagrams(&[datagram]);
         let Some(port) = self.ports.port_of(node) else { return false };
-        self.writer.write(port.sockets(), &[datagram]).sent == 1
+        self.writer.write(port.senders(self.index), &[datagram]).sent == 1
     }
 }
 
-/// Gives a link-local peer its scope. Only `--iface` serves link-local addresses, so there is one link that it can be on.
-fn with_scope(peer: SocketAddr, port: &Port) -> Option<SocketAddr> {
-    match peer.ip() {
-        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
-            let scope = port.sockets().iter().map(|socket| scope_of(socket.address())).max()?;
-            Some(SocketAddrV6::new(ip, peer.port(), 0, scope).into())
-        }
-        _ => Some(peer),
-    }
+/// Gives a scope to a peer that needs one and has none, and takes it from any other. `interface` is the default.
+fn with_scope(peer: SocketAddr, interface: u32) -> SocketAddr {
+    let SocketAddr::V6(peer) = peer else { return peer };
+    let is_local_group = peer.ip().is_multicast() && peer.ip().octets()[1] & 0xf <= 2;
+    let scope = match peer.scope_id() {
+        _ if !peer.ip().is_unicast_link_local() && !is_local_group => 0,
+        0 => interface,
+        scope => scope,
+    };
+    SocketAddrV6::new(*peer.ip(), peer.port(), 0, scope).into()
 }
 
 fn scope_of(address: SocketAddr) -> u32 {
@@ -81,7 +85,7 @@ fn scope_of(address: SocketAddr) -> u32 {
 
 /// Returns the addresses of a port from which `peer` might be reached.
 fn possible_sources(port: &Port, peer: SocketAddr) -> impl Iterator<Item = SocketAddr> {
-    let addresses = port.sockets().iter().map(|socket| socket.address());
+    let addresses = port.senders(0).iter().filter(|socket| !socket.is_for_group()).map(|socket| socket.address());
     let of_family = addresses.filter(move |own| own.is_ipv4() == peer.is_ipv4());
     // A packet from loopback cannot leave the host, though an IPv6 socket would not say so.
     of_family.filter(move |own| !own.ip().is_loopback() || peer.ip().is_loopback())

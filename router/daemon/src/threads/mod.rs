@@ -13,6 +13,7 @@
 //! | A node leaves | Scans its whole flow table to close the node's sessions or give them to new owners | `--max-sessions` |
 //! | The router takes over or recovers | Enters every restored session | the sessions |
 //! | There are more sessions than ever before | May take a page fault, in the session table or in its file | nothing |
+//! | The host's rules or routes change | Searches the session table for the leases to end, a part in each turn | the sessions |
 //! | A node sends first | Asks the kernel for a route, and sends through a socket | the node's commands, a batch in each turn |
 //! | A port is added or removed | Makes system calls for each socket. On io_uring it waits for their receives to be cancelled | the addresses |
 //! | An operator lists or kicks sessions | Looks them up, [`SESSIONS_PER_JOB`] at a time | nothing |
@@ -23,6 +24,7 @@
 //! Whatever is slow to close, unmap or free is passed back to the control thread and dropped there.
 
 mod command_sockets;
+mod lease_step;
 mod movable;
 mod naps;
 mod node_ports;
@@ -41,13 +43,14 @@ mod wakers;
 mod worker;
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::thread::Scope;
 
 use anyhow::Result;
 use net64_abi::address::Address;
-use net64_engine::{Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession};
+use net64_engine::{
+    Affected, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession,
+};
 use net64_userspace::xdp;
 pub(crate) use node_ports::Doorbells;
 use node_ports::NodePort;
@@ -244,12 +247,19 @@ impl Threads {
 impl Threads {
     /// Starts reading a port's sockets, in place of any that were being read for that port number. Even after an error,
     /// [`stop_reading_port`](Self::stop_reading_port) undoes it.
-    pub(crate) fn read_port(&self, port: Arc<Port>) -> io::Result<()> {
-        self.loop_of_port(port.number()).run(|receive, poller| receive.read_port(port, poller))
+    pub(crate) fn read_port(&self, port: &Port) -> io::Result<()> {
+        let number = port.number();
+        for (index, remote) in self.loops.iter().enumerate() {
+            let sockets = port.sockets_read_by(index, self.loops.len());
+            remote.run(move |receive, poller| receive.read_port(number, sockets, poller))?;
+        }
+        Ok(())
     }
 
     pub(crate) fn stop_reading_port(&self, number: u16) {
-        drop(self.loop_of_port(number).run(move |receive, poller| receive.stop_reading_port(number, poller)));
+        for remote in &self.loops {
+            drop(remote.run(move |receive, poller| receive.stop_reading_port(number, poller)));
+        }
     }
 
     /// Has the nodes of a port whose addresses have changed send through its new sockets.
@@ -279,10 +289,6 @@ impl Threads {
             remote.run(|receive, _| receive.resume());
         }
     }
-
-    fn loop_of_port(&self, number: u16) -> &LoopRemote {
-        &self.loops[usize::from(number) % self.loops.len()]
-    }
 }
 
 /// AF_XDP queues.
@@ -307,18 +313,20 @@ impl Threads {
         }
     }
 
-    /// Gives each TX worker a new way to address frames, without which it sends nothing on its queue.
-    pub(crate) fn set_ethernet(&self, make: impl Fn() -> Ethernet) {
+    /// Describes the device. Without that no session gets a lease. A TX worker uses its queue from the next such call on.
+    pub(crate) fn set_ethernet(&self, ethernet: Option<Ethernet>) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.set_ethernet(ethernet));
+        }
         for remote in &self.tx_workers {
-            let ethernet = make();
-            drop(remote.run(|worker, _| worker.set_ethernet(Some(ethernet))));
+            remote.run(move |worker, _| worker.set_ethernet(ethernet));
         }
     }
 
     /// Has all further replies leave through kernel sockets. Those already on a queue still go out.
     pub(crate) fn stop_sending_on_queues(&self) {
         for remote in &self.tx_workers {
-            drop(remote.run(|worker, _| worker.set_ethernet(None)));
+            remote.run(|worker, _| worker.set_ethernet(None));
         }
     }
 
@@ -364,11 +372,19 @@ impl Threads {
 
 /// The rules by which packets are admitted.
 impl Threads {
-    /// Names the source addresses that can only be forged.
-    pub(crate) fn set_own_addresses(&self, addresses: &[IpAddr]) {
+    /// Has the kernel judge every flow again within two seconds.
+    pub(crate) fn hurry_leases(&self) {
         for remote in &self.loops {
-            let addresses = addresses.to_vec();
-            remote.run(move |receive, _| receive.set_own_addresses(&addresses));
+            remote.run(|receive, _| receive.hurry_leases());
+        }
+    }
+
+    /// Has the kernel judge some flows again as soon as can be.
+    pub(crate) fn end_leases_of(&self, affected: Affected) {
+        let affected = Arc::new(affected);
+        for remote in &self.loops {
+            let affected = affected.clone();
+            remote.run(move |receive, _| receive.end_leases_of(&affected));
         }
     }
 

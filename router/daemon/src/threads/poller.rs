@@ -13,7 +13,7 @@ const MAX_EVENTS: usize = 256;
 
 const EDGE_TRIGGERED: EventFlags = EventFlags::IN.union(EventFlags::ET);
 
-/// Names a kernel socket by its port, and its place among that port's sockets.
+/// Names a kernel socket by its port, and its place among the sockets of that port that a loop reads.
 #[derive(Clone, Copy)]
 pub(super) struct SocketId {
     pub(super) port: u16,
@@ -57,6 +57,8 @@ impl Token {
 pub(super) struct Ready {
     /// The sockets that may have datagrams. The loop removes each as it finds it empty.
     pub(super) sockets: Vec<SocketId>,
+    /// The sockets that may have frames on their error queues. The loop removes each as it finds it empty.
+    pub(super) sent_frames: Vec<SocketId>,
     /// The nodes that have rung for commands. The loop empties this before it waits again.
     pub(super) commands: Vec<NodeSlot>,
 }
@@ -67,9 +69,22 @@ impl Ready {
             match Token::decode(event.data) {
                 Token::Wake => {}
                 Token::Commands(node) => self.commands.push(node),
-                Token::Socket(socket) => self.sockets.push(socket),
+                Token::Socket(socket) => {
+                    let flags = event.flags;
+                    if flags.contains(EventFlags::IN) {
+                        self.sockets.push(socket);
+                    }
+                    if flags.contains(EventFlags::ERR) {
+                        self.sent_frames.push(socket);
+                    }
+                }
             }
         }
+    }
+
+    #[inline]
+    pub(super) fn are_sockets_empty(&self) -> bool {
+        self.sockets.is_empty() && self.sent_frames.is_empty()
     }
 }
 
@@ -86,8 +101,12 @@ impl Poller {
         Ok(Self {
             everything: epoll::create(CreateFlags::CLOEXEC)?,
             bells: epoll::create(CreateFlags::CLOEXEC)?,
-            // There is room for the events of a nap and of a wait, so neither list ever grows.
-            ready: Ready { sockets: Vec::with_capacity(MAX_EVENTS), commands: Vec::with_capacity(2 * MAX_EVENTS) },
+            // There is room for the events of a nap and of a wait, so no list ever grows.
+            ready: Ready {
+                sockets: Vec::with_capacity(MAX_EVENTS),
+                sent_frames: Vec::with_capacity(MAX_EVENTS),
+                commands: Vec::with_capacity(2 * MAX_EVENTS),
+            },
         })
     }
 
@@ -146,6 +165,7 @@ impl Poller {
     /// reported only once, so after `true` the caller must look for work everywhere before it sleeps.
     pub(super) fn wait(&mut self, timeout: Option<Duration>) -> bool {
         self.ready.sockets.clear();
+        self.ready.sent_frames.clear();
         let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // Only a signal, or io_uring having work for this thread, can make this fail, and the next turn waits again.

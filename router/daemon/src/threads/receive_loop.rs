@@ -1,7 +1,6 @@
 //! Moves packets from AF_XDP queues, io_uring and kernel sockets into the engine, and wakes the nodes that got some.
 
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,11 +8,14 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_attach::clock::clock;
 use net64_engine::{
-    DropReason, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession, Wake,
+    Affected, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession,
+    Wake,
 };
+use net64_userspace::udp::Socket;
 use net64_userspace::{udp, xdp};
 
 use super::command_sockets::CommandSockets;
+use super::lease_step::{self, LeaseStep};
 use super::naps::Naps;
 use super::node_ports::NodePort;
 use super::poller::{Poller, Ready};
@@ -35,6 +37,7 @@ pub(super) struct ReceiveLoop<'a> {
     command_sockets: CommandSockets<'a>,
     taps: Taps<'a>,
     naps: Naps,
+    lease_step: LeaseStep,
     wakers: Arc<Wakers>,
     index: usize,
     /// Whether another router is taking over. Meanwhile no session may expire and no command is run.
@@ -69,14 +72,21 @@ impl<'a> ReceiveLoop<'a> {
             ingress,
             queues: RxQueues::new(),
             sockets,
-            command_sockets: CommandSockets::new(memory)?,
+            command_sockets: CommandSockets::new(memory, index)?,
             taps: Taps::new(memory, Direction::Inbound),
             naps: Naps::new(longest_nap, Instant::now()),
+            lease_step: LeaseStep::None,
             wakers,
             index,
             is_paused: false,
             clocks: ClockPair { instant: Instant::now(), nanos: clock() },
         })
+    }
+
+    /// Starts a lease step if one is due, and returns whether it did. The sockets must then be polled before the next turn.
+    #[inline]
+    pub(super) fn start_lease_step(&mut self, time: Instant, ready: &Ready) -> bool {
+        self.lease_step.start_if_due(&mut self.ingress, ready.are_sockets_empty(), self.clocks.engine_time(time))
     }
 
     /// Takes a batch from every source, and shows the nodes what came. Returns whether there was any work.
@@ -93,8 +103,7 @@ impl<'a> ReceiveLoop<'a> {
             busy |= self.ingress.run_commands(&mut self.command_sockets, now);
         }
 
-        busy |= self.queues.receive(&mut self.ingress, &mut self.taps, now);
-        busy |= self.sockets.receive(&mut ready.sockets, &mut self.ingress, &mut self.taps, now);
+        busy |= self.receive(ready, now);
         if self.ingress.has_forwarded() {
             busy = true;
             self.ingress.receive_forwarded(now);
@@ -112,6 +121,28 @@ impl<'a> ReceiveLoop<'a> {
         let packets = self.received() - received_before;
         if packets > 0 {
             self.naps.record(time, packets as usize, max_batch_delay);
+        }
+        busy
+    }
+
+    /// Takes a batch from the queues and from the sockets, or during a lease step from only one of the two. Returns whether
+    /// there was any work.
+    #[inline]
+    fn receive(&mut self, ready: &mut Ready, now: Nanos) -> bool {
+        let mut busy = false;
+        let mut is_emptied = true;
+        if self.lease_step.may_read_queues() {
+            let largest_batch = self.queues.receive(&mut self.ingress, &mut self.taps, now);
+            busy |= largest_batch > 0;
+            is_emptied &= largest_batch < TURN_PACKETS;
+        }
+        if self.lease_step.may_read_sockets() {
+            busy |= self.sockets.receive(ready, &mut self.ingress, &mut self.taps, now);
+            is_emptied &= ready.are_sockets_empty();
+        }
+        if self.lease_step != LeaseStep::None {
+            self.lease_step.advance(&mut self.ingress, is_emptied, now);
+            busy = true;
         }
         busy
     }
@@ -150,11 +181,11 @@ impl<'a> ReceiveLoop<'a> {
         }
 
         let until = |due: Nanos| Duration::from_nanos(due.saturating_sub(self.clocks.engine_time(time)));
-        let until_expiry = self.ingress.expiry_due().map(until);
+        let until_timer = self.ingress.timer_due().map(until);
         if is_waiting {
-            Some(until_expiry.map_or(ROOM_POLL_INTERVAL, |until_expiry| until_expiry.min(ROOM_POLL_INTERVAL)))
+            Some(until_timer.map_or(ROOM_POLL_INTERVAL, |until_timer| until_timer.min(ROOM_POLL_INTERVAL)))
         } else {
-            until_expiry
+            until_timer
         }
     }
 
@@ -215,12 +246,12 @@ impl ReceiveLoop<'_> {
         self.ingress.detach(node)
     }
 
-    pub(super) fn read_port(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
-        self.sockets.remove(port.number(), poller);
-        self.sockets.add(port, poller)
+    pub(super) fn read_port(&mut self, number: u16, sockets: Vec<Arc<Socket>>, poller: &Poller) -> io::Result<()> {
+        self.sockets.remove(number, poller);
+        self.sockets.add(number, sockets, poller)
     }
 
-    pub(super) fn stop_reading_port(&mut self, number: u16, poller: &Poller) -> Option<Arc<Port>> {
+    pub(super) fn stop_reading_port(&mut self, number: u16, poller: &Poller) -> Vec<Arc<Socket>> {
         self.sockets.remove(number, poller)
     }
 
@@ -238,9 +269,9 @@ impl ReceiveLoop<'_> {
         self.is_paused = false;
     }
 
-    /// Takes enough turns to empty a full ring.
+    /// Takes enough turns to end a lease step and to empty a full ring.
     pub(super) fn catch_up(&mut self) {
-        for _ in 0..=xdp::RING_ENTRIES as usize / TURN_PACKETS {
+        for _ in 0..lease_step::MAX_TURNS + 2 {
             self.turn(Instant::now(), &mut Ready::default());
         }
     }
@@ -276,8 +307,16 @@ impl ReceiveLoop<'_> {
         self.queues.end_quarantine(free_frames);
     }
 
-    pub(super) fn set_own_addresses(&mut self, addresses: &[IpAddr]) {
-        self.ingress.set_own_addresses(addresses.iter().map(|&ip| ip.into()));
+    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
+        self.ingress.set_ethernet(ethernet);
+    }
+
+    pub(super) fn hurry_leases(&mut self) {
+        self.ingress.hurry_leases();
+    }
+
+    pub(super) fn end_leases_of(&mut self, affected: &Affected) {
+        self.ingress.end_leases_of(affected, self.clocks.engine_time(Instant::now()));
     }
 
     pub(super) fn set_rules(&mut self, rules: Arc<Rules>) -> Arc<Rules> {

@@ -34,10 +34,10 @@ impl RxQueues {
         Self { queues: Vec::new(), quarantined: Vec::new(), batch: Vec::with_capacity(TURN_PACKETS) }
     }
 
-    /// Gives the engine a batch from each queue, and returns whether there were any packets.
+    /// Gives the engine a batch from each queue, and returns the size of the largest.
     #[inline]
-    pub(super) fn receive(&mut self, ingress: &mut Ingress<'_>, taps: &mut Taps<'_>, now: Nanos) -> bool {
-        let mut busy = false;
+    pub(super) fn receive(&mut self, ingress: &mut Ingress<'_>, taps: &mut Taps<'_>, now: Nanos) -> usize {
+        let mut largest = 0;
         for queue in &mut self.queues {
             self.batch.clear();
             queue.receiver.receive(&mut self.batch, TURN_PACKETS as u32);
@@ -46,13 +46,13 @@ impl RxQueues {
             queue.receiver.refill(free_frames);
 
             if !self.batch.is_empty() {
-                busy = true;
+                largest = largest.max(self.batch.len());
                 queue.received += self.batch.len() as u64;
                 taps.frames(&self.batch);
                 ingress.receive_frames(&self.batch, now);
             }
         }
-        busy
+        largest
     }
 
     #[inline]

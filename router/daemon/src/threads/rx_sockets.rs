@@ -7,17 +7,19 @@ use std::sync::Arc;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Datagram;
 use net64_engine::{FreeBuffers, Ingress, Nanos};
+use net64_userspace::udp::Socket;
 use net64_userspace::{udp, uring};
 
-use super::poller::{Poller, SocketId};
+use super::poller::{Poller, Ready, SocketId};
 use super::rx_queues::TURN_PACKETS;
 use super::snapshot::SocketDrops;
 use super::taps::Taps;
-use crate::port::Port;
 
 pub(super) struct RxSockets<'a> {
-    ports: BTreeMap<u16, Arc<Port>>,
+    /// The sockets of each port.
+    ports: BTreeMap<u16, Vec<Arc<Socket>>>,
     reader: udp::Reader<'a>,
+    sent_frames: udp::SentFrames,
     /// The io_uring backend's way to read the sockets. If there is one, the poller and the reader never see them.
     ring: Option<uring::Receiver>,
     /// Room for one batch of datagrams, which never grows.
@@ -31,23 +33,24 @@ impl<'a> RxSockets<'a> {
         Self {
             ports: BTreeMap::new(),
             reader: udp::Reader::new(memory),
+            sent_frames: udp::SentFrames::default(),
             ring,
             batch: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
             drops_base: 0,
         }
     }
 
-    /// Gives the engine what io_uring has received, and a turn's worth from each of the `readable` sockets. A socket
-    /// stays in `readable` if it may have more. Returns whether there was anything to read.
+    /// Gives the engine what io_uring has received, and a turn's worth from each of the sockets that are ready. A
+    /// socket stays in `ready` if it may have more. Returns whether there was anything to read.
     #[inline]
     pub(super) fn receive(
         &mut self,
-        readable: &mut Vec<SocketId>,
+        ready: &mut Ready,
         ingress: &mut Ingress<'_>,
         taps: &mut Taps<'_>,
         now: Nanos,
     ) -> bool {
-        let mut busy = !readable.is_empty();
+        let mut busy = !ready.are_sockets_empty();
         if let Some(ring) = &mut self.ring {
             let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
             self.batch.clear();
@@ -56,14 +59,21 @@ impl<'a> RxSockets<'a> {
             taps.datagrams(&self.batch);
             ingress.receive_datagrams(&self.batch, now);
         }
-        readable.retain(|&socket| self.read_socket(socket, ingress, taps, now));
+        ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, ingress));
+        ready.sockets.retain(|&socket| self.read_socket(socket, ingress, taps, now));
         busy
+    }
+
+    /// Gives the engine a turn's worth of the frames that the kernel has made of one socket's replies, and returns whether
+    /// there may be more.
+    fn read_sent_frames(&mut self, id: SocketId, ingress: &mut Ingress<'_>) -> bool {
+        let Some(socket) = find(&self.ports, id) else { return false };
+        (0..TURN_PACKETS / udp::BATCH).all(|_| self.sent_frames.read(socket, |frame| ingress.receive_sent_frame(frame)))
     }
 
     /// Gives the engine a turn's worth from one socket, and returns whether the socket may have more.
     fn read_socket(&mut self, id: SocketId, ingress: &mut Ingress<'_>, taps: &mut Taps<'_>, now: Nanos) -> bool {
-        let Some(port) = self.ports.get(&id.port) else { return false };
-        let Some(socket) = port.sockets().get(usize::from(id.index)) else { return false };
+        let Some(socket) = find(&self.ports, id) else { return false };
 
         for _ in 0..TURN_PACKETS / udp::BATCH {
             let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
@@ -96,31 +106,31 @@ impl<'a> RxSockets<'a> {
         }
     }
 
-    /// Starts reading a port that is not being read. Even after an error, [`remove`](Self::remove) undoes it.
-    pub(super) fn add(&mut self, port: Arc<Port>, poller: &Poller) -> io::Result<()> {
-        self.drops_base = self.drops_base.wrapping_sub(port.drops());
-        self.ports.insert(port.number(), port.clone());
+    /// Starts reading sockets of a port that is not being read. Even after an error, [`remove`](Self::remove) undoes it.
+    pub(super) fn add(&mut self, port: u16, sockets: Vec<Arc<Socket>>, poller: &Poller) -> io::Result<()> {
+        self.drops_base = sockets.iter().map(|socket| socket.drops()).fold(self.drops_base, u64::wrapping_sub);
+        let sockets = self.ports.entry(port).insert_entry(sockets).into_mut();
 
-        for (socket, index) in port.sockets().iter().zip(0..) {
+        for (socket, index) in sockets.iter().zip(0..) {
             match &mut self.ring {
                 Some(ring) => ring.add(socket.clone()),
-                None => poller.watch_socket(socket, SocketId { port: port.number(), index })?,
+                None => poller.watch_socket(socket, SocketId { port, index })?,
             }
         }
         Ok(())
     }
 
-    /// Stops reading a port, and returns it.
-    pub(super) fn remove(&mut self, number: u16, poller: &Poller) -> Option<Arc<Port>> {
-        let port = self.ports.remove(&number)?;
-        for socket in port.sockets() {
+    /// Stops reading a port, and returns its sockets.
+    pub(super) fn remove(&mut self, port: u16, poller: &Poller) -> Vec<Arc<Socket>> {
+        let sockets = self.ports.remove(&port).unwrap_or_default();
+        for socket in &sockets {
             match &mut self.ring {
                 Some(ring) => ring.remove(socket),
                 None => poller.forget(socket),
             }
+            self.drops_base = self.drops_base.wrapping_add(socket.drops());
         }
-        self.drops_base = self.drops_base.wrapping_add(port.drops());
-        Some(port)
+        sockets
     }
 
     /// Returns how many frames io_uring holds.
@@ -137,6 +147,10 @@ impl<'a> RxSockets<'a> {
     }
 
     pub(super) fn drops(&self) -> SocketDrops {
-        SocketDrops { ports: self.ports.values().cloned().collect(), base: self.drops_base }
+        SocketDrops { sockets: self.ports.values().flatten().cloned().collect(), base: self.drops_base }
     }
+}
+
+fn find(ports: &BTreeMap<u16, Vec<Arc<Socket>>>, id: SocketId) -> Option<&Socket> {
+    Some(ports.get(&id.port)?.get(usize::from(id.index))?)
 }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use net64_engine::{Counters, DropReason};
+use net64_userspace::udp::Socket;
 use net64_userspace::xdp;
 
-use crate::port::Port;
 use crate::protocol::status;
 
 /// One receive loop at one instant, so that its frames add up.
@@ -44,14 +44,14 @@ pub(super) struct QueueSnapshot {
 /// The way to the kernel's drop counts for a loop's sockets. Reading them takes a system call for each socket, which is
 /// left to the control thread.
 pub(super) struct SocketDrops {
-    pub(super) ports: Vec<Arc<Port>>,
+    pub(super) sockets: Vec<Arc<Socket>>,
     /// What to add to the ports' counts, modulo 2^64.
     pub(super) base: u64,
 }
 
 impl SocketDrops {
     fn read(&self) -> u64 {
-        self.ports.iter().map(|port| port.drops()).fold(self.base, u64::wrapping_add)
+        self.sockets.iter().map(|socket| socket.drops()).fold(self.base, u64::wrapping_add)
     }
 }
 

@@ -49,6 +49,7 @@ fn open(family: AddressFamily) -> io::Result<Option<OwnedFd>> {
     };
     // Nothing reads a datagram that strays in while the socket has a port, so it gets the least room that there is.
     sockopt::set_socket_recv_buffer_size(&socket, 1)?;
+    sockopt::set_socket_broadcast(&socket, true)?;
     Ok(Some(socket))
 }
 
@@ -75,8 +76,9 @@ mod tests {
             (None, "127.0.0.1:9", Some("127.0.0.1")),
             (Some("127.0.0.2:7777"), "127.0.0.1:9", Some("127.0.0.2")),
             (None, "127.0.0.1:9", Some("127.0.0.1")),
-            // The kernel binds this address, and then refuses to connect to a broadcast address.
-            (Some("127.0.0.3:7777"), "127.255.255.255:9", None),
+            (Some("127.0.0.3:7777"), "127.255.255.255:9", Some("127.0.0.3")),
+            // The kernel binds this address, and then refuses to connect it to one outside the host.
+            (Some("127.0.0.3:7777"), "203.0.113.1:9", None),
             (Some("127.0.0.4:7777"), "127.0.0.1:9", Some("127.0.0.4")),
             (Some("0.0.0.0:7777"), "127.0.0.1:9", Some("127.0.0.1")),
         ] {

@@ -98,7 +98,7 @@ fn new_receive_loop<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: us
 fn new_tx_worker<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: usize) -> Result<TxWorker<'a>> {
     let memory = setup.umem.memory();
     let writer = if setup.io_uring { udp::Writer::with_uring(memory)? } else { udp::Writer::new(memory) };
-    let egress = setup.engine.egress(index as u8, memory, None);
+    let egress = setup.engine.egress(index as u8, memory);
     Ok(TxWorker::new(egress, writer, memory, wakers.clone(), index))
 }
 

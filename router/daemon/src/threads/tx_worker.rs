@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
@@ -28,6 +28,10 @@ const RELAXED_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// With this many packets in flight, a node may be waiting for their bytes.
 const MANY_IN_FLIGHT: u32 = 512;
 
+/// How long a worker spins for a zero-copy NIC to take the frames that a datagram must follow. It takes a few microseconds,
+/// and a sleep would hold up the node's replies for a millisecond.
+const MAX_FLUSH_SPIN: Duration = Duration::from_micros(50);
+
 pub(super) struct TxWorker<'a> {
     egress: Egress<'a>,
     outputs: Outputs<'a>,
@@ -36,6 +40,8 @@ pub(super) struct TxWorker<'a> {
 /// All that the engine sends through.
 struct Outputs<'a> {
     transmitter: Option<xdp::Transmitter>,
+    /// How many frames the device has dropped that the engine has yet to count.
+    dropped: u64,
     writer: udp::Writer<'a>,
     taps: Taps<'a>,
     ports: NodePorts,
@@ -54,7 +60,8 @@ impl<'a> TxWorker<'a> {
         index: usize,
     ) -> Self {
         let taps = Taps::new(memory, Direction::Outbound);
-        let outputs = Outputs { transmitter: None, writer, taps, ports: NodePorts::default(), wakers, index };
+        let outputs =
+            Outputs { transmitter: None, dropped: 0, writer, taps, ports: NodePorts::default(), wakers, index };
         Self { egress, outputs }
     }
 
@@ -64,7 +71,7 @@ impl<'a> TxWorker<'a> {
         if let Some(transmitter) = &mut self.outputs.transmitter
             && transmitter.in_flight() > 0
         {
-            let dropped = transmitter.kick().into();
+            let dropped = std::mem::take(&mut self.outputs.dropped) + u64::from(transmitter.kick());
             transmitter.reap(|offset| self.egress.complete(offset));
             self.egress.count_failed(dropped);
         }
@@ -83,7 +90,7 @@ impl<'a> TxWorker<'a> {
         let transmitter = self.outputs.transmitter.as_ref();
         let in_flight = transmitter.map_or(0, xdp::Transmitter::in_flight);
         if in_flight >= MANY_IN_FLIGHT
-            || transmitter.is_some_and(xdp::Transmitter::has_backlog)
+            || transmitter.is_some_and(|transmitter| transmitter.backlog() > 0)
             || self.egress.has_unsent()
         {
             return Some(URGENT_POLL_INTERVAL);
@@ -106,8 +113,23 @@ impl Transmit for Outputs<'_> {
         }
     }
 
+    fn flush(&mut self, except: u64) -> bool {
+        let Some(transmitter) = &mut self.transmitter else { return true };
+        let is_flushed = |transmitter: &xdp::Transmitter| u64::from(transmitter.backlog()) <= except;
+        if is_flushed(transmitter) {
+            return true;
+        }
+
+        self.dropped += u64::from(transmitter.kick());
+        let deadline = Instant::now() + MAX_FLUSH_SPIN;
+        while !is_flushed(transmitter) && Instant::now() < deadline {
+            std::hint::spin_loop();
+        }
+        is_flushed(transmitter)
+    }
+
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
-        let sockets = self.ports.port_of(node).map(Port::sockets).unwrap_or_default();
+        let sockets = self.ports.port_of(node).map(|port| port.senders(self.index)).unwrap_or_default();
         let written = self.writer.write(sockets, datagrams);
         self.taps.datagrams(&datagrams[..written.sent + written.failed]);
         written
@@ -163,16 +185,14 @@ impl TxWorker<'_> {
         self.outputs.ports.replace_port(new);
     }
 
-    /// Takes an AF_XDP socket that is bound. It is used once there are [routes](Self::set_ethernet).
+    /// Takes an AF_XDP socket that is bound. It is used once its [device is described](Self::set_ethernet).
     pub(super) fn add_transmitter(&mut self, transmitter: xdp::Transmitter) {
         self.outputs.transmitter = Some(transmitter);
     }
 
-    /// Changes how frames are addressed, and returns the old way. Without one, or without an AF_XDP socket, everything
-    /// leaves through kernel sockets.
-    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Ethernet {
-        let usable = if self.outputs.transmitter.is_some() { ethernet } else { None };
-        self.egress.set_ethernet(usable)
+    /// Describes the device. Without one, or without an AF_XDP socket, everything leaves through kernel sockets.
+    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
+        self.egress.set_ethernet(if self.outputs.transmitter.is_some() { ethernet } else { None });
     }
 
     /// Goes back to kernel sockets, and returns the AF_XDP socket.

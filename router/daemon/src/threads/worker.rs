@@ -13,7 +13,7 @@ use super::tx_worker::TxWorker;
 use super::wakers::Bell;
 
 /// How long a busy loop goes without asking which kernel sockets are readable, which takes a system call. Beside AF_XDP
-/// the sockets carry only the odd packet.
+/// the sockets carry only the packets of flows that have no lease.
 const COMPANION_POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 /// How long a busy loop goes without asking which kernel sockets are readable, when they carry all of its packets.
@@ -88,7 +88,7 @@ impl<'a> Worker<'a> {
         if let Some(receive) = &mut self.receive {
             let interval = if receive.has_only_sockets() { SOCKET_POLL_INTERVAL } else { COMPANION_POLL_INTERVAL };
             let next_poll = self.next_poll.get_or_insert(now + interval);
-            if now >= *next_poll {
+            if receive.start_lease_step(now, self.poller.ready()) || now >= *next_poll {
                 self.poller.wait(Some(Duration::ZERO));
                 *next_poll = now + interval;
             }

@@ -3,12 +3,10 @@
 use std::net::TcpListener;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::address::Address;
-use net64_userspace::udp::Socket;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use serde::de::DeserializeOwned;
 use tracing::warn;
@@ -130,11 +128,8 @@ impl Predecessor {
 
         let mut ports = Vec::new();
         for ServedPort { number, socket_count } in handover.ports {
-            let mut sockets = Vec::new();
-            for _ in 0..socket_count {
-                sockets.push(Arc::new(Socket::adopt(self.channel.descriptor()?)?));
-            }
-            ports.push(Port::from_sockets(number, sockets));
+            let descriptors = (0..socket_count).map(|_| self.channel.descriptor()).collect::<Result<_, _>>()?;
+            ports.push(Port::adopt(number, descriptors)?);
         }
         Ok(ReceivedHandover { previous: PreviousState { saved: handover.state, session_file }, connections, ports })
     }

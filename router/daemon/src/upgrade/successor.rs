@@ -151,8 +151,8 @@ impl Successor {
             }
         }
         for port in router.datapath().ports().served() {
-            handover.ports.push(ServedPort { number: port.number(), socket_count: port.sockets().len() });
-            descriptors.extend(port.sockets().iter().map(|socket| socket.as_fd()));
+            handover.ports.push(ServedPort { number: port.number(), socket_count: port.sockets().count() });
+            descriptors.extend(port.sockets().map(|socket| socket.as_fd()));
         }
         self.channel.send(&handover, &descriptors, BLOCKING_TIMEOUT)?;
 

@@ -47,6 +47,11 @@ impl InFlight {
         if self.batches.len() < CAPACITY { CAPACITY - (self.next - self.oldest) as usize } else { 0 }
     }
 
+    /// The position of the next packet.
+    pub(super) fn next_position(&self) -> u64 {
+        self.next
+    }
+
     /// Whether any packet before this position is still in flight. It looks at each of them.
     pub(super) fn has_any_before(&self, position: u64) -> bool {
         (self.oldest..position).any(|position| self.offsets[position as usize % SLOTS] != DONE)

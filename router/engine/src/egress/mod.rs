@@ -3,14 +3,12 @@
 //! [`Egress::send`] takes a batch from each node in turn, and [`path`] decides what becomes of each entry.
 
 mod copies;
-mod ethernet;
 mod in_flight;
 mod outbox;
 mod path;
 mod transmit;
 
 use copies::Copies;
-pub use ethernet::Ethernet;
 use in_flight::InFlight;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
@@ -22,9 +20,11 @@ use path::{STAGE, SendPath};
 pub use transmit::Transmit;
 
 use crate::counters::{Counters, DropReason};
+use crate::ethernet::Ethernet;
 use crate::layout::NodeSlot;
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
+use crate::wire::Framer;
 
 /// The sending side of one loop: all that its TX worker decides.
 pub struct Egress<'a> {
@@ -41,7 +41,9 @@ struct Sender<'a> {
     memory: Memory<'a>,
     loop_index: u8,
     takes_shortcuts: bool,
-    ethernet: Ethernet,
+    /// Whether there is a device to send frames on.
+    has_device: bool,
+    framer: Framer,
     in_flight: InFlight,
     copies: Copies,
     counters: Counters,
@@ -74,15 +76,15 @@ impl Sender<'_> {
             area,
             area_offset,
             loop_index: self.loop_index,
-            takes_shortcuts: self.takes_shortcuts && self.ethernet.has_routes(),
+            takes_shortcuts: self.takes_shortcuts && self.has_device,
+            has_device: self.has_device,
             outbox,
-            routes: self.ethernet.routes.view(),
-            framer: self.ethernet.framer.clone(),
+            framer: self.framer.clone(),
             copies: &mut self.copies,
             counters: &mut self.counters,
         };
         let served = path.serve_batch(entries, &mut self.records, &mut self.frames[..]);
-        self.ethernet.framer = path.framer;
+        self.framer = path.framer;
 
         let frames = &self.frames[..served.frames];
         let end_position = outbox.end_batch(served.entries, frames, &mut self.in_flight);
@@ -98,14 +100,15 @@ impl Sender<'_> {
 }
 
 impl<'a> Egress<'a> {
-    pub(crate) fn new(shared: &'a SharedState, loop_index: u8, memory: Memory<'a>, ethernet: Option<Ethernet>) -> Self {
+    pub(crate) fn new(shared: &'a SharedState, loop_index: u8, memory: Memory<'a>) -> Self {
         assert!(memory.len() >= shared.layout.frame_memory_bytes(), "the frame memory is smaller than its layout");
         let sender = Sender {
             shared,
             memory,
             loop_index,
             takes_shortcuts: true,
-            ethernet: ethernet.unwrap_or_else(Ethernet::none),
+            has_device: false,
+            framer: Framer::default(),
             in_flight: InFlight::new(),
             copies: Copies::new(shared.layout.copy_frames(loop_index)),
             counters: Counters::default(),
@@ -134,7 +137,8 @@ impl<'a> Egress<'a> {
                     first_starved = Some(outbox.node());
                 }
             }
-            if outbox.has_unsent() {
+            // A datagram must not overtake the frames before it.
+            if outbox.has_unsent() && transmit.flush(outbox.frames_since_last(&self.sender.in_flight)) {
                 let written = outbox.write_unsent(transmit);
                 self.sender.counters.sent_socket += written.sent as u64;
                 self.sender.counters.count_drops(DropReason::SendFailed, written.failed as u64);
@@ -225,13 +229,12 @@ impl<'a> Egress<'a> {
         self.outboxes[usize::from(node)].take()
     }
 
-    /// Changes how frames are addressed. With `None`, everything leaves through kernel sockets.
-    ///
-    /// Returns the old setting, so that it can be freed off the packet path.
-    pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) -> Ethernet {
-        let mut ethernet = ethernet.unwrap_or_else(Ethernet::none);
-        ethernet.framer.continue_ids_of(&self.sender.ethernet.framer);
-        std::mem::replace(&mut self.sender.ethernet, ethernet)
+    /// Names the device on which frames are sent. With `None`, everything leaves through kernel sockets.
+    pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
+        self.sender.has_device = ethernet.is_some();
+        if let Some(ethernet) = ethernet {
+            self.sender.framer.set_device(ethernet);
+        }
     }
 
     /// Changes how many bytes a second a node may vouch for.

@@ -53,6 +53,8 @@ pub struct OutboxReader {
     /// The datagrams of the last batch for which a kernel socket has had no room yet. While there are any the ring is not
     /// read, so the node feels the back-pressure.
     unsent: Vec<Datagram>,
+    /// The session index of each datagram that the last batch queued.
+    unsent_sessions: Vec<u32>,
     /// The barriers that have been taken and not yet passed.
     waiting_barriers: u64,
 }
@@ -73,6 +75,7 @@ impl OutboxReader {
             in_flight_end: 0,
             first_in_flight: 0,
             unsent: Vec::with_capacity(BATCH),
+            unsent_sessions: Vec::with_capacity(BATCH),
             waiting_barriers: 0,
         }
     }
@@ -116,6 +119,7 @@ impl OutboxReader {
     /// Takes as many entries as fit. [`end_batch`](Self::end_batch) must follow.
     #[inline]
     pub(super) fn take_batch<'e>(&mut self, entries: &'e mut [u32]) -> Result<&'e [u32], Corrupt> {
+        self.unsent_sessions.clear();
         let count = self.shared.ring.pop_batch(entries).map_err(|_| Corrupt)?;
         Ok(&entries[..count])
     }
@@ -137,8 +141,20 @@ impl OutboxReader {
     }
 
     /// Queues a datagram of this batch for a kernel socket.
-    pub(super) fn queue_datagram(&mut self, datagram: Datagram) {
+    pub(super) fn queue_datagram(&mut self, session_index: u32, datagram: Datagram) {
         self.unsent.push(datagram);
+        self.unsent_sessions.push(session_index);
+    }
+
+    /// Whether this batch has queued a datagram for a session. A frame for that session would overtake it.
+    #[inline(always)]
+    pub(super) fn has_queued_for(&self, session_index: u32) -> bool {
+        !self.unsent_sessions.is_empty() && self.unsent_sessions.contains(&session_index)
+    }
+
+    /// How many frames of other nodes have been put in flight since this node's last.
+    pub(super) fn frames_since_last(&self, in_flight: &InFlight) -> u64 {
+        in_flight.next_position() - self.in_flight_end
     }
 
     /// Offers the queued datagrams to the kernel, and keeps those for which it has no room.

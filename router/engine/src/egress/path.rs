@@ -13,11 +13,10 @@ use net64_abi::record::SendRecord;
 use super::copies::Copies;
 use super::outbox::{OutboxReader, is_send, read_record};
 use crate::counters::{Counters, DropReason};
-use crate::routes::RoutesView;
-use crate::sessions::{Entries, Session, State, StateWord};
+use crate::sessions::{Entries, Session, State, StateWord, Terms};
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
-use crate::wire::{Endpoints, Framer, LONG_PAYLOAD, NextHop, Origin, SEND_HEADROOM, Shape};
+use crate::wire::{ECN_MASK, Endpoints, Framer, LONG_PAYLOAD, SEND_HEADROOM, Shape};
 
 /// How many entries go through each pass before the next begins, so that their cache misses overlap.
 pub(super) const STAGE: usize = 64;
@@ -32,8 +31,9 @@ pub(super) struct SendPath<'p, 'a> {
     pub(super) area_offset: u32,
     pub(super) loop_index: u8,
     pub(super) takes_shortcuts: bool,
+    /// Whether there is a device to send frames on.
+    pub(super) has_device: bool,
     pub(super) outbox: &'p mut OutboxReader,
-    pub(super) routes: RoutesView<'p>,
     /// A copy, so that the compiler knows that no write to a frame changes it.
     pub(super) framer: Framer,
     pub(super) copies: &'p mut Copies,
@@ -54,14 +54,16 @@ pub(super) struct Served {
 struct Destination<'a> {
     session: Session<'a>,
     endpoints: Endpoints,
-    origin: Origin,
+    scope: u32,
+    lease: Terms,
 }
 
 impl<'a> Destination<'a> {
     /// Returns `None` if the session changed while it was being read, and so must be looked up again.
     #[inline(always)]
     fn of(session: Session<'a>) -> Option<Self> {
-        let destination = Self { session, endpoints: session.endpoints(), origin: session.origin() };
+        let destination =
+            Self { session, endpoints: session.endpoints(), scope: session.scope(), lease: session.lease().terms() };
         session.confirm().then_some(destination)
     }
 }
@@ -69,7 +71,7 @@ impl<'a> Destination<'a> {
 /// Why a reply did not become an Ethernet frame.
 #[derive(Clone, Copy)]
 enum NoFrame {
-    /// Only the kernel can send it: it has no known route, or is too long.
+    /// Only the kernel can send it: its session's lease does not cover it.
     ForKernel,
     Dropped(DropReason),
 }
@@ -159,29 +161,33 @@ impl<'a> SendPath<'_, 'a> {
         };
         let outcome = match decided {
             Some(no_frame) => Err(no_frame),
-            None => {
-                self.routes.update_hint(to.endpoints.addresses, to.session.route_hint());
-                self.prepare_reply(Shape::Any, to, self.next_hop(to), record)
-            }
+            None => self.prepare_reply(Shape::Any, self.has_device, to, record),
         };
         match outcome {
             Ok(frame) => Ok(Some(frame)),
             Err(NoFrame::Dropped(reason)) => Err(reason),
             Err(NoFrame::ForKernel) => {
-                let payload = self.payload_of(record);
-                self.outbox.queue_datagram(Datagram {
-                    scope: to.origin.scope(),
-                    options: record.options(),
-                    ..Datagram::new(to.endpoints.flow(), payload)
-                });
+                self.queue_for_kernel(to, record);
                 Ok(None)
             }
         }
     }
 
-    #[inline(always)]
-    fn next_hop(&self, to: Destination<'_>) -> Option<NextHop> {
-        self.routes.follow(to.endpoints.addresses, to.session.route_hint(), to.origin)
+    /// Queues a reply for a kernel socket, and has it ask for its frame if that could earn its session a lease.
+    fn queue_for_kernel(&mut self, to: Destination<'_>, record: &SendRecord) {
+        let is_v6 = to.session.word().is_v6();
+        // A flood must not cost more than it has to, so a pending session gets no lease.
+        let wants_frame = self.has_device
+            && to.session.state() != State::Pending
+            && self.framer.could_wrap(record.len, is_v6)
+            && to.session.lease().ask(record, is_v6);
+        let datagram = Datagram {
+            scope: to.scope,
+            options: record.options(),
+            wants_frame,
+            ..Datagram::new(to.endpoints.flow(), self.payload_of(record))
+        };
+        self.outbox.queue_datagram(to.session.index(), datagram);
     }
 
     /// The session with this address, provided that it is open and that the entry came by its own node's own lane.
@@ -200,23 +206,30 @@ impl<'a> SendPath<'_, 'a> {
     fn prepare_reply(
         &mut self,
         shape: Shape,
+        has_device: bool,
         to: Destination<'_>,
-        next_hop: Option<NextHop>,
         record: &SendRecord,
     ) -> Result<Span, NoFrame> {
         if to.session.state() == State::Pending {
             self.charge_pending(to.session, record).map_err(NoFrame::Dropped)?;
         }
 
-        let next_hop = next_hop.filter(|_| record.kind == record.request()).ok_or(NoFrame::ForKernel)?;
+        if !has_device || !to.lease.cover(record) || self.outbox.has_queued_for(to.session.index()) {
+            return Err(NoFrame::ForKernel);
+        }
+
+        let headers = to.lease.headers();
+        let ecn = record.options().tos & ECN_MASK;
         if record.request() == SendRecord::SHARE {
             let copy = self.copies.copy(self.memory, self.payload_of(record)).ok_or(NoFrame::ForKernel)?;
-            let frame = self.framer.wrap(shape, self.memory, copy, to.endpoints, next_hop).ok_or(NoFrame::ForKernel)?;
+            let frame =
+                self.framer.wrap(shape, self.memory, copy, to.endpoints, headers, ecn).ok_or(NoFrame::ForKernel)?;
             self.copies.keep();
             return Ok(frame);
         }
         let in_area = Span { offset: record.payload, len: record.len.into() };
-        let frame = self.framer.wrap(shape, self.area, in_area, to.endpoints, next_hop).ok_or(NoFrame::ForKernel)?;
+        let frame =
+            self.framer.wrap(shape, self.area, in_area, to.endpoints, headers, ecn).ok_or(NoFrame::ForKernel)?;
         Ok(Span { offset: self.area_offset + frame.offset, ..frame })
     }
 
@@ -263,8 +276,8 @@ impl<'a> SendPath<'_, 'a> {
         Run { framed: short.framed + any.framed, ..any }
     }
 
-    /// The shortcut: serves entries for as long as each is a plain reply to an accepted session whose route is known, as
-    /// nearly all are. It skips only the general check of whose the session is, and the search for its route.
+    /// The shortcut: serves entries for as long as each is a plain reply to an accepted session, as nearly all are. It
+    /// skips only the general check of whose the session is.
     #[inline(never)]
     fn frame_plain_replies<const SHORT_IPV4: bool>(&mut self, records: &[SendRecord], frames: &mut [Span]) -> Run {
         let shape = if SHORT_IPV4 { Shape::ShortIpv4 } else { Shape::Any };
@@ -273,7 +286,7 @@ impl<'a> SendPath<'_, 'a> {
         let mut framed = 0;
         for (record, slot) in records.iter().zip(frames) {
             // The framer makes no frame outside the send area, so only the headroom needs a check here.
-            if record.kind != SendRecord::SEND
+            if record.request() != SendRecord::SEND
                 || record.payload < SEND_HEADROOM
                 || (SHORT_IPV4 && u32::from(record.len) >= LONG_PAYLOAD)
             {
@@ -283,9 +296,9 @@ impl<'a> SendPath<'_, 'a> {
             let accepted = |is_v6| lane_word.of_session(address.generation(), is_v6);
             let Some(session) = sessions.at_address(address) else { break };
             let outcome = if let Some(session) = session.if_word_is(accepted(false)) {
-                self.prepare_if_routed(shape, session, record)
+                self.prepare_if_settled(shape, session, record)
             } else if !SHORT_IPV4 && let Some(session) = session.if_word_is(accepted(true)) {
-                self.prepare_if_routed(shape, session, record)
+                self.prepare_if_settled(shape, session, record)
             } else {
                 None
             };
@@ -299,17 +312,16 @@ impl<'a> SendPath<'_, 'a> {
         Run { framed, next: None }
     }
 
-    /// Prepares a reply, unless its session is changing or its route must first be searched for.
+    /// Prepares a reply, unless its session is changing.
     #[inline(always)]
-    fn prepare_if_routed(
+    fn prepare_if_settled(
         &mut self,
         shape: Shape,
         session: Session<'_>,
         record: &SendRecord,
     ) -> Option<Result<Span, NoFrame>> {
         let to = Destination::of(session)?;
-        let next_hop = self.next_hop(to)?;
-        Some(self.prepare_reply(shape, to, Some(next_hop), record))
+        Some(self.prepare_reply(shape, true, to, record))
     }
 }
 

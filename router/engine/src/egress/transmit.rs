@@ -13,6 +13,12 @@ pub trait Transmit {
     /// read it again.
     fn submit(&mut self, frames: &[Span]);
 
+    /// Has the device take the frames that were submitted, and returns whether it has taken all but the last `except`.
+    fn flush(&mut self, except: u64) -> bool {
+        _ = except;
+        true
+    }
+
     /// Sends datagrams through the kernel sockets of a node's port. Those that it leaves are offered again.
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written;
 

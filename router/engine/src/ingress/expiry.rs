@@ -52,7 +52,7 @@ fn expire_if_due(tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
         // Its time runs from its opening, or a flood could keep it pending by sending on. It stops counting as pending
         // whether or not its node can be told, or a stalled node could use up `max_pending`.
         State::Pending => {
-            if has_timed_out(node.policy().pending_timeout, session.opened(), now) {
+            if has_timed_out(node.policy().pending_timeout, tables.sessions.opened(session), now) {
                 tables.sessions.advance(session, State::TimedOut);
                 _ = tables.remove_ended(local, now);
             }

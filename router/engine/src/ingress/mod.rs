@@ -21,6 +21,7 @@ mod kernel;
 mod expiry;
 mod hand_offs;
 mod inheritance;
+mod leases;
 mod messages;
 mod opening;
 mod placement;
@@ -47,11 +48,13 @@ use hand_offs::HandOffs;
 use inheritance::Inheritance;
 pub use kernel::Kernel;
 pub use lane::IngressLane;
+pub use leases::Affected;
+use leases::Leases;
 use messages::Messages;
 pub(crate) use messages::Receipts;
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Ip, Span};
+use net64_abi::packet::{Datagram, SentFrame, Span};
 pub(crate) use nodes::InboxParts;
 use opening::Opener;
 use path::{Context, PacketPath};
@@ -62,6 +65,7 @@ use staging::{STAGE, Stage};
 use tables::Tables;
 
 use crate::counters::{Counters, DropReason};
+use crate::ethernet::Ethernet;
 use crate::layout::NodeSlot;
 use crate::policy::{Policy, PoolPolicy};
 use crate::restore::UnplacedSession;
@@ -102,6 +106,7 @@ pub struct Ingress<'a> {
     tables: Tables<'a>,
     stage: Stage,
     filter: Filter<'a>,
+    leases: Leases<'a>,
     opener: Opener,
     roaming: Roaming,
     forwarder: Forwarder,
@@ -152,12 +157,12 @@ impl<'a> Ingress<'a> {
         }
     }
 
-    /// Takes datagrams from a kernel socket, which the kernel has checked but the guard has not seen.
+    /// Takes datagrams from a kernel socket, which the kernel has checked but the guard may not have seen.
     pub fn receive_datagrams(&mut self, datagrams: &[Datagram], now: Nanos) {
         self.tables.counters.received_socket += datagrams.len() as u64;
         let (stage, mut path) = self.packet_path(now);
         for datagrams in datagrams.chunks(STAGE) {
-            let packets = stage.take_datagrams(path.tables, path.filter, datagrams);
+            let packets = stage.take_datagrams(path.tables, path.filter, path.leases, datagrams, now);
             path.deliver_stage(packets);
         }
     }
@@ -218,6 +223,7 @@ impl<'a> Ingress<'a> {
         self.hand_offs.expire(&mut self.tables, now);
         self.inheritance.tell_more(&mut self.tables, now);
         self.expiry.step(&mut self.tables, now);
+        self.leases.request_step(now);
     }
 
     #[inline]
@@ -226,6 +232,7 @@ impl<'a> Ingress<'a> {
         let path = PacketPath {
             tables: &mut self.tables,
             filter: &self.filter,
+            leases: &mut self.leases,
             opener: &mut self.opener,
             roaming: &mut self.roaming,
             hand_offs: &mut self.hand_offs,
@@ -288,10 +295,51 @@ impl Ingress<'_> {
         self.commands.poll(node);
     }
 
-    /// When [`expire`](Self::expire) next has work, or `None` if there is no session and no stalled node.
-    pub fn expiry_due(&self) -> Option<Nanos> {
+    /// When [`expire`](Self::expire) or a [lease step](Self::lease_step_due) next has work, or `None` if there is no session
+    /// and no stalled node.
+    pub fn timer_due(&self) -> Option<Nanos> {
         let has_work = !self.tables.flows.is_empty() || self.tables.nodes.has_stalled_nodes();
-        has_work.then_some(self.expiry.next_step_due())
+        has_work.then_some(self.expiry.next_step_due().min(self.leases.step_due()))
+    }
+}
+
+/// Leases. To keep each flow in order, a loop changes them in steps: it calls [`begin_leases`](Self::begin_leases), empties
+/// its sockets, calls [`end_due_leases`](Self::end_due_leases), and empties its queues.
+impl Ingress<'_> {
+    /// Names the device whose flows can get leases.
+    pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
+        self.leases.set_ethernet(ethernet);
+    }
+
+    /// Takes a frame that the kernel has made of a reply of this loop's TX worker.
+    pub fn receive_sent_frame(&mut self, frame: &SentFrame<'_>) {
+        self.leases.learn(&self.tables.flows, frame);
+    }
+
+    /// When the next step is due. It is `Nanos::MAX` if nothing calls for one.
+    #[inline]
+    pub fn lease_step_due(&self) -> Nanos {
+        self.leases.step_due()
+    }
+
+    /// Has XDP steer the accepted sessions whose packets the kernel has let in.
+    pub fn begin_leases(&mut self) {
+        self.leases.begin();
+    }
+
+    /// Ends the leases whose time has come, and returns whether XDP was steering any of those sessions.
+    pub fn end_due_leases(&mut self, now: Nanos) -> bool {
+        self.leases.end_due(now)
+    }
+
+    /// Ends every lease within two seconds, because a rule has changed that may concern any flow.
+    pub fn hurry_leases(&mut self) {
+        self.leases.hurry();
+    }
+
+    /// Ends the leases of some flows as soon as can be.
+    pub fn end_leases_of(&mut self, affected: &Affected, now: Nanos) {
+        self.leases.end_affected(affected, now);
     }
 }
 
@@ -372,6 +420,7 @@ impl<'a> Ingress<'a> {
             tables: Tables::new(shared, loop_index, memory)?,
             stage: Stage::new(policy),
             filter: Filter::new(shared.sessions.guard(), policy),
+            leases: Leases::new(&shared.sessions, loop_index),
             opener: Opener::new(layout, policy),
             roaming: Roaming::new(shared.tokens.is_in_use()),
             forwarder: Forwarder::new(&shared.loop_links, loop_index)?,
@@ -406,11 +455,6 @@ impl<'a> Ingress<'a> {
     /// Changes the deny and allow lists. Returns the old ones, so that they can be freed off the packet path.
     pub fn set_rules(&mut self, rules: Arc<Rules>) -> Arc<Rules> {
         self.filter.replace_rules(rules)
-    }
-
-    /// Names this host's addresses, from which no Ethernet frame may open a session.
-    pub fn set_own_addresses(&mut self, addresses: impl Iterator<Item = Ip>) {
-        self.filter.set_own_addresses(addresses);
     }
 
     /// Becomes home to restored sessions, once their nodes are attached. Their silence is counted from `now`.

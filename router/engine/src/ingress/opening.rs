@@ -70,7 +70,7 @@ impl Opener {
             if session.state() != State::Pending {
                 continue;
             }
-            if now.saturating_sub(session.opened()) < MIN_PENDING_TIME {
+            if now.saturating_sub(tables.sessions.opened(session)) < MIN_PENDING_TIME {
                 self.recent_pending.push_front(oldest);
                 return false;
             }

@@ -7,7 +7,6 @@
 //! |---|---|
 //! | whether a flow gets a session | [`open_session`](PacketPath::open_session) |
 //! | each later packet of a session | [`deliver_to_session`] |
-//! | a packet's addresses alone | [`check_source`] |
 //! | any packet's bytes, whatever its session | [`Stage`](super::staging::Stage), which comes before this path |
 
 use std::hint::cold_path;
@@ -21,6 +20,7 @@ use super::forwarding::Forwarder;
 use super::frame_pool::{BufferSize, Claimed};
 use super::hand_offs::HandOffs;
 use super::inheritance::tell_new_owner;
+use super::leases::Leases;
 use super::opening::Opener;
 use super::placement::{TokenCheck, check_token, choose_node};
 use super::roaming::Roaming;
@@ -30,12 +30,13 @@ use crate::loop_links::Home;
 use crate::sessions::State;
 use crate::time::Nanos;
 use crate::tokens::TokenTable;
-use crate::wire::{Packet, check_source};
+use crate::wire::Packet;
 
 /// The parts of a loop that a packet can touch, borrowed for one batch.
 pub(super) struct PacketPath<'p, 'a> {
     pub(super) tables: &'p mut Tables<'a>,
     pub(super) filter: &'p Filter<'a>,
+    pub(super) leases: &'p mut Leases<'a>,
     pub(super) opener: &'p mut Opener,
     pub(super) roaming: &'p mut Roaming,
     pub(super) hand_offs: &'p mut HandOffs,
@@ -85,9 +86,8 @@ impl PacketPath<'_, '_> {
 
     /// The packets of established sessions skip this function, so it must hold no rule for them.
     fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
-        check_source(packet)?;
         let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
-            return self.deliver_new_flow(packet);
+            return self.deliver_new_flow(packet, !packet.origin.is_steered());
         };
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
@@ -96,17 +96,21 @@ impl PacketPath<'_, '_> {
             State::Inherited => tell_new_owner(self.tables, local.session, self.context.now)?,
             State::Closed | State::TimedOut | State::Kicked => {
                 self.tables.remove_ended(local, self.context.now)?;
-                return self.deliver_new_flow(packet);
+                // If XDP steered the packet, it did so under the lease of the session that has just ended.
+                return self.deliver_new_flow(packet, true);
             }
+        }
+        if packet.origin.earns_lease() && local.session.state() != State::Pending {
+            self.leases.admit(local.session, self.context.now);
         }
         deliver_to_session(self.tables, self.hand_offs, self.context, packet, local)
     }
 
     /// Handles a packet whose flow has no session on this loop.
+    ///
+    /// Only a flow that the kernel has let in gets one. XDP tells flows apart by a hash, so it may steer one by mistake.
     #[inline(never)]
-    fn deliver_new_flow(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
-        self.filter.check_not_our_own(packet)?;
-
+    fn deliver_new_flow(&mut self, packet: &Packet, is_let_in: bool) -> Result<Claimed, DropReason> {
         // A token that already has a session means that its client may have changed address.
         let token = check_token(self.tables, self.context.tokens, packet);
         if let TokenCheck::Registered { entry, stripped } = &token
@@ -123,7 +127,7 @@ impl PacketPath<'_, '_> {
             Home::Elsewhere(home) => Ok(self.forwarder.forward(self.tables, packet, home)),
             Home::Full => Err(DropReason::SessionsFull),
             Home::Here => {
-                let outcome = self.open_session(packet, &token);
+                let outcome = if is_let_in { self.open_session(packet, &token) } else { Err(DropReason::BadSource) };
                 if outcome.is_err() {
                     self.tables.flows.abandon_home(packet.hash);
                 }
@@ -176,12 +180,9 @@ fn deliver_to_session(
     }
 
     flows.charge_rate(local, now)?;
-    if !local.knows_origin() {
-        session.learn_origin(packet.origin);
-    }
 
     let record = packet.key.event(address, EventRecord::PACKET, payload.len as u16, now);
-    let info = packet.info(session.origin().scope());
+    let info = packet.info(session.scope());
     let size = frame_pool.size_at(payload.offset);
     let room = match session.state() {
         State::Held => return hand_offs.hold(tables, payload, info, record),
@@ -228,8 +229,7 @@ fn take_shortcut(path: &mut PacketPath<'_, '_>, first: &Packet, packets: &[Packe
 
 /// The shortcut: delivers packets for as long as they belong to established sessions, as nearly all do.
 ///
-/// It skips only the search for the session and the check of the source, which an earlier packet with the same addresses
-/// has passed. Each copy is compiled for frames of one IP family, and for a router with tokens or without.
+/// It skips only the search for the session, and takes no packet that earns a lease. Each copy is compiled for frames of one IP family, and for a router with tokens or without.
 #[inline(never)]
 fn deliver_established<const V6: bool, const TOKENS: bool>(
     tables: &mut Tables<'_>,
@@ -242,6 +242,7 @@ fn deliver_established<const V6: bool, const TOKENS: bool>(
     let mut refusal = None;
     while let [packet, later @ ..] = rest
         && tables.frame_pool.size_at(packet.payload.offset) == BufferSize::Frame
+        && !packet.origin.earns_lease()
         && let Some(packet) = packet.of_family(V6)
         && let Some(local) = tables.flows.find_established(&packet)
     {

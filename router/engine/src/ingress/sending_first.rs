@@ -4,9 +4,10 @@
 //! If the flow's home is another loop, the datagram is forwarded there first, like a received packet.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use net64_abi::address::Address;
+use net64_abi::command::Command;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
@@ -86,13 +87,12 @@ impl FirstSends {
 
         let peer_ip = Ip(request.command.peer_ip);
         let peer_port = request.command.peer_port;
-        let source = kernel.source_for(request.node, SocketAddr::new(peer_ip.into(), peer_port));
+        let source = kernel.source_for(request.node, peer_of(request));
         let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
         let flow = Flow { peer_ip, local_ip, peer_port, local_port: sender.port() };
         let key = FlowKey::of(&flow);
         let packet = Packet {
-            origin: Origin::socket(scope),
-            options: request.command.options.into(),
+            origin: Origin::socket(scope, IpOptions::from_bits(request.command.options), false),
             payload: Span { offset: buffer.payload(), len: request.payload.len },
             key,
             hash: tables.flows.hasher().hash(&key),
@@ -135,6 +135,15 @@ impl FirstSends {
     }
 }
 
+/// The address that a `SEND_FIRST` command names.
+fn peer_of(request: &Request) -> SocketAddr {
+    let Command { peer_ip, peer_port, scope, .. } = request.command;
+    match Ip(peer_ip).into() {
+        IpAddr::V6(ip) => SocketAddrV6::new(ip, peer_port, 0, scope).into(),
+        ip => SocketAddr::new(ip, peer_port),
+    }
+}
+
 /// Finds or opens the session of a first datagram, sends the datagram, and tells its sender if there is news.
 fn connect_and_send(
     tables: &mut Tables<'_>,
@@ -144,7 +153,7 @@ fn connect_and_send(
     kernel: &mut dyn Kernel,
     now: Nanos,
 ) {
-    let options = IpOptions::from_bits(packet.options as u16);
+    let options = packet.origin.options();
     let datagram =
         Datagram { scope: packet.origin.scope(), options, ..Datagram::new(packet.key.flow(), packet.payload) };
     match connect(tables, packet, now) {

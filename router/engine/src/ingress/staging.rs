@@ -8,10 +8,12 @@ use net64_abi::packet::{Datagram, Span};
 
 use super::filter::Filter;
 use super::flows::SlotHasher;
+use super::leases::Leases;
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::flow_key::FlowKey;
 use crate::policy::Policy;
+use crate::time::Nanos;
 use crate::wire::{self, Origin, Packet, Shape};
 
 /// How many packets go through each pass before the next begins. Fewer is slower when caches are cold, and many more
@@ -74,24 +76,20 @@ impl Stage {
         &mut self,
         tables: &mut Tables<'_>,
         filter: &Filter<'_>,
+        leases: &Leases<'_>,
         datagrams: &[Datagram],
+        now: Nanos,
     ) -> &mut [Packet] {
         let mut staged = 0;
         for datagram in datagrams {
+            let earns_lease = leases.note_datagram(datagram, now);
             if let Err(reason) = filter.check_datagram(datagram) {
                 tables.discard_packet(datagram.payload, reason);
                 continue;
             }
-            let origin = Origin::socket(datagram.scope);
+            let origin = Origin::socket(datagram.scope, datagram.options, earns_lease);
             let key = FlowKey::of(&datagram.flow);
-            fill(
-                &mut self.packets[staged],
-                &tables.flows.hasher(),
-                origin,
-                datagram.options.tos,
-                datagram.payload,
-                &key,
-            );
+            fill(&mut self.packets[staged], &tables.flows.hasher(), origin, datagram.payload, &key);
             staged += 1;
         }
         &mut self.packets[..staged]
@@ -148,15 +146,14 @@ impl wire::Sink for PacketSink<'_> {
     }
 
     #[inline(always)]
-    fn take(self, origin: Origin, tos: u8, payload: Span, key: &FlowKey) {
-        fill(self.packet, self.hasher, origin, tos, payload, key);
+    fn take(self, origin: Origin, payload: Span, key: &FlowKey) {
+        fill(self.packet, self.hasher, origin, payload, key);
     }
 }
 
 #[inline(always)]
-fn fill(packet: &mut Packet, hasher: &SlotHasher<'_>, origin: Origin, tos: u8, payload: Span, key: &FlowKey) {
+fn fill(packet: &mut Packet, hasher: &SlotHasher<'_>, origin: Origin, payload: Span, key: &FlowKey) {
     packet.origin = origin;
-    packet.options = u64::from(tos) << 8;
     packet.payload = payload;
     packet.key.set(key);
     packet.hash = hasher.hash(key);

@@ -6,16 +6,18 @@ use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::memory::prefetch;
 
+use super::lease::Lease;
 use super::state::{State, StateWord};
 use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
 use crate::time::Nanos;
-use crate::wire::{Addresses, Endpoints, Origin, V4Template};
+use crate::wire::{Addresses, Endpoints, V4Template};
 
 /// What a session is opened with.
 pub(crate) struct NewSession {
     pub(crate) key: FlowKey,
-    pub(crate) origin: Origin,
+    /// The interface of a link-local IPv6 client, or zero.
+    pub(crate) scope: u32,
     pub(crate) node: NodeSlot,
     pub(crate) home: u8,
     pub(crate) now: Nanos,
@@ -26,13 +28,11 @@ pub(crate) struct NewSession {
 #[repr(C, align(64))]
 pub(super) struct Entry {
     word: AtomicU64,
-    /// The addresses, as in a [`FlowKey`]. For IPv4 the last three words are a [`V4Template`].
+    /// The addresses, as in a [`FlowKey`]. For IPv4 the second and the third word are a [`V4Template`].
     addresses: [AtomicU64; 4],
     ports: AtomicU32,
-    route_hint: AtomicU32,
-    origin: AtomicU64,
-    /// When the session opened. It is zero until the entry is first used.
-    opened: AtomicU64,
+    scope: AtomicU32,
+    lease: Lease,
 }
 
 const _: () = assert!(size_of::<Entry>() == 64);
@@ -48,7 +48,7 @@ pub(crate) struct Session<'a> {
     word: StateWord,
 }
 
-impl Session<'_> {
+impl<'a> Session<'a> {
     #[inline(always)]
     pub(crate) fn index(self) -> u32 {
         self.index
@@ -122,7 +122,7 @@ impl Session<'_> {
         let addresses = if self.word.is_v6() {
             Addresses::V6([word(0), word(1), word(2), word(3)])
         } else {
-            Addresses::V4(bytemuck::cast([word(1), word(2), word(3)]))
+            Addresses::V4(bytemuck::cast([word(1), word(2)]))
         };
         Endpoints { addresses, ports: self.entry.ports.load(Ordering::Relaxed) }
     }
@@ -136,30 +136,15 @@ impl Session<'_> {
             && (!key.is_v6() || (1..4).all(agrees))
     }
 
-    /// How the session's packets come.
+    /// The interface of a link-local IPv6 client, or zero.
     #[inline(always)]
-    pub(crate) fn origin(self) -> Origin {
-        Origin(self.entry.origin.load(Ordering::Relaxed))
+    pub(crate) fn scope(self) -> u32 {
+        if self.word.is_v6() { self.entry.scope.load(Ordering::Relaxed) } else { 0 }
     }
 
-    /// Remembers which neighbour sent the last Ethernet frame. A datagram from the companion socket says nothing of
-    /// that, so it changes nothing.
     #[inline(always)]
-    pub(crate) fn learn_origin(self, origin: Origin) {
-        if self.origin() != origin && origin.is_ethernet() {
-            self.entry.origin.store(origin.0, Ordering::Relaxed);
-        }
-    }
-
-    /// When the session opened, or zero if its entry has never been used.
-    pub(crate) fn opened(self) -> Nanos {
-        self.entry.opened.load(Ordering::Relaxed)
-    }
-
-    /// Where the session's route was when it was last looked for.
-    #[inline(always)]
-    pub(crate) fn route_hint(&self) -> &AtomicU32 {
-        &self.entry.route_hint
+    pub(crate) fn lease(self) -> &'a Lease {
+        &self.entry.lease
     }
 
     /// Changes the state word. Returns false if another thread has changed it since the look-up.
@@ -173,15 +158,15 @@ impl Session<'_> {
         fence(Ordering::Release);
         let mut addresses = new.key.addresses;
         if !new.key.is_v6() {
-            let template: [u64; 3] = bytemuck::cast(V4Template::of(&new.key));
-            addresses[1..].copy_from_slice(&template);
+            let template: [u64; 2] = bytemuck::cast(V4Template::of(&new.key));
+            addresses[1..3].copy_from_slice(&template);
         }
         for (stored, value) in self.entry.addresses.iter().zip(addresses) {
             stored.store(value, Ordering::Relaxed);
         }
         self.entry.ports.store(new.key.ports, Ordering::Relaxed);
-        self.entry.origin.store(new.origin.0, Ordering::Relaxed);
-        self.entry.opened.store(new.now.max(1), Ordering::Relaxed);
+        self.entry.scope.store(new.scope, Ordering::Relaxed);
+        self.entry.lease.clear();
         self.entry.word.store(word.0, Ordering::Release);
         Self { word, ..self }
     }

@@ -7,12 +7,14 @@
 mod entry;
 mod file;
 mod indices;
+mod lease;
 mod state;
 mod table;
 
 pub(crate) use entry::{Entries, NewSession, Session};
 pub(crate) use file::{SavedSession, SessionFile, TokenArea};
 pub(crate) use indices::FreeIndices;
+pub(crate) use lease::{Forget, Terms};
 pub(crate) use state::{State, StateWord};
 pub(crate) use table::SessionTable;
 pub use table::{SessionCounts, SessionView};

@@ -20,7 +20,6 @@ use crate::layout::{Layout, NodeSlot};
 use crate::pages::Pages;
 use crate::policy::Policy;
 use crate::time::Nanos;
-use crate::wire::Origin;
 
 /// How many sessions are open.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +54,8 @@ pub(crate) struct SessionTable {
     entries: Pages<Entry>,
     /// By session index.
     allowances: Box<[Allowance]>,
+    /// By session index: when the session opened. It is zero until the index is first used.
+    opened: Box<[AtomicU64]>,
     indices: IndexAllocator,
     /// By node slot.
     node_counts: Box<[NodeCounts]>,
@@ -97,6 +98,7 @@ impl SessionTable {
             max_pending: policy.max_pending,
             entries: Pages::zeroed(len),
             allowances: bytemuck::zeroed_slice_box(len),
+            opened: bytemuck::zeroed_slice_box(len),
             indices: IndexAllocator::new(layout)?,
             node_counts: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
             totals: CachePadded::default(),
@@ -135,6 +137,16 @@ impl SessionTable {
     /// Makes the record of an event about a session, with no payload.
     pub(crate) fn event(&self, session: Session<'_>, kind: u16, now: Nanos) -> EventRecord {
         session.key().event(self.address(session), kind, 0, now)
+    }
+
+    /// When a session opened, or when this router took it over.
+    pub(crate) fn opened(&self, session: Session<'_>) -> Nanos {
+        self.opened[session.index() as usize].load(Ordering::Relaxed)
+    }
+
+    /// Every index that has ever had a session is below this.
+    pub(crate) fn index_end(&self) -> u32 {
+        self.indices.end()
     }
 
     pub(crate) fn views_from(&self, first_index: u32) -> impl Iterator<Item = SessionView> {
@@ -200,7 +212,7 @@ impl SessionTable {
     /// Frees an index of an earlier router's table. Its generations go on from where that router left off.
     pub(crate) fn restore_free_index(&self, free: &mut FreeIndices, index: u32, generation: u32) {
         if let Some(unused) = self.entries().at_index(index) {
-            let nobody = NewSession { key: FlowKey::v4(0, 0), origin: Origin::socket(0), node: 0, home: 0, now: 0 };
+            let nobody = NewSession { key: FlowKey::v4(0, 0), scope: 0, node: 0, home: 0, now: 0 };
             self.fill(unused, generation, State::Closed, &nobody);
             self.indices.take_next_fresh();
             self.indices.free(free, index);
@@ -277,7 +289,7 @@ impl SessionTable {
 
     /// Gives an accepted session another flow. Returns false if the session has changed since it was looked up, or if
     /// the guard has no room.
-    pub(crate) fn relocate(&self, session: Session<'_>, key: FlowKey, origin: Origin) -> bool {
+    pub(crate) fn relocate(&self, session: Session<'_>, key: FlowKey, scope: u32) -> bool {
         if !self.guard.add(&key) {
             return false;
         }
@@ -288,8 +300,8 @@ impl SessionTable {
             return false;
         }
         let moved = session.word().after_move(key.is_v6());
-        self.file.write(session.index(), moved, &key.flow(), origin.scope());
-        let new = NewSession { key, origin, node: session.node(), home: session.home(), now: session.opened() };
+        self.file.write(session.index(), moved, &key.flow(), scope);
+        let new = NewSession { key, scope, node: session.node(), home: session.home(), now: self.opened(session) };
         session.fill(moved, &new);
         self.guard.remove(&old_key);
         true
@@ -320,7 +332,7 @@ impl SessionTable {
         let allowance = &self.allowances[unused.index() as usize];
         allowance.received.store(0, Ordering::Relaxed);
         allowance.sent.store(0, Ordering::Relaxed);
-        let generation = if unused.opened() == 0 { self.first_generation } else { unused.word().generation() + 1 };
+        let generation = if self.opened(unused) == 0 { self.first_generation } else { unused.word().generation() + 1 };
         Ok(self.fill(unused, generation, State::Pending, new))
     }
 
@@ -339,7 +351,8 @@ impl SessionTable {
     fn fill<'a>(&self, unused: Session<'a>, generation: u32, state: State, new: &NewSession) -> Session<'a> {
         let word =
             StateWord::new(state, new.home, new.node).of_session(generation % Address::GENERATIONS, new.key.is_v6());
-        self.file.write(unused.index(), word, &new.key.flow(), new.origin.scope());
+        self.file.write(unused.index(), word, &new.key.flow(), new.scope);
+        self.opened[unused.index() as usize].store(new.now.max(1), Ordering::Relaxed);
         unused.fill(word, new)
     }
 
@@ -355,7 +368,7 @@ impl SessionTable {
                 node: session.node(),
                 home: session.home(),
                 is_pending: session.state() == State::Pending,
-                opened: session.opened(),
+                opened: self.opened(session),
             };
             if session.confirm() {
                 return Some(view);

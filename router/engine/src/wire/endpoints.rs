@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable, cast};
 use net64_abi::packet::Flow;
 
 use super::checksum::Sum;
-use super::headers::{Be16, HOP_LIMIT, PLAIN_IPV4, UDP};
+use super::headers::{Be16, UDP};
 use crate::flow_key::FlowKey;
 
 #[derive(Clone, Copy)]
@@ -41,11 +41,7 @@ impl Endpoints {
 pub(crate) struct V4Template {
     /// Our address and then the client's, as they are stored in a reply.
     pub(super) addresses: u64,
-    /// Our address as a number.
-    pub(crate) local: u32,
-    /// The client's address as a number.
-    pub(crate) client: u32,
-    /// The folded sum of the IP header, but for its length and id.
+    /// The folded sum of the two addresses.
     pub(super) ip_sum: u32,
     /// The folded sum of the UDP header and the pseudo-header, but for their lengths.
     pub(super) udp_sum: u32,
@@ -57,9 +53,7 @@ impl V4Template {
         let [client, local] = key.v4_addresses();
         Self {
             addresses: cast([local, client]),
-            local: u32::from_be(local),
-            client: u32::from_be(client),
-            ip_sum: Sum::of([local, client, cast([PLAIN_IPV4, 0, HOP_LIMIT, UDP])]).fold().into(),
+            ip_sum: Sum::of([local, client]).fold().into(),
             udp_sum: Sum::of([local, client, key.ports, Be16::new(UDP.into()).0.into()]).fold().into(),
         }
     }

@@ -20,7 +20,6 @@ pub(super) const IPV6: [u8; 2] = [0x86, 0xdd];
 pub(super) const UDP: u8 = 17;
 /// The first byte of an IPv4 header that has no options.
 pub(super) const PLAIN_IPV4: u8 = 0x45;
-pub(super) const HOP_LIMIT: u8 = 64;
 
 /// Where the UDP payload starts in an Ethernet frame that has this IP header.
 pub(super) const fn payload_offset<IpHeader>() -> u32 {

@@ -6,17 +6,17 @@
 mod checksum;
 mod endpoints;
 mod headers;
+mod kernel_headers;
 mod packet;
 mod parse;
 mod reply;
 mod shape;
-mod source;
 mod vector_sum;
 
 pub(crate) use endpoints::{Addresses, Endpoints, V4Template};
 pub(crate) use headers::SEND_HEADROOM;
+pub(crate) use kernel_headers::{ECN_MASK, KernelHeaders, SentReply};
 pub(crate) use packet::{Origin, Packet};
 pub(crate) use parse::{Sink, is_short_ipv4, parse};
-pub(crate) use reply::{Framer, NextHop};
+pub(crate) use reply::Framer;
 pub(crate) use shape::{LONG_PAYLOAD, Shape};
-pub(crate) use source::check_source;

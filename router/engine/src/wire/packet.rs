@@ -11,7 +11,6 @@ use crate::flow_key::FlowKey;
 #[repr(C)]
 pub(crate) struct Packet {
     pub(crate) origin: Origin,
-    pub(crate) options: u64,
     pub(crate) payload: Span,
     pub(crate) key: FlowKey,
     /// The hash of `key`.
@@ -25,8 +24,7 @@ impl Packet {
     /// What a node is told of this packet beside its record, given the scope of its client.
     #[inline(always)]
     pub(crate) fn info(&self, scope: u32) -> PacketInfo {
-        let tos = IpOptions::from_bits(self.options as u16).tos;
-        PacketInfo { local_ip: self.key.flow().local_ip.0, scope, tos, unused: [0; _] }
+        PacketInfo { local_ip: self.key.flow().local_ip.0, scope, tos: self.origin.tos, unused: [0; _] }
     }
 
     /// A copy of this packet if it is of this IP family. The code that uses the copy need not look at its family again.
@@ -38,45 +36,50 @@ impl Packet {
     }
 }
 
-/// How a packet came: by Ethernet from a hardware address, or through a kernel socket with an IPv6 scope.
-///
-/// For Ethernet it is the header's source and EtherType, read as little-endian. For a socket the EtherType is zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-#[repr(transparent)]
-pub(crate) struct Origin(pub(crate) u64);
+/// How a packet came, and what its IP header had beside the addresses. Each flag is zero or one.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(8))]
+pub(crate) struct Origin {
+    tos: u8,
+    /// Set if the packet came through the kernel. If not, XDP steered it.
+    by_kernel: u8,
+    /// Set if the kernel let the packet in from the device that has the XDP program.
+    earns_lease: u8,
+    /// Set only for a node's first datagram.
+    dont_fragment: u8,
+    scope: u32,
+}
 
 impl Origin {
-    pub(super) fn ethernet(mac: [u8; 6], ether_type: [u8; 2]) -> Self {
-        let mut bytes = [0; 8];
-        bytes[..6].copy_from_slice(&mac);
-        bytes[6..].copy_from_slice(&ether_type);
-        Self(u64::from_le_bytes(bytes))
+    #[inline(always)]
+    pub(super) fn steered(tos: u8) -> Self {
+        Self { tos, ..Self::zeroed() }
     }
 
-    /// The origin of a neighbour's packets, as far as a reply to it needs: a reply ignores the EtherType.
-    pub(crate) fn neighbour(mac: [u8; 6]) -> Self {
-        Self::ethernet(mac, super::headers::IPV4)
-    }
-
+    /// The origin of a datagram that has come through a kernel socket, or is to leave through one.
     #[inline]
-    pub(crate) fn socket(scope: u32) -> Self {
-        Self(scope.into())
+    pub(crate) fn socket(scope: u32, options: IpOptions, earns_lease: bool) -> Self {
+        let IpOptions { tos, dont_fragment } = options;
+        Self { tos, by_kernel: 1, earns_lease: earns_lease.into(), dont_fragment: dont_fragment.into(), scope }
     }
 
-    #[inline]
-    pub(crate) fn is_ethernet(self) -> bool {
-        self.0 >> 48 != 0
+    #[inline(always)]
+    pub(crate) fn is_steered(self) -> bool {
+        self.by_kernel == 0
     }
 
-    /// Whether the hardware address is a multicast address or the broadcast address.
-    #[inline]
-    pub(super) fn is_group(self) -> bool {
-        self.0 & 1 != 0
+    #[inline(always)]
+    pub(crate) fn earns_lease(self) -> bool {
+        self.earns_lease != 0
     }
 
     /// The interface of a link-local IPv6 client whose packet came through a socket, or else zero.
     #[inline]
     pub(crate) fn scope(self) -> u32 {
-        if self.is_ethernet() { 0 } else { self.0 as u32 }
+        self.scope
+    }
+
+    pub(crate) fn options(self) -> IpOptions {
+        IpOptions { tos: self.tos, dont_fragment: self.dont_fragment != 0 }
     }
 }

@@ -1,6 +1,6 @@
 //! Checks an Ethernet frame that no kernel has checked, and finds its UDP payload.
 //!
-//! The frame's source is for [`check_source`](super::check_source) to judge.
+//! The frame's addresses need no check, because it is delivered only to a session whose flow the kernel has let in.
 
 use std::hint::cold_path;
 use std::mem::offset_of;
@@ -10,8 +10,8 @@ use net64_abi::packet::Span;
 
 use super::checksum::Sum;
 use super::headers::{
-    Be16, ETHER_TYPE_OFFSET, ETHERNET_BYTES, ETHERNET_SOURCE_OFFSET, IPV4, IPV6, Ipv4Header, Ipv6Header, PLAIN_IPV4,
-    UDP, UDP_BYTES, UdpHeader, payload_offset,
+    Be16, ETHER_TYPE_OFFSET, ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, PLAIN_IPV4, UDP, UDP_BYTES, UdpHeader,
+    payload_offset,
 };
 use super::packet::Origin;
 use super::shape::{LONG_PAYLOAD, Shape};
@@ -26,7 +26,7 @@ pub(crate) trait Sink {
     fn accept_partial_checksum(&mut self) -> bool;
 
     /// Takes a frame that is sound.
-    fn take(self, origin: Origin, tos: u8, payload: Span, key: &FlowKey);
+    fn take(self, origin: Origin, payload: Span, key: &FlowKey);
 }
 
 /// Whether the frame has the shape [`Shape::ShortIpv4`], and is long enough for its headers.
@@ -65,7 +65,7 @@ fn parse_ipv4(shape: Shape, frame: Memory<'_>, offset: u32, mut sink: impl Sink)
     check(form & FORM_MASK == WHOLE_UDP, Malformed)?;
     let udp_len = ip.total_len.get().wrapping_sub(size_of::<Ipv4Header>() as u16);
     let (payload, ports) = parse_udp::<Ipv4Header, 1>(shape, frame, offset, udp_len, [addresses], &mut sink)?;
-    sink.take(origin_of(frame)?, ip.service, payload, &FlowKey::v4(addresses, ports));
+    sink.take(Origin::steered(ip.service), payload, &FlowKey::v4(addresses, ports));
     Ok(())
 }
 
@@ -76,12 +76,8 @@ fn parse_ipv6(shape: Shape, frame: Memory<'_>, offset: u32, mut sink: impl Sink)
     let udp_len = ip.payload_len.get();
     let addresses = need(frame.read(ETHERNET_BYTES + offset_of!(Ipv6Header, source) as u32))?;
     let (payload, ports) = parse_udp::<Ipv6Header, 4>(shape, frame, offset, udp_len, addresses, &mut sink)?;
-    sink.take(
-        origin_of(frame)?,
-        (u32::from_be_bytes(ip.version_class_and_label) >> 20) as u8,
-        payload,
-        &FlowKey::v6(addresses, ports),
-    );
+    let traffic_class = (u32::from_be_bytes(ip.version_class_and_label) >> 20) as u8;
+    sink.take(Origin::steered(traffic_class), payload, &FlowKey::v6(addresses, ports));
     Ok(())
 }
 
@@ -117,11 +113,6 @@ fn parse_udp<IpHeader, const WORDS: usize>(
         }
     }
     Ok((Span { offset: offset + payload_at, len }, need(udp.read(0))?))
-}
-
-#[inline(always)]
-fn origin_of(frame: Memory<'_>) -> Result<Origin, DropReason> {
-    need(frame.read(ETHERNET_SOURCE_OFFSET)).map(|word| Origin(u64::from_le(word)))
 }
 
 #[inline(always)]

@@ -2,64 +2,55 @@
 
 use std::mem::offset_of;
 
-use bytemuck::{Pod, cast};
+use bytemuck::{Pod, Zeroable, cast};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, OFFLOAD_FROM_BYTES, OffloadRequest, Span};
 
 use super::checksum::{Sum, fold_halves};
 use super::endpoints::{Addresses, Endpoints};
 use super::headers::{
-    Be16, ETHERNET_BYTES, ETHERNET_SOURCE_OFFSET, HOP_LIMIT, IPV4, IPV6, Ipv4Header, Ipv6Header, PLAIN_IPV4, UDP,
-    UDP_BYTES, UdpHeader, payload_offset,
+    Be16, ETHERNET_BYTES, ETHERNET_SOURCE_OFFSET, IPV4, IPV6, Ipv4Header, Ipv6Header, UDP, UDP_BYTES, UdpHeader,
+    payload_offset,
 };
-use super::packet::Origin;
+use super::kernel_headers::KernelHeaders;
 use super::shape::Shape;
+use crate::ethernet::Ethernet;
 
 const REQUEST_BYTES: u32 = size_of::<OffloadRequest>() as u32;
 
-/// Where one frame goes.
-#[derive(Clone, Copy)]
-pub(crate) struct NextHop {
-    /// The neighbour's hardware address.
-    pub(crate) neighbour: Origin,
-    /// The largest IP packet that may go there.
-    pub(crate) mtu: u32,
-}
-
 /// Makes Ethernet frames of payloads.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Framer {
     /// Our hardware address and the EtherType, as each IPv4 frame has them.
-    ipv4_source: Origin,
+    ipv4_source: u64,
     /// Our hardware address and the EtherType, as each IPv6 frame has them.
-    ipv6_source: Origin,
+    ipv6_source: u64,
     last_ipv4_id: u16,
     offloads: bool,
+    mtu: u32,
 }
 
 impl Framer {
-    pub(crate) fn new(mac: [u8; 6]) -> Self {
-        Self {
-            ipv4_source: Origin::ethernet(mac, IPV4),
-            ipv6_source: Origin::ethernet(mac, IPV6),
-            last_ipv4_id: 0,
-            offloads: false,
-        }
+    /// Makes frames for this device from now on.
+    pub(crate) fn set_device(&mut self, ethernet: Ethernet) {
+        let [a, b, c, d, e, f] = ethernet.mac;
+        let source = |[high, low]: [u8; 2]| cast([a, b, c, d, e, f, high, low]);
+        self.ipv4_source = source(IPV4);
+        self.ipv6_source = source(IPV6);
+        self.offloads = ethernet.offloads_checksums;
+        self.mtu = ethernet.mtu;
     }
 
-    /// Sets whether the UDP checksums of long frames are left to the NIC.
-    pub(crate) fn set_offloads(&mut self, offloads: bool) {
-        self.offloads = offloads;
-    }
-
-    /// Goes on with the IPv4 ids of the framer that this one replaces, because an id must not repeat soon.
-    pub(crate) fn continue_ids_of(&mut self, earlier: &Self) {
-        self.last_ipv4_id = earlier.last_ipv4_id;
+    /// Whether a payload of this length could be framed, if its path is as wide as the device.
+    pub(crate) fn could_wrap(&self, len: u16, is_v6: bool) -> bool {
+        let headers = if is_v6 { payload_offset::<Ipv6Header>() } else { payload_offset::<Ipv4Header>() };
+        let frame_len = headers + u32::from(len);
+        frame_len - ETHERNET_BYTES <= self.mtu && REQUEST_BYTES + frame_len <= FRAME_BYTES
     }
 
     /// Makes an Ethernet frame of `payload`, which must have this `shape`, and returns where the frame is.
     ///
-    /// Returns `None`, with nothing written, if it would be longer than the MTU or would not lie in one frame of `memory`.
+    /// Returns `None`, with nothing written, if it would not lie in one frame of `memory`.
     #[inline(always)]
     pub(crate) fn wrap(
         &mut self,
@@ -67,39 +58,37 @@ impl Framer {
         memory: Memory<'_>,
         payload: Span,
         endpoints: Endpoints,
-        next_hop: NextHop,
+        headers: KernelHeaders,
+        ecn: u8,
     ) -> Option<Span> {
         let udp_len = Be16::new((payload.len + UDP_BYTES) as u16);
         let udp = UdpHeader { ports: endpoints.ports.rotate_left(16), len: udp_len, checksum: 0xffff };
         match endpoints.addresses {
             Addresses::V4(template) => {
-                let frame = start_frame::<Ipv4Header>(memory, payload, next_hop, self.ipv4_source)?;
-                // Routers are free to fragment, so that no reply waits on path MTU discovery. For that, ids must differ.
+                let frame = start_frame::<Ipv4Header>(memory, payload, headers, self.ipv4_source)?;
+                // Routers may fragment a reply that the kernel gave no DF bit. For that, ids must differ.
                 self.last_ipv4_id = self.last_ipv4_id.wrapping_add(1);
                 let id = self.last_ipv4_id;
-                let total_len = Be16::new((payload.len + UDP_BYTES + size_of::<Ipv4Header>() as u32) as u16);
-                let ip = Ipv4Header {
-                    version_and_length: PLAIN_IPV4,
-                    service: 0,
-                    total_len,
-                    id,
-                    fragment: 0,
-                    time_to_live: HOP_LIMIT,
-                    protocol: UDP,
-                    checksum: !fold_halves(template.ip_sum.wrapping_add(u32::from(total_len.0) + u32::from(id))),
-                    addresses: template.addresses,
-                };
+                let total_len = Be16::new((payload.len + UDP_BYTES + size_of::<Ipv4Header>() as u32) as u16).0;
+                let version_and_tos = u16::from_ne_bytes(headers.pair()) | Be16::new(ecn.into()).0;
+                let [fragment, ttl_and_protocol]: [u16; 2] = cast(headers.word);
+
+                let varying = [version_and_tos, total_len, id, fragment, ttl_and_protocol];
+                let checksum = !fold_halves(template.ip_sum + varying.into_iter().map(u32::from).sum::<u32>());
+                let start = [version_and_tos, total_len, id, fragment, ttl_and_protocol, checksum];
+                let ip = Ipv4Words { start, addresses: template.addresses };
                 let sum_headers = |lengths| Sum::of([template.udp_sum.wrapping_add(lengths)]);
                 self.finish_frame(shape, memory, frame, ip, udp, sum_headers)
             }
             Addresses::V6(addresses) => {
                 let [destination, source] = cast(addresses);
-                let frame = start_frame::<Ipv6Header>(memory, payload, next_hop, self.ipv6_source)?;
+                let frame = start_frame::<Ipv6Header>(memory, payload, headers, self.ipv6_source)?;
+                let [next_header, hop_limit] = headers.pair();
                 let ip = Ipv6Header {
-                    version_class_and_label: [0x60, 0, 0, 0],
+                    version_class_and_label: cast(headers.word | u32::from_ne_bytes([0, ecn << 4, 0, 0])),
                     payload_len: udp_len,
-                    next_header: UDP,
-                    hop_limit: HOP_LIMIT,
+                    next_header,
+                    hop_limit,
                     source,
                     destination,
                 };
@@ -148,6 +137,14 @@ impl Framer {
     }
 }
 
+/// An [`Ipv4Header`] as the 16-bit words that its checksum covers.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct Ipv4Words {
+    start: [u16; 6],
+    addresses: u64,
+}
+
 /// An Ethernet frame that is being written.
 struct Frame<'a> {
     span: Span,
@@ -156,17 +153,17 @@ struct Frame<'a> {
 
 /// Finds the frame around a payload, and writes its Ethernet header.
 #[inline(always)]
-fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, next_hop: NextHop, source: Origin) -> Option<Frame<'_>> {
+fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, headers: KernelHeaders, source: u64) -> Option<Frame<'_>> {
     let header_len = payload_offset::<IpHeader>();
     // With offload, the kernel counts the room for a request as part of every frame.
     let start = payload.offset.checked_sub(REQUEST_BYTES + header_len)?;
     let span = Span { offset: start + REQUEST_BYTES, len: header_len + payload.len };
-    if span.len - ETHERNET_BYTES > next_hop.mtu || start % FRAME_BYTES + REQUEST_BYTES + span.len > FRAME_BYTES {
+    if start % FRAME_BYTES + REQUEST_BYTES + span.len > FRAME_BYTES {
         return None;
     }
     let bytes = memory.slice(span.offset, span.len)?;
     // The second word overwrites all of the first but its hardware address.
-    bytes.write(0, next_hop.neighbour.0.to_le())?;
-    bytes.write(ETHERNET_SOURCE_OFFSET, source.0.to_le())?;
+    bytes.write(0, headers.next_hop_and_pair)?;
+    bytes.write(ETHERNET_SOURCE_OFFSET, source)?;
     Some(Frame { span, bytes })
 }

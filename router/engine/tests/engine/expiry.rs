@@ -63,10 +63,10 @@ fn without_an_idle_timeout_only_pending_sessions_expire() {
 fn expiry_asks_for_a_turn_only_while_there_are_sessions() {
     let mut router = Router::new();
     let mut node = router.attach(0);
-    assert_eq!(router.loops[0].ingress.expiry_due(), None);
+    assert_eq!(router.loops[0].ingress.timer_due(), None);
     router.open(&mut node, Client::v4(0));
     let receive_loop = &mut router.loops[0];
-    while let Some(due) = receive_loop.ingress.expiry_due() {
+    while let Some(due) = receive_loop.ingress.timer_due() {
         assert!(due > receive_loop.now && Duration::from_nanos(due) < PENDING_TIMEOUT + SWEEP);
         receive_loop.now = due;
         receive_loop.turn();

@@ -322,7 +322,7 @@ fn with_every_node_and_the_other_loop_stalled_the_kernel_still_gets_its_frames()
         receive_loop.receive_frame(&player.frame(b""));
     }
 
-    while let Some(due) = receive_loop.ingress.expiry_due()
+    while let Some(due) = receive_loop.ingress.timer_due()
         && u128::from(due) < (2 * PENDING_TIMEOUT).as_nanos()
     {
         receive_loop.now = due;

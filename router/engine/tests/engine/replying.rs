@@ -124,7 +124,7 @@ fn replies_go_back_the_way_that_the_last_frame_came() {
 #[test]
 fn without_ethernet_every_reply_goes_to_the_socket() {
     let mut router = Router::new();
-    router.loops[0].egress = router.engine.egress(0, router.memory, None);
+    router.loops[0].egress = router.engine.egress(0, router.memory);
     let mut node = router.attach(0);
     let session = router.connect(&mut node, Client::v4(0));
     let sent = reply(&mut router, &mut node, &session, b"plain");

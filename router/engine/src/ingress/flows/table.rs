@@ -34,15 +34,6 @@ pub(crate) struct FlowTable<'a> {
 pub(crate) struct LocalSession<'a> {
     pub(crate) session: Session<'a>,
     position: usize,
-    knows_origin: bool,
-}
-
-impl LocalSession<'_> {
-    /// Whether the look-up has found that the session's origin is that of the packet.
-    #[inline(always)]
-    pub(crate) fn knows_origin(self) -> bool {
-        self.knows_origin
-    }
 }
 
 impl<'a> FlowTable<'a> {
@@ -96,23 +87,21 @@ impl<'a> FlowTable<'a> {
         }
     }
 
-    /// The session that was [guessed](Self::guess_all) for a packet, if it is the right one, is in the state
-    /// [`State::Accepted`], and has had an earlier packet from the same origin.
+    /// The session that was [guessed](Self::guess_all) for a packet, if it is the right one and is in the state
+    /// [`State::Accepted`].
     #[inline(always)]
     pub(crate) fn find_established(&self, packet: &Packet) -> Option<LocalSession<'a>> {
         let position = packet.position as usize;
         let session = self.entries.at_index(self.index.session_at(position)?)?;
-        let is_established = session.word().is_accepted_on(packet.key.is_v6())
-            && session.has_key(&packet.key)
-            && session.origin() == packet.origin;
-        is_established.then_some(LocalSession { session, position, knows_origin: true })
+        let is_established = session.word().is_accepted_on(packet.key.is_v6()) && session.has_key(&packet.key);
+        is_established.then_some(LocalSession { session, position })
     }
 
     /// The session of a flow, in whatever state.
     pub(crate) fn find(&self, hash: u32, key: &FlowKey) -> Option<LocalSession<'a>> {
         self.index.matches(hash).find_map(|(position, index)| {
             let session = self.entries.at_index(index)?;
-            session.has_key(key).then_some(LocalSession { session, position, knows_origin: false })
+            session.has_key(key).then_some(LocalSession { session, position })
         })
     }
 
@@ -120,7 +109,7 @@ impl<'a> FlowTable<'a> {
     pub(crate) fn locate(&self, session: Session<'a>) -> Option<LocalSession<'a>> {
         let hash = self.hasher.hash(&session.key());
         let (position, _) = self.index.matches(hash).find(|&(_, index)| index == session.index())?;
-        Some(LocalSession { session, position, knows_origin: false })
+        Some(LocalSession { session, position })
     }
 
     /// The session with this address, if it is open and lives on this loop.
@@ -217,7 +206,7 @@ impl<'a> FlowTable<'a> {
     pub(crate) fn relocate(&mut self, session: Session<'a>, packet: &Packet, now: Nanos) {
         if let Some(local) = self.locate(session)
             && self.find(packet.hash, &packet.key).is_none()
-            && self.sessions.relocate(session, packet.key, packet.origin)
+            && self.sessions.relocate(session, packet.key, packet.origin.scope())
         {
             let next_allowed_ns = self.silent_since(local).max(now);
             self.remove(local);
@@ -259,7 +248,7 @@ impl<'a> FlowTable<'a> {
         if self.is_full() {
             return Err(DropReason::SessionsFull);
         }
-        Ok(NewSession { key: packet.key, origin: packet.origin, node, home: self.loop_index, now })
+        Ok(NewSession { key: packet.key, scope: packet.origin.scope(), node, home: self.loop_index, now })
     }
 }
 
@@ -284,7 +273,7 @@ impl Scan {
                 && let Some(session) = flows.entries.at_index(index)
             {
                 self.visited = Some(index);
-                return Some(LocalSession { session, position, knows_origin: false });
+                return Some(LocalSession { session, position });
             }
             self.positions.start += 1;
         }

@@ -1,0 +1,166 @@
+//! The kernel decides, and the fast path remembers.
+//!
+//! The router knows nothing of the host's firewall, NAT or routes. A session's packets go through the kernel until the
+//! kernel has been seen to let one pass, and then they bypass it for the length of a *lease*.
+//! When that ends they go through the kernel again, so a flow that the host has come to refuse is never renewed.
+//!
+//! # Order
+//!
+//! When a lease begins or ends, packets that came the old way must be delivered before any that come the new way. So a
+//! loop changes leases only in a *step*, in this order:
+//!
+//! 1. It calls [`Leases::begin`], and then reads only its sockets until they are empty.
+//! 2. It calls [`Leases::end_due`], and then reads only its queues until they are empty.
+
+mod affected;
+mod schedule;
+
+use net64_abi::address::Address;
+use net64_abi::packet::{Datagram, SentFrame};
+
+pub use self::affected::Affected;
+use self::schedule::Schedule;
+use super::flows::FlowTable;
+use crate::ethernet::Ethernet;
+use crate::sessions::{Forget, Session, SessionTable};
+use crate::time::{Nanos, SECOND};
+use crate::wire::SentReply;
+
+/// How long an admission waits for its step. Packets come in bursts, and the kernel may still be carrying the rest of
+/// this one towards the socket, where no step would find them.
+const ADMISSION_DELAY: Nanos = SECOND / 1000;
+
+/// The most admissions that wait for one step. A session that finds no room is admitted by a later packet.
+const MAX_ADMISSIONS: usize = 16_384;
+
+/// The index that the loopback device has in every network namespace.
+const LOOPBACK: u32 = 1;
+
+pub(super) struct Leases<'a> {
+    sessions: &'a SessionTable,
+    loop_index: u8,
+    /// Without a device, no lease is ever given.
+    ethernet: Option<Ethernet>,
+    /// The sessions that the next step will have XDP steer. It never grows.
+    admitted: Vec<Address>,
+    /// When the next step is due. It is `Nanos::MAX` if nothing calls for one.
+    step_due: Nanos,
+    schedule: Schedule,
+}
+
+impl<'a> Leases<'a> {
+    pub(super) fn new(sessions: &'a SessionTable, loop_index: u8) -> Self {
+        Self {
+            sessions,
+            loop_index,
+            ethernet: None,
+            admitted: Vec::with_capacity(MAX_ADMISSIONS),
+            step_due: Nanos::MAX,
+            schedule: Schedule::default(),
+        }
+    }
+
+    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
+        self.ethernet = ethernet;
+    }
+
+    /// Notes that a socket has received a datagram, and returns whether it came by the device that has the XDP program.
+    /// If so, the program guards that address and port from now on.
+    #[inline]
+    pub(super) fn note_datagram(&self, datagram: &Datagram, now: Nanos) -> bool {
+        let is_from_device = self.ethernet.is_some_and(|ethernet| ethernet.interface == datagram.interface);
+        // The kernel names the device that has our address even if the sender is on this host too.
+        if !is_from_device || datagram.flow.peer_ip == datagram.flow.local_ip {
+            return false;
+        }
+        self.sessions.guard().note_destination(&datagram.flow, now);
+        true
+    }
+
+    /// Notes that the kernel has let in a packet of an accepted session, from the device that has the XDP program.
+    pub(super) fn admit(&mut self, session: Session<'_>, now: Nanos) {
+        if self.admitted.len() < MAX_ADMISSIONS && session.lease().admit() {
+            self.admitted.push(self.sessions.address(session));
+            self.step_due = self.step_due.min(now + ADMISSION_DELAY);
+        }
+    }
+
+    /// Learns from a frame that the kernel has made of a reply.
+    ///
+    /// The frame is matched to its session by the addresses in it. One that was translated thus finds none, and its
+    /// session's replies stay with the kernel.
+    pub(super) fn learn(&self, flows: &FlowTable<'_>, frame: &SentFrame<'_>) {
+        let Some(ethernet) = self.ethernet else { return };
+        let Some(sent) = SentReply::parse(frame.start) else { return };
+        let Some(local) = flows.find(flows.hasher().hash(&sent.key), &sent.key) else { return };
+        let lease = local.session.lease();
+        if frame.interface != LOOPBACK {
+            lease.clear_doubt();
+        }
+
+        // A frame that another device passes down to ours, as a VLAN does, may need more than its bytes show. And the
+        // kernel also delivers a copy of a frame for a group to this host.
+        let is_for_group = sent.headers.next_hop()[0] & 1 != 0;
+        if frame.interface != ethernet.interface || sent.source_mac != ethernet.mac || is_for_group {
+            lease.refuse();
+        } else if frame.was_with_driver || !ethernet.driver_shows_frames {
+            lease.grant(&sent);
+        }
+    }
+
+    /// Ends every lease within two seconds, because a rule has changed that may concern any flow.
+    pub(super) fn hurry(&mut self) {
+        self.schedule.hurry();
+    }
+
+    /// Ends the leases of some flows as soon as can be.
+    pub(super) fn end_affected(&mut self, affected: &Affected, now: Nanos) {
+        self.schedule.add(affected);
+        self.request_step(now);
+    }
+
+    /// Has a step taken at once. The loop's periodic work calls this, so that leases end on time.
+    pub(super) fn request_step(&mut self, now: Nanos) {
+        if self.ethernet.is_some() {
+            self.step_due = self.step_due.min(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn step_due(&self) -> Nanos {
+        self.step_due
+    }
+
+    /// Has XDP steer the sessions that have been admitted.
+    pub(super) fn begin(&mut self) {
+        self.step_due = Nanos::MAX;
+        for address in self.admitted.drain(..) {
+            if let Some(session) = self.sessions.find(address)
+                && session.lease().steer()
+            {
+                self.sessions.guard().set_leased(&session.key(), true);
+            }
+        }
+    }
+
+    /// Ends the leases whose time has come, and returns whether XDP was steering any of those sessions.
+    pub(super) fn end_due(&mut self, now: Nanos) -> bool {
+        let Self { sessions, loop_index, .. } = *self;
+        let mut was_any_steered = false;
+        let mut end = |session: Session<'_>, forget: Forget| {
+            if session.lease().end(forget) {
+                sessions.guard().set_leased(&session.key(), false);
+                was_any_steered = true;
+            }
+        };
+        let session_at = |index| {
+            let session = sessions.entries().at_index(index)?;
+            (session.home() == loop_index && session.state().is_open()).then_some(session)
+        };
+
+        if self.schedule.run(sessions.index_end(), now, session_at, &mut end) {
+            self.request_step(now);
+        }
+        was_any_steered
+    }
+}
