@@ -91,7 +91,7 @@ impl Fixture {
     fn new() -> Self {
         let mut router = Router::with(|settings| settings.pool.idle_timeout = None);
         let mut neighbour = router.attach_to(NEIGHBOUR, NEIGHBOURS_PORT);
-        let neighbours_session = router.connect(&mut neighbour, client().on_port(NEIGHBOURS_PORT));
+        let neighbours_session = router.connect_leased(&mut neighbour, client().on_port(NEIGHBOURS_PORT));
         Self { router, neighbour, neighbours_session }
     }
 
@@ -139,7 +139,7 @@ pub fn examples() -> Vec<Vec<u8>> {
             command(Command::MESSAGE, 2, 5),
             turn(),
         ],
-        vec![send(4096, 64), send(2040, 1400), turn(), receive(), step(Action::SetReleased, 0, 1), turn()],
+        vec![send(4096, 64), send(2040, 1400), turn(), receive(), step(Action::SetReleased, 0, 3), turn()],
         vec![
             receive(),
             step(Action::StoreInSegment, 2, 0),
@@ -175,7 +175,7 @@ struct Run<'a> {
 impl<'a> Run<'a> {
     fn new(fixture: &'a mut Fixture) -> Self {
         let mut node = fixture.router.attach(FUZZED);
-        let session = fixture.router.connect(&mut node, client());
+        let session = fixture.router.connect_leased(&mut node, client());
         let sibling = fixture.router.attach(SIBLING);
         Self { fixture, node, session, sibling }
     }

@@ -1,15 +1,14 @@
-//! The packet parser. The router delivers a frame exactly when etherparse finds plain, sound UDP from a possible source in
-//! it, and then with that payload and that peer, and its reply is well formed.
+//! The packet parser. The router takes a frame exactly when etherparse finds plain, sound UDP in it. It delivers that
+//! frame, with that payload, peer and TOS, only once the kernel has let its flow in, and its reply is well formed.
 //!
 //! An input is a frame, and then a byte that says whether to put its checksums right.
 
 use std::cell::RefCell;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
 use etherparse::{Ethernet2Header, IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
 use net64_abi::packet::MAX_WIRE_BYTES;
-use net64_engine::DropReason::{BadChecksum, BadSource, Malformed, NoNode};
+use net64_engine::DropReason::{self, BadChecksum, BadSource, Malformed};
 use net64_harness::{Client, Node, PORT, Router, fix_checksums};
 
 thread_local! {
@@ -39,37 +38,48 @@ pub fn check(input: &[u8]) -> bool {
         fix_checksums(&mut frame);
     }
     ROUTER.with_borrow_mut(|(router, node)| {
-        let before = refusals(router);
-        router.receive_frame(&frame);
         let Some((client, payload)) = reference(&frame) else {
-            assert_eq!((node.take(), refusals(router)), (vec![], before + 1));
+            assert_refused(router, node, &frame, &[Malformed, BadChecksum]);
             return false;
         };
+        assert_refused(router, node, &frame, &[BadSource]);
+        // The kernel delivers no IPv6 packet that has an IPv4-mapped address.
+        let is_mapped = |address: SocketAddr| address.ip().to_canonical() != address.ip();
+        if client.server.port() != PORT || is_mapped(client.address) || is_mapped(client.server) {
+            return false;
+        }
 
+        let session = router.connect(node, client);
+        router.receive_frame(&frame);
         let event = node.take_one();
-        assert_eq!((event.peer, &event.payload[..]), (client.address, payload));
-        node.send(&event, payload);
-        node.close(&event);
-        let replies = router.transmit();
-        let payloads: Vec<_> = replies.iter().map(|reply| reply.payload_for(client)).collect();
-        assert_eq!(payloads, [payload]);
+        assert_eq!((event.peer, event.info.unwrap().tos, &event.payload[..]), (client.address, client.tos, payload));
+        for has_lease in [false, true] {
+            let reply = router.reply(node, &session, payload);
+            assert_eq!(reply.payload_for(client), payload);
+            assert_eq!(reply.is_frame(), has_lease && payload.len() <= router.longest_payload(client));
+        }
 
-        // The turns take the closed sessions out of the table.
-        router.pass(Duration::from_millis(1));
+        // A kick takes the session out of the table at once, so that the next input finds none.
+        assert!(router.loops[0].ingress.kick(session.session, 0));
+        router.turn();
+        node.take_one();
         true
     })
 }
 
-/// How many frames the router has refused for a reason that [`reference()`] knows too.
-fn refusals(router: &mut Router) -> u64 {
-    let counters = router.counters();
-    [Malformed, BadChecksum, BadSource, NoNode].into_iter().map(|reason| counters.drops(reason)).sum()
+/// Checks that a frame reaches no node, and is counted once under one of these reasons.
+#[track_caller]
+fn assert_refused(router: &mut Router, node: &mut Node, frame: &[u8], reasons: &[DropReason]) {
+    let refusals = |router: &mut Router| reasons.iter().map(|&reason| router.counters().drops(reason)).sum::<u64>();
+    let before = refusals(router);
+    router.receive_frame(frame);
+    assert_eq!((node.take(), refusals(router)), (vec![], before + 1));
 }
 
-/// The sender and the payload that etherparse finds in a frame, or `None` if the router must refuse the frame.
+/// The sender and the payload that etherparse finds in a frame, or `None` if it is not plain and sound UDP.
 fn reference(frame: &[u8]) -> Option<(Client, &[u8])> {
     let (ethernet, packet) = Ethernet2Header::from_slice(frame).ok()?;
-    let (source, destination, datagram): (IpAddr, IpAddr, _) = match ethernet.ether_type.0 {
+    let (source, destination, tos, datagram): (IpAddr, IpAddr, _, _) = match ethernet.ether_type.0 {
         0x0800 => {
             let (ip, rest) = Ipv4Header::from_slice(packet).ok()?;
             // etherparse drops the reserved flag, so the checksum is taken over the bytes.
@@ -78,36 +88,34 @@ fn reference(frame: &[u8]) -> Option<(Client, &[u8])> {
             if !is_plain || sum != 0 {
                 return None;
             }
-            (ip.source.into(), ip.destination.into(), rest.get(..ip.payload_len().ok()?.into())?)
+            let tos = ip.dscp.value() << 2 | ip.ecn.value();
+            (ip.source.into(), ip.destination.into(), tos, rest.get(..ip.payload_len().ok()?.into())?)
         }
         0x86dd => {
             let (ip, rest) = Ipv6Header::from_slice(packet).ok()?;
             if ip.next_header != IpNumber::UDP {
                 return None;
             }
-            (ip.source.into(), ip.destination.into(), rest.get(..ip.payload_length.into())?)
+            (ip.source.into(), ip.destination.into(), ip.traffic_class, rest.get(..ip.payload_length.into())?)
         }
         _ => return None,
     };
 
     let (udp, payload) = UdpHeader::from_slice(datagram).ok()?;
-    let (is_sound, is_possible) = match (source, destination) {
-        (IpAddr::V4(from), IpAddr::V4(to)) => (
-            udp.checksum == 0 || udp.calc_checksum_ipv4_raw(from.octets(), to.octets(), payload) == Ok(udp.checksum),
-            from.octets()[0] != 0 && !from.is_broadcast(),
-        ),
-        (IpAddr::V6(from), IpAddr::V6(to)) => (
-            udp.calc_checksum_ipv6_raw(from.octets(), to.octets(), payload) == Ok(udp.checksum),
-            from.to_ipv4_mapped().is_none() && to.to_ipv4_mapped().is_none(),
-        ),
+    let is_sound = match (source, destination) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
+            udp.checksum == 0 || udp.calc_checksum_ipv4_raw(from.octets(), to.octets(), payload) == Ok(udp.checksum)
+        }
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            udp.calc_checksum_ipv6_raw(from.octets(), to.octets(), payload) == Ok(udp.checksum)
+        }
         _ => return None,
     };
-    let is_special = source.is_unspecified() || source.is_loopback() || source.is_multicast() || source == destination;
-    let is_client = is_possible && !is_special && ethernet.source[0] & 1 == 0 && udp.source_port != 0;
-    let address = SocketAddr::new(source, udp.source_port);
-    let server = SocketAddr::new(destination, udp.destination_port);
-    if !is_sound || !is_client || usize::from(udp.length) != datagram.len() || server.port() != PORT {
+    if !is_sound || usize::from(udp.length) != datagram.len() {
         return None;
     }
-    Some((Client { mac: ethernet.source, address, server }, payload))
+    let address = SocketAddr::new(source, udp.source_port);
+    let server = SocketAddr::new(destination, udp.destination_port);
+    // Replies go to the next hop that the kernel chooses, whichever hardware address the frame came from.
+    Some((Client { address, server, tos, ..Client::v4(0) }, payload))
 }

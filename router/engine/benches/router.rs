@@ -6,9 +6,10 @@
 //! | `receive` | the [`Ingress`] half of that |
 //! | `send` | the [`Egress`] half |
 //! | `swap_headers` | the least that an echo can do: it swaps addresses in place, and checks and sums nothing |
-//! | `open` | `receive`, where every packet is the first of its flow |
+//! | `open` | `receive`, where every packet is the first of its flow, and so comes through the kernel |
 //!
-//! An iteration is a batch of [`BATCH`] IPv4 packets, from clients in a shuffled order.
+//! An iteration is a batch of [`BATCH`] IPv4 packets, from clients in a shuffled order. In an echo, every session has
+//! a lease in each direction.
 //!
 //! # What is left out
 //!
@@ -18,6 +19,7 @@
 //!
 //! - Frames and rings are in this core's cache. In a router they come from a device or another core, which costs more.
 //!   The session tables are as warm as their size lets them be, and share the cache with the stand-ins' data.
+//! - No lease ends, because renewing one is mostly the kernel's work.
 //! - The clock is read twice for each timed half, and that is counted. It is spread over the batch.
 
 use std::hint::black_box;
@@ -25,16 +27,16 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-use etherparse::PacketBuilder;
 use net64_abi::address::Address;
 use net64_abi::lane;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_WIRE_BYTES, Span, Written};
+use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Route,
-    Routes, Sizes, Transmit, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Sizes,
+    Transmit, Wake,
 };
+use net64_harness::{Client, INTERFACE, PORT, ROUTER_MAC, Route, XdpProgram, bytes_at};
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
 /// How many packets a busy receive loop takes from a queue in a turn.
@@ -42,15 +44,15 @@ const BATCH: usize = 256;
 const PAYLOADS: [usize; 3] = [64, 400, 1200];
 const SESSIONS: [usize; 2] = [1_000, 100_000];
 
-const PORT: u16 = 7777;
-const MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
 const HEADER_BYTES: usize = 42;
 
 /// The engine's clock moves this much in a batch, so that expiry does its share of the work.
 const BATCH_TIME: Nanos = 25_000;
 
-/// Stands in for the NIC's receiving side.
+/// Stands in for the receiving side of the NIC and of the kernel.
 struct Clients {
+    /// The flows, in the order in which they open.
+    flows: Vec<Flow>,
     headers: Vec<[u8; HEADER_BYTES]>,
     payload: Vec<u8>,
     next: usize,
@@ -60,18 +62,14 @@ impl Clients {
     fn new(count: usize, payload_len: usize) -> Self {
         let mut random = fastrand::Rng::with_seed(0);
         let payload: Vec<u8> = (0..payload_len).map(|_| random.u8(..)).collect();
-        let mut frame = Vec::new();
+        let mut flows = Vec::with_capacity(count);
         let mut headers = Vec::with_capacity(count);
-        for number in 0..count as u32 {
-            frame.clear();
-            PacketBuilder::ethernet2([2, 0, 0, 0, 0, 2], MAC)
-                .ipv4((0x0a00_0001 + number).to_be_bytes(), [192, 0, 2, 1], 64)
-                .udp(random.u16(1024..), PORT)
-                .write(&mut frame, &payload)
-                .unwrap();
-            headers.push(*frame.first_chunk().unwrap());
+        for mut client in (0..count as u32).map(Client::v4) {
+            client.address.set_port(random.u16(1024..));
+            flows.push(client.flow());
+            headers.push(*client.frame(&payload).first_chunk().unwrap());
         }
-        Self { headers, payload, next: 0 }
+        Self { flows, headers, payload, next: 0 }
     }
 
     /// Makes the order of packets differ from that in which the sessions were opened, and so laid out.
@@ -87,10 +85,23 @@ impl Clients {
         self.next = (self.next + 1) % self.headers.len();
         Span { offset, len: (HEADER_BYTES + self.payload.len()) as u32 }
     }
+
+    /// Writes the next client's payload into the frame at `buffer`, as a socket does.
+    fn fill_datagram(&mut self, memory: Memory<'_>, buffer: u32) -> Datagram {
+        let payload = Span { offset: buffer + SOCKET_HEADROOM, len: self.payload.len() as u32 };
+        memory.write_bytes(payload.offset, &self.payload).unwrap();
+        let flow = self.flows[self.next];
+        self.next = (self.next + 1) % self.flows.len();
+        Datagram { interface: INTERFACE, ..Datagram::new(flow, payload) }
+    }
 }
 
-/// Stands in for the NIC's sending side, and is never short of room.
-struct Device(Vec<Span>);
+/// Stands in for the sending side of the NIC and of the kernel, and is never short of room.
+#[derive(Default)]
+struct Device {
+    frames: Vec<Span>,
+    datagrams: Vec<Datagram>,
+}
 
 impl Transmit for Device {
     fn room(&self) -> usize {
@@ -98,11 +109,12 @@ impl Transmit for Device {
     }
 
     fn submit(&mut self, frames: &[Span]) {
-        self.0.extend_from_slice(frames);
+        self.frames.extend_from_slice(frames);
     }
 
-    fn write(&mut self, _: NodeSlot, _: &[Datagram]) -> Written {
-        panic!("a reply left the fast path");
+    fn write(&mut self, _: NodeSlot, datagrams: &[Datagram]) -> Written {
+        self.datagrams.extend_from_slice(datagrams);
+        Written { sent: datagrams.len(), failed: 0 }
     }
 
     fn corrupt(&mut self, _: NodeSlot) {
@@ -151,7 +163,7 @@ struct EchoTimes {
 
 /// One loop with one node, sized as a router is by default.
 struct Router {
-    engine: &'static Engine,
+    program: XdpProgram,
     memory: Memory<'static>,
     ingress: Ingress<'static>,
     egress: Egress<'static>,
@@ -167,12 +179,28 @@ impl Router {
         let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 4096 };
         let layout = Layout::new(sizes).unwrap();
         // Every limit is checked and none is reached.
-        let policy = Policy { session_rate: 1_000_000, accept_partial_checksums: false, ..Policy::default() };
-        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy, ExternalMemory::default()).unwrap()));
+        let policy = Policy {
+            session_rate: 1_000_000,
+            source_budget: 100_000_000,
+            total_budget: 100_000_000,
+            accept_partial_checksums: false,
+            ..Policy::default()
+        };
+        let program = XdpProgram::new(sizes.max_sessions);
+        let external = ExternalMemory { guard: Some(program.words()), session_file: None };
+        let engine: &Engine = Box::leak(Box::new(Engine::new(layout, policy, external).unwrap()));
         let memory = page_aligned(layout.frame_memory_bytes());
         let mut ingress = engine.ingress(0, memory).unwrap();
-        let mut egress =
-            engine.egress(0, memory, Some(Ethernet::new(MAC, Routes::new(vec![Route::on_link(1500)]).into())));
+        let mut egress = engine.egress(0, memory);
+        let ethernet = Ethernet {
+            interface: INTERFACE,
+            mac: ROUTER_MAC,
+            mtu: 1500,
+            driver_shows_frames: false,
+            offloads_checksums: false,
+        };
+        ingress.set_ethernet(Some(ethernet));
+        egress.set_ethernet(Some(ethernet));
 
         let lane_config = LaneConfig::new(Address::node(0, 0, 1), PORT);
         let (segment, _) = Segment::anonymous("net64-bench", Lanes::segment_bytes(&layout, &lane_config)).unwrap();
@@ -189,34 +217,65 @@ impl Router {
             headroom: lanes.welcome.send_headroom,
             released: 0,
         };
-        Self { engine, memory, ingress, egress, node, device: Device(Vec::new()), clients, frames: Vec::new(), now: 0 }
+        Self { program, memory, ingress, egress, node, device: Device::default(), clients, frames: Vec::new(), now: 0 }
     }
 
-    /// A router in which every client has an accepted session.
+    /// A router in which every client has an accepted session, with a lease in each direction.
     fn connected(sessions: usize, payload_len: usize) -> Self {
         let mut router = Self::new(Clients::new(sessions, payload_len));
         for _ in 0..sessions.div_ceil(BATCH) {
-            router.receive();
+            router.receive_datagrams();
             router.node.answer(router.memory, None, SendRecord::ACCEPT, &[]);
             router.send();
         }
-        assert_eq!(router.engine.session_counts().accepted as usize, sessions);
+        for _ in 0..sessions.div_ceil(BATCH) {
+            router.echo_through_kernel();
+        }
+        assert_eq!(router.program.leases(), sessions, "XDP would not steer every session");
         router.clients.shuffle();
         router
     }
 
-    /// Receives a batch, and returns how long the engine took.
-    fn receive(&mut self) -> Duration {
+    /// Echoes a batch through the kernel, which earns its sessions their leases.
+    fn echo_through_kernel(&mut self) {
+        self.receive_datagrams();
+        self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
+        self.send();
+        for datagram in self.device.datagrams.drain(..) {
+            for frame in Route::default().show(&datagram, &bytes_at(self.memory, datagram.payload)) {
+                self.ingress.receive_sent_frame(&frame.as_sent_frame());
+            }
+        }
+        self.ingress.begin_leases();
+    }
+
+    /// Receives a batch from AF_XDP, and returns how long the engine took.
+    fn receive_frames(&mut self) -> Duration {
         let free = self.ingress.free_buffers().frames;
         self.frames.clear();
         for buffer in free.drain(free.len() - BATCH..) {
             self.frames.push(self.clients.fill(self.memory, buffer));
         }
+        self.turn(&[])
+    }
+
+    /// Receives a batch from a socket, and returns how long the engine took.
+    fn receive_datagrams(&mut self) -> Duration {
+        let free = self.ingress.free_buffers().frames;
+        let buffers = free.drain(free.len() - BATCH..);
+        let datagrams: Vec<_> = buffers.map(|buffer| self.clients.fill_datagram(self.memory, buffer)).collect();
+        self.frames.clear();
+        self.turn(&datagrams)
+    }
+
+    /// Takes a turn in which `self.frames` and these datagrams arrive, and returns how long that took.
+    fn turn(&mut self, datagrams: &[Datagram]) -> Duration {
         self.now += BATCH_TIME;
         timed(|| {
             self.ingress.reclaim();
             self.ingress.run_commands(&mut (), self.now);
             self.ingress.receive_frames(&self.frames, self.now);
+            self.ingress.receive_datagrams(datagrams, self.now);
             self.ingress.expire(self.now);
             self.ingress.publish(|wake| match wake {
                 Wake::Node(waker) => waker.notify(),
@@ -227,10 +286,10 @@ impl Router {
 
     /// Serves a batch of requests, and returns how long the engine took.
     fn send(&mut self) -> Duration {
-        self.device.0.clear();
+        self.device.frames.clear();
         timed(|| {
             self.egress.send(&mut self.device);
-            for frame in &self.device.0 {
+            for frame in &self.device.frames {
                 self.egress.complete(frame.offset);
             }
             self.egress.report_completed();
@@ -239,17 +298,17 @@ impl Router {
 
     /// Echoes a batch, and returns how long each half took.
     fn echo(&mut self) -> EchoTimes {
-        let receiving = self.receive();
+        let receiving = self.receive_frames();
         self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
         let sending = self.send();
-        assert_eq!(self.device.0.len(), BATCH, "replies were dropped");
+        assert_eq!(self.device.frames.len(), BATCH, "replies were dropped, or left the fast path");
         EchoTimes { receiving, sending }
     }
 
     /// Opens a batch of sessions, and returns how long that took. The node closes them, and once all clients have had
     /// a turn the engine forgets them, with the clock stopped. The table thus fills and empties as in a flood.
     fn open(&mut self) -> Duration {
-        let opening = self.receive();
+        let opening = self.receive_datagrams();
         self.node.answer(self.memory, Some(EventRecord::OPENED), SendRecord::CLOSE, &[]);
         self.send();
         if self.clients.next == 0 {

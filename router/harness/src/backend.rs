@@ -7,7 +7,7 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Ip, Span, Written};
 use net64_engine::{Kernel, NodeSlot, Transmit};
 
-use super::{Client, Reply, bytes_at};
+use super::{Client, Reply, Route, ShownFrame, bytes_at};
 
 /// Stands in for a loop's AF_XDP device and its kernel sockets.
 pub struct RecordingBackend {
@@ -23,6 +23,10 @@ pub struct RecordingBackend {
     pub sent: Vec<Reply>,
     /// The nodes whose outbox was reported corrupt.
     pub corrupt: Vec<NodeSlot>,
+    /// What the kernel does to the datagrams that it sends.
+    pub route: Route,
+    /// The frames that the kernel has shown, which the loop's next turn reads.
+    pub error_queue: Vec<ShownFrame>,
     memory: Memory<'static>,
 }
 
@@ -35,12 +39,14 @@ impl RecordingBackend {
             in_flight: VecDeque::new(),
             sent: Vec::new(),
             corrupt: Vec::new(),
+            route: Route::default(),
+            error_queue: Vec::new(),
             memory,
         }
     }
 
     /// Reads a frame at the last moment that a device may, and returns its offset.
-    pub(super) fn finish(&mut self, position: usize) -> u32 {
+    pub fn finish(&mut self, position: usize) -> u32 {
         let span = self.in_flight.remove(position).unwrap();
         self.sent.push(Reply::Frame { span, bytes: bytes_at(self.memory, span) });
         span.offset
@@ -63,7 +69,9 @@ impl Transmit for RecordingBackend {
         self.socket_room -= done;
         self.refusals -= refused;
         for &datagram in &datagrams[refused..done] {
-            self.sent.push(Reply::Datagram { node, datagram, payload: bytes_at(self.memory, datagram.payload) });
+            let payload = bytes_at(self.memory, datagram.payload);
+            self.error_queue.extend(self.route.show(&datagram, &payload));
+            self.sent.push(Reply::Datagram { node, datagram, payload });
         }
         Written { sent: done - refused, failed: refused }
     }
@@ -76,7 +84,8 @@ impl Transmit for RecordingBackend {
 impl Kernel for RecordingBackend {
     fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
         let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
-        Some((client.server.ip().into(), 0))
+        let scope = if let SocketAddr::V6(peer) = peer { peer.scope_id() } else { 0 };
+        Some((client.server.ip().into(), scope))
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {

@@ -6,15 +6,19 @@ mod backend;
 mod node;
 mod packets;
 mod receive_loop;
+mod route;
 mod router;
+mod xdp_program;
 
 pub use backend::RecordingBackend;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 pub use node::{Event, Node};
-pub use packets::{Client, PORT, ROUTER_MAC, Reply, fix_checksums};
+pub use packets::{Client, Headers, INTERFACE, PORT, ROUTER_MAC, Reply, fix_checksums};
 pub use receive_loop::Loop;
-pub use router::{IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, QUOTA, Router, SWEEP, Settings};
+pub use route::{Route, ShownFrame};
+pub use router::{IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, QUOTA, Router, SWEEP, Settings, TICK};
+pub use xdp_program::{Standing, XdpProgram};
 
 /// A copy of some bytes of the frame memory.
 pub fn bytes_at(memory: Memory<'_>, span: Span) -> Vec<u8> {

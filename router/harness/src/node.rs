@@ -9,7 +9,7 @@ use net64_abi::control::Welcome;
 use net64_abi::lane;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Ip, Span};
-use net64_abi::record::{EventRecord, SendRecord};
+use net64_abi::record::{EventRecord, IpOptions, PacketInfo, SendRecord};
 use shm_ring::{Consumer, Producer, Ring, Segment};
 
 use super::bytes_at;
@@ -23,6 +23,8 @@ pub struct Event {
     pub session: Address,
     pub arrived: u64,
     pub peer: SocketAddr,
+    /// What lies before the record, if the event is of a kind that has that.
+    pub info: Option<PacketInfo>,
     /// Where the payload lies in the receive area.
     pub span: Span,
     /// A copy of the payload, made when the event was read.
@@ -32,6 +34,8 @@ pub struct Event {
 pub struct Node {
     pub segment: Segment,
     pub welcome: Welcome,
+    /// The options of the payloads that the node sends from now on.
+    pub options: IpOptions,
     pub send_area: Memory<'static>,
     receive_area: Memory<'static>,
     lanes: Vec<Lane>,
@@ -61,7 +65,7 @@ impl Node {
             read: 0,
         };
         let lanes = (0..welcome.lanes as usize).map(open).collect();
-        Self { segment, welcome, send_area, receive_area, lanes, cursor: 0 }
+        Self { segment, welcome, options: IpOptions::default(), send_area, receive_area, lanes, cursor: 0 }
     }
 
     /// Reads all new events, and keeps their buffers.
@@ -72,6 +76,7 @@ impl Node {
                 lane.read += 1;
                 let record: EventRecord = self.receive_area.read(entry).unwrap();
                 let span = Span { offset: entry + size_of::<EventRecord>() as u32, len: record.len.into() };
+                let has_info = [EventRecord::PACKET, EventRecord::OPENED, EventRecord::ROAMED].contains(&record.kind);
                 events.push(Event {
                     lane: number,
                     kind: record.kind,
@@ -79,6 +84,7 @@ impl Node {
                     session: Address::from_bits(record.session),
                     arrived: record.arrived,
                     peer: SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port),
+                    info: has_info.then(|| self.receive_area.read(entry - size_of::<PacketInfo>() as u32).unwrap()),
                     span,
                     payload: bytes_at(self.receive_area, span),
                 });
@@ -119,11 +125,16 @@ impl Node {
 
     /// Sends a payload to an event's session, and returns where the payload lies in the send area.
     pub fn send(&mut self, to: &Event, payload: &[u8]) -> u32 {
-        self.request(to, SendRecord::SEND, payload)
+        self.request(to, SendRecord::SEND | self.options.to_bits(), payload)
     }
 
     pub fn vouch(&mut self, to: &Event, payload: &[u8]) {
-        self.request(to, SendRecord::VOUCH, payload);
+        self.request(to, SendRecord::VOUCH | self.options.to_bits(), payload);
+    }
+
+    /// Sends a payload as one that other records may name too.
+    pub fn share(&mut self, to: &Event, payload: &[u8]) {
+        self.request(to, SendRecord::SHARE | self.options.to_bits(), payload);
     }
 
     /// Sends a payload from an offset of the caller's choice.

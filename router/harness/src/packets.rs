@@ -3,7 +3,10 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use etherparse::checksum::Sum16BitWords;
-use etherparse::{LinkSlice, NetSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{
+    IpHeaders, IpNumber, Ipv4Header, Ipv6Extensions, Ipv6FragmentHeader, Ipv6Header, LinkSlice, NetSlice,
+    PacketBuilder, SlicedPacket, TransportSlice,
+};
 use net64_abi::packet::{Datagram, Flow, Span};
 use net64_engine::NodeSlot;
 
@@ -11,7 +14,69 @@ pub const PORT: u16 = 7777;
 /// The index of the device that has [`ROUTER_MAC`].
 pub const INTERFACE: u32 = 2;
 pub const ROUTER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];
-const CLIENT_MAC: [u8; 6] = [2, 0xc1, 0xc2, 0xc3, 0xc4, 0xc5];
+pub(crate) const CLIENT_MAC: [u8; 6] = [2, 0xc1, 0xc2, 0xc3, 0xc4, 0xc5];
+
+/// All that the headers of a frame say, but for their lengths and checksums.
+#[derive(Clone, Copy, Debug)]
+pub struct Headers {
+    pub source_mac: [u8; 6],
+    pub destination_mac: [u8; 6],
+    pub source: SocketAddr,
+    pub destination: SocketAddr,
+    pub tos: u8,
+    pub ttl: u8,
+    /// Only IPv4 has this bit.
+    pub dont_fragment: bool,
+    /// Only IPv6 has a flow label.
+    pub flow_label: u32,
+    /// Only IPv4 has an id.
+    pub id: u16,
+    /// Whether the frame is marked as a first fragment. It has all of its payload even so.
+    pub is_fragment: bool,
+}
+
+impl Headers {
+    /// The Ethernet frame with these headers and this payload.
+    pub fn frame(&self, payload: &[u8]) -> Vec<u8> {
+        let mut frame = Vec::new();
+        let ip = PacketBuilder::ethernet2(self.source_mac, self.destination_mac).ip(self.ip());
+        ip.udp(self.source.port(), self.destination.port()).write(&mut frame, payload).unwrap();
+        frame
+    }
+
+    fn ip(&self) -> IpHeaders {
+        match (self.source.ip(), self.destination.ip()) {
+            (IpAddr::V4(source), IpAddr::V4(destination)) => {
+                let header = Ipv4Header {
+                    source: source.octets(),
+                    destination: destination.octets(),
+                    dscp: (self.tos >> 2).try_into().unwrap(),
+                    ecn: (self.tos & 3).try_into().unwrap(),
+                    time_to_live: self.ttl,
+                    identification: self.id,
+                    dont_fragment: self.dont_fragment,
+                    more_fragments: self.is_fragment,
+                    ..Ipv4Header::default()
+                };
+                IpHeaders::Ipv4(header, Default::default())
+            }
+            (IpAddr::V6(source), IpAddr::V6(destination)) => {
+                let header = Ipv6Header {
+                    source: source.octets(),
+                    destination: destination.octets(),
+                    traffic_class: self.tos,
+                    flow_label: self.flow_label.try_into().unwrap(),
+                    hop_limit: self.ttl,
+                    ..Ipv6Header::default()
+                };
+                let fragment =
+                    self.is_fragment.then(|| Ipv6FragmentHeader::new(IpNumber::UDP, Default::default(), true, 1));
+                IpHeaders::Ipv6(header, Ipv6Extensions { fragment, ..Ipv6Extensions::default() })
+            }
+            _ => panic!("{self:?} mixes families"),
+        }
+    }
+}
 
 /// A client, and the address of the router's that it sends to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,6 +84,8 @@ pub struct Client {
     pub mac: [u8; 6],
     pub address: SocketAddr,
     pub server: SocketAddr,
+    /// The TOS of the client's packets.
+    pub tos: u8,
 }
 
 impl Client {
@@ -41,7 +108,7 @@ impl Client {
     }
 
     fn new(ip: IpAddr, server: IpAddr) -> Self {
-        Self { mac: CLIENT_MAC, address: (ip, 40_000).into(), server: (server, PORT).into() }
+        Self { mac: CLIENT_MAC, address: (ip, 40_000).into(), server: (server, PORT).into(), tos: 0 }
     }
 
     /// This client, sending to another served port.
@@ -61,15 +128,19 @@ impl Client {
 
     /// The Ethernet frame in which the client sends this payload.
     pub fn frame(self, payload: &[u8]) -> Vec<u8> {
-        let ethernet = PacketBuilder::ethernet2(self.mac, ROUTER_MAC);
-        let ip = match (self.address.ip(), self.server.ip()) {
-            (IpAddr::V4(from), IpAddr::V4(to)) => ethernet.ipv4(from.octets(), to.octets(), 64),
-            (IpAddr::V6(from), IpAddr::V6(to)) => ethernet.ipv6(from.octets(), to.octets(), 64),
-            _ => panic!("{self:?} mixes families"),
+        let headers = Headers {
+            source_mac: self.mac,
+            destination_mac: ROUTER_MAC,
+            source: self.address,
+            destination: self.server,
+            tos: self.tos,
+            ttl: 64,
+            dont_fragment: true,
+            flow_label: 0,
+            id: 0,
+            is_fragment: false,
         };
-        let mut frame = Vec::new();
-        ip.udp(self.address.port(), self.server.port()).write(&mut frame, payload).unwrap();
-        frame
+        headers.frame(payload)
     }
 
     /// Two bytes of payload for which the UDP checksum comes out as zero, in either direction.
@@ -111,6 +182,11 @@ impl Reply {
         matches!(self, Self::Frame { .. })
     }
 
+    /// Whether the reply went through the kernel, and asked to be shown its frame.
+    pub fn wants_frame(&self) -> bool {
+        matches!(self, Self::Datagram { datagram, .. } if datagram.wants_frame)
+    }
+
     /// Where the reply lay in the frame memory.
     pub fn span(&self) -> Span {
         match self {
@@ -139,12 +215,10 @@ impl Reply {
             Some(NetSlice::Ipv4(ip)) => {
                 let ip = ip.header().to_header();
                 assert_eq!(ip.header_checksum, ip.calc_header_checksum());
-                assert!(ip.time_to_live >= 64);
                 (ip.source.into(), ip.destination.into(), udp.to_header().calc_checksum_ipv4(&ip, udp.payload()))
             }
             Some(NetSlice::Ipv6(ip)) => {
                 let ip = ip.header().to_header();
-                assert!(ip.hop_limit >= 64);
                 (ip.source.into(), ip.destination.into(), udp.to_header().calc_checksum_ipv6(&ip, udp.payload()))
             }
             other => panic!("not IP: {other:?}"),

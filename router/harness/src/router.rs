@@ -9,14 +9,15 @@ use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_engine::{
-    Counters, DropReason, Engine, ExternalMemory, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, PoolPolicy,
-    Sizes, VouchBudget, Words, session_file_words,
+    Counters, DropReason, Engine, Ethernet, ExternalMemory, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy,
+    PoolPolicy, Sizes, VouchBudget, Words, session_file_words,
 };
 use shm_ring::Segment;
 
 use crate::node::{Event, Node};
-use crate::packets::{Client, PORT, Reply};
+use crate::packets::{Client, INTERFACE, PORT, ROUTER_MAC, Reply};
 use crate::receive_loop::Loop;
+use crate::xdp_program::XdpProgram;
 
 /// The packets that a node may hold from one loop, unless a test sets `node_frames`.
 pub const QUOTA: u32 = 64;
@@ -30,17 +31,17 @@ pub const PENDING_TIMEOUT: Duration = Duration::from_secs(5);
 pub const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 /// A time that is long enough for expiry to look at every session.
 pub const SWEEP: Duration = Duration::from_millis(1100);
-
 /// The time between two steps of expiry.
-const TICK: Duration = Duration::from_micros(31_250);
+pub const TICK: Duration = Duration::from_micros(31_250);
 
 /// What a test can change in [`Router::with`].
 pub struct Settings {
     pub sizes: Sizes,
     pub policy: Policy,
     pub pool: PoolPolicy,
-    pub mtu: u32,
-    /// The guard's memory, if an XDP program supplies it.
+    /// The device that has the XDP program.
+    pub ethernet: Ethernet,
+    /// The guard's memory, if a real XDP program supplies it.
     pub guard: Option<Words>,
 }
 
@@ -49,6 +50,8 @@ pub struct Router {
     pub engine: &'static Engine,
     pub memory: Memory<'static>,
     pub loops: Vec<Loop>,
+    pub program: XdpProgram,
+    mtu: u32,
     pool: PoolPolicy,
     vouch_budget: Arc<VouchBudget>,
     session_file: &'static [AtomicU64],
@@ -69,13 +72,26 @@ impl Router {
     pub fn with(adjust: impl FnOnce(&mut Settings)) -> Self {
         let mut settings = Settings {
             sizes: Sizes { max_nodes: 3, node_frames: Some(QUOTA), max_sessions: 512, loops: 1, kernel_frames: 128 },
-            policy: Policy { host: 3, max_pending: 512, session_rate: 1_000_000, ..Policy::default() },
+            policy: Policy {
+                host: 3,
+                max_pending: 512,
+                session_rate: 1_000_000,
+                source_budget: 1_000_000,
+                total_budget: 1_000_000,
+                ..Policy::default()
+            },
             pool: PoolPolicy {
                 pending_timeout: Some(PENDING_TIMEOUT),
                 idle_timeout: Some(IDLE_TIMEOUT),
                 ..PoolPolicy::default()
             },
-            mtu: 1500,
+            ethernet: Ethernet {
+                interface: INTERFACE,
+                mac: ROUTER_MAC,
+                mtu: 1500,
+                driver_shows_frames: false,
+                offloads_checksums: false,
+            },
             guard: None,
         };
         adjust(&mut settings);
@@ -83,11 +99,20 @@ impl Router {
         let layout = Layout::new(settings.sizes).unwrap();
         let session_file: &[AtomicU64] =
             Box::leak(bytemuck::zeroed_slice_box(session_file_words(&layout, &settings.policy)));
-        let external = ExternalMemory { guard: settings.guard, session_file: Some(Box::new(session_file)) };
+        let program = settings.guard.map_or_else(|| XdpProgram::new(settings.sizes.max_sessions), XdpProgram::over);
+        let external = ExternalMemory { guard: Some(program.words()), session_file: Some(Box::new(session_file)) };
         let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, external).unwrap()));
         let memory = Memory::from_words(vec![0; layout.frame_memory_bytes() as usize / 8].leak());
-        let loops = (0..layout.loops as u8).map(|index| Loop::new(engine, index, memory, settings.mtu)).collect();
-        Self { engine, memory, loops, pool: settings.pool, vouch_budget: Arc::default(), session_file }
+
+        let Ethernet { mtu, driver_shows_frames, .. } = settings.ethernet;
+        let mut loops: Vec<_> =
+            (0..layout.loops as u8).map(|index| Loop::new(engine, index, memory, program)).collect();
+        for receive_loop in &mut loops {
+            receive_loop.set_ethernet(Some(settings.ethernet));
+            receive_loop.backend.route.mtu = mtu;
+            receive_loop.backend.route.is_shown_by_driver = driver_shows_frames;
+        }
+        Self { engine, memory, loops, program, mtu, pool: settings.pool, vouch_budget: Arc::default(), session_file }
     }
 
     /// The session file that the router would leave if it crashed now.
@@ -156,7 +181,7 @@ impl Router {
         }
     }
 
-    /// Has an Ethernet frame arrive at the first loop, and turns every loop. Returns where the frame lay.
+    /// Has XDP steer a frame to the first loop, and turns every loop. Returns where the frame lay.
     pub fn receive_frame(&mut self, frame: &[u8]) -> Span {
         self.loops[0].ingress.reclaim();
         let span = self.loops[0].receive_frame(frame);
@@ -164,9 +189,11 @@ impl Router {
         span
     }
 
-    /// Has a client's packet arrive at the first loop, and turns every loop.
+    /// Has a client's packet arrive at the first loop, by whichever way its flow has, and turns every loop.
     pub fn receive(&mut self, client: Client, payload: &[u8]) {
-        self.receive_frame(&client.frame(payload));
+        self.loops[0].ingress.reclaim();
+        self.loops[0].receive(client, payload);
+        self.turn();
     }
 
     /// Opens a pending session, and returns the one event that `node` gets for it.
@@ -176,13 +203,40 @@ impl Router {
         node.take_one()
     }
 
-    /// Opens a session and has `node` accept it.
+    /// Opens a session and has `node` accept it. It has no lease yet.
     #[track_caller]
     pub fn connect(&mut self, node: &mut Node, client: Client) -> Event {
         let opened = self.open(node, client);
         node.accept(&opened);
         self.transmit();
         opened
+    }
+
+    /// Connects a client, and gets its session a lease in each direction, for replies of any length that fits the MTU.
+    #[track_caller]
+    pub fn connect_leased(&mut self, node: &mut Node, client: Client) -> Event {
+        let opened = self.connect(node, client);
+        self.open(node, client);
+        node.send(&opened, &vec![0; self.longest_payload(client)]);
+        assert!(self.transmit()[0].wants_frame());
+        self.turn();
+        self.loops[opened.lane].step_leases();
+        assert!(self.program.steers(client.flow()));
+        opened
+    }
+
+    /// The longest payload for a client that fits the device's MTU.
+    pub fn longest_payload(&self, client: Client) -> usize {
+        self.mtu as usize + 14 - client.header_len()
+    }
+
+    /// Has a node send a payload, and returns the one reply that leaves. The loops then have a turn.
+    #[track_caller]
+    pub fn reply(&mut self, node: &mut Node, to: &Event, payload: &[u8]) -> Reply {
+        node.send(to, payload);
+        let [reply] = self.transmit().try_into().unwrap();
+        self.turn();
+        reply
     }
 
     /// Gives every loop one turn.

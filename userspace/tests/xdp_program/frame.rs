@@ -5,6 +5,9 @@ use std::net::IpAddr;
 /// The MAC address to which every frame is sent.
 pub const MAC: [u8; 6] = [2, 0, 0, 0, 0x64, 1];
 
+/// The port from which every datagram comes.
+pub const CLIENT_PORT: u16 = 40_000;
+
 /// The offset of the IP header.
 pub const IP: usize = 14;
 /// The offsets of the UDP header.
@@ -30,7 +33,7 @@ pub fn datagram(address: IpAddr, port: u16, payload_len: usize) -> Vec<u8> {
             frame.extend(address.octets());
         }
     }
-    frame.extend([40_000, port, udp_len, 0].into_iter().flat_map(u16::to_be_bytes));
+    frame.extend([CLIENT_PORT, port, udp_len, 0].into_iter().flat_map(u16::to_be_bytes));
     frame.extend((0..payload_len).map(|index| index as u8));
     frame
 }

@@ -2,16 +2,17 @@
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use net64_abi::guard::{Refusal, Rule};
-use net64_abi::packet::{Ip, MAX_WIRE_BYTES};
-use net64_engine::DropReason::Malformed;
-use net64_engine::{Policy, guard_lines};
-use net64_harness::{Client, Node, PORT, ROUTER_MAC, Router, fix_checksums};
+use net64_abi::packet::{Ip, MAX_PAYLOAD, MAX_WIRE_BYTES};
+use net64_engine::DropReason::{BadSource, Malformed};
+use net64_engine::{Affected, Nanos, Policy, guard_lines};
+use net64_harness::{Client, Event, Node, PORT, ROUTER_MAC, Router, fix_checksums};
 use net64_testbed::privileged;
 use net64_userspace::xdp::program::Program;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::kernel::Verdict::{self, Drop, Pass, Redirect};
 use crate::kernel::{PRIVILEGES, verdict, xdp_socket};
@@ -25,14 +26,20 @@ struct GuardedRouter {
 }
 
 impl GuardedRouter {
+    /// Makes a router that has just had a datagram for each of the clients' two destinations, so that both are guarded.
     fn new(adjust: impl FnOnce(&mut Policy)) -> Option<Self> {
+        let mut guarded = Self::without_traffic(adjust)?;
+        guarded.note_destinations(program_time());
+        Some(guarded)
+    }
+
+    fn without_traffic(adjust: impl FnOnce(&mut Policy)) -> Option<Self> {
         if !privileged(PRIVILEGES) {
             return None;
         }
         let mut program = Program::load(1, MAX_WIRE_BYTES, guard_lines(512)).unwrap();
         let socket = xdp_socket();
         program.set_socket(0, socket.as_fd()).unwrap();
-        program.set_addresses(&Client::of_each_family().map(|client| client.server.ip())).unwrap();
         program.set_port(PORT, true).unwrap();
         program.set_mac(ROUTER_MAC).unwrap();
         let mut router = Router::with(|settings| {
@@ -40,6 +47,20 @@ impl GuardedRouter {
             adjust(&mut settings.policy);
         });
         Some(Self { node: router.attach(0), program, router, _socket: socket })
+    }
+
+    /// Has a datagram for each destination reach the engine at this time. It is too long to open a session.
+    fn note_destinations(&mut self, now: Nanos) {
+        self.router.loops[0].now = now;
+        for client in Client::of_each_family() {
+            self.router.receive(client, &[0; MAX_PAYLOAD as usize + 1]);
+        }
+        assert_eq!(self.router.sessions(), (0, 0));
+    }
+
+    /// Gets a client's session its leases.
+    fn connect_leased(&mut self, client: Client) -> Event {
+        self.router.connect_leased(&mut self.node, client)
     }
 
     fn verdict(&self, client: Client) -> Verdict {
@@ -51,7 +72,7 @@ impl GuardedRouter {
         let start = Instant::now();
         let before = self.program.drops(reason);
         let verdicts: Vec<_> = clients.map(|client| self.verdict(client)).collect();
-        let passed = verdicts.iter().filter(|&&verdict| verdict == Redirect).count();
+        let passed = verdicts.iter().filter(|&&verdict| verdict != Drop).count();
 
         let most = burst + 1 + (rate * (start.elapsed().as_secs_f64() + 0.01)) as usize;
         assert!((burst..=most).contains(&passed), "{passed} passed");
@@ -59,15 +80,66 @@ impl GuardedRouter {
     }
 }
 
+/// The time on the clock that the program reads.
+fn program_time() -> Nanos {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap().as_nanos() as Nanos
+}
+
+#[test]
+fn a_flow_is_steered_only_while_it_has_a_lease() {
+    let Some(mut guarded) = GuardedRouter::new(|_| {}) else { return };
+    for client in Client::of_each_family() {
+        assert_eq!(guarded.verdict(client), Pass, "it has no session");
+        let session = guarded.router.open(&mut guarded.node, client);
+        assert_eq!(guarded.verdict(client), Pass, "it is pending");
+        guarded.node.accept(&session);
+        guarded.router.transmit();
+        assert_eq!(guarded.verdict(client), Pass, "the kernel has let in no packet since it was accepted");
+
+        for ends_by_closing in [false, true] {
+            guarded.router.open(&mut guarded.node, client);
+            guarded.router.loops[0].step_leases();
+            assert_eq!(guarded.verdict(client), Redirect);
+            if ends_by_closing {
+                guarded.node.close(&session);
+                guarded.router.transmit();
+            } else {
+                guarded.router.loops[0].ingress.end_leases_of(&Affected::all(), 0);
+                guarded.router.turn();
+            }
+            assert_eq!(guarded.verdict(client), Pass);
+        }
+    }
+}
+
+#[test]
+fn a_destination_is_guarded_only_while_the_kernel_gives_its_datagrams_to_the_router() {
+    let Some(mut guarded) = GuardedRouter::without_traffic(|policy| policy.lengths = 6..=100) else { return };
+    let verdicts = |guarded: &GuardedRouter| Client::of_each_family().map(|client| guarded.verdict(client));
+    assert_eq!(verdicts(&guarded), [Pass, Pass]);
+
+    guarded.note_destinations(program_time() - Duration::from_secs(10).as_nanos() as Nanos);
+    assert_eq!(verdicts(&guarded), [Pass, Pass], "the last datagram was too long ago");
+
+    guarded.note_destinations(program_time());
+    assert_eq!(verdicts(&guarded), [Drop, Drop]);
+    let forwarded = Client { server: ([192, 0, 2, 9], PORT).into(), ..Client::v4(0) };
+    assert_eq!(guarded.verdict(forwarded), Pass);
+}
+
 #[test]
 fn lengths_outside_the_range_are_dropped() {
-    let Some(guarded) = GuardedRouter::new(|policy| policy.lengths = 4..=100) else { return };
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.lengths = 4..=100) else { return };
+    let verdicts = |program: &Program, client: Client| {
+        [0, 3, 4, 100, 101].map(|len| verdict(program, &client.frame(&vec![0; len])))
+    };
     for client in Client::of_each_family() {
-        let verdicts = [0, 3, 4, 100, 101].map(|len| verdict(&guarded.program, &client.frame(&vec![0; len])));
-        assert_eq!(verdicts, [Drop, Drop, Redirect, Redirect, Drop]);
+        assert_eq!(verdicts(&guarded.program, client), [Drop, Drop, Pass, Pass, Drop]);
+        guarded.connect_leased(client);
+        assert_eq!(verdicts(&guarded.program, client), [Drop, Drop, Redirect, Redirect, Drop]);
         assert_eq!(verdict(&guarded.program, &client.on_port(PORT + 1).frame(&[])), Pass, "it is not ours to judge");
     }
-    assert_eq!(guarded.program.drops(Refusal::Length), 6);
+    assert_eq!(guarded.program.drops(Refusal::Length), 12);
 }
 
 #[test]
@@ -75,11 +147,11 @@ fn the_narrowest_rule_decides_even_for_a_player() {
     for client in [Client::v4, Client::v6] {
         let Some(mut guarded) = GuardedRouter::new(|_| {}) else { return };
         let ip = |number| Ip::from(client(number).address.ip());
-        guarded.router.connect(&mut guarded.node, client(5));
+        guarded.connect_leased(client(5));
         guarded.program.set_rule(ip(0), 120, Some(Rule::Deny)).unwrap();
         guarded.program.set_rule(ip(7), 128, Some(Rule::Metered)).unwrap();
         guarded.router.engine.set_has_rules(true);
-        assert_eq!([5, 6, 7, 300].map(|number| guarded.verdict(client(number))), [Drop, Drop, Redirect, Redirect]);
+        assert_eq!([5, 6, 7, 300].map(|number| guarded.verdict(client(number))), [Drop, Drop, Pass, Pass]);
         guarded.program.set_rule(ip(0), 120, None).unwrap();
         assert_eq!((guarded.verdict(client(5)), guarded.program.drops(Refusal::Denied)), (Redirect, 2));
     }
@@ -89,8 +161,12 @@ fn the_narrowest_rule_decides_even_for_a_player() {
 fn each_accepted_session_has_a_rate_of_its_own() {
     let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = 80) else { return };
     for client in Client::of_each_family() {
-        guarded.router.connect(&mut guarded.node, client);
+        guarded.connect_leased(client);
         guarded.assert_limits([client; 1000].into_iter(), 90, 80.0, Refusal::SessionRate);
+    }
+    for without_lease in [Client::v4(1), Client::v6(1)] {
+        guarded.router.connect(&mut guarded.node, without_lease);
+        guarded.assert_limits([without_lease; 1000].into_iter(), 90, 80.0, Refusal::SessionRate);
     }
 }
 
@@ -102,20 +178,21 @@ fn one_source_cannot_use_up_the_total_budget() {
     };
     let Some(mut guarded) = GuardedRouter::new(budgets) else { return };
     guarded.assert_limits((0..1000).map(Client::v6), 20, 5.0, Refusal::SourceBudget);
-    assert!((0..80).all(|number| guarded.verdict(Client::v4(number)) == Redirect));
+    assert!((0..80).all(|number| guarded.verdict(Client::v4(number)) == Pass));
     guarded.program.set_rule(IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 0]).into(), 32, Some(Rule::Exempt)).unwrap();
     guarded.router.engine.set_has_rules(true);
-    assert!((0..1000).all(|number| guarded.verdict(Client::v6(number)) == Redirect));
+    assert!((0..1000).all(|number| guarded.verdict(Client::v6(number)) == Pass));
 }
 
 #[test]
 fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_counts_as_unknown() {
     let Some(mut guarded) = GuardedRouter::new(|policy| policy.total_budget = 1) else { return };
     let players: Vec<_> = (0..250).flat_map(|number| [Client::v4(number), Client::v6(number)]).collect();
-    let sessions: Vec<_> = players.iter().map(|&player| guarded.router.connect(&mut guarded.node, player)).collect();
+    let sessions: Vec<_> = players.iter().map(|&player| guarded.connect_leased(player)).collect();
     guarded.router.open(&mut guarded.node, Client::v4(999));
     guarded.assert_limits((1000..21_000).map(Client::v4), 1, 1.0, Refusal::TotalBudget);
-    assert!(players.iter().chain([&Client::v4(999)]).all(|&client| guarded.verdict(client) == Redirect));
+    assert!(players.iter().all(|&player| guarded.verdict(player) == Redirect));
+    assert_eq!(guarded.verdict(Client::v4(999)), Pass);
 
     for session in &sessions {
         guarded.node.close(session);
@@ -127,11 +204,10 @@ fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_counts_as_un
 #[test]
 fn the_program_and_the_parser_agree_on_damaged_datagrams() {
     const CASES: u64 = 100_000;
-    let no_budgets = |policy: &mut Policy| {
-        policy.source_budget = u32::MAX;
-        policy.total_budget = u32::MAX;
-    };
-    let Some(mut guarded) = GuardedRouter::new(no_budgets) else { return };
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = u32::MAX) else { return };
+    for client in Client::of_each_family() {
+        guarded.connect_leased(client);
+    }
 
     let mut delivered = 0;
     for seed in 0..CASES {
@@ -151,22 +227,19 @@ fn the_program_and_the_parser_agree_on_damaged_datagrams() {
         fix_checksums(&mut frame);
 
         let verdict = verdict(&guarded.program, &frame);
-        let before = guarded.router.counters().drops(Malformed);
+        let refused = |router: &mut Router| router.counters().drops(Malformed) + router.counters().drops(BadSource);
+        let before = refused(&mut guarded.router);
         guarded.router.receive_frame(&frame);
-        let is_malformed = guarded.router.counters().drops(Malformed) > before;
-        assert!(verdict == Pass || !is_malformed, "seed {seed}: only the program takes {frame:02x?}");
+        let is_refused = refused(&mut guarded.router) > before;
+        assert!(verdict == Pass || !is_refused, "seed {seed}: only the program takes {frame:02x?}");
 
-        let Some(event) = guarded.node.take().pop() else { continue };
-        // The parser is only ever given what is addressed to us, so it does not look.
-        let header_len = client.header_len();
-        let address_len = if client.server.is_ipv4() { 4 } else { 16 };
-        let destination = header_len - 8 - address_len..header_len - 8;
-        let is_ours = frame[..6] == intact[..6] && frame[destination.clone()] == intact[destination];
+        if guarded.node.take().is_empty() {
+            continue;
+        }
+        // The parser is only ever given what is sent to our hardware address, so it does not look.
+        let is_ours = frame[..6] == intact[..6];
         assert_eq!(verdict == Redirect, is_ours, "seed {seed}: only the parser takes {frame:02x?}");
         delivered += u64::from(is_ours);
-        guarded.node.close(&event);
-        guarded.router.transmit();
-        guarded.router.pass(std::time::Duration::from_millis(1));
     }
     assert!((CASES / 10..CASES * 3 / 4).contains(&delivered), "the cases are one-sided: {delivered} were delivered");
 }

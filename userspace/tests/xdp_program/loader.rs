@@ -2,44 +2,35 @@
 
 use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
 
 use libbpf_rs::{ErrorKind, Xdp, XdpFlags};
-use net64_abi::xdp::MAX_ADDRESSES;
 use net64_testbed::{Host, Namespace, Network, kernel_needs_perfmon, privileged};
 use net64_userspace::interface::Interface;
 use net64_userspace::xdp::program::AttachMode::{self, Generic, Native};
 use net64_userspace::xdp::program::{Program, ProgramError};
 use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 
-use crate::frame::{Edit, MAC, datagram, partial_checksum};
+use crate::frame::{CLIENT_PORT, Edit, IP, MAC, datagram, partial_checksum};
 use crate::kernel::Verdict::{Pass, Redirect};
 use crate::kernel::{PRIVILEGES, verdict, verdict_on_queue, xdp_socket};
+use crate::lease::{GUARD_LINES, lease};
 
 const PORT: u16 = 7777;
 /// The server's address in a [`Network`].
 const ADDRESS: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const LOOPBACK_INDEX: u32 = 1;
 
-/// Loads a program for two queues, which serves [`ADDRESS`] and [`PORT`] on queue 0 while the socket is open.
+/// Loads a program for two queues, which steers the [`datagram`]s for [`ADDRESS`] and [`PORT`] on queue 0 while the
+/// socket is open.
 fn serving() -> (Program, OwnedFd) {
-    let mut program = Program::load(2, 1000, 1).unwrap();
+    let mut program = Program::load(2, 1000, GUARD_LINES).unwrap();
     let socket = xdp_socket();
     program.set_socket(0, socket.as_fd()).unwrap();
-    program.set_addresses(&[ADDRESS]).unwrap();
+    lease(&program.guard().unwrap(), &datagram(ADDRESS, PORT, 0));
     program.set_port(PORT, true).unwrap();
     program.set_mac(MAC).unwrap();
     (program, socket)
-}
-
-fn serves(program: &Program, address: IpAddr, port: u16) -> bool {
-    verdict(program, &datagram(address, port, 0)) == Redirect
-}
-
-fn many_addresses(first: u32, count: usize) -> Vec<IpAddr> {
-    (first..).take(count).map(|number| Ipv4Addr::from_bits(0x0a00_0000 + number).into()).collect()
 }
 
 fn ifindex(host: &Host) -> u32 {
@@ -124,73 +115,20 @@ fn a_port_is_switched_without_touching_its_neighbours() {
         return;
     }
     let (mut program, _socket) = serving();
-    let served = |program: &Program| (0..=u16::MAX).filter(|&port| serves(program, ADDRESS, port)).collect::<Vec<_>>();
     for port in [0, 63, 64, PORT + 1, u16::MAX, u16::MAX] {
         program.set_port(port, true).unwrap();
     }
     for port in [63, PORT, PORT, 9] {
         program.set_port(port, false).unwrap();
     }
-    assert_eq!(served(&program), [0, 64, PORT + 1, u16::MAX]);
-}
 
-#[test]
-fn a_new_set_of_addresses_replaces_the_old() {
-    if !privileged(PRIVILEGES) {
-        return;
-    }
-    let (mut program, _socket) = serving();
-    // The first three share a cache slot.
-    let all = ["192.0.2.1", "198.51.100.1", "2001:db8::1", "2001:db8::2"].map(|text| text.parse::<IpAddr>().unwrap());
-    for set in [&all[..], &all[1..], &all[2..3], &[all[0], all[0]], &[]] {
-        program.set_addresses(set).unwrap();
-        for address in all {
-            assert_eq!(serves(&program, address, PORT), set.contains(&address), "{address} with {set:?}");
-        }
-    }
-}
-
-#[test]
-fn an_address_that_stays_is_served_while_the_others_change() {
-    if !privileged(PRIVILEGES) {
-        return;
-    }
-    let (mut program, _socket) = serving();
-    let fd = program.as_fd().try_clone_to_owned().unwrap();
-    let frame = datagram(ADDRESS, PORT, 0);
-    let watching = AtomicBool::new(false);
-    thread::scope(|scope| {
-        let changes = scope.spawn(|| {
-            while !watching.load(Ordering::Relaxed) {
-                thread::yield_now();
-            }
-            // Every other set has a rival for each cache slot.
-            for round in 0..200 {
-                program
-                    .set_addresses(&[many_addresses(round, round as usize % 2 * 256), vec![ADDRESS]].concat())
-                    .unwrap();
-            }
-        });
-        watching.store(true, Ordering::Relaxed);
-        while !changes.is_finished() {
-            assert_eq!(verdict(&fd, &frame), Redirect);
-        }
-    });
-}
-
-#[test]
-fn a_full_set_of_addresses_can_be_replaced_but_not_exceeded() {
-    if !privileged(PRIVILEGES) {
-        return;
-    }
-    let (mut program, _socket) = serving();
-    let old = many_addresses(0, MAX_ADDRESSES);
-    let new = many_addresses(10_000, MAX_ADDRESSES);
-    program.set_addresses(&old).unwrap();
-    program.set_addresses(&new).unwrap();
-    assert_refused(program.set_addresses(&many_addresses(0, MAX_ADDRESSES + 1)), None, "the limit is 4096");
-    assert!(new.iter().all(|&address| serves(&program, address, PORT)));
-    assert!(!old.iter().any(|&address| serves(&program, address, PORT)));
+    let guard = program.guard().unwrap();
+    let is_served = |&port: &u16| {
+        let frame = datagram(ADDRESS, port, 0);
+        lease(&guard, &frame);
+        verdict(&program, &frame) == Redirect
+    };
+    assert_eq!((0..=u16::MAX).filter(is_served).collect::<Vec<_>>(), [0, 64, PORT + 1, u16::MAX]);
 }
 
 #[test]
@@ -206,7 +144,8 @@ fn served_datagrams_bypass_the_kernel_until_the_program_detaches() {
         // Generic mode leaves unfinished checksums to the kernel.
         let offload_off = client.namespace.command("ethtool").args(["-K", &client.iface, "tx", "off"]).output();
         assert!(offload_off.unwrap().status.success());
-        let sender = client.namespace.run(|| UdpSocket::bind((client.ipv4, 0))).unwrap();
+        let sender = client.namespace.run(|| UdpSocket::bind((client.ipv4, CLIENT_PORT))).unwrap();
+        lease(&program.guard().unwrap(), &datagram(ADDRESS, PORT, 0).with(IP + 12, &client.ipv4.octets()));
         let send = |len: usize| sender.send_to(&vec![0; len], (ADDRESS, PORT)).unwrap();
         let receive = || receiver.recv(&mut [0; 2000]).unwrap();
 
@@ -282,10 +221,10 @@ fn only_a_jumbo_mtu_gets_the_copy_that_passes_frames_of_several_buffers() {
         return;
     }
     let Network { server, client } = Network::new(1).unwrap();
-    let mut program = Program::load(1, u32::MAX, 1).unwrap();
+    let mut program = Program::load(1, u32::MAX, GUARD_LINES).unwrap();
     let socket = xdp_socket();
     program.set_socket(0, socket.as_fd()).unwrap();
-    program.set_addresses(&[ADDRESS]).unwrap();
+    lease(&program.guard().unwrap(), &datagram(ADDRESS, PORT, 0));
     program.set_port(PORT, true).unwrap();
     // A test run splits a frame that does not fit a page. This one's datagram is whole in the first buffer.
     let split = datagram(ADDRESS, PORT, 100).resized(rustix::param::page_size());
@@ -371,13 +310,13 @@ fn the_named_capabilities_are_enough() {
     let mut named = CapabilitySet::BPF | CapabilitySet::NET_ADMIN;
     named.set(CapabilitySet::PERFMON, kernel_needs_perfmon());
     let program = with_capabilities(named, || {
-        let mut program = Program::load(1, 1514, 1)?;
+        let mut program = Program::load(1, 1514, GUARD_LINES)?;
         program.set_socket(0, socket.as_fd())?;
-        program.set_addresses(&[ADDRESS])?;
+        lease(&program.guard()?, &datagram(ADDRESS, PORT, 0));
         program.set_port(PORT, true)?;
         program.attach(LOOPBACK_INDEX, Generic)?;
         program.set_mac(MAC)?;
         Ok::<_, ProgramError>(program)
     });
-    assert!(serves(&program.unwrap(), ADDRESS, PORT));
+    assert_eq!(verdict(program.unwrap(), &datagram(ADDRESS, PORT, 0)), Redirect);
 }

@@ -3,5 +3,6 @@
 mod frame;
 mod guard;
 mod kernel;
+mod lease;
 mod loader;
 mod steering;

@@ -1,4 +1,6 @@
 //! Which frames the program redirects. libbpf loads it here, so these tests owe nothing to aya or to our loader.
+//!
+//! Unless a test says otherwise, each frame's flow is given a lease first, so that only the frame's form decides.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -11,6 +13,7 @@ use net64_testbed::privileged;
 use crate::frame::{Edit, IP, MAC, UDP_V4, UDP_V6, datagram, partial_checksum};
 use crate::kernel::Verdict::{self, Pass, Redirect};
 use crate::kernel::{self, PRIVILEGES};
+use crate::lease::{GUARD_LINES, lines_to_lease};
 
 const MAX_FRAME_LEN: usize = 1514;
 const PORT: u16 = 7777;
@@ -18,12 +21,8 @@ const PORTS: [u16; 4] = [0, PORT, 27015, u16::MAX];
 
 const V4: IpAddr = IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1));
 const V6: IpAddr = IpAddr::V6(Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 2));
-/// The served addresses. The first two are in the address cache. The others share their slots, and are in the hash map
-/// alone.
-const ADDRESSES: [IpAddr; 4] =
-    [V4, V6, IpAddr::V4(Ipv4Addr::new(203, 0, 113, 2)), IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1))];
 
-/// The program, serving [`ADDRESSES`] and [`PORTS`] on queue 0.
+/// The program, serving [`PORTS`] on queue 0.
 struct Steering {
     object: Object,
     _socket: OwnedFd,
@@ -38,6 +37,7 @@ impl Steering {
         let mut open = ObjectBuilder::default().open_memory(include_bytes!("../../src/xdp/program.o")).unwrap();
         let mut constants = open.maps_mut().find(|map| map.name().to_string_lossy().ends_with(".rodata")).unwrap();
         constants.set_initial_value(&(MAX_FRAME_LEN as u32).to_ne_bytes()).unwrap();
+        open.maps_mut().find(|map| map.name() == name::GUARD).unwrap().set_max_entries(GUARD_LINES).unwrap();
         let object = open.load().unwrap();
 
         let set = |name: &str, key: &[u8], value: &[u8]| {
@@ -49,17 +49,21 @@ impl Steering {
         for port in PORTS {
             set(name::PORTS, &u32::from(port / 64).to_ne_bytes(), &(1_u64 << (port % 64)).to_ne_bytes());
         }
-        for address in ADDRESSES.map(octets) {
-            set(name::ADDRESSES, &address, &[0]);
-        }
-        for address in [V4, V6].map(octets) {
-            set(name::ADDRESS_CACHE, &u32::from(address[15]).to_ne_bytes(), &address);
-        }
         Self { object, _socket: socket }
     }
 
-    /// Returns the verdict of both copies of the program, which must agree.
+    /// Returns the verdict on a frame whose flow has a lease.
     fn verdict(&self, frame: &[u8]) -> Verdict {
+        self.verdict_with_lease_for(frame, frame)
+    }
+
+    /// Returns the verdict on `frame` while only the flow of `leased` has a lease. Both copies of the program must agree.
+    fn verdict_with_lease_for(&self, leased: &[u8], frame: &[u8]) -> Verdict {
+        let guard = self.object.maps().find(|map| map.name() == name::GUARD).unwrap();
+        for (number, line) in lines_to_lease(leased) {
+            guard.update(&number.to_ne_bytes(), bytemuck::bytes_of(&line), MapFlags::ANY).unwrap();
+        }
+
         let run = |name: &str| {
             let program = self.object.progs().find(|program| program.name() == name).unwrap();
             kernel::verdict(program.as_fd(), frame)
@@ -78,13 +82,6 @@ impl Steering {
     }
 }
 
-fn octets(address: IpAddr) -> [u8; 16] {
-    match address {
-        IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
-        IpAddr::V6(address) => address.octets(),
-    }
-}
-
 /// Returns what the program should do. This is written for plainness and not for speed.
 fn reference_verdict(frame: &[u8]) -> Verdict {
     if is_served_datagram(frame) == Some(true) { Redirect } else { Pass }
@@ -94,35 +91,29 @@ fn reference_verdict(frame: &[u8]) -> Verdict {
 fn is_served_datagram(frame: &[u8]) -> Option<bool> {
     let field = |bytes: &[u8], at: usize| Some(u16::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
     let ip = frame.get(IP..)?;
-    let (plain, destination, udp) = match field(frame, 12)? {
+    let (plain, udp) = match field(frame, 12)? {
         0x0800 => {
-            let destination = Ipv4Addr::from(*ip.get(16..)?.first_chunk::<4>()?);
-            let more_fragments = ip[6] & 0x20 != 0;
+            let more_fragments = ip.get(..20)?[6] & 0x20 != 0;
             let offset = field(ip, 6)? & 0x1fff;
-            let source = Ipv4Addr::from(*ip[12..].first_chunk::<4>()?);
-            let foreign = ip[12] != 0 && source != V4;
-            let plain = ip[0] == 0x45 && ip[9] == 17 && !more_fragments && offset == 0 && foreign;
-            (plain, IpAddr::V4(destination), ip.get(20..field(ip, 2)?.into())?)
+            let plain = ip[0] == 0x45 && ip[9] == 17 && !more_fragments && offset == 0;
+            (plain, ip.get(20..field(ip, 2)?.into())?)
         }
         0x86dd => {
             let source = Ipv6Addr::from(*ip.get(8..)?.first_chunk::<16>()?);
             let destination = Ipv6Addr::from(*ip.get(24..)?.first_chunk::<16>()?);
             let mapped = source.to_ipv4_mapped().or(destination.to_ipv4_mapped()).is_some();
             let plain = ip[0] >> 4 == 6 && ip[6] == 17 && !mapped;
-            (plain, IpAddr::V6(destination), ip[40..].get(..field(ip, 4)?.into())?)
+            (plain, ip[40..].get(..field(ip, 4)?.into())?)
         }
         _ => return Some(false),
     };
     Some(
         plain
             && frame[..6] == MAC
-            && frame[6] & 1 == 0
             && frame.len() <= MAX_FRAME_LEN
             && udp.len() >= 8
             && usize::from(field(udp, 4)?) == udp.len()
-            && field(udp, 0)? != 0
-            && PORTS.contains(&field(udp, 2)?)
-            && ADDRESSES.contains(&destination),
+            && PORTS.contains(&field(udp, 2)?),
     )
 }
 
@@ -146,8 +137,8 @@ fn ordinary_datagrams_are_redirected() {
     let cases = [
         ("IPv4", v4()),
         ("IPv6", v6()),
-        ("IPv4 outside the cache", datagram(ADDRESSES[2], PORT, 32)),
-        ("IPv6 outside the cache", datagram(ADDRESSES[3], PORT, 32)),
+        ("another IPv4 address", to("203.0.113.2")),
+        ("a link-local IPv6 address", to("fe80::1")),
         ("empty IPv4", datagram(V4, PORT, 0)),
         ("empty IPv6", datagram(V6, PORT, 0)),
         ("padded IPv4", datagram(V4, PORT, 0).resized(60)),
@@ -159,6 +150,22 @@ fn ordinary_datagrams_are_redirected() {
         ("a traffic class and a flow label", v6().with(IP, &[0x6f, 0xff, 0xff, 0xff])),
     ];
     Steering::load().expect(Redirect, &cases);
+}
+
+#[test]
+fn a_lease_is_for_one_flow() {
+    if !privileged(PRIVILEGES) {
+        return;
+    }
+    let steering = Steering::load();
+    for (leased, addresses, udp) in [(v4(), IP + 12, UDP_V4), (v6(), IP + 8, UDP_V6)] {
+        assert_eq!(steering.verdict_with_lease_for(&leased, &leased), Redirect);
+        for at in addresses..udp + 2 {
+            let other = leased.clone().with(at, &[leased[at] ^ 1]);
+            assert_eq!(steering.verdict_with_lease_for(&leased, &other), Pass, "byte {at}");
+        }
+        assert_eq!(steering.verdict_with_lease_for(&leased, &leased.clone().with_u16(udp + 2, PORTS[2])), Pass);
+    }
 }
 
 #[test]
@@ -175,12 +182,6 @@ fn traffic_for_others_is_passed() {
         ("a unicast MAC that differs in its last byte", v6().with(5, &[9])),
         ("a broadcast MAC", v4().with(0, &[0xff; 6])),
         ("a multicast MAC", v6().with(0, &[0x33, 0x33])),
-        ("an IPv4 address with an empty cache slot", to("192.0.2.9")),
-        ("an IPv4 address with a taken cache slot", to("192.0.3.1")),
-        ("an IPv6 address that differs in its first half", to("2001:db9::2")),
-        ("an IPv6 address that differs in its second half", to("2001:db8::1:2")),
-        ("the unspecified IPv4 address", to("0.0.0.0")),
-        ("the unspecified IPv6 address, which equals an empty cache slot", to("::")),
         ("a reply from the served port", datagram(V4, 40_000, 32).with_u16(UDP_V4, PORT)),
     ];
     Steering::load().expect(Pass, &cases);
@@ -202,11 +203,7 @@ fn unusual_datagrams_are_left_to_the_kernel() {
         ("an IPv6 fragment header", v6().with(IP + 6, &[44])),
         ("IPv6 hop-by-hop options", v6().with(IP + 6, &[0])),
         ("an IPv4-mapped destination", to("::ffff:192.0.2.1")),
-        ("an IPv4-mapped source", v6().with(IP + 8, &octets(V4))),
-        ("a multicast source MAC", v4().with(6, &[1])),
-        ("a source port of 0", v6().with_u16(UDP_V6, 0)),
-        ("a source in 0.0.0.0/8", v4().with(IP + 12, &[0])),
-        ("a served IPv4 address as the source", datagram(ADDRESSES[2], PORT, 32).with(IP + 12, &[192, 0, 2, 1])),
+        ("an IPv4-mapped source", v6().with(IP + 8, &Ipv4Addr::new(198, 51, 100, 9).to_ipv6_mapped().octets())),
         ("IPv4 a byte over the limit", datagram(V4, PORT, 1473)),
         ("IPv6 a byte over the limit", datagram(V6, PORT, 1453)),
         ("padding over the limit", v4().resized(MAX_FRAME_LEN + 1)),
@@ -286,7 +283,7 @@ fn only_the_served_ports_are_redirected() {
 /// Builds a served datagram with up to three faults, which mostly fall on its headers.
 fn damaged_datagram(rng: &mut Rng) -> Vec<u8> {
     let payload_len = if rng.bool() { rng.usize(..64) } else { rng.usize(1440..1480) };
-    let mut frame = datagram(rng.choice(ADDRESSES).unwrap(), rng.choice(PORTS).unwrap(), payload_len);
+    let mut frame = datagram(rng.choice([V4, V6]).unwrap(), rng.choice(PORTS).unwrap(), payload_len);
     for _ in 0..rng.u8(..=3) {
         let at = rng.usize(..frame.len().min(UDP_V6 + 8));
         match rng.u8(..5) {

@@ -1,8 +1,8 @@
 //! The packets of accepted sessions take a shortcut through a batch, and must fare there as any others do.
 
-use net64_engine::DropReason::{BadChecksum, BadSource};
+use net64_engine::DropReason::BadChecksum;
 
-use crate::harness::{Client, Router, for_seeds, random_bytes};
+use crate::harness::{Client, Reply, Router, for_seeds, random_bytes};
 
 #[test]
 fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
@@ -11,7 +11,7 @@ fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
         let mut node = router.attach(0);
         let clients = [Client::v4(0), Client::v4(1), Client::v6(0), Client::v4(2), Client::v6(1)];
         for &client in &clients[..3] {
-            router.connect(&mut node, client);
+            router.connect_leased(&mut node, client);
         }
         for &client in &clients[3..] {
             router.open(&mut node, client);
@@ -48,35 +48,21 @@ fn a_batch_of_every_kind_of_packet_is_echoed_in_order() {
                 for event in events {
                     node.send(event, &event.payload);
                 }
-                let replies = router.transmit();
-                assert_eq!(replies.len(), sound.len());
-                for ((event, reply), (client, payload)) in events.iter().zip(replies).zip(sound) {
-                    assert_eq!((event.peer, reply.payload_for(*client)), (client.address, &payload[..]));
+                for (event, (client, payload)) in events.iter().zip(sound) {
+                    assert_eq!((event.peer, &event.payload), (client.address, payload));
+                }
+
+                // The replies to the pending sessions go through the kernel.
+                let (frames, datagrams) = router.transmit().into_iter().partition::<Vec<_>, _>(Reply::is_frame);
+                let (leased, pending) =
+                    sound.iter().partition::<Vec<_>, _>(|(client, _)| clients[..3].contains(client));
+                assert_eq!((frames.len(), datagrams.len()), (leased.len(), pending.len()));
+                for (reply, (client, payload)) in frames.iter().zip(leased).chain(datagrams.iter().zip(pending)) {
+                    assert_eq!(reply.payload_for(*client), payload);
                 }
             }
             router.turn();
         }
         assert_eq!(router.drops(), [(BadChecksum, damaged)]);
     });
-}
-
-#[test]
-fn an_impossible_source_is_refused_even_if_it_has_an_accepted_session() {
-    let mut router = Router::new();
-    let mut node = router.attach(0);
-    let remote = Client::v4(0);
-    let mut local = Client::v4(1);
-    router.connect(&mut node, remote);
-    local.address.set_ip([127, 0, 0, 1].into());
-    router.loops[0].receive_datagram(local.flow(), 0, b"by a socket");
-    router.turn();
-    let opened = node.take_one();
-    node.accept(&opened);
-    router.transmit();
-
-    for forged in [local, Client { mac: [1, 0, 0x5e, 0, 0, 1], ..remote }].repeat(2) {
-        router.receive(forged, b"by Ethernet");
-    }
-    assert!(node.take().is_empty());
-    assert_eq!((router.sessions(), router.drops()), ((0, 2), vec![(BadSource, 4)]));
 }

@@ -28,8 +28,9 @@ impl Sender {
     fn new(router: &mut Router, slot: NodeSlot) -> Self {
         let mut node = router.attach(slot);
         let client = Client::v4(slot.into());
-        let session = router.connect(&mut node, client);
-        Self { node, client, session, pushed: 1, in_use: VecDeque::new() }
+        let session = router.connect_leased(&mut node, client);
+        let pushed = node.completed(0);
+        Self { node, client, session, pushed, in_use: VecDeque::new() }
     }
 
     /// Forgets the send whose payload ends here, and returns its number.
@@ -141,7 +142,7 @@ fn nodes_take_turns_at_a_device_that_is_short_of_room() {
         assert!(!receive_loop.egress.has_work(&receive_loop.backend), "a full device is nothing to spin on");
         receive_loop.complete_all();
     }
-    assert_eq!(senders.map(|sender| sender.node.completed(0) - 1), [25, 25]);
+    assert_eq!(senders.map(|sender| sender.node.completed(0) - sender.pushed), [25, 25]);
 }
 
 #[test]

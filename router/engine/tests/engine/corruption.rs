@@ -34,7 +34,7 @@ fn requests_that_no_correct_node_makes_are_corrupt() {
     for (what, push_bad_request) in bad_requests {
         let mut router = Router::new();
         let mut node = router.attach(1);
-        let session = router.connect(&mut node, Client::v4(0));
+        let session = router.connect_leased(&mut node, Client::v4(0));
         let last_bytes = node.send_area.len() - 10;
         let good = SendRecord { session: session.session.to_bits(), payload: 1000, len: 10, kind: SendRecord::SEND };
         node.push_record(0, SendRecord { payload: last_bytes, ..good });
@@ -123,7 +123,8 @@ fn a_node_that_corrupts_its_memory_changes_nothing_outside_it() {
     let layout = *router.engine.layout();
     let mut neighbours = [router.attach_to(0, 8000), router.attach_to(2, 8002)];
     let clients = [Client::v4(0).on_port(8000), Client::v4(0).on_port(8002)];
-    let sessions = [router.connect(&mut neighbours[0], clients[0]), router.connect(&mut neighbours[1], clients[1])];
+    let sessions =
+        [router.connect_leased(&mut neighbours[0], clients[0]), router.connect_leased(&mut neighbours[1], clients[1])];
     let own = layout.send_area(1)..layout.send_area(2);
     let outside =
         [Span { offset: 0, len: own.start }, Span { offset: own.end, len: layout.frame_memory_bytes() - own.end }];
@@ -134,7 +135,7 @@ fn a_node_that_corrupts_its_memory_changes_nothing_outside_it() {
     for_seeds(100, |random| {
         let mut node = router.attach(1);
         let client = Client::of_any_family(0, random);
-        let session = router.connect(&mut node, client);
+        let session = router.connect_leased(&mut node, client);
         make_requests(&mut node, &session, random);
 
         // Nothing arrives in this phase, so the router has no reason to write anywhere else.

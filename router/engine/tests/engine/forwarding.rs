@@ -13,7 +13,7 @@ fn a_flow_on_several_loops_and_a_socket_is_one_session() {
     let mut router = Router::with(|settings| settings.sizes.loops = 3);
     let mut node = router.attach(0);
     let client = Client::v6(0);
-    router.loops[1].receive_frame(&client.frame(b"first"));
+    router.loops[1].receive(client, b"first");
     router.loops[0].receive_frame(&client.frame(b"second"));
     router.loops[2].receive_datagram(client.flow(), 0, b"third");
     router.loops[2].receive_datagram(client.flow(), 0, &[4; 9000]);
@@ -38,7 +38,7 @@ fn the_last_of_the_most_loops_can_be_a_home() {
     });
     let mut node = router.attach(0);
     for receive_loop in router.loops.iter_mut().rev() {
-        receive_loop.receive_frame(&Client::v4(0).frame(b""));
+        receive_loop.receive(Client::v4(0), b"");
     }
     router.turn();
     assert_eq!(node.take().iter().map(|event| event.lane).collect::<Vec<_>>(), [63; 64]);
@@ -51,12 +51,12 @@ fn a_flow_that_has_no_session_can_settle_on_any_loop() {
         settings.sizes.loops = 2;
         settings.pool.stall_timeout = None;
     });
-    let frame = Client::v4(0).frame(b"");
+    let client = Client::v4(0);
     // With no node yet, this one is refused.
-    router.loops[0].receive_frame(&frame);
+    router.loops[0].receive(client, b"");
     let mut node = router.attach(0);
     for lane in [1, 0, 1] {
-        router.loops[lane].receive_frame(&frame);
+        router.loops[lane].receive(client, b"");
         router.pass(PENDING_TIMEOUT + SWEEP);
         let events: Vec<_> = node.take().iter().map(|event| (event.lane, event.kind)).collect();
         assert_eq!(events, [(lane, EventRecord::OPENED), (lane, EventRecord::CLOSED)]);
@@ -69,7 +69,7 @@ fn a_stalled_loop_cannot_drain_the_frames_of_another() {
     let mut router = Router::with(|settings| settings.sizes.loops = 2);
     let mut node = router.attach(0);
     let client = Client::v4(0);
-    router.connect(&mut node, client);
+    router.connect_leased(&mut node, client);
     let other = &mut router.loops[1];
     for _ in 0..5000 {
         other.receive_frame(&client.frame(b""));
@@ -125,11 +125,7 @@ fn loops_that_race_for_a_flow_open_one_session() {
                     let receive_loop = lent.into_loop();
                     start.wait();
                     for client in (0..FLOWS).map(Client::v4) {
-                        if number == 0 {
-                            receive_loop.receive_datagram(client.flow(), 0, &[number]);
-                        } else {
-                            receive_loop.receive_frame(&client.frame(&[number]));
-                        }
+                        receive_loop.receive(client, &[number]);
                         receive_loop.turn();
                         std::thread::yield_now();
                     }

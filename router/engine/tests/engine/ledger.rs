@@ -9,7 +9,9 @@ use net64_abi::packet::FRAME_BYTES;
 use net64_abi::record::EventRecord;
 use net64_engine::{DropReason, NodeSlot};
 
-use crate::harness::{Client, Event, NOTICE_QUOTA, Node, PENDING_TIMEOUT, QUOTA, Router, SWEEP, bytes_at, for_seeds};
+use crate::harness::{
+    Client, Event, NOTICE_QUOTA, Node, PENDING_TIMEOUT, QUOTA, Router, SWEEP, Standing, bytes_at, for_seeds,
+};
 
 const KERNEL_FRAMES: usize = 1024;
 const SLOTS: usize = 3;
@@ -90,6 +92,11 @@ impl Simulation {
         let mut batch = Vec::new();
         for _ in 0..random.usize(..80) {
             let (client, payload) = self.packet(random.usize(8..100), random);
+            // A few frames come for flows that have no session, as when one has just ended.
+            if self.router.program.standing(client.flow()) == Standing::Unknown && random.u8(..8) > 0 {
+                self.router.loops[index].receive(client, &payload);
+                continue;
+            }
             let mut frame = client.frame(&payload);
             if random.u8(..20) == 0 {
                 frame.pop();
@@ -287,7 +294,9 @@ fn random_interleavings_keep_the_ledger_whole() {
     });
 
     use DropReason::*;
-    for reason in [Malformed, NoLargeBuffer, LoopFull, PendingFull, SessionsFull, SessionRate, NodeFull, NodeLeft] {
+    for reason in
+        [Malformed, BadSource, NoLargeBuffer, LoopFull, PendingFull, SessionsFull, SessionRate, NodeFull, NodeLeft]
+    {
         assert!(counters.drops(reason) > 0, "the runs never came to {reason:?}");
     }
 }
@@ -309,17 +318,17 @@ fn with_every_node_and_the_other_loop_stalled_the_kernel_still_gets_its_frames()
     }
     router.turn();
 
-    let elsewhere = Client::v6(0).frame(b"");
-    router.loops[1].receive_frame(&elsewhere);
+    let elsewhere = Client::v6(0);
+    router.loops[1].receive(elsewhere, b"");
     for n in 0..2000 {
-        router.loops[0].receive_frame(&Client::v4(n).frame(b""));
+        router.loops[0].receive(Client::v4(n), b"");
     }
     for _ in 0..2000 {
-        router.loops[0].receive_frame(&elsewhere);
+        router.loops[0].receive(elsewhere, b"");
     }
     let receive_loop = &mut router.loops[0];
     for player in players().cycle().take(2000) {
-        receive_loop.receive_frame(&player.frame(b""));
+        receive_loop.receive(player, b"");
     }
 
     while let Some(due) = receive_loop.ingress.timer_due()

@@ -37,16 +37,15 @@ fn run(rates: &[u64], is_paused: fn(u64) -> bool) -> Outcome {
     let mut router = Router::with(|settings| settings.sizes.node_frames = Some(4096));
     let mut node = router.attach(0);
     let sessions = connect_all(&mut router, &mut node, rates.len());
-    let frames: Vec<_> = (0..rates.len() as u32).map(|n| Client::v4(n).frame(b"input")).collect();
     let mut batch = VecDeque::<Event>::new();
     let mut handled = vec![0; rates.len()];
     let mut longest_wait = 0;
     for time in 0..SETTLING_MS + MEASURED_MS {
         let now = time * MILLISECOND;
         router.loops[0].now = now;
-        for (number, (rate, frame)) in (0..).zip(rates.iter().zip(&frames)) {
+        for (number, rate) in (0..).zip(rates) {
             for _ in 0..packets_in(time, number, *rate) {
-                router.loops[0].receive_frame(frame);
+                router.loops[0].receive(Client::v4(number), b"input");
             }
         }
         router.turn();

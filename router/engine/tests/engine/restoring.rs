@@ -37,7 +37,7 @@ fn sessions_keep_their_address_node_and_state_whatever_the_number_of_loops() {
         for number in 0..100 {
             let client = Client::of_any_family(number, random);
             let arrival = random.usize(..old.loops.len());
-            old.loops[arrival].receive_frame(&client.frame(b"hello"));
+            old.loops[arrival].receive(client, b"hello");
             old.turn();
             old.turn();
             let (slot, event) = take_event(&mut nodes);

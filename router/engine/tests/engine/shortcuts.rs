@@ -9,10 +9,12 @@ use fastrand::Rng;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::packet::{Ip, MAX_WIRE_BYTES};
-use net64_abi::record::{EventRecord, MessageHeader, SendRecord};
-use net64_engine::{Counters, DropReason, Grant, NodeSlot, Placement, TokenPlace};
+use net64_abi::record::{EventRecord, IpOptions, MessageHeader, SendRecord};
+use net64_engine::{Affected, Counters, DropReason, Grant, NodeSlot, Placement, TokenPlace};
 
-use crate::harness::{Client, Event, Node, PORT, Reply, Router, fix_checksums, for_seeds, random_bytes};
+use crate::harness::{
+    Client, Event, INTERFACE, Node, PORT, Reply, Route, Router, fix_checksums, for_seeds, random_bytes,
+};
 
 const NODES: NodeSlot = 3;
 const CLIENTS: u32 = 24;
@@ -25,6 +27,8 @@ struct Observation {
     replies: Vec<Reply>,
     counters: Counters,
     pending_and_accepted: (u32, u32),
+    /// For each client, whether XDP steers it.
+    steered: Vec<bool>,
 }
 
 /// A router under seeded traffic, with nodes that do seeded things to their sessions.
@@ -37,6 +41,10 @@ struct Trial {
     sessions: Vec<Event>,
     /// For how many more steps each node reads nothing.
     pauses: Vec<u32>,
+}
+
+fn client(number: u32) -> Client {
+    if number % 4 == 2 { Client::v6(number) } else { Client::v4(number) }
 }
 
 impl Trial {
@@ -53,7 +61,8 @@ impl Trial {
             settings.pool.inherit = true;
             settings.pool.vouch_budget = 200;
             settings.pool.idle_timeout = Some(Duration::from_secs(3));
-            settings.mtu = if random.bool() { 1500 } else { 140 };
+            settings.ethernet.driver_shows_frames = random.bool();
+            settings.ethernet.mtu = if random.bool() { 1500 } else { 140 };
             if uses_tokens {
                 settings.policy.max_tokens = 2 * CLIENTS;
                 settings.pool.placement = Placement::Token(TOKEN);
@@ -78,7 +87,9 @@ impl Trial {
 
     fn step(&mut self) -> Observation {
         match self.random.u8(..100) {
-            0..70 => self.receive_frames(),
+            0..66 => self.receive_packets(),
+            66..68 => self.change_a_route(),
+            68..70 => self.end_some_leases(),
             70..85 => self.receive_datagrams(),
             85..97 => self.router.pass(Duration::from_millis(self.random.u64(..400))),
             97 => self.kick_a_session(),
@@ -103,7 +114,14 @@ impl Trial {
                 events.extend_from_slice(some);
             }
         }
-        Observation { events, replies, counters: self.router.counters(), pending_and_accepted: self.router.sessions() }
+        let steered = (0..CLIENTS).map(|number| self.router.program.steers(client(number).flow())).collect();
+        Observation {
+            events,
+            replies,
+            counters: self.router.counters(),
+            pending_and_accepted: self.router.sessions(),
+            steered,
+        }
     }
 
     /// Lengths crowd around the one at which the shapes part.
@@ -119,13 +137,12 @@ impl Trial {
     /// A few clients are much louder than the rest. Now and then one has another gateway, port or token than before.
     fn client_and_payload(&mut self) -> (Client, Vec<u8>) {
         let number = if self.random.bool() { self.random.u32(..3) } else { self.random.u32(..CLIENTS) };
-        let mut client = if number % 4 == 2 { Client::v6(number) } else { Client::v4(number) };
+        let mut client = Client { tos: self.random.u8(..), ..client(number) };
         let mut token = number;
         match self.random.u8(..100) {
             0 => client.mac[5] ^= 1,
-            1 => client.mac[0] |= 1,
-            2 => client.address.set_port(40_001),
-            3 => token = self.random.u32(..2 * CLIENTS),
+            1 => client.address.set_port(40_001),
+            2 => token = self.random.u32(..2 * CLIENTS),
             _ => {}
         }
         let mut payload = if self.uses_tokens { token.to_le_bytes().to_vec() } else { Vec::new() };
@@ -133,9 +150,9 @@ impl Trial {
         (client, payload)
     }
 
-    fn frame(&mut self) -> Vec<u8> {
-        let (client, payload) = self.client_and_payload();
-        let mut frame = client.frame(&payload);
+    /// The client's frame, which now and then is damaged.
+    fn frame(&mut self, client: Client, payload: &[u8]) -> Vec<u8> {
+        let mut frame = client.frame(payload);
         let anywhere = self.random.usize(..frame.len());
         match self.random.u8(..60) {
             0 => frame[anywhere] ^= 1 << self.random.u8(..8),
@@ -151,11 +168,17 @@ impl Trial {
         frame
     }
 
-    fn receive_frames(&mut self) {
+    /// Most packets come the way that their flow has. A few are steered without a lease, as when one has just ended.
+    fn receive_packets(&mut self) {
         let loop_index = self.random.usize(..self.router.loops.len());
         let mut batch = Vec::new();
         for _ in 0..self.random.usize(..150) {
-            let frame = self.frame();
+            let (client, payload) = self.client_and_payload();
+            if !self.router.program.steers(client.flow()) && self.random.u8(..8) > 0 {
+                self.router.loops[loop_index].receive(client, &payload);
+                continue;
+            }
+            let frame = self.frame(client, &payload);
             let each = &mut self.router.loops[loop_index];
             let buffer = each.ingress.free_buffers().frames.pop().unwrap();
             batch.push(each.fill(buffer, &frame));
@@ -172,7 +195,33 @@ impl Trial {
             if are_large {
                 payload.resize(3000, 0);
             }
-            self.router.loops[loop_index].receive_datagram(client.flow(), 0, &payload);
+            let interface = INTERFACE + self.random.u32(..2);
+            self.router.loops[loop_index].receive_datagram_with(client.flow(), &payload, |datagram| {
+                datagram.interface = interface;
+                datagram.options.tos = client.tos;
+            });
+        }
+    }
+
+    fn change_a_route(&mut self) {
+        let route = &mut self.random.choice(&mut self.router.loops).unwrap().backend.route;
+        *route = Route { is_shown_by_driver: true, ttl: self.random.u8(1..), ..Route::default() };
+        match self.random.u8(..10) {
+            0 => route.translated_port = Some(PORT + 1),
+            1 => route.devices = vec![INTERFACE + 1],
+            2 => route.mtu = 1280,
+            3 => route.dscp = Some(46),
+            _ => {}
+        }
+    }
+
+    fn end_some_leases(&mut self) {
+        let address = client(self.random.u32(..CLIENTS)).flow().peer_ip.to_bits();
+        let each = self.random.choice(&mut self.router.loops).unwrap();
+        if self.random.bool() {
+            each.ingress.hurry_leases();
+        } else {
+            each.ingress.end_leases_of(&Affected::new(vec![0..=address], Vec::new()), each.now);
         }
     }
 
@@ -225,6 +274,10 @@ impl Trial {
         let other_node = self.nodes[self.random.usize(..self.nodes.len())].welcome.address;
         let command = Command { session: event.session.to_bits(), node: other_node, ..Zeroable::zeroed() };
         let node = &mut self.nodes[slot];
+        // Most replies have the usual TOS, or few would be covered by a lease.
+        let dscp = if self.random.u8(..100) == 0 { 10 } else { 0 };
+        let ecn = if self.random.u8(..10) == 0 { self.random.u8(..4) } else { 0 };
+        node.options = IpOptions { tos: dscp << 2 | ecn, dont_fragment: self.random.bool() };
         match self.random.u16(..1000) {
             0..2 => node.close(event),
             2..4 => node.try_push_command(event.lane, Command { kind: Command::FENCE, ..command }),
@@ -243,7 +296,7 @@ impl Trial {
                     session: command.session,
                     payload: 0,
                     len: payload.len() as u16,
-                    kind: SendRecord::SHARE,
+                    kind: SendRecord::SHARE | node.options.to_bits(),
                 };
                 node.push_record(event.lane, record);
             }
@@ -270,6 +323,7 @@ fn a_router_decides_alike_with_and_without_its_shortcuts() {
 
     // The comparison says little unless the trials met every rule on the way.
     assert_eq!(kinds, (EventRecord::PACKET..=EventRecord::STAYED).collect());
+    assert!(totals.received_xdp > 10_000 && totals.received_socket > 10_000, "{totals:?}");
     assert!(totals.sent_xdp > 10_000 && totals.sent_socket > 1000 && totals.forwarded > 1000, "{totals:?}");
     use DropReason::*;
     let on_receiving = [Malformed, BadChecksum, BadSource, BadToken, SessionRate, NodeFull, NoLargeBuffer, OverShare];

@@ -1,0 +1,110 @@
+//! What the XDP program would read in the guard's memory.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bytemuck::cast;
+use net64_abi::guard::{self, ACCEPTED, BUCKETS, Guard, LEASED, Line, LineTable, Refusal, WAYS, tag_at};
+use net64_abi::packet::Flow;
+use net64_engine::{Nanos, Words, guard_lines};
+
+/// What the XDP program knows of a flow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    Unknown,
+    Pending,
+    /// The flow's session is accepted, and its packets go to the kernel.
+    Accepted,
+    /// The flow's packets are steered.
+    Leased,
+}
+
+/// Stands in for the XDP program, over the memory that the engine writes for it. It drops nothing, so that a test sees
+/// what the engine does with every packet.
+#[derive(Clone, Copy)]
+pub struct XdpProgram {
+    lines: &'static [[AtomicU64; 8]],
+}
+
+impl XdpProgram {
+    /// Makes a program with memory of its own, which is leaked.
+    pub fn new(max_sessions: u32) -> Self {
+        Self::over(Box::new(bytemuck::zeroed_slice_box::<AtomicU64>(8 * guard_lines(max_sessions) as usize)))
+    }
+
+    /// Reads the memory of a real program, and leaks it.
+    pub fn over(words: Words) -> Self {
+        let words: &'static _ = Box::leak(words);
+        Self { lines: words.as_ref().as_chunks().0 }
+    }
+
+    /// The guard's memory, for an engine to write.
+    pub fn words(self) -> Words {
+        Box::new(self.lines.as_flattened())
+    }
+
+    pub fn standing(self, flow: Flow) -> Standing {
+        let place = self.guard().place(&guard_flow(flow));
+        let buckets = place.buckets.map(|number| &self.lines[number as usize]);
+        let mut states = buckets.into_iter().flat_map(tags).map(|tag| tag ^ place.tag);
+        match states.find(|&state| state <= ACCEPTED | LEASED) {
+            None => Standing::Unknown,
+            Some(0) => Standing::Pending,
+            Some(ACCEPTED) => Standing::Accepted,
+            Some(LEASED) => panic!("{flow:?} has a lease and is not accepted"),
+            Some(_) => Standing::Leased,
+        }
+    }
+
+    pub fn steers(self, flow: Flow) -> bool {
+        self.standing(flow) == Standing::Leased
+    }
+
+    /// How many flows are steered.
+    pub fn leases(self) -> usize {
+        self.lines[BUCKETS as usize..].iter().flat_map(tags).filter(|tag| tag & LEASED != 0).count()
+    }
+
+    /// Whether a packet for this flow's address and port is guarded even if it has no session.
+    pub fn knows_destination(self, flow: Flow, now: Nanos) -> bool {
+        self.guard().knows_destination(&guard_flow(flow), now)
+    }
+
+    /// Charges the program's budgets for the first packet of a flow.
+    pub fn charge_opening(self, flow: Flow, now: Nanos) -> Result<(), Refusal> {
+        self.guard().charge(cast(flow.peer_ip), guard::OPENINGS, now)
+    }
+
+    fn guard(self) -> Guard<Self> {
+        Guard::new(self).unwrap()
+    }
+}
+
+fn guard_flow(flow: Flow) -> guard::Flow {
+    let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
+    guard::Flow { source: cast(flow.peer_ip), destination: cast(flow.local_ip), ports }
+}
+
+fn tags(bucket: &'static [AtomicU64; 8]) -> impl Iterator<Item = u32> {
+    (0..WAYS).map(move |way| tag_at(GuardLine(bucket), way))
+}
+
+impl LineTable for XdpProgram {
+    type Line = GuardLine;
+
+    fn line(self, number: u32) -> Option<GuardLine> {
+        self.lines.get(number as usize).map(GuardLine)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct GuardLine(&'static [AtomicU64; 8]);
+
+impl Line for GuardLine {
+    fn get(self, word: usize) -> u64 {
+        self.0[word].load(Ordering::Relaxed)
+    }
+
+    fn set(self, word: usize, value: u64) {
+        self.0[word].store(value, Ordering::Relaxed);
+    }
+}
