@@ -160,8 +160,11 @@ impl Lease {
     }
 
     /// Grants the headers of a reply that has asked for its frame, unless the kernel has changed the reply's ECN.
-    pub(crate) fn grant(&self, sent: &SentReply) {
+    pub(crate) fn grant(&self, sent: &SentReply, device_mtu: u32) {
         let is_v6 = sent.key.is_v6();
+        // The device itself can be narrower than any path that the kernel would believe in.
+        let fits_device = device_mtu.saturating_sub(if is_v6 { 48 } else { 28 });
+        let surely_fits = fits_device.min(always_fits(is_v6).into()) as u16;
         let old_headers = self.terms().headers();
         self.change(|bits| {
             let asking = asking_bit(bits, sent.payload_len, is_v6);
@@ -173,7 +176,7 @@ impl Lease {
             }
 
             let known = if old_headers == sent.headers { longest(bits) } else { 0 };
-            let longest = known.max(sent.payload_len).max(always_fits(is_v6));
+            let longest = known.max(sent.payload_len).max(surely_fits);
             self.next_hop_and_pair.store(sent.headers.next_hop_and_pair, Relaxed);
             let flags_and_tos = u64::from(bits as u16) & !asking | GRANTED;
             Some(flags_and_tos | u64::from(longest) << LONGEST_SHIFT | u64::from(sent.headers.word) << WORD_SHIFT)

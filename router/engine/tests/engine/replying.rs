@@ -60,7 +60,7 @@ fn ipv4_replies_that_may_be_fragmented_on_their_way_have_different_ids() {
 
 #[test]
 fn replies_over_the_mtu_go_to_the_socket() {
-    for mtu in [300, 1280, 1500] {
+    for mtu in [1280, 1500] {
         let mut router = Router::with(|settings| settings.ethernet.mtu = mtu);
         let mut node = router.attach(2);
         for client in Client::of_each_family() {
@@ -75,6 +75,15 @@ fn replies_over_the_mtu_go_to_the_socket() {
         }
         assert_eq!((router.counters().sent_xdp, router.counters().sent_socket), (2, 6));
     }
+}
+
+#[test]
+fn a_short_reply_earns_no_lease_for_one_over_a_very_small_mtu() {
+    let mut router = Router::with(|settings| settings.ethernet.mtu = 300);
+    let mut node = router.attach(0);
+    let session = router.connect(&mut node, Client::v4(0));
+    let are_frames = [10, 272, 273].map(|len| router.reply(&mut node, &session, &vec![0; len]).is_frame());
+    assert_eq!(are_frames, [false, true, false]);
 }
 
 #[test]

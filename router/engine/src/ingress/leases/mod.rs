@@ -104,7 +104,7 @@ impl<'a> Leases<'a> {
         if frame.interface != ethernet.interface || sent.source_mac != ethernet.mac || is_for_group {
             lease.refuse();
         } else if frame.was_with_driver || !ethernet.driver_shows_frames {
-            lease.grant(&sent);
+            lease.grant(&sent, ethernet.mtu);
         }
     }
 
