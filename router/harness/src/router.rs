@@ -9,8 +9,8 @@ use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_engine::{
-    Counters, DropReason, Engine, Ethernet, ExternalMemory, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy,
-    PoolPolicy, Sizes, VouchBudget, Words, session_file_words,
+    Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, Layout, Nanos, NodeSlot,
+    Placement, Policy, PoolPolicy, Sizes, TokenPlace, VouchBudget, Words, session_file_words,
 };
 use shm_ring::Segment;
 
@@ -113,6 +113,20 @@ impl Router {
             receive_loop.backend.route.is_shown_by_driver = driver_shows_frames;
         }
         Self { engine, memory, loops, program, mtu, pool: settings.pool, vouch_budget: Arc::default(), session_file }
+    }
+
+    /// Makes a router that places sessions by token, and its node. The one token is `b"hello"`, which is what
+    /// [`open`](Self::open) sends.
+    pub fn with_token() -> (Self, Node) {
+        let place = TokenPlace { bytes: 5, is_suffix: false };
+        let mut router = Self::with(|settings| {
+            settings.policy.max_tokens = 1;
+            settings.pool.placement = Placement::Token(place);
+        });
+        let node = router.attach(0);
+        let grant = Grant { node: Address::from_bits(node.welcome.address), expires: u64::MAX, single_use: false };
+        router.engine.grant(PORT, place, b"hello", grant, |_| false, 0).unwrap();
+        (router, node)
     }
 
     /// The session file that the router would leave if it crashed now.

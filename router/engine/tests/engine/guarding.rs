@@ -10,7 +10,7 @@ use net64_engine::DropReason::{
 };
 use net64_engine::Rules;
 
-use crate::harness::{Client, Event, Node, QUOTA, Router};
+use crate::harness::{Client, Event, INTERFACE, Node, PORT, QUOTA, Router};
 
 /// Has a datagram arrive by a kernel socket, and returns the node's event for it, if there is one.
 fn by_socket(router: &mut Router, node: &mut Node, client: Client, payload: &[u8]) -> Option<Event> {
@@ -76,6 +76,63 @@ fn any_number_of_players_join_from_one_address() {
 }
 
 #[test]
+fn a_packet_that_passes_both_guards_is_charged_once_in_each() {
+    let mut router = Router::with(|settings| settings.policy.source_budget = 10);
+    let mut node = router.attach(0);
+    let flows = || (1..=100).map(|port| from_port(Client::v4(0), port));
+    let mut opened = Vec::new();
+    for client in flows() {
+        if router.program.charge_opening(client.flow(), 0).is_ok() {
+            opened.push(by_socket(&mut router, &mut node, client, b"").unwrap());
+        }
+    }
+    assert_eq!(opened.len(), 40);
+
+    for session in &opened[..5] {
+        node.accept(session);
+    }
+    router.transmit();
+    let by_program = flows().filter(|client| router.program.charge_opening(client.flow(), 0).is_ok()).count();
+    let by_router = flows().skip(40).filter_map(|client| by_socket(&mut router, &mut node, client, b"")).count();
+    assert_eq!((by_program, by_router), (5, 5), "each guard gives back what the accepted sessions cost it");
+}
+
+#[test]
+fn the_program_guards_a_destination_for_some_seconds_after_each_datagram_from_the_device() {
+    for client in Client::of_each_family() {
+        let mut router = Router::new();
+        let is_known =
+            |router: &Router, client: Client| router.program.knows_destination(client.flow(), router.loops[0].now);
+        router.loops[0].receive_datagram_with(client.flow(), b"", |datagram| datagram.interface = INTERFACE + 1);
+        assert!(!is_known(&router, client));
+
+        let mut to_other_address = client;
+        to_other_address.server.set_ip(client.address.ip());
+        for _ in 0..3 {
+            router.receive(client, b"");
+            router.pass(Duration::from_secs(8));
+            assert!(is_known(&router, from_port(client, 1)));
+            assert!(!is_known(&router, client.on_port(PORT + 1)) && !is_known(&router, to_other_address));
+        }
+        router.pass(Duration::from_secs(2));
+        assert!(!is_known(&router, client));
+    }
+}
+
+#[test]
+fn thousands_of_destinations_are_guarded_at_once_and_make_way_for_later_ones() {
+    let mut router = Router::new();
+    for round in 0..10 {
+        let clients = (1..=2000).map(|number| Client::v4(0).on_port(2000 * round + number));
+        for client in clients.clone() {
+            router.receive(client, b"");
+        }
+        assert!(clients.into_iter().all(|client| router.program.knows_destination(client.flow(), router.loops[0].now)));
+        router.pass(Duration::from_secs(2));
+    }
+}
+
+#[test]
 fn a_flood_of_new_flows_spares_players_handshakes_and_trusted_sources() {
     let mut router = Router::with(|settings| settings.policy.total_budget = 100);
     let mut node = router.attach(0);
@@ -87,11 +144,11 @@ fn a_flood_of_new_flows_spares_players_handshakes_and_trusted_sources() {
     router.loops[0].ingress.set_rules(Arc::new(Rules::new([(trusted.flow().peer_ip, 128, Rule::Exempt)])));
 
     let passed = (0..1000).filter_map(|n| by_socket(&mut router, &mut node, Client::v4(n), b"")).count();
-    assert_eq!(passed, 20);
+    assert_eq!(passed, 19, "the client that is joining has had the first of 20");
     for client in [player, joining, trusted] {
         assert!(by_socket(&mut router, &mut node, client, b"").is_some(), "{client:?}");
     }
-    assert_eq!(router.drops(), [(TotalBudget, 980)]);
+    assert_eq!(router.drops(), [(TotalBudget, 981)]);
 }
 
 #[test]
