@@ -8,12 +8,14 @@ pub(crate) mod message;
 mod reader;
 mod sent_frames;
 mod socket;
+mod spread;
 mod writer;
 
 pub use reader::{Discarded, Reader};
 pub use sent_frames::SentFrames;
 pub(crate) use socket::Binding;
-pub use socket::{Socket, Spread};
+pub use socket::Socket;
+pub use spread::Spread;
 pub use writer::Writer;
 
 /// The most datagrams that one system call moves.

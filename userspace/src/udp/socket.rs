@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use net64_abi::packet::Ip;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::BUFFER_BYTES;
+use super::{BUFFER_BYTES, Spread};
 use crate::sys;
 
 /// A non-blocking socket bound to one address of one family, or to all of that family's.
@@ -27,15 +27,6 @@ pub(crate) struct Binding {
     /// The kernel gives a broadcast or a multicast to each of the sockets that share an address. Only the first of those
     /// delivers it.
     pub(super) hears_groups: bool,
-}
-
-/// How the sockets that share an address divide its datagrams: by the receive queue that each came on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Spread {
-    /// How many sockets there are. Queue `q` goes to socket `q % sockets`.
-    pub sockets: u32,
-    /// The queue mapping of a packet that came on queue 0. A driver that records the queue makes that 1.
-    pub first_mapping: u32,
 }
 
 impl Socket {
@@ -80,17 +71,8 @@ impl Socket {
     }
 
     /// Divides the datagrams among this socket and those [beside](Self::bind_beside) it, counted in the order of binding.
-    pub fn spread(&self, Spread { sockets, first_mapping }: Spread) -> io::Result<()> {
-        let step = |code: u32, k| libc::sock_filter { code: code as u16, jt: 0, jf: 0, k };
-        let program = [
-            step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_QUEUE).cast_unsigned()),
-            // A packet with no queue recorded skips the subtraction, and so counts as one of queue 0.
-            libc::sock_filter { jf: 1, ..step(libc::BPF_JMP | libc::BPF_JGE | libc::BPF_K, first_mapping) },
-            step(libc::BPF_ALU | libc::BPF_SUB | libc::BPF_K, first_mapping),
-            step(libc::BPF_ALU | libc::BPF_MOD | libc::BPF_K, sockets),
-            step(libc::BPF_RET | libc::BPF_A, 0),
-        ];
-        sys::select_reuseport_by(&self.fd, &program)
+    pub fn spread(&self, spread: Spread) -> io::Result<()> {
+        sys::select_reuseport_by(&self.fd, &spread.program())
     }
 
     /// Returns the address to which the socket is bound.

@@ -47,10 +47,10 @@ impl<'a> WireDevice<'a> {
         self.0.rx_queues()
     }
 
-    /// Returns the queue mapping that the kernel shows for a packet of queue 0. Drivers record their queue as one more
-    /// than its number. veth records none, and in native mode receives on the queue that the sender's mapping names.
-    pub(super) fn first_queue_mapping(self, is_native: bool) -> u32 {
-        if self.0.veth && is_native { 0 } else { 1 }
+    /// Returns the number of queues, if a packet's queue follows from its hash. veth records no queue in a packet, and
+    /// in native mode receives on the one that the sender's kernel picked.
+    pub(super) fn hashed_queues(self, is_native: bool) -> Option<u32> {
+        (self.0.veth && is_native).then(|| self.rx_queues())
     }
 
     /// Describes the device to the engine, if it is Ethernet.

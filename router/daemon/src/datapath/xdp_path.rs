@@ -62,8 +62,8 @@ impl<'a> XdpPath<'a> {
     /// Returns how a port's sockets must divide its packets for each to reach the loop of its queue.
     pub(super) fn spread(&self, addresses: &ServedAddresses) -> Spread {
         let is_native = self.program.why_not_native().is_none();
-        let first_mapping = WireDevice::of(addresses).map_or(1, |wire| wire.first_queue_mapping(is_native));
-        Spread { sockets: self.threads.loop_count() as u32, first_mapping }
+        let hashed_queues = WireDevice::of(addresses).and_then(|wire| wire.hashed_queues(is_native));
+        Spread { sockets: self.threads.loop_count() as u32, hashed_queues }
     }
 
     /// Binds the queues at start-up, when a failure means that XDP cannot be had. A device that is down is no failure.
