@@ -1,18 +1,20 @@
 //! Findings about one interface.
 
 use net64_abi::packet::MAX_WIRE_BYTES;
+use net64_userspace::query::traffic_control::TrafficControl;
 
 use super::backend::{self, Backend};
 use super::drivers::{FRAME_MTU, Obstacle};
 use super::facts::{Cpus, Device, Host, NumaNode, Placement};
 use super::placement::format_cpus;
-use super::report::{Finding, Level, Topic};
+use super::report::{Finding, Level, Topic, shell_word};
 
 pub fn findings(host: &Host, device: &Device) -> Vec<Finding> {
     let mut findings = vec![driver(device), link(device)];
     if device.ethernet {
         findings.extend([mode(device), program(device), mtu(device), queues(host, device), memlock(host, device)]);
         findings.extend(offloads(device));
+        findings.extend(traffic_control(device));
     }
     match &device.placement {
         Ok(Some(placement)) => findings.extend([irqs(host, placement), numa(host, device, placement)]),
@@ -30,15 +32,15 @@ fn driver(device: &Device) -> Finding {
         Ok(driver) => (Level::Ok, driver.clone()),
         Err(why) => (Level::Unknown, format!("it does not say: {why}")),
     };
-    Topic("driver").finding(level, text, &format!("ethtool -i {}", device.name))
+    Topic("driver").finding(level, text, &format!("ethtool -i {}", device.shell_name()))
 }
 
 fn link(device: &Device) -> Finding {
-    let name = &device.name;
+    let name = device.shell_name();
     let topic = Topic("link");
     if let Some(controller) = &device.controller {
         let text = format!("it is a port of {controller}, which is the interface to name");
-        topic.finding(Level::Warning, text, &format!("net64 doctor --iface {controller}"))
+        topic.finding(Level::Warning, text, &format!("net64 doctor --iface {}", shell_word(controller)))
     } else if !device.up {
         topic.finding(Level::Warning, "it is down", &format!("sudo ip link set {name} up"))
     } else if !device.has_address {
@@ -54,7 +56,7 @@ fn link(device: &Device) -> Finding {
 fn mode(device: &Device) -> Finding {
     let (mode, obstacle) = backend::xdp_mode(device);
     let source = if device.advertised.is_some() { "" } else { " (judged by the driver's name)" };
-    let show = format!("ip -details link show {}", device.name);
+    let show = format!("ip -details link show {}", device.shell_name());
     let topic = Topic("xdp mode");
 
     let Some(Obstacle { reason, fix }) = obstacle else {
@@ -69,7 +71,7 @@ fn mode(device: &Device) -> Finding {
 
 fn program(device: &Device) -> Finding {
     let topic = Topic("xdp program");
-    let name = &device.name;
+    let name = device.shell_name();
     match device.xdp_program {
         None => topic.finding(Level::Ok, "none is attached", &format!("ip link show {name}")),
         Some(id) => topic.finding(
@@ -90,12 +92,12 @@ fn mtu(device: &Device) -> Finding {
         ..=FRAME_MTU => (Level::Ok, mtu.to_string()),
         _ => (Level::Note, format!("{mtu}; frames over {MAX_WIRE_BYTES} bytes take the kernel's path")),
     };
-    Topic("mtu").finding(level, text, &format!("ip link show {}", device.name))
+    Topic("mtu").finding(level, text, &format!("ip link show {}", device.shell_name()))
 }
 
 fn queues(host: &Host, device: &Device) -> Finding {
     let topic = Topic("queues");
-    let name = &device.name;
+    let name = device.shell_name();
     let queues = device.queues();
     let text =
         format!("{queues} for receiving; of {} cores, receive loops will take {}", host.cores, host.loops(queues));
@@ -118,7 +120,7 @@ fn memlock(host: &Host, device: &Device) -> Finding {
     let topic = Topic("memlock");
     let Some(bytes) = host.frame_memory_bytes(device) else {
         let text = "this many queues need over 4 GiB of frames, which is too much: use fewer";
-        return topic.finding(Level::Warning, text, &format!("sudo ethtool -L {} combined 64", device.name));
+        return topic.finding(Level::Warning, text, &format!("sudo ethtool -L {} combined 64", device.shell_name()));
     };
 
     let frames = format!("XDP locks {} MiB of frames by default", bytes.div_ceil(1 << 20));
@@ -137,7 +139,7 @@ fn memlock(host: &Host, device: &Device) -> Finding {
 
 fn offloads(device: &Device) -> Vec<Finding> {
     let topic = Topic("offloads");
-    let name = &device.name;
+    let name = device.shell_name();
     let show = format!("ethtool -k {name}");
     if let Err(why) = &device.offloads {
         return vec![topic.finding(Level::Unknown, format!("cannot see them: {why}"), &show)];
@@ -166,6 +168,43 @@ fn offloads(device: &Device) -> Vec<Finding> {
 
     if findings.is_empty() {
         findings.push(topic.finding(Level::Ok, "none is in the way", &show));
+    }
+    findings
+}
+
+fn traffic_control(device: &Device) -> Vec<Finding> {
+    /// The qdiscs that hold packets back or drop them on purpose. The others only order a queue that has built up.
+    const SHAPERS: [&str; 9] = ["cake", "cbq", "cbs", "etf", "hfsc", "htb", "netem", "taprio", "tbf"];
+
+    let topic = Topic("tc");
+    let name = device.shell_name();
+    let show_qdiscs = format!("tc qdisc show dev {name}");
+    let TrafficControl { qdiscs, filters } = match &device.traffic_control {
+        Ok(found) => found,
+        Err(why) => return vec![topic.finding(Level::Unknown, format!("cannot see it: {why}"), &show_qdiscs)],
+    };
+
+    let mut findings = Vec::new();
+    let shapers = Vec::from_iter(SHAPERS.into_iter().filter(|shaper| qdiscs.contains(*shaper)));
+    if !shapers.is_empty() {
+        let text = format!(
+            "it is shaped by {}, which replies on XDP do not pass. To shape them, use --backend socket",
+            shapers.join(", ")
+        );
+        findings.push(topic.finding(Level::Warning, text, &show_qdiscs));
+    }
+    if !filters.is_empty() {
+        let text = format!(
+            "it has filters ({}), which with XDP see only one of a flow's packets in each lease. If one polices or \
+             mirrors a served port, use --session-rate, `net64 capture` or --backend socket",
+            Vec::from_iter(filters.iter().map(String::as_str)).join(", ")
+        );
+        let show = format!("for side in root ingress egress; do tc filter show dev {name} $side; done");
+        findings.push(topic.finding(Level::Note, text, &show));
+    }
+
+    if findings.is_empty() {
+        findings.push(topic.finding(Level::Ok, "no shaper and no filter", &show_qdiscs));
     }
     findings
 }
@@ -207,7 +246,7 @@ fn irqs(host: &Host, placement: &Placement) -> Finding {
 
 fn numa(host: &Host, device: &Device, placement: &Placement) -> Finding {
     let topic = Topic("numa");
-    let name = &device.name;
+    let name = device.shell_name();
     match &placement.node {
         None => topic.finding(Level::Ok, "it belongs to no particular node", "lscpu"),
         Some(NumaNode { number: node, cpus: near }) if host.cpus.is_subset(near) => {

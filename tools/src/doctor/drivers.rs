@@ -65,14 +65,15 @@ pub fn against_native(device: &Device) -> Option<Obstacle> {
 
 /// Checks the MTU, whose packets must fit one buffer unless the driver runs programs on several.
 fn mtu_too_large(device: &Device, features: XdpFeatures) -> Option<Obstacle> {
-    let Device { name, mtu, .. } = device;
+    let name = device.shell_name();
+    let mtu = device.mtu;
     let driver = device.driver();
     let max_mtu = match driver {
         "i40e" | "ice" | "igb" | "ixgbe" => 3046,
         "gve" => 2030,
         _ => 3498,
     };
-    if *mtu <= max_mtu || features.multi_buffer {
+    if mtu <= max_mtu || features.multi_buffer {
         return None;
     }
 
@@ -82,7 +83,7 @@ fn mtu_too_large(device: &Device, features: XdpFeatures) -> Option<Obstacle> {
 
 /// Checks the number of queues. ENA and gve send XDP's packets on extra queues, which count against the same maximum.
 fn too_many_queues(device: &Device) -> Option<Obstacle> {
-    let name = &device.name;
+    let name = device.shell_name();
     let driver = device.driver();
     let channels = device.channels?;
     let (half, setting) = match driver {
@@ -105,7 +106,7 @@ fn merging(device: &Device) -> Option<Obstacle> {
     /// The virtio feature bits for receiving with checksum, TSO, ECN, UFO or USO offload.
     const GUEST_OFFLOADS: u64 = 1 << 1 | 0b1111 << 7 | 0b11 << 54;
     const CTRL_GUEST_OFFLOADS: u64 = 1 << 2;
-    let name = &device.name;
+    let name = device.shell_name();
     let driver = device.driver();
     let refuses = |what, flag| {
         obstacle(format!("{driver} refuses XDP while {what} is on"), format!("sudo ethtool -K {name} {flag} off"))
@@ -125,13 +126,14 @@ fn merging(device: &Device) -> Option<Obstacle> {
 /// Returns what keeps a driver that runs the program from zero-copy.
 pub fn against_zero_copy(device: &Device) -> Option<Obstacle> {
     const ACCESS_PLATFORM: u64 = 1 << 33;
-    let Device { name, mtu, .. } = device;
+    let name = device.shell_name();
+    let mtu = device.mtu;
     let driver = device.driver();
     if !features(device).zero_copy {
         obstacle(format!("{driver} runs XDP but has no zero-copy in this kernel"), None)
     } else if device.virtio_features.is_some_and(|bits| bits & ACCESS_PLATFORM == 0) {
         obstacle("virtio_net has zero-copy only if the hypervisor sets iommu_platform=on".to_owned(), None)
-    } else if *mtu > FRAME_MTU {
+    } else if mtu > FRAME_MTU {
         let reason = format!("zero-copy needs an MTU of at most {FRAME_MTU}, and it is {mtu}");
         obstacle(reason, format!("sudo ip link set {name} mtu 1500"))
     } else {

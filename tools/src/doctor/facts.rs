@@ -2,9 +2,13 @@
 
 use std::collections::BTreeSet;
 
-use net64_router::{Config, Plan, Source};
+use net64_router::{Config, Plan, PortRange, Source};
+use net64_userspace::nftables::TableContents;
 use net64_userspace::query::device::{Channels, XdpFeatures};
+use net64_userspace::query::traffic_control::TrafficControl;
 use rustix::thread::CapabilitySet;
+
+use super::report::shell_word;
 
 /// A fact, or why it could not be seen.
 pub type Seen<T> = Result<T, String>;
@@ -45,9 +49,17 @@ pub struct Host {
     pub cpus: Cpus,
     /// How many CPUs the process can keep busy, which a cgroup's quota may make fewer.
     pub cores: u32,
-    pub nftables_chains: Seen<Vec<String>>,
-    pub legacy_tables: Seen<Vec<String>>,
+    /// The sysctl `net.core.tstamp_allow_data`, without which only CAP_NET_RAW gets a sent frame back from the kernel.
+    pub shows_sent_frames: bool,
     pub ipsec_policies: Seen<usize>,
+}
+
+/// The host's firewall, and the ports whose packets are of interest.
+#[derive(Clone, Debug)]
+pub struct Firewall {
+    pub ports: Vec<PortRange>,
+    pub nftables: Seen<Vec<TableContents>>,
+    pub legacy_tables: Seen<Vec<String>>,
 }
 
 /// The largest socket buffers that a process without CAP_NET_ADMIN gets.
@@ -107,6 +119,7 @@ impl Host {
 #[derive(Clone, Debug)]
 pub struct Device {
     pub name: String,
+    pub index: u32,
     pub driver: Seen<String>,
     /// The kind of a virtual interface, such as `veth` or `bridge`. Hardware has none.
     pub kind: Option<String>,
@@ -124,6 +137,7 @@ pub struct Device {
     pub channels: Option<Channels>,
     /// The offloads that are on.
     pub offloads: Seen<BTreeSet<String>>,
+    pub traffic_control: Seen<TrafficControl>,
     /// The feature bits that a virtio device and its driver have agreed on.
     pub virtio_features: Option<u64>,
     /// Where the NIC sits in the machine; `None` if no hardware is behind the interface.
@@ -131,6 +145,11 @@ pub struct Device {
 }
 
 impl Device {
+    /// Returns the interface's name as one word of a shell command.
+    pub fn shell_name(&self) -> String {
+        shell_word(&self.name)
+    }
+
     /// Returns how many queues receive.
     pub fn queues(&self) -> u32 {
         self.channels.unwrap_or_default().rx_queues()

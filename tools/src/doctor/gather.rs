@@ -1,16 +1,19 @@
 //! Reading the host. Nothing here judges, and nothing writes.
 
 use std::net::IpAddr;
+use std::path::Path;
 use std::{fs, io, thread};
 
 use anyhow::Context;
+use net64_router::status::Status;
+use net64_router::{Config, PortRange};
 use net64_userspace::interface::Interface;
 use net64_userspace::query::device::{self, LinkSummary};
-use net64_userspace::query::{filters, probe};
+use net64_userspace::query::{filters, probe, traffic_control};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
-use super::facts::{Device, Host, Probe, Seen, SocketBufferLimits, missing_capabilities};
+use super::facts::{Device, Firewall, Host, Probe, Seen, SocketBufferLimits, missing_capabilities};
 use super::placement::Sysfs;
 
 pub fn host() -> Host {
@@ -29,10 +32,20 @@ pub fn host() -> Host {
         socket_buffer_bytes: socket_buffer_limits(),
         cpus: net64_router::allowed_cores().into_iter().flatten().map(|cpu| cpu as u32).collect(),
         cores: thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
-        nftables_chains: seen(filters::nftables_chains()),
-        legacy_tables: seen(filters::legacy_tables()),
+        shows_sent_frames: sysctl("net/core/tstamp_allow_data") != Ok(0),
         ipsec_policies: seen(filters::ipsec_policies()),
     }
+}
+
+/// Returns the ports of the router that is running, or else those that a router serves by default.
+pub fn served_ports(control: Option<&Path>) -> Vec<PortRange> {
+    let running = Status::fetch(control).ok();
+    let ports = running.and_then(|status| status.ports.iter().map(|ports| ports.parse().ok()).collect());
+    ports.unwrap_or_else(|| Config::default().ports)
+}
+
+pub fn firewall(ports: Vec<PortRange>) -> Firewall {
+    Firewall { ports, nftables: seen(filters::nftables()), legacy_tables: seen(filters::legacy_tables()) }
 }
 
 /// Describes the interface with this name, or else all those that a router might be given.
@@ -63,6 +76,7 @@ fn describe(interface: &Interface, link: &LinkSummary, links: &[LinkSummary]) ->
     let controller = controller.filter(|controller| controller.kind.as_deref() != Some("vrf"));
     Device {
         name: interface.name.clone(),
+        index: link.index,
         driver: seen(device::driver(&interface.name)),
         kind: link.kind.clone(),
         controller: controller.map(|controller| controller.name.clone()),
@@ -75,6 +89,7 @@ fn describe(interface: &Interface, link: &LinkSummary, links: &[LinkSummary]) ->
         advertised: device::xdp_features(link.index).ok(),
         channels: device::channels(&interface.name).ok(),
         offloads: seen(device::offloads(link.index)),
+        traffic_control: seen(traffic_control::of_interface(link.index)),
         virtio_features: sysfs.as_ref().ok().and_then(Sysfs::virtio_features),
         placement: if link.kind.is_some() || link.loopback { Ok(None) } else { sysfs.map(|sysfs| sysfs.placement()) },
     }

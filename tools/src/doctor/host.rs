@@ -2,7 +2,7 @@
 
 use net64_userspace::udp;
 
-use super::facts::{Host, Probe, Seen, SocketBufferLimits};
+use super::facts::{Host, Probe, SocketBufferLimits};
 use super::report::{Finding, Level, Topic};
 
 /// A limit on open files that serves a large match host. Each node takes a descriptor for each loop, and each port one
@@ -11,7 +11,7 @@ const ENOUGH_FILES: u64 = 4096;
 
 pub fn findings(host: &Host) -> Vec<Finding> {
     let mut findings = vec![kernel(host), privileges(host), io_uring(host), socket_buffers(host), open_files(host)];
-    findings.extend(firewall(host));
+    findings.extend(sent_frames(host));
     findings.push(ipsec(host));
     findings
 }
@@ -99,48 +99,30 @@ fn open_files(host: &Host) -> Finding {
     }
 }
 
-const FIREWALL: Topic = Topic("firewall");
-
-fn firewall(host: &Host) -> Vec<Finding> {
-    let nftables = bypassed_rules("nftables chains", &host.nftables_chains, Level::Warning, "sudo nft list ruleset");
-    let legacy =
-        bypassed_rules("legacy iptables tables", &host.legacy_tables, Level::Note, "sudo iptables-legacy-save");
-    if nftables.is_none() && legacy.is_none() {
-        return vec![FIREWALL.finding(Level::Ok, "no netfilter rules for XDP to bypass", "sudo nft list ruleset")];
+/// The router takes the headers for a flow's replies from a frame that the kernel has sent and then shown it.
+fn sent_frames(host: &Host) -> Option<Finding> {
+    if host.shows_sent_frames {
+        return None;
     }
-    nftables.into_iter().chain(legacy).collect()
-}
-
-/// Reports the chains or tables of one `kind`, unless there are none. `show` is the command that lists them.
-fn bypassed_rules(kind: &str, names: &Seen<Vec<String>>, level: Level, show: &str) -> Option<Finding> {
-    const NAMES_SHOWN: usize = 4;
-    const BYPASS: &str = "which XDP bypasses: on game ports they neither filter nor translate, so filter upstream or \
-                          use --backend socket";
-
-    match names {
-        Ok(names) if names.is_empty() => None,
-        Ok(names) => {
-            let (shown, rest) = names.split_at(names.len().min(NAMES_SHOWN));
-            let more = if rest.is_empty() { String::new() } else { format!(" and {} more", rest.len()) };
-            Some(FIREWALL.finding(level, format!("{kind} {}{more}, {BYPASS}", shown.join(", ")), show))
-        }
-        Err(why) => {
-            Some(FIREWALL.finding(Level::Unknown, format!("cannot see {kind}, which XDP would bypass: {why}"), show))
-        }
-    }
+    let topic = Topic("replies");
+    // XDP works only for a process whose capabilities hold outside any user namespace, which is what the sysctl asks.
+    Some(if host.xdp == Probe::Works && host.missing_capabilities.is_empty() {
+        let text = "tstamp_allow_data is 0, which does not bind a router with CAP_NET_RAW";
+        topic.finding(Level::Ok, text, "sysctl net.core.tstamp_allow_data")
+    } else {
+        let text =
+            "tstamp_allow_data is 0, so replies can use XDP only if the router has CAP_NET_RAW on the host itself";
+        topic.finding(Level::Note, text, "sudo sysctl -w net.core.tstamp_allow_data=1")
+    })
 }
 
 fn ipsec(host: &Host) -> Finding {
     let (level, text) = match &host.ipsec_policies {
-        Ok(0) => (Level::Ok, "no policy for XDP to bypass".to_owned()),
-        Ok(count) => (
-            Level::Warning,
-            format!(
-                "XDP bypasses all policies ({count}), in the clear both ways; if one covers a game port, use \
-                 --backend socket"
-            ),
-        ),
-        Err(why) => (Level::Unknown, format!("cannot see policies, which XDP would bypass: {why}")),
+        Ok(0) => (Level::Ok, "no policy".to_owned()),
+        Ok(count) => {
+            (Level::Note, format!("flows that a policy encrypts take the kernel's slower path ({count} found)"))
+        }
+        Err(why) => (Level::Unknown, format!("cannot see policies: {why}")),
     };
     Topic("ipsec").finding(level, text, "sudo ip xfrm policy")
 }

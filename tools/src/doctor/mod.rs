@@ -1,12 +1,13 @@
 //! `net64 doctor`: what a router would get on this host, and why. It changes nothing.
 //!
-//! [`gather`] reads the host into plain [`facts`]. [`backend`], [`host`] and [`device`] judge those without a system
-//! call, and so can be tested on hardware that is not at hand.
+//! [`gather`] reads the host into plain [`facts`]. [`backend`], [`host`], [`firewall`] and [`device`] judge those without
+//! a system call, and so can be tested on hardware that is not at hand.
 
 mod backend;
 mod device;
 mod drivers;
 mod facts;
+mod firewall;
 mod gather;
 mod host;
 mod placement;
@@ -16,8 +17,11 @@ mod tests;
 
 use std::io::{self, Write};
 
-use facts::{Device, Host};
+use facts::{Device, Firewall, Host};
+use net64_router::PortRange;
 use report::{InterfaceReport, Report};
+
+use crate::control::ControlArg;
 
 /// The arguments of `net64 doctor`.
 #[derive(clap::Args)]
@@ -26,15 +30,22 @@ pub struct Args {
     /// address]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
+    /// Look at the firewall's rules for this port or range of ports [default: the ports of the running router, or else
+    /// a router's default]
+    #[arg(long, value_name = "N|N-M", value_delimiter = ',')]
+    port: Vec<PortRange>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    control: ControlArg,
 }
 
 /// Prints the report. No finding makes it fail.
 pub fn run(args: Args) -> anyhow::Result<()> {
     let devices = gather::devices(args.iface.as_deref())?;
-    let report = judge(&gather::host(), &devices, args.iface.is_some());
+    let ports = if args.port.is_empty() { gather::served_ports(args.control.path().as_deref()) } else { args.port };
+    let report = judge(&gather::host(), &gather::firewall(ports), &devices, args.iface.is_some());
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
@@ -43,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn judge(host: &Host, devices: &[Device], named: bool) -> Report {
+fn judge(host: &Host, firewall: &Firewall, devices: &[Device], named: bool) -> Report {
     let interfaces = Vec::from_iter(devices.iter().map(|device| InterfaceReport {
         name: device.name.clone(),
         prediction: backend::predict(host, Some(device)),
@@ -52,5 +63,7 @@ fn judge(host: &Host, devices: &[Device], named: bool) -> Report {
     }));
     let named_device = if named { devices.first() } else { None };
     let prediction = backend::predict(host, named_device);
-    Report { prediction, named, findings: host::findings(host), interfaces }
+    let mut findings = host::findings(host);
+    findings.extend(firewall::findings(firewall, devices));
+    Report { prediction, named, findings, interfaces }
 }

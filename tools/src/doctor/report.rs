@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::backend::Prediction;
+use crate::text::inert;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -25,6 +26,15 @@ pub struct Finding {
     pub text: String,
     /// A shell command that mends what was found, or else shows it.
     pub command: String,
+}
+
+/// Quotes `text` for a shell, if it needs that to be one word and nothing more.
+pub fn shell_word(text: &str) -> String {
+    if text.chars().all(|character| character.is_ascii_alphanumeric() || "_-.".contains(character)) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
 }
 
 /// What some findings are about.
@@ -64,7 +74,7 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let interfaces = self.interfaces.iter().map(|interface| (interface.name.as_str(), &interface.findings));
         for (title, findings) in [("This host", &self.findings)].into_iter().chain(interfaces) {
-            writeln!(f, "{title}")?;
+            writeln!(f, "{}", inert(title))?;
             for finding in findings {
                 write!(f, "{finding}")?;
             }
@@ -75,7 +85,7 @@ impl fmt::Display for Report {
             writeln!(f, "`net64 router` {}", self.prediction)?;
         }
         for InterfaceReport { name, prediction, .. } in &self.interfaces {
-            writeln!(f, "`net64 router --iface {name}` {prediction}")?;
+            writeln!(f, "`net64 router --iface {}` {prediction}", inert(&shell_word(name)))?;
         }
         Ok(())
     }
@@ -84,6 +94,8 @@ impl fmt::Display for Report {
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { topic, level, text, command } = self;
+        let text = inert(text);
+        let command = inert(command);
         let label = format!("{level:?}").to_lowercase();
         match level {
             Level::Ok => writeln!(f, "  {label:8} {topic:12} {text}  [{command}]"),
@@ -94,7 +106,7 @@ impl fmt::Display for Finding {
 
 impl fmt::Display for Prediction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "will get {}: {}.", self.backend, self.backend_reason)?;
+        write!(f, "will get {}: {}.", self.backend, inert(&self.backend_reason))?;
         if self.backend_as_root != self.backend {
             write!(f, " As root it would get {}.", self.backend_as_root)?;
         }

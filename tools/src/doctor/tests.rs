@@ -1,6 +1,7 @@
 //! Tests of the findings and predictions, on made-up hosts.
 
 use net64_userspace::query::device::{Channels, XdpFeatures};
+use net64_userspace::query::traffic_control::TrafficControl;
 use rustix::thread::CapabilitySet;
 
 use super::backend::Backend::{self, *};
@@ -25,8 +26,7 @@ fn root() -> Host {
         socket_buffer_bytes: Ok(SocketBufferLimits { read: 212_992, write: 212_992 }),
         cpus: (0..8).collect(),
         cores: 8,
-        nftables_chains: Ok(Vec::new()),
-        legacy_tables: Ok(Vec::new()),
+        shows_sent_frames: true,
         ipsec_policies: Ok(0),
     }
 }
@@ -37,7 +37,7 @@ fn user() -> Host {
         may_lock: false,
         may_force_buffers: false,
         xdp: Probe::Denied,
-        nftables_chains: Err("that takes root".to_owned()),
+        ipsec_policies: Err("that takes root".to_owned()),
         ..root()
     }
 }
@@ -45,6 +45,7 @@ fn user() -> Host {
 fn nic(driver: &str, advertised: impl Into<Option<XdpFeatures>>) -> Device {
     Device {
         name: "eth0".to_owned(),
+        index: 2,
         driver: Ok(driver.to_owned()),
         kind: None,
         controller: None,
@@ -57,9 +58,14 @@ fn nic(driver: &str, advertised: impl Into<Option<XdpFeatures>>) -> Device {
         advertised: advertised.into(),
         channels: Some(Channels { combined: 4, max_combined: 8, ..Channels::default() }),
         offloads: Ok(["rx-gro".to_owned()].into()),
+        traffic_control: Ok(TrafficControl::default()),
         virtio_features: None,
         placement: Ok(None),
     }
+}
+
+fn no_firewall() -> Firewall {
+    Firewall { ports: vec![PortRange::only(7777)], nftables: Ok(Vec::new()), legacy_tables: Ok(Vec::new()) }
 }
 
 fn with_offload(mut device: Device, name: &str) -> Device {
@@ -183,8 +189,27 @@ fn low_limits_come_with_their_commands_and_the_unseen_is_not_called_fine() {
     for words in ["setcap", "rmem_max=4194304", "--nofile", "--memlock"] {
         assert!(fixes.contains(words), "{fixes}");
     }
-    let firewall = Vec::from_iter(findings(&host, &ice).into_iter().filter(|finding| finding.topic == "firewall"));
+    let unseen = Firewall { nftables: Err("that takes root".to_owned()), ..no_firewall() };
+    let firewall = firewall::findings(&unseen, &[ice]);
     assert!(matches!(firewall[..], [Finding { level: Level::Unknown, .. }]), "{firewall:?}");
+}
+
+#[test]
+fn hidden_sent_frames_matter_only_without_the_capability() {
+    let level = |host: Host| host::findings(&host).iter().find(|finding| finding.topic == "replies").map(|it| it.level);
+    assert_eq!(level(user()), None);
+    assert_eq!(level(Host { shows_sent_frames: false, ..root() }), Some(Level::Ok));
+    assert_eq!(level(Host { shows_sent_frames: false, ..user() }), Some(Level::Note));
+}
+
+#[test]
+fn an_interfaces_name_stays_text_in_commands_and_on_the_terminal() {
+    let device = Device { name: "a';b\x1b".to_owned(), mtu: 9001, up: false, ..nic("ena", None) };
+    let report = judge(&root(), &no_firewall(), &[device], true);
+    for finding in &report.interfaces[0].findings {
+        assert!(!finding.command.replace("'a'\\'';b\x1b'", "").contains(";b"), "{finding:?}");
+    }
+    assert!(!report.to_string().contains('\x1b'), "{report}");
 }
 
 #[test]
@@ -223,7 +248,7 @@ fn on_any_host_root_does_no_worse_and_a_lesser_mode_is_explained() {
             ..nic(rng.choice(["ena", "gve", "ice", "veth", "e1000"]).unwrap(), rng.bool().then_some(features))
         };
 
-        let report = judge(&host, &[device], true);
+        let report = judge(&host, &no_firewall(), &[device], true);
         let prediction = &report.prediction;
         let findings = &report.interfaces[0].findings;
         assert!(prediction.backend_as_root <= prediction.backend, "seed {seed}");

@@ -2,7 +2,7 @@
 //!
 //! Anybody can forge these messages. They are not believed: one only makes the flows of the destination that it quotes
 //! ask the kernel again. To keep a flood cheap, the socket is left alone for a moment after each read, and the kernel
-//! drops what does not fit its buffer. A real message that is lost so takes effect when the lease ends.
+//! drops what does not fit its buffer. If a real message is lost, the flow's next packet draws another.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -2,7 +2,7 @@
 //!
 //! [`Netlink`] frames, numbers and acknowledges messages in the same way for every netlink protocol. The messages of
 //! rtnetlink are those of [`route`]. Of the other protocols only a few attributes are wanted, so `raw` leaves their
-//! messages unparsed.
+//! messages unparsed. `subscription` receives what the kernel announces unasked.
 
 pub(crate) mod generic;
 pub(crate) mod raw;

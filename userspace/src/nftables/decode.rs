@@ -10,16 +10,19 @@ use crate::netlink::raw::Attributes;
 
 const VERDICT_REGISTER: u32 = libc::NFT_REG_VERDICT as u32;
 
+const VLAN_ETHER_TYPES: [u16; 2] = [libc::ETH_P_8021Q as u16, libc::ETH_P_8021AD as u16];
+
 /// Decodes the expressions of a rule, or of a set's elements.
 pub fn steps<'a>(family: Family, expressions: impl Iterator<Item = &'a [u8]>) -> Vec<Step> {
-    let mut decoder = Decoder { version: family.ip_version(), registers: Vec::new(), steps: Vec::new() };
+    let mut decoder =
+        Decoder { version: family.ip_version(), registers: Vec::new(), last_load: None, steps: Vec::new() };
     for expression in expressions {
         decoder.decode(Attributes(expression));
     }
     decoder.steps
 }
 
-/// Returns the expressions of an object that has either one, in the attribute `one`, or a list of them in `many`.
+/// Returns the values of something that comes either alone, in the attribute `one`, or as a list in `many`.
 pub fn one_or_many(attributes: Attributes<'_>, one: u16, many: u16) -> impl Iterator<Item = &[u8]> {
     attributes.all(one).chain(attributes.all(many).flat_map(|list| Attributes(list).all(LIST_ITEM)))
 }
@@ -62,7 +65,18 @@ struct Decoder {
     version: Option<IpVersion>,
     /// What the registers are known to hold, in the order of their offsets.
     registers: Vec<(usize, Operand)>,
+    /// What the last write to a register loaded, if it loaded bytes of the packet.
+    last_load: Option<PayloadLoad>,
     steps: Vec<Step>,
+}
+
+#[derive(Clone, Copy)]
+struct PayloadLoad {
+    register: u32,
+    /// The header that the offset is in.
+    base: c_int,
+    offset: usize,
+    len: usize,
 }
 
 impl Decoder {
@@ -75,6 +89,7 @@ impl Decoder {
         if self.decode_known(&name, data).is_none() {
             // The expression may have written to any register.
             self.registers.clear();
+            self.last_load = None;
             self.steps.push(Step::Act(Action::Other));
         }
     }
@@ -107,6 +122,7 @@ impl Decoder {
         let start = register_offset(register);
         self.registers.retain(|(offset, held)| offset + held.len <= start);
         self.registers.push((start, operand));
+        self.last_load = None;
     }
 
     fn load(&self, register: u32) -> Operand {
@@ -129,12 +145,15 @@ impl Decoder {
         const OFFSET: u16 = 3;
         const LEN: u16 = 4;
 
+        let Some(register) = data.be_u32(DESTINATION) else {
+            self.steps.push(Step::Act(Action::Modify));
+            return Some(());
+        };
+        let base = data.be_u32(BASE)? as c_int;
+        let offset = data.be_u32(OFFSET)? as usize;
         let len = data.be_u32(LEN)? as usize;
-        let field = Field::of_payload(data.be_u32(BASE)? as c_int, data.be_u32(OFFSET)? as usize, len, self.version);
-        match data.be_u32(DESTINATION) {
-            Some(register) => self.store(register, Operand::new(field, len)),
-            None => self.steps.push(Step::Act(Action::Modify)),
-        }
+        self.store(register, Operand::new(Field::of_payload(base, offset, len, self.version), len));
+        self.last_load = Some(PayloadLoad { register, base, offset, len });
         Some(())
     }
 
@@ -192,9 +211,16 @@ impl Decoder {
         const OPERATOR: u16 = 2;
         const DATA: u16 = 3;
 
-        let value = value(data, DATA)?;
-        let (least, greatest) = (vec![0; value.len()], vec![0xff; value.len()]);
+        let register = data.be_u32(SOURCE)?;
         let operator = data.be_u32(OPERATOR)? as c_int;
+        let value = value(data, DATA)?;
+        let load = self.last_load.filter(|load| load.register == register && load.len == value.len());
+        if let (libc::NFT_CMP_EQ, Some(load)) = (operator, load) {
+            self.compare_each_field(load, &value);
+            return Some(());
+        }
+
+        let (least, greatest) = (vec![0; value.len()], vec![0xff; value.len()]);
         let (first, last) = match operator {
             libc::NFT_CMP_EQ | libc::NFT_CMP_NEQ => (value.clone(), value),
             libc::NFT_CMP_LTE | libc::NFT_CMP_GT => (least, value),
@@ -202,8 +228,21 @@ impl Decoder {
             _ => return None,
         };
         let inverted = matches!(operator, libc::NFT_CMP_NEQ | libc::NFT_CMP_GT | libc::NFT_CMP_LT);
-        self.compare(self.load(data.be_u32(SOURCE)?), first, last, inverted);
+        self.compare(self.load(register), first, last, inverted);
         Some(())
+    }
+
+    /// Decodes a test that some bytes of the packet equal `value`. nft joins the tests of adjacent fields into one.
+    fn compare_each_field(&mut self, load: PayloadLoad, value: &[u8]) {
+        let boundaries = Field::boundaries(load.base, self.version).iter();
+        let ends = boundaries.filter_map(|at| at.checked_sub(load.offset)).filter(|end| (1..value.len()).contains(end));
+        let mut start = 0;
+        for end in ends.chain([value.len()]) {
+            let part = &value[start..end];
+            let field = Field::of_payload(load.base, load.offset + start, part.len(), self.version);
+            self.compare(Operand::new(field, part.len()), part.to_vec(), part.to_vec(), false);
+            start = end;
+        }
     }
 
     fn range(&mut self, data: Attributes<'_>) -> Option<()> {
@@ -225,10 +264,8 @@ impl Decoder {
         operand.len = first.len();
 
         if first == last && !inverted && operand.transform == Transform::None {
-            // nft joins the tests of two adjacent fields into one.
-            if let (Field::Ports, &[a, b, c, d]) = (operand.field, first.as_slice()) {
-                self.compare(Operand::new(Field::SourcePort, 2), vec![a, b], vec![a, b], false);
-                self.compare(Operand::new(Field::DestinationPort, 2), vec![c, d], vec![c, d], false);
+            if operand.field == Field::EtherType && VLAN_ETHER_TYPES.iter().any(|tag| first == tag.to_be_bytes()) {
+                self.steps.push(Step::Test(Field::Vlan));
                 return;
             }
             self.learn_version(operand.field, &first);

@@ -52,8 +52,6 @@ pub enum Field {
     SourcePort,
     /// The destination port.
     DestinationPort,
-    /// The source port followed by the destination port.
-    Ports,
     /// The index of the interface that the packet came in by, in the host's byte order.
     InputIndex,
     /// The name of the interface that the packet came in by, padded with zeros to 16 bytes.
@@ -66,6 +64,8 @@ pub enum Field {
     PacketType,
     /// The bit for the connection's state, in four bytes in the host's byte order.
     ConnectionState,
+    /// The bits of the connection's status, in four bytes in the host's byte order.
+    ConnectionStatus,
     /// How many packets or bytes the connection has carried.
     ConnectionCounters,
     /// The length of the packet or of its payload.
@@ -110,7 +110,7 @@ impl Field {
                 (0, 2..) | (1..4, _) => Self::Tos,
                 (4, _) => Self::Length,
                 (6, 1) => Self::Protocol,
-                (6 | 7, _) => Self::Ttl,
+                (7, _) => Self::Ttl,
                 (8 | 24, ..=16) => Self::Address(IpVersion::V6),
                 (48.., _) => Self::Content,
                 _ => Self::Other,
@@ -119,12 +119,22 @@ impl Field {
             (libc::NFT_PAYLOAD_TRANSPORT_HEADER, _) => match (offset, len) {
                 (0, ..=2) => Self::SourcePort,
                 (2, ..=2) => Self::DestinationPort,
-                (0, 4) => Self::Ports,
-                (1 | 3, 1) => Self::Other,
-                (4, ..=2) | (2, 4) => Self::Length,
+                (0, 4) | (1 | 3, 1) => Self::Other,
+                (4, ..=2) => Self::Length,
                 _ => Self::Content,
             },
             _ => Self::Content,
+        }
+    }
+
+    /// Returns the offsets in the header `base` at which one field ends and another starts.
+    pub(super) fn boundaries(base: c_int, version: Option<IpVersion>) -> &'static [usize] {
+        match (base, version) {
+            (libc::NFT_PAYLOAD_LL_HEADER, _) => &[12, 14],
+            (libc::NFT_PAYLOAD_NETWORK_HEADER, Some(IpVersion::V4)) => &[2, 4, 6, 8, 9, 10, 12, 16, 20],
+            (libc::NFT_PAYLOAD_NETWORK_HEADER, Some(IpVersion::V6)) => &[4, 6, 7, 8, 24, 40],
+            (libc::NFT_PAYLOAD_TRANSPORT_HEADER, _) => &[2, 4, 6],
+            _ => &[],
         }
     }
 
@@ -153,6 +163,7 @@ impl Field {
     pub(super) fn of_conntrack(key: c_int) -> (Self, usize) {
         match key {
             libc::NFT_CT_STATE => (Self::ConnectionState, 4),
+            libc::NFT_CT_STATUS => (Self::ConnectionStatus, 4),
             libc::NFT_CT_PROTOCOL => (Self::Protocol, 1),
             libc::NFT_CT_PKTS | libc::NFT_CT_BYTES | libc::NFT_CT_AVGPKT => (Self::ConnectionCounters, 8),
             _ => (Self::Other, 1),

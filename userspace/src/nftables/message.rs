@@ -4,14 +4,18 @@ use std::io;
 
 use libc::c_int;
 
-use super::{Element, Family, Rule, Set, Step, Table, decode};
+use super::{Chain, Element, Family, Hook, HookPoint, Rule, Set, Step, Table, decode};
 use crate::netlink::raw::{Attributes, RawMessage, attribute, malformed_reply, split_header};
+use crate::sys::text_up_to_nul;
 
 /// The size of `struct nfgenmsg`, which comes before the attributes and starts with the family.
 const HEADER_BYTES: usize = 4;
 
 /// The attribute with the table's name, in every message about something in a table.
 const TABLE_NAME: u16 = 1;
+
+/// The attribute with the set's name, in messages about a set and about its elements.
+const SET_NAME: u16 = 2;
 
 /// The kind of each item of a list.
 pub const LIST_ITEM: u16 = 1;
@@ -51,11 +55,30 @@ impl Notification {
     }
 }
 
+/// Builds a request for the tables of every family.
+pub fn request_for_tables() -> RawMessage {
+    RawMessage { kind: message_type(libc::NFT_MSG_GETTABLE), body: vec![0; HEADER_BYTES] }
+}
+
 /// Builds a request of type `kind` for all such things in one table.
 pub fn request(kind: c_int, table: &Table) -> RawMessage {
     let header: [u8; HEADER_BYTES] = [table.family as u8, 0, 0, 0];
-    let name = attribute(TABLE_NAME, format!("{}\0", table.name).as_bytes());
-    RawMessage { kind: (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16, body: [header.as_slice(), &name].concat() }
+    RawMessage { kind: message_type(kind), body: [header.to_vec(), name_attribute(TABLE_NAME, &table.name)].concat() }
+}
+
+/// Builds a request for the elements of a set.
+pub fn request_for_elements(table: &Table, set: &str) -> RawMessage {
+    let mut request = request(libc::NFT_MSG_GETSETELEM, table);
+    request.body.extend(name_attribute(SET_NAME, set));
+    request
+}
+
+fn message_type(kind: c_int) -> u16 {
+    (libc::NFNL_SUBSYS_NFTABLES << 8 | kind) as u16
+}
+
+fn name_attribute(kind: u16, name: &str) -> Vec<u8> {
+    attribute(kind, format!("{name}\0").as_bytes())
 }
 
 /// Parses each message of a dump.
@@ -67,6 +90,53 @@ pub fn parse_all<T>(messages: &[RawMessage], parse: fn(&[u8]) -> Option<T>) -> i
 fn open(body: &[u8]) -> Option<(Table, Attributes<'_>)> {
     let (&[family, ..], attributes) = split_header::<HEADER_BYTES>(body)?;
     Some((Table { family: Family::from_number(family)?, name: attributes.text(TABLE_NAME)? }, attributes))
+}
+
+/// Parses a table's message. The inner `None` is for a table that is dormant.
+pub fn table_if_active(body: &[u8]) -> Option<Option<Table>> {
+    const FLAGS: u16 = 2;
+    const DORMANT: u32 = 1;
+
+    let (table, attributes) = open(body)?;
+    let is_dormant = attributes.be_u32(FLAGS)? & DORMANT != 0;
+    Some((!is_dormant).then_some(table))
+}
+
+pub fn chain(body: &[u8]) -> Option<(Table, Chain)> {
+    const NAME: u16 = 3;
+
+    let (table, attributes) = open(body)?;
+    let chain = Chain { name: attributes.text(NAME)?, hook: hook(table.family, attributes) };
+    Some((table, chain))
+}
+
+fn hook(family: Family, chain: Attributes<'_>) -> Option<Hook> {
+    const HOOK: u16 = 4;
+    const POLICY: u16 = 5;
+    const TYPE: u16 = 7;
+    const HOOK_NUMBER: u16 = 1;
+    const HOOK_INTERFACE: u16 = 3;
+    const HOOK_INTERFACES: u16 = 4;
+
+    let hook = chain.nested(HOOK)?;
+    let points: &[HookPoint] = match family {
+        Family::Netdev => &[HookPoint::Ingress, HookPoint::Egress],
+        Family::Arp => &[HookPoint::Input, HookPoint::Output],
+        Family::Inet | Family::Ip | Family::Ip6 | Family::Bridge => &[
+            HookPoint::Prerouting,
+            HookPoint::Input,
+            HookPoint::Forward,
+            HookPoint::Output,
+            HookPoint::Postrouting,
+            HookPoint::Ingress,
+        ],
+    };
+    Some(Hook {
+        point: *points.get(hook.be_u32(HOOK_NUMBER)? as usize)?,
+        interfaces: decode::one_or_many(hook, HOOK_INTERFACE, HOOK_INTERFACES).map(text_up_to_nul).collect(),
+        is_nat: chain.text(TYPE)? == "nat",
+        accepts_by_default: chain.be_u32(POLICY)? as c_int == libc::NF_ACCEPT,
+    })
 }
 
 pub fn rule(body: &[u8]) -> Option<Rule> {
@@ -83,9 +153,6 @@ pub fn rule(body: &[u8]) -> Option<Rule> {
         table,
     })
 }
-
-/// The attribute with the set's name, in messages about a set and about its elements.
-const SET_NAME: u16 = 2;
 
 pub fn set(body: &[u8]) -> Option<Set> {
     const FLAGS: u16 = 3;

@@ -4,6 +4,7 @@
 //! The kernel keeps a rule as a program for a small register machine. Here it is a list of [`Step`]s, which say what
 //! is compared with what. Only what Net64 needs to know is decoded, and all else is `Other`.
 
+mod contents;
 mod decode;
 mod field;
 mod message;
@@ -17,9 +18,11 @@ use rustix::net::netlink::NETFILTER;
 
 use crate::netlink::Netlink;
 use crate::netlink::raw::RawMessage;
+pub(crate) use contents::active_tables;
+pub use contents::{Chain, Hook, HookPoint, TableContents};
 pub use field::{Field, IpVersion};
 pub(crate) use message::Notification;
-pub use set::{Element, Set, key_ranges};
+pub use set::{Element, Entry, Set, entries};
 pub use step::{Action, Comparison, Key, Lookup, Operand, Step, Transform, Verdict};
 
 /// The kind of packets that a table sees.

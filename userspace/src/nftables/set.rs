@@ -32,13 +32,22 @@ pub struct Element {
     pub verdict: Option<Verdict>,
 }
 
-/// Returns the keys that some elements of one set stand for. Returns `None` if there is a catch-all element among them,
-/// or only one end of an interval.
-pub fn key_ranges(mut elements: Vec<Element>, has_intervals: bool) -> Option<Vec<RangeInclusive<Vec<u8>>>> {
+/// A range of keys that is in a set, as `nft` shows it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// The keys. In a concatenation, each part lies between the same parts of the two bounds.
+    pub keys: RangeInclusive<Vec<u8>>,
+    /// What a verdict map does with a packet that has one of these keys.
+    pub verdict: Option<Verdict>,
+}
+
+/// Joins the starts and ends of intervals among some elements of one set. The last interval may lack its end, and then
+/// reaches the greatest key. Returns `None` if any other start or end is alone, or there is a catch-all element.
+pub fn entries(mut elements: Vec<Element>, has_intervals: bool) -> Option<Vec<Entry>> {
     // Where two intervals touch, the end of one must come before the start of the other.
     elements.sort_by(|a, b| a.key.cmp(&b.key).then(b.ends_interval.cmp(&a.ends_interval)));
 
-    let mut ranges = Vec::new();
+    let mut entries = Vec::new();
     let mut elements = elements.into_iter();
     while let Some(element) = elements.next() {
         let first = element.key?;
@@ -51,12 +60,16 @@ pub fn key_ranges(mut elements: Vec<Element>, has_intervals: bool) -> Option<Vec
         }
         let last = match element.last_key {
             Some(last) => last,
-            None if has_intervals => predecessor(elements.next().filter(|next| next.ends_interval)?.key?),
+            None if has_intervals => match elements.next() {
+                Some(end) if end.ends_interval => predecessor(end.key?),
+                Some(_) => return None,
+                None => vec![0xff; first.len()],
+            },
             None => first.clone(),
         };
-        ranges.push(first..=last);
+        entries.push(Entry { keys: first..=last, verdict: element.verdict });
     }
-    Some(ranges)
+    Some(entries)
 }
 
 /// Subtracts one from a big-endian number.

@@ -110,7 +110,7 @@ pub enum Action {
 }
 
 /// Where a packet goes after a rule.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Verdict {
     /// The packet has passed this base chain.
     Accept,

@@ -4,3 +4,4 @@
 pub mod device;
 pub mod filters;
 pub mod probe;
+pub mod traffic_control;

@@ -117,6 +117,7 @@ fn a_rule_that_starts_by_matching_addresses_concerns_only_those() {
     for (rule, expected) in [
         ("ip saddr 10.0.0.1 drop", addresses("10.0.0.1")),
         ("udp dport 7777 ip daddr 10.1.0.0/16 counter drop", addresses("10.1.0.0-10.1.255.255")),
+        ("ip saddr 10.0.0.1 ip daddr 10.0.0.2 drop", addresses("10.0.0.1")),
         ("ip saddr 10.1.0.0/23 drop", addresses("10.1.0.0-10.1.1.255")),
         ("ip saddr & 255.255.0.255 == 10.1.0.7 drop", addresses("10.1.0.0-10.1.255.255")),
         ("ip6 saddr 2001:db8::/116 drop", addresses("2001:db8::-2001:db8::fff")),

@@ -17,7 +17,8 @@ impl PortRange {
         Self { first: port, last: port }
     }
 
-    pub(crate) fn ports(self) -> RangeInclusive<u16> {
+    /// Returns the ports.
+    pub fn ports(self) -> RangeInclusive<u16> {
         self.first..=self.last
     }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io;
 
 use crate::changes::ranges::{self, AddressRange};
-use crate::nftables::{self, Element, Field, IpVersion, Lookup, Notification, Step, Table, Transform};
+use crate::nftables::{self, Element, Entry, Field, IpVersion, Lookup, Notification, Step, Table, Transform};
 
 /// The most rules that are read to learn how a table's sets are used. Reading more would hold up the caller, so any
 /// change to a set of a larger table concerns every flow.
@@ -54,13 +54,20 @@ impl SetUses {
         let set = self.0.get(table)?.get(set)?;
         match set.used {
             Use::Unused => Some(Vec::new()),
-            Use::ByAddress => {
-                let keys = nftables::key_ranges(elements, set.has_intervals)?;
-                keys.iter().map(|keys| Some(ranges::number(keys.start())?..=ranges::number(keys.end())?)).collect()
-            }
+            Use::ByAddress => nftables::entries(elements, set.has_intervals)?.iter().map(addresses_of).collect(),
             Use::Other => None,
         }
     }
+}
+
+/// Returns an entry's addresses, unless it has no end. The kernel also announces an interval's start alone when only
+/// its time-out has changed.
+fn addresses_of(entry: &Entry) -> Option<AddressRange> {
+    let (first, last) = (entry.keys.start(), entry.keys.end());
+    if first != last && last.iter().all(|&byte| byte == 0xff) {
+        return None;
+    }
+    Some(ranges::number(first)?..=ranges::number(last)?)
 }
 
 /// Reads how each set of a table is used. A table with too many rules gives no sets.

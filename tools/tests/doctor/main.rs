@@ -1,5 +1,7 @@
 //! `net64 doctor`, in namespaces, held against what the router then does.
 
+mod firewall;
+
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -140,22 +142,23 @@ fn a_program_that_is_attached_already_is_reported() {
 }
 
 #[test]
-fn a_firewall_is_reported_once_it_filters_this_hosts_packets() {
+fn shapers_and_filters_of_tc_are_reported() {
     let Some(server) = Server::new(1) else { return };
-    let level_after = |rules| {
-        server.run("nft", rules);
-        finding(&server.doctor("server0"), "firewall")["level"].clone()
+    let finding_after = |args| {
+        server.run("tc", args);
+        finding(&server.doctor("server0"), "tc").clone()
     };
-    assert_eq!(level_after("add table inet t; add chain inet t in { type filter hook input priority 0; }"), "ok");
-    assert_eq!(level_after("add chain inet t through { type filter hook forward priority 0; policy drop; }"), "ok");
-    assert_eq!(level_after("add rule inet t in udp dport 7777 drop"), "warning");
-    assert_eq!(level_after("flush table inet t; add chain inet t in { policy drop; }"), "warning");
+    assert_eq!(finding_after("qdisc add dev lo root tbf rate 1mbit burst 10k limit 10k")["level"], "ok");
+    assert_eq!(finding_after("qdisc add dev server0 clsact")["level"], "ok");
+    let filtered = finding_after("filter add dev server0 ingress u32 match ip dport 7777 0xffff classid 1:1");
+    assert!(filtered["text"].as_str().unwrap().starts_with("it has filters (u32)"), "{filtered}");
+    assert_eq!(finding_after("qdisc add dev server0 root tbf rate 1mbit burst 10k limit 10k")["level"], "warning");
 }
 
 #[test]
 fn an_ipsec_policy_is_reported_unless_it_is_for_forwarding() {
     let Some(server) = Server::new(1) else { return };
-    for (direction, level) in [("fwd", "ok"), ("in", "warning")] {
+    for (direction, level) in [("fwd", "ok"), ("in", "note")] {
         server.run("ip", &format!("xfrm policy add src 192.0.2.2 dst 192.0.2.1 dir {direction} action block"));
         assert_eq!(finding(&server.doctor("server0"), "ipsec")["level"], level);
     }
