@@ -5,13 +5,14 @@
 //!
 //! # Fields with a second meaning
 //!
-//! A cluster gives some fields a second meaning. On one host the first three are always zero.
+//! A cluster gives some fields a second meaning. On one host the first four are always zero.
 //!
 //! | kind | field | who sets it | what it holds |
 //! |---|---|---|---|
 //! | [`FENCE`](Command::FENCE) | `number` | a node, or the [gateway](crate::gateway) | The address of the real taker, which is on another host. The giver's records name that address. `node` is then a stand-in: the gateway |
 //! | [`OFFER`](Command::OFFER) | `node` | the gateway | The address of the real giver, which is on another host. The offer names that address as its sender |
 //! | [`REFUSE`](Command::REFUSE) | `detail` | the gateway | Why the taker on another host did not take the session. The giver gets it as the reason in [`STAYED`](crate::record::EventRecord::STAYED) |
+//! | [`UNRELIABLE_MESSAGE`](Command::UNRELIABLE_MESSAGE) | `peer_ip`, `options` | the gateway | The local address and the TOS of the packet that the message holds. They become the message's [`PacketInfo`](crate::record::PacketInfo) |
 //! | [`MESSAGE`](Command::MESSAGE), as a request to the gateway | `number` | a node | The recipient's listing, from [`JOINED`](crate::gateway::JOINED), in place of the message's number |
 
 use bytemuck::{Pod, Zeroable};

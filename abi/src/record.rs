@@ -98,6 +98,10 @@ impl EventRecord {
 /// What a socket would say of a packet beside its sender. It lies directly before the record of each
 /// [`PACKET`](EventRecord::PACKET), [`OPENED`](EventRecord::OPENED) and [`ROAMED`](EventRecord::ROAMED), and is not
 /// aligned. It is apart from the record so that a node which never asks for it never loads its cache line.
+///
+/// Every other record that tells a node its client's address has one too, for the scope: `CLOSED`, `INHERITED`,
+/// `CONNECTED`, `UNREACHABLE` and `OFFERED`. So has an [unreliable message](crate::command::Command::UNRELIABLE_MESSAGE),
+/// which may hold a packet from another host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct PacketInfo {

@@ -22,7 +22,7 @@ use super::command_reader::{Attempt, Request};
 use super::frame_pool::{BufferSize, Claimed};
 use super::messages::{Messages, size_with_header, write_with_header};
 use super::nodes::{Reservation, ReservationQueue};
-use super::tables::Tables;
+use super::tables::{Tables, info_of};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
 use crate::sessions::State;
@@ -52,6 +52,7 @@ enum Step {
 struct HandOff {
     /// The record that all events of this hand-off are made from. The session's entry may be another's by then.
     event: EventRecord,
+    info: PacketInfo,
     giver: NodeSlot,
     taker: NodeSlot,
     /// The header of the giver's events. It names the taker, or the node on another host that the taker stands in for.
@@ -84,6 +85,7 @@ impl HandOff {
             } else {
                 let kind = EventRecord::CLOSED;
                 let event = EventRecord { kind, detail: EventRecord::RECALLED, arrived: now, ..self.event };
+                tables.frame_pool.write(recall.buffer().packet_info(), self.info);
                 tables.frame_pool.write(recall.buffer().record(), event);
                 tables.lend_reserved(recall);
             }
@@ -180,6 +182,7 @@ impl HandOffs {
         tell_giver(tables, fenced, EventRecord { kind: EventRecord::FENCED, ..event }, header);
         self.insert(HandOff {
             event,
+            info: tables.sessions.find(request.session()).map_or(PacketInfo::zeroed(), info_of),
             giver,
             taker: request.other_node().index() as NodeSlot,
             header,
@@ -237,6 +240,7 @@ impl HandOffs {
         let named_giver = if request.command.node == 0 { request.sender.to_bits() } else { request.command.node };
         let header = MessageHeader { node: named_giver, number: hand_off.header.number };
         let event = EventRecord { kind: EventRecord::OFFERED, arrived: now, ..hand_off.event };
+        tables.frame_pool.write(offer.buffer().packet_info(), hand_off.info);
         write_with_header(&tables.frame_pool, offer.buffer(), event, header, request.payload);
         hand_off.step = Step::Queued;
         hand_off.step_began = now;

@@ -10,7 +10,7 @@ use super::flows::Scan;
 use super::frame_pool::BufferSize;
 use super::nodes::Node;
 use super::placement::choose_new_owner;
-use super::tables::Tables;
+use super::tables::{Tables, info_of};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
 use crate::sessions::{Session, State};
@@ -112,6 +112,7 @@ pub(super) fn tell_new_owner(tables: &mut Tables<'_>, session: Session<'_>, now:
     let room = new_owner.ok_or(DropReason::NodeStalled)?.inbox.room(BufferSize::Frame)?;
     let buffer = tables.frame_pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
     tables.sessions.advance(session, State::Accepted);
+    tables.frame_pool.write(buffer.packet_info(), info_of(session));
     tables.frame_pool.write(buffer.record(), tables.sessions.event(session, EventRecord::INHERITED, now));
     room.lend_event(buffer);
     Ok(())

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering;
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::packet::Span;
-use net64_abi::record::{EventRecord, MessageHeader};
+use net64_abi::record::{EventRecord, IpOptions, MessageHeader, PacketInfo};
 use net64_abi::roster::{ENTRY_WORDS, RECEIPT, Receipt};
 use shm_ring::Segment;
 
@@ -245,6 +245,9 @@ impl Messages {
             return Err(DropReason::NodeFull);
         }
         let buffer = tables.frame_pool.take(size).ok_or(DropReason::NodeFull)?;
+        let tos = IpOptions::from_bits(request.command.options).tos;
+        let info = PacketInfo { local_ip: request.command.peer_ip, tos, ..Zeroable::zeroed() };
+        tables.frame_pool.write(buffer.packet_info(), info);
         write_with_header(&tables.frame_pool, &buffer, message_event(request, now), header, request.payload);
         room.lend_event(buffer);
         Ok(())

@@ -215,6 +215,7 @@ fn report_unreachable(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, 
 
 /// Lends a datagram's sender an event in the datagram's own buffer. The sender was seen to have room beforehand.
 fn report(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, event: EventRecord) {
+    tables.frame_pool.write(buffer.packet_info(), packet.info(packet.origin.scope()));
     tables.frame_pool.write(buffer.record(), event);
     match tables.nodes.inbox(sender_of(packet)).and_then(|inbox| inbox.room(buffer.size())) {
         Ok(room) => _ = room.lend_event(buffer),

@@ -120,11 +120,17 @@ impl<'a> Tables<'a> {
         let room = inbox.room_for_notice().ok_or(DropReason::NodeFull)?;
         let buffer = self.frame_pool.take(BufferSize::Frame).ok_or(DropReason::NodeFull)?;
         let notice = self.sessions.event(local.session, EventRecord::CLOSED, now);
+        self.frame_pool.write(buffer.packet_info(), info_of(local.session));
         self.frame_pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
         room.lend(buffer, local.session.index());
         self.flows.remove(local);
         Ok(())
     }
+}
+
+/// The info that goes before an event that is about a session and has no packet.
+pub(super) fn info_of(session: Session<'_>) -> PacketInfo {
+    PacketInfo { local_ip: session.key().flow().local_ip.0, scope: session.scope(), tos: 0, unused: [0; _] }
 }
 
 /// Writes a received payload's info and record over the headers before it, and lends its buffer to a node.
