@@ -17,6 +17,7 @@ mod sandbox;
 mod scripted_node;
 mod setup;
 mod test_node;
+mod tos;
 mod waiting;
 
 pub use client::{Client, random_bytes, recv_from};
@@ -28,4 +29,5 @@ pub use sandbox::Sandbox;
 pub use scripted_node::{Answer, Fault, ScriptedNode};
 pub use setup::Setup;
 pub use test_node::{NodeEvent, TestNode};
+pub use tos::{recv_with_tos, set_tos};
 pub use waiting::{SetOnDrop, TEST_TIMEOUT, until};

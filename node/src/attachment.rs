@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use net64_abi::address::Address;
-use net64_abi::control::{NODE_DESCRIPTORS, Welcome};
+use net64_abi::control::{NODE_DESCRIPTORS, REVISION, Welcome};
 use net64_abi::lane::{self, RestoredSession};
 use net64_abi::packet::Ip;
 use net64_abi::record::{EventRecord, MessageHeader};
@@ -19,15 +19,19 @@ use shm_ring::{Ring, Segment, Signal};
 
 use crate::areas::{self, ReceiveArea, SendArea};
 use crate::handshake::{self, AttachReply};
+use crate::packet_info::InfoBytes;
 use crate::roster::Roster;
 use crate::sessions::SessionTable;
-use crate::{Error, clock};
+use crate::{Error, PacketInfo, addresses, clock};
 
 /// How often an empty inbox or a full outbox asks whether the router is still there. Each time is a system call.
 pub(crate) const ROUTER_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// How soon an outbox that has a backlog should be flushed again.
 pub(crate) const FLUSH_RETRY_INTERVAL: Duration = Duration::from_millis(1);
+
+/// From the record of a message that holds a [notice](net64_abi::gateway) to the notice's own record.
+pub(crate) const NOTICE_OFFSET: u32 = (size_of::<EventRecord>() + size_of::<MessageHeader>()) as u32;
 
 /// The memory and the descriptors that one router has given this node, and the node's sessions on that router.
 pub(crate) struct Attachment {
@@ -56,6 +60,9 @@ impl Attachment {
     /// Maps what a router has sent. The send area is returned apart, because only the outbox may use it.
     pub(crate) fn new(reply: AttachReply) -> Result<(Arc<Self>, SendArea), Error> {
         let AttachReply { connection, welcome, mut descriptors } = reply;
+        if welcome.revision < REVISION {
+            return Err(Error::RouterTooOld { router: welcome.revision, node: REVISION });
+        }
         if welcome.lanes == 0 || descriptors.len() < NODE_DESCRIPTORS + 2 * welcome.lanes as usize {
             return Err(Error::Protocol("welcome"));
         }
@@ -168,6 +175,33 @@ impl Attachment {
         self.receive_area.lent(entry as usize + size_of::<EventRecord>(), record.len.into())
     }
 
+    /// Whether a record is a notice about a session that another host relays.
+    #[inline(always)]
+    fn is_relayed(&self, record: &EventRecord) -> bool {
+        let session = Address::from_bits(record.session);
+        session.is_session() && self.is_remote(session)
+    }
+
+    /// The info of the packet that an inbox entry points at.
+    ///
+    /// This neither fails nor reads the info, so the compiler drops the call if its result is not used.
+    #[inline(always)]
+    pub(crate) fn info_at(&self, entry: u32, record: &EventRecord) -> PacketInfo<'_> {
+        const LEN: usize = size_of::<InfoBytes>();
+        // A relayed packet's info lies before the message that brought it.
+        let end = if self.is_relayed(record) { entry.wrapping_sub(NOTICE_OFFSET) } else { entry };
+        let bytes = self.receive_area.lent((end as usize).wrapping_sub(LEN), LEN).and_then(<[u8]>::first_chunk);
+        PacketInfo::new(bytes.unwrap_or(&[0; LEN]), self.welcome.port)
+    }
+
+    /// The client's address in an inbox entry's record. The interfaces of another host mean nothing here, so the client
+    /// of a relayed session has no scope.
+    #[inline(always)]
+    pub(crate) fn peer_at(&self, entry: u32, record: &EventRecord) -> SocketAddr {
+        let scope = || if self.is_relayed(record) { 0 } else { self.info_at(entry, record).scope() };
+        addresses::join(Ip(record.peer_ip).into(), record.peer_port, scope)
+    }
+
     /// The header and the rest of the payload, for an inbox entry whose payload starts with a message header.
     pub(crate) fn message_at(&self, entry: u32, record: &EventRecord) -> Option<(MessageHeader, &[u8])> {
         split_front(self.payload_at(entry, record)?)
@@ -248,12 +282,6 @@ impl Attachment {
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Acquire)
     }
-}
-
-/// The client's address in a record.
-#[inline]
-pub(crate) fn peer_of(record: &EventRecord) -> SocketAddr {
-    SocketAddr::new(Ip(record.peer_ip).into(), record.peer_port)
 }
 
 /// Splits `bytes` into the value at their start, which need not be aligned, and the rest.

@@ -2,13 +2,16 @@
 //!
 //! The lane fills in `len` and `barriers` when it queues a command.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::gateway;
 use net64_abi::packet::Ip;
+use net64_abi::record::{EventRecord, IpOptions};
+
+use crate::addresses;
 
 fn of_kind(kind: u16) -> Command {
     Command { kind, ..Command::zeroed() }
@@ -22,24 +25,29 @@ fn with_peer(command: Command, peer: SocketAddr) -> Command {
     Command { peer_ip: Ip::from(peer.ip()).0, peer_port: peer.port(), ..command }
 }
 
+fn with_options(command: Command, options: IpOptions) -> Command {
+    Command { options: options.to_bits(), ..command }
+}
+
 /// Delivers this node's message `number` to a node of this host, whose record gets `detail`.
 pub(crate) fn message(recipient: Address, number: u64, detail: u16) -> Command {
     Command { node: recipient.to_bits(), number, detail, ..of_kind(Command::MESSAGE) }
 }
 
-/// Delivers a message that may be lost to a node of this host, whose record gets `detail`.
-pub(crate) fn unreliable_message(recipient: Address, detail: u16) -> Command {
-    Command { node: recipient.to_bits(), detail, ..of_kind(Command::UNRELIABLE_MESSAGE) }
+/// Delivers a message that may be lost to a node of this host.
+pub(crate) fn unreliable_message(recipient: Address) -> Command {
+    Command { node: recipient.to_bits(), ..of_kind(Command::UNRELIABLE_MESSAGE) }
 }
 
 /// Sends a datagram to `peer`, and opens an accepted session with it.
-pub(crate) fn send_first(peer: SocketAddr) -> Command {
-    with_peer(of_kind(Command::SEND_FIRST), peer)
+pub(crate) fn send_first(peer: SocketAddr, options: IpOptions) -> Command {
+    let command = Command { scope: addresses::scope_of(peer), ..of_kind(Command::SEND_FIRST) };
+    with_options(with_peer(command, peer), options)
 }
 
 /// Sends a datagram to the address that a session claims to have moved to.
-pub(crate) fn challenge_address(session: Address, peer: SocketAddr) -> Command {
-    with_peer(about_session(Command::CHALLENGE, session), peer)
+pub(crate) fn challenge_address(session: Address, peer: SocketAddr, options: IpOptions) -> Command {
+    with_options(with_peer(about_session(Command::CHALLENGE, session), peer), options)
 }
 
 /// Moves a session to the address that it claims to have moved to.
@@ -77,7 +85,7 @@ pub(crate) fn resume(session: Address) -> Command {
     about_session(Command::RESUME, session)
 }
 
-// Only a cluster uses the rest. The first four give a field a second meaning.
+// Only a cluster uses the rest. The first five give a field a second meaning.
 
 /// Begins to hand a session off to `stand_in`, while the giver's events name `taker`. The field `number` holds the
 /// taker's address.
@@ -100,9 +108,17 @@ pub(crate) fn message_to_other_host(recipient: Address, listing: u64) -> Command
     Command { node: recipient.to_bits(), number: listing, ..of_kind(Command::MESSAGE) }
 }
 
+/// Delivers the notice of a relayed packet to a node of this host, as a message that may be lost. The fields `peer_ip`
+/// and `options` hold the address to which the packet came, and its TOS.
+pub(crate) fn relayed_packet(recipient: Address, local_ip: IpAddr, tos: u8) -> Command {
+    let command =
+        Command { peer_ip: Ip::from(local_ip).0, detail: EventRecord::WRAPPED, ..unreliable_message(recipient) };
+    with_options(command, IpOptions { tos, dont_fragment: false })
+}
+
 /// Asks the gateway to send a datagram to the client of a relayed session.
-pub(crate) fn relayed_reply(session: Address) -> Command {
-    about_session(gateway::REPLY, session)
+pub(crate) fn relayed_reply(session: Address, options: IpOptions) -> Command {
+    with_options(about_session(gateway::REPLY, session), options)
 }
 
 /// Asks the gateway for something that concerns no session and no node: a key, or its status.

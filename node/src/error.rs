@@ -24,6 +24,18 @@ pub enum Error {
     /// The router would not attach this node, or has detached it, for the reason given.
     #[error("the router refused this node: {0}")]
     Refused(String),
+    /// The router is of an earlier release than this SDK, and lacks something that the SDK relies on.
+    #[error(
+        "the router is older than this node's SDK: upgrade the router (it speaks revision {router} of the node protocol, \
+         and the node needs revision {node})"
+    )]
+    #[non_exhaustive]
+    RouterTooOld {
+        /// The router's revision of the node protocol.
+        router: u32,
+        /// The SDK's revision of the node protocol.
+        node: u32,
+    },
     /// The router has exited, and no other came within [`Builder::rejoin_timeout`](crate::Builder::rejoin_timeout).
     #[error("the router has exited")]
     RouterGone,
@@ -72,6 +84,7 @@ impl From<Error> for io::Error {
             Error::NoRouter { .. } => io::ErrorKind::NotFound,
             Error::NotAllowed { .. } => io::ErrorKind::PermissionDenied,
             Error::Refused(_) => io::ErrorKind::ConnectionRefused,
+            Error::RouterTooOld { .. } => io::ErrorKind::Unsupported,
             Error::RouterGone => io::ErrorKind::BrokenPipe,
             Error::Setting(_) => io::ErrorKind::InvalidInput,
             Error::Protocol(_) => io::ErrorKind::InvalidData,
@@ -124,8 +137,8 @@ pub enum SendError {
     /// pool.
     #[error("there is no such node; for a hand-off it must be another one on this port")]
     NoSuchNode,
-    /// The address is a multicast, broadcast or unspecified one, or its port is zero.
-    #[error("that is not the address and port of one host")]
+    /// The address is an unspecified one, or its port is zero.
+    #[error("nothing can be sent to an unspecified address, or to port 0")]
     BadAddress,
     /// There is no router at the moment. Go on receiving: the [`Inbox`](crate::Inbox) finds the next router, or says why
     /// it cannot.

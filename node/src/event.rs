@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 
-use crate::Arrival;
+use crate::{Arrival, PacketInfo};
 
 macro_rules! address {
     ($(#[$doc:meta])* $name:ident) => {
@@ -69,23 +69,24 @@ address! {
 /// may add fields and variants.
 ///
 /// A session's first event is `Opened`, `Connected`, `Inherited` or `Offered`. Its last is `Closed` or `HandedOff`.
-/// `peer` is always the client's real address, and an IPv4 client's is never an IPv4-mapped IPv6 address.
+/// `peer` is always the client's real address, and an IPv4 client's is never an IPv4-mapped IPv6 address. A
+/// link-local IPv6 client's has the index of its interface as its scope, unless another host relays the session.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "the variants' docs cover their fields")]
 pub enum Event<'a> {
     /// A new client has sent its first packet, and the session is pending. That packet is the next event, unless it has
-    /// gone stale.
+    /// gone stale. `info` is that of the packet.
     #[non_exhaustive]
-    Opened { session: Session, peer: SocketAddr },
+    Opened { session: Session, peer: SocketAddr, info: PacketInfo<'a> },
     /// Another node of the pool has left, and this node has been given one of its accepted sessions, but none of its
     /// state. This happens only if the router was told that the pool inherits sessions.
     #[non_exhaustive]
     Inherited { session: Session, peer: SocketAddr },
     /// A client has sent a datagram. `payload` is borrowed from the frame in which it arrived. In a pool that routes by
-    /// token, the token has been cut off.
+    /// token, the token has been cut off. `info` has the address to which the datagram came, and its TOS.
     #[non_exhaustive]
-    Packet { session: Session, peer: SocketAddr, payload: &'a [u8], arrived: Arrival },
+    Packet { session: Session, peer: SocketAddr, payload: &'a [u8], arrived: Arrival, info: PacketInfo<'a> },
     /// The router has closed the session. There is no such event for a session that the node closes itself.
     #[non_exhaustive]
     Closed { session: Session, peer: SocketAddr, reason: CloseReason },
@@ -96,12 +97,13 @@ pub enum Event<'a> {
     /// [`send_first`](crate::Outbox::send_first) could not send to `peer`.
     #[non_exhaustive]
     Unreachable { peer: SocketAddr, reason: UnreachableReason },
-    /// A packet with the session's token has come from another address, `peer`. That packet is the next event.
+    /// A packet with the session's token has come from another address, `peer`. That packet is the next event, and
+    /// `info` is that of the packet.
     ///
     /// Until you [confirm](crate::Outbox::confirm_address) the new address, replies go to the old one, and each packet
     /// from the new one is announced in this way.
     #[non_exhaustive]
-    NewAddress { session: Session, peer: SocketAddr },
+    NewAddress { session: Session, peer: SocketAddr, info: PacketInfo<'a> },
 
     /// Another node has sent this one a message, with [`send_message`](crate::Outbox::send_message).
     #[non_exhaustive]

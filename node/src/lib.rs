@@ -62,6 +62,7 @@
 #![warn(missing_docs)]
 
 // What the inbox and the outbox both stand on.
+mod addresses;
 mod areas;
 mod attachment;
 mod clock;
@@ -69,6 +70,7 @@ mod commands;
 mod error;
 mod event;
 mod handshake;
+mod packet_info;
 mod peer_counters;
 mod phase;
 mod roster;
@@ -89,9 +91,10 @@ pub use clock::Arrival;
 pub use error::{Error, SendError};
 pub use event::{CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
 pub use inbox::{Batch, Events, Inbox};
-pub use outbox::Outbox;
 #[doc(hidden)]
 pub use outbox::gateway;
+pub use outbox::{Outbox, WithTos};
+pub use packet_info::PacketInfo;
 pub use roster::NodeInfo;
 pub use shm_ring::WaitStrategy;
-pub use socket::Socket;
+pub use socket::{Received, Socket};

@@ -10,13 +10,14 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
 use net64_abi::packet::Ip;
 
+use crate::addresses;
 use crate::phase::{Phase, Step};
 
 /// Where an address has its index, and an entry its [`Status`].
@@ -92,6 +93,7 @@ struct Details {
 struct AtomicPeer {
     ip: [AtomicU64; 2],
     port: AtomicU16,
+    scope: AtomicU32,
 }
 
 impl AtomicPeer {
@@ -100,11 +102,12 @@ impl AtomicPeer {
         self.ip[0].store(front, Relaxed);
         self.ip[1].store(back, Relaxed);
         self.port.store(peer.port(), Relaxed);
+        self.scope.store(addresses::scope_of(peer), Relaxed);
     }
 
     fn load(&self) -> SocketAddr {
         let ip: Ip = bytemuck::cast([self.ip[0].load(Relaxed), self.ip[1].load(Relaxed)]);
-        SocketAddr::new(ip.into(), self.port.load(Relaxed))
+        addresses::join(ip.into(), self.port.load(Relaxed), || self.scope.load(Relaxed))
     }
 }
 
@@ -252,7 +255,6 @@ impl SessionTable {
 #[cfg(test)]
 mod tests {
     use std::net::{IpAddr, Ipv4Addr};
-    use std::sync::atomic::AtomicU32;
     use std::time::Duration;
 
     use super::*;

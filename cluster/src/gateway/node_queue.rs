@@ -10,7 +10,7 @@ use net64_node::gateway::Gateway as Router;
 use super::notice::Notice;
 use super::remote_hosts::RemoteNode;
 use crate::etcd::Owner;
-use crate::link::LinkId;
+use crate::link::{LinkId, PacketInfo};
 
 /// A queue of this length is full. Packets are then dropped, offers are refused, and only each key's latest owner is kept.
 /// Messages are still queued, because their senders' windows bound them.
@@ -33,7 +33,7 @@ enum Item {
     /// A notice that must arrive. It has a sender if it holds a message that needs a receipt.
     Reliable { notice: Notice, payload: Vec<u8>, sender: Option<Sender> },
     /// A client's packet, which goes as an unreliable message. `arrived` is on the router's clock.
-    Packet { notice: Notice, payload: Vec<u8>, arrived: u64 },
+    Packet { notice: Notice, info: PacketInfo, payload: Vec<u8>, arrived: u64 },
     /// Nothing passes this until the node has read every notice that made it forget nodes.
     Barrier,
 }
@@ -137,13 +137,13 @@ impl NodeQueue {
     }
 
     /// Sends a client's packet at once if nothing waits before it. It is copied only if it has to wait.
-    pub(super) fn send_packet(&mut self, router: &mut Router, notice: Notice, payload: &[u8]) {
+    pub(super) fn send_packet(&mut self, router: &mut Router, notice: Notice, info: PacketInfo, payload: &[u8]) {
         let arrived = router.clock();
-        if self.waiting.is_empty() && notice.send_unreliable(router, self.node, payload, arrived).is_ok() {
+        if self.waiting.is_empty() && notice.send_packet(router, self.node, info, payload, arrived).is_ok() {
             return;
         }
         if !self.is_full() {
-            self.waiting.push_back(Item::Packet { notice, payload: payload.to_vec(), arrived });
+            self.waiting.push_back(Item::Packet { notice, info, payload: payload.to_vec(), arrived });
         }
     }
 
@@ -174,8 +174,8 @@ impl NodeQueue {
         let has_gone = match self.waiting.front() {
             None => false,
             Some(Item::Barrier) => self.read_count >= self.barrier_count,
-            Some(Item::Packet { notice, payload, arrived }) => {
-                notice.send_unreliable(router, self.node, payload, *arrived).is_ok()
+            Some(Item::Packet { notice, info, payload, arrived }) => {
+                notice.send_packet(router, self.node, *info, payload, *arrived).is_ok()
             }
             Some(Item::Reliable { notice, payload, .. }) => notice.send(router, self.node, payload).is_ok(),
         };

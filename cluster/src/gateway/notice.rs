@@ -8,6 +8,8 @@ use net64_abi::record::{EventRecord, MessageHeader};
 use net64_node::gateway::Gateway as Router;
 use net64_node::{NodeId, SendError, Session};
 
+use crate::link::PacketInfo;
+
 const RECORD_BYTES: usize = size_of::<EventRecord>();
 const MAX_PREFIX_BYTES: usize = RECORD_BYTES + size_of::<MessageHeader>();
 
@@ -51,17 +53,18 @@ impl Notice {
         router.send_notice(to, [prefix, payload])
     }
 
-    /// Sends the notice as an unreliable message. `arrived` is when its packet reached this host, on the router's clock.
-    pub(super) fn send_unreliable(
+    /// Sends the notice of a packet, as an unreliable message. `arrived` is when the packet reached this host, on the router's clock.
+    pub(super) fn send_packet(
         &self,
         router: &mut Router,
         to: NodeId,
+        info: PacketInfo,
         payload: &[u8],
         arrived: u64,
     ) -> Result<(), SendError> {
         let mut buffer = [0; MAX_PREFIX_BYTES];
         let prefix = self.write_prefix(&mut buffer, payload.len(), arrived);
-        router.send_unreliable(to, [prefix, payload])
+        router.send_packet(to, info.local_ip, info.tos, [prefix, payload])
     }
 
     /// Writes the bytes that come before the payload, and returns them.

@@ -15,10 +15,10 @@ use std::net::SocketAddr;
 
 use net64_abi::record::EventRecord;
 use net64_node::gateway::Gateway as Router;
-use net64_node::{CloseReason, Event, NodeId, SendError, Session, StayReason};
+use net64_node::{CloseReason, Event, NodeId, Outbox, SendError, Session, StayReason};
 
 use super::remote_hosts::RemoteHosts;
-use crate::link::{SessionFrame, ToHome, ToNode};
+use crate::link::{PacketInfo, SendOptions, SessionFrame, ToHome, ToNode};
 
 /// The table of relayed sessions. It is changed only through a [`Relay`].
 pub(super) struct RelayedSessions {
@@ -150,8 +150,9 @@ impl<'a> Relay<'a> {
         };
 
         match event {
-            Event::Packet { peer, payload, .. } => {
-                let what = if has_roamed { ToNode::Roamed } else { ToNode::Packet };
+            Event::Packet { peer, payload, info, .. } => {
+                let info = PacketInfo { local_ip: info.local_addr().ip(), tos: info.tos() };
+                let what = if has_roamed { ToNode::RoamedWith(info) } else { ToNode::PacketWith(info) };
                 self.send_to_holder(Relayed { peer, ..relayed }, what, payload);
             }
             Event::Fenced { .. } => {
@@ -199,10 +200,16 @@ impl<'a> Relay<'a> {
         let session = relayed.session;
         match (what, relayed.hand_off) {
             (ToHome::Reply, _) => {
-                _ = self.router.out.send(session, payload);
+                _ = self.outbox_with(SendOptions::default()).send(session, payload);
+            }
+            (ToHome::ReplyWith(options), _) => {
+                _ = self.outbox_with(options).send(session, payload);
             }
             (ToHome::Challenge(peer), _) => {
-                _ = self.router.out.challenge_address(session, peer, payload);
+                _ = self.outbox_with(SendOptions::default()).challenge_address(session, peer, payload);
+            }
+            (ToHome::ChallengeWith(peer, options), _) => {
+                _ = self.outbox_with(options).challenge_address(session, peer, payload);
             }
             (ToHome::Confirm(peer), _) => {
                 let is_confirmed = self.router.out.confirm_address(session, peer).is_ok();
@@ -223,6 +230,14 @@ impl<'a> Relay<'a> {
             (ToHome::Close, _) => self.close(relayed),
             _ => {}
         }
+    }
+
+    /// Returns the outbox, set up for a datagram that has these options.
+    fn outbox_with(&mut self, options: SendOptions) -> &mut Outbox {
+        let out = &mut self.router.out;
+        out.set_tos(options.tos);
+        out.set_dont_fragment(options.dont_fragment);
+        out
     }
 
     /// Begins as many of the requested hand-offs as the router has room for.

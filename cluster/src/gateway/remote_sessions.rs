@@ -3,19 +3,19 @@
 //! A session's home makes every decision about it, in its [`relay`](super::relay). So this side keeps no state, and only translates
 //! between the node protocol and the link's frames.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use net64_abi::command::Command;
 use net64_abi::gateway::REPLY;
 use net64_abi::packet::{Ip, MAX_PAYLOAD};
-use net64_abi::record::EventRecord;
+use net64_abi::record::{EventRecord, IpOptions};
 use net64_node::gateway::Gateway as Router;
 use net64_node::{NodeId, Session};
 
 use super::node_queue::NodeQueue;
 use super::notice::Notice;
 use super::remote_hosts::RemoteHosts;
-use crate::link::{SessionFrame, ToHome, ToNode};
+use crate::link::{PacketInfo, SendOptions, SessionFrame, ToHome, ToNode};
 
 /// What a session's home has sent for a node of this host.
 pub(super) struct HomeEvent<'a> {
@@ -40,7 +40,8 @@ pub(super) fn forward_to_node(
 
     let notice = notice_for(what).with_session(session, peer);
     match what {
-        ToNode::Packet | ToNode::Roamed => queue.send_packet(router, notice, payload),
+        ToNode::PacketWith(info) | ToNode::RoamedWith(info) => queue.send_packet(router, notice, info, payload),
+        ToNode::Packet | ToNode::Roamed => queue.send_packet(router, notice, unknown_info(peer), payload),
         ToNode::Offered { offer, .. } if queue.is_full() => {
             send_to_home(hosts, queue.node(), session, ToHome::Refuse { offer }, &[]);
         }
@@ -48,10 +49,16 @@ pub(super) fn forward_to_node(
     }
 }
 
+/// The info of a packet whose home is of a release that does not pass it on.
+fn unknown_info(peer: SocketAddr) -> PacketInfo {
+    let local_ip: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    PacketInfo { local_ip, tos: 0 }
+}
+
 fn notice_for(what: ToNode) -> Notice {
     match what {
-        ToNode::Packet => Notice::new(EventRecord::PACKET, 0),
-        ToNode::Roamed => Notice::new(EventRecord::ROAMED, 0),
+        ToNode::Packet | ToNode::PacketWith(_) => Notice::new(EventRecord::PACKET, 0),
+        ToNode::Roamed | ToNode::RoamedWith(_) => Notice::new(EventRecord::ROAMED, 0),
         ToNode::Offered { from, offer } => Notice::about_node(EventRecord::OFFERED, NodeId::from_bits(from), offer),
         ToNode::Fenced { to } => Notice::about_node(EventRecord::FENCED, NodeId::from_bits(to), 0),
         ToNode::HandedOff { to } => Notice::about_node(EventRecord::HANDED_OFF, NodeId::from_bits(to), 0),
@@ -63,9 +70,11 @@ fn notice_for(what: ToNode) -> Notice {
 /// Passes a node's request about a session to that session's home. A request of an unknown kind is dropped.
 pub(super) fn forward_to_home(hosts: &mut RemoteHosts, node: NodeId, request: &Command, payload: &[u8]) {
     let peer = SocketAddr::new(Ip(request.peer_ip).into(), request.peer_port);
+    let IpOptions { tos, dont_fragment } = IpOptions::from_bits(request.options);
+    let options = SendOptions { tos, dont_fragment };
     let what = match request.kind {
-        REPLY => ToHome::Reply,
-        Command::CHALLENGE => ToHome::Challenge(peer),
+        REPLY => ToHome::ReplyWith(options),
+        Command::CHALLENGE => ToHome::ChallengeWith(peer, options),
         Command::CONFIRM => ToHome::Confirm(peer),
         Command::TAKE => ToHome::Take { offer: request.number },
         Command::REFUSE => ToHome::Refuse { offer: request.number },

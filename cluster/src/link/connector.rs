@@ -14,6 +14,7 @@ use quinn::{
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tracing::{info, warn};
 
+use super::frames::Version;
 use super::streams::{StreamReader, StreamWriter, Streams};
 use super::{Channel, HostKey, HostLink, LinkEvent, LinkId, tls};
 use crate::config::Config;
@@ -125,6 +126,7 @@ struct Established {
     /// The registration of the host at the other end. The link ends when that does.
     host: HostRecord,
     connection: Connection,
+    version: Version,
     streams: Streams,
 }
 
@@ -221,18 +223,19 @@ impl Connector {
                 None => ensure!(number < self.own_number, "host {number} must wait to be called"),
             }
 
+            let version = tls::version(&connection).context("it has named no version of the link's frames")?;
             let streams = Streams::open(&connection).await?;
-            Ok(Established { id: LinkId { host: number, call }, host, connection, streams })
+            Ok(Established { id: LinkId { host: number, call }, host, connection, version, streams })
         };
         tokio::time::timeout(self.handshake_timeout, handshake).await.ok().context("it does not answer")?
     }
 
     /// Gives the gateway a link, and moves frames between the two until the link fails or the other host's registration ends.
     async fn run_link(&self, established: Established) {
-        let Established { id, host, connection, streams } = established;
+        let Established { id, host, connection, version, streams } = established;
         let (node_writer, write_node_stream) = StreamWriter::new(streams.node_out);
         let (session_writer, write_session_stream) = StreamWriter::new(streams.session_out);
-        let link = HostLink::new(id, connection.clone(), node_writer, session_writer);
+        let link = HostLink::new(id, connection.clone(), version, node_writer, session_writer);
         if self.report_if_newest(link, &host).await.is_err() {
             return;
         }

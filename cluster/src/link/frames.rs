@@ -4,10 +4,10 @@
 //! length as a big-endian `u16`. A [`SessionFrame`] also comes after its [`Stamp`](super::order::Stamp). A node or a session is
 //! written as the 64 bits of its address.
 //!
-//! The encoding numbers variants and fields by their position, so a new variant goes last. Any other change needs a new version in
-//! [`tls`](super::tls).
+//! The encoding numbers variants and fields by their position, so a new variant goes last. A host drops a frame that it does not
+//! know. Any other change, or a variant that must not be dropped, needs a new [`Version`].
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use bytes::{Bytes, BytesMut};
 use serde::de::DeserializeOwned;
@@ -15,6 +15,14 @@ use serde::{Deserialize, Serialize};
 
 /// No frame has this many bytes before its payload.
 pub(super) const MAX_HEADER_BYTES: usize = 128;
+
+/// Which frames a link may carry. Two hosts agree on the latest that both know, so a cluster can be upgraded one host at a time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Version {
+    One,
+    /// Adds the variants that have a packet's [`PacketInfo`], or the [`SendOptions`] of a reply.
+    Two,
+}
 
 /// A frame about one of the sending host's nodes.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -42,7 +50,7 @@ impl NodeFrame {
 }
 
 /// A frame about relayed sessions. A session's *home* is the host that its client talks to.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum SessionFrame {
     /// From the session's home to a node of the receiving host. `peer` is the client's address.
     ToNode { node: u64, session: u64, peer: SocketAddr, what: ToNode },
@@ -63,6 +71,15 @@ pub enum ToNode {
     HandedOff { to: u64 },
     Stayed { reason: u16 },
     Closed { reason: u16 },
+    PacketWith(PacketInfo),
+    RoamedWith(PacketInfo),
+}
+
+/// The address of its session's home to which a client's packet came, and the packet's TOS.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct PacketInfo {
+    pub local_ip: IpAddr,
+    pub tos: u8,
 }
 
 /// A node's request: a reply to the client, or the kind of [`Command`](net64_abi::command::Command) that has the variant's name.
@@ -76,6 +93,15 @@ pub enum ToHome {
     Fence { to: u64 },
     Offer,
     Close,
+    ReplyWith(SendOptions),
+    ChallengeWith(SocketAddr, SendOptions),
+}
+
+/// What a node has chosen of a datagram's IP header.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct SendOptions {
+    pub tos: u8,
+    pub dont_fragment: bool,
 }
 
 impl SessionFrame {
@@ -87,10 +113,30 @@ impl SessionFrame {
         }
     }
 
+    /// Returns this frame without what a link of this version cannot carry.
+    pub(super) fn in_version(mut self, version: Version) -> Self {
+        if version == Version::One {
+            match &mut self {
+                Self::ToNode { what, .. } => match *what {
+                    ToNode::PacketWith(_) => *what = ToNode::Packet,
+                    ToNode::RoamedWith(_) => *what = ToNode::Roamed,
+                    _ => {}
+                },
+                Self::ToHome { what, .. } => match *what {
+                    ToHome::ReplyWith(_) => *what = ToHome::Reply,
+                    ToHome::ChallengeWith(peer, _) => *what = ToHome::Challenge(peer),
+                    _ => {}
+                },
+                Self::Abandon { .. } => {}
+            }
+        }
+        self
+    }
+
     /// Whether this frame may be lost, as a UDP packet may.
     pub(super) fn is_unreliable(&self) -> bool {
         matches!(
-            self,
+            self.in_version(Version::One),
             Self::ToNode { what: ToNode::Packet | ToNode::Roamed, .. }
                 | Self::ToHome { what: ToHome::Reply | ToHome::Challenge(_) | ToHome::Confirm(_), .. }
         )
@@ -153,5 +199,29 @@ mod tests {
         assert_eq!(bytes(ToHome::Fence { to: 7 }), [5, 7]);
         assert_eq!(bytes(ToHome::Offer), [6]);
         assert_eq!(bytes(ToHome::Close), [7]);
+    }
+
+    #[test]
+    fn a_frame_of_version_2_has_these_bytes_and_those_of_its_plain_form_in_version_1() {
+        let peer = SocketAddr::from(([192, 0, 2, 1], 9));
+        let info = PacketInfo { local_ip: [192, 0, 2, 2].into(), tos: 0xb8 };
+        let options = SendOptions { tos: 0xb8, dont_fragment: true };
+        let to_node = |what| SessionFrame::ToNode { node: 7, session: 8, peer, what };
+        let to_home = |what| SessionFrame::ToHome { node: 7, session: 8, what };
+
+        for (frame, end, plain) in [
+            (to_node(ToNode::PacketWith(info)), &[7, 0, 192, 0, 2, 2, 0xb8][..], to_node(ToNode::Packet)),
+            (to_node(ToNode::RoamedWith(info)), &[8, 0, 192, 0, 2, 2, 0xb8], to_node(ToNode::Roamed)),
+            (to_home(ToHome::ReplyWith(options)), &[8, 0xb8, 1], to_home(ToHome::Reply)),
+            (
+                to_home(ToHome::ChallengeWith(peer, options)),
+                &[9, 0, 192, 0, 2, 1, 9, 0xb8, 1],
+                to_home(ToHome::Challenge(peer)),
+            ),
+        ] {
+            assert!(frame.is_unreliable());
+            assert!(bytes(frame.in_version(Version::Two)).ends_with(end), "{end:?}");
+            assert_eq!(bytes(frame.in_version(Version::One)), bytes(plain));
+        }
     }
 }

@@ -6,7 +6,7 @@ use bytes::{Bytes, BytesMut};
 use quinn::Connection;
 use serde::{Deserialize, Serialize};
 
-use super::frames::{self, MAX_HEADER_BYTES, NodeFrame, SessionFrame};
+use super::frames::{self, MAX_HEADER_BYTES, NodeFrame, SessionFrame, Version};
 use super::order::{Merger, Stamp, Stamper};
 use super::streams::StreamWriter;
 use super::{Channel, LinkId};
@@ -21,6 +21,7 @@ const DATAGRAM_BUFFER_BYTES: usize = 1 << 16;
 pub struct HostLink {
     id: LinkId,
     connection: Connection,
+    version: Version,
     up_since: Instant,
     node_stream: StreamWriter,
     session_stream: StreamWriter,
@@ -43,12 +44,14 @@ impl HostLink {
     pub(super) fn new(
         id: LinkId,
         connection: Connection,
+        version: Version,
         node_stream: StreamWriter,
         session_stream: StreamWriter,
     ) -> Self {
         Self {
             id,
             connection,
+            version,
             up_since: Instant::now(),
             node_stream,
             session_stream,
@@ -69,6 +72,7 @@ impl HostLink {
 
     /// Sends a frame as a datagram if it may be lost and fits one. Any other is queued until the next [`flush`](Self::flush).
     pub fn send_session_frame(&mut self, frame: &SessionFrame, payload: &[u8]) {
+        let frame = &frame.in_version(self.version);
         if frame.is_unreliable() {
             if let Some(session) = frame.session()
                 && self.fits_datagram(payload)

@@ -18,7 +18,7 @@ mod tls;
 
 use bytes::Bytes;
 pub use connector::{bind, start};
-pub use frames::{NodeFrame, SessionFrame, ToHome, ToNode, decode};
+pub use frames::{NodeFrame, PacketInfo, SendOptions, SessionFrame, ToHome, ToNode, decode};
 pub use host_link::{HostLink, LinkStatus};
 pub use tls::HostKey;
 

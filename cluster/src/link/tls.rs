@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
 use quinn::rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use quinn::rustls::client::{AlwaysResolvesClientRawPublicKeys, Resumption};
 use quinn::rustls::crypto::ring::sign;
@@ -22,10 +22,11 @@ use quinn::rustls::{
 use ring::signature::Ed25519KeyPair;
 use tokio::sync::watch;
 
+use super::frames::Version;
 use crate::etcd::Directory;
 
-/// The version of the [frames](super::frames), as a TLS application protocol. Hosts that differ in it get no link.
-const PROTOCOL: &[u8] = b"net64/1";
+/// The TLS application protocol for each version of the frames, latest first. Hosts that share none get no link.
+const PROTOCOLS: [(&[u8], Version); 2] = [(b"net64/2", Version::Two), (b"net64/1", Version::One)];
 
 #[allow(deprecated, reason = "rustls would rather have post-quantum key exchange, which takes a second crypto library")]
 fn provider() -> CryptoProvider {
@@ -55,7 +56,7 @@ impl HostKey {
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(DirectoryVerifier(directory)))
             .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.0.clone())));
-        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        config.alpn_protocols = PROTOCOLS.iter().map(|(name, _)| name.to_vec()).collect();
         // A resumed TLS session would skip the check against the directory.
         config.resumption = Resumption::disabled();
         Ok(config.try_into()?)
@@ -67,7 +68,7 @@ impl HostKey {
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(Arc::new(DirectoryVerifier(directory)))
             .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.0.clone())));
-        config.alpn_protocols = vec![PROTOCOL.to_vec()];
+        config.alpn_protocols = PROTOCOLS.iter().map(|(name, _)| name.to_vec()).collect();
         // A ticket would let a caller resume its TLS session, and so skip the check against the directory.
         config.send_tls13_tickets = 0;
         Ok(config.try_into()?)
@@ -78,6 +79,12 @@ impl HostKey {
 pub(super) fn peer_key(connection: &quinn::Connection) -> Option<Vec<u8>> {
     let keys = connection.peer_identity()?.downcast::<Vec<CertificateDer<'static>>>().ok()?;
     Some(keys.first()?.to_vec())
+}
+
+/// Returns the version of the frames on which the two hosts have agreed.
+pub(super) fn version(connection: &quinn::Connection) -> Option<Version> {
+    let agreed = connection.handshake_data()?.downcast::<HandshakeData>().ok()?.protocol?;
+    PROTOCOLS.iter().find(|(name, _)| *name == agreed).map(|&(_, version)| version)
 }
 
 /// Accepts a key if a host in the directory has registered it.

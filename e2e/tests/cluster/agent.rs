@@ -25,6 +25,8 @@ pub enum LoggedEvent {
     Left(NodeId, u64),
     Owner(String, Option<NodeId>, u64),
     Offered(Session, SocketAddr, NodeId),
+    /// A packet came to this address with this TOS, which is not zero.
+    Marked(SocketAddr, u8),
     Stayed(StayReason),
     Closed(CloseReason),
 }
@@ -107,7 +109,8 @@ impl Drop for Agent {
 /// Plays the counting game, until the agent is dropped or the router goes.
 ///
 /// A request is its number and the node that should have the session next. A reply adds the count of requests, which
-/// goes with the session, and the node that made it.
+/// goes with the session, and the node that made it. A request that has a TOS is logged. Its reply has that TOS with the
+/// lowest bit flipped, and may not be fragmented.
 fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, commands: &Receiver<Command>, log: &Sender<LoggedEvent>) {
     let mut counts = HashMap::<Session, u64>::new();
     let record = |event| _ = log.send(event);
@@ -125,7 +128,13 @@ fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, commands: &Receiver<C
                     _ = out.accept(session);
                     counts.insert(session, 0);
                 }
-                Event::Packet { session, payload, .. } => {
+                Event::Packet { session, payload, info, .. } => {
+                    let is_marked = info.tos() != 0;
+                    if is_marked {
+                        record(LoggedEvent::Marked(info.local_addr(), info.tos()));
+                    }
+                    out.set_tos(info.tos() ^ u8::from(is_marked));
+                    out.set_dont_fragment(is_marked);
                     let [number, next] = bytemuck::pod_read_unaligned::<[u64; 2]>(&payload[..16]);
                     let count = counts.get_mut(&session).unwrap();
                     *count += 1;

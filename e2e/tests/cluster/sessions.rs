@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use net64_cluster_rig::{Etcd, output};
-use net64_e2e::{TEST_TIMEOUT, until};
+use net64_e2e::{TEST_TIMEOUT, recv_with_tos, set_tos, until};
 use net64_node::{CloseReason, StayReason};
 
 use crate::agent::{Agent, LoggedEvent};
@@ -91,4 +91,32 @@ fn a_session_that_is_refused_stays_and_one_that_is_relayed_ends_with_its_node_or
     until("a new session at the entry node", || {
         player.restarts() == 1 && hosts[0].status("").contains("relaying  0 sessions")
     });
+}
+
+#[test]
+fn a_relayed_session_has_its_local_address_and_its_ip_options_in_both_directions() {
+    let Some(lan) = new_lan() else { return };
+    let _etcd = Etcd::start(&lan);
+    let hosts = lan.cluster(2);
+    let [entry, far] = [(0, "entry"), (1, "far")].map(|(host, name)| Agent::start(&hosts[host], name));
+    entry.watch(far.id);
+    let socket = lan.client(&hosts[0]);
+    until("the relay", || {
+        send_request(&socket, 0, Some(far.id), &[]);
+        recv_reply(&socket, TEST_TIMEOUT).unwrap().node == far.id
+    });
+
+    // The longer request does not fit a datagram of the link, and so goes on its stream.
+    for (tos, len) in [(0xb8, 10), (0x22, 1400)] {
+        set_tos(&socket, tos);
+        send_request(&socket, 0, None, &vec![0; len]);
+        assert_eq!(recv_with_tos(&socket).1, tos ^ 1);
+        far.wait_for_event(&LoggedEvent::Marked(socket.peer_addr().unwrap(), tos));
+    }
+
+    // Both replies are too long for the client's link, and only the second may be fragmented.
+    send_request(&socket, 1, None, &[0; 15_000]);
+    set_tos(&socket, 0);
+    send_request(&socket, 2, None, &[0; 15_000]);
+    assert_eq!(recv_reply(&socket, TEST_TIMEOUT).unwrap().number, 2);
 }

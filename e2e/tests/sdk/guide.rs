@@ -55,7 +55,15 @@ fn every_step_plays_the_same_game() {
         }
         let status = router.status();
         assert_eq!(status.sessions.accepted, if step == 0 { 0 } else { 2 });
-        assert_eq!(status.packets.sent_by.socket, 0);
+        if step == 0 {
+            assert_eq!(status.packets.sent, 0);
+            continue;
+        }
+        until("ten snapshots in a row by XDP", || {
+            let before = router.status().packets;
+            let after = router.wait_for("ten snapshots", |status| status.packets.sent >= before.sent + 10).packets;
+            after.sent_by.socket == before.sent_by.socket
+        });
     }
 }
 

@@ -1,12 +1,15 @@
 //! What the SDK offers beyond packets in and out, against the shipped router.
 
+mod beacons;
 mod bridge;
 mod broadcast;
 mod c;
 mod child;
 mod guide;
 mod hand_off;
+mod ip_headers;
 mod messages;
+mod old_router;
 mod released;
 mod routing;
 mod sending_first;

@@ -74,16 +74,15 @@ fn an_address_that_cannot_be_reached_is_reported() {
     let router = TestRouter::start(Setup::Xdp, "");
     let mut node = TestNode::named(&router, "caller");
 
-    for nobody in ["0.0.0.0:1", "192.0.2.2:0", "224.0.0.1:1", "255.255.255.255:1", "[ff02::1]:1", "[::ffff:0.0.0.0]:1"]
-    {
+    for nobody in ["0.0.0.0:1", "192.0.2.2:0", "[::ffff:0.0.0.0]:1"] {
         assert_eq!(node.out.send_first(nobody.parse().unwrap(), b"x"), Err(SendError::BadAddress));
     }
 
-    for unreachable in ["198.51.100.1:9", "[2001:db8:1::1]:9", "192.0.2.255:9", "192.0.2.1:7777"] {
+    for unreachable in ["198.51.100.1:9", "[2001:db8:1::1]:9", "192.0.2.1:7777"] {
         node.out.send_first(unreachable.parse().unwrap(), b"x").unwrap();
         node.expect(&["Unreachable", "NoRoute", unreachable]);
     }
-    assert_eq!(drops(&router.status()), [("unreachable", 4)]);
+    assert_eq!(drops(&router.status()), [("unreachable", 3)]);
 }
 
 #[test]

@@ -52,7 +52,7 @@
 // No router answered in time.
 #define NET64_E_NO_ROUTER -9
 
-// The router will not serve this node or this user.
+// The router will not serve this node or this user, or is older than this library.
 #define NET64_E_REFUSED -10
 
 // A system call failed, or the router broke the protocol.
@@ -64,7 +64,7 @@
 // A new client has sent its first packet, which is the next event. The session is pending.
 #define NET64_OPENED 1
 
-// A client has sent the datagram in `data`, which arrived at `arrived_ns`.
+// A client has sent the datagram in `data`, which arrived at `arrived_ns`. net64_event_info() says more of it.
 #define NET64_PACKET 2
 
 // The router has closed the session, for `reason`.
@@ -155,7 +155,8 @@
 #define NET64_NONBLOCK 1
 
 // Only net64_socket_accept() accepts a client. Until a client is accepted, sending it more than three times as much as it
-// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN.
+// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN, unless it is a
+// broadcast or multicast one.
 #define NET64_MANUAL_ACCEPT 2
 
 // Sends are held back until net64_socket_flush(), or until a receive has to fetch more packets from the router.
@@ -220,9 +221,21 @@ typedef struct net64_event {
   uint64_t reserved[2];
   // How many bytes of `peer` have been written.
   socklen_t peer_len;
-  // The client's address.
+  // The client's address. A link-local IPv6 client's has the index of its interface in `sin6_scope_id`.
   struct sockaddr_storage peer;
 } net64_event;
+
+// The address to which a packet came, and its TOS. A socket gives these with IP_PKTINFO and IP_RECVTOS.
+typedef struct net64_packet_info {
+  // The packet's TOS, or for IPv6 its traffic class. The upper six bits are its DSCP, and the lower two its ECN.
+  uint8_t tos;
+  // How many bytes of `local` have been written.
+  socklen_t local_len;
+  // The server's address that the client used. For a packet that was sent to a broadcast or multicast address, it is
+  // the address from which replies come, or an unspecified one if the kernel will choose it.
+  struct sockaddr_storage local;
+  uint64_t reserved[4];
+} net64_packet_info;
 
 #ifdef __cplusplus
 extern "C" {
@@ -259,6 +272,10 @@ int net64_recv(struct net64_inbox *inbox, int64_t timeout_us);
 // batch's frames back to the router.
 bool net64_next(struct net64_inbox *inbox, struct net64_event *event);
 
+// Writes the local address and the TOS of the event that net64_next() has just given. It fails with NET64_E_INVALID
+// unless that event is NET64_PACKET, NET64_OPENED or NET64_NEW_ADDRESS.
+int net64_event_info(const struct net64_inbox *inbox, struct net64_packet_info *info);
+
 // Flushes an outbox, and frees it. A null pointer does nothing.
 void net64_outbox_free(struct net64_outbox *outbox);
 
@@ -268,8 +285,20 @@ int net64_flush(struct net64_outbox *outbox);
 // Returns the most bytes in a datagram, a message or a session's state.
 int net64_max_payload(struct net64_outbox *outbox);
 
+// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a socket.
+// It starts as zero. This makes no system call, so you may change it for each send.
+int net64_set_tos(struct net64_outbox *outbox,
+                  int tos);
+
+// Forbids or allows fragmenting the datagrams that are queued from now on. By default it is allowed. While it is
+// forbidden, a datagram that is too long for its path is dropped, and the call that queues it still succeeds.
+int net64_set_dont_fragment(struct net64_outbox *outbox, bool dont_fragment);
+
 // Queues a copy of `payload` as a datagram for the session's client.
 int net64_send(struct net64_outbox *outbox, uint64_t session, const void *payload, size_t len);
+
+// Queues a datagram as net64_send() does, but gives this one another TOS than net64_set_tos() has set.
+int net64_send_tos(struct net64_outbox *outbox, uint64_t session, const void *payload, size_t len, int tos);
 
 // Queues a datagram that `write` puts straight into the frame that the NIC will read, which saves a copy.
 //
@@ -300,7 +329,8 @@ int net64_accept(struct net64_outbox *outbox, uint64_t session);
 int net64_close(struct net64_outbox *outbox, uint64_t session);
 
 // Sends a datagram to any address that you trust, and opens an accepted session with that address. NET64_CONNECTED or
-// NET64_UNREACHABLE follows, unless the node has already accepted a session with it.
+// NET64_UNREACHABLE follows, unless the node has already accepted a session with it. The address may be a broadcast or
+// multicast one, and whoever answers then opens a session of their own.
 int net64_send_first(struct net64_outbox *outbox,
                      const struct sockaddr *peer,
                      socklen_t peer_len,
@@ -373,6 +403,17 @@ int net64_socket_set_flags(const struct net64_socket *socket, uint32_t flags);
 // Makes a receive fail with EAGAIN once it has waited this long. Zero means that it waits for ever.
 int net64_socket_set_read_timeout(const struct net64_socket *socket, uint64_t microseconds);
 
+// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as IP_TOS does.
+int net64_socket_set_tos(const struct net64_socket *socket, int tos);
+
+// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an outbox.
+int net64_socket_set_dont_fragment(const struct net64_socket *socket,
+                                   bool dont_fragment);
+
+// Fails, once, if a datagram could not be sent to an address that had no session. With no route, errno is ENETUNREACH.
+// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+int net64_socket_take_error(const struct net64_socket *socket);
+
 // Returns a new file descriptor for poll(), which stays readable until a receive fails with EAGAIN. About ten times a
 // second it is readable with nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
 int net64_socket_descriptor(const struct net64_socket *socket);
@@ -384,12 +425,28 @@ ssize_t net64_recvfrom(const struct net64_socket *socket,
                        struct sockaddr *from,
                        socklen_t *from_len);
 
+// Receives as net64_recvfrom() does, and also writes the datagram's local address and TOS to `info`.
+ssize_t net64_recvfrom_info(const struct net64_socket *socket,
+                            void *buffer,
+                            size_t len,
+                            struct sockaddr *from,
+                            socklen_t *from_len,
+                            struct net64_packet_info *info);
+
 // Sends a datagram as sendto() does. If the address has no session this opens one, and the replies come to this socket.
 ssize_t net64_sendto(const struct net64_socket *socket,
                      const void *payload,
                      size_t len,
                      const struct sockaddr *to,
                      socklen_t to_len);
+
+// Sends as net64_sendto() does, but gives this one datagram another TOS than net64_socket_set_tos() has set.
+ssize_t net64_sendto_tos(const struct net64_socket *socket,
+                         const void *payload,
+                         size_t len,
+                         const struct sockaddr *to,
+                         socklen_t to_len,
+                         int tos);
 
 // Sends a datagram to an address that you trust, such as a master server's. The session with that address is opened if
 // need be and accepted, even with NET64_MANUAL_ACCEPT.

@@ -28,7 +28,7 @@ pub const NET64_E_HAND_OFF: c_int = -7;
 pub const NET64_E_NO_SUCH_NODE: c_int = -8;
 /// No router answered in time.
 pub const NET64_E_NO_ROUTER: c_int = -9;
-/// The router will not serve this node or this user.
+/// The router will not serve this node or this user, or is older than this library.
 pub const NET64_E_REFUSED: c_int = -10;
 /// A system call failed, or the router broke the protocol.
 pub const NET64_E_SYSTEM: c_int = -11;
@@ -86,10 +86,9 @@ impl Failure {
             Self::Node(Error::NoRouter { .. } | Error::RouterGone) => (NET64_E_NO_ROUTER, libc::ENETDOWN),
             Self::Node(Error::NotAllowed { .. }) => (NET64_E_REFUSED, libc::EACCES),
             Self::Node(Error::Refused(_)) => (NET64_E_REFUSED, libc::ECONNREFUSED),
+            Self::Node(Error::RouterTooOld { .. }) => (NET64_E_REFUSED, libc::EPROTONOSUPPORT),
             Self::Io(error) if error.kind() == ErrorKind::WouldBlock => (NET64_E_FULL, libc::EAGAIN),
-            Self::Node(Error::System { cause, .. }) | Self::Io(cause) => {
-                (NET64_E_SYSTEM, cause.raw_os_error().unwrap_or(libc::EIO))
-            }
+            Self::Node(Error::System { cause, .. }) | Self::Io(cause) => (NET64_E_SYSTEM, errno_of(cause)),
             Self::Node(_) => (NET64_E_SYSTEM, libc::EPROTO),
             Self::Panic => (NET64_E_PANIC, libc::EIO),
         };
@@ -104,6 +103,16 @@ impl Failure {
             Self::Panic => "a bug in libnet64, of which standard error has more".to_owned(),
         }
     }
+}
+
+/// The `errno` for an error of the system, or for one that a socket has kept for its user.
+fn errno_of(error: &io::Error) -> c_int {
+    error.raw_os_error().unwrap_or(match error.kind() {
+        ErrorKind::NetworkUnreachable => libc::ENETUNREACH,
+        ErrorKind::AddrInUse => libc::EADDRINUSE,
+        ErrorKind::OutOfMemory => libc::ENOBUFS,
+        _ => libc::EIO,
+    })
 }
 
 /// A thread's last failure. It is put into words only when somebody asks, because `EAGAIN` is a common one.
@@ -190,6 +199,12 @@ const NULL_POINTER: Failure = Failure::Invalid("a pointer is null");
 #[inline]
 pub(crate) fn non_null<T>(pointer: Option<T>) -> Result<T, Failure> {
     pointer.ok_or(NULL_POINTER)
+}
+
+/// Checks a TOS, which C gives as an `int`, as it does to `setsockopt`.
+#[inline]
+pub(crate) fn tos_byte(tos: c_int) -> Result<u8, Failure> {
+    tos.try_into().map_err(|_| Failure::Invalid("a TOS is from 0 to 255"))
 }
 
 /// Borrows a C array.

@@ -10,7 +10,7 @@ use crate::boundary::write_address;
 
 /// A new client has sent its first packet, which is the next event. The session is pending.
 pub const NET64_OPENED: u32 = 1;
-/// A client has sent the datagram in `data`, which arrived at `arrived_ns`.
+/// A client has sent the datagram in `data`, which arrived at `arrived_ns`. net64_event_info() says more of it.
 pub const NET64_PACKET: u32 = 2;
 /// The router has closed the session, for `reason`.
 pub const NET64_CLOSED: u32 = 3;
@@ -89,7 +89,7 @@ pub struct net64_event {
     pub reserved: [u64; 2],
     /// How many bytes of `peer` have been written.
     pub peer_len: socklen_t,
-    /// The client's address.
+    /// The client's address. A link-local IPv6 client's has the index of its interface in `sin6_scope_id`.
     pub peer: sockaddr_storage,
 }
 

@@ -6,15 +6,18 @@ use std::os::fd::IntoRawFd;
 use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 
-use net64_node::{Batch, Events, Inbox};
+use net64_node::{Batch, Event, Events, Inbox, PacketInfo};
 
 use crate::boundary::{Failure, free, non_null, value_or_code, zero_or_code};
 use crate::event::net64_event;
 use crate::options::net64_options;
 use crate::outbox::net64_outbox;
+use crate::packet_info::net64_packet_info;
 
 /// The receiving half of a node.
 pub struct net64_inbox {
+    /// The info of the last event that was read, if that has any. It borrows `batch`, as `events` does.
+    info: Option<PacketInfo<'static>>,
     /// `events` borrows `batch`, which borrows `inbox`. Each is dropped before what it borrows is used again. Both
     /// pointers come from leaked boxes.
     events: Option<Events<'static>>,
@@ -25,11 +28,12 @@ pub struct net64_inbox {
 
 impl net64_inbox {
     fn new(inbox: Inbox) -> Self {
-        Self { events: None, batch: None, port: inbox.port(), inbox: Box::leak(Box::new(inbox)).into() }
+        Self { info: None, events: None, batch: None, port: inbox.port(), inbox: Box::leak(Box::new(inbox)).into() }
     }
 
     /// Gives the batch's frames back, and returns the inbox, which nothing else then borrows.
     fn release(&mut self) -> &'static mut Inbox {
+        self.info = None;
         self.events = None;
         if let Some(batch) = self.batch.take() {
             // SAFETY: the pointer comes from a leaked box, and the events that borrowed the batch are gone.
@@ -138,8 +142,10 @@ pub extern "C" fn net64_next(inbox: Option<&mut net64_inbox>, event: Option<&mut
     let written = value_or_code(|| {
         let handle = non_null(inbox)?;
         let event = non_null(event)?;
-        match handle.events.as_mut().and_then(|events| events.find_map(net64_event::translate)) {
-            Some(next) => {
+        let translate = |event| Some((net64_event::translate(event)?, info_of(event)));
+        match handle.events.as_mut().and_then(|events| events.find_map(translate)) {
+            Some((next, info)) => {
+                handle.info = info;
                 event.write(next);
                 Ok(1)
             }
@@ -150,4 +156,26 @@ pub extern "C" fn net64_next(inbox: Option<&mut net64_inbox>, event: Option<&mut
         }
     });
     written == 1
+}
+
+#[inline]
+fn info_of(event: Event<'_>) -> Option<PacketInfo<'_>> {
+    match event {
+        Event::Packet { info, .. } | Event::Opened { info, .. } | Event::NewAddress { info, .. } => Some(info),
+        _ => None,
+    }
+}
+
+/// Writes the local address and the TOS of the event that net64_next() has just given. It fails with NET64_E_INVALID
+/// unless that event is NET64_PACKET, NET64_OPENED or NET64_NEW_ADDRESS.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_event_info(
+    inbox: Option<&net64_inbox>,
+    info: Option<&mut MaybeUninit<net64_packet_info>>,
+) -> c_int {
+    zero_or_code(|| {
+        let last = non_null(inbox)?.info.ok_or(Failure::Invalid("the last event is not about a packet"))?;
+        non_null(info)?.write(net64_packet_info::new(last.local_addr(), last.tos()));
+        Ok(())
+    })
 }

@@ -18,7 +18,9 @@ mod event;
 mod inbox;
 mod options;
 mod outbox;
+mod packet_info;
 mod socket;
 
 pub use event::net64_event;
 pub use options::net64_options;
+pub use packet_info::net64_packet_info;

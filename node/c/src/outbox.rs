@@ -6,7 +6,7 @@ use libc::{sockaddr, socklen_t};
 use net64_node::{NodeId, Outbox, Session};
 
 use crate::boundary::{
-    Failure, bytes, free, non_null, read_address, slice, text, value_or_code, value_or_errno, zero_or_code,
+    Failure, bytes, free, non_null, read_address, slice, text, tos_byte, value_or_code, value_or_errno, zero_or_code,
 };
 
 /// The sending half of a node. No call blocks. Each is queued, and the router sees it after the next net64_flush().
@@ -39,6 +39,26 @@ pub extern "C" fn net64_max_payload(outbox: Option<&mut net64_outbox>) -> c_int 
     value_or_code(|| Ok(non_null(outbox)?.0.max_payload() as c_int))
 }
 
+/// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a socket.
+/// It starts as zero. This makes no system call, so you may change it for each send.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_set_tos(outbox: Option<&mut net64_outbox>, tos: c_int) -> c_int {
+    on_outbox(outbox, |out| {
+        out.set_tos(tos_byte(tos)?);
+        Ok(())
+    })
+}
+
+/// Forbids or allows fragmenting the datagrams that are queued from now on. By default it is allowed. While it is
+/// forbidden, a datagram that is too long for its path is dropped, and the call that queues it still succeeds.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_set_dont_fragment(outbox: Option<&mut net64_outbox>, dont_fragment: bool) -> c_int {
+    on_outbox(outbox, |out| {
+        out.set_dont_fragment(dont_fragment);
+        Ok(())
+    })
+}
+
 /// Queues a copy of `payload` as a datagram for the session's client.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send(
@@ -51,6 +71,22 @@ pub unsafe extern "C" fn net64_send(
         // SAFETY: the caller passes null, or `len` bytes at `payload`.
         let payload = unsafe { bytes(payload, len) }?;
         Ok(out.send(Session::from_bits(session), payload)?)
+    })
+}
+
+/// Queues a datagram as net64_send() does, but gives this one another TOS than net64_set_tos() has set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_send_tos(
+    outbox: Option<&mut net64_outbox>,
+    session: u64,
+    payload: *const c_void,
+    len: usize,
+    tos: c_int,
+) -> c_int {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.with_tos(tos_byte(tos)?).send(Session::from_bits(session), payload)?)
     })
 }
 
@@ -126,7 +162,8 @@ pub extern "C" fn net64_close(outbox: Option<&mut net64_outbox>, session: u64) -
 }
 
 /// Sends a datagram to any address that you trust, and opens an accepted session with that address. NET64_CONNECTED or
-/// NET64_UNREACHABLE follows, unless the node has already accepted a session with it.
+/// NET64_UNREACHABLE follows, unless the node has already accepted a session with it. The address may be a broadcast or
+/// multicast one, and whoever answers then opens a session of their own.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_send_first(
     outbox: Option<&mut net64_outbox>,

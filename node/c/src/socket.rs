@@ -1,19 +1,25 @@
 //! The layer that is used like a UDP socket.
 
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
 use std::os::fd::IntoRawFd;
 use std::time::Duration;
 
 use libc::{sockaddr, socklen_t, ssize_t};
 use net64_node::Socket;
 
-use crate::boundary::{Failure, bytes, bytes_mut, free, non_null, read_address, value_or_errno, write_address};
+use crate::boundary::{
+    Failure, bytes, bytes_mut, free, non_null, read_address, tos_byte, value_or_errno, write_address,
+};
 use crate::options::net64_options;
+use crate::packet_info::net64_packet_info;
 
 /// Receives and sends fail with EAGAIN instead of waiting.
 pub const NET64_NONBLOCK: u32 = 1;
 /// Only net64_socket_accept() accepts a client. Until a client is accepted, sending it more than three times as much as it
-/// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN.
+/// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN, unless it is a
+/// broadcast or multicast one.
 pub const NET64_MANUAL_ACCEPT: u32 = 2;
 /// Sends are held back until net64_socket_flush(), or until a receive has to fetch more packets from the router.
 pub const NET64_BUFFERED: u32 = 4;
@@ -68,6 +74,31 @@ pub extern "C" fn net64_socket_set_read_timeout(socket: Option<&net64_socket>, m
     on_socket(socket, |socket| Ok(socket.set_read_timeout(timeout)?))
 }
 
+/// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as IP_TOS does.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_set_tos(socket: Option<&net64_socket>, tos: c_int) -> c_int {
+    on_socket(socket, |socket| {
+        socket.set_tos(tos_byte(tos)?);
+        Ok(())
+    })
+}
+
+/// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an outbox.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_set_dont_fragment(socket: Option<&net64_socket>, dont_fragment: bool) -> c_int {
+    on_socket(socket, |socket| {
+        socket.set_dont_fragment(dont_fragment);
+        Ok(())
+    })
+}
+
+/// Fails, once, if a datagram could not be sent to an address that had no session. With no route, errno is ENETUNREACH.
+/// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_take_error(socket: Option<&net64_socket>) -> c_int {
+    on_socket(socket, |socket| socket.take_error()?.map_or(Ok(()), |error| Err(error.into())))
+}
+
 /// Returns a new file descriptor for poll(), which stays readable until a receive fails with EAGAIN. About ten times a
 /// second it is readable with nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
 #[unsafe(no_mangle)]
@@ -84,12 +115,48 @@ pub unsafe extern "C" fn net64_recvfrom(
     from: *mut sockaddr,
     from_len: Option<&mut socklen_t>,
 ) -> ssize_t {
+    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at `from`.
+    unsafe { receive(buffer, len, from, from_len, |buffer| Ok(non_null(socket)?.0.recv_from(buffer)?)) }
+}
+
+/// Receives as net64_recvfrom() does, and also writes the datagram's local address and TOS to `info`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_recvfrom_info(
+    socket: Option<&net64_socket>,
+    buffer: *mut c_void,
+    len: usize,
+    from: *mut sockaddr,
+    from_len: Option<&mut socklen_t>,
+    info: Option<&mut MaybeUninit<net64_packet_info>>,
+) -> ssize_t {
+    let recv_with_info = |buffer: &mut [u8]| {
+        let info = non_null(info)?;
+        let received = non_null(socket)?.0.recv_with_info(buffer)?;
+        info.write(net64_packet_info::new(received.local_addr, received.tos));
+        Ok((received.len, received.peer))
+    };
+    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at `from`.
+    unsafe { receive(buffer, len, from, from_len, recv_with_info) }
+}
+
+/// Runs a receive call on C's buffer, and writes the sender's address as recvfrom() does.
+///
+/// # Safety
+///
+/// `buffer` must be null or point to `len` writable bytes, and `from` must be null or point to `from_len` writable bytes.
+unsafe fn receive(
+    buffer: *mut c_void,
+    len: usize,
+    from: *mut sockaddr,
+    from_len: Option<&mut socklen_t>,
+    call: impl FnOnce(&mut [u8]) -> Result<(usize, SocketAddr), Failure>,
+) -> ssize_t {
     value_or_errno(-1, || {
         let from_len = if from.is_null() { None } else { Some(non_null(from_len)?) };
         // SAFETY: the caller passes null, or `len` writable bytes at `buffer`.
         let buffer = unsafe { bytes_mut(buffer, len) }?;
 
-        let (len, peer) = non_null(socket)?.0.recv_from(buffer)?;
+        let (len, peer) = call(buffer)?;
         if let Some(from_len) = from_len {
             // SAFETY: `from` is not null, so the caller has `from_len` writable bytes there.
             *from_len = unsafe { write_address(peer, from, *from_len) };
@@ -114,6 +181,26 @@ pub unsafe extern "C" fn net64_sendto(
         // SAFETY: the caller passes null, or `to_len` bytes at `to`.
         let to = unsafe { read_address(to, to_len) }?;
         Ok(socket.send_to(payload, to)? as ssize_t)
+    })
+}
+
+/// Sends as net64_sendto() does, but gives this one datagram another TOS than net64_socket_set_tos() has set.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_sendto_tos(
+    socket: Option<&net64_socket>,
+    payload: *const c_void,
+    len: usize,
+    to: *const sockaddr,
+    to_len: socklen_t,
+    tos: c_int,
+) -> ssize_t {
+    value_or_errno(-1, || {
+        let socket = &non_null(socket)?.0;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        // SAFETY: the caller passes null, or `to_len` bytes at `to`.
+        let to = unsafe { read_address(to, to_len) }?;
+        Ok(socket.send_with_tos(payload, to, tos_byte(tos)?)? as ssize_t)
     })
 }
 

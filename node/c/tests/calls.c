@@ -33,6 +33,34 @@ static int client(struct sockaddr_in *address) {
     return fd;
 }
 
+// Receives a datagram on an ordinary socket, and returns its TOS.
+static int recv_tos(int fd) {
+    char payload[16];
+    union {
+        struct cmsghdr header;
+        char bytes[64];
+    } control;
+    struct iovec part = {payload, sizeof payload};
+    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
+    assert(setsockopt(fd, IPPROTO_IP, IP_RECVTOS, &(int){1}, sizeof(int)) == 0);
+    assert(recvmsg(fd, &message, 0) >= 0);
+    return *CMSG_DATA(&control.header);
+}
+
+// Has an ordinary socket send one byte with this TOS to a port on loopback, and returns the address that it sent to.
+static struct sockaddr_in send_marked(int fd, int port, int tos) {
+    struct sockaddr_in server = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+    assert(setsockopt(fd, IPPROTO_IP, IP_TOS, &tos, sizeof tos) == 0);
+    assert(sendto(fd, "a", 1, 0, (struct sockaddr *)&server, sizeof server) == 1);
+    return server;
+}
+
+static void assert_info(const net64_packet_info *info, struct sockaddr_in local, int tos) {
+    assert(info->tos == tos);
+    assert(info->local_len == sizeof local);
+    assert(memcmp(&info->local, &local, sizeof local) == 0);
+}
+
 static void refuses_bad_arguments(void) {
     net64_inbox *inbox;
     net64_outbox *out;
@@ -149,6 +177,69 @@ static void serves_as_a_socket(void) {
     net64_socket_free(sock);
 }
 
+static void reads_and_sets_the_tos_with_events(void) {
+    net64_inbox *inbox;
+    net64_outbox *out;
+    net64_packet_info info;
+    struct sockaddr_in address;
+    int fd = client(&address);
+    assert(net64_attach(&(net64_options){0}, &inbox, &out) == 0);
+    assert(net64_event_info(inbox, &info) == NET64_E_INVALID);
+
+    struct sockaddr_in server = send_marked(fd, net64_inbox_port(inbox), 0x29);
+    next(inbox, NET64_OPENED);
+    net64_event event = next(inbox, NET64_PACKET);
+    assert(net64_event_info(inbox, NULL) == NET64_E_INVALID);
+    assert(net64_event_info(inbox, &info) == 0);
+    assert_info(&info, server, 0x29);
+    uint64_t session = event.session;
+    assert(!net64_next(inbox, &event));
+    assert(net64_event_info(inbox, &info) == NET64_E_INVALID);
+
+    assert(net64_set_tos(out, 0x20) == 0);
+    assert(net64_set_tos(out, 256) == NET64_E_INVALID);
+    assert(net64_set_dont_fragment(out, true) == 0);
+    assert(net64_send_tos(out, session, "b", 1, -1) == NET64_E_INVALID);
+    assert(net64_send_tos(out, session, "b", 1, 0xba) == 0);
+    assert(net64_send(out, session, "c", 1) == 0);
+    assert(net64_flush(out) == 0);
+    assert(recv_tos(fd) == 0xba);
+    assert(recv_tos(fd) == 0x20);
+    net64_inbox_free(inbox);
+    net64_outbox_free(out);
+}
+
+static void reads_and_sets_the_tos_as_a_socket(void) {
+    net64_socket *sock = net64_socket_open(&(net64_options){0});
+    net64_packet_info info;
+    struct sockaddr_in address;
+    socklen_t len = sizeof address;
+    char buffer[16];
+    int fd = client(&address);
+
+    struct sockaddr_in server = send_marked(fd, net64_socket_port(sock), 0x29);
+    assert(net64_recvfrom_info(sock, buffer, sizeof buffer, NULL, NULL, NULL) == -1);
+    assert(net64_recvfrom_info(sock, buffer, sizeof buffer, (struct sockaddr *)&address, &len, &info) == 1);
+    assert_info(&info, server, 0x29);
+
+    assert(net64_socket_set_tos(sock, 0x20) == 0);
+    assert(net64_socket_set_tos(sock, 256) == -1);
+    assert(errno == EINVAL);
+    assert(net64_socket_set_dont_fragment(sock, true) == 0);
+    assert(net64_sendto_tos(sock, "b", 1, (struct sockaddr *)&address, len, 0xba) == 1);
+    assert(net64_sendto(sock, "c", 1, (struct sockaddr *)&address, len) == 1);
+    assert(recv_tos(fd) == 0xba);
+    assert(recv_tos(fd) == 0x20);
+
+    // The router sends nothing from a port to that very port.
+    assert(net64_socket_take_error(sock) == 0);
+    assert(net64_socket_set_read_timeout(sock, 1000) == 0);
+    assert(net64_sendto(sock, "d", 1, (struct sockaddr *)&server, len) == 1);
+    while (net64_socket_take_error(sock) == 0) assert(net64_recvfrom(sock, buffer, 1, NULL, NULL) == -1);
+    assert(errno == ENETUNREACH);
+    net64_socket_free(sock);
+}
+
 // A draining node is given nobody, though it is the first in its pool.
 static void attaches_draining(void) {
     net64_inbox *idle_inbox, *inbox;
@@ -174,6 +265,8 @@ int main(void) {
     refuses_bad_arguments();
     serves_events();
     serves_as_a_socket();
+    reads_and_sets_the_tos_with_events();
+    reads_and_sets_the_tos_as_a_socket();
     attaches_draining();
     puts(net64_version());
 }

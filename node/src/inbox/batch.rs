@@ -8,7 +8,7 @@ use net64_abi::record::EventRecord;
 use super::Inbox;
 use super::lanes::ReceiveLanes;
 use super::staleness::GROUP_LEN;
-use crate::attachment::{Attachment, peer_of};
+use crate::attachment::Attachment;
 use crate::{Arrival, CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
 
 /// The events from one receive call. Iterate over a reference to it: `for event in &batch`.
@@ -118,7 +118,6 @@ impl<'b> Iterator for Events<'b> {
             }
             let record = self.attachment.record_at(entry)?;
             let session = Session::from_bits(record.session);
-            let peer = peer_of(&record);
             let is_open = self.attachment.sessions().get(session.0).is_some() || self.lanes.is_relayed(session.0);
             let is_fresh = *stale >> (*position % GROUP_LEN) & 1 == 0;
 
@@ -137,7 +136,9 @@ impl<'b> Iterator for Events<'b> {
             if is_open && is_fresh {
                 let arrived = Arrival(self.attachment.local_time(record.arrived));
                 let payload = self.attachment.payload_at(entry, &record)?;
-                return Some(Event::Packet { session, peer, payload, arrived });
+                let peer = self.attachment.peer_at(entry, &record);
+                let info = self.attachment.info_at(entry, &record);
+                return Some(Event::Packet { session, peer, payload, arrived, info });
             }
         }
 
@@ -153,7 +154,8 @@ impl<'b> Iterator for Events<'b> {
 fn other_event(attachment: &Attachment, entry: u32, is_open: bool, is_fresh: bool) -> Option<Event<'_>> {
     let record = attachment.record_at(entry)?;
     let session = Session::from_bits(record.session);
-    let peer = peer_of(&record);
+    let peer = attachment.peer_at(entry, &record);
+    let info = attachment.info_at(entry, &record);
     let node_and_body = || {
         let (header, body) = attachment.message_at(entry, &record)?;
         Some((NodeId::from_bits(header.node), body))
@@ -172,10 +174,10 @@ fn other_event(attachment: &Attachment, entry: u32, is_open: bool, is_fresh: boo
 
         // The kinds below are left out once the node has closed their session.
         _ if !is_open => None,
-        EventRecord::OPENED => Some(Event::Opened { session, peer }),
+        EventRecord::OPENED => Some(Event::Opened { session, peer, info }),
         EventRecord::INHERITED => Some(Event::Inherited { session, peer }),
         EventRecord::CONNECTED => Some(Event::Connected { session, peer }),
-        EventRecord::ROAMED if is_fresh => Some(Event::NewAddress { session, peer }),
+        EventRecord::ROAMED if is_fresh => Some(Event::NewAddress { session, peer, info }),
         EventRecord::CLOSED => Some(Event::Closed { session, peer, reason: CloseReason::from_detail(record.detail) }),
         EventRecord::FENCED => node_and_body().map(|(to, _)| Event::Fenced { session, to }),
         EventRecord::OFFERED => node_and_body().map(|(from, state)| Event::Offered { session, peer, from, state }),

@@ -9,7 +9,7 @@ use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 
 use super::peers::Peers;
-use crate::attachment::{Attachment, peer_of};
+use crate::attachment::Attachment;
 use crate::phase::{Phase, Step};
 use crate::relay::Relay;
 use crate::sessions::{SessionTable, Status};
@@ -78,7 +78,7 @@ impl Updates {
         }
 
         let sessions = attachment.sessions();
-        let peer = peer_of(&record);
+        let peer = attachment.peer_at(entry, &record);
         match record.kind {
             EventRecord::OPENED => {
                 sessions.open(session, Status::new(lane, Phase::Pending), peer);

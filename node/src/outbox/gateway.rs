@@ -2,6 +2,8 @@
 //!
 //! **Internal.** Anything here may change in any release.
 
+use std::net::IpAddr;
+
 use net64_abi::record::EventRecord;
 
 use crate::phase::Phase;
@@ -45,11 +47,19 @@ impl Gateway {
         out.messages.try_send(&mut out.lanes, to.0, Payload::joined(front, back))
     }
 
-    /// Queues a notice that may be lost, given in two parts, for a node of this host.
-    pub fn send_unreliable(&mut self, to: NodeId, [front, back]: [&[u8]; 2]) -> Result<(), SendError> {
+    /// Queues the notice of a client's packet, given in two parts, for a node of this host. It may be lost. The packet
+    /// came to `local_ip` on its own host, and had this `tos`.
+    pub fn send_packet(
+        &mut self,
+        to: NodeId,
+        local_ip: IpAddr,
+        tos: u8,
+        [front, back]: [&[u8]; 2],
+    ) -> Result<(), SendError> {
         let out = &mut self.out;
         out.follow_inbox();
-        out.messages.send_unreliable(&mut out.lanes, to.0, Payload::joined(front, back))
+        let message = commands::relayed_packet(to.0, local_ip, tos);
+        out.messages.send_unreliable(&mut out.lanes, message, Payload::joined(front, back))
     }
 
     /// How many notices `node` has read, or `None` if it has left. The count may be behind until the router is

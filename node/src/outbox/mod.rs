@@ -5,21 +5,23 @@
 
 #[doc(hidden)]
 pub mod gateway;
+mod ip_options;
 mod keys;
 mod sharding;
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::{Arc, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
+pub use ip_options::WithTos;
 use net64_abi::address::Address;
 use net64_abi::record::SendRecord;
 
 use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
 use crate::relay::{Relay, Requests};
 use crate::send::{self, Decisions, HandOffs, Messages, SendLanes};
-use crate::{SendError, Session};
+use crate::{SendError, Session, addresses};
 
 /// How long dropping an outbox waits for its backlog to find room.
 const DROP_TIMEOUT: Duration = Duration::from_millis(100);
@@ -65,7 +67,8 @@ impl Outbox {
 
     /// The most bytes in a datagram, a message or a session's state.
     ///
-    /// A datagram that exceeds the MTU leaves through the kernel, which fragments it.
+    /// A datagram that exceeds the MTU leaves through the kernel, which fragments it unless you have
+    /// [forbidden](Self::set_dont_fragment) that.
     pub fn max_payload(&self) -> usize {
         self.lanes.max_payload()
     }
@@ -175,10 +178,15 @@ impl Outbox {
     /// [`Event::Unreachable`](crate::Event::Unreachable) says why. The datagram takes the kernel's slower path, so use
     /// [`send`](Self::send) once you have the session.
     ///
+    /// The address may be a broadcast or multicast one, as for a beacon on a LAN. Whoever answers does so from an address
+    /// of their own, which opens a pending session like any other client's. For a link-local or multicast IPv6 address,
+    /// the scope names the interface, and zero leaves the choice to the router.
+    ///
     /// The new session has no limit on what it may be sent, and needs no token. So never pass an address that an
     /// untrusted client has chosen.
     pub fn send_first(&mut self, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
-        if !is_one_host(peer) {
+        let peer = addresses::canonical(peer);
+        if peer.ip().is_unspecified() || peer.port() == 0 {
             return Err(SendError::BadAddress);
         }
         self.check_attached()?;
@@ -293,6 +301,7 @@ impl Outbox {
             // A router that has been taken over still sends what it is given.
             self.lanes.flush();
             let last = std::mem::replace(&mut self.lanes, next);
+            self.lanes.set_options(last.options());
             self.messages.leave_router(last.attachment());
             self.decisions.repeat_to_new_router(&mut self.lanes, last.attachment().sessions());
         }
@@ -307,12 +316,6 @@ fn copy_of(payload: &[u8]) -> impl FnOnce(&mut [u8]) -> usize {
         buffer.copy_from_slice(payload);
         payload.len()
     }
-}
-
-/// Whether an address names one port of one host.
-fn is_one_host(peer: SocketAddr) -> bool {
-    let ip = peer.ip().to_canonical();
-    peer.port() != 0 && !ip.is_unspecified() && !ip.is_multicast() && ip != IpAddr::V4(Ipv4Addr::BROADCAST)
 }
 
 impl Drop for Outbox {

@@ -7,11 +7,8 @@ use net64_abi::gateway::{GATEWAY_HELLO, HOST_LOST, JOINED, LEFT, OWNER, RECEIPT}
 use net64_abi::record::{EventRecord, MessageHeader};
 
 use super::{Relay, State};
-use crate::attachment::{Attachment, split_front};
+use crate::attachment::{Attachment, NOTICE_OFFSET, split_front};
 use crate::{CloseReason, Event, Session};
-
-/// From the record of a message that holds a notice to the notice's own record.
-const NOTICE_OFFSET: u32 = (size_of::<EventRecord>() + size_of::<MessageHeader>()) as u32;
 
 impl Relay {
     /// Whether the record of a message says that it holds a notice.

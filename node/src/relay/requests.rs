@@ -37,7 +37,8 @@ impl<'a> Requests<'a> {
     /// Sends a request about a session that may be lost, as a datagram may.
     fn request_unreliably(&mut self, request: Command, payload: &[u8]) -> Result<(), SendError> {
         let gateway = self.relay.gateway().ok_or(SendError::Closed)?;
-        match self.messages.send_unreliable(self.lanes, gateway, Payload::joined(bytes_of(&request), payload)) {
+        let message = commands::unreliable_message(gateway);
+        match self.messages.send_unreliable(self.lanes, message, Payload::joined(bytes_of(&request), payload)) {
             // The gateway has left, and its sessions close with it.
             Err(SendError::NoSuchNode) => Err(SendError::Closed),
             outcome => outcome,
@@ -65,7 +66,7 @@ impl<'a> Requests<'a> {
         }
         let len = write(&mut scratch[..max_len]);
         SendError::check_length(len, max_len)?;
-        self.request_unreliably(commands::relayed_reply(session), &scratch[..len])
+        self.request_unreliably(commands::relayed_reply(session, self.lanes.options()), &scratch[..len])
     }
 
     pub(crate) fn accept(&mut self, session: Address) -> Result<(), SendError> {
@@ -100,14 +101,14 @@ impl<'a> Requests<'a> {
     ) -> Result<(), SendError> {
         self.open_session(session)?;
         self.lanes.check_length(payload.len())?;
-        self.request_unreliably(commands::challenge_address(session, peer), payload)
+        self.request_unreliably(commands::challenge_address(session, peer, self.lanes.options()), payload)
     }
 
     pub(crate) fn confirm_address(&mut self, session: Address, peer: SocketAddr) -> Result<(), SendError> {
         self.open_session(session)?;
         self.request_unreliably(commands::confirm_address(session, peer), &[])?;
         if let Some(relayed) = self.relay.lock().sessions.get_mut(&session) {
-            relayed.peer = peer;
+            relayed.peer = SocketAddr::new(peer.ip(), peer.port());
         }
         Ok(())
     }

@@ -32,14 +32,14 @@ impl Decisions {
         Self { recently_closed: VecDeque::with_capacity(RECENTLY_CLOSED) }
     }
 
-    /// Sends a datagram to `peer`, and has the router open an accepted session with it.
+    /// Sends a datagram to `peer`, which must be canonical, and has the router open an accepted session with it.
     pub(crate) fn send_first(&self, lanes: &mut SendLanes, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
         lanes.check_length(payload.len())?;
 
         // The command must not overtake the close of an earlier session with that address, so it takes the same lane.
-        let canonical = SocketAddr::new(peer.ip().to_canonical(), peer.port());
-        let lane = self.recently_closed.iter().find(|closed| closed.peer == canonical).map_or(0, |closed| closed.lane);
-        let command = lanes.after_replies(lane, commands::send_first(peer));
+        let is_peer = |closed: &&ClosedSession| closed.peer.ip() == peer.ip() && closed.peer.port() == peer.port();
+        let lane = self.recently_closed.iter().find(is_peer).map_or(0, |closed| closed.lane);
+        let command = lanes.after_replies(lane, commands::send_first(peer, lanes.options()));
         queue_unless_full(lanes, lane, command, payload)
     }
 
@@ -68,7 +68,7 @@ impl Decisions {
     ) -> Result<(), SendError> {
         let status = lanes.attachment().sessions().get(session).ok_or(SendError::Closed)?;
         lanes.check_length(payload.len())?;
-        queue_unless_full(lanes, status.lane(), commands::challenge_address(session, peer), payload)
+        queue_unless_full(lanes, status.lane(), commands::challenge_address(session, peer, lanes.options()), payload)
     }
 
     /// Moves a session to the address that it claims to have moved to.

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 
 use net64_abi::address::Address;
+use net64_abi::command::Command;
 use net64_abi::control::Welcome;
 use net64_abi::lane;
 
@@ -95,16 +96,17 @@ impl Messages {
         Ok(())
     }
 
-    /// Queues a message that is not kept, and so may be lost. It does not overtake the messages before it.
+    /// Queues the command for a message that is not kept, and so may be lost. It does not overtake the messages before it.
     pub(crate) fn send_unreliable(
         &mut self,
         lanes: &mut SendLanes,
-        to: Address,
+        command: Command,
         payload: Payload<'_>,
     ) -> Result<(), SendError> {
+        let to = Address::from_bits(command.node);
         let detail = self.detail;
         let is_posted = self.queue_for(lanes.attachment(), to)?.post(lanes, detail)
-            && lanes.try_queue_command(lane_to(to, lanes), commands::unreliable_message(to, detail), payload);
+            && lanes.try_queue_command(lane_to(to, lanes), command, payload);
         if is_posted { Ok(()) } else { Err(SendError::Full) }
     }
 

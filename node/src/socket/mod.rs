@@ -2,6 +2,8 @@
 
 #![allow(clippy::disallowed_types, reason = "the locks are what lets any thread send; Inbox and Outbox have none")]
 
+mod groups;
+mod received;
 mod writer;
 
 use std::net::{SocketAddr, ToSocketAddrs};
@@ -12,10 +14,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use received::Copied;
+pub use received::Received;
 use writer::Writer;
 
+use crate::addresses::canonical;
 use crate::inbox::Cursor;
-use crate::{Arrival, Builder, Error, Event, Inbox, Node, Outbox, SendError};
+use crate::{Arrival, Builder, Error, Event, Inbox, Node, Outbox, SendError, UnreachableReason};
 
 /// How long a blocking send waits for room. A router that takes longer has stopped, and the datagram is better lost.
 const SEND_TIMEOUT: Duration = Duration::from_millis(100);
@@ -64,13 +69,18 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// An address in the form that events have, in which an IPv4 address is never mapped to IPv6.
-fn canonical(peer: SocketAddr) -> SocketAddr {
-    SocketAddr::new(peer.ip().to_canonical(), peer.port())
-}
-
 fn resolve(peer: impl ToSocketAddrs) -> io::Result<SocketAddr> {
     peer.to_socket_addrs()?.next().map(canonical).ok_or_else(|| Error::Send(SendError::BadAddress).into())
+}
+
+fn unreachable_error(peer: SocketAddr, reason: UnreachableReason) -> io::Error {
+    let (kind, cause) = match reason {
+        UnreachableReason::NoRoute => (io::ErrorKind::NetworkUnreachable, "no address of the router has a route to it"),
+        UnreachableReason::Taken => (io::ErrorKind::AddrInUse, "it has a session with another node of the pool"),
+        UnreachableReason::NoRoom => (io::ErrorKind::OutOfMemory, "the router has no room for another session"),
+        UnreachableReason::Other => (io::ErrorKind::Other, "the router refused"),
+    };
+    io::Error::new(kind, format!("nothing was sent to {peer}: {cause}"))
 }
 
 impl Builder {
@@ -139,6 +149,35 @@ impl Socket {
         self.is_buffered.store(buffered, Relaxed);
     }
 
+    /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as [`Outbox::set_tos`]
+    /// does.
+    pub fn set_tos(&self, tos: u8) {
+        lock(&self.writer).outbox().set_tos(tos);
+    }
+
+    /// The TOS that [`set_tos`](Self::set_tos) has set. It starts as zero.
+    pub fn tos(&self) -> u8 {
+        lock(&self.writer).outbox().tos()
+    }
+
+    /// Forbids or allows fragmenting the datagrams that are sent from now on, as [`Outbox::set_dont_fragment`] does.
+    pub fn set_dont_fragment(&self, dont_fragment: bool) {
+        lock(&self.writer).outbox().set_dont_fragment(dont_fragment);
+    }
+
+    /// Whether fragmenting is [forbidden](Self::set_dont_fragment).
+    pub fn dont_fragment(&self) -> bool {
+        lock(&self.writer).outbox().dont_fragment()
+    }
+
+    /// Returns the last failure to reach an address that had no session, and forgets it. If there was no route, its kind is
+    /// `NetworkUnreachable`.
+    ///
+    /// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+    pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        Ok(lock(&self.writer).take_unreachable().map(|(peer, reason)| unreachable_error(peer, reason)))
+    }
+
     /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`] does. It stays readable until a receive
     /// fails with `WouldBlock`.
     ///
@@ -150,25 +189,42 @@ impl Socket {
     /// Copies the next datagram to `buffer`, and returns the number of bytes copied and the sender's address. If the
     /// datagram is longer than the buffer, the rest is lost.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.recv_with_arrival(buffer).map(|(len, peer, _)| (len, peer))
+        self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer))
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, and also returns when the datagram arrived.
     pub fn recv_with_arrival(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr, Arrival)> {
-        self.receive(buffer, !self.is_nonblocking.load(Relaxed))
+        self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer, copied.arrived))
+    }
+
+    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its TOS,
+    /// and when it arrived.
+    pub fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        self.receive(buffer, self.may_wait(), Received::new)
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, but fails with `WouldBlock` if no datagram is there. It does
     /// wait while another thread is in a receive.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive(buffer, false).map(|(len, peer, _)| (len, peer))
+        self.receive(buffer, false, |copied| (copied.len, copied.peer))
     }
 
-    fn receive(&self, buffer: &mut [u8], may_wait: bool) -> io::Result<(usize, SocketAddr, Arrival)> {
+    /// Receives as [`recv_with_info`](Self::recv_with_info) does, but waits no more than
+    /// [`try_recv_from`](Self::try_recv_from).
+    pub fn try_recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        self.receive(buffer, false, Received::new)
+    }
+
+    fn may_wait(&self) -> bool {
+        !self.is_nonblocking.load(Relaxed)
+    }
+
+    /// Copies the next datagram to `buffer`, and returns what `describe` says of it.
+    fn receive<T>(&self, buffer: &mut [u8], may_wait: bool, describe: impl Fn(Copied<'_>) -> T) -> io::Result<T> {
         let reader = &mut *lock(&self.reader);
         let mut deadline = None;
         loop {
-            if let Some(datagram) = self.next_in_batch(reader, buffer) {
+            if let Some(datagram) = self.next_in_batch(reader, buffer, &describe) {
                 return Ok(datagram);
             }
             // Besides sending what is buffered, this has the outbox follow the inbox to a new router.
@@ -199,11 +255,16 @@ impl Socket {
 
     /// Copies the batch's next packet to `buffer`, and passes the events before it to the writer. Releases the batch if
     /// that was the end of it.
-    fn next_in_batch(&self, reader: &mut Reader, buffer: &mut [u8]) -> Option<(usize, SocketAddr, Arrival)> {
+    fn next_in_batch<T>(
+        &self,
+        reader: &mut Reader,
+        buffer: &mut [u8],
+        describe: impl Fn(Copied<'_>) -> T,
+    ) -> Option<T> {
         let mut events = reader.inbox.events(reader.cursor?);
         let mut datagram = None;
         for event in &mut events {
-            let Event::Packet { session, peer, payload, arrived } = event else {
+            let Event::Packet { session, peer, payload, arrived, info } = event else {
                 lock(&self.writer).track(event);
                 continue;
             };
@@ -212,7 +273,7 @@ impl Socket {
             }
             let len = payload.len().min(buffer.len());
             buffer[..len].copy_from_slice(&payload[..len]);
-            datagram = Some((len, peer, arrived));
+            datagram = Some(describe(Copied { len, peer, arrived, info }));
             break;
         }
 
@@ -226,17 +287,29 @@ impl Socket {
     /// Sends a datagram to `peer`, and returns its length.
     ///
     /// If there is no session with that address, this [opens one](Outbox::send_first). It fails with `NotConnected`
-    /// instead if you [accept clients yourself](Self::set_manual_accept), or if the pool routes by token.
+    /// instead if you [accept clients yourself](Self::set_manual_accept), or if the pool routes by token. A broadcast
+    /// or multicast address is sent to either way.
     ///
-    /// As with any UDP send, success does not mean delivery. While there is no router, or no route, the datagram is lost.
+    /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost. If there is
+    /// no route it is lost too, and [`take_error`](Self::take_error) then says so.
     pub fn send_to(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
         let accepts_manually = self.accepts_manually.load(Relaxed);
-        self.write(
-            |writer| {
-                if accepts_manually { writer.send(payload, peer) } else { writer.send_and_accept(payload, peer) }
-            },
-        )?;
+        self.write(|writer| writer.send_to(payload, peer, accepts_manually))?;
+        Ok(payload.len())
+    }
+
+    /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another [TOS](Self::set_tos).
+    pub fn send_with_tos(&self, payload: &[u8], peer: impl ToSocketAddrs, tos: u8) -> io::Result<usize> {
+        let peer = resolve(peer)?;
+        let accepts_manually = self.accepts_manually.load(Relaxed);
+        self.write(|writer| {
+            let usual_tos = writer.outbox().tos();
+            writer.outbox().set_tos(tos);
+            let outcome = writer.send_to(payload, peer, accepts_manually);
+            writer.outbox().set_tos(usual_tos);
+            outcome
+        })?;
         Ok(payload.len())
     }
 
@@ -278,7 +351,7 @@ impl Socket {
                     return Ok(());
                 }
                 Ok(()) | Err(SendError::Detached) => return Ok(()),
-                Err(SendError::Full) if !self.is_nonblocking.load(Relaxed) => drop(writer),
+                Err(SendError::Full) if self.may_wait() => drop(writer),
                 Err(error) => return Err(Error::Send(error).into()),
             }
             if full_since.get_or_insert_with(Instant::now).elapsed() >= SEND_TIMEOUT {

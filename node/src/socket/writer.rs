@@ -1,14 +1,19 @@
 //! A socket's sending half, which knows the session at each address.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
-use crate::{Event, Outbox, SendError, Session};
+use super::groups::is_group;
+use crate::{Event, Outbox, SendError, Session, UnreachableReason, addresses};
 
 pub(super) struct Writer {
     out: Outbox,
     by_address: HashMap<SocketAddr, SessionsAtAddress>,
     by_session: HashMap<Session, AddressesOfSession>,
+    /// The scope of every link-local address that has had a session. There is at most one for each of the host's links.
+    scopes: BTreeSet<u32>,
+    /// The last address that could not be sent to first, until the socket's user asks for it.
+    unreachable: Option<(SocketAddr, UnreachableReason)>,
 }
 
 /// The sessions of one client address. There are two if the client uses two of the server's addresses.
@@ -31,25 +36,35 @@ struct AddressesOfSession {
 enum Found {
     Confirmed(Session),
     /// The session's token has come from this address, and the address has not been confirmed.
-    Claimed(Session),
+    Claimed(Session, SocketAddr),
 }
 
 impl Writer {
     pub(super) fn new(out: Outbox) -> Self {
-        Self { out, by_address: HashMap::new(), by_session: HashMap::new() }
+        Self { out, by_address: HashMap::new(), by_session: HashMap::new(), scopes: BTreeSet::new(), unreachable: None }
+    }
+
+    /// The outbox, for its settings. Its sessions must be changed only through this writer.
+    pub(super) fn outbox(&mut self) -> &mut Outbox {
+        &mut self.out
+    }
+
+    pub(super) fn take_unreachable(&mut self) -> Option<(SocketAddr, UnreachableReason)> {
+        self.unreachable.take()
     }
 
     /// Brings the sessions and their addresses up to date with an event.
     pub(super) fn track(&mut self, event: Event<'_>) {
         match event {
-            Event::Opened { session, peer }
+            Event::Opened { session, peer, .. }
             | Event::Inherited { session, peer }
             | Event::Connected { session, peer } => {
                 self.link(session, peer);
                 self.by_session.insert(session, AddressesOfSession { confirmed: peer, claimed: None });
             }
-            Event::NewAddress { session, peer } => self.track_new_address(session, peer),
+            Event::NewAddress { session, peer, .. } => self.track_new_address(session, peer),
             Event::Closed { session, .. } => self.forget(session),
+            Event::Unreachable { peer, reason } => self.unreachable = Some((peer, reason)),
             _ => {}
         }
     }
@@ -76,6 +91,10 @@ impl Writer {
     }
 
     fn link(&mut self, session: Session, address: SocketAddr) {
+        let scope = addresses::scope_of(address);
+        if scope != 0 {
+            self.scopes.insert(scope);
+        }
         let sessions = self.by_address.entry(address).or_insert(SessionsAtAddress { first: session, second: None });
         if sessions.first != session {
             sessions.second = Some(session);
@@ -95,9 +114,24 @@ impl Writer {
     }
 
     fn find(&self, peer: SocketAddr) -> Result<Found, SendError> {
-        let session = self.by_address.get(&peer).ok_or(SendError::Closed)?.first;
+        self.find_exactly(peer).or_else(|| self.find_on_any_link(peer)).ok_or(SendError::Closed)
+    }
+
+    fn find_exactly(&self, peer: SocketAddr) -> Option<Found> {
+        let session = self.by_address.get(&peer)?.first;
         let is_claimed = self.by_session.get(&session).is_some_and(|addresses| addresses.claimed == Some(peer));
-        Ok(if is_claimed { Found::Claimed(session) } else { Found::Confirmed(session) })
+        Some(if is_claimed { Found::Claimed(session, peer) } else { Found::Confirmed(session) })
+    }
+
+    /// Finds the session of a link-local address that was given without its scope.
+    #[cold]
+    fn find_on_any_link(&self, peer: SocketAddr) -> Option<Found> {
+        let is_unscoped =
+            matches!(peer, SocketAddr::V6(peer) if peer.ip().is_unicast_link_local() && peer.scope_id() == 0);
+        if !is_unscoped {
+            return None;
+        }
+        self.scopes.iter().find_map(|&scope| self.find_exactly(addresses::join(peer.ip(), peer.port(), || scope)))
     }
 
     pub(super) fn flush(&mut self) {
@@ -122,7 +156,7 @@ impl Writer {
     pub(super) fn accept(&mut self, peer: SocketAddr) -> Result<(), SendError> {
         match self.find(peer)? {
             Found::Confirmed(session) => self.out.accept(session),
-            Found::Claimed(session) => {
+            Found::Claimed(session, peer) => {
                 self.out.confirm_address(session, peer)?;
                 let moved = AddressesOfSession { confirmed: peer, claimed: None };
                 if let Some(before) = self.by_session.insert(session, moved) {
@@ -133,23 +167,38 @@ impl Writer {
         }
     }
 
+    /// Sends to an address. Unless the user accepts clients by hand, it opens a session, accepts it or confirms the address
+    /// if the send needs that.
+    pub(super) fn send_to(
+        &mut self,
+        payload: &[u8],
+        peer: SocketAddr,
+        accepts_manually: bool,
+    ) -> Result<(), SendError> {
+        let outcome = if accepts_manually { self.send(payload, peer) } else { self.send_and_accept(payload, peer) };
+        if outcome != Err(SendError::Closed) {
+            return outcome;
+        }
+        // Where clients need a token or the user's word, a late reply must not let one in without.
+        let is_open_to_all = !accepts_manually && !self.out.pool_has_tokens();
+        if is_open_to_all || is_group(peer.ip()) { self.out.send_first(peer, payload) } else { outcome }
+    }
+
     /// Sends to the session at an address, and neither opens nor accepts one. A claimed address is only challenged.
-    pub(super) fn send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+    fn send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
         match self.find(peer)? {
             Found::Confirmed(session) => self.out.send(session, payload),
-            Found::Claimed(session) => self.out.challenge_address(session, peer, payload),
+            Found::Claimed(session, peer) => self.out.challenge_address(session, peer, payload),
         }
     }
 
-    /// Sends to an address. It opens a session, accepts it or confirms the address if the send needs that.
-    pub(super) fn send_and_accept(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+    /// Sends to the session at an address. It accepts the session or confirms the address if the send needs that.
+    fn send_and_accept(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
         let outcome = self.find(peer).and_then(|found| match found {
             Found::Confirmed(session) => self.out.send(session, payload),
-            Found::Claimed(_) => Err(SendError::NotAccepted),
+            Found::Claimed(..) => Err(SendError::NotAccepted),
         });
         match outcome {
-            // Where clients need a token, a late reply must not let one in without.
-            Err(SendError::Closed) if !self.out.pool_has_tokens() => self.out.send_first(peer, payload),
             Err(SendError::NotAccepted) => self.accept_then_send(payload, peer),
             _ => outcome,
         }

@@ -52,9 +52,9 @@ use std::time::Duration;
 use net64_abi::address::Address;
 use net64_engine::{Grant, Nanos, Placement, TokenPlace};
 use net64_node::{Builder, Node, NodeId};
-use router::Router;
-pub use wire::Conditions;
-use wire::{Wire, nanos};
+use router::{Router, server_for};
+pub use wire::{Conditions, Received};
+use wire::{ToRouter, Wire, nanos};
 
 /// The engine must run at least this often, so that sessions expire on time.
 const LONGEST_STEP: Nanos = 31_250_000;
@@ -151,16 +151,32 @@ impl Network {
     /// Puts a datagram from `client` to the router's `port` on the wire.
     #[track_caller]
     pub fn send(&mut self, client: SocketAddr, port: u16, payload: &[u8]) {
+        self.send_with_tos(client, (server_for(client), port).into(), payload, 0);
+    }
+
+    /// Puts a datagram that has this TOS on the wire, from `client` to `server`. The router serves any address, so you may
+    /// make one up. It must be of the client's family.
+    #[track_caller]
+    pub fn send_with_tos(&mut self, client: SocketAddr, server: SocketAddr, payload: &[u8], tos: u8) {
+        let is_ipv4 = |address: SocketAddr| address.ip().to_canonical().is_ipv4();
+        assert!(is_ipv4(client) == is_ipv4(server), "{client} cannot send to {server}, which is of another family");
         assert!(
             payload.len() <= net64_abi::packet::MAX_PAYLOAD.into(),
             "a router takes no datagram of {} bytes",
             payload.len()
         );
-        self.wire.send_to_router(client, port, payload.to_vec());
+        self.wire.send_to_router(ToRouter { client, server, payload: payload.to_vec(), tos });
     }
 
-    /// Takes the next datagram that has reached `client`, if there is one.
+    /// Takes the next datagram that has reached `client`, if there is one. To read a node's beacons, pass the broadcast or
+    /// multicast address that they were sent to.
     pub fn recv(&mut self, client: SocketAddr) -> Option<Vec<u8>> {
+        self.recv_with_info(client).map(|received| received.payload)
+    }
+
+    /// Takes a datagram as [`recv`](Self::recv) does, and also tells where it came from and what the node chose of its IP
+    /// header.
+    pub fn recv_with_info(&mut self, client: SocketAddr) -> Option<Received> {
         self.wire.take_for_client(client)
     }
 

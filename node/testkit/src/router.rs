@@ -3,13 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, Written};
+use net64_abi::record::IpOptions;
 use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
@@ -23,7 +24,7 @@ use tempfile::TempDir;
 
 use crate::core::{Core, Loop};
 use crate::nodes::{AttachedNode, MAX_NODES, Nodes};
-use crate::wire::{ToRouter, Wire};
+use crate::wire::{Received, ToRouter, Wire};
 
 const SIZES: Sizes =
     Sizes { max_nodes: MAX_NODES, node_frames: None, max_sessions: 16_384, loops: 1, kernel_frames: 0 };
@@ -196,10 +197,27 @@ fn has_hung_up(connection: &OwnedFd) -> bool {
 }
 
 /// The router's own address, in the client's family.
-fn server_for(client: SocketAddr) -> IpAddr {
+pub(crate) fn server_for(client: SocketAddr) -> IpAddr {
     match client.ip().to_canonical() {
         IpAddr::V4(_) => Ipv4Addr::new(192, 0, 2, 1).into(),
         IpAddr::V6(_) => Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 1).into(),
+    }
+}
+
+fn scope_of(address: SocketAddr) -> u32 {
+    match address {
+        SocketAddr::V4(_) => 0,
+        SocketAddr::V6(address) => address.scope_id(),
+    }
+}
+
+/// Joins the parts of an address. As in the kernel, only a link-local or multicast IPv6 address has a scope.
+fn socket_address(ip: Ip, port: u16, scope: u32) -> SocketAddr {
+    match ip.into() {
+        IpAddr::V6(ip) if ip.is_unicast_link_local() || ip.is_multicast() => {
+            SocketAddrV6::new(ip, port, 0, scope).into()
+        }
+        ip => SocketAddr::new(ip, port),
     }
 }
 
@@ -211,8 +229,9 @@ fn receive(ingress: &mut Ingress<'_>, memory: Memory<'_>, datagram: &ToRouter, n
     let offset = buffer.expect("a loop has more buffers than its nodes can hold") + SOCKET_HEADROOM;
     memory.write_bytes(offset, &datagram.payload).expect("a buffer lies within the frames");
 
-    let flow = Flow::new(datagram.client, (server_for(datagram.client), datagram.port).into());
-    ingress.receive_datagrams(&[Datagram::new(flow, Span { offset, len })], now);
+    let plain = Datagram::new(Flow::new(datagram.client, datagram.server), Span { offset, len });
+    let options = IpOptions { tos: datagram.tos, dont_fragment: false };
+    ingress.receive_datagrams(&[Datagram { scope: scope_of(datagram.client), options, ..plain }], now);
 }
 
 /// Takes the place of the kernel's sockets, and puts what the engine sends on the wire.
@@ -223,13 +242,15 @@ struct SimulatedKernel<'a> {
 
 impl Kernel for SimulatedKernel<'_> {
     fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
-        Some((server_for(peer).into(), 0))
+        Some((server_for(peer).into(), scope_of(peer)))
     }
 
-    fn send(&mut self, _: NodeSlot, Datagram { flow, payload, .. }: Datagram) -> bool {
+    fn send(&mut self, _: NodeSlot, Datagram { flow, scope, payload, options, .. }: Datagram) -> bool {
         let mut bytes = vec![0; payload.len as usize];
         self.memory.read_bytes(payload.offset, &mut bytes).expect("the engine has checked the payload's bounds");
-        self.wire.send_to_client((IpAddr::from(flow.peer_ip), flow.peer_port).into(), bytes);
+        let from = socket_address(flow.local_ip, flow.local_port, scope);
+        let datagram = Received { payload: bytes, from, tos: options.tos, dont_fragment: options.dont_fragment };
+        self.wire.send_to_client(socket_address(flow.peer_ip, flow.peer_port, scope), datagram);
         true
     }
 }

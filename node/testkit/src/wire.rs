@@ -65,14 +65,29 @@ impl Conditions {
 #[derive(Clone)]
 pub(crate) struct ToRouter {
     pub(crate) client: SocketAddr,
-    pub(crate) port: u16,
+    pub(crate) server: SocketAddr,
     pub(crate) payload: Vec<u8>,
+    pub(crate) tos: u8,
+}
+
+/// A datagram that has reached a client. [`Network::recv_with_info`](crate::Network::recv_with_info) returns it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Received {
+    /// What the node sent.
+    pub payload: Vec<u8>,
+    /// The server's address that the datagram came from.
+    pub from: SocketAddr,
+    /// The TOS, or for IPv6 the traffic class, that the node gave it.
+    pub tos: u8,
+    /// Whether the node forbade fragmenting it. The wire has no MTU, so that changes nothing else.
+    pub dont_fragment: bool,
 }
 
 #[derive(Clone)]
 enum InFlight {
     ToRouter(ToRouter),
-    ToClient { client: SocketAddr, payload: Vec<u8> },
+    ToClient { client: SocketAddr, datagram: Received },
 }
 
 /// Datagrams arrive by when they are due, and then in the order in which they were sent.
@@ -89,7 +104,7 @@ pub(crate) struct Wire {
     random: fastrand::Rng,
     in_flight: BTreeMap<ArrivalOrder, InFlight>,
     next_sequence: u64,
-    unread: BTreeMap<SocketAddr, VecDeque<Vec<u8>>>,
+    unread: BTreeMap<SocketAddr, VecDeque<Received>>,
 }
 
 impl Wire {
@@ -117,12 +132,12 @@ impl Wire {
         self.now = self.in_flight.first_key_value().map_or(limit, |(next, _)| next.due.min(limit));
     }
 
-    pub(crate) fn send_to_router(&mut self, client: SocketAddr, port: u16, payload: Vec<u8>) {
-        self.send(InFlight::ToRouter(ToRouter { client, port, payload }));
+    pub(crate) fn send_to_router(&mut self, datagram: ToRouter) {
+        self.send(InFlight::ToRouter(datagram));
     }
 
-    pub(crate) fn send_to_client(&mut self, client: SocketAddr, payload: Vec<u8>) {
-        self.send(InFlight::ToClient { client, payload });
+    pub(crate) fn send_to_client(&mut self, client: SocketAddr, datagram: Received) {
+        self.send(InFlight::ToClient { client, datagram });
     }
 
     fn send(&mut self, datagram: InFlight) {
@@ -151,14 +166,14 @@ impl Wire {
         {
             match next.remove() {
                 InFlight::ToRouter(datagram) => return Some(datagram),
-                InFlight::ToClient { client, payload } => self.unread.entry(client).or_default().push_back(payload),
+                InFlight::ToClient { client, datagram } => self.unread.entry(client).or_default().push_back(datagram),
             }
         }
         None
     }
 
     /// Returns the oldest datagram that has been delivered to a client.
-    pub(crate) fn take_for_client(&mut self, client: SocketAddr) -> Option<Vec<u8>> {
+    pub(crate) fn take_for_client(&mut self, client: SocketAddr) -> Option<Received> {
         self.unread.get_mut(&client)?.pop_front()
     }
 }

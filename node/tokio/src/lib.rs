@@ -22,7 +22,7 @@ use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use net64_node::Batch;
+use net64_node::{Batch, Received};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -65,7 +65,7 @@ impl Socket {
         Ok(Self { descriptor: register(socket.descriptor()?)?, socket })
     }
 
-    /// The underlying socket, for the calls that never wait, such as `accept`.
+    /// The underlying socket, for the calls that never wait, such as `accept` and `set_tos`.
     pub fn get_ref(&self) -> &net64_node::Socket {
         &self.socket
     }
@@ -76,15 +76,35 @@ impl Socket {
         self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_from(buffer)).await
     }
 
+    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its TOS,
+    /// and when it arrived.
+    pub async fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
+        self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_with_info(buffer)).await
+    }
+
     /// Polls for a datagram, for use in a future of your own. Only the last task to have called this is woken.
     pub fn poll_recv_from(
         &self,
         context: &mut Context<'_>,
         buffer: &mut [u8],
     ) -> Poll<io::Result<(usize, SocketAddr)>> {
+        self.poll_recv(context, || self.socket.try_recv_from(buffer))
+    }
+
+    /// Polls as [`poll_recv_from`](Self::poll_recv_from) does, and returns what [`recv_with_info`](Self::recv_with_info)
+    /// does.
+    pub fn poll_recv_with_info(&self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<Received>> {
+        self.poll_recv(context, || self.socket.try_recv_with_info(buffer))
+    }
+
+    fn poll_recv<T>(
+        &self,
+        context: &mut Context<'_>,
+        mut try_recv: impl FnMut() -> io::Result<T>,
+    ) -> Poll<io::Result<T>> {
         loop {
             let mut readable = ready!(self.descriptor.poll_read_ready(context))?;
-            if let Ok(outcome) = readable.try_io(|_| self.socket.try_recv_from(buffer)) {
+            if let Ok(outcome) = readable.try_io(|_| try_recv()) {
                 return Poll::Ready(outcome);
             }
         }
@@ -93,14 +113,24 @@ impl Socket {
     /// Sends a datagram, as [`net64_node::Socket::send_to`] does. If the outbox is full this waits for room, and after
     /// 100 tries a millisecond apart the datagram is lost.
     pub async fn send_to(&self, payload: &[u8], peer: SocketAddr) -> io::Result<usize> {
-        for _ in 0..SEND_ATTEMPTS {
-            match self.socket.send_to(payload, peer) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => tokio::time::sleep(SEND_RETRY_INTERVAL).await,
-                outcome => return outcome,
-            }
-        }
-        Ok(payload.len())
+        send_when_there_is_room(payload.len(), || self.socket.send_to(payload, peer)).await
     }
+
+    /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another [TOS](net64_node::Socket::set_tos).
+    pub async fn send_with_tos(&self, payload: &[u8], peer: SocketAddr, tos: u8) -> io::Result<usize> {
+        send_when_there_is_room(payload.len(), || self.socket.send_with_tos(payload, peer, tos)).await
+    }
+}
+
+/// Repeats a send of `len` bytes while the outbox is full. If it stays full, the datagram is lost and counts as sent.
+async fn send_when_there_is_room(len: usize, send: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
+    for _ in 0..SEND_ATTEMPTS {
+        match send() {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => tokio::time::sleep(SEND_RETRY_INTERVAL).await,
+            outcome => return outcome,
+        }
+    }
+    Ok(len)
 }
 
 /// A [`net64_node::Inbox`] that can be awaited. The node's `Outbox` needs no wrapper, because it never waits.

@@ -36,7 +36,7 @@ impl SendLanes {
         max_len: usize,
         write: impl FnOnce(&mut [u8]) -> usize,
     ) -> Result<(), SendError> {
-        let Self { area, attachment, frames, rings, deferred_records, .. } = self;
+        let Self { area, attachment, frames, rings, deferred_records, option_bits, .. } = self;
         let headroom = attachment.welcome().send_headroom;
         if status.is(Phase::Accepted)
             && deferred_records.is_empty()
@@ -52,7 +52,7 @@ impl SendLanes {
             let len = write(buffer);
             SendError::check_length(len, max_len)?;
 
-            *record = bytemuck::cast(send_record(SendRecord::SEND, session, offset + headroom, len));
+            *record = bytemuck::cast(send_record(SendRecord::SEND | *option_bits, session, offset + headroom, len));
             ring.frames().advance(headroom + len as u32);
             if ring.stage(offset) {
                 ring.flush(attachment, frames);
@@ -104,7 +104,7 @@ impl SendLanes {
             offset = in_frame;
         }
 
-        let record = send_record(kind, session, offset + headroom, len);
+        let record = send_record(kind | self.option_bits, session, offset + headroom, len);
         self.write_and_stage(lane, offset, used, &[bytes_of(&record)]);
         Ok(())
     }
@@ -179,12 +179,13 @@ impl SendLanes {
         }
 
         let (records, _) = room.as_chunks_mut::<{ RECORD_BYTES as usize }>();
+        let kind = SendRecord::SHARE | self.option_bits;
         let mut count = 0;
         for (record, session) in records.iter_mut().zip(sessions) {
             if !self.attachment.sessions().has_status(session.0, status) {
                 break;
             }
-            *record = bytemuck::cast(send_record(SendRecord::SHARE, session.0, payload.offset, payload.len));
+            *record = bytemuck::cast(send_record(kind, session.0, payload.offset, payload.len));
             count += 1;
         }
         ring.frames().advance(count * RECORD_BYTES);

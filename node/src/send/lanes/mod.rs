@@ -17,7 +17,7 @@ use frames::SendFrames;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::lane;
-use net64_abi::record::SendRecord;
+use net64_abi::record::{IpOptions, SendRecord};
 use ring::{AUTO_FLUSH_ENTRIES, Purpose, RingOffsets, SendRing};
 use rustix::net::RecvFlags;
 
@@ -69,6 +69,8 @@ pub(crate) struct SendLanes {
     deferred_records: VecDeque<DeferredRecord>,
     /// Commands that found their ring full and may not fail. Every later command tries them first.
     deferred_commands: VecDeque<DeferredCommand>,
+    /// The [bits](IpOptions::to_bits) of the options that each datagram gets, ready to be joined to a record's kind.
+    option_bits: u16,
     next_router_check: Instant,
 }
 
@@ -121,6 +123,7 @@ impl SendLanes {
             barriers: vec![Barriers::default(); welcome.lanes as usize],
             deferred_records: VecDeque::with_capacity(AUTO_FLUSH_ENTRIES),
             deferred_commands: VecDeque::new(),
+            option_bits: IpOptions::default().to_bits(),
             next_router_check: Instant::now(),
             attachment,
         })
@@ -129,6 +132,17 @@ impl SendLanes {
     #[inline]
     pub(crate) fn attachment(&self) -> &Attachment {
         &self.attachment
+    }
+
+    /// The options that a datagram gets if it is queued now.
+    #[inline]
+    pub(crate) fn options(&self) -> IpOptions {
+        IpOptions::from_bits(self.option_bits)
+    }
+
+    #[inline]
+    pub(crate) fn set_options(&mut self, options: IpOptions) {
+        self.option_bits = options.to_bits();
     }
 
     pub(crate) fn lane_count(&self) -> usize {

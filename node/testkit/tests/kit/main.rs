@@ -1,4 +1,5 @@
 //! Tests of the kit, and through it of the engine and the SDK together.
 
 mod chaos;
+mod ip_headers;
 mod network;
