@@ -8,6 +8,7 @@ macro_rules! on_xdp_and_sockets {
 }
 
 mod common;
+mod ecn_counter;
 mod enet;
 mod quinn;
 mod renet;

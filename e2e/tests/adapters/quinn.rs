@@ -2,18 +2,20 @@
 
 #![allow(deprecated, reason = "rustls prefers its aws-lc provider, which takes far longer to build than ring")]
 
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, freeze, random_bytes};
+use net64_e2e::{Client, Sandbox, Setup, TEST_TIMEOUT, TestRouter, freeze, random_bytes, run_on};
 use net64_quinn::Transport;
 use net64_testbed::{Process, wait_until};
 use quinn::crypto::rustls::{HandshakeData, QuicClientConfig, QuicServerConfig};
 use quinn::rustls::crypto::ring::default_provider;
 use quinn::rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use quinn::rustls::{self, RootCertStore};
-use quinn::{ClientConfig, Connecting, Connection, Endpoint, EndpointConfig, Incoming, ServerConfig, TokioRuntime};
+use quinn::{
+    ClientConfig, Connecting, Connection, Endpoint, EndpointConfig, Incoming, Runtime as _, ServerConfig, TokioRuntime,
+};
 use rustix::process::Signal;
 use tokio::runtime::{Builder, Runtime};
 
@@ -21,6 +23,7 @@ use crate::common::{
     KEEP_PENDING, SHORT_IDLE, Ticker, assert_answered_and_pending, assert_carries, deliver_all, junk, session_counts,
     wait_for_accepted,
 };
+use crate::ecn_counter::EcnCounter;
 
 on_xdp_and_sockets!(
     a_client_is_pending_then_accepted_then_closed,
@@ -31,6 +34,8 @@ on_xdp_and_sockets!(
     a_session_closes_with_the_last_connection_that_uses_it,
     a_fresh_packet_renews_a_closed_session_and_a_replay_does_not,
     a_connection_outlives_the_router,
+    ecn_stays_on_in_both_directions,
+    quinn_knows_the_local_address_and_finds_the_mtu_of_the_path,
 );
 
 const ECHO: &[u8] = b"echo";
@@ -62,6 +67,16 @@ struct Server {
     endpoint: Endpoint,
     runtime: Runtime,
     certificate: CertificateDer<'static>,
+    /// Gets a report for each request.
+    paths: mpsc::Receiver<PathReport>,
+}
+
+/// What the server's quinn knows of a connection's path.
+struct PathReport {
+    local_ip: Option<IpAddr>,
+    /// The longest UDP payload that quinn now sends.
+    mtu: u16,
+    lost_probes: u64,
 }
 
 impl Server {
@@ -85,22 +100,28 @@ impl Server {
         let _context = runtime.enter();
         let endpoint = Transport::attach(router.node()).unwrap().endpoint(EndpointConfig::default(), config).unwrap();
         let listener = endpoint.clone();
+        let (report, paths) = mpsc::channel();
 
         tokio::spawn(async move {
             while let Some(incoming) = listener.accept().await {
-                tokio::spawn(echo(incoming));
+                tokio::spawn(echo(incoming, report.clone()));
             }
         });
-        Self { endpoint, runtime, certificate }
+        Self { endpoint, runtime, certificate, paths }
     }
 
     fn start(self) -> Ticker {
-        Ticker::start(move || self.runtime.block_on(async { tokio::time::sleep(Duration::from_millis(50)).await }))
+        self.start_reporting().0
+    }
+
+    fn start_reporting(self) -> (Ticker, mpsc::Receiver<PathReport>) {
+        let tick = move || self.runtime.block_on(async { tokio::time::sleep(Duration::from_millis(50)).await });
+        (Ticker::start(tick), self.paths)
     }
 }
 
 /// Sends each stream back. To an HTTP/3 client it is the body of a response.
-async fn echo(incoming: Incoming) -> Result<(), Error> {
+async fn echo(incoming: Incoming, report: mpsc::Sender<PathReport>) -> Result<(), Error> {
     let connection = incoming.await?;
     let handshake = connection.handshake_data().unwrap().downcast::<HandshakeData>().unwrap();
     let mut control = None;
@@ -111,6 +132,9 @@ async fn echo(incoming: Incoming) -> Result<(), Error> {
     loop {
         let (mut send, mut receive) = connection.accept_bi().await?;
         let request = receive.read_to_end(usize::MAX).await?;
+        let path = connection.stats().path;
+        let local_ip = connection.local_ip();
+        _ = report.send(PathReport { local_ip, mtu: path.current_mtu, lost_probes: path.lost_plpmtud_probes });
         if control.is_some() {
             // A HEADERS frame that says 200, and the start of a DATA frame.
             send.write_all(&[1, 3, 0, 0, 0xd9, 0]).await?;
@@ -125,11 +149,17 @@ struct Player {
     endpoint: Endpoint,
     runtime: Runtime,
     server: SocketAddr,
+    marks: Arc<EcnCounter>,
 }
 
 impl Player {
     fn new(router: &TestRouter, trusted: &Server) -> Self {
-        let socket = router.unconnected_socket(false);
+        Self::over(router, trusted, false)
+    }
+
+    /// Makes a client that uses IPv4 or IPv6.
+    fn over(router: &TestRouter, trusted: &Server, ipv6: bool) -> Self {
+        let socket = router.unconnected_socket(ipv6);
         let mut roots = RootCertStore::empty();
         roots.add(trusted.certificate.clone()).unwrap();
         let tls = rustls::ClientConfig::builder_with_provider(default_provider().into());
@@ -138,9 +168,12 @@ impl Player {
         tls.alpn_protocols = vec![ECHO.into()];
         let runtime = runtime();
         let _context = runtime.enter();
-        let mut endpoint = Endpoint::new(EndpointConfig::default(), None, socket, Arc::new(TokioRuntime)).unwrap();
+        let marks = Arc::new(EcnCounter::new(TokioRuntime.wrap_udp_socket(socket).unwrap()));
+        let mut endpoint =
+            Endpoint::new_with_abstract_socket(EndpointConfig::default(), None, marks.clone(), Arc::new(TokioRuntime))
+                .unwrap();
         endpoint.set_default_client_config(ClientConfig::new(Arc::new(QuicClientConfig::try_from(tls).unwrap())));
-        Self { endpoint, runtime, server: router.address() }
+        Self { endpoint, runtime, server: (router.server_ip(ipv6), router.port).into(), marks }
     }
 
     fn dial(&self, name: &str) -> Connecting {
@@ -356,5 +389,66 @@ fn a_connection_outlives_the_router(setup: Setup) {
         restart(&mut router, &setup.flags(""));
         player.assert_echo(&connection, 100_000);
         assert_eq!(session_counts(&router), (0, 1));
+    }
+}
+
+/// quinn stops marking its packets if its peer's acknowledgements do not count every mark.
+fn ecn_stays_on_in_both_directions(setup: Setup) {
+    let router = TestRouter::start(setup, "");
+    let server = Server::new(&router);
+    let players = [false, true].map(|ipv6| Player::over(&router, &server, ipv6));
+    let _server = server.start();
+    for player in players {
+        player.assert_echo(&player.join(), 200_000);
+        player.marks.sent.assert_all_marked();
+        player.marks.received.assert_all_marked();
+    }
+}
+
+fn quinn_knows_the_local_address_and_finds_the_mtu_of_the_path(setup: Setup) {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    std::thread::scope(|scope| {
+        // The narrow link is first the server's own, and then one that drops long packets without a word.
+        for (server_mtu, client_mtu) in [(1500, 1500), (1350, 1350), (1500, 1350)] {
+            scope.spawn(move || assert_finds_mtu(setup, server_mtu, client_mtu));
+        }
+    });
+}
+
+fn assert_finds_mtu(setup: Setup, server_mtu: u16, client_mtu: u16) {
+    /// The longest UDP payload that quinn tries by default.
+    const QUINNS_LONGEST: u16 = 1452;
+    /// quinn's search ends when it is this close to the limit.
+    const PRECISION: u16 = 40;
+    /// A veth takes a frame that is longer than its MTU allows by the length of a VLAN tag.
+    const VETH_SLACK: u16 = 4;
+
+    let sandbox = Sandbox::new(Setup::Xdp.network());
+    // A veth lets a train of datagrams through whatever their length, so the server must send each on its own.
+    run_on(
+        sandbox.server(),
+        &format!("ip link set server0 mtu {server_mtu}; ethtool -K server0 tx-udp-segmentation off"),
+    );
+    run_on(sandbox.client_host(), &format!("ip link set client0 mtu {client_mtu}"));
+    let router = sandbox.start_router(&setup.flags(if setup.is_xdp() { "" } else { "--iface server0" }));
+    let server = Server::new(&router);
+    let players = [(false, 28), (true, 48)].map(|(ipv6, headers)| (Player::over(&router, &server, ipv6), headers));
+    let (_server, paths) = server.start_reporting();
+
+    for (player, header_bytes) in players {
+        let limit = (client_mtu - header_bytes).min(QUINNS_LONGEST);
+        let connection = player.join();
+        let path = wait_until("the search to end", || {
+            player.assert_echo(&connection, 20_000);
+            let path = paths.try_iter().last()?;
+            let has_met_limit = path.mtu == QUINNS_LONGEST || path.lost_probes > 0;
+            (has_met_limit && path.mtu + PRECISION >= limit).then_some(path)
+        });
+        let path = path.unwrap();
+        assert!(path.mtu <= limit + VETH_SLACK, "{} on a path that takes {limit}", path.mtu);
+        assert_eq!(path.local_ip, Some(player.server.ip()));
+        player.assert_echo(&connection, 100_000);
     }
 }

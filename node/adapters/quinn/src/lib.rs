@@ -23,6 +23,8 @@
 //! session is accepted at its first authentic packet. A connection keeps the sessions of its last two addresses. They
 //! are closed when the connection has ended and you have dropped its handles.
 //!
+//! ECN, path MTU discovery and [`quinn::Connection::local_ip`] work as they do on quinn's own socket.
+//!
 //! Net64's hand-off does not work, because quinn cannot export a connection. Nor does Net64's broadcast, because each
 //! connection has its own keys.
 

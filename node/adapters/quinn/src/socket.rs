@@ -9,8 +9,8 @@ use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, ready};
 
-use net64_node::Builder;
-use quinn::udp::{RecvMeta, Transmit};
+use net64_node::{Builder, Received};
+use quinn::udp::{EcnCodepoint, RecvMeta, Transmit};
 use quinn::{AsyncUdpSocket, UdpPoller};
 
 use crate::lock;
@@ -31,6 +31,7 @@ impl Socket {
         let node = node.unlisted().socket()?;
         node.set_manual_accept(true);
         node.set_buffered(true);
+        node.set_dont_fragment(true);
         Ok(Self { node: net64_tokio::Socket::new(node)?, senders: Senders::new(), users: Mutex::default() })
     }
 
@@ -70,17 +71,19 @@ impl AsyncUdpSocket for Socket {
     /// A datagram that cannot be sent is lost, and QUIC recovers. An error would end the connection.
     fn try_send(&self, transmit: &Transmit) -> io::Result<()> {
         let node = self.node.get_ref();
+        let tos = transmit.ecn.map_or(0, |ecn| ecn as u8);
         for datagram in transmit.contents.chunks(transmit.segment_size.unwrap_or(usize::MAX)) {
-            _ = node.send_to(datagram, transmit.destination);
+            _ = node.send_with_tos(datagram, transmit.destination, tos);
         }
         node.flush();
         Ok(())
     }
 
     fn poll_recv(&self, cx: &mut Context, bufs: &mut [IoSliceMut], meta: &mut [RecvMeta]) -> Poll<io::Result<usize>> {
-        let (len, addr) = ready!(self.node.poll_recv_from(cx, &mut bufs[0]))?;
-        self.senders.record(&bufs[0][..len], addr);
-        meta[0] = RecvMeta { addr, len, stride: len, ecn: None, dst_ip: None };
+        let Received { len, peer, local_addr, tos, .. } = ready!(self.node.poll_recv_with_info(cx, &mut bufs[0]))?;
+        self.senders.record(&bufs[0][..len], peer);
+        let dst_ip = Some(local_addr.ip()).filter(|ip| !ip.is_unspecified());
+        meta[0] = RecvMeta { addr: peer, len, stride: len, ecn: EcnCodepoint::from_bits(tos), dst_ip };
         Poll::Ready(Ok(1))
     }
 
@@ -90,6 +93,11 @@ impl AsyncUdpSocket for Socket {
 
     fn max_transmit_segments(&self) -> usize {
         SEGMENTS
+    }
+
+    /// quinn probes for the path's MTU only on a socket that never fragments.
+    fn may_fragment(&self) -> bool {
+        false
     }
 }
 
