@@ -21,9 +21,6 @@ pub(super) fn log_start(router: &Router<'_>, control: &Path, metrics: Option<Soc
     } else {
         info!(event = "backend", %backend, "backend {backend}: {reason}");
     }
-    if datapath.has_xdp() {
-        warn!("packets that XDP steers bypass this host's firewall, and tcpdump: use `net64 capture`");
-    }
     if let Some(name) = &config.iface
         && datapath.addresses().is_empty()
     {
