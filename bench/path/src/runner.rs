@@ -5,10 +5,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 use net64_bench_kit::napi::Napi;
 use net64_bench_kit::sys;
+use net64_testbed::Namespace;
 use rustix::process::Signal;
 
 use crate::clients::{Clients, Outcome, Schedule, Traffic};
-use crate::contenders::{Contender, Server, ServerSetup};
+use crate::contenders::{Contender, Router, Server, ServerSetup};
 use crate::link::NetworkLink;
 
 /// The packets a second of a warm-up: slow enough for any server to open its sessions without loss.
@@ -58,17 +59,20 @@ impl<'a> Runner<'a> {
         let mut turn = Turn { server: &server, clients, napi: &napi, link };
         // Outside the measurement, sessions open and pages are first touched. Sessions may have expired meanwhile.
         let requests = self.traffic.flows * if is_new { 5 } else { 1 };
-        let outcome = turn.warm_up(requests).and_then(|()| work(&mut turn));
+        let outcome = turn.warm_up(requests).and_then(|()| {
+            let before = server.router.as_ref().map(Router::mark).transpose()?;
+            Ok((work(&mut turn)?, before))
+        });
 
         for process in &server.processes {
             if let Some(status) = process.exit_status() {
                 bail!("a process of {name} ended ({status}):\n{}", process.output());
             }
         }
-        let outcome = outcome.with_context(|| format!("in a turn of {name}"))?;
-        if let Some(router) = &server.router {
+        let (outcome, before) = outcome.with_context(|| format!("in a turn of {name}"))?;
+        if let Some((router, before)) = server.router.as_ref().zip(before) {
             let summary =
-                router.verify(self.traffic.flows).with_context(|| format!("the figures of {name} are void"))?;
+                router.verify(self.traffic.flows, &before).with_context(|| format!("the figures of {name} are void"))?;
             self.router_summary = Some(summary);
         }
 
@@ -102,7 +106,12 @@ pub struct Measurement {
     pub cpu: Duration,
 }
 
-impl Turn<'_> {
+impl<'a> Turn<'a> {
+    /// The server's namespace.
+    pub fn namespace(&self) -> &'a Namespace {
+        &self.link.namespace
+    }
+
     /// Sends `requests` slowly, so that every flow has a session. Tries again if the link dropped any, as it does when the
     /// host pauses a core.
     fn warm_up(&mut self, requests: u32) -> Result<()> {

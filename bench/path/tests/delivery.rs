@@ -44,6 +44,8 @@ fn the_workloads_run_on_veth_and_between_two_hosts() {
     assert_all_answered(&on_veth("--workload world"), &everyone);
     assert_all_answered(&on_veth("--workload matches --only net64 --only recvmmsg"), &["net64", "recvmmsg"]);
     assert_all_answered(&on_veth("--workload flood"), &["net64, xdp", "net64, socket", "recvfrom"]);
+    assert_all_answered(&on_veth("--workload steady"), &["net64"]);
+    assert_all_answered(&on_veth("--workload firewall"), &["nothing", "any other rule"]);
     assert_all_answered(&on_veth("--workload footprint"), &["Bytes a session"]);
 
     let charts = tempfile::tempdir().unwrap();

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::process::Command;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use net64_bench_kit::sys;
@@ -20,6 +21,8 @@ use crate::servers::{Program, READY};
 /// so their checks are part of the cost.
 const RATE_LIMIT: &str = "10000000";
 const DEFAULT_MAX_NODES: u16 = 8;
+/// How long a lease lasts while the firewall keeps changing.
+const SHORTEST_LEASE: Duration = Duration::from_millis(1700);
 
 /// Which `net64` to start, and how.
 pub(super) struct RouterCommand<'a> {
@@ -120,19 +123,33 @@ impl Router {
         serde_json::from_slice(&output.stdout).context("cannot read what `net64 status --json` printed")
     }
 
-    /// Fails unless the traffic of `flows` clients went the way that is being measured. Returns a summary for the report.
-    pub fn verify(&self, flows: u32) -> Result<String> {
-        let Status { backend, sessions, packets: Packets { received_by, sent_by }, drops, .. } = self.status()?;
+    /// Notes the counts at the start of a turn.
+    pub fn mark(&self) -> Result<Mark> {
+        Ok(Mark { packets: self.status()?.packets, time: Instant::now() })
+    }
+
+    /// Fails unless the traffic of `flows` clients since `start` went the way that is being measured. Returns a summary for
+    /// the report.
+    pub fn verify(&self, flows: u32, start: &Mark) -> Result<String> {
+        let Status { backend, sessions, packets, drops, .. } = self.status()?;
+        let received = packets.received_by.since(start.packets.received_by);
+        let sent = packets.sent_by.since(start.packets.sent_by);
+        // Each flow sends a packet through the kernel for each lease, however seldom it sends.
+        let renewals = f64::from(flows) * start.time.elapsed().div_duration_f64(SHORTEST_LEASE).ceil();
+        let is_on_xdp = |by: PacketsByPath| by.socket as f64 <= renewals + 0.01 * by.xdp as f64;
         ensure!(
-            !backend.starts_with("xdp-") || (received_by.socket, sent_by.socket) == (0, 0),
-            "the companion socket received {} packets and sent {}, so this is not the XDP path",
-            received_by.socket,
-            sent_by.socket
+            !backend.starts_with("xdp-") || (is_on_xdp(received) && is_on_xdp(sent)),
+            "the companion sockets received {} packets and sent {}, so this is not the XDP path",
+            received.socket,
+            sent.socket
         );
         let sessions = sessions.accepted;
         ensure!(sessions == flows, "the router has {sessions} sessions for {flows} flows; drops: {drops:?}");
 
         let mut summary = format!("backend {backend}, {sessions} sessions");
+        if received.xdp > 0 && sent.xdp > 0 {
+            summary += &format!(" ({:.1}% in and {:.1}% out on XDP in the last turn)", received.percent_on_xdp(), sent.percent_on_xdp());
+        }
         for (reason, count) in drops {
             if count > 0 {
                 summary += &format!(", {count} dropped as {reason}");
@@ -151,7 +168,7 @@ pub struct Status {
     backend: String,
     metrics: Option<SocketAddr>,
     sessions: SessionCounts,
-    packets: Packets,
+    pub packets: Packets,
     pub frame_memory_bytes: u64,
     drops: BTreeMap<String, u64>,
 }
@@ -161,13 +178,31 @@ struct SessionCounts {
     accepted: u32,
 }
 
-#[derive(Deserialize)]
-struct Packets {
-    received_by: PacketsByPath,
-    sent_by: PacketsByPath,
+/// A router's counts at one moment.
+pub struct Mark {
+    packets: Packets,
+    time: Instant,
 }
 
 #[derive(Deserialize)]
-struct PacketsByPath {
-    socket: u64,
+pub struct Packets {
+    pub received_by: PacketsByPath,
+    sent_by: PacketsByPath,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct PacketsByPath {
+    xdp: u64,
+    pub socket: u64,
+}
+
+impl PacketsByPath {
+    fn since(self, earlier: Self) -> Self {
+        // A frame that the device drops is taken off the count again.
+        Self { xdp: self.xdp.saturating_sub(earlier.xdp), socket: self.socket - earlier.socket }
+    }
+
+    fn percent_on_xdp(self) -> f64 {
+        100.0 * self.xdp as f64 / (self.xdp + self.socket) as f64
+    }
 }

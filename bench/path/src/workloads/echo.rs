@@ -206,7 +206,7 @@ fn comparisons(results: &Results<Sample>) -> Vec<Comparison<'_>> {
         compare(&NET64_IO_URING, &RECVMMSG, Some(0.8)),
         compare(&WATCHED, &NET64, Some(0.98)),
         compare(&LIBXDP, best_socket_server, None),
-        compare(&NET64, &BASELINE, None),
+        compare(&NET64, &BASELINE, Some(0.95)),
     ];
     comparisons.into_iter().flatten().collect()
 }

@@ -116,10 +116,13 @@ fn report(results: &Results<Measurement>, rate: u32) {
     }
 }
 
-/// Judges Net64 beside the best socket server, if both took part.
+/// Judges Net64 beside each rival that took part.
 fn judge(results: &Results<Measurement>, game: &Game, targets: &mut Targets) {
     let name = game.name;
     let Some(ours) = results.of(&NET64) else { return };
+    if let Some(ratio) = results.ratio(&NET64, &BASELINE, cpu_per_packet) {
+        targets.judge(&format!("{name}: CPU a packet, net64 over baseline"), &ratio, Bound::AtMost(1.05));
+    }
     if results.best(&SOCKET_SERVERS, cpu_per_packet).is_none() {
         return;
     }

@@ -2,6 +2,7 @@
 
 mod echo;
 mod faults;
+mod firewall;
 mod footprint;
 mod games;
 mod latency;
@@ -33,7 +34,11 @@ enum Workload {
     Latency,
     /// An idle router's CPU time, and a router's memory
     Footprint,
-    /// Crashes and takeovers under traffic. This and the rest are always on veth
+    /// 100,000 sessions while the firewall changes every second
+    Firewall,
+    /// Numbered packets through several leases. This and the rest are always on veth
+    Steady,
+    /// Crashes and takeovers under traffic
     Recovery,
     /// Players beside a flood from a million sources
     Flood,
@@ -107,6 +112,10 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
             Workload::World => games::run(bench, targets, &games::WORLD)?,
             Workload::Matches => games::run(bench, targets, &games::MATCHES)?,
             Workload::Latency => latency::run(bench)?,
+            // The firewall of a real host is not the benchmark's to change.
+            Workload::Firewall if bench.real_link.is_some() => println!("\nThe firewall workload runs only on veth"),
+            Workload::Firewall => firewall::run(bench, targets)?,
+            Workload::Steady => faults::steady::run(bench, targets)?,
             Workload::Recovery => faults::recovery::run(bench, targets)?,
             Workload::Flood => faults::flood::run(bench, targets)?,
             Workload::Overload => faults::overload::run(bench, targets)?,
@@ -121,6 +130,11 @@ impl<'a> Bench<'a> {
     fn moderation(&self) -> Duration {
         let default = if self.real_link.is_some() { 0 } else { 50 };
         Duration::from_micros(self.options.moderation.unwrap_or(default))
+    }
+
+    /// How long a workload runs that must outlast leases. By default it is more than three of them.
+    fn several_leases(&self) -> Duration {
+        self.run.round_time * self.run.rounds * 14
     }
 
     /// Makes a runner for one contender, on the real link or else on a new veth pair.

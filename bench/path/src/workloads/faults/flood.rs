@@ -11,10 +11,9 @@ use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
 
-use super::BACKENDS;
+use super::{BACKENDS, JOIN, connect, join};
 use super::flooder::{FORGED_SUBNET, Flooder, SOURCES};
 use super::trial::Trial;
-use crate::clients::SERVER_PORT;
 use crate::interfaces::transmit_drops;
 use crate::link::run_in;
 use crate::servers::Program;
@@ -28,7 +27,6 @@ const PLAYERS: usize = 200;
 const PLAYER_RATE: u32 = 30 * PLAYERS as u32;
 /// How often a new player comes, and how often it tries again.
 const JOIN_INTERVAL: Duration = Duration::from_millis(100);
-const JOIN: &[u8] = b"join";
 
 /// What the clients' host saw of one flood.
 #[derive(Default)]
@@ -68,7 +66,7 @@ impl Outcome {
 }
 
 pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
-    let time = bench.run.round_time * bench.run.rounds * 4;
+    let time = bench.several_leases();
     println!("\n## {time:?} of flood from {SOURCES} sources, beside {PLAYERS} players at 30 Hz");
 
     let mut rows = Vec::new();
@@ -128,7 +126,7 @@ fn flood(network: &Network, watched: &Process, time: Duration) -> Result<Outcome
 
 /// Sends the flood, the players' packets and the new players' requests, all from one thread on the clients' host.
 fn send_traffic(network: &Network, watched: &Process, time: Duration) -> Result<Outcome> {
-    let players: Vec<UdpSocket> = (0..PLAYERS).map(|_| join_before_flood(network)).collect::<Result<_>>()?;
+    let players: Vec<UdpSocket> = (0..PLAYERS).map(|_| join(network)).collect::<Result<_>>()?;
     let mut flooder = Flooder::new(network)?;
     let mut new_players = NewPlayers::default();
     let mut outcome = Outcome::default();
@@ -226,21 +224,6 @@ impl NewPlayers {
         let never = self.waiting.iter().map(|_| f64::INFINITY);
         self.joined.iter().copied().chain(never).collect()
     }
-}
-
-fn connect(Network { server, client }: &Network) -> io::Result<UdpSocket> {
-    let socket = UdpSocket::bind((client.ipv4, 0))?;
-    socket.connect((server.ipv4, SERVER_PORT))?;
-    Ok(socket)
-}
-
-/// Joins as a player, and returns the player's socket, which does not block.
-fn join_before_flood(network: &Network) -> Result<UdpSocket> {
-    let socket = connect(network)?;
-    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
-    socket.send(JOIN).and_then(|_| socket.recv(&mut [0; 8])).context("a player could not join before the flood")?;
-    socket.set_nonblocking(true)?;
-    Ok(socket)
 }
 
 /// Reads all the datagrams that are waiting, and returns how many there were.
