@@ -73,6 +73,11 @@ pub fn enlarge_buffers(socket: impl AsFd, bytes: usize) -> io::Result<()> {
     if sockopt::set_socket_recv_buffer_size_force(&socket, bytes).is_err() {
         sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
     }
+    enlarge_send_buffer(socket, bytes)
+}
+
+/// Does for a socket's send buffer alone what [`enlarge_buffers`] does.
+pub fn enlarge_send_buffer(socket: impl AsFd, bytes: usize) -> io::Result<()> {
     if sockopt::set_socket_send_buffer_size_force(&socket, bytes).is_err() {
         sockopt::set_socket_send_buffer_size(&socket, bytes)?;
     }

@@ -8,6 +8,11 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow};
 use net64_userspace::udp::{Socket, Spread};
 
+/// The send buffer of a companion socket, which is never meant to fill. A full one would hold up its nodes' replies on XDP
+/// too, and replies to forged neighbours, which wait for ARP, could fill any less. The kernel's limits on queues and
+/// neighbours bound what is really used.
+const COMPANION_SEND_BYTES: usize = 256 << 20;
+
 /// Which sockets every port should have. All addresses here have port zero.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct SocketPlan {
@@ -148,6 +153,9 @@ fn bind_missing(address: SocketAddr, spread: Option<Spread>, sharing: &mut Vec<A
     let Some(spread) = spread else { return Ok(()) };
     while sharing.len() < spread.sockets as usize {
         sharing.push(sharing[0].bind_beside()?.into());
+    }
+    for socket in &*sharing {
+        socket.enlarge_send_buffer(COMPANION_SEND_BYTES)?;
     }
     if sharing.len() > 1 {
         sharing[0].spread(spread)?;

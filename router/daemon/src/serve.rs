@@ -178,14 +178,14 @@ impl Startup<'_> {
             let started = Duration::from_nanos(real_time());
             let threads = &Threads::start(scope, &thread_setup)?;
             let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
-            let datapath = Datapath::new(config, self.addresses.clone(), xdp, kernel_backend, engine, threads)?;
+            let datapath = Datapath::new(self.addresses.clone(), xdp, kernel_backend, engine, threads);
             let resources = Resources { started, engine, umem, threads, files, hash_key: *hash_key };
             let mut router = Router::new(config, datapath, resources)?;
 
             if let Some(predecessor) = &mut self.predecessor {
                 predecessor.release_queues()?;
             }
-            router.datapath_mut().start().map_err(Failure::Unavailable)?;
+            router.datapath_mut().start(config).map_err(Failure::Unavailable)?;
             privileges::keep_only(needed | CapabilitySet::DAC_OVERRIDE)?;
 
             match self.predecessor.take() {

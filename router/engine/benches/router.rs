@@ -197,6 +197,7 @@ impl Router {
             mac: ROUTER_MAC,
             mtu: 1500,
             driver_shows_frames: false,
+            has_ipsec: false,
             offloads_checksums: false,
         };
         ingress.set_ethernet(Some(ethernet));

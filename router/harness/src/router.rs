@@ -90,6 +90,7 @@ impl Router {
                 mac: ROUTER_MAC,
                 mtu: 1500,
                 driver_shows_frames: false,
+                has_ipsec: false,
                 offloads_checksums: false,
             },
             guard: None,

@@ -75,6 +75,11 @@ impl Socket {
         sys::select_reuseport_by(&self.fd, &spread.program())
     }
 
+    /// Lets so many bytes of datagrams be on their way out, if the process may.
+    pub fn enlarge_send_buffer(&self, bytes: usize) -> io::Result<()> {
+        sys::enlarge_send_buffer(&self.fd, bytes)
+    }
+
     /// Returns the address to which the socket is bound.
     pub fn address(&self) -> SocketAddr {
         self.binding.address

@@ -25,13 +25,19 @@ const PAUSE_WHEN_ROUTINE: u32 = 500;
 /// How long further changes collect after one that has the loops search their sessions.
 const PAUSE_AFTER_SEARCH: Duration = Duration::from_millis(10);
 
+/// A change of the firewall ends all leases at once if there has been none for this long. Changes that keep coming only
+/// hurry the leases along, or no session would keep one.
+const FIREWALL_QUIET_TIME: Duration = Duration::from_secs(10);
+
 pub(super) struct HostMonitor {
     /// The interface that `--iface` names.
     name: String,
     watcher: Watcher,
     /// Until when the watcher is not read.
     paused_until: Instant,
-    /// Whether a link or an address has changed since the last check.
+    /// When the firewall last changed in a way that may concern any flow.
+    firewall_changed: Option<Instant>,
+    /// Whether anything that a check reads may have changed since the last one.
     has_interface_changed: bool,
     /// The earliest time for a check that a change asks for.
     earliest: Instant,
@@ -45,7 +51,15 @@ impl HostMonitor {
         let watcher = if has_leases { Watcher::of_everything() } else { Watcher::of_interfaces() };
         let watcher = watcher.context("cannot watch for changes of the host's network")?;
         let now = Instant::now();
-        Ok(Self { name, watcher, paused_until: now, has_interface_changed: false, earliest: now, next_routine: now })
+        Ok(Self {
+            name,
+            watcher,
+            paused_until: now,
+            firewall_changed: None,
+            has_interface_changed: false,
+            earliest: now,
+            next_routine: now,
+        })
     }
 
     pub(super) fn name(&self) -> &str {
@@ -70,8 +84,16 @@ impl HostMonitor {
         if Instant::now() < self.paused_until {
             return Changes::default();
         }
-        let changes = self.watcher.drain();
-        self.has_interface_changed |= changes.interfaces;
+        let mut changes = self.watcher.drain();
+        // IPsec's policies count as the firewall's, and a check finds out whether there are any.
+        self.has_interface_changed |= changes.interfaces || changes.firewall;
+        if changes.firewall {
+            let last = self.firewall_changed.replace(Instant::now());
+            if last.is_none_or(|last| last.elapsed() >= FIREWALL_QUIET_TIME) {
+                changes.firewall = false;
+                changes.addresses = vec![0..=u128::MAX];
+            }
+        }
         if !changes.addresses.is_empty() || !changes.next_hops.is_empty() {
             self.paused_until = Instant::now() + PAUSE_AFTER_SEARCH;
         }

@@ -58,23 +58,23 @@ pub(crate) struct Datapath<'a> {
 /// Starting, and what can be asked.
 impl<'a> Datapath<'a> {
     pub(crate) fn new(
-        config: &Config,
         addresses: ServedAddresses,
         xdp: Option<XdpPath<'a>>,
         kernel_backend: BackendInUse,
         engine: &'a Engine,
         threads: &'a Threads,
-    ) -> Result<Self> {
-        let monitor = config.iface.clone().map(|name| HostMonitor::new(name, xdp.is_some())).transpose()?;
+    ) -> Self {
         let ports = PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(&addresses))), threads);
-        Ok(Self { xdp, kernel_backend, addresses, monitor, ports, engine, threads })
+        Self { xdp, kernel_backend, addresses, monitor: None, ports, engine, threads }
     }
 
-    /// Binds the queues, if the router has XDP. An error means that XDP cannot be had.
-    pub(crate) fn start(&mut self) -> Result<()> {
+    /// Binds the queues if the router has XDP, and starts following the host. An error means that this backend cannot be
+    /// had.
+    pub(crate) fn start(&mut self, config: &Config) -> Result<()> {
         if let Some(xdp) = &mut self.xdp {
             xdp.start(&self.addresses)?;
         }
+        self.monitor = config.iface.clone().map(|name| HostMonitor::new(name, self.has_xdp())).transpose()?;
         Ok(())
     }
 

@@ -54,7 +54,7 @@ impl<'a> WireDevice<'a> {
     }
 
     /// Describes the device to the engine, if it is Ethernet.
-    pub(super) fn ethernet(self, offloads_checksums: bool) -> Option<Ethernet> {
+    pub(super) fn ethernet(self, offloads_checksums: bool, has_ipsec: bool) -> Option<Ethernet> {
         // What a VLAN or a bond reports is true of the devices beneath it, whose frames are not its own.
         let has_own_driver = self.is_hardware() || self.0.veth;
         Some(Ethernet {
@@ -62,6 +62,7 @@ impl<'a> WireDevice<'a> {
             mac: self.0.mac?,
             mtu: self.0.mtu,
             driver_shows_frames: has_own_driver && self.0.stamps_sent_frames(),
+            has_ipsec,
             offloads_checksums,
         })
     }

@@ -5,6 +5,7 @@
 
 use anyhow::Result;
 use net64_engine::{Affected, Ethernet};
+use net64_userspace::query::filters;
 use net64_userspace::udp::Spread;
 use tracing::{info, warn};
 
@@ -133,7 +134,9 @@ impl<'a> XdpPath<'a> {
 
     /// Describes the device to the packet threads, if it has changed or has just had its queues bound.
     pub(super) fn follow_device(&mut self, addresses: &ServedAddresses) {
-        let ethernet = WireDevice::of(addresses).and_then(|wire| wire.ethernet(self.checksum_offload));
+        // The kernel refuses the question if it has no IPsec.
+        let has_ipsec = filters::ipsec_policies().is_ok_and(|count| count > 0);
+        let ethernet = WireDevice::of(addresses).and_then(|wire| wire.ethernet(self.checksum_offload, has_ipsec));
         if ethernet != self.described {
             self.described = ethernet;
             self.threads.set_ethernet(ethernet);

@@ -48,6 +48,7 @@ impl Expiry {
 fn expire_if_due(tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
     let session = local.session;
     let Some(node) = tables.nodes.get(session.node()) else { return };
+    session.lease().forget_asking();
     match session.state() {
         // Its time runs from its opening, or a flood could keep it pending by sending on. It stops counting as pending
         // whether or not its node can be told, or a stalled node could use up `max_pending`.

@@ -21,7 +21,7 @@ const ADMITTED: u64 = 1 << 0;
 const STEERED: u64 = 1 << 1;
 /// Replies may be framed with the headers that the lease holds.
 const GRANTED: u64 = 1 << 2;
-/// A reply has asked for its frame. If that never shows, the bit keeps others from asking until the lease ends.
+/// A reply has asked for its frame. If that never shows, the bit keeps others from asking for about a second.
 const ASKED: u64 = 1 << 3;
 /// A reply that is longer than any so far has asked for its frame. It has a bit of its own because the kernel may
 /// fragment it, and shorter replies can be granted a lease all the same.
@@ -31,6 +31,8 @@ const REFUSED: u64 = 1 << 5;
 /// The last reply that asked has not been seen to leave the host in plain form. The flow may be translated or encrypted,
 /// and a packet on the wire that looks like one of its own would then not be. This bit outlasts a lease.
 const DOUBTED: u64 = 1 << 6;
+/// Some reply has been seen to leave the host in plain form. This bit outlasts a lease too.
+const SEEN_PLAIN: u64 = 1 << 7;
 
 /// The TOS that the node gave the last reply that asked, in the place that it has in a [`SendRecord`]'s kind.
 const TOS_SHIFT: u32 = 8;
@@ -114,8 +116,8 @@ impl Lease {
 
     /// Ends the lease in both directions, and returns whether the XDP program must be told.
     pub(crate) fn end(&self, forget: Forget) -> bool {
-        let kept = if forget == Forget::Path { DOUBTED } else { DOUBTED | LONGEST_MASK | u64::MAX << WORD_SHIFT };
-        self.terms.fetch_and(kept, AcqRel) & STEERED != 0
+        let path = if forget == Forget::Path { 0 } else { LONGEST_MASK | u64::MAX << WORD_SHIFT };
+        self.terms.fetch_and(DOUBTED | SEEN_PLAIN | path, AcqRel) & STEERED != 0
     }
 
     /// Notes that the kernel has let a packet in. Returns whether [`steer`](Self::steer) should follow.
@@ -124,9 +126,11 @@ impl Lease {
     }
 
     /// Acts on an admission, and returns whether the XDP program must be told to steer the session.
-    pub(crate) fn steer(&self) -> bool {
+    ///
+    /// With `needs_proof`, a session that has had no reply is not steered.
+    pub(crate) fn steer(&self, needs_proof: bool) -> bool {
         let before = self.terms.fetch_and(!ADMITTED, AcqRel);
-        let may_steer = before & (ADMITTED | DOUBTED) == ADMITTED;
+        let may_steer = before & (ADMITTED | DOUBTED) == ADMITTED && (before & SEEN_PLAIN != 0 || !needs_proof);
         if may_steer {
             self.terms.fetch_or(STEERED, AcqRel);
         }
@@ -154,9 +158,15 @@ impl Lease {
         })
     }
 
+    /// Gives up on any frame that has been asked for, so that the next reply asks again. The frame may have found the error
+    /// queue full, or its neighbour may have been slow to answer.
+    pub(crate) fn forget_asking(&self) {
+        self.change(|bits| (bits & (ASKED | ASKED_LONGER) != 0).then_some(bits & !(ASKED | ASKED_LONGER)));
+    }
+
     /// Notes that a reply is leaving the host with the addresses of its flow, and not wrapped in anything.
     pub(crate) fn clear_doubt(&self) {
-        self.terms.fetch_and(!DOUBTED, AcqRel);
+        self.change(|bits| Some(bits & !DOUBTED | SEEN_PLAIN));
     }
 
     /// Grants the headers of a reply that has asked for its frame, unless the kernel has changed the reply's ECN.

@@ -15,7 +15,7 @@ const ROUND: Nanos = SECOND * 96 / 10;
 
 /// How long a round takes after the firewall has changed. However often that happens, no lease ends sooner than this
 /// after the last.
-const HURRIED_ROUND: Nanos = SECOND * 3 / 2;
+const HURRIED_ROUND: Nanos = SECOND * 7 / 4;
 
 /// A search ends at most this many leases at a time, and then pauses so that the kernel can renew them.
 const SEARCH_BATCH: u32 = 2048;
