@@ -1,4 +1,4 @@
-//! The memory that the engine's tables and rings take, as the kernel counts it. The frames are left out.
+//! The memory that the engine's tables, its rings and the XDP program's guard take, as the kernel counts it. The frames are left out.
 
 use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};

@@ -33,7 +33,7 @@ enum RunningServer<'a> {
 }
 
 impl<'a> Workload<'a> {
-    /// A workload in which every client has an accepted session.
+    /// A workload in which every client has an accepted session, with a lease in each direction.
     pub fn new(host: &'a Host, row: Row) -> Result<Self> {
         let clients = Clients::new(row.sessions, row.family, row.request_bytes)?;
         let server = match row.server {
@@ -46,6 +46,7 @@ impl<'a> Workload<'a> {
                     router.disable_shortcuts();
                 }
                 router.connect_all(|_| node.accept())?;
+                router.lease_replies(&mut node)?;
                 RunningServer::Net64(router, node)
             }
             Server::Swap => {

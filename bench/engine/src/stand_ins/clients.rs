@@ -4,10 +4,10 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use anyhow::{Context, Result, bail, ensure};
 use etherparse::{Ipv4Header, PacketBuilder};
+use net64_abi::packet::Flow;
 
-use super::{PORT, SERVER_MAC};
+use super::{GATEWAY_MAC, PORT, SERVER_MAC};
 
-const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 const ETHERNET_BYTES: usize = 14;
 
 /// The version of IP.
@@ -53,6 +53,10 @@ impl Clients {
     /// Draws a client at random, so that there is no order for a cache or a branch predictor to learn.
     pub fn draw(&mut self) -> usize {
         self.random.usize(..self.addresses.len())
+    }
+
+    pub fn flow(&self, client: usize) -> Flow {
+        Flow::new(self.addresses[client], self.server)
     }
 
     pub fn headers(&self, client: usize) -> &[u8] {

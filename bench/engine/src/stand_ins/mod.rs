@@ -1,7 +1,8 @@
-//! Stand-ins for what surrounds the engine in a router: the daemon, its control socket, a NIC and clients.
+//! Stand-ins for what surrounds the engine in a router: the daemon, its control socket, a NIC, the kernel and clients.
 
 mod clients;
 mod control_socket;
+mod kernel;
 mod nic;
 mod responder;
 mod router;
@@ -13,4 +14,5 @@ pub use responder::Responder;
 pub use router::{Host, MAX_SESSIONS, Router};
 
 const PORT: u16 = 7777;
+const GATEWAY_MAC: [u8; 6] = [2, 0, 0, 0, 0, 2];
 const SERVER_MAC: [u8; 6] = [2, 0, 0, 0, 0, 1];

@@ -36,17 +36,7 @@ impl<'a> Nic<'a> {
         for _ in 0..packets {
             self.senders.push(self.clients.draw());
         }
-        self.receive(free)
-    }
 
-    /// Has a packet arrive from each of these clients.
-    pub fn receive_from(&mut self, free: &mut Vec<u32>, clients: impl Iterator<Item = usize>) -> Result<()> {
-        self.senders.clear();
-        self.senders.extend(clients);
-        self.receive(free)
-    }
-
-    fn receive(&mut self, free: &mut Vec<u32>) -> Result<()> {
         let wanted = RING_ENTRIES as usize - self.fill_ring.len();
         self.fill_ring.extend(free.drain(free.len().saturating_sub(wanted)..));
         self.received.clear();

@@ -1,4 +1,6 @@
 //! One loop of a router, which calls the engine as the daemon does.
+//!
+//! No lease ends here, because renewing one is mostly the kernel's work.
 
 use std::os::fd::{AsFd, OwnedFd};
 
@@ -6,14 +8,16 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Route,
-    Routes, Sizes, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Sizes,
+    Wake,
 };
+use net64_harness::{INTERFACE, XdpProgram};
 use net64_node::Node;
 use net64_userspace::xdp::RING_ENTRIES;
 use rustix::event::{EventfdFlags, eventfd};
 use shm_ring::Segment;
 
+use super::kernel::Kernel;
 use super::{Clients, ControlSocket, Nic, PORT, Responder, SERVER_MAC};
 
 /// How far each packet moves the engine's clock, so that expiry does its share of the work.
@@ -26,6 +30,7 @@ pub const MAX_SESSIONS: u32 = 128_000;
 pub struct Host {
     umem: Umem,
     engine: Engine,
+    program: XdpProgram,
 }
 
 impl Host {
@@ -41,12 +46,16 @@ impl Host {
         // Every limit is checked and none is reached.
         let policy = Policy {
             session_rate: 1_000_000,
+            source_budget: u32::MAX,
+            total_budget: u32::MAX,
             accept_partial_checksums: false,
             hash_key: std::array::from_fn(|_| fastrand::u64(..)),
             ..Policy::default()
         };
         let umem = Umem::new(layout.receive_bytes, layout.send_bytes, layout.max_nodes.into())?;
-        Ok(Self { umem, engine: Engine::new(layout, policy, ExternalMemory::default())? })
+        let program = XdpProgram::new(MAX_SESSIONS);
+        let external = ExternalMemory { guard: Some(program.words()), session_file: None };
+        Ok(Self { umem, engine: Engine::new(layout, policy, external)?, program })
     }
 
     pub fn umem(&self) -> &Umem {
@@ -68,9 +77,17 @@ impl<'a> Router<'a> {
     pub fn new(host: &'a Host, clients: Clients, control: &ControlSocket) -> Result<Self> {
         let memory = host.umem.memory();
         let layout = host.engine.layout();
-        let ethernet = Ethernet::new(SERVER_MAC, Routes::new(vec![Route::on_link(1500)]).into());
+        let ethernet = Ethernet {
+            interface: INTERFACE,
+            mac: SERVER_MAC,
+            mtu: 1500,
+            driver_shows_frames: false,
+            offloads_checksums: false,
+        };
         let mut ingress = host.engine.ingress(0, memory)?;
-        let mut egress = host.engine.egress(0, memory, Some(ethernet));
+        let mut egress = host.engine.egress(0, memory);
+        ingress.set_ethernet(Some(ethernet));
+        egress.set_ethernet(Some(ethernet));
 
         // The engine's clock here is slower than the node's. Packets are still judged, and none is found stale.
         let pool = PoolPolicy { stale_after: None, ..PoolPolicy::default() };
@@ -110,18 +127,45 @@ impl<'a> Router<'a> {
         self.egress.disable_shortcuts();
     }
 
-    /// Has every client send a packet, in batches. After each, `node` must have accepted their sessions.
+    /// Gets every client an accepted session that XDP steers. `node` is given the size of each batch, and must accept
+    /// the sessions that it opens.
     pub fn connect_all(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
+        // A first packet opens a session, and a second earns its lease.
+        for _ in 0..2 {
+            self.round_through_kernel(&mut node)?;
+        }
+        let count = self.nic.clients.count();
+        let steered = self.host.program.leases();
+        ensure!(steered == count, "XDP would steer {steered} of {count} sessions");
+        Ok(())
+    }
+
+    /// Has a node answer every client once, which earns the leases for its replies.
+    pub fn lease_replies(&mut self, node: &mut Responder) -> Result<()> {
+        self.round_through_kernel(|_| node.answer())
+    }
+
+    /// Has a packet of every client come through the kernel, in batches, and the node's replies leave that way.
+    fn round_through_kernel(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
         const BATCH: usize = 200;
+        let mut kernel = Kernel::new(self.host.umem.memory());
         let count = self.nic.clients.count();
         for first in (0..count).step_by(BATCH) {
-            self.nic.receive_from(self.ingress.free_buffers().frames, first..count.min(first + BATCH))?;
+            let free = self.ingress.free_buffers().frames;
+            let clients = first..count.min(first + BATCH);
+            let datagrams = clients.map(|n| kernel.receive(free, &self.nic.clients, n)).collect::<Result<Vec<_>>>()?;
+            self.ingress.receive_datagrams(&datagrams, self.now);
+            // The NIC has no frames yet, so this turn only lends the datagrams.
             self.receive();
-            node(self.nic.received.len())?;
-            self.send();
+            node(datagrams.len())?;
+
+            self.egress.send(&mut kernel);
+            self.egress.report_completed();
+            for frame in kernel.error_queue.drain(..) {
+                self.ingress.receive_sent_frame(&frame.as_sent_frame());
+            }
+            self.ingress.begin_leases();
         }
-        let accepted = self.host.engine.session_counts().accepted;
-        ensure!(accepted as usize == count, "{accepted} of {count} sessions were accepted");
         Ok(())
     }
 
