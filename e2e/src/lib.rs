@@ -9,6 +9,7 @@
 
 mod client;
 mod events;
+pub mod guest;
 mod players;
 mod processes;
 pub mod programs;

@@ -39,6 +39,7 @@ pub const BUILD: &[Package] = &[
 /// The packages that tests and benchmarks run to build their networks and to watch them.
 pub const NETWORK: &[Package] = &[
     program("iproute2", "ip"),
+    program("iptables", "iptables-legacy"),
     program("iputils-ping", "ping"),
     program("ethtool", "ethtool"),
     program("nftables", "nft"),

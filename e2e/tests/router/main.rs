@@ -10,8 +10,6 @@ mod discovery;
 mod guard;
 mod io_uring;
 mod machine;
-mod next_hops;
-mod packets;
 mod privileges;
 mod same_frame;
 mod soak;

@@ -1,13 +1,17 @@
 //! A datagram whose every header can be changed before it becomes a frame.
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{
     EtherType, Ethernet2Header, IpFragOffset, IpNumber, Ipv4Header, Ipv6Header, Ipv6RawExtHeader, UdpHeader,
 };
 
-pub const PAYLOAD: &[u8] = b"the payload of a crafted datagram";
+const PAYLOAD: &[u8] = b"the payload of a crafted datagram";
+
+/// Where an IPv4 header has its checksum.
+const IPV4_CHECKSUM: Range<usize> = 10..12;
 
 pub const CUSTOMER_TAG: u16 = 0x8100;
 pub const SERVICE_TAG: u16 = 0x88a8;
@@ -29,6 +33,8 @@ pub struct Datagram {
     pub tags: Vec<(u16, u16)>,
     pub source: SocketAddr,
     pub destination: SocketAddr,
+    /// The TTL, or IPv6's hop limit.
+    pub ttl: u8,
     pub ipv4_options: Vec<u8>,
     pub spoil_ipv4_checksum: bool,
     /// The IPv6 extension headers, each of which holds only padding.
@@ -43,6 +49,8 @@ pub struct Datagram {
     pub padding_len: usize,
     /// Splits the IP payload into fragments of this many bytes, which are sent last first.
     pub fragment_len: Option<usize>,
+    /// Changes each IP packet's bytes. An IPv4 header's checksum is computed afterwards.
+    pub edit_ip_packet: fn(&mut Vec<u8>),
 }
 
 /// Where a fragment belongs in its datagram.
@@ -61,6 +69,7 @@ impl Datagram {
             tags: Vec::new(),
             source,
             destination,
+            ttl: 64,
             ipv4_options: Vec::new(),
             spoil_ipv4_checksum: false,
             extensions: Vec::new(),
@@ -70,6 +79,7 @@ impl Datagram {
             missing_len: 0,
             padding_len: 0,
             fragment_len: None,
+            edit_ip_packet: |_| {},
         }
     }
 
@@ -111,7 +121,8 @@ impl Datagram {
     fn frame(&self, ip_payload: &[u8], fragment: Option<Fragment>) -> Vec<u8> {
         let (ether_type, ip) = match (self.source.ip(), self.destination.ip()) {
             (IpAddr::V4(source), IpAddr::V4(destination)) => {
-                let mut ip = Ipv4Header::new(0, 64, IpNumber::UDP, source.octets(), destination.octets()).unwrap();
+                let mut ip =
+                    Ipv4Header::new(0, self.ttl, IpNumber::UDP, source.octets(), destination.octets()).unwrap();
                 ip.options = self.ipv4_options[..].try_into().unwrap();
                 ip.set_payload_len(ip_payload.len()).unwrap();
                 ip.dont_fragment = false;
@@ -119,16 +130,22 @@ impl Datagram {
                     ip.fragment_offset = offset;
                     ip.more_fragments = more;
                 }
-                ip.header_checksum = ip.calc_header_checksum() ^ u16::from(self.spoil_ipv4_checksum);
                 (EtherType::IPV4, ip.to_bytes().to_vec())
             }
             _ => (EtherType::IPV6, self.ipv6_headers(ip_payload.len(), fragment)),
         };
 
+        let mut packet = [&ip, ip_payload].concat();
+        (self.edit_ip_packet)(&mut packet);
+        if ether_type == EtherType::IPV4 {
+            let sum = Sum16BitWords::new().add_slice(&packet[..ip.len()]).ones_complement();
+            packet[IPV4_CHECKSUM].copy_from_slice(&(sum ^ u16::from(self.spoil_ipv4_checksum)).to_ne_bytes());
+        }
+
         let ethernet = Ethernet2Header { source: self.source_mac, destination: self.destination_mac, ether_type };
         let ethernet = ethernet.to_bytes();
         let tags: Vec<u8> = self.tags.iter().flat_map(|&(kind, tag)| [kind, tag]).flat_map(u16::to_be_bytes).collect();
-        [&ethernet[..12], &tags, &ethernet[12..], &ip, ip_payload, &vec![0xa5; self.padding_len]].concat()
+        [&ethernet[..12], &tags, &ethernet[12..], &packet, &vec![0xa5; self.padding_len]].concat()
     }
 
     fn ipv6_headers(&self, payload_len: usize, fragment: Option<Fragment>) -> Vec<u8> {
@@ -149,7 +166,7 @@ impl Datagram {
         let ip = Ipv6Header {
             payload_length: (extensions.len() + payload_len) as u16,
             next_header,
-            hop_limit: 64,
+            hop_limit: self.ttl,
             source: octets(self.source).try_into().unwrap(),
             destination: octets(self.destination).try_into().unwrap(),
             ..Default::default()

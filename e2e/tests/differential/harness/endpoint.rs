@@ -1,0 +1,73 @@
+//! The kinds of server, and the calls that a scenario can make on each.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use net64_e2e::guest;
+use net64_router::status::{Backend, Status};
+
+use super::Lab;
+use super::kernel_socket::KernelSocket;
+use super::node::Node;
+use super::seen::Heard;
+
+/// What serves the port in one run of a scenario.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A wildcard kernel socket, which gives the right result.
+    Kernel,
+    /// A node on native XDP.
+    Xdp,
+    /// A node on generic XDP.
+    XdpGeneric,
+    /// A node on the io_uring backend.
+    IoUring,
+    /// A node on the socket backend.
+    Socket,
+}
+
+impl Kind {
+    /// Returns the kinds to compare, with the kernel socket first. A guest is slow, and is there for its NIC's driver.
+    pub(super) fn all() -> &'static [Self] {
+        if guest::is_guest() {
+            &[Self::Kernel, Self::Xdp]
+        } else {
+            &[Self::Kernel, Self::Xdp, Self::XdpGeneric, Self::IoUring, Self::Socket]
+        }
+    }
+
+    /// Returns whether flows can leave the kernel's path for XDP.
+    pub fn has_fast_path(self) -> bool {
+        matches!(self, Self::Xdp | Self::XdpGeneric)
+    }
+
+    /// Starts a server of this kind. `flags` are for its router, if it has one.
+    pub(super) fn start(self, lab: &Lab, flags: &str) -> Box<dyn Endpoint> {
+        let backend = match self {
+            Self::Kernel => return Box::new(KernelSocket::bind(lab)),
+            // An interface that lies on top of another has no native mode.
+            Self::Xdp if lab.iface() != lab.server().iface => Backend::XdpGeneric.to_string(),
+            Self::Xdp if guest::is_guest() => guest::backend(),
+            Self::Xdp => Backend::XdpCopy.to_string(),
+            Self::XdpGeneric => Backend::XdpGeneric.to_string(),
+            Self::IoUring => Backend::IoUring.to_string(),
+            Self::Socket => Backend::Socket.to_string(),
+        };
+        Box::new(Node::start(lab, &backend, flags))
+    }
+}
+
+/// The server's end of the port. A send may fail or be lost, and only the client's side shows that.
+pub trait Endpoint {
+    /// Waits for at most `timeout` for the next datagram.
+    fn recv(&mut self, timeout: Duration) -> Option<Heard>;
+
+    /// Sends a datagram to the source of `request`, from the address to which that was sent.
+    fn reply(&mut self, request: &Heard, payload: &[u8], tos: u8);
+
+    /// Sends a datagram to an address that need not have sent any.
+    fn send_to(&mut self, peer: SocketAddr, payload: &[u8]);
+
+    /// Returns the router's status, if there is a router.
+    fn status(&self) -> Option<Status>;
+}
