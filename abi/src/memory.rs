@@ -138,6 +138,16 @@ impl<'a> Memory<'a> {
         Some(())
     }
 
+    /// Copies all of `source`, which may be of another mapping, to `offset`. `None` if it does not fit.
+    #[inline]
+    #[must_use = "nothing is copied if the bytes are out of bounds"]
+    pub fn write_memory(self, offset: u32, source: Memory<'_>) -> Option<()> {
+        let place = self.slice(offset, source.len)?;
+        // SAFETY: both ranges are in bounds, and no reference to either exists.
+        unsafe { place.as_ptr().copy_from(source.as_ptr(), source.len as usize) };
+        Some(())
+    }
+
     /// Fills `bytes` from `offset`. `None` if there are too few.
     #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn read_bytes(self, offset: u32, bytes: &mut [u8]) -> Option<()> {
@@ -151,11 +161,7 @@ impl<'a> Memory<'a> {
     #[inline]
     #[must_use = "nothing is copied if the bytes are out of bounds"]
     pub fn copy(self, from: u32, to: u32, len: u32) -> Option<()> {
-        let from = self.slice(from, len)?;
-        let to = self.slice(to, len)?;
-        // SAFETY: both ranges are in bounds, and no reference to either exists.
-        unsafe { to.as_ptr().copy_from(from.as_ptr(), len as usize) };
-        Some(())
+        self.write_memory(to, self.slice(from, len)?)
     }
 
     /// Starts fetching the cache line at `offset`, which may be anywhere.

@@ -75,6 +75,8 @@ drop_reasons! {
     SessionClosed = "session_closed",
     /// A node sent the packet to another node's session.
     ForeignSession = "foreign_session",
+    /// An isolated node sent the message to a node that it may not reach, or in the name of the cluster's gateway.
+    NotAllowed = "not_allowed",
     /// A node sent the packet to a pending session that had had its allowance.
     Allowance = "allowance",
     /// A node vouched for the packet, and its port's budget for that was used up.

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
+use shm_ring::Segment;
 
 use crate::layout::NodeSlot;
 use crate::policy::PoolPolicy;
+use crate::tenant::{Reach, Tenant};
 use crate::vouch_budget::VouchBudget;
 
 /// The node that [lanes](crate::Lanes) are made for.
@@ -26,10 +28,14 @@ pub struct LaneConfig {
     pub vouch_budget: Arc<VouchBudget>,
     /// The sessions that the node had with an earlier router.
     pub restored: Vec<RestoredSession>,
+    /// Whose the node is.
+    pub tenant: Tenant,
+    /// The node's own receive area, of [`Layout::own_area_bytes`](crate::Layout::own_area_bytes), if it is isolated.
+    pub own_area: Option<Segment>,
 }
 
 impl LaneConfig {
-    /// A new node, alone on a port that has the default limits.
+    /// A new trusted node, alone on a port that has the default limits.
     pub fn new(address: Address, port: u16) -> Self {
         Self {
             address,
@@ -39,10 +45,20 @@ impl LaneConfig {
             pool: PoolPolicy::default(),
             vouch_budget: Arc::default(),
             restored: Vec::new(),
+            tenant: Tenant::Operator,
+            own_area: None,
         }
     }
 
     pub(crate) fn slot(&self) -> NodeSlot {
         self.address.index() as NodeSlot
+    }
+
+    pub(crate) fn reach(&self) -> Reach {
+        Reach { tenant: self.tenant, port: self.port }
+    }
+
+    pub(crate) fn is_isolated(&self) -> bool {
+        self.own_area.is_some()
     }
 }

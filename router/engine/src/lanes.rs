@@ -10,7 +10,7 @@ use net64_abi::roster::ENTRY_WORDS;
 use shm_ring::{Options, Ring, Segment, Signal};
 
 use crate::egress::{OutboxParts, OutboxReader};
-use crate::ingress::{CommandReader, InboxParts, IngressLane, Receipts};
+use crate::ingress::{CommandReader, InboxParts, IngressLane, OwnArea, Receipts};
 use crate::lane_config::LaneConfig;
 use crate::layout::Layout;
 use crate::policy::PoolPolicy;
@@ -39,7 +39,7 @@ impl Lanes {
 
     /// Makes the rings in a fresh segment.
     pub fn new(segment: &Segment, layout: &Layout, config: &LaneConfig) -> std::io::Result<Self> {
-        let waker = Waker::new(segment)?;
+        let waker = Waker::new(segment, config.is_isolated())?;
         Self::with_waker(segment, layout, config, waker).map_err(std::io::Error::other)
     }
 
@@ -68,6 +68,7 @@ impl Lanes {
                 stale: LaneWord::at(segment, start + lane::STALE)?,
                 max_batch_delay: LaneWord::at(segment, lane::MAX_BATCH_DELAY)?,
                 waker: waker.clone(),
+                own_area: config.own_area.as_ref().map(|area| Box::new(OwnArea::new(area, layout, loop_index as u32))),
             };
             let commands = CommandReader::new(
                 Ring::create_in(segment, start + offsets.commands_offset, offsets.commands)?.consumer()?,

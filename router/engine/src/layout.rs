@@ -34,7 +34,7 @@ pub(crate) const FORWARDED_LARGE_BUFFERS: u32 = 8;
 const WORKING_FRAMES: u32 = 512;
 const WORKING_LARGE_BUFFERS: u32 = 64;
 
-/// The frames in which one TX worker copies the payloads that have several destinations.
+/// The frames in which one TX worker copies the payloads of isolated nodes, and those with several destinations.
 pub(crate) const COPY_FRAMES: u32 = 1024;
 
 /// Areas are whole pages for any page size up to this.
@@ -171,6 +171,19 @@ impl Layout {
     /// How many frames and large buffers the receive area has.
     pub fn receive_buffers(&self) -> u32 {
         self.loops * (self.loop_frames + self.loop_large_buffers)
+    }
+
+    /// The size of the receive area that an isolated node has to itself.
+    pub fn own_area_bytes(&self) -> usize {
+        self.loops as usize * self.own_area_blocks() as usize * LARGE_BYTES as usize
+    }
+
+    /// How many blocks of [`LARGE_BYTES`] each lane has in an isolated node's receive area, so that its whole quota fits.
+    ///
+    /// A block is filled by as many small events as it has frames, or less well if a large event is in it or comes next.
+    /// The oldest and the newest block may each hold only one event.
+    pub(crate) fn own_area_blocks(&self) -> u32 {
+        (self.lane_packets + self.lane_notices).div_ceil(LARGE_BYTES / FRAME_BYTES) + 2 * self.lane_large_buffers + 2
     }
 
     /// Where a node's send area starts.

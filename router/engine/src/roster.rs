@@ -9,15 +9,16 @@ use shm_ring::Segment;
 
 use crate::lane_config::LaneConfig;
 use crate::layout::NodeSlot;
+use crate::tenant::Reach;
 use crate::waker::Waker;
 
-/// The nodes that can send each other messages. The control thread keeps it.
+/// The nodes that take messages. Each is shown only those that it may reach. The control thread keeps it.
 #[derive(Default)]
 pub struct Roster(BTreeMap<NodeSlot, ListedNode>);
 
 struct ListedNode {
     address: u64,
-    port: u16,
+    reach: Reach,
     name: [u64; NAME.end - NAME.start],
     /// The segment that holds this node's copy of the roster.
     segment: Segment,
@@ -38,7 +39,7 @@ impl ListedNode {
         let Some(entry) = self.entry(slot) else { return };
         // A reader that sees any of the stores below also sees that the entry's last node has left.
         fence(Ordering::Release);
-        entry[PORT].store(other.port.into(), Ordering::Relaxed);
+        entry[PORT].store(other.reach.port.into(), Ordering::Relaxed);
         for (word, value) in entry[NAME].iter().zip(other.name) {
             word.store(value, Ordering::Relaxed);
         }
@@ -57,24 +58,22 @@ impl Roster {
             *padded = byte;
         }
         let address = config.address.to_bits();
-        let node = ListedNode { address, port: config.port, name, segment, offset: offset as usize, waker };
+        let node = ListedNode { address, reach: config.reach(), name, segment, offset: offset as usize, waker };
         self.0.insert(config.slot(), node);
 
         let new = &self.0[&config.slot()];
-        for (&slot, other) in &self.0 {
+        for (&slot, other) in self.0.iter().filter(|(_, other)| other.reach.includes(new.reach)) {
             new.show(slot, other);
             other.show(config.slot(), new);
         }
     }
 
-    /// Takes a node off the roster, and wakes the others.
+    /// Takes a node off the roster, and wakes those that were shown it.
     ///
     /// Call it only once no loop has anything of the node's [in transit](crate::Ingress::has_in_transit).
     pub fn remove(&mut self, slot: NodeSlot) {
-        if self.0.remove(&slot).is_none() {
-            return;
-        }
-        for other in self.0.values() {
+        let Some(removed) = self.0.remove(&slot) else { return };
+        for other in self.0.values().filter(|other| other.reach.includes(removed.reach)) {
             if let Some(entry) = other.entry(slot) {
                 entry[ADDRESS].store(0, Ordering::Release);
             }

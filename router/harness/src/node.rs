@@ -37,7 +37,7 @@ pub struct Node {
     /// The options of the payloads that the node sends from now on.
     pub options: IpOptions,
     pub send_area: Memory<'static>,
-    receive_area: Memory<'static>,
+    pub receive_area: Memory<'static>,
     lanes: Vec<Lane>,
     /// Where the next request goes. It goes round the send area, which is larger than any test's backlog.
     cursor: u32,
@@ -174,6 +174,14 @@ impl Node {
         let entry = self.allocate(size_of::<Command>() as u32);
         self.send_area.write(entry, command).unwrap();
         _ = self.lanes[lane].commands.push_batch_quietly(&[entry]);
+    }
+
+    /// Pushes any command at all to the first lane, with this payload.
+    pub fn push_command(&mut self, command: Command, payload: &[u8]) {
+        let entry = self.allocate((size_of::<Command>() + payload.len()) as u32);
+        self.send_area.write(entry, Command { len: payload.len() as u16, ..command }).unwrap();
+        self.send_area.write_bytes(entry + size_of::<Command>() as u32, payload).unwrap();
+        self.lanes[0].commands.push(entry).unwrap();
     }
 
     /// Tells the router of packets that were skipped as stale.

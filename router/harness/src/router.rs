@@ -10,7 +10,7 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_engine::{
     Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, Layout, Nanos, NodeSlot,
-    Placement, Policy, PoolPolicy, Sizes, TokenPlace, VouchBudget, Words, session_file_words,
+    Placement, Policy, PoolPolicy, Sizes, Tenant, TokenPlace, VouchBudget, Words, session_file_words,
 };
 use shm_ring::Segment;
 
@@ -147,15 +147,23 @@ impl Router {
 
     /// Attaches a node that had these sessions with an earlier router.
     pub fn attach_restored(&mut self, slot: NodeSlot, port: u16, restored: Vec<RestoredSession>) -> Node {
-        let layout = self.engine.layout();
-        let address = Address::node(3, slot.into(), 1);
-        let lane_config = LaneConfig {
-            pool: self.pool,
-            vouch_budget: self.vouch_budget.clone(),
-            restored,
-            ..LaneConfig::new(address, port)
-        };
+        self.attach_as(LaneConfig { restored, ..self.lane_config(slot, port) })
+    }
 
+    /// Attaches an isolated node of this user to the pool on `port`.
+    pub fn attach_isolated(&mut self, slot: NodeSlot, port: u16, user: u32) -> Node {
+        let (area, _) = Segment::anonymous("net64-test", self.engine.layout().own_area_bytes()).unwrap();
+        self.attach_as(LaneConfig { tenant: Tenant::User(user), own_area: Some(area), ..self.lane_config(slot, port) })
+    }
+
+    fn lane_config(&self, slot: NodeSlot, port: u16) -> LaneConfig {
+        let address = Address::node(3, slot.into(), 1);
+        LaneConfig { pool: self.pool, vouch_budget: self.vouch_budget.clone(), ..LaneConfig::new(address, port) }
+    }
+
+    fn attach_as(&mut self, lane_config: LaneConfig) -> Node {
+        let layout = self.engine.layout();
+        let slot = lane_config.address.index() as NodeSlot;
         let (segment, _) = Segment::anonymous("net64-test", Lanes::segment_bytes(layout, &lane_config)).unwrap();
         let lanes = Lanes::new(&segment, layout, &lane_config).unwrap();
         for ((receive_loop, inbox), outbox) in self.loops.iter_mut().zip(lanes.ingress).zip(lanes.egress) {
@@ -163,7 +171,10 @@ impl Router {
             receive_loop.egress.attach(outbox);
         }
 
-        let receive_area = self.memory.slice(0, layout.receive_bytes).unwrap();
+        let receive_area = match lane_config.own_area {
+            Some(area) => leak_as_memory(area),
+            None => self.memory.slice(0, layout.receive_bytes).unwrap(),
+        };
         let send_area = self.memory.slice(layout.send_area(slot), layout.send_bytes).unwrap();
         Node::new(segment, lanes.welcome, receive_area, send_area)
     }
@@ -318,4 +329,13 @@ impl Router {
         buffers.dedup();
         assert_eq!(buffers.len(), all, "distinct free buffers");
     }
+}
+
+/// Keeps a segment mapped for ever, and returns a view of it.
+#[allow(unsafe_code)]
+fn leak_as_memory(segment: Segment) -> Memory<'static> {
+    let segment = Box::leak(Box::new(segment));
+    // SAFETY: the segment is writable and never unmapped, nothing makes a reference into it, and a router and its nodes
+    // stay on one thread.
+    unsafe { Memory::from_raw(std::ptr::NonNull::new(segment.as_ptr()).unwrap(), segment.len() as u32) }
 }

@@ -212,6 +212,7 @@ impl NodeRegistry<'_> {
             pool,
             vouch_budget: vouch_budget.clone(),
             restored,
+            ..LaneConfig::new(record.address(), record.port)
         };
 
         let send_area = self.umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;

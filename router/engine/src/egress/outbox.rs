@@ -38,6 +38,7 @@ pub struct OutboxReader {
     /// False once the node has left, or its lane was found corrupt.
     is_open: bool,
     send_area: Span,
+    is_isolated: bool,
     vouch_budget: Arc<VouchBudget>,
     vouch_bytes_per_second: u32,
 
@@ -67,6 +68,7 @@ impl OutboxReader {
             capacity: layout.outbox_entries() as usize,
             is_open: true,
             send_area: layout.send_span(config.slot()),
+            is_isolated: config.is_isolated(),
             vouch_budget: config.vouch_budget.clone(),
             vouch_bytes_per_second: config.pool.vouch_budget,
             next_entry: 0,
@@ -94,6 +96,12 @@ impl OutboxReader {
     #[inline]
     pub(super) fn send_area(&self) -> Span {
         self.send_area
+    }
+
+    /// Whether the node is isolated, so that no Ethernet frame may be made in its send area.
+    #[inline(always)]
+    pub(super) fn is_isolated(&self) -> bool {
+        self.is_isolated
     }
 
     /// Whether a batch can be taken.

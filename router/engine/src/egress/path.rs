@@ -220,8 +220,9 @@ impl<'a> SendPath<'_, 'a> {
 
         let headers = to.lease.headers();
         let ecn = record.options().tos & ECN_MASK;
-        if record.request() == SendRecord::SHARE {
-            let copy = self.copies.copy(self.memory, self.payload_of(record)).ok_or(NoFrame::ForKernel)?;
+        if record.request() == SendRecord::SHARE || self.outbox.is_isolated() {
+            let payload = self.area.slice(record.payload, record.len.into()).ok_or(NoFrame::ForKernel)?;
+            let copy = self.copies.copy(self.memory, payload).ok_or(NoFrame::ForKernel)?;
             let frame =
                 self.framer.wrap(shape, self.memory, copy, to.endpoints, headers, ecn).ok_or(NoFrame::ForKernel)?;
             self.copies.keep();

@@ -237,7 +237,8 @@ impl HandOffs {
         let Some(offer) = tables.reserve(hand_off.giver, size) else { return Attempt::NoRoom };
 
         // A command with a node names a giver on another host, for which its sender stands in.
-        let named_giver = if request.command.node == 0 { request.sender.to_bits() } else { request.command.node };
+        let stands_in = request.command.node != 0 && !tables.nodes.is_untrusted_by(hand_off.giver, hand_off.taker);
+        let named_giver = if stands_in { request.command.node } else { request.sender.to_bits() };
         let header = MessageHeader { node: named_giver, number: hand_off.header.number };
         let event = EventRecord { kind: EventRecord::OFFERED, arrived: now, ..hand_off.event };
         tables.frame_pool.write(offer.buffer().packet_info(), hand_off.info);
@@ -333,6 +334,9 @@ impl HandOffs {
         offer: Reservation,
         now: Nanos,
     ) -> Result<(), Reservation> {
+        if tables.nodes.check_room_from(offer.payer(), taker, offer.buffer().size()).is_err() {
+            return Err(offer);
+        }
         // The taker needs room for the offer, and for a second event in case the offer is recalled.
         let Some(recall) = tables.reserve(taker, BufferSize::Frame) else { return Err(offer) };
         let offer = match tables.nodes.transfer(offer, taker) {

@@ -87,10 +87,9 @@ impl Mailbox {
         Self { waiting: ReservationQueue::default(), unread: VecDeque::with_capacity(max_unread), max_unread, receipts }
     }
 
-    /// Whether this mailbox's node can be lent one more message now.
-    fn has_room(&self, tables: &Tables<'_>, node: NodeSlot, size: BufferSize) -> bool {
-        self.unread.len() < self.max_unread
-            && tables.nodes.get(node).is_some_and(|node| node.inbox.check_room(size).is_ok())
+    /// Whether this mailbox's node can be lent one more message of `sender` now.
+    fn has_room(&self, tables: &Tables<'_>, sender: NodeSlot, node: NodeSlot, size: BufferSize) -> bool {
+        self.unread.len() < self.max_unread && tables.nodes.check_room_from(sender, node, size).is_ok()
     }
 
     /// Lends this mailbox's node a message, after [`has_room`](Self::has_room).
@@ -134,12 +133,15 @@ impl Messages {
 
     /// Passes on a reliable message. One for a node that has left is dropped, and its sender learns that from its roster.
     pub(super) fn send(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) -> Attempt {
-        let Some((recipient, mailbox)) = self.recipient_of(tables, request) else {
-            tables.counters.count_drops(DropReason::NodeLeft, 1);
-            return Attempt::Done;
+        let (recipient, mailbox) = match self.recipient_of(tables, request) {
+            Ok(found) => found,
+            Err(reason) => {
+                tables.counters.count_drops(reason, 1);
+                return Attempt::Done;
+            }
         };
         let size = size_with_header(request.payload);
-        if mailbox.waiting.is_empty() && mailbox.has_room(tables, recipient, size) {
+        if mailbox.waiting.is_empty() && mailbox.has_room(tables, request.node, recipient, size) {
             let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
             write_message(tables, &buffer, request, now);
             mailbox.lend(tables, recipient, buffer);
@@ -186,7 +188,7 @@ impl Messages {
             let event: EventRecord = tables.frame_pool.read(next.buffer().record());
             let outcome = if event.kind == EventRecord::OFFERED {
                 lend_offer(tables, next)
-            } else if mailbox.has_room(tables, recipient, next.buffer().size()) {
+            } else if mailbox.has_room(tables, next.payer(), recipient, next.buffer().size()) {
                 let buffer = tables.nodes.release(next);
                 mailbox.lend(tables, recipient, buffer);
                 Ok(())
@@ -236,9 +238,10 @@ impl Messages {
         request: &Request,
         now: Nanos,
     ) -> Result<(), DropReason> {
-        let (recipient, mailbox) = self.recipient_of(tables, request).ok_or(DropReason::NodeLeft)?;
+        let (recipient, mailbox) = self.recipient_of(tables, request)?;
         let size = size_with_header(request.payload);
         let header = MessageHeader { node: request.sender.to_bits(), number: 0 };
+        tables.nodes.check_room_from(request.node, recipient, size)?;
         let room = tables.nodes.inbox(recipient)?.room(size)?;
         // It may not overtake the reliable messages that are waiting.
         if !mailbox.waiting.is_empty() {
@@ -271,10 +274,19 @@ impl Messages {
         self.mailboxes[usize::from(node)].as_ref()
     }
 
-    /// The node that a message is for and its mailbox, unless it has left.
-    fn recipient_of(&mut self, tables: &Tables<'_>, request: &Request) -> Option<(NodeSlot, &mut Mailbox)> {
-        let recipient = tables.nodes.serving_at(request.other_node())?.slot();
-        Some((recipient, self.mailboxes[usize::from(recipient)].as_mut()?))
+    /// The node that a message is for and its mailbox, or the reason to drop the message.
+    fn recipient_of(&mut self, tables: &Tables<'_>, request: &Request) -> Result<(NodeSlot, &mut Mailbox), DropReason> {
+        let recipient = tables.nodes.serving_at(request.other_node()).ok_or(DropReason::NodeLeft)?;
+        let slot = recipient.slot();
+
+        let is_in_reach =
+            tables.nodes.get(request.node).is_some_and(|sender| sender.reach().includes(recipient.reach()));
+        // The recipient would believe what a gateway's notice says of other nodes and their sessions.
+        let is_notice = request.command.detail == EventRecord::WRAPPED;
+        if !is_in_reach || (is_notice && tables.nodes.is_untrusted_by(request.node, slot)) {
+            return Err(DropReason::NotAllowed);
+        }
+        Ok((slot, self.mailboxes[usize::from(slot)].as_mut().ok_or(DropReason::NodeLeft)?))
     }
 }
 

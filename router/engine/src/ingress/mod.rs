@@ -16,6 +16,7 @@ mod command_reader;
 mod filter;
 mod forwarding;
 mod kernel;
+mod shares;
 
 // One job each.
 mod expiry;
@@ -55,7 +56,7 @@ pub(crate) use messages::Receipts;
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, SentFrame, Span};
-pub(crate) use nodes::InboxParts;
+pub(crate) use nodes::{InboxParts, OwnArea};
 use opening::Opener;
 use path::{Context, PacketPath};
 pub use placement::seed_of;
@@ -199,7 +200,7 @@ impl<'a> Ingress<'a> {
     pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Duration {
         let mut max_batch_delay = Nanos::MAX;
         for node in self.tables.nodes.iter_mut() {
-            match node.inbox.publish() {
+            match node.inbox.publish(self.tables.frame_pool.memory()) {
                 Ok(true) => {
                     wake(Wake::Node(node.inbox.waker()));
                     max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());

@@ -6,11 +6,13 @@ use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 
 use super::frame_pool::Claimed;
+use super::shares::check_share;
 use super::tables::{Tables, lend_packet};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
 use crate::policy::Policy;
 use crate::sessions::State;
+use crate::tenant::Tenant;
 use crate::time::{Nanos, SECOND};
 use crate::wire::Packet;
 
@@ -47,6 +49,7 @@ impl Opener {
         if tables.flows.is_full() {
             return Err(DropReason::SessionsFull);
         }
+        check_share(tables, node)?;
 
         let room = tables.nodes.inbox(node)?.room_for_pending(size, now)?;
         let session = tables.flows.open_pending(packet, node, now)?;
@@ -74,8 +77,11 @@ impl Opener {
                 self.recent_pending.push_front(oldest);
                 return false;
             }
-            // Its node may be stalled, and must not shield the other nodes' sessions, so it goes to the back.
-            if !tables.can_notify(session) {
+            // Its node may be stalled, and must not shield the other nodes' sessions, so it goes to the back. An
+            // isolated node could have all pending sessions, so its session ends anyway, and it is told when it has room.
+            let is_trusted =
+                tables.nodes.get(session.node()).is_none_or(|node| node.reach().tenant == Tenant::Operator);
+            if is_trusted && !tables.can_notify(session) {
                 self.recent_pending.push_back(oldest);
                 return false;
             }

@@ -44,6 +44,11 @@ impl IndexAllocator {
         self.counts.ever_used.load(Ordering::Relaxed)
     }
 
+    /// How many more indices can be taken.
+    pub(super) fn room(&self) -> u32 {
+        self.max_sessions.saturating_sub(self.counts.taken.load(Ordering::Relaxed))
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.counts.taken.load(Ordering::Relaxed) >= self.max_sessions
     }

@@ -160,6 +160,11 @@ impl SessionTable {
         }
     }
 
+    /// How many more sessions can be opened.
+    pub(crate) fn room(&self) -> u32 {
+        self.indices.room()
+    }
+
     /// How many open sessions a node has.
     pub(crate) fn open_on(&self, node: NodeSlot) -> u32 {
         self.node_counts[usize::from(node)].open.load(Ordering::Relaxed)

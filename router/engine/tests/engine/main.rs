@@ -9,6 +9,7 @@ mod frame_memory;
 mod guarding;
 mod inheritance;
 mod ip_headers;
+mod isolation;
 mod layout;
 mod lease_schedule;
 mod leases;

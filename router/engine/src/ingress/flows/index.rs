@@ -72,6 +72,15 @@ impl FlowIndex {
         self.len == self.capacity
     }
 
+    pub(super) fn len(&self) -> u32 {
+        self.len
+    }
+
+    /// How many more sessions fit.
+    pub(super) fn room(&self) -> u32 {
+        self.capacity - self.len
+    }
+
     /// How many slots there are, used or not.
     pub(super) fn positions(&self) -> usize {
         self.slots.len()

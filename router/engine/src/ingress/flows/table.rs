@@ -24,6 +24,9 @@ pub(crate) struct FlowTable<'a> {
     loop_index: u8,
     hasher: FlowHasher,
     index: FlowIndex,
+    /// By served port: how many of the sessions in `index` are on it.
+    len_by_port: Box<[u32]>,
+    loops: u32,
     free_indices: FreeIndices,
     /// The time between two packets of a session that sends at the highest rate allowed.
     interval_ns: Nanos,
@@ -45,6 +48,8 @@ impl<'a> FlowTable<'a> {
             loop_index,
             hasher: FlowHasher::new(&shared.policy),
             index: FlowIndex::new(shared.layout.loop_sessions()),
+            len_by_port: bytemuck::zeroed_slice_box(1 << u16::BITS),
+            loops: shared.layout.loops,
             free_indices: shared.sessions.free_indices()?,
             interval_ns: rate::interval_ns(shared.policy.session_rate),
         })
@@ -60,6 +65,21 @@ impl<'a> FlowTable<'a> {
 
     pub(crate) fn is_full(&self) -> bool {
         self.index.is_full()
+    }
+
+    /// How many sessions the table has, with those that have ended and are not yet removed.
+    pub(crate) fn len(&self) -> u32 {
+        self.index.len()
+    }
+
+    /// How many of the table's sessions are on this served port.
+    pub(crate) fn len_on_port(&self, port: u16) -> u32 {
+        self.len_by_port[usize::from(port)]
+    }
+
+    /// How many more sessions this loop can open, if the other loops open as many.
+    pub(crate) fn room(&self) -> u32 {
+        self.index.room().min(self.sessions.room().div_ceil(self.loops))
     }
 
     /// How many positions a [`Scan`] can cover.
@@ -180,7 +200,7 @@ impl<'a> FlowTable<'a> {
         let new = self.new_session(packet, node, now)?;
         let session = self.sessions.open_pending(&mut self.free_indices, &new)?;
         let next_allowed_ns = now + self.interval_ns;
-        self.index.insert(Slot { next_allowed_ns, hash: packet.hash, session: session.index() });
+        self.insert(Slot { next_allowed_ns, hash: packet.hash, session: session.index() });
         Ok(session)
     }
 
@@ -193,13 +213,13 @@ impl<'a> FlowTable<'a> {
     ) -> Result<Session<'a>, DropReason> {
         let new = self.new_session(packet, node, now)?;
         let session = self.sessions.open_accepted(&mut self.free_indices, &new)?;
-        self.index.insert(Slot { next_allowed_ns: now, hash: packet.hash, session: session.index() });
+        self.insert(Slot { next_allowed_ns: now, hash: packet.hash, session: session.index() });
         Ok(session)
     }
 
     /// Lists a session that an earlier router opened. Its silence is counted from `now`.
     pub(crate) fn adopt(&mut self, restored: &UnplacedSession, now: Nanos) {
-        self.index.insert(Slot { next_allowed_ns: now, hash: restored.hash, session: restored.index });
+        self.insert(Slot { next_allowed_ns: now, hash: restored.hash, session: restored.index });
     }
 
     /// Moves an accepted session to the flow of `packet`, unless that flow has a session or this one has just changed.
@@ -211,7 +231,7 @@ impl<'a> FlowTable<'a> {
             let next_allowed_ns = self.silent_since(local).max(now);
             self.remove(local);
             // The new flow's home may be another loop, so it is not claimed. Its token leads its packets here instead.
-            self.index.insert(Slot { next_allowed_ns, hash: packet.hash, session: session.index() });
+            self.insert(Slot { next_allowed_ns, hash: packet.hash, session: session.index() });
         }
     }
 
@@ -220,6 +240,7 @@ impl<'a> FlowTable<'a> {
         if !local.session.word().has_moved() {
             self.loop_links.leave(self.index.slot(local.position).hash);
         }
+        self.len_by_port[usize::from(local.session.key().flow().local_port)] -= 1;
         self.index.remove(local.position);
     }
 
@@ -242,6 +263,13 @@ impl<'a> FlowTable<'a> {
         {
             self.forget(local);
         }
+    }
+
+    fn insert(&mut self, slot: Slot) {
+        if let Some(session) = self.entries.at_index(slot.session) {
+            self.len_by_port[usize::from(session.key().flow().local_port)] += 1;
+        }
+        self.index.insert(slot);
     }
 
     fn new_session(&self, packet: &Packet, node: NodeSlot, now: Nanos) -> Result<NewSession, DropReason> {

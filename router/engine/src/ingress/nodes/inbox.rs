@@ -2,10 +2,12 @@
 
 use std::hint::cold_path;
 
+use net64_abi::memory::Memory;
 use shm_ring::Producer;
 
 use super::ledger::Ledger;
 use super::overload::{Overload, Progress};
+use super::own_area::OwnArea;
 use super::quota::{Quota, Reservation};
 use crate::counters::DropReason;
 use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
@@ -25,6 +27,8 @@ pub(crate) struct InboxParts {
     /// For how long the node lets its packets collect, in nanoseconds.
     pub(crate) max_batch_delay: LaneWord,
     pub(crate) waker: Waker,
+    /// Where the node reads its events, if it is isolated.
+    pub(crate) own_area: Option<Box<OwnArea>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -130,7 +134,7 @@ impl InboxWriter {
         self.quota.check(&self.ledger, size)
     }
 
-    /// Checks that the node can take a packet of a session that is not accepted.
+    /// Checks that the node can take a packet of a session that is not accepted, or an event from an untrusted node.
     pub(crate) fn check_room_for_pending(&self, size: BufferSize) -> Result<(), DropReason> {
         self.check_room(size)?;
         if self.quota.has_room_for_pending(&self.ledger) { Ok(()) } else { Err(DropReason::NodeFull) }
@@ -202,9 +206,12 @@ impl InboxWriter {
     ///
     /// A corrupt lane is reported once, and is withdrawn from then on.
     #[inline]
-    pub(crate) fn publish(&mut self) -> Result<bool, Corrupt> {
+    pub(crate) fn publish(&mut self, frames: Memory<'_>) -> Result<bool, Corrupt> {
         let outcome = match self.state {
-            LaneState::Serving => self.ledger.publish(&mut self.shared.ring),
+            LaneState::Serving => match &mut self.shared.own_area {
+                None => self.ledger.publish(&mut self.shared.ring),
+                Some(area) => self.ledger.publish_copies(&mut self.shared.ring, frames, area),
+            },
             LaneState::Corrupt => Err(Corrupt),
             LaneState::Withdrawn => Ok(false),
         };

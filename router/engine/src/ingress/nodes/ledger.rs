@@ -2,11 +2,16 @@
 
 use std::collections::VecDeque;
 
+use net64_abi::memory::Memory;
 use shm_ring::Producer;
 
+use super::own_area::OwnArea;
 use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
 use crate::layout::Layout;
 use crate::shared_words::Corrupt;
+
+/// How many of an isolated node's events are copied before they are pushed to its ring.
+const COPY_BATCH: usize = 64;
 
 /// Entries are numbered from zero in the order in which they are lent, and come back in that order.
 pub(super) struct Ledger {
@@ -113,13 +118,45 @@ impl Ledger {
     pub(super) fn publish(&mut self, ring: &mut Producer) -> Result<bool, Corrupt> {
         let has_new = self.published < self.lent;
         while self.published < self.lent {
-            match ring.push_batch_quietly(run_of(&self.records, self.published, self.lent)) {
-                // The ring has room for all that can be lent, and a correct node releases only what it has popped.
-                Ok(0) | Err(_) => return Err(Corrupt),
-                Ok(pushed) => self.published += pushed as u64,
-            }
+            let run = run_of(&self.records, self.published, self.lent);
+            push_all(ring, run)?;
+            self.published += run.len() as u64;
         }
         Ok(has_new)
+    }
+
+    /// Copies the events that are new since the last call from `frames` to an isolated node's area, and pushes the copies
+    /// to its ring. Returns whether there were any.
+    #[inline]
+    pub(super) fn publish_copies(
+        &mut self,
+        ring: &mut Producer,
+        frames: Memory<'_>,
+        area: &mut OwnArea,
+    ) -> Result<bool, Corrupt> {
+        let has_new = self.published < self.lent;
+        while self.published < self.lent {
+            self.publish_batch_of_copies(ring, frames, area)?;
+        }
+        Ok(has_new)
+    }
+
+    #[inline(never)]
+    fn publish_batch_of_copies(
+        &mut self,
+        ring: &mut Producer,
+        frames: Memory<'_>,
+        area: &mut OwnArea,
+    ) -> Result<(), Corrupt> {
+        area.release_below(self.released);
+        let run = run_of(&self.records, self.published, self.lent.min(self.published + COPY_BATCH as u64));
+        let mut copies = [0; COPY_BATCH];
+        for ((copy, &record), number) in copies.iter_mut().zip(run).zip(self.published..) {
+            *copy = area.copy_event(frames, record, number).ok_or(Corrupt)?;
+        }
+        push_all(ring, &copies[..run.len()])?;
+        self.published += run.len() as u64;
+        Ok(())
     }
 
     /// Takes back the entries below `released`, which is the node's own count and so is checked.
@@ -175,6 +212,18 @@ impl Ledger {
         }
         self.backlog = self.held() - self.notices_held();
     }
+}
+
+#[inline]
+fn push_all(ring: &mut Producer, mut entries: &[u32]) -> Result<(), Corrupt> {
+    while !entries.is_empty() {
+        match ring.push_batch_quietly(entries) {
+            // The ring has room for all that can be lent, and a correct node releases only what it has popped.
+            Ok(0) | Err(_) => return Err(Corrupt),
+            Ok(pushed) => entries = &entries[pushed..],
+        }
+    }
+    Ok(())
 }
 
 /// The records from number `from` up to `to`, or as many of them as come before the ledger wraps.

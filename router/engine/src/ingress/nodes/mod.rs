@@ -7,11 +7,15 @@
 //!
 //! Nothing outside this module adds to either count or takes from it. A buffer is lent only through a [`Room`] or a
 //! [`Reservation`], which an inbox gives out only within its quota, and which are consumed when they are used.
+//!
+//! An isolated node cannot see the buffers that it is lent. When they are published, their events are copied to its
+//! [`own_area`]. The buffers stay lent until it releases the copies, so its quota works as any other node's does.
 
 mod inbox;
 mod ledger;
 mod node;
 mod overload;
+mod own_area;
 mod queue;
 mod quota;
 mod table;
@@ -19,6 +23,7 @@ mod table;
 pub(crate) use inbox::InboxParts;
 pub(crate) use inbox::Room;
 pub(crate) use node::Node;
+pub(crate) use own_area::OwnArea;
 pub(crate) use queue::ReservationQueue;
 pub(crate) use quota::Reservation;
 pub(crate) use table::NodeTable;

@@ -6,11 +6,12 @@ use super::inbox::{InboxParts, InboxWriter};
 use crate::lane_config::LaneConfig;
 use crate::layout::{Layout, NodeSlot};
 use crate::policy::PoolPolicy;
+use crate::tenant::Reach;
 
 pub(crate) struct Node {
     pub(crate) inbox: InboxWriter,
     address: Address,
-    port: u16,
+    reach: Reach,
     seed: u64,
     policy: PoolPolicy,
     is_draining: bool,
@@ -22,7 +23,7 @@ impl Node {
         Self {
             inbox: InboxWriter::new(layout, config.slot(), inbox),
             address: config.address,
-            port: config.port,
+            reach: config.reach(),
             seed: config.seed,
             policy: config.pool,
             is_draining: false,
@@ -39,7 +40,11 @@ impl Node {
     }
 
     pub(crate) fn port(&self) -> u16 {
-        self.port
+        self.reach.port
+    }
+
+    pub(crate) fn reach(&self) -> Reach {
+        self.reach
     }
 
     /// The node's seed in its pool's consistent hash.

@@ -6,7 +6,7 @@ use super::inbox::InboxWriter;
 use super::node::Node;
 use super::quota::Reservation;
 use crate::counters::{Counters, DropReason};
-use crate::ingress::frame_pool::{Buffer, FramePool};
+use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
 use crate::layout::NodeSlot;
 use crate::shared_state::SharedState;
 use crate::stalls::Stalls;
@@ -96,6 +96,28 @@ impl<'a> NodeTable<'a> {
     /// The nodes of a port that are not leaving.
     pub(crate) fn serving_port(&self, port: u16) -> impl Iterator<Item = &Node> {
         self.iter().filter(move |node| node.port() == port && node.inbox.is_serving())
+    }
+
+    /// Whether `sender` is an isolated node, and `recipient` is not its user's.
+    pub(crate) fn is_untrusted_by(&self, sender: NodeSlot, recipient: NodeSlot) -> bool {
+        let tenant_of = |slot| self.get(slot).map(|node| node.reach().tenant);
+        tenant_of(sender).zip(tenant_of(recipient)).is_some_and(|(sender, recipient)| sender.is_untrusted_by(recipient))
+    }
+
+    /// Checks that `recipient` can take an event from `sender` now. An untrusted sender may not use the part of the quota
+    /// that is kept for players.
+    pub(crate) fn check_room_from(
+        &self,
+        sender: NodeSlot,
+        recipient: NodeSlot,
+        size: BufferSize,
+    ) -> Result<(), DropReason> {
+        let inbox = &self.get(recipient).ok_or(DropReason::NodeLeft)?.inbox;
+        if self.is_untrusted_by(sender, recipient) {
+            inbox.check_room_for_pending(size)
+        } else {
+            inbox.check_room(size)
+        }
     }
 
     /// Whether any loop has found this node stalled.
