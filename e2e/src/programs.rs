@@ -38,6 +38,11 @@ pub fn scripted_node() -> PathBuf {
     profile_folder().join("net64-scripted-node")
 }
 
+/// Returns the path of a node that attacks its router on command, which cargo builds with the tests.
+pub fn hostile_node() -> PathBuf {
+    profile_folder().join("net64-hostile-node")
+}
+
 /// Returns a command for the cargo that built the tests, in the top folder of the checkout.
 ///
 /// The command lacks the variables that cargo sets for a test. Some build scripts watch those, and would run again.

@@ -54,19 +54,20 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     writeln!(out, "nodes     {} of {}{leaving}", status.nodes.len(), status.max_nodes)?;
 
     if !status.nodes.is_empty() {
-        writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  STATE     NAME")?;
+        writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  STATE     ACCESS    NAME")?;
     }
     for node in &status.nodes {
         let port = format!("{}{}", node.port, if node.pool { " pool" } else { "" });
         writeln!(
             out,
-            "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {:<8}  {}",
+            "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {:<8}  {:<8}  {}",
             node.address,
             node.pid,
             node.sessions,
             node.inbox_frames,
             node.packets_received,
             node.state.to_string(),
+            if node.isolated { "isolated" } else { "trusted" },
             node.name
         )?;
     }

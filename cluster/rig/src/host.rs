@@ -44,7 +44,7 @@ impl<'a> Host<'a> {
     /// Returns all of a router's flags but the host's number.
     pub fn router_flags(&self) -> String {
         format!(
-            "--iface eth0 --backend xdp --port {PORT} --allow-user {NOBODY} --stall-timeout 30s --session-rate 1000000"
+            "--iface eth0 --backend xdp --port {PORT} --trust-user {NOBODY} --stall-timeout 30s --session-rate 1000000"
         )
     }
 

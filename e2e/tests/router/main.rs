@@ -9,6 +9,7 @@ mod cost;
 mod discovery;
 mod guard;
 mod io_uring;
+mod isolation;
 mod machine;
 mod privileges;
 mod same_frame;

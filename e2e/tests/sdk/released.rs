@@ -79,12 +79,13 @@ fn ask(client: &Client, order: &str) -> String {
 fn released_nodes_are_served_through_an_upgrade_and_a_crash(setup: Setup) {
     let Some(oldest) = served_nodes().next() else { return };
     for newer in served_nodes() {
-        serve_in_one_pool(setup, oldest, newer);
+        serve_in_one_pool(setup, oldest, newer, "");
+        serve_in_one_pool(setup, oldest, newer, "--isolate-all");
     }
 }
 
-fn serve_in_one_pool(setup: Setup, older: &ReleasedNode, newer: &ReleasedNode) {
-    let settings = "--inherit --idle-timeout off";
+fn serve_in_one_pool(setup: Setup, older: &ReleasedNode, newer: &ReleasedNode, flags: &str) {
+    let settings = &format!("--inherit --idle-timeout off {flags}");
     let mut router = TestRouter::start(setup, settings);
     let east = older.start(&router, "east");
     let player = router.client();
@@ -159,6 +160,10 @@ fn a_released_socket_keeps_its_port_and_its_descriptor(setup: Setup) {
         router.crash_and_restart(&setup.flags(""));
         client.assert_echoes([64, 16_000]);
         assert!(!router.status().nodes[0].pool);
+
+        router.take_over(&setup.flags("--isolate-all"));
+        client.assert_echoes([64, 16_000, 64]);
+        assert!(router.status().nodes[0].isolated);
     }
 }
 

@@ -9,4 +9,5 @@
 
 pub mod clock;
 pub mod handshake;
+pub mod own_memory;
 pub mod umem;

@@ -13,20 +13,32 @@ use memmap2::{MmapMut, MmapRaw};
 use net64_abi::HUGE_PAGE_BYTES;
 use net64_abi::memory::Memory;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
 
 /// The receive area, followed by one send area for each node.
 ///
 /// Each area is a memfd of its own, so that a node can be given exactly the access that it needs. Seals enforce that
 /// whatever the node's privileges: no area can change size, which would kill the router with SIGBUS, and the receive
 /// area can never be mapped writable again.
+///
+/// These are the *shared* areas. An isolated node's send area is a file of its own, which the router maps in the place of
+/// a shared one.
 pub struct Umem {
     mapping: MmapRaw,
     len: u32,
+    receive_bytes: u32,
+    send_bytes: u32,
     receive_area: OwnedFd,
-    send_areas: Vec<OwnedFd>,
+    send_areas: Vec<SendArea>,
     /// Keeps this from being shared between threads, each of which could then get a [`Memory`] of the same bytes.
     not_sync: PhantomData<Cell<u8>>,
+}
+
+struct SendArea {
+    file: OwnedFd,
+    offset: u32,
+    /// Whether an isolated node's file is mapped at `offset`, in place of `file`.
+    is_replaced: Cell<bool>,
 }
 
 impl Umem {
@@ -36,15 +48,16 @@ impl Umem {
             .checked_mul(send_areas)
             .and_then(|all| all.checked_add(receive_bytes))
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the frame areas exceed 4 GiB"))?;
-        let mapping = MmapRaw::from(MmapMut::map_anon((len as usize).next_multiple_of(HUGE_PAGE_BYTES))?);
+        let mapping = reserve(len)?;
         let receive_area = place_area(&mapping, "net64-receive", 0, receive_bytes, SealFlags::FUTURE_WRITE)?;
 
         let place_send_area = |number| {
             let offset = receive_bytes + number * send_bytes;
-            place_area(&mapping, "net64-send", offset, send_bytes, SealFlags::empty())
+            let file = place_area(&mapping, "net64-send", offset, send_bytes, SealFlags::empty())?;
+            Ok(SendArea { file, offset, is_replaced: Cell::new(false) })
         };
         let send_areas = (0..send_areas).map(place_send_area).collect::<io::Result<_>>()?;
-        Ok(Self { mapping, len, receive_area, send_areas, not_sync: PhantomData })
+        Ok(Self { mapping, len, receive_bytes, send_bytes, receive_area, send_areas, not_sync: PhantomData })
     }
 
     /// Returns all areas, as the router sees them.
@@ -55,48 +68,115 @@ impl Umem {
         unsafe { Memory::from_raw(base, self.len) }
     }
 
+    /// Maps the shared areas a second time, for AF_XDP to pin. No isolated node's file is among them, so neither the kernel
+    /// nor the NIC can ever read a frame from pages that such a node can write.
+    pub fn map_shared_areas(&self) -> io::Result<MmapRaw> {
+        let range = reserve(self.len)?;
+        // A seal forbids a new writable mapping of the receive area. Given an old size of zero, this copies ours.
+        let (from, to) = (self.mapping.as_mut_ptr().cast(), range.as_mut_ptr().cast());
+        // SAFETY: the old mapping stays as it is, and this replaces only pages of `range`, which nothing uses yet.
+        unsafe { rustix::mm::mremap_fixed(from, 0, self.receive_bytes as usize, MremapFlags::MAYMOVE, to) }?;
+        for area in &self.send_areas {
+            map_over(&range, &area.file, area.offset, self.send_bytes)?;
+        }
+        Ok(range)
+    }
+
     /// Returns the descriptor of the receive area, whose holder can only read it.
     pub fn receive_area(&self) -> BorrowedFd<'_> {
         self.receive_area.as_fd()
     }
 
-    /// Opens a send area for a node, or fails with `WouldBlock` while it [is leased](Self::is_leased).
+    /// Opens a shared send area for a trusted node, or fails with `WouldBlock` while it [is leased](Self::is_leased).
     ///
     /// The descriptor is a new open file that holds a `flock`. Every mapping made from it keeps that file open, so the
     /// lock ends exactly when the last descriptor and the last mapping are gone, in whichever process and namespace
     /// they are, however they got there.
     pub fn lease_send_area(&self, area: usize) -> io::Result<OwnedFd> {
         let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
-        let lease = File::options().read(true).write(true).open(format!("/proc/self/fd/{}", area.as_raw_fd()))?;
-        lease.try_lock()?;
-        Ok(lease.into())
+        if area.is_replaced.get() {
+            map_over(&self.mapping, &area.file, area.offset, self.send_bytes)?;
+            populate(&self.mapping, area.offset, self.send_bytes);
+            area.is_replaced.set(false);
+        }
+        lease(&area.file)
     }
 
-    /// Returns whether some process may still have this send area mapped.
-    pub fn is_leased(&self, area: usize) -> bool {
-        self.lease_send_area(area).is_err()
+    /// Makes a send area for an isolated node, and puts it in the place of a shared one until that is next
+    /// [leased](Self::lease_send_area).
+    pub fn replace_send_area(&self, area: usize) -> io::Result<OwnedFd> {
+        let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
+        let file = make_file("net64-send", self.send_bytes)?;
+        allocate_and_seal(&file, self.send_bytes, SealFlags::empty())?;
+
+        area.is_replaced.set(true);
+        map_over(&self.mapping, &file, area.offset, self.send_bytes)?;
+        populate(&self.mapping, area.offset, self.send_bytes);
+        Ok(file)
     }
+
+    /// Returns whether some process may still have this shared send area mapped.
+    pub fn is_leased(&self, area: usize) -> bool {
+        self.send_areas.get(area).is_none_or(|area| is_leased(&area.file))
+    }
+}
+
+/// Returns the path by which this process can open a file again.
+pub(crate) fn path_of(file: &OwnedFd) -> String {
+    format!("/proc/self/fd/{}", file.as_raw_fd())
+}
+
+/// Opens a send area again, with a `flock`.
+pub(crate) fn lease(area: &OwnedFd) -> io::Result<OwnedFd> {
+    let lease = File::options().read(true).write(true).open(path_of(area))?;
+    lease.try_lock()?;
+    Ok(lease.into())
+}
+
+pub(crate) fn is_leased(area: &OwnedFd) -> bool {
+    lease(area).is_err()
+}
+
+/// Reserves addresses for areas of `len` bytes in all.
+fn reserve(len: u32) -> io::Result<MmapRaw> {
+    Ok(MmapMut::map_anon((len as usize).next_multiple_of(HUGE_PAGE_BYTES))?.into())
 }
 
 /// Makes one area and maps it over its part of the reserved range.
 fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFlags) -> io::Result<OwnedFd> {
-    assert!(offset as usize + len as usize <= range.len());
+    let area = make_file(label, len)?;
+    map_over(range, &area, offset, len)?;
+    make_huge(range, &area, offset as usize, len as usize);
+    allocate_and_seal(&area, len, seals)?;
+    populate(range, offset, len);
+    Ok(area)
+}
+
+fn make_file(label: &str, len: u32) -> io::Result<OwnedFd> {
     let area = rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&area, len.into())?;
+    Ok(area)
+}
 
+fn allocate_and_seal(area: &OwnedFd, len: u32, seals: SealFlags) -> io::Result<()> {
+    rustix::fs::fallocate(area, FallocateFlags::empty(), 0, len.into())?;
+    Ok(rustix::fs::fcntl_add_seals(area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?)
+}
+
+/// Maps an area over a part of a reserved range.
+fn map_over(range: &MmapRaw, area: &OwnedFd, offset: u32, len: u32) -> io::Result<()> {
+    assert!(offset as usize + len as usize <= range.len());
     let address = range.as_mut_ptr().wrapping_add(offset as usize).cast();
     let flags = MapFlags::SHARED | MapFlags::FIXED;
-    // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
-    unsafe { rustix::mm::mmap(address, len as usize, ProtFlags::READ | ProtFlags::WRITE, flags, &area, 0) }?;
+    // SAFETY: this replaces only pages of `range`, which unmaps them when dropped. They stay writable, and no reference
+    // into them is ever made, so to a view of them it is as if a node had written every byte.
+    unsafe { rustix::mm::mmap(address, len as usize, ProtFlags::READ | ProtFlags::WRITE, flags, area, 0) }?;
+    Ok(())
+}
 
-    make_huge(range, &area, offset as usize, len as usize);
-    rustix::fs::fallocate(&area, FallocateFlags::empty(), 0, len.into())?;
-    // A kernel that is too old for this maps each page when it is first used.
-    // SAFETY: the pages are those just mapped, and populating them changes no byte.
-    _ = unsafe { rustix::mm::madvise(address, len as usize, Advice::LinuxPopulateWrite) };
-
-    rustix::fs::fcntl_add_seals(&area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
-    Ok(area)
+/// Maps an area's pages now. A kernel that is too old for this maps each page when it is first used.
+fn populate(range: &MmapRaw, offset: u32, len: u32) {
+    _ = range.advise_range(memmap2::Advice::PopulateWrite, offset as usize, len as usize);
 }
 
 /// Backs an empty area with huge pages, as far as the kernel will. Without them, the router and the node each miss the
@@ -137,6 +217,25 @@ mod tests {
         assert!(rustix::io::write(umem.receive_area(), b"x").is_err());
         assert!(rustix::fs::ftruncate(umem.receive_area(), 0).is_err());
         assert!(rustix::fs::ftruncate(umem.lease_send_area(0).unwrap(), 0).is_err());
+    }
+
+    #[test]
+    fn the_kernel_is_never_shown_an_isolated_nodes_send_area() {
+        let umem = Umem::new(AREA, AREA, 1).unwrap();
+        umem.memory().write(8, *b"frame").unwrap();
+        umem.memory().write(AREA, *b"shared").unwrap();
+        let own = umem.replace_send_area(0).unwrap();
+        assert_eq!(umem.memory().read(AREA), Some([0_u8; 6]));
+        rustix::io::pwrite(&own, b"hidden", 0).unwrap();
+        assert_eq!(umem.memory().read(AREA), Some(*b"hidden"));
+
+        let shared = umem.map_shared_areas().unwrap();
+        // SAFETY: the mapping is writable and as long as the first, and no other thread has either.
+        let shared = unsafe { Memory::from_raw(NonNull::new(shared.as_mut_ptr()).unwrap(), 2 * AREA) };
+        assert_eq!((shared.read(8), shared.read(AREA)), (Some(*b"frame"), Some(*b"shared")));
+
+        umem.lease_send_area(0).unwrap();
+        assert_eq!(umem.memory().read(AREA), Some(*b"shared"));
     }
 
     #[test]

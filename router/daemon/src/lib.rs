@@ -14,7 +14,7 @@
 //! | `admin_server` | Answers operators |
 //! | `upgrade` | Both sides of a takeover, and recovery after a crash |
 //! | `router` | The changes that span nodes, ports, lists and the state files |
-//! | `listeners` | The control sockets, and who may use them |
+//! | `listeners` | The control sockets, and the callers that wait at them |
 //! | `monitoring` | `/metrics`, `/live` and `/ready` |
 //! | `access_lists` | The deny and allow lists that are in force |
 //! | `nodes` | Each node's life, from attaching until its frames are back |
@@ -23,6 +23,7 @@
 //! | `state` | The files that outlive a router |
 //! | `port` | The kernel sockets of one port |
 //! | `protocol` | What a router and the `net64` command say to each other |
+//! | `users` | Who may use the router, who is trusted, and what each user's nodes may have |
 //! | `supervisor`, `privileges` | Whoever runs the router, and what the router may do |
 //! | `config` | What an operator can set |
 //! | `sys` | System calls and systemd |
@@ -49,8 +50,11 @@ mod supervisor;
 mod sys;
 mod threads;
 mod upgrade;
+mod users;
 
-pub use config::{BackendChoice, Cidr, Config, ConfigError, Listing, Lists, Plan, PortRange, Source, TxPlacement};
+pub use config::{
+    BackendChoice, Cidr, Config, ConfigError, Confinement, Listing, Lists, Plan, PortRange, Source, TxPlacement,
+};
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Placement, Policy, PoolPolicy, TokenPlace};
 pub use privileges::Account;

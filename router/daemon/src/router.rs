@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_attach::handshake::{self, NodeRequest};
@@ -19,11 +19,12 @@ use tracing::{info, warn};
 use crate::access_lists::AccessLists;
 use crate::config::{Cidr, Config, Listing, Lists, LiveConfig};
 use crate::datapath::Datapath;
-use crate::nodes::{NodeRegistry, log_node};
+use crate::nodes::{Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::state::{NodeRecord, SavedState, StateFiles};
 use crate::sys::{Caller, PollSet};
 use crate::threads::Threads;
+use crate::users::Users;
 
 /// How often a router that has been taken over checks whether its nodes have moved to the new one.
 const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -46,16 +47,22 @@ pub(crate) struct Router<'a> {
     nodes: NodeRegistry<'a>,
     lists: AccessLists,
     config: LiveConfig,
+    users: Users,
     resources: Resources<'a>,
 }
 
 /// The parts.
 impl<'a> Router<'a> {
-    pub(crate) fn new(config: &Config, mut datapath: Datapath<'a>, resources: Resources<'a>) -> Result<Self> {
+    pub(crate) fn new(
+        config: &Config,
+        users: Users,
+        mut datapath: Datapath<'a>,
+        resources: Resources<'a>,
+    ) -> Result<Self> {
         let Resources { engine, umem, threads, files, .. } = resources;
         let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
         let lists = AccessLists::new(&config.lists, &mut datapath)?;
-        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), resources })
+        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, resources })
     }
 
     pub(crate) fn resources(&self) -> Resources<'a> {
@@ -64,6 +71,10 @@ impl<'a> Router<'a> {
 
     pub(crate) fn config(&self) -> &LiveConfig {
         &self.config
+    }
+
+    pub(crate) fn users(&self) -> &Users {
+        &self.users
     }
 
     pub(crate) fn nodes(&self) -> &NodeRegistry<'a> {
@@ -95,6 +106,9 @@ impl<'a> Router<'a> {
         for slot in self.resources.threads.take_corrupt_nodes() {
             self.detach(slot, "it wrote to its rings what no correct node writes");
         }
+        for slot in self.nodes.take_tampering() {
+            self.detach(slot, "it freed or overwrote pages of the memory that it shares with the router");
+        }
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
         Ok(())
@@ -118,15 +132,16 @@ impl Router<'_> {
     }
 
     fn attach(&mut self, caller: &Caller, request: NodeRequest) -> Result<()> {
-        if let Some(slot) = self.nodes.awaited_with(request.ticket) {
+        if let Some(slot) = self.nodes.awaited_with(request.ticket, caller.user, &self.users) {
             let node = self.nodes.welcome(slot, caller)?;
             log_node!(info, "node_back", node, "is back");
+            self.save();
             return Ok(());
         }
 
-        let port = self.port_for(&request)?;
-        let record = self.nodes.new_record(request, self.config.initial().policy.host, port.number(), caller.pid)?;
-        let slot = record.slot();
+        let port = self.port_for(&request, caller.user)?;
+        let slot = self.nodes.find_slot(caller.user, &self.users)?;
+        let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port.number(), caller)?;
         let outcome = self.start_serving(record, port, caller);
         if outcome.is_err() {
             self.remove_node(slot);
@@ -135,22 +150,38 @@ impl Router<'_> {
     }
 
     /// Returns the port that a node asks for, which is bound but not yet served if it is new.
-    fn port_for(&mut self, request: &NodeRequest) -> Result<Arc<Port>> {
+    fn port_for(&mut self, request: &NodeRequest, user: u32) -> Result<Arc<Port>> {
         let config = self.config.current();
+        let may_have = |port| self.users.may_have_port(user, port);
         let number = match request.port {
-            0 if !request.pool => return self.datapath.ports_mut().bind_any(config),
-            0 => config.allowed_ports().next().context("the router allows no port")?,
+            0 if !request.pool => {
+                let port = self.datapath.ports_mut().bind_any(config, may_have);
+                let may_have_all = config.allowed_ports().all(may_have);
+                return if may_have_all { port } else { port.with_context(|| self.users.no_port_for(user)) };
+            }
+            0 => config.allowed_ports().find(|&port| may_have(port)).with_context(|| self.users.no_port_for(user))?,
             number => number,
         };
         self.config.check_allowed(number)?;
+        self.users.check_port(user, number)?;
 
         if let Some(node) = self.nodes.any_on_port(number) {
-            if !node.record().pool {
-                bail!("port {number} is owned by {node}: stop it, or use another port");
-            }
+            let is_pool = node.record().pool;
+            let node = self.describe_to(user, node);
+            ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
             ensure!(request.pool, "port {number} is shared by a pool with {node}: join it, or use another");
         }
+        if request.pool {
+            let members = self.nodes.iter().map(Node::record).filter(|record| record.port == number);
+            self.users.check_pool(user, number, members.filter_map(|record| record.user))?;
+        }
         self.datapath.ports().get_or_bind(number)
+    }
+
+    /// Names a node in a refusal, as far as `user` may know of it.
+    fn describe_to(&self, user: u32, node: &Node) -> String {
+        let may_know = self.users.is_trusted(user) || node.record().user == Some(user);
+        if may_know { node.to_string() } else { "another user's node".to_owned() }
     }
 
     /// Serves a new node. The node is told last: when its `attach` returns, it is served, and would outlive a crash.
@@ -162,7 +193,8 @@ impl Router<'_> {
         let node = self.nodes.welcome(slot, caller)?;
 
         let verb = if node.record().pool { "joined the pool on" } else { "owns" };
-        log_node!(info, "node_attached", node, "{verb} port {}", node.record().port);
+        let isolated = if node.is_isolated() { ", and is isolated" } else { "" };
+        log_node!(info, "node_attached", node, "{verb} port {}{isolated}", node.record().port);
         Ok(())
     }
 
@@ -243,11 +275,13 @@ impl Router<'_> {
         Ok(())
     }
 
-    /// Takes the ports, the guard's terms, the lists and the pools' limits from new settings. After an error, nothing has
-    /// changed.
+    /// Takes the ports, the users, the guard's terms, the lists and the pools' limits from new settings. After an error,
+    /// nothing has changed.
     pub(crate) fn reload(&mut self, config: Config) -> Result<()> {
+        let users = self.users.reload(&config)?;
         self.lists.replace(&config.lists, self.lists.added().clone(), &mut self.datapath)?;
         self.config.reload(config);
+        self.users = users;
 
         let config = self.config.current();
         self.resources.engine.set_limits(&config.policy);
@@ -307,7 +341,8 @@ impl Router<'_> {
         restored: Vec<RestoredSession>,
     ) -> Result<()> {
         let pool = self.config.pool_on(record.port);
-        self.nodes.prepare(record, port, pool, restored)
+        let access = self.users.access_of(record.user);
+        self.nodes.prepare(record, port, pool, access, restored)
     }
 
     /// Makes this router's files the ones that count, and serves the `ports` of the nodes that were restored. Nothing can

@@ -13,7 +13,7 @@ use rustix::thread::CapabilitySet;
 use crate::config::{BackendChoice, Config, Plan, Source};
 use crate::control::Control;
 use crate::datapath::{AttachedProgram, BackendInUse, Datapath, QueueSetup, ServedAddresses, XdpPath, XdpProgram};
-use crate::listeners::{AllowedUsers, ControlPath, Listeners};
+use crate::listeners::{ControlPath, Listeners};
 use crate::privileges::{self, Account};
 use crate::protocol::status::Backend;
 use crate::router::{Resources, Router};
@@ -22,19 +22,21 @@ use crate::supervisor::Supervisor;
 use crate::sys::{current_user, raise_descriptor_limit, random};
 use crate::threads::{Pinning, ThreadSetup, Threads};
 use crate::upgrade::{self, Predecessor};
+use crate::users::Users;
 
 /// Runs a router until its supervisor ends it, or another takes over.
 pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
     config.check().map_err(|fault| anyhow!(fault.reason))?;
     let pinning = Pinning::new(&config.pin)?;
     let addresses = ServedAddresses::find(config)?;
+    let users = Users::find(config)?;
     // This comes before anything touches the interface, so that a second router started by mistake disturbs nothing.
-    let (listeners, predecessor) = open_listeners(config)?;
+    let (listeners, predecessor) = open_listeners(config, &users)?;
     // Each node takes descriptors for each loop, and each port for each address and loop.
     raise_descriptor_limit();
 
     let modes = modes_to_try(config.backend, predecessor.as_ref());
-    let mut startup = Startup { config, pinning, addresses, predecessor, listeners };
+    let mut startup = Startup { config, users, pinning, addresses, predecessor, listeners };
     let mut passed_over = Vec::new();
     for &mode in modes {
         let reason = if passed_over.is_empty() { "it was asked for".to_owned() } else { passed_over.join("; ") };
@@ -51,11 +53,10 @@ pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
 }
 
 /// Takes the control path. With `--takeover`, it also returns the router that has the path, if one does.
-fn open_listeners(config: &Config) -> Result<(Listeners, Option<Predecessor>)> {
-    let users = AllowedUsers::find(config)?;
+fn open_listeners(config: &Config, users: &Users) -> Result<(Listeners, Option<Predecessor>)> {
     let account = Account::to_become(config)?;
     let control = ControlPath::prepare(config)?;
-    if let Some(listeners) = Listeners::open(config, &control, &users, account)? {
+    if let Some(listeners) = Listeners::open(config, &control, users, account)? {
         return Ok((listeners, None));
     }
 
@@ -68,7 +69,7 @@ fn open_listeners(config: &Config) -> Result<(Listeners, Option<Predecessor>)> {
     let user = account.map_or_else(current_user, |account| account.user);
     let (predecessor, shared) = Predecessor::connect(control.path(), user)
         .with_context(|| format!("cannot take over from the router at {shown}"))?;
-    Ok((Listeners::open_beside(config, &control, &users, shared)?, Some(predecessor)))
+    Ok((Listeners::open_beside(config, &control, users, shared)?, Some(predecessor)))
 }
 
 /// A backend that start-up can try.
@@ -118,6 +119,7 @@ impl<E: Into<anyhow::Error>> From<E> for Failure {
 /// What all attempts to serve have in common.
 struct Startup<'a> {
     config: &'a Config,
+    users: Users,
     pinning: Pinning<'a>,
     addresses: ServedAddresses,
     /// The running router to take over from, if there is one.
@@ -180,7 +182,7 @@ impl Startup<'_> {
             let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
             let datapath = Datapath::new(self.addresses.clone(), xdp, kernel_backend, engine, threads);
             let resources = Resources { started, engine, umem, threads, files, hash_key: *hash_key };
-            let mut router = Router::new(config, datapath, resources)?;
+            let mut router = Router::new(config, self.users.clone(), datapath, resources)?;
 
             if let Some(predecessor) = &mut self.predecessor {
                 predecessor.release_queues()?;

@@ -16,7 +16,7 @@ use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES, Span};
 pub type NodeSlot = u16;
 
 /// The most nodes that a router can be sized for.
-const MAX_NODES: u16 = 256;
+pub const MAX_NODES: u16 = 256;
 
 /// This many session indices are always free, even with the table full. An index is thus used at most once in this
 /// many openings, and an address comes round again only after 2^40: 30 hours at ten million new sessions a second.

@@ -72,7 +72,7 @@ pub use guard::guard_lines;
 pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
-pub use layout::{Layout, LayoutError, NodeSlot, Sizes};
+pub use layout::{Layout, LayoutError, MAX_NODES, NodeSlot, Sizes};
 pub use policy::{Placement, Policy, PoolPolicy, TokenPlace};
 pub use restore::{Restored, UnplacedSession};
 pub use roster::Roster;

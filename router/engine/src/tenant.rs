@@ -7,12 +7,14 @@ pub enum Tenant {
     Operator,
     /// The isolated user with this id.
     User(u32),
+    /// The node was restored from a state that does not name its user. It reaches every node, as it did before.
+    Unknown,
 }
 
 impl Tenant {
     /// Whether this tenant's nodes must be kept from harming those of `other`.
     pub(crate) fn is_untrusted_by(self, other: Self) -> bool {
-        self != Self::Operator && self != other
+        matches!(self, Self::User(_)) && ![self, Self::Unknown].contains(&other)
     }
 }
 
@@ -26,6 +28,6 @@ pub(crate) struct Reach {
 impl Reach {
     /// Whether two nodes are on each other's roster and may exchange messages: they have one tenant, or share a pool.
     pub(crate) fn includes(self, other: Self) -> bool {
-        self.tenant == other.tenant || self.port == other.port
+        self.tenant == other.tenant || self.port == other.port || [self.tenant, other.tenant].contains(&Tenant::Unknown)
     }
 }

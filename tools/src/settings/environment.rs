@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use anyhow::{Result, anyhow, bail};
 
+use super::TABLES;
 use super::layer::{Layer, Origin, Validator};
 
 pub(super) fn variable_of(name: &str) -> String {
@@ -44,9 +45,9 @@ fn reject_misspelling(variable: &str) -> Result<()> {
     Ok(())
 }
 
-/// Splits the value of a list setting at spaces and commas. One pool's settings have commas between them, so `pool`
-/// is split at spaces alone.
+/// Splits the value of a list setting at spaces and commas. The values of the [`TABLES`] have commas in them, so they
+/// are split at spaces alone.
 fn split_list(name: &str, list: &str) -> Vec<OsString> {
-    let is_separator = |character: char| character.is_whitespace() || (character == ',' && name != "pool");
+    let is_separator = |character: char| character.is_whitespace() || (character == ',' && !TABLES.contains(&name));
     list.split(is_separator).filter(|value| !value.is_empty()).map(Into::into).collect()
 }

@@ -1,4 +1,5 @@
-//! Settings from a TOML file. Its keys are the flags' names, and `[pool.7777]` is `--pool 7777:`.
+//! Settings from a TOML file. Its keys are the flags' names, `[pool.7777]` is `--pool 7777:`, and
+//! `[confine.alice]` is `--confine alice:`.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -14,6 +15,7 @@ use rustix::fs::OFlags;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
 
+use super::confine::ConfineArgs;
 use super::layer::{Layer, Origin, Validator};
 use super::pool::PoolArgs;
 
@@ -142,9 +144,18 @@ impl Reader {
             _ if name == "pool" => {
                 self.add_mistake(key.span(), "give each pool a table of its own, such as [pool.7777]")
             }
+            DeValue::Table(users) if name == "confine" => {
+                for (user, table) in in_order(users) {
+                    self.confine(user, table);
+                }
+            }
+            _ if name == "confine" => {
+                self.add_mistake(key.span(), "give each user a table of its own, such as [confine.alice]")
+            }
             DeValue::Table(_) if self.validator.flag(name).is_none() => {
-                let reason =
-                    format!("there is no table {name:?}: only [pool.PORT] is one, and the rest goes above those");
+                let reason = format!(
+                    "there is no table {name:?}: only [pool.PORT] and [confine.USER] are, and the rest goes above those"
+                );
                 self.add_mistake(key.span(), &reason);
             }
             _ if self.validator.flag(name).is_none() => self.add_mistake(key.span(), &unknown(name, &super::names())),
@@ -175,23 +186,64 @@ impl Reader {
             return self.add_mistake(ports.span(), &reason);
         };
 
-        let parser = super::parser::<PoolArgs>();
-        let names: Vec<_> = parser.get_arguments().filter_map(|flag| Some(flag.get_long()?.to_owned())).collect();
+        let names = super::names_of::<PoolArgs>();
         for (key, value) in in_order(table) {
             let name: &str = key.get_ref();
             if names.iter().any(|known| known == name) {
                 if let Some(text) = self.checked(name, value) {
                     self.layer.push("pool", format!("{range}:{name}={text}").into(), self.origin(ports.span()));
                 }
-            } else if self.validator.flag(name).is_some() {
-                self.add_mistake(
-                    key.span(),
-                    &format!("`{name}` is for the whole router: move it above the first [pool] table"),
-                );
             } else {
-                self.add_mistake(key.span(), &unknown(name, &names));
+                self.misplaced(key, "pool", &names);
             }
         }
+    }
+
+    fn confine(&mut self, user: &Key<'_>, table: &Value<'_>) {
+        let DeValue::Table(table) = table.get_ref() else {
+            return self.add_mistake(user.span(), "give each user a table of its own, such as [confine.alice]");
+        };
+
+        let names = super::names_of::<ConfineArgs>();
+        for (key, value) in in_order(table) {
+            let name: &str = key.get_ref();
+            match value.get_ref() {
+                _ if !names.iter().any(|known| known == name) => self.misplaced(key, "confine", &names),
+                DeValue::Array(ports) if name == "port" && !ports.is_empty() => {
+                    for port in ports.iter() {
+                        self.add_limit(user, name, port);
+                    }
+                }
+                _ => self.add_limit(user, name, value),
+            }
+        }
+    }
+
+    /// Adds one value of a user's table.
+    fn add_limit(&mut self, user: &Key<'_>, name: &str, value: &Value<'_>) {
+        let text = match value.get_ref() {
+            DeValue::Boolean(switch) if name == "pools" => Some(switch.to_string()),
+            _ if name == "pools" => return self.add_mistake(value.span(), "`pools` is a switch: give true or false"),
+            // The other keys take the same values as the router's settings of those names.
+            _ => self.checked(name, value),
+        };
+        for text in text.iter().flat_map(|text| text.split(',')) {
+            let limit = OsString::from(format!("{}:{name}={text}", user.get_ref()));
+            match self.validator.check("confine", &limit) {
+                Ok(()) => self.layer.push("confine", limit, self.origin(value.span())),
+                Err(reason) => self.add_mistake(value.span(), &reason),
+            }
+        }
+    }
+
+    /// Records the mistake of a key that a table of this kind does not take. `known` are those that it does.
+    fn misplaced(&mut self, key: &Key<'_>, kind: &str, known: &[String]) {
+        let name: &str = key.get_ref();
+        let reason = match self.validator.flag(name) {
+            Some(_) => format!("`{name}` is for the whole router: move it above the first [{kind}] table"),
+            None => unknown(name, known),
+        };
+        self.add_mistake(key.span(), &reason);
     }
 
     /// Returns the value as it would follow its flag. If it is wrong, the mistake is recorded instead.

@@ -5,11 +5,13 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use net64_router::{BackendChoice, Cidr, Config, Listing, Policy, PortRange, TxPlacement, WaitStrategy};
+use net64_router::{BackendChoice, Cidr, Config, Confinement, Listing, Policy, PortRange, TxPlacement, WaitStrategy};
 
+use super::confine::parse_confine;
 use super::pool::{PoolArgs, PoolOverride, parse_pool, policies};
 use super::values::{
-    Switch, Timeout, at_least_one, parse_address, parse_coalesce, parse_endpoint, parse_lengths, wait_parser,
+    Switch, Timeout, at_least_one, parse_address, parse_coalesce, parse_endpoint, parse_lengths, parse_node_count,
+    wait_parser,
 };
 use crate::logging::{LogFormat, LogLevel};
 
@@ -32,9 +34,21 @@ pub struct Flags {
     /// /run/net64/control for root, and /tmp/net64-UID/control for a user]
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
-    /// Let this user's nodes attach. Root and whoever started the router always may [default: none]
+    /// Let this user's nodes attach, isolated from other users' traffic. Root and whoever started the router always may
+    /// attach, and are trusted [default: none]
     #[arg(long, value_name = "USER", value_delimiter = ',')]
     allow_user: Vec<String>,
+    /// Let this user's nodes attach and share the router's frames. That saves a copy, and lets them read all traffic and
+    /// send any packet [default: none]
+    #[arg(long, value_name = "USER", value_delimiter = ',')]
+    trust_user: Vec<String>,
+    /// Limit a user's nodes, as in alice:port=27000-27009,pools=no,max-nodes=4. Other isolated users are kept off those
+    /// ports, unless they are given them too
+    #[arg(long, value_name = "USER:SETTING,...", value_parser = parse_confine)]
+    confine: Vec<(String, Confinement)>,
+    /// Give every node memory of its own, as an isolated one has, even if its user is trusted
+    #[arg(long, switch())]
+    isolate_all: bool,
     /// Let this user run the other commands, such as status, kick and capture. Root and whoever started the router
     /// always may [default: none]
     #[arg(long, value_name = "USER", value_delimiter = ',')]
@@ -61,7 +75,7 @@ pub struct Flags {
 
     /// How many nodes can be attached at once, up to 256. Their memory is allocated at the start
     #[arg(long, value_name = "N", default_value_t = Config::default().max_nodes, help_heading = "Limits")]
-    #[arg(value_parser = |text: &str| text.parse::<u16>().map_err(|_| "give a whole number from 1 to 256"))]
+    #[arg(value_parser = parse_node_count)]
     max_nodes: u16,
     /// How many packets a node may leave unread [default: 32768 / max-nodes, kept within 1024 to 4096]
     #[arg(long, value_name = "N", help_heading = "Limits")]
@@ -166,6 +180,9 @@ impl Flags {
             },
             control: self.control,
             allowed_users: self.allow_user,
+            trusted_users: self.trust_user,
+            confinements: self.confine,
+            isolate_all: self.isolate_all,
             allowed_admins: self.allow_admin,
             user: self.user,
             takeover: self.takeover,

@@ -11,7 +11,7 @@ use clap::error::ContextKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
 
-use super::{Flags, parser};
+use super::{Flags, TABLES, parser};
 
 /// Where a setting was given.
 #[derive(Clone)]
@@ -65,10 +65,12 @@ impl Layer {
     }
 
     /// Merges `upper` over this layer. Each of its settings replaces ours, and a list is replaced whole. Only the
-    /// values of `pool` add up.
+    /// values of the [`TABLES`] add up.
     pub(super) fn under(mut self, mut upper: Self) -> Self {
-        for Value { text, origin } in upper.0.remove("pool").into_iter().flatten() {
-            self.push("pool", text, origin);
+        for name in TABLES {
+            for Value { text, origin } in upper.0.remove(name).into_iter().flatten() {
+                self.push(name, text, origin);
+            }
         }
         self.0.extend(upper.0);
         self

@@ -3,6 +3,7 @@
 //! Each source is read into a [`Layer`] of texts, by flag name. The layers are merged, and the result is parsed as if
 //! it had all been typed as flags. So a setting means the same wherever it is given, and is declared only in [`Flags`].
 
+mod confine;
 mod environment;
 mod file;
 mod flags;
@@ -29,10 +30,17 @@ const NODE_USER: &str = "user-of-nodes";
 
 const FILE_VARIABLE: &str = "NET64_CONFIG";
 
+/// The settings whose values each name something and give settings for it, as in `7777:inherit`. A file has a table for
+/// each such value, and the values from all sources add up.
+const TABLES: [&str; 2] = ["pool", "confine"];
+
 /// The settings that a running router can change. It cannot change a pool's placement, and reports that itself.
-pub const RELOADABLE: [&str; 20] = [
+pub const RELOADABLE: [&str; 23] = [
     "port",
     "allow-user",
+    "trust-user",
+    "confine",
+    "isolate-all",
     "allow-admin",
     "log-level",
     "session-rate",
@@ -128,9 +136,22 @@ fn parser<T: Args>() -> Command {
     command
 }
 
+/// Reads the flags of `T` from a text such as `inherit,idle-timeout=2m`.
+fn parse_inline<T: Args>(settings: &str) -> Result<T, String> {
+    let matches = parser::<T>().try_get_matches_from(settings.split(',').map(|setting| format!("--{setting}")));
+    matches.and_then(|matches| T::from_arg_matches(&matches)).map_err(|error| {
+        let reason = error.to_string().lines().next().unwrap_or_default().replace("error: ", "").replace("'--", "'");
+        format!("{reason}; the settings are {}", names_of::<T>().join(", "))
+    })
+}
+
 /// Returns every setting's name.
 pub fn names() -> Vec<String> {
-    parser::<Flags>().get_arguments().filter_map(Arg::get_long).map(str::to_owned).collect()
+    names_of::<Flags>()
+}
+
+fn names_of<T: Args>() -> Vec<String> {
+    parser::<T>().get_arguments().filter_map(Arg::get_long).map(str::to_owned).collect()
 }
 
 impl Args for Sources {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use clap::{Args, FromArgMatches};
+use clap::Args;
 use net64_router::{Placement, PoolPolicy, PortRange, TokenPlace};
 
 use super::values::{Switch, Timeout, parse_byte_rate};
@@ -102,14 +102,7 @@ pub(super) fn policies(pools: &[PoolOverride], every_pool: &PoolArgs) -> Vec<(Po
 pub fn parse_pool(text: &str) -> Result<PoolOverride, String> {
     let (ports, settings) =
         text.split_once(':').ok_or("give ports and settings, such as 7777:inherit,idle-timeout=2m")?;
-    let command = super::parser::<PoolArgs>();
-    let names: Vec<_> = command.get_arguments().filter_map(clap::Arg::get_long).map(str::to_owned).collect();
-
-    let matches = command.try_get_matches_from(settings.split(',').map(|setting| format!("--{setting}")));
-    let args = matches.and_then(|matches| PoolArgs::from_arg_matches(&matches)).map_err(|error| {
-        let reason = error.to_string().lines().next().unwrap_or_default().replace("error: ", "").replace("'--", "'");
-        format!("{reason}; the settings are {}", names.join(", "))
-    })?;
+    let args = super::parse_inline(settings)?;
     Ok(PoolOverride { ports: ports.parse()?, settings: args })
 }
 

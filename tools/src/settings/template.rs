@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use clap::{Arg, ArgAction};
 
-use super::{Flags, RELOADABLE, parser};
+use super::{Flags, RELOADABLE, TABLES, parser};
 
 const HEAD: &str = "\
 # Settings for `net64 router --config FILE`. Check them with `net64 config --check FILE`.
@@ -21,13 +21,21 @@ const TAIL: &str = "
 # Any setting under Pools can be given again for one port or a range. These tables must come last. Reloads.
 #[pool.7777]
 #idle-timeout = \"2m\"
+
+# Limits for one user's nodes: the only ports that they may have, whether they may be in a pool, and how many there may
+# be. Other isolated users are kept off these ports, unless they are given them too. Reloads.
+#[confine.game]
+#port = [7777]
+#pools = true
+#max-nodes = 4
 ";
 
 /// Returns a settings file in which every key is described and commented out.
 pub fn template() -> String {
     let mut text = HEAD.to_owned();
     let mut heading = None;
-    for flag in parser::<Flags>().get_arguments().filter(|flag| flag.get_long() != Some("pool")) {
+    for flag in parser::<Flags>().get_arguments().filter(|flag| !TABLES.contains(&flag.get_long().unwrap_or_default()))
+    {
         if heading != flag.get_help_heading() {
             heading = flag.get_help_heading();
             _ = writeln!(text, "\n## {}", heading.unwrap_or_default());
@@ -82,6 +90,7 @@ fn example(name: &str) -> Option<&'static str> {
         "listen" => "0.0.0.0",
         "control" => "/run/net64/control",
         "allow-user" => "game",
+        "trust-user" => "studio",
         "allow-admin" => "operator",
         "user" => "net64",
         "metrics" => "127.0.0.1:9464",

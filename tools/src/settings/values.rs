@@ -36,6 +36,10 @@ pub fn at_least_one(text: &str) -> Result<u32, String> {
     }
 }
 
+pub fn parse_node_count(text: &str) -> Result<u16, &'static str> {
+    text.parse().map_err(|_| "give a whole number from 1 to 256")
+}
+
 /// Parses a size such as `1200`, `64kB` or `1.5 MiB`.
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     text.trim()

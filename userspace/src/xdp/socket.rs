@@ -84,8 +84,10 @@ impl Socket {
     pub fn with_umem(umem: &Umem, chunk_bytes: u32, offload: bool) -> Result<Self, SocketError> {
         let fd = open()?;
         let memory = umem.memory();
+        // The kernel pins the pages, so this mapping is needed only until they are registered.
+        let shared_areas = umem.map_shared_areas().map_err(failed("map the frames for AF_XDP"))?;
         let mut registration = XdpUmemReg {
-            addr: memory.as_ptr() as u64,
+            addr: shared_areas.as_ptr() as u64,
             len: memory.len().into(),
             chunk_size: chunk_bytes,
             headroom: 0,

@@ -124,6 +124,8 @@ fn describe_node(node: &Node, engine: &Engine, traffic: &Traffic) -> status::Nod
         slot,
         name: record.name.clone(),
         pid: record.pid,
+        user: record.user,
+        isolated: node.is_isolated(),
         port: record.port,
         pool: record.pool,
         state,

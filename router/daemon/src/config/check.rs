@@ -28,6 +28,7 @@ impl Config {
     pub fn check(&self) -> Result<(), ConfigError> {
         check_backend(self)?;
         check_pools(self)?;
+        check_confinements(self)?;
         check_list_size(&self.lists).map_err(|error| ConfigError::new("deny", error))?;
         check_sizes(self)
     }
@@ -64,6 +65,16 @@ fn check_pools(config: &Config) -> Result<(), ConfigError> {
         if !range.ports().any(|port| config.allows(port)) {
             let reason = format!("--pool names port {range}, which no --port allows");
             return Err(ConfigError { setting: "pool", index, reason });
+        }
+    }
+    Ok(())
+}
+
+fn check_confinements(config: &Config) -> Result<(), ConfigError> {
+    for (index, (_, confinement)) in config.confinements.iter().enumerate() {
+        if let Some(range) = confinement.ports.iter().find(|range| !range.ports().any(|port| config.allows(port))) {
+            let reason = format!("--confine names port {range}, which no --port allows");
+            return Err(ConfigError { setting: "confine", index, reason });
         }
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! What an operator can set, and what follows from it on a host.
 
 mod check;
+mod confinement;
 mod lists;
 mod live;
 mod plan;
@@ -8,6 +9,7 @@ mod port_range;
 mod settings;
 
 pub use check::ConfigError;
+pub use confinement::Confinement;
 pub(crate) use lists::check_list_size;
 pub use lists::{Cidr, Listing, Lists};
 pub(crate) use live::LiveConfig;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use net64_engine::{Policy, PoolPolicy};
 use shm_ring::WaitStrategy;
 
+use super::confinement::Confinement;
 use super::lists::Lists;
 use super::port_range::PortRange;
 
@@ -44,10 +45,13 @@ pub struct Config {
     pub ports: Vec<PortRange>,
     pub backend: BackendChoice,
     pub control: Option<PathBuf>,
-    /// Users are given by name or by number, here and in the next two fields.
+    /// Users are given by name or by number, here and in the next four fields.
     pub allowed_users: Vec<String>,
+    pub trusted_users: Vec<String>,
+    pub confinements: Vec<(String, Confinement)>,
     pub allowed_admins: Vec<String>,
     pub user: Option<String>,
+    pub isolate_all: bool,
     pub takeover: bool,
     pub max_nodes: u16,
     pub node_frames: Option<u32>,
@@ -102,8 +106,11 @@ impl Default for Config {
             backend: BackendChoice::Auto,
             control: None,
             allowed_users: Vec::new(),
+            trusted_users: Vec::new(),
+            confinements: Vec::new(),
             allowed_admins: Vec::new(),
             user: None,
+            isolate_all: false,
             takeover: false,
             max_nodes: 8,
             node_frames: None,

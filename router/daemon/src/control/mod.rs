@@ -10,7 +10,7 @@ use rustix::event::PollFlags;
 use tracing::{error, info};
 
 use crate::admin_server::AdminServer;
-use crate::listeners::{AllowedUsers, Call, CallerId, Listeners, Role, WaitingCallers};
+use crate::listeners::{Call, CallerId, Listeners, Role, WaitingCallers};
 use crate::monitoring::MetricsServer;
 use crate::router::Router;
 use crate::supervisor::{Signal, Supervisor};
@@ -128,7 +128,8 @@ impl<'a> Control<'a> {
 
     fn accept(&mut self, role: Role) {
         if let Some(caller) = self.listeners.accept(role) {
-            self.callers.add(caller, role);
+            let is_trusted = self.router.users().is_trusted(caller.user);
+            self.callers.add(caller, role, is_trusted);
         }
     }
 
@@ -164,10 +165,8 @@ impl<'a> Control<'a> {
     fn reload(&mut self) {
         self.service_manager.reloading();
         let outcome = self.supervisor.reload(&mut |config| {
-            // What can fail comes first, so that an error leaves all as it was.
-            let users = AllowedUsers::find(&config)?;
             self.router.reload(config)?;
-            self.listeners.allow(users);
+            self.listeners.allow(self.router.users());
             Ok(())
         });
 

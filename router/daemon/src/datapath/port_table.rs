@@ -55,14 +55,14 @@ impl<'a> PortTable<'a> {
         }
     }
 
-    /// Binds any allowed port that is free. It goes round them, so that a new match does not get the late packets of the
-    /// one just ended.
-    pub(crate) fn bind_any(&mut self, config: &Config) -> Result<Arc<Port>> {
+    /// Binds any allowed port that is free, and that the node `may_have`. It goes round them, so that a new match does not
+    /// get the late packets of the one just ended.
+    pub(crate) fn bind_any(&mut self, config: &Config, may_have: impl Fn(u16) -> bool) -> Result<Arc<Port>> {
         let mut candidates: Vec<_> = config.allowed_ports().collect();
         if let Some(last) = candidates.iter().position(|&number| number == self.last_picked) {
             candidates.rotate_left(last + 1);
         }
-        candidates.retain(|&number| !self.is_served(number));
+        candidates.retain(|&number| may_have(number) && !self.is_served(number));
 
         let port = self.with_retries(|| {
             let first_free = candidates.iter().find_map(|&number| Port::bind(number, &self.plan).ok());

@@ -1,5 +1,6 @@
 //! One listening Unix socket.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -23,12 +24,12 @@ pub(super) struct Listener {
     current_name: Option<PathBuf>,
     owner: u32,
     /// The users who may call, besides root and the owner.
-    allowed: Vec<u32>,
+    allowed: BTreeSet<u32>,
 }
 
 impl Listener {
     /// Listens under a hidden name beside `path`, until the socket is [published](Self::publish).
-    pub(super) fn open(path: PathBuf, kind: SocketType, owner: u32, allowed: Vec<u32>) -> Result<Self> {
+    pub(super) fn open(path: PathBuf, kind: SocketType, owner: u32, allowed: BTreeSet<u32>) -> Result<Self> {
         let hidden = path.with_file_name(format!(".{}", path.file_name().unwrap_or_default().display()));
         check_replaceable(&path)?;
         check_replaceable(&hidden)?;
@@ -75,7 +76,7 @@ impl Listener {
     }
 
     /// Changes who may call from now on. An error means that the socket is still closed to all other users.
-    pub(super) fn set_allowed(&mut self, allowed: Vec<u32>) -> Result<()> {
+    pub(super) fn set_allowed(&mut self, allowed: BTreeSet<u32>) -> Result<()> {
         let must_open = self.allowed.is_empty() && !allowed.is_empty();
         self.allowed = allowed;
         if must_open {
@@ -106,7 +107,7 @@ fn listen(path: &Path, kind: SocketType, owner: u32, mode: Permissions) -> io::R
 
 /// Returns the socket's mode. A file has one owner, so further users need a socket that is open to all.
 /// [`Listener::admits`] then keeps the others out.
-fn mode_for(allowed: &[u32]) -> Permissions {
+fn mode_for(allowed: &BTreeSet<u32>) -> Permissions {
     Permissions::from_mode(if allowed.is_empty() { 0o600 } else { 0o666 })
 }
 

@@ -13,13 +13,13 @@ use tracing::warn;
 use super::control_path::ControlPath;
 use super::listener::Listener;
 use super::lock::Lock;
-use super::users::{AllowedUsers, socket_owner};
 use crate::config::Config;
 use crate::monitoring::listen_for_http;
 use crate::privileges::Account;
 use crate::protocol::channel::Channel;
 use crate::protocol::connect::admin_path;
-use crate::sys::Caller;
+use crate::sys::{Caller, refuse_descriptors};
+use crate::users::Users;
 
 /// The pause after a failure to accept. The caller is still there, so without one the router would be back at once.
 const ACCEPT_RETRY_INTERVAL: Duration = Duration::from_millis(100);
@@ -52,7 +52,7 @@ impl Listeners {
     pub(crate) fn open(
         config: &Config,
         control: &ControlPath,
-        users: &AllowedUsers,
+        users: &Users,
         account: Option<Account>,
     ) -> Result<Option<Self>> {
         let Some(lock) = Lock::take(control)? else { return Ok(None) };
@@ -69,7 +69,7 @@ impl Listeners {
     pub(crate) fn open_beside(
         config: &Config,
         control: &ControlPath,
-        users: &AllowedUsers,
+        users: &Users,
         shared: SharedListeners,
     ) -> Result<Self> {
         Self::listen(config, control, users, Lock::shared(control, shared.lock), shared.metrics)
@@ -78,14 +78,16 @@ impl Listeners {
     fn listen(
         config: &Config,
         control: &ControlPath,
-        users: &AllowedUsers,
+        users: &Users,
         lock: Lock,
         old_metrics: Option<TcpListener>,
     ) -> Result<Self> {
         let metrics = config.metrics.map(|address| listen_for_http(address, old_metrics)).transpose()?;
-        let owner = socket_owner();
-        let admin = Listener::open(admin_path(control.path()), SocketType::STREAM, owner, users.admins.clone())?;
-        let nodes = Listener::open(control.path().to_owned(), SocketType::SEQPACKET, owner, users.nodes.clone())?;
+        let owner = users.starter();
+        let admin = Listener::open(admin_path(control.path()), SocketType::STREAM, owner, users.admins().clone())?;
+        let nodes =
+            Listener::open(control.path().to_owned(), SocketType::SEQPACKET, owner, users.may_attach().clone())?;
+        refuse_descriptors(&nodes);
         Ok(Self { control: control.clone(), nodes, admin, metrics, lock })
     }
 
@@ -121,9 +123,9 @@ impl Listeners {
     }
 
     /// Changes who may call from now on.
-    pub(crate) fn allow(&mut self, users: AllowedUsers) {
-        for (listener, allowed) in [(&mut self.nodes, users.nodes), (&mut self.admin, users.admins)] {
-            if let Err(error) = listener.set_allowed(allowed) {
+    pub(crate) fn allow(&mut self, users: &Users) {
+        for (listener, allowed) in [(&mut self.nodes, users.may_attach()), (&mut self.admin, users.admins())] {
+            if let Err(error) = listener.set_allowed(allowed.clone()) {
                 warn!("{error:#}; `--takeover` can");
             }
         }

@@ -1,29 +1,37 @@
 //! A node's life as the router sees it: awaited, attached, leaving, gone.
 //!
 //! Its sessions end as soon as its connection does. Its frames and its slot come back only once no process has them
-//! mapped and the NIC has finished with them, however long that takes.
+//! mapped and the NIC has finished with them, however long that takes. An isolated node never has them mapped.
 
+mod leaving;
 mod node;
+mod tampering;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use leaving::LeavingNode;
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_attach::handshake::NodeRequest;
+use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
 use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, seed_of};
 use node::PendingWelcome;
 pub(crate) use node::{Node, log_node};
 use rustix::event::PollFlags;
 use shm_ring::Segment;
+use tampering::TamperWatch;
+use tracing::warn;
 
 use crate::port::Port;
-use crate::state::{NodeRecord, PresenceFile};
+use crate::state::{NodeRecord, PresenceFiles};
 use crate::sys::{Caller, PollSet, random};
 use crate::threads::{Doorbells, NodeLanes, Threads};
+use crate::users::{Access, Users};
 
 /// A slot's first generation is below this, which keeps its nodes' addresses short enough to type.
 const FIRST_GENERATIONS: u32 = 1_000_000;
@@ -50,18 +58,13 @@ pub(crate) struct NodeRegistry<'a> {
     /// exit are not mistaken for those after it.
     generations: Vec<u32>,
     roster: Roster,
+    tamper_watch: TamperWatch,
     /// How many nodes have ended or been detached.
     nodes_left: u64,
     layout: &'a Layout,
     umem: &'a Umem,
-    presence: &'a PresenceFile,
+    presence: &'a PresenceFiles,
     threads: &'a Threads,
-}
-
-/// A slot whose node is no longer served, but may still reach its frames.
-struct LeavingNode {
-    slot: NodeSlot,
-    since: Instant,
 }
 
 /// What can be asked.
@@ -69,7 +72,7 @@ impl<'a> NodeRegistry<'a> {
     pub(crate) fn new(
         layout: &'a Layout,
         umem: &'a Umem,
-        presence: &'a PresenceFile,
+        presence: &'a PresenceFiles,
         threads: &'a Threads,
     ) -> Result<Self> {
         let first_generation = random::<u32>()? % FIRST_GENERATIONS;
@@ -78,6 +81,7 @@ impl<'a> NodeRegistry<'a> {
             leaving: Vec::new(),
             generations: vec![first_generation; layout.max_nodes.into()],
             roster: Roster::default(),
+            tamper_watch: TamperWatch::default(),
             nodes_left: 0,
             layout,
             umem,
@@ -118,10 +122,11 @@ impl<'a> NodeRegistry<'a> {
         self.iter().find(|node| node.record().port == port)
     }
 
-    /// Returns the slot of the awaited node that has this ticket.
-    pub(crate) fn awaited_with(&self, ticket: [u8; 16]) -> Option<NodeSlot> {
+    /// Returns the slot of the awaited node that has this ticket, if `user` may be given that node's memory.
+    pub(crate) fn awaited_with(&self, ticket: [u8; 16], user: u32, users: &Users) -> Option<NodeSlot> {
         let node = self.iter().find(|node| node.is_awaited() && node.record().ticket == ticket)?;
-        Some(node.record().slot())
+        let is_own = node.record().user.is_none_or(|owner| owner == user);
+        (is_own && (node.is_isolated() || users.is_trusted(user))).then(|| node.record().slot())
     }
 
     pub(crate) fn generations(&self) -> &[u32] {
@@ -140,7 +145,10 @@ impl<'a> NodeRegistry<'a> {
 
     /// Returns whether some process may still have this slot's send area mapped.
     pub(crate) fn is_mapped(&self, slot: NodeSlot) -> bool {
-        self.umem.is_leased(slot.into())
+        match self.get(slot).and_then(Node::own_memory) {
+            Some(memory) => memory.is_leased(),
+            None => self.umem.is_leased(slot.into()),
+        }
     }
 }
 
@@ -153,35 +161,62 @@ impl NodeRegistry<'_> {
         }
     }
 
-    /// Chooses a new node's slot, address, ticket and seed. The slot is not taken until [`prepare`](Self::prepare).
-    pub(crate) fn new_record(&mut self, request: NodeRequest, host: u16, port: u16, pid: u32) -> Result<NodeRecord> {
-        let slot = self.free_slot()?;
-        let generation = &mut self.generations[usize::from(slot)];
-        *generation = generation.wrapping_add(1);
-        let address = Address::node(host, slot.into(), *generation).to_bits();
-
-        let NodeRequest { name, listed_name, pool, draining, .. } = request;
-        let seed = self.free_seed(&name, port);
-        Ok(NodeRecord { address, ticket: random()?, name, listed_name, seed, pid, port, pool, draining })
-    }
-
-    fn free_slot(&mut self) -> Result<NodeSlot> {
-        let max_nodes = self.layout.max_nodes;
-        let deadline = Instant::now() + SLOT_TIMEOUT;
+    /// Finds a slot that `user` may take, and waits a moment for that of a node which has just ended. The slot is not
+    /// taken until [`prepare`](Self::prepare).
+    pub(crate) fn find_slot(&mut self, user: u32, users: &Users) -> Result<NodeSlot> {
         loop {
-            if let Some(slot) = (0..max_nodes).find(|&slot| self.is_free(slot)) {
-                return Ok(slot);
-            }
-            if self.leaving.is_empty() || Instant::now() >= deadline {
-                bail!("all {max_nodes} of the router's nodes are taken: start it with a higher --max-nodes");
+            let outcome = self.free_slot(user, users);
+            if outcome.is_ok() || self.leaving.iter().all(|leaving| leaving.since().elapsed() >= SLOT_TIMEOUT) {
+                return outcome;
             }
             std::thread::sleep(MIN_POLL_INTERVAL);
             self.reclaim_slots();
         }
     }
 
+    fn free_slot(&self, user: u32, users: &Users) -> Result<NodeSlot> {
+        let max_nodes = self.layout.max_nodes;
+        let Some(slot) = (0..max_nodes).find(|&slot| self.is_free(slot)) else {
+            bail!("all {max_nodes} of the router's nodes are taken: start it with a higher --max-nodes");
+        };
+        let attached = self.iter().map(|node| node.record().user);
+        let holders: Vec<_> = attached.chain(self.leaving.iter().map(LeavingNode::user)).collect();
+        users.check_slot(user, &holders, usize::from(max_nodes) - holders.len())?;
+        Ok(slot)
+    }
+
+    /// Chooses the address, ticket and seed of a new node in a free slot.
+    pub(crate) fn new_record(
+        &mut self,
+        slot: NodeSlot,
+        request: NodeRequest,
+        host: u16,
+        port: u16,
+        caller: &Caller,
+    ) -> Result<NodeRecord> {
+        let generation = &mut self.generations[usize::from(slot)];
+        *generation = generation.wrapping_add(1);
+        let address = Address::node(host, slot.into(), *generation).to_bits();
+
+        let NodeRequest { name, listed_name, pool, draining, .. } = request;
+        let seed = self.free_seed(&name, port);
+        let user = Some(caller.user);
+        Ok(NodeRecord {
+            address,
+            ticket: random()?,
+            name,
+            listed_name,
+            seed,
+            pid: caller.pid,
+            user,
+            port,
+            pool,
+            draining,
+        })
+    }
+
     fn is_free(&self, slot: NodeSlot) -> bool {
-        !self.nodes.contains_key(&slot) && self.leaving.iter().all(|leaving| leaving.slot != slot)
+        !self.nodes.contains_key(&slot) && self.leaving.iter().all(|leaving| leaving.slot() != slot)
     }
 
     /// Returns the first of a name's seeds that no node on the port has.
@@ -196,6 +231,7 @@ impl NodeRegistry<'_> {
         record: NodeRecord,
         port: Arc<Port>,
         pool: PoolPolicy,
+        access: Access,
         restored: Vec<RestoredSession>,
     ) -> Result<()> {
         let slot = record.slot();
@@ -204,6 +240,8 @@ impl NodeRegistry<'_> {
             Some(other) => other.vouch_budget().clone(),
             None => Arc::default(),
         };
+        let make_own_area = || Segment::anonymous("net64-receive-own", self.layout.own_area_bytes());
+        let (own_area, own_area_file) = access.is_isolated.then(make_own_area).transpose()?.unzip();
         let lane_config = LaneConfig {
             address: record.address(),
             port: record.port,
@@ -212,26 +250,50 @@ impl NodeRegistry<'_> {
             pool,
             vouch_budget: vouch_budget.clone(),
             restored,
-            ..LaneConfig::new(record.address(), record.port)
+            tenant: access.tenant,
+            own_area,
         };
 
-        let send_area = self.umem.lease_send_area(slot.into()).context("cannot open a send area; is /proc mounted?")?;
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(self.layout, &lane_config))?;
         let Lanes { ingress: inboxes, egress: outboxes, waker, welcome } =
             Lanes::new(&segment, self.layout, &lane_config)?;
         let doorbells = Doorbells::new(self.threads.loop_count())?;
 
-        let pending = PendingWelcome { welcome, send_area, lanes, doorbells: doorbells.clone() };
-        self.nodes.insert(slot, Node::new(record, pending, segment.clone(), waker.clone(), vouch_budget));
+        let (memory, own_memory) =
+            self.open_memory(slot, own_area_file, lanes).context("cannot open a node's memory; is /proc mounted?")?;
+
+        let pending = PendingWelcome { welcome, memory, doorbells: doorbells.clone() };
+        self.nodes.insert(slot, Node::new(record, pending, segment.clone(), own_memory, waker.clone(), vouch_budget));
         self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }
 
+    /// Opens the memory for a node. One that has its own receive area gets its own send area too.
+    fn open_memory(
+        &mut self,
+        slot: NodeSlot,
+        own_area: Option<OwnedFd>,
+        lanes: OwnedFd,
+    ) -> Result<(NodeMemory, Option<OwnMemory>)> {
+        let Some(receive_area) = own_area else {
+            let receive_area = self.umem.receive_area().try_clone_to_owned()?;
+            let send_area = self.umem.lease_send_area(slot.into())?;
+            return Ok((NodeMemory { receive_area, send_area, lanes }, None));
+        };
+
+        let own = OwnMemory::new(receive_area, self.umem.replace_send_area(slot.into())?, lanes)?;
+        let memory = own.open_for_node()?;
+        if let Err(error) = self.tamper_watch.add(slot, &own) {
+            warn!("cannot watch an isolated node's memory: {error}; raise the limits in /proc/sys/fs/inotify");
+        }
+        Ok((memory, Some(own)))
+    }
+
     /// Gives the node in `slot`, if it is awaited, what has been prepared for it.
     pub(crate) fn welcome(&mut self, slot: NodeSlot, caller: &Caller) -> Result<&Node> {
         let node = self.nodes.get_mut(&slot).context("it has no slot")?;
-        node.welcome(caller, self.umem.receive_area(), self.presence, || self.threads.note_welcomed(slot))?;
+        node.welcome(caller, self.presence, || self.threads.note_welcomed(slot))?;
         Ok(node)
     }
 
@@ -265,10 +327,18 @@ impl NodeRegistry<'_> {
                 None => set.wake_by(now + PRESENCE_POLL_INTERVAL),
             }
         }
+        if let Some(descriptor) = self.tamper_watch.descriptor() {
+            set.wake_on(descriptor, PollFlags::IN);
+        }
         // Check soon on a node that has just left, and ever less often on one that lingers.
         for leaving in &self.leaving {
-            set.wake_by(now + (leaving.since.elapsed() / 2).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL));
+            set.wake_by(now + (leaving.since().elapsed() / 2).clamp(MIN_POLL_INTERVAL, MAX_POLL_INTERVAL));
         }
+    }
+
+    /// Returns the isolated nodes that have freed pages of their memory since the last call.
+    pub(crate) fn take_tampering(&self) -> BTreeSet<NodeSlot> {
+        self.tamper_watch.take_tampering()
     }
 
     /// Returns the slots of the nodes that have hung up, or have died while they were awaited. They get no more packets
@@ -295,9 +365,11 @@ impl NodeRegistry<'_> {
 
     /// Stops serving a node after sending what it has flushed, and ends its sessions. Returns its port.
     pub(crate) fn remove(&mut self, slot: NodeSlot) -> Option<u16> {
-        let port = self.get(slot)?.record().port;
+        let node = self.nodes.get(&slot)?;
+        let port = node.record().port;
         self.nodes_left += 1;
-        self.leaving.push(LeavingNode { slot, since: Instant::now() });
+        self.leaving.push(LeavingNode::new(node));
+        self.tamper_watch.remove(slot);
 
         self.threads.stop_delivering(slot);
         self.stop_sending(slot);
@@ -330,24 +402,6 @@ impl NodeRegistry<'_> {
 
     /// Frees the slots of the leaving nodes whose frames nothing can reach any more.
     pub(crate) fn reclaim_slots(&mut self) {
-        for leaving in std::mem::take(&mut self.leaving) {
-            if !self.try_reclaim(leaving.slot) {
-                self.leaving.push(leaving);
-            }
-        }
-    }
-
-    /// Takes a leaving node as far as it can go, and returns whether its slot is now free.
-    fn try_reclaim(&mut self, slot: NodeSlot) -> bool {
-        if self.threads.has_in_transit(slot) {
-            return false;
-        }
-        self.roster.remove(slot);
-
-        if self.is_mapped(slot) || self.threads.has_in_flight(slot) {
-            return false;
-        }
-        self.threads.detach_node(slot);
-        true
+        self.leaving.retain_mut(|leaving| !leaving.try_reclaim(self.threads, &mut self.roster, self.umem));
     }
 }

@@ -11,11 +11,12 @@ use net64_abi::address::Address;
 use net64_abi::control::Welcome;
 use net64_abi::lane;
 use net64_attach::handshake;
+use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_engine::{Lanes, PoolPolicy, VouchBudget, Waker};
 use shm_ring::Segment;
 
 use crate::protocol::status::Waits;
-use crate::state::{NodeRecord, PresenceFile};
+use crate::state::{NodeRecord, PresenceFiles};
 use crate::sys::Caller;
 use crate::threads::Doorbells;
 
@@ -23,6 +24,8 @@ pub(crate) struct Node {
     record: NodeRecord,
     connection: Connection,
     lanes: Segment,
+    /// The node's memory, if it is isolated.
+    own_memory: Option<Arc<OwnMemory>>,
     waker: Waker,
     /// The budget that the node shares with the others on its port.
     vouch_budget: Arc<VouchBudget>,
@@ -39,8 +42,7 @@ enum Connection {
 /// What is kept for a node until it can be sent its welcome.
 pub(super) struct PendingWelcome {
     pub(super) welcome: Welcome,
-    pub(super) send_area: OwnedFd,
-    pub(super) lanes: OwnedFd,
+    pub(super) memory: NodeMemory,
     pub(super) doorbells: Doorbells,
 }
 
@@ -50,10 +52,12 @@ impl Node {
         record: NodeRecord,
         pending: PendingWelcome,
         lanes: Segment,
+        own_memory: Option<OwnMemory>,
         waker: Waker,
         vouch_budget: Arc<VouchBudget>,
     ) -> Self {
-        Self { record, connection: Connection::Awaited(pending), lanes, waker, vouch_budget }
+        let own_memory = own_memory.map(Arc::new);
+        Self { record, connection: Connection::Awaited(pending), lanes, own_memory, waker, vouch_budget }
     }
 
     pub(crate) fn record(&self) -> &NodeRecord {
@@ -70,6 +74,14 @@ impl Node {
             Connection::Open(socket) => Some(socket.as_fd()),
             Connection::Awaited(_) | Connection::HandedOver => None,
         }
+    }
+
+    pub(crate) fn is_isolated(&self) -> bool {
+        self.own_memory.is_some()
+    }
+
+    pub(super) fn own_memory(&self) -> Option<&Arc<OwnMemory>> {
+        self.own_memory.as_ref()
     }
 
     pub(super) fn is_awaited(&self) -> bool {
@@ -106,18 +118,17 @@ impl Node {
     pub(super) fn welcome(
         &mut self,
         caller: &Caller,
-        receive_area: BorrowedFd<'_>,
-        presence: &PresenceFile,
+        presence: &PresenceFiles,
         before_sending: impl FnOnce(),
     ) -> Result<()> {
         let Connection::Awaited(pending) = &self.connection else { return Ok(()) };
-        let presence = presence.open_for(self.address())?;
+        let presence = presence.open_for(self.address(), self.is_isolated())?;
         let socket = caller.socket.try_clone()?;
 
         let mut descriptors = vec![
-            receive_area,
-            pending.send_area.as_fd(),
-            pending.lanes.as_fd(),
+            pending.memory.receive_area.as_fd(),
+            pending.memory.send_area.as_fd(),
+            pending.memory.lanes.as_fd(),
             presence.as_fd(),
             self.waker.eventfd.as_fd(),
         ];
@@ -127,6 +138,7 @@ impl Node {
         handshake::welcome(socket.as_fd(), Welcome { ticket: self.record.ticket, ..pending.welcome }, &descriptors)?;
         self.connection = Connection::Open(socket);
         self.record.pid = caller.pid;
+        self.record.user = Some(caller.user);
         Ok(())
     }
 

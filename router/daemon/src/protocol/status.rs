@@ -69,6 +69,8 @@ pub struct Node {
     pub slot: u16,
     pub name: String,
     pub pid: u32,
+    pub user: Option<u32>,
+    pub isolated: bool,
     pub port: u16,
     pub pool: bool,
     pub state: NodeState,

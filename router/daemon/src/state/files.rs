@@ -1,20 +1,20 @@
 //! Making, replacing, reading and removing the state files.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use net64_userspace::words::SharedWords;
-use rustix::fs::{FallocateFlags, OFlags};
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use tracing::warn;
 
-use super::presence::PresenceFile;
+use super::presence::PresenceFiles;
+use super::private_file::{create, open_own};
 use super::saved::{PreviousState, SavedState};
-use crate::sys::current_user;
 
 // What is added to the control path. A file has its `.new` name until it is complete.
 const STATE: &str = "state";
@@ -36,7 +36,7 @@ pub(crate) struct StateFiles {
     control: PathBuf,
     /// The session file, which has a name of its own until it is [published](Self::publish).
     session_file: File,
-    presence: PresenceFile,
+    presence: PresenceFiles,
 }
 
 impl StateFiles {
@@ -57,12 +57,7 @@ impl StateFiles {
     /// Makes and maps a session file of so many words, and changes nothing that another router uses. With `continues`,
     /// that router's presence file is kept, so that its nodes can be asked after.
     pub(crate) fn new(control: &Path, words: usize, continues: bool) -> Result<(Self, SharedWords)> {
-        let nodes_path = control.with_added_extension(NODES);
-        let kept = if continues { open_own(&nodes_path).ok() } else { None };
-        let presence = PresenceFile::new(match kept {
-            Some(file) => file,
-            None => create(&nodes_path)?,
-        });
+        let presence = PresenceFiles::new(control.with_added_extension(NODES), continues)?;
 
         let sessions_path = control.with_added_extension(NEW_SESSIONS);
         let files = Self { control: control.to_owned(), session_file: create(&sessions_path)?, presence };
@@ -73,7 +68,7 @@ impl StateFiles {
         Ok((files, mapped))
     }
 
-    pub(crate) fn presence(&self) -> &PresenceFile {
+    pub(crate) fn presence(&self) -> &PresenceFiles {
         &self.presence
     }
 
@@ -115,7 +110,7 @@ impl Drop for StateFiles {
         }
 
         if !self.path(STATE).exists() {
-            _ = fs::remove_file(self.path(NODES));
+            self.presence.remove_all();
         }
     }
 }
@@ -135,30 +130,6 @@ fn allocate_and_map(file: &File, words: usize) -> io::Result<SharedWords> {
         outcome => outcome?,
     }
     SharedWords::map(file, words)
-}
-
-/// Makes a file in place of any that is there. The caller holds the control path's lock, so that was left by a router.
-fn create(path: &Path) -> Result<File> {
-    let mut options = File::options();
-    options.read(true).write(true).create_new(true).mode(0o600);
-    let file = match options.open(path) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            fs::remove_file(path).and_then(|()| options.open(path))
-        }
-        outcome => outcome,
-    };
-    file.with_context(|| format!("cannot make {}", path.display()))
-}
-
-/// Opens a file for reading, provided that it is a plain one which no other user can touch.
-fn open_own(path: &Path) -> Result<File> {
-    let flags = (OFlags::NOFOLLOW | OFlags::NONBLOCK).bits() as i32;
-    let file = File::options().read(true).custom_flags(flags).open(path).with_context(|| path.display().to_string())?;
-
-    let found = file.metadata()?;
-    let is_own = found.is_file() && found.uid() == current_user() && found.mode() & 0o077 == 0;
-    ensure!(is_own, "{} is not a file of this user's alone", path.display());
-    Ok(file)
 }
 
 /// Reads a whole file. It leaves the file's position alone, which another process may share.

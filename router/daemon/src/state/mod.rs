@@ -1,17 +1,19 @@
-//! What outlives a router, in three files beside its control socket. Only its user can open them, and a clean exit
+//! What outlives a router, in files beside its control socket. Only its user can open them, and a clean exit
 //! removes them.
 //!
 //! | added to the path | holds |
 //! |---|---|
 //! | `.state` | The [`SavedState`], in JSON. It is replaced whole when a node comes or goes, or an operator changes anything |
 //! | `.sessions` | The engine's session file, which is mapped |
-//! | `.nodes` | No bytes. Each node's descriptor of it holds a lock at an offset of its own, which ends with its process |
+//! | `.nodes` | No bytes. Each trusted node's descriptor of it holds a lock at an offset of its own, which ends with its process |
+//! | `.nodes.N` | No bytes. The isolated node in slot N holds its lock here |
 
 mod files;
 mod presence;
+mod private_file;
 mod saved;
 
 pub use files::has_saved_state;
 pub(crate) use files::{StateFiles, read_all};
-pub(crate) use presence::PresenceFile;
+pub(crate) use presence::PresenceFiles;
 pub(crate) use saved::{NodeRecord, PreviousState, SavedState};

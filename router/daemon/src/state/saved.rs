@@ -48,6 +48,9 @@ pub(crate) struct NodeRecord {
     /// The node's place in its pool's consistent hash.
     pub(crate) seed: u64,
     pub(crate) pid: u32,
+    /// The user whose node it is. The state of release 0.1.0 does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) user: Option<u32>,
     pub(crate) port: u16,
     /// Whether the node shares its port.
     pub(crate) pool: bool,

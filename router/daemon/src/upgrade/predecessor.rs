@@ -1,7 +1,7 @@
 //! The new router's side of a takeover.
 
 use std::net::TcpListener;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::Duration;
 
@@ -42,7 +42,7 @@ struct ReceivedHandover {
 
 struct NodeConnection {
     node: Address,
-    socket: OwnedFd,
+    caller: Caller,
 }
 
 impl Predecessor {
@@ -93,11 +93,9 @@ impl Predecessor {
 
         router.datapath_mut().ports_mut().expect_predecessor();
         router.go_live(ports);
-        for NodeConnection { node, socket } in connections {
-            // If either step fails the node has gone, and its presence will say so.
-            if let Ok(caller) = Caller::new(socket) {
-                _ = router.reconnect(node, &caller);
-            }
+        for NodeConnection { node, caller } in connections {
+            // If this fails the node has gone, and its presence will say so.
+            _ = router.reconnect(node, &caller);
         }
         router.datapath_mut().replace_program();
         if let Err(error) = listeners.publish() {
@@ -117,13 +115,17 @@ impl Predecessor {
     }
 
     fn pause(&mut self) -> Result<ReceivedHandover> {
-        let handover: Handover = self.ask(Step::Pause)?;
+        let mut handover: Handover = self.ask(Step::Pause)?;
         handover.state.check_version()?;
         let session_file = state::read_all(&self.channel.descriptor()?.into())?;
 
         let mut connections = Vec::new();
         for node in handover.connected {
-            connections.push(NodeConnection { node: Address::from_bits(node), socket: self.channel.descriptor()? });
+            let caller = Caller::new(self.channel.descriptor()?)?;
+            if let Some(record) = handover.state.nodes.iter_mut().find(|record| record.address == node) {
+                record.user = Some(caller.user);
+            }
+            connections.push(NodeConnection { node: Address::from_bits(node), caller });
         }
 
         let mut ports = Vec::new();

@@ -79,9 +79,8 @@ impl Opener {
             }
             // Its node may be stalled, and must not shield the other nodes' sessions, so it goes to the back. An
             // isolated node could have all pending sessions, so its session ends anyway, and it is told when it has room.
-            let is_trusted =
-                tables.nodes.get(session.node()).is_none_or(|node| node.reach().tenant == Tenant::Operator);
-            if is_trusted && !tables.can_notify(session) {
+            let tenant = tables.nodes.get(session.node()).map(|node| node.reach().tenant);
+            if !matches!(tenant, Some(Tenant::User(_))) && !tables.can_notify(session) {
                 self.recent_pending.push_back(oldest);
                 return false;
             }

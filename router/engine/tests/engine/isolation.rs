@@ -90,7 +90,7 @@ fn a_frame_that_is_in_flight_is_beyond_its_nodes_reach() {
     for client in Client::of_each_family() {
         let mut router = Router::new();
         let mut node = router.attach_isolated(0, PORT, ALICE);
-        let session = router.connect(&mut node, client);
+        let session = router.connect_leased(&mut node, client);
 
         let payloads = [0, 1, 47, 48, 49, 300, 1400, 7, 1400, 1400].map(|len| vec![len as u8; len]);
         for _ in 0..3 {
@@ -115,7 +115,7 @@ fn a_frame_that_is_in_flight_is_beyond_its_nodes_reach() {
 fn a_payload_beyond_the_send_area_is_not_copied() {
     let mut router = Router::new();
     let mut node = router.attach_isolated(0, PORT, ALICE);
-    let session = router.connect(&mut node, Client::v4(0)).session.to_bits();
+    let session = router.connect_leased(&mut node, Client::v4(0)).session.to_bits();
 
     node.push_record(0, SendRecord { session, payload: node.send_area.len() - 10, len: 50, kind: SendRecord::SEND });
     assert_eq!(router.transmit(), []);

@@ -1,0 +1,198 @@
+//! A node that does its worst to the router and to the other nodes, when a packet tells it to.
+//!
+//! Its argument is the port to own. It echoes every packet that is not one of these orders:
+//!
+//! | order | the node | and answers |
+//! |---|---|---|
+//! | `find HEX` | Searches all the memory that it has from the router for these bytes | `true` or `false` |
+//! | `peers` | Lists the nodes that it is shown | their names |
+//! | `call COUNT` | Sends first to so many ports of the client's host | how many sessions it got |
+//! | `lock` | Locks all of its presence file | `done` |
+//! | `crowd` | Makes many connections to the control socket, and says nothing on them | `done` |
+//! | `return HEX` | Says hello again, with this ticket | the port that it gets |
+//! | `block` | Makes each eventfd blocking and full, and keeps asking to be woken | |
+//! | `ring` | Rings each doorbell for a second, with nothing to send | |
+//! | `free NAME` | Frees the pages of the mapping with this name | |
+//! | `linger HEX` | Hangs up, keeps its mappings, searches them for these bytes and overwrites them | |
+
+#![allow(unsafe_code)]
+
+use std::fs::{self, File};
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use bytemuck::{Zeroable, bytes_of};
+use net64_abi::control::{Header, Hello, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix};
+use net64_abi::lane;
+use net64_node::{Event, Inbox, Node, Outbox};
+use rustix::fs::{FlockOperation, OFlags};
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketType};
+
+/// The pause between two rounds of a deed that goes on until the node is killed.
+const PAUSE: Duration = Duration::from_millis(2);
+
+fn main() {
+    let port = env::args().nth(1).expect("the argument is a port").parse().unwrap();
+    let (mut inbox, mut out) = Node::builder().port(port).name(format!("hostile-{port}")).attach().unwrap();
+    println!("attached");
+
+    loop {
+        let mut packets = Vec::new();
+        for event in &inbox.recv().unwrap() {
+            if let Event::Packet { session, peer, payload, .. } = event {
+                packets.push((session, peer, payload.to_vec()));
+            }
+        }
+        for (session, peer, payload) in packets {
+            let answer = obey(&String::from_utf8_lossy(&payload), peer, &mut inbox, &mut out);
+            out.accept(session).unwrap();
+            out.send(session, &answer.map_or(payload, String::into_bytes)).unwrap();
+        }
+        out.flush();
+    }
+}
+
+/// Carries out an order and returns the answer, or returns `None` if the text is no order.
+fn obey(text: &str, client: SocketAddr, inbox: &mut Inbox, out: &mut Outbox) -> Option<String> {
+    let (order, argument) = text.split_once(' ').unwrap_or((text, ""));
+    match order {
+        "find" => return Some(find(&hex::decode(argument).unwrap()).to_string()),
+        "peers" => return Some(out.nodes().into_iter().map(|node| node.name).collect::<Vec<_>>().join(" ")),
+        "call" => return Some(call(client, argument.parse().unwrap(), inbox, out).to_string()),
+        "return" => return Some(return_with(hex::decode(argument).unwrap().try_into().unwrap()).port.to_string()),
+        "lock" => rustix::fs::fcntl_lock(descriptors(".nodes")[0], FlockOperation::NonBlockingLockShared).unwrap(),
+        "crowd" => std::mem::forget([(); 200].map(|()| connect())),
+        "block" => block(),
+        "ring" => ring(),
+        "free" => free(argument),
+        "linger" => linger(&hex::decode(argument).unwrap()),
+        _ => return None,
+    }
+    Some("done".to_owned())
+}
+
+/// Returns this process's mappings whose file has `name` in its name.
+fn mappings(name: &str) -> Vec<Range<u64>> {
+    let range_of = |line: &str| {
+        let mut bounds = line.split(['-', ' ']).map(|hex| u64::from_str_radix(hex, 16).unwrap());
+        bounds.next().unwrap()..bounds.next().unwrap()
+    };
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains("memfd:net64") && line.contains(name)).map(range_of).collect()
+}
+
+/// Returns the SDK's descriptors whose file has `name` in its name.
+fn descriptors(name: &str) -> Vec<BorrowedFd<'static>> {
+    let mut found = Vec::new();
+    for entry in fs::read_dir("/proc/self/fd").unwrap().flatten() {
+        let number = entry.file_name().to_string_lossy().parse().unwrap();
+        if number > 2 && fs::read_link(entry.path()).is_ok_and(|file| file.to_string_lossy().contains(name)) {
+            // SAFETY: the SDK keeps its descriptors open for as long as the node is not read, and no order reads it
+            // while it has these.
+            found.push(unsafe { BorrowedFd::borrow_raw(number) });
+        }
+    }
+    assert!(!found.is_empty(), "there is no descriptor of {name}");
+    found
+}
+
+fn own_memory() -> File {
+    File::options().read(true).write(true).open("/proc/self/mem").unwrap()
+}
+
+fn read(mapping: Range<u64>) -> Vec<u8> {
+    let mut bytes = vec![0; (mapping.end - mapping.start) as usize];
+    own_memory().read_exact_at(&mut bytes, mapping.start).unwrap();
+    bytes
+}
+
+fn find(wanted: &[u8]) -> bool {
+    mappings("").into_iter().any(|mapping| memchr::memmem::find(&read(mapping), wanted).is_some())
+}
+
+fn call(client: SocketAddr, count: u16, inbox: &mut Inbox, out: &mut Outbox) -> usize {
+    let mut sessions = 0;
+    for port in 1..=count {
+        out.send_first((client.ip(), port).into(), b"hello").unwrap();
+        out.flush();
+        sessions += inbox.recv().unwrap().iter().filter(|event| matches!(event, Event::Connected { .. })).count();
+    }
+    sessions
+}
+
+fn connect() -> OwnedFd {
+    let socket = rustix::net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
+    rustix::net::connect(&socket, &SocketAddrUnix::new(env::var(PATH_VARIABLE).unwrap()).unwrap()).unwrap();
+    socket
+}
+
+fn return_with(ticket: [u8; 16]) -> Welcome {
+    let socket = connect();
+    let hello = Hello { claim: Hello::OWN, ticket, ..Zeroable::zeroed() };
+    let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat();
+    rustix::net::send(&socket, &message, SendFlags::empty()).unwrap();
+
+    let mut answer = [0; MAX_MESSAGE_BYTES];
+    rustix::net::recv(&socket, &mut answer, RecvFlags::empty()).unwrap();
+    let (header, body) = Header::split(&answer).unwrap();
+    assert_eq!(header.kind, Header::WELCOME, "{}", String::from_utf8_lossy(body));
+    read_prefix(body).unwrap()
+}
+
+fn block() -> ! {
+    for eventfd in descriptors("eventfd") {
+        _ = rustix::io::read(eventfd, &mut [0; 8]);
+        rustix::io::write(eventfd, &(u64::MAX - 1).to_ne_bytes()).unwrap();
+        rustix::fs::fcntl_setfl(eventfd, OFlags::empty()).unwrap();
+    }
+    let (memory, lanes) = (own_memory(), mappings("lanes")[0].start);
+    loop {
+        for wake_word in [lane::NODE_SIGNAL, lane::NODE_BELL] {
+            memory.write_all_at(&1_u32.to_ne_bytes(), lanes + wake_word as u64).unwrap();
+        }
+        println!("blocking");
+        thread::sleep(PAUSE);
+    }
+}
+
+fn ring() {
+    let eventfds = descriptors("eventfd");
+    let start = Instant::now();
+    while start.elapsed() < Duration::from_secs(1) {
+        for eventfd in &eventfds {
+            rustix::io::write(eventfd, &1_u64.to_ne_bytes()).unwrap();
+        }
+    }
+}
+
+fn free(name: &str) -> ! {
+    // The last page is one that the router has no reason to look at.
+    let page = rustix::param::page_size();
+    let last_page = mappings(name)[0].end as usize - page;
+    // SAFETY: the page stays mapped, and nothing in this process looks at it again.
+    let outcome = unsafe { rustix::mm::madvise(last_page as *mut _, page, rustix::mm::Advice::LinuxRemove) };
+    println!("freed: {}", outcome.is_ok());
+    loop {
+        thread::park();
+    }
+}
+
+fn linger(wanted: &[u8]) -> ! {
+    rustix::net::shutdown(descriptors("socket")[0], Shutdown::Both).unwrap();
+    while mappings("").into_iter().any(|mapping| read(mapping).iter().any(|&byte| byte != 0)) {
+        thread::sleep(PAUSE);
+    }
+    println!("emptied");
+
+    let send_area = mappings("send").remove(0);
+    let garbage = vec![0xff; (send_area.end - send_area.start) as usize];
+    loop {
+        println!("found: {}", find(wanted));
+        own_memory().write_all_at(&garbage, send_area.start).unwrap();
+        thread::sleep(PAUSE);
+    }
+}
