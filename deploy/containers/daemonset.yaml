@@ -9,7 +9,7 @@ data:
     # Apart from Agones's own 7000-8000, from NodePorts and from ephemeral ports.
     port = ["27000-27099"]
     max-nodes = 64
-    # The user that game servers run as.
+    # The user that game servers run as. They are isolated from the host's traffic and from other users' servers.
     allow-user = ["10064"]
     log-format = "json"
 ---
@@ -64,13 +64,14 @@ spec:
               path: /ready
               port: metrics
             periodSeconds: 5
-          # No CPU limit, since a throttled router holds up every player. With 64 nodes, the frames take 441 MiB.
+          # No CPU limit, since a throttled router holds up every player. With 64 nodes, the frames take 441 MiB,
+          # and each isolated node takes 5 MiB more.
           resources:
             requests:
               cpu: "1"
-              memory: 768Mi
+              memory: 1Gi
             limits:
-              memory: 768Mi
+              memory: 1Gi
           securityContext:
             # Kubernetes gives added capabilities to no other user.
             runAsUser: 0
