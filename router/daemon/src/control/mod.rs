@@ -17,6 +17,10 @@ use crate::supervisor::{Signal, Supervisor};
 use crate::sys::{PollSet, ServiceManager};
 use crate::upgrade::Upgrade;
 
+/// The most callers that are accepted at a socket between two waits. With only one, a user who filled the backlog would
+/// keep others in it for as long as a thousand turns take.
+const ACCEPT_BATCH: usize = 32;
+
 /// What a wait has found ready. The parts that are checked after every wait need no token.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Token {
@@ -127,7 +131,11 @@ impl<'a> Control<'a> {
     }
 
     fn accept(&mut self, role: Role) {
-        if let Some(caller) = self.listeners.accept(role) {
+        for _ in 0..ACCEPT_BATCH {
+            if !self.callers.has_room(role) {
+                return;
+            }
+            let Some(caller) = self.listeners.accept(role) else { return };
             let is_trusted = self.router.users().is_trusted(caller.user);
             self.callers.add(caller, role, is_trusted);
         }
