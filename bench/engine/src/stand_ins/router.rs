@@ -82,6 +82,7 @@ impl<'a> Router<'a> {
             mac: SERVER_MAC,
             mtu: 1500,
             driver_shows_frames: false,
+            has_ipsec: false,
             offloads_checksums: false,
         };
         let mut ingress = host.engine.ingress(0, memory)?;

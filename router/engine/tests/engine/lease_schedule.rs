@@ -128,7 +128,7 @@ fn hurrying_ends_every_lease_within_two_seconds_and_then_leases_are_long_again()
 }
 
 #[test]
-fn however_often_leases_are_hurried_they_last_a_second_and_a_half_and_end_evenly() {
+fn however_often_leases_are_hurried_they_last_over_a_second_and_a_half_and_end_evenly() {
     for ticks_between in [1, 7, 32] {
         let mut tick = 0;
         let ticks = Crowd::new(1000, 1).run(6 * SECOND, |ingress, _| {
@@ -137,7 +137,7 @@ fn however_often_leases_are_hurried_they_last_a_second_and_a_half_and_end_evenly
             }
             tick += 1;
         });
-        assert_leases_last(&ticks, 1000, SECOND * 3 / 2 - TICK..=2 * SECOND);
+        assert_leases_last(&ticks, 1000, SECOND * 3 / 2..=2 * SECOND);
         assert!(most_in_a_tick(&ticks) <= 50, "{}", most_in_a_tick(&ticks));
     }
 }

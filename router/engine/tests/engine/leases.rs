@@ -155,8 +155,9 @@ fn only_a_packet_that_the_kernel_let_in_from_the_device_earns_steering() {
 
 #[test]
 fn a_client_on_this_host_is_not_steered() {
-    for mut client in Client::of_each_family() {
-        client.address.set_ip(client.server.ip());
+    for ip in ["192.0.2.1", "127.0.0.1", "2001:db8:5::1", "::1"] {
+        let mut client = if ip.contains(':') { Client::v6(0) } else { Client::v4(0) };
+        client.address.set_ip(ip.parse().unwrap());
         let mut player = Player::pending(Router::new(), client);
         player.accept();
         assert!(!player.is_steered_after_a_packet());
@@ -196,6 +197,28 @@ fn a_lease_that_has_ended_is_renewed_only_through_the_kernel() {
         assert_eq!(player.reply([10, 10, 10]), [Asking, Kernel, Kernel]);
         player.router.pass(LEASE);
         assert_eq!((player.reply([10, 10]), player.standing()), ([Asking, Kernel], Standing::Accepted));
+    }
+}
+
+#[test]
+fn a_frame_that_is_lost_is_asked_for_again_long_before_the_lease_ends() {
+    for mut player in Player::each() {
+        // The first turns end the lease of index 0, which then lasts a whole round.
+        player.router.pass(SWEEP);
+        assert_eq!(player.reply_at_once([10, 1400, 10]), [Asking, Asking, Kernel]);
+        player.router.loops[0].backend.error_queue.clear();
+        player.router.pass(SWEEP);
+        assert_eq!(player.reply([10, 1400, 10, 1400]), [Asking, Asking, Frame, Frame]);
+    }
+}
+
+#[test]
+fn on_a_host_with_ipsec_a_flow_is_steered_only_once_a_reply_has_left_in_plain_form() {
+    for mut player in Player::each_with(|settings| settings.ethernet.has_ipsec = true) {
+        assert!(!player.is_steered_after_a_packet());
+        player.get_both_leases();
+        player.router.pass(LEASE);
+        assert!(player.is_steered_after_a_packet(), "the proof outlasts a lease");
     }
 }
 
