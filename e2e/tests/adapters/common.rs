@@ -4,7 +4,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use net64_e2e::{Client, TestRouter, random_bytes};
+use net64_e2e::{Client, TestRouter, random_bytes, until};
 
 /// The router's flags for a test that counts pending sessions, however slow the machine.
 pub const KEEP_PENDING: &str = "--pending-timeout off";
@@ -53,19 +53,36 @@ pub fn assert_answered_and_pending(router: &TestRouter) {
     assert_eq!(session_counts(router), (1, 0));
 }
 
-/// Checks that `exchange` moves at least this many packets each way, and on a veth pair all of them by XDP.
-pub fn assert_carries(router: &TestRouter, packets: u64, exchange: impl FnOnce()) {
+/// How many packets an exchange has moved in one direction.
+#[derive(Debug)]
+pub struct Carried {
+    /// By XDP on a veth pair, and by socket on loopback.
+    pub usual_way: u64,
+    pub other_way: u64,
+}
+
+/// Runs `exchange`, and returns what the router has received and sent meanwhile.
+pub fn carried(router: &TestRouter, exchange: impl FnOnce()) -> [Carried; 2] {
     let before = router.status().packets;
     exchange();
     let after = router.status().packets;
 
-    for (before, after) in [(before.received_by, after.received_by), (before.sent_by, after.sent_by)] {
+    [(before.received_by, after.received_by), (before.sent_by, after.sent_by)].map(|(before, after)| {
         let xdp = after.xdp - before.xdp;
         let socket = after.socket - before.socket;
-        let (usual, other) = if router.network.is_some() { (xdp, socket) } else { (socket, xdp) };
-        assert!(usual >= packets, "{xdp} packets by XDP and {socket} by socket");
-        assert!(other == 0, "{xdp} packets by XDP and {socket} by socket");
-    }
+        let (usual_way, other_way) = if router.network.is_some() { (xdp, socket) } else { (socket, xdp) };
+        Carried { usual_way, other_way }
+    })
+}
+
+/// Checks that `exchange` moves at least this many packets each way, and on a veth pair all of them by XDP. It is
+/// repeated if any went through the kernel, as they do while a lease is earned or renewed.
+pub fn assert_carries(router: &TestRouter, packets: u64, mut exchange: impl FnMut()) {
+    until("an exchange that goes wholly the usual way", || {
+        let ways = carried(router, &mut exchange);
+        assert!(ways.iter().all(|way| way.usual_way + way.other_way >= packets), "{ways:?}");
+        ways.iter().all(|way| way.other_way == 0)
+    });
 }
 
 /// Sends datagrams in steps small enough for any buffer, and waits until the router has received them all.

@@ -20,8 +20,8 @@ use rustix::process::Signal;
 use tokio::runtime::{Builder, Runtime};
 
 use crate::common::{
-    KEEP_PENDING, SHORT_IDLE, Ticker, assert_answered_and_pending, assert_carries, deliver_all, junk, session_counts,
-    wait_for_accepted,
+    KEEP_PENDING, SHORT_IDLE, Ticker, assert_answered_and_pending, assert_carries, carried, deliver_all, junk,
+    session_counts, wait_for_accepted,
 };
 use crate::ecn_counter::EcnCounter;
 
@@ -231,7 +231,7 @@ fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
     let router = TestRouter::start(setup, &format!("{KEEP_PENDING} --idle-timeout off"));
     let server = Server::new(&router);
     let folder = tempfile::tempdir().unwrap();
-    let upload = random_bytes(300_000);
+    let upload = random_bytes(1_000_000);
 
     std::fs::write(folder.path().join("upload"), &upload).unwrap();
     let mut command = router.client_command("gtlsclient");
@@ -244,10 +244,12 @@ fn ngtcp2s_client_is_accepted_and_exchanges_data(setup: Setup) {
     assert_answered_and_pending(&router);
 
     let download = || std::fs::read(folder.path().join("echo")).ok().filter(|body| body.ends_with(&upload));
-    assert_carries(&router, 200, || {
+    let ways = carried(&router, || {
         client.signal(Signal::CONT);
         wait_until("the upload to come back", download).unwrap();
     });
+    // This is the connection's only exchange, so its first packets go through the kernel.
+    assert!(ways.iter().all(|way| way.usual_way >= 200 && way.usual_way > way.other_way), "{ways:?}");
     assert_eq!(session_counts(&router), (0, 1));
 
     client.signal(Signal::INT);
