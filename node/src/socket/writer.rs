@@ -56,6 +56,9 @@ impl Writer {
     /// Brings the sessions and their addresses up to date with an event.
     pub(super) fn track(&mut self, event: Event<'_>) {
         match event {
+            // A group never answers, so its session keeps falling idle, and a send that crossed the notice of that
+            // would be lost. Sending first each time cannot be.
+            Event::Connected { peer, .. } if is_group(peer.ip()) => {}
             Event::Opened { session, peer, .. }
             | Event::Inherited { session, peer }
             | Event::Connected { session, peer } => {
@@ -167,8 +170,8 @@ impl Writer {
         }
     }
 
-    /// Sends to an address. Unless the user accepts clients by hand, it opens a session, accepts it or confirms the address
-    /// if the send needs that.
+    /// Sends to an address. Unless the user accepts clients by hand, it opens a session, accepts it or confirms the
+    /// address if the send needs that.
     pub(super) fn send_to(
         &mut self,
         payload: &[u8],

@@ -137,3 +137,20 @@ fn a_socket_of_a_pool_with_tokens_sends_a_beacon_but_no_late_reply() {
         assert_eq!(network.recv(group).unwrap(), b"beacon");
     }
 }
+
+#[test]
+fn a_sockets_beacon_is_not_lost_when_the_session_of_its_group_has_just_closed() {
+    let mut network = Network::new(1);
+    let socket = network.attach(|node| node.socket());
+    let group = address("255.255.255.255:9");
+    for _ in 0..3 {
+        socket.send_to(b"beacon", group).unwrap();
+        network.advance(Duration::ZERO);
+        assert_eq!(network.recv(group).unwrap(), b"beacon");
+
+        // The socket hears that the session has opened, and not that it has closed.
+        socket.try_recv_from(&mut []).unwrap_err();
+        network.advance(Duration::from_secs(60));
+        assert_eq!(network.accepted_sessions(), 0);
+    }
+}
