@@ -13,8 +13,8 @@ pub(crate) type InfoBytes = [u8; size_of::<record::PacketInfo>()];
 
 /// The address to which a packet came, and its TOS. A socket gives these with `IP_PKTINFO` and `IP_RECVTOS`.
 ///
-/// This borrows the packet's frame, as the payload does. Nothing is read until you call a method, so it costs nothing if
-/// you do not use it.
+/// This borrows the packet's frame, as the payload does. Nothing is read until you call a method, so it costs nothing
+/// if you do not use it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct PacketInfo<'a> {
     bytes: &'a InfoBytes,
@@ -35,8 +35,8 @@ impl<'a> PacketInfo<'a> {
 
     /// The server's address that the client used, from which the session's replies come.
     ///
-    /// For a packet that was sent to a broadcast or multicast address, this is not that address. It is the one from which
-    /// replies come, or an unspecified one if the kernel will choose it.
+    /// For a packet that was sent to a broadcast or multicast address, this is not that address. It is the one from
+    /// which replies come, or an unspecified one if the kernel will choose it.
     #[inline]
     pub fn local_addr(self) -> SocketAddr {
         addresses::join(Ip(self.read().local_ip).into(), self.port, || self.scope())

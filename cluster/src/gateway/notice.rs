@@ -53,7 +53,8 @@ impl Notice {
         router.send_notice(to, [prefix, payload])
     }
 
-    /// Sends the notice of a packet, as an unreliable message. `arrived` is when the packet reached this host, on the router's clock.
+    /// Sends the notice of a packet, as an unreliable message. `arrived` is when the packet reached this host, on the
+    /// router's clock.
     pub(super) fn send_packet(
         &self,
         router: &mut Router,

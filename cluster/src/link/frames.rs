@@ -4,8 +4,8 @@
 //! length as a big-endian `u16`. A [`SessionFrame`] also comes after its [`Stamp`](super::order::Stamp). A node or a session is
 //! written as the 64 bits of its address.
 //!
-//! The encoding numbers variants and fields by their position, so a new variant goes last. A host drops a frame that it does not
-//! know. Any other change, or a variant that must not be dropped, needs a new [`Version`].
+//! The encoding numbers variants and fields by their position, so a new variant goes last. A host drops a frame that it
+//! does not know. Any other change, or a variant that must not be dropped, needs a new [`Version`].
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 /// No frame has this many bytes before its payload.
 pub(super) const MAX_HEADER_BYTES: usize = 128;
 
-/// Which frames a link may carry. Two hosts agree on the latest that both know, so a cluster can be upgraded one host at a time.
+/// Which frames a link may carry. Two hosts agree on the latest that both know, so a cluster can be upgraded one host
+/// at a time.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Version {
     One,

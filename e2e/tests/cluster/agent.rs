@@ -109,8 +109,8 @@ impl Drop for Agent {
 /// Plays the counting game, until the agent is dropped or the router goes.
 ///
 /// A request is its number and the node that should have the session next. A reply adds the count of requests, which
-/// goes with the session, and the node that made it. A request that has a TOS is logged. Its reply has that TOS with the
-/// lowest bit flipped, and may not be fragmented.
+/// goes with the session, and the node that made it. A request that has a TOS is logged. Its reply has that TOS with
+/// the lowest bit flipped, and may not be fragmented.
 fn serve(mut inbox: Inbox, mut out: Outbox, refuses: bool, commands: &Receiver<Command>, log: &Sender<LoggedEvent>) {
     let mut counts = HashMap::<Session, u64>::new();
     let record = |event| _ = log.send(event);

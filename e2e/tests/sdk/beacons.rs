@@ -11,8 +11,8 @@ on_every_backend!(a_beacon_is_heard_and_its_answer_opens_a_session, a_socket_sen
 const GROUP_V4: Ipv4Addr = Ipv4Addr::new(239, 1, 2, 3);
 const GROUP_V6: Ipv6Addr = Ipv6Addr::new(0xff15, 0, 0, 0, 0, 0, 0, 7);
 
-/// Starts a router on a veth pair, whose host has the routes that a kernel socket would need for beacons. Returns `None` if
-/// the test is to be skipped.
+/// Starts a router on a veth pair, whose host has the routes that a kernel socket would need for beacons. Returns
+/// `None` if the test is to be skipped.
 fn router_on_a_lan(setup: Setup) -> Option<TestRouter> {
     if !Setup::Xdp.can_run() {
         return None;

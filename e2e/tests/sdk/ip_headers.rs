@@ -18,8 +18,9 @@ on_every_backend!(
 /// Enough packets for a session to move from the kernel's path to XDP.
 const ROUNDS: u8 = 20;
 
-/// Starts a router that has two addresses of each family on a veth pair, or returns `None` if the test is to be skipped.
-fn router_on_a_link(setup: Setup) -> Option<TestRouter> {
+/// Starts a router that has two addresses of each family on a veth pair, or returns `None` if the test is to be
+/// skipped.
+fn router_on_a_link(setup: Setup, flags: &str) -> Option<TestRouter> {
     if !Setup::Xdp.can_run() {
         return None;
     }
@@ -31,7 +32,8 @@ fn router_on_a_link(setup: Setup) -> Option<TestRouter> {
          ip address add fe80::1/64 dev server0 nodad",
     );
     run_on(sandbox.client_host(), "ip address add fe80::2/64 dev client0 nodad");
-    Some(sandbox.start_router(&setup.flags(if setup.is_xdp() { "" } else { "--iface server0" })))
+    let iface = if setup.is_xdp() { "" } else { "--iface server0" };
+    Some(sandbox.start_router(&setup.flags(&format!("{iface} {flags}"))))
 }
 
 fn open_socket(router: &TestRouter) -> Socket {
@@ -51,7 +53,7 @@ fn infos(inbox: &mut Inbox, mut on_event: impl FnMut(Event<'_>)) -> Vec<(SocketA
 }
 
 fn each_packet_has_its_local_address_and_its_own_tos(setup: Setup) {
-    let Some(router) = router_on_a_link(setup) else { return };
+    let Some(router) = router_on_a_link(setup, "") else { return };
     let (mut inbox, mut out) = router.attach();
 
     for server in ["192.0.2.1:7777", "192.0.2.9:7777", "[2001:db8::1]:7777", "[2001:db8::9]:7777"] {
@@ -138,7 +140,7 @@ fn every_way_of_sending_has_the_tos_that_was_set_when_it_was_queued(setup: Setup
 }
 
 fn a_datagram_that_may_not_be_fragmented_is_dropped_if_it_is_too_long(setup: Setup) {
-    let Some(router) = router_on_a_link(setup) else { return };
+    let Some(router) = router_on_a_link(setup, "") else { return };
     let mut node = TestNode::named(&router, "prober");
 
     for (ipv6, longest) in [(false, 1472), (true, 1452)] {
@@ -158,6 +160,8 @@ fn a_datagram_that_may_not_be_fragmented_is_dropped_if_it_is_too_long(setup: Set
         node.reply(session, &vec![5; longest + 1]);
         assert!(client.recv() == vec![5; longest + 1]);
     }
+    let refused = 2 * (u64::from(ROUNDS) + 1);
+    router.wait_for("each drop to be counted", |status| status.drops.values().sum::<u64>() == refused);
 }
 
 /// The address of this port at `fe80::HOST`, on an interface of the calling thread's host.
@@ -166,17 +170,21 @@ fn link_local(host: u16, port: u16, interface: &str) -> SocketAddr {
     SocketAddrV6::new([0xfe80, 0, 0, 0, 0, 0, 0, host].into(), port, 0, scope).into()
 }
 
-fn a_link_local_client_has_its_scope_and_is_answered_with_or_without_it(setup: Setup) {
-    let Some(router) = router_on_a_link(setup) else { return };
-    let socket = open_socket(&router);
-    // A send that did not find the client's session would now fail, instead of opening another.
-    socket.set_manual_accept(true);
-    let client = Client(router.on_client(|| {
+fn link_local_client(router: &TestRouter) -> Client {
+    Client(router.on_client(|| {
         let socket = UdpSocket::bind(link_local(2, 4000, "client0")).unwrap();
         socket.connect(link_local(1, 7777, "client0")).unwrap();
         socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
         socket
-    }));
+    }))
+}
+
+fn a_link_local_client_has_its_scope_and_is_answered_with_or_without_it(setup: Setup) {
+    let Some(router) = router_on_a_link(setup, "") else { return };
+    let socket = open_socket(&router);
+    // A send that did not find the client's session would now fail, instead of opening another.
+    socket.set_manual_accept(true);
+    let client = link_local_client(&router);
     let (peer, local) = router.on_server(|| (link_local(2, 4000, "server0"), link_local(1, 7777, "server0")));
 
     // The session is first opened by the client, and then by the node.
@@ -219,4 +227,15 @@ fn a_tokio_socket_reads_and_sets_the_tos() {
         assert_eq!(recv_with_tos(&client.0), (b"one".to_vec(), 0xba));
         assert_eq!(recv_with_tos(&client.0), (b"two".to_vec(), 0x20));
     });
+}
+
+#[test]
+fn an_inherited_link_local_client_keeps_its_scope() {
+    let Some(router) = router_on_a_link(Setup::Socket, "--inherit") else { return };
+    let client = link_local_client(&router);
+    let mut first = TestNode::named(&router, "first");
+    first.admit(&client, b"");
+    let mut heir = TestNode::named(&router, "heir");
+    drop(first);
+    heir.expect(&["Inherited", &router.on_server(|| link_local(2, 4000, "server0")).to_string()]);
 }

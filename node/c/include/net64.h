@@ -285,10 +285,9 @@ int net64_flush(struct net64_outbox *outbox);
 // Returns the most bytes in a datagram, a message or a session's state.
 int net64_max_payload(struct net64_outbox *outbox);
 
-// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a socket.
-// It starts as zero. This makes no system call, so you may change it for each send.
-int net64_set_tos(struct net64_outbox *outbox,
-                  int tos);
+// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a
+// socket. It starts as zero. This makes no system call, so you may change it for each send.
+int net64_set_tos(struct net64_outbox *outbox, int tos);
 
 // Forbids or allows fragmenting the datagrams that are queued from now on. By default it is allowed. While it is
 // forbidden, a datagram that is too long for its path is dropped, and the call that queues it still succeeds.
@@ -406,9 +405,9 @@ int net64_socket_set_read_timeout(const struct net64_socket *socket, uint64_t mi
 // Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as IP_TOS does.
 int net64_socket_set_tos(const struct net64_socket *socket, int tos);
 
-// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an outbox.
-int net64_socket_set_dont_fragment(const struct net64_socket *socket,
-                                   bool dont_fragment);
+// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an
+// outbox.
+int net64_socket_set_dont_fragment(const struct net64_socket *socket, bool dont_fragment);
 
 // Fails, once, if a datagram could not be sent to an address that had no session. With no route, errno is ENETUNREACH.
 // The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.

@@ -39,8 +39,8 @@ pub extern "C" fn net64_max_payload(outbox: Option<&mut net64_outbox>) -> c_int 
     value_or_code(|| Ok(non_null(outbox)?.0.max_payload() as c_int))
 }
 
-/// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a socket.
-/// It starts as zero. This makes no system call, so you may change it for each send.
+/// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on, as IP_TOS does for a
+/// socket. It starts as zero. This makes no system call, so you may change it for each send.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_set_tos(outbox: Option<&mut net64_outbox>, tos: c_int) -> c_int {
     on_outbox(outbox, |out| {

@@ -83,7 +83,8 @@ pub extern "C" fn net64_socket_set_tos(socket: Option<&net64_socket>, tos: c_int
     })
 }
 
-/// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an outbox.
+/// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an
+/// outbox.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_set_dont_fragment(socket: Option<&net64_socket>, dont_fragment: bool) -> c_int {
     on_socket(socket, |socket| {
@@ -115,7 +116,8 @@ pub unsafe extern "C" fn net64_recvfrom(
     from: *mut sockaddr,
     from_len: Option<&mut socklen_t>,
 ) -> ssize_t {
-    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at `from`.
+    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at
+    // `from`.
     unsafe { receive(buffer, len, from, from_len, |buffer| Ok(non_null(socket)?.0.recv_from(buffer)?)) }
 }
 
@@ -135,7 +137,8 @@ pub unsafe extern "C" fn net64_recvfrom_info(
         info.write(net64_packet_info::new(received.local_addr, received.tos));
         Ok((received.len, received.peer))
     };
-    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at `from`.
+    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at
+    // `from`.
     unsafe { receive(buffer, len, from, from_len, recv_with_info) }
 }
 
@@ -143,7 +146,8 @@ pub unsafe extern "C" fn net64_recvfrom_info(
 ///
 /// # Safety
 ///
-/// `buffer` must be null or point to `len` writable bytes, and `from` must be null or point to `from_len` writable bytes.
+/// `buffer` must be null or point to `len` writable bytes, and `from` must be null or point to `from_len` writable
+/// bytes.
 unsafe fn receive(
     buffer: *mut c_void,
     len: usize,

@@ -7,8 +7,8 @@ use net64_abi::record::IpOptions;
 use super::Outbox;
 
 impl Outbox {
-    /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on. The upper six bits are
-    /// the DSCP, and the lower two the ECN. It starts as zero, and stays as it is when the router is replaced.
+    /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is queued from now on. The upper six bits
+    /// are the DSCP, and the lower two the ECN. It starts as zero, and stays as it is when the router is replaced.
     ///
     /// This is a socket's `IP_TOS` and `IPV6_TCLASS` in one, but makes no system call.
     #[inline]

@@ -178,9 +178,9 @@ impl Outbox {
     /// [`Event::Unreachable`](crate::Event::Unreachable) says why. The datagram takes the kernel's slower path, so use
     /// [`send`](Self::send) once you have the session.
     ///
-    /// The address may be a broadcast or multicast one, as for a beacon on a LAN. Whoever answers does so from an address
-    /// of their own, which opens a pending session like any other client's. For a link-local or multicast IPv6 address,
-    /// the scope names the interface, and zero leaves the choice to the router.
+    /// The address may be a broadcast or multicast one, as for a beacon on a LAN. Whoever answers does so from an
+    /// address of their own, which opens a pending session like any other client's. For a link-local or multicast IPv6
+    /// address, the scope names the interface, and zero leaves the choice to the router.
     ///
     /// The new session has no limit on what it may be sent, and needs no token. So never pass an address that an
     /// untrusted client has chosen.

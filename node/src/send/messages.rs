@@ -96,7 +96,8 @@ impl Messages {
         Ok(())
     }
 
-    /// Queues the command for a message that is not kept, and so may be lost. It does not overtake the messages before it.
+    /// Queues the command for a message that is not kept, and so may be lost. It does not overtake the messages before
+    /// it.
     pub(crate) fn send_unreliable(
         &mut self,
         lanes: &mut SendLanes,

@@ -22,8 +22,8 @@ fn is_subnet_broadcast(ip: Ipv4Addr) -> bool {
     let Ok(probe) = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None) else {
         return false;
     };
-    // Connecting sends nothing. A broadcast address is refused until the socket has `SO_BROADCAST`, whereas a route that
-    // prohibits an address gives the same error either way.
+    // Connecting sends nothing. A broadcast address is refused until the socket has `SO_BROADCAST`, whereas a route
+    // that prohibits an address gives the same error either way.
     let connect = || rustix::net::connect(&probe, &SocketAddrV4::new(ip, 1));
     connect() == Err(Errno::ACCESS)
         && rustix::net::sockopt::set_socket_broadcast(&probe, true).is_ok()

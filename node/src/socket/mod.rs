@@ -170,10 +170,11 @@ impl Socket {
         lock(&self.writer).outbox().dont_fragment()
     }
 
-    /// Returns the last failure to reach an address that had no session, and forgets it. If there was no route, its kind is
-    /// `NetworkUnreachable`.
+    /// Returns the last failure to reach an address that had no session, and forgets it. If there was no route, its
+    /// kind is `NetworkUnreachable`.
     ///
-    /// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+    /// The router finds such a failure only after the send has returned, and the socket learns of it in a later
+    /// receive.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         Ok(lock(&self.writer).take_unreachable().map(|(peer, reason)| unreachable_error(peer, reason)))
     }
@@ -197,8 +198,8 @@ impl Socket {
         self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer, copied.arrived))
     }
 
-    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its TOS,
-    /// and when it arrived.
+    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its
+    /// TOS, and when it arrived.
     pub fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
         self.receive(buffer, self.may_wait(), Received::new)
     }
@@ -290,8 +291,8 @@ impl Socket {
     /// instead if you [accept clients yourself](Self::set_manual_accept), or if the pool routes by token. A broadcast
     /// or multicast address is sent to either way.
     ///
-    /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost. If there is
-    /// no route it is lost too, and [`take_error`](Self::take_error) then says so.
+    /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost. If there
+    /// is no route it is lost too, and [`take_error`](Self::take_error) then says so.
     pub fn send_to(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
         let accepts_manually = self.accepts_manually.load(Relaxed);

@@ -154,8 +154,8 @@ impl Network {
         self.send_with_tos(client, (server_for(client), port).into(), payload, 0);
     }
 
-    /// Puts a datagram that has this TOS on the wire, from `client` to `server`. The router serves any address, so you may
-    /// make one up. It must be of the client's family.
+    /// Puts a datagram that has this TOS on the wire, from `client` to `server`. The router serves any address, so you
+    /// may make one up. It must be of the client's family.
     #[track_caller]
     pub fn send_with_tos(&mut self, client: SocketAddr, server: SocketAddr, payload: &[u8], tos: u8) {
         let is_ipv4 = |address: SocketAddr| address.ip().to_canonical().is_ipv4();
@@ -168,14 +168,14 @@ impl Network {
         self.wire.send_to_router(ToRouter { client, server, payload: payload.to_vec(), tos });
     }
 
-    /// Takes the next datagram that has reached `client`, if there is one. To read a node's beacons, pass the broadcast or
-    /// multicast address that they were sent to.
+    /// Takes the next datagram that has reached `client`, if there is one. To read a node's beacons, pass the broadcast
+    /// or multicast address that they were sent to.
     pub fn recv(&mut self, client: SocketAddr) -> Option<Vec<u8>> {
         self.recv_with_info(client).map(|received| received.payload)
     }
 
-    /// Takes a datagram as [`recv`](Self::recv) does, and also tells where it came from and what the node chose of its IP
-    /// header.
+    /// Takes a datagram as [`recv`](Self::recv) does, and also tells where it came from and what the node chose of its
+    /// IP header.
     pub fn recv_with_info(&mut self, client: SocketAddr) -> Option<Received> {
         self.wire.take_for_client(client)
     }

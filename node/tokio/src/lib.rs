@@ -76,8 +76,8 @@ impl Socket {
         self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_from(buffer)).await
     }
 
-    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its TOS,
-    /// and when it arrived.
+    /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its
+    /// TOS, and when it arrived.
     pub async fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
         self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_with_info(buffer)).await
     }
@@ -91,8 +91,8 @@ impl Socket {
         self.poll_recv(context, || self.socket.try_recv_from(buffer))
     }
 
-    /// Polls as [`poll_recv_from`](Self::poll_recv_from) does, and returns what [`recv_with_info`](Self::recv_with_info)
-    /// does.
+    /// Polls as [`poll_recv_from`](Self::poll_recv_from) does, and returns what
+    /// [`recv_with_info`](Self::recv_with_info) does.
     pub fn poll_recv_with_info(&self, context: &mut Context<'_>, buffer: &mut [u8]) -> Poll<io::Result<Received>> {
         self.poll_recv(context, || self.socket.try_recv_with_info(buffer))
     }
@@ -116,7 +116,8 @@ impl Socket {
         send_when_there_is_room(payload.len(), || self.socket.send_to(payload, peer)).await
     }
 
-    /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another [TOS](net64_node::Socket::set_tos).
+    /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another
+    /// [TOS](net64_node::Socket::set_tos).
     pub async fn send_with_tos(&self, payload: &[u8], peer: SocketAddr, tos: u8) -> io::Result<usize> {
         send_when_there_is_room(payload.len(), || self.socket.send_with_tos(payload, peer, tos)).await
     }
