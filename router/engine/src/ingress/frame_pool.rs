@@ -2,7 +2,7 @@
 //!
 //! A *buffer* is a 2 KiB frame or a 16 KiB large buffer of the receive area.
 
-use bytemuck::Pod;
+use bytemuck::{Pod, Zeroable};
 use net64_abi::memory::Memory;
 use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, Span};
 use net64_abi::record::{EventRecord, PacketInfo};
@@ -130,9 +130,13 @@ impl<'a> FramePool<'a> {
     }
 
     /// Takes an empty buffer, for an event that the router writes itself.
+    ///
+    /// Its [`PacketInfo`] is cleared, because that is copied to an isolated node whether or not the event has one.
     pub(crate) fn take(&mut self, size: BufferSize) -> Option<Buffer> {
         let start = self.list(size).free.pop()?;
-        Some(Buffer { record: start + EVENT_HEADROOM - RECORD_BYTES, size })
+        let buffer = Buffer { record: start + EVENT_HEADROOM - RECORD_BYTES, size };
+        self.write(buffer.packet_info(), PacketInfo::zeroed());
+        Some(buffer)
     }
 
     /// Makes the handle to the buffer of a received payload. Every backend leaves room for a record before the payload,

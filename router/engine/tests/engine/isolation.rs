@@ -35,8 +35,6 @@ fn an_own_area_gets_each_event_and_no_byte_of_what_its_frame_held_before() {
 
     let client = Client::v4(0);
     let opened = router.connect(&mut node, client);
-    let info: PacketInfo = node.receive_area.read(opened.span.offset - 64).unwrap();
-    assert_eq!(Ip(info.local_ip), client.flow().local_ip);
 
     router.loops[0].receive_datagram(client.flow(), 0, &[1; 5000]);
     sibling.push_command(message(Command::MESSAGE, &node), b"a message");
@@ -47,6 +45,11 @@ fn an_own_area_gets_each_event_and_no_byte_of_what_its_frame_held_before() {
     let events = node.take();
     let kinds: Vec<_> = events.iter().map(|event| event.kind).collect();
     assert_eq!(kinds, [EventRecord::PACKET, EventRecord::CLOSED, EventRecord::CONNECTED, EventRecord::MESSAGE]);
+    for event in &events[..3] {
+        let before_payload = size_of::<PacketInfo>() + size_of::<EventRecord>();
+        let info: PacketInfo = node.receive_area.read(event.span.offset - before_payload as u32).unwrap();
+        assert_eq!(Ip(info.local_ip), client.flow().local_ip);
+    }
     assert_eq!(events[0].payload, [1; 5000]);
     assert_eq!(&events[3].payload[size_of::<MessageHeader>()..], b"a message");
     assert!(!bytes_at(node.receive_area, Span { offset: 0, len: node.receive_area.len() }).contains(&SECRET));

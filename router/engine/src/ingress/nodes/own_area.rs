@@ -61,18 +61,15 @@ impl OwnArea {
     /// Copies the event whose record is at `record` in `frames`, and returns where its record is in this area. `number`
     /// is its number in the inbox.
     ///
-    /// Only the event's own bytes are copied: its record, its payload and, if it is a packet, its [`PacketInfo`]. The
-    /// area has room for the node's whole quota, so this never returns `None` for an event that was lent.
+    /// Only the event's own bytes are copied: its [`PacketInfo`], its record and its payload. The area has room for the
+    /// node's whole quota, so this never returns `None` for an event that was lent.
     #[inline]
     pub(super) fn copy_event(&mut self, frames: Memory<'_>, record: u32, number: u64) -> Option<u32> {
-        let EventRecord { kind, len, .. } = frames.read(record)?;
-        let is_packet = matches!(kind, EventRecord::PACKET | EventRecord::OPENED | EventRecord::ROAMED);
-        let before = if is_packet { INFO_BYTES } else { 0 };
-        let after = RECORD_BYTES + u32::from(len);
-
-        let copy = self.allocate(INFO_BYTES + after, number)? + INFO_BYTES;
-        self.memory()?.write_memory(copy - before, frames.slice(record.checked_sub(before)?, before + after)?)?;
-        Some(copy)
+        let EventRecord { len, .. } = frames.read(record)?;
+        let event = frames.slice(record.checked_sub(INFO_BYTES)?, INFO_BYTES + RECORD_BYTES + u32::from(len))?;
+        let start = self.allocate(event.len(), number)?;
+        self.memory()?.write_memory(start, event)?;
+        Some(start + INFO_BYTES)
     }
 
     /// Returns the start of `len` free bytes, for the event with this number.
