@@ -46,7 +46,7 @@ pub fn bring_up(network: &Network) {
         run(host, &format!("ip link set {iface} up"));
     }
     wait_for_link(network);
-    // A reply takes the companion socket while its next hop is unknown, and a NIC's reset clears learned entries.
+    // The kernel holds only a few replies while their next hop is unknown, and a NIC's reset clears learned entries.
     let Network { server, client } = network;
     for ip in [client.ipv4.to_string(), client.ipv6.to_string()] {
         run(server, &format!("ip neighbour replace {ip} lladdr {} dev {} nud permanent", mac(client), server.iface));

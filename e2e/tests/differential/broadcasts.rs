@@ -101,7 +101,7 @@ fn a_beacon_is_heard() {
             [(); 3].map(|()| {
                 let target = on_link(lab, lab.server(), ip, BEACON_PORT);
                 let seen = server.observe(&listener, |server| server.send_to(target, b"beacon"));
-                assert_eq!(seen.replies.len(), 1, "to {target}: {seen:?}");
+                assert_eq!(seen.replies.len(), 1, "to {target}: {seen:?}, {}", server.counters());
                 seen
             })
         };

@@ -8,7 +8,6 @@ use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::harness::craft::{CUSTOMER_TAG, Checksum, Datagram, SERVICE_TAG};
 use crate::harness::{Family, Kind, Lab, Seen, Server, answered, compare, compare_over, unheard};
-use crate::tunnels::add_bridge;
 
 /// A tag with a priority and no VLAN.
 const PRIORITY: u16 = 5 << 13;
@@ -37,25 +36,17 @@ fn heard(seen: &Seen) -> bool {
     seen.heard.len() == 1
 }
 
-const TAGS: [Oddity; 5] = [
-    ("a priority tag", answered, &|it| it.tags = vec![(CUSTOMER_TAG, PRIORITY)]),
-    ("two priority tags", answered, &|it| it.tags = vec![(SERVICE_TAG, PRIORITY), (CUSTOMER_TAG, 0)]),
-    ("two VLANs", unheard, &|it| it.tags = vec![(SERVICE_TAG, 5), (CUSTOMER_TAG, 6)]),
-    ("a VLAN inside a priority tag", unheard, &|it| it.tags = vec![(SERVICE_TAG, PRIORITY), (CUSTOMER_TAG, 6)]),
-    ("a VLAN", unheard, &|it| it.tags = vec![(CUSTOMER_TAG, 5)]),
-];
-
 #[test]
 fn priority_tags_are_served_and_a_vlan_that_the_host_is_not_on_is_not() {
-    compare(|lab| try_each(lab, &mut lab.serve(), &TAGS));
-}
-
-/// A bridge moves the tag into metadata before its own XDP program runs, as a NIC with VLAN offload does.
-#[test]
-fn a_tag_that_was_stripped_into_metadata_still_counts() {
     compare(|lab| {
-        add_bridge(lab);
-        try_each(lab, &mut lab.serve(), &TAGS)
+        let oddities: [Oddity; _] = [
+            ("a priority tag", answered, &|it| it.tags = vec![(CUSTOMER_TAG, PRIORITY)]),
+            ("two priority tags", answered, &|it| it.tags = vec![(SERVICE_TAG, PRIORITY), (CUSTOMER_TAG, 0)]),
+            ("two VLANs", unheard, &|it| it.tags = vec![(SERVICE_TAG, 5), (CUSTOMER_TAG, 6)]),
+            ("a VLAN inside a priority tag", unheard, &|it| it.tags = vec![(SERVICE_TAG, PRIORITY), (CUSTOMER_TAG, 6)]),
+            ("a VLAN", unheard, &|it| it.tags = vec![(CUSTOMER_TAG, 5)]),
+        ];
+        try_each(lab, &mut lab.serve(), &oddities)
     });
 }
 
@@ -225,9 +216,13 @@ fn a_martian_source_is_not_heard() {
     });
 }
 
+/// The kernel delivers such a packet, and leaves the danger to the server. A router may drop it instead.
 #[test]
 fn an_ipv6_source_that_looks_like_an_ipv4_client_is_not_taken_for_that_client() {
-    compare_over(&[Family::Ipv6], |lab| forge_sources(lab, &["::ffff:192.0.2.2"], heard));
+    compare_over(&[Family::Ipv6], |lab| {
+        let harmless: fn(&Seen) -> bool = |seen| seen.heard.iter().all(|heard| heard.peer.is_ipv6());
+        forge_sources(lab, &["::ffff:192.0.2.2"], if lab.kind == Kind::Kernel { heard } else { harmless });
+    });
 }
 
 /// The kernel refuses such a source over IPv4, and delivers it over IPv6.

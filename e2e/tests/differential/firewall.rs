@@ -53,7 +53,7 @@ fn a_drop_at_netdev_egress() {
 }
 
 #[test]
-fn a_player_who_is_added_to_a_dropped_set_is_cut_off_until_removed() {
+pub fn a_player_who_is_added_to_a_dropped_set_is_cut_off_until_removed() {
     compare(|lab| {
         lab.add_set("banned", "$ip saddr");
         lab.add_rule(Chain::Input, "$ip saddr @banned udp dport 7777 drop");
@@ -133,7 +133,7 @@ fn a_reload_of_the_whole_ruleset_reaches_a_player() {
         lab.on_server(
             r#"nft "flush ruleset
                 table inet other { chain input { type filter hook input priority 0; policy drop;
-                    meta l4proto icmpv6 accept; $ip saddr $witness accept; }; }""#,
+                    icmpv6 type { nd-neighbor-solicit, nd-neighbor-advert } accept; $ip saddr $witness accept; }; }""#,
         );
         server.soon(&player, unheard)
     });

@@ -1,9 +1,11 @@
-//! Scenarios that need kernel features which a build machine may lack. `cargo xtask vm` runs them in its guests.
+//! The scenarios that `cargo xtask vm` runs in its guests: those that need what a build machine's kernel may lack, and
+//! a few of the others, for the sake of an old kernel and of zero-copy.
 
 use nix::sys::socket::{setsockopt, sockopt};
 
 use crate::harness::{Chain, Contents, Lab, PORT, answered, answered_with, compare, unheard};
 use crate::tunnels::{forge_on_the_wire, serve_through_tunnel};
+use crate::{firewall, headers, order};
 
 /// Makes the interface `vlan0` on both hosts.
 fn add_vlan(lab: &Lab) {
@@ -70,8 +72,8 @@ fn a_flow_under_ipsec_stays_encrypted_and_cannot_be_forged_in_the_clear() {
             let script = format!(
                 "ip xfrm state add src $client dst $server proto esp spi 1000 {cipher}
                 ip xfrm state add src $server dst $client proto esp spi 1001 {cipher}
-                ip xfrm policy add src $client dst $server proto udp sport {port} dir {requests} tmpl proto esp
-                ip xfrm policy add src $server dst $client proto udp dport {port} dir {replies} tmpl proto esp"
+                ip xfrm policy add src $client dst $server proto $udp sport {port} dir {requests} tmpl proto esp
+                ip xfrm policy add src $server dst $client proto $udp dport {port} dir {replies} tmpl proto esp"
             );
             lab.run(&host.namespace, &script);
         }
@@ -79,4 +81,22 @@ fn a_flow_under_ipsec_stays_encrypted_and_cannot_be_forged_in_the_clear() {
         let encrypted = server.always(&client, answered_with(|frame| frame.contents == Contents::Esp));
         (encrypted, forge_on_the_wire(lab, &mut server, &client))
     });
+}
+
+#[test]
+#[ignore = "needs a guest"]
+fn the_firewall_holds_on_a_nic() {
+    firewall::a_player_who_is_added_to_a_dropped_set_is_cut_off_until_removed();
+}
+
+#[test]
+#[ignore = "needs a guest"]
+fn replies_have_the_kernels_headers_on_a_nic() {
+    headers::a_rule_sets_the_dscp_and_the_ttl();
+}
+
+#[test]
+#[ignore = "needs a guest"]
+fn a_stream_keeps_its_order_on_a_nic() {
+    order::a_stream_keeps_its_order_while_its_leases_end_and_begin();
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use net64_e2e::set_tos;
+
 use crate::harness::{
     Chain, Client, Family, Server, answered, answered_with, compare, compare_over, sent_to, unanswered,
 };
@@ -32,7 +34,7 @@ fn replies_have_the_kernels_headers_from_the_first_and_on_the_fast_path() {
 }
 
 #[test]
-fn a_rule_sets_the_dscp_and_the_ttl() {
+pub fn a_rule_sets_the_dscp_and_the_ttl() {
     compare(|lab| {
         let mut server = lab.serve();
         let player = server.player();
@@ -124,20 +126,12 @@ fn the_server_sees_each_requests_tos_and_does_not_reflect_it() {
         let player = server.player();
         [EF, ECT_0, CONGESTION, EF | ECT_1, 0xff, 0].map(|tos| {
             [&lab.client(), &player].map(|client| {
-                client.set_tos(tos);
+                set_tos(&client.socket, tos);
                 let seen = server.exchange(client);
                 assert!(answered_with(|frame| frame.tos == 0)(&seen) && seen.heard[0].tos == tos, "{seen:?}");
                 seen
             })
         })
-    });
-}
-
-#[test]
-fn the_server_sees_the_dscp_that_a_rule_gives_to_requests() {
-    compare(|lab| {
-        lab.add_rule(Chain::Raw, "udp dport 7777 $ip dscp set cs1");
-        lab.serve().always(&lab.client(), |seen| answered(seen) && seen.heard[0].tos == CS1)
     });
 }
 

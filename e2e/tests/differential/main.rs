@@ -11,6 +11,7 @@ mod crafted;
 mod firewall;
 mod guests;
 mod headers;
+mod limits;
 mod nat;
 mod order;
 mod path_mtu;

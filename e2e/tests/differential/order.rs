@@ -37,14 +37,14 @@ impl Stream {
                 self.sent += 1;
             }
             let request = server.endpoint.recv(TEST_TIMEOUT / 10);
-            let request = request.unwrap_or_else(|| panic!("request {} was lost: {:?}", self.heard, server.status()));
+            let request = request.unwrap_or_else(|| panic!("request {} was lost: {}", self.heard, server.counters()));
             assert_eq!(request.payload.number(), self.heard, "a request is out of order");
             server.endpoint.reply(&request, &request.payload.0, 0);
             self.heard += 1;
         }
         for number in first..first + count {
             let echo = self.client.recv(TEST_TIMEOUT / 10);
-            let echo = echo.unwrap_or_else(|| panic!("echo {number} was lost: {:?}", server.status()));
+            let echo = echo.unwrap_or_else(|| panic!("echo {number} was lost: {}", server.counters()));
             assert_eq!(echo.payload.number(), number, "an echo is out of order");
         }
     }
@@ -76,7 +76,7 @@ fn stream_through_changes(lab: &Lab) {
 }
 
 #[test]
-fn a_stream_keeps_its_order_while_its_leases_end_and_begin() {
+pub fn a_stream_keeps_its_order_while_its_leases_end_and_begin() {
     compare(stream_through_changes);
 }
 

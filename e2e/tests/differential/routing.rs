@@ -105,7 +105,7 @@ fn a_routing_rule_for_ports_parts_two_flows_of_one_client() {
         let mut server = lab.serve();
         let clients = [lab.far_client(), lab.far_client()];
         server.join_all(&clients);
-        let rule = format!("ipproto udp sport 7777 dport {} table 7", clients[1].port());
+        let rule = format!("ipproto $udp sport 7777 dport {} table 7", clients[1].port());
         lab.on_server(&format!("ip route add default via ${{near}}11 table 7; ip $family rule add {rule}"));
         let parted = [follows(&mut server, &clients[1], GATEWAY_B), follows(&mut server, &clients[0], GATEWAY_A)];
         lab.on_server("ip $family rule del table 7");
@@ -225,7 +225,7 @@ fn a_flow_that_is_admitted_on_another_interface_is_not_admitted_on_the_served_on
         lab.add_rule(Chain::Input, "iifname $iface udp dport 7777 drop");
         let client = lab.client();
         lab.on_client(&format!(
-            "ip route add $server via ${{far}}1 table 7; ip $family rule add ipproto udp sport {} table 7",
+            "ip route add $server via ${{far}}1 table 7; ip $family rule add ipproto $udp sport {} table 7",
             client.port()
         ));
         let mut server = lab.serve();

@@ -72,8 +72,8 @@ fn an_ipsec_policy_refuses_plain_packets_both_ways() {
     compare(|lab| {
         let [needs_esp, blocked] = [lab.client(), lab.client()];
         lab.on_server(&format!(
-            "ip xfrm policy add src $client dst $server proto udp sport {} dir in tmpl proto esp mode transport
-            ip xfrm policy add src $server dst $client proto udp dport {} dir out action block",
+            "ip xfrm policy add src $client dst $server proto $udp sport {} dir in tmpl proto esp mode transport
+            ip xfrm policy add src $server dst $client proto $udp dport {} dir out action block",
             needs_esp.port(),
             blocked.port()
         ));

@@ -30,8 +30,8 @@ fn every_change_reaches_its_player_within_a_lease() {
             format!("{iptables} -w -A OUTPUT -p udp --dport {} -j DROP", legacy_out.port()),
             format!("tc filter add dev $iface ingress {tc_match} sport {} {tc_drop}", tc_in.port()),
             format!("tc filter add dev $iface egress {tc_match} dport {} {tc_drop}", tc_out.port()),
-            format!("ip xfrm policy add src $client proto udp sport {} dir in action block", ipsec_in.port()),
-            format!("ip xfrm policy add dst $client proto udp dport {} dir out action block", ipsec_out.port()),
+            format!("ip xfrm policy add src $client proto $udp sport {} dir in action block", ipsec_in.port()),
+            format!("ip xfrm policy add dst $client proto $udp dport {} dir out action block", ipsec_out.port()),
             format!("echo 99 > /proc/sys/net/{}", lab.pick("ipv4/ip_default_ttl", "ipv6/conf/$iface/hop_limit")),
         ];
         lab.on_server(&changes.join("\n"));

@@ -30,9 +30,19 @@ pub fn start(flags: &str) -> TestRouter {
     router
 }
 
-/// Checks that the router has this guest's backend, and that no packet has taken the companion socket.
+/// Checks that the router has this guest's backend.
 pub fn assert_backend(status: &Status) {
     assert_eq!(status.backend.to_string(), backend(), "{}", status.backend_reason);
-    assert_eq!(status.packets.received_by.socket, 0, "{status:#?}");
-    assert_eq!(status.packets.sent_by.socket, 0, "{status:#?}");
+}
+
+/// Checks that most packets have gone by XDP, each way. Those that earn and renew leases go through the kernel.
+pub fn assert_mostly_by_xdp(status: &Status) {
+    for ways in [&status.packets.received_by, &status.packets.sent_by] {
+        assert!(ways.xdp > ways.socket, "{status:#?}");
+    }
+}
+
+/// Returns how many packets the router has received through the kernel, and how many it has sent that way.
+pub fn by_socket(status: &Status) -> (u64, u64) {
+    (status.packets.received_by.socket, status.packets.sent_by.socket)
 }

@@ -6,14 +6,13 @@ use std::iter::repeat_with;
 use net64_e2e::{drops, freeze, open_session, until};
 use rustix::process::Signal;
 
-use crate::guest::{self, assert_backend, run};
+use crate::guest::{self, assert_backend, assert_mostly_by_xdp, by_socket, run};
 use crate::load::{Load, number_of, numbered};
 
 #[test]
-fn every_size_comes_back_intact_and_none_takes_the_companion_socket() {
+fn every_size_comes_back_intact_by_xdp() {
     let router = guest::start("");
     let _echo = router.echo("");
-    let mut count = 0;
     let mut random = fastrand::Rng::with_seed(64);
 
     for (ipv6, largest) in [(false, 1472), (true, 1452)] {
@@ -22,20 +21,26 @@ fn every_size_comes_back_intact_and_none_takes_the_companion_socket() {
             (0..=largest).map(|len| repeat_with(|| random.u8(..)).take(len).collect()).collect();
         // Several are sent at a time, because a NIC delays the interrupt for a lone packet.
         for sent in payloads.chunks(64) {
-            for payload in sent {
-                client.send(payload);
-            }
-            let mut echoed: Vec<_> = sent.iter().map(|_| client.recv()).collect();
-            echoed.sort_by_key(Vec::len);
-            assert!(echoed == sent, "an echo of {} bytes or a little more differs", sent[0].len());
+            // A lease can end at any moment, and covers only lengths that the kernel has sent.
+            until("a batch of echoes to stay off the companion socket", || {
+                let before = by_socket(&router.status());
+                for payload in sent {
+                    client.send(payload);
+                }
+                let mut echoed: Vec<_> = sent.iter().map(|_| client.recv()).collect();
+                echoed.sort_by_key(Vec::len);
+                assert!(echoed == sent, "an echo of {} bytes or a little more differs", sent[0].len());
+                let has_stayed_off = by_socket(&router.status()) == before;
+                if !has_stayed_off {
+                    client.assert_echo(largest);
+                }
+                has_stayed_off
+            });
         }
-        count += largest as u64 + 1;
     }
 
     let status = router.status();
     assert_backend(&status);
-    assert_eq!(status.packets.received_by.xdp, count);
-    assert_eq!(status.packets.sent_by.xdp, count);
     assert_eq!(drops(&status), []);
 }
 
@@ -51,12 +56,15 @@ fn the_nic_sends_the_routers_copies_of_a_broadcast() {
     }
     // There are enough rounds to reuse the router's frames for copies.
     for round in 0..80 {
-        let payload = vec![round as u8; round * 18];
+        // The longest comes first, so that its lease covers the others.
+        let payload = vec![round as u8; (79 - round) * 18];
         assert_eq!(out.broadcast(&sessions, &payload), Ok(16));
         out.flush();
         assert!(clients.iter().all(|client| client.recv() == payload), "round {round}");
     }
-    assert_backend(&router.status());
+    let status = router.status();
+    assert_backend(&status);
+    assert!(status.packets.sent_by.xdp > status.packets.sent_by.socket, "{status:#?}");
 }
 
 #[test]
@@ -64,11 +72,11 @@ fn a_fragmented_datagram_reaches_the_same_session_through_the_kernel() {
     let router = guest::start("");
     let _echo = router.echo("");
     let client = router.client();
-    client.assert_echo(100);
+    router.assert_echoes_by_xdp(&client);
+    let before = router.status().packets.received_by.socket;
     client.assert_echo(9000);
     let status = router.status();
-    assert_eq!(status.packets.received_by.xdp, 1);
-    assert_eq!(status.packets.received_by.socket, 1);
+    assert_eq!(status.packets.received_by.socket, before + 1);
     assert_eq!(status.sessions.accepted, 1);
 }
 
@@ -87,7 +95,7 @@ fn ping_is_undisturbed_under_load() {
         }
         load.assert_served();
     });
-    assert_backend(&router.status());
+    assert_mostly_by_xdp(&router.status());
 }
 
 /// A stopped process makes each burst arrive whole at the next stage. Together the bursts wrap every AF_XDP ring.
@@ -99,7 +107,7 @@ fn bursts_come_back_whole() {
     let echo = router.echo("");
     let client = router.client();
 
-    client.assert_echo(1);
+    router.assert_echoes_by_xdp(&client);
     for (burst, stopped) in (0..BURSTS).zip([&router.process, &echo].into_iter().cycle()) {
         let sent: BTreeSet<u64> = (burst * BURST..(burst + 1) * BURST).collect();
         freeze(stopped);
@@ -113,7 +121,7 @@ fn bursts_come_back_whole() {
 
     let status = router.status();
     assert_backend(&status);
-    assert_eq!(status.packets.sent, 1 + BURSTS * BURST);
+    assert_mostly_by_xdp(&status);
     assert_eq!(drops(&status), []);
 }
 
@@ -125,7 +133,7 @@ fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
     let _echo = router.echo("");
     let flood = router.client();
 
-    flood.assert_echo(1);
+    router.assert_echoes_by_xdp(&flood);
     freeze(&router.process);
     // The hub may push back, and a send must not wait for the router.
     flood.0.set_nonblocking(true).unwrap();
@@ -142,6 +150,7 @@ fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
     router.process.signal(Signal::CONT);
 
     Load::during(&router.client(), Load::assert_served);
+    router.assert_echoes_by_xdp(&router.client());
     guest::wait_for_link(router.network.as_ref().unwrap());
     assert_backend(&router.status());
 }

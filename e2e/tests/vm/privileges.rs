@@ -28,7 +28,7 @@ fn without_cap_perfmon_a_router_serves_or_on_an_old_kernel_asks_for_it() {
         let router = guest::serve(sandbox, "--backend xdp");
         let _echo = router.echo("");
         let client = router.client();
-        client.assert_echoes(0..20);
+        router.assert_echoes_by_xdp(&client);
         assert_backend(&router.status());
     });
     restricted.join().unwrap();

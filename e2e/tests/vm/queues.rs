@@ -12,7 +12,8 @@ fn every_queue_serves(threads: &str) {
     let _nodes = [router.echo(""), router.echo("")];
     let clients: Vec<_> = (0..FLOWS).map(|_| router.client()).collect();
 
-    for len in [0, 64, 700, 1472] {
+    // The first rounds earn the leases.
+    for len in [1472, 1472, 1472, 0, 64, 700, 1472] {
         for client in &clients {
             client.assert_echo(len);
         }

@@ -1,10 +1,9 @@
 //! Processes die and links fail while the NIC holds frames.
 
 use net64_e2e::{TestRouter, kill};
-use net64_router::status::Status;
 use net64_testbed::wait_until;
 
-use crate::guest::{self, assert_backend, run, wait_for_link};
+use crate::guest::{self, assert_backend, assert_mostly_by_xdp, by_socket, run, wait_for_link};
 use crate::load::Load;
 
 /// The router has two slots, so a killed node's must come free for the next.
@@ -21,7 +20,7 @@ fn a_node_killed_under_load_gives_back_its_frames_and_its_slot() {
         }
         load.assert_served();
     });
-    assert_backend(&router.status());
+    assert_mostly_by_xdp(&router.status());
 
     kill(&node);
     router.wait_for("every frame to be back", |status| {
@@ -84,10 +83,9 @@ fn service_resumes_when_the_link_comes_back() {
     });
 }
 
-/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the client's hardware
-/// address is known again.
+/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the flow has its
+/// leases again.
 fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
-    let by_socket = |status: &Status| (status.packets.received_by.socket, status.packets.sent_by.socket);
     let served_by_xdp = || {
         let before = by_socket(&router.status());
         load.assert_served();
@@ -95,5 +93,5 @@ fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
         (by_socket(&status) == before).then_some(status)
     };
     let status = wait_until("the load to stay off the companion socket", served_by_xdp).unwrap();
-    assert_eq!(status.backend.to_string(), guest::backend(), "{}", status.backend_reason);
+    assert_backend(&status);
 }

@@ -20,19 +20,20 @@ fn assert_serves(network: Network, largest: usize) {
     let _echo = router.echo("");
 
     for ipv6 in [false, true] {
-        // A flow for each size, so that they come by all of the NIC's queues.
-        let client = || router.client_over(ipv6);
         let largest = if ipv6 { largest - 20 } else { largest };
-        for len in (0..largest).step_by(61).chain([largest]) {
-            client().assert_echo(len);
+        // There are several flows, so that they come by all of the NIC's queues.
+        for _ in 0..8 {
+            let client = router.client_over(ipv6);
+            client.assert_echo(largest);
+            router.assert_echoes_by_xdp(&client);
+            client.assert_echoes((0..largest).step_by(183).chain([largest]));
         }
     }
 
     let status = router.status();
     assert_eq!(status.backend.to_string().as_str(), "xdp-generic");
     assert_eq!(drops(&status), []);
-    assert_eq!(status.packets.received_by.socket, 0, "{status:#?}");
-    assert_eq!(status.packets.sent_by.socket, 0, "{status:#?}");
+    guest::assert_mostly_by_xdp(&status);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use net64_e2e::{TestRouter, assert_fails_saying, drops, run_on};
 
-use crate::guest::{self, assert_backend};
+use crate::guest::{self, assert_mostly_by_xdp};
 
 /// Returns how many packets the kernel has taken from drivers by busy polling.
 fn busy_polled(router: &TestRouter) -> u64 {
@@ -22,14 +22,14 @@ fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_slee
         run_on(router.server(), &with_sysfs(&defer));
         let _echo = router.echo("--wait sleep");
         let client = router.client();
-        client.assert_echoes(0..200);
+        client.assert_echoes((0..200).rev());
         run_on(
             router.server(),
             &with_sysfs(&format!("echo 0 > {settings}/napi_defer_hard_irqs; echo 0 > {settings}/gro_flush_timeout")),
         );
 
         let status = router.status();
-        assert_backend(&status);
+        assert_mostly_by_xdp(&status);
         assert_eq!(drops(&status), []);
         assert!(wait == "sleep" || busy_polled(&router) > 0, "every packet came by an interrupt");
     }

@@ -47,10 +47,15 @@ impl Initramfs {
         Ok(())
     }
 
-    /// Ends the archive with the command that the guest is to run.
-    pub fn finish(mut self, command: &[String]) -> Result<File> {
-        let words: Vec<_> = command.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
-        self.add("/command".as_ref(), FILE, words.join(" ").as_bytes())?;
+    /// Ends the archive with the test programs that the guest is to run, each given as the words of a command.
+    pub fn finish(mut self, commands: &[Vec<String>]) -> Result<File> {
+        let mut script = String::new();
+        for command in commands {
+            let words: Vec<_> = command.iter().map(|word| format!("'{}'", word.replace('\'', r"'\''"))).collect();
+            // A program that crashes prints no result of its own.
+            script += &format!("{} || echo \"test result: FAILED. a program ended with $?\"\n", words.join(" "));
+        }
+        self.add("/command".as_ref(), FILE, script.as_bytes())?;
         Ok(cpio::newc::trailer(self.archive)?)
     }
 

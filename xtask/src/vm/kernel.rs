@@ -49,6 +49,11 @@ impl Kernel {
         Ok(Self { release, image, modules: built_in.chain(loadable).collect() })
     }
 
+    /// Returns whether the kernel has a module of this name, loadable or built in.
+    pub fn has_module(&self, name: &str) -> bool {
+        self.modules.contains_key(name)
+    }
+
     /// Returns the named modules and all that they need, in an order in which they load.
     pub fn modules(&self, sh: &Shell, names: &[&str]) -> Result<Vec<Module>> {
         let mut ordered = Vec::new();

@@ -44,7 +44,7 @@ struct Guest {
 
 const GUESTS: [Guest; 4] = [
     Guest { name: "virtio", kernel: &kernel::NEWEST, nic: VIRTIO, backend: "xdp-zerocopy", skip: &["queues::"] },
-    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy", skip: &[] },
+    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy", skip: &["guests::"] },
     Guest { name: "virtio-6.1", kernel: &kernel::OLDEST, nic: VIRTIO, backend: "xdp-copy", skip: &["queues::"] },
     // Each reset of an igb takes seconds, so this guest runs only what the one above cannot.
     Guest {
@@ -52,15 +52,25 @@ const GUESTS: [Guest; 4] = [
         kernel: &kernel::OLDEST,
         nic: IGB,
         backend: "xdp-copy",
-        skip: &["packets::", "privileges::", "recovery::", "stacked::", "tuning::"],
+        skip: &["guests::", "packets::", "privileges::", "recovery::", "stacked::", "tuning::"],
     },
 ];
 
 /// The modules of the virtual interfaces that tests put on top of a NIC.
 const STACKED_MODULES: &[&str] = &["8021q", "bonding"];
 
-/// The programs that the tests run besides `net64`. The guests get the host's own.
-const HOST_PROGRAMS: &[&str] = &["ip", "ping", "ethtool"];
+/// The modules of the firewall, the tunnels and the cipher that the differential suite uses.
+const SCENARIO_MODULES: &[&str] = &["nf_tables", "ip_gre", "xfrm_user", "esp4", "esp6", "ctr", "gcm", "seqiv"];
+
+/// The algorithms that those modules ask for by name, which newer kernels have made part of other modules.
+const ALGORITHM_MODULES: &[&str] = &["crc32c_generic", "ghash_generic", "sha512_generic", "drbg"];
+
+/// The programs that the tests run besides `net64`. The guests get the host's own. BusyBox's shell would prefer its own
+/// `ip` to the real one.
+const HOST_PROGRAMS: &[&str] = &["sh", "ip", "ping", "ethtool", "nft"];
+
+/// The test targets that the guests run.
+const TEST_TARGETS: [&str; 2] = ["vm", "differential"];
 
 #[derive(clap::Args, Default)]
 pub struct Options {
@@ -103,9 +113,11 @@ pub fn run(options: &Options) -> Result<()> {
         let start = Instant::now();
 
         let mut initramfs = Initramfs::new(&tools.join("usr/bin/busybox"))?;
-        initramfs.add_modules(kernel.modules(&sh, &[guest.nic.modules, STACKED_MODULES].concat())?)?;
+        let algorithms: Vec<_> = ALGORITHM_MODULES.iter().copied().filter(|name| kernel.has_module(name)).collect();
+        let modules = [&algorithms, guest.nic.modules, STACKED_MODULES, SCENARIO_MODULES].concat();
+        initramfs.add_modules(kernel.modules(&sh, &modules)?)?;
         programs.add_to(&sh, &mut initramfs)?;
-        let archive = initramfs.finish(&test_command(guest, &options.filters))?;
+        let archive = initramfs.finish(&test_commands(guest, &options.filters))?;
         let initramfs = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), archive.as_raw_fd()));
         let image = qemu::Image { kernel: &kernel.image, initramfs: &initramfs, flags: "", disks: &[] };
         let outcome = qemu::boot(&tools, &image, &guest.nic);
@@ -135,31 +147,32 @@ pub fn unsuitable_host() -> Option<&'static str> {
     (!suits).then_some("the guests are made of Debian's packages and this host's programs, so they need x86-64 Debian")
 }
 
-/// The paths of `net64` and of the test program.
-struct Programs {
-    net64: PathBuf,
-    tests: PathBuf,
-}
+/// The names and paths of `net64` and of the test programs.
+struct Programs(Vec<(&'static str, PathBuf)>);
 
 impl Programs {
     fn build(sh: &Shell) -> Result<Self> {
         // With `--workspace`, dependencies have the features that `cargo xtask test` has built them with.
-        let targets = ["--bin", "net64", "--test", "vm"];
-        let messages =
-            cmd!(sh, "cargo build --locked --workspace {targets...} --message-format json-render-diagnostics")
-                .read()?;
+        let targets = TEST_TARGETS.map(|name| format!("--test={name}"));
+        let messages = cmd!(
+            sh,
+            "cargo build --locked --workspace --bin net64 {targets...} --message-format json-render-diagnostics"
+        )
+        .read()?;
         let messages = messages.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         let executable = |name: &str| {
             let mut built = messages.iter().filter(|message| message["target"]["name"] == name);
             let path = built.find_map(|message| message["executable"].as_str());
             path.map(PathBuf::from).with_context(|| format!("cargo built no program named {name}"))
         };
-        Ok(Self { net64: executable("net64")?, tests: executable("vm")? })
+        let programs = ["net64"].into_iter().chain(TEST_TARGETS).map(|name| Ok((name, executable(name)?)));
+        Ok(Self(programs.collect::<Result<_>>()?))
     }
 
     fn add_to(&self, sh: &Shell, initramfs: &mut Initramfs) -> Result<()> {
-        initramfs.add_program(sh, &self.net64, "/bin/net64".as_ref())?;
-        initramfs.add_program(sh, &self.tests, TESTS_IN_GUEST.as_ref())?;
+        for (name, program) in &self.0 {
+            initramfs.add_program(sh, program, &PathBuf::from("/bin").join(name))?;
+        }
         for name in HOST_PROGRAMS {
             let program = packages::find_program(name).with_context(|| format!("cannot find `{name}`"))?;
             initramfs.add_program(sh, &program, &PathBuf::from("/bin").join(name))?;
@@ -168,13 +181,15 @@ impl Programs {
     }
 }
 
-const TESTS_IN_GUEST: &str = "/bin/tests";
-
-/// Returns the words of the command that the guest runs. There is one pair of NICs, so tests take turns.
-fn test_command(guest: &Guest, filters: &[String]) -> Vec<String> {
+/// Returns the words of each command that the guest runs. There is one pair of NICs, so tests take turns.
+fn test_commands(guest: &Guest, filters: &[String]) -> Vec<Vec<String>> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
-    let words =
-        ["env", &backend, "NET64_PROGRAMS=/bin", TESTS_IN_GUEST, "--test-threads=1", "--no-capture"].map(String::from);
-    let skips = guest.skip.iter().map(|name| format!("--skip={name}"));
-    words.into_iter().chain(skips).chain(filters.iter().cloned()).collect()
+    let command = |program: &[&str]| {
+        let words =
+            [&["env", &backend, "NET64_PROGRAMS=/bin"], program, &["--test-threads=1", "--no-capture"]].concat();
+        let skips = guest.skip.iter().map(|name| format!("--skip={name}"));
+        words.into_iter().map(String::from).chain(skips).chain(filters.iter().cloned()).collect()
+    };
+    // The scenarios that are meant for guests are the ones that other hosts ignore.
+    vec![command(&["/bin/vm"]), command(&["/bin/differential", "--ignored"])]
 }

@@ -89,11 +89,17 @@ fn show(mut console: impl Read) -> io::Result<String> {
 
 fn verdict(console: &str) -> Result<u32> {
     ensure!(!console.contains("Kernel panic"), "its kernel panicked");
-    let (_, result) = console.rsplit_once("test result: ").context("it ended before its tests did")?;
-    match result.strip_prefix("ok. ").and_then(|counts| counts.split_once(" passed")) {
-        Some((passed, _)) => Ok(passed.parse()?),
-        None => bail!("{}", result.lines().next().unwrap_or_default().trim_start_matches("FAILED. ")),
+    let (_, results) = console.split_once("test result: ").context("it ended before its tests did")?;
+    let mut total = 0;
+    for result in results.split("test result: ") {
+        let Some((passed, _)) = result.strip_prefix("ok. ").and_then(|counts| counts.split_once(" passed")) else {
+            bail!("{}", result.lines().next().unwrap_or_default().trim_start_matches("FAILED. "));
+        };
+        total += passed.parse::<u32>()?;
     }
+    let last = results.rsplit("test result: ").next().unwrap_or_default();
+    ensure!(!last.contains("\nrunning "), "it ended before its last tests did");
+    Ok(total)
 }
 
 #[cfg(test)]
@@ -105,6 +111,9 @@ mod tests {
         let passed = "test a ... ok\n\ntest result: ok. 12 passed; 0 failed\n";
         assert_eq!(verdict(passed).unwrap(), 12);
         assert!(verdict("test result: FAILED. 11 passed; 1 failed\n").is_err());
+        assert_eq!(verdict(&passed.repeat(2)).unwrap(), 24);
+        assert!(verdict(&format!("test result: FAILED. 11 passed; 1 failed\n{passed}")).is_err());
+        assert!(verdict(&format!("{passed}\nrunning 3 tests\n")).is_err());
         assert!(verdict("test a ... ok\ntest b ... ").is_err());
         assert!(verdict(&format!("{passed}[ 9.1] Kernel panic - not syncing\n")).is_err());
     }

@@ -44,14 +44,6 @@ impl Client {
         self.address().port()
     }
 
-    /// Sets the TOS or traffic class of what the client sends.
-    pub fn set_tos(&self, tos: u8) {
-        match self.target {
-            SocketAddr::V4(_) => sockopt::set_ip_tos(&self.socket, tos).unwrap(),
-            SocketAddr::V6(_) => sockopt::set_ipv6_tclass(&self.socket, tos.into()).unwrap(),
-        }
-    }
-
     /// Sends a request that starts with this number.
     pub fn send(&self, number: u32) {
         self.socket.send_to(&Payload::numbered(number, self.request_len).0, self.target).unwrap();

@@ -247,6 +247,7 @@ impl Lab {
     /// | `$ip`, for `nft` | `ip` | `ip6` |
     /// | `$family`, for `ip` | `-4` | `-6` |
     /// | `$nodad`, for `ip address add` | | `nodad` |
+    /// | `$udp`, for `ip` on a host with no `/etc/protocols` | 17 | 17 |
     /// | `$iface` | The server's interface | The server's interface |
     #[track_caller]
     pub fn run(&self, host: &Namespace, script: &str) -> String {
@@ -261,6 +262,7 @@ impl Lab {
             ("ip", self.pick("ip", "ip6")),
             ("family", self.pick("-4", "-6")),
             ("nodad", self.pick("", "nodad")),
+            ("udp", "17"),
             ("iface", self.iface()),
         ]);
         // `Namespace::command` would fork, which is slow in a process with this many threads.

@@ -5,7 +5,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use net64_e2e::TEST_TIMEOUT;
+use net64_e2e::{TEST_TIMEOUT, drops};
 use net64_router::status::{ByWay, Status};
 
 use super::endpoint::Endpoint;
@@ -74,11 +74,7 @@ impl<'a> Server<'a> {
             if self.round_is_fast(clients) {
                 break;
             }
-            assert!(
-                waited < ANNOUNCED_CHANGE,
-                "not on the fast path: {:?}",
-                self.status().map(|it| (it.packets, it.drops))
-            );
+            assert!(waited < ANNOUNCED_CHANGE, "not on the fast path: {}", self.counters());
             if round >= 2 {
                 thread::sleep(PAUSE);
                 waited += PAUSE;
@@ -166,6 +162,12 @@ impl<'a> Server<'a> {
         self.endpoint.status()
     }
 
+    /// Returns the router's counts of packets and drops, for the message of a failure.
+    pub fn counters(&self) -> String {
+        let Some(status) = self.status() else { return "there is no router".to_owned() };
+        format!("{:?}, drops {:?}", status.packets, drops(&status))
+    }
+
     /// Serves until all that was sent has had its effect, and returns what the server heard meanwhile.
     ///
     /// Markers prove that: they follow by each way, in and out. Each is sent once the one before is back, so it cannot
@@ -175,7 +177,7 @@ impl<'a> Server<'a> {
         for len in [LONG_MARKER, SHORT_MARKER, LONG_MARKER] {
             let deadline = Instant::now() + TEST_TIMEOUT;
             while !self.echo_marker(len, &mut heard) {
-                assert!(Instant::now() < deadline, "no marker of {len} bytes came back: {:?}", self.status());
+                assert!(Instant::now() < deadline, "no marker of {len} bytes came back: {}", self.counters());
             }
         }
         heard
