@@ -98,12 +98,8 @@ fn a_beacon_is_heard() {
         }
 
         let beacon = |ip: &&str| {
-            [(); 3].map(|()| {
-                let target = on_link(lab, lab.server(), ip, BEACON_PORT);
-                let seen = server.observe(&listener, |server| server.send_to(target, b"beacon"));
-                assert_eq!(seen.replies.len(), 1, "to {target}: {seen:?}, {}", server.counters());
-                seen
-            })
+            let target = on_link(lab, lab.server(), ip, BEACON_PORT);
+            [(); 3].map(|()| server.send_first(target, &listener))
         };
         let beacons: Vec<_> = everybody(lab).iter().chain(&groups).map(beacon).collect();
         (beacons, server.always(&listener, answered))

@@ -91,8 +91,7 @@ fn a_firewall_that_admits_only_established_flows_admits_those_that_the_server_be
         let master = lab.client();
         let before = server.always(&master, unheard);
 
-        let greeting = server.observe(&master, |server| server.send_to(master.address(), b"hello"));
-        assert_eq!(greeting.replies.len(), 1, "{greeting:?}");
+        let greeting = server.send_first(master.address(), &master);
         let after = server.always(&master, answered);
         server.join(&master);
         [before, greeting, after, server.always(&lab.client(), unheard)]

@@ -95,8 +95,8 @@ fn the_served_port_can_be_redirected_away_for_one_client() {
 fn send_first_as(lab: &Lab, public: SocketAddr) -> [Seen; 2] {
     let mut server = lab.serve();
     let master = lab.client().to(public);
-    let greeting = server.observe(&master, |server| server.send_to(master.address(), b"hello"));
-    assert!(matches!(&greeting.replies[..], [reply] if reply.source == public), "{greeting:?}");
+    let greeting = server.send_first(master.address(), &master);
+    assert_eq!(greeting.replies[0].source, public);
     [greeting, server.always(&master, answered_from(public))]
 }
 

@@ -55,6 +55,12 @@ impl Client {
         self.read(RecvFlags::empty())
     }
 
+    /// Waits for at most `timeout` until there is a reply, and leaves that unread.
+    pub fn wait_for_reply(&self, timeout: Duration) {
+        self.socket.set_read_timeout(Some(timeout)).unwrap();
+        self.read(RecvFlags::PEEK);
+    }
+
     /// Returns the replies that have arrived.
     pub fn take_replies(&self) -> Vec<Reply> {
         iter::from_fn(|| self.read(RecvFlags::DONTWAIT)).collect()

@@ -2,6 +2,7 @@
 //!
 //! The server has no thread of its own. It reads and answers only within these calls.
 
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -145,6 +146,18 @@ impl<'a> Server<'a> {
     /// Has a client send one request, and returns all that comes of it.
     pub fn exchange(&mut self, client: &Client) -> Seen {
         self.observe(client, |_| client.send(0))
+    }
+
+    /// Has the server send first, to an address at which a client listens, and returns all that comes of it.
+    #[track_caller]
+    pub fn send_first(&mut self, target: SocketAddr, listener: &Client) -> Seen {
+        let seen = self.observe(listener, |server| {
+            server.send_to(target, b"hello");
+            // A node's first datagram is a command, which markers can overtake.
+            listener.wait_for_reply(TEST_TIMEOUT);
+        });
+        assert_eq!(seen.replies.len(), 1, "to {target}: {seen:?}, {}", self.counters());
+        seen
     }
 
     /// Does something, and returns all that comes of it at the server, on the wire and at one client.
