@@ -64,10 +64,15 @@ impl Lan {
 
     /// Starts hosts 1 to `count`, each with a router and a gateway, and waits until all have links to each other.
     pub fn cluster(&self, count: u16) -> Vec<Host<'_>> {
+        self.cluster_with(count, "")
+    }
+
+    /// Starts a [cluster](Self::cluster) whose gateways have these extra lines at the top of their settings.
+    pub fn cluster_with(&self, count: u16, settings: &str) -> Vec<Host<'_>> {
         let mut hosts: Vec<_> = (1..=count).map(|number| self.host(number)).collect();
         for host in &mut hosts {
             host.start_router();
-            host.start_gateway("", "");
+            host.start_gateway(settings, "");
         }
         for host in &hosts {
             host.wait_for_links(hosts.len() - 1);

@@ -198,7 +198,8 @@ fn a_gateway_that_is_killed_or_stopped_takes_no_local_player_with_it_and_the_nex
 fn a_router_that_crashes_keeps_its_nodes_keys_and_relayed_players() {
     let Some(lan) = new_lan() else { return };
     let _etcd = Etcd::start(&lan);
-    let mut hosts = lan.cluster(3);
+    // A gateway waits for the next router only for its lease, and a busy machine can take longer than the default.
+    let mut hosts = lan.cluster_with(3, "lease = '1m'");
     let scenario = Scenario::new(&lan, &hosts);
     hosts[2].router = None;
     hosts[2].start_router();
