@@ -3,12 +3,12 @@
 use std::mem;
 use std::ops::Deref;
 
-use net64_node::{Inbox, Outbox};
+use net64_node::{Inbox, Outbox, Session};
 use net64_router::status::Status;
 use net64_testbed::{Process, wait_until};
 use rustix::process::Signal;
 
-use crate::{Client, Sandbox, Setup, kill};
+use crate::{Client, Sandbox, Setup, events, kill, open_session};
 
 /// A `net64 router` process that is serving. It also has the methods of its [`Sandbox`].
 pub struct TestRouter {
@@ -99,6 +99,24 @@ impl TestRouter {
             let all_came_back = (0..20).all(|_| client.try_echo());
             (all_came_back && packets_by_socket() == before).then_some(())
         });
+    }
+
+    /// Has a node of this process accept the client, and echoes for it until a packet has gone by XDP each way.
+    #[track_caller]
+    pub fn open_on_xdp(&self, client: &Client, inbox: &mut Inbox, out: &mut Outbox) -> Session {
+        let session = open_session(client, inbox, b"hello");
+        out.accept(session).unwrap();
+        self.poll("an echo by XDP", || {
+            let before = self.status().packets;
+            client.send(b"again");
+            events(inbox, 1);
+            out.send(session, b"again").unwrap();
+            out.flush();
+            client.recv();
+            let after = self.status().packets;
+            (after.received_by.xdp > before.received_by.xdp && after.sent_by.xdp > before.sent_by.xdp).then_some(())
+        });
+        session
     }
 
     /// Sends a burst, in steps small enough for any socket buffer, and waits until the router has received it all.

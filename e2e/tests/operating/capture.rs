@@ -40,9 +40,11 @@ fn tshark_reads_both_directions_of_what_the_filter_lets_through(setup: Setup) {
     let wanted = [false, true].map(|v6| router.client_over(v6));
     let other = router.client();
     let [first, second] = wanted.each_ref().map(|client| client.address().port());
+    if setup.is_xdp() {
+        router.assert_echoes_by_xdp(&wanted[1]);
+    }
     let filter = format!("(ip and port {first}) or (host {} and port {second})", wanted[1].address().ip());
     let (capture, path) = start_capture_to(&router, "all.pcapng", &filter);
-    let (snapped, snapped_path) = start_capture_to(&router, "snapped.pcapng", "--snap 50 --count 1 outbound");
     let mut expected = Vec::new();
     let start = std::time::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
 
@@ -71,10 +73,16 @@ fn tshark_reads_both_directions_of_what_the_filter_lets_through(setup: Setup) {
     assert_eq!(packets, expected);
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
+    if setup.is_xdp() {
+        router.assert_echoes_by_xdp(&other);
+    }
+    let (snapped, snapped_path) = start_capture_to(&router, "snapped.pcapng", "--snap 50 --count 200 outbound");
+    other.assert_echoes([100; 200]);
     assert!(snapped.wait_for_exit().unwrap().success());
     let interface = if setup.is_xdp() { "xdp" } else { "socket" };
-    let fields = ["frame.interface_name", "frame.len", "frame.cap_len", "ip.src"];
-    assert_eq!(tshark(&snapped_path, &fields), [format!("{interface} 142 50 {}", router.server_ip(false))]);
+    let replies = tshark(&snapped_path, &["frame.interface_name", "frame.len", "frame.cap_len", "ip.src"]);
+    assert_eq!(replies.len(), 200);
+    assert!(replies.contains(&format!("{interface} 142 50 {}", router.server_ip(false))), "{replies:?}");
 }
 
 #[test]

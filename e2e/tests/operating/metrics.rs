@@ -88,11 +88,11 @@ fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
         out.send(session, b"reply").unwrap();
     }
     out.flush();
-    let way = if setup.is_xdp() { "xdp" } else { "socket" };
-    let (page, all) = endpoint.scrape_until(&format!("net64_packets_sent_total{{way=\"{way}\"}}"), 7.0);
+    // The session has had no lease.
+    let (page, all) = endpoint.scrape_until("net64_packets_sent_total{way=\"socket\"}", 7.0);
 
     for (series, value) in [
-        (&*format!("net64_packets_received_total{{way=\"{way}\"}}"), 201.0),
+        ("net64_packets_received_total{way=\"socket\"}", 201.0),
         ("net64_packets_dropped_total{reason=\"length\"}", 1.0),
         ("net64_packets_dropped_total{reason=\"denied\"}", 0.0),
         ("net64_sessions{state=\"accepted\"}", 1.0),
@@ -126,15 +126,22 @@ fn the_kernels_drops_are_counted_as_its_own() {
     let router = TestRouter::start(Setup::Xdp, &format!("{METRICS} --session-rate 100000000"));
     let _echo = router.echo("");
     let client = router.client();
-    client.assert_echo(1);
-    freeze(&router.process);
-    for _ in 0..6000 {
-        client.send(b"too many");
-    }
-    router.process.signal(rustix::process::Signal::CONT);
+    until("a full queue", || {
+        // The lease may end just before the router stops.
+        router.assert_echoes_by_xdp(&client);
+        freeze(&router.process);
+        for _ in 0..6000 {
+            client.send(b"too many");
+        }
+        router.process.signal(rustix::process::Signal::CONT);
+        router.status().drops["queue_full"] > 0
+    });
+
+    let endpoint = Endpoint::of(&router);
     let dropped = router.status().drops["queue_full"];
-    assert!(dropped > 0);
-    Endpoint::of(&router).scrape_until("net64_xsk_rx_dropped_total{queue=\"0\"}", dropped as f64);
+    let (_, all) = endpoint.scrape_until("net64_xsk_rx_dropped_total{queue=\"0\"}", dropped as f64);
+    assert!(all["net64_packets_received_total{way=\"xdp\"}"] >= 20.0);
+    assert!(all["net64_packets_sent_total{way=\"xdp\"}"] >= 20.0);
 }
 
 #[test]

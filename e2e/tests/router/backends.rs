@@ -134,7 +134,7 @@ fn bad_settings_are_refused_with_their_cure() {
         ("--backend xdp", &["--iface"][..]),
         ("--backend xdp --iface lo", &["Ethernet"]),
         ("--iface nosuch0", &["nosuch0", "lo"]),
-        ("--iface lo --listen 192.0.2.77", &["does not have the address 192.0.2.77"]),
+        ("--iface lo --listen 192.0.2.77", &["cannot listen on 192.0.2.77", "ip address"]),
         ("--listen 127.0.0.1:7777", &["--port"]),
         ("--listen 127.255.255.255", &["group address"]),
         ("--port 0", &["1 to 65535"]),

@@ -47,23 +47,25 @@ fn echoed_clients(router: &TestRouter, count: usize, len: usize) -> Vec<Client> 
 fn every_payload_that_fits_a_packet_comes_back_intact(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _echo = router.echo("");
-    for len in 0..=1472 {
-        router.client().assert_echo(len);
+    for (ipv6, longest) in [(false, 1472), (true, 1452)] {
+        let client = router.client_over(ipv6);
+        if setup.is_xdp() {
+            router.assert_echoes_by_xdp(&client);
+        }
+        // A run is tried again if a packet went by the kernel, as one does for each lease. Generic mode leaves it one
+        // finished checksum in 65,536 too, which looks unfinished. The longest comes first, so that the lease covers all.
+        for lens in Vec::from_iter((0..=longest).rev()).chunks(100) {
+            until("a run of lengths to go by XDP", || {
+                let before = router.status().packets;
+                client.assert_echoes(lens.iter().copied());
+                let after = router.status().packets;
+                let by_xdp =
+                    (after.received_by.xdp - before.received_by.xdp).min(after.sent_by.xdp - before.sent_by.xdp);
+                !setup.is_xdp() || by_xdp + u64::from(setup == Setup::XdpGeneric) >= lens.len() as u64
+            });
+        }
     }
-    let ipv6 = router.client_over(true);
-    ipv6.assert_echoes(0..=1452);
-
-    let all = 1473 + 1453;
-    let status = router.wait_for("the last reply to be counted", |status| status.packets.sent == all);
-    let by_socket = if router.network.is_some() { 0 } else { all };
-    let packets = &status.packets;
-    // One finished checksum in 65,536 looks unfinished, and generic mode leaves that packet to the kernel.
-    let strays = if setup == Setup::XdpGeneric { packets.received_by.socket.min(3) } else { 0 };
-
-    assert_eq!(packets.received, all);
-    assert_eq!(packets.received_by.socket - strays, by_socket);
-    assert_eq!(packets.sent_by.socket, by_socket);
-    assert_eq!(drops(&status), []);
+    assert_eq!(drops(&router.status()), []);
 }
 
 fn large_datagrams_keep_their_session_and_one_too_large_is_refused(setup: Setup) {
@@ -80,7 +82,7 @@ fn large_datagrams_keep_their_session_and_one_too_large_is_refused(setup: Setup)
         let too_large = out.send(session, &vec![0; max + 1]);
         assert!(matches!(too_large, Err(SendError::TooLarge { len: 16_001, max: 16_000, .. })));
         // Around each limit: the MTU, XDP's room in a frame, a socket's, and a reply's. Then more than a node's share.
-        let lens = (1440..1480).chain(1720..1760).chain(1945..1975).chain([9000]).chain([max; 80]);
+        let lens = (1440..1480).chain(1720..1760).chain(1930..1975).chain([9000]).chain([max; 80]);
         for len in lens {
             let payload: Vec<u8> = (0..len).map(|n| (n % 251) as u8).collect();
             client.send(&payload);

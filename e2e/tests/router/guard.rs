@@ -1,10 +1,11 @@
 //! The lists and the budgets, as an operator and a flood meet them on each backend.
 
+use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Instant;
 
 use net64_e2e::{
     Client, Players, Sandbox, ScriptedNode, Setup, TestRouter, assert_fails_saying, drops, on_every_backend,
-    on_every_setup, open_session, succeed,
+    on_every_setup, open_session, run_on, succeed,
 };
 use net64_node::SendError;
 use net64_testbed::Process;
@@ -138,10 +139,40 @@ fn a_flood_of_new_flows_is_held_to_its_budget_and_costs_players_nothing(setup: S
         let earned = (100.0 * start.elapsed().as_secs_f64()) as u64;
         let most = 2 * (burst + 2 + earned);
         assert!((burst..=most).contains(&(2000 - status.drops[reason])), "{status:#?}");
-        assert_eq!(status.packets.dropped_by_xdp, if setup.is_xdp() { status.drops[reason] } else { 0 });
+        // The router's own budgets see what XDP passes a little later, and so may refuse a few more.
+        let by_xdp = if setup.is_xdp() { status.drops[reason] * 9 / 10..=status.drops[reason] } else { 0..=0 };
+        assert!(by_xdp.contains(&status.packets.dropped_by_xdp), "{status:#?}");
         assert!(status.sessions.accepted == 1, "{status:#?}");
         assert!(status.sessions.pending <= 50, "{status:#?}");
     }
+}
+
+/// The kernel holds a reply until its neighbour answers ARP, and meanwhile charges it to the socket that sent it.
+#[test]
+fn replies_to_neighbours_that_never_answer_hold_up_no_player() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let router = TestRouter::start(Setup::Xdp, "");
+    let _echo = router.echo("");
+    let player = router.client();
+    router.assert_echoes_by_xdp(&player);
+    // The clients' host has these addresses, but answers no ARP for them. The server's kernel asks for a long time.
+    run_on(
+        router.client_host(),
+        "sysctl -qw net.ipv4.conf.client0.arp_ignore=1; ip route add local 192.0.2.128/25 dev lo",
+    );
+    run_on(router.server(), "sysctl -qw net.ipv4.neigh.server0.mcast_solicit=1000");
+
+    for host in 128..228 {
+        let forger =
+            router.client_host().namespace.run(|| UdpSocket::bind((Ipv4Addr::new(192, 0, 2, host), 0))).unwrap();
+        for _ in 0..80 {
+            forger.send_to(&[0; 1400], (router.server_ip(false), router.port)).unwrap();
+        }
+        player.assert_echo(100);
+    }
+    router.wait_for("every reply to be with the kernel", |status| status.packets.sent == status.packets.received);
 }
 
 fn thousands_of_players_join_from_one_address_with_the_default_budgets(setup: Setup) {

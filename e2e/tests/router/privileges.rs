@@ -137,7 +137,7 @@ fn an_ordinary_user_with_the_named_capabilities_runs_xdp() {
     command.args([format!("--reuid={SERVICE}"), format!("--regid={SERVICE}")]).arg(folder.join("net64"));
     command.args(["router", "--iface", "server0", "--backend", "xdp"]).env("NET64_CONTROL", &sandbox.control);
     let router = TestRouter { process: Process::spawn(command).unwrap(), sandbox };
-    router.process.wait_for_output("bypass this host's firewall").unwrap();
+    router.process.wait_for_output("serving").unwrap();
     let _echo = router.echo("");
     router.assert_echoes_by_xdp(&router.client());
 }

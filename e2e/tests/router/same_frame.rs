@@ -74,9 +74,10 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
     if !Setup::Xdp.can_run() {
         return;
     }
-    let router = TestRouter::start(Setup::Xdp, "--pending-timeout off");
+    let router = TestRouter::start(Setup::Xdp, "");
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
+    router.open_on_xdp(&client, &mut inbox, &mut out);
     let in_router = AddressSpace::of(router.process.pid());
     let in_node = AddressSpace::of(std::process::id());
     let router_memory = File::open(format!("/proc/{}/mem", router.process.pid())).unwrap();
@@ -92,15 +93,14 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
     let rx_ring = in_router.start_of("socket:", XDP_PGOFF_RX_RING) + layout.rx.desc;
     let completion_ring = in_router.start_of("socket:", XDP_UMEM_PGOFF_COMPLETION_RING) + layout.cr.desc;
 
-    for round in 0..20 {
+    let mut checked = 0;
+    for round in 0..40 {
+        let before = router.status().packets;
         client.send(&[round as u8; 300]);
         let batch = inbox.recv().unwrap();
         let Some(Event::Packet { session, payload, .. }) = batch.iter().last() else { panic!("{:?}", batch.iter()) };
         assert_eq!(payload, [round as u8; 300]);
         let read_at = payload.as_ptr() as u64;
-        let filled = word_at(rx_ring + 16 * round);
-        let filled = (filled & 0xffff_ffff_ffff) + (filled >> 48);
-        assert_eq!(in_node.byte_at(read_at), in_router.byte_at(umem + filled + HEADER_BYTES));
         assert_eq!(in_node.mapping_at(read_at).access, "r--s");
 
         let mut written_at = 0;
@@ -112,8 +112,20 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
         out.send_with(session, 500, write).unwrap();
         out.flush();
         assert_eq!(client.recv(), [!round as u8; 500]);
-        let completion = || word_at(completion_ring + 8 * round);
+
+        // A packet that renews a lease goes through the kernel, and is in no ring.
+        let after = router.status().packets;
+        if after.received_by.socket + after.sent_by.socket > before.received_by.socket + before.sent_by.socket {
+            continue;
+        }
+        let filled = word_at(rx_ring + 16 * before.received_by.xdp);
+        let filled = (filled & 0xffff_ffff_ffff) + (filled >> 48);
+        assert_eq!(in_node.byte_at(read_at), in_router.byte_at(umem + filled + HEADER_BYTES));
+
+        let completion = || word_at(completion_ring + 8 * before.sent_by.xdp);
         until("the completion", || completion() != 0);
         assert_eq!(in_node.byte_at(written_at), in_router.byte_at(umem + completion() + HEADER_BYTES));
+        checked += 1;
     }
+    assert!(checked >= 20, "only {checked} packets went by XDP");
 }

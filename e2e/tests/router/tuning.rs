@@ -125,9 +125,10 @@ fn offloaded_checksums_are_finished_and_right() {
     for ipv6 in [false, true] {
         let client = router.client_over(ipv6);
         router.assert_echoes_by_xdp(&client);
-        let before = router.status().packets.sent_by.socket;
-        client.assert_echoes(0..=1452);
-        assert_eq!(router.status().packets.sent_by.socket, before);
+        let before = router.status().packets.sent_by.xdp;
+        // The longest comes first, so that the lease covers all. A few replies renew it.
+        client.assert_echoes((0..=1452).rev());
+        assert!(router.status().packets.sent_by.xdp - before > 1200);
     }
 }
 

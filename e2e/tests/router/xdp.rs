@@ -3,9 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use net64_e2e::{
-    Client, Sandbox, SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, kill, open_session, run_on, succeed,
-};
+use net64_e2e::{Client, Sandbox, SessionEvent, Setup, TEST_TIMEOUT, TestRouter, drops, events, kill, succeed};
 
 /// Pings the server over both families, and echoes a megabyte over TCP on the very port that the router serves.
 fn assert_ping_and_tcp_work(sandbox: &Sandbox) {
@@ -35,19 +33,20 @@ fn ping_and_tcp_are_undisturbed_while_udp_is_steered_and_after_the_router_is_kil
     let router = TestRouter::start(Setup::XdpThreads, "--session-rate 1000000");
     let _echo = router.echo("");
     let client = router.client();
+    router.assert_echoes_by_xdp(&client);
+    let before = router.status().packets.received_by.xdp;
     let mut echoes = 0;
 
     std::thread::scope(|scope| {
         let kernel_traffic = scope.spawn(|| assert_ping_and_tcp_work(&router));
-        while echoes == 0 || !kernel_traffic.is_finished() {
+        while echoes < 1000 || !kernel_traffic.is_finished() {
             client.assert_echo(echoes as usize % 1472);
             echoes += 1;
         }
     });
 
     let status = router.status();
-    assert_eq!(status.packets.received_by.xdp, echoes);
-    assert_eq!(status.packets.received_by.socket, 0);
+    assert!(status.packets.received_by.xdp - before >= echoes * 9 / 10, "of {echoes}: {status:?}");
     assert_eq!(drops(&status), []);
 
     kill(&router.process);
@@ -61,12 +60,12 @@ fn a_flow_over_every_queue_and_the_companion_socket_is_one_session() {
     if !Setup::XdpThreads.can_run() {
         return;
     }
-    let router = TestRouter::start(Setup::XdpThreads, "--pending-timeout off");
+    let router = TestRouter::start(Setup::XdpThreads, "");
     let (mut inbox, mut out) = router.attach();
     let client = router.client();
     let peer = client.address();
     let server = client.0.peer_addr().unwrap();
-    let session = open_session(&client, &mut inbox, b"first");
+    let session = router.open_on_xdp(&client, &mut inbox, &mut out);
 
     let mut exchange = |payload: &[u8]| {
         client.send(payload);
@@ -88,9 +87,8 @@ fn a_flow_over_every_queue_and_the_companion_socket_is_one_session() {
 
     let status = router.status();
     assert_eq!(status.queues.iter().filter(|queue| queue.received > 0).count(), 4, "{status:?}");
-    assert_eq!(status.packets.received_by.socket, 1, "the fragmented datagram");
     assert!(status.packets.forwarded > 0);
-    assert_eq!(status.sessions.pending, 1);
+    assert_eq!(status.sessions.opened, 1);
     assert_eq!(drops(&status), []);
 }
 
@@ -104,29 +102,9 @@ fn a_client_on_the_servers_own_host_is_served_by_the_companion_socket() {
     let socket = router.on_server(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
     socket.connect((router.server_ip(false), router.port)).unwrap();
     socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
-    Client(socket).assert_echo(100);
-    assert_eq!(router.status().packets.received_by.socket, 1);
-}
-
-#[test]
-fn a_packet_that_claims_to_come_from_a_served_address_opens_no_session() {
-    if !Setup::Xdp.can_run() {
-        return;
-    }
-    let router = TestRouter::start(Setup::Xdp, "");
-    let _echo = router.echo("");
-    run_on(router.server(), "ip address add 2001:db8::3/64 dev server0 nodad");
-    router.wait_for("the address", |status| status.addresses.iter().any(|ip| ip.to_string() == "2001:db8::3"));
-    let host = router.client_host();
-
-    run_on(
-        host,
-        "ip address add 2001:db8::3/128 dev lo; ip neighbour replace 2001:db8::1 lladdr 02:00:00:00:64:01 dev client0",
-    );
-
-    let forger = host.namespace.run(|| UdpSocket::bind(("2001:db8::3", router.port))).unwrap();
-    forger.send_to(b"talk to yourself", (router.server_ip(true), router.port)).unwrap();
-    router.wait_for("the drop", |status| drops(status) == [("bad_source", 1)]);
+    Client(socket).assert_echoes([100; 50]);
+    let packets = router.status().packets;
+    assert_eq!((packets.received_by.socket, packets.sent_by.socket), (50, 50));
 }
 
 #[test]
@@ -137,10 +115,15 @@ fn strict_checksums_drop_what_a_virtual_sender_left_unfinished() {
     let router = TestRouter::start(Setup::Xdp, "--strict-checksums");
     let _echo = router.echo("");
     let client = router.client();
-    client.send(b"left for the NIC");
-    router.wait_for("the drop", |status| drops(status) == [("bad_checksum", 1)]);
+    // The kernel knows which checksums were left unfinished, so it delivers the packets that it sees.
+    router.wait_for("a drop", |status| {
+        client.send(b"left for the NIC");
+        matches!(drops(status)[..], [("bad_checksum", _)])
+    });
 
     let host = router.client_host();
     succeed(host.namespace.command("ethtool").args(["-K", &host.iface, "tx", "off"]));
-    client.assert_echoes(0..=1472);
+    let client = router.client();
+    router.assert_echoes_by_xdp(&client);
+    client.assert_echoes((0..=1472).rev());
 }

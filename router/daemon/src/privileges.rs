@@ -56,7 +56,7 @@ impl Account {
 pub(crate) fn needed(config: &Config, has_xdp: bool) -> CapabilitySet {
     let mut needed = CapabilitySet::empty();
 
-    // To bind AF_XDP again when the link comes back, and to be shown the frames of replies.
+    // To bind AF_XDP again when the link comes back, to be shown the frames of replies, and to read the firewall's rules.
     if has_xdp {
         needed |= CapabilitySet::NET_RAW | CapabilitySet::IPC_LOCK | CapabilitySet::NET_ADMIN;
     }
