@@ -10,7 +10,7 @@
 //! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
 //! | from [`DESTINATIONS`] | The addresses and ports whose datagrams the kernel has lately given to the router |
-//! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then the program's own eight 32-bit meters |
+//! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then eight 32-bit meters |
 //!
 //! A budget is one word, the `next_allowed_ns` of the generic cell rate algorithm (GCRA), which each packet moves on by
 //! `interval_ns`. Updates are plain stores: a race loses one charge, and a budget that is used up is only read, so a
@@ -79,6 +79,14 @@ pub const WAYS: usize = 8;
 pub const ACCEPTED: u32 = 1;
 /// The bit of an accepted session's tag which says that its packets are steered, and do not go to the kernel.
 pub const LEASED: u32 = 2;
+
+/// The bit of a meter which says that the program has left a packet of its session to the kernel. While it is set, all
+/// later ones follow. The router clears it as it gives a lease, and gives none unless it is set: the packet that the kernel
+/// delivered may have looked different on the wire, or come by another way.
+pub const PASSED: u32 = 1;
+/// The bit of a meter which says that such a packet was one that cannot be steered, such as a fragment. The router clears
+/// this bit in place of giving a lease, so a session with many of them stays with the kernel and in order.
+pub const UNUSUAL: u32 = 2;
 
 /// What an operator has said of a range of sources. The longest prefix decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -236,6 +244,12 @@ impl<M: LineTable> Guard<M> {
 
 /// 2^64 over the golden ratio.
 const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The meter in one way of a bucket. Above [`PASSED`] and [`UNUSUAL`], it has the session's rate limit.
+#[inline(always)]
+pub fn meter_at(bucket: impl Line, way: usize) -> u32 {
+    tag_at(bucket, WAYS + way)
+}
 
 /// The tag in one way of a bucket.
 #[inline(always)]

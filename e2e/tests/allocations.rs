@@ -86,7 +86,7 @@ fn play(clients: &[UdpSocket], closed: &AtomicU64) {
             0 => exchange(b"stay"),
             1 => exchange(b"quit"),
             _ => {
-                for round in 0..200 {
+                for round in (0..200).rev() {
                     exchange(&[7; 9000][..round * round * round / 880]);
                 }
             }

@@ -1,14 +1,15 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
 use crate::guard::{
-    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, Refusal, Rule, SESSION_INTERVAL, SHAPE,
-    WAYS, tag_at,
+    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE,
+    UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
 use crate::maps;
 
-/// A meter counts in units of 2^8 ns, so it wraps every 18 minutes.
+/// A meter counts in units of 2^8 ns, so it wraps every 18 minutes. Its two lowest bits are [`MARKS`].
 const UNIT_BITS: u32 = 8;
+const MARKS: u32 = PASSED | UNUSUAL;
 
 /// A second's worth may come at once. The eighth on top covers the coarse clock, so that the router has the last word.
 const BURST: u32 = 1_125_000_000 >> UNIT_BITS;
@@ -23,8 +24,7 @@ pub enum Way {
 #[inline(always)]
 pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
     let Some(guard) = Guard::new(GuardMap) else { return Ok(Way::Kernel) };
-    let place = guard.place(flow);
-    let session = find_session(place.buckets[0], place.tag).or_else(|| find_session(place.buckets[1], place.tag));
+    let session = find_session(guard, flow);
     if session.is_none() && !guard.knows_destination(flow, now()) {
         return Ok(Way::Kernel);
     }
@@ -40,8 +40,12 @@ pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
 
     let total_budget = match session {
         Some((bucket, way, state)) if state & ACCEPTED != 0 => {
-            charge_session(bucket, with_unknown_bounds(way, shape), guard.settings.get(SESSION_INTERVAL))?;
-            return Ok(if state & LEASED != 0 { Way::Steered } else { Way::Kernel });
+            let way = with_unknown_bounds(way, shape);
+            let meter = bucket.meter(way);
+            let next_allowed = charge_session(meter, guard.settings.get(SESSION_INTERVAL))?;
+            let marks = if state & LEASED != 0 { meter & MARKS } else { meter & MARKS | PASSED };
+            bucket.set_meter(way, next_allowed | marks);
+            return Ok(if marks == 0 { Way::Steered } else { Way::Kernel });
         }
         Some(_) => HANDSHAKES,
         None => OPENINGS,
@@ -52,10 +56,26 @@ pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
     Ok(Way::Kernel)
 }
 
-/// Looks for a tag in the bucket at line `number`. Returns the bucket, the tag's way, and its [`ACCEPTED`] and [`LEASED`]
-/// bits.
+/// Notes that a datagram which cannot be steered is going to the kernel, so that its session's next ones follow it.
 #[inline(always)]
-fn find_session(number: u32, tag: u32) -> Option<(SharedLine, usize, u32)> {
+pub fn note_unusual(flow: &Flow) {
+    if let Some(guard) = Guard::new(GuardMap)
+        && let Some((bucket, way, _)) = find_session(guard, flow)
+    {
+        let way = with_unknown_bounds(way, guard.settings.get(SHAPE));
+        bucket.set_meter(way, bucket.meter(way) | MARKS);
+    }
+}
+
+/// Returns the bucket and the way of a flow's session, and the [`ACCEPTED`] and [`LEASED`] bits of its tag.
+#[inline(always)]
+fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, usize, u32)> {
+    let place = guard.place(flow);
+    find_in_bucket(place.buckets[0], place.tag).or_else(|| find_in_bucket(place.buckets[1], place.tag))
+}
+
+#[inline(always)]
+fn find_in_bucket(number: u32, tag: u32) -> Option<(SharedLine, usize, u32)> {
     let bucket = GuardMap.line(number)?;
     for way in 0..WAYS {
         let difference = tag_at(bucket, way) ^ tag;
@@ -76,18 +96,17 @@ fn with_unknown_bounds(way: usize, shape: u64) -> usize {
     way + (shape >> (u64::BITS - WAYS.ilog2())) as usize
 }
 
-/// Charges an accepted session for one packet.
+/// Charges an accepted session for one packet, and returns the new time for its meter.
 ///
-/// The session's meter holds its `next_allowed` time, which wraps. So one that seems to be more than a burst ahead is
-/// in fact behind.
+/// The meter holds the session's `next_allowed` time, which wraps. So one that seems to be more than a burst ahead is in
+/// fact behind.
 #[inline(always)]
-fn charge_session(bucket: SharedLine, way: usize, interval_ns: u64) -> Result<(), Refusal> {
-    let now = (now() >> UNIT_BITS) as u32;
-    let ahead = bucket.meter(way).wrapping_sub(now);
+fn charge_session(meter: u32, interval_ns: u64) -> Result<u32, Refusal> {
+    let now = (now() >> UNIT_BITS) as u32 & !MARKS;
+    let ahead = (meter & !MARKS).wrapping_sub(now);
     let ahead = if ahead > BURST { 0 } else { ahead } + (interval_ns >> UNIT_BITS) as u32;
     if ahead > BURST {
         return Err(Refusal::SessionRate);
     }
-    bucket.set_meter(way, now.wrapping_add(ahead));
-    Ok(())
+    Ok(now.wrapping_add(ahead) & !MARKS)
 }

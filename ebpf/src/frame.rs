@@ -5,7 +5,7 @@
 use aya_ebpf::helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len};
 use aya_ebpf::programs::XdpContext;
 
-use crate::headers::{Ethernet, Headers, Ipv4, Ipv6};
+use crate::headers::{Ethernet, Headers, Ipv4, Ipv6, Ipv6Fragment};
 
 /// Whether the whole frame is in its first buffer. This borrows the context mutably because no view survives it.
 ///
@@ -48,6 +48,11 @@ impl<'a> Frame<'a> {
     }
 
     pub fn udp_over_ipv6(&self) -> Option<&'a Headers<Ipv6>> {
+        // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
+        unsafe { self.view() }
+    }
+
+    pub fn udp_over_ipv6_fragment(&self) -> Option<&'a Headers<Ipv6Fragment>> {
         // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }
     }

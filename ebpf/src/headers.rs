@@ -9,7 +9,7 @@ const PROTOCOL_UDP: u8 = 17;
 /// The upper 96 bits of an IPv4-mapped IPv6 address.
 const IPV4_MAPPED: u128 = 0xffff;
 
-/// The start of a frame, read as if UDP directly followed a bare IP header. [`Ip::is_plain_udp`] says whether it does.
+/// The start of a frame, read as if UDP directly followed a bare IP header. [`Ip::precedes_udp`] says whether it does.
 #[repr(C)]
 pub struct Headers<I> {
     pub ethernet: Ethernet,
@@ -62,8 +62,10 @@ pub struct Ethernet {
 
 /// What the two versions of IP have in common.
 pub trait Ip {
-    /// Whether a whole UDP datagram follows this header directly.
-    fn is_plain_udp(&self) -> bool;
+    /// Whether a UDP header follows this header directly, as it does in a first fragment too.
+    fn precedes_udp(&self) -> bool;
+    /// Whether the packet is not a fragment.
+    fn is_whole(&self) -> bool;
     /// The length that the header claims for itself and its payload.
     fn packet_len(&self) -> u64;
     fn source(&self) -> AddressKey;
@@ -87,12 +89,17 @@ pub struct Ipv4 {
 }
 
 impl Ip for Ipv4 {
-    fn is_plain_udp(&self) -> bool {
+    fn precedes_udp(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
-        const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+        const OFFSET: u16 = 0x1fff;
         self.version_and_header_len == VERSION_4_WITHOUT_OPTIONS
             && self.protocol == PROTOCOL_UDP
-            && u16::from_be_bytes(self.flags_and_offset) & MORE_FRAGMENTS_AND_OFFSET == 0
+            && u16::from_be_bytes(self.flags_and_offset) & OFFSET == 0
+    }
+
+    fn is_whole(&self) -> bool {
+        const MORE_FRAGMENTS: u8 = 0x20;
+        self.flags_and_offset[0] & MORE_FRAGMENTS == 0
     }
 
     fn packet_len(&self) -> u64 {
@@ -127,12 +134,16 @@ pub struct Ipv6 {
 }
 
 impl Ip for Ipv6 {
-    fn is_plain_udp(&self) -> bool {
+    fn precedes_udp(&self) -> bool {
         // Net64 writes IPv4 addresses in the mapped form, so an IPv6 packet that carried one could pose as IPv4.
         self.version_class_and_flow[0] >> 4 == 6
             && self.next_header == PROTOCOL_UDP
             && !is_ipv4_mapped(self.source)
             && !is_ipv4_mapped(self.destination)
+    }
+
+    fn is_whole(&self) -> bool {
+        true
     }
 
     fn packet_len(&self) -> u64 {
@@ -149,6 +160,50 @@ impl Ip for Ipv6 {
 
     fn address_sum(&self) -> u32 {
         word_sum(&self.source) + word_sum(&self.destination)
+    }
+}
+
+/// An IPv6 header, read as if a fragment header followed it.
+#[repr(C)]
+pub struct Ipv6Fragment {
+    ip: Ipv6,
+    next_header: u8,
+    reserved: u8,
+    offset_and_flags: [u8; 2],
+    identification: [u8; 4],
+}
+
+impl Ipv6 {
+    pub fn precedes_fragment_header(&self) -> bool {
+        const PROTOCOL_FRAGMENT: u8 = 44;
+        self.next_header == PROTOCOL_FRAGMENT
+    }
+}
+
+impl Ip for Ipv6Fragment {
+    fn precedes_udp(&self) -> bool {
+        const OFFSET: u16 = 0xfff8;
+        self.next_header == PROTOCOL_UDP && u16::from_be_bytes(self.offset_and_flags) & OFFSET == 0
+    }
+
+    fn is_whole(&self) -> bool {
+        false
+    }
+
+    fn packet_len(&self) -> u64 {
+        self.ip.packet_len()
+    }
+
+    fn destination(&self) -> AddressKey {
+        self.ip.destination()
+    }
+
+    fn source(&self) -> AddressKey {
+        self.ip.source()
+    }
+
+    fn address_sum(&self) -> u32 {
+        self.ip.address_sum()
     }
 }
 

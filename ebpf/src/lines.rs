@@ -38,7 +38,7 @@ pub struct SharedLine(*mut [u64; 8]);
 const _: () = assert!(2 * WAYS * size_of::<u32>() <= size_of::<[u64; 8]>());
 
 impl SharedLine {
-    /// The `next_allowed` time of the session in one way of this bucket.
+    /// The meter of the session in one way of this bucket.
     #[inline(always)]
     pub fn meter(self, way: usize) -> u32 {
         // SAFETY: `meter_at` gives an aligned `u32` within the line.

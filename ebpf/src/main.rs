@@ -26,7 +26,7 @@ use aya_ebpf::programs::XdpContext;
 
 use crate::filter::Way;
 use crate::frame::Frame;
-use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip, Ipv4, Ipv6};
+use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip};
 use crate::maps::Interface;
 
 /// The program for an MTU at which every frame fits one buffer.
@@ -48,8 +48,11 @@ fn net64_frags(mut context: XdpContext) -> u32 {
 #[inline(always)]
 fn verdict(frame: &Frame<'_>) -> Option<u32> {
     match frame.ethernet().map(|ethernet| ethernet.ether_type) {
-        Some(ETHER_TYPE_IPV4) => verdict_on::<Ipv4>(frame, frame.udp_over_ipv4()),
-        Some(ETHER_TYPE_IPV6) => verdict_on::<Ipv6>(frame, frame.udp_over_ipv6()),
+        Some(ETHER_TYPE_IPV4) => verdict_on(frame, frame.udp_over_ipv4()),
+        Some(ETHER_TYPE_IPV6) if frame.udp_over_ipv6().is_some_and(|headers| headers.ip.precedes_fragment_header()) => {
+            verdict_on(frame, frame.udp_over_ipv6_fragment())
+        }
+        Some(ETHER_TYPE_IPV6) => verdict_on(frame, frame.udp_over_ipv6()),
         _ => Some(XDP_PASS),
     }
 }
@@ -57,9 +60,19 @@ fn verdict(frame: &Frame<'_>) -> Option<u32> {
 #[inline(always)]
 fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<u32> {
     let Some(headers) = headers else { return Some(XDP_PASS) };
-    if !is_served(frame, headers) {
+    // The cheapest test comes first: most of the host's other traffic leaves at the port.
+    if !maps::serves_port(headers.udp.destination_port()) {
         return Some(XDP_PASS);
     }
+    let interface = Interface::get();
+    if !interface.has_mac(headers.ethernet.destination) || !headers.ip.precedes_udp() {
+        return Some(XDP_PASS);
+    }
+    if !is_ordinary(frame, headers, interface) {
+        filter::note_unusual(&headers.flow());
+        return Some(XDP_PASS);
+    }
+
     match filter::check(&headers.flow(), headers.payload_len()) {
         Ok(Way::Steered) => None,
         Ok(Way::Kernel) => Some(XDP_PASS),
@@ -70,17 +83,10 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<
     }
 }
 
-/// Whether a frame is an ordinary datagram for a served port.
-///
-/// The cheapest test comes first: most of the host's other traffic leaves at the port.
+/// Whether a frame is one whole datagram that fits a frame of the router's.
 #[inline(always)]
-fn is_served<I: Ip>(frame: &Frame<'_>, headers: &Headers<I>) -> bool {
-    if !maps::serves_port(headers.udp.destination_port()) {
-        return false;
-    }
-    let interface = Interface::get();
-    interface.has_mac(headers.ethernet.destination)
-        && headers.ip.is_plain_udp()
+fn is_ordinary<I: Ip>(frame: &Frame<'_>, headers: &Headers<I>, interface: Interface) -> bool {
+    headers.ip.is_whole()
         && headers.unpadded_len().is_some_and(|unpadded| (unpadded..=maps::max_frame_len()).contains(&frame.len()))
         // Generic XDP sees datagrams that GSO or GRO merged as one. Their only mark is an unfinished checksum.
         && !(interface.is_generic() && headers.has_partial_checksum())

@@ -30,8 +30,8 @@ pub struct Interface {
     pub aggregate: bool,
     /// Whether the interface is virtual, like a veth or a VLAN, so that no NIC is behind it.
     pub software: bool,
-    /// Whether the interface is one end of a veth pair.
-    pub veth: bool,
+    /// The kind of a virtual interface, such as `veth` or `bond`.
+    pub kind: Option<String>,
     /// How many receive queues the kernel made for the interface, active or not.
     pub max_rx_queues: u32,
     /// The interface's addresses, link-local ones included. A new IPv6 address is listed while it is still being
@@ -98,7 +98,7 @@ impl Interface {
             running: link.header.flags.contains(LinkFlags::Running),
             aggregate: false,
             software: false,
-            veth: false,
+            kind: None,
             max_rx_queues: 1,
             addresses: Vec::new(),
             broadcasts: Vec::new(),
@@ -109,8 +109,8 @@ impl Interface {
                 LinkAttribute::LinkInfo(info) => {
                     let kind = kind_of(info);
                     interface.software = kind.is_some();
-                    interface.veth = kind.as_deref() == Some("veth");
                     interface.aggregate = matches!(kind.as_deref(), Some("bond" | "team"));
+                    interface.kind = kind;
                 }
                 LinkAttribute::NumRxQueues(queues) => interface.max_rx_queues = *queues,
                 LinkAttribute::Mtu(mtu) => interface.mtu = *mtu,

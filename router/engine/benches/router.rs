@@ -33,8 +33,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, NodeSlot, Policy, Sizes,
-    Transmit, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Nanos, NodeSlot, Policy,
+    Sizes, Transmit, Wake,
 };
 use net64_harness::{Client, INTERFACE, PORT, ROUTER_MAC, Route, XdpProgram, bytes_at};
 use shm_ring::{Consumer, Producer, Ring, Segment};
@@ -196,7 +196,7 @@ impl Router {
             interface: INTERFACE,
             mac: ROUTER_MAC,
             mtu: 1500,
-            driver_shows_frames: false,
+            last_frame: LastFrame::AtDevice,
             has_ipsec: false,
             offloads_checksums: false,
         };
@@ -243,11 +243,12 @@ impl Router {
         self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
         self.send();
         for datagram in self.device.datagrams.drain(..) {
+            self.program.pass(datagram.flow);
             for frame in Route::default().show(&datagram, &bytes_at(self.memory, datagram.payload)) {
                 self.ingress.receive_sent_frame(&frame.as_sent_frame());
             }
         }
-        self.ingress.begin_leases();
+        self.ingress.begin_leases(u64::MAX);
     }
 
     /// Receives a batch from AF_XDP, and returns how long the engine took.

@@ -9,12 +9,23 @@ pub struct Ethernet {
     pub mac: [u8; 6],
     /// The longest IP packet that the device carries.
     pub mtu: u32,
-    /// Whether the device's driver shows each [frame that is asked for](net64_abi::packet::SentFrame). If so, a lease
-    /// waits for that, and so for the verdict of the device's egress rules.
-    pub driver_shows_frames: bool,
+    /// Which of a reply's frames a lease waits for.
+    pub last_frame: LastFrame,
     /// Whether the host has IPsec policies. A socket cannot tell that a packet was decrypted, so a session is then steered
     /// only once a reply has shown that its flow is plain.
     pub has_ipsec: bool,
     /// Whether the UDP checksums of [long frames](net64_abi::packet::OFFLOAD_FROM_BYTES) are left to the NIC.
     pub offloads_checksums: bool,
+}
+
+/// Which of the [frames that the kernel shows](net64_abi::packet::SentFrame) of a reply is the last that can be had. The
+/// later it is, the more of the host's rules the reply has passed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LastFrame {
+    /// The frame as the device takes it, before its egress rules.
+    AtDevice,
+    /// The frame as the device's driver takes it.
+    AtDriver,
+    /// The frame as a device beneath this one takes it, such as a bridge's port.
+    AtLowerDevice,
 }

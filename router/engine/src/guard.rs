@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast;
 use net64_abi::guard::{
-    self, ACCEPTED, BUCKETS, DESTINATION_UNIT_BITS, DESTINATIONS, HAS_RULES, LEASED, Line, LineTable, Place, Refusal,
-    WAYS, tag_at,
+    self, ACCEPTED, BUCKETS, DESTINATION_UNIT_BITS, DESTINATIONS, HAS_RULES, LEASED, Line, LineTable, PASSED, Place,
+    Refusal, UNUSUAL, WAYS, meter_at, tag_at,
 };
 use net64_abi::packet::Flow;
 
@@ -127,7 +127,7 @@ impl Guard {
             if used(first) < CROWDED || used(first) <= used(second) { [first, second] } else { [second, first] };
         let Some((bucket, way)) = replace(order, 0, tag) else { return false };
         // The way's last session may have used up its meter.
-        bucket.0[(WAYS + way) / 2].fetch_and(!(u64::from(u32::MAX) << (way % 2 * 32)), Relaxed);
+        bucket.clear_in_meter(way, u32::MAX);
         true
     }
 
@@ -138,12 +138,26 @@ impl Guard {
         }
     }
 
-    /// Tells the XDP program whether to steer an accepted session's packets, or to leave them to the kernel.
-    pub(crate) fn set_leased(&self, key: &FlowKey, is_leased: bool) {
+    /// Has the XDP program steer an accepted session's packets, if it has [passed](PASSED) one and none was [`UNUSUAL`].
+    pub(crate) fn begin_lease(&self, key: &FlowKey) {
         let Some((tag, buckets)) = self.buckets_of(key) else { return };
-        if is_leased {
+        let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
+        let Some((bucket, way)) = ways.find(|&(bucket, way)| tag_at(bucket, way) & !LEASED == tag | ACCEPTED) else {
+            return;
+        };
+
+        let meter = meter_at(bucket, way);
+        if meter & UNUSUAL != 0 {
+            bucket.clear_in_meter(way, UNUSUAL);
+        } else if meter & PASSED != 0 {
             replace(buckets, tag | ACCEPTED, tag | ACCEPTED | LEASED);
-        } else {
+            bucket.clear_in_meter(way, PASSED);
+        }
+    }
+
+    /// Has the XDP program leave a session's packets to the kernel.
+    pub(crate) fn end_lease(&self, key: &FlowKey) {
+        if let Some((tag, buckets)) = self.buckets_of(key) {
             replace(buckets, tag | ACCEPTED | LEASED, tag | ACCEPTED);
         }
     }
@@ -214,6 +228,12 @@ impl<'a> LineTable for Lines<'a> {
 
 #[derive(Clone, Copy)]
 struct AtomicLine<'a>(&'a [AtomicU64; 8]);
+
+impl AtomicLine<'_> {
+    fn clear_in_meter(self, way: usize, bits: u32) {
+        self.0[(WAYS + way) / 2].fetch_and(!(u64::from(bits) << (way % 2 * 32)), Relaxed);
+    }
+}
 
 impl Line for AtomicLine<'_> {
     fn get(self, word: usize) -> u64 {

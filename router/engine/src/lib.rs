@@ -67,7 +67,7 @@ mod roster;
 pub use counters::{Counters, DropReason};
 pub use egress::{Egress, OutboxReader, Transmit};
 pub use engine::Engine;
-pub use ethernet::Ethernet;
+pub use ethernet::{Ethernet, LastFrame};
 pub use guard::guard_lines;
 pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
 pub use lane_config::LaneConfig;

@@ -44,7 +44,10 @@ impl Loop {
 
     /// Has a client's packet arrive at the device. It comes as a frame if XDP steers it, and else through the kernel.
     pub fn receive(&mut self, client: Client, payload: &[u8]) {
-        if self.program.steers(client.flow()) && client.header_len() + payload.len() <= MAX_WIRE_BYTES as usize {
+        if client.header_len() + payload.len() > MAX_WIRE_BYTES as usize {
+            self.program.pass_unusual(client.flow());
+        }
+        if self.program.steers(client.flow()) {
             self.receive_frame(&client.frame(payload));
         } else {
             self.receive_datagram_with(client.flow(), payload, |datagram| datagram.options.tos = client.tos);
@@ -82,6 +85,7 @@ impl Loop {
         self.memory.write_bytes(offset, payload).unwrap();
         let mut datagram = Datagram { interface: INTERFACE, ..Datagram::new(flow, Span { offset, len }) };
         adjust(&mut datagram);
+        self.program.pass(flow);
         self.ingress.receive_datagrams(&[datagram], self.now);
     }
 
@@ -95,7 +99,8 @@ impl Loop {
         }
         self.ingress.expire(self.now);
         while self.ingress.lease_step_due() <= self.now {
-            self.step_leases();
+            self.ingress.begin_leases(self.now);
+            self.ingress.end_due_leases(self.now);
         }
         self.ingress.publish(|wake| match wake {
             Wake::Node(waker) => waker.notify(),
@@ -104,9 +109,9 @@ impl Loop {
         });
     }
 
-    /// Takes a lease step, whether or not one is due. No packet waits in a queue or a socket here, so that is quick.
+    /// Takes a lease step in which every admission is due. No packet waits in a queue or a socket here, so that is quick.
     pub fn step_leases(&mut self) {
-        self.ingress.begin_leases();
+        self.ingress.begin_leases(Nanos::MAX);
         self.ingress.end_due_leases(self.now);
     }
 

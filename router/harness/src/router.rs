@@ -9,8 +9,8 @@ use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_engine::{
-    Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, Layout, Nanos, NodeSlot,
-    Placement, Policy, PoolPolicy, Sizes, Tenant, TokenPlace, VouchBudget, Words, session_file_words,
+    Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, LastFrame, Layout, Nanos,
+    NodeSlot, Placement, Policy, PoolPolicy, Sizes, Tenant, TokenPlace, VouchBudget, Words, session_file_words,
 };
 use shm_ring::Segment;
 
@@ -89,7 +89,7 @@ impl Router {
                 interface: INTERFACE,
                 mac: ROUTER_MAC,
                 mtu: 1500,
-                driver_shows_frames: false,
+                last_frame: LastFrame::AtDevice,
                 has_ipsec: false,
                 offloads_checksums: false,
             },
@@ -105,13 +105,13 @@ impl Router {
         let engine: &Engine = Box::leak(Box::new(Engine::new(layout, settings.policy, external).unwrap()));
         let memory = Memory::from_words(vec![0; layout.frame_memory_bytes() as usize / 8].leak());
 
-        let Ethernet { mtu, driver_shows_frames, .. } = settings.ethernet;
+        let Ethernet { mtu, last_frame, .. } = settings.ethernet;
         let mut loops: Vec<_> =
             (0..layout.loops as u8).map(|index| Loop::new(engine, index, memory, program)).collect();
         for receive_loop in &mut loops {
             receive_loop.set_ethernet(Some(settings.ethernet));
             receive_loop.backend.route.mtu = mtu;
-            receive_loop.backend.route.is_shown_by_driver = driver_shows_frames;
+            receive_loop.backend.route.is_shown_by_driver = last_frame == LastFrame::AtDriver;
         }
         Self { engine, memory, loops, program, mtu, pool: settings.pool, vouch_budget: Arc::default(), session_file }
     }

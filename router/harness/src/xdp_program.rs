@@ -3,7 +3,9 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::cast;
-use net64_abi::guard::{self, ACCEPTED, BUCKETS, Guard, LEASED, Line, LineTable, Refusal, WAYS, tag_at};
+use net64_abi::guard::{
+    self, ACCEPTED, BUCKETS, Guard, LEASED, Line, LineTable, PASSED, Refusal, UNUSUAL, WAYS, meter_at, tag_at,
+};
 use net64_abi::packet::Flow;
 use net64_engine::{Nanos, Words, guard_lines};
 
@@ -51,8 +53,43 @@ impl XdpProgram {
             Some(0) => Standing::Pending,
             Some(ACCEPTED) => Standing::Accepted,
             Some(LEASED) => panic!("{flow:?} has a lease and is not accepted"),
+            Some(_) if self.way_of(flow).is_some_and(|(bucket, way)| meter_at(bucket, way) & PASSED != 0) => {
+                Standing::Accepted
+            }
             Some(_) => Standing::Leased,
         }
+    }
+
+    /// Notes that the program has left an ordinary packet to the kernel.
+    pub fn pass(self, flow: Flow) {
+        if self.standing(flow) == Standing::Accepted {
+            self.mark(flow, PASSED);
+        }
+    }
+
+    /// Notes that the program has left a packet to the kernel that it cannot steer, such as a fragment.
+    pub fn pass_unusual(self, flow: Flow) {
+        self.mark(flow, PASSED | UNUSUAL);
+    }
+
+    /// Forgets that the program has left any of a flow's packets to the kernel.
+    pub fn clear_marks(self, flow: Flow) {
+        if let Some((bucket, way)) = self.way_of(flow) {
+            bucket.0[(WAYS + way) / 2].fetch_and(!(u64::from(PASSED | UNUSUAL) << (way % 2 * 32)), Ordering::Relaxed);
+        }
+    }
+
+    fn mark(self, flow: Flow, marks: u32) {
+        if let Some((bucket, way)) = self.way_of(flow) {
+            bucket.0[(WAYS + way) / 2].fetch_or(u64::from(marks) << (way % 2 * 32), Ordering::Relaxed);
+        }
+    }
+
+    fn way_of(self, flow: Flow) -> Option<(GuardLine, usize)> {
+        let place = self.guard().place(&guard_flow(flow));
+        let buckets = place.buckets.map(|number| GuardLine(&self.lines[number as usize]));
+        let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
+        ways.find(|&(bucket, way)| tag_at(bucket, way) & !(ACCEPTED | LEASED) == place.tag)
     }
 
     pub fn steers(self, flow: Flow) -> bool {

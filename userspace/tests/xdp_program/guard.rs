@@ -202,6 +202,35 @@ fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_counts_as_un
 }
 
 #[test]
+fn the_packets_after_a_fragment_follow_it_through_the_kernel_until_fragments_stop() {
+    let Some(mut guarded) = GuardedRouter::new(|_| {}) else { return };
+    for client in Client::of_each_family() {
+        guarded.connect_leased(client);
+        let mut fragment = client.frame(&[0; 96]);
+        if client.address.is_ipv4() {
+            fragment[20] = 0x20;
+        } else {
+            fragment[20] = 44;
+            fragment.splice(54..54, [17, 0, 0, 1, 0, 0, 0, 7]);
+        }
+        let admit = |guarded: &mut GuardedRouter| {
+            guarded.router.loops[0].receive_datagram(client.flow(), 0, b"by the kernel");
+            guarded.router.loops[0].step_leases();
+        };
+
+        assert_eq!(guarded.verdict(client), Redirect);
+        for _ in 0..3 {
+            assert_eq!(verdict(&guarded.program, &fragment), Pass);
+            assert_eq!(guarded.verdict(client), Pass);
+            admit(&mut guarded);
+            assert_eq!(guarded.verdict(client), Pass);
+        }
+        admit(&mut guarded);
+        assert_eq!(guarded.verdict(client), Redirect);
+    }
+}
+
+#[test]
 fn the_program_and_the_parser_agree_on_damaged_datagrams() {
     const CASES: u64 = 100_000;
     let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = u32::MAX) else { return };
@@ -227,6 +256,7 @@ fn the_program_and_the_parser_agree_on_damaged_datagrams() {
         fix_checksums(&mut frame);
 
         let verdict = verdict(&guarded.program, &frame);
+        guarded.router.program.clear_marks(client.flow());
         let refused = |router: &mut Router| router.counters().drops(Malformed) + router.counters().drops(BadSource);
         let before = refused(&mut guarded.router);
         guarded.router.receive_frame(&frame);

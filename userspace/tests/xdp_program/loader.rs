@@ -251,6 +251,8 @@ fn attaching_tells_the_program_its_mode_and_a_mac_that_can_be_changed() {
     let other_mac = [2, 9, 9, 9, 9, 9];
     let (at, sum) = partial_checksum(&frame);
     let verdicts = |program: &Program, mac: &[u8]| {
+        // A packet that is left to the kernel takes its session's next ones with it, until the lease is given again.
+        lease(&program.guard().unwrap(), &frame);
         [0, sum].map(|checksum| verdict(program, &frame.clone().with(0, mac).with_u16(at, checksum)))
     };
     for (mode, verdict_on_partial) in [(Generic, Pass), (Native, Redirect)] {

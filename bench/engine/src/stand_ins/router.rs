@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Sizes,
+    Egress, Engine, Ethernet, LastFrame, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Sizes,
     Wake,
 };
 use net64_harness::{INTERFACE, XdpProgram};
@@ -81,7 +81,7 @@ impl<'a> Router<'a> {
             interface: INTERFACE,
             mac: SERVER_MAC,
             mtu: 1500,
-            driver_shows_frames: false,
+            last_frame: LastFrame::AtDevice,
             has_ipsec: false,
             offloads_checksums: false,
         };
@@ -155,6 +155,9 @@ impl<'a> Router<'a> {
             let free = self.ingress.free_buffers().frames;
             let clients = first..count.min(first + BATCH);
             let datagrams = clients.map(|n| kernel.receive(free, &self.nic.clients, n)).collect::<Result<Vec<_>>>()?;
+            for datagram in &datagrams {
+                self.host.program.pass(datagram.flow);
+            }
             self.ingress.receive_datagrams(&datagrams, self.now);
             // The NIC has no frames yet, so this turn only lends the datagrams.
             self.receive();
@@ -165,7 +168,7 @@ impl<'a> Router<'a> {
             for frame in kernel.error_queue.drain(..) {
                 self.ingress.receive_sent_frame(&frame.as_sent_frame());
             }
-            self.ingress.begin_leases();
+            self.ingress.begin_leases(u64::MAX);
         }
         Ok(())
     }

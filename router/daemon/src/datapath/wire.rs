@@ -1,7 +1,7 @@
 //! The device whose queues carry the frames.
 
 use anyhow::{Context, Result};
-use net64_engine::Ethernet;
+use net64_engine::{Ethernet, LastFrame};
 use net64_userspace::interface::Interface;
 
 use super::addresses::ServedAddresses;
@@ -50,18 +50,21 @@ impl<'a> WireDevice<'a> {
     /// Returns the number of queues, if a packet's queue follows from its hash. veth records no queue in a packet, and
     /// in native mode receives on the one that the sender's kernel picked.
     pub(super) fn hashed_queues(self, is_native: bool) -> Option<u32> {
-        (self.0.veth && is_native).then(|| self.rx_queues())
+        (self.0.kind.as_deref() == Some("veth") && is_native).then(|| self.rx_queues())
     }
 
     /// Describes the device to the engine, if it is Ethernet.
     pub(super) fn ethernet(self, offloads_checksums: bool, has_ipsec: bool) -> Option<Ethernet> {
-        // What a VLAN or a bond reports is true of the devices beneath it, whose frames are not its own.
-        let has_own_driver = self.is_hardware() || self.0.veth;
+        let last_frame = match self.0.kind.as_deref() {
+            Some("bridge" | "bond" | "team" | "vlan" | "macvlan") => LastFrame::AtLowerDevice,
+            None | Some("veth") if self.0.stamps_sent_frames() => LastFrame::AtDriver,
+            _ => LastFrame::AtDevice,
+        };
         Some(Ethernet {
             interface: self.0.index,
             mac: self.0.mac?,
             mtu: self.0.mtu,
-            driver_shows_frames: has_own_driver && self.0.stamps_sent_frames(),
+            last_frame,
             has_ipsec,
             offloads_checksums,
         })

@@ -24,12 +24,12 @@
 //! Whatever is slow to close, unmap or free is passed back to the control thread and dropped there.
 
 mod command_sockets;
-mod lease_step;
 mod movable;
 mod naps;
 mod node_ports;
 mod pinning;
 mod poller;
+mod read_order;
 mod receive_loop;
 mod remote;
 mod rx_queues;

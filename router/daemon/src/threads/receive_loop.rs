@@ -15,12 +15,12 @@ use net64_userspace::udp::Socket;
 use net64_userspace::{udp, xdp};
 
 use super::command_sockets::CommandSockets;
-use super::lease_step::{self, LeaseStep};
 use super::naps::Naps;
 use super::node_ports::NodePort;
 use super::poller::{Poller, Ready};
+use super::read_order::{self, ReadOrder};
 use super::rx_queues::{RxQueues, TURN_PACKETS};
-use super::rx_sockets::RxSockets;
+use super::rx_sockets::{Delivery, RxSockets};
 use super::snapshot::{InboxSnapshot, LoopSnapshot};
 use super::taps::{CaptureSink, Tap, Taps};
 use super::wakers::Wakers;
@@ -37,7 +37,7 @@ pub(super) struct ReceiveLoop<'a> {
     command_sockets: CommandSockets<'a>,
     taps: Taps<'a>,
     naps: Naps,
-    lease_step: LeaseStep,
+    read_order: ReadOrder,
     wakers: Arc<Wakers>,
     index: usize,
     /// Whether another router is taking over. Meanwhile no session may expire and no command is run.
@@ -75,7 +75,7 @@ impl<'a> ReceiveLoop<'a> {
             command_sockets: CommandSockets::new(memory, index)?,
             taps: Taps::new(memory, Direction::Inbound),
             naps: Naps::new(longest_nap, Instant::now()),
-            lease_step: LeaseStep::None,
+            read_order: ReadOrder::default(),
             wakers,
             index,
             is_paused: false,
@@ -86,7 +86,7 @@ impl<'a> ReceiveLoop<'a> {
     /// Starts a lease step if one is due, and returns whether it did. The sockets must then be polled before the next turn.
     #[inline]
     pub(super) fn start_lease_step(&mut self, time: Instant, ready: &Ready) -> bool {
-        self.lease_step.start_if_due(&mut self.ingress, ready.are_sockets_empty(), self.clocks.engine_time(time))
+        self.read_order.start_step(&mut self.ingress, ready.are_sockets_empty(), self.clocks.engine_time(time))
     }
 
     /// Takes a batch from every source, and shows the nodes what came. Returns whether there was any work.
@@ -125,24 +125,22 @@ impl<'a> ReceiveLoop<'a> {
         busy
     }
 
-    /// Takes a batch from the queues and from the sockets, or during a lease step from only one of the two. Returns whether
-    /// there was any work.
+    /// Takes a batch from the queues and from the sockets, as far as the order allows. Returns whether there was any work.
     #[inline]
     fn receive(&mut self, ready: &mut Ready, now: Nanos) -> bool {
-        let mut busy = false;
-        let mut is_emptied = true;
-        if self.lease_step.may_read_queues() {
-            let largest_batch = self.queues.receive(&mut self.ingress, &mut self.taps, now);
-            busy |= largest_batch > 0;
-            is_emptied &= largest_batch < TURN_PACKETS;
+        let Self { ingress, queues, sockets, taps, read_order, .. } = self;
+        if read_order.is_in_step() {
+            sockets.receive(ready, |_| {}, &mut Delivery { ingress, taps, now });
+            read_order.continue_step(ingress, ready.are_sockets_empty(), now);
+            return true;
         }
-        if self.lease_step.may_read_sockets() {
-            busy |= self.sockets.receive(ready, &mut self.ingress, &mut self.taps, now);
-            is_emptied &= ready.are_sockets_empty();
-        }
-        if self.lease_step != LeaseStep::None {
-            self.lease_step.advance(&mut self.ingress, is_emptied, now);
-            busy = true;
+
+        let largest_batch = queues.receive(ingress, taps, now);
+        let mut busy = largest_batch > 0;
+        if read_order.may_sockets_follow(largest_batch) {
+            // A flow's last steered packet may have come since the queues were read, and its next before the socket was.
+            let read_queues = |to: &mut Delivery<'_, '_>| _ = queues.receive(to.ingress, to.taps, to.now);
+            busy |= sockets.receive(ready, read_queues, &mut Delivery { ingress, taps, now });
         }
         busy
     }
@@ -271,7 +269,7 @@ impl ReceiveLoop<'_> {
 
     /// Takes enough turns to end a lease step and to empty a full ring.
     pub(super) fn catch_up(&mut self) {
-        for _ in 0..lease_step::MAX_TURNS + 2 {
+        for _ in 0..read_order::MAX_TURNS + 2 {
             self.turn(Instant::now(), &mut Ready::default());
         }
     }

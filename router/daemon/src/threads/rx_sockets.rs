@@ -28,6 +28,21 @@ pub(super) struct RxSockets<'a> {
     drops_base: u64,
 }
 
+/// Where the packets of one turn go.
+pub(super) struct Delivery<'t, 'a> {
+    pub(super) ingress: &'t mut Ingress<'a>,
+    pub(super) taps: &'t mut Taps<'a>,
+    pub(super) now: Nanos,
+}
+
+impl Delivery<'_, '_> {
+    #[inline]
+    fn deliver(&mut self, datagrams: &[Datagram]) {
+        self.taps.datagrams(datagrams);
+        self.ingress.receive_datagrams(datagrams, self.now);
+    }
+}
+
 impl<'a> RxSockets<'a> {
     pub(super) fn new(memory: Memory<'a>, ring: Option<uring::Receiver>) -> Self {
         Self {
@@ -40,27 +55,27 @@ impl<'a> RxSockets<'a> {
         }
     }
 
-    /// Gives the engine what io_uring has received, and a turn's worth from each of the sockets that are ready. A
-    /// socket stays in `ready` if it may have more. Returns whether there was anything to read.
+    /// Gives the engine what io_uring has received, and a turn's worth from each of the sockets that are ready. A socket
+    /// stays in `ready` if it may have more. Returns whether there was anything to read.
+    ///
+    /// `before_delivery` runs between reading a batch from a socket and giving it to the engine.
     #[inline]
     pub(super) fn receive(
         &mut self,
         ready: &mut Ready,
-        ingress: &mut Ingress<'_>,
-        taps: &mut Taps<'_>,
-        now: Nanos,
+        mut before_delivery: impl FnMut(&mut Delivery<'_, '_>),
+        to: &mut Delivery<'_, '_>,
     ) -> bool {
         let mut busy = !ready.are_sockets_empty();
         if let Some(ring) = &mut self.ring {
-            let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
+            let FreeBuffers { frames, large: large_buffers } = to.ingress.free_buffers();
             self.batch.clear();
             ring.receive(frames, large_buffers, &mut self.batch);
             busy |= !self.batch.is_empty();
-            taps.datagrams(&self.batch);
-            ingress.receive_datagrams(&self.batch, now);
+            to.deliver(&self.batch);
         }
-        ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, ingress));
-        ready.sockets.retain(|&socket| self.read_socket(socket, ingress, taps, now));
+        ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, to.ingress));
+        ready.sockets.retain(|&socket| self.read_socket(socket, &mut before_delivery, to));
         busy
     }
 
@@ -72,15 +87,20 @@ impl<'a> RxSockets<'a> {
     }
 
     /// Gives the engine a turn's worth from one socket, and returns whether the socket may have more.
-    fn read_socket(&mut self, id: SocketId, ingress: &mut Ingress<'_>, taps: &mut Taps<'_>, now: Nanos) -> bool {
+    fn read_socket(
+        &mut self,
+        id: SocketId,
+        before_delivery: &mut impl FnMut(&mut Delivery<'_, '_>),
+        to: &mut Delivery<'_, '_>,
+    ) -> bool {
         let Some(socket) = find(&self.ports, id) else { return false };
 
         for _ in 0..TURN_PACKETS / udp::BATCH {
-            let FreeBuffers { frames, large: large_buffers } = ingress.free_buffers();
+            let FreeBuffers { frames, large: large_buffers } = to.ingress.free_buffers();
             self.batch.clear();
             let has_more = self.reader.read(socket, frames, large_buffers, &mut self.batch);
-            taps.datagrams(&self.batch);
-            ingress.receive_datagrams(&self.batch, now);
+            before_delivery(to);
+            to.deliver(&self.batch);
             if !has_more {
                 return false;
             }

@@ -305,7 +305,7 @@ impl Ingress<'_> {
 }
 
 /// Leases. To keep each flow in order, a loop changes them in steps: it calls [`begin_leases`](Self::begin_leases), empties
-/// its sockets, calls [`end_due_leases`](Self::end_due_leases), and empties its queues.
+/// its sockets, and calls [`end_due_leases`](Self::end_due_leases). At other times its queues come before its sockets.
 impl Ingress<'_> {
     /// Names the device whose flows can get leases.
     pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
@@ -324,13 +324,13 @@ impl Ingress<'_> {
     }
 
     /// Has XDP steer the accepted sessions whose packets the kernel has let in.
-    pub fn begin_leases(&mut self) {
-        self.leases.begin();
+    pub fn begin_leases(&mut self, now: Nanos) {
+        self.leases.begin(now);
     }
 
-    /// Ends the leases whose time has come, and returns whether XDP was steering any of those sessions.
-    pub fn end_due_leases(&mut self, now: Nanos) -> bool {
-        self.leases.end_due(now)
+    /// Ends the leases whose time has come.
+    pub fn end_due_leases(&mut self, now: Nanos) {
+        self.leases.end_due(now);
     }
 
     /// Ends every lease within two seconds, because a rule has changed that may concern any flow.

@@ -17,11 +17,11 @@ use crate::wire::{ECN_MASK, KernelHeaders, SentReply};
 
 /// A packet has come by the kernel, and the XDP program has yet to be told.
 const ADMITTED: u64 = 1 << 0;
-/// The XDP program steers the session's packets.
+/// The XDP program has been told to steer the session's packets.
 const STEERED: u64 = 1 << 1;
 /// Replies may be framed with the headers that the lease holds.
 const GRANTED: u64 = 1 << 2;
-/// A reply has asked for its frame. If that never shows, the bit keeps others from asking for about a second.
+/// A reply has asked for its frame. If that never shows, the bit keeps others from asking for a second or two.
 const ASKED: u64 = 1 << 3;
 /// A reply that is longer than any so far has asked for its frame. It has a bit of its own because the kernel may
 /// fragment it, and shorter replies can be granted a lease all the same.
@@ -40,7 +40,11 @@ const TOS_MASK: u64 = 0xff << TOS_SHIFT;
 const DSCP_MASK: u64 = (!ECN_MASK as u64) << TOS_SHIFT;
 /// The longest payload that the kernel has been seen to send whole. The kernel does not say what a path's MTU is.
 const LONGEST_SHIFT: u32 = 16;
-const LONGEST_MASK: u64 = 0xffff << LONGEST_SHIFT;
+const LONGEST_MASK: u64 = 0xfff << LONGEST_SHIFT;
+/// A frame that was asked for had not shown when the loop last looked.
+const OVERDUE: u64 = 1 << 30;
+/// The served device has shown a frame that was asked for, so the next that another shows is from beneath it.
+const SHOWN: u64 = 1 << 31;
 /// [`KernelHeaders::word`].
 const WORD_SHIFT: u32 = 32;
 
@@ -87,6 +91,11 @@ impl Terms {
         KernelHeaders { next_hop_and_pair: self.next_hop_and_pair, word: (self.bits >> WORD_SHIFT) as u32 }
     }
 
+    /// Whether the served device has shown the frame that is being waited for.
+    pub(crate) fn was_shown(self) -> bool {
+        self.bits & SHOWN != 0
+    }
+
     /// Whether ending the lease would have the kernel see something that it otherwise would not.
     pub(crate) fn is_in_use(self) -> bool {
         self.bits & (ADMITTED | STEERED | GRANTED | ASKED | ASKED_LONGER | REFUSED) != 0
@@ -95,7 +104,7 @@ impl Terms {
 
 #[inline(always)]
 fn longest(bits: u64) -> u16 {
-    (bits >> LONGEST_SHIFT) as u16
+    ((bits & LONGEST_MASK) >> LONGEST_SHIFT) as u16
 }
 
 /// The bit by which a reply of this length asks for its frame.
@@ -122,7 +131,7 @@ impl Lease {
 
     /// Notes that the kernel has let a packet in. Returns whether [`steer`](Self::steer) should follow.
     pub(crate) fn admit(&self) -> bool {
-        self.change(|bits| (bits & (ADMITTED | STEERED) == 0).then_some(bits | ADMITTED))
+        self.change(|bits| (bits & ADMITTED == 0).then_some(bits | ADMITTED))
     }
 
     /// Acts on an admission, and returns whether the XDP program must be told to steer the session.
@@ -143,13 +152,13 @@ impl Lease {
         self.change(|bits| {
             let asking = asking_bit(bits, reply.len, is_v6);
             let has_same_dscp = (bits ^ tos) & DSCP_MASK == 0;
-            // A frame does not say which DSCP its reply had, so all replies that are waiting for one must have the same.
-            let in_the_way = if has_same_dscp { asking | REFUSED } else { ASKED | ASKED_LONGER | REFUSED };
+            // A frame does not say which TOS its reply had, so all replies that are waiting for one must have the same.
+            let in_the_way = if bits & TOS_MASK == tos { asking | REFUSED } else { ASKED | ASKED_LONGER | REFUSED };
             if bits & in_the_way != 0 {
                 return None;
             }
 
-            let asked = bits & !TOS_MASK | tos | asking;
+            let asked = bits & !(TOS_MASK | OVERDUE) | tos | asking;
             if has_same_dscp && bits & GRANTED != 0 {
                 (asking == ASKED_LONGER).then_some(asked)
             } else {
@@ -158,15 +167,24 @@ impl Lease {
         })
     }
 
-    /// Gives up on any frame that has been asked for, so that the next reply asks again. The frame may have found the error
-    /// queue full, or its neighbour may have been slow to answer.
+    /// Gives up on a frame that has not shown since the last call, so that the next reply asks again. The frame may have
+    /// found the error queue full, or its neighbour may have been slow to answer.
     pub(crate) fn forget_asking(&self) {
-        self.change(|bits| (bits & (ASKED | ASKED_LONGER) != 0).then_some(bits & !(ASKED | ASKED_LONGER)));
+        self.change(|bits| match (bits & (ASKED | ASKED_LONGER) != 0, bits & OVERDUE != 0) {
+            (false, _) => None,
+            (true, false) => Some(bits | OVERDUE),
+            (true, true) => Some(bits & !(ASKED | ASKED_LONGER | OVERDUE | SHOWN)),
+        });
     }
 
     /// Notes that a reply is leaving the host with the addresses of its flow, and not wrapped in anything.
     pub(crate) fn clear_doubt(&self) {
         self.change(|bits| Some(bits & !DOUBTED | SEEN_PLAIN));
+    }
+
+    /// Notes that the served device has shown a frame.
+    pub(crate) fn note_shown(&self) {
+        self.change(|bits| (bits & (ASKED | ASKED_LONGER) != 0).then_some(bits | SHOWN));
     }
 
     /// Grants the headers of a reply that has asked for its frame, unless the kernel has changed the reply's ECN.
@@ -186,7 +204,7 @@ impl Lease {
             }
 
             let known = if old_headers == sent.headers { longest(bits) } else { 0 };
-            let longest = known.max(sent.payload_len).max(surely_fits);
+            let longest = known.max(sent.payload_len).max(surely_fits).min(longest(LONGEST_MASK));
             self.next_hop_and_pair.store(sent.headers.next_hop_and_pair, Relaxed);
             let flags_and_tos = u64::from(bits as u16) & !asking | GRANTED;
             Some(flags_and_tos | u64::from(longest) << LONGEST_SHIFT | u64::from(sent.headers.word) << WORD_SHIFT)

@@ -47,7 +47,7 @@ impl Crowd {
             router.open(node, clients[n]);
         }
         for receive_loop in &mut router.loops {
-            receive_loop.ingress.begin_leases();
+            receive_loop.ingress.begin_leases(u64::MAX);
         }
         ended
     }

@@ -9,6 +9,7 @@ use net64_engine::Affected;
 
 use self::Way::{Asking, Frame, Kernel};
 use crate::harness::{Client, Event, IDLE_TIMEOUT, INTERFACE, Node, Route, Router, SWEEP, Settings, Standing};
+use net64_engine::LastFrame;
 
 /// The longest that a lease lasts.
 const LEASE: Duration = Duration::from_secs(10);
@@ -325,7 +326,7 @@ fn replies_that_do_not_simply_leave_by_the_device_stay_with_the_kernel_for_a_lea
         ("translated", Route { translated_port: Some(7000), ..plain() }, false),
         ("never shown", Route { devices: Vec::new(), ..plain() }, false),
     ] {
-        for mut player in Player::each_with(|settings| settings.ethernet.driver_shows_frames = true) {
+        for mut player in Player::each_with(|settings| settings.ethernet.last_frame = LastFrame::AtDriver) {
             *player.route() = Route { is_shown_by_driver: true, ..route.clone() };
             assert_eq!(player.reply([10, 10, 10]), [Asking, Kernel, Kernel], "{what}");
             assert_eq!(player.is_steered_after_a_packet(), may_be_steered, "{what}");
@@ -348,7 +349,7 @@ fn a_longer_reply_that_takes_another_device_takes_the_lease_away() {
 
 #[test]
 fn where_the_driver_shows_frames_a_lease_waits_for_the_verdict_of_the_egress_rules() {
-    for mut player in Player::each_with(|settings| settings.ethernet.driver_shows_frames = true) {
+    for mut player in Player::each_with(|settings| settings.ethernet.last_frame = LastFrame::AtDriver) {
         player.route().is_shown_by_driver = false;
         assert_eq!(player.reply([10, 10]), [Asking, Kernel]);
 

@@ -15,6 +15,7 @@ use net64_engine::{Affected, Counters, DropReason, Grant, NodeSlot, Placement, T
 use crate::harness::{
     Client, Event, INTERFACE, Node, PORT, Reply, Route, Router, fix_checksums, for_seeds, random_bytes,
 };
+use net64_engine::LastFrame;
 
 const NODES: NodeSlot = 3;
 const CLIENTS: u32 = 24;
@@ -61,7 +62,7 @@ impl Trial {
             settings.pool.inherit = true;
             settings.pool.vouch_budget = 200;
             settings.pool.idle_timeout = Some(Duration::from_secs(3));
-            settings.ethernet.driver_shows_frames = random.bool();
+            settings.ethernet.last_frame = if random.bool() { LastFrame::AtDriver } else { LastFrame::AtDevice };
             settings.ethernet.mtu = if random.bool() { 1500 } else { 140 };
             if uses_tokens {
                 settings.policy.max_tokens = 2 * CLIENTS;

@@ -6,24 +6,24 @@
 //!
 //! # Order
 //!
-//! When a lease begins or ends, packets that came the old way must be delivered before any that come the new way. So a
-//! loop changes leases only in a *step*, in this order:
+//! When a flow changes ways, packets that came the old way must be delivered before any that come the new way. As a rule
+//! a loop empties its queues before it delivers what it has read from a socket, which is right for a lease that ends.
 //!
-//! 1. It calls [`Leases::begin`], and then reads only its sockets until they are empty.
-//! 2. It calls [`Leases::end_due`], and then reads only its queues until they are empty.
+//! A lease that begins needs the reverse, and so begins only in a *step*. The loop calls [`Leases::begin`], and reads only
+//! its sockets until they are empty. Then it calls [`Leases::end_due`], so no verdict that is still unread outlives a change.
 
 mod affected;
 mod schedule;
 
-use std::net::IpAddr;
+use std::collections::VecDeque;
 
 use net64_abi::address::Address;
-use net64_abi::packet::{Datagram, Flow, SentFrame};
+use net64_abi::packet::{Datagram, SentFrame};
 
 pub use self::affected::Affected;
 use self::schedule::Schedule;
 use super::flows::FlowTable;
-use crate::ethernet::Ethernet;
+use crate::ethernet::{Ethernet, LastFrame};
 use crate::sessions::{Forget, Session, SessionTable};
 use crate::time::{Nanos, SECOND};
 use crate::wire::SentReply;
@@ -43,11 +43,16 @@ pub(super) struct Leases<'a> {
     loop_index: u8,
     /// Without a device, no lease is ever given.
     ethernet: Option<Ethernet>,
-    /// The sessions that the next step will have XDP steer. It never grows.
-    admitted: Vec<Address>,
+    /// The sessions that a step will have XDP steer, oldest first. It never grows.
+    admitted: VecDeque<Admission>,
     /// When the next step is due. It is `Nanos::MAX` if nothing calls for one.
     step_due: Nanos,
     schedule: Schedule,
+}
+
+struct Admission {
+    session: Address,
+    due: Nanos,
 }
 
 impl<'a> Leases<'a> {
@@ -56,7 +61,7 @@ impl<'a> Leases<'a> {
             sessions,
             loop_index,
             ethernet: None,
-            admitted: Vec::with_capacity(MAX_ADMISSIONS),
+            admitted: VecDeque::with_capacity(MAX_ADMISSIONS),
             step_due: Nanos::MAX,
             schedule: Schedule::default(),
         }
@@ -72,8 +77,7 @@ impl<'a> Leases<'a> {
     pub(super) fn note_datagram(&self, datagram: &Datagram, now: Nanos) -> bool {
         let is_from_device = self.ethernet.is_some_and(|ethernet| ethernet.interface == datagram.interface);
         // The kernel names the device that has our address even if the sender is on this host too.
-        let Flow { peer_ip, local_ip, .. } = datagram.flow;
-        if !is_from_device || peer_ip == local_ip || IpAddr::from(peer_ip).is_loopback() {
+        if !is_from_device || datagram.flow.peer_ip == datagram.flow.local_ip {
             return false;
         }
         self.sessions.guard().note_destination(&datagram.flow, now);
@@ -83,8 +87,9 @@ impl<'a> Leases<'a> {
     /// Notes that the kernel has let in a packet of an accepted session, from the device that has the XDP program.
     pub(super) fn admit(&mut self, session: Session<'_>, now: Nanos) {
         if self.admitted.len() < MAX_ADMISSIONS && session.lease().admit() {
-            self.admitted.push(self.sessions.address(session));
-            self.step_due = self.step_due.min(now + ADMISSION_DELAY);
+            let due = now + ADMISSION_DELAY;
+            self.admitted.push_back(Admission { session: self.sessions.address(session), due });
+            self.step_due = self.step_due.min(due);
         }
     }
 
@@ -104,10 +109,13 @@ impl<'a> Leases<'a> {
         // A frame that another device passes down to ours, as a VLAN does, may need more than its bytes show. And the
         // kernel also delivers a copy of a frame for a group to this host.
         let is_for_group = sent.headers.next_hop()[0] & 1 != 0;
-        if frame.interface != ethernet.interface || sent.source_mac != ethernet.mac || is_for_group {
-            lease.refuse();
-        } else if frame.was_with_driver || !ethernet.driver_shows_frames {
-            lease.grant(&sent, ethernet.mtu);
+        let is_ours = frame.interface == ethernet.interface && sent.source_mac == ethernet.mac && !is_for_group;
+        match ethernet.last_frame {
+            LastFrame::AtLowerDevice if lease.terms().was_shown() => lease.grant(&sent, ethernet.mtu),
+            _ if !is_ours => lease.refuse(),
+            LastFrame::AtLowerDevice => lease.note_shown(),
+            LastFrame::AtDriver if !frame.was_with_driver => {}
+            LastFrame::AtDriver | LastFrame::AtDevice => lease.grant(&sent, ethernet.mtu),
         }
     }
 
@@ -134,27 +142,25 @@ impl<'a> Leases<'a> {
         self.step_due
     }
 
-    /// Has XDP steer the sessions that have been admitted.
-    pub(super) fn begin(&mut self) {
-        self.step_due = Nanos::MAX;
+    /// Has XDP steer the sessions that were admitted long enough ago.
+    pub(super) fn begin(&mut self, now: Nanos) {
         let needs_proof = self.ethernet.is_some_and(|ethernet| ethernet.has_ipsec);
-        for address in self.admitted.drain(..) {
-            if let Some(session) = self.sessions.find(address)
+        while let Some(admission) = self.admitted.pop_front_if(|admission| admission.due <= now) {
+            if let Some(session) = self.sessions.find(admission.session)
                 && session.lease().steer(needs_proof)
             {
-                self.sessions.guard().set_leased(&session.key(), true);
+                self.sessions.guard().begin_lease(&session.key());
             }
         }
+        self.step_due = if self.admitted.is_empty() { Nanos::MAX } else { now + ADMISSION_DELAY };
     }
 
-    /// Ends the leases whose time has come, and returns whether XDP was steering any of those sessions.
-    pub(super) fn end_due(&mut self, now: Nanos) -> bool {
+    /// Ends the leases whose time has come.
+    pub(super) fn end_due(&mut self, now: Nanos) {
         let Self { sessions, loop_index, .. } = *self;
-        let mut was_any_steered = false;
         let mut end = |session: Session<'_>, forget: Forget| {
             if session.lease().end(forget) {
-                sessions.guard().set_leased(&session.key(), false);
-                was_any_steered = true;
+                sessions.guard().end_lease(&session.key());
             }
         };
         let session_at = |index| {
@@ -165,6 +171,5 @@ impl<'a> Leases<'a> {
         if self.schedule.run(sessions.index_end(), now, session_at, &mut end) {
             self.request_step(now);
         }
-        was_any_steered
     }
 }
