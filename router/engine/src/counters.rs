@@ -33,7 +33,7 @@ drop_reasons! {
     Malformed = "malformed",
     /// The packet's IP or UDP checksum was wrong.
     BadChecksum = "bad_checksum",
-    /// XDP took the packet for another flow's, and the kernel had not let its own flow in.
+    /// The packet's source posed as IPv4, or XDP steered the packet and the kernel had not let its flow in.
     BadSource = "bad_source",
     /// The packet's source is on the deny list.
     Denied = "denied",

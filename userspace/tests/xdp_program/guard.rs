@@ -216,6 +216,8 @@ fn the_packets_after_a_fragment_follow_it_through_the_kernel_until_fragments_sto
         let admit = |guarded: &mut GuardedRouter| {
             guarded.router.loops[0].receive_datagram(client.flow(), 0, b"by the kernel");
             guarded.router.loops[0].step_leases();
+            guarded.router.loops[0].ingress.publish(|_| {});
+            guarded.node.take();
         };
 
         assert_eq!(guarded.verdict(client), Redirect);

@@ -35,6 +35,10 @@ impl<'a> Filter<'a> {
     /// Applies the part of the guard that needs no session, to a datagram from a kernel socket.
     #[inline]
     pub(super) fn check_datagram(&self, datagram: &Datagram) -> Result<(), DropReason> {
+        // The kernel lets in an IPv6 packet from an IPv4-mapped address, which a node would take for the IPv4 client's.
+        if datagram.flow.peer_ip.as_v4().is_some() != datagram.flow.local_ip.as_v4().is_some() {
+            return Err(DropReason::BadSource);
+        }
         if !self.lengths.contains(&(datagram.payload.len as u16)) {
             return Err(DropReason::Length);
         }

@@ -208,7 +208,7 @@ fn a_frame_that_is_lost_is_asked_for_again_long_before_the_lease_ends() {
         player.router.pass(SWEEP);
         assert_eq!(player.reply_at_once([10, 1400, 10]), [Asking, Asking, Kernel]);
         player.router.loops[0].backend.error_queue.clear();
-        player.router.pass(SWEEP);
+        player.router.pass(2 * SWEEP);
         assert_eq!(player.reply([10, 1400, 10, 1400]), [Asking, Asking, Frame, Frame]);
     }
 }

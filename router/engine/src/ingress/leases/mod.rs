@@ -16,9 +16,10 @@ mod affected;
 mod schedule;
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 
 use net64_abi::address::Address;
-use net64_abi::packet::{Datagram, SentFrame};
+use net64_abi::packet::{Datagram, Flow, SentFrame};
 
 pub use self::affected::Affected;
 use self::schedule::Schedule;
@@ -77,7 +78,8 @@ impl<'a> Leases<'a> {
     pub(super) fn note_datagram(&self, datagram: &Datagram, now: Nanos) -> bool {
         let is_from_device = self.ethernet.is_some_and(|ethernet| ethernet.interface == datagram.interface);
         // The kernel names the device that has our address even if the sender is on this host too.
-        if !is_from_device || datagram.flow.peer_ip == datagram.flow.local_ip {
+        let Flow { peer_ip, local_ip, .. } = datagram.flow;
+        if !is_from_device || peer_ip == local_ip || IpAddr::from(peer_ip).is_loopback() {
             return false;
         }
         self.sessions.guard().note_destination(&datagram.flow, now);
