@@ -21,15 +21,17 @@ pub enum Way {
 }
 
 /// Decides whether a datagram may pass, and charges it to its session's rate limit or to the budgets.
+///
+/// A datagram that is not ordinary is never steered, and its length is for the router to judge.
 #[inline(always)]
-pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
+pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool) -> Result<Way, Refusal> {
     let Some(guard) = Guard::new(GuardMap) else { return Ok(Way::Kernel) };
     let session = find_session(guard, flow);
     if session.is_none() && !guard.knows_destination(flow, now()) {
         return Ok(Way::Kernel);
     }
 
-    if !guard.allows_length(payload_len) {
+    if is_ordinary && !guard.allows_length(payload_len) {
         return Err(Refusal::Length);
     }
     let shape = guard.settings.get(SHAPE);
@@ -43,7 +45,10 @@ pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
             let way = with_unknown_bounds(way, shape);
             let meter = bucket.meter(way);
             let next_allowed = charge_session(meter, guard.settings.get(SESSION_INTERVAL))?;
-            let marks = if state & LEASED != 0 { meter & MARKS } else { meter & MARKS | PASSED };
+            let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };
+            if state & LEASED == 0 {
+                marks |= PASSED;
+            }
             bucket.set_meter(way, next_allowed | marks);
             return Ok(if marks == 0 { Way::Steered } else { Way::Kernel });
         }
@@ -54,17 +59,6 @@ pub fn check(flow: &Flow, payload_len: u32) -> Result<Way, Refusal> {
         guard.charge(flow.source, total_budget, now())?;
     }
     Ok(Way::Kernel)
-}
-
-/// Notes that a datagram which cannot be steered is going to the kernel, so that its session's next ones follow it.
-#[inline(always)]
-pub fn note_unusual(flow: &Flow) {
-    if let Some(guard) = Guard::new(GuardMap)
-        && let Some((bucket, way, _)) = find_session(guard, flow)
-    {
-        let way = with_unknown_bounds(way, guard.settings.get(SHAPE));
-        bucket.set_meter(way, bucket.meter(way) | MARKS);
-    }
 }
 
 /// Returns the bucket and the way of a flow's session, and the [`ACCEPTED`] and [`LEASED`] bits of its tag.

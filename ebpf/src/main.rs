@@ -2,8 +2,8 @@
 //! a lease into AF_XDP.
 //!
 //! Everything else goes on to the kernel untouched, which applies the host's rules and delivers what is the router's to
-//! a companion socket. That includes all unusual datagrams: fragments, IP options, VLAN tags, oversized frames and merged
-//! datagrams.
+//! a companion socket. That includes all unusual datagrams. Fragments, oversized frames and merged datagrams are guarded
+//! first, and those with IP options, extension headers or VLAN tags are not looked at.
 
 #![no_std]
 #![no_main]
@@ -68,12 +68,8 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<
     if !interface.has_mac(headers.ethernet.destination) || !headers.ip.precedes_udp() {
         return Some(XDP_PASS);
     }
-    if !is_ordinary(frame, headers, interface) {
-        filter::note_unusual(&headers.flow());
-        return Some(XDP_PASS);
-    }
 
-    match filter::check(&headers.flow(), headers.payload_len()) {
+    match filter::check(&headers.flow(), headers.payload_len(), is_ordinary(frame, headers, interface)) {
         Ok(Way::Steered) => None,
         Ok(Way::Kernel) => Some(XDP_PASS),
         Err(refusal) => {

@@ -71,8 +71,9 @@ impl<'a> Runner<'a> {
         }
         let (outcome, before) = outcome.with_context(|| format!("in a turn of {name}"))?;
         if let Some((router, before)) = server.router.as_ref().zip(before) {
-            let summary =
-                router.verify(self.traffic.flows, &before).with_context(|| format!("the figures of {name} are void"))?;
+            let summary = router
+                .verify(self.traffic.flows, &before)
+                .with_context(|| format!("the figures of {name} are void"))?;
             self.router_summary = Some(summary);
         }
 

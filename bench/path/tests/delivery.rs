@@ -39,7 +39,8 @@ fn the_workloads_run_on_veth_and_between_two_hosts() {
         return;
     }
     let on_veth = |flags: &str| report(Command::new(BENCHMARK), flags);
-    let everyone = [&["net64", "libxdp", "net64-socket", "net64-io-uring"][..], &SOCKET_SERVERS].concat();
+    let everyone =
+        [&["net64", "net64-isolated", "libxdp", "net64-socket", "net64-io-uring"][..], &SOCKET_SERVERS].concat();
     assert_all_answered(&on_veth("--workload echo --size 1200"), &everyone);
     assert_all_answered(&on_veth("--workload world"), &everyone);
     assert_all_answered(&on_veth("--workload matches --only net64 --only recvmmsg"), &["net64", "recvmmsg"]);

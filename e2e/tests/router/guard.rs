@@ -25,7 +25,7 @@ fn the_lists_and_the_lengths_take_effect_at_once(setup: Setup) {
     let net64 = |line: &str| succeed(&mut router.net64(line.split(' ')));
     let mut denied = 0;
 
-    // The longer datagram is in fragments or left to the kernel, and so is judged by the router even beside XDP.
+    // The longer datagram is in fragments, or is too long to be steered.
     let mut assert_denied = |client: &Client| {
         for len in [10, 2500] {
             client.send(&vec![0; len]);
@@ -53,7 +53,7 @@ fn the_lists_and_the_lengths_take_effect_at_once(setup: Setup) {
     }
     let status = router.wait_for("the wrong lengths", |status| status.drops["length"] == 2);
     assert_eq!(drops(&status), [("denied", 4), ("length", 2)]);
-    assert_eq!(status.packets.dropped_by_xdp, if setup.is_xdp() { 3 } else { 0 });
+    assert_eq!(status.packets.dropped_by_xdp, if setup.is_xdp() { 5 } else { 0 });
 }
 
 #[test]

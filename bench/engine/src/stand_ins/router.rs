@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, LastFrame, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Nanos, Policy, PoolPolicy, Sizes,
-    Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Nanos, Policy, PoolPolicy,
+    Sizes, Wake,
 };
 use net64_harness::{INTERFACE, XdpProgram};
 use net64_node::Node;

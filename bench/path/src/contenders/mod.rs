@@ -30,6 +30,8 @@ pub enum Kind {
     Baseline,
     /// The contender [`NET64`], while its metrics are being read.
     Watched,
+    /// The contender [`NET64`], with isolated nodes.
+    Isolated,
     /// A single process.
     Rival(Program),
 }
@@ -44,6 +46,7 @@ pub const NET64_SPIN: Contender = net64("net64-spin", "xdp", "spin");
 pub const NET64_SOCKET: Contender = net64("net64-socket", "socket", "adaptive");
 pub const NET64_IO_URING: Contender = net64("net64-io-uring", "io-uring", "adaptive");
 pub const WATCHED: Contender = Contender { name: "net64-watched", kind: Kind::Watched };
+pub const ISOLATED: Contender = Contender { name: "net64-isolated", kind: Kind::Isolated };
 pub const BASELINE: Contender = Contender { name: "baseline", kind: Kind::Baseline };
 pub const LIBXDP: Contender = Contender { name: "libxdp", kind: Kind::Rival(Program::Libxdp) };
 pub const RECVFROM: Contender = Contender { name: "recvfrom", kind: Kind::Rival(Program::Recvfrom) };
@@ -53,13 +56,14 @@ pub const TOKIO: Contender = Contender { name: "tokio", kind: Kind::Rival(Progra
 
 pub const SOCKET_SERVERS: [Contender; 4] = [RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
-pub const ALL: [Contender; 12] = [
+pub const ALL: [Contender; 13] = [
     NET64,
     NET64_SLEEP,
     NET64_SPIN,
     NET64_SOCKET,
     NET64_IO_URING,
     WATCHED,
+    ISOLATED,
     BASELINE,
     LIBXDP,
     RECVFROM,
@@ -73,7 +77,11 @@ impl Contender {
     pub fn uses_sockets(&self) -> bool {
         !matches!(
             self.kind,
-            Kind::Net64 { backend: "xdp", .. } | Kind::Watched | Kind::Baseline | Kind::Rival(Program::Libxdp)
+            Kind::Net64 { backend: "xdp", .. }
+                | Kind::Watched
+                | Kind::Isolated
+                | Kind::Baseline
+                | Kind::Rival(Program::Libxdp)
         )
     }
 
@@ -97,6 +105,7 @@ impl Contender {
                 RouterCommand { executable: options.net64()?, flags: vec![], backend, wait }
             }
             Kind::Watched => on_xdp(options.net64()?, vec!["--metrics=127.0.0.1:0".into()]),
+            Kind::Isolated => on_xdp(options.net64()?, vec!["--isolate-all".into()]),
             Kind::Baseline => {
                 let (executable, flags) = options.baseline.split_first().context("no net64 executable was named")?;
                 on_xdp(executable, flags.to_vec())

@@ -148,7 +148,11 @@ impl Router {
 
         let mut summary = format!("backend {backend}, {sessions} sessions");
         if received.xdp > 0 && sent.xdp > 0 {
-            summary += &format!(" ({:.1}% in and {:.1}% out on XDP in the last turn)", received.percent_on_xdp(), sent.percent_on_xdp());
+            summary += &format!(
+                " ({:.1}% in and {:.1}% out on XDP in the last turn)",
+                received.percent_on_xdp(),
+                sent.percent_on_xdp()
+            );
         }
         for (reason, count) in drops {
             if count > 0 {

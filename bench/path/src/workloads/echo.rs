@@ -13,14 +13,14 @@ use super::results::{Results, Series};
 use crate::charts::{self, BarPanel};
 use crate::clients::{LoopProgress, Traffic};
 use crate::contenders::{
-    BASELINE, Contender, IO_URING, Job, LIBXDP, NET64, NET64_IO_URING, NET64_SOCKET, RECVFROM, RECVMMSG,
+    BASELINE, Contender, IO_URING, ISOLATED, Job, LIBXDP, NET64, NET64_IO_URING, NET64_SOCKET, RECVFROM, RECVMMSG,
     SOCKET_SERVERS, TOKIO, WATCHED,
 };
 use crate::runner::Turn;
 use crate::system_calls::SystemCalls;
 
 const CONTENDERS: &[Contender] =
-    &[NET64, WATCHED, LIBXDP, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO];
+    &[NET64, ISOLATED, WATCHED, LIBXDP, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
 /// The targets are for payloads of this size.
 const TARGET_SIZE: u16 = 64;
@@ -204,6 +204,7 @@ fn comparisons(results: &Results<Sample>) -> Vec<Comparison<'_>> {
         compare(&NET64, &LIBXDP, Some(0.85)),
         compare(&NET64_SOCKET, &RECVMMSG, Some(0.8)),
         compare(&NET64_IO_URING, &RECVMMSG, Some(0.8)),
+        compare(&ISOLATED, &NET64, Some(1.0 / 1.1)),
         compare(&WATCHED, &NET64, Some(0.98)),
         compare(&LIBXDP, best_socket_server, None),
         compare(&NET64, &BASELINE, Some(0.95)),

@@ -32,7 +32,10 @@ struct Change {
 
 const CHANGES: [Change; 4] = [
     Change { name: "nothing", command: None },
-    Change { name: "an address joins a set", command: Some(|n| format!("add element inet t banned {{ 203.0.113.{n} }}")) },
+    Change {
+        name: "an address joins a set",
+        command: Some(|n| format!("add element inet t banned {{ 203.0.113.{n} }}")),
+    },
     Change {
         name: "a rule drops an address",
         command: Some(|n| format!("insert rule inet t input ip saddr 198.51.100.{n} drop")),
@@ -67,7 +70,10 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     for (change, Sample { judged, cpu, lost }) in CHANGES.iter().zip(&samples) {
         rows.push(vec![change.name.to_owned(), format!("{judged:.1}"), format!("{cpu:.0}"), format!("{lost:.3}")]);
     }
-    print_table(&["every second", "sessions that the kernel sees in a second, %", "per cent of a core", "lost, %"], &rows);
+    print_table(
+        &["every second", "sessions that the kernel sees in a second, %", "per cent of a core", "lost, %"],
+        &rows,
+    );
 
     for (change, sample) in CHANGES.iter().zip(&samples).skip(1).take(2) {
         let what = format!("firewall: packets through the kernel when {}, over no change", change.name);

@@ -10,7 +10,7 @@ use super::results::{Results, Series};
 use crate::charts::{self, BarPanel};
 use crate::clients::{Schedule, Traffic};
 use crate::contenders::{
-    BASELINE, Contender, IO_URING, Job, LIBXDP, NET64, NET64_IO_URING, NET64_SOCKET, RECVFROM, RECVMMSG,
+    BASELINE, Contender, IO_URING, ISOLATED, Job, LIBXDP, NET64, NET64_IO_URING, NET64_SOCKET, RECVFROM, RECVMMSG,
     SOCKET_SERVERS, TOKIO,
 };
 use crate::runner::Measurement;
@@ -35,7 +35,7 @@ pub(super) const WORLD: Game = Game {
     name: "world",
     processes: 1,
     rules: GameRules { players: 2000, ticks_per_second: 60 },
-    contenders: &[LIBXDP, NET64, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
+    contenders: &[LIBXDP, NET64, ISOLATED, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
     target_share: 0.333,
 };
 
@@ -44,7 +44,7 @@ pub(super) const MATCHES: Game = Game {
     processes: 40,
     rules: GameRules { players: 64, ticks_per_second: 30 },
     // libxdp can serve only one process, since a queue takes only one AF_XDP socket.
-    contenders: &[NET64, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
+    contenders: &[NET64, ISOLATED, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
     target_share: 0.5,
 };
 
@@ -109,7 +109,7 @@ fn report(results: &Results<Measurement>, rate: u32) {
     print_table(&["server", "CPU a packet, ns", "of a core", "p50, ms", "p99, ms", "inputs lost", "link drops"], &rows);
 
     let best_socket_server = results.best(&SOCKET_SERVERS, cpu_per_packet).unwrap_or(&RECVMMSG);
-    for (ours, theirs) in [(&NET64, &BASELINE), (&NET64, &LIBXDP), (&LIBXDP, best_socket_server)] {
+    for (ours, theirs) in [(&NET64, &LIBXDP), (&LIBXDP, best_socket_server)] {
         if let Some(ratio) = results.ratio(ours, theirs, cpu_per_packet) {
             println!("CPU a packet, {} over {}: {ratio}", ours.name, theirs.name);
         }
@@ -122,6 +122,9 @@ fn judge(results: &Results<Measurement>, game: &Game, targets: &mut Targets) {
     let Some(ours) = results.of(&NET64) else { return };
     if let Some(ratio) = results.ratio(&NET64, &BASELINE, cpu_per_packet) {
         targets.judge(&format!("{name}: CPU a packet, net64 over baseline"), &ratio, Bound::AtMost(1.05));
+    }
+    if let Some(ratio) = results.ratio(&ISOLATED, &NET64, cpu_per_packet) {
+        targets.judge(&format!("{name}: CPU a packet, net64-isolated over net64"), &ratio, Bound::AtMost(1.1));
     }
     if results.best(&SOCKET_SERVERS, cpu_per_packet).is_none() {
         return;

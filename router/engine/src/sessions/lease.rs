@@ -136,10 +136,16 @@ impl Lease {
 
     /// Acts on an admission, and returns whether the XDP program must be told to steer the session.
     ///
-    /// With `needs_proof`, a session that has had no reply is not steered.
-    pub(crate) fn steer(&self, needs_proof: bool) -> bool {
+    /// With `has_ipsec`, that takes a reply in plain form, and the last one that asked must have been one.
+    pub(crate) fn steer(&self, has_ipsec: bool) -> bool {
         let before = self.terms.fetch_and(!ADMITTED, AcqRel);
-        let may_steer = before & (ADMITTED | DOUBTED) == ADMITTED && (before & SEEN_PLAIN != 0 || !needs_proof);
+        let is_plain = match (before & SEEN_PLAIN != 0, before & DOUBTED != 0) {
+            (true, false) => true,
+            (false, true) => false,
+            // There has been no reply, or the last one's frame is missing. Only IPsec can wrap a flow that was plain.
+            _ => !has_ipsec,
+        };
+        let may_steer = before & ADMITTED != 0 && is_plain;
         if may_steer {
             self.terms.fetch_or(STEERED, AcqRel);
         }

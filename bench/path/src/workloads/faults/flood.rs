@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
 
-use super::{BACKENDS, JOIN, connect, join};
 use super::flooder::{FORGED_SUBNET, Flooder, SOURCES};
 use super::trial::Trial;
+use super::{BACKENDS, JOIN, connect, join};
 use crate::interfaces::transmit_drops;
 use crate::link::run_in;
 use crate::servers::Program;

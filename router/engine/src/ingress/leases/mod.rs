@@ -146,10 +146,10 @@ impl<'a> Leases<'a> {
 
     /// Has XDP steer the sessions that were admitted long enough ago.
     pub(super) fn begin(&mut self, now: Nanos) {
-        let needs_proof = self.ethernet.is_some_and(|ethernet| ethernet.has_ipsec);
+        let has_ipsec = self.ethernet.is_some_and(|ethernet| ethernet.has_ipsec);
         while let Some(admission) = self.admitted.pop_front_if(|admission| admission.due <= now) {
             if let Some(session) = self.sessions.find(admission.session)
-                && session.lease().steer(needs_proof)
+                && session.lease().steer(has_ipsec)
             {
                 self.sessions.guard().begin_lease(&session.key());
             }
