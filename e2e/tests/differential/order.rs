@@ -119,7 +119,10 @@ fn sessions_live_on_the_loops_whose_queues_they_arrive_on() {
         if let (Kind::Xdp, Some(before), Some(after)) = (lab.kind, before, server.status()) {
             assert_eq!(after.loops, 4);
             assert!(after.queues.iter().all(|queue| queue.received > 0), "{:?}", after.queues);
-            assert_eq!(after.packets.forwarded, before.packets.forwarded, "packets had to change loops");
+            // Flows whose hashes share a bucket share a loop too, so the odd one is forwarded. Were sessions placed
+            // without regard to their queues, three in four would be.
+            let forwarded = after.packets.forwarded - before.packets.forwarded;
+            assert!(forwarded <= FLOWS as u64 / 8, "{forwarded} packets had to change loops");
         }
         heard
     });

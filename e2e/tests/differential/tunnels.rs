@@ -94,7 +94,8 @@ fn a_bridge_is_served_and_its_own_rules_hold() {
         let player = server.player();
         let before = server.always(&player, answered);
         lab.on_server(&format!(
-            r#"nft "table bridge lab {{ chain output {{ type filter hook output priority 0; udp dport {} drop; }}; }}""#,
+            r#"nft "table bridge lab {{
+                chain output {{ type filter hook output priority 0; udp dport {} drop; }}; }}""#,
             player.port()
         ));
         [before, server.soon(&player, unanswered)]

@@ -43,8 +43,8 @@ impl Chain {
 }
 
 impl Lab {
-    /// Appends a rule to a chain of the table `lab`. The rule may use [the variables of scripts](Self::run), and it does
-    /// not apply to markers.
+    /// Appends a rule to a chain of the table `lab`. The rule may use [the variables of scripts](Self::run), and it
+    /// does not apply to markers.
     #[track_caller]
     pub fn add_rule(&self, chain: Chain, rule: &str) {
         let (family, hook) = chain.declaration();

@@ -193,7 +193,8 @@ impl Lab {
         self.wire.send(datagram);
     }
 
-    /// Makes a third host at `far(2)`, on a link with this MTU to one of the two. That one forwards for it from `far(1)`.
+    /// Makes a third host at `far(2)`, on a link with this MTU to one of the two. That one is its gateway,
+    /// at `far(1)`.
     pub fn add_host_behind(&self, gateway: &Host, mtu: u32) -> Namespace {
         let host = Namespace::new().unwrap();
         let forwarding = self.pick("ipv4/ip_forward", "ipv6/conf/all/forwarding");
