@@ -10,7 +10,9 @@
 //! | `lock` | Locks all of its presence file | `done` |
 //! | `crowd` | Makes many connections to the control socket, and says nothing on them | `done` |
 //! | `return HEX` | Says hello again, with this ticket | the port that it gets |
+//! | `ignore` | Says hello as a new node, hangs up once it is welcomed, and never reads the welcome | `done` |
 //! | `block` | Makes each eventfd blocking and full, and keeps asking to be woken | |
+//! | `burden` | Puts its bell in many epolls, many times each, and keeps asking to be woken | |
 //! | `ring` | Rings each doorbell for a second, with nothing to send | |
 //! | `free NAME` | Frees the pages of the mapping with this name | |
 //! | `linger HEX` | Hangs up, keeps its mappings, searches them for these bytes and overwrites them | |
@@ -29,6 +31,7 @@ use bytemuck::{Zeroable, bytes_of};
 use net64_abi::control::{Header, Hello, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix};
 use net64_abi::lane;
 use net64_node::{Event, Inbox, Node, Outbox};
+use rustix::event::{PollFd, PollFlags, epoll};
 use rustix::fs::{FlockOperation, OFlags};
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketType};
 
@@ -66,7 +69,9 @@ fn obey(text: &str, client: SocketAddr, inbox: &mut Inbox, out: &mut Outbox) -> 
         "return" => return Some(return_with(hex::decode(argument).unwrap().try_into().unwrap()).port.to_string()),
         "lock" => rustix::fs::fcntl_lock(descriptors(".nodes")[0], FlockOperation::NonBlockingLockShared).unwrap(),
         "crowd" => std::mem::forget([(); 200].map(|()| connect())),
+        "ignore" => ignore_welcome(),
         "block" => block(),
+        "burden" => burden(),
         "ring" => ring(),
         "free" => free(argument),
         "linger" => linger(&hex::decode(argument).unwrap()),
@@ -130,12 +135,23 @@ fn connect() -> OwnedFd {
     socket
 }
 
-fn return_with(ticket: [u8; 16]) -> Welcome {
+fn say_hello(ticket: [u8; 16]) -> OwnedFd {
     let socket = connect();
     let hello = Hello { claim: Hello::OWN, ticket, ..Zeroable::zeroed() };
     let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat();
     rustix::net::send(&socket, &message, SendFlags::empty()).unwrap();
+    socket
+}
 
+fn ignore_welcome() {
+    let socket = say_hello([0; 16]);
+    rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::IN)], None).unwrap();
+    rustix::net::shutdown(&socket, Shutdown::Write).unwrap();
+    std::mem::forget(socket);
+}
+
+fn return_with(ticket: [u8; 16]) -> Welcome {
+    let socket = say_hello(ticket);
     let mut answer = [0; MAX_MESSAGE_BYTES];
     rustix::net::recv(&socket, &mut answer, RecvFlags::empty()).unwrap();
     let (header, body) = Header::split(&answer).unwrap();
@@ -149,12 +165,30 @@ fn block() -> ! {
         rustix::io::write(eventfd, &(u64::MAX - 1).to_ne_bytes()).unwrap();
         rustix::fs::fcntl_setfl(eventfd, OFlags::empty()).unwrap();
     }
+    keep_asking_to_be_woken("blocking")
+}
+
+fn burden() -> ! {
+    // The bell is the first eventfd of the welcome.
+    let bell = descriptors("eventfd")[0];
+    let copies = [(); 250].map(|()| bell.try_clone_to_owned().unwrap());
+    let epolls = [(); 250].map(|()| epoll::create(epoll::CreateFlags::empty()).unwrap());
+    for copy in &copies {
+        for epoll in &epolls {
+            epoll::add(epoll, copy, epoll::EventData::new_u64(0), epoll::EventFlags::IN).unwrap();
+        }
+    }
+    keep_asking_to_be_woken("burdening")
+}
+
+/// Arms both wake words over and over, and prints `progress` each time.
+fn keep_asking_to_be_woken(progress: &str) -> ! {
     let (memory, lanes) = (own_memory(), mappings("lanes")[0].start);
     loop {
         for wake_word in [lane::NODE_SIGNAL, lane::NODE_BELL] {
             memory.write_all_at(&1_u32.to_ne_bytes(), lanes + wake_word as u64).unwrap();
         }
-        println!("blocking");
+        println!("{progress}");
         thread::sleep(PAUSE);
     }
 }

@@ -3,6 +3,7 @@
 //! Each part guards its own state. This module keeps them in step: a port is served for exactly as long as a node has it,
 //! and every change that the next router must know of is saved.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,12 +23,16 @@ use crate::datapath::Datapath;
 use crate::nodes::{Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::state::{NodeRecord, SavedState, StateFiles};
-use crate::sys::{Caller, PollSet};
+use crate::sys::{Caller, PollSet, user_of_process};
 use crate::threads::Threads;
 use crate::users::Users;
 
 /// How often a router that has been taken over checks whether its nodes have moved to the new one.
 const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// How long an isolated user may attach no node, after one of its nodes was too costly to wake. It could otherwise stall
+/// a loop again at once.
+const BAR_DURATION: Duration = Duration::from_secs(60);
 
 /// What start-up has made, and what lasts as long as the router.
 #[derive(Clone, Copy)]
@@ -48,6 +53,8 @@ pub(crate) struct Router<'a> {
     lists: AccessLists,
     config: LiveConfig,
     users: Users,
+    /// When each user was last barred from attaching.
+    barred: BTreeMap<u32, Instant>,
     resources: Resources<'a>,
 }
 
@@ -62,7 +69,7 @@ impl<'a> Router<'a> {
         let Resources { engine, umem, threads, files, .. } = resources;
         let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
         let lists = AccessLists::new(&config.lists, &mut datapath)?;
-        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, resources })
+        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, barred: BTreeMap::new(), resources })
     }
 
     pub(crate) fn resources(&self) -> Resources<'a> {
@@ -103,12 +110,7 @@ impl<'a> Router<'a> {
     /// Deals with all that has happened to the network and to the nodes.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.datapath.follow_host();
-        for slot in self.resources.threads.take_corrupt_nodes() {
-            self.detach(slot, "it wrote to its rings what no correct node writes");
-        }
-        for slot in self.nodes.take_tampering() {
-            self.detach(slot, "it freed or overwrote pages of the memory that it shares with the router");
-        }
+        self.detach_faulty_nodes();
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
         Ok(())
@@ -133,18 +135,25 @@ impl Router<'_> {
 
     fn attach(&mut self, caller: &Caller, request: NodeRequest) -> Result<()> {
         if let Some(slot) = self.nodes.awaited_with(request.ticket, caller.user, &self.users) {
+            self.nodes.settle_tenant(slot, self.users.tenant_of(caller.user));
             let node = self.nodes.welcome(slot, caller)?;
             log_node!(info, "node_back", node, "is back");
             self.save();
             return Ok(());
         }
 
+        ensure!(
+            self.barred.get(&caller.user).is_none_or(|since| since.elapsed() >= BAR_DURATION),
+            "a node of user {} was too costly to wake: the user may attach again {} s after that",
+            caller.user,
+            BAR_DURATION.as_secs()
+        );
         let port = self.port_for(&request, caller.user)?;
         let slot = self.nodes.find_slot(caller.user, &self.users)?;
         let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port.number(), caller)?;
         let outcome = self.start_serving(record, port, caller);
         if outcome.is_err() {
-            self.remove_node(slot);
+            self.remove_nodes(&[slot]);
         }
         outcome
     }
@@ -199,39 +208,52 @@ impl Router<'_> {
     }
 
     fn remove_ended_nodes(&mut self) -> Result<()> {
-        let ended = self.nodes.stop_ended()?;
-        for &slot in &ended {
-            if let Some(node) = self.nodes.get(slot) {
-                log_node!(info, "node_left", node, "left");
-            }
-            self.remove_node(slot);
+        let ended = self.nodes.ended()?;
+        for node in ended.iter().filter_map(|&slot| self.nodes.get(slot)) {
+            log_node!(info, "node_left", node, "left");
         }
-        if !ended.is_empty() {
-            self.save();
-        }
+        self.remove_nodes(&ended);
         Ok(())
     }
 
-    /// Detaches a node that is still running, and tells it why.
-    fn detach(&mut self, slot: NodeSlot, reason: &str) {
-        let Some(node) = self.nodes.get(slot) else { return };
-        log_node!(warn, "node_detached", node, "was detached: {reason}");
-        if let Some(connection) = node.connection() {
-            handshake::refuse(connection, reason);
+    /// Detaches the running nodes that have harmed the router, and tells each why.
+    fn detach_faulty_nodes(&mut self) {
+        let tampering = self.nodes.take_tampering();
+        let mut faulty = tampering.clone();
+        faulty.extend(self.resources.threads.take_corrupt_nodes());
+
+        for node in faulty.iter().filter_map(|&slot| self.nodes.get(slot)) {
+            let record = node.record();
+            let reason = if node.is_too_costly_to_wake() {
+                let isolated_user = record.user.filter(|&user| !self.users.is_trusted(user));
+                self.barred.extend(isolated_user.map(|user| (user, Instant::now())));
+                "it was too costly to wake, because so many epolls or threads wait on it"
+            } else if tampering.contains(&record.slot()) {
+                "it freed or overwrote pages of the memory that it shares with the router"
+            } else {
+                "it wrote to its rings what no correct node writes"
+            };
+            log_node!(warn, "node_detached", node, "was detached: {reason}");
+            if let Some(connection) = node.connection() {
+                handshake::refuse(connection, reason);
+            }
         }
-        self.remove_node(slot);
-        self.save();
+        self.remove_nodes(&Vec::from_iter(faulty));
     }
 
-    fn remove_node(&mut self, slot: NodeSlot) {
-        if let Some(port) = self.nodes.remove(slot) {
-            self.release_port_if_unused(port);
+    fn remove_nodes(&mut self, slots: &[NodeSlot]) {
+        let ports = self.nodes.remove(slots);
+        if !ports.is_empty() {
+            self.release_unused(ports);
+            self.save();
         }
     }
 
-    fn release_port_if_unused(&mut self, port: u16) {
-        if self.nodes.any_on_port(port).is_none() {
-            self.datapath.release_port(port);
+    fn release_unused(&mut self, ports: BTreeSet<u16>) {
+        for port in ports {
+            if self.nodes.any_on_port(port).is_none() {
+                self.datapath.release_port(port);
+            }
         }
     }
 }
@@ -341,7 +363,8 @@ impl Router<'_> {
         restored: Vec<RestoredSession>,
     ) -> Result<()> {
         let pool = self.config.pool_on(record.port);
-        let access = self.users.access_of(record.user);
+        // The process only suggests whose the node is. The node's return settles that.
+        let access = self.users.access_of(record.user.or_else(|| user_of_process(record.pid)));
         self.nodes.prepare(record, port, pool, access, restored)
     }
 
@@ -375,14 +398,10 @@ impl Router<'_> {
         let deadline = Instant::now() + timeout;
         while !self.nodes.is_empty() {
             std::thread::sleep(MOVE_POLL_INTERVAL);
-            for slot in self.nodes.slots() {
-                if Instant::now() < deadline && self.nodes.is_mapped(slot) {
-                    continue;
-                }
-                if let Some(port) = self.nodes.remove_handed_over(slot) {
-                    self.release_port_if_unused(port);
-                }
-            }
+            let mut moved = self.nodes.slots();
+            moved.retain(|&slot| Instant::now() >= deadline || !self.nodes.is_mapped(slot));
+            let ports = self.nodes.remove_handed_over(&moved);
+            self.release_unused(ports);
         }
     }
 }

@@ -89,11 +89,12 @@ impl Users {
 
     /// Returns how a user's node is treated. A node whose user is not known is isolated if any user's would be.
     pub(crate) fn access_of(&self, user: Option<u32>) -> Access {
-        let (tenant, is_trusted) = match user {
-            Some(user) => (self.tenant_of(user), self.is_trusted(user)),
-            None => (Tenant::Unknown, self.may_attach.iter().all(|&user| self.is_trusted(user))),
+        let tenant = match user {
+            Some(user) => self.tenant_of(user),
+            None if self.may_attach.iter().all(|&user| self.is_trusted(user)) => Tenant::Operator,
+            None => Tenant::Unknown,
         };
-        Access { tenant, is_isolated: self.isolates_all || !is_trusted }
+        Access { tenant, is_isolated: self.isolates_all || tenant != Tenant::Operator }
     }
 }
 
@@ -130,14 +131,23 @@ impl Users {
     }
 
     /// Fails unless a user may be in the pool on `port`, whose nodes are those of `members`.
-    pub(crate) fn check_pool(&self, user: u32, port: u16, mut members: impl Iterator<Item = u32>) -> Result<()> {
+    pub(crate) fn check_pool(&self, user: u32, port: u16, members: impl Iterator<Item = u32>) -> Result<()> {
         let is_kept_out = self.confinements.get(&user).is_some_and(|confinement| confinement.pools == Some(false));
         ensure!(!is_kept_out, "the router keeps user {user} out of pools: have the node ask for a port of its own");
-        ensure!(
-            self.is_trusted(user) || self.was_given(user, port) || members.all(|member| member == user),
-            "port {port} has another user's pool: use another port, or give the router `--confine {user}:port={port}` \
-             or `--trust-user {user}`"
-        );
+
+        // Both sides need the right to share, or whoever came first would get a share of the other's players.
+        let may_share = |user| self.is_trusted(user) || self.was_given(user, port);
+        let remedy = |user| {
+            format!("use another port, or give the router `--confine {user}:port={port}` or `--trust-user {user}`")
+        };
+        for member in members.filter(|&member| member != user) {
+            ensure!(may_share(user), "port {port} has another user's pool: {}", remedy(user));
+            ensure!(
+                may_share(member),
+                "port {port} has a pool of user {member}, who is isolated: stop its nodes, {}",
+                remedy(member)
+            );
+        }
         Ok(())
     }
 

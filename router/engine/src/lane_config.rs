@@ -18,6 +18,9 @@ pub struct LaneConfig {
     pub address: Address,
     /// The port that the node serves.
     pub port: u16,
+    /// What the nodes that share the port have in common. A later pool on the same port has another id, because this
+    /// one's nodes may still be leaving.
+    pub pool_id: u64,
     /// The node's name in the roster, or `None` if it is unlisted.
     pub name: Option<String>,
     /// The node's [seed](crate::seed_of) in its pool's consistent hash.
@@ -40,6 +43,7 @@ impl LaneConfig {
         Self {
             address,
             port,
+            pool_id: port.into(),
             name: Some(String::new()),
             seed: address.index().into(),
             pool: PoolPolicy::default(),
@@ -55,7 +59,7 @@ impl LaneConfig {
     }
 
     pub(crate) fn reach(&self) -> Reach {
-        Reach { tenant: self.tenant, port: self.port }
+        Reach { tenant: self.tenant, pool_id: self.pool_id }
     }
 
     pub(crate) fn is_isolated(&self) -> bool {

@@ -9,7 +9,7 @@ use shm_ring::Segment;
 
 use crate::lane_config::LaneConfig;
 use crate::layout::NodeSlot;
-use crate::tenant::Reach;
+use crate::tenant::{Reach, Tenant};
 use crate::waker::Waker;
 
 /// The nodes that take messages. Each is shown only those that it may reach. The control thread keeps it.
@@ -18,6 +18,7 @@ pub struct Roster(BTreeMap<NodeSlot, ListedNode>);
 
 struct ListedNode {
     address: u64,
+    port: u16,
     reach: Reach,
     name: [u64; NAME.end - NAME.start],
     /// The segment that holds this node's copy of the roster.
@@ -39,11 +40,22 @@ impl ListedNode {
         let Some(entry) = self.entry(slot) else { return };
         // A reader that sees any of the stores below also sees that the entry's last node has left.
         fence(Ordering::Release);
-        entry[PORT].store(other.reach.port.into(), Ordering::Relaxed);
+        entry[PORT].store(other.port.into(), Ordering::Relaxed);
         for (word, value) in entry[NAME].iter().zip(other.name) {
             word.store(value, Ordering::Relaxed);
         }
         entry[ADDRESS].store(other.address, Ordering::Release);
+    }
+
+    /// Takes a slot's node out of this node's copy, and wakes this node.
+    fn show_departure(&self, slot: NodeSlot) {
+        if let Some(entry) = self.entry(slot) {
+            entry[ADDRESS].store(0, Ordering::Release);
+        }
+        if let Ok(departures) = self.segment.atomic_u64(lane::DEPARTURES) {
+            departures.fetch_add(1, Ordering::Release);
+        }
+        self.waker.notify();
     }
 }
 
@@ -58,13 +70,33 @@ impl Roster {
             *padded = byte;
         }
         let address = config.address.to_bits();
-        let node = ListedNode { address, reach: config.reach(), name, segment, offset: offset as usize, waker };
-        self.0.insert(config.slot(), node);
+        let offset = offset as usize;
+        let node = ListedNode { address, port: config.port, reach: config.reach(), name, segment, offset, waker };
+        self.insert(config.slot(), node);
+    }
 
-        let new = &self.0[&config.slot()];
+    /// Gives a node to another tenant. It must not have been given its copy of the roster yet.
+    pub fn set_tenant(&mut self, slot: NodeSlot, tenant: Tenant) {
+        let Some(mut node) = self.0.remove(&slot) else { return };
+        let old_reach = node.reach;
+        node.reach.tenant = tenant;
+        for (&other_slot, other) in &self.0 {
+            if other.reach.includes(old_reach) && !other.reach.includes(node.reach) {
+                other.show_departure(slot);
+                for word in node.entry(other_slot).unwrap_or_default() {
+                    word.store(0, Ordering::Relaxed);
+                }
+            }
+        }
+        self.insert(slot, node);
+    }
+
+    fn insert(&mut self, new_slot: NodeSlot, node: ListedNode) {
+        self.0.insert(new_slot, node);
+        let new = &self.0[&new_slot];
         for (&slot, other) in self.0.iter().filter(|(_, other)| other.reach.includes(new.reach)) {
             new.show(slot, other);
-            other.show(config.slot(), new);
+            other.show(new_slot, new);
         }
     }
 
@@ -74,13 +106,7 @@ impl Roster {
     pub fn remove(&mut self, slot: NodeSlot) {
         let Some(removed) = self.0.remove(&slot) else { return };
         for other in self.0.values().filter(|other| other.reach.includes(removed.reach)) {
-            if let Some(entry) = other.entry(slot) {
-                entry[ADDRESS].store(0, Ordering::Release);
-            }
-            if let Ok(departures) = other.segment.atomic_u64(lane::DEPARTURES) {
-                departures.fetch_add(1, Ordering::Release);
-            }
-            other.waker.notify();
+            other.show_departure(slot);
         }
     }
 }

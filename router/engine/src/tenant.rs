@@ -7,14 +7,18 @@ pub enum Tenant {
     Operator,
     /// The isolated user with this id.
     User(u32),
-    /// The node was restored from a state that does not name its user. It reaches every node, as it did before.
+    /// The node was restored from a state that does not name its user, and has yet to come back and show who that is.
     Unknown,
 }
 
 impl Tenant {
     /// Whether this tenant's nodes must be kept from harming those of `other`.
     pub(crate) fn is_untrusted_by(self, other: Self) -> bool {
-        matches!(self, Self::User(_)) && ![self, Self::Unknown].contains(&other)
+        self != Self::Operator && !self.is_same_as(other)
+    }
+
+    fn is_same_as(self, other: Self) -> bool {
+        self == other && self != Self::Unknown
     }
 }
 
@@ -22,12 +26,12 @@ impl Tenant {
 #[derive(Clone, Copy)]
 pub(crate) struct Reach {
     pub(crate) tenant: Tenant,
-    pub(crate) port: u16,
+    pub(crate) pool_id: u64,
 }
 
 impl Reach {
     /// Whether two nodes are on each other's roster and may exchange messages: they have one tenant, or share a pool.
     pub(crate) fn includes(self, other: Self) -> bool {
-        self.tenant == other.tenant || self.port == other.port || [self.tenant, other.tenant].contains(&Tenant::Unknown)
+        self.tenant.is_same_as(other.tenant) || self.pool_id == other.pool_id
     }
 }

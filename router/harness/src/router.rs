@@ -156,6 +156,12 @@ impl Router {
         self.attach_as(LaneConfig { tenant: Tenant::User(user), own_area: Some(area), ..self.lane_config(slot, port) })
     }
 
+    /// Attaches a trusted node that starts a new pool on `port`, though an earlier pool's nodes are still there.
+    pub fn attach_to_new_pool(&mut self, slot: NodeSlot, port: u16) -> Node {
+        let lane_config = self.lane_config(slot, port);
+        self.attach_as(LaneConfig { pool_id: lane_config.address.to_bits(), ..lane_config })
+    }
+
     fn lane_config(&self, slot: NodeSlot, port: u16) -> LaneConfig {
         let address = Address::node(3, slot.into(), 1);
         LaneConfig { pool: self.pool, vouch_budget: self.vouch_budget.clone(), ..LaneConfig::new(address, port) }

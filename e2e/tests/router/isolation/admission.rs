@@ -1,6 +1,6 @@
 //! Which users are isolated, and which ports, pools and slots their nodes get.
 
-use net64_e2e::{Setup, assert_fails_saying, succeed};
+use net64_e2e::{Setup, assert_fails_saying, kill, succeed};
 use rustix::process::Signal;
 
 use super::{ALICE, Host, MALLORY, TRUSTED};
@@ -53,9 +53,44 @@ fn a_pool_is_one_users_unless_its_port_is_given_to_another() {
     refused("", "another user's pool");
     refused(&format!("--port {owned}"), "owned by another user's node:");
 
-    let _own_pool = [MALLORY, MALLORY, TRUSTED].map(|user| host.echo(user, &format!("--pool {own}")));
+    let _own_pool = [MALLORY, MALLORY].map(|user| host.echo(user, &format!("--pool {own}")));
+    for user in [0, TRUSTED] {
+        let words = format!("has a pool of user {MALLORY}, who is isolated");
+        assert_fails_saying(&host.spawn_echo(user, &format!("--pool {own}")), &[&words]);
+    }
+
     let guest = host.echo(ALICE, "");
     assert_eq!(host.node(&guest).unwrap().port, shared);
+    let _after_the_guest = host.echo(TRUSTED, &format!("--pool {shared}"));
+}
+
+#[test]
+fn nodes_of_a_state_that_names_no_users_get_their_own_users_back() {
+    for shows_processes in [true, false] {
+        let Some(mut host) = Host::start(Setup::Socket, "") else { return };
+        let [first, second, third] = host.ports;
+        let nodes = [(MALLORY, first), (MALLORY, second), (0, third)].map(|(user, port)| host.hostile(user, port));
+
+        kill(&host.router.process);
+        let path = host.router.path("control.state");
+        let mut state: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        for node in state["nodes"].as_array_mut().unwrap() {
+            node.as_object_mut().unwrap().remove("user").unwrap();
+            if !shows_processes {
+                node["pid"] = 0.into();
+            }
+        }
+        std::fs::write(&path, state.to_string()).unwrap();
+        host.router.crash_and_restart(&host.flags);
+        host.router.wait_for("the nodes to be back", |status| status.nodes.iter().all(|node| node.user.is_some()));
+
+        let _newcomer = host.echo(ALICE, "");
+        let mallorys = format!("hostile-{first} hostile-{second}");
+        let peers = nodes.each_ref().map(|node| node.ask("peers"));
+        assert_eq!(peers, [mallorys.clone(), mallorys, format!("hostile-{third}")]);
+        let isolated = nodes.each_ref().map(|node| host.node(&node.process).unwrap().isolated);
+        assert_eq!(isolated, [true, true, !shows_processes]);
+    }
 }
 
 #[test]
@@ -70,7 +105,7 @@ fn one_user_cannot_take_every_slot() {
     assert_fails_saying(&host.spawn_echo(ALICE, "--port 0"), &["may have 1 nodes"]);
     drop(first);
     let _in_its_place = host.echo(ALICE, "--port 0");
-    let _last = host.echo(TRUSTED, "");
+    let _last = host.echo(TRUSTED, "--port 0");
 }
 
 #[test]

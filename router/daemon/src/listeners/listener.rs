@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::sys::Caller;
+use crate::sys::{Caller, refuse_descriptors};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 const BACKLOG: i32 = 1024;
@@ -98,6 +98,7 @@ fn check_replaceable(path: &Path) -> Result<()> {
 
 fn listen(path: &Path, kind: SocketType, owner: u32, mode: Permissions) -> io::Result<OwnedFd> {
     let socket = rustix::net::socket_with(AddressFamily::UNIX, kind, FLAGS, None)?;
+    refuse_descriptors(&socket);
     rustix::net::bind(&socket, &SocketAddrUnix::new(path)?)?;
     fs::set_permissions(path, mode)?;
     std::os::unix::fs::lchown(path, Some(owner), None)?;

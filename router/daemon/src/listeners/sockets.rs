@@ -18,7 +18,7 @@ use crate::monitoring::listen_for_http;
 use crate::privileges::Account;
 use crate::protocol::channel::Channel;
 use crate::protocol::connect::admin_path;
-use crate::sys::{Caller, refuse_descriptors};
+use crate::sys::Caller;
 use crate::users::Users;
 
 /// The pause after a failure to accept. The caller is still there, so without one the router would be back at once.
@@ -87,7 +87,6 @@ impl Listeners {
         let admin = Listener::open(admin_path(control.path()), SocketType::STREAM, owner, users.admins().clone())?;
         let nodes =
             Listener::open(control.path().to_owned(), SocketType::SEQPACKET, owner, users.may_attach().clone())?;
-        refuse_descriptors(&nodes);
         Ok(Self { control: control.clone(), nodes, admin, metrics, lock })
     }
 

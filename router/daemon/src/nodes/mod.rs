@@ -19,9 +19,9 @@ use net64_abi::lane::RestoredSession;
 use net64_attach::handshake::NodeRequest;
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
-use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, seed_of};
-use node::PendingWelcome;
+use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tenant, seed_of};
 pub(crate) use node::{Node, log_node};
+use node::{PendingWelcome, SharedByPool};
 use rustix::event::PollFlags;
 use shm_ring::Segment;
 use tampering::TamperWatch;
@@ -236,19 +236,20 @@ impl NodeRegistry<'_> {
     ) -> Result<()> {
         let slot = record.slot();
         let draining = record.draining;
-        let vouch_budget = match self.any_on_port(record.port) {
-            Some(other) => other.vouch_budget().clone(),
-            None => Arc::default(),
+        let shared = match self.any_on_port(record.port) {
+            Some(other) => other.pool().clone(),
+            None => SharedByPool { id: record.address, vouch_budget: Arc::default() },
         };
         let make_own_area = || Segment::anonymous("net64-receive-own", self.layout.own_area_bytes());
         let (own_area, own_area_file) = access.is_isolated.then(make_own_area).transpose()?.unzip();
         let lane_config = LaneConfig {
             address: record.address(),
             port: record.port,
+            pool_id: shared.id,
             name: record.listed_name.clone(),
             seed: record.seed,
             pool,
-            vouch_budget: vouch_budget.clone(),
+            vouch_budget: shared.vouch_budget.clone(),
             restored,
             tenant: access.tenant,
             own_area,
@@ -262,8 +263,9 @@ impl NodeRegistry<'_> {
         let (memory, own_memory) =
             self.open_memory(slot, own_area_file, lanes).context("cannot open a node's memory; is /proc mounted?")?;
 
-        let pending = PendingWelcome { welcome, memory, doorbells: doorbells.clone() };
-        self.nodes.insert(slot, Node::new(record, pending, segment.clone(), own_memory, waker.clone(), vouch_budget));
+        let pending = PendingWelcome { welcome, memory };
+        let node = Node::new(record, pending, segment.clone(), own_memory, waker.clone(), doorbells.clone(), shared);
+        self.nodes.insert(slot, node);
         self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
@@ -288,6 +290,14 @@ impl NodeRegistry<'_> {
             warn!("cannot watch an isolated node's memory: {error}; raise the limits in /proc/sys/fs/inotify");
         }
         Ok((memory, Some(own)))
+    }
+
+    /// Says whose an awaited node has turned out to be, if its record does not name its user.
+    pub(crate) fn settle_tenant(&mut self, slot: NodeSlot, tenant: Tenant) {
+        if self.get(slot).is_some_and(|node| node.record().user.is_none()) {
+            self.threads.set_tenant(slot, tenant);
+            self.roster.set_tenant(slot, tenant);
+        }
     }
 
     /// Gives the node in `slot`, if it is awaited, what has been prepared for it.
@@ -341,9 +351,8 @@ impl NodeRegistry<'_> {
         self.tamper_watch.take_tampering()
     }
 
-    /// Returns the slots of the nodes that have hung up, or have died while they were awaited. They get no more packets
-    /// or sessions, so that none inherits from another as they are [removed](Self::remove).
-    pub(crate) fn stop_ended(&self) -> Result<Vec<NodeSlot>> {
+    /// Returns the slots of the nodes that have hung up, or have died while they were awaited.
+    pub(crate) fn ended(&self) -> Result<Vec<NodeSlot>> {
         let mut ended = Vec::new();
         let mut connections = PollSet::new();
         for (&slot, node) in &self.nodes {
@@ -356,25 +365,24 @@ impl NodeRegistry<'_> {
         connections.wake_by(Instant::now());
         ended.extend(connections.wait()?);
         ended.sort_unstable();
-
-        for &slot in &ended {
-            self.threads.stop_delivering(slot);
-        }
         Ok(ended)
     }
 
-    /// Stops serving a node after sending what it has flushed, and ends its sessions. Returns its port.
-    pub(crate) fn remove(&mut self, slot: NodeSlot) -> Option<u16> {
-        let node = self.nodes.get(&slot)?;
-        let port = node.record().port;
-        self.nodes_left += 1;
-        self.leaving.push(LeavingNode::new(node));
-        self.tamper_watch.remove(slot);
-
-        self.threads.stop_delivering(slot);
-        self.stop_sending(slot);
-        self.threads.end_sessions(slot);
-        Some(port)
+    /// Stops serving these nodes after sending what they have flushed, and ends their sessions. Returns their ports.
+    pub(crate) fn remove(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
+        let slots: Vec<_> = slots.iter().copied().filter(|slot| self.nodes.contains_key(slot)).collect();
+        // All stop getting sessions first, so that none inherits from another.
+        for &slot in &slots {
+            self.nodes_left += 1;
+            self.leaving.push(LeavingNode::new(&self.nodes[&slot]));
+            self.tamper_watch.remove(slot);
+            self.threads.stop_delivering(slot);
+        }
+        let ports = self.stop_sending(&slots);
+        for slot in slots {
+            self.threads.end_sessions(slot);
+        }
+        ports
     }
 
     /// Tells every node to move to the router that has taken over.
@@ -384,20 +392,26 @@ impl NodeRegistry<'_> {
         }
     }
 
-    /// Forgets a node that the next router serves, after sending what it has flushed. Returns its port.
-    pub(crate) fn remove_handed_over(&mut self, slot: NodeSlot) -> Option<u16> {
-        let port = self.get(slot)?.record().port;
-        self.stop_sending(slot);
-        Some(port)
+    /// Forgets nodes that the next router serves, after sending what they have flushed. Returns their ports.
+    ///
+    /// Their memory is not freed, because a node that is slow to move may still be reading it.
+    pub(crate) fn remove_handed_over(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
+        self.stop_sending(slots)
     }
 
-    fn stop_sending(&mut self, slot: NodeSlot) {
+    /// Forgets these nodes once their last replies have left, and returns their ports. They share one deadline, so many
+    /// nodes hold up the control thread no longer than one.
+    fn stop_sending(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
-        while !self.threads.is_drained(slot) && Instant::now() < deadline {
-            std::thread::sleep(MIN_POLL_INTERVAL);
+        let mut ports = BTreeSet::new();
+        for &slot in slots {
+            while !self.threads.is_drained(slot) && Instant::now() < deadline {
+                std::thread::sleep(MIN_POLL_INTERVAL);
+            }
+            self.threads.stop_sending(slot);
+            ports.extend(self.nodes.remove(&slot).map(|node| node.record().port));
         }
-        self.threads.stop_sending(slot);
-        self.nodes.remove(&slot);
+        ports
     }
 
     /// Frees the slots of the leaving nodes whose frames nothing can reach any more.

@@ -27,14 +27,22 @@ pub(crate) struct Node {
     /// The node's memory, if it is isolated.
     own_memory: Option<Arc<OwnMemory>>,
     waker: Waker,
-    /// The budget that the node shares with the others on its port.
-    vouch_budget: Arc<VouchBudget>,
+    doorbells: Doorbells,
+    pool: SharedByPool,
+}
+
+/// What a node shares with the others on its port.
+#[derive(Clone)]
+pub(super) struct SharedByPool {
+    /// The bits of the address of the pool's first node.
+    pub(super) id: u64,
+    pub(super) vouch_budget: Arc<VouchBudget>,
 }
 
 enum Connection {
     /// The node's lanes are ready, and it has yet to be given them.
     Awaited(PendingWelcome),
-    Open(OwnedFd),
+    Open(Arc<OwnedFd>),
     /// The next router has the connection.
     HandedOver,
 }
@@ -43,7 +51,6 @@ enum Connection {
 pub(super) struct PendingWelcome {
     pub(super) welcome: Welcome,
     pub(super) memory: NodeMemory,
-    pub(super) doorbells: Doorbells,
 }
 
 impl Node {
@@ -54,10 +61,11 @@ impl Node {
         lanes: Segment,
         own_memory: Option<OwnMemory>,
         waker: Waker,
-        vouch_budget: Arc<VouchBudget>,
+        doorbells: Doorbells,
+        pool: SharedByPool,
     ) -> Self {
         let own_memory = own_memory.map(Arc::new);
-        Self { record, connection: Connection::Awaited(pending), lanes, own_memory, waker, vouch_budget }
+        Self { record, connection: Connection::Awaited(pending), lanes, own_memory, waker, doorbells, pool }
     }
 
     pub(crate) fn record(&self) -> &NodeRecord {
@@ -72,6 +80,14 @@ impl Node {
     pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
         match &self.connection {
             Connection::Open(socket) => Some(socket.as_fd()),
+            Connection::Awaited(_) | Connection::HandedOver => None,
+        }
+    }
+
+    /// Returns the node's connection, for a holder that outlasts the node.
+    pub(super) fn share_connection(&self) -> Option<Arc<OwnedFd>> {
+        match &self.connection {
+            Connection::Open(socket) => Some(socket.clone()),
             Connection::Awaited(_) | Connection::HandedOver => None,
         }
     }
@@ -93,8 +109,17 @@ impl Node {
         self.address().to_string() == wanted || self.record.name == wanted || self.record.pid.to_string() == wanted
     }
 
-    pub(super) fn vouch_budget(&self) -> &Arc<VouchBudget> {
-        &self.vouch_budget
+    pub(super) fn pool(&self) -> &SharedByPool {
+        &self.pool
+    }
+
+    pub(crate) fn is_too_costly_to_wake(&self) -> bool {
+        self.waker.is_too_costly()
+    }
+
+    /// Returns what keeps the node's eventfds open.
+    pub(super) fn eventfds(&self) -> (Waker, Doorbells) {
+        (self.waker.clone(), self.doorbells.clone())
     }
 
     /// Reads the node's own counts of how long its packets waited.
@@ -132,11 +157,11 @@ impl Node {
             presence.as_fd(),
             self.waker.eventfd.as_fd(),
         ];
-        descriptors.extend(pending.doorbells.descriptors());
+        descriptors.extend(self.doorbells.descriptors());
 
         before_sending();
         handshake::welcome(socket.as_fd(), Welcome { ticket: self.record.ticket, ..pending.welcome }, &descriptors)?;
-        self.connection = Connection::Open(socket);
+        self.connection = Connection::Open(Arc::new(socket));
         self.record.pid = caller.pid;
         self.record.user = Some(caller.user);
         Ok(())

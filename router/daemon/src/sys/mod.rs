@@ -6,7 +6,7 @@ mod poll_set;
 mod service_manager;
 
 use anyhow::{Context, Result};
-pub(crate) use caller::{Caller, refuse_descriptors};
+pub(crate) use caller::{Caller, has_unread_messages, refuse_descriptors, user_of_process};
 pub use cores::{allowed_cores, on_core};
 pub(crate) use poll_set::PollSet;
 use rustix::process::{Resource, Rlimit};

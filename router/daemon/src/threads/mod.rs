@@ -49,7 +49,7 @@ use std::thread::Scope;
 use anyhow::Result;
 use net64_abi::address::Address;
 use net64_engine::{
-    Affected, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, UnplacedSession,
+    Affected, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, Tenant, UnplacedSession,
 };
 use net64_userspace::xdp;
 pub(crate) use node_ports::Doorbells;
@@ -169,6 +169,13 @@ impl Threads {
     pub(crate) fn set_draining(&self, node: NodeSlot, draining: bool) {
         for remote in &self.loops {
             remote.run(move |receive, _| receive.set_draining(node, draining));
+        }
+    }
+
+    /// Changes whose a node is.
+    pub(crate) fn set_tenant(&self, node: NodeSlot, tenant: Tenant) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.set_tenant(node, tenant));
         }
     }
 

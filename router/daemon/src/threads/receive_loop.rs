@@ -8,8 +8,8 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_attach::clock::clock;
 use net64_engine::{
-    Affected, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, UnplacedSession,
-    Wake,
+    Affected, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, Tenant,
+    UnplacedSession, Wake,
 };
 use net64_userspace::udp::Socket;
 use net64_userspace::{udp, xdp};
@@ -218,6 +218,10 @@ impl ReceiveLoop<'_> {
 
     pub(super) fn set_draining(&mut self, node: NodeSlot, draining: bool) {
         self.ingress.set_draining(node, draining);
+    }
+
+    pub(super) fn set_tenant(&mut self, node: NodeSlot, tenant: Tenant) {
+        self.ingress.set_tenant(node, tenant);
     }
 
     pub(super) fn set_pool(&mut self, node: NodeSlot, pool: PoolPolicy) {

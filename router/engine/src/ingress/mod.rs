@@ -73,6 +73,7 @@ use crate::restore::UnplacedSession;
 use crate::rules::Rules;
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
+use crate::tenant::Tenant;
 use crate::time::Nanos;
 use crate::waker::Waker;
 use crate::wire::Shape;
@@ -83,7 +84,7 @@ pub enum Wake<'a> {
     Node(&'a Waker),
     /// Another loop has been forwarded packets.
     Loop(u8),
-    /// This node's lane is corrupt. The node gets no more packets, and should be detached.
+    /// This node should be detached. Its lane is corrupt, or it is [too costly to wake](Waker::is_too_costly).
     Corrupt(NodeSlot),
 }
 
@@ -203,6 +204,9 @@ impl<'a> Ingress<'a> {
             match node.inbox.publish(self.tables.frame_pool.memory()) {
                 Ok(true) => {
                     wake(Wake::Node(node.inbox.waker()));
+                    if node.inbox.waker().is_too_costly() {
+                        wake(Wake::Corrupt(node.slot()));
+                    }
                     max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());
                 }
                 Ok(false) => {}
@@ -359,6 +363,13 @@ impl Ingress<'_> {
     pub fn set_draining(&mut self, node: NodeSlot, is_draining: bool) {
         if let Some(node) = self.tables.nodes.get_mut(node) {
             node.set_draining(is_draining);
+        }
+    }
+
+    /// Changes whose a node is.
+    pub fn set_tenant(&mut self, node: NodeSlot, tenant: Tenant) {
+        if let Some(node) = self.tables.nodes.get_mut(node) {
+            node.set_tenant(tenant);
         }
     }
 

@@ -169,6 +169,36 @@ fn messages_of_another_user_leave_room_for_players() {
 }
 
 #[test]
+fn large_messages_of_another_user_leave_large_buffers_for_players() {
+    let mut router = Router::new();
+    let mut victim = router.attach_isolated(0, PORT, BOB);
+    let player = Client::v4(0);
+    router.connect(&mut victim, player);
+
+    let mut sender = router.attach_isolated(1, PORT, ALICE);
+    for _ in 0..40 {
+        sender.push_command(message(Command::UNRELIABLE_MESSAGE, &victim), &[0; 2000]);
+        router.turn();
+    }
+    assert_eq!(victim.read().len(), 32 / 4 * 3);
+
+    router.loops[0].receive_datagram(player.flow(), 0, &[1; 5000]);
+    router.turn();
+    assert_eq!(victim.take_one().payload, [1; 5000]);
+}
+
+#[test]
+fn a_later_pool_on_the_same_port_is_out_of_reach() {
+    let mut router = Router::new();
+    let mut earlier = router.attach_isolated(0, PORT, ALICE);
+    let mut later = router.attach_to_new_pool(1, PORT);
+    earlier.push_command(message(Command::MESSAGE, &later), b"out of reach");
+    router.turn();
+    assert!(later.take().is_empty());
+    assert_eq!(router.drops(), [(DropReason::NotAllowed, 1)]);
+}
+
+#[test]
 fn a_user_cannot_fill_the_session_table_with_open_sessions_or_with_closed_ones() {
     for closes in [false, true] {
         let mut router = Router::new();

@@ -134,10 +134,17 @@ impl InboxWriter {
         self.quota.check(&self.ledger, size)
     }
 
-    /// Checks that the node can take a packet of a session that is not accepted, or an event from an untrusted node.
+    /// Checks that the node can take a packet of a session that is not accepted.
     pub(crate) fn check_room_for_pending(&self, size: BufferSize) -> Result<(), DropReason> {
         self.check_room(size)?;
         if self.quota.has_room_for_pending(&self.ledger) { Ok(()) } else { Err(DropReason::NodeFull) }
+    }
+
+    /// Checks that the node can take an event from an untrusted node.
+    pub(crate) fn check_room_for_untrusted(&self, size: BufferSize) -> Result<(), DropReason> {
+        self.check_room_for_pending(size)?;
+        let has_room = size == BufferSize::Frame || self.quota.has_large_room_for_untrusted(&self.ledger);
+        if has_room { Ok(()) } else { Err(DropReason::NoLargeBuffer) }
     }
 
     /// Finds room for an event, or for a packet that was admitted earlier and has been held since.

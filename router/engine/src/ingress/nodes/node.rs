@@ -6,11 +6,12 @@ use super::inbox::{InboxParts, InboxWriter};
 use crate::lane_config::LaneConfig;
 use crate::layout::{Layout, NodeSlot};
 use crate::policy::PoolPolicy;
-use crate::tenant::Reach;
+use crate::tenant::{Reach, Tenant};
 
 pub(crate) struct Node {
     pub(crate) inbox: InboxWriter,
     address: Address,
+    port: u16,
     reach: Reach,
     seed: u64,
     policy: PoolPolicy,
@@ -23,6 +24,7 @@ impl Node {
         Self {
             inbox: InboxWriter::new(layout, config.slot(), inbox),
             address: config.address,
+            port: config.port,
             reach: config.reach(),
             seed: config.seed,
             policy: config.pool,
@@ -40,11 +42,15 @@ impl Node {
     }
 
     pub(crate) fn port(&self) -> u16 {
-        self.reach.port
+        self.port
     }
 
     pub(crate) fn reach(&self) -> Reach {
         self.reach
+    }
+
+    pub(crate) fn set_tenant(&mut self, tenant: Tenant) {
+        self.reach.tenant = tenant;
     }
 
     /// The node's seed in its pool's consistent hash.

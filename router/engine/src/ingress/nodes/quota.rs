@@ -85,6 +85,11 @@ impl Quota {
         self.used(ledger) + self.max_buffers / 4 < self.max_buffers
     }
 
+    /// Whether an untrusted node's event may use a large buffer. The last quarter of those is kept for players too.
+    pub(super) fn has_large_room_for_untrusted(&self, ledger: &Ledger) -> bool {
+        ledger.large_held() + self.large_reserved + self.max_large / 4 < self.max_large
+    }
+
     pub(super) fn has_room_for_notice(&self, ledger: &Ledger) -> bool {
         ledger.notices_held() < self.max_notices
     }

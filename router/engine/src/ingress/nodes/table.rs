@@ -114,7 +114,7 @@ impl<'a> NodeTable<'a> {
     ) -> Result<(), DropReason> {
         let inbox = &self.get(recipient).ok_or(DropReason::NodeLeft)?.inbox;
         if self.is_untrusted_by(sender, recipient) {
-            inbox.check_room_for_pending(size)
+            inbox.check_room_for_untrusted(size)
         } else {
             inbox.check_room(size)
         }
