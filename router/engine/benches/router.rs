@@ -245,7 +245,7 @@ impl Router {
         for datagram in self.device.datagrams.drain(..) {
             self.program.pass(datagram.flow);
             for frame in Route::default().show(&datagram, &bytes_at(self.memory, datagram.payload)) {
-                self.ingress.receive_sent_frame(&frame.as_sent_frame());
+                self.ingress.receive_sent_frame(&frame.as_sent_frame(), self.now);
             }
         }
         self.ingress.begin_leases(u64::MAX);

@@ -95,7 +95,7 @@ impl Loop {
         self.ingress.run_commands(&mut self.backend, self.now);
         self.ingress.receive_forwarded(self.now);
         for frame in self.backend.error_queue.drain(..) {
-            self.ingress.receive_sent_frame(&frame.as_sent_frame());
+            self.ingress.receive_sent_frame(&frame.as_sent_frame(), self.now);
         }
         self.ingress.expire(self.now);
         while self.ingress.lease_step_due() <= self.now {

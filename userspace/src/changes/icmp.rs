@@ -125,7 +125,7 @@ impl Icmp {
                 return count > 0;
             };
             if let Some(address) = (self.version.destination)(&message[..length]).and_then(ranges::number) {
-                changes.addresses.push(address..=address);
+                changes.clients.push(address);
             }
         }
         true

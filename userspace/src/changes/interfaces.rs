@@ -1,6 +1,6 @@
 //! Changes of links and addresses.
 //!
-//! They concern every flow, because the kernel removes and revives the routes through a link without announcing it. But
+//! They may concern any flow, because the kernel removes and revives the routes through a link without announcing it. But
 //! many notifications change nothing, such as the one for each router advertisement that extends an address's life. So
 //! each is compared with the one before.
 
@@ -71,7 +71,7 @@ impl Source for Interfaces {
         }
         if changed {
             changes.interfaces = true;
-            changes.concern_every_flow();
+            changes.firewall = true;
         }
     }
 }

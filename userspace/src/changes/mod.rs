@@ -27,11 +27,14 @@ use rustix::event::epoll;
 pub struct Changes {
     /// Links or addresses have changed, so the interface must be read again.
     pub interfaces: bool,
-    /// A rule has changed that may concern any flow.
+    /// Something has changed that may concern any flow, and that some hosts change all the time: a rule of the firewall,
+    /// or any link.
     pub firewall: bool,
     /// Flows with either end in one of these ranges are concerned. Addresses are numbered by
     /// [`Ip::to_bits`](net64_abi::packet::Ip::to_bits). The ranges are in order, and do not overlap.
     pub addresses: Vec<RangeInclusive<u128>>,
+    /// Flows whose clients have one of these addresses are concerned. Anybody can have an address put here, by ICMP.
+    pub clients: Vec<u128>,
     /// Flows whose replies go to one of these hardware addresses are concerned.
     pub next_hops: Vec<[u8; 6]>,
 }

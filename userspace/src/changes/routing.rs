@@ -46,6 +46,8 @@ impl Source for Routing {
             }
             // These are the messages of tc, about qdiscs, classes, filters, actions and chains.
             libc::RTM_NEWQDISC..=libc::RTM_GETACTION | RTM_NEWCHAIN | RTM_DELCHAIN => changes.firewall = true,
+            // Each new link has its own settings announced.
+            libc::RTM_NEWNETCONF..libc::RTM_GETNETCONF => changes.firewall = true,
             _ => changes.concern_every_flow(),
         });
         if outcome.is_err() {

@@ -145,14 +145,15 @@ impl Decoder {
         const OFFSET: u16 = 3;
         const LEN: u16 = 4;
 
-        let Some(register) = data.be_u32(DESTINATION) else {
-            self.steps.push(Step::Act(Action::Modify));
-            return Some(());
-        };
         let base = data.be_u32(BASE)? as c_int;
         let offset = data.be_u32(OFFSET)? as usize;
         let len = data.be_u32(LEN)? as usize;
-        self.store(register, Operand::new(Field::of_payload(base, offset, len, self.version), len));
+        let field = Field::of_payload(base, offset, len, self.version);
+        let Some(register) = data.be_u32(DESTINATION) else {
+            self.steps.push(Step::Act(Action::Modify(field)));
+            return Some(());
+        };
+        self.store(register, Operand::new(field, len));
         self.last_load = Some(PayloadLoad { register, base, offset, len });
         Some(())
     }

@@ -84,6 +84,8 @@ pub enum Field {
     Random,
     /// The date or the time of day.
     Time,
+    /// The user, group or cgroup of the packet's socket.
+    Owner,
     /// Anything else.
     Other,
 }
@@ -153,6 +155,7 @@ impl Field {
             libc::NFT_META_OIFNAME => (Self::OutputName, libc::IFNAMSIZ),
             libc::NFT_META_PKTTYPE => (Self::PacketType, 1),
             libc::NFT_META_LEN => (Self::Length, 4),
+            libc::NFT_META_SKUID | libc::NFT_META_SKGID | libc::NFT_META_CGROUP => (Self::Owner, 4),
             libc::NFT_META_PRANDOM => (Self::Random, 4),
             NFT_META_TIME_NS..=NFT_META_TIME_HOUR => (Self::Time, 1),
             _ => (Self::Other, 1),

@@ -103,8 +103,8 @@ pub enum Action {
     LookUpIpset,
     /// Exempts the packet from connection tracking.
     Untrack,
-    /// Changes the packet or its metadata, and goes on.
-    Modify,
+    /// Changes a field of the packet, and goes on.
+    Modify(Field),
     /// Does something that is not decoded, and may or may not go on.
     Other,
 }

@@ -32,6 +32,7 @@ pub fn decode_match(data: Attributes<'_>) -> Option<Vec<Step>> {
         ("tos" | "dscp" | "ecn", _) => Step::Test(Field::Tos),
         ("mac", _) => Step::Test(Field::MacAddress),
         ("statistic", _) => Step::Test(Field::Random),
+        ("owner" | "cgroup", _) => Step::Test(Field::Owner),
         ("time", _) => Step::Test(Field::Time),
         _ => return None,
     };
@@ -47,6 +48,7 @@ pub fn decode_target(data: Attributes<'_>) -> Option<Step> {
         "LOG" | "NFLOG" | "AUDIT" => Action::Log,
         "NFQUEUE" => Action::Queue,
         "TEE" => Action::Duplicate,
+        "DSCP" | "TOS" => Action::Modify(Field::Tos),
         "NOTRACK" => Action::Untrack,
         "CT" if u16_at(data.bytes(SETTINGS)?, 0)? & CT_NOTRACK != 0 => Action::Untrack,
         _ => return None,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, UdpSocket};
 
 use net64_testbed::{Namespace, Network, privileged, wait_until};
 
-use crate::kit::{Watched, addresses, nothing, sh};
+use crate::kit::{Watched, client, nothing, sh};
 
 /// Makes the client the server's gateway to 198.51.100.0/24 and 2001:db8:1::/64, over a narrow link of its own.
 fn behind_a_gateway() -> Network {
@@ -43,7 +43,7 @@ fn a_narrow_path_or_a_redirect_concerns_the_quoted_destination() {
     sh(gateway, "ip route add 198.51.100.8 via 192.0.2.3; ip route add 2001:db8:1::8 via fe80::3 dev client0");
     for destination in ["198.51.100.8", "2001:db8:1::8"] {
         send(server, destination, 10);
-        assert_eq!(host.next_changes(), addresses(destination));
+        assert_eq!(host.next_changes(), client(destination));
     }
 
     // "Port unreachable" is of no interest.
@@ -51,7 +51,7 @@ fn a_narrow_path_or_a_redirect_concerns_the_quoted_destination() {
     send(server, "2001:db8::2", 10);
     for destination in ["198.51.100.7", "2001:db8:1::7"] {
         send(server, destination, 1400);
-        assert_eq!(host.next_changes(), addresses(destination));
+        assert_eq!(host.next_changes(), client(destination));
     }
 }
 
@@ -64,16 +64,15 @@ fn many_messages_are_read_a_few_at_a_time() {
     let server = &network.server.namespace;
     let mut host = Watched::new(server, "");
     send(server, "198.51.100.255", 1400);
-    assert_eq!(host.next_changes(), addresses("198.51.100.255"));
+    assert_eq!(host.next_changes(), client("198.51.100.255"));
 
-    // The addresses are not adjacent, so each is a range of its own.
     for number in 0..100 {
         send(server, &format!("198.51.100.{}", 2 * number), 1400);
     }
     let mut reported = 0;
     wait_until("every message to be reported", || {
         if host.is_readable() {
-            let count = host.drain_once().addresses.len();
+            let count = host.drain_once().clients.len();
             assert!(count <= 64, "{count}");
             reported += count;
         }

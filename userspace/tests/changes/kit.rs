@@ -47,6 +47,7 @@ impl<'a> Watched<'a> {
             sum.interfaces |= changes.interfaces;
             sum.firewall |= changes.firewall;
             sum.addresses.extend(changes.addresses);
+            sum.clients.extend(changes.clients);
             sum.next_hops.extend(changes.next_hops);
         }
         sum.addresses.dedup();
@@ -85,6 +86,10 @@ pub fn every_flow() -> Changes {
 /// Returns changes that concern only these addresses: a list of single ones and of `first-last`, with spaces between.
 pub fn addresses(list: &str) -> Changes {
     Changes { addresses: list.split(' ').map(range).collect(), ..nothing() }
+}
+
+pub fn client(address: &str) -> Changes {
+    Changes { clients: vec![*range(address).start()], ..nothing() }
 }
 
 fn range(text: &str) -> RangeInclusive<u128> {

@@ -14,7 +14,7 @@ const LINK: &str = "
     ip address add 2001:db8::1/64 dev near nodad valid_lft 1000 preferred_lft 1000";
 
 fn interfaces() -> Changes {
-    Changes { interfaces: true, ..every_flow() }
+    Changes { interfaces: true, ..firewall() }
 }
 
 fn next_hop(last_byte: u8) -> Changes {
@@ -43,7 +43,7 @@ fn a_route_concerns_its_prefix_and_a_rule_every_flow() {
     host.expect("ip rule add fwmark 1 table 7", every_flow());
     host.expect("ip -6 rule add fwmark 1 table 7", every_flow());
     host.expect("ip nexthop add id 1 blackhole", every_flow());
-    host.expect("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter", every_flow());
+    host.expect("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter", firewall());
     host.expect(&storm("route add blackhole 10.0.&"), every_flow());
     host.expect("ip route add blackhole 198.51.100.9", addresses("198.51.100.9"));
 }

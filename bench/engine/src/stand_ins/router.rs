@@ -166,7 +166,7 @@ impl<'a> Router<'a> {
             self.egress.send(&mut kernel);
             self.egress.report_completed();
             for frame in kernel.error_queue.drain(..) {
-                self.ingress.receive_sent_frame(&frame.as_sent_frame());
+                self.ingress.receive_sent_frame(&frame.as_sent_frame(), self.now);
             }
             self.ingress.begin_leases(u64::MAX);
         }

@@ -25,9 +25,13 @@ const PAUSE_WHEN_ROUTINE: u32 = 500;
 /// How long further changes collect after one that has the loops search their sessions.
 const PAUSE_AFTER_SEARCH: Duration = Duration::from_millis(10);
 
-/// A change of the firewall ends all leases at once if there has been none for this long. Changes that keep coming only
+/// A change of the firewall or of a link ends all leases at once if there has been none for this long. Changes that keep coming only
 /// hurry the leases along, or no session would keep one.
 const FIREWALL_QUIET_TIME: Duration = Duration::from_secs(10);
+
+/// With many sessions that pause is longer, so that forged ICMP messages cannot have a loop search for more than a few
+/// per cent of its time.
+const PAUSE_FOR_EACH_SESSION: Duration = Duration::from_nanos(400);
 
 pub(super) struct HostMonitor {
     /// The interface that `--iface` names.
@@ -35,7 +39,7 @@ pub(super) struct HostMonitor {
     watcher: Watcher,
     /// Until when the watcher is not read.
     paused_until: Instant,
-    /// When the firewall last changed in a way that may concern any flow.
+    /// When the firewall or a link last changed in a way that may concern any flow.
     firewall_changed: Option<Instant>,
     /// Whether anything that a check reads may have changed since the last one.
     has_interface_changed: bool,
@@ -79,8 +83,8 @@ impl HostMonitor {
         self.has_interface_changed = true;
     }
 
-    /// Returns what has changed since the last call.
-    pub(super) fn take_changes(&mut self) -> Changes {
+    /// Returns what has changed since the last call. The router has this many `sessions`.
+    pub(super) fn take_changes(&mut self, sessions: u32) -> Changes {
         if Instant::now() < self.paused_until {
             return Changes::default();
         }
@@ -94,8 +98,8 @@ impl HostMonitor {
                 changes.addresses = vec![0..=u128::MAX];
             }
         }
-        if !changes.addresses.is_empty() || !changes.next_hops.is_empty() {
-            self.paused_until = Instant::now() + PAUSE_AFTER_SEARCH;
+        if !(changes.addresses.is_empty() && changes.clients.is_empty() && changes.next_hops.is_empty()) {
+            self.paused_until = Instant::now() + PAUSE_AFTER_SEARCH.max(PAUSE_FOR_EACH_SESSION * sessions);
         }
         changes
     }

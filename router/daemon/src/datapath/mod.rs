@@ -175,12 +175,12 @@ impl Datapath<'_> {
     /// Hears of changes to the host's network, ends the leases that they concern, and checks the interface if that is due.
     pub(crate) fn follow_host(&mut self) {
         let Some(monitor) = &mut self.monitor else { return };
-        let changes = monitor.take_changes();
+        let changes = monitor.take_changes(self.engine.session_counts().accepted);
         if self.xdp.is_some() {
             if changes.firewall {
                 self.threads.hurry_leases();
             }
-            let affected = Affected::new(changes.addresses, changes.next_hops);
+            let affected = Affected::new(changes.addresses, changes.next_hops).with_clients(&changes.clients);
             if !affected.is_empty() {
                 self.threads.end_leases_of(affected);
             }
@@ -215,6 +215,10 @@ impl Datapath<'_> {
         }
         xdp.follow_queues(name, &self.addresses);
         xdp.follow_device(&self.addresses);
+        if before.are_reachable() != self.addresses.are_reachable() {
+            // The kernel may now route replies by another device.
+            self.threads.end_leases_of(Affected::all());
+        }
     }
 
     fn follow_addresses(&mut self) {

@@ -19,7 +19,7 @@ use super::naps::Naps;
 use super::node_ports::NodePort;
 use super::poller::{Poller, Ready};
 use super::read_order::{self, ReadOrder};
-use super::rx_queues::{RxQueues, TURN_PACKETS};
+use super::rx_queues::RxQueues;
 use super::rx_sockets::{Delivery, RxSockets};
 use super::snapshot::{InboxSnapshot, LoopSnapshot};
 use super::taps::{CaptureSink, Tap, Taps};

@@ -74,16 +74,17 @@ impl<'a> RxSockets<'a> {
             busy |= !self.batch.is_empty();
             to.deliver(&self.batch);
         }
-        ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, to.ingress));
+        ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, to));
         ready.sockets.retain(|&socket| self.read_socket(socket, &mut before_delivery, to));
         busy
     }
 
     /// Gives the engine a turn's worth of the frames that the kernel has made of one socket's replies, and returns whether
     /// there may be more.
-    fn read_sent_frames(&mut self, id: SocketId, ingress: &mut Ingress<'_>) -> bool {
+    fn read_sent_frames(&mut self, id: SocketId, to: &mut Delivery<'_, '_>) -> bool {
         let Some(socket) = find(&self.ports, id) else { return false };
-        (0..TURN_PACKETS / udp::BATCH).all(|_| self.sent_frames.read(socket, |frame| ingress.receive_sent_frame(frame)))
+        (0..TURN_PACKETS / udp::BATCH)
+            .all(|_| self.sent_frames.read(socket, |frame| to.ingress.receive_sent_frame(frame, to.now)))
     }
 
     /// Gives the engine a turn's worth from one socket, and returns whether the socket may have more.

@@ -317,8 +317,8 @@ impl Ingress<'_> {
     }
 
     /// Takes a frame that the kernel has made of a reply of this loop's TX worker.
-    pub fn receive_sent_frame(&mut self, frame: &SentFrame<'_>) {
-        self.leases.learn(&self.tables.flows, frame);
+    pub fn receive_sent_frame(&mut self, frame: &SentFrame<'_>, now: Nanos) {
+        self.leases.learn(&self.tables.flows, frame, now);
     }
 
     /// When the next step is due. It is `Nanos::MAX` if nothing calls for one.

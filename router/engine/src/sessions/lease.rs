@@ -183,6 +183,11 @@ impl Lease {
         });
     }
 
+    /// Lets the next reply ask for its frame, because the one that has shown earns nothing.
+    pub(crate) fn ask_again(&self) {
+        self.terms.fetch_and(!(ASKED | ASKED_LONGER | OVERDUE), AcqRel);
+    }
+
     /// Notes that a reply is leaving the host with the addresses of its flow, and not wrapped in anything.
     pub(crate) fn clear_doubt(&self) {
         self.change(|bits| Some(bits & !DOUBTED | SEEN_PLAIN));

@@ -167,6 +167,7 @@ fn a_change_ends_the_leases_of_just_the_addresses_that_it_concerns() {
 
     let server = Client::v6(0).flow().local_ip.to_bits();
     let of_ipv6: Vec<_> = (0..300).step_by(3).collect();
+    assert_eq!(crowd.end_at_once(&Affected::default().with_clients(&[server])), [], "anybody could name that address");
     assert_eq!(crowd.end_at_once(&Affected::new(vec![server..=server], Vec::new())), of_ipv6);
     assert_eq!(crowd.end_at_once(&Affected::default()), []);
     assert_eq!(crowd.end_at_once(&Affected::all()).len(), 300);

@@ -21,6 +21,9 @@ pub enum Concern {
     Vlan,
     Random,
     ConnectionCounters,
+    RewriteContent,
+    RewriteTos,
+    Owner,
     Time,
     UnannouncedSet,
     Duplicate,
@@ -39,6 +42,7 @@ impl Concern {
             Field::Random => Some(Self::Random),
             Field::Time => Some(Self::Time),
             Field::ConnectionCounters => Some(Self::ConnectionCounters),
+            Field::Owner => Some(Self::Owner),
             Field::Ttl if is_inbound => Some(Self::Ttl),
             Field::MacAddress if is_inbound => Some(Self::MacAddress),
             Field::Vlan if is_inbound => Some(Self::Vlan),
@@ -46,7 +50,7 @@ impl Concern {
         }
     }
 
-    pub fn of_action(action: Action) -> Option<Self> {
+    pub fn of_action(action: Action, direction: Direction) -> Option<Self> {
         match action {
             Action::Queue => Some(Self::Queue),
             Action::Limit => Some(Self::Rate),
@@ -55,7 +59,9 @@ impl Concern {
             Action::Duplicate => Some(Self::Duplicate),
             Action::Log => Some(Self::Log),
             Action::Count | Action::CountByName => Some(Self::Counter),
-            Action::Untrack | Action::Modify | Action::Other => None,
+            Action::Modify(Field::Content) => Some(Self::RewriteContent),
+            Action::Modify(Field::Tos) if direction == Direction::In => Some(Self::RewriteTos),
+            Action::Untrack | Action::Modify(_) | Action::Other => None,
         }
     }
 
@@ -69,7 +75,7 @@ impl Concern {
     }
 
     pub fn level(self) -> Level {
-        if self.only_observes() || self.is_only_late() { Level::Note } else { Level::Warning }
+        if self.only_observes() || self.is_only_late() || self == Self::Owner { Level::Note } else { Level::Warning }
     }
 
     /// Completes the words "the rule".
@@ -86,6 +92,9 @@ impl Concern {
             Self::Vlan => "matches a VLAN",
             Self::Random => "picks packets at random or in turn",
             Self::ConnectionCounters => "matches a connection's count of packets or bytes",
+            Self::RewriteContent => "rewrites the payload",
+            Self::RewriteTos => "rewrites the TOS of a received packet",
+            Self::Owner => "matches a socket's user or cgroup",
             Self::Time => "matches the time",
             Self::UnannouncedSet => "uses a set that changes without notice",
             Self::Duplicate => "copies packets",
@@ -109,6 +118,9 @@ impl Concern {
 
 impl fmt::Display for Concern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if *self == Self::Owner {
+            return write!(f, "the rule {}, but the sockets are the router's, and not a node's", self.description());
+        }
         let effect = if self.is_only_late() {
             "can take a lease to act on a flow"
         } else {

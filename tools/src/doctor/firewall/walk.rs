@@ -147,7 +147,7 @@ impl<'t, 'p> Walker<'t, 'p> {
         match step {
             Step::Compare(comparison) => Vec::from_iter(of_field(comparison.operand.field)),
             Step::Test(field) | Step::Copy(field) => Vec::from_iter(of_field(*field)),
-            Step::Act(action) => Vec::from_iter(Concern::of_action(*action)),
+            Step::Act(action) => Vec::from_iter(Concern::of_action(*action, self.packet.direction)),
             Step::Update { .. } | Step::Verdict(_) => Vec::new(),
             Step::Lookup(lookup) => {
                 let mut concerns = Vec::from_iter(lookup.key.iter().filter_map(|(_, part)| of_field(part.field)));
@@ -275,7 +275,7 @@ fn has_effect(step: &Step) -> bool {
     match step {
         Step::Compare(_) | Step::Test(_) => false,
         Step::Lookup(lookup) => lookup.gives_verdict,
-        Step::Act(action) => matches!(action, Action::Queue | Action::Untrack | Action::Modify | Action::Other),
+        Step::Act(action) => matches!(action, Action::Queue | Action::Untrack | Action::Modify(_) | Action::Other),
         Step::Update { .. } | Step::Copy(_) | Step::Verdict(_) => true,
     }
 }

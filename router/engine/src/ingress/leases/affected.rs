@@ -13,6 +13,8 @@ pub struct Affected {
     /// They are in order, and do not overlap.
     addresses: Vec<RangeInclusive<u128>>,
     /// They are in order.
+    clients: Vec<u128>,
+    /// They are in order.
     next_hops: Vec<[u8; 6]>,
 }
 
@@ -34,28 +36,39 @@ impl Affected {
         if addresses.len().max(next_hops.len()) > MAX_ENTRIES {
             return Self::all();
         }
-        Self { addresses, next_hops }
+        Self { addresses, clients: Vec::new(), next_hops }
+    }
+
+    /// Adds the flows whose clients have one of these addresses. Since anybody can name an address, too many of them do not
+    /// stand for every flow: the rest are left out.
+    #[must_use]
+    pub fn with_clients(mut self, clients: &[u128]) -> Self {
+        self.clients.extend(clients.iter().take(MAX_ENTRIES - self.clients.len()));
+        self.clients.sort_unstable();
+        self.clients.dedup();
+        self
     }
 
     /// Every flow.
     pub fn all() -> Self {
-        Self { addresses: vec![0..=u128::MAX], next_hops: Vec::new() }
+        Self { addresses: vec![0..=u128::MAX], ..Self::default() }
     }
 
     /// Whether no flow is in the set.
     pub fn is_empty(&self) -> bool {
-        self.addresses.is_empty() && self.next_hops.is_empty()
+        self.addresses.is_empty() && self.clients.is_empty() && self.next_hops.is_empty()
     }
 
     pub(super) fn extend(&mut self, other: &Self) {
         let addresses = [&self.addresses[..], &other.addresses[..]].concat();
         let next_hops = [&self.next_hops[..], &other.next_hops[..]].concat();
-        *self = Self::new(addresses, next_hops);
+        *self = Self::new(addresses, next_hops).with_clients(&self.clients).with_clients(&other.clients);
     }
 
     pub(super) fn includes(&self, flow: &Flow, next_hop: [u8; 6]) -> bool {
         self.has_address(flow.peer_ip)
             || self.has_address(flow.local_ip)
+            || self.clients.binary_search(&flow.peer_ip.to_bits()).is_ok()
             || self.next_hops.binary_search(&next_hop).is_ok()
     }
 

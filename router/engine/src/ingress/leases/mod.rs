@@ -36,6 +36,13 @@ const ADMISSION_DELAY: Nanos = SECOND / 1000;
 /// The most admissions that wait for one step. A session that finds no room is admitted by a later packet.
 const MAX_ADMISSIONS: usize = 16_384;
 
+/// The longest that a reply may have waited in the device's queue, and still earn a lease. Later replies are waiting behind
+/// it, and frames would overtake them.
+const MAX_QUEUE_TIME: Nanos = SECOND / 1000;
+
+/// Sessions share this many times in [`Leases::queued_at`], by their index. A time that is overwritten only looks later.
+const QUEUE_TIMES: usize = 1024;
+
 /// The index that the loopback device has in every network namespace.
 const LOOPBACK: u32 = 1;
 
@@ -49,6 +56,8 @@ pub(super) struct Leases<'a> {
     /// When the next step is due. It is `Nanos::MAX` if nothing calls for one.
     step_due: Nanos,
     schedule: Schedule,
+    /// When the loop learnt that a session's reply had joined the device's queue.
+    queued_at: Box<[Nanos; QUEUE_TIMES]>,
 }
 
 struct Admission {
@@ -65,6 +74,7 @@ impl<'a> Leases<'a> {
             admitted: VecDeque::with_capacity(MAX_ADMISSIONS),
             step_due: Nanos::MAX,
             schedule: Schedule::default(),
+            queued_at: bytemuck::zeroed_box(),
         }
     }
 
@@ -99,7 +109,7 @@ impl<'a> Leases<'a> {
     ///
     /// The frame is matched to its session by the addresses in it. One that was translated thus finds none, and its
     /// session's replies stay with the kernel.
-    pub(super) fn learn(&self, flows: &FlowTable<'_>, frame: &SentFrame<'_>) {
+    pub(super) fn learn(&mut self, flows: &FlowTable<'_>, frame: &SentFrame<'_>, now: Nanos) {
         let Some(ethernet) = self.ethernet else { return };
         let Some(sent) = SentReply::parse(frame.start) else { return };
         let Some(local) = flows.find(flows.hasher().hash(&sent.key), &sent.key) else { return };
@@ -112,11 +122,13 @@ impl<'a> Leases<'a> {
         // kernel also delivers a copy of a frame for a group to this host.
         let is_for_group = sent.headers.next_hop()[0] & 1 != 0;
         let is_ours = frame.interface == ethernet.interface && sent.source_mac == ethernet.mac && !is_for_group;
+        let queued_at = &mut self.queued_at[local.session.index() as usize % QUEUE_TIMES];
         match ethernet.last_frame {
             LastFrame::AtLowerDevice if lease.terms().was_shown() => lease.grant(&sent, ethernet.mtu),
             _ if !is_ours => lease.refuse(),
             LastFrame::AtLowerDevice => lease.note_shown(),
-            LastFrame::AtDriver if !frame.was_with_driver => {}
+            LastFrame::AtDriver if !frame.was_with_driver => *queued_at = now,
+            LastFrame::AtDriver if now.saturating_sub(*queued_at) > MAX_QUEUE_TIME => lease.ask_again(),
             LastFrame::AtDriver | LastFrame::AtDevice => lease.grant(&sent, ethernet.mtu),
         }
     }
