@@ -339,6 +339,37 @@ fn replies_that_do_not_simply_leave_by_the_device_stay_with_the_kernel_for_a_lea
 }
 
 #[test]
+fn a_reply_that_waited_in_the_devices_queue_earns_no_lease() {
+    for mut player in Player::each_with(|settings| settings.ethernet.last_frame = LastFrame::AtDriver) {
+        assert_eq!(player.reply_at_once([10]), [Asking]);
+        let with_driver = player.router.loops[0].backend.error_queue.pop().unwrap();
+        player.router.turn();
+
+        player.router.loops[0].now += 2_000_000;
+        player.router.loops[0].backend.error_queue.push(with_driver);
+        player.router.turn();
+        assert_eq!(player.reply([10, 10]), [Asking, Frame]);
+    }
+}
+
+#[test]
+fn on_a_bridge_a_lease_waits_for_the_port() {
+    for mut player in Player::each_with(|settings| settings.ethernet.last_frame = LastFrame::AtLowerDevice) {
+        // The bridge's rules drop the reply.
+        player.route().devices = vec![INTERFACE];
+        assert_eq!(player.reply([10, 10]), [Asking, Kernel]);
+
+        player.announce_change();
+        player.route().devices = vec![INTERFACE, OTHER_DEVICE];
+        assert_eq!(player.reply([10, 10]), [Asking, Frame]);
+
+        player.announce_change();
+        player.route().devices = vec![OTHER_DEVICE, INTERFACE, OTHER_DEVICE];
+        assert_eq!(player.reply([10, 10]), [Asking, Kernel]);
+    }
+}
+
+#[test]
 fn a_longer_reply_that_takes_another_device_takes_the_lease_away() {
     for mut player in Player::each() {
         player.get_both_leases();
