@@ -95,20 +95,21 @@ impl Contender {
         };
 
         let options = setup.options;
-        let on_xdp = |executable, flags| RouterCommand { executable, flags, backend: "xdp", wait: "adaptive" };
+        let on_xdp =
+            |executable, flags| RouterCommand { executable, game_node: None, flags, backend: "xdp", wait: "adaptive" };
         let command = match self.kind {
             Kind::Rival(program) => {
                 let processes = rival::start(setup, program)?;
                 return Ok(Server { processes, router: None, _pass_program: pass_program });
             }
             Kind::Net64 { backend, wait } => {
-                RouterCommand { executable: options.net64()?, flags: vec![], backend, wait }
+                RouterCommand { executable: options.net64()?, game_node: None, flags: vec![], backend, wait }
             }
             Kind::Watched => on_xdp(options.net64()?, vec!["--metrics=127.0.0.1:0".into()]),
             Kind::Isolated => on_xdp(options.net64()?, vec!["--isolate-all".into()]),
             Kind::Baseline => {
                 let (executable, flags) = options.baseline.split_first().context("no net64 executable was named")?;
-                on_xdp(executable, flags.to_vec())
+                RouterCommand { game_node: options.baseline_node.as_deref(), ..on_xdp(executable, flags.to_vec()) }
             }
         };
         let (router, processes) = net64::start(setup, &command)?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,8 @@ const SHORTEST_LEASE: Duration = Duration::from_millis(1700);
 pub(super) struct RouterCommand<'a> {
     /// The program for the router, and for nodes that echo.
     pub executable: &'a OsStr,
+    /// The build of this program that plays a game, if it is not this one.
+    pub game_node: Option<&'a Path>,
     /// Further flags for the router.
     pub flags: Vec<OsString>,
     pub backend: &'a str,
@@ -84,8 +87,8 @@ fn router_command(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, wait: &str
     command
 }
 
-/// Starts the job's nodes, and returns once they serve. A game's nodes are copies of this program, so they have this
-/// checkout's SDK whichever `net64` routes for them. Nodes that echo are `net64 echo`.
+/// Starts the job's nodes, and returns once they serve. A game's nodes are copies of this program, and
+/// nodes that echo are `net64 echo`.
 fn start_nodes(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, router: &Router) -> Result<Vec<Process>> {
     let echo_command = |index: u16| {
         let mut command = setup.command(net64.executable);
@@ -93,7 +96,7 @@ fn start_nodes(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, router: &Rout
         command
     };
     let (commands, ready) = match setup.job.game {
-        Some(_) => (setup.server_commands(Program::Node)?, READY),
+        Some(_) => (setup.server_commands(Program::Node, net64.game_node)?, READY),
         None => ((0..setup.job.processes).map(echo_command).collect(), "echoing"),
     };
 

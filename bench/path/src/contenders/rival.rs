@@ -12,7 +12,7 @@ use crate::servers::{Program, READY};
 
 /// Starts the job's processes as copies of this program, and returns once they serve.
 pub(super) fn start(setup: &ServerSetup<'_>, program: Program) -> Result<Vec<Process>> {
-    let servers = spawn_on(setup.cores.server, setup.server_commands(program)?)?;
+    let servers = spawn_on(setup.cores.server, setup.server_commands(program, None)?)?;
     for server in &servers {
         server.wait_for_output(READY)?;
     }

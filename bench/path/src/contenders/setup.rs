@@ -3,6 +3,7 @@
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::rc::Rc;
 use std::thread;
@@ -28,6 +29,9 @@ pub struct ServerOptions {
     /// Add a contender: another `net64` executable, and any flags for its router, as one argument
     #[arg(long, value_name = "PATH [FLAGS]", value_delimiter = ' ')]
     pub(super) baseline: Vec<OsString>,
+    /// The baseline's own build of this program, for the nodes of games. This build's SDK refuses an older router
+    #[arg(long, value_name = "PATH", requires = "baseline")]
+    pub(super) baseline_node: Option<PathBuf>,
     /// The release build of `net64`
     #[arg(long, value_name = "PATH", env = "NET64_BIN")]
     net64: Option<OsString>,
@@ -76,16 +80,18 @@ impl ServerSetup<'_> {
         command
     }
 
-    /// The commands that make copies of this program into the job's servers, with their ticks spread evenly.
-    pub(super) fn server_commands(&self, program: Program) -> Result<Vec<Command>> {
+    /// The commands that make copies of this program, or of another `build` of it, into the job's servers. Their ticks
+    /// are spread evenly.
+    pub(super) fn server_commands(&self, program: Program, build: Option<&Path>) -> Result<Vec<Command>> {
         let Job { processes, game, .. } = self.job;
+        let executable = build.map_or_else(env::current_exe, |path| Ok(path.to_owned()))?;
         let mut commands = Vec::new();
         for index in 0..processes {
             let phase = game.map_or(Duration::ZERO, |rules| rules.period() * index.into() / processes.into());
             let address = (self.link.address, SERVER_PORT + index).into();
             let spec = ServerSpec { program, iface: self.link.iface.clone(), address, game, phase };
 
-            let mut command = self.command(env::current_exe()?);
+            let mut command = self.command(&executable);
             command.args(["serve", &serde_json::to_string(&spec)?]);
             commands.push(command);
         }

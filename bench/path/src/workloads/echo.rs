@@ -204,7 +204,7 @@ fn comparisons(results: &Results<Sample>) -> Vec<Comparison<'_>> {
         compare(&NET64, &LIBXDP, Some(0.85)),
         compare(&NET64_SOCKET, &RECVMMSG, Some(0.8)),
         compare(&NET64_IO_URING, &RECVMMSG, Some(0.8)),
-        compare(&ISOLATED, &NET64, Some(1.0 / 1.1)),
+        compare(&ISOLATED, &NET64, Some(0.91)),
         compare(&WATCHED, &NET64, Some(0.98)),
         compare(&LIBXDP, best_socket_server, None),
         compare(&NET64, &BASELINE, Some(0.95)),
