@@ -243,7 +243,6 @@ impl Router {
         self.node.answer(self.memory, Some(EventRecord::PACKET), SendRecord::SEND, &self.clients.payload);
         self.send();
         for datagram in self.device.datagrams.drain(..) {
-            self.program.pass(datagram.flow);
             for frame in Route::default().show(&datagram, &bytes_at(self.memory, datagram.payload)) {
                 self.ingress.receive_sent_frame(&frame.as_sent_frame(), self.now);
             }
@@ -266,6 +265,9 @@ impl Router {
         let free = self.ingress.free_buffers().frames;
         let buffers = free.drain(free.len() - BATCH..);
         let datagrams: Vec<_> = buffers.map(|buffer| self.clients.fill_datagram(self.memory, buffer)).collect();
+        for datagram in &datagrams {
+            self.program.pass(datagram.flow);
+        }
         self.frames.clear();
         self.turn(&datagrams)
     }

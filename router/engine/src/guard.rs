@@ -138,13 +138,16 @@ impl Guard {
         }
     }
 
+    /// Whether the XDP program has [passed](PASSED) a packet of an accepted session since its lease last began.
+    pub(crate) fn has_passed(&self, key: &FlowKey) -> bool {
+        let Some((tag, buckets)) = self.buckets_of(key) else { return true };
+        find_accepted(buckets, tag).is_some_and(|(bucket, way)| meter_at(bucket, way) & PASSED != 0)
+    }
+
     /// Has the XDP program steer an accepted session's packets, if it has [passed](PASSED) one and none was [`UNUSUAL`].
     pub(crate) fn begin_lease(&self, key: &FlowKey) {
         let Some((tag, buckets)) = self.buckets_of(key) else { return };
-        let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
-        let Some((bucket, way)) = ways.find(|&(bucket, way)| tag_at(bucket, way) & !LEASED == tag | ACCEPTED) else {
-            return;
-        };
+        let Some((bucket, way)) = find_accepted(buckets, tag) else { return };
 
         let meter = meter_at(bucket, way);
         if meter & UNUSUAL != 0 {
@@ -180,6 +183,12 @@ impl Guard {
         });
         Some((tag, [lines.line(first)?, lines.line(second)?]))
     }
+}
+
+/// Returns the bucket and the way of an accepted session's tag.
+fn find_accepted(buckets: [AtomicLine<'_>; 2], tag: u32) -> Option<(AtomicLine<'_>, usize)> {
+    let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
+    ways.find(|&(bucket, way)| tag_at(bucket, way) & !LEASED == tag | ACCEPTED)
 }
 
 /// Changes the first tag that is `old` to `new`, and returns its bucket and its way in that bucket.

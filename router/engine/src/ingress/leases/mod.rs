@@ -98,7 +98,8 @@ impl<'a> Leases<'a> {
 
     /// Notes that the kernel has let in a packet of an accepted session, from the device that has the XDP program.
     pub(super) fn admit(&mut self, session: Session<'_>, now: Nanos) {
-        if self.admitted.len() < MAX_ADMISSIONS && session.lease().admit() {
+        let was_on_wire = self.sessions.guard().has_passed(&session.key());
+        if was_on_wire && self.admitted.len() < MAX_ADMISSIONS && session.lease().admit() {
             let due = now + ADMISSION_DELAY;
             self.admitted.push_back(Admission { session: self.sessions.address(session), due });
             self.step_due = self.step_due.min(due);
