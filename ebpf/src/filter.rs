@@ -1,8 +1,8 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
 use crate::guard::{
-    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE,
-    UNUSUAL, WAYS, tag_at,
+    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, PASSED, Refusal, Rule,
+    SESSION_INTERVAL, SHAPE, UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
 use crate::maps;

@@ -6,9 +6,7 @@ use aya_ebpf::btf_maps::lpm_trie::Key;
 use aya_ebpf::btf_maps::{Array, LpmTrie, XskMap};
 use aya_ebpf::macros::btf_map;
 
-use crate::abi::{
-    AddressKey, GENERIC, MAX_RULES, PORT_WORDS, interface_word, port_bit,
-};
+use crate::abi::{AddressKey, GENERIC, MAX_RULES, PORT_WORDS, interface_word, port_bit};
 use crate::guard::Rule;
 
 #[allow(unsafe_code)]
