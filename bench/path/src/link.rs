@@ -33,6 +33,9 @@ impl NetworkLink {
         let tag = format!("{:x}{:02x}", process::id(), LINKS.fetch_add(1, Ordering::Relaxed));
         let Network { server, client } = Network::with_names(1, &format!("s{tag}"), &format!("c{tag}"))?;
 
+        // Only IPv4 is used, and the check of an IPv6 address for duplicates would end as a change of the host.
+        run_in(&server.namespace, "ip", &format!("-6 address flush dev {}", server.iface))?;
+
         // A spare pair in the clients' namespace, through which their requests are relayed.
         let near = format!("n{tag}");
         let far = format!("f{tag}");

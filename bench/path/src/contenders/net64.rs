@@ -5,6 +5,7 @@ use std::ffi::{OsStr, OsString};
 use std::net::SocketAddr;
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -22,6 +23,9 @@ use crate::servers::{Program, READY};
 /// so their checks are part of the cost.
 const RATE_LIMIT: &str = "10000000";
 const DEFAULT_MAX_NODES: u16 = 8;
+/// A change of the host, such as a new link's address becoming usable, ends all leases at once. That may spoil so many
+/// turns in a row, which then count against Net64.
+const MAX_TURNS_OFF_XDP: u32 = 2;
 /// How long a lease lasts while the firewall keeps changing.
 const SHORTEST_LEASE: Duration = Duration::from_millis(1700);
 
@@ -43,12 +47,15 @@ pub struct Router {
     executable: OsString,
     folder: TempDir,
     scraper: Option<Scraper>,
+    /// How many turns in a row have had more packets through the kernel than leases account for.
+    turns_off_xdp: AtomicU32,
 }
 
 /// Starts a router and the job's nodes. The router's process is the first of those returned.
 pub(super) fn start(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>) -> Result<(Router, Vec<Process>)> {
     let folder = TempDir::with_prefix("net64-bench-").context("cannot make a folder for the control socket")?;
-    let mut router = Router { executable: net64.executable.to_owned(), folder, scraper: None };
+    let mut router =
+        Router { executable: net64.executable.to_owned(), folder, scraper: None, turns_off_xdp: AtomicU32::new(0) };
     // Two spinners on one core would only take turns. So the router sleeps, and the node spins in the time that it leaves.
     let spins_on_one_core = net64.wait == "spin" && setup.options.node_core.is_none();
 
@@ -140,8 +147,11 @@ impl Router {
         // Each flow sends a packet through the kernel for each lease, however seldom it sends.
         let renewals = f64::from(flows) * start.time.elapsed().div_duration_f64(SHORTEST_LEASE).ceil();
         let is_on_xdp = |by: PacketsByPath| by.socket as f64 <= renewals + 0.01 * by.xdp as f64;
+        let was_on_xdp = !backend.starts_with("xdp-") || (is_on_xdp(received) && is_on_xdp(sent));
+        let turns_off_xdp = if was_on_xdp { 0 } else { self.turns_off_xdp.load(Ordering::Relaxed) + 1 };
+        self.turns_off_xdp.store(turns_off_xdp, Ordering::Relaxed);
         ensure!(
-            !backend.starts_with("xdp-") || (is_on_xdp(received) && is_on_xdp(sent)),
+            turns_off_xdp <= MAX_TURNS_OFF_XDP,
             "the companion sockets received {} packets and sent {}, so this is not the XDP path",
             received.socket,
             sent.socket
