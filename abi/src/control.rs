@@ -16,7 +16,8 @@ pub const VERSION: u16 = 1;
 /// How far this build has added to [`VERSION`]. A node that knows an earlier revision never notices the additions, so a
 /// router serves it unchanged. A node refuses a router of an earlier revision than its own.
 ///
-/// Revision 1 has [`PacketInfo`](crate::record::PacketInfo) and [`IpOptions`](crate::record::IpOptions).
+/// Revision 1 has [`PacketInfo`](crate::record::PacketInfo), [`IpOptions`](crate::record::IpOptions),
+/// [`ADMIT`](crate::record::SendRecord::ADMIT) and [`Hello::KEEP_WHILE_SENDING`].
 pub const REVISION: u32 = 1;
 
 /// The length of the longest message on the socket.
@@ -102,7 +103,7 @@ pub struct Hello {
     pub name: [u8; Hello::NAME_BYTES],
     /// Zeros, or the ticket of an earlier [`Welcome`]. If the router does not know it, the node starts afresh.
     pub ticket: [u8; 16],
-    /// Any of [`Hello::UNLISTED`] and [`Hello::DRAINING`].
+    /// Any of [`Hello::UNLISTED`], [`Hello::DRAINING`] and [`Hello::KEEP_WHILE_SENDING`].
     pub flags: u32,
 }
 
@@ -111,6 +112,8 @@ impl Hello {
     pub const UNLISTED: u32 = 1;
     /// Give this node no new sessions.
     pub const DRAINING: u32 = 2;
+    /// Do not let the default idle time-out end a session that this node is sending to.
+    pub const KEEP_WHILE_SENDING: u32 = 4;
     /// Share the port with other nodes.
     pub const POOL: u16 = 0;
     /// Have the port alone.

@@ -8,6 +8,7 @@
 //! |---|---|
 //! | [`SETTINGS`], [`RATES`] | What the router has set. All zeros lets everything pass |
 //! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
+//! | from [`QUEUES`] | How much of each receive queue's spare room is in use |
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
 //! | from [`DESTINATIONS`] | The addresses and ports whose datagrams the kernel has lately given to the router |
 //! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then eight 32-bit meters |
@@ -42,10 +43,12 @@ pub const KEY_WORDS: usize = 5;
 pub const SESSION_INTERVAL: usize = KEY_WORDS;
 /// In [`SETTINGS`]: the shortest payload in the low half, and in the high half how far the longest is below 2^32 - 1.
 pub const LENGTHS: usize = 6;
-/// In [`SETTINGS`]: the number of buckets less one in the low half, [`HAS_RULES`], and zeros above that.
+/// In [`SETTINGS`]: the number of buckets less one in the low half, [`HAS_RULES`], [`HARD_SESSION_RATE`], and zeros above that.
 pub const SHAPE: usize = 7;
 /// The bit of [`SHAPE`] which says that some source is denied or allowed.
 pub const HAS_RULES: u64 = 1 << 32;
+/// The bit of [`SHAPE`] which says that a session over its rate may not use spare room.
+pub const HARD_SESSION_RATE: u64 = 1 << 33;
 
 /// The line with the budgets' rates. Each is two words: `interval_ns`, and how far a burst may run ahead of the clock.
 pub const RATES: u32 = 1;
@@ -53,14 +56,24 @@ pub const RATES: u32 = 1;
 pub const SOURCE_RATE: usize = 0;
 /// In [`RATES`]: the rate of [`OPENINGS`], and of [`HANDSHAKES`].
 pub const TOTAL_RATE: usize = 2;
+/// In [`RATES`]: how far a total budget may run ahead of the clock for a source that is over its own.
+pub const LENDING: usize = 4;
 
 /// The budget of packets that would open a session.
 pub const OPENINGS: u32 = 2;
 /// The budget of the later packets of pending sessions. It is apart, so that a flood of new flows leaves a client that
 /// got its first packet through able to finish its handshake.
 pub const HANDSHAKES: u32 = 3;
+/// The first of the receive queues' lines. Word 0 has a period of time in its high half, and in its low half how many
+/// packets have used [spare room](Guard::take_spare_room) in that period and may still be waiting.
+pub const QUEUES: u32 = 4;
+const QUEUE_LINES: u32 = 256;
+/// Half of an AF_XDP ring. The other half is kept for established sessions.
+pub const SPARE_ROOM: u32 = 2048;
+/// Spare room is also given back every 2^26 ns, because a queue may have no loop to do that.
+const SPARE_PERIOD_BITS: u32 = 26;
 /// The first line of budgets for sources.
-pub const SOURCES: u32 = 4;
+pub const SOURCES: u32 = QUEUES + QUEUE_LINES;
 const SOURCE_LINES: u32 = 4096;
 /// The first line of destinations. Each word has a destination's tag in its high half, and its expiry in its low half.
 ///
@@ -79,6 +92,10 @@ pub const WAYS: usize = 8;
 pub const ACCEPTED: u32 = 1;
 /// The bit of an accepted session's tag which says that its packets are steered, and do not go to the kernel.
 pub const LEASED: u32 = 2;
+/// The bit of an accepted session's tag which says that it is established, and so needs no spare room within its rate.
+pub const ESTABLISHED: u32 = 4;
+/// The bits of a tag that say how its session stands, and not which flow it is.
+pub const STATE_BITS: u32 = ACCEPTED | LEASED | ESTABLISHED;
 
 /// The bit of a meter which says that the program has left a packet of its session to the kernel. While it is set, all
 /// later ones follow. The router clears it as it gives a lease, and gives none unless it is set: the packet that the kernel
@@ -110,11 +127,13 @@ pub enum Refusal {
     SessionRate,
     SourceBudget,
     TotalBudget,
+    QueueFull,
 }
 
 impl Refusal {
     /// Every refusal, in the order of the program's counters.
-    pub const ALL: [Self; 5] = [Self::Denied, Self::Length, Self::SessionRate, Self::SourceBudget, Self::TotalBudget];
+    pub const ALL: [Self; 6] =
+        [Self::Denied, Self::Length, Self::SessionRate, Self::SourceBudget, Self::TotalBudget, Self::QueueFull];
 }
 
 /// A flow. Each address is the 16 bytes of its IPv6 form.
@@ -131,7 +150,7 @@ pub struct Flow {
 /// Where a flow's session is, if it has one.
 #[derive(Clone, Copy)]
 pub struct Place {
-    /// The flow's tag, with [`ACCEPTED`] and [`LEASED`] clear. It is never zero, which marks an empty way.
+    /// The flow's tag, with its [`STATE_BITS`] clear. It is never zero, which marks an empty way.
     pub tag: u32,
     /// The lines of the flow's two buckets. The second is used only when the first is crowded.
     pub buckets: [u32; 2],
@@ -165,7 +184,7 @@ impl<M: LineTable> Guard<M> {
         let hash = self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]);
         let mask = self.settings.get(SHAPE) as u32;
         let buckets = [BUCKETS + (hash as u32 & mask), BUCKETS + ((hash.wrapping_mul(ODD) >> 32) as u32 & mask)];
-        Place { tag: (hash >> 32) as u32 & !(ACCEPTED | LEASED) | 4, buckets }
+        Place { tag: (hash >> 32) as u32 & !STATE_BITS | (STATE_BITS + 1), buckets }
     }
 
     /// The line in which to look for a destination, and its tag.
@@ -186,6 +205,7 @@ impl<M: LineTable> Guard<M> {
 
     /// Charges a packet that is not an accepted session's to its source and to `total`, which is [`OPENINGS`] or
     /// [`HANDSHAKES`]. One that is refused costs neither, so a single source cannot use up everybody's budget.
+    /// A source that is over its own budget may use as much of the total as [`LENDING`] says.
     #[inline(always)]
     pub fn charge(self, source: [u64; 2], total: u32, now: u64) -> Result<(), Refusal> {
         let (Some(rates), Some(total), Some((line, word))) =
@@ -193,26 +213,65 @@ impl<M: LineTable> Guard<M> {
         else {
             return Ok(());
         };
-        let advance = |next_allowed_ns: u64, rate: usize| {
+        let advance = |next_allowed_ns: u64, rate: usize, burst: usize| {
             let after = next_allowed_ns.max(now).wrapping_add(rates.get(rate));
-            (after.wrapping_sub(now) <= rates.get(rate + 1)).then_some(after)
+            (after.wrapping_sub(now) <= rates.get(burst)).then_some(after)
         };
-        let source_after = advance(line.get(word), SOURCE_RATE).ok_or(Refusal::SourceBudget)?;
-        total.set(0, advance(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
+        let Some(source_after) = advance(line.get(word), SOURCE_RATE, SOURCE_RATE + 1) else {
+            total.set(0, advance(total.get(0), TOTAL_RATE, LENDING).ok_or(Refusal::SourceBudget)?);
+            return Ok(());
+        };
+        total.set(0, advance(total.get(0), TOTAL_RATE, TOTAL_RATE + 1).ok_or(Refusal::TotalBudget)?);
         line.set(word, source_after);
         Ok(())
     }
 
-    /// Gives back what a session was charged for its first `packets`, now that it is accepted. The budgets thus limit
-    /// only what is never accepted, and any number of real players can join from one address.
-    pub fn refund(self, source: [u64; 2], packets: u64) -> Option<()> {
-        let rates = self.memory.line(RATES)?;
-        let give_back = |(line, word): (M::Line, usize), packets: u64, rate: usize| {
-            line.set(word, line.get(word).saturating_sub(packets.saturating_mul(rates.get(rate))));
-        };
-        give_back(self.budget_of(source)?, packets, SOURCE_RATE);
-        give_back((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE);
-        give_back((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE);
+    /// Takes room in a receive queue for a packet that has no claim to any, and returns whether there was some.
+    ///
+    /// The router gives the room back as it reads the queue. Such packets thus pass for as long as the router keeps up, and
+    /// cannot fill its ring when it does not.
+    #[inline(always)]
+    pub fn take_spare_room(self, queue: u32, now: u64) -> bool {
+        let Some(line) = self.queue_line(queue) else { return true };
+        let word = line.get(0).max(now >> SPARE_PERIOD_BITS << 32);
+        let has_room = (word as u32) < SPARE_ROOM;
+        if has_room {
+            line.set(0, word + 1);
+        }
+        has_room
+    }
+
+    /// Gives back a queue's spare room, but for the packets that are still `waiting` in it.
+    #[inline(always)]
+    pub fn return_spare_room(self, queue: u32, waiting: u32) {
+        let Some(line) = self.queue_line(queue) else { return };
+        let word = line.get(0);
+        if word as u32 > waiting {
+            line.set(0, word >> 32 << 32 | u64::from(waiting));
+        }
+    }
+
+    #[inline(always)]
+    fn queue_line(self, queue: u32) -> Option<M::Line> {
+        self.memory.line(QUEUES + queue % QUEUE_LINES)
+    }
+
+    /// Gives a source back what it was charged for a session's first `packets`, now that the session is accepted. Any number
+    /// of real players can thus join from one address.
+    pub fn refund_source(self, source: [u64; 2], packets: u64) -> Option<()> {
+        self.give_back(self.budget_of(source)?, packets, SOURCE_RATE)
+    }
+
+    /// Gives the total budgets back what they were charged for a session's first `packets`. Only a client that is known to be
+    /// real may get this, or a flood would pay nothing for reaching a node that accepts everybody.
+    pub fn refund_totals(self, packets: u64) -> Option<()> {
+        self.give_back((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE)?;
+        self.give_back((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE)
+    }
+
+    fn give_back(self, (line, word): (M::Line, usize), packets: u64, rate: usize) -> Option<()> {
+        let charged = packets.saturating_mul(self.memory.line(RATES)?.get(rate));
+        line.set(word, line.get(word).saturating_sub(charged));
         Some(())
     }
 

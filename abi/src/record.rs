@@ -75,6 +75,8 @@ impl EventRecord {
     pub const KICKED: u16 = 4;
     /// Why a relayed session closed: its own host has lost it.
     pub const HOST_LOST: u16 = 5;
+    /// Why a session closed: it was not established, and a new one needed its room.
+    pub const EVICTED: u16 = 6;
 
     /// Why a peer is unreachable: no served address has a route to it.
     pub const NO_ROUTE: u16 = 1;
@@ -159,6 +161,8 @@ impl SendRecord {
     /// Do nothing. The router counts a barrier once all the records before it have gone, so that a
     /// [command](crate::command) can wait for those.
     pub const BARRIER: u16 = 6;
+    /// Accept the session, without vouching for its client. There is no payload.
+    pub const ADMIT: u16 = 7;
 
     /// What is asked, without the options: one of the constants of this type.
     #[inline(always)]

@@ -15,7 +15,7 @@ use std::time::Duration;
 use net64_e2e::{TEST_TIMEOUT, until};
 use net64_node::{Event, Inbox, Node, Outbox};
 use net64_router::status::{Backend, Status};
-use net64_router::{BackendChoice, Config, PoolPolicy, PortRange, TxPlacement};
+use net64_router::{BackendChoice, Config, Limit, PoolPolicy, PortRange, TxPlacement};
 use net64_testbed::{Network, free_udp_port, privileged, wait_until};
 use rustix::process::getpid;
 use rustix::thread::gettid;
@@ -108,7 +108,11 @@ fn assert_no_allocations(backend: BackendChoice, network: Option<&Network>, loop
         backend,
         ports: vec![PortRange::only(port)],
         control: Some(control.clone()),
-        pool: PoolPolicy { pending_timeout: soon, idle_timeout: soon, ..PoolPolicy::default() },
+        pool: PoolPolicy {
+            pending_timeout: soon.map(Limit::Hard),
+            idle_timeout: soon.map(Limit::Hard),
+            ..PoolPolicy::default()
+        },
         loops: Some(loops),
         tx_worker,
         ..Config::default()

@@ -1,8 +1,8 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
 use crate::guard::{
-    ACCEPTED, Flow, Guard, HANDSHAKES, HAS_RULES, LEASED, Line, LineTable, OPENINGS, PASSED, Refusal, Rule,
-    SESSION_INTERVAL, SHAPE, UNUSUAL, WAYS, tag_at,
+    ACCEPTED, ESTABLISHED, Flow, Guard, HANDSHAKES, HARD_SESSION_RATE, HAS_RULES, LEASED, Line, LineTable, OPENINGS,
+    PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
 use crate::maps;
@@ -24,7 +24,7 @@ pub enum Way {
 ///
 /// A datagram that is not ordinary is never steered, and its length is for the router to judge.
 #[inline(always)]
-pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool) -> Result<Way, Refusal> {
+pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Result<Way, Refusal> {
     let Some(guard) = Guard::new(GuardMap) else { return Ok(Way::Kernel) };
     let session = find_session(guard, flow);
     if session.is_none() && !guard.knows_destination(flow, now()) {
@@ -44,7 +44,12 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool) -> Result<Way, Re
         Some((bucket, way, state)) if state & ACCEPTED != 0 => {
             let way = with_unknown_bounds(way, shape);
             let meter = bucket.meter(way);
-            let next_allowed = charge_session(meter, guard.settings.get(SESSION_INTERVAL))?;
+            let next_allowed = match charge_session(meter, guard.settings.get(SESSION_INTERVAL)) {
+                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, now()) => next_allowed,
+                Some(_) => return Err(Refusal::QueueFull),
+                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, now()) => meter & !MARKS,
+                None => return Err(Refusal::SessionRate),
+            };
             let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };
             if state & LEASED == 0 {
                 marks |= PASSED;
@@ -61,7 +66,7 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool) -> Result<Way, Re
     Ok(Way::Kernel)
 }
 
-/// Returns the bucket and the way of a flow's session, and the [`ACCEPTED`] and [`LEASED`] bits of its tag.
+/// Returns the bucket and the way of a flow's session, and the [`STATE_BITS`] of its tag.
 #[inline(always)]
 fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, usize, u32)> {
     let place = guard.place(flow);
@@ -73,7 +78,7 @@ fn find_in_bucket(number: u32, tag: u32) -> Option<(SharedLine, usize, u32)> {
     let bucket = GuardMap.line(number)?;
     for way in 0..WAYS {
         let difference = tag_at(bucket, way) ^ tag;
-        if difference <= ACCEPTED | LEASED {
+        if difference <= STATE_BITS {
             return Some((bucket, way, difference));
         }
     }
@@ -90,17 +95,14 @@ fn with_unknown_bounds(way: usize, shape: u64) -> usize {
     way + (shape >> (u64::BITS - WAYS.ilog2())) as usize
 }
 
-/// Charges an accepted session for one packet, and returns the new time for its meter.
+/// Charges an accepted session for one packet, and returns the new time for its meter, unless it is over its rate.
 ///
 /// The meter holds the session's `next_allowed` time, which wraps. So one that seems to be more than a burst ahead is in
 /// fact behind.
 #[inline(always)]
-fn charge_session(meter: u32, interval_ns: u64) -> Result<u32, Refusal> {
+fn charge_session(meter: u32, interval_ns: u64) -> Option<u32> {
     let now = (now() >> UNIT_BITS) as u32 & !MARKS;
     let ahead = (meter & !MARKS).wrapping_sub(now);
     let ahead = if ahead > BURST { 0 } else { ahead } + (interval_ns >> UNIT_BITS) as u32;
-    if ahead > BURST {
-        return Err(Refusal::SessionRate);
-    }
-    Ok(now.wrapping_add(ahead) & !MARKS)
+    (ahead <= BURST).then_some(now.wrapping_add(ahead) & !MARKS)
 }

@@ -37,6 +37,11 @@ impl<'a> Frame<'a> {
         unsafe { bpf_xdp_get_buff_len(self.context.ctx) }
     }
 
+    /// The receive queue by which the frame came.
+    pub fn queue(&self) -> u32 {
+        self.context.rx_queue_index()
+    }
+
     pub fn ethernet(&self) -> Option<&'a Ethernet> {
         // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }

@@ -69,7 +69,7 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>) -> Option<
         return Some(XDP_PASS);
     }
 
-    match filter::check(&headers.flow(), headers.payload_len(), is_ordinary(frame, headers, interface)) {
+    match filter::check(&headers.flow(), headers.payload_len(), is_ordinary(frame, headers, interface), frame.queue()) {
         Ok(Way::Steered) => None,
         Ok(Way::Kernel) => Some(XDP_PASS),
         Err(refusal) => {

@@ -93,6 +93,14 @@ impl Builder {
         Self { flags: self.flags | Hello::DRAINING, ..self }
     }
 
+    /// Has the router keep a session open for as long as this node sends to it, even if its client is silent.
+    ///
+    /// That suits a server with time-outs of its own, or with spectators who only listen. The session closes once both sides
+    /// have been silent for about 30 s. An `--idle-timeout` that the operator has set still counts the client alone.
+    pub fn keep_while_sending(self) -> Self {
+        Self { flags: self.flags | Hello::KEEP_WHILE_SENDING, ..self }
+    }
+
     /// Sets the path of the router's socket. The default is the environment variable `NET64_CONTROL`. Without that, the
     /// node looks for this user's router, and then for root's.
     pub fn control(self, path: impl Into<PathBuf>) -> Self {

@@ -157,6 +157,9 @@ pub enum CloseReason {
     Kicked,
     /// The client talks to another host, which can no longer relay its packets to this one.
     HostLost,
+    /// The router's table was full, and the session made way for a new one. It had been silent, and was not
+    /// [established](crate::Outbox::accept).
+    Evicted,
     /// A newer router gave a reason that this SDK does not know.
     Other,
 }
@@ -200,6 +203,7 @@ impl CloseReason {
             EventRecord::RECALLED => Self::Recalled,
             EventRecord::KICKED => Self::Kicked,
             EventRecord::HOST_LOST => Self::HostLost,
+            EventRecord::EVICTED => Self::Evicted,
             _ => Self::Other,
         }
     }

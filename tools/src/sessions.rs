@@ -131,13 +131,17 @@ fn print_json(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
 fn print_table(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
     let width = sessions.iter().map(|session| session.peer.to_string().len()).fold("CLIENT".len(), usize::max);
     let span = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
-    writeln!(out, "SESSION               {:<width$}   PORT  NODE           STATE        AGE    IDLE", "CLIENT")?;
-    for Session { session, peer, local, node, accepted, age_seconds, idle_seconds, .. } in sessions {
+    writeln!(out, "SESSION               {:<width$}   PORT  NODE           STATE           AGE    IDLE", "CLIENT")?;
+    for Session { session, peer, local, node, accepted, established, age_seconds, idle_seconds, .. } in sessions {
         let port = local.port();
-        let state = if *accepted { "accepted" } else { "pending" };
+        let state = match (accepted, established) {
+            (false, _) => "pending",
+            (true, false) => "accepted",
+            (true, true) => "established",
+        };
         let age = span(*age_seconds);
         let idle = span(*idle_seconds);
-        writeln!(out, "{session:<21} {peer:<width$}  {port:>5}  {node:<13}  {state:<8}  {age:>6}  {idle:>6}")?;
+        writeln!(out, "{session:<21} {peer:<width$}  {port:>5}  {node:<13}  {state:<11}  {age:>6}  {idle:>6}")?;
     }
     Ok(())
 }

@@ -412,6 +412,7 @@ fn close_detail(reason: CloseReason) -> u16 {
         CloseReason::Idle => EventRecord::IDLE,
         CloseReason::Recalled => EventRecord::RECALLED,
         CloseReason::Kicked => EventRecord::KICKED,
+        CloseReason::Evicted => EventRecord::EVICTED,
         _ => EventRecord::HOST_LOST,
     }
 }

@@ -124,8 +124,13 @@ fn the_kernels_drops_are_counted_as_its_own() {
         return;
     }
     let router = TestRouter::start(Setup::Xdp, &format!("{METRICS} --session-rate 100000000"));
-    let _echo = router.echo("");
+    let _echo = router.echo("--accept-prefix join");
     let client = router.client();
+    // Only an established session can fill the whole queue.
+    for step in [b"knock", b"join!"] {
+        client.send(step);
+        client.recv();
+    }
     until("a full queue", || {
         // The lease may end just before the router stops.
         router.assert_echoes_by_xdp(&client);

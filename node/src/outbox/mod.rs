@@ -198,12 +198,27 @@ impl Outbox {
     ///
     /// From now on the session can be sent any amount, and it stays open until its client falls silent. Accepting a
     /// session twice does nothing. This call never fails for lack of room, or because there is no router at the moment.
+    ///
+    /// If the client has sent a packet since your first reply, or has brought a token, the session is *established* at once:
+    /// it is safe from floods, and is never evicted. Otherwise this is like [`admit`](Self::admit).
     pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
+        self.accept_as(session, SendRecord::ACCEPT)
+    }
+
+    /// Accepts a session without declaring that its client is real. Use this if your handshake can be forged.
+    ///
+    /// The session can be sent any amount, as on a socket. It is established only after a few seconds of traffic in both
+    /// directions, and until then it may be [evicted](crate::CloseReason::Evicted). A later `accept` does nothing.
+    pub fn admit(&mut self, session: Session) -> Result<(), SendError> {
+        self.accept_as(session, SendRecord::ADMIT)
+    }
+
+    fn accept_as(&mut self, session: Session, kind: u16) -> Result<(), SendError> {
         self.follow_inbox();
         if self.is_remote(session.0) {
             return self.requests().accept(session.0);
         }
-        self.decisions.accept(&mut self.lanes, session.0)
+        self.decisions.accept(&mut self.lanes, session.0, kind)
     }
 
     /// Ends a session, after the datagrams that are already queued for it.

@@ -43,12 +43,12 @@ impl Decisions {
         queue_unless_full(lanes, lane, command, payload)
     }
 
-    /// Accepts a pending session, or takes an offered one.
-    pub(crate) fn accept(&self, lanes: &mut SendLanes, session: Address) -> Result<(), SendError> {
+    /// Accepts a pending session, or takes an offered one. `kind` is [`SendRecord::ACCEPT`] or [`SendRecord::ADMIT`].
+    pub(crate) fn accept(&self, lanes: &mut SendLanes, session: Address, kind: u16) -> Result<(), SendError> {
         let sessions = lanes.attachment().sessions();
         let before = sessions.advance(session, Step::Accept).ok_or(SendError::Closed)?;
         match before.phase() {
-            Phase::Pending => lanes.queue_record(before.lane(), SendRecord::ACCEPT, session),
+            Phase::Pending => lanes.queue_record(before.lane(), kind, session),
             Phase::Offered => {
                 let take = commands::take_offer(session, sessions.offer(session));
                 lanes.queue_command(before.lane(), take, Payload::EMPTY);

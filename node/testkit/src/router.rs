@@ -91,7 +91,12 @@ impl Router {
     fn attach(&mut self, connection: &OwnedFd, request: NodeRequest) -> Result<()> {
         let port = self.nodes.choose_port(request.port, request.pool)?;
         let (slot, address) = self.nodes.choose_slot()?;
-        let config = LaneConfig { name: request.listed_name, pool: self.pool, ..LaneConfig::new(address, port) };
+        let config = LaneConfig {
+            name: request.listed_name,
+            pool: self.pool,
+            keeps_while_sending: request.keeps_while_sending,
+            ..LaneConfig::new(address, port)
+        };
 
         let (engine, umem) = self.core.parts();
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(engine.layout(), &config))?;

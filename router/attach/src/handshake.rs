@@ -25,6 +25,8 @@ pub struct NodeRequest {
     pub listed_name: Option<String>,
     /// Whether the node wants no new sessions.
     pub draining: bool,
+    /// Whether the node's replies are to keep its sessions open.
+    pub keeps_while_sending: bool,
     /// Zeros, or the secret by which an earlier router knew this node.
     pub ticket: [u8; 16],
 }
@@ -55,6 +57,7 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         name: name.escape_debug().to_string(),
         listed_name,
         draining: flags & Hello::DRAINING != 0,
+        keeps_while_sending: flags & Hello::KEEP_WHILE_SENDING != 0,
         ticket,
     })
 }

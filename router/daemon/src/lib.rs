@@ -56,7 +56,7 @@ pub use config::{
     BackendChoice, Cidr, Config, ConfigError, Confinement, Listing, Lists, Plan, PortRange, Source, TxPlacement,
 };
 pub use net64_attach::clock::clock;
-pub use net64_engine::{Placement, Policy, PoolPolicy, TokenPlace};
+pub use net64_engine::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
 pub use privileges::Account;
 pub use protocol::{admin, capture, status};
 pub use serve::serve;

@@ -33,8 +33,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Nanos, NodeSlot, Policy,
-    Sizes, Transmit, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Limit, Nanos, NodeSlot,
+    Policy, Sizes, Transmit, Wake,
 };
 use net64_harness::{Client, INTERFACE, PORT, ROUTER_MAC, Route, XdpProgram, bytes_at};
 use shm_ring::{Consumer, Producer, Ring, Segment};
@@ -180,8 +180,8 @@ impl Router {
         let layout = Layout::new(sizes).unwrap();
         // Every limit is checked and none is reached.
         let policy = Policy {
-            session_rate: 1_000_000,
-            source_budget: 100_000_000,
+            session_rate: Limit::Hard(1_000_000),
+            source_budget: Limit::Hard(100_000_000),
             total_budget: 100_000_000,
             accept_partial_checksums: false,
             ..Policy::default()

@@ -95,6 +95,7 @@ impl From<Refusal> for DropReason {
             Refusal::SessionRate => Self::SessionRate,
             Refusal::SourceBudget => Self::SourceBudget,
             Refusal::TotalBudget => Self::TotalBudget,
+            Refusal::QueueFull => Self::QueueFull,
         }
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use bytemuck::cast;
 use net64_abi::guard::{
-    self, ACCEPTED, BUCKETS, DESTINATION_UNIT_BITS, DESTINATIONS, HAS_RULES, LEASED, Line, LineTable, PASSED, Place,
-    Refusal, UNUSUAL, WAYS, meter_at, tag_at,
+    self, ACCEPTED, BUCKETS, DESTINATION_UNIT_BITS, DESTINATIONS, ESTABLISHED, HARD_SESSION_RATE, HAS_RULES, LEASED,
+    Line, LineTable, PASSED, Place, Refusal, STATE_BITS, UNUSUAL, WAYS, meter_at, tag_at,
 };
 use net64_abi::packet::Flow;
 
@@ -54,13 +54,16 @@ impl Guard {
 
     /// Sets the rates and the lengths. A packet that is judged meanwhile may meet some old limits and some new.
     pub(crate) fn set_limits(&self, policy: &Policy) {
-        let source = interval_ns(policy.source_budget);
+        let source = interval_ns(policy.source_budget.value());
         let total = interval_ns(policy.total_budget);
+        let total_burst = total.max(SECOND / 5);
         let lengths = u64::from(*policy.lengths.start()) | u64::from(!u32::from(*policy.lengths.end())) << 32;
-        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[interval_ns(policy.session_rate)]);
+        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[interval_ns(policy.session_rate.value())]);
         self.write(guard::SETTINGS, guard::LENGTHS, &[lengths]);
         self.write(guard::RATES, guard::SOURCE_RATE, &[source, 4 * SECOND]);
-        self.write(guard::RATES, guard::TOTAL_RATE, &[total, total.max(SECOND / 5)]);
+        self.write(guard::RATES, guard::TOTAL_RATE, &[total, total_burst]);
+        self.write(guard::RATES, guard::LENDING, &[if policy.source_budget.is_hard() { 0 } else { total_burst / 2 }]);
+        self.set_in_shape(HARD_SESSION_RATE, policy.session_rate.is_hard());
     }
 
     /// Writes the same words in both guards.
@@ -86,9 +89,21 @@ impl Guard {
 
     /// Says whether the lists have any entry. The XDP program skips them while they are empty.
     pub(crate) fn set_has_rules(&self, has_rules: bool) {
+        self.set_in_shape(HAS_RULES, has_rules);
+    }
+
+    fn set_in_shape(&self, bit: u64, is_set: bool) {
         if let Some(guard::Guard { settings, .. }) = self.program_guard() {
-            let mask = settings.get(guard::SHAPE) & !HAS_RULES;
-            settings.set(guard::SHAPE, if has_rules { mask | HAS_RULES } else { mask });
+            let others = settings.get(guard::SHAPE) & !bit;
+            settings.set(guard::SHAPE, if is_set { others | bit } else { others });
+        }
+    }
+
+    /// Tells the XDP program how many packets are still waiting in a receive queue.
+    #[inline]
+    pub(crate) fn return_spare_room(&self, queue: u32, waiting: u32) {
+        if let Some(guard) = self.program_guard() {
+            guard.return_spare_room(queue, waiting);
         }
     }
 
@@ -98,10 +113,13 @@ impl Guard {
         guard.map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
     }
 
-    /// Gives the budgets back what a session's first `packets` cost, now that it is accepted.
-    pub(crate) fn refund(&self, key: &FlowKey, packets: u32) {
+    /// Gives the budgets back what a session's first `packets` cost, now that its node has accepted it by hand.
+    pub(crate) fn refund(&self, key: &FlowKey, packets: u32, is_vouched: bool) {
         for guard in self.both().filter_map(guard::Guard::new) {
-            guard.refund(cast(key.flow().peer_ip), packets.into());
+            guard.refund_source(cast(key.flow().peer_ip), packets.into());
+            if is_vouched {
+                guard.refund_totals(packets.into());
+            }
         }
     }
 
@@ -125,17 +143,24 @@ impl Guard {
         let used = |bucket| (0..WAYS).filter(|&way| tag_at(bucket, way) != 0).count();
         let order =
             if used(first) < CROWDED || used(first) <= used(second) { [first, second] } else { [second, first] };
-        let Some((bucket, way)) = replace(order, 0, tag) else { return false };
+        let Some((bucket, way)) = replace_matching(order, |found| (found == 0).then_some(tag)) else { return false };
         // The way's last session may have used up its meter.
         bucket.clear_in_meter(way, u32::MAX);
         true
     }
 
     /// Tells the XDP program that a session is accepted.
-    pub(crate) fn accept(&self, key: &FlowKey) {
-        if let Some((tag, buckets)) = self.buckets_of(key) {
-            replace(buckets, tag, tag | ACCEPTED);
-        }
+    pub(crate) fn accept(&self, key: &FlowKey, is_established: bool) {
+        self.change_state(key, 0, |_| if is_established { ACCEPTED | ESTABLISHED } else { ACCEPTED });
+    }
+
+    /// Tells the XDP program whether an accepted session is established.
+    pub(crate) fn set_established(&self, key: &FlowKey, is_established: bool) {
+        self.change_state(
+            key,
+            ACCEPTED,
+            |state| if is_established { state | ESTABLISHED } else { state & !ESTABLISHED },
+        );
     }
 
     /// Whether the XDP program has [passed](PASSED) a packet of an accepted session since its lease last began.
@@ -153,22 +178,26 @@ impl Guard {
         if meter & UNUSUAL != 0 {
             bucket.clear_in_meter(way, UNUSUAL);
         } else if meter & PASSED != 0 {
-            replace(buckets, tag | ACCEPTED, tag | ACCEPTED | LEASED);
+            change_state(buckets, tag, ACCEPTED, |state| state | LEASED);
             bucket.clear_in_meter(way, PASSED);
         }
     }
 
     /// Has the XDP program leave a session's packets to the kernel.
     pub(crate) fn end_lease(&self, key: &FlowKey) {
-        if let Some((tag, buckets)) = self.buckets_of(key) {
-            replace(buckets, tag | ACCEPTED | LEASED, tag | ACCEPTED);
-        }
+        self.change_state(key, ACCEPTED, |state| state & !LEASED);
     }
 
     /// Tells the XDP program that a session has closed.
     pub(crate) fn remove(&self, key: &FlowKey) {
         let Some((tag, buckets)) = self.buckets_of(key) else { return };
-        replace_matching(buckets, |found| found & !(ACCEPTED | LEASED) == tag, 0);
+        replace_matching(buckets, |found| (found & !STATE_BITS == tag).then_some(0));
+    }
+
+    fn change_state(&self, key: &FlowKey, accepted: u32, change: impl Fn(u32) -> u32) {
+        if let Some((tag, buckets)) = self.buckets_of(key) {
+            change_state(buckets, tag, accepted, change);
+        }
     }
 
     /// A flow's tag and its two buckets, or `None` if there is no XDP program.
@@ -188,19 +217,19 @@ impl Guard {
 /// Returns the bucket and the way of an accepted session's tag.
 fn find_accepted(buckets: [AtomicLine<'_>; 2], tag: u32) -> Option<(AtomicLine<'_>, usize)> {
     let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
-    ways.find(|&(bucket, way)| tag_at(bucket, way) & !LEASED == tag | ACCEPTED)
+    ways.find(|&(bucket, way)| tag_at(bucket, way) & !(LEASED | ESTABLISHED) == tag | ACCEPTED)
 }
 
-/// Changes the first tag that is `old` to `new`, and returns its bucket and its way in that bucket.
-fn replace(buckets: [AtomicLine<'_>; 2], old: u32, new: u32) -> Option<(AtomicLine<'_>, usize)> {
-    replace_matching(buckets, |found| found == old, new)
+/// Changes the [`STATE_BITS`] of a session's tag, if its [`ACCEPTED`] bit is as in `accepted`.
+fn change_state(buckets: [AtomicLine<'_>; 2], tag: u32, accepted: u32, change: impl Fn(u32) -> u32) {
+    let is_wanted = |found: u32| found & !(LEASED | ESTABLISHED) == tag | accepted;
+    replace_matching(buckets, |found| is_wanted(found).then(|| tag | change(found & STATE_BITS)));
 }
 
-/// Changes the first tag that `matches` to `new`, and returns its bucket and its way in that bucket.
+/// Changes the first tag for which there is a `replacement`, and returns its bucket and its way in that bucket.
 fn replace_matching(
     buckets: [AtomicLine<'_>; 2],
-    matches: impl Fn(u32) -> bool,
-    new: u32,
+    replacement: impl Fn(u32) -> Option<u32>,
 ) -> Option<(AtomicLine<'_>, usize)> {
     for bucket in buckets {
         for way in 0..WAYS {
@@ -208,7 +237,7 @@ fn replace_matching(
             let shift = way % 2 * 32;
             let change = |pair: u64| {
                 let old = (pair >> shift) as u32;
-                matches(old).then(|| pair ^ u64::from(old ^ new) << shift)
+                replacement(old).map(|new| pair ^ u64::from(old ^ new) << shift)
             };
             if bucket.0[way / 2].fetch_update(Relaxed, Relaxed, change).is_ok() {
                 return Some((bucket, way));
@@ -270,7 +299,7 @@ mod tests {
         };
         assert!(keys().all(|key| guard.add(&key)));
         for key in keys().step_by(2) {
-            guard.accept(&key);
+            guard.accept(&key, false);
         }
         assert_eq!((tags().count(), tags().filter(|tag| tag & ACCEPTED != 0).count()), (128_000, 64_000));
         for key in keys() {

@@ -27,6 +27,8 @@ pub struct LaneConfig {
     pub seed: u64,
     /// The limits of the node's port.
     pub pool: PoolPolicy,
+    /// Whether the node's replies keep a session from a soft idle time-out.
+    pub keeps_while_sending: bool,
     /// The budget that all nodes of the port share.
     pub vouch_budget: Arc<VouchBudget>,
     /// The sessions that the node had with an earlier router.
@@ -47,6 +49,7 @@ impl LaneConfig {
             name: Some(String::new()),
             seed: address.index().into(),
             pool: PoolPolicy::default(),
+            keeps_while_sending: false,
             vouch_budget: Arc::default(),
             restored: Vec::new(),
             tenant: Tenant::Operator,

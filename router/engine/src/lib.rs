@@ -73,7 +73,7 @@ pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, MAX_NODES, NodeSlot, Sizes};
-pub use policy::{Placement, Policy, PoolPolicy, TokenPlace};
+pub use policy::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
 pub use restore::{Restored, UnplacedSession};
 pub use roster::Roster;
 pub use rules::Rules;

@@ -5,6 +5,28 @@ use std::time::Duration;
 
 use net64_abi::packet::MAX_PAYLOAD;
 
+/// A limit that is either a default or the operator's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit<T> {
+    /// A default, which gives way while nothing is short.
+    Soft(T),
+    /// A limit that the operator has set, which always holds.
+    Hard(T),
+}
+
+impl<T> Limit<T> {
+    /// The limit itself.
+    pub fn value(self) -> T {
+        let (Self::Soft(value) | Self::Hard(value)) = self;
+        value
+    }
+
+    /// Whether the limit always holds.
+    pub fn is_hard(&self) -> bool {
+        matches!(self, Self::Hard(_))
+    }
+}
+
 /// The limits of the whole router.
 #[derive(Clone, Debug)]
 pub struct Policy {
@@ -14,10 +36,12 @@ pub struct Policy {
     pub max_pending: u32,
     /// How many tokens may be registered at once.
     pub max_tokens: u32,
-    /// How many packets a second one session may send. A second's worth may come at once.
-    pub session_rate: u32,
-    /// How many packets a second one source may send outside accepted sessions. Four seconds' worth may come at once.
-    pub source_budget: u32,
+    /// How many packets a second one session may send. A second's worth may come at once. A soft rate may be
+    /// exceeded while the router and the session's node have room to spare.
+    pub session_rate: Limit<u32>,
+    /// How many packets a second one source may send outside accepted sessions. Four seconds' worth may come at once. A
+    /// soft budget may be exceeded while half of the total is left.
+    pub source_budget: Limit<u32>,
     /// How many first packets a second all sources together may send, and as many later packets of pending sessions. A
     /// fifth of a second's worth may come at once.
     pub total_budget: u32,
@@ -39,8 +63,8 @@ impl Default for Policy {
             host: 0,
             max_pending: 16_384,
             max_tokens: 0,
-            session_rate: 2_000,
-            source_budget: 2_000,
+            session_rate: Limit::Soft(2_000),
+            source_budget: Limit::Soft(2_000),
             total_budget: 50_000,
             lengths: 0..=MAX_PAYLOAD,
             accept_partial_checksums: true,
@@ -55,10 +79,10 @@ impl Default for Policy {
 pub struct PoolPolicy {
     /// Which node gets a new session.
     pub placement: Placement,
-    /// How long a node has to accept a session.
-    pub pending_timeout: Option<Duration>,
-    /// How long an accepted session may be silent.
-    pub idle_timeout: Option<Duration>,
+    /// How long a node has to accept a session. A soft time-out waits for a node that is stalled.
+    pub pending_timeout: Option<Limit<Duration>>,
+    /// How long an accepted session may be silent. A soft time-out also counts replies, for a node that asks for that.
+    pub idle_timeout: Option<Limit<Duration>>,
     /// A node that leaves its packets unread for this long gets no new sessions. It must be longer than any tick.
     pub stall_timeout: Option<Duration>,
     /// A packet that has waited for its node for this long is dropped.
@@ -73,8 +97,8 @@ impl Default for PoolPolicy {
     fn default() -> Self {
         Self {
             placement: Placement::LeastLoad,
-            pending_timeout: Some(Duration::from_secs(5)),
-            idle_timeout: Some(Duration::from_secs(30)),
+            pending_timeout: Some(Limit::Soft(Duration::from_secs(5))),
+            idle_timeout: Some(Limit::Soft(Duration::from_secs(30))),
             stall_timeout: Some(Duration::from_millis(500)),
             stale_after: Some(Duration::from_millis(500)),
             inherit: false,

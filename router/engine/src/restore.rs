@@ -81,7 +81,7 @@ fn reopen(
     let unplaced = &mut restored.by_loop[usize::from(home)];
     let new = NewSession { key, scope: saved.scope, node: saved.node, home, now };
     if unplaced.len() < shared.layout.loop_sessions() as usize
-        && let Some(session) = shared.sessions.reopen(saved.index, saved.generation, saved.state, &new)
+        && let Some(session) = shared.sessions.reopen(saved, &new)
     {
         unplaced.push(UnplacedSession { hash, index: saved.index });
         // A client that wrote to an IPv6 group is answered from whichever address the kernel picks.

@@ -119,6 +119,10 @@ impl Node {
         self.request(to, SendRecord::ACCEPT, &[]);
     }
 
+    pub fn admit(&mut self, to: &Event) {
+        self.request(to, SendRecord::ADMIT, &[]);
+    }
+
     pub fn close(&mut self, to: &Event) {
         self.request(to, SendRecord::CLOSE, &[]);
     }

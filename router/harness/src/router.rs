@@ -9,7 +9,7 @@ use net64_abi::lane::RestoredSession;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_engine::{
-    Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, LastFrame, Layout, Nanos,
+    Counters, DropReason, Engine, Ethernet, ExternalMemory, Grant, LaneConfig, Lanes, LastFrame, Layout, Limit, Nanos,
     NodeSlot, Placement, Policy, PoolPolicy, Sizes, Tenant, TokenPlace, VouchBudget, Words, session_file_words,
 };
 use shm_ring::Segment;
@@ -75,14 +75,14 @@ impl Router {
             policy: Policy {
                 host: 3,
                 max_pending: 512,
-                session_rate: 1_000_000,
-                source_budget: 1_000_000,
+                session_rate: Limit::Hard(1_000_000),
+                source_budget: Limit::Hard(1_000_000),
                 total_budget: 1_000_000,
                 ..Policy::default()
             },
             pool: PoolPolicy {
-                pending_timeout: Some(PENDING_TIMEOUT),
-                idle_timeout: Some(IDLE_TIMEOUT),
+                pending_timeout: Some(Limit::Hard(PENDING_TIMEOUT)),
+                idle_timeout: Some(Limit::Hard(IDLE_TIMEOUT)),
                 ..PoolPolicy::default()
             },
             ethernet: Ethernet {
@@ -143,6 +143,13 @@ impl Router {
     /// Attaches a node to the pool on `port`.
     pub fn attach_to(&mut self, slot: NodeSlot, port: u16) -> Node {
         self.attach_restored(slot, port, Vec::new())
+    }
+
+    /// Attaches a node to the pool on [`PORT`], with other settings than the usual.
+    pub fn attach_with(&mut self, slot: NodeSlot, adjust: impl FnOnce(&mut LaneConfig)) -> Node {
+        let mut lane_config = self.lane_config(slot, PORT);
+        adjust(&mut lane_config);
+        self.attach_as(lane_config)
     }
 
     /// Attaches a node that had these sessions with an earlier router.
@@ -239,6 +246,24 @@ impl Router {
     #[track_caller]
     pub fn connect(&mut self, node: &mut Node, client: Client) -> Event {
         let opened = self.open(node, client);
+        node.accept(&opened);
+        self.transmit();
+        opened
+    }
+
+    /// Opens a session and answers it, and has the client send again. Accepting the session then vouches for it.
+    #[track_caller]
+    pub fn handshake(&mut self, node: &mut Node, client: Client) -> Event {
+        let opened = self.open(node, client);
+        self.reply(node, &opened, b"cookie");
+        self.open(node, client);
+        opened
+    }
+
+    /// Opens a session that is established at once. It has no lease yet.
+    #[track_caller]
+    pub fn connect_vouched(&mut self, node: &mut Node, client: Client) -> Event {
+        let opened = self.handshake(node, client);
         node.accept(&opened);
         self.transmit();
         opened

@@ -4,7 +4,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::cast;
 use net64_abi::guard::{
-    self, ACCEPTED, BUCKETS, Guard, LEASED, Line, LineTable, PASSED, Refusal, UNUSUAL, WAYS, meter_at, tag_at,
+    self, ACCEPTED, BUCKETS, ESTABLISHED, Guard, LEASED, Line, LineTable, PASSED, Refusal, STATE_BITS, UNUSUAL, WAYS,
+    meter_at, tag_at,
 };
 use net64_abi::packet::Flow;
 use net64_engine::{Nanos, Words, guard_lines};
@@ -48,7 +49,7 @@ impl XdpProgram {
         let place = self.guard().place(&guard_flow(flow));
         let buckets = place.buckets.map(|number| &self.lines[number as usize]);
         let mut states = buckets.into_iter().flat_map(tags).map(|tag| tag ^ place.tag);
-        match states.find(|&state| state <= ACCEPTED | LEASED) {
+        match states.find(|&state| state <= STATE_BITS).map(|state| state & !ESTABLISHED) {
             None => Standing::Unknown,
             Some(0) => Standing::Pending,
             Some(ACCEPTED) => Standing::Accepted,
@@ -89,7 +90,11 @@ impl XdpProgram {
         let place = self.guard().place(&guard_flow(flow));
         let buckets = place.buckets.map(|number| GuardLine(&self.lines[number as usize]));
         let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
-        ways.find(|&(bucket, way)| tag_at(bucket, way) & !(ACCEPTED | LEASED) == place.tag)
+        ways.find(|&(bucket, way)| tag_at(bucket, way) & !STATE_BITS == place.tag)
+    }
+
+    pub fn is_established(self, flow: Flow) -> bool {
+        self.way_of(flow).is_some_and(|(bucket, way)| tag_at(bucket, way) & ESTABLISHED != 0)
     }
 
     pub fn steers(self, flow: Flow) -> bool {

@@ -82,6 +82,7 @@ fn describe_constants(protocol: &mut Description) {
         "hello claim: own" => control::Hello::OWN,
         "hello flag: unlisted" => control::Hello::UNLISTED,
         "hello flag: draining" => control::Hello::DRAINING,
+        "hello flag: keep while sending" => control::Hello::KEEP_WHILE_SENDING,
         "hello: bytes of the name" => control::Hello::NAME_BYTES,
 
         "most bytes of a payload" => packet::MAX_PAYLOAD,
@@ -134,6 +135,7 @@ fn describe_constants(protocol: &mut Description) {
         "close reason: recalled" => record::EventRecord::RECALLED,
         "close reason: kicked" => record::EventRecord::KICKED,
         "close reason: host lost" => record::EventRecord::HOST_LOST,
+        "close reason: evicted" => record::EventRecord::EVICTED,
         "unreachable reason: no route" => record::EventRecord::NO_ROUTE,
         "unreachable reason: taken" => record::EventRecord::TAKEN,
         "unreachable reason: no room" => record::EventRecord::NO_ROOM,
@@ -145,6 +147,7 @@ fn describe_constants(protocol: &mut Description) {
 
         "send kind: send" => record::SendRecord::SEND,
         "send kind: accept" => record::SendRecord::ACCEPT,
+        "send kind: admit" => record::SendRecord::ADMIT,
         "send kind: close" => record::SendRecord::CLOSE,
         "send kind: vouch" => record::SendRecord::VOUCH,
         "send kind: share" => record::SendRecord::SHARE,

@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
-use net64_router::{BackendChoice, Cidr, Config, Confinement, Listing, Policy, PortRange, TxPlacement, WaitStrategy};
+use net64_router::{
+    BackendChoice, Cidr, Config, Confinement, Limit, Listing, Policy, PortRange, TxPlacement, WaitStrategy,
+};
 
 use super::confine::parse_confine;
 use super::pool::{PoolArgs, PoolOverride, parse_pool, policies};
@@ -88,15 +90,17 @@ pub struct Flags {
     #[arg(value_parser = at_least_one)]
     max_pending: u32,
 
-    /// How fast one session may send. A burst of one second's worth is allowed
-    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().session_rate)]
+    /// How fast one session may send. A burst of one second's worth is allowed. Unless this is set, the limit applies only
+    /// while the router or the session's node is behind [default: 2000]
+    #[arg(long, value_name = "PACKETS_PER_SECOND")]
     #[arg(value_parser = at_least_one, help_heading = "Guard")]
-    session_rate: u32,
+    session_rate: Option<u32>,
     /// How fast one IPv4 address or IPv6 /64 may send packets that belong to no accepted session. A burst of four
-    /// seconds' worth is allowed
-    #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().source_budget)]
+    /// seconds' worth is allowed. Unless this is set, the limit applies only while total-budget is running out [default:
+    /// 2000]
+    #[arg(long, value_name = "PACKETS_PER_SECOND")]
     #[arg(value_parser = at_least_one, help_heading = "Guard")]
-    source_budget: u32,
+    source_budget: Option<u32>,
     /// How fast all sources together may send packets that belong to no accepted session. A burst of a fifth of a
     /// second's worth is allowed
     #[arg(long, value_name = "PACKETS_PER_SECOND", default_value_t = Policy::default().total_budget)]
@@ -192,8 +196,8 @@ impl Flags {
             policy: Policy {
                 host: self.host_number,
                 max_pending: self.max_pending,
-                session_rate: self.session_rate,
-                source_budget: self.source_budget,
+                session_rate: self.session_rate.map_or(Policy::default().session_rate, Limit::Hard),
+                source_budget: self.source_budget.map_or(Policy::default().source_budget, Limit::Hard),
                 total_budget: self.total_budget,
                 lengths: self.length.unwrap_or(Policy::default().lengths),
                 accept_partial_checksums: !self.strict_checksums,

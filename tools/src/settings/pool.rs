@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::Args;
-use net64_router::{Placement, PoolPolicy, PortRange, TokenPlace};
+use net64_router::{Limit, Placement, PoolPolicy, PortRange, TokenPlace};
 
 use super::values::{Switch, Timeout, parse_byte_rate};
 
@@ -16,10 +16,11 @@ pub struct PoolArgs {
     /// start or end of every packet [default: least-load]
     #[arg(long, value_name = "RULE", value_parser = parse_placement)]
     placement: Option<Placement>,
-    /// How long a node has to accept a session, or "off" [default: 5s]
+    /// How long a node has to accept a session, or "off". Unless this is set, the time waits for a stalled node [default: 5s]
     #[arg(long, value_name = "TIME")]
     pending_timeout: Option<Timeout>,
-    /// How long an accepted session may be silent, or "off" [default: 30s]
+    /// How long an accepted session may be silent, or "off". Unless this is set, a session of the socket layer also lasts
+    /// while its node sends to it [default: 30s]
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<Timeout>,
     /// A node that leaves packets unread for this long gets no new sessions, or "off" [default: 500ms]
@@ -73,11 +74,14 @@ impl PoolArgs {
             None if all.debugger == Some(true) => None,
             None => default,
         };
+        let limit = |given: Option<Timeout>, default: Option<Limit<Duration>>| {
+            time(given, default.map(Limit::value)).map(if given.is_some() { Limit::Hard } else { Limit::Soft })
+        };
 
         PoolPolicy {
             placement: all.placement.unwrap_or(default.placement),
-            pending_timeout: time(times.pending_timeout, default.pending_timeout),
-            idle_timeout: time(times.idle_timeout, default.idle_timeout),
+            pending_timeout: limit(times.pending_timeout, default.pending_timeout),
+            idle_timeout: limit(times.idle_timeout, default.idle_timeout),
             stall_timeout: time(times.stall_timeout, default.stall_timeout),
             stale_after: time(times.stale_after, default.stale_after),
             inherit: all.inherit.unwrap_or(default.inherit),

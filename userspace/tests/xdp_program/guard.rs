@@ -5,17 +5,17 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use net64_abi::guard::{Refusal, Rule};
+use net64_abi::guard::{Refusal, Rule, SPARE_ROOM};
 use net64_abi::packet::{Ip, MAX_PAYLOAD, MAX_WIRE_BYTES};
 use net64_engine::DropReason::{BadSource, Malformed};
-use net64_engine::{Affected, Nanos, Policy, guard_lines};
+use net64_engine::{Affected, Limit, Nanos, Policy, guard_lines};
 use net64_harness::{Client, Event, Node, PORT, ROUTER_MAC, Router, fix_checksums};
 use net64_testbed::privileged;
 use net64_userspace::xdp::program::Program;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::kernel::Verdict::{self, Drop, Pass, Redirect};
-use crate::kernel::{PRIVILEGES, verdict, xdp_socket};
+use crate::kernel::{PRIVILEGES, repeat, verdict, xdp_socket};
 
 /// An engine with one node, and a loaded program whose guard that engine writes.
 struct GuardedRouter {
@@ -61,6 +61,11 @@ impl GuardedRouter {
     /// Gets a client's session its leases.
     fn connect_leased(&mut self, client: Client) -> Event {
         self.router.connect_leased(&mut self.node, client)
+    }
+
+    fn connect_established(&mut self, client: Client) -> Event {
+        self.router.connect_vouched(&mut self.node, client);
+        self.connect_leased(client)
     }
 
     fn verdict(&self, client: Client) -> Verdict {
@@ -159,7 +164,7 @@ fn the_narrowest_rule_decides_even_for_a_player() {
 
 #[test]
 fn each_accepted_session_has_a_rate_of_its_own() {
-    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = 80) else { return };
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = Limit::Hard(80)) else { return };
     for client in Client::of_each_family() {
         guarded.connect_leased(client);
         guarded.assert_limits([client; 1000].into_iter(), 90, 80.0, Refusal::SessionRate);
@@ -171,9 +176,45 @@ fn each_accepted_session_has_a_rate_of_its_own() {
 }
 
 #[test]
+fn only_an_established_session_within_its_rate_needs_no_spare_room() {
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = Limit::Soft(80)) else { return };
+    let [player, loud, newcomer] = [0, 1, 2].map(Client::v4);
+    guarded.connect_established(player);
+    guarded.connect_leased(loud);
+    guarded.connect_leased(newcomer);
+
+    for _ in 0..3 * SPARE_ROOM {
+        assert_eq!(guarded.verdict(loud), Redirect, "the router is keeping up");
+        guarded.router.loops[0].ingress.return_spare_room(0, 0);
+    }
+
+    // Spare room also comes back with time, so each try uses it up in one call and looks at once.
+    let is_refused = || {
+        repeat(&guarded.program, &loud.frame(b"noise"), 2 * SPARE_ROOM);
+        assert_eq!(guarded.verdict(player), Redirect);
+        guarded.verdict(newcomer) == Drop
+    };
+    assert!((0..40).any(|_| is_refused()));
+    assert!(guarded.program.drops(Refusal::SessionRate) > 0 && guarded.program.drops(Refusal::QueueFull) == 1);
+    guarded.router.loops[0].ingress.return_spare_room(0, 0);
+    assert_eq!(guarded.verdict(newcomer), Redirect);
+}
+
+#[test]
+fn a_source_may_exceed_a_soft_budget_by_half_of_the_total() {
+    let budgets = |policy: &mut Policy| {
+        policy.source_budget = Limit::Soft(5);
+        policy.total_budget = 500;
+    };
+    let Some(guarded) = GuardedRouter::new(budgets) else { return };
+    guarded.assert_limits((0..1000).map(Client::v6), 50, 505.0, Refusal::SourceBudget);
+    assert!((0..45).all(|number| guarded.verdict(Client::v4(number)) == Pass));
+}
+
+#[test]
 fn one_source_cannot_use_up_the_total_budget() {
     let budgets = |policy: &mut Policy| {
-        policy.source_budget = 5;
+        policy.source_budget = Limit::Hard(5);
         policy.total_budget = 500;
     };
     let Some(mut guarded) = GuardedRouter::new(budgets) else { return };
@@ -188,7 +229,7 @@ fn one_source_cannot_use_up_the_total_budget() {
 fn a_flood_leaves_players_and_handshakes_alone_and_a_closed_session_counts_as_unknown() {
     let Some(mut guarded) = GuardedRouter::new(|policy| policy.total_budget = 1) else { return };
     let players: Vec<_> = (0..250).flat_map(|number| [Client::v4(number), Client::v6(number)]).collect();
-    let sessions: Vec<_> = players.iter().map(|&player| guarded.connect_leased(player)).collect();
+    let sessions: Vec<_> = players.iter().map(|&player| guarded.connect_established(player)).collect();
     guarded.router.open(&mut guarded.node, Client::v4(999));
     guarded.assert_limits((1000..21_000).map(Client::v4), 1, 1.0, Refusal::TotalBudget);
     assert!(players.iter().all(|&player| guarded.verdict(player) == Redirect));
@@ -235,9 +276,9 @@ fn the_packets_after_a_fragment_follow_it_through_the_kernel_until_fragments_sto
 #[test]
 fn the_program_and_the_parser_agree_on_damaged_datagrams() {
     const CASES: u64 = 100_000;
-    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = u32::MAX) else { return };
+    let Some(mut guarded) = GuardedRouter::new(|policy| policy.session_rate = Limit::Hard(u32::MAX)) else { return };
     for client in Client::of_each_family() {
-        guarded.connect_leased(client);
+        guarded.connect_established(client);
     }
 
     let mut delivered = 0;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use net64_abi::guard::{ACCEPTED, BUCKETS, Flow, Guard, LEASED, Line, LineTable, SETTINGS};
+use net64_abi::guard::{ACCEPTED, BUCKETS, ESTABLISHED, Flow, Guard, LEASED, Line, LineTable, SETTINGS};
 use net64_abi::packet::Ip;
 
 use crate::frame::{IP, UDP_V4, UDP_V6};
@@ -27,7 +27,7 @@ const KEY_ONLY: [u64; 8] = [
 pub fn lines_to_lease(frame: &[u8]) -> [(u32, [u64; 8]); 2] {
     let mut bucket = [0; 8];
     if let Some(flow) = flow_of(frame) {
-        bucket[0] = (Guard::new(KeyOnly).unwrap().place(&flow).tag | ACCEPTED | LEASED).into();
+        bucket[0] = (Guard::new(KeyOnly).unwrap().place(&flow).tag | ACCEPTED | LEASED | ESTABLISHED).into();
     }
     [(SETTINGS, KEY_ONLY), (BUCKETS, bucket)]
 }

@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Nanos, Policy, PoolPolicy,
-    Sizes, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Limit, Nanos, Policy,
+    PoolPolicy, Sizes, Wake,
 };
 use net64_harness::{INTERFACE, XdpProgram};
 use net64_node::Node;
@@ -45,8 +45,8 @@ impl Host {
         let layout = Layout::new(sizes)?;
         // Every limit is checked and none is reached.
         let policy = Policy {
-            session_rate: 1_000_000,
-            source_budget: u32::MAX,
+            session_rate: Limit::Hard(1_000_000),
+            source_budget: Limit::Hard(u32::MAX),
             total_budget: u32::MAX,
             accept_partial_checksums: false,
             hash_key: std::array::from_fn(|_| fastrand::u64(..)),

@@ -46,6 +46,7 @@ fn describe(view: &SessionView, node: Address, last_heard: Nanos) -> Session {
         local: SocketAddr::new(view.flow.local_ip.into(), view.flow.local_port),
         node: node.to_string(),
         accepted: !view.is_pending,
+        established: view.is_established,
         age_seconds: seconds_since(view.opened),
         idle_seconds: seconds_since(last_heard),
     }

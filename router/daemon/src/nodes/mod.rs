@@ -198,7 +198,7 @@ impl NodeRegistry<'_> {
         *generation = generation.wrapping_add(1);
         let address = Address::node(host, slot.into(), *generation).to_bits();
 
-        let NodeRequest { name, listed_name, pool, draining, .. } = request;
+        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, .. } = request;
         let seed = self.free_seed(&name, port);
         let user = Some(caller.user);
         Ok(NodeRecord {
@@ -212,6 +212,7 @@ impl NodeRegistry<'_> {
             port,
             pool,
             draining,
+            keeps_while_sending,
         })
     }
 
@@ -249,6 +250,7 @@ impl NodeRegistry<'_> {
             name: record.listed_name.clone(),
             seed: record.seed,
             pool,
+            keeps_while_sending: record.keeps_while_sending,
             vouch_budget: shared.vouch_budget.clone(),
             restored,
             tenant: access.tenant,

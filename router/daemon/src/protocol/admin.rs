@@ -87,6 +87,8 @@ pub struct Session {
     pub node: String,
     /// Whether the node has accepted the session.
     pub accepted: bool,
+    /// Whether the session is safe from floods and from eviction.
+    pub established: bool,
     /// The time since the session opened, or since this router took it over.
     pub age_seconds: f64,
     /// The time since the client's last packet.

@@ -55,6 +55,9 @@ pub(crate) struct NodeRecord {
     /// Whether the node shares its port.
     pub(crate) pool: bool,
     pub(crate) draining: bool,
+    /// Whether the node's replies keep its sessions open.
+    #[serde(default)]
+    pub(crate) keeps_while_sending: bool,
 }
 
 impl NodeRecord {

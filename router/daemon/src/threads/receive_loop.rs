@@ -104,6 +104,10 @@ impl<'a> ReceiveLoop<'a> {
         }
 
         busy |= self.receive(ready, now);
+        // Packets that use spare room may be waiting in the sockets too.
+        if ready.are_sockets_empty() {
+            self.queues.return_spare_room(&self.ingress);
+        }
         if self.ingress.has_forwarded() {
             busy = true;
             self.ingress.receive_forwarded(now);

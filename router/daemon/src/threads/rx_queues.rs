@@ -55,6 +55,15 @@ impl RxQueues {
         largest
     }
 
+    /// Gives the XDP program back the spare room of the packets that have been read.
+    #[inline]
+    pub(super) fn return_spare_room(&self, ingress: &Ingress<'_>) {
+        for queue in &self.queues {
+            let (waiting, _) = queue.receiver.depths();
+            ingress.return_spare_room(queue.number, waiting);
+        }
+    }
+
     #[inline]
     pub(super) fn has_packets(&self) -> bool {
         self.queues.iter().any(|queue| queue.receiver.has_packets())

@@ -13,7 +13,7 @@ use net64_abi::record::SendRecord;
 use super::copies::Copies;
 use super::outbox::{OutboxReader, is_send, read_record};
 use crate::counters::{Counters, DropReason};
-use crate::sessions::{Entries, Session, State, StateWord, Terms};
+use crate::sessions::{Entries, Session, SessionTable, State, StateWord, Terms};
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
 use crate::wire::{ECN_MASK, Endpoints, Framer, LONG_PAYLOAD, SEND_HEADROOM, Shape};
@@ -125,7 +125,8 @@ impl<'a> SendPath<'_, 'a> {
                 Ok(frame) => return Ok(frame),
                 Err(reason) => self.counters.count_drops(reason, 1),
             },
-            SendRecord::ACCEPT => self.accept(address),
+            SendRecord::ACCEPT => self.accept(address, |sessions, session| sessions.accept_by_hand(session)),
+            SendRecord::ADMIT => self.accept(address, |sessions, session| sessions.advance(session, State::Accepted)),
             SendRecord::CLOSE => self.close(address),
             SendRecord::BARRIER => self.outbox.add_barrier(),
             _ => return Err(Corrupt),
@@ -175,6 +176,7 @@ impl<'a> SendPath<'_, 'a> {
 
     /// Queues a reply for a kernel socket, and has it ask for its frame if that could earn its session a lease.
     fn queue_for_kernel(&mut self, to: Destination<'_>, record: &SendRecord) {
+        self.shared.sessions.standing(to.session).note_reply();
         let is_v6 = to.session.word().is_v6();
         // A flood must not cost more than it has to, so a pending session gets no lease.
         let wants_frame = self.has_device
@@ -247,9 +249,9 @@ impl<'a> SendPath<'_, 'a> {
     }
 
     /// A session that has just expired stays closed, and the notice of that is on its way to the node.
-    fn accept(&self, address: Address) {
+    fn accept(&self, address: Address, accept: impl Fn(&SessionTable, Session<'_>) -> bool) {
         while let Ok(session) = self.own_session(address) {
-            if session.state() != State::Pending || self.shared.sessions.advance(session, State::Accepted) {
+            if session.state() != State::Pending || accept(&self.shared.sessions, session) {
                 break;
             }
         }

@@ -1,4 +1,4 @@
-//! Closes sessions that have fallen silent, were never accepted, or have been kicked.
+//! Closes sessions that have fallen silent, were never accepted, or have been kicked, and scores those that stay.
 //!
 //! A sweep goes round the flow table once a second, a small step at a time. A session stays in the table until its node
 //! has room for the notice. So no notice is ever queued, and none is ever lost.
@@ -8,7 +8,10 @@ use net64_abi::record::EventRecord;
 
 use super::flows::{LocalSession, Scan};
 use super::hand_offs::HandOffs;
+use super::nodes::Node;
 use super::tables::Tables;
+use crate::layout::NodeSlot;
+use crate::policy::Limit;
 use crate::sessions::State;
 use crate::time::{Nanos, SECOND, has_timed_out};
 
@@ -16,14 +19,22 @@ use crate::time::{Nanos, SECOND, has_timed_out};
 const STEPS: usize = 32;
 const STEP_INTERVAL: Nanos = SECOND / STEPS as Nanos;
 
-#[derive(Default)]
+/// A client counts as active if it was heard within this time. A flood can afford that for only a few of its flows.
+const ACTIVE_TIME: Nanos = SECOND / 5;
+
 pub(super) struct Expiry {
     /// The position in the flow table at which the next step starts.
     next_position: usize,
     next_step_due: Nanos,
+    /// By node slot: how many established sessions this round has met so far.
+    established: Box<[u32]>,
 }
 
 impl Expiry {
+    pub(super) fn new(max_nodes: u16) -> Self {
+        Self { next_position: 0, next_step_due: 0, established: bytemuck::zeroed_slice_box(max_nodes.into()) }
+    }
+
     #[inline]
     pub(super) fn next_step_due(&self) -> Nanos {
         self.next_step_due
@@ -39,7 +50,30 @@ impl Expiry {
 
         let mut scan = Scan::new(start..end);
         while let Some(local) = scan.next(&tables.flows) {
+            if local.session.state() == State::Accepted {
+                self.review(tables, local, now);
+            }
             expire_if_due(tables, local, now);
+        }
+        if self.next_position == 0 {
+            self.end_round(tables);
+        }
+    }
+
+    fn review(&mut self, tables: &Tables<'_>, local: LocalSession<'_>, now: Nanos) {
+        let is_active = now.saturating_sub(tables.flows.last_heard(local)) <= ACTIVE_TIME;
+        tables.sessions.review(local.session, is_active);
+        if let Some(count) = self.established.get_mut(usize::from(local.session.node())) {
+            *count += u32::from(tables.sessions.standing(local.session).is_established());
+        }
+    }
+
+    fn end_round(&mut self, tables: &mut Tables<'_>) {
+        for (slot, count) in self.established.iter_mut().enumerate() {
+            let count = std::mem::take(count);
+            if let Ok(inbox) = tables.nodes.inbox(slot as NodeSlot) {
+                inbox.set_established_sessions(count);
+            }
         }
     }
 }
@@ -51,15 +85,20 @@ fn expire_if_due(tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
     session.lease().forget_asking();
     match session.state() {
         // Its time runs from its opening, or a flood could keep it pending by sending on. It stops counting as pending
-        // whether or not its node can be told, or a stalled node could use up `max_pending`.
+        // whether or not its node can be told.
         State::Pending => {
-            if has_timed_out(node.policy().pending_timeout, tables.sessions.opened(session), now) {
+            let timeout = node.policy().pending_timeout;
+            let mut since = tables.sessions.opened(session);
+            if matches!(timeout, Some(Limit::Soft(_))) {
+                since = since.max(node.inbox.last_stalled());
+            }
+            if has_timed_out(timeout.map(Limit::value), since, now) {
                 tables.sessions.advance(session, State::TimedOut);
                 _ = tables.remove_ended(local, now);
             }
         }
         State::Accepted => {
-            if has_timed_out(node.policy().idle_timeout, tables.flows.silent_since(local), now)
+            if is_idle(tables, node, local, now)
                 && tables.can_notify(session)
                 && tables.sessions.advance(session, State::Closed)
             {
@@ -68,6 +107,19 @@ fn expire_if_due(tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
         }
         State::Closed | State::TimedOut | State::Kicked => _ = tables.remove_ended(local, now),
         State::Inherited | State::Held | State::Moving => {}
+    }
+}
+
+fn is_idle(tables: &Tables<'_>, node: &Node, local: LocalSession<'_>, now: Nanos) -> bool {
+    let timeout = node.policy().idle_timeout;
+    if !has_timed_out(timeout.map(Limit::value), tables.flows.silent_since(local), now) {
+        return false;
+    }
+    match timeout {
+        Some(Limit::Soft(timeout)) if node.keeps_while_sending() => {
+            u64::from(tables.sessions.standing(local.session).seconds_since_reply()) >= timeout.as_secs()
+        }
+        _ => true,
     }
 }
 

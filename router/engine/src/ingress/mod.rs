@@ -18,6 +18,9 @@ mod forwarding;
 mod kernel;
 mod shares;
 
+// Room for a new session.
+mod eviction;
+
 // One job each.
 mod expiry;
 mod hand_offs;
@@ -157,6 +160,13 @@ impl<'a> Ingress<'a> {
             let packets = stage.parse_frames(path.tables, frames, shape);
             path.deliver_stage(packets);
         }
+    }
+
+    /// Tells the XDP program how many packets are still waiting in one of this loop's queues, so that it may use the rest of
+    /// that queue's [spare room](net64_abi::guard::Guard::take_spare_room).
+    #[inline]
+    pub fn return_spare_room(&self, queue: u32, waiting: u32) {
+        self.shared.sessions.guard().return_spare_room(queue, waiting);
     }
 
     /// Takes datagrams from a kernel socket, which the kernel has checked but the guard may not have seen.
@@ -441,7 +451,7 @@ impl<'a> Ingress<'a> {
             hand_offs: HandOffs::new(layout),
             first_sends: FirstSends::new(),
             inheritance: Inheritance::new(layout),
-            expiry: Expiry::default(),
+            expiry: Expiry::new(layout.max_nodes),
         })
     }
 

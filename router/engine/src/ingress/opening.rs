@@ -5,19 +5,15 @@ use std::collections::VecDeque;
 use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 
+use super::eviction::{TIME_TO_ANSWER, make_room};
 use super::frame_pool::Claimed;
-use super::shares::check_share;
 use super::tables::{Tables, lend_packet};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
 use crate::policy::Policy;
 use crate::sessions::State;
-use crate::tenant::Tenant;
-use crate::time::{Nanos, SECOND};
+use crate::time::Nanos;
 use crate::wire::Packet;
-
-/// No pending session is evicted before it is this old, which is a round trip to almost anywhere.
-const MIN_PENDING_TIME: Nanos = SECOND * 3 / 10;
 
 pub(super) struct Opener {
     /// The sessions that this loop opened lately, oldest first. Some are no longer pending. It never grows.
@@ -46,10 +42,7 @@ impl Opener {
         if tables.sessions.pending_is_full() && !self.evict_oldest(tables, now) {
             return Err(DropReason::PendingFull);
         }
-        if tables.flows.is_full() {
-            return Err(DropReason::SessionsFull);
-        }
-        check_share(tables, node)?;
+        make_room(tables, node, packet.hash, now)?;
 
         let room = tables.nodes.inbox(node)?.room_for_pending(size, now)?;
         let session = tables.flows.open_pending(packet, node, now)?;
@@ -73,17 +66,11 @@ impl Opener {
             if session.state() != State::Pending {
                 continue;
             }
-            if now.saturating_sub(tables.sessions.opened(session)) < MIN_PENDING_TIME {
+            if now.saturating_sub(tables.sessions.opened(session)) < TIME_TO_ANSWER {
                 self.recent_pending.push_front(oldest);
                 return false;
             }
-            // Its node may be stalled, and must not shield the other nodes' sessions, so it goes to the back. An
-            // isolated node could have all pending sessions, so its session ends anyway, and it is told when it has room.
-            let tenant = tables.nodes.get(session.node()).map(|node| node.reach().tenant);
-            if !matches!(tenant, Some(Tenant::User(_))) && !tables.can_notify(session) {
-                self.recent_pending.push_back(oldest);
-                return false;
-            }
+            // It ends even if its node has no room for the notice yet, or a stalled node could keep all pending sessions.
             let Some(local) = tables.flows.locate(session) else { return false };
             tables.sessions.advance(session, State::TimedOut);
             _ = tables.remove_ended(local, now);

@@ -15,19 +15,20 @@ use net64_abi::guard::{HANDSHAKES, OPENINGS};
 use net64_abi::record::EventRecord;
 
 use super::filter::Filter;
-use super::flows::LocalSession;
+use super::flows::{FlowTable, LocalSession};
 use super::forwarding::Forwarder;
 use super::frame_pool::{BufferSize, Claimed};
 use super::hand_offs::HandOffs;
 use super::inheritance::tell_new_owner;
 use super::leases::Leases;
+use super::nodes::Room;
 use super::opening::Opener;
 use super::placement::{TokenCheck, check_token, choose_node};
 use super::roaming::Roaming;
 use super::tables::{Tables, lend_packet};
 use crate::counters::DropReason;
 use crate::loop_links::Home;
-use crate::sessions::State;
+use crate::sessions::{SessionTable, State};
 use crate::time::Nanos;
 use crate::tokens::TokenTable;
 use crate::wire::Packet;
@@ -84,14 +85,17 @@ impl PacketPath<'_, '_> {
         }
     }
 
-    /// The packets of established sessions skip this function, so it must hold no rule for them.
+    /// The packets of accepted sessions skip this function, so it must hold no rule for them.
     fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
         let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
             return self.deliver_new_flow(packet, !packet.origin.is_steered());
         };
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
-            State::Pending => self.filter.charge_budgets(packet, HANDSHAKES, self.context.now)?,
+            State::Pending => {
+                self.filter.charge_budgets(packet, HANDSHAKES, self.context.now)?;
+                self.tables.sessions.standing(local.session).note_pending_packet();
+            }
             // The new owner must hear of the session first. If it has no room for that, the packet is dropped.
             State::Inherited => tell_new_owner(self.tables, local.session, self.context.now)?,
             State::Closed | State::TimedOut | State::Kicked => {
@@ -150,6 +154,9 @@ impl PacketPath<'_, '_> {
                 let locked = self.context.tokens.and_then(|tokens| tokens.lock(*entry)).ok_or(DropReason::BadToken)?;
                 let (session, claimed) = self.opener.open(self.tables, stripped, node, self.context.now)?;
                 locked.bind(session);
+                if let Some(session) = self.tables.sessions.find(session) {
+                    self.tables.sessions.standing(session).note_token();
+                }
                 Ok(claimed)
             }
             TokenCheck::Registered { .. } | TokenCheck::Unknown => Err(DropReason::BadToken),
@@ -179,7 +186,12 @@ fn deliver_to_session(
         payload = tokens.strip(address, frame_pool.memory(), payload).ok_or(DropReason::BadToken)?;
     }
 
-    flows.charge_rate(local, now)?;
+    if !flows.charge_rate(local, now) {
+        cold_path();
+        if flows.is_rate_hard() || !nodes.inbox(session.node())?.has_room_over_rate() {
+            return Err(DropReason::SessionRate);
+        }
+    }
 
     let record = packet.key.event(address, EventRecord::PACKET, payload.len as u16, now);
     let info = packet.info(session.scope());
@@ -194,17 +206,39 @@ fn deliver_to_session(
         // A session is looked up as inherited just before its new owner is told, and never as moving by its own loop.
         State::Accepted | State::Inherited | State::Moving => {
             let mut room = nodes.inbox(session.node())?.room_for_accepted(size)?;
-            if room.is_rationed() {
+            if room.is_short() {
                 cold_path();
-                let on_this_lane = sessions.accepted_on(session.node()).div_ceil(context.loops);
-                let by_share = room.charge_share(flows.next_allowed_before(local), on_this_lane, now);
-                flows.apply_share(local, by_share)?;
+                ration(flows, sessions, &mut room, local, context)?;
             }
             room
         }
         State::Closed | State::TimedOut | State::Kicked => return Err(DropReason::SessionClosed),
     };
     Ok(lend_packet(frame_pool, room, payload, info, record))
+}
+
+/// Decides whether a packet of an accepted session may have some of its node's last room.
+///
+/// Established sessions share the node among themselves, so that no number of other sessions makes their shares smaller.
+#[inline(never)]
+fn ration(
+    flows: &mut FlowTable<'_>,
+    sessions: &SessionTable,
+    room: &mut Room<'_>,
+    local: LocalSession<'_>,
+    context: Context<'_>,
+) -> Result<(), DropReason> {
+    let sharers = if sessions.standing(local.session).is_established() {
+        room.established_sessions()
+    } else {
+        room.check_spare()?;
+        sessions.accepted_on(local.session.node()).div_ceil(context.loops)
+    };
+    if !room.is_rationed() {
+        return Ok(());
+    }
+    let by_share = room.charge_share(flows.next_allowed_before(local), sharers, context.now);
+    flows.apply_share(local, by_share)
 }
 
 /// How far the shortcut got.
@@ -215,23 +249,24 @@ struct Run {
     refusal: Option<DropReason>,
 }
 
-/// Runs the copy of [`deliver_established`] that suits the `first` of these packets.
+/// Runs the copy of [`deliver_accepted`] that suits the `first` of these packets.
 #[inline]
 fn take_shortcut(path: &mut PacketPath<'_, '_>, first: &Packet, packets: &[Packet]) -> Run {
     let deliver = match (first.key.is_v6(), path.context.tokens.is_some()) {
-        (false, false) => deliver_established::<false, false>,
-        (true, false) => deliver_established::<true, false>,
-        (false, true) => deliver_established::<false, true>,
-        (true, true) => deliver_established::<true, true>,
+        (false, false) => deliver_accepted::<false, false>,
+        (true, false) => deliver_accepted::<true, false>,
+        (false, true) => deliver_accepted::<false, true>,
+        (true, true) => deliver_accepted::<true, true>,
     };
     deliver(path.tables, path.hand_offs, path.context, packets)
 }
 
-/// The shortcut: delivers packets for as long as they belong to established sessions, as nearly all do.
+/// The shortcut: delivers packets for as long as they belong to accepted sessions, as nearly all do.
 ///
-/// It skips only the search for the session, and takes no packet that earns a lease. Each copy is compiled for frames of one IP family, and for a router with tokens or without.
+/// It skips only the search for the session, and takes no packet that earns a lease. Each copy is compiled for frames of one
+/// IP family, and for a router with tokens or without.
 #[inline(never)]
-fn deliver_established<const V6: bool, const TOKENS: bool>(
+fn deliver_accepted<const V6: bool, const TOKENS: bool>(
     tables: &mut Tables<'_>,
     hand_offs: &mut HandOffs,
     context: Context<'_>,
@@ -244,7 +279,7 @@ fn deliver_established<const V6: bool, const TOKENS: bool>(
         && tables.frame_pool.size_at(packet.payload.offset) == BufferSize::Frame
         && !packet.origin.earns_lease()
         && let Some(packet) = packet.of_family(V6)
-        && let Some(local) = tables.flows.find_established(&packet)
+        && let Some(local) = tables.flows.find_accepted(&packet)
     {
         if let Err(reason) = deliver_to_session(tables, hand_offs, context, &packet, local) {
             refusal = Some(reason);

@@ -12,10 +12,10 @@ use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
 use super::command_reader::{Attempt, Request};
+use super::eviction::make_room;
 use super::forwarding::{FORWARDED_BATCH, Forwarder};
 use super::frame_pool::{Buffer, BufferSize};
 use super::kernel::{Kernel, send_counted};
-use super::shares::check_share;
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::flow_key::FlowKey;
@@ -198,7 +198,8 @@ fn connect(tables: &mut Tables<'_>, packet: &Packet, now: Nanos) -> Connection {
         Home::Elsewhere(home) => Connection::Elsewhere(home),
         Home::Full => Connection::Refused(EventRecord::NO_ROOM),
         Home::Here => {
-            let opened = check_share(tables, node).and_then(|()| tables.flows.open_accepted(packet, node, now));
+            let opened =
+                make_room(tables, node, packet.hash, now).and_then(|()| tables.flows.open_accepted(packet, node, now));
             let Ok(session) = opened else {
                 tables.flows.abandon_home(packet.hash);
                 return Connection::Refused(EventRecord::NO_ROOM);

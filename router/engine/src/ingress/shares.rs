@@ -4,21 +4,17 @@
 //! many try, a newcomer finds room.
 
 use super::tables::Tables;
-use crate::counters::DropReason;
 use crate::layout::NodeSlot;
 use crate::tenant::Tenant;
 
 /// How many sessions a user may have for each that can still be opened. One user alone gets seven eighths of the table.
 const SESSIONS_FOR_EACH_FREE: u32 = 7;
 
-/// Checks that a node's user may have another session on this loop.
-pub(super) fn check_share(tables: &Tables<'_>, node: NodeSlot) -> Result<(), DropReason> {
-    let Some(tenant @ Tenant::User(_)) = tables.nodes.get(node).map(|node| node.reach().tenant) else { return Ok(()) };
+/// A node's user, if that may have no more sessions on this loop.
+pub(super) fn tenant_over_share(tables: &Tables<'_>, node: NodeSlot) -> Option<Tenant> {
+    let tenant @ Tenant::User(_) = tables.nodes.get(node)?.reach().tenant else { return None };
     let share = SESSIONS_FOR_EACH_FREE * tables.flows.room();
-    if tables.flows.len() < share || sessions_of(tables, tenant) < share {
-        return Ok(());
-    }
-    Err(DropReason::SessionsFull)
+    (tables.flows.len() >= share && sessions_of(tables, tenant) >= share).then_some(tenant)
 }
 
 /// Counts this loop's sessions on a tenant's ports. Going by port also counts the sessions that have ended and are still

@@ -123,6 +123,7 @@ impl<'a> Tables<'a> {
         self.frame_pool.write(buffer.packet_info(), info_of(local.session));
         self.frame_pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
         room.lend(buffer, local.session.index());
+        self.sessions.note_closing();
         self.flows.remove(local);
         Ok(())
     }

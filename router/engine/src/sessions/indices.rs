@@ -8,6 +8,10 @@ use shm_ring::{Consumer, Producer, Ring};
 use crate::layout::{Layout, SPARE_INDICES};
 use crate::private_ring::private_ring;
 
+/// So many closed sessions do not count against the limit while their nodes have yet to hear of it. A session that is
+/// evicted thus makes room at once.
+const MAX_UNCOUNTED_CLOSING: u32 = SPARE_INDICES / 2;
+
 pub(super) struct IndexAllocator {
     max_sessions: u32,
     /// The free indices that have been used before, oldest first.
@@ -21,6 +25,8 @@ struct Counts {
     ever_used: AtomicU32,
     /// How many indices are not free. That includes closed sessions whose node has yet to hear of it.
     taken: AtomicU32,
+    /// How many such closed sessions there are.
+    closing: AtomicU32,
 }
 
 /// One loop's ends of the ring of free indices.
@@ -46,18 +52,18 @@ impl IndexAllocator {
 
     /// How many more indices can be taken.
     pub(super) fn room(&self) -> u32 {
-        self.max_sessions.saturating_sub(self.counts.taken.load(Ordering::Relaxed))
+        self.limit().saturating_sub(self.counts.taken.load(Ordering::Relaxed))
     }
 
     pub(super) fn is_full(&self) -> bool {
-        self.counts.taken.load(Ordering::Relaxed) >= self.max_sessions
+        self.room() == 0
     }
 
     pub(super) fn take(&self, ends: &mut FreeIndices) -> Option<u32> {
-        let taken = increment_below(&self.counts.taken, self.max_sessions)? + 1;
+        let taken = increment_below(&self.counts.taken, self.limit())? + 1;
         // A fresh index is used only while too few are spare. So the indices, and the memory that the router and its
         // nodes touch, follow the most sessions that there have been at once, and not all that there have been.
-        let fresh = increment_below(&self.counts.ever_used, taken + SPARE_INDICES);
+        let fresh = increment_below(&self.counts.ever_used, taken.min(self.max_sessions) + SPARE_INDICES);
         let index = fresh.or_else(|| ends.oldest.pop().ok().flatten());
         if index.is_none() {
             self.counts.taken.fetch_sub(1, Ordering::Relaxed);
@@ -70,6 +76,20 @@ impl IndexAllocator {
         // The ring has room for every index, so a refusal means only that other loops got there first.
         while ends.newest.push_batch_quietly(&[index]) == Ok(0) {}
         self.counts.taken.fetch_sub(1, Ordering::Relaxed);
+    }
+
+    /// Notes that a session has closed, whose index stays taken until [`free_closing`](Self::free_closing).
+    pub(super) fn note_closing(&self) {
+        self.counts.closing.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub(super) fn free_closing(&self, ends: &mut FreeIndices, index: u32) {
+        self.counts.closing.fetch_sub(1, Ordering::Relaxed);
+        self.free(ends, index);
+    }
+
+    fn limit(&self) -> u32 {
+        self.max_sessions + self.counts.closing.load(Ordering::Relaxed).min(MAX_UNCOUNTED_CLOSING)
     }
 
     /// Takes the next fresh index, while an earlier router's table is being restored in order.

@@ -129,6 +129,11 @@ impl Lease {
         self.terms.fetch_and(DOUBTED | SEEN_PLAIN | path, AcqRel) & STEERED != 0
     }
 
+    /// Has the next reply go through the kernel.
+    pub(super) fn end_outbound(&self) {
+        self.change(|bits| (bits & GRANTED != 0).then_some(bits & !GRANTED));
+    }
+
     /// Notes that the kernel has let a packet in. Returns whether [`steer`](Self::steer) should follow.
     pub(crate) fn admit(&self) -> bool {
         self.change(|bits| (bits & ADMITTED == 0).then_some(bits | ADMITTED))

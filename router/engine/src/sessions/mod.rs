@@ -8,6 +8,7 @@ mod entry;
 mod file;
 mod indices;
 mod lease;
+mod standing;
 mod state;
 mod table;
 

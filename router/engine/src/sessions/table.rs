@@ -10,8 +10,9 @@ use net64_abi::packet::Flow;
 use net64_abi::record::EventRecord;
 
 use super::entry::{Entries, Entry, NewSession, Session};
-use super::file::SessionFile;
+use super::file::{SavedSession, SessionFile};
 use super::indices::{FreeIndices, IndexAllocator, increment_below};
+use super::standing::{Finding, Standing};
 use super::state::{State, StateWord};
 use crate::counters::DropReason;
 use crate::flow_key::FlowKey;
@@ -43,6 +44,8 @@ pub struct SessionView {
     pub home: u8,
     /// Whether the session waits to be accepted.
     pub is_pending: bool,
+    /// Whether the session is safe from floods and from eviction.
+    pub is_established: bool,
     /// When the session opened, or when this router took it over.
     pub opened: Nanos,
 }
@@ -54,6 +57,8 @@ pub(crate) struct SessionTable {
     entries: Pages<Entry>,
     /// By session index.
     allowances: Box<[Allowance]>,
+    /// By session index.
+    standings: Box<[Standing]>,
     /// By session index: when the session opened. It is zero until the index is first used.
     opened: Box<[AtomicU64]>,
     indices: IndexAllocator,
@@ -98,6 +103,7 @@ impl SessionTable {
             max_pending: policy.max_pending,
             entries: Pages::zeroed(len),
             allowances: bytemuck::zeroed_slice_box(len),
+            standings: bytemuck::zeroed_slice_box(len),
             opened: bytemuck::zeroed_slice_box(len),
             indices: IndexAllocator::new(layout)?,
             node_counts: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
@@ -142,6 +148,11 @@ impl SessionTable {
     /// When a session opened, or when this router took it over.
     pub(crate) fn opened(&self, session: Session<'_>) -> Nanos {
         self.opened[session.index() as usize].load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn standing(&self, session: Session<'_>) -> &Standing {
+        &self.standings[session.index() as usize]
     }
 
     /// Every index that has ever had a session is below this.
@@ -198,7 +209,8 @@ impl SessionTable {
     ///
     /// Indices must come in order, and each that gets no session must go to
     /// [`restore_free_index`](Self::restore_free_index).
-    pub(crate) fn reopen(&self, index: u32, generation: u32, state: State, new: &NewSession) -> Option<Session<'_>> {
+    pub(crate) fn reopen(&self, saved: &SavedSession, new: &NewSession) -> Option<Session<'_>> {
+        let SavedSession { index, generation, state, is_vouched, .. } = *saved;
         let unused = self.entries().at_index(index)?;
         if self.indices.is_full() || !self.guard.add(&new.key) {
             return None;
@@ -209,8 +221,9 @@ impl SessionTable {
             self.totals.pending.fetch_add(1, Ordering::Relaxed);
         } else {
             self.count_accepted(new.node, 1);
-            self.guard.accept(&new.key);
+            self.guard.accept(&new.key, is_vouched);
         }
+        self.standing(unused).reset(is_vouched);
         Some(self.fill(unused, generation, state, new))
     }
 
@@ -227,6 +240,39 @@ impl SessionTable {
     /// Lets the index of a closed session be used again.
     pub(crate) fn free(&self, free: &mut FreeIndices, index: u32) {
         self.indices.free(free, index);
+    }
+
+    /// Notes that a closed session's index stays taken until its node has read the notice.
+    pub(crate) fn note_closing(&self) {
+        self.indices.note_closing();
+    }
+
+    /// Frees the index of a session whose node has read that notice.
+    pub(crate) fn free_closing(&self, free: &mut FreeIndices, index: u32) {
+        self.indices.free_closing(free, index);
+    }
+
+    /// Accepts a pending session whose node has judged its client. Returns false if it has changed since it was looked up.
+    pub(crate) fn accept_by_hand(&self, session: Session<'_>) -> bool {
+        let key = session.key();
+        let received = Tally(self.allowances[session.index() as usize].received.load(Ordering::Relaxed));
+        let standing = self.standing(session);
+        standing.vouch();
+        let is_accepted = self.advance(session, State::Accepted);
+        if is_accepted {
+            self.guard.refund(&key, received.datagrams(), standing.is_vouched());
+        }
+        is_accepted
+    }
+
+    /// Scores an accepted session, about once a second. `is_active` says whether its client has only just been heard.
+    pub(crate) fn review(&self, session: Session<'_>, is_active: bool) {
+        match self.standing(session).review(is_active) {
+            Finding::Unchanged => {}
+            Finding::LacksReply => session.lease().end_outbound(),
+            Finding::Established => self.guard.set_established(&session.key(), true),
+            Finding::Lapsed => self.guard.set_established(&session.key(), false),
+        }
     }
 
     /// Accepts or ends an open session. Returns false if it has changed since it was looked up.
@@ -251,14 +297,12 @@ impl SessionTable {
             return false;
         }
 
-        self.file.change(session.index(), changed);
+        self.file.change(session.index(), changed, self.standing(session).is_vouched());
         if was_pending {
             self.totals.pending.fetch_sub(1, Ordering::Relaxed);
         }
         if accepts {
-            let received = Tally(self.allowances[session.index() as usize].received.load(Ordering::Relaxed));
-            self.guard.accept(&key);
-            self.guard.refund(&key, received.datagrams());
+            self.guard.accept(&key, self.standing(session).is_established());
         } else if to != State::Accepted {
             self.guard.remove(&key);
             self.count_open(node, -1);
@@ -287,7 +331,7 @@ impl SessionTable {
         count(session.node(), -1);
         // The file learns nothing of a hand-off until it ends, so a crash leaves the session with the node that began it.
         if state != State::Held {
-            self.file.change(session.index(), assigned);
+            self.file.change(session.index(), assigned, self.standing(session).is_vouched());
         }
         true
     }
@@ -298,14 +342,15 @@ impl SessionTable {
         if !self.guard.add(&key) {
             return false;
         }
-        self.guard.accept(&key);
+        let standing = self.standing(session);
+        self.guard.accept(&key, standing.is_established());
         let old_key = session.key();
         if !session.change(session.word().with_state(State::Moving)) {
             self.guard.remove(&key);
             return false;
         }
         let moved = session.word().after_move(key.is_v6());
-        self.file.write(session.index(), moved, &key.flow(), scope);
+        self.file.write(session.index(), moved, standing.is_vouched(), &key.flow(), scope);
         let new = NewSession { key, scope, node: session.node(), home: session.home(), now: self.opened(session) };
         session.fill(moved, &new);
         self.guard.remove(&old_key);
@@ -337,6 +382,7 @@ impl SessionTable {
         let allowance = &self.allowances[unused.index() as usize];
         allowance.received.store(0, Ordering::Relaxed);
         allowance.sent.store(0, Ordering::Relaxed);
+        self.standing(unused).reset(false);
         let generation = if self.opened(unused) == 0 { self.first_generation } else { unused.word().generation() + 1 };
         Ok(self.fill(unused, generation, State::Pending, new))
     }
@@ -356,7 +402,7 @@ impl SessionTable {
     fn fill<'a>(&self, unused: Session<'a>, generation: u32, state: State, new: &NewSession) -> Session<'a> {
         let word =
             StateWord::new(state, new.home, new.node).of_session(generation % Address::GENERATIONS, new.key.is_v6());
-        self.file.write(unused.index(), word, &new.key.flow(), new.scope);
+        self.file.write(unused.index(), word, self.standing(unused).is_vouched(), &new.key.flow(), new.scope);
         self.opened[unused.index() as usize].store(new.now.max(1), Ordering::Relaxed);
         unused.fill(word, new)
     }
@@ -373,6 +419,7 @@ impl SessionTable {
                 node: session.node(),
                 home: session.home(),
                 is_pending: session.state() == State::Pending,
+                is_established: self.standing(session).is_established(),
                 opened: self.opened(session),
             };
             if session.confirm() {

@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use net64_abi::record::EventRecord;
-use net64_engine::DropReason::{NodeFull, SessionClosed, SessionsFull};
+use net64_engine::DropReason::{NodeFull, SessionClosed};
 
-use crate::harness::{Client, Event, IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, QUOTA, Router, SWEEP};
+use crate::harness::{
+    Client, Event, IDLE_TIMEOUT, NOTICE_QUOTA, PENDING_QUOTA, PENDING_TIMEOUT, PORT, QUOTA, Router, SWEEP,
+};
 
 #[track_caller]
 fn assert_is_notice(notice: &Event, of: &Event, reason: u16) {
@@ -103,7 +105,7 @@ fn a_full_node_gets_every_notice_late_but_once() {
 }
 
 #[test]
-fn an_index_is_not_free_until_its_notice_is_released() {
+fn a_closed_session_leaves_its_room_at_once_and_its_index_only_when_its_notice_is_released() {
     let mut router = Router::with(|settings| {
         settings.sizes.max_sessions = 1;
         settings.policy.max_pending = 1;
@@ -113,10 +115,15 @@ fn an_index_is_not_free_until_its_notice_is_released() {
     let session = router.open(&mut node, Client::v4(0));
     router.pass(PENDING_TIMEOUT + SWEEP);
     assert_is_notice(&node.read()[0], &session, EventRecord::NOT_ACCEPTED);
-    router.receive(Client::v4(1), b"");
-    assert_eq!((router.sessions(), router.drops()), ((0, 0), vec![(SessionsFull, 1)]));
-    node.release();
-    assert_eq!(router.open(&mut node, Client::v4(1)).kind, EventRecord::OPENED);
+
+    // Enough to use every other index twice.
+    let mut other = router.attach_to(1, PORT + 1);
+    for _ in 0..2500 {
+        let opened = router.open(&mut other, Client::v4(1).on_port(PORT + 1));
+        assert_ne!(opened.session.index(), session.session.index());
+        other.close(&opened);
+        router.transmit();
+    }
 }
 
 #[test]

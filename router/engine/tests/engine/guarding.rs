@@ -8,7 +8,7 @@ use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{
     Allowance, Denied, Length, NodeFull, PendingFull, SourceBudget, TotalBudget, VouchBudget,
 };
-use net64_engine::Rules;
+use net64_engine::{Limit, Rules};
 
 use crate::harness::{Client, Event, INTERFACE, Node, PORT, QUOTA, Router};
 
@@ -43,7 +43,7 @@ fn lengths_and_the_deny_list_apply_to_players_too() {
 #[test]
 fn a_source_is_an_ipv4_address_or_an_ipv6_subnet_and_has_four_seconds_worth() {
     for flow in [|n| from_port(Client::v4(0), 1000 + n as u16), Client::v6] {
-        let mut router = Router::with(|settings| settings.policy.source_budget = 10);
+        let mut router = Router::with(|settings| settings.policy.source_budget = Limit::Hard(10));
         let mut node = router.attach(0);
         let mut passed = |router: &mut Router, flows: std::ops::Range<u32>| {
             flows.filter_map(|n| by_socket(router, &mut node, flow(n), b"")).count()
@@ -59,13 +59,14 @@ fn a_source_is_an_ipv4_address_or_an_ipv6_subnet_and_has_four_seconds_worth() {
 #[test]
 fn any_number_of_players_join_from_one_address() {
     let mut router = Router::with(|settings| {
-        settings.policy.source_budget = 1;
+        settings.policy.source_budget = Limit::Hard(1);
         settings.policy.total_budget = 20;
     });
     let mut node = router.attach(0);
     for port in 1..=500 {
         let client = from_port(Client::v4(0), port);
         let opened = by_socket(&mut router, &mut node, client, b"hi").unwrap();
+        router.reply(&mut node, &opened, b"who?");
         for payload in [b"me", b"in"] {
             by_socket(&mut router, &mut node, client, payload).unwrap();
         }
@@ -77,7 +78,7 @@ fn any_number_of_players_join_from_one_address() {
 
 #[test]
 fn a_packet_that_passes_both_guards_is_charged_once_in_each() {
-    let mut router = Router::with(|settings| settings.policy.source_budget = 10);
+    let mut router = Router::with(|settings| settings.policy.source_budget = Limit::Hard(10));
     let mut node = router.attach(0);
     let flows = || (1..=100).map(|port| from_port(Client::v4(0), port));
     let mut opened = Vec::new();
@@ -133,13 +134,26 @@ fn thousands_of_destinations_are_guarded_at_once_and_make_way_for_later_ones() {
 }
 
 #[test]
+fn accepting_every_first_packet_does_not_lift_the_total_budget() {
+    let mut router = Router::with(|settings| settings.policy.total_budget = 100);
+    let mut node = router.attach(0);
+    for number in 0..100 {
+        if let Some(opened) = by_socket(&mut router, &mut node, Client::v4(number), b"query") {
+            node.accept(&opened);
+            router.transmit();
+        }
+    }
+    assert_eq!((router.sessions(), router.drops()), ((0, 20), vec![(TotalBudget, 80)]));
+}
+
+#[test]
 fn a_flood_of_new_flows_spares_players_handshakes_and_trusted_sources() {
     let mut router = Router::with(|settings| settings.policy.total_budget = 100);
     let mut node = router.attach(0);
     let player = Client::v6(0);
     let joining = Client::v6(1);
     let trusted = Client::v6(2);
-    router.connect(&mut node, player);
+    router.connect_vouched(&mut node, player);
     router.open(&mut node, joining);
     router.loops[0].ingress.set_rules(Arc::new(Rules::new([(trusted.flow().peer_ip, 128, Rule::Exempt)])));
 

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use net64_abi::address::Address;
 use net64_abi::packet::FRAME_BYTES;
 use net64_abi::record::EventRecord;
-use net64_engine::{DropReason, NodeSlot};
+use net64_engine::{DropReason, Limit, NodeSlot};
 
 use crate::harness::{
     Client, Event, NOTICE_QUOTA, Node, PENDING_TIMEOUT, QUOTA, Router, SWEEP, Standing, bytes_at, for_seeds,
@@ -53,7 +53,7 @@ impl Simulation {
             settings.sizes.kernel_frames = KERNEL_FRAMES as u32;
             settings.sizes.max_sessions = 100;
             settings.policy.max_pending = 80;
-            settings.policy.session_rate = 40;
+            settings.policy.session_rate = Limit::Hard(40);
         });
         let fill_rings = vec![VecDeque::new(); loops];
         Self { router, slots: Default::default(), fill_rings, packets: 0, seen: HashSet::new(), taken_by_departed: 0 }

@@ -3,6 +3,7 @@
 mod batches;
 mod completions;
 mod corruption;
+mod establishment;
 mod expiry;
 mod forwarding;
 mod frame_memory;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 use net64_engine::DropReason::{Allowance, ForeignSession, PendingFull, SessionClosed, SessionRate, SessionsFull};
+use net64_engine::Limit;
 
 use crate::harness::{Client, Event, Node, PENDING_TIMEOUT, Router, SWEEP, for_seeds};
 
@@ -200,7 +201,7 @@ fn an_allowance_is_not_inherited_with_an_index() {
 
 #[test]
 fn a_session_gets_its_rate_with_a_burst_of_one_second() {
-    let mut router = Router::with(|settings| settings.policy.session_rate = 20);
+    let mut router = Router::with(|settings| settings.policy.session_rate = Limit::Hard(20));
     let mut node = router.attach(0);
     let mut burst = |router: &mut Router, client| {
         for _ in 0..50 {

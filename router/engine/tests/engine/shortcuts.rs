@@ -10,7 +10,7 @@ use net64_abi::address::Address;
 use net64_abi::command::Command;
 use net64_abi::packet::{Ip, MAX_WIRE_BYTES};
 use net64_abi::record::{EventRecord, IpOptions, MessageHeader, SendRecord};
-use net64_engine::{Affected, Counters, DropReason, Grant, NodeSlot, Placement, TokenPlace};
+use net64_engine::{Affected, Counters, DropReason, Grant, Limit, NodeSlot, Placement, TokenPlace};
 
 use crate::harness::{
     Client, Event, INTERFACE, Node, PORT, Reply, Route, Router, fix_checksums, for_seeds, random_bytes,
@@ -56,12 +56,12 @@ impl Trial {
             settings.sizes.loops = random.u32(1..=2);
             settings.sizes.node_frames = Some(if random.bool() { 256 } else { 64 });
             settings.sizes.kernel_frames = 256;
-            settings.policy.session_rate = 200;
+            settings.policy.session_rate = Limit::Hard(200);
             settings.policy.max_pending = CLIENTS / 2;
             settings.policy.accept_partial_checksums = random.bool();
             settings.pool.inherit = true;
             settings.pool.vouch_budget = 200;
-            settings.pool.idle_timeout = Some(Duration::from_secs(3));
+            settings.pool.idle_timeout = Some(Limit::Hard(Duration::from_secs(3)));
             settings.ethernet.last_frame = if random.bool() { LastFrame::AtDriver } else { LastFrame::AtDevice };
             settings.ethernet.mtu = if random.bool() { 1500 } else { 140 };
             if uses_tokens {

@@ -104,7 +104,7 @@ mod tests {
     #[test]
     fn a_flow_with_no_timestamps_stays_under_the_default_session_rate() {
         let datagrams = one_flow([0; 10_000]);
-        let rate = net64_router::Policy::default().session_rate as usize;
+        let rate = net64_router::Policy::default().session_rate.value() as usize;
         let times = Script::new(&datagrams, None).times;
         assert!(times.windows(rate).all(|window| window[rate - 1] - window[0] > Duration::from_secs(1)));
     }

@@ -9,6 +9,7 @@ use crate::counters::DropReason;
 use crate::flow_key::{FlowHasher, FlowKey};
 use crate::layout::NodeSlot;
 use crate::loop_links::{Home, LoopLinks};
+use crate::policy::Limit;
 use crate::rate;
 use crate::restore::UnplacedSession;
 use crate::sessions::{Entries, FreeIndices, NewSession, Session, SessionTable, State};
@@ -30,6 +31,7 @@ pub(crate) struct FlowTable<'a> {
     free_indices: FreeIndices,
     /// The time between two packets of a session that sends at the highest rate allowed.
     interval_ns: Nanos,
+    is_rate_hard: bool,
 }
 
 /// A session of this loop, and its position in the flow table. The position holds until a session is removed.
@@ -51,20 +53,23 @@ impl<'a> FlowTable<'a> {
             len_by_port: bytemuck::zeroed_slice_box(1 << u16::BITS),
             loops: shared.layout.loops,
             free_indices: shared.sessions.free_indices()?,
-            interval_ns: rate::interval_ns(shared.policy.session_rate),
+            interval_ns: rate::interval_ns(shared.policy.session_rate.value()),
+            is_rate_hard: shared.policy.session_rate.is_hard(),
         })
     }
 
-    pub(crate) fn set_session_rate(&mut self, packets_per_second: u32) {
-        self.interval_ns = rate::interval_ns(packets_per_second);
+    pub(crate) fn set_session_rate(&mut self, packets_per_second: Limit<u32>) {
+        self.interval_ns = rate::interval_ns(packets_per_second.value());
+        self.is_rate_hard = packets_per_second.is_hard();
+    }
+
+    /// Whether a session may never exceed its rate.
+    pub(crate) fn is_rate_hard(&self) -> bool {
+        self.is_rate_hard
     }
 
     pub(crate) fn is_empty(&self) -> bool {
         self.index.is_empty()
-    }
-
-    pub(crate) fn is_full(&self) -> bool {
-        self.index.is_full()
     }
 
     /// How many sessions the table has, with those that have ended and are not yet removed.
@@ -110,11 +115,11 @@ impl<'a> FlowTable<'a> {
     /// The session that was [guessed](Self::guess_all) for a packet, if it is the right one and is in the state
     /// [`State::Accepted`].
     #[inline(always)]
-    pub(crate) fn find_established(&self, packet: &Packet) -> Option<LocalSession<'a>> {
+    pub(crate) fn find_accepted(&self, packet: &Packet) -> Option<LocalSession<'a>> {
         let position = packet.position as usize;
         let session = self.entries.at_index(self.index.session_at(position)?)?;
-        let is_established = session.word().is_accepted_on(packet.key.is_v6()) && session.has_key(&packet.key);
-        is_established.then_some(LocalSession { session, position })
+        let is_accepted = session.word().is_accepted_on(packet.key.is_v6()) && session.has_key(&packet.key);
+        is_accepted.then_some(LocalSession { session, position })
     }
 
     /// The session of a flow, in whatever state.
@@ -142,12 +147,22 @@ impl<'a> FlowTable<'a> {
         self.find_open(address).filter(|session| session.node() == node)
     }
 
-    /// Counts one more packet against a session's rate limit.
+    /// The session at a position, if there is one and it was last heard no later than `time`.
+    pub(crate) fn unheard_since(&self, position: usize, time: Nanos) -> Option<LocalSession<'a>> {
+        let slot = self.index.slot(position);
+        if slot.next_allowed_ns.saturating_sub(self.interval_ns) > time {
+            return None;
+        }
+        Some(LocalSession { session: self.entries.at_index(slot.session)?, position })
+    }
+
+    /// Counts one more packet against a session's rate limit. Returns false, and counts nothing, if it is over that.
     #[inline(always)]
-    pub(crate) fn charge_rate(&mut self, local: LocalSession<'_>, now: Nanos) -> Result<(), DropReason> {
+    pub(crate) fn charge_rate(&mut self, local: LocalSession<'_>, now: Nanos) -> bool {
         let next_allowed_ns = self.index.next_allowed_ns(local.position);
-        *next_allowed_ns = rate::charge(*next_allowed_ns, self.interval_ns, now).ok_or(DropReason::SessionRate)?;
-        Ok(())
+        let Some(after) = rate::charge(*next_allowed_ns, self.interval_ns, now) else { return false };
+        *next_allowed_ns = after;
+        true
     }
 
     /// What a session's `next_allowed_ns` was before the packet that has just been [charged](Self::charge_rate).
@@ -244,15 +259,16 @@ impl<'a> FlowTable<'a> {
         self.index.remove(local.position);
     }
 
+    /// Frees the index of a session whose node has read that it has closed.
     pub(crate) fn free_index(&mut self, index: u32) {
-        self.sessions.free(&mut self.free_indices, index);
+        self.sessions.free_closing(&mut self.free_indices, index);
     }
 
     /// Removes a closed session that its node need not be told of, and frees its index at once.
     #[cold]
     pub(crate) fn forget(&mut self, local: LocalSession<'_>) {
         self.remove(local);
-        self.free_index(local.session.index());
+        self.sessions.free(&mut self.free_indices, local.session.index());
     }
 
     /// Closes and [forgets](Self::forget) one of this loop's sessions, if it is still open.
@@ -273,7 +289,7 @@ impl<'a> FlowTable<'a> {
     }
 
     fn new_session(&self, packet: &Packet, node: NodeSlot, now: Nanos) -> Result<NewSession, DropReason> {
-        if self.is_full() {
+        if self.index.is_full() {
             return Err(DropReason::SessionsFull);
         }
         Ok(NewSession { key: packet.key, scope: packet.origin.scope(), node, home: self.loop_index, now })

@@ -50,12 +50,37 @@ pub(crate) struct InboxWriter {
     stale_counted: u64,
     /// Since when the node has held buffers and released none, as far as [`review`](Self::review) has seen.
     holding_since: Option<Nanos>,
+    /// When [`review`](Self::review) last found the node stalled.
+    last_stalled: Nanos,
+    /// How many established sessions the lane had when they were last counted.
+    established_sessions: u32,
+    /// The backlog from which [`Room::is_short`].
+    short_backlog: u32,
 }
 
 /// Proof that an inbox has room for one more buffer. Dropping it changes nothing.
 pub(crate) struct Room<'a>(&'a mut InboxWriter);
 
 impl Room<'_> {
+    /// Whether the node is overloaded, or has only the part of its quota left that is kept for established sessions.
+    #[inline(always)]
+    pub(crate) fn is_short(&self) -> bool {
+        self.0.ledger.backlog() >= self.0.short_backlog
+    }
+
+    pub(crate) fn established_sessions(&self) -> u32 {
+        self.0.established_sessions
+    }
+
+    /// Checks that the room is not kept for established sessions.
+    pub(crate) fn check_spare(&mut self) -> Result<(), DropReason> {
+        if self.0.established_sessions == 0 || self.0.quota.has_room_for_pending(&self.0.ledger) {
+            return Ok(());
+        }
+        self.0.overload.note_refusal();
+        Err(DropReason::NodeFull)
+    }
+
     /// Whether the node is so overloaded that each session must keep to its share.
     #[inline(always)]
     pub(crate) fn is_rationed(&self) -> bool {
@@ -106,6 +131,9 @@ impl InboxWriter {
             shared,
             stale_counted: 0,
             holding_since: None,
+            last_stalled: 0,
+            established_sessions: 0,
+            short_backlog: u32::MAX,
         }
     }
 
@@ -164,6 +192,25 @@ impl InboxWriter {
             return Err(reason);
         }
         Ok(Room(self))
+    }
+
+    /// Whether the node can take a packet that is over its session's soft rate. A refusal counts towards an overload.
+    pub(crate) fn has_room_over_rate(&mut self) -> bool {
+        let has_room =
+            self.quota.has_room_for_pending(&self.ledger) && !self.overload.shares_apply(self.ledger.backlog());
+        if !has_room {
+            self.overload.note_refusal();
+        }
+        has_room
+    }
+
+    pub(crate) fn set_established_sessions(&mut self, sessions: u32) {
+        self.established_sessions = sessions;
+    }
+
+    /// When the node was last found stalled, or zero.
+    pub(crate) fn last_stalled(&self) -> Nanos {
+        self.last_stalled
     }
 
     /// Finds room for a packet of a session that is not accepted. During an overload that uses up some of their share.
@@ -278,8 +325,15 @@ impl InboxWriter {
         let progress = Progress { time: now, released: self.ledger.released(), stale: self.stale_counted, held };
         // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
         let max_delay = timeout_ns(policy.stale_after) / 4;
-        self.overload.review(progress, max_delay, self.quota.max_buffers() * 3 / 4);
-        self.holding_since.is_some_and(|since| has_timed_out(policy.stall_timeout, since, now))
+        let max_backlog = self.quota.max_buffers() * 3 / 4;
+        self.overload.review(progress, max_delay, max_backlog);
+        self.short_backlog = self.overload.open_backlog().unwrap_or(max_backlog);
+
+        let is_stalled = self.holding_since.is_some_and(|since| has_timed_out(policy.stall_timeout, since, now));
+        if is_stalled {
+            self.last_stalled = now;
+        }
+        is_stalled
     }
 
     /// Whether the node has released anything since it was last seen to hold buffers.

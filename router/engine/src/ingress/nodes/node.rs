@@ -15,6 +15,7 @@ pub(crate) struct Node {
     reach: Reach,
     seed: u64,
     policy: PoolPolicy,
+    keeps_while_sending: bool,
     is_draining: bool,
     is_awaited: bool,
 }
@@ -28,6 +29,7 @@ impl Node {
             reach: config.reach(),
             seed: config.seed,
             policy: config.pool,
+            keeps_while_sending: config.keeps_while_sending,
             is_draining: false,
             is_awaited: false,
         }
@@ -66,6 +68,11 @@ impl Node {
     /// Changes the limits. The placement stays, because the node's sessions were placed by it.
     pub(crate) fn set_policy(&mut self, policy: PoolPolicy) {
         self.policy = PoolPolicy { placement: self.policy.placement, ..policy };
+    }
+
+    /// Whether the node's replies keep a session from a soft idle time-out.
+    pub(crate) fn keeps_while_sending(&self) -> bool {
+        self.keeps_while_sending
     }
 
     /// Whether the node is to get no new sessions.

@@ -67,6 +67,11 @@ impl Overload {
         self.open_backlog.is_some_and(|open_backlog| backlog >= open_backlog.get())
     }
 
+    /// During an overload, how many packets may be waiting before shares apply.
+    pub(super) fn open_backlog(&self) -> Option<u32> {
+        self.open_backlog.map(NonZeroU32::get)
+    }
+
     /// Notes that a player's packet was dropped for lack of room.
     pub(super) fn note_refusal(&mut self) {
         self.has_refused = true;

@@ -1,0 +1,142 @@
+//! Whether a session is *established*, which makes it safe from floods and from eviction.
+//!
+//! Accepting a session does not show that its client is real, because some nodes accept every first packet. A session is
+//! established in one of two ways:
+//!
+//! - Its node *vouches* for it: it accepts by hand a client that has answered a reply, or that has brought a token.
+//! - It earns that by traffic in both directions that lasts. A query and its answer earn nothing.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytemuck::{Pod, Zeroable};
+
+/// The score at which a session is established. It stays so until its score is zero again.
+const SCORE_TO_ESTABLISH: u8 = 3;
+/// With this score, a player stays established through an outage of a minute.
+const MAX_SCORE: u8 = 60;
+/// Only replies that go through the kernel are seen, and one does in each lease. A lease is shorter than so many reviews.
+const REVIEWS_BETWEEN_REPLIES: u8 = 11;
+
+/// A reply has been seen since the last review.
+const REPLIED: u8 = 1 << 0;
+/// The client has sent a packet after a reply, or has brought a token.
+const HAS_PROOF: u8 = 1 << 1;
+const VOUCHED: u8 = 1 << 2;
+const ESTABLISHED: u8 = 1 << 3;
+
+#[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+struct Record {
+    flags: u8,
+    /// Goes up with each review that finds traffic in both directions, and down with each other.
+    score: u8,
+    reviews_since_reply: u8,
+    unused: u8,
+}
+
+/// A session's standing. Its home loop and that loop's TX worker both change it.
+#[derive(Zeroable)]
+pub(crate) struct Standing(AtomicU32);
+
+/// What a [review](Standing::review) has found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Finding {
+    Unchanged,
+    /// The session will be established once a fresh reply is seen.
+    LacksReply,
+    Established,
+    Lapsed,
+}
+
+impl Standing {
+    /// Leaves nothing of the entry's last session.
+    pub(super) fn reset(&self, is_vouched: bool) {
+        let flags = if is_vouched { VOUCHED | ESTABLISHED } else { 0 };
+        self.0.store(bytemuck::cast(Record { flags, ..Record::default() }), Relaxed);
+    }
+
+    pub(crate) fn is_established(&self) -> bool {
+        self.load().flags & ESTABLISHED != 0
+    }
+
+    pub(super) fn is_vouched(&self) -> bool {
+        self.load().flags & VOUCHED != 0
+    }
+
+    /// About how many seconds have passed since a reply was seen. It stops at 255.
+    pub(crate) fn seconds_since_reply(&self) -> u8 {
+        self.load().reviews_since_reply
+    }
+
+    /// Notes that a reply is going through the kernel.
+    #[inline]
+    pub(crate) fn note_reply(&self) {
+        self.set_if(REPLIED, |_| true);
+    }
+
+    /// Notes a later packet of a pending session.
+    pub(crate) fn note_pending_packet(&self) {
+        self.set_if(HAS_PROOF, |flags| flags & REPLIED != 0);
+    }
+
+    /// Notes that the session was opened with a valid token.
+    pub(crate) fn note_token(&self) {
+        self.set_if(HAS_PROOF, |_| true);
+    }
+
+    /// Establishes a session that its node accepts by hand, if the client has given any proof that the node could check.
+    pub(super) fn vouch(&self) {
+        self.set_if(VOUCHED | ESTABLISHED, |flags| flags & HAS_PROOF != 0);
+    }
+
+    /// Scores an accepted session. It is called about once a second, and `is_active` says whether the client has only just
+    /// been heard.
+    pub(super) fn review(&self, is_active: bool) -> Finding {
+        let mut finding = Finding::Unchanged;
+        self.change(|mut record| {
+            let has_replied = record.flags & REPLIED != 0;
+            record.flags &= !REPLIED;
+            record.reviews_since_reply = if has_replied { 0 } else { record.reviews_since_reply.saturating_add(1) };
+            record.score = if is_active && record.reviews_since_reply <= REVIEWS_BETWEEN_REPLIES {
+                MAX_SCORE.min(record.score + 1)
+            } else {
+                record.score.saturating_sub(1)
+            };
+
+            finding = match record.flags & (VOUCHED | ESTABLISHED) {
+                0 if record.score >= SCORE_TO_ESTABLISH && has_replied => Finding::Established,
+                0 if record.score >= SCORE_TO_ESTABLISH - 1 => Finding::LacksReply,
+                ESTABLISHED if record.score == 0 => Finding::Lapsed,
+                _ => Finding::Unchanged,
+            };
+            if matches!(finding, Finding::Established | Finding::Lapsed) {
+                record.flags ^= ESTABLISHED;
+            }
+            record
+        });
+        finding
+    }
+
+    #[inline]
+    fn load(&self) -> Record {
+        bytemuck::cast(self.0.load(Relaxed))
+    }
+
+    #[inline]
+    fn set_if(&self, new_flags: u8, condition: impl Fn(u8) -> bool) {
+        self.change(|record| {
+            let flags = if condition(record.flags) { record.flags | new_flags } else { record.flags };
+            Record { flags, ..record }
+        });
+    }
+
+    /// Writes only a real change, so that steady traffic leaves the cache line shared.
+    #[inline]
+    fn change(&self, mut change: impl FnMut(Record) -> Record) {
+        _ = self.0.fetch_update(Relaxed, Relaxed, |old| {
+            let new: u32 = bytemuck::cast(change(bytemuck::cast(old)));
+            (new != old).then_some(new)
+        });
+    }
+}
