@@ -33,6 +33,13 @@ pub const DEPARTURES: usize = 24;
 /// for more nanoseconds than this. `u64::MAX` means never.
 pub const STALE_AFTER: usize = 32;
 
+/// From the start of the segment: a `u64` in which the router says for how many nanoseconds a datagram may wait for room
+/// in the outbox. It is zero if the router does nothing while the node's thread waits, as in a test.
+pub const SEND_TIMEOUT: usize = 112;
+
+/// From the start of the segment: a `u64` in which the node counts the datagrams for which its outbox had no room.
+pub const REFUSED_SENDS: usize = 120;
+
 /// From the start of the segment: a histogram of how long a sample of its packets waited for the node, which the node
 /// keeps in `u64`s. There is a count for each of [`WAIT_BOUNDS`], one for longer waits, and then the sum in nanoseconds.
 pub const WAITS: usize = 128;
@@ -86,7 +93,7 @@ pub const COMMANDS_COMPLETED: usize = 320;
 ///
 /// The outbox ring follows it. Each entry there is the offset in the node's send area of a
 /// [`SendRecord`](crate::record::SendRecord). The ring of commands comes last, and has the offsets of
-/// [`Command`](crate::command::Command)s in the same area.
+/// [`Command`](crate::command::Command)s in the same area. The lane ends with its [loss table](crate::drops).
 pub const INBOX: usize = 384;
 
 /// A session that a node keeps from its last router. An array of these follows the roster, and the

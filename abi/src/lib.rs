@@ -1,7 +1,7 @@
 //! What crosses a process or kernel boundary in Net64.
 //!
 //! **Internal.** The Rust items here may change in any release. The bytes that [`control`], [`lane`], [`record`],
-//! [`command`], [`roster`] and [`gateway`] describe are the node protocol, and may only be added to.
+//! [`command`], [`drops`], [`roster`] and [`gateway`] describe are the node protocol, and may only be added to.
 
 #![warn(missing_docs)]
 #![no_std]
@@ -10,6 +10,7 @@ pub mod address;
 pub mod allowance;
 pub mod command;
 pub mod control;
+pub mod drops;
 pub mod gateway;
 pub mod guard;
 pub mod lane;

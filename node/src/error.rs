@@ -102,11 +102,9 @@ impl From<Error> for io::Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SendError {
-    /// There is no room at the moment: too many datagrams are waiting for the router, the recipient has too many unread
+    /// There is no room at the moment: the router has stopped taking datagrams, the recipient has too many unread
     /// messages, or too many hand-offs are under way. Flush, and try again later.
-    #[error(
-        "the outbox is full: flush it and try later; for bursts of ordinary packets, raise the router's `--node-frames`"
-    )]
+    #[error("the outbox is full, because the router or the recipient is behind: flush it and try later")]
     Full,
     /// The session is pending, so it can be sent only three times as much as it has sent, and cannot be handed off.
     /// [Accept](crate::Outbox::accept) it once its client has proved to be real.

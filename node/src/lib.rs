@@ -32,7 +32,7 @@
 //!         }
 //!     }
 //!     for &player in &players {
-//!         // If the outbox is full this update is lost, and the next one replaces it.
+//!         // If the router has stopped this update is lost, and the next one replaces it.
 //!         _ = out.send(player, &tick.to_le_bytes());
 //!     }
 //!     out.flush();
@@ -70,6 +70,7 @@ mod commands;
 mod error;
 mod event;
 mod handshake;
+mod losses;
 mod packet_info;
 mod peer_counters;
 mod phase;
@@ -91,6 +92,7 @@ pub use clock::Arrival;
 pub use error::{Error, SendError};
 pub use event::{CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
 pub use inbox::{Batch, Events, Inbox};
+pub use losses::{Drops, Losses};
 #[doc(hidden)]
 pub use outbox::gateway;
 pub use outbox::{Outbox, WithTos};

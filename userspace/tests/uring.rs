@@ -6,11 +6,12 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use net64_abi::drops::DropReason;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, LARGE_BYTES, SOCKET_HEADROOM, Span, Written};
 use net64_attach::umem::Umem;
 use net64_testbed::{Network, privileged, wait_until};
-use net64_userspace::udp::{Socket, Writer};
+use net64_userspace::udp::{Discarded, Socket, Writer};
 use net64_userspace::uring::{self, KERNEL_FRAMES, Receiver};
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 
@@ -106,7 +107,8 @@ fn datagrams_of_every_size_arrive_whole_and_in_order_and_a_longer_one_is_counted
             assert!(fixture.payload(datagram) == noise(len, len), "{len} bytes");
             assert_eq!(datagram.flow, Flow::new(client.local_addr().unwrap(), socket.address()));
         }
-        assert_eq!((fixture.receiver.discarded.too_large, fixture.large_buffers.len()), (1, 5));
+        assert!(matches!(fixture.receiver.discarded[..], [Discarded { reason: DropReason::TooLarge, .. }]));
+        assert_eq!(fixture.large_buffers.len(), 5);
     }
 }
 
@@ -118,7 +120,7 @@ fn a_large_datagram_with_no_buffer_free_is_counted() {
     client.send(&[1; 3000]).unwrap();
     client.send(b"next").unwrap();
     assert_eq!(fixture.receive(1)[0].payload.len, 4);
-    assert_eq!(fixture.receiver.discarded.no_large_buffer, 1);
+    assert!(matches!(fixture.receiver.discarded[..], [Discarded { reason: DropReason::NoLargeBuffer, .. }]));
 }
 
 #[test]

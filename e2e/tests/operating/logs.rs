@@ -28,12 +28,19 @@ fn json_lines_have_fields_and_even_a_failure_is_one() {
 }
 
 #[test]
-fn a_name_is_inert_in_the_log_and_the_status_and_packets_are_never_logged() {
+fn a_name_is_inert_in_the_log_and_the_status_and_a_kind_of_loss_is_named_once() {
     let router = TestRouter::start(Setup::Socket, "--length 0-1");
     let _node = router.node().name(HOSTILE_NAME).attach().unwrap();
-    router.deliver(&router.client(), 1000);
+    let client = router.client();
+    router.deliver(&client, 500);
+    router.process.wait_for_output("as length: the payload's length is outside `--length`").unwrap();
+
+    // By the time that the log names another kind of loss, the router has seen the further drops too.
+    router.deliver(&client, 500);
+    client.send(&[0; 16_001]);
+    router.process.wait_for_output("dropped a packet as too_large").unwrap();
     let log = router.process.output();
-    assert_eq!(log.lines().count(), 3, "{log}");
+    assert_eq!(log.lines().count(), 5, "{log}");
     for text in [log, succeed(&mut router.net64(["status"]))] {
         assert!(text.contains("\\u{1b}[2J"), "{text}");
         assert_inert(&text);

@@ -8,6 +8,7 @@ mod child;
 mod guide;
 mod hand_off;
 mod ip_headers;
+mod losses;
 mod messages;
 mod old_router;
 mod released;

@@ -21,7 +21,7 @@ use net64_abi::record::SendRecord;
 use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
 use crate::relay::{Relay, Requests};
 use crate::send::{self, Decisions, HandOffs, Messages, SendLanes};
-use crate::{SendError, Session, addresses};
+use crate::{Losses, SendError, Session, addresses};
 
 /// How long dropping an outbox waits for its backlog to find room.
 const DROP_TIMEOUT: Duration = Duration::from_millis(100);
@@ -32,8 +32,12 @@ type NextRouters = std::sync::Mutex<mpsc::Receiver<SendLanes>>;
 
 /// The sending half of a node: its replies to clients, its decisions about sessions, and its messages to other nodes.
 ///
-/// No call blocks. Each call is queued, and the router sees it after the next [`flush`](Self::flush). Calls about one
-/// session take effect in the order in which they were made.
+/// Each call is queued, and the router sees it after the next [`flush`](Self::flush). Calls about one session take effect
+/// in the order in which they were made.
+///
+/// A call waits only if it sends a datagram and the outbox is full. It then flushes, and waits for the router to catch up,
+/// as a send on a socket waits for the kernel's stack. If the router makes no room in a quarter of a second, the call
+/// fails with [`SendError::Full`], and so do the next ones, at once, until the router moves again.
 ///
 /// Dropping the outbox flushes it. What has been flushed is sent even if the process then exits.
 pub struct Outbox {
@@ -158,9 +162,11 @@ impl Outbox {
 
         let mut rest = sessions;
         let mut queued = 0;
-        while !rest.is_empty() && self.lanes.retry_deferred_records() {
-            queued += self.lanes.share(&mut rest, payload, |session| self.relay.phase_of(session.0).is_some());
-            // An ordinary send may flush to find room. That can free the shared payload, so `share` then starts afresh.
+        while !rest.is_empty() {
+            if self.lanes.retry_deferred_records() {
+                queued += self.lanes.share(&mut rest, payload, |session| self.relay.phase_of(session.0).is_some());
+            }
+            // An ordinary send flushes and waits for room. That can free the shared payload, so `share` then starts afresh.
             if let Some(&session) = rest.split_off_first()
                 && self.send(session, payload).is_ok()
             {
@@ -273,6 +279,13 @@ impl Outbox {
         send::flush(&mut self.lanes, &mut self.messages);
     }
 
+    /// Returns the counts of the packets that were lost on their way to or from this node, on this host.
+    ///
+    /// It makes no system call, and reads 2 KiB for each of the router's receive loops.
+    pub fn losses(&self) -> Losses {
+        self.lanes.losses()
+    }
+
     /// Whether the node's pool places sessions by token.
     pub(crate) fn pool_has_tokens(&self) -> bool {
         self.attachment().welcome().token_bytes > 0
@@ -316,7 +329,7 @@ impl Outbox {
             // A router that has been taken over still sends what it is given.
             self.lanes.flush();
             let last = std::mem::replace(&mut self.lanes, next);
-            self.lanes.set_options(last.options());
+            self.lanes.continue_from(&last);
             self.messages.leave_router(last.attachment());
             self.decisions.repeat_to_new_router(&mut self.lanes, last.attachment().sessions());
         }

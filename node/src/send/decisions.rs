@@ -137,5 +137,5 @@ impl Decisions {
 }
 
 fn queue_unless_full(lanes: &mut SendLanes, lane: usize, command: Command, payload: &[u8]) -> Result<(), SendError> {
-    if lanes.try_queue_command(lane, command, Payload::new(payload)) { Ok(()) } else { Err(lanes.full_or_detached()) }
+    lanes.queue_datagram_command(lane, command, Payload::new(payload))
 }

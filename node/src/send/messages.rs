@@ -108,7 +108,7 @@ impl Messages {
         let detail = self.detail;
         let is_posted = self.queue_for(lanes.attachment(), to)?.post(lanes, detail)
             && lanes.try_queue_command(lane_to(to, lanes), command, payload);
-        if is_posted { Ok(()) } else { Err(SendError::Full) }
+        if is_posted { Ok(()) } else { Err(lanes.refuse_datagram()) }
     }
 
     /// How many of this node's messages `node` had read at the router's last receipt, or `None` if it has left.

@@ -12,6 +12,7 @@
 //! | `serve` | Start-up, from settings to running threads |
 //! | `control` | The control thread's event loop |
 //! | `admin_server` | Answers operators |
+//! | `losses` | Tells nodes and the log of dropped packets |
 //! | `upgrade` | Both sides of a takeover, and recovery after a crash |
 //! | `router` | The changes that span nodes, ports, lists and the state files |
 //! | `listeners` | The control sockets, and the callers that wait at them |
@@ -38,6 +39,7 @@ mod config;
 mod control;
 mod datapath;
 mod listeners;
+mod losses;
 mod monitoring;
 mod nodes;
 mod port;

@@ -1,104 +1,6 @@
 //! What became of the packets.
 
-use net64_abi::guard::Refusal;
-
-macro_rules! drop_reasons {
-    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// Why a packet went no further.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub enum DropReason {
-            $($(#[$doc])* $variant,)*
-        }
-
-        impl DropReason {
-            /// Every reason.
-            pub const ALL: &[Self] = &[$(Self::$variant,)*];
-
-            /// The name under which operators see it.
-            pub fn name(self) -> &'static str {
-                match self {
-                    $(Self::$variant => $name,)*
-                }
-            }
-        }
-    };
-}
-
-drop_reasons! {
-    /// The kernel had no empty frame for an AF_XDP socket.
-    QueueFull = "queue_full",
-    /// The kernel dropped the packet at a UDP socket.
-    SocketFull = "socket_full",
-    /// The packet's headers made no sense.
-    Malformed = "malformed",
-    /// The packet's IP or UDP checksum was wrong.
-    BadChecksum = "bad_checksum",
-    /// The packet's source posed as IPv4, or XDP steered the packet and the kernel had not let its flow in.
-    BadSource = "bad_source",
-    /// The packet's source is on the deny list.
-    Denied = "denied",
-    /// The payload's length is not one that the operator allows.
-    Length = "length",
-    /// The packet was not an accepted session's, and its source had sent too many such.
-    SourceBudget = "source_budget",
-    /// The packet was not an accepted session's, and all sources together had sent too many such.
-    TotalBudget = "total_budget",
-    /// The packet was longer than the largest datagram.
-    TooLarge = "too_large",
-    /// The packet needed a large buffer, and its node's share was used up.
-    NoLargeBuffer = "no_large_buffer",
-    /// The packet's session lives on another receive loop, which was behind.
-    LoopFull = "loop_full",
-    /// The packet would have opened a session on a port whose nodes had all left or were draining.
-    NoNode = "no_node",
-    /// The packet would have opened a session on a port whose nodes were not reading.
-    NodeStalled = "node_stalled",
-    /// The packet's pool routes by token, and it had none that was registered, or not its session's.
-    BadToken = "bad_token",
-    /// The packet came from a new address with the token of a session that was pending, or being handed off.
-    CannotRoam = "cannot_roam",
-    /// The packet would have opened a session, and too many were pending.
-    PendingFull = "pending_full",
-    /// The packet would have opened a session, and the table was full.
-    SessionsFull = "sessions_full",
-    /// The packet's session was over the rate limit.
-    SessionRate = "session_rate",
-    /// The packet's node held all the frames that it may.
-    NodeFull = "node_full",
-    /// The packet's node was overloaded, and its session had had its share.
-    OverShare = "over_share",
-    /// The packet waited too long for its node.
-    Stale = "stale",
-    /// The packet's node left before it was read or sent.
-    NodeLeft = "node_left",
-    /// A node sent the packet to a session that had closed.
-    SessionClosed = "session_closed",
-    /// A node sent the packet to another node's session.
-    ForeignSession = "foreign_session",
-    /// An isolated node sent the message to a node that it may not reach, or in the name of the cluster's gateway.
-    NotAllowed = "not_allowed",
-    /// A node sent the packet to a pending session that had had its allowance.
-    Allowance = "allowance",
-    /// A node vouched for the packet, and its port's budget for that was used up.
-    VouchBudget = "vouch_budget",
-    /// A node sent the packet first, to an address with no route or to another node's client.
-    Unreachable = "unreachable",
-    /// The kernel or the device refused to send the packet.
-    SendFailed = "send_failed",
-}
-
-impl From<Refusal> for DropReason {
-    fn from(refusal: Refusal) -> Self {
-        match refusal {
-            Refusal::Denied => Self::Denied,
-            Refusal::Length => Self::Length,
-            Refusal::SessionRate => Self::SessionRate,
-            Refusal::SourceBudget => Self::SourceBudget,
-            Refusal::TotalBudget => Self::TotalBudget,
-            Refusal::QueueFull => Self::QueueFull,
-        }
-    }
-}
+pub use net64_abi::drops::DropReason;
 
 /// Counts kept by one thread, or the sum of several threads'.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -113,6 +15,8 @@ pub struct Counters {
     pub partial_checksums: u64,
     /// Packets handed to AF_XDP.
     pub sent_xdp: u64,
+    /// Packets that AF_XDP took and did not send. They count as dropped too, and nobody knows whose they were.
+    pub failed_xdp: u64,
     /// Packets handed to a kernel socket.
     pub sent_socket: u64,
     /// Sessions opened, by clients and by nodes.
@@ -139,6 +43,7 @@ impl Counters {
         self.forwarded += other.forwarded;
         self.partial_checksums += other.partial_checksums;
         self.sent_xdp += other.sent_xdp;
+        self.failed_xdp += other.failed_xdp;
         self.sent_socket += other.sent_socket;
         self.sessions_opened += other.sessions_opened;
         for (sum, count) in self.drops.iter_mut().zip(other.drops) {

@@ -1,6 +1,7 @@
 //! What the engine needs to know of a node.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
@@ -37,6 +38,8 @@ pub struct LaneConfig {
     pub tenant: Tenant,
     /// The node's own receive area, of [`Layout::own_area_bytes`](crate::Layout::own_area_bytes), if it is isolated.
     pub own_area: Option<Segment>,
+    /// How long the node's sends may wait for room. That helps only if the engine runs on another thread.
+    pub send_timeout: Duration,
 }
 
 impl LaneConfig {
@@ -54,6 +57,7 @@ impl LaneConfig {
             restored: Vec::new(),
             tenant: Tenant::Operator,
             own_area: None,
+            send_timeout: Duration::ZERO,
         }
     }
 

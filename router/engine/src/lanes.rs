@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use net64_abi::control::Welcome;
-use net64_abi::lane;
 use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD};
 use net64_abi::roster::ENTRY_WORDS;
+use net64_abi::{drops, lane};
 use shm_ring::{Options, Ring, Segment, Signal};
 
 use crate::egress::{OutboxParts, OutboxReader};
 use crate::ingress::{CommandReader, InboxParts, IngressLane, OwnArea, Receipts};
 use crate::lane_config::LaneConfig;
 use crate::layout::Layout;
+use crate::loss_table::LossTable;
 use crate::policy::PoolPolicy;
 use crate::shared_words::LaneWord;
 use crate::time::timeout_ns;
@@ -62,11 +63,13 @@ impl Lanes {
         for loop_index in 0..layout.loops as usize {
             let start = lane::FIRST_LANE + loop_index * offsets.lane_bytes;
             let barriers_passed = Arc::new(AtomicU64::new(0));
+            let losses = LossTable::new(segment, offsets.lane_bytes, loop_index);
             let inbox = InboxParts {
                 ring: Ring::create_in(segment, start + lane::INBOX, offsets.inbox)?.producer()?,
                 released: LaneWord::at(segment, start + lane::RELEASED)?,
                 stale: LaneWord::at(segment, start + lane::STALE)?,
                 max_batch_delay: LaneWord::at(segment, lane::MAX_BATCH_DELAY)?,
+                losses: losses.clone(),
                 waker: waker.clone(),
                 own_area: config.own_area.as_ref().map(|area| Box::new(OwnArea::new(area, layout, loop_index as u32))),
             };
@@ -85,11 +88,13 @@ impl Lanes {
                 completed: LaneWord::at(segment, start + lane::COMPLETED)?,
                 doorbell: Signal::at(segment, start + lane::DOORBELL)?,
                 barriers_passed,
+                losses,
             };
             egress.push(OutboxReader::new(layout, config, outbox));
         }
 
         Self::set_stale_after(segment, &config.pool);
+        segment.atomic_u64(lane::SEND_TIMEOUT)?.store(timeout_ns(Some(config.send_timeout)), Ordering::Relaxed);
         let restored: &[u64] = bytemuck::cast_slice(&config.restored);
         for (number, &word) in restored.iter().enumerate() {
             segment.atomic_u64(offsets.restored_offset + number * size_of::<u64>())?.store(word, Ordering::Relaxed);
@@ -154,7 +159,7 @@ impl SegmentLayout {
 
         let outbox_offset = lane::INBOX + inbox.segment_len();
         let commands_offset = outbox_offset + outbox.segment_len();
-        let lane_bytes = commands_offset + commands.segment_len();
+        let lane_bytes = commands_offset + commands.segment_len() + drops::TABLE_BYTES;
         let roster_offset = lane::FIRST_LANE + layout.loops as usize * lane_bytes;
         let restored_offset = roster_offset + usize::from(layout.max_nodes) * ENTRY_WORDS * size_of::<u64>();
         Self { inbox, outbox, commands, outbox_offset, commands_offset, lane_bytes, roster_offset, restored_offset }

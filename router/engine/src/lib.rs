@@ -30,6 +30,7 @@
 mod counters;
 mod lane_config;
 mod layout;
+mod loss_table;
 mod pages;
 mod policy;
 mod private_ring;
@@ -73,6 +74,7 @@ pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, MAX_NODES, NodeSlot, Sizes};
+pub use loss_table::LossTable;
 pub use policy::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
 pub use restore::{Restored, UnplacedSession};
 pub use roster::Roster;

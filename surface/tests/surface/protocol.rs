@@ -8,6 +8,7 @@ use std::mem::offset_of;
 
 use net64_abi::address::Address;
 use net64_abi::control::{DefaultPath, Header};
+use net64_abi::drops::{DropReason, Loss, TABLE_BYTES};
 use net64_abi::record::IpOptions;
 use net64_abi::roster::Receipt;
 use net64_surface::{compare, layout};
@@ -63,7 +64,18 @@ fn describe_protocol() -> Description {
     describe_structs(&mut protocol);
     describe_header(&mut protocol);
     describe_encodings(&mut protocol);
+    describe_loss_table(&mut protocol);
     protocol
+}
+
+fn describe_loss_table(protocol: &mut Description) {
+    let rows = [("received", Loss::Received), ("sent", Loss::Sent), ("port", Loss::Port), ("router", Loss::Router)];
+    for (label, row) in rows {
+        protocol.lines.push(format!("loss table offset: {label} = {}", row.row_start(TABLE_BYTES)));
+    }
+    for &reason in DropReason::ALL {
+        protocol.lines.push(format!("loss table word: {} = {}", reason.name(), reason as usize));
+    }
 }
 
 fn describe_constants(protocol: &mut Description) {
@@ -97,6 +109,8 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: check the connection" => lane::CHECK_CONNECTION,
         "segment offset: departures" => lane::DEPARTURES,
         "segment offset: stale after" => lane::STALE_AFTER,
+        "segment offset: send time-out" => lane::SEND_TIMEOUT,
+        "segment offset: refused sends" => lane::REFUSED_SENDS,
         "segment offset: histogram of waits" => lane::WAITS,
         "segment offset: sum of waits" => lane::WAIT_SUM,
         "segment offset: first lane" => lane::FIRST_LANE,
@@ -108,6 +122,9 @@ fn describe_constants(protocol: &mut Description) {
         "lane offset: sends completed" => lane::COMPLETED,
         "lane offset: commands completed" => lane::COMMANDS_COMPLETED,
         "lane offset: inbox" => lane::INBOX,
+
+        "loss table: words of a row" => drops::ROW_WORDS,
+        "loss table: bytes" => drops::TABLE_BYTES,
 
         "roster: words of an entry" => roster::ENTRY_WORDS,
         "roster word: address" => roster::ADDRESS,

@@ -1,7 +1,8 @@
 //! Receiving from kernel sockets into frames.
 
+use net64_abi::drops::DropReason;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, FRAME_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
+use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
 
 use super::message::{Messages, describe};
 use super::{BATCH, Socket};
@@ -11,13 +12,13 @@ const FRAME_ROOM: u32 = FRAME_BYTES - SOCKET_HEADROOM;
 /// How much of the longest payload does not fit a frame.
 const OVERFLOW_BYTES: usize = MAX_PAYLOAD as usize - FRAME_ROOM as usize;
 
-/// Counts of the datagrams that were read and could not be kept.
-#[derive(Clone, Copy, Default)]
+/// A datagram that was read and could not be kept.
+#[derive(Clone, Copy, Debug)]
 pub struct Discarded {
-    /// Datagrams that were longer than [`MAX_PAYLOAD`].
-    pub too_large: u64,
-    /// Datagrams that were too long for a frame, while no large buffer was free.
-    pub no_large_buffer: u64,
+    /// The flow that the datagram belonged to.
+    pub flow: Flow,
+    /// The datagram was longer than [`MAX_PAYLOAD`], or was too long for a frame while no large buffer was free.
+    pub reason: DropReason,
 }
 
 /// Reads batches from any number of sockets.
@@ -27,15 +28,15 @@ pub struct Reader<'a> {
     /// A datagram's size is not known until it is read, so the end of one that outgrows its frame lands here, and the
     /// whole is then copied to a large buffer. The pages cost nothing until that happens.
     overflow: Box<[u8]>,
-    /// What has been discarded since the reader was made.
-    pub discarded: Discarded,
+    /// What has been discarded. It never grows if the caller empties it after each read.
+    pub discarded: Vec<Discarded>,
 }
 
 impl<'a> Reader<'a> {
     /// Makes a reader that fills frames of `memory`.
     pub fn new(memory: Memory<'a>) -> Self {
         let overflow = vec![0; BATCH * OVERFLOW_BYTES].into();
-        Self { memory, messages: Messages::new(), overflow, discarded: Discarded::default() }
+        Self { memory, messages: Messages::new(), overflow, discarded: Vec::with_capacity(BATCH) }
     }
 
     /// Makes one system call, and appends up to [`BATCH`] datagrams to `datagrams`. Each takes its buffer from the end
@@ -76,21 +77,22 @@ impl<'a> Reader<'a> {
     fn take(&mut self, socket: &Socket, n: usize, frame: u32, large_buffers: &mut Vec<u32>) -> Option<Datagram> {
         let datagram = describe(socket.binding(), self.messages.peer(n), &self.messages.received(n), Span::default())?;
         let Some(len) = self.messages.received_len(n) else {
-            self.discarded.too_large += 1;
+            self.discarded.push(Discarded { flow: datagram.flow, reason: DropReason::TooLarge });
             return None;
         };
-        let buffer = if len <= FRAME_ROOM { frame } else { self.move_to_large_buffer(n, frame, len, large_buffers)? };
+        let buffer =
+            if len <= FRAME_ROOM { Some(frame) } else { self.move_to_large_buffer(n, frame, len, large_buffers) };
+        let Some(buffer) = buffer else {
+            self.discarded.push(Discarded { flow: datagram.flow, reason: DropReason::NoLargeBuffer });
+            return None;
+        };
         Some(Datagram { payload: Span { offset: buffer + SOCKET_HEADROOM, len }, ..datagram })
     }
 
     /// Joins the two parts of message `n` in a large buffer from `free`, and returns that buffer.
     #[cold]
     fn move_to_large_buffer(&mut self, n: usize, frame: u32, len: u32, free: &mut Vec<u32>) -> Option<u32> {
-        let Some(&buffer) = free.last() else {
-            self.discarded.no_large_buffer += 1;
-            return None;
-        };
-
+        let &buffer = free.last()?;
         let start: [u8; FRAME_ROOM as usize] = self.memory.read(frame + SOCKET_HEADROOM)?;
         let rest = self.overflow.get(n * OVERFLOW_BYTES..)?.get(..(len - FRAME_ROOM) as usize)?;
         self.memory.write(buffer + SOCKET_HEADROOM, start)?;

@@ -18,6 +18,8 @@ pub struct Socket {
     interface: u32,
     /// The kernel's 32-bit count of drops as last read, extended to 64 bits.
     drops: AtomicU64,
+    /// How many of those drops [`take_new_drops`](Self::take_new_drops) has returned.
+    drops_taken: AtomicU64,
 }
 
 /// Which datagrams a socket delivers.
@@ -61,7 +63,8 @@ impl Socket {
         let address = rustix::net::getsockname(&fd)?.try_into()?;
         set_options(&fd, address)?;
         let interface = sys::bound_interface(&fd)?;
-        Ok(Self { fd, binding: Binding { address, hears_groups: true }, interface, drops: AtomicU64::new(0) })
+        let binding = Binding { address, hears_groups: true };
+        Ok(Self { fd, binding, interface, drops: AtomicU64::new(0), drops_taken: AtomicU64::new(0) })
     }
 
     /// Leaves the datagrams that are sent to a group to an earlier socket of the same address.
@@ -119,6 +122,12 @@ impl Socket {
         };
         _ = self.drops.fetch_update(Ordering::AcqRel, Ordering::Acquire, catch_up);
         self.drops.load(Ordering::Acquire)
+    }
+
+    /// Returns by how much [`drops`](Self::drops) has grown since the last call of this function.
+    pub fn take_new_drops(&self) -> u64 {
+        let drops = self.drops();
+        drops.saturating_sub(self.drops_taken.fetch_max(drops, Ordering::Relaxed))
     }
 
     #[inline]

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use net64_abi::drops::DropReason;
 use net64_abi::packet::{Datagram, FRAME_BYTES, LARGE_BYTES, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
 use net64_attach::umem::Umem;
 
@@ -57,8 +58,8 @@ pub struct Receiver {
     arrivals: u64,
     /// Room for a payload that is being copied out of its window.
     scratch: Box<[u8]>,
-    /// What has been discarded since the receiver was made.
-    pub discarded: Discarded,
+    /// What has been discarded. It never grows if the caller empties it after each [`receive`](Self::receive).
+    pub discarded: Vec<Discarded>,
 }
 
 impl Receiver {
@@ -80,7 +81,7 @@ impl Receiver {
             arrived: Vec::with_capacity(Self::BATCH),
             arrivals: 0,
             scratch: vec![0; MAX_PAYLOAD.into()].into(),
-            discarded: Discarded::default(),
+            discarded: Vec::with_capacity(Self::BATCH),
         };
         for strip in 0..STRIPS {
             receiver.offer(strip);
@@ -201,7 +202,7 @@ impl Receiver {
         let received = Received::parse(control.get(..control_len as usize)?);
         let datagram = describe(binding, &peer, &received, Span::default())?;
         if len > MAX_PAYLOAD.into() {
-            self.discarded.too_large += 1;
+            self.discarded.push(Discarded { flow: datagram.flow, reason: DropReason::TooLarge });
             return None;
         }
 
@@ -212,7 +213,7 @@ impl Receiver {
             // A large buffer does for a small datagram too, though the caller's budget never lets frames run out.
             let frame = if fits { self.strips.spare_frame(frames) } else { None };
             let Some(buffer) = frame.or_else(|| large_buffers.pop()) else {
-                self.discarded.no_large_buffer += 1;
+                self.discarded.push(Discarded { flow: datagram.flow, reason: DropReason::NoLargeBuffer });
                 return None;
             };
             let payload = &mut self.scratch[..len as usize];

@@ -74,16 +74,15 @@ impl SendLanes {
     ) -> Result<(), SendError> {
         self.check_length(max_len)?;
         status.phase().check_can_send()?;
-        if !self.deferred_records.is_empty() && !self.retry_deferred_records() {
-            return Err(SendError::Full);
-        }
 
         let lane = status.lane();
         let headroom = self.attachment.welcome().send_headroom;
         let reserved = headroom + max_len as u32;
-        let Some(mut offset) = self.reserve(lane, reserved, Purpose::Send) else {
-            return Err(self.full_or_detached());
-        };
+        let mut offset = self.with_room(lane, |lanes| {
+            // The datagram must not overtake a decision.
+            let is_next = lanes.deferred_records.is_empty() || lanes.retry_deferred_records();
+            if is_next { lanes.reserve(lane, reserved, Purpose::Send) } else { None }
+        })?;
         let len = write(self.area.reserved((offset + headroom) as usize, max_len).ok_or(SendError::Full)?);
         SendError::check_length(len, max_len)?;
 

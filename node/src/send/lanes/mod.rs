@@ -2,11 +2,13 @@
 //!
 //! Whatever is sent takes the same steps: *reserve* an entry in a ring and some bytes of the send area, write the
 //! bytes, *stage* the entry, and later *flush* the staged entries to the router. This file has those steps, and uses
-//! them for decisions and commands. [`datagrams`] uses them for replies to clients.
+//! them for decisions and commands. [`datagrams`] uses them for replies to clients, and [`waiting`] has what those do
+//! when they find no room.
 
 mod datagrams;
 mod frames;
 mod ring;
+mod waiting;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,11 +21,10 @@ use net64_abi::command::Command;
 use net64_abi::lane;
 use net64_abi::record::{IpOptions, SendRecord};
 use ring::{AUTO_FLUSH_ENTRIES, Purpose, RingOffsets, SendRing};
-use rustix::net::RecvFlags;
 
 use crate::areas::SendArea;
-use crate::attachment::{Attachment, ROUTER_CHECK_INTERVAL};
-use crate::{Error, SendError};
+use crate::attachment::Attachment;
+use crate::{Error, Losses, SendError};
 
 const RECORD_BYTES: u32 = size_of::<SendRecord>() as u32;
 const COMMAND_BYTES: u32 = size_of::<Command>() as u32;
@@ -72,6 +73,8 @@ pub(crate) struct SendLanes {
     /// The [bits](IpOptions::to_bits) of the options that each datagram gets, ready to be joined to a record's kind.
     option_bits: u16,
     next_router_check: Instant,
+    /// What the node lost under earlier routers.
+    earlier_losses: Box<Losses>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -125,6 +128,7 @@ impl SendLanes {
             deferred_commands: VecDeque::new(),
             option_bits: IpOptions::default().to_bits(),
             next_router_check: Instant::now(),
+            earlier_losses: Box::default(),
             attachment,
         })
     }
@@ -145,6 +149,18 @@ impl SendLanes {
         self.option_bits = options.to_bits();
     }
 
+    /// Goes on with the options and the counts of the lanes to the last router.
+    pub(crate) fn continue_from(&mut self, last: &Self) {
+        self.option_bits = last.option_bits;
+        *self.earlier_losses = last.losses();
+    }
+
+    pub(crate) fn losses(&self) -> Losses {
+        let mut losses = Losses::clone(&self.earlier_losses);
+        losses.add_those_of(&self.attachment);
+        losses
+    }
+
     pub(crate) fn lane_count(&self) -> usize {
         self.rings.len() / 2
     }
@@ -162,19 +178,6 @@ impl SendLanes {
     #[inline]
     pub(crate) fn check_length(&self, len: usize) -> Result<(), SendError> {
         SendError::check_length(len, self.max_payload())
-    }
-
-    /// The error for a call that found no room. The lanes also fill when the router has gone, and this is the only way
-    /// in which a node that never receives can learn of that.
-    #[cold]
-    pub(crate) fn full_or_detached(&mut self) -> SendError {
-        let now = Instant::now();
-        if now >= self.next_router_check {
-            self.next_router_check = now + ROUTER_CHECK_INTERVAL;
-            // Peeking leaves the router's reason for the inbox to report.
-            _ = self.attachment.check_router(RecvFlags::PEEK);
-        }
-        if self.attachment.has_ended() { SendError::Detached } else { SendError::Full }
     }
 
     /// Queues a [`SendRecord`] of a kind that has no payload. If there is no room, it is deferred.

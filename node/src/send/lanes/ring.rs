@@ -44,6 +44,8 @@ pub(super) struct SendRing {
     queued: u64,
     /// How many entries the router had finished with at the last flush.
     completed: u64,
+    /// What `completed` was when a datagram last gave up waiting for this ring.
+    stuck_at: Option<u64>,
 }
 
 impl SendRing {
@@ -65,6 +67,7 @@ impl SendRing {
             staged: Vec::with_capacity(ring.capacity()),
             queued: 0,
             completed: 0,
+            stuck_at: None,
         })
     }
 
@@ -77,6 +80,15 @@ impl SendRing {
     #[inline]
     pub(super) fn is_idle(&self) -> bool {
         self.completed == self.queued
+    }
+
+    /// Notes that a datagram has waited in vain. Unless the ring is idle, it is stuck until the router finishes an entry.
+    pub(super) fn mark_stuck(&mut self) {
+        self.stuck_at = (!self.is_idle()).then_some(self.completed);
+    }
+
+    pub(super) fn is_stuck(&self) -> bool {
+        self.stuck_at == Some(self.completed)
     }
 
     #[inline]

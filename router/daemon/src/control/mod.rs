@@ -11,6 +11,7 @@ use tracing::{error, info};
 
 use crate::admin_server::AdminServer;
 use crate::listeners::{Call, CallerId, Listeners, Role, WaitingCallers};
+use crate::losses::LossWatch;
 use crate::monitoring::MetricsServer;
 use crate::router::Router;
 use crate::supervisor::{Signal, Supervisor};
@@ -35,6 +36,7 @@ pub(crate) struct Control<'a> {
     router: Router<'a>,
     admin: AdminServer<'a>,
     upgrade: Upgrade,
+    losses: LossWatch,
     metrics: Option<MetricsServer>,
     callers: WaitingCallers,
     listeners: &'a mut Listeners,
@@ -55,6 +57,7 @@ impl<'a> Control<'a> {
             None => None,
         };
         Ok(Self {
+            losses: LossWatch::new(&router),
             router,
             admin: AdminServer::new(threads, metrics.as_ref().map(MetricsServer::address)),
             upgrade: Upgrade::default(),
@@ -82,6 +85,7 @@ impl<'a> Control<'a> {
 
             // This comes after the wait and before any request, so a node that ended before a request was sent has left.
             self.router.catch_up()?;
+            self.losses.review_if_due(&self.router);
             self.admin.end_finished_captures();
             if let Some(metrics) = &self.metrics {
                 metrics.answer(|| self.admin.status(&self.router));
@@ -122,6 +126,7 @@ impl<'a> Control<'a> {
         }
 
         self.router.watch(&mut set);
+        self.losses.watch(&self.router, &mut set);
         self.admin.watch(&mut set);
         self.upgrade.watch(&mut set);
         if let Some(due) = self.service_manager.keep_alive_due() {

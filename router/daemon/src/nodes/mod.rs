@@ -39,6 +39,10 @@ const FIRST_GENERATIONS: u32 = 1_000_000;
 /// How long a node's last replies get to leave. Only a link or socket that is stuck needs more than a moment.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
 
+/// How long a node's send waits for room in its outbox. With less, a router that has only lost its core for a while would
+/// cost packets. With more, a router that has stopped would hold up its nodes' ticks for longer, though only once.
+const SEND_TIMEOUT: Duration = Duration::from_millis(250);
+
 /// How long a new node waits for the slot of one that has just ended. A dying process closes its connection a moment
 /// before its last mapping goes.
 const SLOT_TIMEOUT: Duration = Duration::from_millis(250);
@@ -255,6 +259,7 @@ impl NodeRegistry<'_> {
             restored,
             tenant: access.tenant,
             own_area,
+            send_timeout: SEND_TIMEOUT,
         };
 
         let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(self.layout, &lane_config))?;

@@ -12,7 +12,7 @@ use net64_abi::control::Welcome;
 use net64_abi::lane;
 use net64_attach::handshake;
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
-use net64_engine::{Lanes, PoolPolicy, VouchBudget, Waker};
+use net64_engine::{Lanes, LossTable, PoolPolicy, VouchBudget, Waker};
 use shm_ring::Segment;
 
 use crate::protocol::status::Waits;
@@ -24,6 +24,8 @@ pub(crate) struct Node {
     record: NodeRecord,
     connection: Connection,
     lanes: Segment,
+    /// The loss table of the node's first lane, which the control thread adds to.
+    losses: LossTable,
     /// The node's memory, if it is isolated.
     own_memory: Option<Arc<OwnMemory>>,
     waker: Waker,
@@ -65,7 +67,8 @@ impl Node {
         pool: SharedByPool,
     ) -> Self {
         let own_memory = own_memory.map(Arc::new);
-        Self { record, connection: Connection::Awaited(pending), lanes, own_memory, waker, doorbells, pool }
+        let losses = LossTable::new(&lanes, pending.welcome.lane_bytes as usize, 0);
+        Self { record, connection: Connection::Awaited(pending), lanes, losses, own_memory, waker, doorbells, pool }
     }
 
     pub(crate) fn record(&self) -> &NodeRecord {
@@ -127,6 +130,15 @@ impl Node {
         let load = |offset| self.lanes.atomic_u64(offset).map_or(0, |word| word.load(Ordering::Relaxed));
         let counts = (lane::WAITS..lane::WAIT_SUM).step_by(size_of::<u64>()).map(load).collect();
         Waits { counts, seconds: Duration::from_nanos(load(lane::WAIT_SUM)).as_secs_f64() }
+    }
+
+    pub(crate) fn losses(&self) -> &LossTable {
+        &self.losses
+    }
+
+    /// Reads the node's own count of the datagrams for which its outbox had no room.
+    pub(crate) fn refused_sends(&self) -> u64 {
+        self.lanes.atomic_u64(lane::REFUSED_SENDS).map_or(0, |word| word.load(Ordering::Relaxed))
     }
 
     pub(super) fn set_draining(&mut self, draining: bool) {

@@ -18,6 +18,7 @@
 //! | A port is added or removed | Makes system calls for each socket. On io_uring it waits for their receives to be cancelled | the addresses |
 //! | An operator lists or kicks sessions | Looks them up, [`SESSIONS_PER_JOB`] at a time | nothing |
 //! | An operator or a scrape asks for the status | Copies its counters | `--max-nodes` |
+//! | Each second, while there are nodes | Copies its counts of drops, and asks each AF_XDP socket for the kernel's | the queues |
 //! | The interface is checked | Asks each AF_XDP socket whether its device is still there | the queues |
 //! | A capture runs | Filters and copies each packet, as the TX worker does too | the traffic |
 //!
@@ -49,7 +50,8 @@ use std::thread::Scope;
 use anyhow::Result;
 use net64_abi::address::Address;
 use net64_engine::{
-    Affected, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, Tenant, UnplacedSession,
+    Affected, Counters, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, Tenant,
+    UnplacedSession,
 };
 use net64_userspace::xdp;
 pub(crate) use node_ports::Doorbells;
@@ -129,6 +131,19 @@ impl Threads {
         for remote in &self.tx_workers {
             remote.run(|_, _| ());
         }
+    }
+
+    /// Adds up the threads' counters. This costs them less than [`traffic`](Self::traffic), and leaves out the kernel's
+    /// drops at UDP sockets.
+    pub(crate) fn counters(&self) -> Counters {
+        let mut sum = Counters::default();
+        for remote in &self.loops {
+            sum.add(&remote.run(|receive, _| receive.counters()));
+        }
+        for remote in &self.tx_workers {
+            sum.add(&remote.run(|worker, _| worker.counters()));
+        }
+        sum
     }
 
     /// Adds up what the threads have counted, and what the kernel has counted for their sockets.

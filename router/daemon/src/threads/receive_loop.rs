@@ -8,11 +8,11 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_attach::clock::clock;
 use net64_engine::{
-    Affected, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, Tenant,
+    Affected, Counters, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, Tenant,
     UnplacedSession, Wake,
 };
 use net64_userspace::udp::Socket;
-use net64_userspace::{udp, xdp};
+use net64_userspace::xdp;
 
 use super::command_sockets::CommandSockets;
 use super::naps::Naps;
@@ -357,23 +357,25 @@ impl ReceiveLoop<'_> {
         [self.taps.remove(sink), self.command_sockets.taps().remove(sink)]
     }
 
+    /// Returns the engine's counts, with the kernel's drops at the queues. It allocates nothing.
+    pub(super) fn counters(&mut self) -> Counters {
+        self.ingress.count_stale();
+        let mut counters = self.ingress.counters().clone();
+        counters.count_drops(DropReason::QueueFull, self.queues.drops());
+        counters
+    }
+
     /// Copies the loop's counts, and makes no system call.
     pub(super) fn snapshot(&mut self, max_nodes: u16) -> LoopSnapshot {
         self.ingress.reclaim();
         self.ingress.count_stale();
-
-        let mut counters = self.ingress.counters().clone();
-        let udp::Discarded { too_large, no_large_buffer } = self.sockets.discarded();
-        counters.received_socket += too_large + no_large_buffer;
-        counters.count_drops(DropReason::TooLarge, too_large);
-        counters.count_drops(DropReason::NoLargeBuffer, no_large_buffer);
 
         let inbox_of = |node| {
             let usage = self.ingress.usage_of(node);
             InboxSnapshot { frames: usage.buffers, packets_received: usage.packets }
         };
         LoopSnapshot {
-            counters,
+            counters: self.ingress.counters().clone(),
             queues: self.queues.snapshot(),
             socket_drops: self.sockets.drops(),
             free_frames: self.ingress.unused_buffers(),

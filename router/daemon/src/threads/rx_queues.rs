@@ -109,6 +109,11 @@ impl RxQueues {
         in_rings + self.quarantined.len() as u32
     }
 
+    /// Asks the kernel how many packets it has dropped at these queues.
+    pub(super) fn drops(&self) -> u64 {
+        self.queues.iter().map(|queue| queue.receiver.statistics_reader().read().drops()).sum()
+    }
+
     pub(super) fn snapshot(&self) -> Vec<QueueSnapshot> {
         let snapshot = |RxQueue { number, receiver, received }: &RxQueue| {
             let (rx_ring_entries, fill_ring_entries) = receiver.depths();

@@ -37,9 +37,12 @@ pub(super) struct Delivery<'t, 'a> {
 
 impl Delivery<'_, '_> {
     #[inline]
-    fn deliver(&mut self, datagrams: &[Datagram]) {
+    fn deliver(&mut self, datagrams: &[Datagram], discarded: &mut Vec<udp::Discarded>) {
         self.taps.datagrams(datagrams);
         self.ingress.receive_datagrams(datagrams, self.now);
+        while let Some(udp::Discarded { flow, reason }) = discarded.pop() {
+            self.ingress.count_discarded(&flow, reason);
+        }
     }
 }
 
@@ -72,7 +75,7 @@ impl<'a> RxSockets<'a> {
             self.batch.clear();
             ring.receive(frames, large_buffers, &mut self.batch);
             busy |= !self.batch.is_empty();
-            to.deliver(&self.batch);
+            to.deliver(&self.batch, &mut ring.discarded);
         }
         ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, to));
         ready.sockets.retain(|&socket| self.read_socket(socket, &mut before_delivery, to));
@@ -101,7 +104,7 @@ impl<'a> RxSockets<'a> {
             self.batch.clear();
             let has_more = self.reader.read(socket, frames, large_buffers, &mut self.batch);
             before_delivery(to);
-            to.deliver(&self.batch);
+            to.deliver(&self.batch, &mut self.reader.discarded);
             if !has_more {
                 return false;
             }
@@ -157,14 +160,6 @@ impl<'a> RxSockets<'a> {
     /// Returns how many frames io_uring holds.
     pub(super) fn frames_with_kernel(&self) -> u32 {
         self.ring.as_ref().map_or(0, uring::Receiver::frames_with_kernel)
-    }
-
-    /// Returns the counts of the datagrams that were read and never reached the engine.
-    pub(super) fn discarded(&self) -> udp::Discarded {
-        match &self.ring {
-            Some(ring) => ring.discarded,
-            None => self.reader.discarded,
-        }
     }
 
     pub(super) fn drops(&self) -> SocketDrops {

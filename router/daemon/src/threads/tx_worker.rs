@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
-use net64_engine::{Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
+use net64_engine::{Counters, Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
 use net64_userspace::{udp, xdp};
 
 use super::node_ports::{NodePort, NodePorts};
@@ -214,6 +214,10 @@ impl TxWorker<'_> {
 
     pub(super) fn remove_tap(&mut self, sink: &Arc<CaptureSink>) -> Option<Tap> {
         self.outputs.taps.remove(sink)
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        self.egress.counters().clone()
     }
 
     pub(super) fn snapshot(&mut self, max_nodes: u16) -> TxSnapshot {

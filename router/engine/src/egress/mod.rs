@@ -141,7 +141,9 @@ impl<'a> Egress<'a> {
             if outbox.has_unsent() && transmit.flush(outbox.frames_since_last(&self.sender.in_flight)) {
                 let written = outbox.write_unsent(transmit);
                 self.sender.counters.sent_socket += written.sent as u64;
-                self.sender.counters.count_drops(DropReason::SendFailed, written.failed as u64);
+                if written.failed > 0 {
+                    outbox.count_losses(&mut self.sender.counters, DropReason::SendFailed, written.failed as u64);
+                }
                 is_busy |= written.sent + written.failed > 0;
             }
             if outbox.pass_barriers() {
@@ -260,6 +262,7 @@ impl<'a> Egress<'a> {
     pub fn count_failed(&mut self, packets: u64) {
         let counters = &mut self.sender.counters;
         counters.sent_xdp = counters.sent_xdp.saturating_sub(packets);
+        counters.failed_xdp += packets;
         counters.count_drops(DropReason::SendFailed, packets);
     }
 

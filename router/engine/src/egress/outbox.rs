@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use net64_abi::drops::Loss;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
 use net64_abi::record::SendRecord;
@@ -10,8 +11,10 @@ use shm_ring::{Consumer, Signal};
 
 use super::in_flight::InFlight;
 use super::transmit::Transmit;
+use crate::counters::{Counters, DropReason};
 use crate::lane_config::LaneConfig;
 use crate::layout::{Layout, NodeSlot};
+use crate::loss_table::LossTable;
 use crate::shared_words::{Corrupt, LaneWord};
 use crate::time::Nanos;
 use crate::vouch_budget::VouchBudget;
@@ -28,6 +31,7 @@ pub(crate) struct OutboxParts {
     pub(crate) doorbell: Signal,
     /// The count of barriers passed, which the lane's receive loop reads.
     pub(crate) barriers_passed: Arc<AtomicU64>,
+    pub(crate) losses: LossTable,
 }
 
 /// A TX worker's end of one lane. Entries are numbered from zero in the order in which they are taken.
@@ -170,6 +174,13 @@ impl OutboxReader {
         let written = transmit.write(self.node, &self.unsent);
         self.unsent.drain(..written.sent + written.failed);
         written
+    }
+
+    /// Counts replies as dropped, and tells the node.
+    #[cold]
+    pub(super) fn count_losses(&self, counters: &mut Counters, reason: DropReason, replies: u64) {
+        counters.count_drops(reason, replies);
+        self.shared.losses.add(Loss::Sent, reason, replies);
     }
 
     /// Charges the port's budget for a reply that the node vouches for, and returns whether it had enough left.

@@ -123,7 +123,7 @@ impl<'a> SendPath<'_, 'a> {
         match record.kind {
             _ if is_send(record) && self.lies_in_area(record) => match self.send(address, record, decided) {
                 Ok(frame) => return Ok(frame),
-                Err(reason) => self.counters.count_drops(reason, 1),
+                Err(reason) => self.outbox.count_losses(self.counters, reason, 1),
             },
             SendRecord::ACCEPT => self.accept(address, |sessions, session| sessions.accept_by_hand(session)),
             SendRecord::ADMIT => self.accept(address, |sessions, session| sessions.advance(session, State::Accepted)),

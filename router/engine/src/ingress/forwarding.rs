@@ -35,7 +35,8 @@ impl Forwarder {
     pub(super) fn forward(&mut self, tables: &mut Tables<'_>, packet: &Packet, home: u8) -> Claimed {
         let (buffer, claimed) = tables.frame_pool.claim(packet.payload);
         if let Err(buffer) = self.pass(tables, packet, buffer, home) {
-            tables.discard(buffer, DropReason::LoopFull);
+            tables.count_loss_of_flow(&packet.key, packet.hash, DropReason::LoopFull);
+            tables.frame_pool.put(buffer);
         }
         claimed
     }

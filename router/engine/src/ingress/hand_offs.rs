@@ -15,6 +15,7 @@
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::command::Command;
+use net64_abi::drops::Loss;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, MessageHeader, PacketInfo};
 
@@ -117,7 +118,7 @@ impl HandOff {
             match tables.nodes.inbox(owner) {
                 Ok(inbox) if is_open => match inbox.room(buffer.size()) {
                     Ok(room) => room.lend_packet(buffer),
-                    Err(reason) => tables.discard(buffer, reason),
+                    Err(reason) => tables.discard_for(owner, Loss::Received, buffer, reason),
                 },
                 _ => tables.discard(buffer, DropReason::SessionClosed),
             }
@@ -212,7 +213,7 @@ impl HandOffs {
                 tables.frame_pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
                 hand_off.held_packets.push_back(&tables.frame_pool, packet);
             }
-            Err(buffer) => tables.discard(buffer, DropReason::NodeFull),
+            Err(buffer) => tables.discard_for(hand_off.giver, Loss::Received, buffer, DropReason::NodeFull),
         }
         Ok(claimed)
     }

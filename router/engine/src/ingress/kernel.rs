@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 
+use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Ip};
 
-use crate::counters::{Counters, DropReason};
+use super::tables::Tables;
+use crate::counters::DropReason;
 use crate::layout::NodeSlot;
 
 /// The kernel sockets of the nodes' ports, as a receive loop uses them.
@@ -28,10 +30,10 @@ impl Kernel for () {
 }
 
 /// Sends a datagram, and counts it as sent or as dropped.
-pub(super) fn send_counted(kernel: &mut dyn Kernel, node: NodeSlot, datagram: Datagram, counters: &mut Counters) {
+pub(super) fn send_counted(kernel: &mut dyn Kernel, node: NodeSlot, datagram: Datagram, tables: &mut Tables<'_>) {
     if kernel.send(node, datagram) {
-        counters.sent_socket += 1;
+        tables.counters.sent_socket += 1;
     } else {
-        counters.count_drops(DropReason::SendFailed, 1);
+        tables.count_loss(node, Loss::Sent, DropReason::SendFailed);
     }
 }

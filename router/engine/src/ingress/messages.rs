@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering;
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
+use net64_abi::drops::Loss;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, IpOptions, MessageHeader, PacketInfo};
 use net64_abi::roster::{ENTRY_WORDS, RECEIPT, Receipt};
@@ -136,7 +137,7 @@ impl Messages {
         let (recipient, mailbox) = match self.recipient_of(tables, request) {
             Ok(found) => found,
             Err(reason) => {
-                tables.counters.count_drops(reason, 1);
+                tables.count_loss(request.node, Loss::Sent, reason);
                 return Attempt::Done;
             }
         };
@@ -160,7 +161,7 @@ impl Messages {
     /// Passes on a message that gets no receipt, or drops it if it would have to wait.
     pub(super) fn send_unreliable(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
         if let Err(reason) = self.try_send_unreliable(tables, request, now) {
-            tables.counters.count_drops(reason, 1);
+            tables.count_loss(request.node, Loss::Sent, reason);
         }
     }
 

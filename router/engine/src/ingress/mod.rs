@@ -58,7 +58,7 @@ use messages::Messages;
 pub(crate) use messages::Receipts;
 use net64_abi::address::Address;
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, SentFrame, Span};
+use net64_abi::packet::{Datagram, Flow, SentFrame, Span};
 pub(crate) use nodes::{InboxParts, OwnArea};
 use opening::Opener;
 use path::{Context, PacketPath};
@@ -70,6 +70,7 @@ use tables::Tables;
 
 use crate::counters::{Counters, DropReason};
 use crate::ethernet::Ethernet;
+use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
 use crate::policy::{Policy, PoolPolicy};
 use crate::restore::UnplacedSession;
@@ -177,6 +178,14 @@ impl<'a> Ingress<'a> {
             let packets = stage.take_datagrams(path.tables, path.filter, path.leases, datagrams, now);
             path.deliver_stage(packets);
         }
+    }
+
+    /// Counts a datagram that was read from a kernel socket and could not be kept.
+    pub fn count_discarded(&mut self, flow: &Flow, reason: DropReason) {
+        let key = FlowKey::of(flow);
+        let hash = self.tables.flows.hasher().hash(&key);
+        self.tables.counters.received_socket += 1;
+        self.tables.count_loss_of_flow(&key, hash, reason);
     }
 
     /// Takes a batch of the packets that other loops have forwarded to this one.

@@ -68,7 +68,7 @@ impl PacketPath<'_, '_> {
             packets = &packets[run.delivered..];
             let Some(next) = packets.first() else { break };
             match run.refusal {
-                Some(reason) => self.tables.discard_packet(next.payload, reason),
+                Some(reason) => self.tables.discard_packet(next, reason),
                 // Another copy of the shortcut may suit the next packet.
                 None if run.delivered > 0 => continue,
                 None => self.deliver(next),
@@ -81,7 +81,7 @@ impl PacketPath<'_, '_> {
     #[inline(never)]
     pub(super) fn deliver(&mut self, packet: &Packet) {
         if let Err(reason) = self.find_session_and_deliver(packet) {
-            self.tables.discard_packet(packet.payload, reason);
+            self.tables.discard_packet(packet, reason);
         }
     }
 

@@ -6,6 +6,7 @@
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::allowance::Tally;
+use net64_abi::drops::Loss;
 use net64_abi::packet::Datagram;
 use net64_abi::record::{EventRecord, IpOptions};
 
@@ -87,9 +88,9 @@ impl Roaming {
             let Packet { key, origin, .. } = candidate.packet;
             let options = IpOptions::from_bits(request.command.options);
             let datagram = Datagram { scope: origin.scope(), options, ..Datagram::new(key.flow(), request.payload) };
-            send_counted(kernel, request.node, datagram, &mut tables.counters);
+            send_counted(kernel, request.node, datagram, tables);
         } else {
-            tables.counters.count_drops(DropReason::Allowance, 1);
+            tables.count_loss(request.node, Loss::Sent, DropReason::Allowance);
         }
     }
 

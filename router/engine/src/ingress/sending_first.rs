@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use net64_abi::address::Address;
 use net64_abi::command::Command;
+use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
@@ -129,7 +130,8 @@ impl FirstSends {
             };
             match room {
                 Ok(()) => connect_and_send(tables, forwarder, &packet, buffer, kernel, now),
-                Err(reason) => tables.discard(buffer, reason),
+                Err(DropReason::NodeLeft) => tables.discard(buffer, DropReason::NodeLeft),
+                Err(reason) => tables.discard_for(sender_of(&packet), Loss::Sent, buffer, reason),
             }
         }
         has_any
@@ -159,12 +161,12 @@ fn connect_and_send(
         Datagram { scope: packet.origin.scope(), options, ..Datagram::new(packet.key.flow(), packet.payload) };
     match connect(tables, packet, now) {
         Connection::New { session, detail } => {
-            send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);
+            send_counted(kernel, sender_of(packet), datagram, tables);
             let event = packet.key.event(session, EventRecord::CONNECTED, 0, now);
             report(tables, packet, buffer, EventRecord { detail, ..event });
         }
         Connection::Existing => {
-            send_counted(kernel, sender_of(packet), datagram, &mut tables.counters);
+            send_counted(kernel, sender_of(packet), datagram, tables);
             tables.frame_pool.put(buffer);
         }
         Connection::Elsewhere(home) => {
@@ -211,7 +213,7 @@ fn connect(tables: &mut Tables<'_>, packet: &Packet, now: Nanos) -> Connection {
 }
 
 fn report_unreachable(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, reason: u16, now: Nanos) {
-    tables.counters.count_drops(DropReason::Unreachable, 1);
+    tables.count_loss(sender_of(packet), Loss::Sent, DropReason::Unreachable);
     let event = packet.key.event(Address::from_bits(0), EventRecord::UNREACHABLE, 0, now);
     report(tables, packet, buffer, EventRecord { detail: reason, ..event });
 }

@@ -83,14 +83,13 @@ impl Stage {
         let mut staged = 0;
         for datagram in datagrams {
             let earns_lease = leases.note_datagram(datagram, now);
-            if let Err(reason) = filter.check_datagram(datagram) {
-                tables.discard_packet(datagram.payload, reason);
-                continue;
-            }
             let origin = Origin::socket(datagram.scope, datagram.options, earns_lease);
             let key = FlowKey::of(&datagram.flow);
             fill(&mut self.packets[staged], &tables.flows.hasher(), origin, datagram.payload, &key);
-            staged += 1;
+            match filter.check_datagram(datagram) {
+                Ok(()) => staged += 1,
+                Err(reason) => tables.discard_packet(&self.packets[staged], reason),
+            }
         }
         &mut self.packets[..staged]
     }

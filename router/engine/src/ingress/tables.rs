@@ -1,5 +1,6 @@
 //! The three tables that every part of a loop works on, and the few operations that span them.
 
+use net64_abi::drops::Loss;
 use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, PacketInfo};
@@ -8,10 +9,12 @@ use super::flows::{FlowTable, LocalSession};
 use super::frame_pool::{Buffer, BufferSize, Claimed, FramePool};
 use super::nodes::{NodeTable, Reservation, Room};
 use crate::counters::{Counters, DropReason};
+use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
 use crate::sessions::{Session, SessionTable, State};
 use crate::shared_state::SharedState;
 use crate::time::Nanos;
+use crate::wire::Packet;
 
 /// The three tables, with the shared sessions and the loop's counters beside them. Each hides its own state.
 ///
@@ -39,19 +42,51 @@ impl<'a> Tables<'a> {
         })
     }
 
-    /// Counts a packet or a message as dropped, and frees its buffer.
+    /// Counts a packet or a message as dropped, and frees its buffer. No node is told.
     #[cold]
     pub(super) fn discard(&mut self, buffer: Buffer, reason: DropReason) {
         self.counters.count_drops(reason, 1);
         self.frame_pool.put(buffer);
     }
 
+    /// Counts a packet of a node's session, or something that the node sent, as dropped, and tells the node.
+    #[cold]
+    pub(super) fn count_loss(&mut self, node: NodeSlot, loss: Loss, reason: DropReason) {
+        self.counters.count_drops(reason, 1);
+        if let Some(node) = self.nodes.get(node) {
+            node.inbox.losses().add(loss, reason, 1);
+        }
+    }
+
+    /// Counts a flow's packet as dropped. It tells the flow's node or, if this loop knows of none, all nodes of the port.
+    pub(super) fn count_loss_of_flow(&mut self, key: &FlowKey, hash: u32, reason: DropReason) {
+        // A socket does not hear of what a firewall drops either.
+        if reason == DropReason::Denied {
+            return self.counters.count_drops(reason, 1);
+        }
+        if let Some(local) = self.flows.find(hash, key) {
+            return self.count_loss(local.session.node(), Loss::Received, reason);
+        }
+        self.counters.count_drops(reason, 1);
+        for node in self.nodes.serving_port(key.flow().local_port) {
+            node.inbox.losses().add(Loss::Port, reason, 1);
+        }
+    }
+
     /// Drops a received packet whose buffer nothing has claimed.
     #[cold]
     #[inline(never)]
-    pub(super) fn discard_packet(&mut self, payload: Span, reason: DropReason) {
-        let (buffer, _) = self.frame_pool.claim(payload);
-        self.discard(buffer, reason);
+    pub(super) fn discard_packet(&mut self, packet: &Packet, reason: DropReason) {
+        self.count_loss_of_flow(&packet.key, packet.hash, reason);
+        let (buffer, _) = self.frame_pool.claim(packet.payload);
+        self.frame_pool.put(buffer);
+    }
+
+    /// Drops what a node was to receive or had sent, tells the node, and frees the buffer.
+    #[cold]
+    pub(super) fn discard_for(&mut self, node: NodeSlot, loss: Loss, buffer: Buffer, reason: DropReason) {
+        self.count_loss(node, loss, reason);
+        self.frame_pool.put(buffer);
     }
 
     /// Drops an Ethernet frame that could not be parsed.

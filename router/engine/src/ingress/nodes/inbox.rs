@@ -12,6 +12,7 @@ use super::quota::{Quota, Reservation};
 use crate::counters::DropReason;
 use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
 use crate::layout::{Layout, NodeSlot};
+use crate::loss_table::LossTable;
 use crate::policy::PoolPolicy;
 use crate::shared_words::{Corrupt, LaneWord};
 use crate::time::{Nanos, has_timed_out, timeout_ns};
@@ -26,6 +27,7 @@ pub(crate) struct InboxParts {
     pub(crate) stale: LaneWord,
     /// For how long the node lets its packets collect, in nanoseconds.
     pub(crate) max_batch_delay: LaneWord,
+    pub(crate) losses: LossTable,
     pub(crate) waker: Waker,
     /// Where the node reads its events, if it is isolated.
     pub(crate) own_area: Option<Box<OwnArea>>,
@@ -273,6 +275,10 @@ impl InboxWriter {
             self.withdraw();
         }
         outcome
+    }
+
+    pub(crate) fn losses(&self) -> &LossTable {
+        &self.shared.losses
     }
 
     pub(crate) fn waker(&self) -> &Waker {
