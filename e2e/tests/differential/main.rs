@@ -8,6 +8,7 @@ mod harness;
 mod addresses;
 mod broadcasts;
 mod crafted;
+mod crowds;
 mod firewall;
 mod guests;
 mod headers;

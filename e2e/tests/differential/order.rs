@@ -7,8 +7,6 @@ use crate::harness::{Client, Kind, Lab, Server, compare};
 
 /// How many packets of a stream are under way at once.
 const WINDOW: u32 = 32;
-/// A stream may be faster than a session is allowed to be by default.
-const ANY_RATE: &str = "--session-rate 1000000";
 
 /// A numbered stream of requests and their echoes, which must all arrive in order.
 struct Stream {
@@ -57,7 +55,7 @@ fn through_kernel(server: &Server) -> Option<[u64; 2]> {
 
 /// Streams from a flow's first packet on, while changes to nftables end its leases three times.
 fn stream_through_changes(lab: &Lab) {
-    let mut server = lab.serve_with(ANY_RATE);
+    let mut server = lab.serve();
     let mut stream = Stream::new(lab.client());
     stream.run(&mut server, 200, || 100);
 
@@ -91,7 +89,7 @@ fn a_stream_keeps_its_order_with_several_queues_and_loops() {
 #[test]
 fn short_and_fragmented_datagrams_keep_their_order() {
     compare(|lab| {
-        let mut server = lab.serve_with(ANY_RATE);
+        let mut server = lab.serve();
         let mut stream = Stream::new(server.player());
         let mut lengths = fastrand::Rng::with_seed(64);
         for _ in 0..5 {

@@ -129,6 +129,11 @@ fn a_rule_that_starts_by_matching_addresses_concerns_only_those() {
         // Without a test of the family, these bytes are also a part of an IPv6 address.
         ("@nh,96,32 0x0a000001 drop", firewall()),
         ("udp dport 7777 drop", firewall()),
+        ("tcp dport 22 drop", nothing()),
+        ("ip saddr 10.0.0.1 ip protocol tcp counter reject", nothing()),
+        ("meta l4proto != tcp drop", firewall()),
+        ("meta l4proto { tcp, udp } drop", firewall()),
+        ("meta mark set 1 tcp dport 22 drop", firewall()),
     ] {
         host.expect(&nft(&format!("add rule inet t c {rule}")), expected.clone());
         host.expect(&nft("flush chain inet t c"), expected);

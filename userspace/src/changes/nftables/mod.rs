@@ -1,7 +1,8 @@
 //! Changes of nftables, which include those made by iptables-nft.
 //!
 //! A change may concern any flow. But tools such as fail2ban make one every second, so the two kinds that they make are
-//! traced to their addresses: a rule that starts by matching an address, and the elements of a set of addresses.
+//! traced to their addresses: a rule that starts by matching an address, and the elements of a set of addresses. A rule
+//! for TCP concerns nobody.
 //!
 //! A set's rules are read after its elements have changed, and may have changed again by then. That is sound, because
 //! the later change of a rule concerns every flow for which the rule could have looked up the set.
@@ -19,6 +20,7 @@ use super::ranges::AddressRange;
 use super::{Changes, Source};
 use crate::netlink::subscription::Subscription;
 use crate::nftables::{Element, Notification, Table};
+use rules::Concern;
 use sets::SetUses;
 
 /// The most rules and elements that are traced to their addresses at a time. Beyond that, checking every flow is less
@@ -54,12 +56,13 @@ impl Pending {
             return;
         }
         match notification {
-            Notification::Rule(rule) => match rules::matched_addresses(&rule) {
-                Some(addresses) => {
+            Notification::Rule(rule) => match rules::concern_of(&rule) {
+                Concern::NoFlow => {}
+                Concern::Addresses(addresses) => {
                     self.count += 1;
                     self.addresses.push(addresses);
                 }
-                None => self.concerns_any_flow = true,
+                Concern::AnyFlow => self.concerns_any_flow = true,
             },
             Notification::Elements { table, set, added, elements } => {
                 self.count += elements.len();

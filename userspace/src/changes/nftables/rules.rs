@@ -1,23 +1,38 @@
-//! Which addresses it concerns that a rule is added or deleted.
+//! Which flows it concerns that a rule is added or deleted.
 
 use crate::changes::ranges::{self, AddressRange};
 use crate::nftables::{Comparison, Field, Rule, Step, Transform};
 
-/// Returns a range of addresses such that the rule does nothing to a packet with neither end in it, if there is one.
-pub fn matched_addresses(rule: &Rule) -> Option<AddressRange> {
+/// The flows that a rule can do anything to.
+pub enum Concern {
+    /// The rule is for TCP, which can neither be nor carry a flow that has a lease.
+    NoFlow,
+    /// Those with either end in this range.
+    Addresses(AddressRange),
+    AnyFlow,
+}
+
+/// Finds which flows can pass the tests that a rule makes before it first acts.
+pub fn concern_of(rule: &Rule) -> Concern {
+    let mut addresses = None;
     for step in &rule.steps {
         match step {
-            Step::Compare(comparison) => {
-                if let Some(addresses) = passing_addresses(comparison) {
-                    return Some(addresses);
-                }
-            }
+            Step::Compare(comparison) if passes_only_tcp(comparison) => return Concern::NoFlow,
+            Step::Compare(comparison) => addresses = addresses.or_else(|| passing_addresses(comparison)),
             Step::Test(_) => {}
             Step::Lookup(lookup) if !lookup.gives_verdict => {}
-            _ => return None,
+            _ => break,
         }
     }
-    None
+    addresses.map_or(Concern::AnyFlow, Concern::Addresses)
+}
+
+fn passes_only_tcp(Comparison { operand, ranges: values, inverted }: &Comparison) -> bool {
+    let tcp = vec![libc::IPPROTO_TCP as u8];
+    operand.field == Field::Protocol
+        && operand.transform == Transform::None
+        && !inverted
+        && *values == [tcp.clone()..=tcp]
 }
 
 /// Returns the addresses that pass a comparison, if it is of an address with one value, prefix or range.

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
 
-use super::flooder::{FORGED_SUBNET, Flooder, SOURCES};
+use super::flooder::{FORGED_SUBNET, Flooder};
 use super::trial::Trial;
-use super::{BACKENDS, JOIN, connect, join};
+use super::{JOIN, connect, join};
 use crate::interfaces::transmit_drops;
 use crate::link::run_in;
 use crate::servers::Program;
@@ -22,11 +22,29 @@ use crate::workloads::Bench;
 /// The packets a second of the flood, if the clients' core can send so many.
 const FLOOD_RATE: u32 = 400_000;
 
+const SOURCES: u32 = 1_000_000;
+
 const PLAYERS: usize = 200;
 /// The packets a second of all players together.
 const PLAYER_RATE: u32 = 30 * PLAYERS as u32;
 /// How often a new player comes, and how often it tries again.
 const JOIN_INTERVAL: Duration = Duration::from_millis(100);
+
+/// One flood of Net64.
+struct Case {
+    name: &'static str,
+    backend: &'static str,
+    /// Whether the node accepts every first packet, and so the flood's flows too.
+    accepts_all: bool,
+    sources: u32,
+}
+
+const CASES: [Case; 4] = [
+    Case { name: "xdp", backend: "xdp", accepts_all: false, sources: SOURCES },
+    Case { name: "xdp, accepting all", backend: "xdp", accepts_all: true, sources: SOURCES },
+    Case { name: "xdp, one accepted source", backend: "xdp", accepts_all: true, sources: 1 },
+    Case { name: "socket", backend: "socket", accepts_all: false, sources: SOURCES },
+];
 
 /// What the clients' host saw of one flood.
 #[derive(Default)]
@@ -70,9 +88,9 @@ pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     println!("\n## {time:?} of flood from {SOURCES} sources, beside {PLAYERS} players at 30 Hz");
 
     let mut rows = Vec::new();
-    for backend in BACKENDS {
-        let outcome = flood_net64(bench, backend, time, targets)?;
-        rows.push(outcome.row(format!("net64, {backend}"), time));
+    for case in &CASES {
+        let outcome = flood_net64(bench, case, time, targets)?;
+        rows.push(outcome.row(format!("net64, {}", case.name), time));
     }
     let outcome = flood_plain_socket(bench, time, targets)?;
     rows.push(outcome.row("recvfrom".to_owned(), time));
@@ -82,23 +100,28 @@ pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
-fn flood_net64(bench: &Bench<'_>, backend: &str, time: Duration, targets: &mut Targets) -> Result<Outcome> {
+fn flood_net64(bench: &Bench<'_>, case: &Case, time: Duration, targets: &mut Targets) -> Result<Outcome> {
+    let Case { name, backend, accepts_all, sources } = *case;
     let trial = Trial::new(bench)?;
     let router = trial.start_router(backend, "")?;
-    let _node = trial.start_net64("echo --accept-prefix join", "echoing")?;
-    let outcome = flood(trial.network(), &router, time)?;
+    let _node = trial.start_net64(if accepts_all { "echo" } else { "echo --accept-prefix join" }, "echoing")?;
+    let outcome = flood(trial.network(), &router, sources, time)?;
 
     let status = trial.status()?;
     let drops = status.drops.iter().filter(|&(_, &count)| count > 0);
     let drops: Vec<String> = drops.map(|(reason, count)| format!("{count} {reason}")).collect();
-    println!("{backend} dropped: {}", drops.join(", "));
+    println!("{name} dropped: {}", drops.join(", "));
 
     if backend == "xdp" {
-        let evicted = (PLAYERS + outcome.joined()).saturating_sub(status.sessions.accepted as usize);
-        let growth = Summary::of([outcome.growth]);
-        targets.judge("flood: per cent of players' packets lost, xdp", &outcome.loss_percent(), Bound::AtMost(0.1));
-        targets.judge("flood: players evicted, xdp", &Summary::of([evicted as f64]), Bound::AtMost(0.0));
-        targets.judge("flood: MB of growth after its first quarter, xdp", &growth, Bound::AtMost(1.0));
+        let mut judge = |what: &str, figure: Summary, most: f64| {
+            targets.judge(&format!("flood: {what}, {name}"), &figure, Bound::AtMost(most));
+        };
+        judge("per cent of players' packets lost", outcome.loss_percent(), 0.1);
+        judge("MB of growth after its first quarter", Summary::of([outcome.growth]), 1.0);
+        if !accepts_all {
+            let evicted = (PLAYERS + outcome.joined()).saturating_sub(status.sessions.accepted as usize);
+            judge("players evicted", Summary::of([evicted as f64]), 0.0);
+        }
     }
     Ok(outcome)
 }
@@ -107,13 +130,13 @@ fn flood_net64(bench: &Bench<'_>, backend: &str, time: Duration, targets: &mut T
 fn flood_plain_socket(bench: &Bench<'_>, time: Duration, targets: &mut Targets) -> Result<Outcome> {
     let trial = Trial::new(bench)?;
     let server = trial.start_server(Program::Recvfrom)?;
-    let outcome = flood(trial.network(), &server, time)?;
+    let outcome = flood(trial.network(), &server, SOURCES, time)?;
     targets.judge("flood: per cent lost by the plain socket server", &outcome.loss_percent(), Bound::AtLeast(5.0));
     Ok(outcome)
 }
 
 /// Floods the server for `time`, and watches the memory of its process `watched`.
-fn flood(network: &Network, watched: &Process, time: Duration) -> Result<Outcome> {
+fn flood(network: &Network, watched: &Process, sources: u32, time: Duration) -> Result<Outcome> {
     let Network { server, client } = network;
     run_in(&client.namespace, "ip", &format!("route add local {FORGED_SUBNET} dev lo"))?;
     run_in(&server.namespace, "ip", &format!("route add {FORGED_SUBNET} via {}", client.ipv4))?;
@@ -121,13 +144,13 @@ fn flood(network: &Network, watched: &Process, time: Duration) -> Result<Outcome
     run_in(&client.namespace, "nft", "add table t ; add chain t c { type filter hook prerouting priority -400 ; }")?;
     run_in(&client.namespace, "nft", &format!("add rule t c ip daddr {FORGED_SUBNET} drop"))?;
 
-    client.namespace.run(|| send_traffic(network, watched, time))
+    client.namespace.run(|| send_traffic(network, watched, sources, time))
 }
 
 /// Sends the flood, the players' packets and the new players' requests, all from one thread on the clients' host.
-fn send_traffic(network: &Network, watched: &Process, time: Duration) -> Result<Outcome> {
+fn send_traffic(network: &Network, watched: &Process, sources: u32, time: Duration) -> Result<Outcome> {
     let players: Vec<UdpSocket> = (0..PLAYERS).map(|_| join(network)).collect::<Result<_>>()?;
-    let mut flooder = Flooder::new(network)?;
+    let mut flooder = Flooder::new(network, sources)?;
     let mut new_players = NewPlayers::default();
     let mut outcome = Outcome::default();
     let mut memory_at_first_quarter = None;

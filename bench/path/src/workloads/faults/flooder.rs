@@ -1,4 +1,4 @@
-//! The sender of a flood, which gives each packet the next of a million forged source addresses.
+//! The sender of a flood, which gives each packet the next of its forged source addresses.
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -12,9 +12,7 @@ use net64_userspace::xdp::{BindMode, Socket};
 
 use crate::clients::{SERVER_PORT, sum};
 
-/// How many source addresses there are.
-pub const SOURCES: u32 = 1_000_000;
-/// The subnet that holds all the source addresses.
+/// The subnet that holds all the source addresses. It has room for a million.
 pub const FORGED_SUBNET: &str = "10.0.0.0/12";
 const FIRST_SOURCE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
 
@@ -34,13 +32,15 @@ pub struct Flooder {
     free: Vec<u32>,
     /// The packet that was sent last.
     packet: Vec<u8>,
+    /// How many source addresses there are.
+    sources: u32,
     sent: u32,
     dropped: u64,
 }
 
 impl Flooder {
     /// Opens the socket. Call it in the clients' namespace.
-    pub fn new(Network { server, client }: &Network) -> Result<Self> {
+    pub fn new(Network { server, client }: &Network, sources: u32) -> Result<Self> {
         let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
         let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
         socket.bind(Interface::by_name(&client.iface)?.index, 0, BindMode::Copy)?;
@@ -50,7 +50,7 @@ impl Flooder {
         let ip = [0x45, 0, 0, 20 + 8 + 64, 0, 0, 0, 0, 64, 17, 0, 0, 0, 0, 0, 0];
         let udp = [40_000, SERVER_PORT, 8 + 64, 0].map(u16::to_be_bytes);
         let parts = [&server.mac[..], &client.mac, &[8, 0], &ip, &server.ipv4.octets(), udp.as_flattened(), &[0; 64]];
-        Ok(Self { socket, umem, free, packet: parts.concat(), sent: 0, dropped: 0 })
+        Ok(Self { socket, umem, free, packet: parts.concat(), sources, sent: 0, dropped: 0 })
     }
 
     /// Sends a burst, and returns how many of its packets the link took.
@@ -58,7 +58,7 @@ impl Flooder {
         self.socket.transmitter.reap(|frame| self.free.push(frame));
         let count = BURST.min(self.free.len() as u32);
         for offset in self.free.drain(..count as usize) {
-            let source = FIRST_SOURCE.to_bits() + self.sent % SOURCES;
+            let source = FIRST_SOURCE.to_bits() + self.sent % self.sources;
             self.packet[IP_SOURCE].copy_from_slice(&source.to_be_bytes());
             self.packet[IP_CHECKSUM].fill(0);
             let checksum = !sum(&self.packet[IP_HEADER]);
