@@ -57,7 +57,7 @@ pub use os::Segment;
 pub use producer::Producer;
 pub use ring::Ring;
 pub use signal::Signal;
-pub use waiter::{WaitStrategy, Waiter};
+pub use waiter::{Interruption, WaitStrategy, Waiter};
 
 /// How many times one call tries again after it loses a race. With fewer, ordinary contention reads as "busy". With
 /// more, a peer that overwrites the memory holds its victim for longer.

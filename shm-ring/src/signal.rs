@@ -23,7 +23,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use crate::os::{AtomicU32, Segment, View, fence, futex};
-use crate::{Error, RETRIES};
+use crate::{Error, Interruption, RETRIES};
 
 const IDLE: u32 = 0;
 const ARMED: u32 = 1;
@@ -176,8 +176,9 @@ pub(crate) struct Armed<'a> {
 }
 
 impl Armed<'_> {
-    /// Sleeps until a notification or the time-out. It may return sooner.
-    pub(crate) fn sleep(self, timeout: Duration) {
-        futex::wait(self.word, self.expected, timeout);
+    /// Sleeps until a notification or the time-out. It may return sooner. Returns whether a signal handler ended the
+    /// sleep.
+    pub(crate) fn sleep(self, timeout: Duration, interruption: Interruption) -> bool {
+        futex::wait(self.word, self.expected, timeout, interruption)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 use std::time::{Duration, Instant};
-use std::{fmt, hint};
+use std::{fmt, hint, io};
 
 use crate::adaptive::AdaptiveSpin;
 use crate::{Error, Signal};
@@ -58,6 +58,16 @@ impl FromStr for WaitStrategy {
     }
 }
 
+/// Which handlers of Unix signals end a [wait](Waiter::wait_interruptibly).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Interruption {
+    /// Any handler does, as it ends a `poll`.
+    Always,
+    /// A handler that was installed without `SA_RESTART` does, as it ends a `read`. Before Linux 5.16, any handler does.
+    UnlessRestarted,
+}
+
 /// Waits by a [`WaitStrategy`], and remembers whether recent spins have found work. Keep one for each loop that waits.
 ///
 /// [`Signal`] has an example.
@@ -78,23 +88,46 @@ impl Waiter {
     /// Whoever makes `ready` true must then call [`Signal::notify`]. If it dies first, a sleeper finds the work within
     /// a second. `ready` is called at least once, and never again after it has returned `true`.
     pub fn wait(&mut self, signal: &Signal, deadline: Instant, mut ready: impl FnMut() -> bool) -> bool {
+        loop {
+            if let Ok(is_ready) = self.wait_interruptibly(signal, deadline, Interruption::Always, &mut ready) {
+                return is_ready;
+            }
+        }
+    }
+
+    /// Waits as [`Waiter::wait`] does, unless the handler of a Unix signal runs while the thread is asleep. A handler
+    /// that runs while it spins goes unnoticed.
+    ///
+    /// # Errors
+    ///
+    /// `EINTR`, if a handler has ended the wait.
+    pub fn wait_interruptibly(
+        &mut self,
+        signal: &Signal,
+        deadline: Instant,
+        interruption: Interruption,
+        mut ready: impl FnMut() -> bool,
+    ) -> io::Result<bool> {
         if self.spin(deadline, &mut ready) {
-            return true;
+            return Ok(true);
         }
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
             if left.is_zero() {
-                return false;
+                return Ok(false);
             }
             if let Some(armed) = signal.arm_for_sleep() {
                 if ready() {
-                    return true;
+                    return Ok(true);
                 }
-                armed.sleep(left.min(LONGEST_SLEEP));
+                let was_interrupted = armed.sleep(left.min(LONGEST_SLEEP), interruption);
+                if was_interrupted {
+                    return Err(rustix::io::Errno::INTR.into());
+                }
             }
             // Looking before arming again spares the next notifier a system call.
             if ready() {
-                return true;
+                return Ok(true);
             }
         }
     }

@@ -108,12 +108,13 @@ pub(crate) mod futex {
     use super::{AtomicU32, Ordering, step};
 
     /// Never times out, so that no time-out can hide a lost wake-up.
-    pub(crate) fn wait(futex: &AtomicU32, expected: u32, _timeout: Duration) {
+    pub(crate) fn wait(futex: &AtomicU32, expected: u32, _timeout: Duration, _: crate::Interruption) -> bool {
         step();
         let queue = futex.queue_lock.lock().unwrap();
         if futex.word.load(Ordering::Relaxed) == expected {
             drop(futex.sleepers.wait(queue));
         }
+        false
     }
 
     pub(crate) fn wake_all(futex: &AtomicU32) {
