@@ -103,7 +103,7 @@ pub struct Hello {
     pub name: [u8; Hello::NAME_BYTES],
     /// Zeros, or the ticket of an earlier [`Welcome`]. If the router does not know it, the node starts afresh.
     pub ticket: [u8; 16],
-    /// Any of [`Hello::UNLISTED`], [`Hello::DRAINING`] and [`Hello::KEEP_WHILE_SENDING`].
+    /// Any of the flags of this type, such as [`Hello::UNLISTED`].
     pub flags: u32,
 }
 
@@ -114,6 +114,10 @@ impl Hello {
     pub const DRAINING: u32 = 2;
     /// Do not let the default idle time-out end a session that this node is sending to.
     pub const KEEP_WHILE_SENDING: u32 = 4;
+    /// This node is only for trying Net64 out, and serves no game.
+    pub const TRIAL: u32 = 1 << 8;
+    /// Refuse this node if its pool gives new sessions to a node that is not a [trial](Hello::TRIAL).
+    pub const ONLY_WITH_TRIALS: u32 = 1 << 9;
     /// Share the port with other nodes.
     pub const POOL: u16 = 0;
     /// Have the port alone.

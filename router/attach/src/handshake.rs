@@ -27,6 +27,10 @@ pub struct NodeRequest {
     pub draining: bool,
     /// Whether the node's replies are to keep its sessions open.
     pub keeps_while_sending: bool,
+    /// Whether the node is only for trying Net64 out.
+    pub is_trial: bool,
+    /// Whether the node must stay out of a pool that serves a game.
+    pub only_with_trials: bool,
     /// Zeros, or the secret by which an earlier router knew this node.
     pub ticket: [u8; 16],
 }
@@ -58,6 +62,8 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         listed_name,
         draining: flags & Hello::DRAINING != 0,
         keeps_while_sending: flags & Hello::KEEP_WHILE_SENDING != 0,
+        is_trial: flags & Hello::TRIAL != 0,
+        only_with_trials: flags & Hello::ONLY_WITH_TRIALS != 0,
         ticket,
     })
 }

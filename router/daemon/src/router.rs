@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_attach::handshake::{self, NodeRequest};
@@ -179,6 +179,15 @@ impl Router<'_> {
             let node = self.describe_to(user, node);
             ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
             ensure!(request.pool, "port {number} is shared by a pool with {node}: join it, or use another");
+        }
+        if request.only_with_trials
+            && let Some(game) = self.nodes.game_on_port(number)
+        {
+            bail!(
+                "port {number} is served by {}, whose new players this node would take: give it a port of its own with \
+                 `--port`, or join that pool on purpose with `--pool {number}`",
+                self.describe_to(user, game)
+            );
         }
         if request.pool {
             let members = self.nodes.iter().map(Node::record).filter(|record| record.port == number);

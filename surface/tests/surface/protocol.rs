@@ -95,6 +95,8 @@ fn describe_constants(protocol: &mut Description) {
         "hello flag: unlisted" => control::Hello::UNLISTED,
         "hello flag: draining" => control::Hello::DRAINING,
         "hello flag: keep while sending" => control::Hello::KEEP_WHILE_SENDING,
+        "hello flag: trial" => control::Hello::TRIAL,
+        "hello flag: only with trials" => control::Hello::ONLY_WITH_TRIALS,
         "hello: bytes of the name" => control::Hello::NAME_BYTES,
 
         "most bytes of a payload" => packet::MAX_PAYLOAD,

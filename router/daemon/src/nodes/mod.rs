@@ -126,6 +126,12 @@ impl<'a> NodeRegistry<'a> {
         self.iter().find(|node| node.record().port == port)
     }
 
+    /// Returns any node that gets new sessions on this port, and is not just a trial.
+    pub(crate) fn game_on_port(&self, port: u16) -> Option<&Node> {
+        let is_game = |record: &NodeRecord| record.port == port && !record.draining && !record.is_trial;
+        self.iter().find(|node| is_game(node.record()))
+    }
+
     /// Returns the slot of the awaited node that has this ticket, if `user` may be given that node's memory.
     pub(crate) fn awaited_with(&self, ticket: [u8; 16], user: u32, users: &Users) -> Option<NodeSlot> {
         let node = self.iter().find(|node| node.is_awaited() && node.record().ticket == ticket)?;
@@ -202,7 +208,7 @@ impl NodeRegistry<'_> {
         *generation = generation.wrapping_add(1);
         let address = Address::node(host, slot.into(), *generation).to_bits();
 
-        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, .. } = request;
+        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, is_trial, .. } = request;
         let seed = self.free_seed(&name, port);
         let user = Some(caller.user);
         Ok(NodeRecord {
@@ -217,6 +223,7 @@ impl NodeRegistry<'_> {
             pool,
             draining,
             keeps_while_sending,
+            is_trial,
         })
     }
 

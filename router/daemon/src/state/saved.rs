@@ -58,6 +58,9 @@ pub(crate) struct NodeRecord {
     /// Whether the node's replies keep its sessions open.
     #[serde(default)]
     pub(crate) keeps_while_sending: bool,
+    /// Whether the node is only for trying Net64 out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_trial: bool,
 }
 
 impl NodeRecord {
