@@ -1,5 +1,6 @@
 //! Choosing how a node attaches.
 
+use std::fmt;
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -8,7 +9,7 @@ use net64_abi::control::Hello;
 use rustix::thread::CpuSet;
 
 use crate::attachment::Attachment;
-use crate::inbox::{Connection, Peers, ReceiveLanes};
+use crate::inbox::{Connection, Peers, ReceiveLanes, Receiver};
 use crate::relay::Relay;
 use crate::send::{Messages, SendLanes};
 use crate::{Error, Inbox, Outbox, WaitStrategy, handshake};
@@ -22,8 +23,7 @@ impl Node {
     /// Returns the default settings, with which the node joins the pool on the router's first port.
     pub fn builder() -> Builder {
         Builder {
-            claim: Hello::POOL,
-            port: 0,
+            claims: Vec::new(),
             name: None,
             flags: 0,
             control: None,
@@ -47,8 +47,8 @@ impl Node {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    claim: u16,
-    port: u16,
+    /// Each different way in which a port has been asked for. Only one can be honoured.
+    claims: Vec<Claim>,
     name: Option<String>,
     flags: u32,
     control: Option<PathBuf>,
@@ -59,11 +59,29 @@ pub struct Builder {
     core: Option<usize>,
 }
 
+/// How a node wants its port.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Claim {
+    Own(u16),
+    Pool(u16),
+}
+
+impl fmt::Display for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Own(port) => write!(f, "`.port({port})`"),
+            Self::Pool(port) => write!(f, "`.pool({port})`"),
+        }
+    }
+}
+
 impl Builder {
     /// Makes this the only node on `port`, which the router must allow. Zero takes any free port, and [`Inbox::port`]
     /// tells which.
+    ///
+    /// A node serves one port, so [`attach`](Self::attach) fails if this or [`pool`](Self::pool) has named another.
     pub fn port(self, port: u16) -> Self {
-        Self { claim: Hello::OWN, port, ..self }
+        self.claim(Claim::Own(port))
     }
 
     /// Joins the *pool* of nodes that share `port`. Zero means the router's first port.
@@ -71,11 +89,19 @@ impl Builder {
     /// The router's `--placement` decides which node of a pool gets each new session. By default it is the node that
     /// has the fewest.
     pub fn pool(self, port: u16) -> Self {
-        Self { claim: Hello::POOL, port, ..self }
+        self.claim(Claim::Pool(port))
     }
 
-    /// Sets the name by which `net64 status` and other nodes know this one. A name is cut to 60 bytes. The default is
-    /// the program's name.
+    fn claim(mut self, claim: Claim) -> Self {
+        if !self.claims.contains(&claim) {
+            self.claims.push(claim);
+        }
+        self
+    }
+
+    /// Sets the name by which `net64 status` and other nodes know this one. The default is the program's name.
+    ///
+    /// [`attach`](Self::attach) fails if the name has more than 60 bytes, or a NUL.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
     }
@@ -101,14 +127,22 @@ impl Builder {
         Self { flags: self.flags | Hello::KEEP_WHILE_SENDING, ..self }
     }
 
+    /// Marks this as a node for trying Net64 out. The router does not let it into a pool whose new sessions go to any
+    /// other kind of node, unless `may_join_any_pool`.
+    #[doc(hidden)]
+    pub fn trial(self, may_join_any_pool: bool) -> Self {
+        let only_with_trials = if may_join_any_pool { 0 } else { Hello::ONLY_WITH_TRIALS };
+        Self { flags: self.flags | Hello::TRIAL | only_with_trials, ..self }
+    }
+
     /// Sets the path of the router's socket. The default is the environment variable `NET64_CONTROL`. Without that, the
     /// node looks for this user's router, and then for root's.
     pub fn control(self, path: impl Into<PathBuf>) -> Self {
         Self { control: Some(path.into()), ..self }
     }
 
-    /// Sets how long [`attach`](Self::attach) waits for a router to start. By default it waits for ever, and says so
-    /// once if standard error is a terminal.
+    /// Sets how long [`attach`](Self::attach) waits for a router to start. By default it waits for ever. A node that has
+    /// to wait says so once, on standard error.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -143,9 +177,16 @@ impl Builder {
     /// The port is served from the moment that this returns, until both halves are dropped or the process ends. Each
     /// half may go to a thread of its own.
     pub fn attach(self) -> Result<(Inbox, Outbox), Error> {
+        let (receiver, mut outbox) = self.attach_receiver()?;
+        let (inbox, outbox_share) = Inbox::new(receiver);
+        outbox.stand_in_for(outbox_share);
+        Ok((inbox, outbox))
+    }
+
+    /// Attaches to the router, and returns the parts from which both an inbox and a socket are made.
+    pub(crate) fn attach_receiver(self) -> Result<(Receiver, Outbox), Error> {
         let pinned = self.core.map(only_core).transpose()?;
-        let name = padded(&self.name.unwrap_or_else(program_name));
-        let hello = Hello { claim: self.claim, port: self.port, name, ticket: [0; 16], flags: self.flags };
+        let hello = self.hello()?;
         let (reply, request) = handshake::attach(self.control, self.timeout, hello)?;
         let (attachment, send_area) = Attachment::new(reply)?;
 
@@ -156,13 +197,31 @@ impl Builder {
 
         let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), self.max_batch)?;
         let connection = Connection::new(request, self.rejoin_timeout);
-        let inbox = Inbox::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, self.wait);
+        let receiver = Receiver::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, self.wait);
         let outbox = Outbox::new(SendLanes::new(attachment, send_area)?, next_routers, Messages::new(to_inbox), relay);
 
         if let Some(core) = pinned {
             rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
         }
-        Ok((inbox, outbox))
+        Ok((receiver, outbox))
+    }
+
+    fn hello(&self) -> Result<Hello, Error> {
+        let (claim, port) = match self.claims[..] {
+            [] => (Hello::POOL, 0),
+            [Claim::Pool(port)] => (Hello::POOL, port),
+            [Claim::Own(port)] => (Hello::OWN, port),
+            [first, second, ..] => {
+                return Err(Error::Setting(format!(
+                    "a node serves one port, but this one was given {first} and {second}: attach a node for each"
+                )));
+            }
+        };
+        let name = match &self.name {
+            Some(name) => padded(check_name(name)?),
+            None => padded(&program_name()),
+        };
+        Ok(Hello { claim, port, name, ticket: [0; 16], flags: self.flags })
     }
 }
 
@@ -183,6 +242,19 @@ fn program_name() -> String {
     program.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// Fails if the router could not keep all of a name, so that other nodes would not find this one by it.
+fn check_name(name: &str) -> Result<&str, Error> {
+    if name.len() > Hello::NAME_BYTES {
+        let limit = Hello::NAME_BYTES;
+        return Err(Error::Setting(format!("a node's name can have {limit} bytes, and this one has {}", name.len())));
+    }
+    if name.contains('\0') {
+        return Err(Error::Setting(format!("a node's name cannot contain a NUL, as {name:?} does")));
+    }
+    Ok(name)
+}
+
+/// Cuts or pads a name to the length that it has in a hello.
 fn padded(name: &str) -> [u8; Hello::NAME_BYTES] {
     let mut bytes = [0; Hello::NAME_BYTES];
     let len = name.floor_char_boundary(bytes.len());

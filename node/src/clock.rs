@@ -42,3 +42,9 @@ pub(crate) fn read(clock: ClockId) -> u64 {
     let time = clock_gettime(clock);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
+
+/// The monotonic time as of the kernel's last tick, in nanoseconds. It is a few times cheaper to read than the exact time.
+#[inline]
+pub(crate) fn coarse_now() -> u64 {
+    read(ClockId::MonotonicCoarse)
+}

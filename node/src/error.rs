@@ -138,10 +138,13 @@ pub enum SendError {
     /// The address is an unspecified one, or its port is zero.
     #[error("nothing can be sent to an unspecified address, or to port 0")]
     BadAddress,
-    /// There is no router at the moment. Go on receiving: the [`Inbox`](crate::Inbox) finds the next router, or says why
-    /// it cannot.
+    /// There is no router at the moment. The node attaches to the next one by itself. If it cannot, a receive call of the
+    /// [`Inbox`](crate::Inbox) says why.
     #[error("this node is not attached to a router")]
     Detached,
+    /// The call is about a key, and this node is not in a cluster.
+    #[error("keys need a cluster: start `net64-cluster` on this host, and do not make the node unlisted")]
+    NoCluster,
 }
 
 impl SendError {

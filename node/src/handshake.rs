@@ -1,6 +1,7 @@
 //! Finding the router and attaching to it: the node's side of [`net64_abi::control`].
 
-use std::io::{IoSliceMut, IsTerminal};
+use std::fmt;
+use std::io::{IoSliceMut, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
@@ -12,6 +13,7 @@ use bytemuck::bytes_of;
 use net64_abi::control::{
     DefaultPath, Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix,
 };
+use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{
@@ -27,6 +29,9 @@ pub(crate) const RETRY_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a router that is running gets to answer, however short the caller's time-out.
 const MIN_REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
+
+/// A node says that it is waiting if a router has not answered within this time.
+const SLOW_REPLY: Duration = Duration::from_secs(2);
 
 /// What a router gives a node that it lets in.
 pub(crate) struct AttachReply {
@@ -49,6 +54,16 @@ impl AttachRequest {
         send_hello(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello });
         Some(connection)
     }
+
+    /// Says that the node has lost its router, and where it waits for the next.
+    pub(crate) fn announce_wait(&self) {
+        say(format_args!("the router has gone: waiting for `net64 router` at {}", self.control));
+    }
+}
+
+/// Writes a line to standard error. Unlike `eprintln`, it does not panic if that is closed.
+pub(crate) fn say(line: fmt::Arguments<'_>) {
+    _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 /// Waits until a router answers `hello`, at the path that is `named` or else at the usual ones.
@@ -59,18 +74,17 @@ pub(crate) fn attach(
 ) -> Result<(AttachReply, AttachRequest), Error> {
     let candidates = ControlPath::candidates(named);
     let started = Instant::now();
-    let mut should_announce = timeout.is_none() && std::io::stderr().is_terminal();
+    let mut should_announce = true;
     loop {
         let time_left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
         let mut searched = Vec::new();
         for control in &candidates {
-            let path = control.path.display();
             match control.try_attach(&hello, time_left) {
                 Ok(Some(reply)) => return Ok((reply, AttachRequest { hello, control: control.to_absolute() })),
-                Ok(None) => searched.push(path.to_string()),
+                Ok(None) => searched.push(control.to_string()),
                 // The socket may be all that is left of somebody else's router, while ours is about to start.
                 Err(Error::NotAllowed { .. }) if control.default.is_some() => {
-                    searched.push(format!("{path} (closed to this user: see --allow-user)"));
+                    searched.push(format!("{control} (closed to this user: see --allow-user)"));
                 }
                 Err(error) => return Err(error),
             }
@@ -81,7 +95,7 @@ pub(crate) fn attach(
             return Err(Error::NoRouter { searched });
         }
         if should_announce {
-            eprintln!("waiting for `net64 router` at {searched}");
+            say(format_args!("waiting for `net64 router` at {searched}"));
             should_announce = false;
         }
         std::thread::sleep(RETRY_INTERVAL);
@@ -129,6 +143,9 @@ impl ControlPath {
     fn try_attach(&self, hello: &Hello, time_left: Option<Duration>) -> Result<Option<AttachReply>, Error> {
         let Some(connection) = self.connect(SocketFlags::empty(), time_left)? else { return Ok(None) };
         send_hello(&connection, hello);
+        if !wait_for_message(&connection, SLOW_REPLY) {
+            say(format_args!("waiting for the router at {self} to answer"));
+        }
         match receive(&connection, RecvFlags::empty()) {
             Err(Error::RouterGone) => Ok(None),
             outcome => outcome,
@@ -156,6 +173,25 @@ impl ControlPath {
         sockopt::set_socket_timeout(&socket, Timeout::Recv, timeout)?;
         rustix::net::connect(&socket, &SocketAddrUnix::new(&self.path)?)?;
         Ok(socket)
+    }
+}
+
+impl fmt::Display for ControlPath {
+    /// Shows the path with its control characters escaped.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.path.to_string_lossy().escape_debug().fmt(f)
+    }
+}
+
+/// Waits until the router has sent a message or hung up, and returns whether that happened in time.
+pub(crate) fn wait_for_message(connection: &OwnedFd, timeout: Duration) -> bool {
+    let deadline = Instant::now() + timeout;
+    loop {
+        let left = Timespec::try_from(deadline.saturating_duration_since(Instant::now())).unwrap_or_default();
+        match rustix::event::poll(&mut [PollFd::new(connection, PollFlags::IN)], Some(&left)) {
+            Err(Errno::INTR) => {}
+            outcome => return outcome != Ok(0),
+        }
     }
 }
 

@@ -56,8 +56,8 @@
 //!
 //! # When the router restarts
 //!
-//! A node outlives its router, and you need do nothing about it. The inbox's receive calls attach to the next router.
-//! After a crash or an upgrade, the node's sessions go on as they were.
+//! A node outlives its router, and you need do nothing about it. It attaches to the next router at its next receive or
+//! send. After a crash or an upgrade, the node's sessions go on as they were.
 
 #![warn(missing_docs)]
 

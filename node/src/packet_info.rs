@@ -22,6 +22,8 @@ pub struct PacketInfo<'a> {
 }
 
 impl<'a> PacketInfo<'a> {
+    pub(crate) const EMPTY: Self = Self { bytes: &[0; _], port: 0 };
+
     /// The info in `bytes`, of a packet that came to `port`.
     #[inline(always)]
     pub(crate) fn new(bytes: &'a InfoBytes, port: u16) -> Self {
@@ -58,5 +60,21 @@ impl<'a> PacketInfo<'a> {
 impl fmt::Debug for PacketInfo<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PacketInfo").field("local_addr", &self.local_addr()).field("tos", &self.tos()).finish()
+    }
+}
+
+/// A copy of a [`PacketInfo`] that outlasts the packet's frame.
+pub(crate) struct OwnedPacketInfo {
+    bytes: InfoBytes,
+    port: u16,
+}
+
+impl OwnedPacketInfo {
+    pub(crate) fn new(info: PacketInfo<'_>) -> Self {
+        Self { bytes: *info.bytes, port: info.port }
+    }
+
+    pub(crate) fn get(&self) -> PacketInfo<'_> {
+        PacketInfo::new(&self.bytes, self.port)
     }
 }

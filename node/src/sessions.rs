@@ -148,6 +148,11 @@ impl SessionTable {
         word != 0 && self.entries.get(session.index() as usize).is_some_and(|entry| entry.load(Relaxed) == word)
     }
 
+    /// Whether the table has a session's index, and no session is open there.
+    pub(crate) fn is_vacant(&self, session: Address) -> bool {
+        self.entries.get(session.index() as usize).is_some_and(|entry| entry.load(Relaxed) == 0)
+    }
+
     /// Every open session.
     pub(crate) fn all(&self) -> impl Iterator<Item = Address> {
         const STATUS_MASK: u64 = (Address::INDICES as u64 - 1) << STATUS_SHIFT;
@@ -243,13 +248,6 @@ impl SessionTable {
         replies_for.store(session.to_bits(), Relaxed);
         true
     }
-
-    /// Whether a session is pending, and has been sent anything.
-    #[inline]
-    pub(crate) fn is_pending_and_answered(&self, session: Address) -> bool {
-        self.get(session).is_some_and(|status| status.is(Phase::Pending))
-            && self.details(session).replies_for.load(Relaxed) == session.to_bits()
-    }
 }
 
 #[cfg(test)]
@@ -328,7 +326,6 @@ mod tests {
         sessions.credit(SUCCESSOR, 100);
 
         sessions.charge(SESSION, 300);
-        assert!(!sessions.is_pending_and_answered(SUCCESSOR));
         assert!(sessions.charge(SUCCESSOR, 300));
         assert!(!sessions.charge(SUCCESSOR, 1));
     }

@@ -1,9 +1,7 @@
 //! How the commands that are nodes attach.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use net64_node::{Builder, Error, Inbox, Outbox};
+use net64_node::{Builder, Inbox, Outbox};
 
 use crate::control::ControlArg;
 
@@ -27,6 +25,11 @@ pub struct NodeArgs {
 }
 
 impl NodeArgs {
+    /// Whether the user has asked for a pool by its port.
+    pub fn names_pool(&self) -> bool {
+        self.pool.is_some()
+    }
+
     /// Attaches the node. If there is no router, it says so and waits for one. These nodes read no messages, so they
     /// are unlisted.
     pub fn attach(self, node: Builder) -> Result<(Inbox, Outbox)> {
@@ -46,13 +49,6 @@ impl NodeArgs {
         if let Some(path) = self.control.path() {
             node = node.control(path);
         }
-
-        match node.clone().timeout(Duration::ZERO).attach() {
-            Err(Error::NoRouter { searched, .. }) => {
-                eprintln!("waiting for `net64 router` at {searched}");
-                Ok(node.timeout(Duration::MAX).attach()?)
-            }
-            attached => Ok(attached?),
-        }
+        Ok(node.attach()?)
     }
 }

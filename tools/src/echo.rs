@@ -18,7 +18,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let (mut inbox, mut out) = args.node.attach(Node::builder().name("echo").wait(args.wait))?;
+    let node = Node::builder().name("echo").wait(args.wait).trial(args.node.names_pool());
+    let (mut inbox, mut out) = args.node.attach(node)?;
     eprintln!("echoing on port {}", inbox.port());
 
     let prefix = args.accept_prefix.as_deref().map(str::as_bytes);

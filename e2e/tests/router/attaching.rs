@@ -188,7 +188,7 @@ fn callers_that_say_nothing_or_nonsense_hold_nobody_up() {
     header.version = 999;
     assert!(answer_to(bytemuck::bytes_of(&header)).contains("version 999 of the protocol, and the router version 1"));
 
-    let _node = router.node().name(format!("\x1b[2J{}", "é".repeat(100))).attach().unwrap();
+    let _node = router.node().name(format!("\x1b[2J{}", "é".repeat(28))).attach().unwrap();
     let name = &router.status().nodes[0].name;
     assert!(name.ends_with('é'), "{name}");
     assert!(!name.contains('\x1b'), "{name}");

@@ -3,8 +3,11 @@
 use std::process::Command;
 
 use net64_e2e::{Setup, TestRouter, recv_from, succeed};
-use net64_testbed::Process;
+use net64_testbed::{Process, free_udp_port};
+use rustix::process::Signal;
 use tempfile::TempDir;
+
+use crate::only_sending::across_routers;
 
 const CRATE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../node/c");
 const STRICT: &str = "-Wall -Wextra -Wpedantic -Werror";
@@ -83,4 +86,34 @@ fn misuse_gets_an_error_and_every_call_does_what_the_header_says() {
     let program = start(&router, &folder, &[]);
     assert!(program.wait_for_exit().unwrap().success());
     assert!(program.output().trim() == env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn threads_and_signals_affect_a_waiting_receive_as_on_a_kernel_socket() {
+    let folder = build(&format!(r#"cc -std=c11 -D_GNU_SOURCE -pthread "$CRATE/tests/waiting.c" {SHARED}"#));
+    let router = TestRouter::start(Setup::Socket, "");
+    let [kernel, net64] = ["kernel", "net64"].map(|kind| start(&router, &folder, &[kind])).map(|program| {
+        assert!(program.wait_for_exit().unwrap().success(), "{}", program.output());
+        program.output()
+    });
+    assert_eq!(net64, kernel);
+    assert_eq!(kernel.matches("Interrupted").count(), 2, "{kernel}");
+}
+
+#[test]
+fn a_program_that_only_sends_follows_every_change_of_router() {
+    let folder = build(&format!(r#"cc -std=c11 -D_POSIX_C_SOURCE=200809L "$CRATE/tests/heartbeat.c" {SHARED}"#));
+    let other_port = free_udp_port().to_string();
+    let flags = format!("--port {other_port}");
+    let mut router = TestRouter::start(Setup::Socket, &flags);
+    let master = router.unconnected_socket(false);
+    let program = start(&router, &folder, &[&master.local_addr().unwrap().port().to_string(), &other_port]);
+    program.wait_for_output("attached").unwrap();
+
+    across_routers(&mut router, &Setup::Socket.flags(&flags), || {
+        program.signal(Signal::USR1);
+        let mut heard = [recv_from(&master).0, recv_from(&master).0];
+        heard.sort();
+        assert_eq!(heard, [b"events", b"socket"]);
+    });
 }

@@ -43,7 +43,7 @@ fn any_thread_sends_while_another_waits_to_receive(setup: Setup) {
 }
 
 #[test]
-fn a_client_is_accepted_when_it_sends_again_after_a_reply_or_by_hand() {
+fn every_client_is_admitted_unless_the_socket_accepts_by_hand() {
     let router = TestRouter::start(Setup::Socket, "");
     let socket = router.node().socket().unwrap();
     let mut buffer = [0; 100];
@@ -59,7 +59,7 @@ fn a_client_is_accepted_when_it_sends_again_after_a_reply_or_by_hand() {
     let modest = router.client();
     let greedy = router.client();
     let manual = router.client();
-    assert_eq!([exchange(&modest, b"a"), exchange(&modest, b"b"), exchange(&greedy, &[0; 13])], [Ok(0), Ok(1), Ok(2)]);
+    assert_eq!([exchange(&modest, b"a"), exchange(&modest, b"b"), exchange(&greedy, &[0; 13])], [Ok(1), Ok(1), Ok(2)]);
 
     socket.set_manual_accept(true);
     assert_eq!([exchange(&manual, b"a"), exchange(&manual, b"b")], [Ok(2), Ok(2)]);
@@ -157,24 +157,21 @@ fn tokio_serves_both_layers_and_outlives_a_router(setup: Setup) {
 }
 
 #[test]
-fn a_packet_to_another_of_the_servers_addresses_does_not_turn_replies_aside() {
-    let router = TestRouter::start(Setup::Socket, "--listen 127.0.0.1 --listen 127.0.0.2 --pending-timeout 1s");
+fn replies_leave_from_the_address_that_the_client_last_used_even_after_its_session_has_ended() {
+    let router = TestRouter::start(Setup::Socket, "--listen 127.0.0.1 --listen 127.0.0.2 --idle-timeout 1s");
     let socket = router.node().socket().unwrap();
     let peer = router.unconnected_socket(false);
-    let address = peer.local_addr().unwrap();
     let first = ([127, 0, 0, 1], router.port).into();
     let second = ([127, 0, 0, 2], router.port).into();
-
-    socket.set_manual_accept(true);
+    let source_of_send = || {
+        socket.send_to(b"reply", peer.local_addr().unwrap()).unwrap();
+        recv_from(&peer).1
+    };
     let exchange = |server: std::net::SocketAddr| {
         peer.send_to(b"hello", server).unwrap();
         socket.recv_from(&mut []).unwrap();
-        socket.accept(address).unwrap();
-        socket.send_to(b"reply", address).unwrap();
-        recv_from(&peer).1
+        source_of_send()
     };
 
-    assert_eq!([exchange(first), exchange(second)], [first; 2]);
-    router.wait_for("the second session to expire", |status| status.sessions.pending == 0);
-    assert_eq!(exchange(first), first);
+    assert_eq!([first, second, first, second].map(exchange), [first, second, first, second]);
 }

@@ -40,7 +40,7 @@
 // The payload is longer than net64_max_payload().
 #define NET64_E_TOO_LARGE -5
 
-// There is no router at the moment. Go on receiving, which finds the next.
+// There is no router at the moment. The node attaches to the next one by itself.
 #define NET64_E_DETACHED -6
 
 // The session is being handed off, or its hand-off is not at the step that the call is for.
@@ -60,6 +60,9 @@
 
 // This library has a bug. Free the handle.
 #define NET64_E_PANIC -12
+
+// The call is about a key, and the node is not in a cluster.
+#define NET64_E_NO_CLUSTER -13
 
 // A new client has sent its first packet, which is the next event. The session is pending.
 #define NET64_OPENED 1
@@ -142,6 +145,9 @@
 // The client talks to another host, which can no longer relay it.
 #define NET64_REASON_HOST_LOST 12
 
+// The router's table was full, and the session made way for a new one.
+#define NET64_REASON_EVICTED 13
+
 // The inbox spins for a moment before it sleeps, if packets have lately arrived within that moment.
 #define NET64_WAIT_ADAPTIVE 0
 
@@ -151,12 +157,12 @@
 // The inbox sleeps as soon as it is empty.
 #define NET64_WAIT_SLEEP 2
 
-// Receives and sends fail with EAGAIN instead of waiting.
+// A receive fails with EAGAIN instead of waiting. So does a send, if the router is stuck.
 #define NET64_NONBLOCK 1
 
-// Only net64_socket_accept() accepts a client. Until a client is accepted, sending it more than three times as much as it
-// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN, unless it is a
-// broadcast or multicast one.
+// Only net64_socket_accept() and net64_socket_admit() let a client in. Until then, sending it more than three times as
+// much as it has sent fails with EACCES. Sending to it when it has no session fails with ENOTCONN, unless its address
+// is a broadcast or multicast one.
 #define NET64_MANUAL_ACCEPT 2
 
 // Sends are held back until net64_socket_flush(), or until a receive has to fetch more packets from the router.
@@ -165,7 +171,8 @@
 // The receiving half of a node.
 typedef struct net64_inbox net64_inbox;
 
-// The sending half of a node. No call blocks. Each is queued, and the router sees it after the next net64_flush().
+// The sending half of a node. Each call is queued, and the router sees it after the next net64_flush(). A send that
+// finds the outbox full waits for the router to catch up, and fails if that makes no room in a quarter of a second.
 typedef struct net64_outbox net64_outbox;
 
 // Stands in for a bound UDP socket. Each datagram is copied once.
@@ -189,12 +196,14 @@ typedef struct net64_options {
   uint32_t rejoin_timeout_ms;
   // The most packets in a batch. Zero means all that the router keeps for the node.
   uint32_t max_batch;
-  // The name by which `net64 status` and other nodes know this one. Null means the program's name.
+  // The name by which `net64 status` and other nodes know this one, of up to 60 bytes. Null means the program's name.
   const char *name;
   // The path of the router's socket. Null means the variable NET64_CONTROL, or else the usual paths.
   const char *control;
+  // Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
+  bool keep_while_sending;
   // Reserved for later releases. It must be zeros.
-  uint64_t reserved[8];
+  uint64_t reserved[7];
 } net64_options;
 
 // Something that happened. Fields that its kind does not have are zero. Skip the kinds that you do not know.
@@ -237,6 +246,22 @@ typedef struct net64_packet_info {
   uint64_t reserved[4];
 } net64_packet_info;
 
+// How many packets were lost on this host since the node attached. No packet is in two fields, and the counts go on
+// across a restart or an upgrade of the router. `net64 status` shows the reasons.
+typedef struct net64_losses {
+  // The packets of this node's sessions that it never saw.
+  uint64_t received;
+  // The datagrams and messages that the node had sent, and that the router then dropped.
+  uint64_t sent;
+  // The datagrams that the outbox had no room for, and those that a socket was given while there was no router.
+  uint64_t refused;
+  // The packets for this node's port that were dropped before they were known to be any node's, such as first packets.
+  uint64_t port;
+  // The packets that XDP or the device dropped, whose port is not known. An isolated node is not told of them.
+  uint64_t router;
+  uint64_t reserved[4];
+} net64_losses;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -261,11 +286,12 @@ int net64_inbox_port(const struct net64_inbox *inbox);
 // readable until that returns 0. Ask for it between batches. Never read from it, and close it when you are done.
 int net64_inbox_descriptor(struct net64_inbox *inbox);
 
-// Takes one batch of events, which you then read with net64_next(). A batch has a bounded size. Any events of the last
-// batch that you have not read are lost.
+// Takes one batch of events, which you then read with net64_next(). A batch has a bounded size. If you have not read
+// all of the last batch, the rest of that is the next one.
 //
 // This waits for up to `timeout_us` microseconds, or for ever if that is negative. It returns 1 if there is a batch. It
-// returns 0 if the time is up, or if the outbox needs a flush, as when the node has just moved to another router.
+// returns 0 if the time is up, if a signal handler has interrupted the wait, or if the outbox needs a flush, as when
+// the node has just moved to another router.
 int net64_recv(struct net64_inbox *inbox, int64_t timeout_us);
 
 // Writes the batch's next event to `event`, and returns true. At the end of the batch it returns false, and gives the
@@ -281,6 +307,9 @@ void net64_outbox_free(struct net64_outbox *outbox);
 
 // Hands all that is queued to the router. Call it after each batch or tick.
 int net64_flush(struct net64_outbox *outbox);
+
+// Writes the node's counts of lost packets to `losses`.
+int net64_get_losses(struct net64_outbox *outbox, struct net64_losses *losses);
 
 // Returns the most bytes in a datagram, a message or a session's state.
 int net64_max_payload(struct net64_outbox *outbox);
@@ -323,6 +352,10 @@ int net64_broadcast(struct net64_outbox *outbox,
 
 // Declares that a pending session's client is real, or takes a session that another node has offered.
 int net64_accept(struct net64_outbox *outbox, uint64_t session);
+
+// Accepts a session without declaring that its client is real. Use this if your handshake can be forged. The session
+// can be sent any amount, and is safe from floods only after a few seconds of traffic in both directions.
+int net64_admit(struct net64_outbox *outbox, uint64_t session);
 
 // Ends a session, after the datagrams that are already queued for it.
 int net64_close(struct net64_outbox *outbox, uint64_t session);
@@ -410,14 +443,15 @@ int net64_socket_set_tos(const struct net64_socket *socket, int tos);
 int net64_socket_set_dont_fragment(const struct net64_socket *socket, bool dont_fragment);
 
 // Fails, once, if a datagram could not be sent to an address that had no session. With no route, errno is ENETUNREACH.
-// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+// The router finds such a failure only after the send has returned.
 int net64_socket_take_error(const struct net64_socket *socket);
 
 // Returns a new file descriptor for poll(), which stays readable until a receive fails with EAGAIN. About ten times a
 // second it is readable with nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
 int net64_socket_descriptor(const struct net64_socket *socket);
 
-// Receives a datagram as recvfrom() does, except that no signal interrupts it. `from` and `from_len` may both be null.
+// Receives a datagram as recvfrom() does. `from` and `from_len` may both be null. A signal handler makes a waiting
+// call fail with EINTR, unless the handler has SA_RESTART and the socket has no read time-out.
 ssize_t net64_recvfrom(const struct net64_socket *socket,
                        void *buffer,
                        size_t len,
@@ -448,7 +482,7 @@ ssize_t net64_sendto_tos(const struct net64_socket *socket,
                          int tos);
 
 // Sends a datagram to an address that you trust, such as a master server's. The session with that address is opened if
-// need be and accepted, even with NET64_MANUAL_ACCEPT.
+// need be and admitted, even with NET64_MANUAL_ACCEPT.
 ssize_t net64_socket_send_first(const struct net64_socket *socket,
                                 const void *payload,
                                 size_t len,
@@ -458,8 +492,14 @@ ssize_t net64_socket_send_first(const struct net64_socket *socket,
 // Declares that the client at this address is real, which keeps it safe from floods.
 int net64_socket_accept(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
 
-// Ends the session with this address, if there is one.
+// Lets a client in as net64_socket_accept() does, but does not vouch for it. Use this if your handshake can be forged.
+int net64_socket_admit(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
+
+// Ends the sessions with this address, if there are any.
 int net64_socket_close(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
+
+// Writes the socket's counts of lost packets to `losses`.
+int net64_socket_losses(const struct net64_socket *socket, struct net64_losses *losses);
 
 // Hands buffered sends to the router.
 int net64_socket_flush(const struct net64_socket *socket);

@@ -20,7 +20,7 @@ pub const NET64_E_NOT_ACCEPTED: c_int = -3;
 pub const NET64_E_CLOSED: c_int = -4;
 /// The payload is longer than net64_max_payload().
 pub const NET64_E_TOO_LARGE: c_int = -5;
-/// There is no router at the moment. Go on receiving, which finds the next.
+/// There is no router at the moment. The node attaches to the next one by itself.
 pub const NET64_E_DETACHED: c_int = -6;
 /// The session is being handed off, or its hand-off is not at the step that the call is for.
 pub const NET64_E_HAND_OFF: c_int = -7;
@@ -34,6 +34,8 @@ pub const NET64_E_REFUSED: c_int = -10;
 pub const NET64_E_SYSTEM: c_int = -11;
 /// This library has a bug. Free the handle.
 pub const NET64_E_PANIC: c_int = -12;
+/// The call is about a key, and the node is not in a cluster.
+pub const NET64_E_NO_CLUSTER: c_int = -13;
 
 /// Why a call failed.
 pub(crate) enum Failure {
@@ -81,6 +83,7 @@ impl Failure {
                 SendError::Detached => (NET64_E_DETACHED, libc::ENETDOWN),
                 SendError::InHandOff | SendError::NotFenced => (NET64_E_HAND_OFF, libc::EBUSY),
                 SendError::NoSuchNode => (NET64_E_NO_SUCH_NODE, libc::ENOENT),
+                SendError::NoCluster => (NET64_E_NO_CLUSTER, libc::ENOTSUP),
                 _ => (NET64_E_CLOSED, libc::ENOTCONN),
             },
             Self::Node(Error::NoRouter { .. } | Error::RouterGone) => (NET64_E_NO_ROUTER, libc::ENETDOWN),

@@ -63,6 +63,8 @@ pub const NET64_REASON_TIMED_OUT: u32 = 10;
 pub const NET64_REASON_KICKED: u32 = 11;
 /// The client talks to another host, which can no longer relay it.
 pub const NET64_REASON_HOST_LOST: u32 = 12;
+/// The router's table was full, and the session made way for a new one.
+pub const NET64_REASON_EVICTED: u32 = 13;
 
 /// Something that happened. Fields that its kind does not have are zero. Skip the kinds that you do not know.
 #[repr(C)]
@@ -195,6 +197,7 @@ fn reason_of(event: &Event<'_>) -> u32 {
         Event::Closed { reason: CloseReason::RouterGone, .. } => NET64_REASON_ROUTER_GONE,
         Event::Closed { reason: CloseReason::Kicked, .. } => NET64_REASON_KICKED,
         Event::Closed { reason: CloseReason::HostLost, .. } => NET64_REASON_HOST_LOST,
+        Event::Closed { reason: CloseReason::Evicted, .. } => NET64_REASON_EVICTED,
         Event::Unreachable { reason: UnreachableReason::NoRoute, .. } => NET64_REASON_NO_ROUTE,
         Event::Unreachable { reason: UnreachableReason::Taken, .. } => NET64_REASON_TAKEN,
         Event::Unreachable { reason: UnreachableReason::NoRoom, .. } => NET64_REASON_NO_ROOM,

@@ -31,7 +31,7 @@ impl net64_inbox {
         Self { info: None, events: None, batch: None, port: inbox.port(), inbox: Box::leak(Box::new(inbox)).into() }
     }
 
-    /// Gives the batch's frames back, and returns the inbox, which nothing else then borrows.
+    /// Drops the batch, which leaves its unread events for the next. Returns the inbox, which nothing else then borrows.
     fn release(&mut self) -> &'static mut Inbox {
         self.info = None;
         self.events = None;
@@ -105,11 +105,12 @@ pub extern "C" fn net64_inbox_descriptor(inbox: Option<&mut net64_inbox>) -> c_i
     })
 }
 
-/// Takes one batch of events, which you then read with net64_next(). A batch has a bounded size. Any events of the last
-/// batch that you have not read are lost.
+/// Takes one batch of events, which you then read with net64_next(). A batch has a bounded size. If you have not read
+/// all of the last batch, the rest of that is the next one.
 ///
 /// This waits for up to `timeout_us` microseconds, or for ever if that is negative. It returns 1 if there is a batch. It
-/// returns 0 if the time is up, or if the outbox needs a flush, as when the node has just moved to another router.
+/// returns 0 if the time is up, if a signal handler has interrupted the wait, or if the outbox needs a flush, as when
+/// the node has just moved to another router.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_recv(inbox: Option<&mut net64_inbox>, timeout_us: i64) -> c_int {
     value_or_code(|| {

@@ -16,11 +16,13 @@
 mod boundary;
 mod event;
 mod inbox;
+mod losses;
 mod options;
 mod outbox;
 mod packet_info;
 mod socket;
 
 pub use event::net64_event;
+pub use losses::net64_losses;
 pub use options::net64_options;
 pub use packet_info::net64_packet_info;

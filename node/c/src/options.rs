@@ -34,12 +34,14 @@ pub struct net64_options {
     pub rejoin_timeout_ms: u32,
     /// The most packets in a batch. Zero means all that the router keeps for the node.
     pub max_batch: u32,
-    /// The name by which `net64 status` and other nodes know this one. Null means the program's name.
+    /// The name by which `net64 status` and other nodes know this one, of up to 60 bytes. Null means the program's name.
     pub name: *const c_char,
     /// The path of the router's socket. Null means the variable NET64_CONTROL, or else the usual paths.
     pub control: *const c_char,
+    /// Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
+    pub keep_while_sending: bool,
     /// Reserved for later releases. It must be zeros.
-    pub reserved: [u64; 8],
+    pub reserved: [u64; 7],
 }
 
 impl net64_options {
@@ -66,6 +68,9 @@ impl net64_options {
         }
         if self.draining {
             node = node.draining();
+        }
+        if self.keep_while_sending {
+            node = node.keep_while_sending();
         }
         if self.rejoin_timeout_ms != 0 {
             node = node.rejoin_timeout(Duration::from_millis(self.rejoin_timeout_ms.into()));

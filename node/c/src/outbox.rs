@@ -1,6 +1,7 @@
 //! Sending, deciding about sessions, and dealing with other nodes.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::mem::MaybeUninit;
 
 use libc::{sockaddr, socklen_t};
 use net64_node::{NodeId, Outbox, Session};
@@ -8,8 +9,10 @@ use net64_node::{NodeId, Outbox, Session};
 use crate::boundary::{
     Failure, bytes, free, non_null, read_address, slice, text, tos_byte, value_or_code, value_or_errno, zero_or_code,
 };
+use crate::losses::net64_losses;
 
-/// The sending half of a node. No call blocks. Each is queued, and the router sees it after the next net64_flush().
+/// The sending half of a node. Each call is queued, and the router sees it after the next net64_flush(). A send that
+/// finds the outbox full waits for the router to catch up, and fails if that makes no room in a quarter of a second.
 pub struct net64_outbox(pub(crate) Outbox);
 
 /// Runs a call on an outbox, and returns zero or a negative code.
@@ -29,6 +32,18 @@ pub extern "C" fn net64_outbox_free(outbox: Option<Box<net64_outbox>>) {
 pub extern "C" fn net64_flush(outbox: Option<&mut net64_outbox>) -> c_int {
     on_outbox(outbox, |out| {
         out.flush();
+        Ok(())
+    })
+}
+
+/// Writes the node's counts of lost packets to `losses`.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_get_losses(
+    outbox: Option<&mut net64_outbox>,
+    losses: Option<&mut MaybeUninit<net64_losses>>,
+) -> c_int {
+    on_outbox(outbox, |out| {
+        non_null(losses)?.write(net64_losses::new(&out.losses()));
         Ok(())
     })
 }
@@ -150,6 +165,13 @@ pub unsafe extern "C" fn net64_broadcast(
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_accept(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
     on_outbox(outbox, |out| Ok(out.accept(Session::from_bits(session))?))
+}
+
+/// Accepts a session without declaring that its client is real. Use this if your handshake can be forged. The session
+/// can be sent any amount, and is safe from floods only after a few seconds of traffic in both directions.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_admit(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
+    on_outbox(outbox, |out| Ok(out.admit(Session::from_bits(session))?))
 }
 
 /// Ends a session, after the datagrams that are already queued for it.

@@ -12,14 +12,15 @@ use net64_node::Socket;
 use crate::boundary::{
     Failure, bytes, bytes_mut, free, non_null, read_address, tos_byte, value_or_errno, write_address,
 };
+use crate::losses::net64_losses;
 use crate::options::net64_options;
 use crate::packet_info::net64_packet_info;
 
-/// Receives and sends fail with EAGAIN instead of waiting.
+/// A receive fails with EAGAIN instead of waiting. So does a send, if the router is stuck.
 pub const NET64_NONBLOCK: u32 = 1;
-/// Only net64_socket_accept() accepts a client. Until a client is accepted, sending it more than three times as much as it
-/// has sent fails with EACCES. Sending to an address that has no session fails with ENOTCONN, unless it is a
-/// broadcast or multicast one.
+/// Only net64_socket_accept() and net64_socket_admit() let a client in. Until then, sending it more than three times as
+/// much as it has sent fails with EACCES. Sending to it when it has no session fails with ENOTCONN, unless its address
+/// is a broadcast or multicast one.
 pub const NET64_MANUAL_ACCEPT: u32 = 2;
 /// Sends are held back until net64_socket_flush(), or until a receive has to fetch more packets from the router.
 pub const NET64_BUFFERED: u32 = 4;
@@ -94,7 +95,7 @@ pub extern "C" fn net64_socket_set_dont_fragment(socket: Option<&net64_socket>, 
 }
 
 /// Fails, once, if a datagram could not be sent to an address that had no session. With no route, errno is ENETUNREACH.
-/// The router finds such a failure only after the send has returned, and the socket learns of it in a later receive.
+/// The router finds such a failure only after the send has returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_take_error(socket: Option<&net64_socket>) -> c_int {
     on_socket(socket, |socket| socket.take_error()?.map_or(Ok(()), |error| Err(error.into())))
@@ -107,7 +108,8 @@ pub extern "C" fn net64_socket_descriptor(socket: Option<&net64_socket>) -> c_in
     value_or_errno(-1, || Ok(non_null(socket)?.0.descriptor()?.into_raw_fd()))
 }
 
-/// Receives a datagram as recvfrom() does, except that no signal interrupts it. `from` and `from_len` may both be null.
+/// Receives a datagram as recvfrom() does. `from` and `from_len` may both be null. A signal handler makes a waiting
+/// call fail with EINTR, unless the handler has SA_RESTART and the socket has no read time-out.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_recvfrom(
     socket: Option<&net64_socket>,
@@ -209,7 +211,7 @@ pub unsafe extern "C" fn net64_sendto_tos(
 }
 
 /// Sends a datagram to an address that you trust, such as a master server's. The session with that address is opened if
-/// need be and accepted, even with NET64_MANUAL_ACCEPT.
+/// need be and admitted, even with NET64_MANUAL_ACCEPT.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_socket_send_first(
     socket: Option<&net64_socket>,
@@ -242,7 +244,21 @@ pub unsafe extern "C" fn net64_socket_accept(
     })
 }
 
-/// Ends the session with this address, if there is one.
+/// Lets a client in as net64_socket_accept() does, but does not vouch for it. Use this if your handshake can be forged.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_socket_admit(
+    socket: Option<&net64_socket>,
+    peer: *const sockaddr,
+    peer_len: socklen_t,
+) -> c_int {
+    on_socket(socket, |socket| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        Ok(socket.admit(peer)?)
+    })
+}
+
+/// Ends the sessions with this address, if there are any.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_socket_close(
     socket: Option<&net64_socket>,
@@ -253,6 +269,18 @@ pub unsafe extern "C" fn net64_socket_close(
         // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
         let peer = unsafe { read_address(peer, peer_len) }?;
         socket.close(peer);
+        Ok(())
+    })
+}
+
+/// Writes the socket's counts of lost packets to `losses`.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_losses(
+    socket: Option<&net64_socket>,
+    losses: Option<&mut MaybeUninit<net64_losses>>,
+) -> c_int {
+    on_socket(socket, |socket| {
+        non_null(losses)?.write(net64_losses::new(&socket.losses()));
         Ok(())
     })
 }

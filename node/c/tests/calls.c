@@ -74,6 +74,8 @@ static void refuses_bad_arguments(void) {
     assert(!net64_socket_open(&(net64_options){.port = 1}));
     assert(errno == ECONNREFUSED);
     assert(strstr(net64_last_error(), "--port"));
+    const char *long_name = "a name that has more than the sixty bytes which the router can keep";
+    assert(net64_attach(&(net64_options){.name = long_name}, &inbox, &out) == NET64_E_INVALID);
     assert(net64_recv(NULL, 0) == NET64_E_INVALID);
     assert(!net64_next(NULL, NULL));
     assert(net64_flush(NULL) == NET64_E_INVALID);
@@ -132,6 +134,7 @@ static void serves_events(void) {
     uint64_t other_id = net64_id(other);
     assert(net64_find(other, "one") == net64_id(out));
     assert(net64_find(out, "two") == 0);
+    assert(net64_claim_key(out, "harbour") == NET64_E_NO_CLUSTER);
     assert(net64_watch_node(out, 5) == NET64_E_NO_SUCH_NODE);
     assert(net64_send_message(other, net64_id(out), "bye", 3) == 0);
     assert(net64_send_message(out, other_id, "", 0) == 0);
@@ -170,6 +173,7 @@ static void serves_as_a_socket(void) {
     assert(short_len == len);
     assert(server.sin_port == address.sin_port);
     assert(server.sin_addr.s_addr == 0);
+    assert(net64_socket_admit(sock, (struct sockaddr *)&address, len) == 0);
     assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == 0);
     assert(net64_socket_close(sock, (struct sockaddr *)&address, len) == 0);
     assert(net64_socket_accept(sock, (struct sockaddr *)&address, len) == -1);
@@ -237,6 +241,10 @@ static void reads_and_sets_the_tos_as_a_socket(void) {
     assert(net64_sendto(sock, "d", 1, (struct sockaddr *)&server, len) == 1);
     while (net64_socket_take_error(sock) == 0) assert(net64_recvfrom(sock, buffer, 1, NULL, NULL) == -1);
     assert(errno == ENETUNREACH);
+    net64_losses losses;
+    do assert(net64_socket_losses(sock, &losses) == 0);
+    while (losses.sent == 0);
+    assert(losses.sent == 1 && losses.received == 0 && losses.refused == 0);
     net64_socket_free(sock);
 }
 
@@ -261,6 +269,35 @@ static void attaches_draining(void) {
     net64_outbox_free(out);
 }
 
+// Each frame of this game receives, and then reads no more than three events.
+static void keeps_the_events_that_a_frame_leaves_unread(void) {
+    net64_inbox *inbox;
+    net64_outbox *out;
+    assert(net64_attach(&(net64_options){.keep_while_sending = true}, &inbox, &out) == 0);
+    for (char number = 0; number < 20; number++) {
+        struct sockaddr_in address;
+        int fd = client(&address);
+        address.sin_port = htons((uint16_t)net64_inbox_port(inbox));
+        assert(sendto(fd, &number, 1, 0, (struct sockaddr *)&address, sizeof address) == 1);
+    }
+
+    net64_event event;
+    for (int seen = 0, frame = 0; seen < 40; frame++) {
+        assert(net64_recv(inbox, -1) >= 0);
+        for (int budget = frame % 4; budget > 0 && net64_next(inbox, &event); budget--, seen++) {
+            assert(event.kind == (seen % 2 ? NET64_PACKET : NET64_OPENED));
+            assert(event.kind == NET64_OPENED || *(const char *)event.data == seen / 2);
+            assert(net64_admit(out, event.session) == 0);
+        }
+    }
+    net64_losses losses;
+    assert(net64_get_losses(out, NULL) == NET64_E_INVALID);
+    assert(net64_get_losses(out, &losses) == 0);
+    assert(losses.received == 0);
+    net64_inbox_free(inbox);
+    net64_outbox_free(out);
+}
+
 int main(void) {
     refuses_bad_arguments();
     serves_events();
@@ -268,5 +305,6 @@ int main(void) {
     reads_and_sets_the_tos_with_events();
     reads_and_sets_the_tos_as_a_socket();
     attaches_draining();
+    keeps_the_events_that_a_frame_leaves_unread();
     puts(net64_version());
 }

@@ -1,4 +1,4 @@
-//! Noticing that the router has gone or been replaced, and finding the next. Nothing here blocks.
+//! Noticing that the router has gone or been replaced, and finding the next.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -12,6 +12,9 @@ use crate::handshake::{self, AttachReply, AttachRequest, RETRY_INTERVAL};
 
 /// How often a node looks for the reply of a router that it has asked to attach it.
 const REPLY_CHECK_INTERVAL: Duration = Duration::from_millis(2);
+
+/// How long a node that is not receiving waits for that reply. Its next chance to look may be a long time away.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The node's connection to whichever router is running.
 pub(crate) struct Connection {
@@ -48,13 +51,18 @@ impl Connection {
         self.next_check
     }
 
-    /// Checks on the router, and returns the next router's reply if that has come. After an error, the next check is due
-    /// at once.
+    /// Checks on the router without waiting, and returns the next router's reply if that has come. After an error, the
+    /// next check is due at once.
     pub(super) fn check(&mut self, attachment: &Attachment, now: Instant) -> Result<Option<AttachReply>, Error> {
         self.next_check = now;
         let outcome = self.poll(attachment, now);
         match &outcome {
-            Ok(Some(_)) => self.state = State::Attached,
+            Ok(Some(_)) => {
+                if !self.is_attached() {
+                    handshake::say(format_args!("attached to a router again"));
+                }
+                self.state = State::Attached;
+            }
             Err(Error::Refused(reason)) => self.state = State::Refused(reason.clone()),
             _ => {}
         }
@@ -68,12 +76,37 @@ impl Connection {
         Ok(reply)
     }
 
+    /// Checks as [`check`](Self::check) does. If that asks a new router to attach the node, this waits for the reply.
+    pub(super) fn check_and_await_reply(&mut self, attachment: &Attachment) -> Result<Option<AttachReply>, Error> {
+        let asked_before = self.asked().cloned();
+        let reply = self.check(attachment, Instant::now())?;
+        match self.asked() {
+            Some(socket) if !asked_before.is_some_and(|before| Arc::ptr_eq(&before, socket)) => {
+                handshake::wait_for_message(socket, REPLY_TIMEOUT);
+                self.check(attachment, Instant::now())
+            }
+            _ => Ok(reply),
+        }
+    }
+
+    fn asked(&self) -> Option<&Arc<OwnedFd>> {
+        match &self.state {
+            State::Detached { asked, .. } => asked.as_ref(),
+            _ => None,
+        }
+    }
+
     fn poll(&mut self, attachment: &Attachment, now: Instant) -> Result<Option<AttachReply>, Error> {
         loop {
             match &mut self.state {
                 State::Refused(reason) => return Err(Error::Refused(reason.clone())),
                 State::Attached => match attachment.check_router(RecvFlags::empty()) {
-                    Err(Error::RouterGone) => self.state = State::Detached { since: now, asked: None },
+                    Err(Error::RouterGone) => {
+                        if !self.rejoin_timeout.is_zero() {
+                            self.request.announce_wait();
+                        }
+                        self.state = State::Detached { since: now, asked: None };
+                    }
                     outcome => return outcome,
                 },
                 State::Detached { since, asked } => {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use net64_abi::address::Address;
 use net64_abi::lane;
@@ -42,6 +43,7 @@ pub(crate) struct ReceiveLanes {
 
 struct Lane {
     ring: Consumer,
+    capacity: usize,
     /// Where the lane starts in the segment.
     start: usize,
     /// How many entries have been popped, and how many of those have been given back.
@@ -56,7 +58,8 @@ impl ReceiveLanes {
         for start in attachment.lane_starts() {
             let ring = attachment.ring(start + lane::INBOX)?;
             capacity += ring.capacity();
-            lanes.push(Lane { ring: ring.consumer().map_err(Error::ring)?, start, taken: 0, released: 0 });
+            let consumer = ring.consumer().map_err(Error::ring)?;
+            lanes.push(Lane { ring: consumer, capacity: ring.capacity(), start, taken: 0, released: 0 });
         }
 
         let capacity = capacity.min(max_batch);
@@ -103,6 +106,41 @@ impl ReceiveLanes {
     #[inline]
     pub(super) fn is_empty(&self) -> bool {
         self.lanes.iter().all(|lane| lane.ring.is_empty())
+    }
+
+    /// The most packets in a batch.
+    pub(super) fn max_batch(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// How many entries the lanes can hold.
+    pub(super) fn capacity(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.capacity).sum()
+    }
+
+    /// Whether unread entries take up more than an eighth of any lane.
+    pub(super) fn is_filling_up(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.ring.len() + (lane.taken - lane.released) as usize > lane.capacity / 8)
+    }
+
+    /// How long the router now lets a packet wait for the node.
+    pub(super) fn stale_after(&self) -> Duration {
+        match self.attachment.word(lane::STALE_AFTER).map(|word| word.load(Ordering::Relaxed)) {
+            None | Some(u64::MAX) => Duration::MAX,
+            Some(limit_ns) => Duration::from_nanos(limit_ns),
+        }
+    }
+
+    /// Counts a packet that has left its lane, and that the node will never read, as a stale one.
+    pub(super) fn count_skipped_packet(&self) {
+        if let Some(counter) = self.attachment.word(lane::FIRST_LANE + lane::STALE) {
+            counter.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// Opens the sessions whose ends are among these saved events, until the next release.
+    pub(super) fn reopen_ended<'a>(&mut self, saved: impl Iterator<Item = Event<'a>>) {
+        self.updates.reopen_ended(&self.attachment, saved);
     }
 
     /// The entries of the batch.

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU16, AtomicUsize};
 
 use net64_abi::control::Welcome;
-use rustix::time::ClockId;
+
+use crate::clock::coarse_now;
 
 /// How many entries are judged by one reading of the clock.
 pub(super) const GROUP_LEN: usize = u16::BITS as usize;
@@ -71,10 +72,4 @@ impl Staleness {
         }
         self.stale[group].load(Relaxed)
     }
-}
-
-/// The time as of the kernel's last tick, which is a few times cheaper to read than the exact time.
-#[inline]
-fn coarse_now() -> u64 {
-    crate::clock::read(ClockId::MonotonicCoarse)
 }

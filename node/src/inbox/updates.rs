@@ -115,6 +115,21 @@ impl Updates {
         Some(entry)
     }
 
+    /// Opens the sessions whose ends are among these saved events, until the batch is released. They were closed when
+    /// the events were saved, but answering an earlier event must be no error. The router drops such answers.
+    pub(super) fn reopen_ended<'a>(&mut self, attachment: &Attachment, saved: impl Iterator<Item = Event<'a>>) {
+        let sessions = attachment.sessions();
+        for event in saved {
+            if let Event::Closed { session, .. } | Event::HandedOff { session, .. } = event
+                && !attachment.is_remote(session.0)
+                && sessions.is_vacant(session.0)
+            {
+                sessions.open(session.0, Status::new(0, Phase::Accepted), sessions.peer(session.0));
+                self.at_release.push((session.0, AtRelease::Close));
+            }
+        }
+    }
+
     /// Makes the changes that waited for the release of the batch.
     #[inline]
     pub(super) fn finish_batch(&mut self, attachment: &Attachment) {

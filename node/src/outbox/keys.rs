@@ -10,8 +10,9 @@ impl Outbox {
     /// This node gets the key now if it is free. Otherwise it competes for the key whenever it becomes free, until you
     /// [release](Self::release_key) it. An [`Event::Owner`](crate::Event::Owner) reports each new owner.
     ///
-    /// While this host has no `net64-cluster`, or that cannot reach etcd, the claim waits and there are no events. An
-    /// [unlisted](crate::Builder::unlisted) node never gets a key.
+    /// While `net64-cluster` has yet to start or cannot reach etcd, the claim waits and there are no events. The call
+    /// fails with [`SendError::NoCluster`] if the node is [unlisted](crate::Builder::unlisted), or if nothing shows that
+    /// its host is in a cluster: the router has no `--host-number`, and the node has never seen a `net64-cluster`.
     ///
     /// A node loses its keys when it ends, or when its host's lease in etcd does. A host that is cut off cannot hear of
     /// that, so two nodes may both believe that they own a key. To be safe, give the event's `fence` to whatever stores
@@ -48,7 +49,7 @@ impl Outbox {
     ///
     /// You get an [`Event::Owner`](crate::Event::Owner) for each such key that has an owner now, and then one for each
     /// change. An event may repeat the one before it. After etcd has been unreachable, you may be told only of the
-    /// latest owner.
+    /// latest owner. Without a cluster this fails, as [`claim_key`](Self::claim_key) does.
     pub fn watch_keys(&mut self, prefix: &str) -> Result<(), SendError> {
         self.follow_inbox();
         self.requests().watch_keys(prefix)

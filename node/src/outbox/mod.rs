@@ -11,14 +11,17 @@ mod sharding;
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, mpsc};
 use std::time::{Duration, Instant};
 
 pub use ip_options::WithTos;
 use net64_abi::address::Address;
+use net64_abi::lane;
 use net64_abi::record::SendRecord;
 
 use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
+use crate::inbox::OutboxShare;
 use crate::relay::{Relay, Requests};
 use crate::send::{self, Decisions, HandOffs, Messages, SendLanes};
 use crate::{Losses, SendError, Session, addresses};
@@ -35,14 +38,21 @@ type NextRouters = std::sync::Mutex<mpsc::Receiver<SendLanes>>;
 /// Each call is queued, and the router sees it after the next [`flush`](Self::flush). Calls about one session take effect
 /// in the order in which they were made.
 ///
-/// A call waits only if it sends a datagram and the outbox is full. It then flushes, and waits for the router to catch up,
+/// A call waits if it sends a datagram and the outbox is full. It then flushes, and waits for the router to catch up,
 /// as a send on a socket waits for the kernel's stack. If the router makes no room in a quarter of a second, the call
 /// fails with [`SendError::Full`], and so do the next ones, at once, until the router moves again.
+///
+/// If nobody is reading the inbox, the outbox finds the next router itself. The call that finds it waits up to a second
+/// for its answer.
 ///
 /// Dropping the outbox flushes it. What has been flushed is sent even if the process then exits.
 pub struct Outbox {
     lanes: SendLanes,
     next_routers: NextRouters,
+    /// A socket's outbox has none, because the socket itself sees to its receiver.
+    inbox: Option<OutboxShare>,
+    /// Whether the last call was a flush. Any time may have passed since then, so the next call checks on the router.
+    was_flushed: bool,
     decisions: Decisions,
     hand_offs: HandOffs,
     messages: Messages,
@@ -61,12 +71,20 @@ impl Outbox {
         Self {
             lanes,
             next_routers: NextRouters::new(next_routers),
+            inbox: None,
+            was_flushed: false,
             decisions: Decisions::new(),
             hand_offs: HandOffs::default(),
             messages,
             relay,
             relayed_reply: Vec::new(),
         }
+    }
+
+    /// Has this outbox stand in for its inbox whenever that is not being read.
+    pub(crate) fn stand_in_for(&mut self, inbox: OutboxShare) {
+        self.inbox = Some(inbox);
+        self.was_flushed = true;
     }
 
     /// The most bytes in a datagram, a message or a session's state.
@@ -195,6 +213,9 @@ impl Outbox {
         if peer.ip().is_unspecified() || peer.port() == 0 {
             return Err(SendError::BadAddress);
         }
+        if let Some(inbox) = &mut self.inbox {
+            inbox.note_first_send();
+        }
         self.check_attached()?;
         self.decisions.send_first(&mut self.lanes, peer, payload)
     }
@@ -277,6 +298,7 @@ impl Outbox {
             self.requests().repeat_keys();
         }
         send::flush(&mut self.lanes, &mut self.messages);
+        self.was_flushed = self.inbox.is_some();
     }
 
     /// Returns the counts of the packets that were lost on their way to or from this node, on this host.
@@ -284,6 +306,18 @@ impl Outbox {
     /// It makes no system call, and reads 2 KiB for each of the router's receive loops.
     pub fn losses(&self) -> Losses {
         self.lanes.losses()
+    }
+
+    /// Counts a datagram whose sender cannot be told that there is no router.
+    pub(crate) fn count_unsent(&self) {
+        if let Some(refused) = self.attachment().word(lane::REFUSED_SENDS) {
+            refused.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// Whether the router has yet to run any command, such as a first send. An ordinary send could overtake that.
+    pub(crate) fn has_unfinished_commands(&self) -> bool {
+        self.lanes.has_unfinished_commands()
     }
 
     /// Whether the node's pool places sessions by token.
@@ -315,6 +349,16 @@ impl Outbox {
     /// Moves to the router that the inbox has moved to, if it has moved. Returns whether there is a router.
     #[inline]
     fn follow_inbox(&mut self) -> bool {
+        (!self.was_flushed && !self.attachment().has_ended()) || self.check_on_router()
+    }
+
+    /// Stands in for the inbox if that is not being read, and then follows it. Returns whether there is a router.
+    #[inline(never)]
+    fn check_on_router(&mut self) -> bool {
+        self.was_flushed = false;
+        if let Some(inbox) = &mut self.inbox {
+            inbox.stand_in();
+        }
         !self.attachment().has_ended() || self.change_router()
     }
 

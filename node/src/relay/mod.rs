@@ -48,6 +48,7 @@ pub(crate) struct Relay {
 #[derive(Default)]
 struct State {
     gateway: Option<Address>,
+    has_had_gateway: bool,
     /// The nodes that have sent a notice and have not left: the gateway, and any that it has replaced.
     notice_senders: BTreeSet<Address>,
     nodes: RemoteNodes,
@@ -71,6 +72,15 @@ impl Relay {
 
     fn gateway(&self) -> Option<Address> {
         self.lock().gateway
+    }
+
+    /// Whether a gateway serves this node, or can be expected to. One that has left is likely to be restarted, and only a
+    /// cluster gives a reason to number a host.
+    fn expects_gateway(&self, attachment: &Attachment) -> bool {
+        let roster = attachment.roster();
+        let is_listed = roster.has(attachment.address());
+        let is_numbered = attachment.address().host() != 0;
+        is_listed && (is_numbered || self.lock().has_had_gateway || roster.find(net64_abi::gateway::NAME).is_some())
     }
 
     /// Whether the outbox should be flushed soon, so that it calls [`Requests::repeat_keys`].

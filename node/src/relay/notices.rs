@@ -41,6 +41,7 @@ impl Relay {
         if notice.kind == GATEWAY_HELLO {
             state.lose_hosts(|_| true, events);
             state.gateway = Some(sender);
+            state.has_had_gateway = true;
             self.must_repeat_keys.store(!state.keys.is_empty(), Relaxed);
         }
         if state.gateway != Some(sender) || !state.apply_notice(&notice, payload, events) {

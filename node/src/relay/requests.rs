@@ -165,7 +165,7 @@ impl<'a> Requests<'a> {
     }
 
     pub(crate) fn claim_key(&mut self, key: &str) -> Result<(), SendError> {
-        SendError::check_length(key.len(), MAX_KEY)?;
+        self.check_key(key)?;
         self.change_keys(CLAIM, key, Keys::claim);
         Ok(())
     }
@@ -175,13 +175,19 @@ impl<'a> Requests<'a> {
     }
 
     pub(crate) fn watch_keys(&mut self, prefix: &str) -> Result<(), SendError> {
-        SendError::check_length(prefix.len(), MAX_KEY)?;
+        self.check_key(prefix)?;
         self.change_keys(WATCH, prefix, Keys::watch);
         Ok(())
     }
 
     pub(crate) fn unwatch_keys(&mut self, prefix: &str) {
         self.change_keys(UNWATCH, prefix, Keys::unwatch);
+    }
+
+    /// Fails if no request about this key, or this prefix of keys, could be answered.
+    fn check_key(&self, key: &str) -> Result<(), SendError> {
+        SendError::check_length(key.len(), MAX_KEY)?;
+        if self.relay.expects_gateway(self.lanes.attachment()) { Ok(()) } else { Err(SendError::NoCluster) }
     }
 
     /// Applies `change`, and sends the gateway a request of `kind` if that changed anything.

@@ -2,7 +2,10 @@
 
 #![allow(clippy::disallowed_types, reason = "the locks are what lets any thread send; Inbox and Outbox have none")]
 
+mod clients;
+mod departed;
 mod groups;
+mod reader;
 mod received;
 mod writer;
 
@@ -14,17 +17,23 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use reader::Reader;
 use received::Copied;
 pub use received::Received;
-use writer::Writer;
+use shm_ring::Interruption;
+use writer::{Approval, Writer};
 
 use crate::addresses::canonical;
-use crate::inbox::Cursor;
-use crate::{Arrival, Builder, Error, Event, Inbox, Node, Outbox, SendError, UnreachableReason};
+use crate::clock::coarse_now;
+use crate::{Arrival, Builder, Error, Losses, Node, SendError, UnreachableReason};
 
-/// How long a blocking send waits for room. A router that takes longer has stopped, and the datagram is better lost.
-const SEND_TIMEOUT: Duration = Duration::from_millis(100);
-const SEND_RETRY_INTERVAL: Duration = Duration::from_micros(50);
+/// A send reads the router's events itself if no call has for this long. With a shorter time, a loop that receives on
+/// every tick would have datagrams copied twice. With a longer one, more sends would go to sessions that have ended.
+const UNREAD_AFTER_NS: u64 = 20_000_000;
+
+/// A send also reads the router's events after this many have opened sessions. Each of those causes an event, and the
+/// router opens no more once the node's quota is used up.
+const UNREAD_FIRST_SENDS: u32 = 32;
 
 /// Stands in for a [`std::net::UdpSocket`].
 ///
@@ -38,30 +47,24 @@ const SEND_RETRY_INTERVAL: Duration = Duration::from_micros(50);
 /// # Ok::<(), std::io::Error>(())
 /// ```
 ///
-/// Each datagram is copied once, between your buffer and the frame that the NIC uses. Any thread may send while another
-/// receives. Some thread must keep receiving, because that is also how the socket learns of sessions and of a new
-/// router.
+/// Each datagram is copied once, between your buffer and the frame that the NIC uses. Any number of threads may send
+/// and receive at once, and a program may do only one of the two.
 ///
-/// The socket does not know your handshake, so it [accepts](Outbox::accept) a client when that client sends again after
-/// a reply, or when you send it more than three times as much as it has sent. That keeps out floods of single packets,
-/// but a forger who knows the rule can pass it. If your protocol has a handshake,
-/// [accept clients yourself](Self::set_manual_accept).
+/// The socket does not know your handshake, so it [admits](crate::Outbox::admit) every client and vouches for none. You
+/// may send a client anything, and a client becomes safe from floods once traffic has gone both ways for a while. If
+/// your protocol has a handshake, [accept clients yourself](Self::set_manual_accept), which protects them at once.
+///
+/// A datagram leaves from the server's address that its recipient last sent to.
 pub struct Socket {
+    /// No thread sleeps while it has this lock. One that needs both locks takes this one first.
     reader: Mutex<Reader>,
     writer: Mutex<Writer>,
     port: u16,
+    /// When a call last read the router's events, on the coarse clock.
+    read_at: AtomicU64,
     /// Zero means that a receive waits for ever.
     read_timeout_ns: AtomicU64,
     is_nonblocking: AtomicBool,
-    accepts_manually: AtomicBool,
-    is_buffered: AtomicBool,
-}
-
-/// A socket's receiving half.
-struct Reader {
-    inbox: Inbox,
-    /// How far the inbox's batch has been read, while it holds one.
-    cursor: Option<Cursor>,
 }
 
 /// No call leaves either half changed in part, so another thread's panic is no reason to stop.
@@ -85,26 +88,21 @@ fn unreachable_error(peer: SocketAddr, reason: UnreachableReason) -> io::Error {
 
 impl Builder {
     /// Attaches to the router, and returns a [`Socket`], which is used like a `UdpSocket`. Such a node is always
-    /// [unlisted](Self::unlisted).
+    /// [unlisted](Self::unlisted), and [keeps the sessions that it sends to](Self::keep_while_sending).
     pub fn socket(self) -> Result<Socket, Error> {
-        let (inbox, outbox) = self.unlisted().attach()?;
-        Ok(Socket::new(inbox, outbox))
+        let (receiver, out) = self.unlisted().keep_while_sending().attach_receiver()?;
+        Ok(Socket {
+            port: receiver.port(),
+            reader: Mutex::new(Reader::new(receiver)),
+            writer: Mutex::new(Writer::new(out)),
+            read_at: AtomicU64::new(0),
+            read_timeout_ns: AtomicU64::new(0),
+            is_nonblocking: AtomicBool::new(false),
+        })
     }
 }
 
 impl Socket {
-    pub(crate) fn new(inbox: Inbox, out: Outbox) -> Self {
-        Self {
-            port: inbox.port(),
-            reader: Mutex::new(Reader { inbox, cursor: None }),
-            writer: Mutex::new(Writer::new(out)),
-            read_timeout_ns: AtomicU64::new(0),
-            is_nonblocking: AtomicBool::new(false),
-            accepts_manually: AtomicBool::new(false),
-            is_buffered: AtomicBool::new(false),
-        }
-    }
-
     /// Takes `port` on every address that the router serves. Zero takes any free port. If no router is running, this
     /// waits for one.
     ///
@@ -118,7 +116,8 @@ impl Socket {
         self.port
     }
 
-    /// Makes receives and sends fail with `WouldBlock` instead of waiting.
+    /// Makes a receive fail with `WouldBlock` instead of waiting. A send still waits while the router works through a
+    /// full outbox, and fails with `WouldBlock` if the router is stuck.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
         self.is_nonblocking.store(nonblocking, Relaxed);
         Ok(())
@@ -138,18 +137,19 @@ impl Socket {
     /// Leaves it to you to [`accept`](Self::accept) each client, once your handshake has shown that it is real.
     ///
     /// Until a client is accepted, sending it more than three times as much as it has sent fails with
-    /// `PermissionDenied`. Sending to an address that has no session fails with `NotConnected`.
+    /// `PermissionDenied`, and sending to it when it has no session fails with `NotConnected`. Once it is accepted, you
+    /// can reach it until you [close](Self::close) it, even if the router ends its session.
     pub fn set_manual_accept(&self, manual: bool) {
-        self.accepts_manually.store(manual, Relaxed);
+        lock(&self.writer).set_manual_accept(manual);
     }
 
     /// Holds sends back until you call [`flush`](Self::flush), or until a receive has to fetch more packets from the
     /// router. The router is then woken once for many sends, and not for each.
     pub fn set_buffered(&self, buffered: bool) {
-        self.is_buffered.store(buffered, Relaxed);
+        lock(&self.writer).set_buffered(buffered);
     }
 
-    /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as [`Outbox::set_tos`]
+    /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as [`Outbox::set_tos`](crate::Outbox::set_tos)
     /// does.
     pub fn set_tos(&self, tos: u8) {
         lock(&self.writer).outbox().set_tos(tos);
@@ -160,7 +160,7 @@ impl Socket {
         lock(&self.writer).outbox().tos()
     }
 
-    /// Forbids or allows fragmenting the datagrams that are sent from now on, as [`Outbox::set_dont_fragment`] does.
+    /// Forbids or allows fragmenting the datagrams that are sent from now on, as [`Outbox::set_dont_fragment`](crate::Outbox::set_dont_fragment) does.
     pub fn set_dont_fragment(&self, dont_fragment: bool) {
         lock(&self.writer).outbox().set_dont_fragment(dont_fragment);
     }
@@ -173,22 +173,23 @@ impl Socket {
     /// Returns the last failure to reach an address that had no session, and forgets it. If there was no route, its
     /// kind is `NetworkUnreachable`.
     ///
-    /// The router finds such a failure only after the send has returned, and the socket learns of it in a later
-    /// receive.
+    /// The router finds such a failure only after the send has returned.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
+        self.catch_up_if_unread()?;
         Ok(lock(&self.writer).take_unreachable().map(|(peer, reason)| unreachable_error(peer, reason)))
     }
 
-    /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`] does. It stays readable until a receive
+    /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`](crate::Inbox::descriptor) does. It stays readable until a receive
     /// fails with `WouldBlock`.
-    ///
-    /// Ask for it before any thread blocks in a receive, because this call waits for that thread.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        Ok(lock(&self.reader).inbox.descriptor()?)
+        Ok(lock(&self.reader).receiver().descriptor()?)
     }
 
     /// Copies the next datagram to `buffer`, and returns the number of bytes copied and the sender's address. If the
     /// datagram is longer than the buffer, the rest is lost.
+    ///
+    /// As on a kernel socket, a signal handler makes a waiting receive fail with `Interrupted`, unless the handler has
+    /// `SA_RESTART` and the socket has no read time-out.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer))
     }
@@ -204,14 +205,12 @@ impl Socket {
         self.receive(buffer, self.may_wait(), Received::new)
     }
 
-    /// Receives as [`recv_from`](Self::recv_from) does, but fails with `WouldBlock` if no datagram is there. It does
-    /// wait while another thread is in a receive.
+    /// Receives as [`recv_from`](Self::recv_from) does, but fails with `WouldBlock` if no datagram is there.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
         self.receive(buffer, false, |copied| (copied.len, copied.peer))
     }
 
-    /// Receives as [`recv_with_info`](Self::recv_with_info) does, but waits no more than
-    /// [`try_recv_from`](Self::try_recv_from).
+    /// Receives as [`recv_with_info`](Self::recv_with_info) does, but fails with `WouldBlock` if no datagram is there.
     pub fn try_recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
         self.receive(buffer, false, Received::new)
     }
@@ -222,28 +221,56 @@ impl Socket {
 
     /// Copies the next datagram to `buffer`, and returns what `describe` says of it.
     fn receive<T>(&self, buffer: &mut [u8], may_wait: bool, describe: impl Fn(Copied<'_>) -> T) -> io::Result<T> {
-        let reader = &mut *lock(&self.reader);
+        self.note_receive();
         let mut deadline = None;
+        let mut reader = lock(&self.reader);
         loop {
-            if let Some(datagram) = self.next_in_batch(reader, buffer, &describe) {
+            if let Some(datagram) = reader.next_datagram(&self.writer, buffer, &describe) {
                 return Ok(datagram);
             }
-            // Besides sending what is buffered, this has the outbox follow the inbox to a new router.
+            // Besides sending what is buffered, this has the outbox follow the receiver to a new router.
             self.flush();
 
             deadline = deadline.or_else(|| self.read_deadline());
-            if may_wait {
-                reader.inbox.wait_for_batch(deadline)?;
-            } else {
-                reader.inbox.poll_for_batch()?;
-            }
-
-            if !reader.inbox.is_batch_empty() {
-                reader.cursor = Some(Cursor::default());
-            } else if !may_wait || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            if let Some(wake_at) = reader.fetch(may_wait, deadline)? {
+                // A kernel socket that has a time-out is not restarted after a signal.
+                let interruption =
+                    if deadline.is_some() { Interruption::Always } else { Interruption::UnlessRestarted };
+                reader = self.wait_for_news(reader, wake_at, interruption)?;
+            } else if !reader.receiver().has_batch()
+                && (!may_wait || deadline.is_some_and(|deadline| Instant::now() >= deadline))
+            {
                 return Err(io::ErrorKind::WouldBlock.into());
             }
         }
+    }
+
+    /// Records that the router's events are being read.
+    #[inline]
+    fn note_receive(&self) {
+        let now = coarse_now();
+        if self.read_at.load(Relaxed) != now {
+            self.read_at.store(now, Relaxed);
+            lock(&self.reader).keep_up(&self.writer);
+        }
+    }
+
+    /// Lets go of the reader until it may have something new, or until `wake_at`.
+    fn wait_for_news<'a>(
+        &'a self,
+        mut reader: MutexGuard<'a, Reader>,
+        wake_at: Instant,
+        interruption: Interruption,
+    ) -> io::Result<MutexGuard<'a, Reader>> {
+        let signal = reader.receiver().signal().clone();
+        let mut waiter = reader.receiver().waiter().clone();
+        drop(reader);
+
+        waiter.wait_interruptibly(&signal, wake_at, interruption, || lock(&self.reader).receiver().has_news())?;
+        self.read_at.store(coarse_now(), Relaxed);
+        let mut reader = lock(&self.reader);
+        *reader.receiver().waiter() = waiter;
+        Ok(reader)
     }
 
     /// When a receive that starts to wait now should give up.
@@ -254,112 +281,107 @@ impl Socket {
         }
     }
 
-    /// Copies the batch's next packet to `buffer`, and passes the events before it to the writer. Releases the batch if
-    /// that was the end of it.
-    fn next_in_batch<T>(
-        &self,
-        reader: &mut Reader,
-        buffer: &mut [u8],
-        describe: impl Fn(Copied<'_>) -> T,
-    ) -> Option<T> {
-        let mut events = reader.inbox.events(reader.cursor?);
-        let mut datagram = None;
-        for event in &mut events {
-            let Event::Packet { session, peer, payload, arrived, info } = event else {
-                lock(&self.writer).track(event);
-                continue;
-            };
-            if !self.accepts_manually.load(Relaxed) && reader.inbox.is_pending_and_answered(session) {
-                lock(&self.writer).accept_session(session);
-            }
-            let len = payload.len().min(buffer.len());
-            buffer[..len].copy_from_slice(&payload[..len]);
-            datagram = Some(describe(Copied { len, peer, arrived, info }));
-            break;
-        }
-
-        reader.cursor = if datagram.is_some() { events.rest() } else { None };
-        if reader.cursor.is_none() {
-            reader.inbox.release();
-        }
-        datagram
-    }
-
     /// Sends a datagram to `peer`, and returns its length.
     ///
-    /// If there is no session with that address, this [opens one](Outbox::send_first). It fails with `NotConnected`
-    /// instead if you [accept clients yourself](Self::set_manual_accept), or if the pool routes by token. A broadcast
-    /// or multicast address is sent to either way.
+    /// If there is no session with that address, this [opens one](crate::Outbox::send_first). It fails with
+    /// `NotConnected` instead if the pool routes by token, or if you [accept clients yourself](Self::set_manual_accept)
+    /// and have not accepted this one. A broadcast or multicast address is sent to either way.
     ///
-    /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost. If there
-    /// is no route it is lost too, and [`take_error`](Self::take_error) then says so.
+    /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost and
+    /// [counted](Self::losses). If there is no route it is lost too, and [`take_error`](Self::take_error) then says so.
     pub fn send_to(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
-        let accepts_manually = self.accepts_manually.load(Relaxed);
-        self.write(|writer| writer.send_to(payload, peer, accepts_manually))?;
-        Ok(payload.len())
+        self.send(payload.len(), |writer| writer.send_to(payload, peer))
     }
 
     /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another [TOS](Self::set_tos).
     pub fn send_with_tos(&self, payload: &[u8], peer: impl ToSocketAddrs, tos: u8) -> io::Result<usize> {
         let peer = resolve(peer)?;
-        let accepts_manually = self.accepts_manually.load(Relaxed);
-        self.write(|writer| {
+        self.send(payload.len(), |writer| {
             let usual_tos = writer.outbox().tos();
             writer.outbox().set_tos(tos);
-            let outcome = writer.send_to(payload, peer, accepts_manually);
+            let outcome = writer.send_to(payload, peer);
             writer.outbox().set_tos(usual_tos);
             outcome
-        })?;
-        Ok(payload.len())
+        })
     }
 
     /// Sends a datagram to an address that you trust, such as a master server's, and returns its length. The session
-    /// with that address is opened if need be and accepted, even if you [accept clients yourself](Self::set_manual_accept).
+    /// with that address is opened if need be and admitted, even if you [accept clients yourself](Self::set_manual_accept).
     pub fn send_first(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
-        self.write(|writer| writer.send_first(payload, peer))?;
-        Ok(payload.len())
+        self.send(payload.len(), |writer| writer.send_first(payload, peer))
     }
 
-    /// Declares that the client at this address is real. It fails with `NotConnected` if the address has no session.
+    /// Declares that the client at this address is real, as [`Outbox::accept`](crate::Outbox::accept) does. It fails
+    /// with `NotConnected` if the address has no session.
     ///
-    /// In a pool that routes by token, this also [confirms](Outbox::confirm_address) the new address of a client that
-    /// has moved.
+    /// In a pool that routes by token, this also [confirms](crate::Outbox::confirm_address) the new address of a client
+    /// that has moved. Until then, what you send there is a [challenge](crate::Outbox::challenge_address).
     pub fn accept(&self, peer: SocketAddr) -> io::Result<()> {
-        self.write(|writer| writer.accept(canonical(peer)))
+        self.write(|writer| writer.approve(canonical(peer), Approval::Accept))
     }
 
-    /// Ends the session with this address, if there is one. The client's next packet opens another.
+    /// Lets a client in as [`accept`](Self::accept) does, but does not vouch for it. Use this if you accept clients
+    /// yourself, and your handshake could be completed from a forged address.
+    pub fn admit(&self, peer: SocketAddr) -> io::Result<()> {
+        self.write(|writer| writer.approve(canonical(peer), Approval::Admit))
+    }
+
+    /// Ends the sessions with this address, if there are any. The client's next packet opens another.
     pub fn close(&self, peer: SocketAddr) {
-        _ = self.write(|writer| writer.close(canonical(peer)));
+        _ = self.write(|writer| {
+            writer.close(canonical(peer));
+            Ok(())
+        });
     }
 
     /// Hands buffered sends to the router.
     pub fn flush(&self) {
-        lock(&self.writer).flush();
+        lock(&self.writer).outbox().flush();
     }
 
-    /// Makes a call on the writer, and flushes unless sends are buffered. A blocking socket tries again while the outbox
-    /// is full.
-    fn write(&self, call: impl Fn(&mut Writer) -> Result<(), SendError>) -> io::Result<()> {
-        let mut full_since = None;
-        loop {
-            let mut writer = lock(&self.writer);
-            match call(&mut writer) {
-                Ok(()) if !self.is_buffered.load(Relaxed) => {
-                    writer.flush();
-                    return Ok(());
-                }
-                Ok(()) | Err(SendError::Detached) => return Ok(()),
-                Err(SendError::Full) if self.may_wait() => drop(writer),
-                Err(error) => return Err(Error::Send(error).into()),
+    /// Returns the counts of the packets that were lost on their way to or from this socket, on this host.
+    pub fn losses(&self) -> Losses {
+        lock(&self.writer).outbox().losses()
+    }
+
+    /// Makes a call that sends a datagram of `len` bytes. Where a kernel socket would not fail, the loss is only counted.
+    fn send(&self, len: usize, call: impl FnOnce(&mut Writer) -> Result<(), SendError>) -> io::Result<usize> {
+        self.write(|writer| match call(writer) {
+            Err(SendError::Detached) => {
+                writer.outbox().count_unsent();
+                Ok(())
             }
-            if full_since.get_or_insert_with(Instant::now).elapsed() >= SEND_TIMEOUT {
-                return Ok(());
-            }
-            std::thread::sleep(SEND_RETRY_INTERVAL);
+            // The outbox has waited for room, and has counted the datagram.
+            Err(SendError::Full) if self.may_wait() => Ok(()),
+            outcome => outcome,
+        })?;
+        Ok(len)
+    }
+
+    /// Makes a call on the writer once that is up to date, and flushes unless sends are buffered.
+    fn write(&self, call: impl FnOnce(&mut Writer) -> Result<(), SendError>) -> io::Result<()> {
+        self.catch_up_if_unread()?;
+        let mut writer = lock(&self.writer);
+        let outcome = call(&mut writer);
+        writer.flush_unless_buffered();
+        if writer.take_first_sends(UNREAD_FIRST_SENDS) {
+            // The next call catches up.
+            self.read_at.store(0, Relaxed);
         }
+        outcome.map_err(|error| Error::Send(error).into())
+    }
+
+    /// Reads the router's events unless a call has lately done so. They tell of sessions, and of the next router.
+    #[inline]
+    fn catch_up_if_unread(&self) -> io::Result<()> {
+        let now = coarse_now();
+        if now.saturating_sub(self.read_at.load(Relaxed)) >= UNREAD_AFTER_NS {
+            lock(&self.reader).catch_up(&self.writer)?;
+            self.read_at.store(now, Relaxed);
+        }
+        Ok(())
     }
 }
 

@@ -1,47 +1,42 @@
-//! A socket's sending half, which knows the session at each address.
+//! A socket's sending half. It turns calls about addresses into calls about sessions.
 
-use std::collections::{BTreeSet, HashMap};
 use std::net::SocketAddr;
 
+use super::clients::Clients;
 use super::groups::is_group;
-use crate::{Event, Outbox, SendError, Session, UnreachableReason, addresses};
+use crate::{CloseReason, Event, Outbox, SendError, Session, UnreachableReason};
 
 pub(super) struct Writer {
     out: Outbox,
-    by_address: HashMap<SocketAddr, SessionsAtAddress>,
-    by_session: HashMap<Session, AddressesOfSession>,
-    /// The scope of every link-local address that has had a session. There is at most one for each of the host's links.
-    scopes: BTreeSet<u32>,
+    clients: Clients,
+    accepts_manually: bool,
+    is_buffered: bool,
+    /// How many datagrams have been sent first since this was last asked.
+    first_sends: u32,
     /// The last address that could not be sent to first, until the socket's user asks for it.
     unreachable: Option<(SocketAddr, UnreachableReason)>,
 }
 
-/// The sessions of one client address. There are two if the client uses two of the server's addresses.
-struct SessionsAtAddress {
-    /// The session that replies go to.
-    first: Session,
-    /// This takes the place of `first` only when that ends, so a forged packet cannot turn a player's replies aside.
-    second: Option<Session>,
-}
-
-struct AddressesOfSession {
-    /// The address that replies go to.
-    confirmed: SocketAddr,
-    /// Another address that the session's token has come from.
-    claimed: Option<SocketAddr>,
-}
-
-/// What is at an address.
+/// What the socket's user says of a client.
 #[derive(Clone, Copy)]
-enum Found {
-    Confirmed(Session),
-    /// The session's token has come from this address, and the address has not been confirmed.
-    Claimed(Session, SocketAddr),
+pub(super) enum Approval {
+    /// It may be sent anything.
+    Admit,
+    /// It has also proved to be at its address.
+    Accept,
 }
 
+/// Settings.
 impl Writer {
     pub(super) fn new(out: Outbox) -> Self {
-        Self { out, by_address: HashMap::new(), by_session: HashMap::new(), scopes: BTreeSet::new(), unreachable: None }
+        Self {
+            out,
+            clients: Clients::default(),
+            accepts_manually: false,
+            is_buffered: false,
+            first_sends: 0,
+            unreachable: None,
+        }
     }
 
     /// The outbox, for its settings. Its sessions must be changed only through this writer.
@@ -49,174 +44,174 @@ impl Writer {
         &mut self.out
     }
 
-    pub(super) fn take_unreachable(&mut self) -> Option<(SocketAddr, UnreachableReason)> {
-        self.unreachable.take()
+    pub(super) fn set_manual_accept(&mut self, manual: bool) {
+        self.accepts_manually = manual;
     }
 
+    pub(super) fn set_buffered(&mut self, buffered: bool) {
+        self.is_buffered = buffered;
+    }
+
+    pub(super) fn flush_unless_buffered(&mut self) {
+        if !self.is_buffered {
+            self.out.flush();
+        }
+    }
+}
+
+/// What the reader finds out.
+impl Writer {
     /// Brings the sessions and their addresses up to date with an event.
     pub(super) fn track(&mut self, event: Event<'_>) {
         match event {
+            Event::Opened { session, peer, info } => {
+                let local_ip = Some(info.local_addr().ip()).filter(|ip| !ip.is_unspecified());
+                let history = self.clients.open(session, peer, local_ip);
+                if !self.accepts_manually || history.is_approved {
+                    _ = self.out.admit(session);
+                    self.flush_unless_buffered();
+                }
+            }
             // A group never answers, so its session keeps falling idle, and a send that crossed the notice of that
             // would be lost. Sending first each time cannot be.
             Event::Connected { peer, .. } if is_group(peer.ip()) => {}
-            Event::Opened { session, peer, .. }
-            | Event::Inherited { session, peer }
-            | Event::Connected { session, peer } => {
-                self.link(session, peer);
-                self.by_session.insert(session, AddressesOfSession { confirmed: peer, claimed: None });
+            Event::Connected { session, peer } => {
+                self.clients.open(session, peer, None);
+                if let Some(client) = self.clients.get_mut(peer) {
+                    client.is_connecting = true;
+                }
             }
-            Event::NewAddress { session, peer, .. } => self.track_new_address(session, peer),
-            Event::Closed { session, .. } => self.forget(session),
-            Event::Unreachable { peer, reason } => self.unreachable = Some((peer, reason)),
+            Event::Inherited { session, peer } => _ = self.clients.open(session, peer, None),
+            Event::NewAddress { session, peer, .. } if self.clients.peer_of(session) == Some(peer) => {
+                // The router has yet to move the session there, or could not, so ask again.
+                _ = self.out.confirm_address(session, peer);
+            }
+            Event::NewAddress { session, peer, .. } => self.clients.claim(session, peer),
+            Event::Closed { session, peer, reason } => {
+                if reason == CloseReason::Kicked {
+                    self.clients.withdraw_approval(peer);
+                }
+                self.clients.end(session);
+            }
+            Event::Unreachable { peer, reason } => {
+                self.unreachable = Some((peer, reason));
+                // The host may no longer have the address that this client last used.
+                if reason == UnreachableReason::NoRoute
+                    && let Some(client) = self.clients.departed_mut(peer)
+                {
+                    client.local_ip = None;
+                }
+            }
             _ => {}
         }
     }
 
-    fn track_new_address(&mut self, session: Session, peer: SocketAddr) {
-        let Some(addresses) = self.by_session.get_mut(&session) else { return };
-        if addresses.confirmed == peer {
-            // The router has yet to move the session there, or could not, so ask again.
-            _ = self.out.confirm_address(session, peer);
-            return;
+    pub(super) fn has_shared_addresses(&self) -> bool {
+        self.clients.has_shared_addresses()
+    }
+
+    /// Has the replies to `peer` leave from the server's address that this session has.
+    pub(super) fn prefer(&mut self, session: Session, peer: SocketAddr) {
+        self.clients.prefer(session, peer);
+    }
+
+    pub(super) fn take_unreachable(&mut self) -> Option<(SocketAddr, UnreachableReason)> {
+        self.unreachable.take()
+    }
+
+    /// Returns whether `limit` datagrams have been sent first since this last returned true.
+    pub(super) fn take_first_sends(&mut self, limit: u32) -> bool {
+        let has_reached_limit = self.first_sends >= limit;
+        if has_reached_limit {
+            self.first_sends = 0;
         }
-        if let Some(earlier) = addresses.claimed.replace(peer) {
-            self.unlink(session, earlier);
-        }
-        self.link(session, peer);
+        has_reached_limit
     }
+}
 
-    fn forget(&mut self, session: Session) {
-        let Some(addresses) = self.by_session.remove(&session) else { return };
-        if let Some(claimed) = addresses.claimed {
-            self.unlink(session, claimed);
-        }
-        self.unlink(session, addresses.confirmed);
-    }
-
-    fn link(&mut self, session: Session, address: SocketAddr) {
-        let scope = addresses::scope_of(address);
-        if scope != 0 {
-            self.scopes.insert(scope);
-        }
-        let sessions = self.by_address.entry(address).or_insert(SessionsAtAddress { first: session, second: None });
-        if sessions.first != session {
-            sessions.second = Some(session);
-        }
-    }
-
-    fn unlink(&mut self, session: Session, address: SocketAddr) {
-        let Some(sessions) = self.by_address.get_mut(&address) else { return };
-        if sessions.second == Some(session) {
-            sessions.second = None;
-        } else if sessions.first == session {
-            match sessions.second.take() {
-                Some(second) => sessions.first = second,
-                None => _ = self.by_address.remove(&address),
-            }
-        }
-    }
-
-    fn find(&self, peer: SocketAddr) -> Result<Found, SendError> {
-        self.find_exactly(peer).or_else(|| self.find_on_any_link(peer)).ok_or(SendError::Closed)
-    }
-
-    fn find_exactly(&self, peer: SocketAddr) -> Option<Found> {
-        let session = self.by_address.get(&peer)?.first;
-        let is_claimed = self.by_session.get(&session).is_some_and(|addresses| addresses.claimed == Some(peer));
-        Some(if is_claimed { Found::Claimed(session, peer) } else { Found::Confirmed(session) })
-    }
-
-    /// Finds the session of a link-local address that was given without its scope.
-    #[cold]
-    fn find_on_any_link(&self, peer: SocketAddr) -> Option<Found> {
-        let is_unscoped =
-            matches!(peer, SocketAddr::V6(peer) if peer.ip().is_unicast_link_local() && peer.scope_id() == 0);
-        if !is_unscoped {
-            return None;
-        }
-        self.scopes.iter().find_map(|&scope| self.find_exactly(addresses::join(peer.ip(), peer.port(), || scope)))
-    }
-
-    pub(super) fn flush(&mut self) {
-        self.out.flush();
-    }
-
-    /// Ends the session at an address. An address that is only claimed cannot end a session.
-    pub(super) fn close(&mut self, peer: SocketAddr) -> Result<(), SendError> {
-        if let Found::Confirmed(session) = self.find(peer)? {
-            self.out.close(session);
-            self.forget(session);
-        }
-        Ok(())
-    }
-
-    /// Accepts a session, unless it has closed.
-    pub(super) fn accept_session(&mut self, session: Session) {
-        _ = self.out.accept(session);
-    }
-
-    /// Accepts the session at an address, and confirms the address if it was only claimed.
-    pub(super) fn accept(&mut self, peer: SocketAddr) -> Result<(), SendError> {
-        match self.find(peer)? {
-            Found::Confirmed(session) => self.out.accept(session),
-            Found::Claimed(session, peer) => {
-                self.out.confirm_address(session, peer)?;
-                let moved = AddressesOfSession { confirmed: peer, claimed: None };
-                if let Some(before) = self.by_session.insert(session, moved) {
-                    self.unlink(session, before.confirmed);
-                }
-                self.out.accept(session)
-            }
-        }
-    }
-
-    /// Sends to an address. Unless the user accepts clients by hand, it opens a session, accepts it or confirms the
-    /// address if the send needs that.
-    pub(super) fn send_to(
-        &mut self,
-        payload: &[u8],
-        peer: SocketAddr,
-        accepts_manually: bool,
-    ) -> Result<(), SendError> {
-        let outcome = if accepts_manually { self.send(payload, peer) } else { self.send_and_accept(payload, peer) };
+/// The user's calls.
+impl Writer {
+    /// Sends to an address, and opens a session with it if that is needed and allowed.
+    pub(super) fn send_to(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+        let peer = self.clients.with_scope(peer);
+        let outcome = self.send_to_session(payload, peer);
         if outcome != Err(SendError::Closed) {
             return outcome;
         }
         // Where clients need a token or the user's word, a late reply must not let one in without.
-        let is_open_to_all = !accepts_manually && !self.out.pool_has_tokens();
-        if is_open_to_all || is_group(peer.ip()) { self.out.send_first(peer, payload) } else { outcome }
-    }
-
-    /// Sends to the session at an address, and neither opens nor accepts one. A claimed address is only challenged.
-    fn send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
-        match self.find(peer)? {
-            Found::Confirmed(session) => self.out.send(session, payload),
-            Found::Claimed(session, peer) => self.out.challenge_address(session, peer, payload),
+        let is_welcome = !self.accepts_manually || self.is_approved(peer);
+        if (is_welcome && !self.out.pool_has_tokens()) || is_group(peer.ip()) {
+            return self.open_and_send(payload, peer);
         }
+        outcome
     }
 
-    /// Sends to the session at an address. It accepts the session or confirms the address if the send needs that.
-    fn send_and_accept(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
-        let outcome = self.find(peer).and_then(|found| match found {
-            Found::Confirmed(session) => self.out.send(session, payload),
-            Found::Claimed(..) => Err(SendError::NotAccepted),
-        });
-        match outcome {
-            Err(SendError::NotAccepted) => self.accept_then_send(payload, peer),
-            _ => outcome,
-        }
-    }
-
-    /// Sends to a trusted address, whose session is accepted or else opened.
+    /// Sends to a trusted address, whose session is admitted or else opened.
     pub(super) fn send_first(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
-        match self.accept_then_send(payload, peer) {
-            Err(SendError::Closed) => self.out.send_first(peer, payload),
+        let peer = self.clients.with_scope(peer);
+        match self.approve(peer, Approval::Admit).and_then(|()| self.send_to_session(payload, peer)) {
+            Err(SendError::Closed) => self.open_and_send(payload, peer),
             outcome => outcome,
         }
     }
 
-    fn accept_then_send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
-        self.accept(peer)?;
-        self.send(payload, peer)
+    /// Admits or accepts the session at an address, and confirms the address if it was only claimed.
+    pub(super) fn approve(&mut self, peer: SocketAddr, approval: Approval) -> Result<(), SendError> {
+        let peer = self.clients.with_scope(peer);
+        let client = self.clients.get_mut(peer).ok_or(SendError::Closed)?;
+        let session = client.session;
+        client.history.is_approved = true;
+        if client.is_claimed {
+            self.out.confirm_address(session, peer)?;
+            self.clients.confirm(session);
+        }
+        match approval {
+            Approval::Admit => self.out.admit(session),
+            Approval::Accept => self.out.accept(session),
+        }
+    }
+
+    /// Ends the sessions at an address. An address that is only claimed cannot end a session.
+    pub(super) fn close(&mut self, peer: SocketAddr) {
+        let peer = self.clients.with_scope(peer);
+        self.clients.withdraw_approval(peer);
+        for session in self.clients.sessions_at(peer) {
+            self.out.close(session);
+            self.clients.end(session);
+        }
+    }
+
+    fn is_approved(&mut self, peer: SocketAddr) -> bool {
+        self.clients.departed_mut(peer).is_some_and(|client| client.history.is_approved)
+    }
+
+    /// Sends to the session at an address, and opens none.
+    fn send_to_session(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+        let client = self.clients.get_mut(peer).ok_or(SendError::Closed)?;
+        client.history.sends = client.history.sends.saturating_add(1);
+        let session = client.session;
+        if client.is_claimed {
+            // Anybody who has seen the session's token can claim it, so a reply must not move the session.
+            return self.out.challenge_address(session, peer, payload);
+        }
+        client.is_connecting = client.is_connecting && self.out.has_unfinished_commands();
+        if client.is_connecting {
+            // This datagram goes the way of the earlier ones, so that it does not overtake them.
+            return self.open_and_send(payload, peer);
+        }
+        match self.out.send(session, payload) {
+            // The session opened while the user accepted clients by hand.
+            Err(SendError::NotAccepted) if !self.accepts_manually => {
+                self.out.admit(session)?;
+                self.out.send(session, payload)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Opens a session by sending first, from the server's address that `peer` last used.
+    fn open_and_send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+        self.first_sends += 1;
+        self.out.send_first(peer, payload)
     }
 }

@@ -16,7 +16,7 @@
 
 #![warn(missing_docs)]
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, ready};
@@ -26,12 +26,9 @@ use net64_node::{Batch, Received};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-/// Nothing announces that a full outbox has room again, so a send tries this many times, at each tick of tokio's timer.
-const SEND_ATTEMPTS: u32 = 100;
-const SEND_RETRY_INTERVAL: Duration = Duration::from_millis(1);
-
-/// How long one attempt to attach lasts. Each must end, so that a runtime can shut down while there is no router.
-const ATTACH_TIMEOUT: Duration = Duration::from_millis(100);
+/// How often `bind` looks for a router that has not started. It does not wait in the SDK, because a runtime could then
+/// not shut down while there is no router.
+const ATTACH_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
 #[allow(unsafe_code)]
 fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
@@ -48,12 +45,18 @@ pub struct Socket {
 
 impl Socket {
     /// Takes `port` on every address that the router serves, as [`net64_node::Socket::bind`] does. If no router is
-    /// running, this waits for one.
+    /// running, this says so on standard error, and waits for one.
     pub async fn bind(port: u16) -> io::Result<Self> {
+        let mut should_announce = true;
         loop {
-            let node = net64_node::Node::builder().port(port).timeout(ATTACH_TIMEOUT);
+            let node = net64_node::Node::builder().port(port).timeout(Duration::ZERO);
             match tokio::task::spawn_blocking(|| node.socket()).await? {
-                Err(net64_node::Error::NoRouter { .. }) => {}
+                Err(net64_node::Error::NoRouter { searched, .. }) => {
+                    if std::mem::take(&mut should_announce) {
+                        _ = writeln!(io::stderr(), "waiting for `net64 router` at {searched}");
+                    }
+                    tokio::time::sleep(ATTACH_RETRY_INTERVAL).await;
+                }
                 socket => return Self::new(socket?),
             }
         }
@@ -65,7 +68,7 @@ impl Socket {
         Ok(Self { descriptor: register(socket.descriptor()?)?, socket })
     }
 
-    /// The underlying socket, for the calls that never wait, such as `accept` and `set_tos`.
+    /// The underlying socket, for the calls that never wait, such as `accept`, `set_tos` and `losses`.
     pub fn get_ref(&self) -> &net64_node::Socket {
         &self.socket
     }
@@ -110,31 +113,30 @@ impl Socket {
         }
     }
 
-    /// Sends a datagram, as [`net64_node::Socket::send_to`] does. If the outbox is full this waits for room, and after
-    /// 100 tries a millisecond apart the datagram is lost.
+    /// Sends a datagram, as [`net64_node::Socket::send_to`] does on a blocking socket.
     pub async fn send_to(&self, payload: &[u8], peer: SocketAddr) -> io::Result<usize> {
-        send_when_there_is_room(payload.len(), || self.socket.send_to(payload, peer)).await
+        send_or_lose(payload.len(), || self.socket.send_to(payload, peer)).await
     }
 
     /// Sends as [`send_to`](Self::send_to) does, but gives this one datagram another
     /// [TOS](net64_node::Socket::set_tos).
     pub async fn send_with_tos(&self, payload: &[u8], peer: SocketAddr, tos: u8) -> io::Result<usize> {
-        send_when_there_is_room(payload.len(), || self.socket.send_with_tos(payload, peer, tos)).await
+        send_or_lose(payload.len(), || self.socket.send_with_tos(payload, peer, tos)).await
     }
 }
 
-/// Repeats a send of `len` bytes while the outbox is full. If it stays full, the datagram is lost and counts as sent.
-async fn send_when_there_is_room(len: usize, send: impl Fn() -> io::Result<usize>) -> io::Result<usize> {
-    for _ in 0..SEND_ATTEMPTS {
-        match send() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => tokio::time::sleep(SEND_RETRY_INTERVAL).await,
-            outcome => return outcome,
-        }
+/// Makes a send of `len` bytes. If the router has stopped taking datagrams, this one is lost and counted.
+async fn send_or_lose(len: usize, send: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
+    // A loop that only sends must still let other tasks run. This comes first, so that a cancelled send has sent nothing.
+    tokio::task::coop::consume_budget().await;
+    match send() {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(len),
+        outcome => outcome,
     }
-    Ok(len)
 }
 
-/// A [`net64_node::Inbox`] that can be awaited. The node's `Outbox` needs no wrapper, because it never waits.
+/// A [`net64_node::Inbox`] that can be awaited. The node's `Outbox` needs no wrapper, because it waits only
+/// for the router to catch up, as a send on a socket waits for the kernel's stack.
 #[derive(Debug)]
 pub struct Inbox {
     inbox: net64_node::Inbox,

@@ -252,6 +252,11 @@ impl SendLanes {
         true
     }
 
+    /// Whether the router has yet to finish with any command.
+    pub(crate) fn has_unfinished_commands(&self) -> bool {
+        self.rings[self.lane_count()..].iter().any(|ring| !ring.is_finished(&self.attachment))
+    }
+
     #[inline]
     pub(crate) fn has_deferred(&self) -> bool {
         !self.deferred_records.is_empty() || !self.deferred_commands.is_empty()

@@ -82,6 +82,11 @@ impl SendRing {
         self.completed == self.queued
     }
 
+    /// Whether the router has finished with every entry by now.
+    pub(super) fn is_finished(&self, attachment: &Attachment) -> bool {
+        attachment.word(self.completed_offset).is_none_or(|completed| completed.load(Ordering::Acquire) >= self.queued)
+    }
+
     /// Notes that a datagram has waited in vain. Unless the ring is idle, it is stuck until the router finishes an entry.
     pub(super) fn mark_stuck(&mut self) {
         self.stuck_at = (!self.is_idle()).then_some(self.completed);

@@ -3,3 +3,4 @@
 mod chaos;
 mod ip_headers;
 mod network;
+mod receiving;

@@ -71,7 +71,9 @@ fn the_routers_limits_hold_in_simulated_time() {
     network.send(pending, 7777, b"hello");
     network.send(player, 9, b"wrong port");
     network.advance(Duration::ZERO);
-    let Some(Event::Opened { session, .. }) = inbox.try_recv().unwrap().iter().next() else { panic!("no session") };
+    let [Event::Opened { session, .. }, ..] = Vec::from_iter(&inbox.try_recv().unwrap())[..] else {
+        panic!("no session")
+    };
     out.accept(session).unwrap();
     out.flush();
 
@@ -86,22 +88,32 @@ fn the_routers_limits_hold_in_simulated_time() {
 }
 
 #[test]
-fn a_socket_follows_a_token_to_a_new_address_when_it_replies_there() {
+fn a_socket_follows_a_token_to_a_new_address_only_once_it_accepts_that() {
     let mut network = Network::new(1);
     network.route_by_prefix(2);
     let socket = network.attach(|node| node.socket());
     network.add_single_use_token(network.nodes()[0], b"ab", Duration::from_secs(1));
-    for _ in 0..3 {
-        let client = network.client();
+    let first = network.client();
+    let second = network.client();
+    for client in [first, second] {
         network.send(client, 7777, b"abhello");
         network.advance(MS);
         assert_eq!(socket.try_recv_from(&mut [0; 16]).unwrap(), (5, client));
-        socket.send_to(&[1; 100], client).unwrap();
-        network.advance(2 * Duration::from_secs(1));
-        assert_eq!(network.recv(client), Some(vec![1; 100]));
-        assert_eq!(network.accepted_sessions(), 1);
-        assert_eq!(network.pending_sessions(), 0);
     }
+    let gets = |network: &mut Network, client, len| {
+        _ = socket.send_to(&vec![1; len], client);
+        network.advance(MS);
+        network.recv(client).is_some()
+    };
+
+    assert!(gets(&mut network, second, 5));
+    assert!(!gets(&mut network, second, 100));
+    assert!(gets(&mut network, first, 100));
+
+    socket.accept(second).unwrap();
+    assert!(gets(&mut network, second, 100));
+    assert!(!gets(&mut network, first, 100));
+    assert_eq!(network.accepted_sessions(), 1);
 }
 
 #[test]
