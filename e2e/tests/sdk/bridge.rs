@@ -2,7 +2,9 @@
 
 use std::net::UdpSocket;
 
-use net64_e2e::{Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, on_every_backend, recv_from, succeed};
+use net64_e2e::{
+    Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, on_every_backend, programs, recv_from, succeed,
+};
 use net64_testbed::Process;
 
 on_every_backend!(an_unmodified_server_gains_the_guard);
@@ -43,9 +45,7 @@ fn an_unmodified_server_gains_the_guard(setup: Setup) {
     let second = router.client_over(true);
     let seen_at = exchange(&first, &server, b"hello", b"challenge");
 
-    assert_eq!(router.status().sessions.accepted, 0);
     assert_eq!(exchange(&first, &server, b"answer", b""), seen_at);
-    assert_eq!(router.status().sessions.accepted, 1);
     assert_ne!(exchange(&second, &server, &[1; 100], &[2; 9000]), seen_at);
 
     succeed(&mut router.net64(["deny", &first.address().ip().to_string()]));
@@ -83,4 +83,45 @@ fn a_bridge_to_itself_or_to_nowhere_says_so() {
     bridge.wait_for_output("bridging").unwrap();
     router.client().send(b"round and round");
     assert_fails_saying(&bridge, &["leads back"]);
+}
+
+#[test]
+fn queries_from_new_ports_use_up_neither_descriptors_nor_ports_and_displace_no_player() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    for shortage in ["ulimit -n 200", "echo 40000 40399 > /proc/sys/net/ipv4/ip_local_port_range"] {
+        let router = TestRouter::start(Setup::Xdp, "");
+        let server = router.on_server(|| UdpSocket::bind("127.0.0.1:27016")).unwrap();
+        server.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+        let mut command = router.server_command("sh");
+        command.args(["-ec", &format!("{shortage}; exec $0 bridge --to 127.0.0.1:27016")]).arg(programs::net64());
+        let bridge = Process::spawn(command).unwrap();
+        bridge.wait_for_output("bridging").unwrap();
+
+        // The player joins, and is then silent while it loads a level.
+        let player = router.client_of(router.address(), 999);
+        let seen_at = [(); 3].map(|()| exchange(&player, &server, b"join", b"welcome"))[0];
+        for port in 1000..1600 {
+            exchange(&router.client_of(router.address(), port), &server, b"query", &[0; 1000]);
+        }
+
+        assert_eq!(exchange(&player, &server, b"move", b"snapshot"), seen_at);
+        exchange(&router.client(), &server, b"join", b"welcome");
+        router.on_server(|| UdpSocket::bind("127.0.0.1:0")).expect("the host has no port left");
+        router.wait_for("the queries' sessions to end", |status| status.sessions.accepted <= 100);
+        assert_eq!(bridge.output().lines().count(), 2, "{}", bridge.output());
+    }
+}
+
+#[test]
+fn a_player_keeps_its_port_at_the_server_when_its_session_ends() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    let (_bridge, server) = bridge(&router, "--accept-reply 6f6b");
+    let player = router.client();
+    let seen_at = exchange(&player, &server, b"password", b"ok");
+
+    router.exit_and_restart(&Setup::Socket.flags(""));
+    router.wait_for("the bridge", |status| status.nodes.len() == 1);
+    assert_eq!(exchange(&player, &server, b"move", &[0; 1000]), seen_at);
 }

@@ -1,8 +1,10 @@
 //! `net64 bridge`: a node in front of a UDP server that knows nothing of Net64.
 //!
-//! Each session gets a socket of its own to the server, which thus sees each client at a port of its own.
+//! Each client gets a socket of its own to the server, which thus sees each client at a port of its own.
 
-use std::collections::HashMap;
+mod flows;
+mod room;
+
 use std::io::{self, ErrorKind};
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -10,12 +12,15 @@ use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use flows::{FlowId, Flows, Traffic};
 use net64_node::{Event, Node, Outbox, SendError, Session};
+use room::Room;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
 
 use crate::attach::NodeArgs;
 
-/// The epoll token of the inbox. The other tokens are sessions' addresses, and no session has this one.
+/// The epoll token of the inbox. The other tokens name flows, and no flow has this one.
 const INBOX: u64 = 0;
 
 /// The most replies read for one client in a turn, so that none keeps the others waiting.
@@ -30,8 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDR:PORT", value_parser = parse_server)]
     to: SocketAddr,
     /// Accept a session only when the server sends it a datagram that starts with these bytes, such as the last
-    /// datagram of its handshake [default: when the client sends again after a reply, or when a reply is over three
-    /// times what the client sent]
+    /// datagram of its handshake [default: let every client in, and vouch for none]
     #[arg(long, value_name = "HEX", value_parser = parse_bytes)]
     accept_reply: Option<Box<[u8]>>,
     /// In a pool that places sessions by token, send replies to the address from which a session's token last came.
@@ -63,23 +67,18 @@ struct Bridge {
     follow_moves: bool,
     out: Outbox,
     epoll: OwnedFd,
-    upstreams: HashMap<Session, Upstream>,
-    /// The local address of the newest upstream socket.
+    flows: Flows<UdpSocket>,
+    /// The local address of the newest socket to the server.
     newest_upstream: Option<SocketAddr>,
     buffer: Vec<u8>,
+    has_been_full: bool,
     next_warning: Instant,
-}
-
-/// One session's socket to the server.
-struct Upstream {
-    socket: UdpSocket,
-    was_answered: bool,
 }
 
 pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Result<()> {
     net64_router::raise_descriptor_limit();
     connect(server).with_context(|| format!("cannot reach {server}"))?;
-    let (mut inbox, out) = node.attach(Node::builder().name("bridge"))?;
+    let (mut inbox, out) = node.attach(Node::builder().name("bridge").keep_while_sending())?;
 
     let epoll = epoll::create(CreateFlags::CLOEXEC)?;
     let readable = inbox.descriptor()?;
@@ -94,25 +93,28 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
         buffer: vec![0; out.max_payload() + 1],
         out,
         epoll,
-        upstreams: HashMap::new(),
+        flows: Flows::new(Room::of_this_process()),
         newest_upstream: None,
+        has_been_full: false,
         next_warning: Instant::now(),
     };
 
     let mut events = [MaybeUninit::uninit(); 256];
     loop {
         let ready = match epoll::wait(&bridge.epoll, &mut events, None) {
-            Err(rustix::io::Errno::INTR) => continue,
+            Err(Errno::INTR) => continue,
             outcome => outcome?.0,
         };
+        let now = Instant::now();
+        bridge.flows.expire(now);
         for source in ready.iter() {
             let token = { source.data }.u64();
             if token == INBOX {
                 for event in &inbox.try_recv()? {
-                    bridge.handle(event)?;
+                    bridge.handle(event, now)?;
                 }
             } else {
-                bridge.relay_replies(Session::from_bits(token));
+                bridge.relay_replies(token, now);
             }
         }
         bridge.out.flush();
@@ -131,8 +133,13 @@ fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
     Ok(socket)
 }
 
+/// Whether opening a socket has failed for want of something that closing another gives back.
+fn is_shortage(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::ADDRINUSE | Errno::NOBUFS))
+}
+
 impl Bridge {
-    fn handle(&mut self, event: Event<'_>) -> Result<()> {
+    fn handle(&mut self, event: Event<'_>, now: Instant) -> Result<()> {
         match event {
             Event::Opened { session, peer, .. } | Event::Inherited { session, peer, .. } => {
                 // A bridge that sent to itself would go on opening sessions until it had no socket left.
@@ -142,51 +149,80 @@ impl Bridge {
                     "{} leads back to this bridge: have the server listen on another port",
                     self.server
                 );
-                if let Err(error) = self.open(session) {
-                    self.warn(format_args!("turning {peer} away: {error}"));
-                    self.out.close(session);
-                }
+                self.welcome(session, peer, now);
             }
-            Event::Packet { session, payload, .. } => {
-                let Some(upstream) = self.upstreams.get(&session) else { return Ok(()) };
-                if upstream.was_answered && self.accept_reply.is_none() {
-                    _ = self.out.accept(session);
-                }
-                if let Err(error) = upstream.socket.send(payload) {
-                    self.report_socket_error(&error);
-                }
-            }
+            Event::Packet { session, payload, .. } => self.relay_request(session, payload, now),
             Event::NewAddress { session, peer, .. } if self.follow_moves => _ = self.out.confirm_address(session, peer),
-            Event::Closed { session, .. } => _ = self.upstreams.remove(&session),
+            Event::Closed { session, peer, .. } => self.flows.end_session(session, peer, now),
             _ => {}
         }
         Ok(())
     }
 
-    fn open(&mut self, session: Session) -> io::Result<()> {
-        let socket = connect(self.server)?;
-        epoll::add(&self.epoll, &socket, EventData::new_u64(session.to_bits()), EventFlags::IN)?;
+    /// Gives a new session its client's last flow or else a new one, and admits it unless the server is to decide.
+    fn welcome(&mut self, session: Session, peer: SocketAddr, now: Instant) {
+        let resumed = self.flows.resume(session, peer, now);
+        // The server does not repeat its handshake for a client that it still knows.
+        let was_accepted = resumed.is_some_and(|flow| flow.was_accepted);
+        if resumed.is_none()
+            && let Err(error) = self.open(session, peer, now)
+        {
+            self.warn(format_args!("turning {peer} away: {error}"));
+            self.out.close(session);
+        } else if self.accept_reply.is_none() || was_accepted {
+            _ = self.out.admit(session);
+        }
+    }
+
+    /// Opens a flow for a session. Others make way if need be.
+    fn open(&mut self, session: Session, peer: SocketAddr, now: Instant) -> io::Result<()> {
+        while self.flows.is_full() && self.make_room() {}
+        let socket = match connect(self.server) {
+            // Other programs have taken the descriptors or the ports that the bridge counted on.
+            Err(error) if is_shortage(&error) && self.make_room() => connect(self.server)?,
+            outcome => outcome?,
+        };
+        epoll::add(&self.epoll, &socket, EventData::new_u64(self.flows.next_id()), EventFlags::IN)?;
         self.newest_upstream = Some(socket.local_addr()?);
-        self.upstreams.insert(session, Upstream { socket, was_answered: false });
+        self.flows.insert(session, peer, socket, now);
         Ok(())
     }
 
-    fn relay_replies(&mut self, session: Session) {
+    /// Ends the least established flow, and returns whether there was one that could be ended.
+    fn make_room(&mut self) -> bool {
+        let Some(flow) = self.flows.evict() else { return false };
+        if let Some(session) = flow.session {
+            self.out.close(session);
+        }
+        if !std::mem::replace(&mut self.has_been_full, true) {
+            eprintln!("descriptors or ports are short, so the least established clients make way for new ones");
+        }
+        true
+    }
+
+    fn relay_request(&mut self, session: Session, payload: &[u8], now: Instant) {
+        let Some(id) = self.flows.find(session) else { return };
+        self.flows.record(id, Traffic::FromClient, now);
+        if let Some(Err(error)) = self.flows.get(id).map(|flow| flow.socket.send(payload)) {
+            self.report_socket_error(&error);
+        }
+    }
+
+    fn relay_replies(&mut self, id: FlowId, now: Instant) {
         for _ in 0..TURN_REPLIES {
-            let Some(upstream) = self.upstreams.get_mut(&session) else { return };
-            let reply = match upstream.socket.recv(&mut self.buffer) {
+            let Some(flow) = self.flows.get(id) else { return };
+            let reply = match flow.socket.recv(&mut self.buffer) {
                 Ok(len) => &self.buffer[..len],
                 Err(error) => return self.report_socket_error(&error),
             };
-            upstream.was_answered = true;
+            let Some(session) = flow.session else { continue };
+            self.flows.record(id, Traffic::FromServer, now);
             if self.accept_reply.as_ref().is_some_and(|start| reply.starts_with(start)) {
+                self.flows.record(id, Traffic::Acceptance, now);
                 _ = self.out.accept(session);
             }
 
-            let mut sent = self.out.send(session, reply);
-            if sent == Err(SendError::NotAccepted) && self.accept_reply.is_none() {
-                sent = self.out.accept(session).and_then(|()| self.out.send(session, reply));
-            }
+            let sent = self.out.send(session, reply);
             if let Err(error @ (SendError::NotAccepted | SendError::TooLarge { .. } | SendError::Full)) = sent {
                 self.warn(format_args!("dropped a reply: {error}"));
             }
