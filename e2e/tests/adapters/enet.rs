@@ -3,7 +3,7 @@
 use std::process::Command;
 use std::sync::LazyLock;
 
-use net64_e2e::{Client, Setup, TestRouter, freeze, succeed};
+use net64_e2e::{Client, Setup, TestRouter, succeed, until};
 use net64_enet::Host;
 use net64_testbed::Process;
 use rustix::process::Signal;
@@ -19,8 +19,8 @@ on_xdp_and_sockets!(
     a_client_that_compresses_and_checksums_is_pending_then_accepted_then_closed,
     junk_and_half_a_handshake_are_never_accepted,
     a_broadcast_packet_reaches_everyone_and_a_kick_closes_one_session,
-    a_ping_renews_a_closed_session,
-    junk_from_a_peers_address_renews_nothing,
+    a_silent_peer_is_still_reached_after_the_router_has_ended_its_session,
+    junk_from_a_kicked_peers_address_renews_nothing,
     a_connection_outlives_the_router,
     a_connected_peers_random_commands_cost_the_others_nothing,
 );
@@ -189,24 +189,25 @@ fn a_broadcast_packet_reaches_everyone_and_a_kick_closes_one_session(setup: Setu
     second.assert_echoes();
 }
 
-fn a_ping_renews_a_closed_session(setup: Setup) {
+fn a_silent_peer_is_still_reached_after_the_router_has_ended_its_session(setup: Setup) {
     let router = TestRouter::start(setup, SHORT_IDLE);
     let _server = serve(&router, Wire::Plain);
-    let mut player = Player::join(&router, Wire::Plain);
-    wait_for_accepted(&router, 1);
-    freeze(&player.process);
-    wait_for_accepted(&router, 0);
+    let silent = RawPeer::join(&router);
+    // The server goes on pinging, so the session is soon replaced.
+    router.wait_for("the session to end", |status| status.sessions.opened > 1);
 
-    player.process.signal(Signal::CONT);
-    wait_for_accepted(&router, 1);
-    player.assert_echoes();
+    until("the broadcast", || {
+        RawPeer::join(&router).say(b"all");
+        silent.socket.recv().windows(3).any(|bytes| bytes == b"all")
+    });
 }
 
-fn junk_from_a_peers_address_renews_nothing(setup: Setup) {
-    let router = TestRouter::start(setup, &format!("{KEEP_PENDING} {SHORT_IDLE}"));
+fn junk_from_a_kicked_peers_address_renews_nothing(setup: Setup) {
+    let router = TestRouter::start(setup, KEEP_PENDING);
     let _server = serve(&router, Wire::Plain);
     let peer = RawPeer::join(&router);
     wait_for_accepted(&router, 1);
+    succeed(&mut router.net64(["kick", &peer.socket.address().to_string()]));
     wait_for_accepted(&router, 0);
 
     let has_other_ids = |junk: &Vec<u8>| junk.len() < 2 || [junk[0] & 0x3f | 0x80, junk[1]] != peer.header[..2];

@@ -14,11 +14,10 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 //!
-//! The adapter accepts a session at ENet's `Connect` event, and closes it when the last peer at its address is
-//! disconnected. If the router closes the session first, the client's next datagram opens a new one, which is accepted
-//! once ENet takes a datagram as that peer's.
-//!
-//! ENet's handshake has no secret in it. So it stops junk and plain floods, but not a forger who knows the protocol.
+//! ENet's handshake has no secret in it, so a forger who knows the protocol can complete it. The adapter therefore only
+//! [admits](net64_node::Outbox::admit) a client at ENet's `Connect` event, and the client becomes safe from floods by
+//! playing. The adapter closes the session when the last peer at its address is disconnected. If the router ends the
+//! session first, the next datagram in either direction opens another.
 //!
 //! Net64's hand-off does not work, because ENet cannot export a peer. Nor does Net64's broadcast, because each datagram
 //! has its peer's id and sequence numbers. [`rusty_enet::Host::broadcast`] works as ever.
@@ -39,7 +38,7 @@ pub use socket::Socket;
 /// An ENet host that is a Net64 node. It serves clients, and cannot connect to another host.
 ///
 /// It dereferences to [`rusty_enet::Host`] for all other methods. Call `service` on this type and not on that one, which
-/// would accept no session.
+/// would admit no session.
 #[derive(Debug)]
 pub struct Host {
     enet: rusty_enet::Host<Socket>,
@@ -100,11 +99,11 @@ impl Host {
         let peer = self.enet.peer(id);
         if let Some(address) = peer.address() {
             self.connected.insert(id.0, ConnectedPeer { address, received: peer.incoming_data_total() });
-            self.enet.socket().accept(address);
+            self.enet.socket().admit(address);
         }
     }
 
-    /// Accepts the session of each peer that has been heard from, and closes those of the peers that have gone.
+    /// Admits the session of each peer that has been heard from, and closes those of the peers that have gone.
     ///
     /// ENet's events are not enough for this: `disconnect_now` and `reset` cause none, and nor does a peer that only pings.
     fn review_peers(&mut self) {
@@ -118,7 +117,7 @@ impl Host {
             }
             let received = peer.incoming_data_total();
             if received != known.received && received != 0 {
-                self.enet.socket().accept(known.address);
+                self.enet.socket().admit(known.address);
             }
             known.received = received;
             true

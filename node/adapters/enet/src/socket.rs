@@ -40,9 +40,9 @@ impl Socket {
         self.node.flush();
     }
 
-    /// Accepts the session at an address, if there is one.
-    pub(crate) fn accept(&self, address: SocketAddr) {
-        _ = self.node.accept(address);
+    /// Admits the session at an address, if there is one.
+    pub(crate) fn admit(&self, address: SocketAddr) {
+        _ = self.node.admit(address);
     }
 
     pub(crate) fn close(&self, address: SocketAddr) {

@@ -19,9 +19,10 @@
 //! 3,000 bytes, a pending session might not be allowed that much. The adapter then accepts at the client's first
 //! Handshake packet, which is QUIC's own proof of an address.
 //!
-//! A client gets a new session when it moves to another address, or when the router has closed its last one. The new
-//! session is accepted at its first authentic packet. A connection keeps the sessions of its last two addresses. They
-//! are closed when the connection has ended and you have dropped its handles.
+//! A client gets a new session when it moves to another address. That session is only
+//! [admitted](net64_node::Outbox::admit), at its first authentic packet, because the packet does not prove the address. A
+//! connection keeps the sessions of its last two addresses. They are closed when the connection has ended and you have
+//! dropped its handles. If the router ends one first, the next packet in either direction opens another.
 //!
 //! ECN, path MTU discovery and [`quinn::Connection::local_ip`] work as they do on quinn's own socket.
 //!

@@ -54,8 +54,12 @@ impl Paths {
     /// Records an authentic Handshake packet. quinn decrypts only those from the connection's first address.
     pub(crate) fn heard_handshake(&self, tag: &Tag) {
         let mut state = lock(&self.state);
-        if !state.is_established {
-            self.follow(&mut state, tag);
+        if !state.is_established
+            && let Some(socket) = self.socket.upgrade()
+            && let Some(sender) = state.follow(&socket, tag)
+            && state.handshake_bytes > AFFORDABLE_BYTES
+        {
+            socket.accept(sender);
         }
     }
 
@@ -64,30 +68,35 @@ impl Paths {
         let mut state = lock(&self.state);
         if number >= state.next_number {
             state.next_number = number.saturating_add(1);
-            self.follow(&mut state, tag);
+            // A client can put any source address on its own packets, so this proves nothing of the address. It is done
+            // for every packet, because the router may have closed the address's last session.
+            if let Some(socket) = self.socket.upgrade()
+                && let Some(sender) = state.follow(&socket, tag)
+                && state.is_established
+            {
+                socket.admit(sender);
+            }
         }
     }
+}
 
-    /// Makes the sender of the packet with this tag the connection's latest address.
-    fn follow(&self, state: &mut State, tag: &Tag) {
-        let Some(socket) = self.socket.upgrade() else { return };
-        let Some(sender) = socket.sender_of(tag) else { return };
-        match state.addresses.iter().position(|&address| address == sender) {
-            Some(index) => state.addresses.swap(0, index),
+impl State {
+    /// Makes the sender of the packet with this tag the connection's latest address, and returns it.
+    fn follow(&mut self, socket: &Socket, tag: &Tag) -> Option<SocketAddr> {
+        let sender = socket.sender_of(tag)?;
+        match self.addresses.iter().position(|&address| address == sender) {
+            Some(index) => self.addresses.swap(0, index),
             None => {
                 socket.retain(sender);
-                state.addresses.push_front(sender);
-                if state.addresses.len() > MAX_PATHS
-                    && let Some(oldest) = state.addresses.pop_back()
+                self.addresses.push_front(sender);
+                if self.addresses.len() > MAX_PATHS
+                    && let Some(oldest) = self.addresses.pop_back()
                 {
                     socket.release(oldest);
                 }
             }
         }
-        // This is done for every packet, because the router may have closed the address's last session.
-        if state.is_established || state.handshake_bytes > AFFORDABLE_BYTES {
-            socket.accept(sender);
-        }
+        Some(sender)
     }
 }
 

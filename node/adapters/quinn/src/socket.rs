@@ -45,6 +45,11 @@ impl Socket {
         self.node.get_ref().flush();
     }
 
+    pub(crate) fn admit(&self, address: SocketAddr) {
+        _ = self.node.get_ref().admit(address);
+        self.node.get_ref().flush();
+    }
+
     /// Counts one more connection that uses an address.
     pub(crate) fn retain(&self, address: SocketAddr) {
         *lock(&self.users).entry(address).or_default() += 1;

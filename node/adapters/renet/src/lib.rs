@@ -59,7 +59,7 @@ impl ServerTransport {
     /// If `max_clients` is over netcode's limit of 1,024.
     pub fn new(config: ServerConfig, node: Builder) -> io::Result<Self> {
         let netcode = NetcodeServer::new(config);
-        let (inbox, out) = node.unlisted().attach()?;
+        let (inbox, out) = node.unlisted().keep_while_sending().attach()?;
         Ok(Self { netcode, inbox, clients: Clients { out, by_address: HashMap::new() } })
     }
 
