@@ -12,7 +12,10 @@
 //! | `return HEX` | Says hello again, with this ticket | the port that it gets |
 //! | `ignore` | Says hello as a new node, hangs up once it is welcomed, and never reads the welcome | `done` |
 //! | `block` | Makes each eventfd blocking and full, and keeps asking to be woken | |
-//! | `burden` | Puts its bell in many epolls, many times each, and keeps asking to be woken | |
+//! | `burden` | Puts its bell in many epolls, many times each, and from then on keeps asking to be woken by it | `done` |
+//! | `hoard HOW` | Attaches, keeps its memory and leaves, until it is refused. `HOW` is one of [`keep`]'s ways | how often it was welcomed, and the refusal |
+//! | `keep` | Keeps the files that it has mapped, even after it has moved to another router | `done` |
+//! | `flee` | Hangs up, goes on filling its outbox for a while, and exits | |
 //! | `ring` | Rings each doorbell for a second, with nothing to send | |
 //! | `free NAME` | Frees the pages of the mapping with this name | |
 //! | `linger HEX` | Hangs up, keeps its mappings, searches them for these bytes and overwrites them | |
@@ -20,20 +23,27 @@
 #![allow(unsafe_code)]
 
 use std::fs::{self, File};
+use std::io::IoSliceMut;
+use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use bytemuck::{Zeroable, bytes_of};
-use net64_abi::control::{Header, Hello, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix};
+use net64_abi::control::{Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix};
 use net64_abi::lane;
-use net64_node::{Event, Inbox, Node, Outbox};
+use net64_node::{Event, Inbox, Node, Outbox, Session};
 use rustix::event::{PollFd, PollFlags, epoll};
-use rustix::fs::{FlockOperation, OFlags};
-use rustix::net::{AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketType};
+use rustix::fs::{FallocateFlags, FlockOperation, Mode, OFlags};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendFlags, Shutdown, SocketAddrUnix,
+    SocketType,
+};
+use rustix::pipe::SpliceFlags;
 
 /// The pause between two rounds of a deed that goes on until the node is killed.
 const PAUSE: Duration = Duration::from_millis(2);
@@ -51,6 +61,9 @@ fn main() {
             }
         }
         for (session, peer, payload) in packets {
+            if payload == b"flee" {
+                flee(session, &mut out);
+            }
             let answer = obey(&String::from_utf8_lossy(&payload), peer, &mut inbox, &mut out);
             out.accept(session).unwrap();
             out.send(session, &answer.map_or(payload, String::into_bytes)).unwrap();
@@ -72,6 +85,8 @@ fn obey(text: &str, client: SocketAddr, inbox: &mut Inbox, out: &mut Outbox) -> 
         "ignore" => ignore_welcome(),
         "block" => block(),
         "burden" => burden(),
+        "hoard" => return Some(hoard(argument)),
+        "keep" => keep_mappings(),
         "ring" => ring(),
         "free" => free(argument),
         "linger" => linger(&hex::decode(argument).unwrap()),
@@ -159,6 +174,72 @@ fn return_with(ticket: [u8; 16]) -> Welcome {
     read_prefix(body).unwrap()
 }
 
+fn flee(session: Session, out: &mut Outbox) -> ! {
+    out.accept(session).unwrap();
+    // Replies of different lengths cannot leave as one message.
+    for (number, len) in [1, 2].into_iter().cycle().take(30_000).enumerate() {
+        if number == 1000 {
+            rustix::net::shutdown(descriptors("socket")[0], Shutdown::Write).unwrap();
+        }
+        if out.send(session, &[0; 2][..len]).is_err() {
+            break;
+        }
+        out.flush();
+    }
+    std::process::exit(0)
+}
+
+fn hoard(how: &str) -> String {
+    for welcomes in 0..20 {
+        let socket = say_hello([0; 16]);
+        let mut answer = [0; MAX_MESSAGE_BYTES];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let parts = &mut [IoSliceMut::new(&mut answer)];
+        let len = rustix::net::recvmsg(&socket, parts, &mut ancillary, RecvFlags::empty()).unwrap().bytes;
+
+        let Some(RecvAncillaryMessage::ScmRights(mut files)) = ancillary.drain().next() else {
+            return format!("{welcomes}: {}", String::from_utf8_lossy(Header::split(&answer[..len]).unwrap().1));
+        };
+        keep(&files.nth(1).unwrap(), how);
+    }
+    "never refused".to_owned()
+}
+
+/// Keeps a page of a send area without keeping the area open: in a `pipe`, in a pipe once it is `removed` from the area,
+/// or by a `path` descriptor. With `nothing` it behaves.
+fn keep(area: &OwnedFd, how: &str) {
+    if let "pipe" | "removed" = how {
+        // A page that was never written would be spliced as the page of zeros.
+        let page = rustix::param::page_size();
+        let (read, write) = (ProtFlags::READ, ProtFlags::WRITE);
+        // SAFETY: the mapping is new, and is unmapped again before anything could refer to it.
+        unsafe {
+            let flags = MapFlags::SHARED | MapFlags::POPULATE;
+            let mapping = rustix::mm::mmap(std::ptr::null_mut(), page, read | write, flags, area, 0).unwrap();
+            rustix::mm::munmap(mapping, page).unwrap();
+        }
+        let pipe = std::io::pipe().unwrap();
+        assert_eq!(rustix::pipe::splice(area, Some(&mut 0), &pipe.1, None, 1, SpliceFlags::empty()), Ok(1));
+        std::mem::forget(pipe);
+    }
+    if how == "removed" {
+        rustix::fs::fallocate(area, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, 0, 1 << 16).unwrap();
+    }
+    if how == "path" {
+        let path = format!("/proc/self/fd/{}", area.as_raw_fd());
+        std::mem::forget(rustix::fs::open(path, OFlags::PATH, Mode::empty()).unwrap());
+    }
+}
+
+fn keep_mappings() {
+    for mapping in mappings("lanes") {
+        let len = (mapping.end - mapping.start) as usize;
+        // SAFETY: given an old size of zero, this maps the same pages again at a free address, and changes no mapping.
+        unsafe { rustix::mm::mremap(mapping.start as *mut _, 0, len, MremapFlags::MAYMOVE) }.unwrap();
+    }
+}
+
 fn block() -> ! {
     for eventfd in descriptors("eventfd") {
         _ = rustix::io::read(eventfd, &mut [0; 8]);
@@ -168,7 +249,7 @@ fn block() -> ! {
     keep_asking_to_be_woken("blocking")
 }
 
-fn burden() -> ! {
+fn burden() {
     // The bell is the first eventfd of the welcome.
     let bell = descriptors("eventfd")[0];
     let copies = [(); 250].map(|()| bell.try_clone_to_owned().unwrap());
@@ -178,7 +259,8 @@ fn burden() -> ! {
             epoll::add(epoll, copy, epoll::EventData::new_u64(0), epoll::EventFlags::IN).unwrap();
         }
     }
-    keep_asking_to_be_woken("burdening")
+    std::mem::forget((copies, epolls));
+    thread::spawn(|| keep_asking_to_be_woken("burdening"));
 }
 
 /// Arms both wake words over and over, and prints `progress` each time.
@@ -217,10 +299,7 @@ fn free(name: &str) -> ! {
 
 fn linger(wanted: &[u8]) -> ! {
     rustix::net::shutdown(descriptors("socket")[0], Shutdown::Both).unwrap();
-    while mappings("").into_iter().any(|mapping| read(mapping).iter().any(|&byte| byte != 0)) {
-        thread::sleep(PAUSE);
-    }
-    println!("emptied");
+    println!("hung up");
 
     let send_area = mappings("send").remove(0);
     let garbage = vec![0xff; (send_area.end - send_area.start) as usize];

@@ -8,7 +8,7 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, VERSION, Welcome, read_prefix};
-use rustix::net::{RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::clock::{clock, clock_origin};
 
@@ -37,6 +37,13 @@ pub struct NodeRequest {
 
 /// Reads a caller's hello, or returns `None` if the caller hung up without sending one.
 pub fn read_request(socket: BorrowedFd<'_>) -> Result<Option<NodeRequest>> {
+    // Reading a message closes the descriptors that came with it, which can block. Peeking leaves them in the socket.
+    let no_room = &mut RecvAncillaryBuffer::default();
+    let Ok(peeked) = rustix::net::recvmsg(socket, &mut [], no_room, RecvFlags::DONTWAIT | RecvFlags::PEEK) else {
+        return Ok(None);
+    };
+    ensure!(!peeked.flags.contains(ReturnFlags::CTRUNC), "a hello must carry no descriptors");
+
     let mut message = [0; MAX_MESSAGE_BYTES];
     match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
         Ok((0, _)) | Err(_) => Ok(None),

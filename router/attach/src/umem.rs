@@ -93,26 +93,38 @@ impl Umem {
     /// lock ends exactly when the last descriptor and the last mapping are gone, in whichever process and namespace
     /// they are, however they got there.
     pub fn lease_send_area(&self, area: usize) -> io::Result<OwnedFd> {
-        let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
-        if area.is_replaced.get() {
-            map_over(&self.mapping, &area.file, area.offset, self.send_bytes)?;
-            populate(&self.mapping, area.offset, self.send_bytes);
-            area.is_replaced.set(false);
-        }
-        lease(&area.file)
+        lease(&self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?.file)
     }
 
-    /// Makes a send area for an isolated node, and puts it in the place of a shared one until that is next
-    /// [leased](Self::lease_send_area).
-    pub fn replace_send_area(&self, area: usize) -> io::Result<OwnedFd> {
+    /// Puts an isolated node's send area in the place of a shared one, until that is [restored](Self::restore_send_area).
+    pub fn replace_send_area(&self, area: usize, own: &OwnedFd) -> io::Result<()> {
         let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
-        let file = make_file("net64-send", self.send_bytes)?;
-        allocate_and_seal(&file, self.send_bytes, SealFlags::empty())?;
-
+        if rustix::fs::fstat(own)?.st_size != i64::from(self.send_bytes) {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
         area.is_replaced.set(true);
-        map_over(&self.mapping, &file, area.offset, self.send_bytes)?;
-        populate(&self.mapping, area.offset, self.send_bytes);
-        Ok(file)
+        self.map_send_area(own, area.offset)
+    }
+
+    /// Puts a shared send area back in its place, if it was replaced.
+    pub fn restore_send_area(&self, area: usize) -> io::Result<()> {
+        let area = self.send_areas.get(area).ok_or(io::ErrorKind::NotFound)?;
+        if area.is_replaced.get() {
+            self.map_send_area(&area.file, area.offset)?;
+            area.is_replaced.set(false);
+        }
+        Ok(())
+    }
+
+    fn map_send_area(&self, file: &OwnedFd, offset: u32) -> io::Result<()> {
+        map_over(&self.mapping, file, offset, self.send_bytes)?;
+        populate(&self.mapping, offset, self.send_bytes);
+        Ok(())
+    }
+
+    /// Returns the size of each send area.
+    pub fn send_bytes(&self) -> u32 {
+        self.send_bytes
     }
 
     /// Returns whether some process may still have this shared send area mapped.
@@ -122,8 +134,8 @@ impl Umem {
 }
 
 /// Returns the path by which this process can open a file again.
-pub(crate) fn path_of(file: &OwnedFd) -> String {
-    format!("/proc/self/fd/{}", file.as_raw_fd())
+pub(crate) fn path_of(file: impl AsFd) -> String {
+    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
 }
 
 /// Opens a send area again, with a `flock`.
@@ -147,20 +159,21 @@ fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFl
     let area = make_file(label, len)?;
     map_over(range, &area, offset, len)?;
     make_huge(range, &area, offset as usize, len as usize);
-    allocate_and_seal(&area, len, seals)?;
+    allocate_and_seal(&area, len, seals | SealFlags::SEAL)?;
     populate(range, offset, len);
     Ok(area)
 }
 
-fn make_file(label: &str, len: u32) -> io::Result<OwnedFd> {
+pub(crate) fn make_file(label: &str, len: u32) -> io::Result<OwnedFd> {
     let area = rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::ftruncate(&area, len.into())?;
     Ok(area)
 }
 
-fn allocate_and_seal(area: &OwnedFd, len: u32, seals: SealFlags) -> io::Result<()> {
+/// Allocates every page of an area, and seals its size and whatever `seals` names.
+pub(crate) fn allocate_and_seal(area: &OwnedFd, len: u32, seals: SealFlags) -> io::Result<()> {
     rustix::fs::fallocate(area, FallocateFlags::empty(), 0, len.into())?;
-    Ok(rustix::fs::fcntl_add_seals(area, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?)
+    Ok(rustix::fs::fcntl_add_seals(area, seals | SealFlags::SHRINK | SealFlags::GROW)?)
 }
 
 /// Maps an area over a part of a reserved range.
@@ -224,7 +237,8 @@ mod tests {
         let umem = Umem::new(AREA, AREA, 1).unwrap();
         umem.memory().write(8, *b"frame").unwrap();
         umem.memory().write(AREA, *b"shared").unwrap();
-        let own = umem.replace_send_area(0).unwrap();
+        let own = make_file("own", AREA).unwrap();
+        umem.replace_send_area(0, &own).unwrap();
         assert_eq!(umem.memory().read(AREA), Some([0_u8; 6]));
         rustix::io::pwrite(&own, b"hidden", 0).unwrap();
         assert_eq!(umem.memory().read(AREA), Some(*b"hidden"));
@@ -234,7 +248,7 @@ mod tests {
         let shared = unsafe { Memory::from_raw(NonNull::new(shared.as_mut_ptr()).unwrap(), 2 * AREA) };
         assert_eq!((shared.read(8), shared.read(AREA)), (Some(*b"frame"), Some(*b"shared")));
 
-        umem.lease_send_area(0).unwrap();
+        umem.restore_send_area(0).unwrap();
         assert_eq!(umem.memory().read(AREA), Some(*b"shared"));
     }
 

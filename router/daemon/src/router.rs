@@ -3,7 +3,7 @@
 //! Each part guards its own state. This module keeps them in step: a port is served for exactly as long as a node has it,
 //! and every change that the next router must know of is saved.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -20,7 +20,7 @@ use tracing::{info, warn};
 use crate::access_lists::AccessLists;
 use crate::config::{Cidr, Config, Listing, Lists, LiveConfig};
 use crate::datapath::Datapath;
-use crate::nodes::{Node, NodeRegistry, log_node};
+use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::state::{NodeRecord, SavedState, StateFiles};
 use crate::sys::{Caller, PollSet, user_of_process};
@@ -30,9 +30,20 @@ use crate::users::Users;
 /// How often a router that has been taken over checks whether its nodes have moved to the new one.
 const MOVE_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-/// How long an isolated user may attach no node, after one of its nodes was too costly to wake. It could otherwise stall
-/// a loop again at once.
-const BAR_DURATION: Duration = Duration::from_secs(60);
+/// How long a new node waits for the slot, the port or the memory of one that has just ended. A dying process closes its
+/// connection a moment before its last mapping goes.
+const ROOM_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// How often the router looks for room for a node that waits.
+const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// A new node that has said hello, and has yet to be answered.
+struct Applicant {
+    caller: Caller,
+    request: NodeRequest,
+    /// Until when it may wait for room.
+    deadline: Instant,
+}
 
 /// What start-up has made, and what lasts as long as the router.
 #[derive(Clone, Copy)]
@@ -53,8 +64,8 @@ pub(crate) struct Router<'a> {
     lists: AccessLists,
     config: LiveConfig,
     users: Users,
-    /// When each user was last barred from attaching.
-    barred: BTreeMap<u32, Instant>,
+    /// The new nodes that wait for room, oldest first.
+    applicants: Vec<Applicant>,
     resources: Resources<'a>,
 }
 
@@ -69,7 +80,7 @@ impl<'a> Router<'a> {
         let Resources { engine, umem, threads, files, .. } = resources;
         let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
         let lists = AccessLists::new(&config.lists, &mut datapath)?;
-        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, barred: BTreeMap::new(), resources })
+        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, applicants: Vec::new(), resources })
     }
 
     pub(crate) fn resources(&self) -> Resources<'a> {
@@ -105,6 +116,9 @@ impl<'a> Router<'a> {
         set.wake_on(self.resources.threads.control_bell().as_fd(), PollFlags::IN);
         self.nodes.watch(set);
         self.datapath.watch(set);
+        if !self.applicants.is_empty() {
+            set.wake_by(Instant::now() + ROOM_POLL_INTERVAL);
+        }
     }
 
     /// Deals with all that has happened to the network and to the nodes.
@@ -113,6 +127,9 @@ impl<'a> Router<'a> {
         self.detach_faulty_nodes();
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
+        for applicant in std::mem::take(&mut self.applicants) {
+            self.consider(applicant);
+        }
         Ok(())
     }
 }
@@ -120,36 +137,45 @@ impl<'a> Router<'a> {
 /// Nodes come and go.
 impl Router<'_> {
     /// Reads a node's hello, and either welcomes the node or tells it why not.
-    pub(crate) fn answer_node(&mut self, caller: &Caller) {
-        let outcome = match handshake::read_request(caller.socket.as_fd()) {
-            Ok(Some(request)) => self.attach(caller, request),
-            Ok(None) => Ok(()),
-            Err(error) => Err(error),
+    pub(crate) fn answer_node(&mut self, caller: Caller) {
+        let request = match handshake::read_request(caller.socket.as_fd()) {
+            Ok(Some(request)) => request,
+            Ok(None) => return,
+            Err(error) => return refuse(&caller, &error),
         };
-        if let Err(error) = outcome {
-            let pid = caller.pid;
-            warn!(event = "node_refused", pid, "refused a node (pid {pid}): {error:#}");
-            handshake::refuse(caller.socket.as_fd(), &format!("{error:#}"));
+        match self.nodes.awaited_with(request.ticket, caller.user, &self.users) {
+            Some(slot) => self.welcome_back(slot, &caller).unwrap_or_else(|error| refuse(&caller, &error)),
+            None => self.consider(Applicant { caller, request, deadline: Instant::now() + ROOM_TIMEOUT }),
         }
     }
 
-    fn attach(&mut self, caller: &Caller, request: NodeRequest) -> Result<()> {
-        if let Some(slot) = self.nodes.awaited_with(request.ticket, caller.user, &self.users) {
-            self.nodes.settle_tenant(slot, self.users.tenant_of(caller.user));
-            let node = self.nodes.welcome(slot, caller)?;
-            log_node!(info, "node_back", node, "is back");
-            self.save();
-            return Ok(());
+    fn welcome_back(&mut self, slot: NodeSlot, caller: &Caller) -> Result<()> {
+        self.nodes.settle_tenant(slot, self.users.tenant_of(caller.user));
+        let node = self.nodes.welcome(slot, caller)?;
+        log_node!(info, "node_back", node, "is back");
+        self.save();
+        Ok(())
+    }
+
+    /// Serves a new node, refuses it, or has it wait for what a node that has left is about to give back.
+    fn consider(&mut self, applicant: Applicant) {
+        let user = applicant.caller.user;
+        let room = self.port_for(&applicant.request, user).and_then(|port| {
+            let slot = self.nodes.find_slot(user, &self.users)?;
+            Ok((slot, port))
+        });
+        if room.is_err() && self.nodes.expects_room_for(user) && Instant::now() < applicant.deadline {
+            self.applicants.push(applicant);
+            return;
         }
 
-        ensure!(
-            self.barred.get(&caller.user).is_none_or(|since| since.elapsed() >= BAR_DURATION),
-            "a node of user {} was too costly to wake: the user may attach again {} s after that",
-            caller.user,
-            BAR_DURATION.as_secs()
-        );
-        let port = self.port_for(&request, caller.user)?;
-        let slot = self.nodes.find_slot(caller.user, &self.users)?;
+        let Applicant { caller, request, .. } = applicant;
+        if let Err(error) = room.and_then(|(slot, port)| self.attach(&caller, request, slot, port)) {
+            refuse(&caller, &error);
+        }
+    }
+
+    fn attach(&mut self, caller: &Caller, request: NodeRequest, slot: NodeSlot, port: Arc<Port>) -> Result<()> {
         let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port.number(), caller)?;
         let outcome = self.start_serving(record, port, caller);
         if outcome.is_err() {
@@ -179,6 +205,8 @@ impl Router<'_> {
             let node = self.describe_to(user, node);
             ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
             ensure!(request.pool, "port {number} is shared by a pool with {node}: join it, or use another");
+        } else {
+            ensure!(!self.nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again");
         }
         if request.only_with_trials
             && let Some(game) = self.nodes.game_on_port(number)
@@ -232,12 +260,7 @@ impl Router<'_> {
         faulty.extend(self.resources.threads.take_corrupt_nodes());
 
         for node in faulty.iter().filter_map(|&slot| self.nodes.get(slot)) {
-            let record = node.record();
-            let reason = if node.is_too_costly_to_wake() {
-                let isolated_user = record.user.filter(|&user| !self.users.is_trusted(user));
-                self.barred.extend(isolated_user.map(|user| (user, Instant::now())));
-                "it was too costly to wake, because so many epolls or threads wait on it"
-            } else if tampering.contains(&record.slot()) {
+            let reason = if tampering.contains(&node.record().slot()) {
                 "it freed or overwrote pages of the memory that it shares with the router"
             } else {
                 "it wrote to its rings what no correct node writes"
@@ -250,21 +273,29 @@ impl Router<'_> {
         self.remove_nodes(&Vec::from_iter(faulty));
     }
 
+    /// Stops serving these nodes, and gives back the ports of all nodes that have left and have drained.
     fn remove_nodes(&mut self, slots: &[NodeSlot]) {
-        let ports = self.nodes.remove(slots);
-        if !ports.is_empty() {
-            self.release_unused(ports);
+        let is_changed = self.nodes.remove(slots);
+        let ports = self.nodes.finish_draining();
+        self.release_unused(ports);
+        if is_changed {
             self.save();
         }
     }
 
     fn release_unused(&mut self, ports: BTreeSet<u16>) {
         for port in ports {
-            if self.nodes.any_on_port(port).is_none() {
+            if self.nodes.any_on_port(port).is_none() && !self.nodes.is_draining_on(port) {
                 self.datapath.release_port(port);
             }
         }
     }
+}
+
+fn refuse(caller: &Caller, error: &anyhow::Error) {
+    let pid = caller.pid;
+    warn!(event = "node_refused", pid, "refused a node (pid {pid}): {error:#}");
+    handshake::refuse(caller.socket.as_fd(), &format!("{error:#}"));
 }
 
 /// Operators' changes.
@@ -304,6 +335,11 @@ impl Router<'_> {
         self.save();
         info!(event = "delisted", ranges = ranges.len(), "took {} off its list", describe(ranges));
         Ok(())
+    }
+
+    /// Takes the operator's word that the memory whose end the router cannot see has been freed.
+    pub(crate) fn forget_lost_memory(&mut self) {
+        self.nodes.forget_lost_memory();
     }
 
     /// Takes the ports, the users, the guard's terms, the lists and the pools' limits from new settings. After an error,
@@ -359,6 +395,11 @@ impl Router<'_> {
         self.nodes.restore_generations(generations);
     }
 
+    /// Goes on counting the memory that an earlier router gave its isolated nodes.
+    pub(crate) fn restore_leftovers(&mut self, leftovers: &[Leftover]) {
+        self.nodes.adopt_leftovers(leftovers);
+    }
+
     /// Puts what operators had listed with an earlier router on top of this one's settings.
     pub(crate) fn restore_lists(&mut self, added: Lists) -> Result<()> {
         self.lists.replace(&self.config.current().lists, added, &mut self.datapath)
@@ -393,9 +434,16 @@ impl Router<'_> {
         }
     }
 
-    /// Welcomes an awaited node on the connection that it had with the router before this one.
+    /// Welcomes an awaited node on the connection that it had with the router before this one. A node whose user
+    /// holds on to too much memory is refused.
     pub(crate) fn reconnect(&mut self, node: Address, caller: &Caller) -> Result<()> {
-        self.nodes.welcome(node.index() as NodeSlot, caller)?;
+        let slot = node.index() as NodeSlot;
+        if let Err(error) = self.nodes.check_leftovers(caller.user, &self.users) {
+            refuse(caller, &error);
+            self.remove_nodes(&[slot]);
+            return Err(error);
+        }
+        self.nodes.welcome(slot, caller)?;
         Ok(())
     }
 

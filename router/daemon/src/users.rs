@@ -171,6 +171,19 @@ impl Users {
         Ok(())
     }
 
+    /// Fails if more of a user's earlier nodes still hold their memory than twice the nodes that the user may have. That
+    /// leaves room for all its nodes to move to a new router, and to be restarted at the same moment.
+    pub(crate) fn check_leftovers(&self, user: u32, leftovers: usize, router_max_nodes: u16) -> Result<()> {
+        let max_nodes = self.confinements.get(&user).and_then(|confinement| confinement.max_nodes);
+        let max_nodes = max_nodes.map_or(router_max_nodes, |max_nodes| max_nodes.min(router_max_nodes));
+        ensure!(
+            self.is_trusted(user) || leftovers <= 2 * usize::from(max_nodes),
+            "user {user} still holds the memory of {leftovers} earlier nodes: end its processes, and then reload the \
+             router if that is not enough"
+        );
+        Ok(())
+    }
+
     /// Returns the ports to which a user is confined, if it is.
     fn ports_of(&self, user: u32) -> Option<&[PortRange]> {
         self.confinements.get(&user).map(|confinement| &confinement.ports[..]).filter(|ports| !ports.is_empty())

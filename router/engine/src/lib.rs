@@ -86,4 +86,4 @@ pub use tenant::Tenant;
 pub use time::Nanos;
 pub use tokens::{Grant, GrantError};
 pub use vouch_budget::VouchBudget;
-pub use waker::Waker;
+pub use waker::{UserWakes, Waker};

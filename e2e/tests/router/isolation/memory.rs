@@ -7,7 +7,7 @@ use super::{ALICE, Host, MALLORY, TRUSTED};
 
 on_every_backend!(a_node_finds_nothing_of_the_others, a_node_finds_nothing_of_an_earlier_one_under_any_router);
 on_setups!(no_header_lies_where_an_isolated_node_can_write: xdp Xdp, xdp_generic XdpGeneric);
-on_setups!(a_node_that_keeps_its_mappings_keeps_no_slot_and_no_memory: xdp Xdp, socket Socket);
+on_setups!(a_node_that_keeps_its_mappings_keeps_no_slot_and_reaches_no_later_node: xdp Xdp, socket Socket);
 
 fn assert_echoes(client: &Client, payload: &[u8]) {
     client.send(payload);
@@ -92,7 +92,7 @@ fn no_header_lies_where_an_isolated_node_can_write(setup: Setup) {
     }
 }
 
-fn a_node_that_keeps_its_mappings_keeps_no_slot_and_no_memory(setup: Setup) {
+fn a_node_that_keeps_its_mappings_keeps_no_slot_and_reaches_no_later_node(setup: Setup) {
     let Some(host) = Host::start(setup, "--max-nodes 1") else { return };
     let port = host.ports[0];
     let lingerer = host.hostile(MALLORY, port);
@@ -105,7 +105,7 @@ fn a_node_that_keeps_its_mappings_keeps_no_slot_and_no_memory(setup: Setup) {
         host.router.assert_echoes_by_xdp(&lingerer.client);
     }
     lingerer.client.send(format!("linger {}", hex::encode("a later secret")).as_bytes());
-    lingerer.process.wait_for_output("emptied").unwrap();
+    lingerer.process.wait_for_output("hung up").unwrap();
 
     for user in [ALICE, TRUSTED] {
         host.router.wait_for("the slot", |status| status.nodes.len() + status.nodes_leaving == 0);

@@ -1,7 +1,9 @@
 //! Nodes of users who are only allowed to attach try to read, forge, block and take what is not theirs.
 
 mod admission;
+mod hoarding;
 mod memory;
+mod stalling;
 mod starving;
 
 use std::os::unix::process::CommandExt;

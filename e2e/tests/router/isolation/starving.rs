@@ -1,13 +1,7 @@
 //! An isolated node tries to block the router, or to use up what the other nodes need.
 
-use std::io::IoSlice;
-use std::os::fd::AsRawFd;
-
-use net64_e2e::{Players, ScriptedNode, Setup, assert_fails_saying, freeze, kill, on_every_backend, on_setups, until};
+use net64_e2e::{Players, ScriptedNode, Setup, freeze, kill, on_every_backend, on_setups, until};
 use net64_router::status::NodeState;
-use nix::errno::Errno;
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketType};
 
 use super::{ALICE, Host, MALLORY};
 
@@ -33,56 +27,6 @@ fn no_use_of_its_eventfds_costs_the_others_a_packet(setup: Setup) {
             until("its packet", || host.node(&hostile.process).unwrap().packets_received > received);
         }
     });
-}
-
-#[test]
-fn a_node_that_is_costly_to_wake_is_detached_and_its_user_must_wait() {
-    let Some(host) = Host::start(Setup::Socket, "") else { return };
-    let hostile = host.hostile(MALLORY, host.ports[0]);
-    hostile.client.send(b"burden");
-    hostile.process.wait_for_output("burdening").unwrap();
-    until("the node to be detached", || {
-        hostile.client.send(b"wake up");
-        host.router.process.output().contains("was detached: it was too costly to wake")
-    });
-
-    assert_fails_saying(&host.spawn_echo(MALLORY, ""), &["may attach again"]);
-    let _echo = host.echo(ALICE, "");
-    host.router.client().assert_echo(10);
-}
-
-#[test]
-fn a_welcome_that_lies_unread_counts_as_one_of_its_users_nodes() {
-    let Some(host) = Host::start(Setup::Socket, &format!("--confine {MALLORY}:max-nodes=2")) else { return };
-    let hostile = host.hostile(MALLORY, host.ports[0]);
-    assert_eq!(hostile.ask("ignore"), "done");
-    host.router.wait_for("the second node to leave", |status| status.nodes.len() == 1);
-    assert_fails_saying(&host.spawn_echo(MALLORY, ""), &["may have 2 nodes"]);
-
-    drop(hostile);
-    host.router.wait_for("both slots", |status| status.nodes.len() + status.nodes_leaving == 0);
-}
-
-#[test]
-fn neither_control_socket_takes_a_descriptor() {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    let version: Vec<u32> = release.split(['.', '-']).map_while(|number| number.parse().ok()).collect();
-    if version < vec![6, 16] {
-        eprintln!("skipped: Linux {release} has no SO_PASSRIGHTS");
-        return;
-    }
-    let Some(host) = Host::start(Setup::Socket, "") else { return };
-
-    // The router is stopped, because a caller can send before it is accepted.
-    freeze(&host.router.process);
-    let outcomes = [("control", SocketType::SEQPACKET), ("control.admin", SocketType::STREAM)].map(|(name, kind)| {
-        let socket = rustix::net::socket(AddressFamily::UNIX, kind, None).unwrap();
-        rustix::net::connect(&socket, &SocketAddrUnix::new(host.router.path(name)).unwrap()).unwrap();
-        let descriptor = ControlMessage::ScmRights(&[socket.as_raw_fd()]);
-        sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(b"x")], &[descriptor], MsgFlags::empty(), None)
-    });
-    host.router.process.signal(rustix::process::Signal::CONT);
-    assert_eq!(outcomes, [Err(Errno::EPERM); 2]);
 }
 
 #[test]

@@ -148,7 +148,7 @@ impl<'a> Control<'a> {
 
     fn answer(&mut self, id: CallerId) {
         match self.callers.take(id) {
-            Some(Call::Node(caller)) => self.router.answer_node(&caller),
+            Some(Call::Node(caller)) => self.router.answer_node(caller),
             Some(Call::Admin(call)) => self.admin.answer(call, &mut self.router, &mut self.upgrade, self.listeners),
             None => {}
         }
@@ -177,6 +177,7 @@ impl<'a> Control<'a> {
 
     fn reload(&mut self) {
         self.service_manager.reloading();
+        self.router.forget_lost_memory();
         let outcome = self.supervisor.reload(&mut |config| {
             self.router.reload(config)?;
             self.listeners.allow(self.router.users());

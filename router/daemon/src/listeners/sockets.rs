@@ -165,7 +165,10 @@ fn turn_away(Caller { socket, user, .. }: Caller, role: Role) {
         }
         Role::Admin => {
             let reason = anyhow!("user {user} did not start this router: use sudo, or `--allow-admin {user}`");
-            Channel::new(socket).refuse(&reason);
+            // The channel gets a copy, which is closed first, so that the connection ends in the background.
+            if let Ok(copy) = socket.as_fd().try_clone_to_owned() {
+                Channel::new(copy).refuse(&reason);
+            }
         }
     }
 }

@@ -102,7 +102,7 @@ impl WaitingCallers {
         }
         let connection = match role {
             Role::Node => Connection::Node(caller),
-            Role::Admin => Connection::Admin { channel: Channel::new(caller.socket), user: caller.user },
+            Role::Admin => Connection::Admin { channel: Channel::new(caller.socket.into_trusted()), user: caller.user },
         };
         self.callers.insert(self.next_id, Waiting { connection, turn });
         self.next_id.0 += 1;
@@ -177,12 +177,13 @@ impl WaitingCallers {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::OwnedFd;
     use std::os::unix::net::UnixStream;
 
     use super::*;
 
     fn node_of(user: u32) -> Caller {
-        Caller { socket: UnixStream::pair().unwrap().0.into(), pid: 0, user }
+        Caller { socket: OwnedFd::from(UnixStream::pair().unwrap().0).into(), pid: 0, user }
     }
 
     #[test]

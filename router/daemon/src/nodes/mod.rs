@@ -1,19 +1,22 @@
 //! A node's life as the router sees it: awaited, attached, leaving, gone.
 //!
-//! Its sessions end as soon as its connection does. Its frames and its slot come back only once no process has them
+//! Its sessions end once its connection has, and its last replies are out. Its frames and its slot come back only once no process has them
 //! mapped and the NIC has finished with them, however long that takes. An isolated node never has them mapped.
 
 mod leaving;
+mod memories;
+mod memory_watch;
 mod node;
-mod tampering;
+mod wake_threads;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use leaving::LeavingNode;
+use leaving::{DRAIN_TIMEOUT, LeavingNode};
+pub(crate) use memories::Leftover;
+use memories::Memories;
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_attach::handshake::NodeRequest;
@@ -24,8 +27,7 @@ pub(crate) use node::{Node, log_node};
 use node::{PendingWelcome, SharedByPool};
 use rustix::event::PollFlags;
 use shm_ring::Segment;
-use tampering::TamperWatch;
-use tracing::warn;
+use wake_threads::WakeThreads;
 
 use crate::port::Port;
 use crate::state::{NodeRecord, PresenceFiles};
@@ -36,16 +38,9 @@ use crate::users::{Access, Users};
 /// A slot's first generation is below this, which keeps its nodes' addresses short enough to type.
 const FIRST_GENERATIONS: u32 = 1_000_000;
 
-/// How long a node's last replies get to leave. Only a link or socket that is stuck needs more than a moment.
-const DRAIN_TIMEOUT: Duration = Duration::from_millis(50);
-
 /// How long a node's send waits for room in its outbox. With less, a router that has only lost its core for a while would
 /// cost packets. With more, a router that has stopped would hold up its nodes' ticks for longer, though only once.
 const SEND_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// How long a new node waits for the slot of one that has just ended. A dying process closes its connection a moment
-/// before its last mapping goes.
-const SLOT_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// The shortest and the longest pause between two checks of a leaving node, whose progress nothing announces.
 const MIN_POLL_INTERVAL: Duration = Duration::from_micros(500);
@@ -62,7 +57,8 @@ pub(crate) struct NodeRegistry<'a> {
     /// exit are not mistaken for those after it.
     generations: Vec<u32>,
     roster: Roster,
-    tamper_watch: TamperWatch,
+    memories: Memories,
+    wake_threads: WakeThreads,
     /// How many nodes have ended or been detached.
     nodes_left: u64,
     layout: &'a Layout,
@@ -85,7 +81,8 @@ impl<'a> NodeRegistry<'a> {
             leaving: Vec::new(),
             generations: vec![first_generation; layout.max_nodes.into()],
             roster: Roster::default(),
-            tamper_watch: TamperWatch::default(),
+            memories: Memories::default(),
+            wake_threads: WakeThreads::default(),
             nodes_left: 0,
             layout,
             umem,
@@ -132,6 +129,26 @@ impl<'a> NodeRegistry<'a> {
         self.iter().find(|node| is_game(node.record()))
     }
 
+    /// Returns whether a node that has left is still sending its last replies from this port.
+    pub(crate) fn is_draining_on(&self, port: u16) -> bool {
+        self.leaving.iter().any(|leaving| leaving.draining_port() == Some(port))
+    }
+
+    /// Returns whether a slot, a port or some of this user's memory is on its way back.
+    pub(crate) fn expects_room_for(&self, user: u32) -> bool {
+        !self.leaving.is_empty() || self.memories.leftovers_of(user) > 0
+    }
+
+    /// Fails if a user's earlier nodes hold on to so much memory that the user may be given no more.
+    pub(crate) fn check_leftovers(&self, user: u32, users: &Users) -> Result<()> {
+        users.check_leftovers(user, self.memories.leftovers_of(user), self.layout.max_nodes)
+    }
+
+    /// Returns the isolated nodes' memory, for a router that takes over.
+    pub(crate) fn memory_to_pass_on(&self) -> Vec<Leftover> {
+        self.memories.to_pass_on()
+    }
+
     /// Returns the slot of the awaited node that has this ticket, if `user` may be given that node's memory.
     pub(crate) fn awaited_with(&self, ticket: [u8; 16], user: u32, users: &Users) -> Option<NodeSlot> {
         let node = self.iter().find(|node| node.is_awaited() && node.record().ticket == ticket)?;
@@ -171,20 +188,21 @@ impl NodeRegistry<'_> {
         }
     }
 
-    /// Finds a slot that `user` may take, and waits a moment for that of a node which has just ended. The slot is not
-    /// taken until [`prepare`](Self::prepare).
-    pub(crate) fn find_slot(&mut self, user: u32, users: &Users) -> Result<NodeSlot> {
-        loop {
-            let outcome = self.free_slot(user, users);
-            if outcome.is_ok() || self.leaving.iter().all(|leaving| leaving.since().elapsed() >= SLOT_TIMEOUT) {
-                return outcome;
-            }
-            std::thread::sleep(MIN_POLL_INTERVAL);
-            self.reclaim_slots();
+    /// Goes on counting the memory that an earlier router's nodes still hold.
+    pub(crate) fn adopt_leftovers(&mut self, leftovers: &[Leftover]) {
+        for leftover in leftovers {
+            self.memories.adopt(leftover);
         }
     }
 
-    fn free_slot(&self, user: u32, users: &Users) -> Result<NodeSlot> {
+    /// Stops holding memory against a user if the router could never tell when it is freed.
+    pub(crate) fn forget_lost_memory(&mut self) {
+        self.memories.forget_lost();
+    }
+
+    /// Finds a slot that `user` may take. The slot is not taken until [`prepare`](Self::prepare).
+    pub(crate) fn find_slot(&self, user: u32, users: &Users) -> Result<NodeSlot> {
+        self.check_leftovers(user, users)?;
         let max_nodes = self.layout.max_nodes;
         let Some(slot) = (0..max_nodes).find(|&slot| self.is_free(slot)) else {
             bail!("all {max_nodes} of the router's nodes are taken: start it with a higher --max-nodes");
@@ -252,9 +270,7 @@ impl NodeRegistry<'_> {
             Some(other) => other.pool().clone(),
             None => SharedByPool { id: record.address, vouch_budget: Arc::default() },
         };
-        let make_own_area = || Segment::anonymous("net64-receive-own", self.layout.own_area_bytes());
-        let (own_area, own_area_file) = access.is_isolated.then(make_own_area).transpose()?.unzip();
-        let lane_config = LaneConfig {
+        let mut lane_config = LaneConfig {
             address: record.address(),
             port: record.port,
             pool_id: shared.id,
@@ -265,45 +281,57 @@ impl NodeRegistry<'_> {
             vouch_budget: shared.vouch_budget.clone(),
             restored,
             tenant: access.tenant,
-            own_area,
+            own_area: None,
             send_timeout: SEND_TIMEOUT,
         };
 
-        let (segment, lanes) = Segment::anonymous("net64-lanes", Lanes::segment_bytes(self.layout, &lane_config))?;
+        let lanes_bytes = Lanes::segment_bytes(self.layout, &lane_config);
+        let own_memory = access.is_isolated.then(|| self.make_own_memory(lanes_bytes)).transpose()?;
+        lane_config.own_area = own_memory.as_ref().map(|own| Segment::from_fd(&own.receive_area)).transpose()?;
+        let (segment, memory) = self
+            .open_memory(slot, own_memory.as_deref(), lanes_bytes)
+            .context("cannot open a node's memory; is /proc mounted?")?;
+
         let Lanes { ingress: inboxes, egress: outboxes, waker, welcome } =
             Lanes::new(&segment, self.layout, &lane_config)?;
         let doorbells = Doorbells::new(self.threads.loop_count())?;
+        if access.is_isolated {
+            waker.charge_to(&self.wake_threads.of(record.user)?);
+        }
 
-        let (memory, own_memory) =
-            self.open_memory(slot, own_area_file, lanes).context("cannot open a node's memory; is /proc mounted?")?;
-
+        let user = record.user;
         let pending = PendingWelcome { welcome, memory };
-        let node = Node::new(record, pending, segment.clone(), own_memory, waker.clone(), doorbells.clone(), shared);
+        let node =
+            Node::new(record, pending, segment.clone(), own_memory.clone(), waker.clone(), doorbells.clone(), shared);
         self.nodes.insert(slot, node);
+        if let Some(own) = &own_memory {
+            self.memories.add(slot, user, own);
+            self.umem.replace_send_area(slot.into(), &own.send_area)?;
+        }
         self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }
 
-    /// Opens the memory for a node. One that has its own receive area gets its own send area too.
-    fn open_memory(
-        &mut self,
-        slot: NodeSlot,
-        own_area: Option<OwnedFd>,
-        lanes: OwnedFd,
-    ) -> Result<(NodeMemory, Option<OwnMemory>)> {
-        let Some(receive_area) = own_area else {
-            let receive_area = self.umem.receive_area().try_clone_to_owned()?;
-            let send_area = self.umem.lease_send_area(slot.into())?;
-            return Ok((NodeMemory { receive_area, send_area, lanes }, None));
-        };
+    fn make_own_memory(&self, lanes_bytes: usize) -> Result<Arc<OwnMemory>> {
+        let memory = OwnMemory::new(self.layout.own_area_bytes(), self.umem.send_bytes() as usize, lanes_bytes);
+        Ok(Arc::new(memory.context("cannot allocate an isolated node's memory")?))
+    }
 
-        let own = OwnMemory::new(receive_area, self.umem.replace_send_area(slot.into())?, lanes)?;
-        let memory = own.open_for_node()?;
-        if let Err(error) = self.tamper_watch.add(slot, &own) {
-            warn!("cannot watch an isolated node's memory: {error}; raise the limits in /proc/sys/fs/inotify");
+    /// Maps a node's lanes, and opens the files that the node is to be given: its own, or else the shared frames.
+    fn open_memory(
+        &self,
+        slot: NodeSlot,
+        own: Option<&OwnMemory>,
+        lanes_bytes: usize,
+    ) -> Result<(Segment, NodeMemory)> {
+        if let Some(own) = own {
+            return Ok((Segment::from_fd(&own.lanes)?, own.open_for_node()?));
         }
-        Ok((memory, Some(own)))
+        let (segment, lanes) = Segment::anonymous("net64-lanes", lanes_bytes)?;
+        let receive_area = self.umem.receive_area().try_clone_to_owned()?;
+        let send_area = self.umem.lease_send_area(slot.into())?;
+        Ok((segment, NodeMemory { receive_area, send_area, lanes }))
     }
 
     /// Says whose an awaited node has turned out to be, if its record does not name its user.
@@ -317,6 +345,7 @@ impl NodeRegistry<'_> {
     /// Gives the node in `slot`, if it is awaited, what has been prepared for it.
     pub(crate) fn welcome(&mut self, slot: NodeSlot, caller: &Caller) -> Result<&Node> {
         let node = self.nodes.get_mut(&slot).context("it has no slot")?;
+        self.memories.set_user(slot, caller.user);
         node.welcome(caller, self.presence, || self.threads.note_welcomed(slot))?;
         Ok(node)
     }
@@ -351,7 +380,7 @@ impl NodeRegistry<'_> {
                 None => set.wake_by(now + PRESENCE_POLL_INTERVAL),
             }
         }
-        if let Some(descriptor) = self.tamper_watch.descriptor() {
+        if let Some(descriptor) = self.memories.descriptor() {
             set.wake_on(descriptor, PollFlags::IN);
         }
         // Check soon on a node that has just left, and ever less often on one that lingers.
@@ -361,8 +390,8 @@ impl NodeRegistry<'_> {
     }
 
     /// Returns the isolated nodes that have freed pages of their memory since the last call.
-    pub(crate) fn take_tampering(&self) -> BTreeSet<NodeSlot> {
-        self.tamper_watch.take_tampering()
+    pub(crate) fn take_tampering(&mut self) -> BTreeSet<NodeSlot> {
+        self.memories.update()
     }
 
     /// Returns the slots of the nodes that have hung up, or have died while they were awaited.
@@ -382,21 +411,24 @@ impl NodeRegistry<'_> {
         Ok(ended)
     }
 
-    /// Stops serving these nodes after sending what they have flushed, and ends their sessions. Returns their ports.
-    pub(crate) fn remove(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
-        let slots: Vec<_> = slots.iter().copied().filter(|slot| self.nodes.contains_key(slot)).collect();
+    /// Stops giving these nodes anything, and returns whether there was any. They keep their ports and their sessions until
+    /// they have [drained](Self::finish_draining).
+    pub(crate) fn remove(&mut self, slots: &[NodeSlot]) -> bool {
+        let nodes_left = self.nodes_left;
         // All stop getting sessions first, so that none inherits from another.
-        for &slot in &slots {
-            self.nodes_left += 1;
-            self.leaving.push(LeavingNode::new(&self.nodes[&slot]));
-            self.tamper_watch.remove(slot);
-            self.threads.stop_delivering(slot);
+        for &slot in slots {
+            if let Some(node) = self.nodes.remove(&slot) {
+                self.nodes_left += 1;
+                self.leaving.push(LeavingNode::new(&node));
+                self.threads.stop_delivering(slot);
+            }
         }
-        let ports = self.stop_sending(&slots);
-        for slot in slots {
-            self.threads.end_sessions(slot);
-        }
-        ports
+        self.nodes_left > nodes_left
+    }
+
+    /// Ends the sessions of the nodes that have left and whose last replies are out. Returns those nodes' ports.
+    pub(crate) fn finish_draining(&mut self) -> BTreeSet<u16> {
+        self.leaving.iter_mut().filter_map(|leaving| leaving.try_finish_draining(self.threads)).collect()
     }
 
     /// Tells every node to move to the router that has taken over.
@@ -407,15 +439,7 @@ impl NodeRegistry<'_> {
     }
 
     /// Forgets nodes that the next router serves, after sending what they have flushed. Returns their ports.
-    ///
-    /// Their memory is not freed, because a node that is slow to move may still be reading it.
     pub(crate) fn remove_handed_over(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
-        self.stop_sending(slots)
-    }
-
-    /// Forgets these nodes once their last replies have left, and returns their ports. They share one deadline, so many
-    /// nodes hold up the control thread no longer than one.
-    fn stop_sending(&mut self, slots: &[NodeSlot]) -> BTreeSet<u16> {
         let deadline = Instant::now() + DRAIN_TIMEOUT;
         let mut ports = BTreeSet::new();
         for &slot in slots {
@@ -430,6 +454,12 @@ impl NodeRegistry<'_> {
 
     /// Frees the slots of the leaving nodes whose frames nothing can reach any more.
     pub(crate) fn reclaim_slots(&mut self) {
-        self.leaving.retain_mut(|leaving| !leaving.try_reclaim(self.threads, &mut self.roster, self.umem));
+        self.leaving.retain_mut(|leaving| {
+            let is_free = leaving.try_reclaim(self.threads, &mut self.roster, self.umem);
+            if is_free {
+                self.memories.leave(leaving.slot());
+            }
+            !is_free
+        });
     }
 }

@@ -1,7 +1,7 @@
 //! One node that has a slot: its record, its lanes and its connection.
 
 use std::fmt;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -17,7 +17,7 @@ use shm_ring::Segment;
 
 use crate::protocol::status::Waits;
 use crate::state::{NodeRecord, PresenceFiles};
-use crate::sys::Caller;
+use crate::sys::{Caller, CallerSocket};
 use crate::threads::Doorbells;
 
 pub(crate) struct Node {
@@ -44,7 +44,7 @@ pub(super) struct SharedByPool {
 enum Connection {
     /// The node's lanes are ready, and it has yet to be given them.
     Awaited(PendingWelcome),
-    Open(Arc<OwnedFd>),
+    Open(CallerSocket),
     /// The next router has the connection.
     HandedOver,
 }
@@ -61,12 +61,11 @@ impl Node {
         record: NodeRecord,
         pending: PendingWelcome,
         lanes: Segment,
-        own_memory: Option<OwnMemory>,
+        own_memory: Option<Arc<OwnMemory>>,
         waker: Waker,
         doorbells: Doorbells,
         pool: SharedByPool,
     ) -> Self {
-        let own_memory = own_memory.map(Arc::new);
         let losses = LossTable::new(&lanes, pending.welcome.lane_bytes as usize, 0);
         Self { record, connection: Connection::Awaited(pending), lanes, losses, own_memory, waker, doorbells, pool }
     }
@@ -83,14 +82,6 @@ impl Node {
     pub(crate) fn connection(&self) -> Option<BorrowedFd<'_>> {
         match &self.connection {
             Connection::Open(socket) => Some(socket.as_fd()),
-            Connection::Awaited(_) | Connection::HandedOver => None,
-        }
-    }
-
-    /// Returns the node's connection, for a holder that outlasts the node.
-    pub(super) fn share_connection(&self) -> Option<Arc<OwnedFd>> {
-        match &self.connection {
-            Connection::Open(socket) => Some(socket.clone()),
             Connection::Awaited(_) | Connection::HandedOver => None,
         }
     }
@@ -114,10 +105,6 @@ impl Node {
 
     pub(super) fn pool(&self) -> &SharedByPool {
         &self.pool
-    }
-
-    pub(crate) fn is_too_costly_to_wake(&self) -> bool {
-        self.waker.is_too_costly()
     }
 
     /// Returns what keeps the node's eventfds open.
@@ -173,7 +160,7 @@ impl Node {
 
         before_sending();
         handshake::welcome(socket.as_fd(), Welcome { ticket: self.record.ticket, ..pending.welcome }, &descriptors)?;
-        self.connection = Connection::Open(Arc::new(socket));
+        self.connection = Connection::Open(socket);
         self.record.pid = caller.pid;
         self.record.user = Some(caller.user);
         Ok(())

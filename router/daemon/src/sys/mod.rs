@@ -1,12 +1,14 @@
 //! The operating system, in the shape that the router and its tools want.
 
+mod background;
 mod caller;
 mod cores;
 mod poll_set;
 mod service_manager;
 
 use anyhow::{Context, Result};
-pub(crate) use caller::{Caller, has_unread_messages, refuse_descriptors, user_of_process};
+pub(crate) use background::{drop_in_background, spawn_unprivileged};
+pub(crate) use caller::{Caller, CallerSocket, refuse_descriptors, user_of_process};
 pub use cores::{allowed_cores, on_core};
 pub(crate) use poll_set::PollSet;
 use rustix::process::{Resource, Rlimit};

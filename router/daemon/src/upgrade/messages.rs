@@ -40,13 +40,23 @@ pub(super) enum Step {
 }
 
 /// All that the old router has, sent while it is paused. It comes with the descriptors of the session file, of the nodes'
-/// connections and of the ports' sockets, in that order.
+/// connections, of the ports' sockets and of the isolated nodes' memory, in that order.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Handover {
     pub(super) state: SavedState,
     /// The addresses of the nodes that have a connection.
     pub(super) connected: Vec<u64>,
     pub(super) ports: Vec<ServedPort>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) memories: Vec<GivenMemory>,
+}
+
+/// The memory that an isolated node has been given, and may still hold.
+#[derive(Serialize, Deserialize)]
+pub(super) struct GivenMemory {
+    pub(super) user: Option<u32>,
+    /// Whether the descriptors of its receive area, its send area and its lanes are sent.
+    pub(super) has_files: bool,
 }
 
 /// A port in a [`Handover`]. In JSON it is an array of its two fields.

@@ -3,19 +3,22 @@
 use std::net::TcpListener;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::address::Address;
+use net64_attach::own_memory::OwnMemory;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::messages::{Handover, Offer, ServedPort, Step, network_namespace};
+use super::messages::{GivenMemory, Handover, Offer, ServedPort, Step, network_namespace};
 use super::restore::{OnLoss, restore};
 use crate::config::Lists;
 use crate::datapath::SharedLink;
 use crate::listeners::{Listeners, SharedListeners};
+use crate::nodes::Leftover;
 use crate::port::Port;
 use crate::protocol::admin::Request;
 use crate::protocol::channel::Channel;
@@ -38,6 +41,7 @@ struct ReceivedHandover {
     previous: PreviousState,
     connections: Vec<NodeConnection>,
     ports: Vec<Port>,
+    leftovers: Vec<Leftover>,
 }
 
 struct NodeConnection {
@@ -87,14 +91,16 @@ impl Predecessor {
     /// Takes the old router's place. After an error, that one goes on.
     pub(crate) fn take_over(mut self, router: &mut Router<'_>, listeners: &mut Listeners) -> Result<()> {
         router.restore_lists(std::mem::take(&mut self.lists))?;
-        let ReceivedHandover { previous, connections, ports } = self.pause()?;
+        let ReceivedHandover { previous, connections, ports, leftovers } = self.pause()?;
         let ports = restore(router, previous, ports, OnLoss::Fail)?;
         self.ask::<()>(Step::Commit)?;
 
+        router.restore_leftovers(&leftovers);
+        drop(leftovers);
         router.datapath_mut().ports_mut().expect_predecessor();
         router.go_live(ports);
         for NodeConnection { node, caller } in connections {
-            // If this fails the node has gone, and its presence will say so.
+            // If this fails the node has been refused, or has gone and its presence will say so.
             _ = router.reconnect(node, &caller);
         }
         router.datapath_mut().replace_program();
@@ -133,6 +139,20 @@ impl Predecessor {
             let descriptors = (0..socket_count).map(|_| self.channel.descriptor()).collect::<Result<_, _>>()?;
             ports.push(Port::adopt(number, descriptors)?);
         }
-        Ok(ReceivedHandover { previous: PreviousState { saved: handover.state, session_file }, connections, ports })
+
+        let mut leftovers = Vec::new();
+        for GivenMemory { user, has_files } in handover.memories {
+            leftovers.push(Leftover { user, files: has_files.then(|| self.receive_memory()).transpose()? });
+        }
+        let previous = PreviousState { saved: handover.state, session_file };
+        Ok(ReceivedHandover { previous, connections, ports, leftovers })
+    }
+
+    fn receive_memory(&mut self) -> Result<Arc<OwnMemory>> {
+        Ok(Arc::new(OwnMemory {
+            receive_area: self.channel.descriptor()?,
+            send_area: self.channel.descriptor()?,
+            lanes: self.channel.descriptor()?,
+        }))
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use rustix::event::PollFlags;
 use tracing::{info, warn};
 
-use super::messages::{Handover, Offer, ServedPort, Step, network_namespace};
+use super::messages::{GivenMemory, Handover, Offer, ServedPort, Step, network_namespace};
 use crate::listeners::Listeners;
 use crate::protocol::channel::Channel;
 use crate::router::Router;
@@ -142,7 +142,8 @@ impl Successor {
 
     /// Sends all that this router has, and agrees when the new router commits.
     fn hand_over(&mut self, router: &Router<'_>) -> Result<()> {
-        let mut handover = Handover { state: router.saved_state(), connected: Vec::new(), ports: Vec::new() };
+        let mut handover =
+            Handover { state: router.saved_state(), connected: Vec::new(), ports: Vec::new(), memories: Vec::new() };
         let mut descriptors = vec![router.resources().files.session_file()];
         for node in router.nodes().iter() {
             if let Some(connection) = node.connection() {
@@ -153,6 +154,11 @@ impl Successor {
         for port in router.datapath().ports().served() {
             handover.ports.push(ServedPort { number: port.number(), socket_count: port.sockets().count() });
             descriptors.extend(port.sockets().map(|socket| socket.as_fd()));
+        }
+        let memories = router.nodes().memory_to_pass_on();
+        for memory in &memories {
+            handover.memories.push(GivenMemory { user: memory.user, has_files: memory.files.is_some() });
+            descriptors.extend(memory.files.iter().flat_map(|files| files.files()));
         }
         self.channel.send(&handover, &descriptors, BLOCKING_TIMEOUT)?;
 

@@ -88,7 +88,7 @@ pub enum Wake<'a> {
     Node(&'a Waker),
     /// Another loop has been forwarded packets.
     Loop(u8),
-    /// This node should be detached. Its lane is corrupt, or it is [too costly to wake](Waker::is_too_costly).
+    /// This node should be detached, because its lane is corrupt.
     Corrupt(NodeSlot),
 }
 
@@ -223,9 +223,6 @@ impl<'a> Ingress<'a> {
             match node.inbox.publish(self.tables.frame_pool.memory()) {
                 Ok(true) => {
                     wake(Wake::Node(node.inbox.waker()));
-                    if node.inbox.waker().is_too_costly() {
-                        wake(Wake::Corrupt(node.slot()));
-                    }
                     max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());
                 }
                 Ok(false) => {}
