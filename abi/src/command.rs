@@ -52,7 +52,8 @@ impl Command {
     /// Pass the payload to `node`, as the sender's message `number` to that node. All messages for one node go by one
     /// lane: that node's index, modulo the number of lanes.
     pub const MESSAGE: u16 = 1;
-    /// Send the payload to the peer, and open an accepted session with it if there is none.
+    /// Send the payload to the peer, and open an accepted session with it if there is none. The command may name its
+    /// [source](Self::source).
     pub const SEND_FIRST: u16 = 2;
     /// Begin to hand `session` off to `node`, and hold its packets.
     ///
@@ -78,6 +79,21 @@ impl Command {
     /// Pass the payload to `node` as a message that has no number and gets no receipt. It stays in order with the other
     /// messages, and is dropped if it would have to wait.
     pub const UNRELIABLE_MESSAGE: u16 = 11;
+}
+
+impl Command {
+    /// The address of the router's host from which to send first, IPv4-mapped if it is IPv4. It lies in the fields `session`
+    /// and `node`. Zeros leave the choice to the router.
+    pub fn source(&self) -> [u8; 16] {
+        bytemuck::cast([self.session, self.node])
+    }
+
+    /// This command with another [source](Self::source).
+    #[must_use]
+    pub fn with_source(self, source: [u8; 16]) -> Self {
+        let [session, node] = bytemuck::cast(source);
+        Self { session, node, ..self }
+    }
 }
 
 const _: () = assert!(size_of::<Command>() == 64);

@@ -39,9 +39,10 @@ pub(crate) fn unreliable_message(recipient: Address) -> Command {
     Command { node: recipient.to_bits(), ..of_kind(Command::UNRELIABLE_MESSAGE) }
 }
 
-/// Sends a datagram to `peer`, and opens an accepted session with it.
-pub(crate) fn send_first(peer: SocketAddr, options: IpOptions) -> Command {
-    let command = Command { scope: addresses::scope_of(peer), ..of_kind(Command::SEND_FIRST) };
+/// Sends a datagram to `peer`, from `source` if that is given, and opens an accepted session with it.
+pub(crate) fn send_first(source: Option<IpAddr>, peer: SocketAddr, options: IpOptions) -> Command {
+    let source = source.map_or([0; 16], |source| Ip::from(source).0);
+    let command = Command { scope: addresses::scope_of(peer), ..of_kind(Command::SEND_FIRST) }.with_source(source);
     with_options(with_peer(command, peer), options)
 }
 

@@ -135,8 +135,8 @@ pub enum SendError {
     /// pool.
     #[error("there is no such node; for a hand-off it must be another one on this port")]
     NoSuchNode,
-    /// The address is an unspecified one, or its port is zero.
-    #[error("nothing can be sent to an unspecified address, or to port 0")]
+    /// The address is an unspecified one, or its port is zero. Or the source is a group, or of the other family.
+    #[error("nothing can be sent to an unspecified address, to port 0, or from a group or the other IP family")]
     BadAddress,
     /// There is no router at the moment. The node attaches to the next one by itself. If it cannot, a receive call of the
     /// [`Inbox`](crate::Inbox) says why.

@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::Path;
 
 use net64_e2e::{Sandbox, Setup, TestNode, TestRouter, recv_from, run_on};
+use net64_node::SendError;
 use net64_testbed::Process;
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
 
@@ -75,5 +76,43 @@ fn a_link_local_peer_does_not_tie_the_next_one_to_its_link() {
         let peer: SocketAddr = peer.parse().unwrap();
         node.out.send_first(peer, b"heartbeat").unwrap();
         node.expect(&["Connected"]);
+    }
+}
+
+#[test]
+fn a_node_may_name_any_served_source_and_no_other() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    for flags in ["--backend socket --listen ::", "--backend xdp --iface server0"] {
+        let sandbox = Sandbox::new(Setup::Xdp.network());
+        run_on(
+            sandbox.server(),
+            "ip address add 192.0.2.9/24 dev server0; ip address add 2001:db8::9/64 dev server0 nodad",
+        );
+        let router = sandbox.start_router(flags);
+        let mut node = TestNode::named(&router, "caller");
+
+        for (ipv6, served, unserved) in [
+            (false, ["192.0.2.9", "192.0.2.1"], ["192.0.2.77", "127.0.0.1"]),
+            (true, ["2001:db8::9", "2001:db8::1"], ["2001:db8::77", "::1"]),
+        ] {
+            let peer = router.unconnected_socket(ipv6);
+            let address = peer.local_addr().unwrap();
+            for source in served {
+                node.out.send_first_from(source.parse().ok(), address, b"late").unwrap();
+                node.expect(&["Connected"]);
+                let (_, from) = recv_from(&peer);
+                assert_eq!(from.ip().to_string(), source);
+                peer.send_to(b"answer", from).unwrap();
+                node.expect_packet(b"answer");
+            }
+            for source in unserved {
+                node.out.send_first_from(source.parse().ok(), address, b"forged").unwrap();
+                node.expect(&["Unreachable", "NoRoute"]);
+            }
+            let other_family = Some(router.server_ip(!ipv6));
+            assert_eq!(node.out.send_first_from(other_family, address, b""), Err(SendError::BadAddress));
+        }
     }
 }

@@ -10,7 +10,7 @@ mod keys;
 mod sharding;
 
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, PoisonError, mpsc};
 use std::time::{Duration, Instant};
@@ -209,15 +209,31 @@ impl Outbox {
     /// The new session has no limit on what it may be sent, and needs no token. So never pass an address that an
     /// untrusted client has chosen.
     pub fn send_first(&mut self, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
+        self.send_first_from(None, peer, payload)
+    }
+
+    /// Does what [`send_first`](Self::send_first) does, from a chosen address of the router's host. Use it to answer a
+    /// client whose session has ended, from [the address that it used](crate::PacketInfo::local_addr).
+    ///
+    /// With `None` or an unspecified address, the router chooses. If the router does not serve the address, or that has no
+    /// route to `peer`, the node gets [`Event::Unreachable`](crate::Event::Unreachable).
+    pub fn send_first_from(
+        &mut self,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        payload: &[u8],
+    ) -> Result<(), SendError> {
         let peer = addresses::canonical(peer);
-        if peer.ip().is_unspecified() || peer.port() == 0 {
+        let source = source.map(|source| source.to_canonical()).filter(|source| !source.is_unspecified());
+        let is_bad_source = source.is_some_and(|source| source.is_ipv4() != peer.is_ipv4() || source.is_multicast());
+        if peer.ip().is_unspecified() || peer.port() == 0 || is_bad_source {
             return Err(SendError::BadAddress);
         }
         if let Some(inbox) = &mut self.inbox {
             inbox.note_first_send();
         }
         self.check_attached()?;
-        self.decisions.send_first(&mut self.lanes, peer, payload)
+        self.decisions.send_first(&mut self.lanes, source, peer, payload)
     }
 
     /// Declares that a pending session's client is real, or takes a session that another node has

@@ -1,7 +1,7 @@
 //! The node's decisions about sessions: to open one by sending first, to accept it, to move it, and to close it.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use net64_abi::address::Address;
 use net64_abi::command::Command;
@@ -33,13 +33,19 @@ impl Decisions {
     }
 
     /// Sends a datagram to `peer`, which must be canonical, and has the router open an accepted session with it.
-    pub(crate) fn send_first(&self, lanes: &mut SendLanes, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
+    pub(crate) fn send_first(
+        &self,
+        lanes: &mut SendLanes,
+        source: Option<IpAddr>,
+        peer: SocketAddr,
+        payload: &[u8],
+    ) -> Result<(), SendError> {
         lanes.check_length(payload.len())?;
 
         // The command must not overtake the close of an earlier session with that address, so it takes the same lane.
         let is_peer = |closed: &&ClosedSession| closed.peer.ip() == peer.ip() && closed.peer.port() == peer.port();
         let lane = self.recently_closed.iter().find(is_peer).map_or(0, |closed| closed.lane);
-        let command = lanes.after_replies(lane, commands::send_first(peer, lanes.options()));
+        let command = lanes.after_replies(lane, commands::send_first(source, peer, lanes.options()));
         queue_unless_full(lanes, lane, command, payload)
     }
 

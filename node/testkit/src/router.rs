@@ -246,7 +246,10 @@ struct SimulatedKernel<'a> {
 }
 
 impl Kernel for SimulatedKernel<'_> {
-    fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
+    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
+        if let Some(wanted) = wanted {
+            return Some((wanted.into(), 0));
+        }
         Some((server_for(peer).into(), scope_of(peer)))
     }
 

@@ -1,7 +1,7 @@
 //! A device and kernel sockets that record what they are given.
 
 use std::collections::VecDeque;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Ip, Span, Written};
@@ -82,7 +82,10 @@ impl Transmit for RecordingBackend {
 }
 
 impl Kernel for RecordingBackend {
-    fn source_for(&mut self, _: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
+    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
+        if let Some(wanted) = wanted {
+            return Some((wanted.into(), 0));
+        }
         let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
         let scope = if let SocketAddr::V6(peer) = peer { peer.scope_id() } else { 0 };
         Some((client.server.ip().into(), scope))

@@ -1,7 +1,7 @@
 //! The kernel's part in nodes' commands: it chooses a source address, and sends a datagram.
 
 use std::io;
-use std::net::{SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Ip};
@@ -45,10 +45,19 @@ impl<'a> CommandSockets<'a> {
 }
 
 impl Kernel for CommandSockets<'_> {
-    /// Returns the kernel's own choice if that is served, and otherwise the first served address that has a route.
-    fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)> {
+    /// Unless an address is wanted, returns the kernel's own choice if that is served, and otherwise the first served
+    /// address that has a route.
+    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
         let port = self.ports.port_of(node)?;
         let peer = with_scope(peer, port.interface());
+
+        if let Some(wanted) = wanted {
+            let link = if scope_of(peer) == 0 { port.interface() } else { scope_of(peer) };
+            let own = with_scope(SocketAddr::new(wanted, 0), link);
+            let has_route =
+                port.serves(wanted) && may_reach(own, peer) && self.probe.source_for(Some(own), peer) == Some(wanted);
+            return has_route.then(|| (wanted.into(), scope_of(peer)));
+        }
 
         let source = match self.probe.source_for(None, peer) {
             Some(chosen) if port.serves(chosen) => chosen,
@@ -86,7 +95,10 @@ fn scope_of(address: SocketAddr) -> u32 {
 /// Returns the addresses of a port from which `peer` might be reached.
 fn possible_sources(port: &Port, peer: SocketAddr) -> impl Iterator<Item = SocketAddr> {
     let addresses = port.senders(0).iter().filter(|socket| !socket.is_for_group()).map(|socket| socket.address());
-    let of_family = addresses.filter(move |own| own.is_ipv4() == peer.is_ipv4());
+    addresses.filter(move |&own| may_reach(own, peer))
+}
+
+fn may_reach(own: SocketAddr, peer: SocketAddr) -> bool {
     // A packet from loopback cannot leave the host, though an IPv6 socket would not say so.
-    of_family.filter(move |own| !own.ip().is_loopback() || peer.ip().is_loopback())
+    own.is_ipv4() == peer.is_ipv4() && (!own.ip().is_loopback() || peer.ip().is_loopback())
 }

@@ -1,6 +1,6 @@
 //! What some commands need of the kernel, which the daemon provides.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Ip};
@@ -11,8 +11,9 @@ use crate::layout::NodeSlot;
 
 /// The kernel sockets of the nodes' ports, as a receive loop uses them.
 pub trait Kernel {
-    /// The served address from which a node's port would reach `peer`, and the IPv6 scope.
-    fn source_for(&mut self, node: NodeSlot, peer: SocketAddr) -> Option<(Ip, u32)>;
+    /// The served address from which a node's port would reach `peer`, and the IPv6 scope. If an address is `wanted`,
+    /// it is that one or none.
+    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)>;
 
     /// Sends a datagram through a socket of a node's port, and returns whether the kernel took it.
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool;
@@ -20,7 +21,7 @@ pub trait Kernel {
 
 /// A kernel that has no route to anywhere.
 impl Kernel for () {
-    fn source_for(&mut self, _: NodeSlot, _: SocketAddr) -> Option<(Ip, u32)> {
+    fn source_for(&mut self, _: NodeSlot, _: Option<IpAddr>, _: SocketAddr) -> Option<(Ip, u32)> {
         None
     }
 

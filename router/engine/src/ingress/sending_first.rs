@@ -89,7 +89,8 @@ impl FirstSends {
 
         let peer_ip = Ip(request.command.peer_ip);
         let peer_port = request.command.peer_port;
-        let source = kernel.source_for(request.node, peer_of(request));
+        let wanted = Some(IpAddr::from(Ip(request.command.source()))).filter(|ip| !ip.is_unspecified());
+        let source = kernel.source_for(request.node, wanted, peer_of(request));
         let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
         let flow = Flow { peer_ip, local_ip, peer_port, local_port: sender.port() };
         let key = FlowKey::of(&flow);
