@@ -67,7 +67,7 @@ pub fn measure(run: &Run, targets: &mut Targets) -> Result<()> {
         clients.push(client);
 
         let batch = inbox.recv_until(Instant::now() + RECEIVE_TIMEOUT)?;
-        let Some(Event::Opened { session, .. }) = batch.iter().next() else { bail!("a client could not join") };
+        let [Event::Opened { session, .. }, ..] = Vec::from_iter(&batch)[..] else { bail!("a client could not join") };
         out.accept(session)?;
         sessions.push(session);
     }
