@@ -56,7 +56,7 @@ const UNREAD_FIRST_SENDS: u32 = 32;
 ///
 /// A datagram leaves from the server's address that its recipient last sent to.
 pub struct Socket {
-    /// No thread sleeps while it has this lock. One that needs both locks takes this one first.
+    /// No thread has this lock while it waits for a datagram. One that needs both locks takes this one first.
     reader: Mutex<Reader>,
     writer: Mutex<Writer>,
     port: u16,
@@ -324,8 +324,18 @@ impl Socket {
 
     /// Lets a client in as [`accept`](Self::accept) does, but does not vouch for it. Use this if you accept clients
     /// yourself, and your handshake could be completed from a forged address.
+    ///
+    /// This confirms no new address. It fails with `NotConnected` for one that has brought another address's token.
     pub fn admit(&self, peer: SocketAddr) -> io::Result<()> {
         self.write(|writer| writer.approve(canonical(peer), Approval::Admit))
+    }
+
+    /// In a pool that routes by token, returns the address whose token has come from `peer`, until `peer` is accepted.
+    ///
+    /// Anybody who has seen a token can send it. So before you [accept](Self::accept) `peer`, which takes the session away
+    /// from that address, make sure that the two are the same player.
+    pub fn moved_from(&self, peer: SocketAddr) -> Option<SocketAddr> {
+        lock(&self.writer).moved_from(canonical(peer))
     }
 
     /// Ends the sessions with this address, if there are any. The client's next packet opens another.

@@ -18,7 +18,7 @@ pub(super) struct Writer {
 }
 
 /// What the socket's user says of a client.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) enum Approval {
     /// It may be sent anything.
     Admit,
@@ -155,11 +155,15 @@ impl Writer {
         }
     }
 
-    /// Admits or accepts the session at an address, and confirms the address if it was only claimed.
+    /// Admits or accepts the session at an address. If the address has only claimed that session, accepting confirms it,
+    /// and admitting fails.
     pub(super) fn approve(&mut self, peer: SocketAddr, approval: Approval) -> Result<(), SendError> {
         let peer = self.clients.with_scope(peer);
         let client = self.clients.get_mut(peer).ok_or(SendError::Closed)?;
         let session = client.session;
+        if client.is_claimed && approval == Approval::Admit {
+            return Err(SendError::Closed);
+        }
         client.history.is_approved = true;
         if client.is_claimed {
             self.out.confirm_address(session, peer)?;
@@ -169,6 +173,13 @@ impl Writer {
             Approval::Admit => self.out.admit(session),
             Approval::Accept => self.out.accept(session),
         }
+    }
+
+    /// The address of the session that `peer` has claimed, if it has claimed one.
+    pub(super) fn moved_from(&mut self, peer: SocketAddr) -> Option<SocketAddr> {
+        let peer = self.clients.with_scope(peer);
+        let session = self.clients.get_mut(peer).filter(|client| client.is_claimed)?.session;
+        self.clients.peer_of(session)
     }
 
     /// Ends the sessions at an address. An address that is only claimed cannot end a session.

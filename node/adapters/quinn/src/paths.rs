@@ -74,7 +74,7 @@ impl Paths {
                 && let Some(sender) = state.follow(&socket, tag)
                 && state.is_established
             {
-                socket.admit(sender);
+                socket.admit(sender, &state.addresses);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! A node in the shape of quinn's socket.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::io::{self, IoSliceMut};
 use std::net::{Ipv6Addr, SocketAddr};
@@ -40,14 +40,23 @@ impl Socket {
         self.senders.find(tag)
     }
 
+    /// Accepts the session at an address that a handshake has proved, unless that is another address's session.
     pub(crate) fn accept(&self, address: SocketAddr) {
-        _ = self.node.get_ref().accept(address);
-        self.node.get_ref().flush();
+        let node = self.node.get_ref();
+        if node.moved_from(address).is_none() {
+            _ = node.accept(address);
+            node.flush();
+        }
     }
 
-    pub(crate) fn admit(&self, address: SocketAddr) {
-        _ = self.node.get_ref().admit(address);
-        self.node.get_ref().flush();
+    /// Admits the session at an address. If the address has brought a token, that token's session moves there only if
+    /// it is at one of the connection's `own_addresses`.
+    pub(crate) fn admit(&self, address: SocketAddr, own_addresses: &VecDeque<SocketAddr>) {
+        let node = self.node.get_ref();
+        if node.admit(address).is_err() && node.moved_from(address).is_some_and(|old| own_addresses.contains(&old)) {
+            _ = node.accept(address);
+        }
+        node.flush();
     }
 
     /// Counts one more connection that uses an address.

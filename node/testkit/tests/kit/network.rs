@@ -106,6 +106,8 @@ fn a_socket_follows_a_token_to_a_new_address_only_once_it_accepts_that() {
         network.recv(client).is_some()
     };
 
+    assert_eq!([socket.moved_from(first), socket.moved_from(second)], [None, Some(first)]);
+    assert_eq!(socket.admit(second).unwrap_err().kind(), std::io::ErrorKind::NotConnected);
     assert!(gets(&mut network, second, 5));
     assert!(!gets(&mut network, second, 100));
     assert!(gets(&mut network, first, 100));
