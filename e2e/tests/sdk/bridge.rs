@@ -115,7 +115,7 @@ fn queries_from_new_ports_use_up_neither_descriptors_nor_ports_and_displace_no_p
 }
 
 #[test]
-fn a_player_keeps_its_port_at_the_server_when_its_session_ends() {
+fn a_player_keeps_its_port_at_the_server_when_its_session_ends_unless_it_is_kicked() {
     let mut router = TestRouter::start(Setup::Socket, "");
     let (_bridge, server) = bridge(&router, "--accept-reply 6f6b");
     let player = router.client();
@@ -124,4 +124,9 @@ fn a_player_keeps_its_port_at_the_server_when_its_session_ends() {
     router.exit_and_restart(&Setup::Socket.flags(""));
     router.wait_for("the bridge", |status| status.nodes.len() == 1);
     assert_eq!(exchange(&player, &server, b"move", &[0; 1000]), seen_at);
+
+    succeed(&mut router.net64(["kick", &player.address().to_string()]));
+    router.wait_for("the kick", |status| status.sessions.accepted == 0);
+    exchange(&player, &server, b"move", b"who?");
+    assert_eq!(router.status().sessions.accepted, 0);
 }

@@ -191,6 +191,13 @@ impl<S> Flows<S> {
         self.set_standing(id, Standing::Lingering, now);
     }
 
+    /// Removes a session's flow at once, so that the server takes its client for a new one if that comes back.
+    pub fn forget(&mut self, session: Session) {
+        if let Some(id) = self.find(session) {
+            self.remove(id);
+        }
+    }
+
     /// Removes the flows that have lingered for long enough.
     pub fn expire(&mut self, now: Instant) {
         while let Some(&(since, id)) = self.queues[Standing::Lingering as usize].first()

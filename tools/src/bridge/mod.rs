@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flows::{FlowId, Flows, Traffic};
-use net64_node::{Event, Node, Outbox, SendError, Session};
+use net64_node::{CloseReason, Event, Node, Outbox, SendError, Session};
 use room::Room;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
@@ -153,6 +153,7 @@ impl Bridge {
             }
             Event::Packet { session, payload, .. } => self.relay_request(session, payload, now),
             Event::NewAddress { session, peer, .. } if self.follow_moves => _ = self.out.confirm_address(session, peer),
+            Event::Closed { session, reason: CloseReason::Kicked, .. } => self.flows.forget(session),
             Event::Closed { session, peer, .. } => self.flows.end_session(session, peer, now),
             _ => {}
         }
