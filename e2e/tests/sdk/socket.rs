@@ -174,4 +174,6 @@ fn replies_leave_from_the_address_that_the_client_last_used_even_after_its_sessi
     };
 
     assert_eq!([first, second, first, second].map(exchange), [first, second, first, second]);
+    router.wait_for("the sessions to end", |status| status.sessions.accepted == 0);
+    assert_eq!(source_of_send(), second);
 }

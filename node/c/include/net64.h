@@ -369,6 +369,16 @@ int net64_send_first(struct net64_outbox *outbox,
                      const void *payload,
                      size_t len);
 
+// Sends as net64_send_first() does, from `source`, which must be an address that the router serves. Its port is ignored.
+// Use this to answer a client whose session has ended, from the address that net64_event_info() gave.
+int net64_send_first_from(struct net64_outbox *outbox,
+                          const struct sockaddr *source,
+                          socklen_t source_len,
+                          const struct sockaddr *peer,
+                          socklen_t peer_len,
+                          const void *payload,
+                          size_t len);
+
 // Sends a datagram to the address in a session's last NET64_NEW_ADDRESS, so that the client can prove that it is there.
 // The router sends at most three times the bytes that came from that address.
 int net64_challenge_address(struct net64_outbox *outbox,

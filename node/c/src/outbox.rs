@@ -203,6 +203,29 @@ pub unsafe extern "C" fn net64_send_first(
     })
 }
 
+/// Sends as net64_send_first() does, from `source`, which must be an address that the router serves. Its port is ignored.
+/// Use this to answer a client whose session has ended, from the address that net64_event_info() gave.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_send_first_from(
+    outbox: Option<&mut net64_outbox>,
+    source: *const sockaddr,
+    source_len: socklen_t,
+    peer: *const sockaddr,
+    peer_len: socklen_t,
+    payload: *const c_void,
+    len: usize,
+) -> c_int {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `source_len` bytes at `source`.
+        let source = unsafe { read_address(source, source_len) }?;
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send_first_from(Some(source.ip()), peer, payload)?)
+    })
+}
+
 /// Sends a datagram to the address in a session's last NET64_NEW_ADDRESS, so that the client can prove that it is there.
 /// The router sends at most three times the bytes that came from that address.
 #[unsafe(no_mangle)]

@@ -209,6 +209,12 @@ static void reads_and_sets_the_tos_with_events(void) {
     assert(net64_flush(out) == 0);
     assert(recv_tos(fd) == 0xba);
     assert(recv_tos(fd) == 0x20);
+
+    struct sockaddr *local = (struct sockaddr *)&info.local, *peer = (struct sockaddr *)&address;
+    assert(net64_send_first_from(out, NULL, info.local_len, peer, sizeof address, "d", 1) == NET64_E_INVALID);
+    assert(net64_send_first_from(out, local, info.local_len, peer, sizeof address, "d", 1) == 0);
+    assert(net64_flush(out) == 0);
+    assert(recv_tos(fd) == 0x20);
     net64_inbox_free(inbox);
     net64_outbox_free(out);
 }

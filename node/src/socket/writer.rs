@@ -223,6 +223,6 @@ impl Writer {
     /// Opens a session by sending first, from the server's address that `peer` last used.
     fn open_and_send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
         self.first_sends += 1;
-        self.out.send_first(peer, payload)
+        self.out.send_first_from(self.clients.local_ip_for(peer), peer, payload)
     }
 }

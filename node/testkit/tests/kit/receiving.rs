@@ -124,5 +124,13 @@ fn a_silent_client_keeps_getting_datagrams_from_the_address_that_it_used() {
             network.advance(SECOND);
             assert_eq!(network.accepted_sessions(), 1);
         }
+
+        // The session ends once the server is silent too.
+        for _ in 0..2 {
+            network.advance(70 * SECOND);
+            assert_eq!(network.accepted_sessions(), 0);
+            drain(&socket);
+            assert_eq!(source_of_send(&mut network, &socket, spectator), server(2));
+        }
     }
 }
