@@ -33,6 +33,10 @@ pub const DEPARTURES: usize = 24;
 /// for more nanoseconds than this. `u64::MAX` means never.
 pub const STALE_AFTER: usize = 32;
 
+/// From the start of the segment: a `u64` that the node sets to one while it cannot do its job. The router only reports
+/// that.
+pub const NOT_READY: usize = 88;
+
 /// From the start of the segment: a `u64` in which the router says for how many nanoseconds a datagram may wait for room
 /// in the outbox. It is zero if the router does nothing while the node's thread waits, as in a test.
 pub const SEND_TIMEOUT: usize = 112;

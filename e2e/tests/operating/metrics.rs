@@ -173,6 +173,31 @@ fn readiness_follows_the_link_and_the_nodes() {
 }
 
 #[test]
+fn a_node_that_is_not_ready_is_not_counted_by_this_router_or_the_next() {
+    let mut router = TestRouter::start(Setup::Socket, METRICS);
+    let wait_for_codes = |router: &TestRouter, codes: [u16; 3]| {
+        let ask = || ["/ready", "/ready?nodes=1", "/ready?nodes=2"].map(|path| Endpoint::of(router).get(path).code);
+        until(&format!("the probes to give {codes:?}"), || ask() == codes);
+    };
+    let (mut inbox, mut out) = router.attach();
+    let other = router.attach();
+    wait_for_codes(&router, [200, 200, 200]);
+    out.set_ready(false);
+    wait_for_codes(&router, [200, 200, 503]);
+    drop(other);
+    wait_for_codes(&router, [503, 503, 503]);
+
+    router.crash_and_restart(METRICS);
+    until("the node to tell the next router", || {
+        drop(inbox.try_recv().unwrap());
+        out.flush();
+        router.status().nodes[0].state.to_string() == "not-ready"
+    });
+    out.set_ready(true);
+    wait_for_codes(&router, [200, 200, 503]);
+}
+
+#[test]
 fn bad_requests_and_silent_callers_keep_nobody_out() {
     let router = TestRouter::start(Setup::Socket, METRICS);
     let endpoint = Endpoint::of(&router);

@@ -85,6 +85,29 @@ fn without_a_restart_it_ends_as_the_node_did() {
 }
 
 #[test]
+fn a_fatal_status_stops_every_node_and_any_other_does_not() {
+    let sandbox = Sandbox::new(None);
+    let mark = sandbox.control.with_file_name("ran");
+    let script =
+        format!("[ $NET64_NODE_INDEX = 0 ] && exec $0 echo; [ -e {0} ] && exit 78; touch {0}; exit 3", mark.display());
+    let run = spawn_run(&sandbox, "--copies 2 --fatal-status 78", &script);
+    assert_eq!(run.wait_for_exit().unwrap().code(), Some(78));
+    assert!(run.output().contains("exited with 3; starting it again"), "{}", run.output());
+}
+
+#[test]
+fn a_strict_exit_tells_of_a_node_that_did_not_stop_cleanly() {
+    for (flags, on_sigterm, code) in [("", "exit 0", 0), ("", "exit 3", 3), ("--grace 100ms", "", 128 + 9)] {
+        let sandbox = Sandbox::new(None);
+        let script = format!("trap '{on_sigterm}' TERM; echo trapped; while :; do sleep 0.1; done");
+        let run = spawn_run(&sandbox, &format!("--strict-exit {flags}"), &script);
+        run.wait_for_output("trapped").unwrap();
+        run.signal(Signal::TERM);
+        assert_eq!(run.wait_for_exit().unwrap().code(), Some(code), "{}", run.output());
+    }
+}
+
+#[test]
 fn each_core_that_the_router_leaves_free_gets_a_pinned_copy() {
     let sandbox = Sandbox::new(None);
     let cores = net64_router::allowed_cores().unwrap();

@@ -7,6 +7,7 @@
 pub mod gateway;
 mod ip_options;
 mod keys;
+mod readiness;
 mod sharding;
 
 use std::fmt;
@@ -59,6 +60,7 @@ pub struct Outbox {
     relay: Arc<Relay>,
     /// Where a reply to a relayed session is written.
     relayed_reply: Vec<u8>,
+    is_ready: bool,
 }
 
 impl Outbox {
@@ -78,6 +80,7 @@ impl Outbox {
             messages,
             relay,
             relayed_reply: Vec::new(),
+            is_ready: true,
         }
     }
 
@@ -390,6 +393,7 @@ impl Outbox {
             self.lanes.flush();
             let last = std::mem::replace(&mut self.lanes, next);
             self.lanes.continue_from(&last);
+            self.publish_readiness();
             self.messages.leave_router(last.attachment());
             self.decisions.repeat_to_new_router(&mut self.lanes, last.attachment().sessions());
         }

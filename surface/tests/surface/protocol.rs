@@ -111,6 +111,7 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: check the connection" => lane::CHECK_CONNECTION,
         "segment offset: departures" => lane::DEPARTURES,
         "segment offset: stale after" => lane::STALE_AFTER,
+        "segment offset: not ready" => lane::NOT_READY,
         "segment offset: send time-out" => lane::SEND_TIMEOUT,
         "segment offset: refused sends" => lane::REFUSED_SENDS,
         "segment offset: histogram of waits" => lane::WAITS,

@@ -23,6 +23,8 @@ pub(super) struct Job {
     /// When the job should be started, if it should.
     due: Option<Instant>,
     next_pause: Duration,
+    /// How the last process ended, if any has.
+    last_status: Option<ExitStatus>,
 }
 
 struct Running {
@@ -37,7 +39,7 @@ impl Job {
         // children are stopped too.
         command.process_group(0).stdin(Stdio::null());
         net64_testbed::die_with_spawning_thread(&mut command, orphaned);
-        Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE }
+        Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE, last_status: None }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -84,7 +86,13 @@ impl Job {
         if started.elapsed() >= LONGEST_PAUSE {
             self.next_pause = FIRST_PAUSE;
         }
-        child.wait().ok()
+        self.last_status = child.wait().ok();
+        self.last_status
+    }
+
+    /// Returns how the last process ended, if it failed.
+    pub(super) fn last_failure(&self) -> Option<ExitStatus> {
+        self.last_status.filter(|status| !status.success())
     }
 
     /// Schedules the next start after a pause, and returns that pause.

@@ -39,6 +39,12 @@ pub struct Args {
     /// ending early
     #[arg(long, value_enum, default_value_t = Restart::Always)]
     restart: Restart,
+    /// A node that exits with this status cannot be helped by a restart. Stop everything, and exit with the status
+    #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u8).range(1..))]
+    fatal_status: Option<u8>,
+    /// After a stop, exit with 0 only if every node did
+    #[arg(long)]
+    strict_exit: bool,
     /// Also restart the nodes when this file changes, or any file in this folder
     #[arg(long, value_name = "PATH")]
     watch: Vec<PathBuf>,
@@ -92,7 +98,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         nodes.push(Job::new(name, command, core, Signal::KILL));
     }
 
-    let options = Options { control, restart: args.restart, grace: args.grace };
+    let options = Options {
+        control,
+        restart: args.restart,
+        fatal_status: args.fatal_status,
+        is_exit_strict: args.strict_exit,
+        grace: args.grace,
+    };
     Supervisor::new(router, nodes, Watch::new(args.watch)?, options).run()
 }
 

@@ -35,6 +35,10 @@ pub(super) struct Options {
     /// The router's control path.
     pub(super) control: PathBuf,
     pub(super) restart: Restart,
+    /// The exit status by which a node has everything stopped.
+    pub(super) fatal_status: Option<u8>,
+    /// Whether a node that does not stop cleanly makes this process fail.
+    pub(super) is_exit_strict: bool,
     /// How long a node has between SIGTERM and SIGKILL.
     pub(super) grace: Duration,
 }
@@ -67,7 +71,22 @@ impl Supervisor {
         // The nodes stop first, so that their last replies leave.
         stop(&mut self.nodes, self.options.grace, &mut signals);
         stop(std::slice::from_mut(&mut self.router), ROUTER_GRACE, &mut signals);
-        outcome
+        match outcome? {
+            code if code == ExitCode::SUCCESS && self.options.is_exit_strict => Ok(self.report_failed_nodes()),
+            code => Ok(code),
+        }
+    }
+
+    /// Names each node whose last process failed, and returns the exit code of the last of them.
+    fn report_failed_nodes(&self) -> ExitCode {
+        let mut code = ExitCode::SUCCESS;
+        for node in &self.nodes {
+            if let Some(status) = node.last_failure() {
+                say(format_args!("{} did not stop cleanly: it {}", node.name(), describe(status)));
+                code = code_of(status);
+            }
+        }
+        code
     }
 
     /// Starts the router and then the nodes. Returns false if a signal interrupted that.
@@ -97,7 +116,9 @@ impl Supervisor {
             if self.handle_signals(signals, had_terminal).is_break() || self.check_router().is_break() {
                 return ExitCode::SUCCESS;
             }
-            self.check_nodes();
+            if self.check_nodes().is_break() {
+                return self.exit_code;
+            }
             if self.check_watched_files(signals).is_break() {
                 return ExitCode::SUCCESS;
             }
@@ -150,10 +171,17 @@ impl Supervisor {
         ControlFlow::Continue(())
     }
 
-    /// Reaps the nodes that have ended, and schedules the restarts that `--restart` asks for.
-    fn check_nodes(&mut self) {
+    /// Reaps the nodes that have ended, and schedules the restarts that `--restart` asks for. Breaks if a node has
+    /// exited with the fatal status.
+    fn check_nodes(&mut self) -> ControlFlow<()> {
         for node in &mut self.nodes {
             let Some(status) = node.reap() else { continue };
+            if self.options.fatal_status.is_some_and(|fatal| status.code() == Some(fatal.into())) {
+                say(format_args!("{} {}, which is fatal; stopping", node.name(), describe(status)));
+                self.exit_code = code_of(status);
+                return ControlFlow::Break(());
+            }
+
             let restarts = match self.options.restart {
                 Restart::Always => true,
                 Restart::OnFailure => !status.success(),
@@ -169,6 +197,7 @@ impl Supervisor {
                 self.exit_code = code_of(status);
             }
         }
+        ControlFlow::Continue(())
     }
 
     /// Restarts the nodes if a watched file has changed, and breaks if a signal interrupts that.

@@ -179,7 +179,7 @@ impl Screen {
             ]);
             match node.state {
                 NodeState::Serving if node.inbox < 0.5 => row,
-                NodeState::Stalled => row.red(),
+                NodeState::Stalled | NodeState::NotReady => row.red(),
                 _ => row.yellow(),
             }
         });

@@ -115,6 +115,8 @@ fn describe_node(node: &Node, engine: &Engine, traffic: &Traffic) -> status::Nod
         NodeState::Draining
     } else if engine.is_stalled(slot) {
         NodeState::Stalled
+    } else if !node.is_ready() {
+        NodeState::NotReady
     } else {
         NodeState::Serving
     };

@@ -72,7 +72,12 @@ fn readiness(status: &Status, query: &str) -> Response {
         return Response::text(503, "the interface is down, or has no carrier or no address");
     }
 
-    let serving = status.nodes.iter().filter(|node| node.state == NodeState::Serving).count();
+    let count = |state| status.nodes.iter().filter(|node| node.state == state).count();
+    let serving = count(NodeState::Serving);
+    // While any node serves, another cannot take the whole host out of service.
+    if serving == 0 && count(NodeState::NotReady) > 0 {
+        return Response::text(503, "the nodes say that they are not ready");
+    }
     if serving < wanted {
         return Response::text(503, &format!("{serving} of {wanted} nodes are serving"));
     }

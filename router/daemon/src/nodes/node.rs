@@ -128,6 +128,11 @@ impl Node {
         self.lanes.atomic_u64(lane::REFUSED_SENDS).map_or(0, |word| word.load(Ordering::Relaxed))
     }
 
+    /// Whether the node can do its job, by its own account.
+    pub(crate) fn is_ready(&self) -> bool {
+        self.lanes.atomic_u64(lane::NOT_READY).is_ok_and(|word| word.load(Ordering::Relaxed) == 0)
+    }
+
     pub(super) fn set_draining(&mut self, draining: bool) {
         self.record.draining = draining;
     }

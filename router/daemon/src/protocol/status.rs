@@ -116,13 +116,15 @@ pub enum NodeState {
     Draining,
     /// The node has stopped reading.
     Stalled,
+    /// The node has said that it cannot do its job. It still gets new sessions.
+    NotReady,
     /// The node gets new sessions.
     Serving,
 }
 
 impl NodeState {
     /// Every state.
-    pub const ALL: [Self; 4] = [Self::Serving, Self::Stalled, Self::Draining, Self::Awaited];
+    pub const ALL: [Self; 5] = [Self::Serving, Self::NotReady, Self::Stalled, Self::Draining, Self::Awaited];
 }
 
 impl fmt::Display for NodeState {
