@@ -5,7 +5,8 @@ mod commands;
 use std::process::ExitCode;
 
 use clap::Parser;
-use commands::{bots, node, play, replay, serve, ticket, watch};
+use commands::exit::ExitStatus;
+use commands::{bots, node, play, replay, serve, store, ticket, watch};
 
 /// A planet that Net64 nodes simulate together
 #[derive(Parser)]
@@ -23,8 +24,10 @@ enum Command {
     Ticket(ticket::Args),
     /// Run a shard's journal again, and check that the states are the same
     Replay(replay::Args),
-    /// Be one shard, and for the first also the store. `serve` runs these
+    /// Be one shard. `serve` runs these
     Node(node::Args),
+    /// Be the store. The first shard runs this
+    Store(store::Args),
 }
 
 fn main() -> ExitCode {
@@ -36,12 +39,13 @@ fn main() -> ExitCode {
         Command::Ticket(args) => ticket::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Node(args) => node::run(args),
+        Command::Store(args) => store::run(args),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             commands::log(format_args!("net64-world: {error:#}"));
-            ExitCode::FAILURE
+            ExitCode::from(ExitStatus::code_for(&error))
         }
     }
 }

@@ -36,6 +36,42 @@ pub struct PlacedItem {
 /// The items that lie in one chunk.
 pub type ChunkItems = ArrayVec<PlacedItem, MAX_CHUNK_ITEMS>;
 
+/// A stretch of a character's life on one shard. Epochs put in order what different shards have saved of it, and one
+/// shard's saves arrive in order anyway.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Epoch {
+    /// How many times the character has logged in.
+    pub logins: u32,
+    /// A number that rises whenever a hand-off during that login ends.
+    pub hand_offs: u32,
+}
+
+impl Epoch {
+    pub fn next_login(self) -> Self {
+        Self { logins: self.logins.saturating_add(1), hand_offs: 0 }
+    }
+
+    /// Returns the epoch of a shard that accepts a player whom it was offered in this one.
+    pub fn when_taken(self) -> Self {
+        Self { hand_offs: self.hand_offs.saturating_add(1), ..self }
+    }
+
+    /// Returns the epoch of a shard whose offer has failed. It outdates that of a shard which accepted too late.
+    pub fn when_stayed(self) -> Self {
+        self.when_taken().when_taken()
+    }
+}
+
+/// What is saved of a character, apart from its items.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Profile {
+    pub character: u32,
+    pub epoch: Epoch,
+    /// The set of the shards that may have the character. It is empty once the character has logged out.
+    pub shards: u64,
+    pub body: Body,
+}
+
 /// A message from a shard to the store.
 #[derive(Serialize, Deserialize)]
 #[allow(clippy::large_enum_variant, reason = "a box would be an allocation in the tick")]
@@ -45,18 +81,20 @@ pub enum ToStore {
     Hello { shard: u8, shards: u8, fence: Option<u64> },
     /// Asks the store to spend a token and load its character.
     Login { session: u64, token: Token },
+    /// The client of a [`ToStore::Login`] has gone. If that is granted all the same, the shard logs the character out.
+    CancelLogin { session: u64 },
     /// Answers [`FromStore::Evict`]: the shard does not have the character, and has sent all its changes to it.
-    Evicted { character: u32 },
+    Evicted { character: u32, login: u32 },
     /// Asks for the items in a chunk.
     Load(ChunkId),
-    /// Saves a character's body.
-    Profile { character: u32, body: Body },
+    /// Saves a profile, unless the store has one of a later epoch.
+    Profile(Profile),
     /// Moves items to a character's inventory, from wherever the store had them.
     Inventory { character: u32, items: Inventory },
     /// Moves items to a chunk, from wherever the store had them.
     Chunk { chunk: ChunkId, items: ChunkItems },
-    /// Asks for [`FromStore::Saved`] once all earlier messages are on disk. A *mark* is the number of the shard's last
-    /// change so far.
+    /// Has the profiles and the moves since the last mark written, all or none, and asks for [`FromStore::Saved`]. A
+    /// *mark* is the number of the shard's last change so far.
     Mark(u64),
 }
 
@@ -72,19 +110,21 @@ pub enum FromStore {
     Superseded,
     /// The world has this many shards, and the recipient's hello gave another number.
     WrongShardCount(u8),
-    /// Somebody is logging in as this character. The recipient must log it out, and refuse hand-offs of it until
-    /// [`FromStore::Unblock`].
-    Evict { character: u32 },
-    /// The character's login is over, so it may be handed off again.
+    /// Somebody is logging in as this character. The recipient must end its login with this number, and refuse hand-offs
+    /// of that login until [`FromStore::Unblock`].
+    Evict { character: u32, login: u32 },
+    /// No shard has the login that was evicted, so the recipient can forget it.
     Unblock { character: u32 },
     /// Grants a [`ToStore::Login`].
-    Admit { session: u64, character: u32, body: Body, items: Inventory },
+    Admit { session: u64, profile: Profile, items: Inventory },
     /// Refuses a [`ToStore::Login`].
     Refuse { session: u64, reason: DisconnectReason },
     /// Answers [`ToStore::Load`].
     Loaded { chunk: ChunkId, items: ChunkItems },
     /// Everything that the shard sent before this mark is on disk.
     Saved(u64),
+    /// The database is taking no writes. That holds until the next [`FromStore::Saved`].
+    Failing,
 }
 
 /// A message between two shards, or between a shard and `net64-world watch`. Any of them may be dropped.
@@ -136,16 +176,11 @@ pub struct SendQueue {
     bytes: Vec<u8>,
     /// The length of each batch in `bytes`.
     batches: VecDeque<usize>,
-    is_backed_up: bool,
 }
 
 impl Default for SendQueue {
     fn default() -> Self {
-        Self {
-            bytes: Vec::with_capacity(64 * MAX_BATCH_BYTES),
-            batches: VecDeque::with_capacity(128),
-            is_backed_up: false,
-        }
+        Self { bytes: Vec::with_capacity(64 * MAX_BATCH_BYTES), batches: VecDeque::with_capacity(128) }
     }
 }
 
@@ -172,12 +207,6 @@ impl SendQueue {
             sent += len;
         }
         self.bytes.drain(..sent);
-        self.is_backed_up = !self.is_empty();
-    }
-
-    /// Whether the last [`send`](Self::send) had to keep any batch.
-    pub fn is_backed_up(&self) -> bool {
-        self.is_backed_up
     }
 
     pub fn is_empty(&self) -> bool {

@@ -23,14 +23,14 @@ const MAX_ROUNDS: u32 = 3;
 struct Sample {
     /// The share of the time that the server's core was busy.
     core: f64,
-    /// The share of that core that the shard's process used.
+    /// The share of that core that the shard and the store used.
     shard: f64,
     /// The 99th percentile of the shard's ticks, in milliseconds.
     p99: f64,
     /// The snapshots that each player got in a second.
     rate: f64,
     in_view: f64,
-    /// How much the shard's process grew for each player.
+    /// How much the shard and the store grew for each player.
     bytes: f64,
 }
 
@@ -76,7 +76,16 @@ fn last_report(world: &Process) -> HashMap<String, f64> {
         .collect()
 }
 
-fn private_bytes(pid: &str) -> Result<f64> {
+/// Returns the id of a node's process, once the router has logged it.
+fn pid_of(world: &Process, node: &str) -> Result<u32> {
+    let prefix = format!("({node}, pid ");
+    world.wait_for_output(&prefix)?;
+    let output = world.output();
+    let pid = output.split_once(&prefix).and_then(|(_, rest)| rest.split(')').next()).context("the log has no pid")?;
+    Ok(pid.parse()?)
+}
+
+fn private_bytes(pid: u32) -> Result<f64> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status"))?;
     let kibibytes = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).context("there is no RssAnon")?;
     Ok(1024.0 * kibibytes.trim().trim_end_matches(" kB").parse::<f64>()?)
@@ -103,14 +112,11 @@ fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
         &folder,
         &format!("serve {flags} -- --iface {server} --backend {backend}"),
     )?;
-    world.wait_for_output("(world-store")?;
-    let output = world.output();
-    let pid = output
-        .split_once("(world-store, pid ")
-        .and_then(|(_, rest)| rest.split(')').next())
-        .context("the log has no pid")?;
+    let shard = pid_of(&world, "world-shard-0")?;
+    let store = pid_of(&world, "world-store")?;
+    let resident_bytes = || anyhow::Ok(private_bytes(shard)? + private_bytes(store)?);
     let _threads = [receive_on(&network.server, run.cores.server)?, receive_on(&network.client, run.cores.client)?];
-    let empty = private_bytes(pid)?;
+    let empty = resident_bytes()?;
 
     let _bots = spawn(
         &network.client,
@@ -126,7 +132,7 @@ fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
         anyhow::Ok(Clocks {
             wall,
             core_idle: cores::idle_time(run.cores.server)?,
-            shard_cpu: sys::cpu_time(pid.parse()?)?,
+            shard_cpu: sys::cpu_time(shard)? + sys::cpu_time(store)?,
         })
     };
     let before = read_clocks()?;
@@ -142,7 +148,7 @@ fn sample(run: &Run, backend: &str, players: usize) -> Result<Sample> {
         p99: report["tick_p99_us"] / 1e3,
         rate: report["snapshots_a_second"] / players as f64,
         in_view: report["in_view"],
-        bytes: (private_bytes(pid)? - empty) / players as f64,
+        bytes: (resident_bytes()? - empty) / players as f64,
     })
 }
 

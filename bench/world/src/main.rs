@@ -2,6 +2,7 @@
 
 mod hosts;
 mod indices;
+mod postgres;
 mod scale;
 mod wire;
 
@@ -36,6 +37,8 @@ enum Part {
     Wire,
     /// One shard's tick, from 1,000 to 10,000 players
     Scale,
+    /// Logging in and saving 5,000 players, on PostgreSQL at a round trip of 2 ms
+    Postgres,
     /// The whole server as real processes, on XDP and on sockets. Needs root
     Hosts,
 }
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
                 Part::Octree => indices::measure(run, targets)?,
                 Part::Wire => wire::measure(run, targets)?,
                 Part::Scale => scale::measure(run, targets, most_players)?,
+                Part::Postgres => postgres::measure(run, targets)?,
                 Part::Hosts => hosts::measure(run, targets)?,
             }
         }

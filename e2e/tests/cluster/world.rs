@@ -91,7 +91,7 @@ fn the_world_outlives_etcd_postgresql_and_the_host_of_its_store() {
     wait_for_saves(&postgres, "bot", 12);
     let etcd = Etcd::start(&lan);
     drop(postgres);
-    hosts[0].router.as_ref().unwrap().wait_for_output("the store waits for PostgreSQL").unwrap();
+    hosts[0].router.as_ref().unwrap().wait_for_output("the store cannot save").unwrap();
     let postgres = Postgres::start(&lan);
     wait_for_saves(&postgres, "bot", 12);
     bots.signal(Signal::INT);
@@ -119,8 +119,8 @@ fn the_world_outlives_etcd_postgresql_and_the_host_of_its_store() {
     };
 
     refuse("another world's secret");
-    postgres.query("UPDATE world SET version = 2");
-    refuse("version 2");
+    postgres.query("UPDATE world SET version = 3");
+    refuse("version 3");
 }
 
 #[test]

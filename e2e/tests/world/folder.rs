@@ -1,11 +1,15 @@
 //! The folder in which a test runs a world.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
 
 use net64_e2e::programs;
+use net64_router::status::Status;
 use net64_testbed::{Process, free_udp_port};
+use rustix::process::{Pid, Signal};
 use tempfile::TempDir;
 
 /// A temporary folder for the files of one world, and a port for its router.
@@ -37,7 +41,12 @@ impl WorldFolder {
 
     /// Starts the world, and waits until its store is attached.
     pub fn serve(&self, flags: &str) -> Process {
-        let world = self.spawn(&format!("serve {flags} -- --port {} --stall-timeout 5s", self.port));
+        self.serve_with(flags, "--stall-timeout 5s")
+    }
+
+    /// Starts the world with these flags for its router too, and waits until its store is attached.
+    pub fn serve_with(&self, flags: &str, router_flags: &str) -> Process {
+        let world = self.spawn(&format!("serve {flags} -- --port {} --metrics 127.0.0.1:0 {router_flags}", self.port));
         world.wait_for_output("(world-store").unwrap();
         world
     }
@@ -46,18 +55,40 @@ impl WorldFolder {
         self.spawn(&format!("bots {words} --server 127.0.0.1:{}", self.port))
     }
 
+    pub fn database(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.path("world-data/world.db")).unwrap()
+    }
+
     /// Runs a query that gives one number on the world's database.
     pub fn query_number(&self, query: &str) -> i64 {
-        let database = rusqlite::Connection::open(self.path("world-data/world.db")).unwrap();
-        database.query_row(query, [], |row| row.get(0)).unwrap()
+        self.database().query_row(query, [], |row| row.get(0)).unwrap()
+    }
+
+    pub fn status(&self) -> Status {
+        Status::fetch(Some(&self.path("control"))).unwrap()
     }
 
     /// Returns the ids of the processes that `serve` has started: the router's, and then each node's.
-    pub fn pids(&self) -> Vec<i32> {
-        let output = self.command(programs::net64(), "status --json").output().unwrap();
-        let text = String::from_utf8(output.stdout).unwrap();
-        text.lines()
-            .filter_map(|line| line.trim().strip_prefix("\"pid\": ")?.trim_end_matches(',').parse().ok())
-            .collect()
+    pub fn pids(&self) -> Vec<u32> {
+        let Ok(status) = Status::fetch(Some(&self.path("control"))) else { return Vec::new() };
+        [status.pid].into_iter().chain(status.nodes.iter().map(|node| node.pid)).collect()
+    }
+
+    pub fn signal_node(&self, name: &str, signal: Signal) {
+        let node = self.status().nodes.into_iter().find(|node| node.name == name).unwrap();
+        rustix::process::kill_process(Pid::from_raw(node.pid as i32).unwrap(), signal).unwrap();
+    }
+
+    /// Whether the router answers a probe with 200.
+    pub fn answers(&self, probe: &str) -> bool {
+        let mut stream = TcpStream::connect(self.status().metrics.unwrap()).unwrap();
+        stream.write_all(format!("GET {probe} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
+        let mut response = String::new();
+        stream.read_to_string(&mut response).unwrap();
+        response.starts_with("HTTP/1.1 200")
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.answers("/ready")
     }
 }

@@ -1,18 +1,14 @@
 //! The commands, with the real router, real sockets and SQLite on a real disk.
 
-use std::collections::HashSet;
-use std::net::UdpSocket;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use net64_e2e::{TEST_TIMEOUT, assert_fails_saying, until};
+use net64_e2e::{assert_fails_saying, until};
 use net64_testbed::wait_until;
-use net64_world::client::{Connection, Habits, Pilot};
-use net64_world::sim::{Input, Tick};
-use net64_world::sim::{ItemId, Kind};
-use net64_world::wire::Secret;
+use net64_world::sim::ItemId;
 use rustix::process::{Pid, Signal};
 
 use crate::folder::WorldFolder;
+use crate::party::{Party, Player};
 
 #[test]
 fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
@@ -29,7 +25,7 @@ fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
     assert!(bots.wait_for_exit().unwrap().success(), "{}", bots.output());
     assert!(bots.output().contains("unreadable=0"), "{}", bots.output());
 
-    assert_eq!(["PRAGMA user_version", "SELECT count(*) FROM items"].map(|query| folder.query_number(query)), [1, 60]);
+    assert_eq!(["PRAGMA user_version", "SELECT count(*) FROM items"].map(|query| folder.query_number(query)), [2, 60]);
     assert!(folder.query_number("SELECT count(*) FROM characters WHERE is_flying") == 10);
     assert!(folder.query_number("SELECT count(chunk) FROM items") > 0);
     let journals: Vec<_> = folder.path("journals").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -58,7 +54,7 @@ fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_
 
     let path = folder.path("world-data/world.db");
     for (change, reason) in [
-        ("PRAGMA user_version = 2", "version 2"),
+        ("PRAGMA user_version = 3", "version 3"),
         ("PRAGMA application_id = 7", "another program's"),
         ("", "not a database"),
     ] {
@@ -82,105 +78,6 @@ fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_
     }
 }
 
-struct Player {
-    socket: UdpSocket,
-    connection: Connection,
-    pilot: Option<Pilot>,
-}
-
-impl Player {
-    /// Opens a new connection for the character with this number. The player stands still until it is given a pilot.
-    fn connect(folder: &WorldFolder, number: usize) -> Self {
-        let secret = Secret::from_hex(&std::fs::read_to_string(folder.path("world-data/secret")).unwrap()).unwrap();
-        let ticket = secret.issue(format!("p{number}").parse().unwrap(), SystemTime::now() + Duration::from_secs(600));
-
-        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        socket.connect(("127.0.0.1", folder.port)).unwrap();
-        socket.set_nonblocking(true).unwrap();
-        Self { socket, connection: Connection::new(ticket), pilot: None }
-    }
-}
-
-/// Walkers who place and pick up all the time, where four regions meet.
-struct Party<'a> {
-    folder: &'a WorldFolder,
-    players: Vec<Player>,
-}
-
-impl<'a> Party<'a> {
-    const SIZE: usize = 8;
-
-    fn new(folder: &'a WorldFolder) -> Self {
-        Self { folder, players: (0..Self::SIZE).map(|number| Player::connect(folder, number)).collect() }
-    }
-
-    fn reconnect(&mut self, number: usize) {
-        let pilot = self.players[number].pilot.take();
-        self.players[number] = Player { pilot, ..Player::connect(self.folder, number) };
-    }
-
-    /// Gives each player a pilot made from this seed or, given `None`, has them all stand still.
-    fn set_busy(&mut self, seed: Option<u64>) {
-        let habits = Habits { flies: false, roam: 14.0, fires: 0.0, places: 4.0 };
-        for (number, player) in (0..).zip(&mut self.players) {
-            player.pilot = seed.map(|seed| Pilot::new(habits, seed * 100 + number));
-        }
-    }
-
-    /// Plays at the pace of a game, until a condition holds.
-    fn play_until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
-        let deadline = Instant::now() + TEST_TIMEOUT;
-        while !holds(self) {
-            assert!(Instant::now() < deadline, "waited in vain for {what}: {:?}", self.places());
-            for number in 0..Self::SIZE {
-                let Player { socket, connection, pilot } = &mut self.players[number];
-                let mut buffer = [0; 1500];
-                while let Ok(len) = socket.recv(&mut buffer) {
-                    connection.receive(&buffer[..len]);
-                }
-                let input =
-                    pilot.as_mut().map_or(Input::default(), |pilot| pilot.steer(&{ connection.body }, connection, 1));
-                if let Some(datagram) = connection.tick(input) {
-                    _ = socket.send(datagram);
-                }
-                if connection.has_timed_out() {
-                    self.reconnect(number);
-                }
-            }
-            std::thread::sleep(Tick::PERIOD);
-        }
-    }
-
-    fn play_for(&mut self, time: Duration) {
-        let end = Instant::now() + time;
-        self.play_until("time to pass", |_| Instant::now() >= end);
-    }
-
-    /// Returns each player's items, and last those that the first sees on the ground.
-    fn places(&self) -> Vec<Vec<ItemId>> {
-        let seen = self.players[0]
-            .connection
-            .entities()
-            .filter(|(id, _)| id.kind() == Kind::Item)
-            .map(|(id, _)| ItemId(id.number()));
-        let mut places: Vec<Vec<_>> =
-            self.players.iter().map(|it| it.connection.inventory.to_vec()).chain([seen.collect()]).collect();
-        for items in &mut places {
-            items.sort();
-        }
-        places
-    }
-
-    /// Plays until no item is missing or duplicated. A duplicate would never go away, so it fails the test.
-    fn wait_until_each_item_is_in_one_place(&mut self) {
-        self.play_until("each item to be in one place", |party| {
-            let all = party.places().concat();
-            let is_quiet = party.players.iter().all(|it| it.connection.snapshots > 10 && it.connection.unanswered == 0);
-            is_quiet && all.len() == 3 * Self::SIZE && all.iter().collect::<HashSet<_>>().len() == all.len()
-        });
-    }
-}
-
 #[test]
 fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_interval() {
     const FLAGS: &str = "--shards 4 --spread 5 --save-interval 1s";
@@ -188,7 +85,7 @@ fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_in
     let mut random = fastrand::Rng::with_seed(9);
     let mut world = folder.serve(FLAGS);
     let mut party = Party::new(&folder);
-    let kill = |pid| _ = rustix::process::kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL);
+    let kill = |pid| _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::KILL);
 
     let running = || {
         let all_pids = || {
@@ -198,7 +95,7 @@ fn kill_9_of_any_process_or_of_all_duplicates_no_item_and_loses_only_the_last_in
         wait_until("every node", all_pids).unwrap()
     };
 
-    // The victims are the router and each node, of which the first shard and the store share a process.
+    // The victims are the router and each node. The first shard takes the store with it.
     for victim in 0..6 {
         party.wait_until_each_item_is_in_one_place();
         let pid = running()[victim];

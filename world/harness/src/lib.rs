@@ -5,9 +5,15 @@
 mod client;
 mod experience;
 mod link;
+mod postgres;
+mod proxy;
+mod scripted_shard;
 mod world;
 
+pub use self::postgres::PostgresServer;
 pub use client::{LinkBytes, PORT, TestClient};
 pub use experience::{Experience, quantile};
 pub use link::LinkProfile;
+pub use proxy::DelayingProxy;
+pub use scripted_shard::ScriptedShard;
 pub use world::{SEED, TestNode, TestWorld};

@@ -14,7 +14,7 @@ use net64_world::store::{Database, Spawn, Store};
 use net64_world::wire::{Secret, Ticket};
 use tempfile::TempDir;
 
-use crate::client::TestClient;
+use crate::client::{PORT, TestClient};
 use crate::link::LinkProfile;
 
 /// The seed of a test world's terrain.
@@ -38,6 +38,8 @@ pub struct TestWorld {
     /// The shards, by index. A dead one is `None`.
     pub shards: Vec<Option<TestNode<Shard>>>,
     pub store: Option<TestNode<Store>>,
+    /// Why the last store that failed did so.
+    pub store_error: Option<anyhow::Error>,
     pub clients: Vec<TestClient>,
     pub secret: Secret,
     /// The time that each shard took for the last tick, with its events.
@@ -67,6 +69,7 @@ impl TestWorld {
             now: FIRST_TICK,
             shards: (0..settings.shards).map(|_| None).collect(),
             store: None,
+            store_error: None,
             clients: Vec::new(),
             secret: Secret::random(),
             busy: vec![Duration::ZERO; settings.shards.into()],
@@ -86,6 +89,7 @@ impl TestWorld {
     /// Starts every node that is not running. With `journal`, each new shard records to that name plus its index.
     pub fn start(&mut self, journal: Option<&str>) {
         if self.store.is_none() {
+            assert!(self.store_error.is_none(), "the store has failed: {:?}", self.store_error);
             self.start_store(Database::open(&self.path("world.db"), SEED, self.spawn).unwrap(), 0);
         }
         for index in 0..self.settings.shards {
@@ -108,7 +112,7 @@ impl TestWorld {
     /// Ends the store, if it runs. The messages that it has not read are lost, and so are the answers it has not sent.
     pub fn kill_store(&mut self) {
         if let Some(store) = self.store.take() {
-            store.inner.close().unwrap();
+            store.inner.close();
         }
     }
 
@@ -116,6 +120,13 @@ impl TestWorld {
     pub fn set_store_frozen(&mut self, is_frozen: bool) {
         if let Some(store) = &mut self.store {
             store.is_frozen = is_frozen;
+        }
+    }
+
+    /// Freezes or thaws a shard, if it runs.
+    pub fn set_shard_frozen(&mut self, shard: usize, is_frozen: bool) {
+        if let Some(node) = &mut self.shards[shard] {
+            node.is_frozen = is_frozen;
         }
     }
 
@@ -153,6 +164,13 @@ impl TestWorld {
     pub fn reconnect(&mut self, index: usize) {
         let ticket = self.ticket(&self.clients[index].name);
         self.clients[index].reconnect(ticket, self.network.client());
+    }
+
+    /// Has a client say goodbye, and removes it.
+    pub fn log_out(&mut self, index: usize) {
+        let mut client = self.clients.remove(index);
+        let address = client.address;
+        self.network.send(address, PORT, client.connection_mut().leave().expect("the client is in"));
     }
 
     /// Gives every client a new session, and waits until all play.
@@ -211,11 +229,11 @@ impl TestWorld {
         (self.around_shards)(true);
         let start = Instant::now();
 
-        let mut outcome = inbox.try_recv().unwrap().iter().try_for_each(|event| inner.handle(event, out));
+        let outcome = inbox.try_recv().unwrap().iter().try_for_each(|event| inner.handle(event, out));
         if outcome.is_ok()
             && let Some(now) = tick
         {
-            outcome = inner.tick(now, SystemTime::now(), out);
+            inner.tick(now, SystemTime::now(), out);
         }
         out.flush();
 
@@ -233,8 +251,12 @@ impl TestWorld {
             inner.handle(event);
         }
         inner.wait_for_database();
-        inner.poll(out).unwrap();
+        let outcome = inner.poll(out);
         out.flush();
+        if let Err(error) = outcome {
+            self.store_error = Some(error);
+            self.kill_store();
+        }
     }
 
     /// Runs the world for so many seconds of simulated time.
@@ -268,7 +290,7 @@ impl TestWorld {
             }
             self.tick();
         }
-        panic!("waited in vain for {what}");
+        panic!("waited in vain for {what}; the store's error is {:?}", self.store_error);
     }
 
     #[track_caller]

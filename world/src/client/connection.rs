@@ -10,14 +10,11 @@ use crate::space::MAX_SHARDS;
 use crate::wire::seal::{self, Key, PacketHeader, kind};
 use crate::wire::{
     Channel, Command, Controls, DisconnectReason, Echo, InputRun, Inventory, MAX_DATAGRAM, Notice, REPEATED_INPUTS,
-    Refusal, SnapshotHeader, TICKS_PER_PACKET, Ticket, Welcome,
+    Refusal, SILENCE_TIMEOUT, SnapshotHeader, TICKS_PER_PACKET, Ticket, Welcome,
 };
 
 /// A step of the handshake is repeated once in this many ticks.
 const RETRY_TICKS: u32 = 15;
-
-/// The connection times out when the shard has been silent for this many ticks.
-const SILENCE_TIMEOUT: u32 = 4 * Tick::RATE;
 
 /// What a snapshot has said.
 pub struct Snapshot {
@@ -36,8 +33,12 @@ pub struct Connection {
     ticket: Ticket,
     /// The session's key, once the challenge has come.
     key: Option<Key>,
-    /// The ticks since the last step of the handshake, or since the last snapshot.
+    /// The ticks since the last step of the handshake.
+    handshake_ticks: u32,
+    /// The ticks since the shard last said anything new.
     silent_ticks: u32,
+    /// The tick of the last packet that told the client to wait for its login.
+    last_wait: Option<Tick>,
     /// The ticks since controls were last sent.
     ticks_since_send: i32,
     /// The counter of the last packet of controls.
@@ -57,6 +58,8 @@ pub struct Connection {
     /// The player's body as of the last snapshot.
     pub body: Body,
     pub inventory: Inventory,
+    /// Whether the shard has stopped play until it can save. Inputs are ignored meanwhile, and commands wait.
+    pub is_paused: bool,
     /// The answer to the last command, if that was refused.
     pub refusal: Option<Refusal>,
     /// How many commands have yet to be answered.
@@ -81,7 +84,9 @@ impl Connection {
             datagram: ticket.hello().to_vec(),
             ticket,
             key: None,
+            handshake_ticks: 0,
             silent_ticks: 0,
+            last_wait: None,
             ticks_since_send: 0,
             counter: 0,
             last_tick: None,
@@ -93,6 +98,7 @@ impl Connection {
             welcome: None,
             body: Body::default(),
             inventory: Inventory::new(),
+            is_paused: false,
             refusal: None,
             unanswered: 0,
             disconnect_reason: None,
@@ -140,7 +146,11 @@ impl Connection {
         let text = key.open(datagram, &mut scratch)?;
 
         match packet.kind {
-            kind::SNAPSHOT => self.receive_snapshot(packet, text),
+            kind::SNAPSHOT | kind::PAUSED_SNAPSHOT => self.receive_snapshot(packet, text),
+            kind::WAIT => {
+                self.receive_wait(Tick(packet.counter));
+                None
+            }
             kind::DISCONNECT => {
                 self.disconnect_reason = postcard::from_bytes(text).ok();
                 None
@@ -153,7 +163,16 @@ impl Connection {
         if let Some((proof, key)) = self.ticket.answer(datagram) {
             self.datagram = proof.to_vec();
             self.key = Some(key);
-            self.round_trip = self.silent_ticks.into();
+            self.round_trip = self.handshake_ticks.into();
+            self.handshake_ticks = 0;
+            self.silent_ticks = 0;
+        }
+    }
+
+    /// Notes that the login is still under way. Starting again would only put it at the back of the store's queue.
+    fn receive_wait(&mut self, tick: Tick) {
+        if self.last_wait.is_none_or(|last| tick.since(last) > 0) {
+            self.last_wait = Some(tick);
             self.silent_ticks = 0;
         }
     }
@@ -169,6 +188,7 @@ impl Connection {
         self.last_tick = Some(tick);
         self.silent_ticks = 0;
         self.shard = packet.shard;
+        self.is_paused = packet.kind == kind::PAUSED_SNAPSHOT;
         self.snapshots += 1;
         self.welcome = self.welcome.or(header.welcome);
         self.body = header.body;
@@ -209,15 +229,18 @@ impl Connection {
     pub fn tick(&mut self, input: Input) -> Option<&[u8]> {
         self.silent_ticks += 1;
         if self.welcome.is_none() {
-            let is_due = self.silent_ticks % RETRY_TICKS == 1 && self.disconnect_reason.is_none();
+            self.handshake_ticks += 1;
+            let is_due = self.handshake_ticks % RETRY_TICKS == 1 && self.disconnect_reason.is_none();
             return is_due.then_some(&self.datagram);
         }
 
-        if self.inputs.len() == REPEATED_INPUTS {
-            self.inputs.pop_front();
+        if !self.is_paused {
+            if self.inputs.len() == REPEATED_INPUTS {
+                self.inputs.pop_front();
+            }
+            self.inputs.push_back(input);
+            self.newest = self.newest.wrapping_add(1);
         }
-        self.inputs.push_back(input);
-        self.newest = self.newest.wrapping_add(1);
 
         self.ticks_since_send = (self.ticks_since_send + 1) % TICKS_PER_PACKET;
         if self.ticks_since_send == 0 { self.seal_controls() } else { None }

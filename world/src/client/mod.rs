@@ -67,11 +67,10 @@ impl Presentation {
         }
     }
 
-    fn tick(&mut self, input: Input) {
+    fn advance_time(&mut self) {
         let slew = (self.lag * SLEW_SHARE).clamp(-MAX_SLEW, MAX_SLEW);
         self.time = self.time + 1.0 + slew;
         self.lag -= slew;
-        self.own.step(input);
     }
 
     fn others(&self) -> impl Iterator<Item = (EntityId, Pose)> {
@@ -109,7 +108,10 @@ impl Client {
     /// Plays one input, and returns a datagram to send if it is time for one. Call it sixty times a second.
     pub fn tick(&mut self, input: Input) -> Option<&[u8]> {
         if let Some(presentation) = &mut self.presentation {
-            presentation.tick(input);
+            presentation.advance_time();
+            if !self.connection.is_paused {
+                presentation.own.step(input);
+            }
         }
         self.connection.tick(input)
     }

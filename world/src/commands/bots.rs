@@ -140,6 +140,11 @@ fn report(bots: &[Bot], wanted: u32, snapshots: u64, elapsed: Duration) {
     let mean_trip_ticks = bots.iter().map(|bot| bot.connection.round_trip).sum::<f64>() / bots.len() as f64;
     let trip_ms = 1e3 * mean_trip_ticks / f64::from(Tick::RATE);
     log(format_args!("{playing} of {wanted} are playing, at {rate:.1} snapshots a second and {trip_ms:.0} ms"));
+
+    let paused = bots.iter().filter(|bot| bot.connection.is_paused).count();
+    if paused > 0 {
+        log(format_args!("{paused} are paused until the world can be saved"));
+    }
 }
 
 pub fn run(args: Args) -> Result<()> {

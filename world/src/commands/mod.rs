@@ -2,7 +2,9 @@
 
 pub mod bots;
 mod election;
+pub mod exit;
 mod folder;
+mod health;
 mod keyboard;
 mod meter;
 pub mod node;
@@ -13,7 +15,8 @@ mod screen;
 pub mod serve;
 mod socket;
 mod stop;
-mod store_thread;
+pub mod store;
+mod store_process;
 mod ticker;
 pub mod ticket;
 pub mod watch;

@@ -5,23 +5,22 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result, ensure};
 use net64_node::{Event, Inbox, Node, Outbox};
 use net64_world::messages::SHARD_PREFIX;
-use net64_world::shard::Shard;
+use net64_world::shard::{SaveProblem, Shard};
 use net64_world::sim::Tick;
 use net64_world::space::MAX_SHARDS;
 
 use super::election::ShardElection;
+use super::exit::LAST_SAVE_TIMEOUT;
+use super::health::Health;
 use super::log;
 use super::meter::TickMeter;
 use super::options::Options;
 use super::stop::StopFlag;
-use super::store_thread::StoreThread;
+use super::store_process::StoreProcess;
 use super::ticker::Ticker;
 
 /// How long a tick waits for the router to fence the players who are being handed off.
 const FENCE_TIMEOUT: Duration = Duration::from_millis(2);
-
-/// How long a clean exit waits for the last saves.
-const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// A shard moves to another host once it has been empty, and assigned to that host, for this many ticks.
 const TICKS_BEFORE_MOVING: u32 = Tick::RATE / 2;
@@ -73,8 +72,6 @@ fn run_in_cluster(args: &Args, stop: &StopFlag) -> Result<()> {
 }
 
 /// Runs the shard, and with the first shard the store, until `stop` is set or `should_go_on` returns false.
-///
-/// After an error the process must end, which is the only way to be rid of a store that is waiting for its database.
 fn run_shard(
     args: &Args,
     fence: Option<u64>,
@@ -82,15 +79,17 @@ fn run_shard(
     mut should_go_on: impl FnMut(&Shard) -> Result<bool>,
 ) -> Result<()> {
     let &Args { index, shards, ref options } = args;
-    let store = if index == 0 { Some(StoreThread::start(options, fence.unwrap_or(0), shards)?) } else { None };
+    let mut store = if index == 0 { Some(StoreProcess::start(options, fence.unwrap_or(0), shards)?) } else { None };
     let mut shard = Shard::new(options.settings(index, shards, fence), options.open_journal(index)?);
     let mut meter = TickMeter::new(index, options.ticks_between_reports())?;
+    let mut health = Health::new(index);
     let (mut inbox, mut out) = Node::builder().name(format!("{SHARD_PREFIX}{index}")).attach()?;
     let mut ticker = if fence.is_some() { Ticker::for_cluster() } else { Ticker::new() };
 
     while !stop.is_set() && should_go_on(&shard)? {
-        if let Some(store) = &store {
-            store.check()?;
+        health.report(&shard, &mut out);
+        if let Some(store) = &mut store {
+            store.keep_running()?;
         }
         let wake = ticker.wait();
         let start = Instant::now();
@@ -98,16 +97,17 @@ fn run_shard(
         meter.record(start.elapsed(), wake.elapsed, &mut shard);
     }
 
+    if let Some(problem) = shard.save_problem().filter(|_| shard.is_open()) {
+        log(format_args!("shard {index} waits for the store for up to {LAST_SAVE_TIMEOUT:?}, because {problem}"));
+    }
     // Each of these steps is taken even if an earlier one has failed.
-    let saved = save_all(&mut shard, &mut inbox, &mut out);
+    let saved = save_all(&mut shard, store.as_mut(), &mut inbox, &mut out)
+        .with_context(|| format!("shard {index} has lost its last play"));
     drop((inbox, out));
-    let grace = if stop.is_set() { LAST_SAVE_TIMEOUT } else { Duration::ZERO };
-    let closed = match store {
-        Some(store) => store.close(grace),
-        None => Ok(()),
-    };
+    // If only this shard ends, the others keep their changes for the next store.
+    let stopped = store.filter(|_| stop.is_set()).map_or(Ok(()), StoreProcess::stop);
     let finished = shard.finish().context("cannot write the journal");
-    closed.and(saved).and(finished)
+    saved.and(stopped).and(finished)
 }
 
 /// Reads all that has come since the last tick, and runs the next. Sleeping between ticks like this, instead of waking
@@ -116,7 +116,7 @@ fn tick(now: Tick, shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Re
     for event in &inbox.try_recv()? {
         shard.handle(event, out)?;
     }
-    shard.tick(now, SystemTime::now(), out)?;
+    shard.tick(now, SystemTime::now(), out);
     out.flush();
 
     let deadline = Instant::now() + FENCE_TIMEOUT;
@@ -130,10 +130,18 @@ fn tick(now: Tick, shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Re
 }
 
 /// Waits until the store has everything. Players' packets are ignored meanwhile, so that nothing more changes.
-fn save_all(shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Result<()> {
+fn save_all(
+    shard: &mut Shard,
+    mut store: Option<&mut StoreProcess>,
+    inbox: &mut Inbox,
+    out: &mut Outbox,
+) -> Result<()> {
     let deadline = Instant::now() + LAST_SAVE_TIMEOUT;
     while !shard.save_all(out) {
-        ensure!(Instant::now() < deadline, "the store did not take the last changes");
+        ensure!(Instant::now() < deadline, shard.save_problem().unwrap_or(SaveProblem::StoreIsSlow));
+        if let Some(store) = &mut store {
+            store.keep_running()?;
+        }
         out.flush();
         for event in &inbox.recv_until(Instant::now() + Tick::PERIOD)? {
             if matches!(event, Event::Message { .. } | Event::NodeLeft { .. }) {

@@ -13,7 +13,7 @@ use net64_world::store::{Database, Spawn};
 use net64_world::wire::Secret;
 
 use super::folder::Folder;
-use super::{log, parse_metres};
+use super::parse_metres;
 
 /// The variable that carries PostgreSQL's URL to the nodes. The URL may have a password, which `ps` would show in a
 /// flag.
@@ -26,7 +26,7 @@ pub struct Options {
     /// Share the world among the hosts of a cluster, and keep it in this database. Each host needs a `net64-cluster`
     #[arg(long, value_name = "URL", env = POSTGRES_VARIABLE, hide_env_values = true, requires = "shards")]
     pub postgres: Option<String>,
-    /// The most play that a crash may lose
+    /// The most play that a crash may lose. Play pauses rather than get further ahead of the database
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = parse_interval)]
     save_interval: Duration,
     /// Where new characters start, in degrees north and east. Four regions meet at the default
@@ -65,9 +65,7 @@ fn path_flag(flag: &str, path: &Path) -> OsString {
 }
 
 /// What a store is made from.
-pub struct OpenStore {
-    /// No other process on this host can open the store until this file is closed.
-    pub lock: File,
+pub struct OpenDatabase {
     pub database: Database,
     pub secret: Secret,
 }
@@ -108,26 +106,28 @@ impl Options {
         self.report.map(ticks)
     }
 
-    /// Locks and opens the world's database, and creates the world if it is new.
-    pub fn open_store(&self) -> Result<OpenStore> {
-        let lock = self.folder.of_database().lock("store.lock")?;
+    /// Keeps every other process on this host from running the world's store, until the returned file is closed.
+    pub fn lock_store(&self) -> Result<File> {
+        self.folder.of_database().lock("store.lock")
+    }
+
+    /// Opens the world's database, and creates the world if it is new. The caller must hold the store's lock.
+    pub fn open_database(&self) -> Result<OpenDatabase> {
         let spawn = Spawn { centre: self.spawn, radius: self.spread };
         let Some(url) = &self.postgres else {
             let database = Database::open(&self.folder.database(), self.seed, spawn)?;
             let secret = self.folder.secret_or(Secret::random())?;
-            return Ok(OpenStore { lock, database, secret });
+            return Ok(OpenDatabase { database, secret });
         };
 
-        let warn =
-            |error: &anyhow::Error| log(format_args!("the store waits for PostgreSQL, and play goes on: {error:#}"));
         let proposal = self.folder.secret().unwrap_or_else(|_| Secret::random());
-        let (database, secret) = Database::connect(url, self.seed, spawn, &proposal, warn)?;
+        let (database, secret) = Database::connect(url, self.seed, spawn, &proposal)?;
         anyhow::ensure!(
             self.folder.secret_or(secret.clone())?.to_hex() == secret.to_hex(),
             "{} has another world's secret: give this one another --world",
             self.folder.path.display()
         );
-        Ok(OpenStore { lock, database, secret })
+        Ok(OpenDatabase { database, secret })
     }
 
     /// Fails if journals are to be recorded, and their folder cannot be written to.

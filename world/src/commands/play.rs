@@ -130,7 +130,11 @@ fn draw(screen: &mut Screen, client: &Client, centre: &mut DVec3, title: &str) -
         connection.inventory.len(),
         1e3 * connection.round_trip / f64::from(Tick::RATE),
     );
-    let refusal = connection.refusal.map(|refusal| refusal.to_string()).unwrap_or_default();
+    let warning = match connection.refusal {
+        _ if connection.is_paused => "paused until the world can be saved".to_owned(),
+        Some(refusal) => refusal.to_string(),
+        None => String::new(),
+    };
     let shard = format!("shard {}", connection.shard).fg(screen.colour_of_shard(connection.shard));
     let content = MapContent {
         centre: *centre,
@@ -141,5 +145,5 @@ fn draw(screen: &mut Screen, client: &Client, centre: &mut DVec3, title: &str) -
         markers: &markers,
     };
     let keys = if body.mode() == Mode::Flying { KEYS_IN_FLIGHT } else { KEYS_ON_FOOT };
-    screen.draw(Some(&content), Line::from_iter([shard, facts.into(), refusal.yellow()]), keys)
+    screen.draw(Some(&content), Line::from_iter([shard, facts.into(), warning.yellow()]), keys)
 }

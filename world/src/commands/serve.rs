@@ -4,12 +4,14 @@ use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use net64_world::space::MAX_SHARDS;
 use rustix::io::FdFlags;
 use rustix::thread::{self, Gid, Uid};
 
+use super::exit::{ExitStatus, LAST_SAVE_TIMEOUT};
 use super::options::{Options, POSTGRES_VARIABLE};
 
 #[derive(clap::Args)]
@@ -33,11 +35,15 @@ const SMALL_HOST_SHARDS: u8 = 4;
 /// The nodes beside the shards: the store, those of `watch`, and some that are on their way out.
 const EXTRA_NODES: usize = 4;
 
+/// How long a shard has between SIGTERM and SIGKILL. It is enough for one that cannot save to give up, and to say so.
+const STOP_TIMEOUT: Duration = LAST_SAVE_TIMEOUT.saturating_add(Duration::from_secs(5));
+
 pub fn run(Args { shards, options, router }: Args) -> Result<()> {
     // A mistake is better found here than by a node that is started again and again.
     let lock = as_nodes_user(|| {
         let lock = options.folder.lock("world.lock")?;
-        options.open_store()?;
+        let _store_lock = options.lock_store()?;
+        options.open_database()?;
         options.check_journals()?;
         Ok(lock)
     })?;
@@ -50,7 +56,10 @@ pub fn run(Args { shards, options, router }: Args) -> Result<()> {
 
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let shards = shards.or(default_shards(cores));
-    command.arg("run");
+    command.args(["run", "--strict-exit", &format!("--fatal-status={}", ExitStatus::Hopeless as u8)]);
+    if !router.iter().any(|flag| flag == "--grace" || flag.as_encoded_bytes().starts_with(b"--grace=")) {
+        command.arg(format!("--grace={}s", STOP_TIMEOUT.as_secs()));
+    }
     match shards {
         Some(count) => command.arg(format!("--copies={count}")),
         None => command.arg("--per-core"),

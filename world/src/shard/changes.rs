@@ -1,6 +1,6 @@
-//! Tracking which inventories and chunks have changed since they were saved.
+//! Tracking which profiles, inventories and chunks have changed since they were saved.
 //!
-//! A shard numbers its changes to items from one. A change is *dirty* until it has been queued for the store, and
+//! A shard numbers its changes from one. A change is *dirty* until it has been queued for the store, and
 //! *saved* once the store has confirmed a mark that is at least its number.
 
 use std::ops::Deref;
@@ -9,15 +9,16 @@ use serde::{Deserialize, Serialize};
 
 use crate::space::ChunkId;
 
-/// Something that holds items.
+/// What a tracked value is saved as a part of. A player is named by its seat.
 #[derive(Clone, Copy)]
 pub enum Holder {
-    Seat(u32),
+    Profile(u32),
+    Inventory(u32),
     Chunk(ChunkId),
 }
 
 /// A value that anybody can read, and that only [`ChangeTracker::edit`] can change, so no change can go unsaved.
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Tracked<T> {
     value: T,
     /// The number of the value's last change on this shard, or zero.
@@ -55,39 +56,34 @@ impl ChangeTracker {
         Self { dirty: Vec::with_capacity(4096), last_made: 0, last_queued: 0, last_saved: 0 }
     }
 
-    /// Counts a change to the items of `holder`, and returns them for the caller to make it.
-    pub fn edit<'a, T>(&mut self, holder: Holder, items: &'a mut Tracked<T>) -> &'a mut T {
-        if !self.is_dirty(items) {
+    /// Counts a change to a value of `holder`, and returns the value for the caller to make it.
+    pub fn edit<'a, T>(&mut self, holder: Holder, tracked: &'a mut Tracked<T>) -> &'a mut T {
+        if !self.is_dirty(tracked) {
             self.dirty.push(holder);
         }
         self.last_made += 1;
-        items.last_change = self.last_made;
-        &mut items.value
+        tracked.last_change = self.last_made;
+        &mut tracked.value
     }
 
-    /// Counts a change that belongs to no holder, so that the next [`drain_dirty`](Self::drain_dirty) returns a mark.
-    pub fn force_mark(&mut self) {
+    /// Returns a mark that is higher than every earlier mark and change.
+    pub fn next_mark(&mut self) -> u64 {
         self.last_made += 1;
+        self.last_made
     }
 
-    pub fn is_dirty<T>(&self, items: &Tracked<T>) -> bool {
-        items.last_change > self.last_queued
+    pub fn is_dirty<T>(&self, tracked: &Tracked<T>) -> bool {
+        tracked.last_change > self.last_queued
     }
 
-    pub fn is_saved<T>(&self, items: &Tracked<T>) -> bool {
-        items.last_change <= self.last_saved
+    pub fn is_saved<T>(&self, tracked: &Tracked<T>) -> bool {
+        tracked.last_change <= self.last_saved
     }
 
-    /// Passes every dirty holder to `queue`. Returns the mark to send after them, unless nothing has changed.
-    pub fn drain_dirty(&mut self, mut queue: impl FnMut(Holder)) -> Option<u64> {
-        if self.last_queued == self.last_made {
-            return None;
-        }
-        for holder in self.dirty.drain(..) {
-            queue(holder);
-        }
+    /// Passes every dirty holder to `queue`.
+    pub fn drain_dirty(&mut self, queue: impl FnMut(Holder)) {
+        self.dirty.drain(..).for_each(queue);
         self.last_queued = self.last_made;
-        Some(self.last_made)
     }
 
     /// The last mark that the store has confirmed.

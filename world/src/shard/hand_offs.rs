@@ -14,6 +14,7 @@ use glam::DVec3;
 use net64_node::{Outbox, Session};
 use serde::{Deserialize, Serialize};
 
+use super::changes::{Holder, Tracked};
 use super::logins::Logins;
 use super::neighbours::{BORDER_MARGIN, Neighbours};
 use super::persistence::Persistence;
@@ -70,8 +71,8 @@ impl HandOffs {
         logins: &Logins,
         out: &mut Outbox,
     ) -> bool {
-        let offer = match postcard::from_bytes(state) {
-            Ok(offer) if self.is_acceptable(&offer, session, world, logins) => offer,
+        let mut offer = match postcard::from_bytes(state) {
+            Ok(offer) if !persistence.is_paused() && self.is_acceptable(&offer, session, world, logins) => offer,
             _ => {
                 out.refuse(session);
                 return false;
@@ -84,6 +85,11 @@ impl HandOffs {
         if out.accept(session).is_err() {
             return false;
         }
+        offer.player.epoch = offer.player.epoch.when_taken();
+        offer.player.shards = Tracked::saved(1 << offer.shard | 1 << world.shard);
+        // The other shard may die before the store has its last profile.
+        offer.player.has_moved = true;
+
         let tick = offer.player.inputs.last_tick();
         world.add_player(session, offer.player, offer.view, offer.body, tick);
         true
@@ -96,15 +102,19 @@ impl HandOffs {
         // A player can be back before this shard has heard that it left. It must then be in the same session.
         let has_conflict = world.players.seat_of_character(character).is_some_and(|seat| {
             let here = &world.players[seat];
-            here.session != session || here.is_eviction_pending
+            here.session != session || here.pending_eviction.is_some()
         });
 
-        is_current && !has_conflict && logins.is_open() && !logins.is_blocked(character) && !world.players.is_full()
+        let is_blocked = logins.is_blocked(character, offer.player.epoch.logins);
+        is_current && !has_conflict && logins.is_open() && !is_blocked && !world.players.is_full()
     }
 }
 
 /// Begins to hand off each player who has left this shard's regions, or who wants to use an item in another's.
 pub fn begin_due(world: &mut World, neighbours: &Neighbours, persistence: &mut Persistence, out: &mut Outbox) {
+    if !persistence.can_keep_changes() {
+        return;
+    }
     for seat in world.players.seats() {
         let Some(player) = world.players.get_mut(seat) else { continue };
         if player.phase() != Phase::Playing {
@@ -114,16 +124,10 @@ pub fn begin_due(world: &mut World, neighbours: &Neighbours, persistence: &mut P
 
         let position = world.scene[player.entity].latest.position();
         let target = player.requested_shard.take().or_else(|| new_owner(position, world.owners, world.shard));
-        let Some(node) = target.and_then(|shard| neighbours.node(shard)) else { continue };
-        if player.hand_off_delay > 0 {
-            continue;
-        }
+        let Some(taker) = target else { continue };
+        let Some(node) = neighbours.node(taker) else { continue };
 
-        // The player's items must be on disk first. Otherwise a crash of this shard could put an item back on the
-        // ground while the player has it elsewhere.
-        if persistence.is_dirty(&player.inventory) {
-            persistence.save_items(world);
-        } else if persistence.is_saved(&player.inventory) {
+        if player.hand_off_delay == 0 && persistence.prepare_hand_off(seat, player, taker) {
             player.hand_off_delay = RETRY_TICKS;
             if out.begin_hand_off(player.session, node).is_ok() {
                 world.set_phase(seat, Phase::Leaving);
@@ -168,8 +172,8 @@ pub fn complete(
     let Some(seat) = world.players.seat_of(session) else { return };
     let player = persistence.release_player(seat, world);
 
-    if player.is_eviction_pending {
-        logins.evict(player.character, world, persistence, out);
+    if let Some(login) = player.pending_eviction {
+        logins.end_login(player.character, login, world, persistence, out);
     }
 }
 
@@ -185,8 +189,11 @@ pub fn cancel(
     world.set_phase(seat, Phase::Playing);
 
     let player = &mut world.players[seat];
-    if player.is_eviction_pending {
-        player.is_eviction_pending = false;
-        logins.evict(player.character, world, persistence, out);
+    player.epoch = player.epoch.when_stayed();
+    // The other shard may have saved the player after accepting too late, so the next hand-off waits for this save.
+    persistence.edit(Holder::Profile(seat), &mut player.shards);
+
+    if let Some(login) = player.pending_eviction.take() {
+        logins.end_login(player.character, login, world, persistence, out);
     }
 }

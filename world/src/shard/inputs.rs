@@ -24,7 +24,7 @@ const WINDOW_TICKS: u16 = 10 * Tick::RATE as u16;
 const INPUT_TIMEOUT: u8 = 30;
 
 /// The most skipped ticks that are made up for at once.
-const MAX_CATCH_UP: i32 = 4;
+pub const MAX_CATCH_UP: i32 = 4;
 
 #[derive(Serialize, Deserialize)]
 pub struct InputQueue {

@@ -14,11 +14,11 @@ use crate::space::ChunkId;
 use crate::wire::{Command, Notice, REACH, Refusal, Segment};
 
 /// Carries out a player's new commands in order, and answers each with a notice. A command that has to wait is not
-/// acknowledged, so the client sends it again, to this shard or to the next.
+/// acknowledged, so the client sends it again, to this shard or to the next. All commands wait while saving fails.
 pub fn run_commands(seat: u32, commands: &Segment<Command>, world: &mut World, persistence: &mut Persistence) {
     while let Some(command) = world.players[seat].notices.peek(commands) {
         let player = &world.players[seat];
-        if !player.notices.has_room() || player.phase() != Phase::Playing {
+        if !player.notices.has_room() || player.phase() != Phase::Playing || !persistence.can_keep_changes() {
             return;
         }
         let Some(notice) = run_command(seat, command, world, persistence) else { return };
@@ -47,13 +47,13 @@ fn run_command(seat: u32, command: Command, world: &mut World, persistence: &mut
         Command::PickUp(_) if player.inventory.is_full() => Notice::Refused(Refusal::HandsFull),
         Command::PickUp(item) => {
             persistence.edit(Holder::Chunk(chunk), ground).retain(|other| *other != item);
-            persistence.edit(Holder::Seat(seat), &mut player.inventory).push(item);
+            persistence.edit(Holder::Inventory(seat), &mut player.inventory).push(item);
             world.scene.despawn(EntityId::item(item));
             Notice::Gained(item)
         }
         Command::Place(_) if ground.is_full() => Notice::Refused(Refusal::GroundFull),
         Command::Place(item) => {
-            persistence.edit(Holder::Seat(seat), &mut player.inventory).retain(|other| *other != item);
+            persistence.edit(Holder::Inventory(seat), &mut player.inventory).retain(|other| *other != item);
             persistence.edit(Holder::Chunk(chunk), ground).push(item);
             world.scene.put_own(EntityId::item(item), spot);
             Notice::Lost(item)

@@ -9,7 +9,8 @@
 //! | Talking to other nodes | `neighbours` for other shards; `persistence` and its `store_connection` for the store |
 //! | The game's state | `world`, which is made of `clock`, `simulation`, `players`, `scene` and `chunks` |
 //!
-//! A `player` has `inputs`, a `rate_control` and a `view`. `changes` tracks which items have yet to be saved.
+//! A `player` has `inputs`, a `rate_control` and a `view`. `changes` tracks what has yet to be saved, and
+//! `unsaved_play` pauses the shard when that is too much.
 
 mod changes;
 mod chunks;
@@ -31,6 +32,7 @@ mod snapshots;
 mod stats;
 mod store_connection;
 mod streaming;
+mod unsaved_play;
 mod view;
 mod world;
 
@@ -43,8 +45,10 @@ use logins::Logins;
 use neighbours::Neighbours;
 use net64_node::{CloseReason, Event, NodeId, Outbox, Session};
 use persistence::Persistence;
+pub use persistence::SaveProblem;
 use player::Phase;
 pub use settings::Settings;
+use snapshots::SnapshotOptions;
 pub use stats::Stats;
 pub use view::{MAX_VISIBLE, VIEW_RANGE};
 pub use world::Character;
@@ -82,30 +86,38 @@ impl Shard {
     }
 
     /// Runs one tick. `now` must be later than in the last call. Flush the outbox afterwards.
-    pub fn tick(&mut self, now: Tick, date: SystemTime, out: &mut Outbox) -> Result<()> {
+    pub fn tick(&mut self, now: Tick, date: SystemTime, out: &mut Outbox) {
         let Self { settings, world, neighbours, persistence, logins, stats, .. } = self;
         world.clock.advance(now, date);
 
         if logins.is_open() {
-            world.move_players();
+            persistence.begin_tick(world);
+            let is_paused = persistence.is_paused();
+            if is_paused {
+                world.hold_players();
+            } else {
+                world.move_players();
+            }
             shots::update_scene(world);
             world.scene.refresh(now);
-            stats.hits += shots::resolve_hits(world, neighbours);
+            if !is_paused {
+                stats.hits += shots::resolve_hits(world, neighbours);
+                persistence.save_due(world);
+            }
 
             neighbours.send_ghosts(world, out);
-            snapshots::send_due(world, neighbours, settings.near, stats, out);
+            snapshots::send_due(world, neighbours, SnapshotOptions { near: settings.near, is_paused }, stats, out);
             hand_offs::begin_due(world, neighbours, persistence, out);
 
             streaming::load_chunks_near_players(world, persistence);
             streaming::unload_unwanted_chunks(world, persistence);
-            persistence.save_due(world);
+            logins.abandon_silent(world, persistence, out);
         }
 
-        persistence.flush(out);
+        persistence.flush(world, out);
         if world.clock.is_due(Tick::RATE, 0) {
-            world.simulation.checkpoint_journal()?;
+            world.simulation.checkpoint_journal();
         }
-        Ok(())
     }
 
     /// Deals with one of the SDK's events. After an error, the shard must end.
@@ -118,7 +130,7 @@ impl Shard {
             },
             // An offer that was recalled leaves the player with the shard that made it.
             Event::Closed { session, reason: CloseReason::Recalled, .. } => {
-                logins.abandon(session);
+                logins.abandon(session, persistence);
                 hand_offs::complete(session, world, persistence, logins, out);
             }
             Event::Closed { session, .. } => logins.handle_closed(session, world, persistence, out),
@@ -181,25 +193,29 @@ impl Shard {
                 bail!("this world has {count} shards: give every host the same --shards")
             }
 
-            FromStore::Evict { character } => logins.evict(character, world, persistence, out),
+            FromStore::Evict { character, login } => {
+                logins.block(character, login);
+                logins.end_login(character, login, world, persistence, out);
+            }
             FromStore::Unblock { character } => logins.unblock(character),
-            FromStore::Admit { session, character, body, items } => {
-                let character = Character { id: character, body, items: &items };
-                logins.admit(Session::from_bits(session), character, world, persistence, out);
+            FromStore::Admit { session, profile, items } => {
+                logins.admit(Session::from_bits(session), profile, items, world, persistence, out);
             }
             FromStore::Refuse { session, reason } => logins.refuse(Session::from_bits(session), reason, world, out),
 
             FromStore::Loaded { chunk, items } => world.add_chunk(chunk, &items),
             FromStore::Saved(mark) => persistence.handle_saved(mark),
+            FromStore::Failing => persistence.handle_database_failing(),
         }
         Ok(())
     }
 
     fn handle_peer_message(&mut self, from: NodeId, message: PeerMessage, out: &mut Outbox) {
-        let Self { world, neighbours, .. } = self;
+        let Self { world, neighbours, persistence, .. } = self;
         match message {
             PeerMessage::Ghost(id, sample) => world.scene.put_ghost(id, sample, world.clock.now()),
             PeerMessage::Gone(id) => world.scene.remove_ghost(id),
+            PeerMessage::Knockback(..) if persistence.is_paused() => {}
             PeerMessage::Knockback(id, push) => _ = world.knock_back(id, push),
             PeerMessage::Status(status) => neighbours.set_load(status.shard, status.load),
             PeerMessage::Query { centre, radius } => neighbours.answer_query(from, centre.into(), radius, world, out),
@@ -215,6 +231,26 @@ impl Shard {
     /// Ends the journal, if there is one, and waits until it is written.
     pub fn finish(self) -> std::io::Result<()> {
         self.world.simulation.finish_journal()
+    }
+
+    /// Whether any store has ever welcomed the shard. Until then it has no players.
+    pub fn is_open(&self) -> bool {
+        self.logins.is_open()
+    }
+
+    /// Why the shard's changes are not being saved, if they are not.
+    pub fn save_problem(&self) -> Option<SaveProblem> {
+        self.persistence.problem()
+    }
+
+    /// Whether play has stopped, because a crash would otherwise lose more of it than the save interval.
+    pub fn is_paused(&self) -> bool {
+        self.persistence.is_paused()
+    }
+
+    /// Why the journal was given up, if it was.
+    pub fn journal_error(&self) -> Option<&std::io::Error> {
+        self.world.simulation.journal_error()
     }
 
     /// Whether the shard has neither players nor logins under way, so that it could end unnoticed.

@@ -7,6 +7,7 @@ use super::changes::Tracked;
 use super::inputs::InputQueue;
 use super::rate_control::RateControl;
 use super::view::View;
+use crate::messages::{Epoch, Profile};
 use crate::sim::Tick;
 use crate::wire::seal::{Key, PacketHeader, kind};
 use crate::wire::{Channel, Controls, Echo, Inventory, Notice, TICKS_PER_PACKET};
@@ -30,6 +31,7 @@ pub enum Phase {
 #[derive(Serialize, Deserialize)]
 pub struct Player {
     pub character: u32,
+    pub epoch: Epoch,
     key: Key,
     /// The counter of the client's last packet.
     last_counter: u32,
@@ -39,11 +41,18 @@ pub struct Player {
     pub notices: Channel<Notice>,
     pub inventory: Tracked<Inventory>,
     pub rate: RateControl,
-    /// Whether the body has changed since it was last sent to the store.
-    pub has_moved: bool,
     /// The ticks until another hand-off may be tried.
     pub hand_off_delay: u8,
 
+    /// The set of the shards that the store must ask for the character. The player goes to no other.
+    #[serde(skip)]
+    pub shards: Tracked<u64>,
+    /// Whether the body has changed since it was last sent to the store.
+    #[serde(skip)]
+    pub has_moved: bool,
+    /// Whether the client has sent this shard a packet since the player came here.
+    #[serde(skip)]
+    pub has_sent_here: bool,
     #[serde(skip, default = "no_session")]
     pub session: Session,
     /// The index of the player's entity in the scene.
@@ -54,9 +63,9 @@ pub struct Player {
     /// Another shard that owns the item or the ground that the player wants to use.
     #[serde(skip)]
     pub requested_shard: Option<u8>,
-    /// Whether the store wants the player logged out as soon as its hand-off has ended.
+    /// The number of a login that the store wants ended as soon as the player's hand-off has.
     #[serde(skip)]
-    pub is_eviction_pending: bool,
+    pub pending_eviction: Option<u32>,
 }
 
 fn no_session() -> Session {
@@ -65,7 +74,8 @@ fn no_session() -> Session {
 
 impl Player {
     /// Makes a player who has just logged in. The client learns its inventory from the first notices.
-    pub fn new(character: u32, key: Key, items: Inventory, now: Tick) -> Self {
+    pub fn new(profile: &Profile, key: Key, items: Inventory, now: Tick) -> Self {
+        let &Profile { character, epoch, shards, .. } = profile;
         let mut notices = Channel::default();
         for &item in &items {
             notices.send(Notice::Gained(item));
@@ -75,6 +85,7 @@ impl Player {
 
         Self {
             character,
+            epoch,
             key,
             last_counter: 0,
             last_received: now,
@@ -82,13 +93,15 @@ impl Player {
             notices,
             inventory: Tracked::saved(items),
             rate: RateControl::new(now, first_snapshot),
-            has_moved: false,
             hand_off_delay: 0,
+            shards: Tracked::saved(shards),
+            has_moved: false,
+            has_sent_here: false,
             session: no_session(),
             entity: 0,
             phase: Phase::Playing,
             requested_shard: None,
-            is_eviction_pending: false,
+            pending_eviction: None,
         }
     }
 
@@ -126,6 +139,7 @@ impl Player {
 
         self.last_counter = header.counter;
         self.last_received = now;
+        self.has_sent_here = true;
         self.inputs.receive(controls.newest, &controls.inputs);
         if let Some(ack) = controls.ack
             && let Some(delivery) = view.acknowledge(ack)

@@ -4,8 +4,6 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 
-use anyhow::{Result, ensure};
-
 use crate::sim::journal::Journal;
 use crate::sim::{Change, Simulation, Terrain};
 
@@ -15,11 +13,13 @@ pub struct RecordedSimulation {
     /// The journal's file waits here until [`start`](Self::start), because a journal begins with the world's seed.
     file: Option<File>,
     journal: Option<Journal>,
+    /// Why the journal was given up, if it was.
+    journal_error: Option<io::Error>,
 }
 
 impl RecordedSimulation {
     pub fn new(journal: Option<File>) -> Self {
-        Self { state: Simulation::new(Terrain { seed: 0 }, 0), file: journal, journal: None }
+        Self { state: Simulation::new(Terrain { seed: 0 }, 0), file: journal, journal: None, journal_error: None }
     }
 
     /// Starts simulating, once the store has told the shard the world's seed.
@@ -39,17 +39,21 @@ impl RecordedSimulation {
         self.state.apply(change);
     }
 
-    /// Records the state's hash in the journal, if there is one. Fails if writing the journal has failed.
-    pub fn checkpoint_journal(&mut self) -> Result<()> {
-        if let Some(journal) = &mut self.journal {
-            ensure!(journal.checkpoint(&self.state), "cannot write the journal");
+    /// Records the state's hash in the journal, if there is one. A journal that cannot be written is given up, because
+    /// ending the shard for it could lose play.
+    pub fn checkpoint_journal(&mut self) {
+        if let Some(failed) = self.journal.take_if(|journal| !journal.checkpoint(&self.state)) {
+            self.journal_error = failed.finish().err();
         }
-        Ok(())
+    }
+
+    pub fn journal_error(&self) -> Option<&io::Error> {
+        self.journal_error.as_ref()
     }
 
     /// Ends the journal, if there is one, with the hash of the final state.
     pub fn finish_journal(self) -> io::Result<()> {
-        let Some(mut journal) = self.journal else { return Ok(()) };
+        let Some(mut journal) = self.journal else { return self.journal_error.map_or(Ok(()), Err) };
         journal.checkpoint(&self.state);
         journal.finish()
     }

@@ -13,8 +13,22 @@ use crate::wire::bits::Writer;
 use crate::wire::seal::{self, OVERHEAD, PacketHeader, kind};
 use crate::wire::{IP_AND_UDP_BYTES, MAX_DATAGRAM, ShardLoad, SnapshotHeader, Welcome};
 
-/// Sends a snapshot to each player who is due one. `near` is [`Settings::near`](super::Settings::near).
-pub fn send_due(world: &mut World, neighbours: &Neighbours, near: f64, stats: &mut Stats, out: &mut Outbox) {
+/// What all of a tick's snapshots have in common.
+#[derive(Clone, Copy)]
+pub struct SnapshotOptions {
+    /// The value of [`Settings::near`](super::Settings::near).
+    pub near: f64,
+    pub is_paused: bool,
+}
+
+/// Sends a snapshot to each player who is due one.
+pub fn send_due(
+    world: &mut World,
+    neighbours: &Neighbours,
+    options: SnapshotOptions,
+    stats: &mut Stats,
+    out: &mut Outbox,
+) {
     let now = world.clock.now();
     let is_due = |player: &Player| player.is_simulated() && player.rate.is_snapshot_due(now);
 
@@ -23,12 +37,19 @@ pub fn send_due(world: &mut World, neighbours: &Neighbours, near: f64, stats: &m
     let first = world.clock.ticks_run().wrapping_mul(0x9e37_79b1).checked_rem(end).unwrap_or(0);
     for seat in (first..end).chain(0..first) {
         if world.players.get(seat).is_some_and(is_due) {
-            send(seat, world, neighbours, near, stats, out);
+            send(seat, world, neighbours, options, stats, out);
         }
     }
 }
 
-fn send(seat: u32, world: &mut World, neighbours: &Neighbours, near: f64, stats: &mut Stats, out: &mut Outbox) {
+fn send(
+    seat: u32,
+    world: &mut World,
+    neighbours: &Neighbours,
+    options: SnapshotOptions,
+    stats: &mut Stats,
+    out: &mut Outbox,
+) {
     let now = world.clock.now();
     let Some((player, view)) = world.players.with_view(seat) else { return };
     player.rate.schedule_next_snapshot(now, view.is_window_full());
@@ -51,7 +72,7 @@ fn send(seat: u32, world: &mut World, neighbours: &Neighbours, near: f64, stats:
         notices: player.notices.segment(),
     };
     let sample = Sample::point(now, body.position(), DVec3::ZERO);
-    let viewer = Viewer { character: player.character, entity: player.entity, sample, near };
+    let viewer = Viewer { character: player.character, entity: player.entity, sample, near: options.near };
 
     let write_text = |text: &mut [u8]| {
         let header_len = seal::encode(&header, text);
@@ -69,7 +90,8 @@ fn send(seat: u32, world: &mut World, neighbours: &Neighbours, near: f64, stats:
     };
 
     // The snapshot is written and sealed in the frame that the NIC will read. If no frame is free, it is not made.
-    let packet_header = PacketHeader { kind: kind::SNAPSHOT, shard: world.shard, counter: now.0 };
+    let kind = if options.is_paused { kind::PAUSED_SNAPSHOT } else { kind::SNAPSHOT };
+    let packet_header = PacketHeader { kind, shard: world.shard, counter: now.0 };
     let mut len = 0;
     let outcome = out.send_with(player.session, MAX_DATAGRAM, |frame| {
         len = player.key().seal(packet_header, frame, write_text);

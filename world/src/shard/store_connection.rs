@@ -1,12 +1,14 @@
 //! A shard's connection to the store, which outlasts any one store.
 //!
-//! While there is no store, play goes on. Logins and chunk loads wait for the next one, and so does the hand-off of a
-//! player whose items have changed.
+//! Every change is kept until a store has confirmed a mark that follows it, and is sent again to the next store.
+
+use std::collections::VecDeque;
 
 use net64_node::{NodeId, Outbox};
 
 use super::settings::Settings;
 use crate::messages::{self, STORE_NAME, SendQueue, ToStore};
+use crate::sim::Tick;
 
 #[derive(Clone, Copy)]
 enum State {
@@ -18,14 +20,33 @@ enum State {
     Connected(NodeId),
 }
 
+/// A mark that the store has yet to confirm.
+#[derive(Clone, Copy)]
+pub struct Mark {
+    pub number: u64,
+    /// How far the shard's play is on disk once this is confirmed.
+    pub play: u64,
+    pub sent_at: Tick,
+}
+
+/// A mark, with the changes since the mark before.
+struct Unconfirmed {
+    mark: Mark,
+    /// How many bytes those changes take.
+    len: usize,
+}
+
 pub struct StoreConnection {
     shard: u8,
     shards: u8,
     fence: Option<u64>,
     state: State,
     queue: SendQueue,
-    /// The saves of items that may not be on disk yet, with their marks. They are sent again to the next store.
-    unconfirmed: Vec<ToStore>,
+    /// The changes that may not be on disk, encoded, oldest first.
+    changes: Vec<u8>,
+    /// How many bytes at the end of `changes` no mark follows yet.
+    unmarked_len: usize,
+    unconfirmed: VecDeque<Unconfirmed>,
 }
 
 impl StoreConnection {
@@ -36,7 +57,9 @@ impl StoreConnection {
             fence: settings.fence,
             state: State::Searching,
             queue: SendQueue::default(),
-            unconfirmed: Vec::with_capacity(1024),
+            changes: Vec::with_capacity(64 << 10),
+            unmarked_len: 0,
+            unconfirmed: VecDeque::with_capacity(256),
         }
     }
 
@@ -49,39 +72,57 @@ impl StoreConnection {
         matches!(self.state, State::Greeting(store) | State::Connected(store) if store == node)
     }
 
-    fn is_connected(&self) -> bool {
+    pub fn is_connected(&self) -> bool {
         matches!(self.state, State::Connected(_))
     }
 
-    /// Whether there is a store, and it has taken everything that the last flush had for it.
-    pub fn is_keeping_up(&self) -> bool {
-        self.is_connected() && !self.queue.is_backed_up()
+    /// Whether any change that has been sent may not be on disk.
+    pub fn has_unconfirmed_changes(&self) -> bool {
+        !self.changes.is_empty()
     }
 
-    /// Whether every reliable message is confirmed, and nothing waits to go to a store that could take it.
-    pub fn is_idle(&self) -> bool {
-        self.unconfirmed.is_empty() && (self.queue.is_empty() || !self.is_connected())
+    /// Whether any change has been sent since the last mark.
+    pub fn has_unmarked_changes(&self) -> bool {
+        self.unmarked_len > 0
     }
 
-    /// Queues a message, which is lost if the store dies before it has dealt with it.
-    pub fn send(&mut self, message: &ToStore) {
-        self.queue.push(message);
+    pub fn oldest_unconfirmed_mark(&self) -> Option<Mark> {
+        self.unconfirmed.front().map(|oldest| oldest.mark)
     }
 
-    /// Queues a message, and keeps it until a store has confirmed a mark that was sent this way after it.
-    pub fn send_reliably(&mut self, message: ToStore) {
+    /// Queues a request, which is lost if the store dies before it has answered.
+    pub fn send_request(&mut self, request: &ToStore) {
+        self.queue.push(request);
+    }
+
+    /// Queues a change, which the store writes when the next mark comes.
+    pub fn send_change(&mut self, change: &ToStore) {
+        let start = self.changes.len();
+        // Writing to a vector cannot fail.
+        _ = postcard::to_io(change, &mut self.changes);
+        self.unmarked_len += self.changes.len() - start;
         if self.is_connected() {
-            self.queue.push(&message);
+            self.queue.push(change);
         }
-        self.unconfirmed.push(message);
     }
 
-    /// Forgets the reliable messages up to `mark`, which the store has written.
-    pub fn confirm(&mut self, mark: u64) {
-        let is_confirmed = |message: &ToStore| matches!(*message, ToStore::Mark(other) if other <= mark);
-        if let Some(last) = self.unconfirmed.iter().rposition(is_confirmed) {
-            self.unconfirmed.drain(..=last);
+    pub fn send_mark(&mut self, mark: Mark) {
+        self.unconfirmed.push_back(Unconfirmed { mark, len: std::mem::take(&mut self.unmarked_len) });
+        if self.is_connected() {
+            self.queue.push(&ToStore::Mark(mark.number));
         }
+    }
+
+    /// Forgets all up to the mark with this number, which the store has written. Returns the last mark that is news.
+    pub fn confirm(&mut self, number: u64) -> Option<Mark> {
+        let mut last = None;
+        let mut len = 0;
+        while let Some(confirmed) = self.unconfirmed.pop_front_if(|oldest| oldest.mark.number <= number) {
+            len += confirmed.len;
+            last = Some(confirmed.mark);
+        }
+        self.changes.drain(..len);
+        last
     }
 
     /// Sends what is queued, or looks for a store if there is none.
@@ -100,17 +141,23 @@ impl StoreConnection {
         }
     }
 
-    /// Completes the connection, and queues the reliable messages after `mark` again. Those before it must not be
-    /// repeated, because their items may since have moved on under another shard.
-    pub fn handle_welcome(&mut self, fence: u64, mark: u64) {
-        if let State::Greeting(store) = self.state {
-            self.state = State::Connected(store);
-        }
+    /// Completes the connection, and queues again all that is unconfirmed. [Confirm](Self::confirm) the welcome's mark
+    /// first. What came before that must not be repeated, because its items may since have moved on under another shard.
+    pub fn handle_welcome(&mut self, fence: u64) {
+        let State::Greeting(store) = self.state else { return };
+        self.state = State::Connected(store);
         self.fence = Some(fence);
 
-        self.confirm(mark);
-        for message in &self.unconfirmed {
-            self.queue.push(message);
+        let mut rest = &self.changes[..];
+        let marked = self.unconfirmed.iter().map(|unconfirmed| (unconfirmed.len, Some(unconfirmed.mark)));
+        for (len, mark) in marked.chain([(self.unmarked_len, None)]) {
+            for change in messages::decode::<ToStore>(&rest[..len]) {
+                self.queue.push(&change);
+            }
+            if let Some(mark) = mark {
+                self.queue.push(&ToStore::Mark(mark.number));
+            }
+            rest = &rest[len..];
         }
     }
 

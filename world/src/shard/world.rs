@@ -103,6 +103,18 @@ impl World {
         }
     }
 
+    /// Runs a tick of a pause. No input is applied, and every player is shown at rest. Shots fly on.
+    pub fn hold_players(&mut self) {
+        let now = self.clock.now();
+        self.simulation.apply(Change::Tick(now));
+
+        for (seat, player) in self.players.simulated() {
+            let body = self.simulation.body(seat);
+            let at_rest = Body::new(body.position(), DVec3::ZERO, body.orientation(), body.mode());
+            self.scene.update(player.entity, Sample::of(now, &at_rest));
+        }
+    }
+
     /// Adds `push` to a player's velocity. Returns false if this shard does not simulate the player.
     pub fn knock_back(&mut self, player: EntityId, push: [f32; 3]) -> bool {
         match self.players.seat_of_character(player.number()) {

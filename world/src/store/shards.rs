@@ -2,7 +2,9 @@
 
 use net64_node::{NodeId, Outbox};
 
-use super::database::ShardFence;
+use super::changes::Changes;
+use super::database::{ShardFence, ShardMark};
+use crate::bit_set;
 use crate::messages::{self, FromStore, SendQueue};
 use crate::wire::Secret;
 
@@ -14,6 +16,8 @@ struct ShardConnection {
     /// Whether the node has had its welcome. Until then it is sent nothing.
     is_welcomed: bool,
     queue: SendQueue,
+    /// The changes that the node has sent since its last mark.
+    unmarked: Changes,
 }
 
 /// A last message for a node that cannot run the shard that it wants to.
@@ -45,6 +49,21 @@ impl Shards {
         self.connections.iter().position(|connection| connection.node == Some(node)).map(|index| index as u8)
     }
 
+    /// Returns the set of all shards.
+    pub fn all(&self) -> u64 {
+        u64::MAX >> (64 - self.connections.len())
+    }
+
+    /// Returns the changes that a shard has sent since its last mark. They must not be written without the next.
+    pub fn unmarked(&mut self, shard: u8) -> &mut Changes {
+        &mut self.connections[usize::from(shard)].unmarked
+    }
+
+    /// Returns a mark that a shard has just sent, with its fence.
+    pub fn mark_of(&self, shard: u8, mark: u64) -> ShardMark {
+        ShardMark { shard, fence: self.connections[usize::from(shard)].fence, mark }
+    }
+
     fn connection_of(&mut self, node: NodeId) -> Option<&mut ShardConnection> {
         self.connections.iter_mut().find(|connection| connection.node == Some(node))
     }
@@ -72,6 +91,7 @@ impl Shards {
         connection.fence = fence;
         connection.is_welcomed = false;
         connection.queue.clear();
+        connection.unmarked = Changes::default();
 
         self.broadcast(&FromStore::Fence { shard, fence });
         Some(fence)
@@ -109,11 +129,20 @@ impl Shards {
         }
     }
 
+    /// Queues a message for each shard in a set that has been welcomed.
+    pub fn send_to_each(&mut self, shards: u64, message: &FromStore) {
+        for shard in bit_set::members(shards) {
+            if let Some(connection) = self.connections.get_mut(shard)
+                && connection.is_welcomed
+            {
+                connection.queue.push(message);
+            }
+        }
+    }
+
     /// Queues a message for every shard that has been welcomed.
     pub fn broadcast(&mut self, message: &FromStore) {
-        for connection in self.connections.iter_mut().filter(|connection| connection.is_welcomed) {
-            connection.queue.push(message);
-        }
+        self.send_to_each(self.all(), message);
     }
 
     /// Sends as much of what is queued as the shards have room for.
@@ -130,9 +159,5 @@ impl Shards {
 
     pub fn has_queued_messages(&self) -> bool {
         self.connections.iter().any(|connection| connection.node.is_some() && !connection.queue.is_empty())
-    }
-
-    pub fn any_connected(&self) -> bool {
-        self.connections.iter().any(|connection| connection.node.is_some())
     }
 }

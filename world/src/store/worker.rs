@@ -1,203 +1,120 @@
 //! The thread that waits for the database.
 //!
-//! It does its jobs in order, so a load reflects every save that was submitted before it. It answers only after the
-//! commit, so nobody ever acts on what a crash could undo.
+//! It has one batch at a time, and tries that until it is written. It answers only after the commit, so nobody ever
+//! acts on what a crash could undo.
 
-use std::collections::VecDeque;
-use std::sync::mpsc::{self, Receiver, Sender, SyncSender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
-use net64_node::NodeId;
+use anyhow::{Result, bail};
 
+use super::batch::{Answers, Batch};
 use super::database::Database;
-use super::logins::LoginRequest;
-use crate::messages::{ChunkItems, ToStore};
-use crate::sim::Body;
-use crate::space::ChunkId;
-use crate::wire::{Inventory, Token};
+use super::fault::Fault;
 
-/// The most jobs that can wait. When that many do, the store stops reading, and the shards keep their changes.
-const MAX_QUEUED_JOBS: usize = 16_384;
+/// The time between two tries of a batch.
+const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// How long saves that nobody waits for are gathered into one transaction, because each commit flushes the disk.
-const MAX_BATCH_DELAY: Duration = Duration::from_millis(100);
+/// How long a fault that looks permanent must last to be believed. A new connection mends a few of them.
+const PERMANENT_FAULT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// The most jobs in a transaction.
-const MAX_BATCH_JOBS: usize = 2048;
-
-pub enum Job {
-    /// Writes a change. It is boxed because each entry of the queue is as large as the largest job.
-    Save(Box<ToStore>),
-    /// Records a shard's fence, and looks up its last mark under that fence.
-    RegisterShard {
-        node: NodeId,
-        shard: u8,
-        fence: u64,
-    },
-    SaveMark {
-        node: NodeId,
-        shard: u8,
-        mark: u64,
-    },
-    /// Spends a token, and finds or creates its character.
-    Identify {
-        request: LoginRequest,
-        token: Token,
-    },
-    LoadCharacter(u32),
-    LoadChunk {
-        node: NodeId,
-        chunk: ChunkId,
-    },
-}
-
-impl Job {
-    fn has_answer(&self) -> bool {
-        !matches!(self, Self::Save(_))
-    }
-}
-
-pub enum Answer {
-    ShardRegistered {
-        node: NodeId,
-        mark: u64,
-    },
-    MarkSaved {
-        node: NodeId,
-        mark: u64,
-    },
-    Identified {
-        request: LoginRequest,
-        character: u32,
-    },
-    /// The token of a [`Job::Identify`] had been used before.
-    TokenWasSpent(LoginRequest),
-    Character {
-        character: u32,
-        body: Body,
-        items: Inventory,
-    },
-    Chunk {
-        node: NodeId,
-        chunk: ChunkId,
-        items: Box<ChunkItems>,
-    },
+/// How a try of a batch has ended.
+pub enum Report {
+    Written(Answers),
+    /// The batch will be tried again.
+    Failed(anyhow::Error),
 }
 
 /// The store's handle to the thread.
 pub struct Worker {
-    jobs: SyncSender<Job>,
-    answers: Receiver<Answer>,
-    /// The answers that [`wait_for_answers`](Self::wait_for_answers) has taken from the channel.
-    ready: VecDeque<Answer>,
-    /// How many answers [`next_answer`](Self::next_answer) has yet to return.
-    owed: usize,
-    thread: Option<JoinHandle<Result<()>>>,
+    batches: Sender<Batch>,
+    /// An error here is the thread's last word.
+    reports: Receiver<Result<Report>>,
+    /// The report that [`wait_for_report`](Self::wait_for_report) has taken from the channel.
+    ready: Option<Result<Report>>,
+    is_busy: bool,
+    thread: JoinHandle<()>,
 }
 
 impl Worker {
     pub fn start(mut database: Database) -> Self {
-        let (jobs, job_receiver) = mpsc::sync_channel(MAX_QUEUED_JOBS);
-        let (answer_sender, answers) = mpsc::channel();
+        let (batches, batch_receiver) = mpsc::channel();
+        let (report_sender, reports) = mpsc::channel();
         let thread = std::thread::spawn(move || {
-            run(&mut database, &job_receiver, &answer_sender).context("cannot use the world's database")
+            if let Err(error) = run(&mut database, &batch_receiver, &report_sender) {
+                _ = report_sender.send(Err(error));
+            }
         });
-        Self { jobs, answers, ready: VecDeque::new(), owed: 0, thread: Some(thread) }
+        Self { batches, reports, ready: None, is_busy: false, thread }
     }
 
-    /// Queues a job, and blocks while the queue is full.
-    pub fn submit(&mut self, job: Job) {
-        self.owed += usize::from(job.has_answer());
-        // If the thread has failed, `next_answer` says why.
-        _ = self.jobs.send(job);
+    /// Whether a batch has been submitted, and not yet reported as written.
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
     }
 
-    pub fn owes_answers(&self) -> bool {
-        self.owed > 0
+    /// Gives a batch to a worker that is not busy.
+    pub fn submit(&mut self, batch: Batch) {
+        self.is_busy = true;
+        // If the thread has ended, `next_report` says why.
+        _ = self.batches.send(batch);
     }
 
-    /// Blocks until every job so far has its answer ready.
-    pub fn wait_for_answers(&mut self) {
-        let missing = self.owed - self.ready.len();
-        self.ready.extend(self.answers.iter().take(missing));
-    }
-
-    /// Returns the next answer if it is ready. Fails if the thread has ended.
-    pub fn next_answer(&mut self) -> Result<Option<Answer>> {
-        if let Some(thread) = self.thread.take_if(|thread| thread.is_finished()) {
-            join(thread)?;
-            bail!("the database's thread has ended");
+    /// Blocks until a report is ready, if one is due.
+    pub fn wait_for_report(&mut self) {
+        if self.is_busy && self.ready.is_none() {
+            self.ready = self.reports.recv().ok();
         }
-        let answer = self.ready.pop_front().or_else(|| self.answers.try_recv().ok());
-        self.owed -= usize::from(answer.is_some());
-        Ok(answer)
     }
 
-    /// Waits until every job is done.
-    pub fn close(self) -> Result<()> {
-        drop(self.jobs);
-        self.thread.map_or(Ok(()), join)
+    /// Returns the next report if it is ready. Fails if the thread has given up.
+    pub fn next_report(&mut self) -> Result<Option<Report>> {
+        let report = match self.ready.take().map_or_else(|| self.reports.try_recv(), Ok) {
+            Ok(report) => report?,
+            Err(TryRecvError::Empty) => return Ok(None),
+            Err(TryRecvError::Disconnected) => bail!("the database's thread has ended"),
+        };
+        self.is_busy = matches!(report, Report::Failed(_));
+        Ok(Some(report))
+    }
+
+    /// Waits until the current try has ended, and closes the database.
+    pub fn close(self) {
+        drop(self.batches);
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     }
 }
 
-fn join(thread: JoinHandle<Result<()>>) -> Result<()> {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-}
+fn run(database: &mut Database, batches: &Receiver<Batch>, reports: &Sender<Result<Report>>) -> Result<()> {
+    for mut batch in batches {
+        let mut permanent_since = None;
+        let answers = loop {
+            let error = match database.transact(|database| batch.run(database)) {
+                Ok(answers) => break answers,
+                Err(error) => error,
+            };
+            let is_hopeless = match Fault::of(&error) {
+                Fault::Temporary => {
+                    permanent_since = None;
+                    false
+                }
+                Fault::Permanent => {
+                    permanent_since.get_or_insert_with(Instant::now).elapsed() >= PERMANENT_FAULT_TIMEOUT
+                }
+                Fault::Superseded => true,
+            };
+            if is_hopeless {
+                return Err(error);
+            }
+            _ = reports.send(Ok(Report::Failed(error)));
 
-fn run(database: &mut Database, jobs: &Receiver<Job>, answers: &Sender<Answer>) -> Result<()> {
-    for first in jobs {
-        let batch = gather_batch(first, jobs);
-        for answer in database.transact(|database| run_batch(&batch, database))? {
-            _ = answers.send(answer);
-        }
+            // No other batch can come meanwhile, so this is a sleep that ends early if the store closes.
+            if let Err(RecvTimeoutError::Disconnected) = batches.recv_timeout(RETRY_INTERVAL) {
+                return Ok(());
+            }
+        };
+        _ = reports.send(Ok(Report::Written(answers)));
     }
     Ok(())
-}
-
-/// Collects the jobs of one transaction. Once any of them has an answer, it takes only what is already queued.
-fn gather_batch(first: Job, jobs: &Receiver<Job>) -> Vec<Job> {
-    let deadline = Instant::now() + MAX_BATCH_DELAY;
-    let mut is_awaited = first.has_answer();
-    let mut batch = vec![first];
-
-    while batch.len() < MAX_BATCH_JOBS {
-        let timeout = if is_awaited { Duration::ZERO } else { deadline.saturating_duration_since(Instant::now()) };
-        let Ok(job) = jobs.recv_timeout(timeout) else { break };
-        is_awaited |= job.has_answer();
-        batch.push(job);
-    }
-    batch
-}
-
-fn run_batch(batch: &[Job], database: &mut Database) -> Result<Vec<Answer>> {
-    let mut answers = Vec::new();
-    for job in batch {
-        let answer = match *job {
-            Job::Save(ref change) => {
-                database.save(change)?;
-                continue;
-            }
-            Job::RegisterShard { node, shard, fence } => {
-                Answer::ShardRegistered { node, mark: database.register_shard(shard, fence)? }
-            }
-            Job::SaveMark { node, shard, mark } => {
-                database.save_mark(shard, mark)?;
-                Answer::MarkSaved { node, mark }
-            }
-            Job::Identify { request, ref token } => match database.identify(token)? {
-                Some(character) => Answer::Identified { request, character },
-                None => Answer::TokenWasSpent(request),
-            },
-            Job::LoadCharacter(character) => Answer::Character {
-                character,
-                body: database.body_of(character)?,
-                items: database.inventory_of(character)?,
-            },
-            Job::LoadChunk { node, chunk } => Answer::Chunk { node, chunk, items: Box::new(database.items_in(chunk)?) },
-        };
-        answers.push(answer);
-    }
-    Ok(answers)
 }

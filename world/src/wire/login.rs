@@ -15,7 +15,7 @@ use super::seal::{Key, kind};
 const TOKEN_BYTES: usize = 16 + 8 + Name::MAX_BYTES;
 
 /// A character's name: letters, digits, `-` and `_`, padded with zeros.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Name([u8; Name::MAX_BYTES]);
 
 impl Name {

@@ -5,6 +5,7 @@
 //!   Hello: its token ---------------------->       these three have fixed sizes,
 //!   <------------------------- Challenge: a salt   and the shard keeps nothing until the third
 //!   Proof: the token and the salt --------->
+//!   <-------------------------------------- Wait   for each repeat of the proof, while the store is deciding
 //!   <---------------------------------- Snapshot   20 a second, or fewer on a slow link
 //!   Controls ------------------------------>       20 a second
 //!   <-------------------------------- Disconnect   if it is turned away
@@ -32,6 +33,9 @@ pub const IP_AND_UDP_BYTES: usize = 28;
 
 /// Each side sends a packet once in this many ticks.
 pub const TICKS_PER_PACKET: i32 = 3;
+
+/// Each side gives the other up after this many ticks of silence. For a shard, that goes only for a login.
+pub const SILENCE_TIMEOUT: u32 = 4 * crate::sim::Tick::RATE;
 
 /// A client knows of at most this many entities, each in a *slot* of its view.
 pub const SLOTS: usize = 64;

@@ -28,6 +28,10 @@ pub mod kind {
     pub const CONTROLS: u8 = 4;
     pub const SNAPSHOT: u8 = 5;
     pub const DISCONNECT: u8 = 6;
+    /// The answer to a proof that is repeated while its login is under way. It has no text.
+    pub const WAIT: u8 = 7;
+    /// A snapshot from a shard that has paused play.
+    pub const PAUSED_SNAPSHOT: u8 = 8;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

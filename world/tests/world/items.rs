@@ -95,39 +95,6 @@ fn chunks_load_ahead_of_a_flyer_and_unload_behind_it_with_their_items_kept() {
     world.until("the world to be empty", |world| world.living_shards().all(|shard| shard.loaded_chunks() == 0));
 }
 
-/// Runs the world for so many seconds, in which every client must get nearly all of its snapshots.
-fn assert_play_goes_on(world: &mut TestWorld, seconds: u32) {
-    let before: Vec<_> = world.clients.iter().map(|client| client.connection().snapshots).collect();
-    world.run(seconds.into());
-    for (client, before) in world.clients.iter().zip(before) {
-        assert!(client.connection().snapshots - before > u64::from(seconds) * 19);
-    }
-}
-
-#[test]
-fn play_goes_on_while_the_store_is_stuck_and_it_catches_up() {
-    let mut world = new_world(3, 2, 10.0);
-    world.fill(10, LinkProfile::PERFECT, |_| Habits { places: 2.0, ..WALKER });
-    world.run(1.0);
-
-    world.set_store_frozen(true);
-    assert_play_goes_on(&mut world, 45);
-    world.set_store_frozen(false);
-    assert_survives_a_crash(&mut world);
-}
-
-#[test]
-fn play_goes_on_while_the_store_is_dead_and_the_next_gets_every_move() {
-    let mut world = new_world(4, 4, 6.0);
-    world.fill(10, LinkProfile::PERFECT, |_| Habits { roam: 16.0, places: 2.0, ..WALKER });
-    world.run(1.0);
-
-    world.kill_store();
-    assert_play_goes_on(&mut world, 20);
-    world.start(None);
-    assert_survives_a_crash(&mut world);
-}
-
 #[test]
 fn a_shard_that_wakes_to_find_itself_replaced_ends_and_has_spoilt_nothing() {
     for seed in 0..4 {
@@ -173,7 +140,7 @@ fn kept_characters(world: &TestWorld) -> Vec<Kept> {
 }
 
 /// Has everybody stand still for a save interval, kills every node, and checks that everything comes back.
-fn assert_survives_a_crash(world: &mut TestWorld) {
+pub fn assert_survives_a_crash(world: &mut TestWorld) {
     for client in &mut world.clients {
         client.stand_still();
     }
@@ -205,6 +172,48 @@ fn kill_shard(world: &mut TestWorld, shard: usize) -> u64 {
         }
     }
     hand_offs
+}
+
+#[test]
+fn no_character_or_item_is_ever_in_two_places_while_shards_stall_and_players_log_in_again() {
+    let mut logins = 0;
+    for seed in 0..8 {
+        let mut world = new_world(seed, 4, 6.0);
+        let mut random = fastrand::Rng::with_seed(seed);
+        world.fill(12, LinkProfile::PERFECT, |_| Habits { roam: 16.0, places: 3.0, ..WALKER });
+
+        for _ in 0..3000 {
+            world.tick();
+            let items = live_items(&world);
+            assert_eq!(items.iter().collect::<HashSet<_>>().len(), items.len(), "seed {seed}");
+            let characters: HashSet<_> = world.characters().map(|character| character.id).collect();
+            assert_eq!(characters.len(), world.characters().count(), "seed {seed}");
+
+            let shard = random.usize(..4);
+            let client = random.usize(..12);
+            match random.u32(..200) {
+                0 | 1 => world.set_shard_frozen(shard, true),
+                2..12 => world.set_shard_frozen(shard, false),
+                12 if random.bool() => world.kill_store(),
+                13 if random.bool() => _ = kill_shard(&mut world, shard),
+                14..30 => world.start(None),
+                30..40 if world.clients[client].character().is_some() => {
+                    world.reconnect(client);
+                    logins += 1;
+                }
+                _ => {}
+            }
+        }
+
+        for shard in 0..4 {
+            world.set_shard_frozen(shard, false);
+        }
+        world.start(None);
+        world.run(10.0);
+        assert_survives_a_crash(&mut world);
+        assert_eq!(live_items(&world).len(), 36, "seed {seed}");
+    }
+    assert!(logins > 500, "{logins} logins");
 }
 
 #[test]

@@ -127,6 +127,45 @@ fn a_second_login_takes_the_character_where_it_is_and_it_is_never_live_twice() {
 }
 
 #[test]
+fn a_shard_that_is_stalled_or_dead_holds_up_only_the_logins_of_its_own_players() {
+    for is_dead in [false, true] {
+        let mut world = new_world(1, 4, 200.0);
+        for number in 0..16 {
+            world.join(&format!("p{number}"), None, false, LinkProfile::PERFECT);
+        }
+        world.until_all_play();
+        world.run(2.0);
+        let is_held: Vec<_> = world.clients.iter().map(|client| client.connection().shard == 2).collect();
+        assert!(is_held.contains(&true) && is_held.contains(&false));
+
+        // All log in again, and so do a newcomer and a player who had logged out.
+        let left = world.join("left", None, false, LinkProfile::PERFECT);
+        world.until_all_play();
+        world.log_out(left);
+        world.run(0.2);
+        if is_dead {
+            world.shards[2] = None;
+        }
+        world.set_shard_frozen(2, true);
+        world.run(1.0);
+        for client in 0..16 {
+            world.reconnect(client);
+        }
+        world.join("left", None, false, LinkProfile::PERFECT);
+        world.join("new", None, false, LinkProfile::PERFECT);
+        world.run(10.0);
+        let is_waiting = world.clients.iter().map(|client| client.character().is_none());
+        assert!(is_waiting.eq(is_held.into_iter().chain([false, false])));
+
+        world.set_shard_frozen(2, false);
+        world.start(None);
+        world.until_all_play();
+        world.run(1.0);
+        assert_eq!(world.characters().count(), 18);
+    }
+}
+
+#[test]
 fn a_full_shard_says_so_and_one_who_leaves_makes_room_and_vanishes() {
     let mut world = TestWorld::new(3, Settings { seats: 2, ..settings(1) }, spawn(5.0));
     world.fill(2, LinkProfile::PERFECT, |_| WALKER);
@@ -135,8 +174,7 @@ fn a_full_shard_says_so_and_one_who_leaves_makes_room_and_vanishes() {
     assert_eq!(world.clients[late].connection().disconnect_reason, Some(DisconnectReason::Full));
     assert_eq!(world.clients[0].connection().entities().count(), 1);
 
-    let goodbye = world.clients[1].connection_mut().leave().unwrap().to_vec();
-    world.network.send(world.clients[1].address, PORT, &goodbye);
+    world.log_out(1);
     world.run(0.5);
     assert_eq!(world.characters().count(), 1);
     assert_eq!(world.clients[0].connection().entities().count(), 0);

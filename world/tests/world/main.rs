@@ -6,9 +6,11 @@ mod links;
 mod logins;
 mod memory;
 mod motion;
-mod postgres;
+mod outages;
 mod saved;
 mod space;
+mod store;
+mod tls;
 
 use net64_world::client::Habits;
 use net64_world::shard::Settings;

@@ -4,16 +4,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use glam::{DQuat, DVec3};
-use net64_node::Event;
-use net64_world::messages::{self, FromStore, STORE_NAME, ToStore};
+use net64_world::messages::{Epoch, FromStore, Profile, ToStore};
 use net64_world::sim::journal::{self, Replay};
-use net64_world::sim::{Kind, Mode, Terrain};
-use net64_world::store::{Database, Store};
+use net64_world::sim::{Body, Kind, Mode, Terrain};
+use net64_world::store::{Database, Fault, Store};
 use net64_world::wire::{DisconnectReason, Secret, Ticket};
-use net64_world_harness::TestWorld;
+use net64_world_harness::{PostgresServer, ScriptedShard, TestWorld};
 
-use crate::postgres::PostgresServer;
 use crate::{settings, spawn};
+
+const VERSIONS: [u8; 2] = [1, 2];
 
 const SEED: u64 = 16_045_690_984_503_098_046;
 
@@ -63,57 +63,68 @@ const LINUS: SavedCharacter = SavedCharacter {
 /// The items on the ground, by number, with their positions in centimetres.
 const PLACED_ITEMS: [(u32, [i64; 3]); 2] = [(2, [637_816_971, -9, 10]), (8, [637_816_955, 1780, -292])];
 
-fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/schema-1").join(name)
+fn fixture(version: u8, name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/schema-{version}/{name}"))
 }
 
+/// Reads a secret or a ticket. Every version of the world has the same ones.
 fn read_fixture(name: &str) -> String {
-    fs::read_to_string(fixture(name)).unwrap()
+    fs::read_to_string(fixture(1, name)).unwrap()
 }
 
 #[test]
-fn a_world_of_schema_1_opens_whole_from_sqlite() {
-    let folder = tempfile::TempDir::new().unwrap();
-    let path = folder.path().join("world.db");
-    fs::copy(fixture("world.db"), &path).unwrap();
+fn a_world_of_each_schema_opens_whole_from_sqlite() {
+    for version in VERSIONS {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("world.db");
+        fs::copy(fixture(version, "world.db"), &path).unwrap();
+        let open = || Database::open(&path, OTHER_SEED, spawn(1.0)).unwrap();
 
-    let database = Database::open(&path, OTHER_SEED, spawn(1.0)).unwrap();
-    assert_is_whole(database, 0, Secret::from_hex(&read_fixture("secret")).unwrap());
+        // The first opening migrates the world, and the second must find nothing to do.
+        drop(open());
+        assert_is_whole(version, open(), 0, Secret::from_hex(&read_fixture("secret")).unwrap());
+    }
 }
 
 #[test]
-fn a_world_of_schema_1_opens_whole_from_postgresql() {
-    let server = PostgresServer::restore(&read_fixture("postgres.sql"));
-    let warn = |error: &anyhow::Error| panic!("{error:#}");
-    let connect = || Database::connect(&server.url(), OTHER_SEED, spawn(1.0), &Secret::random(), warn).unwrap();
+fn a_world_of_each_schema_opens_whole_from_postgresql() {
+    let server = PostgresServer::start();
+    for version in VERSIONS {
+        let dump = fs::read_to_string(fixture(version, "postgres.sql")).unwrap();
+        server.client().batch_execute(&format!("DROP SCHEMA IF EXISTS net64_world CASCADE; {dump}")).unwrap();
+        let connect = || Database::connect(&server.url(), OTHER_SEED, spawn(1.0), &Secret::random()).unwrap();
 
-    let (database, secret) = connect();
-    assert_eq!(secret.to_hex(), read_fixture("secret").trim());
-    let error = Store::new(database, 6, secret, 2).err().expect("the saved fence, 7, keeps a store with 6 out");
-    assert!(format!("{error:#}").contains("a higher fence"), "{error:#}");
+        let (database, secret) = connect();
+        assert_eq!(secret.to_hex(), read_fixture("secret").trim());
+        let error = Store::new(database, 6, secret, 2).err().expect("the saved fence, 7, keeps a store with 6 out");
+        assert_eq!(Fault::of(&error), Fault::Superseded, "{error:#}");
 
-    let (database, secret) = connect();
-    assert_is_whole(database, 7, secret);
+        let (database, secret) = connect();
+        assert_is_whole(version, database, 7, secret);
+    }
 }
 
 #[test]
 fn journals_of_version_1_replay_to_their_recorded_states() {
-    let replay = |name| journal::replay(&fs::read(fixture(name)).unwrap()[..]).unwrap();
+    let replay = |name| journal::replay(&fs::read(fixture(1, name)).unwrap()[..]).unwrap();
     let whole = |inputs, last_hash| Replay { ticks: 458, inputs, hashes: 8, last_hash, is_cut_off: false };
     assert_eq!(replay("shard-0.journal"), whole(260, 0x7828_be08_423c_85cc));
     assert_eq!(replay("shard-1.journal"), whole(1023, 0x72bd_4c43_2dc4_f93f));
 }
 
 /// Runs the saved world under the store's `fence`, and checks all that it holds as shards and players see it.
-fn assert_is_whole(database: Database, fence: u64, secret: Secret) {
+fn assert_is_whole(version: u8, database: Database, fence: u64, secret: Secret) {
     let mut world = TestWorld::before_start(1, settings(2), spawn(1.0));
     world.secret = secret;
     world.start_store(database, fence);
 
-    for (shard, saved_mark) in [(0, 0), (1, 9)] {
-        assert!(matches!(answer_to_hello(&mut world, shard, 4), FromStore::Superseded));
-        let answer = answer_to_hello(&mut world, shard, 5);
+    for (shard, saved_mark) in [(0, u64::from(version == 2)), (1, 9)] {
+        assert!(matches!(ScriptedShard::greet(&mut world, shard, Some(4)).1, FromStore::Superseded));
+        let (_, answer) = ScriptedShard::greet(&mut world, shard, Some(5));
         assert!(matches!(answer, FromStore::Welcome { seed: SEED, mark, .. } if mark == saved_mark));
+    }
+    if version == 2 {
+        assert_grace_is_still_in_play(&mut world);
     }
     world.start(None);
 
@@ -143,21 +154,16 @@ fn assert_is_whole(database: Database, fence: u64, secret: Secret) {
     assert_eq!(placed, PLACED_ITEMS);
 }
 
-/// Says hello to the store as a shard would, and returns the store's last word in answer.
-fn answer_to_hello(world: &mut TestWorld, shard: u8, fence: u64) -> FromStore {
-    let (mut inbox, mut out) = world.network.attach(|node| node.draining().attach());
-    let store = out.find(STORE_NAME).unwrap();
-    assert!(messages::send_one(store, &ToStore::Hello { shard, shards: 2, fence: Some(fence) }, &mut out));
-    out.flush();
-    world.run(0.1);
+/// Checks that `grace` has kept her epoch, and the shards that may have her.
+fn assert_grace_is_still_in_play(world: &mut TestWorld) {
+    let mut shards = [0, 1].map(|shard| ScriptedShard::greet(world, shard, Some(5)).0);
+    let before_hand_off = Epoch { logins: 1, hand_offs: 0 };
+    shards[0].save(world, &[Profile { character: GRACE.id, epoch: before_hand_off, shards: 0, body: Body::default() }]);
 
-    let mut answers = Vec::new();
-    for event in &inbox.try_recv().unwrap() {
-        if let Event::Message { payload, .. } = event {
-            answers.extend(messages::decode::<FromStore>(payload));
-        }
+    shards[0].send(&ToStore::Login { session: 1, token: world.ticket(GRACE.name).token });
+    for shard in &mut shards {
+        shard.collect(world, 1, |message| matches!(message, FromStore::Evict { character: 2, login: 1 }).then_some(()));
     }
-    answers.pop().expect("the store answers")
 }
 
 /// Presents a ticket, and returns the client's index as soon as it has its first snapshot or has been turned away.

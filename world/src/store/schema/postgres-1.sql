@@ -1,4 +1,4 @@
--- As in sqlite.sql, which explains the columns. The first table also has what one host keeps in its folder.
+-- As in sqlite-1.sql, which explains the columns. The first table also has what one host keeps in its folder.
 CREATE SCHEMA net64_world;
 
 CREATE TABLE world (
