@@ -56,8 +56,8 @@ pub const RATES: u32 = 1;
 pub const SOURCE_RATE: usize = 0;
 /// In [`RATES`]: the rate of [`OPENINGS`], and of [`HANDSHAKES`].
 pub const TOTAL_RATE: usize = 2;
-/// In [`RATES`]: how far a total budget may run ahead of the clock for a source that is over its own.
-pub const LENDING: usize = 4;
+/// In [`RATES`]: the rate at which a total budget is charged for a source that is over its own. With no burst, it lends nothing.
+pub const LENDING_RATE: usize = 4;
 
 /// The budget of packets that would open a session.
 pub const OPENINGS: u32 = 2;
@@ -70,6 +70,8 @@ pub const QUEUES: u32 = 4;
 const QUEUE_LINES: u32 = 256;
 /// Half of an AF_XDP ring. The other half is kept for established sessions.
 pub const SPARE_ROOM: u32 = 2048;
+/// How much of the [`SPARE_ROOM`] may be in use for a packet over its session's rate, which leaves some for newcomers.
+pub const ROOM_OVER_RATE: u32 = SPARE_ROOM / 2;
 /// Spare room is also given back every 2^26 ns, because a queue may have no loop to do that.
 const SPARE_PERIOD_BITS: u32 = 26;
 /// The first line of budgets for sources.
@@ -205,7 +207,7 @@ impl<M: LineTable> Guard<M> {
 
     /// Charges a packet that is not an accepted session's to its source and to `total`, which is [`OPENINGS`] or
     /// [`HANDSHAKES`]. One that is refused costs neither, so a single source cannot use up everybody's budget.
-    /// A source that is over its own budget may use as much of the total as [`LENDING`] says.
+    /// A source that is over its own budget may use the total at the [`LENDING_RATE`].
     #[inline(always)]
     pub fn charge(self, source: [u64; 2], total: u32, now: u64) -> Result<(), Refusal> {
         let (Some(rates), Some(total), Some((line, word))) =
@@ -213,28 +215,28 @@ impl<M: LineTable> Guard<M> {
         else {
             return Ok(());
         };
-        let advance = |next_allowed_ns: u64, rate: usize, burst: usize| {
+        let advance = |next_allowed_ns: u64, rate: usize| {
             let after = next_allowed_ns.max(now).wrapping_add(rates.get(rate));
-            (after.wrapping_sub(now) <= rates.get(burst)).then_some(after)
+            (after.wrapping_sub(now) <= rates.get(rate + 1)).then_some(after)
         };
-        let Some(source_after) = advance(line.get(word), SOURCE_RATE, SOURCE_RATE + 1) else {
-            total.set(0, advance(total.get(0), TOTAL_RATE, LENDING).ok_or(Refusal::SourceBudget)?);
+        let Some(source_after) = advance(line.get(word), SOURCE_RATE) else {
+            total.set(0, advance(total.get(0), LENDING_RATE).ok_or(Refusal::SourceBudget)?);
             return Ok(());
         };
-        total.set(0, advance(total.get(0), TOTAL_RATE, TOTAL_RATE + 1).ok_or(Refusal::TotalBudget)?);
+        total.set(0, advance(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
         line.set(word, source_after);
         Ok(())
     }
 
-    /// Takes room in a receive queue for a packet that has no claim to any, and returns whether there was some.
+    /// Takes room in a receive queue for a packet that has no claim to any, and returns whether less than `room` was in use.
     ///
     /// The router gives the room back as it reads the queue. Such packets thus pass for as long as the router keeps up, and
     /// cannot fill its ring when it does not.
     #[inline(always)]
-    pub fn take_spare_room(self, queue: u32, now: u64) -> bool {
+    pub fn take_spare_room(self, queue: u32, room: u32, now: u64) -> bool {
         let Some(line) = self.queue_line(queue) else { return true };
         let word = line.get(0).max(now >> SPARE_PERIOD_BITS << 32);
-        let has_room = (word as u32) < SPARE_ROOM;
+        let has_room = (word as u32) < room;
         if has_room {
             line.set(0, word + 1);
         }
@@ -256,22 +258,16 @@ impl<M: LineTable> Guard<M> {
         self.memory.line(QUEUES + queue % QUEUE_LINES)
     }
 
-    /// Gives a source back what it was charged for a session's first `packets`, now that the session is accepted. Any number
-    /// of real players can thus join from one address.
-    pub fn refund_source(self, source: [u64; 2], packets: u64) -> Option<()> {
-        self.give_back(self.budget_of(source)?, packets, SOURCE_RATE)
-    }
-
-    /// Gives the total budgets back what they were charged for a session's first `packets`. Only a client that is known to be
-    /// real may get this, or a flood would pay nothing for reaching a node that accepts everybody.
-    pub fn refund_totals(self, packets: u64) -> Option<()> {
-        self.give_back((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE)?;
-        self.give_back((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE)
-    }
-
-    fn give_back(self, (line, word): (M::Line, usize), packets: u64, rate: usize) -> Option<()> {
-        let charged = packets.saturating_mul(self.memory.line(RATES)?.get(rate));
-        line.set(word, line.get(word).saturating_sub(charged));
+    /// Gives back what a session was charged for its first `packets`, now that its client is known to be real. Any number of
+    /// players can thus join from one address.
+    pub fn refund(self, source: [u64; 2], packets: u64) -> Option<()> {
+        let rates = self.memory.line(RATES)?;
+        let give_back = |(line, word): (M::Line, usize), packets: u64, rate: usize| {
+            line.set(word, line.get(word).saturating_sub(packets.saturating_mul(rates.get(rate))));
+        };
+        give_back(self.budget_of(source)?, packets, SOURCE_RATE);
+        give_back((self.memory.line(OPENINGS)?, 0), packets.min(1), TOTAL_RATE);
+        give_back((self.memory.line(HANDSHAKES)?, 0), packets.saturating_sub(1), TOTAL_RATE);
         Some(())
     }
 

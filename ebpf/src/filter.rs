@@ -2,7 +2,7 @@
 
 use crate::guard::{
     ACCEPTED, ESTABLISHED, Flow, Guard, HANDSHAKES, HARD_SESSION_RATE, HAS_RULES, LEASED, Line, LineTable, OPENINGS,
-    PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
+    PASSED, ROOM_OVER_RATE, Refusal, Rule, SESSION_INTERVAL, SHAPE, SPARE_ROOM, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
 use crate::maps;
@@ -45,9 +45,13 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
             let way = with_unknown_bounds(way, shape);
             let meter = bucket.meter(way);
             let next_allowed = match charge_session(meter, guard.settings.get(SESSION_INTERVAL)) {
-                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, now()) => next_allowed,
+                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, SPARE_ROOM, now()) => {
+                    next_allowed
+                }
                 Some(_) => return Err(Refusal::QueueFull),
-                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, now()) => meter & !MARKS,
+                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, ROOM_OVER_RATE, now()) => {
+                    meter & !MARKS
+                }
                 None => return Err(Refusal::SessionRate),
             };
             let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };

@@ -62,7 +62,8 @@ impl Guard {
         self.write(guard::SETTINGS, guard::LENGTHS, &[lengths]);
         self.write(guard::RATES, guard::SOURCE_RATE, &[source, 4 * SECOND]);
         self.write(guard::RATES, guard::TOTAL_RATE, &[total, total_burst]);
-        self.write(guard::RATES, guard::LENDING, &[if policy.source_budget.is_hard() { 0 } else { total_burst / 2 }]);
+        let lending_burst = if policy.source_budget.is_hard() { 0 } else { total_burst / 2 };
+        self.write(guard::RATES, guard::LENDING_RATE, &[2 * total, lending_burst]);
         self.set_in_shape(HARD_SESSION_RATE, policy.session_rate.is_hard());
     }
 
@@ -113,13 +114,10 @@ impl Guard {
         guard.map_or(Ok(()), |guard| guard.charge(cast(key.flow().peer_ip), total, now))
     }
 
-    /// Gives the budgets back what a session's first `packets` cost, now that its node has accepted it by hand.
-    pub(crate) fn refund(&self, key: &FlowKey, packets: u32, is_vouched: bool) {
+    /// Gives the budgets back what a session's first `packets` cost, now that it is vouched for.
+    pub(crate) fn refund(&self, key: &FlowKey, packets: u32) {
         for guard in self.both().filter_map(guard::Guard::new) {
-            guard.refund_source(cast(key.flow().peer_ip), packets.into());
-            if is_vouched {
-                guard.refund_totals(packets.into());
-            }
+            guard.refund(cast(key.flow().peer_ip), packets.into());
         }
     }
 

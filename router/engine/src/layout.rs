@@ -21,6 +21,7 @@ pub const MAX_NODES: u16 = 256;
 /// This many session indices are always free, even with the table full. An index is thus used at most once in this
 /// many openings, and an address comes round again only after 2^40: 30 hours at ten million new sessions a second.
 pub(crate) const SPARE_INDICES: u32 = 1024;
+const MAX_CLOSING_INDICES: u32 = 16_384;
 
 /// The large buffers that a node may hold, and that it has for sending.
 const NODE_LARGE_BUFFERS: u32 = 32;
@@ -213,7 +214,14 @@ impl Layout {
     }
 
     pub(crate) fn session_indices(&self) -> u32 {
-        self.max_sessions + SPARE_INDICES
+        self.max_sessions + self.closing_indices() + SPARE_INDICES
+    }
+
+    /// How many closed sessions may keep their indices, while their nodes have yet to hear of it, without counting against
+    /// `max_sessions`. A session that is evicted thus makes room at once, however slowly some nodes read.
+    pub(crate) fn closing_indices(&self) -> u32 {
+        let notices = u32::from(self.max_nodes) * self.loops * self.lane_notices;
+        notices.min(MAX_CLOSING_INDICES).min(Address::INDICES - SPARE_INDICES - self.max_sessions)
     }
 
     /// How many sessions one loop can be home to: twice its even share.

@@ -40,7 +40,7 @@ pub struct Policy {
     /// exceeded while the router and the session's node have room to spare.
     pub session_rate: Limit<u32>,
     /// How many packets a second one source may send outside accepted sessions. Four seconds' worth may come at once. A
-    /// soft budget may be exceeded while half of the total is left.
+    /// soft budget may be exceeded, up to half of the total.
     pub source_budget: Limit<u32>,
     /// How many first packets a second all sources together may send, and as many later packets of pending sessions. A
     /// fifth of a second's worth may come at once.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use net64_abi::guard::{Refusal, Rule, SPARE_ROOM};
+use net64_abi::guard::{ROOM_OVER_RATE, Refusal, Rule, SPARE_ROOM};
 use net64_abi::packet::{Ip, MAX_PAYLOAD, MAX_WIRE_BYTES};
 use net64_engine::DropReason::{BadSource, Malformed};
 use net64_engine::{Affected, Limit, Nanos, Policy, guard_lines};
@@ -15,7 +15,7 @@ use net64_userspace::xdp::program::Program;
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::kernel::Verdict::{self, Drop, Pass, Redirect};
-use crate::kernel::{PRIVILEGES, repeat, verdict, xdp_socket};
+use crate::kernel::{PRIVILEGES, verdict, xdp_socket};
 
 /// An engine with one node, and a loaded program whose guard that engine writes.
 struct GuardedRouter {
@@ -182,20 +182,27 @@ fn only_an_established_session_within_its_rate_needs_no_spare_room() {
     guarded.connect_established(player);
     guarded.connect_leased(loud);
     guarded.connect_leased(newcomer);
+    let crowd: Vec<_> = (10..500).map(Client::v4).collect();
+    for &other in &crowd {
+        guarded.router.connect(&mut guarded.node, other);
+    }
 
     for _ in 0..3 * SPARE_ROOM {
         assert_eq!(guarded.verdict(loud), Redirect, "the router is keeping up");
         guarded.router.loops[0].ingress.return_spare_room(0, 0);
     }
 
-    // Spare room also comes back with time, so each try uses it up in one call and looks at once.
-    let is_refused = || {
-        repeat(&guarded.program, &loud.frame(b"noise"), 2 * SPARE_ROOM);
+    // Spare room also comes back with time, so this may take several tries.
+    let fills_up = |crowd: &[Client]| {
+        guarded.router.loops[0].ingress.return_spare_room(0, 0);
+        let is_loud_refused = (0..2 * ROOM_OVER_RATE).any(|_| guarded.verdict(loud) == Drop);
+        assert_eq!(guarded.verdict(newcomer), Redirect, "a flow over its rate leaves room for others");
+        let is_full = (0..80).any(|_| crowd.iter().any(|&other| guarded.verdict(other) == Drop));
         assert_eq!(guarded.verdict(player), Redirect);
-        guarded.verdict(newcomer) == Drop
+        is_loud_refused && is_full
     };
-    assert!((0..40).any(|_| is_refused()));
-    assert!(guarded.program.drops(Refusal::SessionRate) > 0 && guarded.program.drops(Refusal::QueueFull) == 1);
+    assert!(crowd.chunks(14).any(fills_up));
+    assert!(guarded.program.drops(Refusal::SessionRate) > 0 && guarded.program.drops(Refusal::QueueFull) > 0);
     guarded.router.loops[0].ingress.return_spare_room(0, 0);
     assert_eq!(guarded.verdict(newcomer), Redirect);
 }
@@ -207,7 +214,7 @@ fn a_source_may_exceed_a_soft_budget_by_half_of_the_total() {
         policy.total_budget = 500;
     };
     let Some(guarded) = GuardedRouter::new(budgets) else { return };
-    guarded.assert_limits((0..1000).map(Client::v6), 50, 505.0, Refusal::SourceBudget);
+    guarded.assert_limits((0..1000).map(Client::v6), 35, 255.0, Refusal::SourceBudget);
     assert!((0..45).all(|number| guarded.verdict(Client::v4(number)) == Pass));
 }
 

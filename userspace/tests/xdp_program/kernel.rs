@@ -36,15 +36,6 @@ pub fn verdict(program: impl AsFd, frame: &[u8]) -> Verdict {
 /// Returns the program's verdict on a frame from a queue of an interface in this thread's namespace. Fails if the frame
 /// was changed.
 pub fn verdict_on_queue(program: impl AsFd, frame: &[u8], ifindex: u32, queue: u32) -> Verdict {
-    run(program, frame, ifindex, queue, 1)
-}
-
-/// Runs the program on a frame from queue 0 so many times, in one system call.
-pub fn repeat(program: impl AsFd, frame: &[u8], times: u32) {
-    run(program, frame, 0, 0, times);
-}
-
-fn run(program: impl AsFd, frame: &[u8], ifindex: u32, queue: u32, times: u32) -> Verdict {
     let context =
         xdp_md { data_end: frame.len() as u32, ingress_ifindex: ifindex, rx_queue_index: queue, ..Default::default() };
     let mut output = vec![0_u8; frame.len() + 256];
@@ -55,7 +46,6 @@ fn run(program: impl AsFd, frame: &[u8], ifindex: u32, queue: u32, times: u32) -
         data_out: output.as_mut_ptr().cast(),
         data_size_out: output.len() as u32,
         ctx_in: (&raw const context).cast(),
-        repeat: times as i32,
         ctx_size_in: size_of_val(&context) as u32,
         ..Default::default()
     };

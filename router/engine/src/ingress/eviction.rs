@@ -1,17 +1,16 @@
 //! Makes room for a new session when the table is full, or when its user has its whole share.
 //!
 //! The session that makes way is not established, and is the longest silent of a sample. A flood's flows are nearly all
-//! silent for longer than any player, so a small sample is enough.
+//! silent for longer than any player, so a small sample is enough. A client who only listens goes last.
 
 use net64_abi::record::EventRecord;
 
 use super::flows::LocalSession;
-use super::shares::tenant_over_share;
+use super::shares::{Shortage, shortage_for};
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::layout::NodeSlot;
 use crate::sessions::State;
-use crate::tenant::Tenant;
 use crate::time::{Nanos, SECOND};
 
 /// A session has this long to answer before it can be evicted, which is a round trip to almost anywhere.
@@ -22,13 +21,10 @@ const SAMPLE_POSITIONS: usize = 128;
 
 /// Makes sure that `node` can have another session. `hash` is that of the new flow.
 pub(super) fn make_room(tables: &mut Tables<'_>, node: NodeSlot, hash: u32, now: Nanos) -> Result<(), DropReason> {
-    let only_of = tenant_over_share(tables, node);
-    if only_of.is_none() && tables.flows.room() > 0 {
-        return Ok(());
-    }
+    let Some(shortage) = shortage_for(tables, node) else { return Ok(()) };
     // The time gives a flow that tries again another sample.
     let start = (hash ^ now as u32) as usize;
-    let victim = choose_victim(tables, only_of, start, now).ok_or(DropReason::SessionsFull)?;
+    let victim = choose_victim(tables, shortage, start, now).ok_or(DropReason::SessionsFull)?;
 
     if victim.session.state() == State::Pending {
         tables.sessions.advance(victim.session, State::TimedOut);
@@ -43,32 +39,39 @@ pub(super) fn make_room(tables: &mut Tables<'_>, node: NodeSlot, hash: u32, now:
 #[cold]
 fn choose_victim<'a>(
     tables: &mut Tables<'a>,
-    only_of: Option<Tenant>,
+    shortage: Shortage,
     start: usize,
     now: Nanos,
 ) -> Option<LocalSession<'a>> {
     let mut victim = None;
+    let mut listener = None;
     let mut heard_by = now.checked_sub(TIME_TO_ANSWER)?;
     let positions = tables.flows.positions();
     for position in (start..start + SAMPLE_POSITIONS.min(positions)).map(|position| position % positions) {
         if let Some(local) = tables.flows.unheard_since(position, heard_by)
-            && can_make_way(tables, local, only_of)
+            && can_make_way(tables, local, shortage)
         {
-            heard_by = tables.flows.last_heard(local);
-            victim = Some(local);
+            let last_heard = tables.flows.last_heard(local);
+            if local.session.state() == State::Accepted
+                && tables.sessions.standing(local.session).is_listening((now - last_heard) / SECOND)
+            {
+                listener = Some(local);
+            } else {
+                heard_by = last_heard;
+                victim = Some(local);
+            }
         }
     }
-    victim
+    victim.or(listener)
 }
 
-fn can_make_way(
-    tables: &mut Tables<'_>,
-    LocalSession { session, .. }: LocalSession<'_>,
-    only_of: Option<Tenant>,
-) -> bool {
-    let tenant = tables.nodes.get(session.node()).map(|node| node.reach().tenant);
+fn can_make_way(tables: &mut Tables<'_>, LocalSession { session, .. }: LocalSession<'_>, shortage: Shortage) -> bool {
+    let relieves_shortage = match shortage {
+        Shortage::Anybody => true,
+        Shortage::Tenant(tenant) => tables.nodes.get(session.node()).is_some_and(|node| node.reach().tenant == tenant),
+    };
     matches!(session.state(), State::Pending | State::Accepted)
         && !tables.sessions.standing(session).is_established()
-        && (only_of.is_none() || only_of == tenant)
+        && relieves_shortage
         && tables.can_notify(session)
 }

@@ -10,11 +10,28 @@ use crate::tenant::Tenant;
 /// How many sessions a user may have for each that can still be opened. One user alone gets seven eighths of the table.
 const SESSIONS_FOR_EACH_FREE: u32 = 7;
 
-/// A node's user, if that may have no more sessions on this loop.
-pub(super) fn tenant_over_share(tables: &Tables<'_>, node: NodeSlot) -> Option<Tenant> {
-    let tenant @ Tenant::User(_) = tables.nodes.get(node)?.reach().tenant else { return None };
-    let share = SESSIONS_FOR_EACH_FREE * tables.flows.room();
-    (tables.flows.len() >= share && sessions_of(tables, tenant) >= share).then_some(tenant)
+/// A user that has this fraction of a loop's sessions makes room among its own. A smaller one might find none in a sample.
+const LARGE_USER_FRACTION: u32 = 8;
+
+/// Whose session must make way for a new one.
+#[derive(Clone, Copy)]
+pub(super) enum Shortage {
+    Anybody,
+    Tenant(Tenant),
+}
+
+/// Returns what stands in the way of another session for a node on this loop, if anything does.
+pub(super) fn shortage_for(tables: &Tables<'_>, node: NodeSlot) -> Option<Shortage> {
+    let room = tables.flows.room();
+    let share = SESSIONS_FOR_EACH_FREE * room;
+    let tenant = tables.nodes.get(node).map(|node| node.reach().tenant);
+    let Some(tenant @ Tenant::User(_)) = tenant.filter(|_| tables.flows.len() >= share) else {
+        return (room == 0).then_some(Shortage::Anybody);
+    };
+
+    let sessions = sessions_of(tables, tenant);
+    let is_large = sessions > tables.flows.len() / LARGE_USER_FRACTION;
+    (sessions >= share).then_some(if is_large { Shortage::Tenant(tenant) } else { Shortage::Anybody })
 }
 
 /// Counts this loop's sessions on a tenant's ports. Going by port also counts the sessions that have ended and are still

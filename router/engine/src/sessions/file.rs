@@ -6,7 +6,7 @@
 //!
 //! | word | holds |
 //! |---|---|
-//! | 0 | From the top: 8 bits of state, 8 of home loop, 16 of node, 1 that is set unless the node has vouched for the session, and 31 of generation. Zero if it was never used |
+//! | 0 | From the top: 8 bits of state, 8 of home loop, 16 of node, 2 of rank and 30 of generation. Zero if it was never used |
 //! | 1 and 2 | The client's address |
 //! | 3 and 4 | Our address |
 //! | 5 | From the top: 32 bits of IPv6 scope, 16 of our port and 16 of the client's |
@@ -19,6 +19,7 @@ use bytemuck::cast;
 use net64_abi::address::Address;
 use net64_abi::packet::Flow;
 
+use super::standing::Rank;
 use super::state::{State, StateWord};
 use crate::layout::NodeSlot;
 use crate::shared_words::{Words, private_words};
@@ -33,7 +34,10 @@ const PENDING: u64 = 2;
 const ACCEPTED: u64 = 3;
 const INHERITED: u64 = 4;
 
-const NOT_VOUCHED: u64 = 1 << 31;
+const VOUCHED: u32 = 0;
+const EARNED: u32 = 1;
+const UNPROVEN: u32 = 2;
+const RANK_SHIFT: u32 = 30;
 
 type FileWords = Arc<dyn AsRef<[AtomicU64]> + Send + Sync>;
 
@@ -59,7 +63,7 @@ impl TokenArea {
 pub(crate) struct SavedSession {
     pub(crate) index: u32,
     pub(crate) state: State,
-    pub(crate) is_vouched: bool,
+    pub(crate) rank: Rank,
     pub(crate) home: u8,
     pub(crate) node: NodeSlot,
     pub(crate) generation: u32,
@@ -88,9 +92,9 @@ impl SessionFile {
     }
 
     /// Writes a session's whole record, when it opens or changes its address.
-    pub(super) fn write(&self, index: u32, word: StateWord, is_vouched: bool, flow: &Flow, scope: u32) {
+    pub(super) fn write(&self, index: u32, word: StateWord, rank: Rank, flow: &Flow, scope: u32) {
         if let Some(record) = self.record(index) {
-            for (position, value) in stores_of_record(word, is_vouched, flow, scope) {
+            for (position, value) in stores_of_record(word, rank, flow, scope) {
                 // Release keeps each store behind the ones before it.
                 record[position].store(value, Ordering::Release);
             }
@@ -98,11 +102,11 @@ impl SessionFile {
     }
 
     /// Records a new state or node. Two threads' changes may get here in the wrong order, so a closed session stays closed.
-    pub(super) fn change(&self, index: u32, word: StateWord, is_vouched: bool) {
+    pub(super) fn change(&self, index: u32, word: StateWord, rank: Rank) {
         if let Some([first, ..]) = self.record(index) {
             let is_still_open =
                 |old: u64| old as u32 % Address::GENERATIONS == word.generation() && old >> 56 != CLOSED;
-            let change = |old| is_still_open(old).then(|| first_word(word, is_vouched));
+            let change = |old| is_still_open(old).then(|| first_word(word, rank));
             _ = first.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change);
         }
     }
@@ -127,29 +131,34 @@ impl SessionFile {
 ///
 /// The record is marked closed while its addresses change. A crash between any two stores thus leaves the old session,
 /// the new one or none, and never a mixture that would send a player's replies to some third address.
-fn stores_of_record(word: StateWord, is_vouched: bool, flow: &Flow, scope: u32) -> [(usize, u64); RECORD_WORDS + 1] {
+fn stores_of_record(word: StateWord, rank: Rank, flow: &Flow, scope: u32) -> [(usize, u64); RECORD_WORDS + 1] {
     let peer: [u64; 2] = cast(flow.peer_ip);
     let local: [u64; 2] = cast(flow.local_ip);
     let ports = u64::from(scope) << 32 | u64::from(flow.local_port) << 16 | u64::from(flow.peer_port);
     [
-        (0, first_word(word.with_state(State::Closed), is_vouched)),
+        (0, first_word(word.with_state(State::Closed), rank)),
         (1, peer[0]),
         (2, peer[1]),
         (3, local[0]),
         (4, local[1]),
         (5, ports),
-        (0, first_word(word, is_vouched)),
+        (0, first_word(word, rank)),
     ]
 }
 
-fn first_word(word: StateWord, is_vouched: bool) -> u64 {
+fn first_word(word: StateWord, rank: Rank) -> u64 {
     let state = match word.state() {
         State::Closed | State::TimedOut | State::Kicked => CLOSED,
         State::Pending => PENDING,
         State::Accepted | State::Held | State::Moving => ACCEPTED,
         State::Inherited => INHERITED,
     };
-    let low_half = u64::from(word.generation()) | if is_vouched { 0 } else { NOT_VOUCHED };
+    let rank = match rank {
+        Rank::Unproven => UNPROVEN,
+        Rank::Earned => EARNED,
+        Rank::Vouched => VOUCHED,
+    };
+    let low_half = u64::from(rank << RANK_SHIFT | word.generation());
     state << 56 | u64::from(word.home()) << 48 | u64::from(word.node()) << 32 | low_half
 }
 
@@ -162,7 +171,11 @@ fn parse_record(index: u32, [first, peer_0, peer_1, local_0, local_1, ports]: [u
             INHERITED => State::Inherited,
             _ => State::Closed,
         },
-        is_vouched: first & NOT_VOUCHED == 0 && first >> 56 != PENDING,
+        rank: match first as u32 >> RANK_SHIFT {
+            VOUCHED if first >> 56 != PENDING => Rank::Vouched,
+            EARNED => Rank::Earned,
+            _ => Rank::Unproven,
+        },
         home: (first >> 48) as u8,
         node: (first >> 32) as NodeSlot,
         generation: first as u32 % Address::GENERATIONS,
@@ -187,14 +200,14 @@ mod tests {
         let new_flow = flow("[2001:db8:3::3]:3333", "[2001:db8:4::4]:7777");
         let word = StateWord::new(State::Accepted, 1, 2).of_session(3, true);
         let mut record = [0; RECORD_WORDS];
-        for (position, value) in stores_of_record(word, true, &old_flow, 0) {
+        for (position, value) in stores_of_record(word, Rank::Earned, &old_flow, 0) {
             record[position] = value;
         }
         let old = parse_record(0, record);
         let new = SavedSession { flow: new_flow, ..old };
         assert_eq!((old.state, old.flow), (State::Accepted, old_flow));
 
-        for (position, value) in stores_of_record(word.after_move(true), true, &new_flow, 0) {
+        for (position, value) in stores_of_record(word.after_move(true), Rank::Earned, &new_flow, 0) {
             record[position] = value;
             let saved = parse_record(0, record);
             assert!(saved == old || saved == new || saved.state == State::Closed, "{saved:?}");

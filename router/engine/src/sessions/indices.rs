@@ -8,12 +8,10 @@ use shm_ring::{Consumer, Producer, Ring};
 use crate::layout::{Layout, SPARE_INDICES};
 use crate::private_ring::private_ring;
 
-/// So many closed sessions do not count against the limit while their nodes have yet to hear of it. A session that is
-/// evicted thus makes room at once.
-const MAX_UNCOUNTED_CLOSING: u32 = SPARE_INDICES / 2;
-
 pub(super) struct IndexAllocator {
     max_sessions: u32,
+    /// [`Layout::closing_indices`].
+    max_closing: u32,
     /// The free indices that have been used before, oldest first.
     free: Ring,
     counts: CachePadded<Counts>,
@@ -38,7 +36,12 @@ pub(crate) struct FreeIndices {
 impl IndexAllocator {
     pub(super) fn new(layout: &Layout) -> Result<Self, shm_ring::Error> {
         let free = private_ring(layout.session_indices())?;
-        Ok(Self { max_sessions: layout.max_sessions, free, counts: CachePadded::default() })
+        Ok(Self {
+            max_sessions: layout.max_sessions,
+            max_closing: layout.closing_indices(),
+            free,
+            counts: CachePadded::default(),
+        })
     }
 
     pub(super) fn ends(&self) -> Result<FreeIndices, shm_ring::Error> {
@@ -63,7 +66,7 @@ impl IndexAllocator {
         let taken = increment_below(&self.counts.taken, self.limit())? + 1;
         // A fresh index is used only while too few are spare. So the indices, and the memory that the router and its
         // nodes touch, follow the most sessions that there have been at once, and not all that there have been.
-        let fresh = increment_below(&self.counts.ever_used, taken.min(self.max_sessions) + SPARE_INDICES);
+        let fresh = increment_below(&self.counts.ever_used, taken + SPARE_INDICES);
         let index = fresh.or_else(|| ends.oldest.pop().ok().flatten());
         if index.is_none() {
             self.counts.taken.fetch_sub(1, Ordering::Relaxed);
@@ -89,7 +92,7 @@ impl IndexAllocator {
     }
 
     fn limit(&self) -> u32 {
-        self.max_sessions + self.counts.closing.load(Ordering::Relaxed).min(MAX_UNCOUNTED_CLOSING)
+        self.max_sessions + self.counts.closing.load(Ordering::Relaxed).min(self.max_closing)
     }
 
     /// Takes the next fresh index, while an earlier router's table is being restored in order.

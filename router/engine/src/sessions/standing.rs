@@ -3,7 +3,7 @@
 //! Accepting a session does not show that its client is real, because some nodes accept every first packet. A session is
 //! established in one of two ways:
 //!
-//! - Its node *vouches* for it: it accepts by hand a client that has answered a reply, or that has brought a token.
+//! - It is *vouched* for: its client has brought a token, or its node accepts it by hand after it has answered a reply.
 //! - It earns that by traffic in both directions that lasts. A query and its answer earn nothing.
 
 use std::sync::atomic::AtomicU32;
@@ -15,13 +15,15 @@ use bytemuck::{Pod, Zeroable};
 const SCORE_TO_ESTABLISH: u8 = 3;
 /// With this score, a player stays established through an outage of a minute.
 const MAX_SCORE: u8 = 60;
+/// The score of an established session that an earlier router has left.
+const RESTORED_SCORE: u8 = 10;
 /// Only replies that go through the kernel are seen, and one does in each lease. A lease is shorter than so many reviews.
 const REVIEWS_BETWEEN_REPLIES: u8 = 11;
 
 /// A reply has been seen since the last review.
 const REPLIED: u8 = 1 << 0;
-/// The client has sent a packet after a reply, or has brought a token.
-const HAS_PROOF: u8 = 1 << 1;
+/// The client has sent a packet after a reply.
+const HAS_ANSWERED: u8 = 1 << 1;
 const VOUCHED: u8 = 1 << 2;
 const ESTABLISHED: u8 = 1 << 3;
 
@@ -39,6 +41,14 @@ struct Record {
 #[derive(Zeroable)]
 pub(crate) struct Standing(AtomicU32);
 
+/// Whether a session is established, and why.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Rank {
+    Unproven,
+    Earned,
+    Vouched,
+}
+
 /// What a [review](Standing::review) has found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Finding {
@@ -51,17 +61,31 @@ pub(crate) enum Finding {
 
 impl Standing {
     /// Leaves nothing of the entry's last session.
-    pub(super) fn reset(&self, is_vouched: bool) {
-        let flags = if is_vouched { VOUCHED | ESTABLISHED } else { 0 };
-        self.0.store(bytemuck::cast(Record { flags, ..Record::default() }), Relaxed);
+    pub(super) fn reset(&self, rank: Rank) {
+        let (flags, score) = match rank {
+            Rank::Unproven => (0, 0),
+            Rank::Earned => (ESTABLISHED, RESTORED_SCORE),
+            Rank::Vouched => (VOUCHED | ESTABLISHED, 0),
+        };
+        self.0.store(bytemuck::cast(Record { flags, score, ..Record::default() }), Relaxed);
     }
 
     pub(crate) fn is_established(&self) -> bool {
         self.load().flags & ESTABLISHED != 0
     }
 
-    pub(super) fn is_vouched(&self) -> bool {
-        self.load().flags & VOUCHED != 0
+    pub(super) fn rank(&self) -> Rank {
+        match self.load().flags & (VOUCHED | ESTABLISHED) {
+            0 => Rank::Unproven,
+            ESTABLISHED => Rank::Earned,
+            _ => Rank::Vouched,
+        }
+    }
+
+    /// Whether the node is still sending to a client that has been silent for so many seconds.
+    pub(crate) fn is_listening(&self, silent_seconds: u64) -> bool {
+        let since_reply = self.seconds_since_reply();
+        since_reply <= REVIEWS_BETWEEN_REPLIES && u64::from(since_reply) + 2 < silent_seconds
     }
 
     /// About how many seconds have passed since a reply was seen. It stops at 255.
@@ -77,17 +101,17 @@ impl Standing {
 
     /// Notes a later packet of a pending session.
     pub(crate) fn note_pending_packet(&self) {
-        self.set_if(HAS_PROOF, |flags| flags & REPLIED != 0);
+        self.set_if(HAS_ANSWERED, |flags| flags & REPLIED != 0);
     }
 
-    /// Notes that the session was opened with a valid token.
+    /// Notes that the session was opened with a valid token, so that it is established as soon as it is accepted.
     pub(crate) fn note_token(&self) {
-        self.set_if(HAS_PROOF, |_| true);
+        self.set_if(VOUCHED | ESTABLISHED, |_| true);
     }
 
-    /// Establishes a session that its node accepts by hand, if the client has given any proof that the node could check.
+    /// Establishes a session that its node accepts by hand, if the client has sent any answer that the node could check.
     pub(super) fn vouch(&self) {
-        self.set_if(VOUCHED | ESTABLISHED, |flags| flags & HAS_PROOF != 0);
+        self.set_if(VOUCHED | ESTABLISHED, |flags| flags & HAS_ANSWERED != 0);
     }
 
     /// Scores an accepted session. It is called about once a second, and `is_active` says whether the client has only just

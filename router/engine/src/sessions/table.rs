@@ -12,7 +12,7 @@ use net64_abi::record::EventRecord;
 use super::entry::{Entries, Entry, NewSession, Session};
 use super::file::{SavedSession, SessionFile};
 use super::indices::{FreeIndices, IndexAllocator, increment_below};
-use super::standing::{Finding, Standing};
+use super::standing::{Finding, Rank, Standing};
 use super::state::{State, StateWord};
 use crate::counters::DropReason;
 use crate::flow_key::FlowKey;
@@ -210,7 +210,7 @@ impl SessionTable {
     /// Indices must come in order, and each that gets no session must go to
     /// [`restore_free_index`](Self::restore_free_index).
     pub(crate) fn reopen(&self, saved: &SavedSession, new: &NewSession) -> Option<Session<'_>> {
-        let SavedSession { index, generation, state, is_vouched, .. } = *saved;
+        let SavedSession { index, generation, state, rank, .. } = *saved;
         let unused = self.entries().at_index(index)?;
         if self.indices.is_full() || !self.guard.add(&new.key) {
             return None;
@@ -221,9 +221,9 @@ impl SessionTable {
             self.totals.pending.fetch_add(1, Ordering::Relaxed);
         } else {
             self.count_accepted(new.node, 1);
-            self.guard.accept(&new.key, is_vouched);
+            self.guard.accept(&new.key, rank != Rank::Unproven);
         }
-        self.standing(unused).reset(is_vouched);
+        self.standing(unused).reset(rank);
         Some(self.fill(unused, generation, state, new))
     }
 
@@ -259,19 +259,22 @@ impl SessionTable {
         let standing = self.standing(session);
         standing.vouch();
         let is_accepted = self.advance(session, State::Accepted);
-        if is_accepted {
-            self.guard.refund(&key, received.datagrams(), standing.is_vouched());
+        if is_accepted && standing.is_established() {
+            self.guard.refund(&key, received.datagrams());
         }
         is_accepted
     }
 
     /// Scores an accepted session, about once a second. `is_active` says whether its client has only just been heard.
     pub(crate) fn review(&self, session: Session<'_>, is_active: bool) {
-        match self.standing(session).review(is_active) {
+        let standing = self.standing(session);
+        match standing.review(is_active) {
             Finding::Unchanged => {}
             Finding::LacksReply => session.lease().end_outbound(),
-            Finding::Established => self.guard.set_established(&session.key(), true),
-            Finding::Lapsed => self.guard.set_established(&session.key(), false),
+            Finding::Established | Finding::Lapsed => {
+                self.guard.set_established(&session.key(), standing.is_established());
+                self.file.change(session.index(), session.word(), standing.rank());
+            }
         }
     }
 
@@ -297,7 +300,7 @@ impl SessionTable {
             return false;
         }
 
-        self.file.change(session.index(), changed, self.standing(session).is_vouched());
+        self.file.change(session.index(), changed, self.standing(session).rank());
         if was_pending {
             self.totals.pending.fetch_sub(1, Ordering::Relaxed);
         }
@@ -331,7 +334,7 @@ impl SessionTable {
         count(session.node(), -1);
         // The file learns nothing of a hand-off until it ends, so a crash leaves the session with the node that began it.
         if state != State::Held {
-            self.file.change(session.index(), assigned, self.standing(session).is_vouched());
+            self.file.change(session.index(), assigned, self.standing(session).rank());
         }
         true
     }
@@ -350,7 +353,7 @@ impl SessionTable {
             return false;
         }
         let moved = session.word().after_move(key.is_v6());
-        self.file.write(session.index(), moved, standing.is_vouched(), &key.flow(), scope);
+        self.file.write(session.index(), moved, standing.rank(), &key.flow(), scope);
         let new = NewSession { key, scope, node: session.node(), home: session.home(), now: self.opened(session) };
         session.fill(moved, &new);
         self.guard.remove(&old_key);
@@ -382,7 +385,7 @@ impl SessionTable {
         let allowance = &self.allowances[unused.index() as usize];
         allowance.received.store(0, Ordering::Relaxed);
         allowance.sent.store(0, Ordering::Relaxed);
-        self.standing(unused).reset(false);
+        self.standing(unused).reset(Rank::Unproven);
         let generation = if self.opened(unused) == 0 { self.first_generation } else { unused.word().generation() + 1 };
         Ok(self.fill(unused, generation, State::Pending, new))
     }
@@ -402,7 +405,7 @@ impl SessionTable {
     fn fill<'a>(&self, unused: Session<'a>, generation: u32, state: State, new: &NewSession) -> Session<'a> {
         let word =
             StateWord::new(state, new.home, new.node).of_session(generation % Address::GENERATIONS, new.key.is_v6());
-        self.file.write(unused.index(), word, self.standing(unused).is_vouched(), &new.key.flow(), new.scope);
+        self.file.write(unused.index(), word, self.standing(unused).rank(), &new.key.flow(), new.scope);
         self.opened[unused.index() as usize].store(new.now.max(1), Ordering::Relaxed);
         unused.fill(word, new)
     }
@@ -419,7 +422,7 @@ impl SessionTable {
                 node: session.node(),
                 home: session.home(),
                 is_pending: session.state() == State::Pending,
-                is_established: self.standing(session).is_established(),
+                is_established: session.state() != State::Pending && self.standing(session).is_established(),
                 opened: self.opened(session),
             };
             if session.confirm() {

@@ -86,16 +86,18 @@ fn one_answer_earns_nothing_however_long_the_client_goes_on() {
 }
 
 #[test]
-fn the_next_router_knows_which_sessions_were_vouched_for() {
+fn the_next_router_knows_which_sessions_were_established() {
     let mut old = Router::new();
     let mut node = old.attach(0);
     old.connect_vouched(&mut node, Client::v4(0));
     old.connect(&mut node, Client::v4(1));
+    old.connect(&mut node, Client::v4(3));
+    play(&mut old, &mut node, Client::v4(3), 4 * SECOND, true);
     old.open(&mut node, Client::v4(2));
 
     let new = Router::new();
     new.engine.restore(&old.session_file(), |_| Some(PORT), 0).unwrap();
-    assert_eq!([0, 1, 2].map(|number| is_established(&new, Client::v4(number))), [true, false, false]);
+    assert_eq!([0, 1, 2, 3].map(|number| is_established(&new, Client::v4(number))), [true, false, false, true]);
 }
 
 #[test]
@@ -107,6 +109,11 @@ fn a_flood_of_accepted_flows_refuses_no_newcomer_and_evicts_no_player() {
         });
         let mut node = router.attach(0);
         let silent = router.connect_vouched(&mut node, Client::v6(0));
+        let spectator = router.connect(&mut node, Client::v6(1000));
+        for _ in 0..12 {
+            router.reply(&mut node, &spectator, b"state");
+            router.pass(SECOND);
+        }
         let mut players = Vec::new();
         let mut evicted = 0;
 
@@ -114,6 +121,7 @@ fn a_flood_of_accepted_flows_refuses_no_newcomer_and_evicts_no_player() {
             if tick % 20 == 0 {
                 players.push(Client::v6(1 + tick));
             }
+            node.send(&spectator, b"state");
             for &player in &players {
                 router.receive(player, b"input");
             }
@@ -171,6 +179,23 @@ fn an_isolated_user_at_its_share_evicts_only_its_own() {
 }
 
 #[test]
+fn an_isolated_users_newcomer_gets_into_a_table_that_others_have_filled() {
+    let mut router = Router::with(|settings| settings.sizes.max_sessions = 32);
+    let mut flooded = router.attach_to(0, PORT + 1);
+    let mut isolated = router.attach_isolated(1, PORT, 1000);
+    for number in 0..32 {
+        router.connect(&mut flooded, Client::v4(number).on_port(PORT + 1));
+    }
+    router.pass(SECOND);
+
+    // The flooded node reads none of its notices.
+    for number in 0..4 {
+        router.connect(&mut isolated, Client::v6(number));
+    }
+    assert_eq!((router.sessions(), router.drops()), ((0, 32), vec![]));
+}
+
+#[test]
 fn the_last_of_a_quota_is_kept_for_established_sessions() {
     let mut router = Router::new();
     let mut node = router.attach(0);
@@ -205,9 +230,11 @@ fn a_soft_rate_bites_only_when_the_node_is_short_of_room() {
     for _ in 0..QUOTA {
         router.receive(loud, b"noise");
     }
-    router.receive(quiet, b"input");
-    assert_eq!(node.take().last().unwrap().peer, quiet.address);
-    assert_eq!(router.drops(), [(SessionRate, (QUOTA - PENDING_QUOTA).into())]);
+    for client in [quiet, Client::v4(2)] {
+        router.receive(client, b"input");
+        assert_eq!(node.read().last().unwrap().peer, client.address);
+    }
+    assert_eq!(router.drops(), [(SessionRate, (QUOTA / 2).into())]);
 }
 
 #[test]

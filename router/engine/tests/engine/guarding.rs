@@ -81,21 +81,24 @@ fn a_packet_that_passes_both_guards_is_charged_once_in_each() {
     let mut router = Router::with(|settings| settings.policy.source_budget = Limit::Hard(10));
     let mut node = router.attach(0);
     let flows = || (1..=100).map(|port| from_port(Client::v4(0), port));
-    let mut opened = Vec::new();
-    for client in flows() {
-        if router.program.charge_opening(client.flow(), 0).is_ok() {
-            opened.push(by_socket(&mut router, &mut node, client, b"").unwrap());
-        }
+    let pass_both = |router: &mut Router, node: &mut Node, client: Client| {
+        router.program.charge_opening(client.flow(), 0).ok().map(|()| by_socket(router, node, client, b"").unwrap())
+    };
+    let mut answered = Vec::new();
+    for client in flows().take(5) {
+        let opened = pass_both(&mut router, &mut node, client).unwrap();
+        router.reply(&mut node, &opened, b"");
+        answered.push(pass_both(&mut router, &mut node, client).unwrap());
     }
-    assert_eq!(opened.len(), 40);
+    assert_eq!(flows().skip(5).filter_map(|client| pass_both(&mut router, &mut node, client)).count(), 30);
 
-    for session in &opened[..5] {
+    for session in &answered {
         node.accept(session);
     }
     router.transmit();
     let by_program = flows().filter(|client| router.program.charge_opening(client.flow(), 0).is_ok()).count();
     let by_router = flows().skip(40).filter_map(|client| by_socket(&mut router, &mut node, client, b"")).count();
-    assert_eq!((by_program, by_router), (5, 5), "each guard gives back what the accepted sessions cost it");
+    assert_eq!((by_program, by_router), (10, 10), "each guard gives back what the vouched sessions cost it");
 }
 
 #[test]

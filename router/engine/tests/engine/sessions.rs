@@ -89,8 +89,8 @@ fn indices_are_reused_first_in_first_out_and_addresses_never() {
         }
 
         let indices: Vec<_> = given.iter().map(|address| address.index()).collect();
-        let (fresh, reused) = indices.split_at(node.welcome.session_indices as usize);
-        assert!(fresh.iter().copied().eq(0..node.welcome.session_indices));
+        let (fresh, reused) = indices.split_at(8 + 1024);
+        assert!(fresh.iter().copied().eq(0..8 + 1024));
         assert_eq!(reused, &freed[..reused.len()]);
         assert_eq!(given.iter().collect::<HashSet<_>>().len(), given.len());
     });

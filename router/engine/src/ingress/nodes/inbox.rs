@@ -196,10 +196,11 @@ impl InboxWriter {
         Ok(Room(self))
     }
 
-    /// Whether the node can take a packet that is over its session's soft rate. A refusal counts towards an overload.
+    /// Whether the node can take a packet that is over its session's soft rate. Such packets leave half of the quota to
+    /// the rest, and a refusal counts towards an overload.
     pub(crate) fn has_room_over_rate(&mut self) -> bool {
-        let has_room =
-            self.quota.has_room_for_pending(&self.ledger) && !self.overload.shares_apply(self.ledger.backlog());
+        let backlog = self.ledger.backlog();
+        let has_room = backlog < self.quota.max_buffers() / 2 && !self.overload.shares_apply(backlog);
         if !has_room {
             self.overload.note_refusal();
         }
