@@ -33,7 +33,6 @@ pub struct TestNode<T> {
 }
 
 pub struct TestWorld {
-    pub network: Network,
     pub now: Tick,
     /// The shards, by index. A dead one is `None`.
     pub shards: Vec<Option<TestNode<Shard>>>,
@@ -49,6 +48,8 @@ pub struct TestWorld {
     settings: Settings,
     spawn: Spawn,
     random: fastrand::Rng,
+    /// This is dropped after the nodes, which would otherwise log that their router has gone.
+    pub network: Network,
     folder: TempDir,
 }
 
