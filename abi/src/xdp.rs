@@ -19,7 +19,7 @@ pub mod name {
     pub const PORTS: &str = "PORTS";
     /// The guard's memory: an array of cache lines, which the router maps. The loader sets its size.
     pub const GUARD: &str = "GUARD";
-    /// A longest-prefix map from [`AddressKey`](super::AddressKey) to the guard's `Rule`.
+    /// A longest-prefix map from [`RuleKey`](super::RuleKey) to [`RuleValue`](super::RuleValue).
     pub const RULES: &str = "RULES";
     /// For each CPU, a `u64` for each of the guard's refusals.
     pub const DROPS: &str = "DROPS";
@@ -31,7 +31,42 @@ pub mod name {
 pub type AddressKey = [u64; 2];
 
 /// The most ranges that can be denied or allowed.
-pub const MAX_RULES: usize = 65_536;
+pub const MAX_RULES: usize = 1 << 19;
+
+/// The port of a rule that is for every port.
+pub const EVERY_PORT: u16 = 0;
+
+/// What a rule is found by: its [`rule_scope`], and then the 16 bytes of an [`AddressKey`].
+pub type RuleKey = [u32; 5];
+
+/// How many bits a [`RuleKey`] has.
+pub const RULE_KEY_BITS: u32 = 8 * size_of::<RuleKey>() as u32;
+
+/// A rule as the program's map has it: the guard's `Rule`, and the length of its prefix, which a lookup does not tell.
+pub type RuleValue = [u8; 2];
+
+/// The set of rules that an address is looked up in. Each port has one for IPv4 and one for IPv6, so that no wide IPv6
+/// range covers the IPv4-mapped addresses.
+#[inline(always)]
+pub const fn rule_scope([high, low]: AddressKey, port: u16) -> u32 {
+    let is_ipv4 = high == 0 && u64::from_be(low) >> 32 == 0xffff;
+    (is_ipv4 as u32) << 16 | port as u32
+}
+
+/// The key of an address among the rules for `port`.
+#[inline(always)]
+pub const fn rule_key(address: AddressKey, port: u16) -> RuleKey {
+    let [first, second] = halves(address[0]);
+    let [third, fourth] = halves(address[1]);
+    [rule_scope(address, port), first, second, third, fourth]
+}
+
+/// The two halves of a word, in the order that they have in memory.
+#[inline(always)]
+const fn halves(word: u64) -> [u32; 2] {
+    let (high, low) = ((word >> 32) as u32, word as u32);
+    if cfg!(target_endian = "big") { [high, low] } else { [low, high] }
+}
 
 /// The length of the port bitmap, in `u64` words.
 pub const PORT_WORDS: usize = (u16::MAX as usize + 1) / 64;

@@ -85,6 +85,8 @@ spec:
           volumeMounts:
             - name: control
               mountPath: /run/net64
+            - name: state
+              mountPath: /var/lib/net64
             - name: settings
               mountPath: /etc/net64
               readOnly: true
@@ -92,6 +94,11 @@ spec:
         - name: control
           hostPath:
             path: /run/net64
+            type: DirectoryOrCreate
+        # The deny and allow lists are saved here.
+        - name: state
+          hostPath:
+            path: /var/lib/net64
             type: DirectoryOrCreate
         - name: settings
           configMap:

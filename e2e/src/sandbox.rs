@@ -52,6 +52,8 @@ impl Sandbox {
             None => Command::new(program),
         };
         command.env("NET64_CONTROL", &self.control).env_remove("SUDO_UID");
+        // Unlike `NET64_STATE_DIR`, this only changes the default, so a test's settings file can still name a folder.
+        command.env("STATE_DIRECTORY", self.path("state"));
         command
     }
 
@@ -74,6 +76,7 @@ impl Sandbox {
     pub fn net64_as(&self, user: u32, args: &[&str]) -> Command {
         let mut command = Command::new(self.shared_net64());
         command.args(args).env("NET64_CONTROL", &self.control).uid(user).gid(user);
+        command.env("STATE_DIRECTORY", self.path("state"));
         command
     }
 

@@ -5,7 +5,7 @@ use crate::guard::{
     PASSED, ROOM_OVER_RATE, Refusal, Rule, SESSION_INTERVAL, SHAPE, SPARE_ROOM, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
-use crate::maps;
+use crate::lists;
 
 /// A meter counts in units of 2^8 ns, so it wraps every 18 minutes. Its two lowest bits are [`MARKS`].
 const UNIT_BITS: u32 = 8;
@@ -35,7 +35,8 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
         return Err(Refusal::Length);
     }
     let shape = guard.settings.get(SHAPE);
-    let rule = if shape & HAS_RULES == 0 { Rule::Metered as u8 } else { maps::rule_for(flow.source) };
+    let rule =
+        if shape & HAS_RULES == 0 { Rule::Metered as u8 } else { lists::rule_for(flow.source, flow.ports as u16) };
     if rule == Rule::Deny as u8 {
         return Err(Refusal::Denied);
     }
@@ -72,7 +73,7 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
 
 /// Returns the bucket and the way of a flow's session, and the [`STATE_BITS`] of its tag.
 #[inline(always)]
-fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, usize, u32)> {
+pub fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, usize, u32)> {
     let place = guard.place(flow);
     find_in_bucket(place.buckets[0], place.tag).or_else(|| find_in_bucket(place.buckets[1], place.tag))
 }

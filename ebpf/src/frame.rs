@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use aya_ebpf::helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len};
+use aya_ebpf::helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes};
 use aya_ebpf::programs::XdpContext;
 
 use crate::headers::{Ethernet, Headers, Ipv4, Ipv6, Ipv6Fragment};
@@ -60,6 +60,15 @@ impl<'a> Frame<'a> {
     pub fn udp_over_ipv6_fragment(&self) -> Option<&'a Headers<Ipv6Fragment>> {
         // SAFETY: the type has only bytes and byte arrays, so its alignment is 1 and any bytes are valid.
         unsafe { self.view() }
+    }
+
+    /// Copies eight bytes from anywhere in the frame. Without CAP_PERFMON, no view can be at a variable offset.
+    #[inline(always)]
+    pub fn eight_bytes_at(&self, offset: u32) -> Option<[u8; 8]> {
+        let mut word = 0_u64;
+        // SAFETY: the pointers are to the context that the kernel passed to this run, and to as many bytes as are named.
+        let status = unsafe { bpf_xdp_load_bytes(self.context.ctx, offset, (&raw mut word).cast(), 8) };
+        (status == 0).then_some(word.to_ne_bytes())
     }
 
     /// The start of the frame as a `T`, unless the frame is too short.

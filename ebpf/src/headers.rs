@@ -5,7 +5,7 @@ use crate::guard::Flow;
 
 pub const ETHER_TYPE_IPV4: [u8; 2] = [0x08, 0x00];
 pub const ETHER_TYPE_IPV6: [u8; 2] = [0x86, 0xdd];
-const PROTOCOL_UDP: u8 = 17;
+pub const PROTOCOL_UDP: u8 = 17;
 /// The upper 96 bits of an IPv4-mapped IPv6 address.
 const IPV4_MAPPED: u128 = 0xffff;
 
@@ -76,13 +76,13 @@ pub trait Ip {
 
 #[repr(C)]
 pub struct Ipv4 {
-    version_and_header_len: u8,
+    pub version_and_header_len: u8,
     type_of_service: u8,
     total_len: [u8; 2],
-    identification: [u8; 2],
-    flags_and_offset: [u8; 2],
+    pub identification: [u8; 2],
+    pub flags_and_offset: [u8; 2],
     time_to_live: u8,
-    protocol: u8,
+    pub protocol: u8,
     checksum: [u8; 2],
     source: [u8; 4],
     destination: [u8; 4],
@@ -127,7 +127,7 @@ fn ipv4_key(address: [u8; 4]) -> AddressKey {
 pub struct Ipv6 {
     version_class_and_flow: [u8; 4],
     payload_len: [u8; 2],
-    next_header: u8,
+    pub next_header: u8,
     hop_limit: u8,
     source: [u8; 16],
     destination: [u8; 16],

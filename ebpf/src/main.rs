@@ -3,7 +3,7 @@
 //!
 //! Everything else goes on to the kernel untouched, which applies the host's rules and delivers what is the router's to
 //! a companion socket. That includes all unusual datagrams. Fragments, oversized frames and merged datagrams are guarded
-//! first, and those with IP options, extension headers or VLAN tags are not looked at.
+//! first, those with IP options or extension headers meet only the [`lists`], and those with VLAN tags are not looked at.
 
 #![no_std]
 #![no_main]
@@ -18,6 +18,7 @@ mod frame;
 mod guard;
 mod headers;
 mod lines;
+mod lists;
 mod maps;
 
 use aya_ebpf::bindings::xdp_action::{XDP_DROP, XDP_PASS};
@@ -47,6 +48,9 @@ fn net64_frags(mut context: XdpContext) -> u32 {
 /// The XDP action for a frame, or `None` if the router should have it.
 #[inline(always)]
 fn verdict(frame: &Frame<'_>) -> Option<u32> {
+    if lists::stops(frame) {
+        return Some(XDP_DROP);
+    }
     match frame.ethernet().map(|ethernet| ethernet.ether_type) {
         Some(ETHER_TYPE_IPV4) => verdict_on(frame, frame.udp_over_ipv4()),
         Some(ETHER_TYPE_IPV6) if frame.udp_over_ipv6().is_some_and(|headers| headers.ip.precedes_fragment_header()) => {

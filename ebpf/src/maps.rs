@@ -2,12 +2,10 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
-use aya_ebpf::btf_maps::lpm_trie::Key;
-use aya_ebpf::btf_maps::{Array, LpmTrie, XskMap};
+use aya_ebpf::btf_maps::{Array, XskMap};
 use aya_ebpf::macros::btf_map;
 
-use crate::abi::{AddressKey, GENERIC, MAX_RULES, PORT_WORDS, interface_word, port_bit};
-use crate::guard::Rule;
+use crate::abi::{GENERIC, PORT_WORDS, interface_word, port_bit};
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
@@ -21,9 +19,6 @@ static PORTS: Array<u64, PORT_WORDS> = Array::new();
 
 #[btf_map]
 static INTERFACE: Array<u64, 1> = Array::new();
-
-#[btf_map]
-static RULES: LpmTrie<AddressKey, u8, MAX_RULES> = LpmTrie::new();
 
 /// The interface that the program is attached to.
 #[derive(Clone, Copy)]
@@ -50,16 +45,6 @@ pub fn max_frame_len() -> u64 {
 pub fn serves_port(port: u16) -> bool {
     let (index, mask) = port_bit(port);
     PORTS.get(index).is_some_and(|word| word & mask != 0)
-}
-
-/// The [`Rule`] with the longest prefix of `source`.
-#[inline(always)]
-pub fn rule_for(source: AddressKey) -> u8 {
-    /// The address follows a `u32` in the key, and the verifier refuses a store to the stack that is not aligned.
-    #[repr(C, align(8))]
-    struct Padded(u32, Key<AddressKey>);
-    let padded = Padded(0, Key::new(128, source));
-    RULES.get(&padded.1).copied().unwrap_or(Rule::Metered as u8)
 }
 
 /// The verdict that sends the frame to the socket of `queue`, or to the kernel if that queue has none.

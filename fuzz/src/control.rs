@@ -19,8 +19,8 @@ pub fn examples() -> Vec<Vec<u8>> {
     let requests = [
         r#"{"request":"status"}"#,
         r#"{"request":"drain","node":"n0.1.2","draining":true}"#,
-        r#"{"request":"list","ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"],"listing":"allow-metered"}"#,
-        r#"{"request":"unlist","ranges":["::/0"],"denied":false}"#,
+        r#"{"request":"change-lists","keep_allowed":true,"force":false,"change":{"add":[{"terms":{"listing":"allow-metered","port":7777,"until":4000000000},"ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"]}]}}"#,
+        r#"{"request":"change-lists","keep_allowed":false,"force":true,"change":{"remove":[{"terms":{"listing":"deny"},"ranges":["::/0"]}]}}"#,
     ];
     let hello_message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat();
     let session_file = router.session_file()[..200].to_vec();
@@ -37,8 +37,8 @@ pub fn check(input: &[u8]) -> bool {
     }
 
     let request = Request::parse(input);
-    if let Ok(Request::List { ranges, .. } | Request::Unlist { ranges, .. }) = &request {
-        for range in ranges {
+    if let Ok(Request::ChangeLists(request)) = &request {
+        for range in request.change.groups().iter().flat_map(|group| &group.ranges) {
             assert_eq!(range.to_string().parse(), Ok(*range));
         }
     }

@@ -18,7 +18,8 @@ pub fn checkout() -> PathBuf {
     top.unwrap_or(Path::new(".")).to_owned()
 }
 
-/// Returns the path of a file in `surface/fixtures/`, which has a folder of stored files for each release.
+/// Returns the path of a file in `surface/fixtures/`, which has a folder of stored files for each release, and for
+/// each version of the list file.
 pub fn fixture(name: &str) -> PathBuf {
     checkout().join("surface/fixtures").join(name)
 }

@@ -146,6 +146,7 @@ impl<'a> Server<'a> {
     fn start(environment: &'a Environment) -> anyhow::Result<Self> {
         let mut command = environment.command("router");
         command.arg("--control").arg(environment.control()).args(["--port", &environment.address.port().to_string()]);
+        command.arg("--state-dir").arg(environment.folder.path());
         if let Some(network) = &environment.network {
             command.args(["--iface", &network.server.iface]);
         }

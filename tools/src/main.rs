@@ -9,6 +9,8 @@ mod demo;
 mod doctor;
 mod drain;
 mod echo;
+mod gzip;
+mod hosts;
 mod lists;
 mod load;
 mod logging;

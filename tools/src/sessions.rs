@@ -3,23 +3,26 @@
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::net::SocketAddr;
+use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use net64_router::admin::{Request, Session, SessionPage};
+use net64_router::list_changes::{Change, ChangeRequest, Group, Terms};
 use net64_router::status::Status;
 use net64_router::{Cidr, Listing};
 
 use crate::control::ControlArg;
-use crate::text;
+use crate::hosts::{self, Ranges};
+use crate::{lists, text};
 
 /// The most sessions in one request, so that the router's control thread is never busy with one for long.
 const KICKS_AT_ONCE: usize = 1024;
 
 #[derive(clap::Args)]
 pub struct Selection {
-    /// A session such as s0.17.3, a client's ADDR:PORT, its address, or a range of addresses
+    /// A session such as s0.17.3, a client's ADDR:PORT, its address or host name, or a range of addresses
     #[arg(value_name = "WHO", value_parser = Target::parse)]
     who: Vec<Target>,
     /// Only sessions of the nodes with this address, name or pid
@@ -48,16 +51,23 @@ pub struct ListArgs {
 pub struct KickArgs {
     #[command(flatten)]
     selection: Selection,
-    /// Also put each client's address on the deny list. Otherwise its next packet opens a new session
+    /// Also put each client's address on the deny list, unless it is on the allow list. Otherwise its next packet opens
+    /// a new session
     #[arg(long)]
     deny: bool,
+    /// Deny only for this long, such as 90s, 1h or 7d [default: until the address is removed]
+    #[arg(long = "for", value_name = "TIME", value_parser = lists::parse_lifetime, requires = "deny")]
+    lifetime: Option<Duration>,
+    /// Deny each client only on the port that its session has [default: on every port]
+    #[arg(long, requires = "deny")]
+    port_only: bool,
 }
 
 #[derive(Clone)]
 enum Target {
     Session(String),
-    Client(SocketAddr),
-    Range(Cidr),
+    Client(Vec<SocketAddr>),
+    Ranges(Ranges),
 }
 
 impl Target {
@@ -66,20 +76,23 @@ impl Target {
         if text.strip_prefix('s').is_some_and(is_session) {
             return Ok(Self::Session(text.to_owned()));
         }
-        match text.parse::<SocketAddr>() {
-            Ok(client) => Ok(Self::Client(SocketAddr::new(client.ip().to_canonical(), client.port()))),
-            Err(_) if text.contains('/') => text.parse().map(Self::Range),
-            Err(_) => text.parse().map(Self::Range).map_err(|_| {
-                "give a session such as s0.17.3, ADDR:PORT, an address or a range; for a node, use --node".to_owned()
-            }),
+        if text.starts_with('[') || text.matches(':').count() == 1 {
+            return hosts::parse_endpoints(text, "198.51.100.7:27005").map(Self::Client);
         }
+        text.parse().map(Self::Ranges).map_err(|advice| {
+            let general = "give a session such as s0.17.3, ADDR:PORT, an address, a known host or a range; for a node, \
+                           use --node";
+            if text.contains('/') { advice } else { general.to_owned() }
+        })
     }
 
     fn matches(&self, session: &Session) -> bool {
         match self {
             Self::Session(address) => session.session == *address,
-            Self::Client(client) => session.peer == *client,
-            Self::Range(range) => range.contains(session.peer.ip()),
+            Self::Client(addresses) => addresses
+                .iter()
+                .any(|client| session.peer == SocketAddr::new(client.ip().to_canonical(), client.port())),
+            Self::Ranges(Ranges(ranges)) => ranges.iter().any(|range| range.contains(session.peer.ip())),
         }
     }
 }
@@ -146,7 +159,7 @@ fn print_table(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
     Ok(())
 }
 
-pub fn kick(KickArgs { selection, deny }: KickArgs) -> Result<()> {
+pub fn kick(KickArgs { selection, deny, lifetime, port_only }: KickArgs) -> Result<()> {
     let is_narrowed =
         !selection.who.is_empty() || selection.node.is_some() || selection.port.is_some() || selection.pending;
     ensure!(is_narrowed, "say whom to kick: a session, a client's address, --node, --port or --pending");
@@ -157,12 +170,7 @@ pub fn kick(KickArgs { selection, deny }: KickArgs) -> Result<()> {
 
     // Denying comes first, or a client could be back before it is denied.
     if deny {
-        let ranges: BTreeSet<Cidr> = sessions.iter().map(|session| session.peer.ip().into()).collect();
-        let request = Request::List { ranges: ranges.iter().copied().collect(), listing: Listing::Deny };
-        request.ask::<()>(control.as_deref())?;
-        for range in &ranges {
-            eprintln!("denied {range}");
-        }
+        deny_clients(&sessions, lifetime, port_only, control.as_deref()).context("nobody was kicked")?;
     }
 
     let mut kicked = 0;
@@ -171,5 +179,26 @@ pub fn kick(KickArgs { selection, deny }: KickArgs) -> Result<()> {
         kicked += request.ask::<Vec<u64>>(control.as_deref())?.len();
     }
     eprintln!("kicked {kicked} session{}", if kicked == 1 { "" } else { "s" });
+    Ok(())
+}
+
+fn deny_clients(
+    sessions: &[Session],
+    lifetime: Option<Duration>,
+    port_only: bool,
+    control: Option<&Path>,
+) -> Result<()> {
+    let until = lifetime.map(lists::expiry_after);
+    let entries = BTreeSet::from_iter(sessions.iter().map(|session| {
+        let port = NonZeroU16::new(session.local.port()).filter(|_| port_only);
+        (Cidr::from(session.peer.ip()), Terms { listing: Listing::Deny, port, until })
+    }));
+
+    let change = Change::Add(Group::gather(entries.iter().copied()));
+    let allowed = lists::submit(ChangeRequest { change, keep_allowed: true, force: false }, control)?;
+    let allowed = BTreeSet::from_iter(allowed);
+    for (range, Terms { port, .. }) in entries.iter().filter(|(range, _)| !allowed.contains(range)) {
+        eprintln!("denied {range}{}", port.map(|port| format!(" on port {port}")).unwrap_or_default());
+    }
     Ok(())
 }

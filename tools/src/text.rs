@@ -1,5 +1,6 @@
 //! Text for people.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 /// Escapes `text` into one line in which nothing can control a terminal, hide text or reverse its direction.
@@ -12,6 +13,14 @@ pub fn inert(text: &str) -> String {
         }
     }
     line
+}
+
+/// Returns as much of a text as a message should quote.
+pub fn excerpt(text: &str) -> Cow<'_, str> {
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{}…", &text[..end]).into(),
+        None => text.into(),
+    }
 }
 
 /// Formats a count in at most five characters: `999`, `1.23k`, `45.6M`.

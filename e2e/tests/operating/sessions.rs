@@ -75,7 +75,7 @@ fn sessions_are_listed_and_kicked(setup: Setup) {
         ("s0.9.9", "no session matches"),
         ("--deny 192.0.2.99", "Nobody was denied"),
         ("--node x", "no node has"),
-        ("bob", "use --node"),
+        ("bob's", "use --node"),
     ] {
         let mut command = router.net64(["kick"]);
         command.args(words.split_whitespace());

@@ -116,6 +116,27 @@ fn a_mistake_is_named_with_its_line_and_its_fix() {
 }
 
 #[test]
+fn a_huge_file_is_refused_without_being_checked_to_its_end_and_long_lists_are_taken() {
+    let sandbox = Sandbox::new(None);
+    let lines = |count: u32, line: fn(u32) -> String| String::from_iter((1..=count).map(line));
+    for (text, reason) in [
+        (" ".repeat(9 << 20), "over 8 MiB"),
+        (format!("port = [{}]", "1,".repeat(3_000_000)), "values or lines"),
+        (format!("pin = '{}1'", "1,".repeat(500_000)), "over 8192 values"),
+        (lines(60_000, |port| format!("pool.{port}.inherit = true\n")), "over 8192 values"),
+        (lines(100_000, |number| format!("key{number} = 1\n")), "no setting \"key10\""),
+        (format!("{} = 1", "k".repeat(1 << 20)), "no setting"),
+        (format!("wait = '{}'", "k".repeat(1 << 20)), "cannot be"),
+    ] {
+        let error = check(&sandbox, text).unwrap_err();
+        assert!(error.len() < 2000 && error.contains(reason), "{reason}: {error:.2000}");
+    }
+
+    let ranges = lines(70_000, |number| format!("'10.{}.{}.{}',\n", number >> 16, number >> 8 & 255, number & 255));
+    assert!(check(&sandbox, format!("deny = [{ranges}]")).unwrap().contains("\"10.1.17.112\""));
+}
+
+#[test]
 fn a_file_reads_the_same_however_an_editor_saved_it() {
     let sandbox = Sandbox::new(None);
     let text = "# café\nmax-sessions = 10_000\nlength = '8-1.2kB'\n\n[pool.7777]\nvouch-budget = '1MiB/s'\n";

@@ -149,11 +149,14 @@ fn each_token_allows_what_it_allowed() {
 
 #[test]
 fn the_deny_and_allow_lists_are_as_they_were() {
-    let Some(restored) = Restored::start() else { return };
-    let router = &restored.router;
+    let Some(mut restored) = Restored::start() else { return };
+    let router = &mut restored.router;
 
-    assert_eq!(succeed(&mut router.net64(["deny"])), "198.51.100.0/24\n2001:db8:bad::/48\n");
-    assert_eq!(succeed(&mut router.net64(["allow"])), "198.51.100.128/25 # metered\n203.0.113.7/32\n");
+    let lists = |router: &TestRouter| ["deny", "allow"].map(|list| succeed(&mut router.net64([list])));
+    let stored = ["198.51.100.0/24\n2001:db8:bad::/48\n", "198.51.100.128/25 # metered\n203.0.113.7/32\n"];
+    assert_eq!(lists(router), stored);
+    router.exit_and_restart(FLAGS);
+    assert_eq!(lists(router), stored, "they are in the list file now");
 }
 
 /// A router that has started on the stored files.

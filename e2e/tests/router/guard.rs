@@ -67,10 +67,8 @@ fn a_list_is_read_from_a_file_whole_or_not_at_all() {
         Process::spawn(router.net64(["deny", "--file", file.path().to_str().unwrap()])).unwrap()
     };
 
-    let many = |count: u32| String::from_iter((0..count).map(|n| format!("10.{}.{}.0/24\n", n / 256, n % 256)));
     assert_fails_saying(&deny("192.0.2.7\n10.0.0.5/8\n"), &["line 2", "10.0.0.0/8"]);
     assert_fails_saying(&deny("example.com"), &["line 1", "198.51.100.0/24"]);
-    assert_fails_saying(&deny(&many(65_535)), &["65534 ranges"]);
     assert_fails_saying(
         &Process::spawn(router.net64(["allow", "--remove", "::1"])).unwrap(),
         &["not on the allow list"],
@@ -81,8 +79,6 @@ fn a_list_is_read_from_a_file_whole_or_not_at_all() {
         deny("\u{feff}# ours\r\n\r\n# old Mac\r ::ffff:10.0.0.0/120 # mapped\r\n").wait_for_exit().unwrap().success()
     );
     assert_eq!(succeed(&mut router.net64(["deny"])), "10.0.0.0/24\n");
-    assert!(deny(&many(65_534)).wait_for_exit().unwrap().success());
-    assert!(succeed(&mut router.net64(["deny"])) == many(65_534));
 }
 
 #[test]

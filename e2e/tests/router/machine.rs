@@ -1,4 +1,4 @@
-//! A host with its own `/run`, `/tmp` and network, and several users.
+//! A host with its own `/run`, `/tmp`, `/var/lib` and network, and several users.
 
 use std::process::Command;
 
@@ -20,7 +20,8 @@ impl Machine {
             return None;
         }
         let mut init = Namespace::new().unwrap().command("unshare");
-        let script = "mount -t tmpfs none /run && mount -t tmpfs none /tmp && echo ready && exec sleep 600";
+        let script = "mount -t tmpfs none /run && mount -t tmpfs none /tmp && mount -t tmpfs -o mode=755 none /var/lib \
+                      && echo ready && exec sleep 600";
         init.args(["--mount", "sh", "-c", script]);
         let machine = Self { init: Process::spawn(init).unwrap() };
         machine.init.wait_for_output("ready").unwrap();
@@ -41,7 +42,15 @@ impl Machine {
         command.args(["--target", &self.init.pid().to_string(), "--mount", "--net", "setpriv", "--pdeathsig", "keep"]);
         command.args(["--clear-groups", "--reuid", &id, "--regid", &id, &format!("/run/{program}.bin")]);
         command.args(args.split(' ')).env_remove("NET64_CONTROL").env_remove("SUDO_UID");
+        command.env("HOME", "/var/lib/home").env_remove("XDG_STATE_HOME").env_remove("STATE_DIRECTORY");
         command
+    }
+
+    /// Runs shell commands as root, all of which must succeed, and returns their output.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        let target = self.init.pid().to_string();
+        succeed(Command::new("nsenter").args(["--target", &target, "--mount", "--net", "sh", "-ec", script]))
     }
 
     pub fn spawn(&self, user: u32, line: &str) -> Process {

@@ -17,7 +17,7 @@
 //! | `router` | The changes that span nodes, ports, lists and the state files |
 //! | `listeners` | The control sockets, and the callers that wait at them |
 //! | `monitoring` | `/metrics`, `/live` and `/ready` |
-//! | `access_lists` | The deny and allow lists that are in force |
+//! | `lists` | The deny and allow lists, and the file that keeps them |
 //! | `nodes` | Each node's life, from attaching until its frames are back |
 //! | `datapath` | Addresses, ports, the XDP program and its queues |
 //! | `threads` | The receive loops and TX workers. Only they call the engine's `Ingress` and `Egress` |
@@ -33,12 +33,12 @@
 
 #![warn(missing_docs)]
 
-mod access_lists;
 mod admin_server;
 mod config;
 mod control;
 mod datapath;
 mod listeners;
+mod lists;
 mod losses;
 mod monitoring;
 mod nodes;
@@ -60,7 +60,7 @@ pub use config::{
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
 pub use privileges::Account;
-pub use protocol::{admin, capture, status};
+pub use protocol::{admin, capture, lists as list_changes, status};
 pub use serve::serve;
 pub use shm_ring::WaitStrategy;
 pub use state::has_saved_state;

@@ -15,13 +15,14 @@ use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{Engine, NodeSlot};
 use rustix::event::PollFlags;
-use tracing::{info, warn};
+use tracing::warn;
 
-use crate::access_lists::AccessLists;
-use crate::config::{Cidr, Config, Listing, Lists, LiveConfig};
+use crate::config::{Config, LiveConfig};
 use crate::datapath::Datapath;
+use crate::lists::{AccessLists, StateFolder};
 use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
 use crate::port::Port;
+use crate::protocol::lists::{Change, ChangeRequest, Changed};
 use crate::state::{NodeRecord, SavedState, StateFiles};
 use crate::sys::{Caller, PollSet, user_of_process};
 use crate::threads::Threads;
@@ -74,12 +75,13 @@ impl<'a> Router<'a> {
     pub(crate) fn new(
         config: &Config,
         users: Users,
+        state_folder: StateFolder,
         mut datapath: Datapath<'a>,
         resources: Resources<'a>,
     ) -> Result<Self> {
         let Resources { engine, umem, threads, files, .. } = resources;
         let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
-        let lists = AccessLists::new(&config.lists, &mut datapath)?;
+        let lists = AccessLists::new(&config.lists, state_folder, &mut datapath)?;
         Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, applicants: Vec::new(), resources })
     }
 
@@ -116,14 +118,16 @@ impl<'a> Router<'a> {
         set.wake_on(self.resources.threads.control_bell().as_fd(), PollFlags::IN);
         self.nodes.watch(set);
         self.datapath.watch(set);
+        self.lists.watch(set);
         if !self.applicants.is_empty() {
             set.wake_by(Instant::now() + ROOM_POLL_INTERVAL);
         }
     }
 
-    /// Deals with all that has happened to the network and to the nodes.
+    /// Deals with all that has happened to the network, the lists and the nodes.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.datapath.follow_host();
+        self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
@@ -315,26 +319,14 @@ impl Router<'_> {
         Ok(address)
     }
 
-    /// Puts all of these ranges on a list, or none.
-    pub(crate) fn list(&mut self, ranges: &[Cidr], listing: Listing) -> Result<()> {
-        self.lists.add(ranges, listing, &mut self.datapath)?;
-        self.save();
-
-        let verb = match listing {
-            Listing::Deny => "denied",
-            Listing::Allow => "allowed",
-            Listing::AllowMetered => "allowed, within the budgets,",
-        };
-        info!(event = "listed", ranges = ranges.len(), "{verb} {}", describe(ranges));
-        Ok(())
-    }
-
-    /// Takes all of these ranges off the deny list or the allow list, or none.
-    pub(crate) fn unlist(&mut self, ranges: &[Cidr], denied: bool) -> Result<()> {
-        self.lists.remove(ranges, denied, &mut self.datapath)?;
-        self.save();
-        info!(event = "delisted", ranges = ranges.len(), "took {} off its list", describe(ranges));
-        Ok(())
+    /// Makes and saves a change of the deny and allow lists.
+    pub(crate) fn change_lists(&mut self, request: ChangeRequest) -> Result<Changed> {
+        if let Change::Add(groups) = &request.change {
+            for port in groups.iter().filter_map(|group| group.terms.port) {
+                self.config.check_allowed(port.get())?;
+            }
+        }
+        self.lists.change(request, &mut self.datapath)
     }
 
     /// Takes the operator's word that the memory whose end the router cannot see has been freed.
@@ -346,7 +338,7 @@ impl Router<'_> {
     /// nothing has changed.
     pub(crate) fn reload(&mut self, config: Config) -> Result<()> {
         let users = self.users.reload(&config)?;
-        self.lists.replace(&config.lists, self.lists.added().clone(), &mut self.datapath)?;
+        self.lists.reload(&config.lists, &mut self.datapath)?;
         self.config.reload(config);
         self.users = users;
 
@@ -368,25 +360,18 @@ impl Router<'_> {
     }
 }
 
-fn describe(ranges: &[Cidr]) -> String {
-    match ranges {
-        [range] => range.to_string(),
-        _ => format!("a batch of {} ranges", ranges.len()),
-    }
-}
-
 /// From one router to the next.
 impl Router<'_> {
-    /// Returns what the next router needs, besides the session file.
+    /// Returns what the next router needs, besides the session file and the lists.
     pub(crate) fn saved_state(&self) -> SavedState {
         let generations = self.nodes.generations().to_vec();
         let nodes = self.nodes.iter().map(|node| node.record().clone()).collect();
-        SavedState::new(self.resources.hash_key, generations, nodes, self.lists.added().clone())
+        SavedState::new(self.resources.hash_key, generations, nodes)
     }
 
     fn save(&self) {
         if let Err(error) = self.resources.files.save(&self.saved_state()) {
-            warn!("a crash would lose the last change of nodes or lists: {error:#}");
+            warn!("a crash would lose the last change of nodes: {error:#}");
         }
     }
 
@@ -400,9 +385,14 @@ impl Router<'_> {
         self.nodes.adopt_leftovers(leftovers);
     }
 
-    /// Puts what operators had listed with an earlier router on top of this one's settings.
-    pub(crate) fn restore_lists(&mut self, added: Lists) -> Result<()> {
-        self.lists.replace(&self.config.current().lists, added, &mut self.datapath)
+    /// Puts what operators had listed with an earlier router on top of this one's lists.
+    pub(crate) fn adopt_lists(&mut self, changes: &[Change]) -> Result<()> {
+        self.lists.adopt(changes, &mut self.datapath)
+    }
+
+    /// Saves the entries that were [adopted](Self::adopt_lists), if the list file lacks any.
+    pub(crate) fn save_adopted_lists(&mut self) {
+        self.lists.save_adopted();
     }
 
     /// Gives a node its slot and its lanes, with the sessions that it had with an earlier router. It is then awaited.

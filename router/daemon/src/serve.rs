@@ -1,7 +1,7 @@
 //! Start-up, from settings to running threads.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use net64_attach::clock::real_time;
@@ -14,15 +14,22 @@ use crate::config::{BackendChoice, Config, Plan, Source};
 use crate::control::Control;
 use crate::datapath::{AttachedProgram, BackendInUse, Datapath, QueueSetup, ServedAddresses, XdpPath, XdpProgram};
 use crate::listeners::{ControlPath, Listeners};
+use crate::lists::StateFolder;
 use crate::privileges::{self, Account};
+use crate::protocol::admin::router_answers;
 use crate::protocol::status::Backend;
 use crate::router::{Resources, Router};
-use crate::state::{PreviousState, StateFiles};
+use crate::state::{LastRouter, PreviousState, StateFiles};
 use crate::supervisor::Supervisor;
 use crate::sys::{current_user, raise_descriptor_limit, random};
 use crate::threads::{Pinning, ThreadSetup, Threads};
 use crate::upgrade::{self, Predecessor};
 use crate::users::Users;
+
+/// How long a router waits for the control path while the router that has it does not answer. One that was killed has it
+/// until the kernel has freed its memory.
+const CONTROL_PATH_TIMEOUT: Duration = Duration::from_secs(5);
+const CONTROL_PATH_RETRY_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Runs a router until its supervisor ends it, or another takes over.
 pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
@@ -32,11 +39,12 @@ pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
     let users = Users::find(config)?;
     // This comes before anything touches the interface, so that a second router started by mistake disturbs nothing.
     let (listeners, predecessor) = open_listeners(config, &users)?;
+    let state_folder = StateFolder::prepare(config, listeners.control().path())?;
     // Each node takes descriptors for each loop, and each port for each address and loop.
     raise_descriptor_limit();
 
     let modes = modes_to_try(config.backend, predecessor.as_ref());
-    let mut startup = Startup { config, users, pinning, addresses, predecessor, listeners };
+    let mut startup = Startup { config, users, pinning, addresses, predecessor, listeners, state_folder };
     let mut passed_over = Vec::new();
     for &mode in modes {
         let reason = if passed_over.is_empty() { "it was asked for".to_owned() } else { passed_over.join("; ") };
@@ -55,9 +63,21 @@ pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
 /// Takes the control path. With `--takeover`, it also returns the router that has the path, if one does.
 fn open_listeners(config: &Config, users: &Users) -> Result<(Listeners, Option<Predecessor>)> {
     let account = Account::to_become(config)?;
-    let control = ControlPath::prepare(config)?;
-    if let Some(listeners) = Listeners::open(config, &control, users, account)? {
-        return Ok((listeners, None));
+    let mut control = ControlPath::prepare(config)?;
+    let deadline = Instant::now() + CONTROL_PATH_TIMEOUT;
+    loop {
+        if let Some(listeners) = Listeners::open(config, &control, users, account)? {
+            return Ok((listeners, None));
+        }
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() || router_answers(control.path(), left) {
+            break;
+        }
+        std::thread::sleep(CONTROL_PATH_RETRY_INTERVAL);
+        // A router that stops cleanly takes its folder with it.
+        if !control.folder().is_dir() {
+            control = ControlPath::prepare(config)?;
+        }
     }
 
     let shown = control.path().display();
@@ -125,6 +145,7 @@ struct Startup<'a> {
     /// The running router to take over from, if there is one.
     predecessor: Option<Predecessor>,
     listeners: Listeners,
+    state_folder: StateFolder,
 }
 
 /// The memory and the files of one attempt to serve.
@@ -143,7 +164,10 @@ impl Startup<'_> {
         let io_uring = mode == Mode::IoUring;
         let xdp = if mode == Mode::Xdp { Some(self.attach_xdp().map_err(Failure::Unavailable)?) } else { None };
 
-        let needed = privileges::needed(config, xdp.is_some());
+        let mut needed = privileges::needed(config, xdp.is_some());
+        if config.user.is_none() && current_user() == 0 && self.state_folder.belongs_to_a_user() {
+            needed |= CapabilitySet::DAC_OVERRIDE;
+        }
         // io_uring's rings count as locked memory.
         privileges::give_up(config, needed | CapabilitySet::IPC_LOCK, self.listeners.control().folder())?;
         if io_uring {
@@ -182,10 +206,10 @@ impl Startup<'_> {
             let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
             let datapath = Datapath::new(self.addresses.clone(), xdp, kernel_backend, engine, threads);
             let resources = Resources { started, engine, umem, threads, files, hash_key: *hash_key };
-            let mut router = Router::new(config, self.users.clone(), datapath, resources)?;
+            let mut router = Router::new(config, self.users.clone(), self.state_folder.clone(), datapath, resources)?;
 
             if let Some(predecessor) = &mut self.predecessor {
-                predecessor.release_queues()?;
+                predecessor.prepare(&mut router)?;
             }
             router.datapath_mut().start(config).map_err(Failure::Unavailable)?;
             privileges::keep_only(needed | CapabilitySet::DAC_OVERRIDE)?;
@@ -222,7 +246,11 @@ impl Startup<'_> {
         let policy = Policy { hash_key, first_generation: random()?, max_tokens, ..config.policy.clone() };
 
         let words = session_file_words(&layout, &policy);
-        let (files, session_file) = StateFiles::new(self.listeners.control().path(), words, old_key.is_some())?;
+        let last_router = match (&self.predecessor, previous) {
+            (Some(_), _) => LastRouter::Running,
+            (None, previous) => LastRouter::Gone(previous),
+        };
+        let (files, session_file) = StateFiles::new(self.listeners.control().path(), words, last_router)?;
         let mut shared = ExternalMemory { guard: None, session_file: Some(Box::new(session_file)) };
         if let Some(xdp) = xdp {
             shared.guard = Some(Box::new(xdp.program.map_guard()?));

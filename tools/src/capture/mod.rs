@@ -15,6 +15,7 @@ use net64_router::capture::{Filter, Head, Reader};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use crate::control::ControlArg;
+use crate::hosts;
 use crate::settings::{Timeout, parse_size};
 use crate::signals::Signals;
 
@@ -49,8 +50,26 @@ trait Sink {
     fn flush(&mut self) -> io::Result<()>;
 }
 
+/// Replaces each `host NAME` of a filter with that host's addresses. The router looks up no names.
+fn with_hosts_looked_up(filter: &str) -> Result<String> {
+    let spaced = Filter::with_signs_spaced(filter);
+    let mut words: Vec<String> = Vec::new();
+    for word in spaced.split_whitespace() {
+        if !hosts::is_name(word) || words.pop_if(|last| last == "host").is_none() {
+            words.push(word.to_owned());
+            continue;
+        }
+        let side = words.pop_if(|last| last == "src" || last == "dst").unwrap_or_default();
+        words.pop_if(|last| last == "udp");
+        let addresses = hosts::look_up(word).map_err(anyhow::Error::msg)?;
+        let tests: Vec<_> = addresses.iter().map(|address| format!("{side} host {address}")).collect();
+        words.push(format!("( {} )", tests.join(" or ")));
+    }
+    Ok(words.join(" "))
+}
+
 pub fn run(args: Args) -> Result<()> {
-    let filter = args.filter.join(" ");
+    let filter = with_hosts_looked_up(&args.filter.join(" "))?;
     filter.parse::<Filter>()?;
     let snap = if args.snap == 0 { u32::MAX } else { u32::try_from(args.snap).unwrap_or(u32::MAX) };
 

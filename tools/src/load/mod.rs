@@ -34,10 +34,12 @@ const DEFAULT_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOS
 /// The arguments of `net64 load`.
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The echo server, as `192.0.2.1:7777` or `[2001:db8::1]:7777` [default: 127.0.0.1:7777, but none with --replay]
+    /// The echo server, as `192.0.2.1:7777`, `[2001:db8::1]:7777` or `localhost:7777` [default: 127.0.0.1:7777, but none
+    /// with --replay]
     #[arg(value_name = "ADDR:PORT", value_parser = plan::parse_server)]
     server: Option<SocketAddr>,
-    /// Send the UDP payloads of this pcap or pcapng file to ADDR:PORT, using one client for each flow in the file
+    /// Send the UDP payloads of this pcap or pcapng file to ADDR:PORT, using one client for each flow in the file. It
+    /// may be gzipped
     #[arg(long, value_name = "FILE", conflicts_with = "size")]
     replay: Option<PathBuf>,
     /// How many clients, each with a socket of its own [default: 100; with --replay, up to 10000]

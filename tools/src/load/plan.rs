@@ -66,8 +66,8 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
 }
 
 /// Parses the address of one server.
-pub fn parse_server(text: &str) -> Result<SocketAddr, &'static str> {
-    one_server(text.parse().map_err(|_| "give an IP address and a port, as in 127.0.0.1:7777 or [::1]:7777")?)
+pub fn parse_server(text: &str) -> Result<SocketAddr, String> {
+    Ok(one_server(crate::hosts::parse_endpoint(text, "127.0.0.1:7777 or [::1]:7777")?)?)
 }
 
 /// Refuses an address at which no single server can be.
@@ -108,7 +108,9 @@ mod tests {
     #[test]
     fn only_the_address_of_one_server_is_accepted() {
         assert!(parse_server("[::1]:7777").is_ok());
-        for text in ["0.0.0.0:1", "[::]:1", "224.0.0.1:1", "[ff02::1]:1", "255.255.255.255:1", "127.0.0.1:0", "a:1"] {
+        assert_eq!(parse_server("localhost:7777"), parse_server("127.0.0.1:7777"));
+        for text in ["0.0.0.0:1", "[::]:1", "224.0.0.1:1", "[ff02::1]:1", "255.255.255.255:1", "127.0.0.1:0", "10.1:1"]
+        {
             assert!(parse_server(text).is_err(), "{text}");
         }
     }

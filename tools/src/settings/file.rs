@@ -1,7 +1,7 @@
 //! Settings from a TOML file. Its keys are the flags' names, `[pool.7777]` is `--pool 7777:`, and
 //! `[confine.alice]` is `--confine alice:`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use net64_router::PortRange;
+use net64_router::{Cidr, PortRange};
 use rustix::fs::OFlags;
 use toml::Spanned;
 use toml::de::{DeString, DeTable, DeValue};
@@ -21,6 +21,12 @@ use super::pool::PoolArgs;
 
 /// The largest file that is read, which has room for the longest lists.
 const MAX_BYTES: u64 = 8 << 20;
+
+/// The most values in a file, which has room for the longest lists. Each takes the parser some hundred bytes.
+const MAX_VALUES: usize = 600_000;
+
+/// The most values other than ports and ranges of addresses. Each takes the flags' parser a while, or a look-up of a name.
+const MAX_OTHER_VALUES: usize = 8192;
 
 /// The most mistakes that are reported. A file with more is probably not a settings file at all.
 const MISTAKES_SHOWN: usize = 10;
@@ -33,12 +39,16 @@ pub(super) fn read(path: &Path) -> Result<Layer> {
     let bytes = read_bytes(path).with_context(|| format!("cannot read {}", path.display()))?;
     // The decoder follows a byte-order mark, so this also reads the UTF-16 that PowerShell writes.
     let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let marks = text.bytes().filter(|byte| b",=[{\n".contains(byte)).count();
+    ensure!(marks <= 2 * MAX_VALUES, "{} has over {MAX_VALUES} values or lines", path.display());
+
     let mut reader = Reader {
         path: path.into(),
         line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
         validator: Validator::new(),
         layer: Layer::default(),
         mistakes: Vec::new(),
+        other_values: 0,
     };
 
     match DeTable::parse(&text) {
@@ -50,7 +60,10 @@ pub(super) fn read(path: &Path) -> Result<Layer> {
         Err(error) => reader.syntax_error(&text, &error),
     }
 
-    reader.mistakes.truncate(MISTAKES_SHOWN);
+    if reader.other_values > MAX_OTHER_VALUES {
+        let path = path.display();
+        reader.mistakes.push(format!("{path} has over {MAX_OTHER_VALUES} values besides ports and addresses"));
+    }
     if reader.mistakes.is_empty() { Ok(reader.layer) } else { Err(anyhow!(reader.mistakes.join("\n"))) }
 }
 
@@ -78,6 +91,8 @@ struct Reader {
     validator: Validator,
     layer: Layer,
     mistakes: Vec<String>,
+    /// How many values count towards [`MAX_OTHER_VALUES`].
+    other_values: usize,
 }
 
 impl Reader {
@@ -89,7 +104,15 @@ impl Reader {
         Origin::Line(self.path.clone(), self.line_of(&span))
     }
 
+    /// Returns whether the rest of the file is not worth checking.
+    fn has_given_up(&self) -> bool {
+        self.mistakes.len() >= MISTAKES_SHOWN || self.other_values > MAX_OTHER_VALUES
+    }
+
     fn add_mistake(&mut self, span: Range<usize>, reason: &str) {
+        if self.has_given_up() {
+            return;
+        }
         self.mistakes.push(format!("{}{reason}", self.origin(span).prefix()));
     }
 
@@ -136,6 +159,7 @@ impl Reader {
     fn setting(&mut self, key: &Key<'_>, value: &Value<'_>) {
         let name: &str = key.get_ref();
         match value.get_ref() {
+            _ if self.has_given_up() => {}
             DeValue::Table(pools) if name == "pool" => {
                 for (ports, table) in in_order(pools) {
                     self.pool(ports, table);
@@ -174,7 +198,7 @@ impl Reader {
     fn add(&mut self, name: &str, value: &Value<'_>) {
         let Some(text) = self.checked(name, value) else { return };
         let text: OsString = match name {
-            "control" => self.path.parent().unwrap_or(&self.path).join(text).into(),
+            "control" | "state-dir" => self.path.parent().unwrap_or(&self.path).join(text).into(),
             _ => text.into(),
         };
         self.layer.push(name, text, self.origin(value.span()));
@@ -186,8 +210,11 @@ impl Reader {
             return self.add_mistake(ports.span(), &reason);
         };
 
-        let names = super::names_of::<PoolArgs>();
         for (key, value) in in_order(table) {
+            if self.has_given_up() {
+                return;
+            }
+            let names = super::names_of::<PoolArgs>();
             let name: &str = key.get_ref();
             if names.iter().any(|known| known == name) {
                 if let Some(text) = self.checked(name, value) {
@@ -204,8 +231,11 @@ impl Reader {
             return self.add_mistake(user.span(), "give each user a table of its own, such as [confine.alice]");
         };
 
-        let names = super::names_of::<ConfineArgs>();
         for (key, value) in in_order(table) {
+            if self.has_given_up() {
+                return;
+            }
+            let names = super::names_of::<ConfineArgs>();
             let name: &str = key.get_ref();
             match value.get_ref() {
                 _ if !names.iter().any(|known| known == name) => self.misplaced(key, "confine", &names),
@@ -229,7 +259,7 @@ impl Reader {
         };
         for text in text.iter().flat_map(|text| text.split(',')) {
             let limit = OsString::from(format!("{}:{name}={text}", user.get_ref()));
-            match self.validator.check("confine", &limit) {
+            match self.validate("confine", &limit) {
                 Ok(()) => self.layer.push("confine", limit, self.origin(value.span())),
                 Err(reason) => self.add_mistake(value.span(), &reason),
             }
@@ -248,6 +278,9 @@ impl Reader {
 
     /// Returns the value as it would follow its flag. If it is wrong, the mistake is recorded instead.
     fn checked(&mut self, name: &str, value: &Value<'_>) -> Option<String> {
+        if self.has_given_up() {
+            return None;
+        }
         let text = match value.get_ref() {
             DeValue::String(text) if text.trim().is_empty() => Err(format!("`{name}` is empty: leave the line out")),
             DeValue::String(text) if text.contains(char::REPLACEMENT_CHARACTER) => {
@@ -269,7 +302,9 @@ impl Reader {
         };
 
         let outcome = text.and_then(|text| {
-            self.validator.check(name, text.as_ref())?;
+            if !is_plain_list_value(name, &text) {
+                self.validate(name, text.as_ref())?;
+            }
             Ok(text)
         });
         if let Err(reason) = &outcome {
@@ -277,10 +312,26 @@ impl Reader {
         }
         outcome.ok()
     }
+
+    /// Has the flags' parser check a value, unless it has checked too many.
+    fn validate(&mut self, name: &str, value: &OsStr) -> Result<(), String> {
+        self.other_values += value.as_encoded_bytes().split(|&byte| byte == b',').count();
+        if self.has_given_up() { Ok(()) } else { self.validator.check(name, value) }
+    }
+}
+
+/// Returns whether a value is of a setting that can have very many, and is sound without a look-up.
+fn is_plain_list_value(name: &str, text: &str) -> bool {
+    match name {
+        "deny" | "allow" => text.split(',').all(|item| item.parse::<Cidr>().is_ok()),
+        "port" => text.split(',').all(|item| item.parse::<PortRange>().is_ok()),
+        _ => false,
+    }
 }
 
 /// Words the mistake of a setting that does not exist, and suggests the nearest of the `known` ones.
 fn unknown(name: &str, known: &[String]) -> String {
+    let name = crate::text::excerpt(name);
     let plain = name.to_lowercase().replace('_', "-");
     let likeness = |other: &String| strsim::jaro_winkler(plain.trim_start_matches('-'), other);
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).filter(|best| likeness(best) > 0.75) {

@@ -1,20 +1,22 @@
 //! Every setting of a router, as a flag. The file, the environment and the manual all take theirs from here.
 
-use std::net::{IpAddr, SocketAddr};
+use std::iter::repeat;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use clap::ValueEnum;
 use net64_router::{
-    BackendChoice, Cidr, Config, Confinement, Limit, Listing, Policy, PortRange, TxPlacement, WaitStrategy,
+    BackendChoice, Config, Confinement, Limit, Listing, Lists, Policy, PortRange, TxPlacement, WaitStrategy,
 };
 
 use super::confine::parse_confine;
 use super::pool::{PoolArgs, PoolOverride, parse_pool, policies};
 use super::values::{
-    Switch, Timeout, at_least_one, parse_address, parse_coalesce, parse_endpoint, parse_lengths, parse_node_count,
-    wait_parser,
+    Addresses, Switch, Timeout, at_least_one, parse_addresses, parse_coalesce, parse_endpoint, parse_lengths,
+    parse_node_count, wait_parser,
 };
+use crate::hosts::Ranges;
 use crate::logging::{LogFormat, LogLevel};
 
 #[derive(clap::Args)]
@@ -22,10 +24,10 @@ pub struct Flags {
     /// Serve this interface's addresses, through XDP if the host allows it [default: none]
     #[arg(long, value_name = "NAME")]
     iface: Option<String>,
-    /// Serve this address. 0.0.0.0 means every IPv4 address, and :: every address [default: the addresses of --iface,
-    /// or else loopback]
-    #[arg(long, value_name = "ADDR", value_parser = parse_address, value_delimiter = ',')]
-    listen: Vec<IpAddr>,
+    /// Serve this address, or those of this host name. 0.0.0.0 means every IPv4 address, and :: every address [default:
+    /// the addresses of --iface, or else loopback]
+    #[arg(long, value_name = "ADDR", value_parser = parse_addresses, value_delimiter = ',')]
+    listen: Vec<Addresses>,
     /// Let nodes use this port or range of ports. Nodes that name no port share the first one
     #[arg(long, value_name = "N|N-M", value_delimiter = ',', default_values_t = Config::default().ports)]
     port: Vec<PortRange>,
@@ -36,6 +38,10 @@ pub struct Flags {
     /// /run/net64/control for root, and /tmp/net64-UID/control for a user]
     #[arg(long, value_name = "PATH")]
     control: Option<PathBuf>,
+    /// Where the ranges of `net64 deny` and `net64 allow` are saved, in a folder for each control path [default:
+    /// /var/lib/net64 for root and for the service, and ~/.local/state/net64 for a user]
+    #[arg(long, value_name = "PATH")]
+    state_dir: Option<PathBuf>,
     /// Let this user's nodes attach, isolated from other users' traffic. Root and whoever started the router always may
     /// attach, and are trusted [default: none]
     #[arg(long, value_name = "USER", value_delimiter = ',')]
@@ -109,12 +115,12 @@ pub struct Flags {
     /// Drop datagrams whose payload length, in bytes, is outside this range [default: 0-16000]
     #[arg(long, value_name = "MIN-MAX", value_parser = parse_lengths, help_heading = "Guard")]
     length: Option<RangeInclusive<u16>>,
-    /// Put these addresses or ranges on the deny list [default: none]
+    /// Put these addresses, hosts or ranges on the deny list [default: none]
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
-    deny: Vec<Cidr>,
-    /// Put these addresses or ranges on the allow list [default: none]
+    pub deny: Vec<Ranges>,
+    /// Put these addresses, hosts or ranges on the allow list [default: none]
     #[arg(long, value_name = "CIDR,...", value_delimiter = ',', help_heading = "Guard")]
-    allow: Vec<Cidr>,
+    pub allow: Vec<Ranges>,
     /// Drop packets whose UDP checksum was left for a NIC to finish. Senders behind veth, tap and virtio leave it so
     #[arg(long, switch(), help_heading = "Guard")]
     strict_checksums: bool,
@@ -171,10 +177,9 @@ enum TxWorker {
 
 impl Flags {
     pub fn into_config(self) -> Config {
-        let allowed = self.allow.into_iter().map(|range| (range, Listing::Allow));
         Config {
             iface: self.iface,
-            listen: self.listen,
+            listen: self.listen.into_iter().flat_map(|Addresses(addresses)| addresses).collect(),
             ports: self.port,
             backend: match self.backend {
                 Backend::Auto => BackendChoice::Auto,
@@ -183,6 +188,7 @@ impl Flags {
                 Backend::Socket => BackendChoice::Socket,
             },
             control: self.control,
+            state_dir: self.state_dir,
             allowed_users: self.allow_user,
             trusted_users: self.trust_user,
             confinements: self.confine,
@@ -205,7 +211,7 @@ impl Flags {
             },
             pool: PoolArgs::default().policy(&self.every_pool),
             pools: policies(&self.pool, &self.every_pool),
-            lists: allowed.chain(self.deny.into_iter().map(|range| (range, Listing::Deny))).collect(),
+            lists: lists_of(self.allow, self.deny),
             loops: self.loops,
             tx_worker: match self.tx_worker {
                 TxWorker::Auto => TxPlacement::Auto,
@@ -220,6 +226,12 @@ impl Flags {
             metrics: self.metrics,
         }
     }
+}
+
+/// Returns the lists that the settings `allow` and `deny` give. A range that is in both is denied.
+fn lists_of(allow: Vec<Ranges>, deny: Vec<Ranges>) -> Lists {
+    let entries = |list: Vec<Ranges>, listing| list.into_iter().flat_map(|Ranges(ranges)| ranges).zip(repeat(listing));
+    entries(allow, Listing::Allow).chain(entries(deny, Listing::Deny)).collect()
 }
 
 fn parse_host_number(text: &str) -> Result<u16, &'static str> {

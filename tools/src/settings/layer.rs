@@ -5,8 +5,10 @@ use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::num::ParseIntError;
 use std::path::Path;
+use std::str::FromStr;
 use std::sync::Arc;
 
+use anyhow::anyhow;
 use clap::error::ContextKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command};
@@ -78,7 +80,24 @@ impl Layer {
 
     /// Returns the settings as command-line arguments.
     pub(super) fn arguments(&self) -> impl Iterator<Item = OsString> {
-        self.0.iter().flat_map(|(name, values)| values.iter().map(move |value| argument(name, &value.text)))
+        self.arguments_without(&[])
+    }
+
+    /// Returns the settings as command-line arguments, and leaves out some.
+    pub(super) fn arguments_without(&self, names: &[&str]) -> impl Iterator<Item = OsString> {
+        let settings = self.0.iter().filter(|(name, _)| !names.contains(&name.as_str()));
+        settings.flat_map(|(name, values)| values.iter().map(move |value| argument(name, &value.text)))
+    }
+
+    /// Parses the values of a list setting, each of which may have several with commas between them.
+    pub(super) fn parse_list<T: FromStr<Err = String>>(&self, name: &str) -> anyhow::Result<Vec<T>> {
+        let mut items = Vec::new();
+        for Value { text, origin } in self.0.get(name).into_iter().flatten() {
+            for item in text.to_string_lossy().split(',') {
+                items.push(item.parse().map_err(|reason| anyhow!("{}`{name}`: {reason}", origin.prefix()))?);
+            }
+        }
+        Ok(items)
     }
 
     pub(super) fn origin(&self, name: &str, index: usize) -> &Origin {
@@ -142,6 +161,6 @@ impl Validator {
                 None => error.kind().to_string(),
             }
         };
-        Err(format!("`{name}` cannot be {value:?}: {advice}"))
+        Err(format!("`{name}` cannot be {:?}: {advice}", crate::text::excerpt(&value.to_string_lossy())))
     }
 }

@@ -118,7 +118,12 @@ pub fn clear_environment(command: &mut std::process::Command) {
 
 impl Settings {
     fn of(given: Layer) -> Result<Self> {
-        let flags = Flags::from_arg_matches(&parser::<Flags>().try_get_matches_from(given.arguments())?)?;
+        // The lists can be too long for the flags' parser.
+        let arguments = given.arguments_without(&["allow", "deny"]);
+        let mut flags = Flags::from_arg_matches(&parser::<Flags>().try_get_matches_from(arguments)?)?;
+        flags.allow = given.parse_list("allow")?;
+        flags.deny = given.parse_list("deny")?;
+
         let log_format = flags.log_format;
         let log_level = flags.log_level;
         let config = flags.into_config();

@@ -89,6 +89,7 @@ fn example(name: &str) -> Option<&'static str> {
         "iface" => "eth0",
         "listen" => "0.0.0.0",
         "control" => "/run/net64/control",
+        "state-dir" => "/var/lib/net64",
         "allow-user" => "game",
         "trust-user" => "studio",
         "allow-admin" => "operator",

@@ -10,6 +10,8 @@ use clap::{Arg, ArgAction};
 use net64_abi::packet::MAX_PAYLOAD;
 use net64_router::WaitStrategy;
 
+use crate::hosts;
+
 pub trait Switch {
     /// Makes a flag that also takes `=no`, with which it can overrule the environment and the file.
     fn switch(self) -> Self;
@@ -52,17 +54,28 @@ pub fn parse_byte_rate(text: &str) -> Result<u32, &'static str> {
     parse_size(text.strip_suffix("/s").unwrap_or(text))?.try_into().map_err(|_| "give less than 4GiB")
 }
 
-pub fn parse_endpoint(text: &str) -> Result<SocketAddr, &'static str> {
-    text.parse().map_err(|_| "give an IP address and a port, such as 127.0.0.1:9464 or [::]:9464")
+pub fn parse_endpoint(text: &str) -> Result<SocketAddr, String> {
+    hosts::parse_endpoint(text, "127.0.0.1:9464 or [::]:9464")
 }
 
 pub fn wait_parser() -> impl TypedValueParser<Value = WaitStrategy> {
     PossibleValuesParser::new(["adaptive", "spin", "sleep"]).try_map(|name| name.parse::<WaitStrategy>())
 }
 
-pub fn parse_address(text: &str) -> Result<IpAddr, &'static str> {
+/// An address, or all of a host's.
+#[derive(Clone)]
+pub struct Addresses(pub Vec<IpAddr>);
+
+pub fn parse_addresses(text: &str) -> Result<Addresses, String> {
+    const ADVICE: &str = "give an IP address such as 192.0.2.1 or ::, or a host name, and its ports with --port";
     let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
-    bare.parse().map_err(|_| "give an IP address such as 192.0.2.1 or ::, and its ports with --port")
+    match bare.parse() {
+        Ok(address) => Ok(Addresses(vec![address])),
+        Err(_) if hosts::is_name(text) => {
+            hosts::look_up(text).map(Addresses).map_err(|error| format!("{error}; {ADVICE}"))
+        }
+        Err(_) => Err(ADVICE.to_owned()),
+    }
 }
 
 pub fn parse_coalesce(text: &str) -> Result<Timeout, &'static str> {

@@ -4,12 +4,15 @@ mod build;
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
+use std::io::Write;
 use std::net::{SocketAddr, UdpSocket};
 use std::process::{Command, Output};
 use std::time::Duration;
 use std::{fs, thread};
 
 use build::*;
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use net64_testbed::{Network, Process, free_udp_port, privileged};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -100,6 +103,20 @@ fn an_altered_reply_is_not_intact() {
 }
 
 #[test]
+fn a_gzipped_capture_of_a_ppp_link_is_played_even_if_its_end_is_missing() {
+    let frames = [b"one", b"two"].map(|payload| [&[0xff, 3, 0, 0x21], &datagram(1, payload)[..]].concat());
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::default());
+    encoder.write_all(&File::of(9, &frames).bytes).unwrap();
+    let packed = encoder.finish().unwrap();
+
+    for missing in [0, 4] {
+        let (output, _) = play(&packed[..packed.len() - missing], "--linger 50s --json", |payload| payload);
+        assert_eq!(json(&output)["packets"]["received"], 2);
+        assert_eq!(String::from_utf8_lossy(&output.stderr).contains("cut off"), missing > 0);
+    }
+}
+
+#[test]
 fn the_time_limit_ends_a_long_capture_and_says_what_is_left() {
     let file = File::of(RAW, &vec![datagram(1, b"tick"); 1000]);
     let (output, _) = play(&file.bytes, "--rate 1 --duration 2s --linger 50s --json", |payload| payload);
@@ -114,7 +131,7 @@ fn a_file_with_nothing_to_play_is_an_error_that_says_why() {
     let files: [(&[u8], _); 6] = [
         (b"", "is empty"),
         (b"hello, world", "neither pcap nor pcapng"),
-        (b"\x1f\x8b\x08\0", "gunzip"),
+        (b"\x1f\x8b\x08\0", "cannot read the capture"),
         (&tcp.bytes[..10], "cut off"),
         (&tcp.bytes, "no UDP datagram to play among its 1 packets"),
         (&wifi.bytes, "link type 105"),

@@ -13,7 +13,7 @@ use aya::programs::{ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::Ip;
-use net64_abi::xdp::{AddressKey, address_key, interface_word, name, port_bit};
+use net64_abi::xdp::{RULE_KEY_BITS, RuleKey, RuleValue, address_key, interface_word, name, port_bit, rule_key};
 
 pub use super::bpf_link::AttachMode;
 use super::bpf_link::BpfLink;
@@ -46,7 +46,7 @@ pub struct Program {
     ports: Array<MapData, u64>,
     guard: MapData,
     guard_lines: u32,
-    rules: LpmTrie<MapData, AddressKey, u8>,
+    rules: LpmTrie<MapData, RuleKey, RuleValue>,
     drops: PerCpuArray<MapData, u64>,
 }
 
@@ -172,11 +172,13 @@ impl Program {
             .map_err(|cause| ProgramError::Update { what: "guard", cause })
     }
 
-    /// Sets or removes the rule for the sources that have the first `bits` of `prefix`.
-    pub fn set_rule(&mut self, prefix: Ip, bits: u8, rule: Option<Rule>) -> Result<(), ProgramError> {
-        let key = Key::new(bits.into(), address_key(prefix.to_bits()));
+    /// Sets or removes the rule for what the sources that have the first `bits` of `prefix` send to `port`, which may be
+    /// [`EVERY_PORT`](net64_abi::xdp::EVERY_PORT).
+    pub fn set_rule(&mut self, prefix: Ip, bits: u8, port: u16, rule: Option<Rule>) -> Result<(), ProgramError> {
+        let key_bits = RULE_KEY_BITS - u128::BITS + u32::from(bits);
+        let key = Key::new(key_bits, rule_key(address_key(prefix.to_bits()), port));
         let outcome = match rule {
-            Some(rule) => self.rules.insert(&key, rule as u8, 0),
+            Some(rule) => self.rules.insert(&key, [rule as u8, bits], 0),
             None => self.rules.remove(&key),
         };
         outcome.map_err(|error| ProgramError::Update { what: "lists", cause: root_cause(&error) })

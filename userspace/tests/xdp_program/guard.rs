@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use net64_abi::guard::{ROOM_OVER_RATE, Refusal, Rule, SPARE_ROOM};
 use net64_abi::packet::{Ip, MAX_PAYLOAD, MAX_WIRE_BYTES};
+use net64_abi::xdp::EVERY_PORT;
 use net64_engine::DropReason::{BadSource, Malformed};
 use net64_engine::{Affected, Limit, Nanos, Policy, guard_lines};
 use net64_harness::{Client, Event, Node, PORT, ROUTER_MAC, Router, fix_checksums};
@@ -18,16 +19,16 @@ use crate::kernel::Verdict::{self, Drop, Pass, Redirect};
 use crate::kernel::{PRIVILEGES, verdict, xdp_socket};
 
 /// An engine with one node, and a loaded program whose guard that engine writes.
-struct GuardedRouter {
-    program: Program,
-    router: Router,
+pub struct GuardedRouter {
+    pub program: Program,
+    pub router: Router,
     node: Node,
     _socket: OwnedFd,
 }
 
 impl GuardedRouter {
     /// Makes a router that has just had a datagram for each of the clients' two destinations, so that both are guarded.
-    fn new(adjust: impl FnOnce(&mut Policy)) -> Option<Self> {
+    pub fn new(adjust: impl FnOnce(&mut Policy)) -> Option<Self> {
         let mut guarded = Self::without_traffic(adjust)?;
         guarded.note_destinations(program_time());
         Some(guarded)
@@ -68,7 +69,7 @@ impl GuardedRouter {
         self.connect_leased(client)
     }
 
-    fn verdict(&self, client: Client) -> Verdict {
+    pub fn verdict(&self, client: Client) -> Verdict {
         verdict(&self.program, &client.frame(b"hello"))
     }
 
@@ -153,11 +154,11 @@ fn the_narrowest_rule_decides_even_for_a_player() {
         let Some(mut guarded) = GuardedRouter::new(|_| {}) else { return };
         let ip = |number| Ip::from(client(number).address.ip());
         guarded.connect_leased(client(5));
-        guarded.program.set_rule(ip(0), 120, Some(Rule::Deny)).unwrap();
-        guarded.program.set_rule(ip(7), 128, Some(Rule::Metered)).unwrap();
+        guarded.program.set_rule(ip(0), 120, EVERY_PORT, Some(Rule::Deny)).unwrap();
+        guarded.program.set_rule(ip(7), 128, EVERY_PORT, Some(Rule::Metered)).unwrap();
         guarded.router.engine.set_has_rules(true);
         assert_eq!([5, 6, 7, 300].map(|number| guarded.verdict(client(number))), [Drop, Drop, Pass, Pass]);
-        guarded.program.set_rule(ip(0), 120, None).unwrap();
+        guarded.program.set_rule(ip(0), 120, EVERY_PORT, None).unwrap();
         assert_eq!((guarded.verdict(client(5)), guarded.program.drops(Refusal::Denied)), (Redirect, 2));
     }
 }
@@ -227,7 +228,10 @@ fn one_source_cannot_use_up_the_total_budget() {
     let Some(mut guarded) = GuardedRouter::new(budgets) else { return };
     guarded.assert_limits((0..1000).map(Client::v6), 20, 5.0, Refusal::SourceBudget);
     assert!((0..80).all(|number| guarded.verdict(Client::v4(number)) == Pass));
-    guarded.program.set_rule(IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 0]).into(), 32, Some(Rule::Exempt)).unwrap();
+    guarded
+        .program
+        .set_rule(IpAddr::from([0x2001, 0xdb8, 0, 0, 0, 0, 0, 0]).into(), 32, EVERY_PORT, Some(Rule::Exempt))
+        .unwrap();
     guarded.router.engine.set_has_rules(true);
     assert!((0..1000).all(|number| guarded.verdict(Client::v6(number)) == Pass));
 }

@@ -4,5 +4,6 @@ mod frame;
 mod guard;
 mod kernel;
 mod lease;
+mod lists;
 mod loader;
 mod steering;

@@ -130,6 +130,13 @@ a_stop_ends_the_sessions_and_not_the_node() {
     eventually status_is ".nodes | map([.pid, .sessions]) == [[$node, 0]]"
 }
 
+a_ban_outlives_a_stop() {
+    net64 deny 203.0.113.9
+    systemctl stop net64
+    systemctl start net64
+    net64 deny | grep -x 203.0.113.9/32 >/dev/null
+}
+
 a_drop_in_lets_a_node_of_ones_own_have_a_low_port() {
     local drop_ins=/run/systemd/system/net64.service.d
     mkdir $drop_ins
@@ -151,7 +158,7 @@ a_purge_leaves_nothing() {
     dpkg --purge net64 >/dev/null
     if pgrep --exact net64; then false; fi
     if find /etc /usr -name '*net64*' | grep .; then false; fi
-    [[ ! -e /run/net64 ]]
+    [[ ! -e /run/net64 && ! -e /var/lib/net64 ]]
 }
 
 steps=(
@@ -168,6 +175,7 @@ steps=(
     sessions_and_settings_outlive_an_upgrade
     a_node_that_crashes_comes_back
     a_stop_ends_the_sessions_and_not_the_node
+    a_ban_outlives_a_stop
     a_drop_in_lets_a_node_of_ones_own_have_a_low_port
     a_purge_leaves_nothing
 )

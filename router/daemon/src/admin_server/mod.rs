@@ -12,6 +12,7 @@ use report::Reporter;
 
 use crate::listeners::{AdminCall, Listeners};
 use crate::protocol::admin::Request;
+use crate::protocol::lists::Changed;
 use crate::protocol::status::Status;
 use crate::router::Router;
 use crate::sys::PollSet;
@@ -43,9 +44,10 @@ impl<'a> AdminServer<'a> {
             Ok(Request::Drain { node, draining }) => {
                 channel.answer(router.set_draining(&node, draining).map(|address| address.to_string()));
             }
-            Ok(Request::Lists) => channel.answer(Ok(router.lists().in_force())),
-            Ok(Request::List { ranges, listing }) => channel.answer(router.list(&ranges, listing)),
-            Ok(Request::Unlist { ranges, denied }) => channel.answer(router.unlist(&ranges, denied)),
+            Ok(Request::Lists) => channel.answer(Ok(router.lists().entries())),
+            // The new router has been sent the lists already, so that they are no part of the pause.
+            Ok(Request::ChangeLists(_)) if upgrade.is_under_way() => channel.answer(Ok(None::<Changed>)),
+            Ok(Request::ChangeLists(request)) => channel.answer(router.change_lists(request)),
             Ok(Request::AddTokens(order)) => channel.answer(tokens::add(router, &order)),
             Ok(Request::RevokeTokens { tokens }) => channel.answer(tokens::revoke(router, &tokens)),
             Ok(Request::Sessions { from }) => channel.answer(Ok(sessions::page(router, from))),

@@ -29,7 +29,7 @@ impl Config {
         check_backend(self)?;
         check_pools(self)?;
         check_confinements(self)?;
-        check_list_size(&self.lists).map_err(|error| ConfigError::new("deny", error))?;
+        check_list_size(self.lists.len()).map_err(|error| ConfigError::new("deny", error))?;
         check_sizes(self)
     }
 }

@@ -6,27 +6,27 @@ use std::net::IpAddr;
 use std::str::FromStr;
 
 use anyhow::ensure;
-use ipnet::IpNet;
+use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 use net64_abi::guard::Rule;
 use net64_abi::packet::Ip;
 use net64_abi::xdp::MAX_RULES;
 use serde::{Deserialize, Serialize};
 
-/// The most ranges on both lists together. One of the XDP program's rules is the router's own, and one is spare because
-/// older kernels replace no entry in a full map.
-const MAX_RANGES: usize = MAX_RULES - 2;
+/// The most ranges on both lists together. One of the XDP program's rules is spare, because older kernels replace no entry
+/// in a full map.
+const MAX_RANGES: usize = MAX_RULES - 1;
 
-/// The deny list and the allow list. A range is on one of them at most.
+/// The deny list and the allow list, as the settings give them. A range is on one of them at most.
 pub type Lists = BTreeMap<Cidr, Listing>;
 
-/// Fails if the lists have more ranges than the XDP program can hold.
-pub(crate) fn check_list_size(lists: &Lists) -> anyhow::Result<()> {
-    ensure!(lists.len() <= MAX_RANGES, "the lists can have {MAX_RANGES} ranges in all, not {}", lists.len());
+/// Fails if so many ranges are more than the XDP program can hold.
+pub(crate) fn check_list_size(ranges: usize) -> anyhow::Result<()> {
+    ensure!(ranges <= MAX_RANGES, "the lists can have {MAX_RANGES} ranges in all, not {ranges}");
     Ok(())
 }
 
 /// Which list a range is on. Where ranges overlap, the narrowest decides.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Listing {
     /// All of the range's packets are dropped.
@@ -35,6 +35,13 @@ pub enum Listing {
     Allow,
     /// The range is allowed, and charged like anybody else.
     AllowMetered,
+}
+
+impl Listing {
+    /// Returns whether both are on the deny list, or both on the allow list.
+    pub fn is_on_list_of(self, other: Self) -> bool {
+        (self == Self::Deny) == (other == Self::Deny)
+    }
 }
 
 impl From<Listing> for Rule {
@@ -56,9 +63,23 @@ pub struct Cidr(IpNet);
 const MAPPED_BITS: u8 = 96;
 
 impl Cidr {
-    /// Returns the range of all IPv4 addresses.
-    pub(crate) fn ipv4() -> Self {
-        Self(IpNet::V4(ipnet::Ipv4Net::default()))
+    /// Returns the fewest ranges that have exactly the addresses from `first` to `last`. There are none if `last` comes
+    /// first, or is of the other family.
+    pub fn spanning(first: IpAddr, last: IpAddr) -> Vec<Self> {
+        match (first.to_canonical(), last.to_canonical()) {
+            (IpAddr::V4(first), IpAddr::V4(last)) => {
+                Ipv4Subnets::new(first, last, 0).map(IpNet::V4).map(Self).collect()
+            }
+            (IpAddr::V6(first), IpAddr::V6(last)) => {
+                Ipv6Subnets::new(first, last, 0).filter_map(|range| range.to_string().parse().ok()).collect()
+            }
+            _ => Vec::new(),
+        }
+    }
+
+    /// Returns whether the range is of IPv4 addresses.
+    pub fn is_ipv4(self) -> bool {
+        matches!(self.0, IpNet::V4(_))
     }
 
     /// Returns whether an address is in the range.

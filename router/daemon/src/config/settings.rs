@@ -45,6 +45,7 @@ pub struct Config {
     pub ports: Vec<PortRange>,
     pub backend: BackendChoice,
     pub control: Option<PathBuf>,
+    pub state_dir: Option<PathBuf>,
     /// Users are given by name or by number, here and in the next four fields.
     pub allowed_users: Vec<String>,
     pub trusted_users: Vec<String>,
@@ -105,6 +106,7 @@ impl Default for Config {
             ports: vec![PortRange::only(7777)],
             backend: BackendChoice::Auto,
             control: None,
+            state_dir: None,
             allowed_users: Vec::new(),
             trusted_users: Vec::new(),
             confinements: Vec::new(),

@@ -12,7 +12,7 @@ mod xdp_path;
 mod xdp_program;
 mod xdp_queues;
 
-use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -20,15 +20,16 @@ use std::time::Instant;
 pub(crate) use addresses::ServedAddresses;
 use anyhow::Result;
 use host_monitor::HostMonitor;
-use net64_abi::guard::{Refusal, Rule};
+use net64_abi::guard::Refusal;
+use net64_abi::xdp::EVERY_PORT;
 use net64_engine::{Affected, Engine, Rules};
 pub(crate) use port_table::PortTable;
 use tracing::{info, warn};
 pub(crate) use xdp_path::XdpPath;
-pub(crate) use xdp_program::{AttachedProgram, LinkOffer, SharedLink, XdpProgram};
+pub(crate) use xdp_program::{AttachedProgram, LinkOffer, RuleChange, SharedLink, XdpProgram};
 pub(crate) use xdp_queues::QueueSetup;
 
-use crate::config::{Cidr, Config, Lists};
+use crate::config::{Cidr, Config, Listing};
 use crate::port::Port;
 use crate::protocol::status::Backend;
 use crate::sys::PollSet;
@@ -139,28 +140,27 @@ impl<'a> Datapath<'a> {
         self.ports.remove(number);
     }
 
-    /// Puts the deny and allow lists in force, in the XDP program and in the loops alike. After an error, the old lists
-    /// are still in force.
-    pub(crate) fn set_lists(&mut self, lists: &Lists) -> Result<()> {
-        let rules = rules_of(lists);
-        if let Some(xdp) = &mut self.xdp {
-            xdp.program_mut().set_rules(&rules)?;
+    /// Changes the deny and allow lists, in the XDP program and in the loops alike. `all` are the rules after the
+    /// changes. After an error, the old lists are still in force.
+    pub(crate) fn change_rules(
+        &mut self,
+        changes: Vec<RuleChange>,
+        all: impl Iterator<Item = (Cidr, Option<NonZeroU16>, Listing)>,
+    ) -> Result<()> {
+        if changes.is_empty() {
+            return Ok(());
         }
-        self.engine.set_has_rules(!rules.is_empty());
+        if let Some(xdp) = &mut self.xdp {
+            xdp.program_mut().change_rules(changes)?;
+        }
 
-        let flat = rules.iter().map(|(range, &rule)| (range.prefix(), range.prefix_bits(), rule));
-        self.threads.set_rules(Rules::new(flat));
+        let mut all = all.peekable();
+        self.engine.set_has_rules(all.peek().is_some());
+        self.threads.set_rules(Rules::new(all.map(|(range, port, listing)| {
+            (range.prefix(), range.prefix_bits(), port.map_or(EVERY_PORT, u16::from), listing.into())
+        })));
         Ok(())
     }
-}
-
-fn rules_of(lists: &Lists) -> BTreeMap<Cidr, Rule> {
-    let mut rules: BTreeMap<_, _> = lists.iter().map(|(&range, &listing)| (range, listing.into())).collect();
-    // IPv4 is looked up as a part of IPv6. A rule of its own keeps a wide IPv6 range from covering it.
-    if !rules.is_empty() {
-        rules.entry(Cidr::ipv4()).or_insert(Rule::Metered);
-    }
-    rules
 }
 
 /// Following the host.

@@ -1,20 +1,22 @@
 //! The XDP program: where it is attached, in which mode, and what its maps hold.
 
-use std::collections::BTreeMap;
+use std::num::NonZeroU16;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
 use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::MAX_WIRE_BYTES;
+use net64_abi::xdp::EVERY_PORT;
 use net64_userspace::words::SharedWords;
-use net64_userspace::xdp::program::{AttachMode, Attachment, Program};
+use net64_userspace::xdp::program::{AttachMode, Attachment, Program, ProgramError};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use super::addresses::ServedAddresses;
 use super::wire::WireDevice;
-use crate::config::{Cidr, Config};
+use crate::config::{Cidr, Config, Listing};
+use crate::sys::retry_while_taken;
 
 /// The size of the program's map of sockets. It is fixed, because the number of queues can change.
 const MAX_QUEUES: u32 = 1024;
@@ -34,6 +36,14 @@ pub(crate) struct SharedLink {
     pub(crate) descriptor: OwnedFd,
 }
 
+/// How the rule for a range and a port changes. `None` stands for every port, and for no rule.
+pub(crate) struct RuleChange {
+    pub(crate) range: Cidr,
+    pub(crate) port: Option<NonZeroU16>,
+    pub(crate) old: Option<Listing>,
+    pub(crate) new: Option<Listing>,
+}
+
 /// The XDP program. Until it is given sockets and ports, it passes everything.
 pub(crate) struct XdpProgram {
     program: Program,
@@ -41,8 +51,6 @@ pub(crate) struct XdpProgram {
     attached: Option<u32>,
     /// Why the program runs in generic mode, if it does.
     not_native: Option<String>,
-    /// The rules that are in the program's map.
-    rules: BTreeMap<Cidr, Rule>,
 }
 
 /// A program that has just been attached, and what was then found on the wire.
@@ -69,14 +77,13 @@ impl XdpProgram {
             program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?,
             attached: None,
             not_native: None,
-            rules: BTreeMap::new(),
         };
         if let Some(link) = link
             && link.offer.ifindex == wire.index()
         {
             program.adopt_link(link, mac)?;
         }
-        program.attach(wire)?;
+        retry_while_taken(|| program.attach(wire), |error| error.downcast_ref().is_some_and(is_device_taken))?;
         Ok(AttachedProgram { program, queues: wire.rx_queues(), is_on_nic: wire.is_hardware() })
     }
 
@@ -105,11 +112,7 @@ impl XdpProgram {
         }
 
         let Err(error) = self.program.attach(wire.index(), AttachMode::Native) else { return Ok(None) };
-        match error.errno().map(Errno::from_raw_os_error) {
-            // Another program has the device.
-            Some(Errno::BUSY | Errno::EXIST) => Err(error.into()),
-            _ => Ok(Some(error.to_string())),
-        }
+        if is_device_taken(&error) { Err(error.into()) } else { Ok(Some(error.to_string())) }
     }
 
     pub(super) fn is_attached(&self) -> bool {
@@ -126,6 +129,11 @@ impl XdpProgram {
         self.program.detach();
         self.attached = None;
     }
+}
+
+/// Returns whether an attempt to attach failed because another program has the device.
+fn is_device_taken(error: &ProgramError) -> bool {
+    matches!(error.errno().map(Errno::from_raw_os_error), Some(Errno::BUSY | Errno::EXIST))
 }
 
 /// The program's maps.
@@ -160,26 +168,23 @@ impl XdpProgram {
         self.program.unset_socket(queue);
     }
 
-    /// Replaces the rules, with a system call for each that differs. After an error, they are as they were.
-    pub(super) fn set_rules(&mut self, new: &BTreeMap<Cidr, Rule>) -> Result<()> {
-        let old = &self.rules;
-        let removed = old.keys().filter(|range| !new.contains_key(range));
-        let added_or_changed = new.keys().filter(|range| old.get(range) != new.get(range));
+    /// Changes rules, with a system call for each. After an error, they are as they were.
+    pub(super) fn change_rules(&mut self, mut changes: Vec<RuleChange>) -> Result<()> {
         // Removals come first, to make room.
-        let ranges: Vec<_> = removed.chain(added_or_changed).collect();
+        changes.sort_by_key(|change| change.new.is_some());
 
-        let mut write = |range: &Cidr, rules: &BTreeMap<Cidr, Rule>| {
-            self.program.set_rule(range.prefix(), range.prefix_bits(), rules.get(range).copied())
+        let mut write = |RuleChange { range, port, .. }: &RuleChange, listing: Option<Listing>| {
+            let port = port.map_or(EVERY_PORT, u16::from);
+            self.program.set_rule(range.prefix(), range.prefix_bits(), port, listing.map(Rule::from))
         };
-        for range in &ranges {
-            if let Err(error) = write(range, new) {
-                for range in ranges.iter().rev() {
-                    _ = write(range, old);
+        for (done, change) in changes.iter().enumerate() {
+            if let Err(error) = write(change, change.new) {
+                for change in changes[..done].iter().rev() {
+                    _ = write(change, change.old);
                 }
                 return Err(error.into());
             }
         }
-        self.rules.clone_from(new);
         Ok(())
     }
 }

@@ -1,8 +1,6 @@
 //! The control path, and the folder that it is in.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::io;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +8,7 @@ use net64_abi::control::DefaultPath;
 
 use crate::config::Config;
 use crate::privileges::Account;
-use crate::sys::current_user;
+use crate::sys::{current_user, make_folder, parent_of};
 
 /// The longest control path. A socket's path has 107 bytes, and the router adds up to 7.
 const MAX_PATH_BYTES: usize = 100;
@@ -65,22 +63,4 @@ impl ControlPath {
             _ = std::os::unix::fs::lchown(folder, Some(account.user), Some(account.group));
         }
     }
-}
-
-fn parent_of(path: &Path) -> Option<&Path> {
-    path.parent().filter(|parent| !parent.as_os_str().is_empty())
-}
-
-/// Makes a folder and its parents, and returns whether it had to be made. Others may enter it whatever the umask, because
-/// the sockets guard themselves.
-fn make_folder(folder: &Path) -> io::Result<bool> {
-    if folder.is_dir() {
-        return Ok(false);
-    }
-    if let Some(parent) = parent_of(folder) {
-        make_folder(parent)?;
-    }
-    DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-    fs::set_permissions(folder, Permissions::from_mode(0o755))?;
-    Ok(true)
 }

@@ -6,6 +6,8 @@ use std::net::{SocketAddr, TcpListener};
 use anyhow::{Context, Result};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+use crate::sys::retry_while_taken;
+
 const BACKLOG: i32 = 1024;
 
 /// Listens at `address`. The `old` socket of a router that is being taken over is kept if it has that address, so that no
@@ -19,7 +21,7 @@ fn listen(address: SocketAddr, old: Option<TcpListener>) -> io::Result<TcpListen
     let listener = match (old, old_address) {
         (Some(old), Some(old_address)) if old_address == address => old,
         (Some(old), Some(old_address)) if old_address.port() == address.port() => listen_beside(&old, address)?,
-        _ => TcpListener::bind(address)?,
+        _ => retry_while_taken(|| TcpListener::bind(address), |error| error.kind() == io::ErrorKind::AddrInUse)?,
     };
     listener.set_nonblocking(true)?;
     Ok(listener)

@@ -4,14 +4,15 @@
 
 use std::net::SocketAddr;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::connect::{ANSWER_TIMEOUT, connect};
+use super::lists::ChangeRequest;
 use super::status::Status;
-use crate::config::{Cidr, Listing};
 
 /// A request to a router.
 #[derive(Debug, Serialize, Deserialize)]
@@ -22,12 +23,11 @@ pub enum Request {
     Status,
     /// Stops or resumes giving new sessions to the node with this address, name or pid. The answer is its address.
     Drain { node: String, draining: bool },
-    /// Asks for the [`Lists`](crate::Lists).
+    /// Asks for the entries of both lists, in [groups](super::lists::Group).
     Lists,
-    /// Puts all of these ranges on a list, or none. The answer is null.
-    List { ranges: Vec<Cidr>, listing: Listing },
-    /// Takes all of these ranges off the deny list or the allow list, or none. The answer is null.
-    Unlist { ranges: Vec<Cidr>, denied: bool },
+    /// Changes the lists. The answer is [`Changed`](super::lists::Changed), or null if the router is being taken over and
+    /// has changed nothing.
+    ChangeLists(ChangeRequest),
     /// Registers all of these tokens, or none. The answer is [`Tokens`].
     AddTokens(TokenRequest),
     /// Stops these tokens, in hexadecimal, from opening sessions. The answer is how many of them were valid.
@@ -125,15 +125,27 @@ impl Request {
 
     /// Asks the router at `control`, or else the one that a node would find.
     pub fn ask<T: DeserializeOwned>(&self, control: Option<&Path>) -> Result<T> {
+        self.ask_within(control, ANSWER_TIMEOUT)
+    }
+
+    /// Asks a router, and gives it `timeout` to answer.
+    pub(super) fn ask_within<T: DeserializeOwned>(&self, control: Option<&Path>, timeout: Duration) -> Result<T> {
         let (path, mut channel) = connect(control)?;
         // If the router has hung up, its answer says why.
-        _ = channel.send(self, &[], ANSWER_TIMEOUT);
-        let answer = channel.receive(ANSWER_TIMEOUT).with_context(|| format!("the router at {}", path.display()))?;
+        _ = channel.send(self, &[], timeout);
+        let answer = channel.receive(timeout).with_context(|| format!("the router at {}", path.display()))?;
 
         // Wait until it hangs up, so that the request has left nothing behind in the router when this returns.
         _ = channel.receive::<()>(ANSWER_TIMEOUT);
         Ok(answer)
     }
+}
+
+/// Returns whether a router at `control` answers within `timeout`, even if only to refuse.
+pub(crate) fn router_answers(control: &Path, timeout: Duration) -> bool {
+    let Ok((_, mut channel)) = connect(Some(control)) else { return false };
+    _ = channel.send(&Request::Status, &[], timeout);
+    channel.receive_line(timeout).is_ok()
 }
 
 impl Status {

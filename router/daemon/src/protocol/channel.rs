@@ -17,13 +17,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 /// The longest message in either direction, which has room for the longest lists.
-const MAX_LINE_BYTES: usize = 8 << 20;
+const MAX_LINE_BYTES: usize = 64 << 20;
 
 /// How many descriptors go in one system call. The kernel passes at most 253.
 const DESCRIPTORS_AT_ONCE: usize = 250;
 
 /// How long a router waits for room for an answer. Only the longest lists do not fit the socket's buffer.
-const ANSWER_SEND_TIMEOUT: Duration = Duration::from_secs(1);
+const ANSWER_SEND_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// What is sent in place of a message when a request was not carried out.
 #[derive(Serialize, Deserialize)]
@@ -36,12 +36,14 @@ pub(crate) struct Channel {
     socket: OwnedFd,
     /// What has been read and not yet returned.
     bytes: Vec<u8>,
+    /// How many of `bytes` are known to have no line end.
+    searched: usize,
     descriptors: VecDeque<OwnedFd>,
 }
 
 impl Channel {
     pub(crate) fn new(socket: OwnedFd) -> Self {
-        Self { socket, bytes: Vec::new(), descriptors: VecDeque::new() }
+        Self { socket, bytes: Vec::new(), searched: 0, descriptors: VecDeque::new() }
     }
 
     /// Sends a message and its descriptors, and waits up to `timeout` for room.
@@ -51,14 +53,15 @@ impl Channel {
         descriptors: &[BorrowedFd<'_>],
         timeout: Duration,
     ) -> Result<()> {
+        let mut line = serde_json::to_vec(message)?;
+        line.push(b'\n');
+
         let deadline = Instant::now() + timeout;
         // Descriptors need a byte to travel with, and JSON may start with spaces.
         for descriptors in descriptors.chunks(DESCRIPTORS_AT_ONCE) {
             self.send_some(b" ", descriptors, deadline)?;
         }
 
-        let mut line = serde_json::to_vec(message)?;
-        line.push(b'\n');
         let mut sent = 0;
         while sent < line.len() {
             sent += self.send_some(&line[sent..], &[], deadline)?;
@@ -96,13 +99,19 @@ impl Channel {
 
     /// Waits for the next message. A refusal is an error.
     pub(crate) fn receive<T: DeserializeOwned>(&mut self, timeout: Duration) -> Result<T> {
+        let line = self.receive_line(timeout)?;
+        if let Ok(Refusal { error }) = serde_json::from_slice(&line) {
+            bail!(error);
+        }
+        serde_json::from_slice(&line).context("its answer makes no sense; is it another version?")
+    }
+
+    /// Waits for the next line.
+    pub(crate) fn receive_line(&mut self, timeout: Duration) -> Result<Vec<u8>> {
         let deadline = Instant::now() + timeout;
         loop {
             if let Some(line) = self.next_line()? {
-                if let Ok(Refusal { error }) = serde_json::from_slice(&line) {
-                    bail!(error);
-                }
-                return serde_json::from_slice(&line).context("its answer makes no sense; is it another version?");
+                return Ok(line);
             }
             self.wait(PollFlags::IN, deadline)?;
         }
@@ -110,13 +119,13 @@ impl Channel {
 
     /// Returns the next line, if all of it has come. It never waits.
     pub(crate) fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
-        let mut searched = 0;
         loop {
-            if let Some(end) = self.bytes[searched..].iter().position(|&byte| byte == b'\n') {
-                return Ok(Some(self.bytes.drain(..=searched + end).collect()));
+            if let Some(end) = self.bytes[self.searched..].iter().position(|&byte| byte == b'\n') {
+                let rest = self.bytes.split_off(std::mem::take(&mut self.searched) + end + 1);
+                return Ok(Some(std::mem::replace(&mut self.bytes, rest)));
             }
-            searched = self.bytes.len();
-            ensure!(searched <= MAX_LINE_BYTES, "a message can have at most {MAX_LINE_BYTES} bytes");
+            self.searched = self.bytes.len();
+            ensure!(self.searched <= MAX_LINE_BYTES, "a message can have at most {MAX_LINE_BYTES} bytes");
             if !self.read_some()? {
                 return Ok(None);
             }

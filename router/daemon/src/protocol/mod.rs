@@ -4,4 +4,5 @@ pub mod admin;
 pub mod capture;
 pub(crate) mod channel;
 pub(crate) mod connect;
+pub mod lists;
 pub mod status;

@@ -1,5 +1,6 @@
 //! Making, replacing, reading and removing the state files.
 
+use std::cell::Cell;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -15,6 +16,7 @@ use tracing::warn;
 use super::presence::PresenceFiles;
 use super::private_file::{create, open_own};
 use super::saved::{PreviousState, SavedState};
+use crate::sys::retry_while_taken;
 
 // What is added to the control path. A file has its `.new` name until it is complete.
 const STATE: &str = "state";
@@ -31,12 +33,24 @@ pub fn has_saved_state(control: &Path) -> bool {
     control.with_added_extension(STATE).symlink_metadata().is_ok()
 }
 
+/// The router before this one.
+#[derive(Clone, Copy)]
+pub(crate) enum LastRouter<'a> {
+    /// It is being taken over, and goes on if this one fails.
+    Running,
+    /// It has ended, and may have left a state.
+    Gone(Option<&'a PreviousState>),
+}
+
 /// The files of one router.
 pub(crate) struct StateFiles {
     control: PathBuf,
     /// The session file, which has a name of its own until it is [published](Self::publish).
     session_file: File,
     presence: PresenceFiles,
+    /// The bytes of the last router's session file, if that had to make room. They are put back if this router never
+    /// serves.
+    displaced: Cell<Option<Vec<u8>>>,
 }
 
 impl StateFiles {
@@ -54,14 +68,28 @@ impl StateFiles {
         }
     }
 
-    /// Makes and maps a session file of so many words, and changes nothing that another router uses. With `continues`,
-    /// that router's presence file is kept, so that its nodes can be asked after.
-    pub(crate) fn new(control: &Path, words: usize, continues: bool) -> Result<(Self, SharedWords)> {
+    /// Makes and maps a session file of so many words, and changes nothing that a running router uses. The last router's
+    /// presence file is kept if its nodes are, so that they can be asked after.
+    pub(crate) fn new(control: &Path, words: usize, last: LastRouter<'_>) -> Result<(Self, SharedWords)> {
+        let continues = !matches!(last, LastRouter::Gone(None));
         let presence = PresenceFiles::new(control.with_added_extension(NODES), continues)?;
 
         let sessions_path = control.with_added_extension(NEW_SESSIONS);
-        let files = Self { control: control.to_owned(), session_file: create(&sessions_path)?, presence };
-        let mapped = allocate_and_map(&files.session_file, words).with_context(|| {
+        let session_file = create(&sessions_path)?;
+        let files = Self { control: control.to_owned(), session_file, presence, displaced: Cell::new(None) };
+        let allocate = || allocate_and_map(&files.session_file, words);
+
+        let mut mapped = allocate();
+        if let LastRouter::Gone(previous) = last
+            && mapped.as_ref().is_err_and(is_out_of_room)
+            && fs::remove_file(files.path(SESSIONS)).is_ok()
+        {
+            files.displaced.set(previous.map(|previous| previous.session_file.clone()));
+            // The room is free only when the killed router's mapping has gone too.
+            mapped = retry_while_taken(allocate, is_out_of_room);
+        }
+
+        let mapped = mapped.with_context(|| {
             let kib = (words * size_of::<u64>()) >> 10;
             format!("cannot keep {kib} KiB in {}: make room, or lower --max-sessions", sessions_path.display())
         })?;
@@ -78,7 +106,15 @@ impl StateFiles {
 
     /// Makes this router's session file the one that the next router reads.
     pub(crate) fn publish(&self) -> io::Result<()> {
+        self.displaced.set(None);
         fs::rename(self.path(NEW_SESSIONS), self.path(SESSIONS))
+    }
+
+    /// Makes the last router's session file again, in the room that this router's took.
+    fn put_back(&self, displaced: &[u8]) -> io::Result<()> {
+        self.session_file.set_len(0)?;
+        self.session_file.write_all_at(displaced, 0)?;
+        self.publish()
     }
 
     /// Replaces the state file, so that a crash leaves either the old one or the new one.
@@ -101,6 +137,12 @@ impl StateFiles {
 
 impl Drop for StateFiles {
     fn drop(&mut self) {
+        if let Some(displaced) = self.displaced.take()
+            && let Err(error) = self.put_back(&displaced)
+        {
+            warn!("the last router's sessions are lost: {error}");
+        }
+
         // A router that is taking over may have put its own file at this name.
         let unpublished = self.path(NEW_SESSIONS);
         if let Ok(named) = fs::metadata(&unpublished)
@@ -120,6 +162,10 @@ fn read_state_and_sessions(control: &Path) -> Result<PreviousState> {
     let saved: SavedState = serde_json::from_slice(&read(STATE)?)?;
     saved.check_version()?;
     Ok(PreviousState { saved, session_file: read(SESSIONS)? })
+}
+
+fn is_out_of_room(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
 }
 
 /// Gives a file all of its blocks before mapping it, because a mapped page that found no room later would kill the router.

@@ -3,7 +3,7 @@
 //!
 //! | added to the path | holds |
 //! |---|---|
-//! | `.state` | The [`SavedState`], in JSON. It is replaced whole when a node comes or goes, or an operator changes anything |
+//! | `.state` | The [`SavedState`], in JSON. It is replaced whole when a node comes or goes, or is drained |
 //! | `.sessions` | The engine's session file, which is mapped |
 //! | `.nodes` | No bytes. Each trusted node's descriptor of it holds a lock at an offset of its own, which ends with its process |
 //! | `.nodes.N` | No bytes. The isolated node in slot N holds its lock here |
@@ -14,6 +14,6 @@ mod private_file;
 mod saved;
 
 pub use files::has_saved_state;
-pub(crate) use files::{StateFiles, read_all};
+pub(crate) use files::{LastRouter, StateFiles, read_all};
 pub(crate) use presence::PresenceFiles;
 pub(crate) use saved::{NodeRecord, PreviousState, SavedState};

@@ -18,13 +18,13 @@ pub(crate) struct SavedState {
     /// For each slot, the generation of its last node.
     pub(crate) generations: Vec<u32>,
     pub(crate) nodes: Vec<NodeRecord>,
-    /// What operators have listed.
+    /// What operators had listed with release 0.1.0. Later releases leave it empty, and have a [list file](crate::lists).
     pub(crate) lists: Lists,
 }
 
 impl SavedState {
-    pub(crate) fn new(hash_key: [u64; 7], generations: Vec<u32>, nodes: Vec<NodeRecord>, lists: Lists) -> Self {
-        Self { version: VERSION, hash_key, generations, nodes, lists }
+    pub(crate) fn new(hash_key: [u64; 7], generations: Vec<u32>, nodes: Vec<NodeRecord>) -> Self {
+        Self { version: VERSION, hash_key, generations, nodes, lists: Lists::new() }
     }
 
     /// Fails unless this router can read a state of this version.

@@ -3,14 +3,18 @@
 mod background;
 mod caller;
 mod cores;
+mod folders;
 mod poll_set;
+mod retry;
 mod service_manager;
 
 use anyhow::{Context, Result};
 pub(crate) use background::{drop_in_background, spawn_unprivileged};
 pub(crate) use caller::{Caller, CallerSocket, refuse_descriptors, user_of_process};
 pub use cores::{allowed_cores, on_core};
+pub(crate) use folders::{make_folder, parent_of};
 pub(crate) use poll_set::PollSet;
+pub(crate) use retry::retry_while_taken;
 use rustix::process::{Resource, Rlimit};
 pub(crate) use service_manager::ServiceManager;
 

@@ -11,8 +11,8 @@ use crate::config::Lists;
 use crate::datapath::LinkOffer;
 use crate::state::SavedState;
 
-/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link
-/// and of the metrics' socket, if the router has them.
+/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link,
+/// of the metrics' socket and of a list file, if the router has them.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub(super) user: u32,
@@ -20,8 +20,12 @@ pub(super) struct Offer {
     pub(super) hash_key: [u64; 7],
     pub(super) link: Option<LinkOffer>,
     pub(super) has_metrics: bool,
-    /// What operators have listed. Each range takes a system call to load, so that is done before the pause. The
-    /// [`Handover`] has any later change.
+    /// Whether operators have listed anything. The lists can be long, so they are loaded before the pause, and the old
+    /// router takes no change of them meanwhile.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) has_list_file: bool,
+    /// What operators have listed, if the old router is of release 0.1.0. Its [`Handover`] has them again, with any later
+    /// change.
     pub(super) lists: Lists,
 }
 

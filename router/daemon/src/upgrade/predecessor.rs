@@ -18,11 +18,13 @@ use super::restore::{OnLoss, restore};
 use crate::config::Lists;
 use crate::datapath::SharedLink;
 use crate::listeners::{Listeners, SharedListeners};
+use crate::lists;
 use crate::nodes::Leftover;
 use crate::port::Port;
 use crate::protocol::admin::Request;
 use crate::protocol::channel::Channel;
 use crate::protocol::connect::{ANSWER_TIMEOUT, connect};
+use crate::protocol::lists::Change;
 use crate::router::Router;
 use crate::state::{self, PreviousState};
 use crate::sys::Caller;
@@ -32,8 +34,10 @@ pub(crate) struct Predecessor {
     channel: Channel,
     hash_key: [u64; 7],
     link: Option<SharedLink>,
-    /// What operators had listed at the time of the offer.
-    lists: Lists,
+    /// What operators had listed, as the changes of a list file.
+    list_changes: Vec<Change>,
+    /// The [`Offer::lists`].
+    offered_lists: Lists,
 }
 
 /// A [`Handover`], joined with its descriptors.
@@ -70,7 +74,13 @@ impl Predecessor {
         };
         let metrics = if offer.has_metrics { Some(TcpListener::from(channel.descriptor()?)) } else { None };
 
-        let predecessor = Self { channel, hash_key: offer.hash_key, link, lists: offer.lists };
+        let list_changes = if offer.has_list_file {
+            lists::import(&channel.descriptor()?.into())?
+        } else {
+            lists::changes_between(&Lists::new(), &offer.lists).into()
+        };
+
+        let predecessor = Self { channel, hash_key: offer.hash_key, link, list_changes, offered_lists: offer.lists };
         Ok((predecessor, SharedListeners { lock, metrics }))
     }
 
@@ -83,15 +93,17 @@ impl Predecessor {
         self.link.as_ref()
     }
 
-    /// Has the old router free its queues, so that this one can bind them.
-    pub(crate) fn release_queues(&mut self) -> Result<()> {
+    /// Loads the old router's lists while it still serves at full speed. It then has it free its queues, so that this
+    /// router can bind them.
+    pub(crate) fn prepare(&mut self, router: &mut Router<'_>) -> Result<()> {
+        router.adopt_lists(&self.list_changes)?;
         self.ask(Step::Release)
     }
 
     /// Takes the old router's place. After an error, that one goes on.
     pub(crate) fn take_over(mut self, router: &mut Router<'_>, listeners: &mut Listeners) -> Result<()> {
-        router.restore_lists(std::mem::take(&mut self.lists))?;
         let ReceivedHandover { previous, connections, ports, leftovers } = self.pause()?;
+        router.adopt_lists(&lists::changes_between(&self.offered_lists, &previous.saved.lists))?;
         let ports = restore(router, previous, ports, OnLoss::Fail)?;
         self.ask::<()>(Step::Commit)?;
 
@@ -110,6 +122,7 @@ impl Predecessor {
 
         // The old router leaves after a while even if this does not reach it.
         _ = self.channel.send(&Step::Live, &[], Duration::ZERO);
+        router.save_adopted_lists();
         Ok(())
     }
 

@@ -10,6 +10,8 @@ use net64_attach::clock::clock;
 use net64_engine::{NodeSlot, Restored};
 use tracing::{info, warn};
 
+use crate::config::Lists;
+use crate::lists::changes_between;
 use crate::port::Port;
 use crate::router::Router;
 use crate::state::{NodeRecord, PreviousState};
@@ -49,6 +51,12 @@ pub(crate) fn recover(router: &mut Router<'_>, previous: Option<PreviousState>) 
         return Ok(());
     };
 
+    if let Err(error) = router.adopt_lists(&changes_between(&Lists::new(), &previous.saved.lists)) {
+        warn!("cannot keep the last router's lists: {error:#}");
+    }
+    // This comes before the state is saved again, which is then without them.
+    router.save_adopted_lists();
+
     // A node that has died stays for a moment if the others are to have its sessions.
     let presence = router.resources().files.presence();
     let config = router.config();
@@ -69,9 +77,6 @@ pub(super) fn restore(
 ) -> Result<Vec<Arc<Port>>> {
     let PreviousState { saved, session_file } = previous;
     router.restore_generations(&saved.generations);
-    if let Err(error) = router.restore_lists(saved.lists) {
-        on_loss.report(error)?;
-    }
 
     let kept = choose_nodes(router, saved.nodes, &handed_over, on_loss)?;
     let Restored { by_loop, mut by_node, .. } = read_sessions(router, &session_file, &kept, on_loss)?;

@@ -8,6 +8,7 @@ use rustix::event::PollFlags;
 use tracing::{info, warn};
 
 use super::messages::{GivenMemory, Handover, Offer, ServedPort, Step, network_namespace};
+use crate::config::Lists;
 use crate::listeners::Listeners;
 use crate::protocol::channel::Channel;
 use crate::router::Router;
@@ -60,6 +61,11 @@ impl Upgrade {
         }
     }
 
+    /// Returns whether another router has had the offer, and may yet take over.
+    pub(crate) fn is_under_way(&self) -> bool {
+        self.successor.is_some()
+    }
+
     fn check_may_begin(&self, user: u32) -> Result<()> {
         // The caller would be given the XDP link and every node.
         ensure!(user == 0 || user == current_user(), "only root and the router's own user may take over");
@@ -92,13 +98,15 @@ impl Upgrade {
 }
 
 fn send_offer(channel: &Channel, router: &Router<'_>, listeners: &Listeners) -> Result<()> {
+    let list_file = router.lists().export()?;
     let mut offer = Offer {
         user: current_user(),
         network_namespace: network_namespace()?,
         hash_key: router.resources().hash_key,
         link: None,
         has_metrics: false,
-        lists: router.lists().added().clone(),
+        has_list_file: list_file.is_some(),
+        lists: Lists::new(),
     };
     let mut descriptors = vec![listeners.lock()];
     if let Some((link, descriptor)) = router.datapath().offer_link() {
@@ -109,6 +117,7 @@ fn send_offer(channel: &Channel, router: &Router<'_>, listeners: &Listeners) -> 
         offer.has_metrics = true;
         descriptors.push(metrics.as_fd());
     }
+    descriptors.extend(list_file.as_ref().map(AsFd::as_fd));
     channel.send(&offer, &descriptors, BLOCKING_TIMEOUT)
 }
 

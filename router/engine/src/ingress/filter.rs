@@ -42,7 +42,7 @@ impl<'a> Filter<'a> {
         if !self.lengths.contains(&(datagram.payload.len as u16)) {
             return Err(DropReason::Length);
         }
-        if self.rules.rule_for(datagram.flow.peer_ip) == Rule::Deny {
+        if self.rules.rule_for(datagram.flow.peer_ip, datagram.flow.local_port) == Rule::Deny {
             return Err(DropReason::Denied);
         }
         Ok(())
@@ -51,7 +51,8 @@ impl<'a> Filter<'a> {
     /// Charges a packet that is not an accepted session's to its source's budget and to `total`, which is
     /// [`OPENINGS`](net64_abi::guard::OPENINGS) or [`HANDSHAKES`](net64_abi::guard::HANDSHAKES).
     pub(super) fn charge_budgets(&self, packet: &Packet, total: u32, now: Nanos) -> Result<(), DropReason> {
-        if self.rules.rule_for(packet.key.flow().peer_ip) == Rule::Exempt {
+        let flow = packet.key.flow();
+        if self.rules.rule_for(flow.peer_ip, flow.local_port) == Rule::Exempt {
             return Ok(());
         }
         Ok(self.guard.charge(&packet.key, total, now)?)

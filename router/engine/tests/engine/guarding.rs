@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use net64_abi::guard::Rule;
 use net64_abi::record::EventRecord;
+use net64_abi::xdp::EVERY_PORT;
 use net64_engine::DropReason::{
     Allowance, Denied, Length, NodeFull, PendingFull, SourceBudget, TotalBudget, VouchBudget,
 };
@@ -34,7 +35,7 @@ fn lengths_and_the_deny_list_apply_to_players_too() {
         assert_eq!(by_socket(&mut router, &mut node, client, &vec![0; len]).is_some(), passes, "{len} bytes");
     }
 
-    router.loops[0].ingress.set_rules(Arc::new(Rules::new([(client.flow().peer_ip, 120, Rule::Deny)])));
+    router.loops[0].ingress.set_rules(Arc::new(Rules::new([(client.flow().peer_ip, 120, EVERY_PORT, Rule::Deny)])));
     assert_eq!(by_socket(&mut router, &mut node, client, b"abc"), None);
     assert!(by_socket(&mut router, &mut node, Client::v4(256), b"abc").is_some());
     assert_eq!(router.drops(), [(Denied, 1), (Length, 3)]);
@@ -158,7 +159,7 @@ fn a_flood_of_new_flows_spares_players_handshakes_and_trusted_sources() {
     let trusted = Client::v6(2);
     router.connect_vouched(&mut node, player);
     router.open(&mut node, joining);
-    router.loops[0].ingress.set_rules(Arc::new(Rules::new([(trusted.flow().peer_ip, 128, Rule::Exempt)])));
+    router.loops[0].ingress.set_rules(Arc::new(Rules::new([(trusted.flow().peer_ip, 128, EVERY_PORT, Rule::Exempt)])));
 
     let passed = (0..1000).filter_map(|n| by_socket(&mut router, &mut node, Client::v4(n), b"")).count();
     assert_eq!(passed, 19, "the client that is joining has had the first of 20");

@@ -1,7 +1,7 @@
 //! The pcap and pcapng containers.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{ErrorKind, Read};
 use std::path::Path;
 use std::time::Duration;
 
@@ -53,11 +53,11 @@ impl End {
     }
 }
 
-/// Reads a file, or a pipe, if it starts as a capture does.
+/// Reads a file or a pipe, and unpacks it if it is gzip, provided that it starts as a capture does.
 pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
     let name = path.display();
     let unreadable = || format!("cannot read the capture {name}");
-    let mut file = File::open(path).with_context(unreadable)?;
+    let mut file = File::open(path).and_then(crate::gzip::unpacked).with_context(unreadable)?;
     let mut bytes = Vec::new();
     file.by_ref().take(4).read_to_end(&mut bytes).with_context(unreadable)?;
     match bytes[..] {
@@ -68,12 +68,17 @@ pub fn read(path: &Path) -> anyhow::Result<Vec<u8>> {
         | [0x4d, 0x3c, 0xb2, 0xa1]
         | [0x34, 0xcd, 0xb2, 0xa1] => {}
         [] => bail!("{name} is empty; record a capture with `tcpdump -w FILE udp`"),
-        [0x1f, 0x8b, ..] => bail!("{name} is compressed; unpack it with `gunzip`"),
         [0x28, 0xb5, 0x2f, 0xfd] => bail!("{name} is compressed; unpack it with `unzstd`"),
         _ => bail!("{name} is neither pcap nor pcapng; `editcap -F pcapng` converts other kinds of capture"),
     }
 
-    file.take((MAX_BYTES - bytes.len()) as u64).read_to_end(&mut bytes).with_context(unreadable)?;
+    match file.take((MAX_BYTES - bytes.len()) as u64).read_to_end(&mut bytes) {
+        // Like a plain file that is cut off, it is still of use. It may end between two records, so this says so itself.
+        Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+            eprintln!("warning   the compressed file is cut off; using what comes before");
+        }
+        outcome => _ = outcome.with_context(unreadable)?,
+    }
     Ok(bytes)
 }
 

@@ -95,6 +95,13 @@ fn strip_link(link: u16, frame: &[u8]) -> Result<&[u8], Skip> {
         276 => (0, 20),
         // Raw IP, under each of its numbers.
         12 | 14 | 101 | 228 | 229 => return Ok(frame),
+        // PPP: plain or in HDLC's framing, as PPPoE, with a byte for its direction, and as Linux's pppd marks that.
+        9 | 50 => return strip_ppp(frame),
+        51 => return strip_pppoe(frame),
+        204 => return strip_ppp(frame.get(1..).ok_or(Skip::Short)?),
+        166 => return strip_ppp(frame.get(2..).ok_or(Skip::Short)?),
+        // Cisco's HDLC.
+        104 => (2, 4),
         // Loopback: an address family in the capturing host's byte order. Each system has its own number for IPv6.
         0 | 108 => {
             return match frame.split_first_chunk().ok_or(Skip::Short)? {
@@ -112,10 +119,29 @@ fn strip_link(link: u16, frame: &[u8]) -> Result<&[u8], Skip> {
         ether_type = u16::from_be_bytes([high, low]);
         rest = inner;
     }
-    match (ether_type, rest) {
-        (0x0800 | 0x86dd, ip) => Ok(ip),
-        // A PPPoE session that carries IPv4 or IPv6.
-        (0x8864, [_, _, _, _, _, _, 0, 0x21 | 0x57, ip @ ..]) => Ok(ip),
+    match ether_type {
+        0x0800 | 0x86dd => Ok(rest),
+        0x8864 => strip_pppoe(rest),
+        _ => Err(Skip::NotUdp),
+    }
+}
+
+/// Returns the IP packet in a PPPoE packet. Only those of a session, whose code is zero, carry PPP.
+fn strip_pppoe(packet: &[u8]) -> Result<&[u8], Skip> {
+    match packet.split_first_chunk().ok_or(Skip::Short)? {
+        ([_, 0, _, _, _, _], ppp) => strip_ppp(ppp),
+        _ => Err(Skip::NotUdp),
+    }
+}
+
+/// Returns the IP packet in a PPP frame. The two ends can agree to leave out the address and control bytes, and the first
+/// byte of the protocol.
+fn strip_ppp(frame: &[u8]) -> Result<&[u8], Skip> {
+    match frame.strip_prefix(&[0xff, 0x03]).unwrap_or(frame) {
+        [0, 0x21 | 0x57, ip @ ..] | [0x21 | 0x57, ip @ ..] => Ok(ip),
+        // Cisco's HDLC, which shares a link type with PPP.
+        [0x0f | 0x8f, 0, 0x08, 0, ip @ ..] | [0x0f | 0x8f, 0, 0x86, 0xdd, ip @ ..] => Ok(ip),
+        [] | [_] => Err(Skip::Short),
         _ => Err(Skip::NotUdp),
     }
 }

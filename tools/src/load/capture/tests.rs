@@ -44,13 +44,22 @@ fn every_link_type_gives_the_payload_without_padding() {
     for ip in [datagram(1, b"x"), ipv6(UDP, &udp(1, 2, b"x"))] {
         let kind = ether_type(&ip);
         let family = if ip[0] == 0x45 { 2 } else { 30 };
-        let ppp = [0, 0x21];
+        let ppp = [0, if ip[0] == 0x45 { 0x21 } else { 0x57 }];
         let frames = [
             (ETHERNET, ethernet(&[], &ip)),
             (ETHERNET, ethernet(&[0x8100], &ip)),
             (ETHERNET, ethernet(&[0x88a8, 0x8100], &ip)),
             (ETHERNET, [&[0; 12][..], &[0x88, 0x64], &[0; 6], &ppp, &ip].concat()),
             (RAW, ip.clone()),
+            (9, [&[0xff, 3], &ppp, &ip[..]].concat()),
+            (9, [&ppp, &ip[..]].concat()),
+            (9, [&ppp[1..], &ip].concat()),
+            (50, [&[0xff, 3], &ppp, &ip[..]].concat()),
+            (50, [&[0x0f, 0], &kind, &ip[..]].concat()),
+            (51, [&[0x11, 0, 0, 1, 0, 0][..], &ppp, &ip].concat()),
+            (104, [&[0x0f, 0], &kind, &ip[..]].concat()),
+            (166, [&[1, 3], &ppp, &ip[..]].concat()),
+            (204, [&[1, 0xff, 3][..], &ppp, &ip].concat()),
             (113, [&[0; 14][..], &kind, &ip].concat()),
             (113, [&[0; 14][..], &[0x81, 0, 0, 7], &kind, &ip].concat()),
             (276, [&kind[..], &[0; 18], &ip].concat()),

@@ -52,6 +52,15 @@ impl Side {
 }
 
 impl Filter {
+    /// Returns the text of a filter with spaces around its signs, so that each is a word.
+    pub fn with_signs_spaced(text: &str) -> String {
+        let mut spaced = text.to_owned();
+        for sign in ["(", ")", "!", "&&", "||"] {
+            spaced = spaced.replace(sign, &format!(" {sign} "));
+        }
+        spaced
+    }
+
     pub(crate) fn matches(&self, packet: &Head) -> bool {
         self.0.passes(packet)
     }
@@ -78,10 +87,7 @@ impl FromStr for Filter {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let mut spaced = text.to_owned();
-        for sign in ["(", ")", "!", "&&", "||"] {
-            spaced = spaced.replace(sign, &format!(" {sign} "));
-        }
+        let spaced = Self::with_signs_spaced(text);
         ensure!(spaced.split_whitespace().count() <= MAX_WORDS, "a filter can have {MAX_WORDS} words");
 
         let parser = Parser { words: spaced.split_whitespace().peekable(), last_qualifier: None };
