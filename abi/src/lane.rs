@@ -37,6 +37,10 @@ pub const STALE_AFTER: usize = 32;
 /// that.
 pub const NOT_READY: usize = 88;
 
+/// From the start of the segment: a `u64` with a [`Routing`](crate::routing::Routing), which the router writes before its
+/// welcome.
+pub const ROUTING: usize = 48;
+
 /// From the start of the segment: a `u64` in which the router says for how many nanoseconds a datagram may wait for room
 /// in the outbox. It is zero if the router does nothing while the node's thread waits, as in a test.
 pub const SEND_TIMEOUT: usize = 112;

@@ -18,6 +18,7 @@ pub mod memory;
 pub mod packet;
 pub mod record;
 pub mod roster;
+pub mod routing;
 pub mod xdp;
 
 /// The size of a huge page.

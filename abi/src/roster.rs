@@ -17,6 +17,8 @@ pub const PORT: usize = 1;
 pub const NAME: core::ops::Range<usize> = 2..10;
 /// The word with the node's [`Receipt`], which stays when the node leaves.
 pub const RECEIPT: usize = 10;
+/// The word that is not zero while the node has stopped reading, if it is in the same pool. Each receive loop has a bit.
+pub const STALLED: usize = 11;
 
 /// Names the last message from this segment's node that a peer has finished reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

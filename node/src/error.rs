@@ -89,7 +89,8 @@ impl From<Error> for io::Error {
             Error::Setting(_) => io::ErrorKind::InvalidInput,
             Error::Protocol(_) => io::ErrorKind::InvalidData,
             Error::System { cause, .. } => cause.kind(),
-            Error::Send(SendError::Full) => io::ErrorKind::WouldBlock,
+            Error::Send(SendError::Full | SendError::Stalled) => io::ErrorKind::WouldBlock,
+            Error::Send(SendError::NoRoute) => io::ErrorKind::NetworkUnreachable,
             Error::Send(SendError::NotAccepted) => io::ErrorKind::PermissionDenied,
             Error::Send(SendError::TooLarge { .. } | SendError::BadAddress) => io::ErrorKind::InvalidInput,
             Error::Send(_) => io::ErrorKind::NotConnected,
@@ -114,7 +115,8 @@ pub enum SendError {
     #[error("the session has closed")]
     Closed,
     /// The payload is longer than [`Outbox::max_payload`](crate::Outbox::max_payload), or than the length that was
-    /// given to [`Outbox::send_with`](crate::Outbox::send_with).
+    /// given to [`Outbox::send_with`](crate::Outbox::send_with). On a [`Socket`](crate::Socket) that may not fragment, the
+    /// limit is what the path carries.
     #[error("a payload of {len} bytes is over the limit of {max}")]
     #[non_exhaustive]
     TooLarge {
@@ -135,6 +137,15 @@ pub enum SendError {
     /// pool.
     #[error("there is no such node; for a hand-off it must be another one on this port")]
     NoSuchNode,
+    /// The node that was to take a session has left its events unread for the router's `--stall-timeout`. The session is
+    /// still yours. Try again later, or try another node.
+    #[error("that node has stopped reading its events: keep the session, and try again later")]
+    Stalled,
+    /// None of the router's addresses has a route to the peer. Only a [`Socket`](crate::Socket) finds this out at the call.
+    #[error(
+        "there is no route to that address from those that the router serves: see `ip route get`, and its `--listen`"
+    )]
+    NoRoute,
     /// The address is an unspecified one, or its port is zero. Or the source is a group, or of the other family.
     #[error("nothing can be sent to an unspecified address, to port 0, or from a group or the other IP family")]
     BadAddress,

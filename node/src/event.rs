@@ -170,7 +170,7 @@ pub enum CloseReason {
 pub enum UnreachableReason {
     /// None of the addresses that the router serves has a route to the peer.
     NoRoute,
-    /// The peer already has a session with another node of the pool.
+    /// The peer is a client of another user's node in the pool.
     Taken,
     /// The router has no room for another session.
     NoRoom,
@@ -187,7 +187,7 @@ pub enum StayReason {
     /// The other node has ended.
     NodeLeft,
     /// This node took longer than the router's `--stall-timeout` to give the state, or the other node took that long to
-    /// answer.
+    /// answer. A hand-off also ends this way, sooner, if the router could otherwise hold no more of the client's packets.
     TimedOut,
     /// The router was replaced.
     RouterGone,

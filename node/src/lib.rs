@@ -75,6 +75,7 @@ mod packet_info;
 mod peer_counters;
 mod phase;
 mod roster;
+mod routes;
 mod sessions;
 
 // Sending through this host's router, and by way of that to other hosts.

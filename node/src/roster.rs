@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use net64_abi::address::Address;
-use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, RECEIPT, Receipt};
+use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, RECEIPT, Receipt, STALLED};
 
 use crate::NodeId;
 
@@ -47,6 +47,11 @@ impl<'a> Roster<'a> {
 
     pub(crate) fn receipt_of(self, node: Address) -> Receipt {
         Receipt(self.entry_at_index_of(node).map_or(0, |entry| entry[RECEIPT].load(Ordering::Acquire)))
+    }
+
+    /// Whether a node of this one's pool has stopped reading.
+    pub(crate) fn is_stalled(self, node: Address) -> bool {
+        self.entry_at_index_of(node).is_some_and(|entry| entry[STALLED].load(Ordering::Relaxed) != 0)
     }
 
     /// The first node that has this name.

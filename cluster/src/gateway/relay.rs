@@ -250,6 +250,7 @@ impl<'a> Relay<'a> {
             match self.fence(relayed, taker) {
                 Ok(()) => self.store(Relayed { hand_off: HandOff::Fencing { taker }, ..relayed }),
                 Err(SendError::NoSuchNode) => self.stay_with_holder(relayed, EventRecord::TARGET_LEFT),
+                Err(SendError::Stalled) => self.stay_with_holder(relayed, EventRecord::TIMED_OUT),
                 Err(SendError::Full | SendError::Detached) => {
                     self.table.requested.push_front(session);
                     break;

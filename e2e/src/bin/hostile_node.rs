@@ -1,12 +1,13 @@
 //! A node that does its worst to the router and to the other nodes, when a packet tells it to.
 //!
-//! Its argument is the port to own. It echoes every packet that is not one of these orders:
+//! Its argument is the port to own, or with a second argument `pool` the port to share. It echoes every packet that is not one of these orders:
 //!
 //! | order | the node | and answers |
 //! |---|---|---|
 //! | `find HEX` | Searches all the memory that it has from the router for these bytes | `true` or `false` |
 //! | `peers` | Lists the nodes that it is shown | their names |
 //! | `call COUNT` | Sends first to so many ports of the client's host | how many sessions it got |
+//! | `write ADDRESS` | Sends first to this address | `done` |
 //! | `lock` | Locks all of its presence file | `done` |
 //! | `crowd` | Makes many connections to the control socket, and says nothing on them | `done` |
 //! | `return HEX` | Says hello again, with this ticket | the port that it gets |
@@ -50,7 +51,9 @@ const PAUSE: Duration = Duration::from_millis(2);
 
 fn main() {
     let port = env::args().nth(1).expect("the argument is a port").parse().unwrap();
-    let (mut inbox, mut out) = Node::builder().port(port).name(format!("hostile-{port}")).attach().unwrap();
+    let is_in_pool = env::args().nth(2).is_some_and(|word| word == "pool");
+    let builder = if is_in_pool { Node::builder().pool(port) } else { Node::builder().port(port) };
+    let (mut inbox, mut out) = builder.name(format!("hostile-{port}")).attach().unwrap();
     println!("attached");
 
     loop {
@@ -80,6 +83,7 @@ fn obey(text: &str, client: SocketAddr, inbox: &mut Inbox, out: &mut Outbox) -> 
         "peers" => return Some(out.nodes().into_iter().map(|node| node.name).collect::<Vec<_>>().join(" ")),
         "call" => return Some(call(client, argument.parse().unwrap(), inbox, out).to_string()),
         "return" => return Some(return_with(hex::decode(argument).unwrap().try_into().unwrap()).port.to_string()),
+        "write" => out.send_first(argument.parse().unwrap(), b"hostile").unwrap(),
         "lock" => rustix::fs::fcntl_lock(descriptors(".nodes")[0], FlockOperation::NonBlockingLockShared).unwrap(),
         "crowd" => std::mem::forget([(); 200].map(|()| connect())),
         "ignore" => ignore_welcome(),

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use net64_e2e::{Client, NodeEvent, SetOnDrop, Setup, TestNode, TestRouter, drops, kill, on_every_backend};
+use net64_e2e::{Client, NodeEvent, SetOnDrop, Setup, TestNode, TestRouter, drops, kill, on_every_backend, until};
 use net64_node::{Event, Inbox, NodeId, Outbox, SendError, Session};
 
 use crate::child::idle_node;
@@ -221,4 +221,101 @@ fn a_hand_off_that_cannot_be_is_refused_at_the_call() {
     }
     assert_eq!(source.out.hand_off(session, b""), Err(SendError::NotFenced));
     assert_eq!(source.out.begin_hand_off(Session::from_bits(1), target.out.id()), Err(SendError::Closed));
+}
+
+#[test]
+fn a_hand_off_to_a_node_that_has_stopped_reading_fails_at_the_call_until_it_reads_again() {
+    let router = TestRouter::start(Setup::SocketThreads, "--stall-timeout 500ms");
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+    let session = source.admit(&client, b"");
+    let mut target = TestNode::named(&router, "target");
+    let to = target.out.id();
+
+    // Nothing shows that an idle node has stopped, until it leaves an offer unread. The router may notice a moment after
+    // that hand-off has timed out.
+    until("the call to fail", || {
+        let outcome = source.out.begin_hand_off(session, to);
+        while outcome.is_ok() {
+            match source.next_event() {
+                NodeEvent::Other(event) if event.contains("Fenced") => _ = source.out.hand_off(session, b""),
+                NodeEvent::Other(event) if event.contains("Stayed") => break,
+                other => panic!("{other:?}"),
+            }
+        }
+        outcome == Err(SendError::Stalled)
+    });
+    client.send(b"still served");
+    source.expect_packet(b"still served");
+
+    until("the call to succeed", || {
+        while target.poll(Duration::ZERO).is_some() {}
+        source.out.begin_hand_off(session, to).is_ok()
+    });
+}
+
+/// Reads packets of one session, and checks that they have these numbers.
+fn expect_numbered(node: &mut TestNode, numbers: std::ops::Range<u16>) {
+    for number in numbers {
+        assert!(matches!(node.next_event(), NodeEvent::Packet(_, _, payload) if payload[..2] == number.to_le_bytes()));
+    }
+}
+
+/// Sends a numbered packet of this length, and waits until the router has it.
+fn send_numbered(router: &TestRouter, client: &Client, number: u16, len: usize) {
+    let before = router.status().packets.received;
+    client.send(&[&number.to_le_bytes()[..], &vec![0; len]].concat());
+    router.wait_for("a packet", |status| status.packets.received > before);
+}
+
+#[test]
+fn a_hand_off_that_is_never_answered_ends_before_a_packet_is_lost() {
+    for (packets, len) in [(200, 10), (40, 3000)] {
+        let router = TestRouter::start(Setup::Socket, "--node-frames 256");
+        let mut source = TestNode::named(&router, "source");
+        let client = router.client();
+        let session = source.admit(&client, b"");
+        let target = TestNode::named(&router, "target");
+        source.out.begin_hand_off(session, target.out.id()).unwrap();
+        source.expect(&["Fenced"]);
+        source.out.hand_off(session, b"").unwrap();
+        source.out.flush();
+
+        for number in 0..packets {
+            send_numbered(&router, &client, number, len);
+        }
+        source.expect(&["Stayed", "TimedOut"]);
+        expect_numbered(&mut source, 0..packets);
+        assert_eq!(drops(&router.status()), []);
+    }
+}
+
+#[test]
+fn held_packets_wait_until_the_node_that_takes_them_has_room() {
+    let router = TestRouter::start(Setup::Socket, "--node-frames 256");
+    let mut source = TestNode::named(&router, "source");
+    let client = router.client();
+    let session = source.admit(&client, b"");
+    let mut target = TestNode::named(&router, "target");
+    let resident = router.client();
+    target.admit(&resident, b"");
+
+    source.out.begin_hand_off(session, target.out.id()).unwrap();
+    source.expect(&["Fenced"]);
+    source.out.hand_off(session, b"").unwrap();
+    source.out.flush();
+    assert!(matches!(target.next_event(), NodeEvent::Offered(..)));
+    for number in 0..180 {
+        send_numbered(&router, &resident, number, 0);
+    }
+    for number in 180..280 {
+        send_numbered(&router, &client, number, 0);
+    }
+    target.out.accept(session).unwrap();
+    target.reply(session, b"taken");
+    assert_eq!(client.recv(), b"taken");
+
+    expect_numbered(&mut target, 0..280);
+    source.expect(&["HandedOff"]);
+    assert_eq!(drops(&router.status()), []);
 }

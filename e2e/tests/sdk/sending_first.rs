@@ -55,12 +55,6 @@ fn a_hole_that_both_sides_punch_is_one_session(setup: Setup) {
         node.out.send_first(peer, &[1; 500]).unwrap();
         node.expect(&["Connected", &session.to_string()]);
         assert_eq!(client.recv(), [1; 500]);
-
-        let mut other = TestNode::named(&router, "second");
-        other.out.send_first(peer, b"mine").unwrap();
-        other.expect(&["Unreachable", "Taken"]);
-        drop(other);
-        router.wait_for("the other node to leave", |status| status.nodes.len() == 1);
     }
     assert_eq!(router.status().sessions.accepted, 8);
 }

@@ -77,7 +77,8 @@ impl Failure {
                 (NET64_E_INVALID, libc::EINVAL)
             }
             Self::Node(Error::Send(error)) => match error {
-                SendError::Full => (NET64_E_FULL, libc::EAGAIN),
+                SendError::Full | SendError::Stalled => (NET64_E_FULL, libc::EAGAIN),
+                SendError::NoRoute => (NET64_E_SYSTEM, libc::ENETUNREACH),
                 SendError::NotAccepted => (NET64_E_NOT_ACCEPTED, libc::EACCES),
                 SendError::TooLarge { .. } => (NET64_E_TOO_LARGE, libc::EMSGSIZE),
                 SendError::Detached => (NET64_E_DETACHED, libc::ENETDOWN),

@@ -20,6 +20,7 @@ pub use ip_options::WithTos;
 use net64_abi::address::Address;
 use net64_abi::lane;
 use net64_abi::record::SendRecord;
+use net64_abi::routing::Routing;
 
 use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
 use crate::inbox::OutboxShare;
@@ -205,6 +206,9 @@ impl Outbox {
     /// [`Event::Unreachable`](crate::Event::Unreachable) says why. The datagram takes the kernel's slower path, so use
     /// [`send`](Self::send) once you have the session.
     ///
+    /// Several nodes of a pool may send first to one address. Each gets a session, and an answer goes to the one that has
+    /// waited longest. Only a node of another user than the first gets neither a session nor an event.
+    ///
     /// The address may be a broadcast or multicast one, as for a beacon on a LAN. Whoever answers does so from an
     /// address of their own, which opens a pending session like any other client's. For a link-local or multicast IPv6
     /// address, the scope names the interface, and zero leaves the choice to the router.
@@ -337,6 +341,11 @@ impl Outbox {
     /// Whether the router has yet to run any command, such as a first send. An ordinary send could overtake that.
     pub(crate) fn has_unfinished_commands(&self) -> bool {
         self.lanes.has_unfinished_commands()
+    }
+
+    /// What the router has said of the addresses that it can send from.
+    pub(crate) fn routing(&self) -> Routing {
+        Routing::from_bits(self.attachment().word(lane::ROUTING).map_or(0, |word| word.load(Relaxed)))
     }
 
     /// Whether the node's pool places sessions by token.

@@ -97,7 +97,8 @@ impl Outbox {
     /// # Ok::<(), net64_node::Error>(())
     /// ```
     ///
-    /// By default a node may have 128 hand-offs under way. Past that, this returns [`SendError::Full`].
+    /// By default a node may have 128 hand-offs under way. Past that, this returns [`SendError::Full`]. It returns
+    /// [`SendError::Stalled`] if `to` is on this host and is known to have stopped reading.
     pub fn begin_hand_off(&mut self, session: Session, to: NodeId) -> Result<(), SendError> {
         self.check_attached()?;
         if self.is_remote(session.0) {

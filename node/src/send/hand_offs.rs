@@ -38,6 +38,10 @@ impl HandOffs {
         let status = attachment.sessions().get(session).ok_or(SendError::Closed)?;
         status.phase().check_can_leave()?;
         let taker = taker.ok_or(SendError::NoSuchNode)?;
+        let (Taker::Direct(recipient) | Taker::ThroughStandIn { stand_in: recipient, .. }) = taker;
+        if recipient != attachment.address() && attachment.roster().is_stalled(recipient) {
+            return Err(SendError::Stalled);
+        }
 
         // The count and the phase change before the command is queued, because the inbox may get its answer at once.
         if !attachment.try_begin_hand_off(status.lane()) {

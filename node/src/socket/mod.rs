@@ -288,7 +288,11 @@ impl Socket {
     /// and have not accepted this one. A broadcast or multicast address is sent to either way.
     ///
     /// As with any UDP send, success does not mean delivery. While there is no router, the datagram is lost and
-    /// [counted](Self::losses). If there is no route it is lost too, and [`take_error`](Self::take_error) then says so.
+    /// [counted](Self::losses).
+    ///
+    /// The call fails if a new address has no route, or if the datagram is too long for its path and
+    /// [may not be fragmented](Self::set_dont_fragment). A node that is not in the router's network namespace cannot foresee
+    /// either: its datagram is counted as lost, and [`take_error`](Self::take_error) tells of the missing route.
     pub fn send_to(&self, payload: &[u8], peer: impl ToSocketAddrs) -> io::Result<usize> {
         let peer = resolve(peer)?;
         self.send(payload.len(), |writer| writer.send_to(payload, peer))

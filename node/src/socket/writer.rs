@@ -4,11 +4,13 @@ use std::net::SocketAddr;
 
 use super::clients::Clients;
 use super::groups::is_group;
+use crate::routes::Routes;
 use crate::{CloseReason, Event, Outbox, SendError, Session, UnreachableReason};
 
 pub(super) struct Writer {
     out: Outbox,
     clients: Clients,
+    routes: Routes,
     accepts_manually: bool,
     is_buffered: bool,
     /// How many datagrams have been sent first since this was last asked.
@@ -32,6 +34,7 @@ impl Writer {
         Self {
             out,
             clients: Clients::default(),
+            routes: Routes::new(),
             accepts_manually: false,
             is_buffered: false,
             first_sends: 0,
@@ -134,6 +137,7 @@ impl Writer {
     /// Sends to an address, and opens a session with it if that is needed and allowed.
     pub(super) fn send_to(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
         let peer = self.clients.with_scope(peer);
+        self.check_fits(payload, peer)?;
         let outcome = self.send_to_session(payload, peer);
         if outcome != Err(SendError::Closed) {
             return outcome;
@@ -149,6 +153,7 @@ impl Writer {
     /// Sends to a trusted address, whose session is admitted or else opened.
     pub(super) fn send_first(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
         let peer = self.clients.with_scope(peer);
+        self.check_fits(payload, peer)?;
         match self.approve(peer, Approval::Admit).and_then(|()| self.send_to_session(payload, peer)) {
             Err(SendError::Closed) => self.open_and_send(payload, peer),
             outcome => outcome,
@@ -222,7 +227,16 @@ impl Writer {
 
     /// Opens a session by sending first, from the server's address that `peer` last used.
     fn open_and_send(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+        let source = self.clients.local_ip_for(peer);
+        if source.is_none() {
+            self.routes.check_route(self.out.routing(), peer)?;
+        }
         self.first_sends += 1;
-        self.out.send_first_from(self.clients.local_ip_for(peer), peer, payload)
+        self.out.send_first_from(source, peer, payload)
+    }
+
+    /// Fails if a datagram may not be fragmented, and is known to be too long for its path.
+    fn check_fits(&mut self, payload: &[u8], peer: SocketAddr) -> Result<(), SendError> {
+        if self.out.dont_fragment() { self.routes.check_fits(self.out.routing(), peer, payload.len()) } else { Ok(()) }
     }
 }

@@ -15,7 +15,7 @@ use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
     DropReason, Engine, ExternalMemory, FreeBuffers, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos,
-    NodeSlot, Placement, Policy, PoolPolicy, Roster, Sizes, Transmit, Wake,
+    NodeSlot, Placement, Policy, PoolPolicy, Roster, Sizes, Source, Transmit, Wake,
 };
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
@@ -246,11 +246,11 @@ struct SimulatedKernel<'a> {
 }
 
 impl Kernel for SimulatedKernel<'_> {
-    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
+    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
         if let Some(wanted) = wanted {
-            return Some((wanted.into(), 0));
+            return Source::Address(wanted.into(), 0);
         }
-        Some((server_for(peer).into(), scope_of(peer)))
+        Source::Address(server_for(peer).into(), scope_of(peer))
     }
 
     fn send(&mut self, _: NodeSlot, Datagram { flow, scope, payload, options, .. }: Datagram) -> bool {

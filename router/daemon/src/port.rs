@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use net64_userspace::udp::{Socket, Spread};
@@ -12,6 +13,9 @@ use net64_userspace::udp::{Socket, Spread};
 /// too, and replies to forged neighbours, which wait for ARP, could fill any less. The kernel's limits on queues and
 /// neighbours bound what is really used.
 const COMPANION_SEND_BYTES: usize = 256 << 20;
+
+/// How long it is before a port tries again for an address that another program had.
+const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Which sockets every port should have. All addresses here have port zero.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -25,6 +29,8 @@ pub(crate) struct SocketPlan {
     /// With XDP, each loop has a socket of its own for each address, which gets the packets of that loop's queues. A flow
     /// thus reaches the same loop whether it is steered or not.
     pub(crate) spread: Option<Spread>,
+    /// Whether a port is also bound to any other address of the host from which one of its nodes sends first.
+    pub(crate) reaches_out: bool,
 }
 
 /// A port with kernel sockets on each served address. When it is dropped, the port is the kernel's again.
@@ -36,6 +42,9 @@ pub(crate) struct Port {
     senders: Vec<Vec<Arc<Socket>>>,
     interface: u32,
     is_spread: bool,
+    reaches_out: bool,
+    /// The address to which the port last could not be bound for sending first, and when that was.
+    refusal: Option<(IpAddr, Instant)>,
 }
 
 impl Port {
@@ -64,7 +73,15 @@ impl Port {
         let senders_of =
             |index: usize| by_address.iter().map(|sharing| sharing[index % sharing.len()].clone()).collect();
         let senders = (0..plan.spread.map_or(1, |spread| spread.sockets as usize)).map(senders_of).collect();
-        Self { number, by_address, senders, interface: plan.interface, is_spread: plan.spread.is_some() }
+        Self {
+            number,
+            by_address,
+            senders,
+            interface: plan.interface,
+            is_spread: plan.spread.is_some(),
+            reaches_out: plan.reaches_out,
+            refusal: None,
+        }
     }
 
     /// Returns this port with the sockets of another plan. It shares those that stay, so they lose nothing. What cannot be
@@ -94,6 +111,16 @@ impl Port {
 
         by_address.retain(|sharing| !sharing.is_empty());
         (Self::new(self.number, by_address, plan), errors)
+    }
+
+    /// Returns this port with a note that it cannot be bound to an address.
+    pub(crate) fn refused_on(self, ip: IpAddr) -> Self {
+        Self { refusal: Some((ip, Instant::now())), ..self }
+    }
+
+    /// Returns whether it is worth asking for this port to be bound to `ip`, so that a node can send first from there.
+    pub(crate) fn may_reach_out_from(&self, ip: IpAddr) -> bool {
+        self.reaches_out && !self.refusal.is_some_and(|(refused, at)| refused == ip && at.elapsed() < REFUSAL_LIFETIME)
     }
 
     fn sockets_on(&self, address: SocketAddr) -> &[Arc<Socket>] {

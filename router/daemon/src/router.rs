@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
+use net64_abi::routing::Routing;
 use net64_attach::handshake::{self, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{Engine, NodeSlot};
@@ -129,6 +130,11 @@ impl<'a> Router<'a> {
         self.datapath.follow_host();
         self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
+        for address in self.resources.threads.take_wanted_addresses() {
+            if self.datapath.ports_mut().reach_out_from(address) {
+                self.save();
+            }
+        }
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
         for applicant in std::mem::take(&mut self.applicants) {
@@ -155,7 +161,7 @@ impl Router<'_> {
 
     fn welcome_back(&mut self, slot: NodeSlot, caller: &Caller) -> Result<()> {
         self.nodes.settle_tenant(slot, self.users.tenant_of(caller.user));
-        let node = self.nodes.welcome(slot, caller)?;
+        let node = self.nodes.welcome(slot, caller, self.routing_for(caller))?;
         log_node!(info, "node_back", node, "is back");
         self.save();
         Ok(())
@@ -228,6 +234,16 @@ impl Router<'_> {
         self.datapath.ports().get_or_bind(number)
     }
 
+    /// Returns what a node is told of the router's addresses.
+    fn routing_for(&self, caller: &Caller) -> Routing {
+        let addresses = self.datapath.addresses();
+        Routing {
+            ipv4: addresses.sources(true),
+            ipv6: addresses.sources(false),
+            shares_network: caller.shares_network(),
+        }
+    }
+
     /// Names a node in a refusal, as far as `user` may know of it.
     fn describe_to(&self, user: u32, node: &Node) -> String {
         let may_know = self.users.is_trusted(user) || node.record().user == Some(user);
@@ -240,7 +256,7 @@ impl Router<'_> {
         self.prepare_node(record, port.clone(), Vec::new())?;
         self.save();
         self.datapath.serve_port(port)?;
-        let node = self.nodes.welcome(slot, caller)?;
+        let node = self.nodes.welcome(slot, caller, self.routing_for(caller))?;
 
         let verb = if node.record().pool { "joined the pool on" } else { "owns" };
         let isolated = if node.is_isolated() { ", and is isolated" } else { "" };
@@ -366,7 +382,9 @@ impl Router<'_> {
     pub(crate) fn saved_state(&self) -> SavedState {
         let generations = self.nodes.generations().to_vec();
         let nodes = self.nodes.iter().map(|node| node.record().clone()).collect();
-        SavedState::new(self.resources.hash_key, generations, nodes)
+        let mut state = SavedState::new(self.resources.hash_key, generations, nodes);
+        state.outbound = self.datapath.ports().outbound().clone();
+        state
     }
 
     fn save(&self) {
@@ -433,7 +451,7 @@ impl Router<'_> {
             self.remove_nodes(&[slot]);
             return Err(error);
         }
-        self.nodes.welcome(slot, caller)?;
+        self.nodes.welcome(slot, caller, self.routing_for(caller))?;
         Ok(())
     }
 

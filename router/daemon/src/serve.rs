@@ -243,7 +243,13 @@ impl Startup<'_> {
             None => random()?,
         };
         let max_tokens = if config.routes_by_token() { config.max_sessions } else { 0 };
-        let policy = Policy { hash_key, first_generation: random()?, max_tokens, ..config.policy.clone() };
+        let policy = Policy {
+            hash_key,
+            first_generation: random()?,
+            max_tokens,
+            is_loopback_only: config.is_loopback_only(),
+            ..config.policy.clone()
+        };
 
         let words = session_file_words(&layout, &policy);
         let last_router = match (&self.predecessor, previous) {

@@ -101,6 +101,13 @@ impl FlowHasher {
 
     #[inline(always)]
     pub(crate) fn hash(&self, key: &FlowKey) -> u32 {
+        let hash = self.after(key).finish();
+        (hash ^ hash >> 32) as u32
+    }
+
+    /// A keyed hasher that has been given a flow, for a caller that has more to add.
+    #[inline(always)]
+    pub(crate) fn after(&self, key: &FlowKey) -> impl Hasher {
         let mut hasher = FoldHasher::with_seed(self.seed, &self.shared_seed);
         let [first, second, third, fourth] = key.addresses;
         if key.is_v6() {
@@ -110,7 +117,6 @@ impl FlowHasher {
             hasher.write_u64(first);
         }
         hasher.write_u32(key.ports);
-        let hash = hasher.finish();
-        (hash ^ hash >> 32) as u32
+        hasher
     }
 }

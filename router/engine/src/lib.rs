@@ -50,6 +50,7 @@ mod wire;
 // What all threads share.
 mod guard;
 mod loop_links;
+mod outbound;
 mod restore;
 mod sessions;
 mod shared_state;
@@ -70,7 +71,7 @@ pub use egress::{Egress, OutboxReader, Transmit};
 pub use engine::Engine;
 pub use ethernet::{Ethernet, LastFrame};
 pub use guard::guard_lines;
-pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Wake, seed_of};
+pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Source, Wake, seed_of};
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, MAX_NODES, NodeSlot, Sizes};

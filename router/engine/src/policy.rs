@@ -49,6 +49,9 @@ pub struct Policy {
     pub lengths: RangeInclusive<u16>,
     /// Whether to accept a UDP checksum that covers only the pseudo-header, as senders behind virtual devices leave it.
     pub accept_partial_checksums: bool,
+    /// Whether only loopback is open to clients. The host's other addresses then take only the answers of peers to which a
+    /// node has sent first.
+    pub is_loopback_only: bool,
     /// The key of the flow hash, and then the guard's. They must be secret, or clients could pick flows that collide.
     pub hash_key: [u64; 7],
     /// The generation with which each session index starts. If it is random, an address that a node has kept from an
@@ -68,6 +71,7 @@ impl Default for Policy {
             total_budget: 50_000,
             lengths: 0..=MAX_PAYLOAD,
             accept_partial_checksums: true,
+            is_loopback_only: false,
             hash_key: [1, 2, 3, 4, 5, 6, 7].map(|n| 0x243f_6a88_85a3_08d3_u64.wrapping_pow(n)),
             first_generation: 1,
         }

@@ -31,6 +31,7 @@ pub struct Restored {
 pub struct UnplacedSession {
     pub(crate) hash: u32,
     pub(crate) index: u32,
+    pub(crate) is_guest: bool,
 }
 
 pub(crate) fn restore(
@@ -79,11 +80,11 @@ fn reopen(
     }
 
     let unplaced = &mut restored.by_loop[usize::from(home)];
-    let new = NewSession { key, scope: saved.scope, node: saved.node, home, now };
+    let new = NewSession { key, scope: saved.scope, node: saved.node, home, is_guest: saved.is_guest, now };
     if unplaced.len() < shared.layout.loop_sessions() as usize
         && let Some(session) = shared.sessions.reopen(saved, &new)
     {
-        unplaced.push(UnplacedSession { hash, index: saved.index });
+        unplaced.push(UnplacedSession { hash, index: saved.index, is_guest: saved.is_guest });
         // A client that wrote to an IPv6 group is answered from whichever address the kernel picks.
         if saved.flow.local_ip.to_bits() != 0 {
             restored.addresses.insert(saved.flow.local_ip.into());

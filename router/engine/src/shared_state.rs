@@ -7,6 +7,7 @@ use crossbeam_utils::CachePadded;
 use crate::guard::Guard;
 use crate::layout::Layout;
 use crate::loop_links::LoopLinks;
+use crate::outbound::Outbound;
 use crate::policy::Policy;
 use crate::sessions::{SessionFile, SessionTable};
 use crate::shared_words::Words;
@@ -35,6 +36,7 @@ pub(crate) struct SharedState {
     pub(crate) sessions: SessionTable,
     pub(crate) tokens: TokenTable,
     pub(crate) loop_links: LoopLinks,
+    pub(crate) outbound: Outbound,
     pub(crate) stalls: Stalls,
     /// The time of some loop's last step of expiry. The TX workers use it, because they are passed no time.
     pub(crate) coarse_time: CachePadded<AtomicU64>,
@@ -48,6 +50,7 @@ impl SharedState {
             tokens: TokenTable::new(file.token_area(), &layout, &policy),
             sessions: SessionTable::new(&layout, &policy, guard, file)?,
             loop_links: LoopLinks::new(&layout)?,
+            outbound: Outbound::new(&layout, &policy),
             stalls: Stalls::new(layout.max_nodes),
             coarse_time: CachePadded::default(),
             layout,

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Ip, Span, Written};
-use net64_engine::{Kernel, NodeSlot, Transmit};
+use net64_abi::packet::{Datagram, Span, Written};
+use net64_engine::{Kernel, NodeSlot, Source, Transmit};
 
 use super::{Client, Reply, Route, ShownFrame, bytes_at};
 
@@ -82,13 +82,13 @@ impl Transmit for RecordingBackend {
 }
 
 impl Kernel for RecordingBackend {
-    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
+    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
         if let Some(wanted) = wanted {
-            return Some((wanted.into(), 0));
+            return Source::Address(wanted.into(), 0);
         }
         let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
         let scope = if let SocketAddr::V6(peer) = peer { peer.scope_id() } else { 0 };
-        Some((client.server.ip().into(), scope))
+        Source::Address(client.server.ip().into(), scope)
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {

@@ -112,6 +112,7 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: departures" => lane::DEPARTURES,
         "segment offset: stale after" => lane::STALE_AFTER,
         "segment offset: not ready" => lane::NOT_READY,
+        "segment offset: routing" => lane::ROUTING,
         "segment offset: send time-out" => lane::SEND_TIMEOUT,
         "segment offset: refused sends" => lane::REFUSED_SENDS,
         "segment offset: histogram of waits" => lane::WAITS,
@@ -134,6 +135,7 @@ fn describe_constants(protocol: &mut Description) {
         "roster word: port" => roster::PORT,
         "roster word: name" => roster::NAME,
         "roster word: receipt" => roster::RECEIPT,
+        "roster word: stalled" => roster::STALLED,
 
         "event kind: packet" => record::EventRecord::PACKET,
         "event kind: opened" => record::EventRecord::OPENED,

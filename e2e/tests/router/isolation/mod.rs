@@ -3,6 +3,7 @@
 mod admission;
 mod hoarding;
 mod memory;
+mod sharing;
 mod stalling;
 mod starving;
 

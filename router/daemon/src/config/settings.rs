@@ -75,6 +75,11 @@ pub struct Config {
 }
 
 impl Config {
+    /// Returns whether no address was chosen, so that only clients on this host are served.
+    pub(crate) fn is_loopback_only(&self) -> bool {
+        self.listen.is_empty() && self.iface.is_none()
+    }
+
     pub(crate) fn pool_on(&self, port: u16) -> PoolPolicy {
         match self.pools.iter().rfind(|(range, _)| range.ports().contains(&port)) {
             Some(&(_, pool)) => pool,

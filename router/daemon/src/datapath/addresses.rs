@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
+use net64_abi::routing::Sources;
 use net64_userspace::interface::{Interface, InterfaceError};
 use net64_userspace::udp::Spread;
 
@@ -19,6 +20,8 @@ const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 pub(crate) struct ServedAddresses {
     /// The addresses of `--listen`, or loopback's without `--iface`. If there are none, the device's own are served.
     fixed: Vec<IpAddr>,
+    /// Whether neither `--listen` nor `--iface` was given.
+    is_default: bool,
     /// Whether `--iface` was given.
     needs_device: bool,
     /// The device that `--iface` names, if one was named and it exists.
@@ -36,8 +39,9 @@ impl ServedAddresses {
             }
         }
 
-        let fixed = if listen.is_empty() && device.is_none() { loopback() } else { without_overlap(&listen) };
-        Ok(Self { fixed, needs_device: device.is_some(), device })
+        let is_default = config.is_loopback_only();
+        let fixed = if is_default { loopback() } else { without_overlap(&listen) };
+        Ok(Self { fixed, is_default, needs_device: device.is_some(), device })
     }
 
     /// Returns what there is to serve with the interface `name` as it is now.
@@ -73,6 +77,21 @@ impl ServedAddresses {
             groups: self.groups().into_iter().map(with_scope).collect(),
             interface,
             spread,
+            reaches_out: self.is_default,
+        }
+    }
+
+    /// Returns what a node is told of the addresses of one family. It holds for as long as the router runs.
+    pub(crate) fn sources(&self, is_ipv4: bool) -> Sources {
+        let of_family = || self.fixed.iter().filter(|ip| ip.is_ipv4() == is_ipv4);
+        if self.is_default || self.fixed.is_empty() || of_family().any(IpAddr::is_unspecified) {
+            Sources::Any
+        } else if of_family().next().is_none() {
+            Sources::None
+        } else if of_family().all(IpAddr::is_loopback) {
+            Sources::Loopback
+        } else {
+            Sources::Unknown
         }
     }
 

@@ -1,12 +1,13 @@
 //! Which ports are served. A port is taken from the kernel when its first node comes, and given back with its last.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tracing::warn;
+use tracing::{info, warn};
 
 use crate::config::{Config, PortRange};
 use crate::port::{Port, SocketPlan};
@@ -21,6 +22,8 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 pub(crate) struct PortTable<'a> {
     served: BTreeMap<u16, Arc<Port>>,
     plan: SocketPlan,
+    /// The addresses beyond the plan to which ports are bound, because their nodes have sent first from there.
+    outbound: BTreeSet<SocketAddr>,
     /// The port last given to a node that asked for any.
     last_picked: u16,
     /// Until when a port that is taken may only be the last router's.
@@ -33,6 +36,7 @@ impl<'a> PortTable<'a> {
         Self {
             served: BTreeMap::new(),
             plan,
+            outbound: BTreeSet::new(),
             last_picked: 0,
             retry_until: Instant::now() + PREDECESSOR_TIMEOUT,
             threads,
@@ -51,7 +55,10 @@ impl<'a> PortTable<'a> {
     pub(crate) fn get_or_bind(&self, number: u16) -> Result<Arc<Port>> {
         match self.served.get(&number) {
             Some(port) => Ok(port.clone()),
-            None => self.with_retries(|| Port::bind(number, &self.plan)),
+            None => self.with_retries(|| {
+                // An address for sending first that has been taken meanwhile is no reason to go without the port.
+                Ok(Port::bind(number, &self.plan)?.moved_to(&self.plan_of(number)).0)
+            }),
         }
     }
 
@@ -77,7 +84,7 @@ impl<'a> PortTable<'a> {
 
     /// Binds a port that another router has handed over, and keeps its sockets as far as it has the addresses.
     pub(crate) fn bind_handed_over(&self, old: &Port) -> Result<Arc<Port>> {
-        let (port, mut errors) = old.moved_to(&self.plan);
+        let (port, mut errors) = old.moved_to(&self.plan_of(old.number()));
         // An address that the old router could not have either is no reason to stop.
         let keeps_all = old.sockets().all(|socket| socket.is_for_group() || port.is_bound_to(socket.address()));
         match errors.pop() {
@@ -110,6 +117,7 @@ impl<'a> PortTable<'a> {
 
     pub(super) fn remove(&mut self, number: u16) {
         self.served.remove(&number);
+        self.outbound.retain(|address| address.port() != number);
         self.threads.stop_reading_port(number);
     }
 
@@ -137,13 +145,53 @@ impl<'a> PortTable<'a> {
             let (moved, errors) = port.moved_to(&self.plan);
             all_errors.extend(errors);
 
-            // The old port is dropped last, so that its sockets are closed on this thread.
-            let moved = Arc::new(moved);
-            self.threads.replace_sending_port(&moved);
-            read_or_warn(self.threads, &moved);
-            *port = moved;
+            replace(self.threads, port, moved);
         }
         all_errors
+    }
+
+    /// Binds a served port to another address of the host, from which one of its nodes wants to send first. Returns whether
+    /// the port has gained that address.
+    pub(crate) fn reach_out_from(&mut self, address: SocketAddr) -> bool {
+        let number = address.port();
+        let Some(port) = self.served.get(&number).cloned() else { return false };
+        if port.is_bound_to(address) || !port.may_reach_out_from(address.ip()) {
+            return false;
+        }
+
+        self.outbound.insert(address);
+        let (mut moved, errors) = port.moved_to(&self.plan_of(number));
+        let is_bound = moved.is_bound_to(address);
+        if is_bound {
+            info!("a node sends first from {address}, where only its peers' answers are let in");
+        } else {
+            self.outbound.remove(&address);
+            moved = moved.refused_on(address.ip());
+        }
+        for error in errors {
+            warn!("a node cannot send first to other hosts: {error}");
+        }
+        replace(self.threads, self.served.entry(number).or_insert(port), moved);
+        is_bound
+    }
+
+    /// Returns the addresses to which ports are bound only for sending first.
+    pub(crate) fn outbound(&self) -> &BTreeSet<SocketAddr> {
+        &self.outbound
+    }
+
+    /// Has ports that are bound from now on get the addresses from which they sent first under an earlier router.
+    pub(crate) fn restore_outbound(&mut self, addresses: BTreeSet<SocketAddr>) {
+        if self.plan.reaches_out {
+            self.outbound = addresses;
+        }
+    }
+
+    /// Returns the plan with the addresses from which this port sends first.
+    fn plan_of(&self, number: u16) -> SocketPlan {
+        let mut plan = self.plan.clone();
+        plan.addresses.extend(self.outbound.iter().filter(|address| address.port() == number));
+        plan
     }
 
     pub(super) fn plan(&self) -> &SocketPlan {
@@ -154,6 +202,14 @@ impl<'a> PortTable<'a> {
     pub(super) fn is_fully_bound(&self) -> bool {
         self.served().all(|port| self.plan.addresses.iter().all(|&address| port.is_bound_to(address)))
     }
+}
+
+/// Has the packet threads use a port's new sockets. The old port is dropped last, so that its sockets are closed on this thread.
+fn replace(threads: &Threads, port: &mut Arc<Port>, moved: Port) {
+    let moved = Arc::new(moved);
+    threads.replace_sending_port(&moved);
+    read_or_warn(threads, &moved);
+    *port = moved;
 }
 
 fn read_or_warn(threads: &Threads, port: &Port) {

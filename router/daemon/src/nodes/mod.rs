@@ -19,6 +19,7 @@ pub(crate) use memories::Leftover;
 use memories::Memories;
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
+use net64_abi::routing::Routing;
 use net64_attach::handshake::NodeRequest;
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
@@ -343,9 +344,10 @@ impl NodeRegistry<'_> {
     }
 
     /// Gives the node in `slot`, if it is awaited, what has been prepared for it.
-    pub(crate) fn welcome(&mut self, slot: NodeSlot, caller: &Caller) -> Result<&Node> {
+    pub(crate) fn welcome(&mut self, slot: NodeSlot, caller: &Caller, routing: Routing) -> Result<&Node> {
         let node = self.nodes.get_mut(&slot).context("it has no slot")?;
         self.memories.set_user(slot, caller.user);
+        node.set_routing(routing);
         node.welcome(caller, self.presence, || self.threads.note_welcomed(slot))?;
         Ok(node)
     }

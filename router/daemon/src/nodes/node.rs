@@ -10,6 +10,7 @@ use anyhow::Result;
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
 use net64_abi::lane;
+use net64_abi::routing::Routing;
 use net64_attach::handshake;
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_engine::{Lanes, LossTable, PoolPolicy, VouchBudget, Waker};
@@ -140,6 +141,13 @@ impl Node {
     /// Tells the node how long its packets may wait under this policy.
     pub(super) fn set_stale_after(&self, pool: &PoolPolicy) {
         Lanes::set_stale_after(&self.lanes, pool);
+    }
+
+    /// Tells the node from where the router can send.
+    pub(super) fn set_routing(&self, routing: Routing) {
+        if let Ok(word) = self.lanes.atomic_u64(lane::ROUTING) {
+            word.store(routing.to_bits(), Ordering::Relaxed);
+        }
     }
 
     /// Gives an awaited node what has been prepared for it, and keeps the caller's connection. `before_sending` is called

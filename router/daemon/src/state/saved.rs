@@ -1,5 +1,8 @@
 //! The format of what one router passes on to the next. The names of the fields are part of that format.
 
+use std::collections::BTreeSet;
+use std::net::SocketAddr;
+
 use anyhow::{Result, ensure};
 use net64_abi::address::Address;
 use net64_engine::NodeSlot;
@@ -18,13 +21,16 @@ pub(crate) struct SavedState {
     /// For each slot, the generation of its last node.
     pub(crate) generations: Vec<u32>,
     pub(crate) nodes: Vec<NodeRecord>,
+    /// The addresses to which ports are bound only because their nodes send first from there.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub(crate) outbound: BTreeSet<SocketAddr>,
     /// What operators had listed with release 0.1.0. Later releases leave it empty, and have a [list file](crate::lists).
     pub(crate) lists: Lists,
 }
 
 impl SavedState {
     pub(crate) fn new(hash_key: [u64; 7], generations: Vec<u32>, nodes: Vec<NodeRecord>) -> Self {
-        Self { version: VERSION, hash_key, generations, nodes, lists: Lists::new() }
+        Self { version: VERSION, hash_key, generations, nodes, outbound: BTreeSet::new(), lists: Lists::new() }
     }
 
     /// Fails unless this router can read a state of this version.

@@ -1,15 +1,19 @@
 //! The process at the other end of a Unix socket.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 
 use anyhow::Result;
 use nix::sys::socket::{getsockopt, setsockopt, sockopt::PeerCredentials};
-use nix::{libc, setsockopt_impl, sockopt_impl};
+use nix::{getsockopt_impl, libc, setsockopt_impl, sockopt_impl};
 
 use super::background::drop_in_background;
 
 const SO_PASSRIGHTS: libc::c_int = 83;
 sockopt_impl!(PassRights, SetOnly, libc::SOL_SOCKET, SO_PASSRIGHTS, bool);
+
+const SO_NETNS_COOKIE: libc::c_int = 71;
+sockopt_impl!(NetworkCookie, GetOnly, libc::SOL_SOCKET, SO_NETNS_COOKIE, u64);
 
 /// A connection to a control socket, with what the kernel says of the process that made it.
 pub(crate) struct Caller {
@@ -24,6 +28,13 @@ impl Caller {
         let socket = CallerSocket::from(socket);
         let peer = getsockopt(&socket, PeerCredentials)?;
         Ok(Self { socket, pid: peer.pid() as u32, user: peer.uid() })
+    }
+
+    /// Returns whether the caller is known to be in the router's network namespace. Both ends of a connection belong to the
+    /// caller's.
+    pub(crate) fn shares_network(&self) -> bool {
+        let ours = UnixDatagram::unbound().ok().and_then(|socket| getsockopt(&socket, NetworkCookie).ok());
+        ours.is_some() && ours == getsockopt(&self.socket, NetworkCookie).ok()
     }
 }
 

@@ -2,15 +2,17 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
 
 use net64_abi::memory::Memory;
-use net64_abi::packet::{Datagram, Ip};
-use net64_engine::{Kernel, NodeSlot};
+use net64_abi::packet::Datagram;
+use net64_engine::{Kernel, NodeSlot, Source};
 use net64_userspace::udp;
 
 use super::node_ports::NodePorts;
 use super::source_probe::SourceProbe;
 use super::taps::Taps;
+use super::wakers::Wakers;
 use crate::port::Port;
 use crate::protocol::capture::Direction;
 
@@ -20,17 +22,19 @@ pub(super) struct CommandSockets<'a> {
     probe: SourceProbe,
     writer: udp::Writer<'a>,
     taps: Taps<'a>,
+    wakers: Arc<Wakers>,
     /// The index of the receive loop.
     index: usize,
 }
 
 impl<'a> CommandSockets<'a> {
-    pub(super) fn new(memory: Memory<'a>, index: usize) -> io::Result<Self> {
+    pub(super) fn new(memory: Memory<'a>, wakers: Arc<Wakers>, index: usize) -> io::Result<Self> {
         Ok(Self {
             ports: NodePorts::default(),
             probe: SourceProbe::new()?,
             writer: udp::Writer::new(memory),
             taps: Taps::new(memory, Direction::Outbound),
+            wakers,
             index,
         })
     }
@@ -45,25 +49,29 @@ impl<'a> CommandSockets<'a> {
 }
 
 impl Kernel for CommandSockets<'_> {
-    /// Unless an address is wanted, returns the kernel's own choice if that is served, and otherwise the first served
+    /// Unless an address is wanted, takes the kernel's own choice if that is served or can be, and otherwise the first served
     /// address that has a route.
-    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)> {
-        let port = self.ports.port_of(node)?;
+    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
+        let Some(port) = self.ports.port_of(node) else { return Source::None };
         let peer = with_scope(peer, port.interface());
+        let link = if scope_of(peer) == 0 { port.interface() } else { scope_of(peer) };
+        let own_address = |ip| with_scope(SocketAddr::new(ip, port.number()), link);
 
-        if let Some(wanted) = wanted {
-            let link = if scope_of(peer) == 0 { port.interface() } else { scope_of(peer) };
-            let own = with_scope(SocketAddr::new(wanted, 0), link);
-            let has_route =
-                port.serves(wanted) && may_reach(own, peer) && self.probe.source_for(Some(own), peer) == Some(wanted);
-            return has_route.then(|| (wanted.into(), scope_of(peer)));
-        }
-
-        let source = match self.probe.source_for(None, peer) {
-            Some(chosen) if port.serves(chosen) => chosen,
-            _ => possible_sources(port, peer).find_map(|own| self.probe.source_for(Some(own), peer))?,
+        let source = match wanted {
+            Some(ip) => Some(own_address(ip))
+                .filter(|&own| port.serves(ip) && may_reach(own, peer))
+                .and_then(|own| self.probe.source_for(Some(own), peer))
+                .filter(|&source| source == ip),
+            None => match self.probe.source_for(None, peer) {
+                Some(chosen) if port.serves(chosen) => Some(chosen),
+                Some(chosen) if port.may_reach_out_from(chosen) => {
+                    self.wakers.want_address(own_address(chosen));
+                    return Source::Awaited;
+                }
+                _ => possible_sources(port, peer).find_map(|own| self.probe.source_for(Some(own), peer)),
+            },
         };
-        Some((source.into(), scope_of(peer)))
+        source.map_or(Source::None, |source| Source::Address(source.into(), scope_of(peer)))
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {

@@ -44,7 +44,8 @@ mod wakers;
 mod worker;
 
 use std::io;
-use std::sync::Arc;
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
 use std::thread::Scope;
 
 use anyhow::Result;
@@ -79,6 +80,7 @@ pub(crate) struct Threads {
     /// The TX worker of each loop.
     tx_workers: Vec<TxRemote>,
     wakers: Arc<Wakers>,
+    wanted_addresses: mpsc::Receiver<SocketAddr>,
     has_tx_threads: bool,
 }
 
@@ -97,7 +99,8 @@ impl Threads {
     /// Starts every receive loop and TX worker. They have no nodes, ports or queues yet.
     pub(crate) fn start<'scope>(scope: &'scope Scope<'scope, '_>, setup: &ThreadSetup<'scope>) -> Result<Self> {
         let layout = setup.engine.layout();
-        let wakers = Arc::new(Wakers::new(layout)?);
+        let (want_address, wanted_addresses) = mpsc::sync_channel(layout.max_nodes.into());
+        let wakers = Arc::new(Wakers::new(layout, want_address)?);
 
         let mut loops = Vec::new();
         let mut tx_workers = Vec::new();
@@ -106,7 +109,7 @@ impl Threads {
             loops.push(receive_loop);
             tx_workers.push(tx_worker);
         }
-        Ok(Self { loops, tx_workers, wakers, has_tx_threads: setup.tx_threads })
+        Ok(Self { loops, tx_workers, wakers, wanted_addresses, has_tx_threads: setup.tx_threads })
     }
 
     pub(crate) fn loop_count(&self) -> usize {
@@ -282,6 +285,11 @@ impl Threads {
         for remote in &self.loops {
             drop(remote.run(move |receive, poller| receive.stop_reading_port(number, poller)));
         }
+    }
+
+    /// Returns the addresses from which nodes wait to send first, and to which their ports are not yet bound.
+    pub(crate) fn take_wanted_addresses(&self) -> Vec<SocketAddr> {
+        self.wanted_addresses.try_iter().collect()
     }
 
     /// Has the nodes of a port whose addresses have changed send through its new sockets.

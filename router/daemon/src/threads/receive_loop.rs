@@ -72,7 +72,7 @@ impl<'a> ReceiveLoop<'a> {
             ingress,
             queues: RxQueues::new(),
             sockets,
-            command_sockets: CommandSockets::new(memory, index)?,
+            command_sockets: CommandSockets::new(memory, wakers.clone(), index)?,
             taps: Taps::new(memory, Direction::Inbound),
             naps: Naps::new(longest_nap, Instant::now()),
             read_order: ReadOrder::default(),

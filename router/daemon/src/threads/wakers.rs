@@ -1,9 +1,10 @@
 //! How the router's threads wake each other, with no lock and no allocation.
 
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 
 use net64_engine::{Layout, NodeSlot};
 use rustix::event::EventfdFlags;
@@ -43,6 +44,8 @@ pub(super) struct Wakers {
     control: Arc<Bell>,
     /// For each node slot, whether a thread has found that the node's rings make no sense.
     corrupt: Vec<AtomicBool>,
+    /// The addresses to which loops want a port bound. The channel never grows.
+    wanted_addresses: mpsc::SyncSender<SocketAddr>,
 }
 
 struct LoopWaker {
@@ -52,7 +55,7 @@ struct LoopWaker {
 }
 
 impl Wakers {
-    pub(super) fn new(layout: &Layout) -> anyhow::Result<Self> {
+    pub(super) fn new(layout: &Layout, wanted_addresses: mpsc::SyncSender<SocketAddr>) -> anyhow::Result<Self> {
         let loop_count = layout.loops as usize;
         let (signals, _descriptor) = Segment::anonymous("net64-router", loop_count * SIGNAL_SPACING)?;
 
@@ -62,7 +65,7 @@ impl Wakers {
             loops.push(LoopWaker { bell: Arc::new(Bell::new()?), asleep });
         }
         let corrupt = (0..layout.max_nodes).map(|_| AtomicBool::new(false)).collect();
-        Ok(Self { loops, control: Arc::new(Bell::new()?), corrupt })
+        Ok(Self { loops, control: Arc::new(Bell::new()?), corrupt, wanted_addresses })
     }
 
     pub(super) fn loop_bell(&self, index: usize) -> &Arc<Bell> {
@@ -90,6 +93,12 @@ impl Wakers {
     /// Tells the control thread that a node's rings make no sense.
     pub(super) fn report_corrupt(&self, node: NodeSlot) {
         self.corrupt[usize::from(node)].store(true, Ordering::Release);
+        self.control.ring();
+    }
+
+    /// Asks the control thread to bind a port to another address. A loop asks until that is done, so a request may be lost.
+    pub(super) fn want_address(&self, address: SocketAddr) {
+        _ = self.wanted_addresses.try_send(address);
         self.control.ring();
     }
 

@@ -78,6 +78,7 @@ pub(super) fn restore(
     let PreviousState { saved, session_file } = previous;
     router.restore_generations(&saved.generations);
 
+    router.datapath_mut().ports_mut().restore_outbound(saved.outbound);
     let kept = choose_nodes(router, saved.nodes, &handed_over, on_loss)?;
     let Restored { by_loop, mut by_node, .. } = read_sessions(router, &session_file, &kept, on_loss)?;
     let nodes = kept.records.len();

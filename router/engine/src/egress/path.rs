@@ -160,6 +160,9 @@ impl<'a> SendPath<'_, 'a> {
                 break destination;
             }
         };
+        if to.session.word().is_shared() {
+            self.shared.outbound.ask(address, self.shared.coarse_time.load(Ordering::Relaxed));
+        }
         let outcome = match decided {
             Some(no_frame) => Err(no_frame),
             None => self.prepare_reply(Shape::Any, self.has_device, to, record),

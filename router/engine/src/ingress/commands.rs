@@ -43,9 +43,9 @@ impl CommandHandlers<'_, '_> {
             Command::SEND_FIRST => return Ok(first_sends.send(tables, forwarder, request, *kernel, now)),
             Command::FENCE => return hand_offs.fence(tables, request, now),
             Command::OFFER => return Ok(hand_offs.offer(tables, messages, request, now)),
+            Command::TAKE | Command::REFUSE => return Ok(hand_offs.answer(tables, request, now)),
             // These are always done at once.
             Command::UNRELIABLE_MESSAGE => messages.send_unreliable(tables, request, now),
-            Command::TAKE | Command::REFUSE => hand_offs.answer(tables, request, now),
             Command::RESUME => hand_offs.call_off(tables, request, now),
             Command::CLOSE => hand_offs.close(tables, request, now),
             Command::CHALLENGE => roaming.challenge(tables, request, *kernel),

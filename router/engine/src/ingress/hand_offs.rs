@@ -11,6 +11,9 @@
 //!
 //! The held packets count against the giver's quota. The buffers in which the two nodes learn the outcome are reserved
 //! beforehand, so a hand-off can end at any moment.
+//!
+//! No held packet is lost for lack of room. A hand-off ends early if the giver could hold no more, and a `TAKE` waits until
+//! the taker has room for them all.
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
@@ -22,8 +25,8 @@ use net64_abi::record::{EventRecord, MessageHeader, PacketInfo};
 use super::command_reader::{Attempt, Request};
 use super::frame_pool::{BufferSize, Claimed};
 use super::messages::{Messages, size_with_header, write_with_header};
-use super::nodes::{Reservation, ReservationQueue};
-use super::tables::{Tables, info_of};
+use super::nodes::{Node, Reservation, ReservationQueue};
+use super::tables::{Tables, info_of, lend_packet};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
 use crate::sessions::State;
@@ -61,6 +64,9 @@ struct HandOff {
     step: Step,
     step_began: Nanos,
     held_packets: ReservationQueue,
+    /// How many packets are held, and how many of those are large.
+    held: u32,
+    held_large: u32,
     /// The buffer in which the giver will be told of the outcome.
     outcome: Reservation,
 }
@@ -190,12 +196,14 @@ impl HandOffs {
             step: Step::Fenced,
             step_began: now,
             held_packets: ReservationQueue::default(),
+            held: 0,
+            held_large: 0,
             outcome,
         });
         Ok(Attempt::Done)
     }
 
-    /// Keeps a packet of a fenced session until its hand-off ends.
+    /// Keeps a packet of a fenced session until its hand-off ends. If the giver can hold no more, that is now.
     #[inline(never)]
     pub(super) fn hold(
         &mut self,
@@ -205,6 +213,14 @@ impl HandOffs {
         record: EventRecord,
     ) -> Result<Claimed, DropReason> {
         let position = self.position(Address::from_bits(record.session)).ok_or(DropReason::SessionClosed)?;
+        let giver = self.active[position].giver;
+        let size = tables.frame_pool.size_at(payload.offset);
+        if tables.nodes.inbox(giver).is_ok_and(|giver| giver.is_serving() && !giver.lets_packet_wait(size)) {
+            self.remove(position).end(tables, Outcome::Stayed(EventRecord::TIMED_OUT), record.arrived);
+            let room = tables.nodes.inbox(giver)?.room_for_accepted(size)?;
+            return Ok(lend_packet(&tables.frame_pool, room, payload, info, record));
+        }
+
         let hand_off = &mut self.active[position];
         let (buffer, claimed) = tables.frame_pool.claim(payload);
         match tables.nodes.reserve(hand_off.giver, buffer) {
@@ -212,6 +228,8 @@ impl HandOffs {
                 tables.frame_pool.write(packet.buffer().packet_info(), info);
                 tables.frame_pool.write(packet.buffer().record(), EventRecord { detail: EventRecord::HELD, ..record });
                 hand_off.held_packets.push_back(&tables.frame_pool, packet);
+                hand_off.held += 1;
+                hand_off.held_large += u32::from(size == BufferSize::Large);
             }
             Err(buffer) => tables.discard_for(hand_off.giver, Loss::Received, buffer, DropReason::NodeFull),
         }
@@ -266,13 +284,18 @@ impl HandOffs {
 
     /// Ends a hand-off as its taker says. The answer to an offer that has been recalled changes nothing, and nor does
     /// that of a node that is leaving.
-    pub(super) fn answer(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) {
-        let Some(position) = self.position(request.session()) else { return };
+    pub(super) fn answer(&mut self, tables: &mut Tables<'_>, request: &Request, now: Nanos) -> Attempt {
+        let Some(position) = self.position(request.session()) else { return Attempt::Done };
         let hand_off = &self.active[position];
         let is_awaited =
             hand_off.is_offered() && hand_off.taker == request.node && hand_off.header.number == request.command.number;
         if !is_awaited || request.is_leaving {
-            return;
+            return Attempt::Done;
+        }
+        let has_room =
+            |taker: &Node| hand_off.held == 0 || taker.inbox.has_room_for(hand_off.held, hand_off.held_large);
+        if request.command.kind == Command::TAKE && !tables.nodes.get(hand_off.taker).is_some_and(has_room) {
+            return Attempt::NoRoom;
         }
         let outcome = match (request.command.kind, request.command.detail) {
             (Command::TAKE, _) => Outcome::Taken,
@@ -280,6 +303,7 @@ impl HandOffs {
             _ => Outcome::Stayed(EventRecord::REFUSED),
         };
         self.remove(position).end(tables, outcome, now);
+        Attempt::Done
     }
 
     /// Ends a hand-off because its giver wants the session back.
@@ -433,6 +457,10 @@ fn hold_session(tables: &Tables<'_>, request: &Request, now: Nanos) -> (EventRec
     });
     if !has_taker {
         return (event, Some(EventRecord::TARGET_LEFT));
+    }
+    let taker = request.other_node().index() as NodeSlot;
+    if taker != request.node && tables.nodes.is_stalled(taker) {
+        return (event, Some(EventRecord::TIMED_OUT));
     }
     if !tables.sessions.assign(session, request.node, State::Held) {
         return (event, Some(EventRecord::GONE));

@@ -9,11 +9,21 @@ use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::layout::NodeSlot;
 
+/// From where a node's port would reach a peer.
+#[derive(Clone, Copy)]
+pub enum Source {
+    /// From this address, with this IPv6 scope.
+    Address(Ip, u32),
+    /// From an address to which the port is about to be bound. Ask again.
+    Awaited,
+    /// No address has a route.
+    None,
+}
+
 /// The kernel sockets of the nodes' ports, as a receive loop uses them.
 pub trait Kernel {
-    /// The served address from which a node's port would reach `peer`, and the IPv6 scope. If an address is `wanted`,
-    /// it is that one or none.
-    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Option<(Ip, u32)>;
+    /// Finds the address from which a node's port would reach `peer`. If an address is `wanted`, it is that one or none.
+    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source;
 
     /// Sends a datagram through a socket of a node's port, and returns whether the kernel took it.
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool;
@@ -21,8 +31,8 @@ pub trait Kernel {
 
 /// A kernel that has no route to anywhere.
 impl Kernel for () {
-    fn source_for(&mut self, _: NodeSlot, _: Option<IpAddr>, _: SocketAddr) -> Option<(Ip, u32)> {
-        None
+    fn source_for(&mut self, _: NodeSlot, _: Option<IpAddr>, _: SocketAddr) -> Source {
+        Source::None
     }
 
     fn send(&mut self, _: NodeSlot, _: Datagram) -> bool {

@@ -7,19 +7,19 @@
 //! The offer of a session waits in the same queue, so that it keeps its order among the messages.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
 use net64_abi::drops::Loss;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, IpOptions, MessageHeader, PacketInfo};
-use net64_abi::roster::{ENTRY_WORDS, RECEIPT, Receipt};
+use net64_abi::roster::{ENTRY_WORDS, RECEIPT, Receipt, STALLED};
 use shm_ring::Segment;
 
 use super::command_reader::{Attempt, Request};
 use super::frame_pool::{Buffer, BufferSize, FramePool};
-use super::nodes::{Reservation, ReservationQueue};
+use super::nodes::{NodeTable, Reservation, ReservationQueue};
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
@@ -45,7 +45,7 @@ pub(super) fn write_with_header(
     frame_pool.copy(payload, buffer.payload() + HEADER_BYTES);
 }
 
-/// Where a node reads how far each recipient has got with its messages: in its own copy of the roster.
+/// Where a node reads how far each recipient has got with its messages, and which have stalled: in its own copy of the roster.
 pub(crate) struct Receipts {
     segment: Segment,
     roster_offset: usize,
@@ -57,10 +57,22 @@ impl Receipts {
     }
 
     fn write(&self, recipient: Address, message_number: u64) {
-        let word = recipient.index() as usize * ENTRY_WORDS + RECEIPT;
-        if let Ok(receipt) = self.segment.atomic_u64(self.roster_offset + word * size_of::<u64>()) {
+        if let Some(receipt) = self.word(recipient.index() as usize, RECEIPT) {
             receipt.store(Receipt::new(recipient, message_number).0, Ordering::Release);
         }
+    }
+
+    fn set_stalled(&self, node: NodeSlot, loop_index: u8, is_stalled: bool) {
+        let Some(bits) = self.word(node.into(), STALLED) else { return };
+        if is_stalled {
+            bits.fetch_or(1 << loop_index, Ordering::Relaxed);
+        } else {
+            bits.fetch_and(!(1 << loop_index), Ordering::Relaxed);
+        }
+    }
+
+    fn word(&self, entry: usize, word: usize) -> Option<&AtomicU64> {
+        self.segment.atomic_u64(self.roster_offset + (entry * ENTRY_WORDS + word) * size_of::<u64>()).ok()
     }
 }
 
@@ -107,11 +119,13 @@ impl Mailbox {
 pub(super) struct Messages {
     /// By node slot.
     mailboxes: Box<[Option<Mailbox>]>,
+    /// By node slot: whether that node's pool has been told that this loop finds it stalled.
+    shown_stalled: Box<[bool]>,
 }
 
 impl Messages {
     pub(super) fn new(max_nodes: u16) -> Self {
-        Self { mailboxes: (0..max_nodes).map(|_| None).collect() }
+        Self { mailboxes: (0..max_nodes).map(|_| None).collect(), shown_stalled: vec![false; max_nodes.into()].into() }
     }
 
     pub(super) fn attach(&mut self, node: NodeSlot, mailbox: Mailbox) {
@@ -120,6 +134,22 @@ impl Messages {
 
     pub(super) fn detach(&mut self, node: NodeSlot) -> Option<Mailbox> {
         self.mailboxes[usize::from(node)].take()
+    }
+
+    /// Tells each node which others of its pool the review at `now` has found stalled, so that it hands them no session.
+    pub(super) fn show_stalls(&mut self, nodes: &NodeTable<'_>, loop_index: u8, now: Nanos) {
+        for (slot, was_shown) in nodes.slots().zip(&mut self.shown_stalled) {
+            let stalled = nodes.get(slot).filter(|node| now > 0 && node.inbox.last_stalled() == now);
+            if !std::mem::replace(was_shown, stalled.is_some()) && stalled.is_none() {
+                continue;
+            }
+            for reader in nodes.iter() {
+                if let Some(mailbox) = &self.mailboxes[usize::from(reader.slot())] {
+                    let is_stalled = stalled.is_some_and(|stalled| stalled.port() == reader.port());
+                    mailbox.receipts.set_stalled(slot, loop_index, is_stalled);
+                }
+            }
+        }
     }
 
     /// Whether a message or an offer waits for room in this node's inbox.

@@ -12,6 +12,7 @@ mod nodes;
 mod tables;
 
 // What connects a loop to the outside.
+mod answers;
 mod command_reader;
 mod filter;
 mod forwarding;
@@ -50,7 +51,7 @@ use forwarding::{FORWARDED_BATCH, Forwarder};
 pub use frame_pool::FreeBuffers;
 use hand_offs::HandOffs;
 use inheritance::Inheritance;
-pub use kernel::Kernel;
+pub use kernel::{Kernel, Source};
 pub use lane::IngressLane;
 pub use leases::Affected;
 use leases::Leases;
@@ -241,6 +242,7 @@ impl<'a> Ingress<'a> {
         self.shared.coarse_time.fetch_max(now, Ordering::Relaxed);
         self.count_stale();
         self.tables.nodes.review(now);
+        self.messages.show_stalls(&self.tables.nodes, self.loop_index, now);
         self.hand_offs.expire(&mut self.tables, now);
         self.inheritance.tell_more(&mut self.tables, now);
         self.expiry.step(&mut self.tables, now);
@@ -259,6 +261,7 @@ impl<'a> Ingress<'a> {
             hand_offs: &mut self.hand_offs,
             forwarder: &mut self.forwarder,
             loop_index: self.loop_index,
+            is_loopback_only: self.shared.policy.is_loopback_only,
             takes_shortcuts: self.takes_shortcuts,
             context: Context { now, loops: layout.loops, tokens: tokens.is_in_use().then_some(tokens) },
         };
@@ -489,6 +492,12 @@ impl<'a> Ingress<'a> {
     pub fn adopt(&mut self, sessions: &[UnplacedSession], now: Nanos) {
         for session in sessions {
             self.tables.flows.adopt(session, now);
+        }
+        let entries = self.tables.sessions.entries();
+        for guest in
+            sessions.iter().filter(|session| session.is_guest).filter_map(|guest| entries.at_index(guest.index))
+        {
+            answers::share_flow(&self.tables, guest);
         }
         self.inheritance.find_untold(&mut self.tables, now);
     }

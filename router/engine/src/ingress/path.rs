@@ -10,10 +10,12 @@
 //! | any packet's bytes, whatever its session | [`Stage`](super::staging::Stage), which comes before this path |
 
 use std::hint::cold_path;
+use std::net::IpAddr;
 
 use net64_abi::guard::{HANDSHAKES, OPENINGS};
 use net64_abi::record::EventRecord;
 
+use super::answers::{choose_session, late_asker};
 use super::filter::Filter;
 use super::flows::{FlowTable, LocalSession};
 use super::forwarding::Forwarder;
@@ -27,6 +29,7 @@ use super::placement::{TokenCheck, check_token, choose_node};
 use super::roaming::Roaming;
 use super::tables::{Tables, lend_packet};
 use crate::counters::DropReason;
+use crate::layout::NodeSlot;
 use crate::loop_links::Home;
 use crate::sessions::{SessionTable, State};
 use crate::time::Nanos;
@@ -43,6 +46,7 @@ pub(super) struct PacketPath<'p, 'a> {
     pub(super) hand_offs: &'p mut HandOffs,
     pub(super) forwarder: &'p mut Forwarder,
     pub(super) loop_index: u8,
+    pub(super) is_loopback_only: bool,
     pub(super) takes_shortcuts: bool,
     pub(super) context: Context<'a>,
 }
@@ -87,9 +91,12 @@ impl PacketPath<'_, '_> {
 
     /// The packets of accepted sessions skip this function, so it must hold no rule for them.
     fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
-        let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
+        let Some(mut local) = self.tables.flows.find(packet.hash, &packet.key) else {
             return self.deliver_new_flow(packet, !packet.origin.is_steered());
         };
+        if local.session.word().is_shared() {
+            local = choose_session(self.tables, packet).unwrap_or(local);
+        }
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
             State::Pending => {
@@ -115,6 +122,11 @@ impl PacketPath<'_, '_> {
     /// Only a flow that the kernel has let in gets one. XDP tells flows apart by a hash, so it may steer one by mistake.
     #[inline(never)]
     fn deliver_new_flow(&mut self, packet: &Packet, is_let_in: bool) -> Result<Claimed, DropReason> {
+        let asker = late_asker(self.tables, packet, self.context.now);
+        if self.is_loopback_only && asker.is_none() && !IpAddr::from(packet.key.flow().local_ip).is_loopback() {
+            return Err(DropReason::NoNode);
+        }
+
         // A token that already has a session means that its client may have changed address.
         let token = check_token(self.tables, self.context.tokens, packet);
         if let TokenCheck::Registered { entry, stripped } = &token
@@ -131,7 +143,8 @@ impl PacketPath<'_, '_> {
             Home::Elsewhere(home) => Ok(self.forwarder.forward(self.tables, packet, home)),
             Home::Full => Err(DropReason::SessionsFull),
             Home::Here => {
-                let outcome = if is_let_in { self.open_session(packet, &token) } else { Err(DropReason::BadSource) };
+                let outcome =
+                    if is_let_in { self.open_session(packet, &token, asker) } else { Err(DropReason::BadSource) };
                 if outcome.is_err() {
                     self.tables.flows.abandon_home(packet.hash);
                 }
@@ -140,9 +153,23 @@ impl PacketPath<'_, '_> {
         }
     }
 
-    /// Picks a node for a new flow, opens a pending session on it, and lends it the first packet.
-    fn open_session(&mut self, packet: &Packet, token: &TokenCheck) -> Result<Claimed, DropReason> {
+    /// Picks a node for a new flow, opens a pending session on it, and lends it the first packet. `asker` is the node
+    /// that last sent first to this peer, if that is known.
+    fn open_session(
+        &mut self,
+        packet: &Packet,
+        token: &TokenCheck,
+        asker: Option<NodeSlot>,
+    ) -> Result<Claimed, DropReason> {
         self.filter.charge_budgets(packet, OPENINGS, self.context.now)?;
+        if let Some(node) = asker
+            && !matches!(token, TokenCheck::Registered { .. })
+        {
+            let (session, claimed) = self.opener.open(self.tables, packet, node, self.context.now)?;
+            self.tables.outbound.set_outbound(session, true);
+            self.tables.outbound.forget_ended(packet.hash);
+            return Ok(claimed);
+        }
         match token {
             TokenCheck::NotNeeded => {
                 let node = choose_node(self.tables, packet)?;

@@ -12,17 +12,18 @@ use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
+use super::answers::share_flow;
 use super::command_reader::{Attempt, Request};
 use super::eviction::make_room;
 use super::forwarding::{FORWARDED_BATCH, Forwarder};
 use super::frame_pool::{Buffer, BufferSize};
-use super::kernel::{Kernel, send_counted};
+use super::kernel::{Kernel, Source, send_counted};
 use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
 use crate::loop_links::Home;
-use crate::sessions::State;
+use crate::sessions::{Session, State};
 use crate::time::Nanos;
 use crate::wire::{Origin, Packet};
 
@@ -43,7 +44,9 @@ enum Connection {
     /// The session is new to the node, or newly accepted. `detail` is that of its [`EventRecord::CONNECTED`].
     New { session: Address, detail: u16 },
     /// The node has an accepted session with this peer already.
-    Existing,
+    Existing(Address),
+    /// A node of another user has sent first to this peer. The datagram may leave, and the answers stay that node's.
+    OneWay,
     /// The flow belongs on another loop.
     Elsewhere(u8),
     /// No session can be had. This is the reason that the node's [`EventRecord::UNREACHABLE`] gives.
@@ -79,26 +82,32 @@ impl FirstSends {
         kernel: &mut dyn Kernel,
         now: Nanos,
     ) -> Attempt {
-        let size = BufferSize::for_payload(request.payload.len);
         let Some(sender) = tables.nodes.get(request.node) else { return Attempt::NoRoom };
-        if sender.inbox.check_room(size).is_err() {
+        let peer_ip = Ip(request.command.peer_ip);
+        let wanted = Some(IpAddr::from(Ip(request.command.source()))).filter(|ip| !ip.is_unspecified());
+        let source = match kernel.source_for(request.node, wanted, peer_of(request)) {
+            Source::Address(ip, scope) => Some((ip, scope)),
+            Source::Awaited => return Attempt::NoRoom,
+            Source::None => None,
+        };
+        let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
+        let flow = Flow { peer_ip, local_ip, peer_port: request.command.peer_port, local_port: sender.port() };
+        let key = FlowKey::of(&flow);
+        let hash = tables.flows.hasher().hash(&key);
+
+        // A datagram of an accepted session brings no event, so it need not wait for room in the inbox.
+        let size = BufferSize::for_payload(request.payload.len);
+        let own_state = open_session_of(tables, request.node, hash, &key).map(Session::state);
+        if own_state != Some(State::Accepted) && sender.inbox.check_room(size).is_err() {
             return Attempt::NoRoom;
         }
         let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
         tables.frame_pool.copy(request.payload, buffer.payload());
-
-        let peer_ip = Ip(request.command.peer_ip);
-        let peer_port = request.command.peer_port;
-        let wanted = Some(IpAddr::from(Ip(request.command.source()))).filter(|ip| !ip.is_unspecified());
-        let source = kernel.source_for(request.node, wanted, peer_of(request));
-        let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
-        let flow = Flow { peer_ip, local_ip, peer_port, local_port: sender.port() };
-        let key = FlowKey::of(&flow);
         let packet = Packet {
             origin: Origin::socket(scope, IpOptions::from_bits(request.command.options), false),
             payload: Span { offset: buffer.payload(), len: request.payload.len },
             key,
-            hash: tables.flows.hasher().hash(&key),
+            hash,
             position: OUTBOUND | u32::from(request.node),
         };
 
@@ -160,13 +169,18 @@ fn connect_and_send(
     let options = packet.origin.options();
     let datagram =
         Datagram { scope: packet.origin.scope(), options, ..Datagram::new(packet.key.flow(), packet.payload) };
-    match connect(tables, packet, now) {
+    let connection = connect(tables, packet, now);
+    if let Connection::New { session, .. } | Connection::Existing(session) = connection {
+        tables.outbound.set_outbound(session, true);
+        tables.outbound.ask(session, now);
+    }
+    match connection {
         Connection::New { session, detail } => {
             send_counted(kernel, sender_of(packet), datagram, tables);
             let event = packet.key.event(session, EventRecord::CONNECTED, 0, now);
             report(tables, packet, buffer, EventRecord { detail, ..event });
         }
-        Connection::Existing => {
+        Connection::Existing(_) | Connection::OneWay => {
             send_counted(kernel, sender_of(packet), datagram, tables);
             tables.frame_pool.put(buffer);
         }
@@ -181,20 +195,32 @@ fn connect_and_send(
 
 fn connect(tables: &mut Tables<'_>, packet: &Packet, now: Nanos) -> Connection {
     let node = sender_of(packet);
-    // Each step changes the session or finds that its TX worker has, so the flow is looked up again.
-    while let Some(local) = tables.flows.find(packet.hash, &packet.key) {
-        let session = local.session;
-        if !session.state().is_open() {
-            if tables.remove_ended(local, now).is_err() {
+    // Each step changes a session or finds that its TX worker has, so the flow is looked up again.
+    loop {
+        let ended = tables.flows.find_all(packet.hash, &packet.key).find(|local| !local.session.state().is_open());
+        if let Some(ended) = ended {
+            if tables.remove_ended(ended, now).is_err() {
                 return Connection::Refused(EventRecord::NO_ROOM);
             }
-        } else if session.node() != node {
-            return Connection::Refused(EventRecord::TAKEN);
-        } else if session.state() != State::Pending {
-            return Connection::Existing;
-        } else if tables.sessions.advance(session, State::Accepted) {
-            return Connection::New { session: tables.flows.address(session), detail: EventRecord::WAS_PENDING };
+            continue;
         }
+        let Some(own) = open_session_of(tables, node, packet.hash, &packet.key) else { break };
+        let session = tables.flows.address(own);
+        if own.state() != State::Pending {
+            return Connection::Existing(session);
+        }
+        if tables.sessions.advance(own, State::Accepted) {
+            return Connection::New { session, detail: EventRecord::WAS_PENDING };
+        }
+    }
+
+    // Nodes that do not trust each other share no flow, or one could take the packets of the other's players.
+    let is_foreign = |other| tables.nodes.is_untrusted_by(node, other) || tables.nodes.is_untrusted_by(other, node);
+    if let Some(foreign) =
+        tables.flows.find_all(packet.hash, &packet.key).find(|local| is_foreign(local.session.node()))
+    {
+        let is_outbound = tables.outbound.is_outbound(tables.flows.address(foreign.session));
+        return if is_outbound { Connection::OneWay } else { Connection::Refused(EventRecord::TAKEN) };
     }
 
     match tables.flows.claim_home(packet.hash) {
@@ -208,9 +234,18 @@ fn connect(tables: &mut Tables<'_>, packet: &Packet, now: Nanos) -> Connection {
                 return Connection::Refused(EventRecord::NO_ROOM);
             };
             tables.counters.sessions_opened += 1;
+            if session.word().is_guest() {
+                share_flow(tables, session);
+            }
             Connection::New { session: tables.flows.address(session), detail: 0 }
         }
     }
+}
+
+/// A node's own session on a flow, if it has one that is open.
+fn open_session_of<'a>(tables: &Tables<'a>, node: NodeSlot, hash: u32, key: &FlowKey) -> Option<Session<'a>> {
+    let mut sessions = tables.flows.find_all(hash, key).map(|local| local.session);
+    sessions.find(|session| session.node() == node && session.state().is_open())
 }
 
 fn report_unreachable(tables: &mut Tables<'_>, packet: &Packet, buffer: Buffer, reason: u16, now: Nanos) {

@@ -5,12 +5,14 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::Span;
 use net64_abi::record::{EventRecord, PacketInfo};
 
+use super::answers::remember_asker;
 use super::flows::{FlowTable, LocalSession};
 use super::frame_pool::{Buffer, BufferSize, Claimed, FramePool};
 use super::nodes::{NodeTable, Reservation, Room};
 use crate::counters::{Counters, DropReason};
 use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
+use crate::outbound::Outbound;
 use crate::sessions::{Session, SessionTable, State};
 use crate::shared_state::SharedState;
 use crate::time::Nanos;
@@ -28,6 +30,7 @@ pub(super) struct Tables<'a> {
     pub(super) frame_pool: FramePool<'a>,
     /// The sessions of all loops.
     pub(super) sessions: &'a SessionTable,
+    pub(super) outbound: &'a Outbound,
     pub(super) counters: Counters,
 }
 
@@ -38,6 +41,7 @@ impl<'a> Tables<'a> {
             nodes: NodeTable::new(shared, loop_index),
             frame_pool: FramePool::new(shared, loop_index, memory)?,
             sessions: &shared.sessions,
+            outbound: &shared.outbound,
             counters: Counters::default(),
         })
     }
@@ -159,6 +163,9 @@ impl<'a> Tables<'a> {
         self.frame_pool.write(buffer.record(), EventRecord { detail: reason, ..notice });
         room.lend(buffer, local.session.index());
         self.sessions.note_closing();
+        if reason != EventRecord::KICKED {
+            remember_asker(self, local.session, now);
+        }
         self.flows.remove(local);
         Ok(())
     }

@@ -20,6 +20,8 @@ pub(crate) struct NewSession {
     pub(crate) scope: u32,
     pub(crate) node: NodeSlot,
     pub(crate) home: u8,
+    /// Whether the flow [has a session already](crate::outbound).
+    pub(crate) is_guest: bool,
     pub(crate) now: Nanos,
 }
 

@@ -33,6 +33,8 @@ const CLOSED: u64 = 1;
 const PENDING: u64 = 2;
 const ACCEPTED: u64 = 3;
 const INHERITED: u64 = 4;
+/// Added to the state of an open session that [shares its flow](crate::outbound) with an earlier one.
+const GUEST: u64 = 0x80;
 
 const VOUCHED: u32 = 0;
 const EARNED: u32 = 1;
@@ -64,6 +66,7 @@ pub(crate) struct SavedSession {
     pub(crate) index: u32,
     pub(crate) state: State,
     pub(crate) rank: Rank,
+    pub(crate) is_guest: bool,
     pub(crate) home: u8,
     pub(crate) node: NodeSlot,
     pub(crate) generation: u32,
@@ -147,11 +150,12 @@ fn stores_of_record(word: StateWord, rank: Rank, flow: &Flow, scope: u32) -> [(u
 }
 
 fn first_word(word: StateWord, rank: Rank) -> u64 {
+    let guest = if word.is_guest() { GUEST } else { 0 };
     let state = match word.state() {
         State::Closed | State::TimedOut | State::Kicked => CLOSED,
-        State::Pending => PENDING,
-        State::Accepted | State::Held | State::Moving => ACCEPTED,
-        State::Inherited => INHERITED,
+        State::Pending => PENDING | guest,
+        State::Accepted | State::Held | State::Moving => ACCEPTED | guest,
+        State::Inherited => INHERITED | guest,
     };
     let rank = match rank {
         Rank::Unproven => UNPROVEN,
@@ -163,19 +167,21 @@ fn first_word(word: StateWord, rank: Rank) -> u64 {
 }
 
 fn parse_record(index: u32, [first, peer_0, peer_1, local_0, local_1, ports]: [u64; RECORD_WORDS]) -> SavedSession {
+    let state = first >> 56 & !GUEST;
     SavedSession {
         index,
-        state: match first >> 56 {
+        state: match state {
             PENDING => State::Pending,
             ACCEPTED => State::Accepted,
             INHERITED => State::Inherited,
             _ => State::Closed,
         },
         rank: match first as u32 >> RANK_SHIFT {
-            VOUCHED if first >> 56 != PENDING => Rank::Vouched,
+            VOUCHED if state != PENDING => Rank::Vouched,
             EARNED => Rank::Earned,
             _ => Rank::Unproven,
         },
+        is_guest: first >> 56 & GUEST != 0,
         home: (first >> 48) as u8,
         node: (first >> 32) as NodeSlot,
         generation: first as u32 % Address::GENERATIONS,

@@ -31,14 +31,16 @@ impl State {
 
 /// All that can change about a session, in one word, so that one compare-and-swap changes it.
 ///
-/// From the top it has 30 bits of generation, 2 that count changes of address, 16 of node, 8 of home loop, 7 of
-/// [`State`], and 1 that is set for IPv6.
+/// From the top it has 30 bits of generation, 2 that count changes of address, 16 of node, 8 of home loop, 2 for a
+/// [shared flow](crate::outbound), 5 of [`State`], and 1 that is set for IPv6.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct StateWord(pub(super) u64);
 
 const IS_V6: u64 = 1;
 const STATE_SHIFT: u32 = 1;
-const STATE_MASK: u64 = 0x7f << STATE_SHIFT;
+const STATE_MASK: u64 = 0x1f << STATE_SHIFT;
+const IS_SHARED: u64 = 1 << 6;
+const IS_GUEST: u64 = 1 << 7;
 const HOME_SHIFT: u32 = 8;
 const NODE_SHIFT: u32 = 16;
 const NODE_MASK: u64 = 0xffff << NODE_SHIFT;
@@ -68,6 +70,27 @@ impl StateWord {
         Self(self.0 & !NODE_MASK | u64::from(node) << NODE_SHIFT)
     }
 
+    /// The word of a session that shares its flow with another. Neither shortcut takes such a session.
+    pub(super) fn shared(self) -> Self {
+        Self(self.0 | IS_SHARED)
+    }
+
+    /// The word of a session that opens, as a guest or not.
+    pub(super) fn with_guest(self, is_guest: bool) -> Self {
+        if is_guest { Self(self.0 | IS_SHARED | IS_GUEST) } else { self }
+    }
+
+    /// Whether the session's flow has ever had another session beside it.
+    #[inline(always)]
+    pub(crate) fn is_shared(self) -> bool {
+        self.0 & IS_SHARED != 0
+    }
+
+    /// Whether the session joined a flow that already had one, and so has no tag in the guard.
+    pub(crate) fn is_guest(self) -> bool {
+        self.0 & IS_GUEST != 0
+    }
+
     /// The word after a change of address. The count of changes goes 1, 2, 3, 1, so that a reader can tell that there
     /// was none while it read.
     pub(super) fn after_move(self, is_v6: bool) -> Self {
@@ -87,7 +110,7 @@ impl StateWord {
 
     #[inline(always)]
     pub(crate) fn state(self) -> State {
-        match self.0 as u8 >> STATE_SHIFT {
+        match (self.0 & STATE_MASK) >> STATE_SHIFT {
             7 => State::Kicked,
             6 => State::Moving,
             5 => State::Held,
@@ -99,7 +122,7 @@ impl StateWord {
         }
     }
 
-    /// Whether the session is in the state [`State::Accepted`] and of this family, which takes one comparison.
+    /// Whether the session is in the state [`State::Accepted`], of this family and not shared, which takes one comparison.
     #[inline(always)]
     pub(crate) fn is_accepted_on(self, is_v6: bool) -> bool {
         self.0 as u8 == (State::Accepted as u8) << STATE_SHIFT | u8::from(is_v6)

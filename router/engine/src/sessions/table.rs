@@ -212,7 +212,7 @@ impl SessionTable {
     pub(crate) fn reopen(&self, saved: &SavedSession, new: &NewSession) -> Option<Session<'_>> {
         let SavedSession { index, generation, state, rank, .. } = *saved;
         let unused = self.entries().at_index(index)?;
-        if self.indices.is_full() || !self.guard.add(&new.key) {
+        if self.indices.is_full() || !(new.is_guest || self.guard.add(&new.key)) {
             return None;
         }
         self.indices.take_next_fresh();
@@ -221,7 +221,9 @@ impl SessionTable {
             self.totals.pending.fetch_add(1, Ordering::Relaxed);
         } else {
             self.count_accepted(new.node, 1);
-            self.guard.accept(&new.key, rank != Rank::Unproven);
+            if !new.is_guest {
+                self.guard.accept(&new.key, rank != Rank::Unproven);
+            }
         }
         self.standing(unused).reset(rank);
         Some(self.fill(unused, generation, state, new))
@@ -230,7 +232,7 @@ impl SessionTable {
     /// Frees an index of an earlier router's table. Its generations go on from where that router left off.
     pub(crate) fn restore_free_index(&self, free: &mut FreeIndices, index: u32, generation: u32) {
         if let Some(unused) = self.entries().at_index(index) {
-            let nobody = NewSession { key: FlowKey::v4(0, 0), scope: 0, node: 0, home: 0, now: 0 };
+            let nobody = NewSession { key: FlowKey::v4(0, 0), scope: 0, node: 0, home: 0, is_guest: false, now: 0 };
             self.fill(unused, generation, State::Closed, &nobody);
             self.indices.take_next_fresh();
             self.indices.free(free, index);
@@ -272,7 +274,9 @@ impl SessionTable {
             Finding::Unchanged => {}
             Finding::LacksReply => session.lease().end_outbound(),
             Finding::Established | Finding::Lapsed => {
-                self.guard.set_established(&session.key(), standing.is_established());
+                if !session.word().is_guest() {
+                    self.guard.set_established(&session.key(), standing.is_established());
+                }
                 self.file.change(session.index(), session.word(), standing.rank());
             }
         }
@@ -304,16 +308,26 @@ impl SessionTable {
         if was_pending {
             self.totals.pending.fetch_sub(1, Ordering::Relaxed);
         }
-        if accepts {
+        let has_tag = !changed.is_guest();
+        if accepts && has_tag {
             self.guard.accept(&key, self.standing(session).is_established());
         } else if to != State::Accepted {
-            self.guard.remove(&key);
+            if has_tag {
+                self.guard.remove(&key);
+            }
             self.count_open(node, -1);
             if !was_pending {
                 self.count_accepted(node, -1);
             }
         }
         true
+    }
+
+    /// Notes that a session's flow has another session too.
+    pub(crate) fn share(&self, mut session: Session<'_>) {
+        while !session.change(session.word().shared()) {
+            session = session.reloaded();
+        }
     }
 
     /// Gives an accepted session to `node`, which may be the one that has it, in a state that counts as accepted too.
@@ -354,7 +368,14 @@ impl SessionTable {
         }
         let moved = session.word().after_move(key.is_v6());
         self.file.write(session.index(), moved, standing.rank(), &key.flow(), scope);
-        let new = NewSession { key, scope, node: session.node(), home: session.home(), now: self.opened(session) };
+        let new = NewSession {
+            key,
+            scope,
+            node: session.node(),
+            home: session.home(),
+            is_guest: false,
+            now: self.opened(session),
+        };
         session.fill(moved, &new);
         self.guard.remove(&old_key);
         true
@@ -377,7 +398,7 @@ impl SessionTable {
 
     /// Opens a session that the caller has already counted as pending, and takes that count back if it cannot.
     fn open_counted(&self, free: &mut FreeIndices, new: &NewSession) -> Result<Session<'_>, DropReason> {
-        let Some(unused) = self.take_entry(free, &new.key) else {
+        let Some(unused) = self.take_entry(free, new) else {
             self.totals.pending.fetch_sub(1, Ordering::Relaxed);
             return Err(DropReason::SessionsFull);
         };
@@ -390,21 +411,25 @@ impl SessionTable {
         Ok(self.fill(unused, generation, State::Pending, new))
     }
 
-    /// Takes a tag in the guard and a free entry, or neither.
-    fn take_entry(&self, free: &mut FreeIndices, key: &FlowKey) -> Option<Session<'_>> {
-        if !self.guard.add(key) {
+    /// Takes a free entry and, unless the session is a guest, a tag in the guard. It takes neither if it cannot have both.
+    fn take_entry(&self, free: &mut FreeIndices, new: &NewSession) -> Option<Session<'_>> {
+        let needs_tag = !new.is_guest;
+        if needs_tag && !self.guard.add(&new.key) {
             return None;
         }
         let Some(index) = self.indices.take(free) else {
-            self.guard.remove(key);
+            if needs_tag {
+                self.guard.remove(&new.key);
+            }
             return None;
         };
         self.entries().at_index(index)
     }
 
     fn fill<'a>(&self, unused: Session<'a>, generation: u32, state: State, new: &NewSession) -> Session<'a> {
-        let word =
-            StateWord::new(state, new.home, new.node).of_session(generation % Address::GENERATIONS, new.key.is_v6());
+        let word = StateWord::new(state, new.home, new.node)
+            .of_session(generation % Address::GENERATIONS, new.key.is_v6())
+            .with_guest(new.is_guest);
         self.file.write(unused.index(), word, self.standing(unused).rank(), &new.key.flow(), new.scope);
         self.opened[unused.index() as usize].store(new.now.max(1), Ordering::Relaxed);
         unused.fill(word, new)

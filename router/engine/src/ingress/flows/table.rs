@@ -122,9 +122,15 @@ impl<'a> FlowTable<'a> {
         is_accepted.then_some(LocalSession { session, position })
     }
 
-    /// The session of a flow, in whatever state.
+    /// The first session of a flow, in whatever state.
     pub(crate) fn find(&self, hash: u32, key: &FlowKey) -> Option<LocalSession<'a>> {
-        self.index.matches(hash).find_map(|(position, index)| {
+        self.find_all(hash, key).next()
+    }
+
+    /// Every session of a flow, in whatever state. There are several only if nodes [share](crate::outbound) the flow.
+    #[inline]
+    pub(crate) fn find_all(&self, hash: u32, key: &FlowKey) -> impl Iterator<Item = LocalSession<'a>> {
+        self.index.matches(hash).filter_map(|(position, index)| {
             let session = self.entries.at_index(index)?;
             session.has_key(key).then_some(LocalSession { session, position })
         })
@@ -226,7 +232,8 @@ impl<'a> FlowTable<'a> {
         node: NodeSlot,
         now: Nanos,
     ) -> Result<Session<'a>, DropReason> {
-        let new = self.new_session(packet, node, now)?;
+        let is_guest = self.find(packet.hash, &packet.key).is_some();
+        let new = NewSession { is_guest, ..self.new_session(packet, node, now)? };
         let session = self.sessions.open_accepted(&mut self.free_indices, &new)?;
         self.insert(Slot { next_allowed_ns: now, hash: packet.hash, session: session.index() });
         Ok(session)
@@ -292,7 +299,14 @@ impl<'a> FlowTable<'a> {
         if self.index.is_full() {
             return Err(DropReason::SessionsFull);
         }
-        Ok(NewSession { key: packet.key, scope: packet.origin.scope(), node, home: self.loop_index, now })
+        Ok(NewSession {
+            key: packet.key,
+            scope: packet.origin.scope(),
+            node,
+            home: self.loop_index,
+            is_guest: false,
+            now,
+        })
     }
 }
 

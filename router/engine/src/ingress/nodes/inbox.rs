@@ -235,6 +235,16 @@ impl InboxWriter {
         self.quota.lets_message_wait(size)
     }
 
+    /// Whether another packet of a session that this node is handing off may wait.
+    pub(crate) fn lets_packet_wait(&self, size: BufferSize) -> bool {
+        self.quota.lets_packet_wait(&self.ledger, size)
+    }
+
+    /// Whether the node can take so many buffers now, of which `large` are large.
+    pub(crate) fn has_room_for(&self, buffers: u32, large: u32) -> bool {
+        self.quota.has_room_for(&self.ledger, buffers, large)
+    }
+
     /// Whether another offer from this node may wait for its recipient.
     pub(crate) fn lets_offer_wait(&self, size: BufferSize) -> bool {
         self.quota.lets_offer_wait(size)

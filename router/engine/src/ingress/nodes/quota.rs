@@ -99,6 +99,17 @@ impl Quota {
         self.reserved < self.max_buffers / 2 && self.lets_offer_wait(size)
     }
 
+    /// Whether another packet may be held for a hand-off. Half of the quota is left for the node's other players.
+    pub(super) fn lets_packet_wait(&self, ledger: &Ledger, size: BufferSize) -> bool {
+        self.reserved < self.max_buffers / 2 && self.check(ledger, size) != Err(DropReason::NoLargeBuffer)
+    }
+
+    /// Whether the node may use so many more buffers, of which `large` are large.
+    pub(super) fn has_room_for(&self, ledger: &Ledger, buffers: u32, large: u32) -> bool {
+        self.used(ledger) + buffers <= self.max_buffers
+            && ledger.large_held() + self.large_reserved + large <= self.max_large
+    }
+
     /// Whether another offer of a session may wait. Offers may take more than half of the frames, because an offer
     /// frees the packets that are held for it. They may take only half of the large buffers.
     pub(super) fn lets_offer_wait(&self, size: BufferSize) -> bool {

@@ -1,0 +1,123 @@
+//! Several nodes of a pool write to one peer, such as a master server.
+
+use std::net::UdpSocket;
+use std::time::{Duration, Instant};
+
+use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, drops, on_every_setup, recv_from, until};
+use net64_node::Session;
+
+on_every_setup!(every_heartbeat_leaves_and_each_answer_goes_to_the_node_that_asked);
+
+/// Has a node send first to the master, and checks that the datagram arrives.
+fn call(node: &mut TestNode, master: &UdpSocket) {
+    node.out.send_first(master.local_addr().unwrap(), b"heartbeat").unwrap();
+    node.expect(&["Connected"]);
+    assert_eq!(recv_from(master).0, b"heartbeat");
+}
+
+/// Has the master send a datagram, which must be this node's next event. Returns its session.
+fn answer(router: &TestRouter, master: &UdpSocket, node: &mut TestNode, payload: &[u8]) -> Session {
+    master.send_to(payload, router.address()).unwrap();
+    node.expect_packet(payload).0
+}
+
+fn every_heartbeat_leaves_and_each_answer_goes_to_the_node_that_asked(setup: Setup) {
+    let flags = "--max-nodes 20 --node-frames 256";
+    let mut router = TestRouter::start(setup, flags);
+    // That is more nodes than the guard has room for in one flow's buckets.
+    let mut nodes: Vec<_> = (0..20).map(|number| TestNode::named(&router, &format!("shard-{number}"))).collect();
+    let master = router.unconnected_socket(false);
+
+    let mut sessions = Vec::new();
+    for node in &mut nodes {
+        call(node, &master);
+        sessions.push(answer(&router, &master, node, b"listed"));
+        answer(&router, &master, node, b"and more");
+    }
+
+    for is_taken_over in [false, true] {
+        if is_taken_over {
+            router.take_over(&setup.flags(flags));
+        }
+        for (node, &session) in nodes.iter_mut().zip(&sessions).rev() {
+            assert_eq!(node.poll(Duration::ZERO), None);
+            node.reply(session, b"still here");
+            assert_eq!(recv_from(&master).0, b"still here");
+            assert_eq!(answer(&router, &master, node, b"noted"), session);
+        }
+    }
+    assert_eq!(drops(&router.status()), []);
+
+    // The first session's end leaves the others as they were.
+    drop(nodes.remove(0));
+    router.wait_for("its session to end", |status| status.sessions.accepted == 19);
+    nodes[3].reply(sessions[4], b"last");
+    assert_eq!(recv_from(&master).0, b"last");
+    answer(&router, &master, &mut nodes[3], b"bye");
+}
+
+#[test]
+fn a_late_answer_goes_to_the_node_that_asked_last_with_or_without_tokens() {
+    for placement in ["least-load", "suffix:8"] {
+        let router = TestRouter::start(Setup::SocketThreads, &format!("--idle-timeout 200ms --placement {placement}"));
+        let mut nodes = ["idle", "first", "second"].map(|name| TestNode::named(&router, name));
+        let masters: Vec<_> = (0..8).map(|_| router.unconnected_socket(false)).collect();
+        for master in &masters {
+            for node in &mut nodes[1..] {
+                node.out.send_first(master.local_addr().unwrap(), b"heartbeat").unwrap();
+                node.out.flush();
+                assert_eq!(recv_from(master).0, b"heartbeat");
+            }
+        }
+        router.wait_for("every session to end", |status| status.sessions.accepted == 0);
+
+        for master in &masters {
+            master.send_to(b"late", router.address()).unwrap();
+            while !matches!(nodes[2].next_event(), NodeEvent::Packet(_, _, payload) if payload == b"late") {}
+        }
+    }
+}
+
+#[test]
+fn a_datagram_to_another_nodes_player_leaves_and_takes_none_of_its_packets() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let mut owner = TestNode::named(&router, "owner");
+    let player = router.client();
+    // A round trip before the accept establishes the session.
+    player.send(b"hello");
+    owner.expect(&["Opened"]);
+    let (session, peer) = owner.expect_packet(b"hello");
+    owner.reply(session, b"hi");
+    assert_eq!(player.recv(), b"hi");
+    player.send(b"proof");
+    owner.expect_packet(b"proof");
+    owner.out.accept(session).unwrap();
+    owner.reply(session, b"in");
+    assert_eq!(player.recv(), b"in");
+
+    let mut other = TestNode::named(&router, "other");
+    other.out.send_first(peer, b"stray").unwrap();
+    other.expect(&["Connected"]);
+    assert_eq!(player.recv(), b"stray");
+    player.send(b"move");
+    assert_eq!(owner.expect_packet(b"move").0, session);
+}
+
+#[test]
+fn questions_that_overlap_are_answered_in_order() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let mut nodes = ["first", "second", "third"].map(|name| TestNode::named(&router, name));
+    // A question lapses after a second, so a round that the machine has held up proves nothing.
+    until("a round that is quick enough", || {
+        let master = router.unconnected_socket(false);
+        let start = Instant::now();
+        for node in &mut nodes {
+            call(node, &master);
+        }
+        let is_quick = start.elapsed() < Duration::from_millis(900);
+        for node in nodes.iter_mut().filter(|_| is_quick) {
+            answer(&router, &master, node, b"listed");
+        }
+        is_quick
+    });
+}
