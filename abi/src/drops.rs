@@ -54,7 +54,7 @@ drop_reasons! {
     LoopFull = "loop_full",
     /// The packet would have opened a session on a port whose nodes had all left or were draining.
     NoNode = "no_node",
-    /// The packet would have opened a session on a port whose nodes were not reading.
+    /// The packet would have opened a session on a port whose nodes were not reading, and could take no more.
     NodeStalled = "node_stalled",
     /// The packet's pool routes by token, and it had none that was registered, or not its session's.
     BadToken = "bad_token",

@@ -41,6 +41,10 @@ pub const NOT_READY: usize = 88;
 /// welcome.
 pub const ROUTING: usize = 48;
 
+/// From the start of the segment: a `u64` like [`STALE_AFTER`], for a limit that holds only while the node finds itself
+/// overloaded.
+pub const STALE_IN_OVERLOAD: usize = 104;
+
 /// From the start of the segment: a `u64` in which the router says for how many nanoseconds a datagram may wait for room
 /// in the outbox. It is zero if the router does nothing while the node's thread waits, as in a test.
 pub const SEND_TIMEOUT: usize = 112;

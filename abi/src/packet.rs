@@ -22,6 +22,9 @@ pub const LARGE_BYTES: u32 = 16 * 1024;
 /// The largest datagram, in either direction.
 pub const MAX_PAYLOAD: u16 = 16_000;
 
+/// How many small datagrams a kernel socket holds with its default buffer, of 208 KiB. A node loses none of so few.
+pub const SOCKET_PACKETS: u32 = 256;
+
 /// Where a socket backend puts the payload within a frame or large buffer. The router uses the bytes before it.
 pub const SOCKET_HEADROOM: u32 = 112;
 

@@ -33,7 +33,7 @@ pub struct Losses {
     pub sent: Drops,
     /// How many datagrams the outbox had no room for: those of calls that returned
     /// [`SendError::Full`](crate::SendError::Full), and those that a [broadcast](crate::Outbox::broadcast) left out for
-    /// that reason.
+    /// that reason. It also counts those that a [`Socket`](crate::Socket) was given while there was no router.
     pub refused: u64,
     /// The packets for this node's port that were dropped before they were known to be any node's, such as first
     /// packets. Every node of a pool counts them. The count of `socket_full` can be a second old.
@@ -65,6 +65,16 @@ impl Losses {
             }
         }
     }
+}
+
+/// How many packets the node has lost under this router because it had too many waiting.
+pub(crate) fn lost_to_backlog(attachment: &Attachment) -> u64 {
+    let mut losses = Losses::default();
+    losses.add_those_of(attachment);
+    let reasons = [DropReason::NodeFull, DropReason::OverShare, DropReason::Stale];
+    let counts =
+        reasons.iter().flat_map(|&reason| [&losses.received, &losses.port].map(|drops| drops.known[reason as usize]));
+    counts.fold(0, u64::saturating_add)
 }
 
 /// Counts of dropped packets, by reason.

@@ -48,6 +48,7 @@ impl Batch<'_> {
     ///
     /// - those of a session that the node has [closed](crate::Outbox::close), even if it did so earlier in this batch;
     /// - a packet that has waited for longer than the router's `--stale-after` by the time that the iterator reaches it.
+    ///   Unless the operator has set that, this happens only while packets keep coming faster than the node handles them.
     #[inline]
     pub fn iter(&self) -> Events<'_> {
         let reader = self.receiver.events();

@@ -9,6 +9,7 @@ use net64_abi::lane;
 use net64_abi::record::EventRecord;
 use shm_ring::{Consumer, Signal};
 
+use super::overload::Backlog;
 use super::peers::{LaneProgress, Peers};
 use super::staleness::{GROUP_LEN, Staleness};
 use super::updates::Updates;
@@ -16,7 +17,7 @@ use super::wait_times::WaitSampler;
 use crate::attachment::Attachment;
 use crate::phase::Phase;
 use crate::relay::Relay;
-use crate::{Error, Event};
+use crate::{Error, Event, losses};
 
 /// How many records are asked for ahead of the one being read: about as many cache misses as a core can have under way.
 const PREFETCH_DISTANCE: usize = 16;
@@ -181,8 +182,8 @@ impl ReceiveLanes {
     fn pop(&mut self, peers: &mut Peers, own_events: &mut Vec<Event<'static>>) -> Result<bool, Error> {
         let attachment = &*self.attachment;
         let sessions = attachment.sessions();
-        let stale_after = attachment.word(lane::STALE_AFTER).map_or(u64::MAX, |word| word.load(Ordering::Relaxed));
-        self.staleness.start_batch(stale_after);
+        let limit_at = |offset| attachment.word(offset).map_or(u64::MAX, |word| word.load(Ordering::Relaxed));
+        self.staleness.start_batch(limit_at(lane::STALE_AFTER), limit_at(lane::STALE_IN_OVERLOAD));
 
         let mut has_hidden = false;
         for number in (self.first_lane..self.lanes.len()).chain(0..self.first_lane) {
@@ -251,7 +252,15 @@ impl ReceiveLanes {
     /// packets for the router.
     #[inline(never)]
     pub(super) fn stale_in_group(&self, group: usize) -> u16 {
-        self.staleness.stale_in_group(group, |is_stale| self.count_stale(group, is_stale))
+        self.staleness.stale_in_group(group, || self.backlog_at(group), |is_stale| self.count_stale(group, is_stale))
+    }
+
+    /// How far behind the node is, as it comes to this group of the batch.
+    #[cold]
+    fn backlog_at(&self, group: usize) -> Backlog {
+        let in_batch = self.held.saturating_sub(group * GROUP_LEN);
+        let in_rings: usize = self.lanes.iter().map(|lane| lane.ring.len()).sum();
+        Backlog { waiting: (in_batch + in_rings) as u64, lost: losses::lost_to_backlog(&self.attachment) }
     }
 
     #[cold]

@@ -9,6 +9,7 @@ mod connection;
 mod descriptor;
 mod events;
 mod lanes;
+mod overload;
 mod peers;
 mod receiver;
 mod saved;

@@ -14,7 +14,7 @@ use crate::ingress::{CommandReader, InboxParts, IngressLane, OwnArea, Receipts};
 use crate::lane_config::LaneConfig;
 use crate::layout::Layout;
 use crate::loss_table::LossTable;
-use crate::policy::PoolPolicy;
+use crate::policy::{Limit, PoolPolicy};
 use crate::shared_words::LaneWord;
 use crate::time::timeout_ns;
 use crate::waker::Waker;
@@ -46,8 +46,12 @@ impl Lanes {
 
     /// Tells the node that has this segment how long its packets may wait before they are stale.
     pub fn set_stale_after(segment: &Segment, pool: &PoolPolicy) {
-        if let Ok(word) = segment.atomic_u64(lane::STALE_AFTER) {
-            word.store(timeout_ns(pool.stale_after), Ordering::Relaxed);
+        let hard = pool.stale_after.filter(Limit::is_hard);
+        let soft = pool.stale_after.filter(|limit| !limit.is_hard());
+        for (offset, limit) in [(lane::STALE_AFTER, hard), (lane::STALE_IN_OVERLOAD, soft)] {
+            if let Ok(word) = segment.atomic_u64(offset) {
+                word.store(timeout_ns(limit.map(Limit::value)), Ordering::Relaxed);
+            }
         }
     }
 

@@ -87,10 +87,11 @@ pub struct PoolPolicy {
     pub pending_timeout: Option<Limit<Duration>>,
     /// How long an accepted session may be silent. A soft time-out also counts replies, for a node that asks for that.
     pub idle_timeout: Option<Limit<Duration>>,
-    /// A node that leaves its packets unread for this long gets no new sessions. It must be longer than any tick.
-    pub stall_timeout: Option<Duration>,
-    /// A packet that has waited for its node for this long is dropped.
-    pub stale_after: Option<Duration>,
+    /// A node that leaves its packets unread for this long gets no new sessions. It must be longer than any tick. With a
+    /// soft time-out, the node still gets those that no other node can take.
+    pub stall_timeout: Option<Limit<Duration>>,
+    /// A packet that has waited for its node for this long is dropped. A soft limit holds only while the node is overloaded.
+    pub stale_after: Option<Limit<Duration>>,
     /// Whether the accepted sessions of a node that leaves go to the others.
     pub inherit: bool,
     /// How many bytes a second, with headers, the port's nodes may vouch for.
@@ -103,8 +104,8 @@ impl Default for PoolPolicy {
             placement: Placement::LeastLoad,
             pending_timeout: Some(Limit::Soft(Duration::from_secs(5))),
             idle_timeout: Some(Limit::Soft(Duration::from_secs(30))),
-            stall_timeout: Some(Duration::from_millis(500)),
-            stale_after: Some(Duration::from_millis(500)),
+            stall_timeout: Some(Limit::Soft(Duration::from_millis(500))),
+            stale_after: Some(Limit::Soft(Duration::from_millis(500))),
             inherit: false,
             vouch_budget: 250_000,
         }

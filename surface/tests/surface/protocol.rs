@@ -113,6 +113,7 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: stale after" => lane::STALE_AFTER,
         "segment offset: not ready" => lane::NOT_READY,
         "segment offset: routing" => lane::ROUTING,
+        "segment offset: stale in overload" => lane::STALE_IN_OVERLOAD,
         "segment offset: send time-out" => lane::SEND_TIMEOUT,
         "segment offset: refused sends" => lane::REFUSED_SENDS,
         "segment offset: histogram of waits" => lane::WAITS,

@@ -23,10 +23,12 @@ pub struct PoolArgs {
     /// while its node sends to it [default: 30s]
     #[arg(long, value_name = "TIME")]
     idle_timeout: Option<Timeout>,
-    /// A node that leaves packets unread for this long gets no new sessions, or "off" [default: 500ms]
+    /// A node that leaves packets unread for this long gets no new sessions, or "off". Unless this is set, it still gets
+    /// those that no other node can take [default: 500ms]
     #[arg(long, value_name = "TIME")]
     stall_timeout: Option<Timeout>,
-    /// A packet that has waited for its node for this long is dropped, or "off" [default: 500ms]
+    /// A packet that has waited for its node for this long is dropped, or "off". Unless this is set, that happens only
+    /// while the node is overloaded [default: 500ms]
     #[arg(long, value_name = "TIME", value_parser = parse_staleness)]
     stale_after: Option<Timeout>,
     /// Turn off pending-timeout, idle-timeout, stall-timeout and stale-after, unless they are given too, so that a node
@@ -82,8 +84,8 @@ impl PoolArgs {
             placement: all.placement.unwrap_or(default.placement),
             pending_timeout: limit(times.pending_timeout, default.pending_timeout),
             idle_timeout: limit(times.idle_timeout, default.idle_timeout),
-            stall_timeout: time(times.stall_timeout, default.stall_timeout),
-            stale_after: time(times.stale_after, default.stale_after),
+            stall_timeout: limit(times.stall_timeout, default.stall_timeout),
+            stale_after: limit(times.stale_after, default.stale_after),
             inherit: all.inherit.unwrap_or(default.inherit),
             vouch_budget: all.vouch_budget.unwrap_or(default.vouch_budget),
         }

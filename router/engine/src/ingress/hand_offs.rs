@@ -29,6 +29,7 @@ use super::nodes::{Node, Reservation, ReservationQueue};
 use super::tables::{Tables, info_of, lend_packet};
 use crate::counters::DropReason;
 use crate::layout::{Layout, NodeSlot};
+use crate::policy::Limit;
 use crate::sessions::State;
 use crate::shared_words::Corrupt;
 use crate::time::{Nanos, has_timed_out};
@@ -335,7 +336,9 @@ impl HandOffs {
     pub(super) fn expire(&mut self, tables: &mut Tables<'_>, now: Nanos) {
         self.end_where(tables, EventRecord::TIMED_OUT, now, |tables, hand_off| {
             let giver = tables.nodes.get(hand_off.giver);
-            giver.is_some_and(|giver| has_timed_out(giver.policy().stall_timeout, hand_off.step_began, now))
+            giver.is_some_and(|giver| {
+                has_timed_out(giver.policy().stall_timeout.map(Limit::value), hand_off.step_began, now)
+            })
         });
     }
 

@@ -34,30 +34,33 @@ pub(super) fn check_token(tables: &Tables<'_>, tokens: Option<&TokenTable>, pack
     TokenCheck::Unknown
 }
 
-/// Picks the node for a new session, among those of its port that are reading and not draining.
+/// Picks the node for a new session, among those of its port that are not draining. A node that has stalled is picked only
+/// if there is no other: it may just be loading a level, and its inbox keeps the packet as a socket would.
 ///
 /// Placement by load also passes over nodes that have no room. Placement by hash does not, because that client does
 /// better to try again than to go elsewhere.
 pub(super) fn choose_node(tables: &Tables<'_>, packet: &Packet) -> Result<NodeSlot, DropReason> {
     let flow = packet.key.flow();
     let size = tables.frame_pool.size_at(packet.payload.offset);
-    let mut best: Option<(u64, NodeSlot)> = None;
+    let mut best: Option<(bool, u64, NodeSlot)> = None;
     let mut last_refusal = DropReason::NoNode;
     for node in tables.nodes.serving_port(flow.local_port).filter(|node| !node.is_draining()) {
-        if tables.nodes.is_stalled(node.slot()) {
+        let is_stalled = tables.nodes.is_stalled(node.slot());
+        let is_timeout_hard = node.policy().stall_timeout.is_some_and(|timeout| timeout.is_hard());
+        if is_stalled && (is_timeout_hard || node.inbox.check_room_for_pending(size).is_err()) {
             last_refusal = DropReason::NodeStalled;
         } else if node.policy().placement == Placement::LeastLoad
             && let Err(reason) = node.inbox.check_room_for_pending(size)
         {
             last_refusal = reason;
         } else {
-            let candidate = (rank(tables, node, &flow), node.slot());
+            let candidate = (is_stalled, rank(tables, node, &flow), node.slot());
             if best.is_none_or(|best| candidate < best) {
                 best = Some(candidate);
             }
         }
     }
-    best.map(|(_, slot)| slot).ok_or(last_refusal)
+    best.map(|(.., slot)| slot).ok_or(last_refusal)
 }
 
 /// Picks the node that inherits a session: the one that would get a new session or, failing that, one that is draining

@@ -1,9 +1,12 @@
 //! Which node gets a session, and what happens to it when nodes fill up or leave.
 
-use net64_abi::record::EventRecord;
-use net64_engine::DropReason::{NoLargeBuffer, NoNode, NodeFull, NodeLeft};
+use std::time::Duration;
 
-use crate::harness::{Client, PENDING_QUOTA, Router};
+use net64_abi::record::EventRecord;
+use net64_engine::DropReason::{NoLargeBuffer, NoNode, NodeFull, NodeLeft, NodeStalled};
+use net64_engine::{Limit, Placement};
+
+use crate::harness::{Client, PENDING_QUOTA, Router, TICK};
 
 #[test]
 fn sessions_go_to_the_least_loaded_node_and_stay_there() {
@@ -121,4 +124,45 @@ fn what_a_node_leaves_unread_or_unsent_is_counted() {
     router.remove(0);
     assert_eq!(router.drops(), [(NodeLeft, 5)]);
     router.assert_all_buffers_are_free();
+}
+
+/// Lets time pass until the node in slot 0, which has a packet unread, has stalled.
+fn stall(router: &mut Router) {
+    while !router.engine.is_stalled(0) {
+        router.pass(TICK);
+    }
+}
+
+#[test]
+fn a_stalled_node_gets_the_newcomers_that_no_other_can_take_while_it_has_room() {
+    for placement in [Placement::LeastLoad, Placement::Hash] {
+        let mut router = Router::with(|settings| settings.pool.placement = placement);
+        let mut stalled = router.attach(0);
+        router.receive(Client::v4(0), b"unread");
+        stall(&mut router);
+
+        let mut reading = router.attach(1);
+        for number in 1..10 {
+            router.open(&mut reading, Client::v4(number));
+        }
+        router.loops[0].ingress.set_draining(1, true);
+        router.receive(Client::v4(10), b"newcomer");
+        for _ in 2..PENDING_QUOTA {
+            router.receive(Client::v4(10), b"again");
+        }
+        router.receive(Client::v4(11), b"no room");
+
+        assert_eq!(stalled.take()[1].payload, b"newcomer");
+        assert_eq!(router.drops(), [(NodeStalled, 1)]);
+    }
+}
+
+#[test]
+fn a_stall_timeout_that_the_operator_has_set_keeps_newcomers_from_the_only_node() {
+    let mut router = Router::with(|settings| settings.pool.stall_timeout = Some(Limit::Hard(Duration::from_secs(1))));
+    let _stalled = router.attach(0);
+    router.receive(Client::v4(0), b"unread");
+    stall(&mut router);
+    router.receive(Client::v4(1), b"newcomer");
+    assert_eq!(router.drops(), [(NodeStalled, 1)]);
 }

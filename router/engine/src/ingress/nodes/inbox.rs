@@ -13,7 +13,7 @@ use crate::counters::DropReason;
 use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
 use crate::layout::{Layout, NodeSlot};
 use crate::loss_table::LossTable;
-use crate::policy::PoolPolicy;
+use crate::policy::{Limit, PoolPolicy};
 use crate::shared_words::{Corrupt, LaneWord};
 use crate::time::{Nanos, has_timed_out, timeout_ns};
 use crate::waker::Waker;
@@ -341,12 +341,13 @@ impl InboxWriter {
         }
         let progress = Progress { time: now, released: self.ledger.released(), stale: self.stale_counted, held };
         // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
-        let max_delay = timeout_ns(policy.stale_after) / 4;
+        let max_delay = timeout_ns(policy.stale_after.map(Limit::value)) / 4;
         let max_backlog = self.quota.max_buffers() * 3 / 4;
         self.overload.review(progress, max_delay, max_backlog);
         self.short_backlog = self.overload.open_backlog().unwrap_or(max_backlog);
 
-        let is_stalled = self.holding_since.is_some_and(|since| has_timed_out(policy.stall_timeout, since, now));
+        let stall_timeout = policy.stall_timeout.map(Limit::value);
+        let is_stalled = self.holding_since.is_some_and(|since| has_timed_out(stall_timeout, since, now));
         if is_stalled {
             self.last_stalled = now;
         }
