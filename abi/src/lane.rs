@@ -41,6 +41,10 @@ pub const NOT_READY: usize = 88;
 /// welcome.
 pub const ROUTING: usize = 48;
 
+/// From the start of the segment: a `u64` that the node sets to one if it can join the
+/// [parts](crate::record::EventRecord::PART) of a packet. Any other node is lent only whole packets.
+pub const JOINS_PARTS: usize = 96;
+
 /// From the start of the segment: a `u64` like [`STALE_AFTER`], for a limit that holds only while the node finds itself
 /// overloaded.
 pub const STALE_IN_OVERLOAD: usize = 104;

@@ -55,6 +55,12 @@ impl EventRecord {
     /// A hand-off has failed. The payload is a [`MessageHeader`] that names the taker. There is a reason, and the packets
     /// that were held follow.
     pub const STAYED: u16 = 12;
+    /// A part of a large packet, which is lent in several frames because its node has no large buffer left. The parts
+    /// follow each other on one lane. Their payloads, joined, are the packet's [`PacketInfo`], its record and its payload.
+    pub const PART: u16 = 32;
+
+    /// The detail of a [part](EventRecord::PART) that is its packet's last.
+    pub const LAST_PART: u16 = 1;
 
     /// A packet's detail: it has waited for a hand-off, and so is never stale.
     pub const HELD: u16 = 1;

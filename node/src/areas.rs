@@ -14,34 +14,40 @@ use rustix::mm::{MapFlags, ProtFlags};
 /// The mappings of both areas. Their files are sealed, so they cannot shrink while they are mapped.
 struct Mappings {
     receive: MmapRaw,
+    /// Where the *join area* starts in `receive`. It is private memory behind the router's frames, in which the inbox joins
+    /// the parts of large packets. An entry can thus point at a joined packet as it does at any other.
+    join_start: usize,
     /// Unmapping this tells the router that every frame may be used again, so it is dropped last.
     send: MmapRaw,
 }
 
-/// Maps the receive area read-only and the send area writable.
-pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd) -> io::Result<(ReceiveArea, SendArea)> {
+/// Maps the receive area read-only, with a join area of `join_bytes`, and the send area writable.
+pub(crate) fn map(receive: &OwnedFd, send: &OwnedFd, join_bytes: usize) -> io::Result<(ReceiveArea, SendArea)> {
     // Only the send area is populated. A node sees a small part of the receive area, and page tables for all of it
     // would slow both its start and the return of its frames when it dies.
-    let receive = map_for_huge_pages(receive)?;
-    let mappings = Arc::new(Mappings { receive, send: MmapOptions::new().populate().map_raw(send)? });
+    let (receive, join_start) = map_receive_area(receive, join_bytes)?;
+    let mappings = Arc::new(Mappings { receive, join_start, send: MmapOptions::new().populate().map_raw(send)? });
     Ok((ReceiveArea(mappings.clone()), SendArea(mappings)))
 }
 
-/// Maps a file read-only, and padded with zeros to a whole number of huge pages.
-fn map_for_huge_pages(file: &OwnedFd) -> io::Result<MmapRaw> {
+/// Maps a file read-only, at the start of a whole number of huge pages. At least `spare_bytes` of writable zeros follow it,
+/// which cost nothing until they are written. Returns the mapping, and where those start.
+fn map_receive_area(file: &OwnedFd, spare_bytes: usize) -> io::Result<(MmapRaw, usize)> {
     let len = rustix::fs::fstat(file)?.st_size as usize;
-    let range = MmapRaw::from(MmapOptions::new().len(len.next_multiple_of(HUGE_PAGE_BYTES)).map_anon()?);
+    let spare_start = len.next_multiple_of(HUGE_PAGE_BYTES);
+    let whole_len = spare_start + spare_bytes.next_multiple_of(HUGE_PAGE_BYTES);
+    let range = MmapRaw::from(MmapOptions::new().len(whole_len).no_reserve_swap().map_anon()?);
     let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
     unsafe { rustix::mm::mmap(range.as_mut_ptr().cast(), len, ProtFlags::READ, flags, file, 0) }?;
-    Ok(range)
+    Ok((range, spare_start))
 }
 
 /// The frames in which the router receives, for all nodes.
 pub(crate) struct ReceiveArea(Arc<Mappings>);
 
 impl ReceiveArea {
-    /// Borrows bytes of a frame that the router has lent to the inbox.
+    /// Borrows bytes of a frame that the router has lent to the inbox, or of a packet that the inbox has joined.
     ///
     /// The borrow must end before the inbox releases that frame. Callers ensure this by borrowing the inbox, because a
     /// release needs it mutably.
@@ -49,8 +55,20 @@ impl ReceiveArea {
     pub(crate) fn lent(&self, offset: usize, len: usize) -> Option<&[u8]> {
         let start = start_of(&self.0.receive, offset, len)?;
         // SAFETY: the bytes are mapped for as long as `self` lives. No node can write them, and neither the router nor
-        // the kernel touches a frame while it is lent.
+        // the kernel touches a frame while it is lent. A joined packet is not written again before its release.
         Some(unsafe { std::slice::from_raw_parts(start, len) })
+    }
+
+    /// Copies `bytes` to this position in the join area, and returns their offset in the receive area.
+    ///
+    /// Only the inbox may call this, as it takes a batch, and only for a place that no entry of that batch points at.
+    pub(crate) fn write_joined(&self, position: usize, bytes: &[u8]) -> Option<usize> {
+        let offset = self.0.join_start.checked_add(position)?;
+        let start = start_of(&self.0.receive, offset, bytes.len())?;
+        // SAFETY: the place is mapped, and lies past the file, so it is writable and this process's own. Nothing borrows
+        // it: the inbox is borrowed mutably while it takes a batch, and nothing else reads the area.
+        unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Some(offset)
     }
 
     /// Asks the cache for the record at `offset`, and for the start of the payload behind it.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use net64_abi::address::Address;
 use net64_abi::control::{NODE_DESCRIPTORS, REVISION, Welcome};
 use net64_abi::lane::{self, RestoredSession};
-use net64_abi::packet::Ip;
+use net64_abi::packet::{FRAME_BYTES, Ip, LARGE_BYTES};
 use net64_abi::record::{EventRecord, MessageHeader};
 use net64_abi::roster::ENTRY_WORDS;
 use rustix::net::RecvFlags;
@@ -70,8 +70,8 @@ impl Attachment {
         let [receive_file, send_file, segment_file, presence, node_bell]: [OwnedFd; NODE_DESCRIPTORS] =
             descriptors.try_into().map_err(|_| Error::Protocol("welcome"))?;
 
-        let (receive_area, send_area) =
-            areas::map(&receive_file, &send_file).map_err(Error::system("map the router's frames"))?;
+        let (receive_area, send_area) = areas::map(&receive_file, &send_file, join_bytes(&welcome))
+            .map_err(Error::system("map the router's frames"))?;
         let attachment = Self {
             welcome,
             receive_area,
@@ -161,6 +161,10 @@ impl Attachment {
     #[inline]
     pub(crate) fn prefetch(&self, entry: u32) {
         self.receive_area.prefetch(entry);
+    }
+
+    pub(crate) fn receive_area(&self) -> &ReceiveArea {
+        &self.receive_area
     }
 
     /// The record that an inbox entry points at.
@@ -282,6 +286,14 @@ impl Attachment {
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Acquire)
     }
+}
+
+/// The most bytes that the joined packets of one batch can take: a frame for each entry that the inboxes have room for, and
+/// on each lane a packet whose first parts came in the batch before.
+fn join_bytes(welcome: &Welcome) -> usize {
+    // An inbox ring ends where its lane's outbox starts.
+    let most_entries = welcome.outbox_offset as usize / size_of::<u32>();
+    welcome.lanes as usize * (most_entries * FRAME_BYTES as usize + LARGE_BYTES as usize)
 }
 
 /// Splits `bytes` into the value at their start, which need not be aligned, and the rest.

@@ -113,6 +113,27 @@ fn datagrams_of_every_size_arrive_whole_and_in_order_and_a_longer_one_is_counted
 }
 
 #[test]
+fn large_datagrams_wait_in_order_for_the_buffers_of_those_before_them() {
+    let mut fixture = ReceiverFixture::new();
+    let (_socket, client) = fixture.listen("127.0.0.1:0");
+    let lens: Vec<_> = (2000..2000 + 3 * LARGE_BUFFERS as usize).flat_map(|len| [len, 10]).collect();
+    for &len in &lens {
+        client.send(&noise(len, len)).unwrap();
+    }
+
+    let mut payloads = Vec::new();
+    wait_until("every datagram", || {
+        for datagram in fixture.turn() {
+            payloads.push(fixture.payload(&datagram));
+            fixture.release(&datagram);
+        }
+        (payloads.len() + fixture.receiver.discarded.len() == lens.len()).then_some(())
+    })
+    .unwrap();
+    assert!(payloads.into_iter().eq(lens.iter().map(|&len| noise(len, len))), "{:?}", fixture.receiver.discarded);
+}
+
+#[test]
 fn a_large_datagram_with_no_buffer_free_is_counted() {
     let mut fixture = ReceiverFixture::new();
     let (_socket, client) = fixture.listen("127.0.0.1:0");

@@ -6,7 +6,9 @@
 mod harness;
 
 mod addresses;
+mod backlogs;
 mod broadcasts;
+mod bursts;
 mod crafted;
 mod crowds;
 mod firewall;

@@ -1,8 +1,10 @@
 //! What cannot be delivered is counted for the node that lost it, and named in the log.
 
-use net64_e2e::{Setup, TestRouter, events, freeze, on_every_backend, open_session, until};
-use net64_node::{Drops, Losses, SendError};
-use net64_testbed::free_udp_port;
+use std::time::{Duration, Instant};
+
+use net64_e2e::{Sandbox, Setup, TEST_TIMEOUT, TestRouter, events, freeze, on_every_backend, open_session, until};
+use net64_node::{Drops, Event, Losses, SendError};
+use net64_testbed::{Process, free_udp_port};
 use rustix::process::Signal;
 
 on_every_backend!(a_node_is_told_of_its_own_losses_and_not_of_another_ports);
@@ -108,4 +110,31 @@ fn a_stopped_router_makes_sends_fail_and_the_count_outlasts_it() {
     events(&mut inbox, 1);
     out.flush();
     assert_eq!(out.losses().refused, 50_010);
+}
+
+#[test]
+fn by_default_a_node_that_stays_overloaded_skips_stale_packets() {
+    let sandbox = Sandbox::new(None);
+    let process = Process::spawn(sandbox.net64(["router", "--port", &sandbox.port.to_string()])).unwrap();
+    process.wait_for_output("serving").unwrap();
+    let router = TestRouter { process, sandbox };
+    let (mut inbox, mut out) = router.attach();
+    let client = router.client();
+
+    // Each packet that is handled brings two more, however fast this machine is.
+    client.send(b"first");
+    let deadline = Instant::now() + TEST_TIMEOUT;
+    while !out.losses().received.iter().any(|(reason, _)| reason == "stale") {
+        assert!(Instant::now() < deadline, "{:?}", out.losses());
+        for event in &inbox.recv_until(deadline).unwrap() {
+            if let Event::Packet { session, .. } = event {
+                out.accept(session).unwrap();
+                out.flush();
+                client.send(b"more");
+                client.send(b"more");
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        }
+    }
+    router.process.wait_for_output("as stale: a node was overloaded").unwrap();
 }

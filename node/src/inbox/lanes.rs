@@ -10,6 +10,7 @@ use net64_abi::record::EventRecord;
 use shm_ring::{Consumer, Signal};
 
 use super::overload::Backlog;
+use super::parts::Joiner;
 use super::peers::{LaneProgress, Peers};
 use super::staleness::{GROUP_LEN, Staleness};
 use super::updates::Updates;
@@ -37,6 +38,7 @@ pub(crate) struct ReceiveLanes {
     /// Room for a batch. The node holds the frames of the first `held` entries.
     entries: Box<[u32]>,
     held: usize,
+    joiner: Joiner,
     updates: Updates,
     staleness: Staleness,
     wait_sampler: WaitSampler,
@@ -71,6 +73,7 @@ impl ReceiveLanes {
             max_batch,
             entries: vec![0; capacity].into(),
             held: 0,
+            joiner: Joiner::new(&attachment),
             updates: Updates::new(relay, capacity),
             staleness: Staleness::new(attachment.welcome(), capacity),
             wait_sampler: WaitSampler::default(),
@@ -206,14 +209,21 @@ impl ReceiveLanes {
                 let record = attachment.record_at(*entry).ok_or(Error::Protocol("inbox"))?;
                 let session = Address::from_bits(record.session);
                 if record.kind != EventRecord::PACKET {
-                    *entry = self.updates.apply(attachment, number, *entry, peers, own_events).unwrap_or(HIDDEN);
+                    let whole = match record.kind {
+                        EventRecord::PART => self.joiner.add_part(attachment, number, *entry)?,
+                        _ => Some(*entry),
+                    };
+                    let shown =
+                        whole.and_then(|whole| self.updates.apply(attachment, number, whole, peers, own_events));
+                    *entry = shown.unwrap_or(HIDDEN);
                     has_hidden |= *entry == HIDDEN;
                 } else if sessions.get(session).is_some_and(|status| status.is(Phase::Pending)) {
                     sessions.credit(session, record.len);
                 }
             }
 
-            if let (Some(&first), Some(&last)) = (entries.first(), entries.last()) {
+            let shown = || entries.iter().filter(|&&entry| entry != HIDDEN);
+            if let (Some(&first), Some(&last)) = (shown().next(), shown().next_back()) {
                 for entry in [first, last] {
                     if let Some(record) = attachment.record_at(entry) {
                         self.staleness.note_arrival(record.arrived);
@@ -292,6 +302,7 @@ impl ReceiveLanes {
     /// Ends the batch, and gives back every frame that the node holds.
     pub(super) fn release(&mut self) {
         self.updates.finish_batch(&self.attachment);
+        self.joiner.release();
         self.held = 0;
         for lane in self.lanes.iter_mut().filter(|lane| lane.released != lane.taken) {
             lane.released = lane.taken;

@@ -10,6 +10,7 @@ mod descriptor;
 mod events;
 mod lanes;
 mod overload;
+mod parts;
 mod peers;
 mod receiver;
 mod saved;

@@ -38,7 +38,7 @@ impl Updates {
         &self.relay
     }
 
-    /// Applies an entry that is not a plain packet. Returns the entry that the batch should show for it, or `None` if it
+    /// Applies an entry that did not come as a plain packet. Returns the entry that the batch should show for it, or `None` if it
     /// is not an event.
     #[inline(never)]
     pub(super) fn apply(
@@ -85,6 +85,9 @@ impl Updates {
                 if sessions.get(session).is_some() {
                     sessions.credit(session, record.len);
                 }
+            }
+            EventRecord::PACKET if sessions.get(session).is_some_and(|status| status.is(Phase::Pending)) => {
+                sessions.credit(session, record.len);
             }
             // This must not open the session, because the node may have closed it since.
             EventRecord::CONNECTED if record.detail == EventRecord::WAS_PENDING => {

@@ -73,6 +73,7 @@ impl Lanes {
                 released: LaneWord::at(segment, start + lane::RELEASED)?,
                 stale: LaneWord::at(segment, start + lane::STALE)?,
                 max_batch_delay: LaneWord::at(segment, lane::MAX_BATCH_DELAY)?,
+                joins_parts: LaneWord::at(segment, lane::JOINS_PARTS)?,
                 losses: losses.clone(),
                 waker: waker.clone(),
                 own_area: config.own_area.as_ref().map(|area| Box::new(OwnArea::new(area, layout, loop_index as u32))),

@@ -10,7 +10,7 @@
 
 use net64_abi::address::Address;
 use net64_abi::control::MAX_LANES;
-use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES, Span};
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES, SOCKET_PACKETS, Span};
 
 /// A node's place among the router's `max_nodes`, which decides its send area.
 pub type NodeSlot = u16;
@@ -28,8 +28,9 @@ const NODE_LARGE_BUFFERS: u32 = 32;
 
 /// The frames that a loop may have out with other loops.
 pub(crate) const FORWARDED_FRAMES: u32 = 1024;
-/// The large buffers that a loop may have out with other loops.
-pub(crate) const FORWARDED_LARGE_BUFFERS: u32 = 8;
+/// The large buffers that a loop may have out with other loops. A NIC spreads fragments without regard to their ports, so
+/// a whole burst of large datagrams may be forwarded. A kernel socket holds fewer than this.
+pub(crate) const FORWARDED_LARGE_BUFFERS: u32 = 104;
 
 /// The frames that a loop has in hand: a batch being read from sockets, or from a queue that was just refilled.
 const WORKING_FRAMES: u32 = 512;
@@ -86,6 +87,8 @@ pub struct Layout {
     pub(crate) max_sessions: u32,
     /// The packets that a node may hold from one loop.
     pub(crate) lane_packets: u32,
+    /// How many of a node's `lane_packets` are open to sessions that are not established, while its players have room.
+    pub(crate) lane_pending_packets: u32,
     /// How many of a node's `lane_packets` may be in large buffers.
     pub(crate) lane_large_buffers: u32,
     /// The notices of closed sessions that a node may hold besides, so that a flood of packets cannot keep them out.
@@ -123,7 +126,11 @@ impl Layout {
         let node_frames = within("--node-frames", node_frames, 64, 1 << 18)?;
 
         // Flows do not spread evenly over many loops, so a lane's share has a floor.
-        let lane_packets = node_frames.div_ceil(loops).max(node_frames.min(256));
+        let lane_packets = node_frames.div_ceil(loops).max(node_frames.min(SOCKET_PACKETS));
+        // A quarter is kept for players, unless dividing the quota among the loops would then leave less than a socket holds.
+        let all_but_a_quarter = |packets: u32| packets - packets / 4;
+        let lane_pending_packets =
+            all_but_a_quarter(lane_packets).max(all_but_a_quarter(node_frames).min(SOCKET_PACKETS));
         let lane_notices = lane_packets / 8;
         let lane_large_buffers = NODE_LARGE_BUFFERS.div_ceil(loops).max(4);
         let forwarded_frames = if loops > 1 { FORWARDED_FRAMES } else { 0 };
@@ -155,6 +162,7 @@ impl Layout {
             chunk_bytes,
             max_sessions,
             lane_packets,
+            lane_pending_packets,
             lane_large_buffers,
             lane_notices,
             loop_frames,

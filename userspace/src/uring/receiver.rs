@@ -125,15 +125,21 @@ impl Receiver {
         self.ring.enter();
         self.take_completions();
 
-        for at in 0..self.arrived.len() {
-            let Arrival { strip, binding } = self.arrived[at];
+        let had_large_buffers = !large_buffers.is_empty();
+        let mut taken = 0;
+        while let Some(&Arrival { strip, binding }) = self.arrived.get(taken) {
+            // The caller frees large buffers as it delivers, so the rest do better to wait in their windows.
+            if had_large_buffers && large_buffers.is_empty() {
+                break;
+            }
+            taken += 1;
             let window = self.offered[usize::from(strip)];
             if let Some(datagram) = self.take_datagram(window, binding, frames, large_buffers) {
                 datagrams.push(datagram);
             }
             self.offer(strip);
         }
-        self.arrived.clear();
+        self.arrived.drain(..taken);
     }
 
     /// Whether [`receive`](Self::receive) has anything to do. Makes no system call.

@@ -9,7 +9,11 @@ use net64_router::status::{Backend, Status};
 use super::Lab;
 use super::kernel_socket::KernelSocket;
 use super::node::Node;
+use super::router::Router;
 use super::seen::Heard;
+
+/// These keep a router small, since dozens run at once.
+const SIZES: &str = "--max-nodes 1 --node-frames 1024 --max-sessions 2048 --tx-worker inline";
 
 /// What serves the port in one run of a scenario.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,8 +47,16 @@ impl Kind {
 
     /// Starts a server of this kind. `flags` are for its router, if it has one.
     pub(super) fn start(self, lab: &Lab, flags: &str) -> Box<dyn Endpoint> {
+        match Router::start(lab, &format!("{SIZES} {flags}")) {
+            Some(router) => Box::new(Node::attach(router)),
+            None => Box::new(KernelSocket::bind(lab)),
+        }
+    }
+
+    /// Returns the backend that the router must have, if there is a router.
+    pub(super) fn backend(self, lab: &Lab) -> Option<String> {
         let backend = match self {
-            Self::Kernel => return Box::new(KernelSocket::bind(lab)),
+            Self::Kernel => return None,
             // An interface that lies on top of another has no native mode.
             Self::Xdp if lab.iface() != lab.server().iface => Backend::XdpGeneric.to_string(),
             Self::Xdp if guest::is_guest() => guest::backend(),
@@ -53,7 +65,7 @@ impl Kind {
             Self::IoUring => Backend::IoUring.to_string(),
             Self::Socket => Backend::Socket.to_string(),
         };
-        Box::new(Node::start(lab, &backend, flags))
+        Some(backend)
     }
 }
 

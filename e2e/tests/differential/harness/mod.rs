@@ -7,6 +7,7 @@ mod firewall;
 mod kernel_socket;
 mod lab;
 mod node;
+mod router;
 mod seen;
 mod server;
 mod wire;
@@ -21,6 +22,7 @@ pub use self::client::Client;
 pub use self::endpoint::Kind;
 pub use self::firewall::Chain;
 pub use self::lab::{Family, Lab, PORT};
+pub use self::router::Router;
 pub use self::seen::{Contents, Payload, Seen, answered, answered_with, sent_to, unanswered, unheard};
 pub use self::server::Server;
 

@@ -2,22 +2,14 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use net64_node::{Event, Inbox, Outbox, Session};
 use net64_router::status::Status;
-use net64_testbed::Process;
 
 use super::endpoint::Endpoint;
+use super::router::Router;
 use super::seen::{Heard, Payload};
-use super::{Lab, PORT};
-
-/// These keep a router small, since dozens run at once.
-const SIZES: &str = "--max-nodes 1 --node-frames 1024 --max-sessions 2048 --tx-worker inline";
-
-/// A node reads only when its scenario asks, and on a busy machine that may be seconds later.
-const PATIENCE: &str = "--stale-after off --stall-timeout off";
 
 pub struct Node {
     inbox: Inbox,
@@ -26,26 +18,13 @@ pub struct Node {
     unread: VecDeque<Heard>,
     /// The session of each flow, by the flow's peer and local address.
     sessions: HashMap<(SocketAddr, SocketAddr), Session>,
-    control: PathBuf,
-    _router: Process,
+    router: Router,
 }
 
 impl Node {
-    /// Starts a router, checks that it has this backend, and attaches to it.
-    pub fn start(lab: &Lab, backend: &str, flags: &str) -> Self {
-        let choice = if lab.kind.has_fast_path() { "xdp" } else { backend };
-        let iface = lab.iface();
-        let loops = lab.queues();
-        let serving = format!("--port {PORT} --iface {iface} --backend {choice} --loops {loops}");
-        let line = format!("router {serving} {SIZES} {PATIENCE} {flags}");
-        let router = Process::spawn(lab.sandbox.net64(line.split_whitespace())).unwrap();
-        router.wait_for_output("serving").unwrap();
-
-        let (inbox, out) = lab.sandbox.node().attach().unwrap();
-        let control = lab.sandbox.control.clone();
-        let status = Status::fetch(Some(&control)).unwrap();
-        assert_eq!(status.backend.to_string(), backend, "{}", status.backend_reason);
-        Self { inbox, out, unread: VecDeque::new(), sessions: HashMap::new(), control, _router: router }
+    pub fn attach(router: Router) -> Self {
+        let (inbox, out) = router.node().attach().unwrap();
+        Self { inbox, out, unread: VecDeque::new(), sessions: HashMap::new(), router }
     }
 }
 
@@ -87,6 +66,6 @@ impl Endpoint for Node {
     }
 
     fn status(&self) -> Option<Status> {
-        Some(Status::fetch(Some(&self.control)).unwrap())
+        Some(self.router.status())
     }
 }

@@ -1,6 +1,7 @@
 //! Nodes of users who are only allowed to attach try to read, forge, block and take what is not theirs.
 
 mod admission;
+mod backlogs;
 mod hoarding;
 mod memory;
 mod sharing;

@@ -125,8 +125,8 @@ impl<'a> FramePool<'a> {
         if offset >= self.first_large_buffer { BufferSize::Large } else { BufferSize::Frame }
     }
 
-    pub(crate) fn has_free_frame(&self) -> bool {
-        !self.frames.free.is_empty()
+    pub(crate) fn has_free_frames(&self, count: u32) -> bool {
+        self.frames.free.len() >= count as usize
     }
 
     /// Takes an empty buffer, for an event that the router writes itself.
@@ -174,7 +174,7 @@ impl<'a> FramePool<'a> {
         self.memory.read(offset).expect(OUTSIDE_MEMORY)
     }
 
-    /// Copies bytes of a node's send area, whose bounds have been checked, into one of this pool's buffers.
+    /// Copies bytes of a buffer, or of a node's send area whose bounds have been checked, into one of this pool's buffers.
     pub(crate) fn copy(&self, from: Span, to: u32) {
         self.memory.copy(from.offset, to, from.len).expect(OUTSIDE_MEMORY);
     }

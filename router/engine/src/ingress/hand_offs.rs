@@ -123,8 +123,8 @@ impl HandOff {
         while let Some(packet) = self.held_packets.pop_front(&tables.frame_pool) {
             let buffer = tables.nodes.release(packet);
             match tables.nodes.inbox(owner) {
-                Ok(inbox) if is_open => match inbox.room(buffer.size()) {
-                    Ok(room) => room.lend_packet(buffer),
+                Ok(inbox) if is_open => match inbox.room_for_accepted(buffer.size()) {
+                    Ok(room) => room.lend_packet(&mut tables.frame_pool, buffer),
                     Err(reason) => tables.discard_for(owner, Loss::Received, buffer, reason),
                 },
                 _ => tables.discard(buffer, DropReason::SessionClosed),

@@ -127,7 +127,7 @@ impl<'a> Tables<'a> {
     /// Whether a session's node can be told now that the session has closed.
     pub(super) fn can_notify(&mut self, session: Session<'_>) -> bool {
         let has_room = self.nodes.inbox(session.node()).is_ok_and(|inbox| inbox.room_for_notice().is_some());
-        has_room && self.frame_pool.has_free_frame()
+        has_room && self.frame_pool.has_free_frames(1)
     }
 
     /// Takes a session that has ended out of the flow table, and tells its node unless that closed it.
@@ -179,7 +179,7 @@ pub(super) fn info_of(session: Session<'_>) -> PacketInfo {
 /// Writes a received payload's info and record over the headers before it, and lends its buffer to a node.
 #[inline(always)]
 pub(super) fn lend_packet(
-    frame_pool: &FramePool<'_>,
+    frame_pool: &mut FramePool<'_>,
     room: Room<'_>,
     payload: Span,
     info: PacketInfo,
@@ -188,6 +188,6 @@ pub(super) fn lend_packet(
     let (buffer, claimed) = frame_pool.claim(payload);
     frame_pool.write(buffer.packet_info(), info);
     frame_pool.write(buffer.record(), record);
-    room.lend_packet(buffer);
+    room.lend_packet(frame_pool, buffer);
     claimed
 }

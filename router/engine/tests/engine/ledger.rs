@@ -109,7 +109,9 @@ impl Simulation {
     }
 
     fn receive_datagrams(&mut self, index: usize, random: &mut Rng) {
-        for _ in 0..random.usize(..30) {
+        // A long burst has more large datagrams than a loop may forward.
+        let count = if random.u8(..50) == 0 { 600 } else { random.usize(..30) };
+        for _ in 0..count {
             let (client, payload) = self.packet(random.usize(8..5000), random);
             self.router.loops[index].receive_datagram(client.flow(), 0, &payload);
         }

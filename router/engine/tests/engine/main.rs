@@ -1,5 +1,6 @@
 //! Drives the engine through its public interface, over plain memory and with a clock that the tests advance.
 
+mod backlogs;
 mod batches;
 mod completions;
 mod corruption;

@@ -8,6 +8,7 @@ use shm_ring::Producer;
 use super::ledger::Ledger;
 use super::overload::{Overload, Progress};
 use super::own_area::OwnArea;
+use super::parts::{MAX_PARTS, is_early_part, lend_in_parts};
 use super::quota::{Quota, Reservation};
 use crate::counters::DropReason;
 use crate::ingress::frame_pool::{Buffer, BufferSize, FramePool};
@@ -15,8 +16,11 @@ use crate::layout::{Layout, NodeSlot};
 use crate::loss_table::LossTable;
 use crate::policy::{Limit, PoolPolicy};
 use crate::shared_words::{Corrupt, LaneWord};
-use crate::time::{Nanos, has_timed_out, timeout_ns};
+use crate::time::{Nanos, SECOND, has_timed_out, timeout_ns};
 use crate::waker::Waker;
+
+/// For how long after a player's packet has found no room the quota counts as contended.
+const CONTENTION_TIME: Nanos = 60 * SECOND;
 
 /// The parts of a node's segment that make up one inbox.
 pub(crate) struct InboxParts {
@@ -27,6 +31,8 @@ pub(crate) struct InboxParts {
     pub(crate) stale: LaneWord,
     /// For how long the node lets its packets collect, in nanoseconds.
     pub(crate) max_batch_delay: LaneWord,
+    /// Whether the node can join the parts of a packet.
+    pub(crate) joins_parts: LaneWord,
     pub(crate) losses: LossTable,
     pub(crate) waker: Waker,
     /// Where the node reads its events, if it is isolated.
@@ -54,6 +60,8 @@ pub(crate) struct InboxWriter {
     holding_since: Option<Nanos>,
     /// When [`review`](Self::review) last found the node stalled.
     last_stalled: Nanos,
+    /// Until when the node's players are kept all of their part of the quota.
+    contended_until: Nanos,
     /// How many established sessions the lane had when they were last counted.
     established_sessions: u32,
     /// The backlog from which [`Room::is_short`].
@@ -98,8 +106,11 @@ impl Room<'_> {
 
     /// Lends a client's packet, whose record has been written.
     #[inline(always)]
-    pub(crate) fn lend_packet(self, buffer: Buffer) {
-        self.0.ledger.add_packet(buffer);
+    pub(crate) fn lend_packet(self, frame_pool: &mut FramePool<'_>, buffer: Buffer) {
+        match buffer.size() {
+            BufferSize::Frame => self.0.ledger.add_packet(buffer),
+            BufferSize::Large => self.0.lend_large_packet(frame_pool, buffer),
+        }
     }
 
     /// Lends any other event, and returns its number in the inbox.
@@ -134,6 +145,7 @@ impl InboxWriter {
             stale_counted: 0,
             holding_since: None,
             last_stalled: 0,
+            contended_until: 0,
             established_sessions: 0,
             short_backlog: u32::MAX,
         }
@@ -164,20 +176,51 @@ impl InboxWriter {
         self.quota.check(&self.ledger, size)
     }
 
+    /// Checks that the node can take a packet now, whole or in parts.
+    #[inline(always)]
+    fn check_room_for_packet(&self, size: BufferSize) -> Result<(), DropReason> {
+        match self.check_room(size) {
+            Err(DropReason::NoLargeBuffer) => self.check_room_for_parts(),
+            outcome => outcome,
+        }
+    }
+
+    #[cold]
+    fn check_room_for_parts(&self) -> Result<(), DropReason> {
+        if self.shared.joins_parts.load() == 0 {
+            return Err(DropReason::NoLargeBuffer);
+        }
+        if self.quota.has_room_for_frames(&self.ledger, MAX_PARTS) { Ok(()) } else { Err(DropReason::NodeFull) }
+    }
+
+    /// Lends a large packet in its own buffer if the quota allows that, and otherwise in parts.
+    #[inline(never)]
+    fn lend_large_packet(&mut self, frame_pool: &mut FramePool<'_>, buffer: Buffer) {
+        // The pool lacks frames for its nodes' quotas only while it waits for those of a device that has gone.
+        if self.quota.check(&self.ledger, BufferSize::Large).is_ok() || !frame_pool.has_free_frames(MAX_PARTS) {
+            self.ledger.add_packet(buffer);
+        } else {
+            lend_in_parts(&mut self.ledger, frame_pool, buffer);
+        }
+    }
+
     /// Checks that the node can take a packet of a session that is not accepted.
     pub(crate) fn check_room_for_pending(&self, size: BufferSize) -> Result<(), DropReason> {
-        self.check_room(size)?;
+        self.check_room_for_packet(size)?;
         if self.quota.has_room_for_pending(&self.ledger) { Ok(()) } else { Err(DropReason::NodeFull) }
     }
 
     /// Checks that the node can take an event from an untrusted node.
     pub(crate) fn check_room_for_untrusted(&self, size: BufferSize) -> Result<(), DropReason> {
-        self.check_room_for_pending(size)?;
+        self.check_room(size)?;
+        if !self.quota.has_room_for_untrusted(&self.ledger) {
+            return Err(DropReason::NodeFull);
+        }
         let has_room = size == BufferSize::Frame || self.quota.has_large_room_for_untrusted(&self.ledger);
         if has_room { Ok(()) } else { Err(DropReason::NoLargeBuffer) }
     }
 
-    /// Finds room for an event, or for a packet that was admitted earlier and has been held since.
+    /// Finds room for an event that is not a packet.
     pub(crate) fn room(&mut self, size: BufferSize) -> Result<Room<'_>, DropReason> {
         self.check_room(size)?;
         Ok(Room(self))
@@ -186,7 +229,7 @@ impl InboxWriter {
     /// Finds room for a packet of an accepted session. A full inbox counts towards an overload.
     #[inline(always)]
     pub(crate) fn room_for_accepted(&mut self, size: BufferSize) -> Result<Room<'_>, DropReason> {
-        if let Err(reason) = self.check_room(size) {
+        if let Err(reason) = self.check_room_for_packet(size) {
             cold_path();
             if reason == DropReason::NodeFull {
                 self.overload.note_refusal();
@@ -326,7 +369,8 @@ impl InboxWriter {
 
     /// Takes back everything, from a node that can no longer read it. Returns how many events it had not read.
     pub(super) fn reclaim_all(&mut self, frame_pool: &mut FramePool<'_>, on_closed: impl FnMut(u32)) -> u32 {
-        let unread = self.ledger.backlog();
+        let early_parts = self.ledger.held_records().filter(|&record| is_early_part(&frame_pool.read(record))).count();
+        let unread = self.ledger.backlog() - early_parts as u32;
         self.ledger.take_back_all(frame_pool, on_closed);
         unread
     }
@@ -343,6 +387,10 @@ impl InboxWriter {
         // A packet waits for the batch in hand and then for its own, so this leaves it half of its time to spare.
         let max_delay = timeout_ns(policy.stale_after.map(Limit::value)) / 4;
         let max_backlog = self.quota.max_buffers() * 3 / 4;
+        if self.overload.has_refused() {
+            self.contended_until = now + CONTENTION_TIME;
+        }
+        self.quota.set_contended(now < self.contended_until);
         self.overload.review(progress, max_delay, max_backlog);
         self.short_backlog = self.overload.open_backlog().unwrap_or(max_backlog);
 

@@ -86,6 +86,11 @@ impl Ledger {
         self.backlog
     }
 
+    /// The offsets of the records of the entries that the node holds.
+    pub(super) fn held_records(&self) -> impl Iterator<Item = u32> {
+        (self.released..self.lent).map(|number| self.records[(number & self.mask) as usize])
+    }
+
     /// Whether the node can see any entry that it has not released.
     #[inline]
     pub(super) fn awaits_release(&self) -> bool {

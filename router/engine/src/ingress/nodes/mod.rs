@@ -8,6 +8,8 @@
 //! Nothing outside this module adds to either count or takes from it. A buffer is lent only through a [`Room`] or a
 //! [`Reservation`], which an inbox gives out only within its quota, and which are consumed when they are used.
 //!
+//! A large packet for a node that has used up its large buffers is lent in [`parts`].
+//!
 //! An isolated node cannot see the buffers that it is lent. When they are published, their events are copied to its
 //! [`own_area`]. The buffers stay lent until it releases the copies, so its quota works as any other node's does.
 
@@ -16,6 +18,7 @@ mod ledger;
 mod node;
 mod overload;
 mod own_area;
+mod parts;
 mod queue;
 mod quota;
 mod table;

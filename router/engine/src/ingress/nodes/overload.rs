@@ -72,6 +72,11 @@ impl Overload {
         self.open_backlog.map(NonZeroU32::get)
     }
 
+    /// Whether a player's packet has been dropped for lack of room in this window.
+    pub(super) fn has_refused(&self) -> bool {
+        self.has_refused
+    }
+
     /// Notes that a player's packet was dropped for lack of room.
     pub(super) fn note_refusal(&mut self) {
         self.has_refused = true;

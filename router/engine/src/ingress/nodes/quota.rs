@@ -9,6 +9,10 @@ use crate::layout::{Layout, NodeSlot};
 pub(super) struct Quota {
     node: NodeSlot,
     max_buffers: u32,
+    /// How many of `max_buffers` are open to sessions that are not established.
+    max_for_pending: u32,
+    /// What `max_for_pending` is while the node's players have had room.
+    max_for_pending_in_calm: u32,
     /// How many of `max_buffers` may be large.
     max_large: u32,
     /// How many notices of closed sessions the node may hold besides, so that a flood of packets cannot keep them out.
@@ -53,6 +57,8 @@ impl Quota {
         Self {
             node,
             max_buffers: layout.lane_packets,
+            max_for_pending: layout.lane_pending_packets,
+            max_for_pending_in_calm: layout.lane_pending_packets,
             max_large: layout.lane_large_buffers,
             max_notices: layout.lane_notices,
             reserved: 0,
@@ -80,9 +86,24 @@ impl Quota {
         Ok(())
     }
 
-    /// Whether a session that is not accepted may use a buffer. The last quarter of the quota is kept for players.
+    /// Whether the node may use this many more frames.
+    pub(super) fn has_room_for_frames(&self, ledger: &Ledger, frames: u32) -> bool {
+        self.used(ledger) + frames <= self.max_buffers
+    }
+
+    /// Whether a session that is not established may use a buffer. The rest of the quota is kept for players.
     pub(super) fn has_room_for_pending(&self, ledger: &Ledger) -> bool {
-        self.used(ledger) + self.max_buffers / 4 < self.max_buffers
+        self.used(ledger) < self.max_for_pending
+    }
+
+    /// Says whether players have lately found no room. If so, a whole quarter of even a small quota is kept for them.
+    pub(super) fn set_contended(&mut self, is_contended: bool) {
+        self.max_for_pending = if is_contended { self.all_but_a_quarter() } else { self.max_for_pending_in_calm };
+    }
+
+    /// Whether an untrusted node's event may use a buffer. The last quarter of the quota is always kept from those.
+    pub(super) fn has_room_for_untrusted(&self, ledger: &Ledger) -> bool {
+        self.used(ledger) < self.all_but_a_quarter()
     }
 
     /// Whether an untrusted node's event may use a large buffer. The last quarter of those is kept for players too.
@@ -128,6 +149,10 @@ impl Quota {
         self.reserved -= 1;
         self.large_reserved -= u32::from(reservation.buffer.size() == BufferSize::Large);
         reservation.buffer
+    }
+
+    fn all_but_a_quarter(&self) -> u32 {
+        self.max_buffers - self.max_buffers / 4
     }
 
     #[inline(always)]
