@@ -3,9 +3,11 @@
 use std::net::UdpSocket;
 
 use net64_e2e::{
-    Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, on_every_backend, programs, recv_from, succeed,
+    Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, freeze, on_every_backend, programs, recv_from,
+    succeed, until,
 };
-use net64_testbed::Process;
+use net64_testbed::{Process, privileged};
+use rustix::process::Signal;
 
 on_every_backend!(an_unmodified_server_gains_the_guard);
 
@@ -129,4 +131,45 @@ fn a_player_keeps_its_port_at_the_server_when_its_session_ends_unless_it_is_kick
     router.wait_for("the kick", |status| status.sessions.accepted == 0);
     exchange(&player, &server, b"move", b"who?");
     assert_eq!(router.status().sessions.accepted, 0);
+}
+
+#[test]
+fn a_silent_player_is_still_reached_after_its_session_has_ended() {
+    let router = TestRouter::start(Setup::Socket, "--idle-timeout 200ms");
+    let (_bridge, server) = bridge(&router, "");
+    let spectator = router.client();
+    let seen_at = [(); 3].map(|()| exchange(&spectator, &server, b"watch", b"welcome"))[0];
+
+    for _ in 0..2 {
+        router.wait_for("the session to end", |status| status.sessions.accepted == 0);
+        // A datagram that crosses the notice of that is lost.
+        until("a snapshot", || {
+            server.send_to(b"snapshot", seen_at).unwrap();
+            router.status().sessions.accepted == 1
+        });
+        assert_eq!(spectator.recv(), b"snapshot");
+    }
+    spectator.send(b"still watching");
+    assert_eq!(recv_from(&server), (b"still watching".to_vec(), seen_at));
+}
+
+#[test]
+fn a_burst_from_the_server_waits_for_the_bridge() {
+    if !privileged("socket buffers past rmem_max") {
+        return;
+    }
+    let router = TestRouter::start(Setup::Socket, "");
+    let (bridge, server) = bridge(&router, "");
+    let player = router.client();
+    rustix::net::sockopt::set_socket_recv_buffer_size_force(&player.0, 16 << 20).unwrap();
+    let seen_at = exchange(&player, &server, b"map?", b"coming");
+
+    freeze(&bridge);
+    for _ in 0..1000 {
+        server.send_to(&[7; 1200], seen_at).unwrap();
+    }
+    bridge.signal(Signal::CONT);
+    for _ in 0..1000 {
+        assert_eq!(player.recv(), [7; 1200]);
+    }
 }

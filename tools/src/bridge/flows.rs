@@ -4,7 +4,7 @@
 //! loses the socket is disconnected. A flow therefore outlasts its session for a while, in case the client comes back.
 
 use std::collections::{BTreeSet, HashMap};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use net64_node::Session;
@@ -50,7 +50,9 @@ pub struct Flow<S> {
     pub session: Option<Session>,
     /// Whether the server has said that the client completed its handshake.
     pub was_accepted: bool,
-    peer: SocketAddr,
+    pub peer: SocketAddr,
+    /// The server's address that the client last wrote to, if that is known.
+    pub local_ip: Option<IpAddr>,
     standing: Standing,
     opened: Instant,
     /// When the flow last carried anything, or began to linger.
@@ -140,6 +142,7 @@ impl<S> Flows<S> {
             session: Some(session),
             was_accepted: false,
             peer,
+            local_ip: None,
             standing: Standing::Query,
             opened: now,
             last_active: now,
@@ -161,6 +164,12 @@ impl<S> Flows<S> {
         self.by_session.insert(session, id);
         self.set_standing(id, Standing::Joining, now);
         self.get(id)
+    }
+
+    pub fn set_local_ip(&mut self, session: Session, ip: IpAddr) {
+        if let Some(flow) = self.find(session).and_then(|id| self.flows.get_mut(&id)) {
+            flow.local_ip = Some(ip);
+        }
     }
 
     pub fn record(&mut self, id: FlowId, traffic: Traffic, now: Instant) {

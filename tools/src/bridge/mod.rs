@@ -5,18 +5,20 @@
 mod flows;
 mod room;
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use flows::{FlowId, Flows, Traffic};
 use net64_node::{CloseReason, Event, Node, Outbox, SendError, Session};
+use net64_userspace::udp::Socket;
 use room::Room;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
 
 use crate::attach::NodeArgs;
 
@@ -67,7 +69,7 @@ struct Bridge {
     follow_moves: bool,
     out: Outbox,
     epoll: OwnedFd,
-    flows: Flows<UdpSocket>,
+    flows: Flows<Socket>,
     /// The local address of the newest socket to the server.
     newest_upstream: Option<SocketAddr>,
     buffer: Vec<u8>,
@@ -121,15 +123,15 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
     }
 }
 
-fn connect(server: SocketAddr) -> io::Result<UdpSocket> {
+/// Opens a socket to the server. Its large buffer takes the bursts that a server on this host can send.
+fn connect(server: SocketAddr) -> io::Result<Socket> {
     let local_ip = match server.ip() {
         ip if ip.is_loopback() => ip,
         IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
         IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let socket = UdpSocket::bind((local_ip, 0))?;
-    socket.connect(server)?;
-    socket.set_nonblocking(true)?;
+    let socket = Socket::bind((local_ip, 0).into())?;
+    rustix::net::connect(&socket, &server)?;
     Ok(socket)
 }
 
@@ -141,7 +143,7 @@ fn is_shortage(error: &io::Error) -> bool {
 impl Bridge {
     fn handle(&mut self, event: Event<'_>, now: Instant) -> Result<()> {
         match event {
-            Event::Opened { session, peer, .. } | Event::Inherited { session, peer, .. } => {
+            Event::Opened { session, peer, info, .. } => {
                 // A bridge that sent to itself would go on opening sessions until it had no socket left.
                 let is_itself = self.server.port() == self.port && self.newest_upstream == Some(peer);
                 ensure!(
@@ -150,6 +152,13 @@ impl Bridge {
                     self.server
                 );
                 self.welcome(session, peer, now);
+                self.flows.set_local_ip(session, info.local_addr().ip());
+            }
+            Event::Inherited { session, peer, .. } | Event::Connected { session, peer, .. } => {
+                self.welcome(session, peer, now)
+            }
+            Event::Unreachable { peer, .. } => {
+                self.warn(format_args!("dropped a reply: the router cannot reach {peer}"))
             }
             Event::Packet { session, payload, .. } => self.relay_request(session, payload, now),
             Event::NewAddress { session, peer, .. } if self.follow_moves => _ = self.out.confirm_address(session, peer),
@@ -184,7 +193,7 @@ impl Bridge {
             outcome => outcome?,
         };
         epoll::add(&self.epoll, &socket, EventData::new_u64(self.flows.next_id()), EventFlags::IN)?;
-        self.newest_upstream = Some(socket.local_addr()?);
+        self.newest_upstream = Some(rustix::net::getsockname(&socket)?.try_into()?);
         self.flows.insert(session, peer, socket, now);
         Ok(())
     }
@@ -204,34 +213,49 @@ impl Bridge {
     fn relay_request(&mut self, session: Session, payload: &[u8], now: Instant) {
         let Some(id) = self.flows.find(session) else { return };
         self.flows.record(id, Traffic::FromClient, now);
-        if let Some(Err(error)) = self.flows.get(id).map(|flow| flow.socket.send(payload)) {
-            self.report_socket_error(&error);
+        if let Some(Err(error)) =
+            self.flows.get(id).map(|flow| rustix::net::send(&flow.socket, payload, SendFlags::empty()))
+        {
+            self.report_socket_error(error);
         }
     }
 
     fn relay_replies(&mut self, id: FlowId, now: Instant) {
         for _ in 0..TURN_REPLIES {
             let Some(flow) = self.flows.get(id) else { return };
-            let reply = match flow.socket.recv(&mut self.buffer) {
-                Ok(len) => &self.buffer[..len],
-                Err(error) => return self.report_socket_error(&error),
+            let reply = match rustix::net::recv(&flow.socket, &mut self.buffer, RecvFlags::empty()) {
+                Ok((len, _)) => &self.buffer[..len],
+                Err(error) => return self.report_socket_error(error),
             };
-            let Some(session) = flow.session else { continue };
-            self.flows.record(id, Traffic::FromServer, now);
-            if self.accept_reply.as_ref().is_some_and(|start| reply.starts_with(start)) {
-                self.flows.record(id, Traffic::Acceptance, now);
-                _ = self.out.accept(session);
-            }
-
-            let sent = self.out.send(session, reply);
-            if let Err(error @ (SendError::NotAccepted | SendError::TooLarge { .. } | SendError::Full)) = sent {
+            // Where clients need a token or the server's word, a late reply must not let one in without.
+            let is_welcome = (self.accept_reply.is_none() || flow.was_accepted) && !self.out.pool_has_tokens();
+            let sent = match flow.session {
+                Some(session) => {
+                    self.flows.record(id, Traffic::FromServer, now);
+                    if self.accept_reply.as_ref().is_some_and(|start| reply.starts_with(start)) {
+                        self.flows.record(id, Traffic::Acceptance, now);
+                        _ = self.out.accept(session);
+                    }
+                    self.out.send(session, reply)
+                }
+                None if is_welcome => self.out.send_first_from(flow.local_ip, flow.peer, reply),
+                None => Err(SendError::Closed),
+            };
+            if let Err(error) = sent {
                 self.warn(format_args!("dropped a reply: {error}"));
             }
         }
+
+        // Only a socket with a backlog can have overflowed.
+        if let Some(dropped @ 1..) = self.flows.get(id).map(|flow| flow.socket.take_new_drops()) {
+            self.warn(format_args!(
+                "dropped {dropped} replies, which the server sent faster than they could be passed on"
+            ));
+        }
     }
 
-    fn report_socket_error(&mut self, error: &io::Error) {
-        if error.kind() != ErrorKind::WouldBlock {
+    fn report_socket_error(&mut self, error: Errno) {
+        if error != Errno::AGAIN {
             let server = self.server;
             self.warn(format_args!("cannot reach the server at {server}: {error}"));
         }
