@@ -70,10 +70,16 @@ pub fn return_free_heap() {
 /// Gives a socket room for bursts. With CAP_NET_ADMIN it gets all that it asks for; without, the kernel caps the sizes
 /// at `net.core.rmem_max` and `wmem_max`.
 pub fn enlarge_buffers(socket: impl AsFd, bytes: usize) -> io::Result<()> {
+    enlarge_receive_buffer(&socket, bytes)?;
+    enlarge_send_buffer(socket, bytes)
+}
+
+/// Does for a socket's receive buffer alone what [`enlarge_buffers`] does.
+pub fn enlarge_receive_buffer(socket: impl AsFd, bytes: usize) -> io::Result<()> {
     if sockopt::set_socket_recv_buffer_size_force(&socket, bytes).is_err() {
         sockopt::set_socket_recv_buffer_size(&socket, bytes)?;
     }
-    enlarge_send_buffer(socket, bytes)
+    Ok(())
 }
 
 /// Does for a socket's send buffer alone what [`enlarge_buffers`] does.

@@ -168,3 +168,25 @@ fn eight_hundred_players_get_their_snapshots_from_one_of_many_nodes() {
 fn three_thousand_players_get_their_snapshots() {
     every_player_gets_every_snapshot(3000, 1200, "");
 }
+
+#[test]
+fn a_burst_waits_for_a_slow_link() {
+    const BURST: usize = 3000;
+
+    compare_over(&[Family::Ipv4], |lab| {
+        let mut server = lab.serve();
+        let player = server.player();
+        player.send(0);
+        let request = server.endpoint.recv(TEST_TIMEOUT).unwrap();
+        lab.on_server("tc qdisc add dev server0 root handle 1: tbf rate 50mbit burst 64k limit 1m");
+        lab.on_server("tc qdisc add dev server0 parent 1:1 pfifo limit 1000");
+        // The change has ended every lease.
+        server.join(&player);
+
+        for _ in 0..BURST {
+            server.endpoint.reply(&request, &[0; 1200], 0);
+        }
+        let arrived = (0..BURST).map_while(|_| player.recv(TEST_TIMEOUT / 10)).count();
+        assert_eq!(arrived, BURST, "{}", server.counters());
+    });
+}

@@ -21,5 +21,10 @@ pub use writer::Writer;
 /// The most datagrams that one system call moves.
 pub const BATCH: usize = 64;
 
-/// The size of the buffer that each socket asks for, in either direction.
+/// The size of the receive buffer that each socket asks for.
 pub const BUFFER_BYTES: usize = 4 << 20;
+
+/// The size of the send buffer that each socket asks for. The kernel doubles it, and it then holds under 1,000 packets,
+/// which is the usual length of a device's queue. So on a slow link the sender waits, where with more the queue would drop
+/// its packets and not say so.
+const SEND_BUFFER_BYTES: usize = 384 << 10;

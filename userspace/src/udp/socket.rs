@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use net64_abi::packet::Ip;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
-use super::{BUFFER_BYTES, Spread};
+use super::{BUFFER_BYTES, SEND_BUFFER_BYTES, Spread};
 use crate::sys;
 
 /// A non-blocking socket bound to one address of one family, or to all of that family's.
@@ -146,7 +146,8 @@ impl AsFd for Socket {
 fn open(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let fd = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-    sys::enlarge_buffers(&fd, BUFFER_BYTES)?;
+    sys::enlarge_receive_buffer(&fd, BUFFER_BYTES)?;
+    sys::enlarge_send_buffer(&fd, SEND_BUFFER_BYTES)?;
     sockopt::set_ip_freebind(&fd, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&fd, true)?;
