@@ -113,7 +113,7 @@ fn a_node_keeps_its_payloads_and_gets_errors_when_no_router_follows_one_that_was
     client.send(b"borrowed");
     let batch = inbox.recv().unwrap();
     kill(&router.process);
-    assert!(format!("{:?}", batch.iter()).contains(&format!("{:?}", b"borrowed")));
+    assert!(format!("{:?}", Vec::from_iter(&batch)).contains(&format!("{:?}", b"borrowed")));
     drop(batch);
     assert!(matches!(inbox.recv(), Err(Error::RouterGone)));
     assert_eq!(out.send(session, b"x"), Err(SendError::Detached));

@@ -42,10 +42,13 @@ fn a_backlog_is_echoed_with_under_one_system_call_for_ten_packets_and_no_lock(se
     strace.wait_for_exit().unwrap();
 
     let log = std::fs::read_to_string(log.path()).unwrap();
-    // The router's first thread is the control thread, which looks at the interface from time to time.
-    let control_thread = format!("{} ", router.process.pid());
-    let is_call =
-        |line: &&str| !line.starts_with(&control_thread) && !line.contains("resumed>") && !line.contains("--- ");
+    // The control thread looks at the interface from time to time, and the interrupter waits for its work.
+    let is_off_the_path = |line: &str| {
+        let thread = line.split(' ').next().unwrap();
+        let name = std::fs::read_to_string(format!("/proc/{}/task/{thread}/comm", router.process.pid()));
+        name.is_ok_and(|name| ["net64\n", "net64-interrupt\n"].contains(&name.as_str()))
+    };
+    let is_call = |line: &&str| !is_off_the_path(line) && !line.contains("resumed>") && !line.contains("--- ");
     let calls: Vec<_> = log.lines().filter(is_call).collect();
     let log = calls.join("\n");
     let calls = calls.len();

@@ -107,7 +107,8 @@ fn pinned_threads_take_the_cores_in_order_and_the_control_thread_stays_free() {
     router.client().assert_echo(64);
 
     let field = "Cpus_allowed_list:";
-    assert_eq!(thread_fields(&router, "net64-", field), [second, first, first, second].map(|core| core.to_string()));
+    let packet_threads = ["net64-loop", "net64-tx"].map(|prefix| thread_fields(&router, prefix, field)).concat();
+    assert_eq!(packet_threads, [second, first, first, second].map(|core| core.to_string()));
     let ours = fs::read_to_string("/proc/thread-self/status").unwrap();
     assert!(ours.contains(&format!("{field}\t{}\n", thread_fields(&router, "net64\n", field)[0])));
 }

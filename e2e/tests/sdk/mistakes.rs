@@ -2,6 +2,7 @@
 
 use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, kill, succeed};
 use net64_node::{Builder, Error, SendError};
+use net64_router::status::NodeState;
 use net64_testbed::Process;
 
 use crate::child::spawn_test;
@@ -68,6 +69,11 @@ fn an_echo_joins_other_echoes_but_a_games_pool_only_when_told_to() {
     assert_fails_saying(&Process::spawn(router.net64(["echo"])).unwrap(), &["(game, pid", "new players", &pool]);
     let _on_purpose = router.echo(&pool);
 
+    // Those that came first and did not name the pool have made way.
+    let mut states = Vec::from_iter(router.status().nodes.iter().map(|node| node.state == NodeState::Draining));
+    states.sort_unstable();
+    assert_eq!(states, [false, false, false, true, true]);
+
     succeed(&mut router.net64(["drain", "game"]));
-    router.echo("");
+    assert_fails_saying(&Process::spawn(router.net64(["echo"])).unwrap(), &["(game, pid"]);
 }

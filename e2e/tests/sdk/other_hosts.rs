@@ -3,8 +3,9 @@
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, UdpSocket};
 
-use net64_e2e::{Sandbox, Setup, TEST_TIMEOUT, TestNode, TestRouter, recv_from, run_on};
+use net64_e2e::{Sandbox, Setup, TEST_TIMEOUT, TestNode, TestRouter, freeze, recv_from, run_on};
 use net64_node::Socket;
+use rustix::process::Signal;
 
 fn start(flags: &str) -> Option<TestRouter> {
     Setup::Xdp.can_run().then(|| Sandbox::new(Setup::Xdp.network()).start_router(flags))
@@ -80,6 +81,11 @@ fn a_send_with_no_route_fails_as_on_a_kernel_socket() {
         let Some(router) = start(flags) else { return };
         let socket = socket_beside(&router);
         let kernel = router.on_server(|| UdpSocket::bind("[::]:0")).unwrap();
+        for (kind, peer) in [("blackhole", "203.0.113.1"), ("prohibit", "203.0.113.2"), ("unreachable", "203.0.113.3")]
+        {
+            run_on(router.server(), &format!("ip route add {kind} {peer}"));
+            assert!(socket.send_to(b"x", (peer, 9)).is_err() && kernel.send_to(b"x", (peer, 9)).is_err(), "{kind}");
+        }
         for peer in ["198.51.100.1:9", "[2001:db8:1::1]:9", "192.0.2.2:9", "[2001:db8::2]:9"] {
             assert_eq!(kind_of(socket.send_to(b"x", peer)), kind_of(kernel.send_to(b"x", peer)), "{flags}: {peer}");
         }
@@ -119,5 +125,23 @@ fn a_send_that_must_not_be_fragmented_fails_from_the_length_at_which_a_kernel_so
             assert_eq!(socket.send_to(&payload, peer).is_ok(), kernel.send_to(&payload, peer).is_ok(), "{peer}: {len}");
         }
         assert!(socket.send_to(&[0; 1400], peer).unwrap_err().to_string().contains("over the limit of 13"));
+    }
+}
+
+#[test]
+fn the_datagrams_of_a_node_that_leaves_at_once_reach_other_hosts() {
+    let Some(router) = start("--backend socket") else { return };
+    let masters = [false, true].map(|is_v6| router.unconnected_socket(is_v6));
+    let (inbox, mut out) = router.attach();
+
+    freeze(&router.process);
+    for master in &masters {
+        out.send_first(master.local_addr().unwrap(), b"goodbye").unwrap();
+    }
+    out.flush();
+    drop((inbox, out));
+    router.process.signal(Signal::CONT);
+    for master in &masters {
+        assert_eq!(recv_from(master).0, b"goodbye");
     }
 }

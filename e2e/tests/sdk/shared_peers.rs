@@ -43,7 +43,9 @@ fn every_heartbeat_leaves_and_each_answer_goes_to_the_node_that_asked(setup: Set
             assert_eq!(node.poll(Duration::ZERO), None);
             node.reply(session, b"still here");
             assert_eq!(recv_from(&master).0, b"still here");
-            assert_eq!(answer(&router, &master, node, b"noted"), session);
+            for part in [b"noted", b"again"] {
+                assert_eq!(answer(&router, &master, node, part), session);
+            }
         }
     }
     assert_eq!(drops(&router.status()), []);
@@ -83,17 +85,9 @@ fn a_datagram_to_another_nodes_player_leaves_and_takes_none_of_its_packets() {
     let router = TestRouter::start(Setup::Socket, "");
     let mut owner = TestNode::named(&router, "owner");
     let player = router.client();
-    // A round trip before the accept establishes the session.
     player.send(b"hello");
     owner.expect(&["Opened"]);
     let (session, peer) = owner.expect_packet(b"hello");
-    owner.reply(session, b"hi");
-    assert_eq!(player.recv(), b"hi");
-    player.send(b"proof");
-    owner.expect_packet(b"proof");
-    owner.out.accept(session).unwrap();
-    owner.reply(session, b"in");
-    assert_eq!(player.recv(), b"in");
 
     let mut other = TestNode::named(&router, "other");
     other.out.send_first(peer, b"stray").unwrap();
@@ -120,4 +114,22 @@ fn questions_that_overlap_are_answered_in_order() {
         }
         is_quick
     });
+}
+
+#[test]
+fn a_peer_is_no_stranger_to_xdp_when_its_first_session_has_ended() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let router = TestRouter::start(Setup::Xdp, "--source-budget 10");
+    let [mut first, mut second] = ["first", "second"].map(|name| TestNode::named(&router, name));
+    let master = router.unconnected_socket(false);
+    call(&mut first, &master);
+    call(&mut second, &master);
+    drop(first);
+    router.wait_for("its session to end", |status| status.sessions.accepted == 1);
+
+    for _ in 0..200 {
+        answer(&router, &master, &mut second, b"query");
+    }
 }

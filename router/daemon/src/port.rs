@@ -1,5 +1,6 @@
 //! The kernel sockets of one served port.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -43,8 +44,8 @@ pub(crate) struct Port {
     interface: u32,
     is_spread: bool,
     reaches_out: bool,
-    /// The address to which the port last could not be bound for sending first, and when that was.
-    refusal: Option<(IpAddr, Instant)>,
+    /// The addresses to which the port could not be bound for sending first, and when it last tried each.
+    refusals: BTreeMap<IpAddr, Instant>,
 }
 
 impl Port {
@@ -80,7 +81,7 @@ impl Port {
             interface: plan.interface,
             is_spread: plan.spread.is_some(),
             reaches_out: plan.reaches_out,
-            refusal: None,
+            refusals: BTreeMap::new(),
         }
     }
 
@@ -110,17 +111,17 @@ impl Port {
         }
 
         by_address.retain(|sharing| !sharing.is_empty());
-        (Self::new(self.number, by_address, plan), errors)
+        (Self { refusals: self.refusals.clone(), ..Self::new(self.number, by_address, plan) }, errors)
     }
 
-    /// Returns this port with a note that it cannot be bound to an address.
-    pub(crate) fn refused_on(self, ip: IpAddr) -> Self {
-        Self { refusal: Some((ip, Instant::now())), ..self }
+    /// Notes that the port cannot be bound to an address, and returns whether that is news.
+    pub(crate) fn note_refusal(&mut self, ip: IpAddr) -> bool {
+        self.refusals.insert(ip, Instant::now()).is_none()
     }
 
     /// Returns whether it is worth asking for this port to be bound to `ip`, so that a node can send first from there.
     pub(crate) fn may_reach_out_from(&self, ip: IpAddr) -> bool {
-        self.reaches_out && !self.refusal.is_some_and(|(refused, at)| refused == ip && at.elapsed() < REFUSAL_LIFETIME)
+        self.reaches_out && self.refusals.get(&ip).is_none_or(|at| at.elapsed() >= REFUSAL_LIFETIME)
     }
 
     fn sockets_on(&self, address: SocketAddr) -> &[Arc<Socket>] {

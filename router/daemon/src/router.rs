@@ -130,11 +130,7 @@ impl<'a> Router<'a> {
         self.datapath.follow_host();
         self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
-        for address in self.resources.threads.take_wanted_addresses() {
-            if self.datapath.ports_mut().reach_out_from(address) {
-                self.save();
-            }
-        }
+        self.bind_wanted_addresses();
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
         for applicant in std::mem::take(&mut self.applicants) {
@@ -253,7 +249,11 @@ impl Router<'_> {
     /// Serves a new node. The node is told last: when its `attach` returns, it is served, and would outlive a crash.
     fn start_serving(&mut self, record: NodeRecord, port: Arc<Port>, caller: &Caller) -> Result<()> {
         let slot = record.slot();
+        let is_game = !record.is_trial;
         self.prepare_node(record, port.clone(), Vec::new())?;
+        if is_game {
+            self.drain_trials_on(port.number());
+        }
         self.save();
         self.datapath.serve_port(port)?;
         let node = self.nodes.welcome(slot, caller, self.routing_for(caller))?;
@@ -264,8 +264,40 @@ impl Router<'_> {
         Ok(())
     }
 
+    /// Leaves a port's new players to the game that has just joined its pool.
+    fn drain_trials_on(&mut self, port: u16) {
+        let makes_way = |record: &NodeRecord| record.port == port && record.only_with_trials && !record.draining;
+        let mut slots = Vec::new();
+        for node in self.nodes.iter().filter(|node| makes_way(node.record())) {
+            log_node!(info, "node_draining", node, "is draining, because a game has joined its pool");
+            slots.push(node.record().slot());
+        }
+        for slot in slots {
+            self.nodes.set_draining(slot, true);
+        }
+    }
+
+    /// Binds ports to the addresses from which their nodes want to send first. Returns whether any gained an address.
+    fn bind_wanted_addresses(&mut self) -> bool {
+        let mut has_bound = false;
+        for address in self.resources.threads.take_wanted_addresses() {
+            has_bound |= self.datapath.ports_mut().reach_out_from(address);
+        }
+        if has_bound {
+            self.save();
+        }
+        has_bound
+    }
+
     fn remove_ended_nodes(&mut self) -> Result<()> {
         let ended = self.nodes.ended()?;
+        // A node's last datagrams may need addresses that its port does not have yet.
+        while !ended.is_empty() {
+            self.resources.threads.run_commands(&ended);
+            if !self.bind_wanted_addresses() {
+                break;
+            }
+        }
         for node in ended.iter().filter_map(|&slot| self.nodes.get(slot)) {
             log_node!(info, "node_left", node, "left");
         }

@@ -85,6 +85,11 @@ fn reopen(
         && let Some(session) = shared.sessions.reopen(saved, &new)
     {
         unplaced.push(UnplacedSession { hash, index: saved.index, is_guest: saved.is_guest });
+        if saved.is_outbound {
+            let address = shared.sessions.address(session);
+            shared.outbound.set_outbound(address, true);
+            shared.sessions.save_outbound(address);
+        }
         // A client that wrote to an IPv6 group is answered from whichever address the kernel picks.
         if saved.flow.local_ip.to_bits() != 0 {
             restored.addresses.insert(saved.flow.local_ip.into());

@@ -83,10 +83,10 @@ impl Transmit for RecordingBackend {
 
 impl Kernel for RecordingBackend {
     fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
-        if let Some(wanted) = wanted {
-            return Source::Address(wanted.into(), 0);
-        }
         let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
+        if wanted.is_some_and(|wanted| wanted != client.server.ip()) {
+            return Source::None;
+        }
         let scope = if let SocketAddr::V6(peer) = peer { peer.scope_id() } else { 0 };
         Source::Address(client.server.ip().into(), scope)
     }

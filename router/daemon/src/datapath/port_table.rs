@@ -166,10 +166,9 @@ impl<'a> PortTable<'a> {
             info!("a node sends first from {address}, where only its peers' answers are let in");
         } else {
             self.outbound.remove(&address);
-            moved = moved.refused_on(address.ip());
-        }
-        for error in errors {
-            warn!("a node cannot send first to other hosts: {error}");
+            if moved.note_refusal(address.ip()) {
+                errors.iter().for_each(|error| warn!("a node cannot send first to other hosts: {error}"));
+            }
         }
         replace(self.threads, self.served.entry(number).or_insert(port), moved);
         is_bound

@@ -124,9 +124,9 @@ impl<'a> NodeRegistry<'a> {
         self.iter().find(|node| node.record().port == port)
     }
 
-    /// Returns any node that gets new sessions on this port, and is not just a trial.
+    /// Returns any node that serves this port, and is not just a trial.
     pub(crate) fn game_on_port(&self, port: u16) -> Option<&Node> {
-        let is_game = |record: &NodeRecord| record.port == port && !record.draining && !record.is_trial;
+        let is_game = |record: &NodeRecord| record.port == port && !record.is_trial;
         self.iter().find(|node| is_game(node.record()))
     }
 
@@ -227,7 +227,8 @@ impl NodeRegistry<'_> {
         *generation = generation.wrapping_add(1);
         let address = Address::node(host, slot.into(), *generation).to_bits();
 
-        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, is_trial, .. } = request;
+        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, is_trial, only_with_trials, .. } =
+            request;
         let seed = self.free_seed(&name, port);
         let user = Some(caller.user);
         Ok(NodeRecord {
@@ -243,6 +244,7 @@ impl NodeRegistry<'_> {
             draining,
             keeps_while_sending,
             is_trial,
+            only_with_trials,
         })
     }
 

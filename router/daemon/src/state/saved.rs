@@ -67,6 +67,9 @@ pub(crate) struct NodeRecord {
     /// Whether the node is only for trying Net64 out.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) is_trial: bool,
+    /// Whether the node must take no new sessions from a node that is not a trial.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) only_with_trials: bool,
 }
 
 impl NodeRecord {

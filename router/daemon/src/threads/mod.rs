@@ -212,6 +212,15 @@ impl Threads {
         self.wakers.take_corrupt()
     }
 
+    /// Runs these nodes' commands, up to the first of each that has to wait.
+    pub(crate) fn run_commands(&self, nodes: &[NodeSlot]) {
+        for remote in &self.loops {
+            for &node in nodes {
+                remote.run(move |receive, _| receive.run_commands_of(node));
+            }
+        }
+    }
+
     /// Gives a node nothing more. Its sessions stay, so that its last replies can go.
     pub(crate) fn stop_delivering(&self, node: NodeSlot) {
         for remote in &self.loops {

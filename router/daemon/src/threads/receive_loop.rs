@@ -232,6 +232,10 @@ impl ReceiveLoop<'_> {
         self.ingress.set_pool(node, pool);
     }
 
+    pub(super) fn run_commands_of(&mut self, node: NodeSlot) {
+        self.ingress.run_commands_of(node, &mut self.command_sockets, clock());
+    }
+
     pub(super) fn stop_delivering(&mut self, node: NodeSlot) {
         self.ingress.withdraw(node, &mut self.command_sockets, clock());
     }

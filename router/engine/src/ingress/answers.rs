@@ -1,5 +1,7 @@
 //! Which node gets a packet from a peer to which nodes have sent first. [`crate::outbound`] explains the terms.
 
+use net64_abi::address::Address;
+
 use super::flows::LocalSession;
 use super::tables::Tables;
 use crate::layout::NodeSlot;
@@ -12,21 +14,32 @@ use crate::wire::Packet;
 /// otherwise take the answer to the next.
 const QUESTION_LIFETIME: Nanos = SECOND;
 
+/// A peer that has opened a session is taken for a player until it has been silent there for this long.
+const JOINING_TIME: Nanos = 5 * SECOND;
+
+/// Notes that a session's node has sent first to its peer.
+pub(super) fn mark_outbound(tables: &Tables<'_>, session: Address) {
+    tables.outbound.set_outbound(session, true);
+    tables.sessions.save_outbound(session);
+}
+
 /// Picks the session for a packet of a shared flow, unless none is open. It is the first there is of:
 ///
-/// 1. An established player's, which no other node's datagram may rob of a packet.
+/// 1. A player's, which no other node's datagram may rob of a packet.
 /// 2. The one with the oldest open question.
 /// 3. One that the peer opened.
 /// 4. The one that asked last.
 #[cold]
-pub(super) fn choose_session<'a>(tables: &Tables<'a>, packet: &Packet) -> Option<LocalSession<'a>> {
+pub(super) fn choose_session<'a>(tables: &Tables<'a>, packet: &Packet, now: Nanos) -> Option<LocalSession<'a>> {
     let open = || tables.flows.find_all(packet.hash, &packet.key).filter(|local| local.session.state().is_open());
     let question_of = |local: &LocalSession<'_>| tables.outbound.question_of(tables.flows.address(local.session));
     let time_of = |local: &LocalSession<'_>| question_of(local).map_or(0, |question| question.time);
 
     let last_to_ask = open().max_by_key(time_of)?;
     let inbound = open().find(|local| !tables.outbound.is_outbound(tables.flows.address(local.session)));
-    let player = inbound.filter(|local| tables.sessions.standing(local.session).is_established());
+    let player = inbound.filter(|&local| {
+        tables.sessions.standing(local.session).is_established() || now < tables.flows.last_heard(local) + JOINING_TIME
+    });
     let is_waiting = |question: Question| question.is_open && question.time + QUESTION_LIFETIME > time_of(&last_to_ask);
     let longest_waiting = open().filter(|local| question_of(local).is_some_and(is_waiting)).min_by_key(time_of);
 

@@ -15,10 +15,14 @@ use super::tables::Tables;
 use crate::counters::DropReason;
 use crate::layout::NodeSlot;
 use crate::shared_words::Corrupt;
+use crate::tenant::Tenant;
 use crate::time::Nanos;
 
 /// The most commands of one node in a turn. A few make system calls, and packets wait meanwhile.
 const BATCH: u32 = 128;
+
+/// The same for an isolated node, which may be trying to hold its neighbours' packets up.
+const ISOLATED_BATCH: u32 = 16;
 
 /// The parts of a loop that a command can touch, borrowed for one turn.
 pub(super) struct CommandHandlers<'c, 'a> {
@@ -138,16 +142,23 @@ impl Commands {
         // Messages that have waited go before new ones.
         let mut is_busy = handlers.resume_waiting();
         for node in handlers.tables.nodes.slots() {
-            is_busy |= self.run_node(handlers, node, BATCH, false);
+            let is_trusted =
+                handlers.tables.nodes.get(node).is_some_and(|node| node.reach().tenant == Tenant::Operator);
+            is_busy |= self.run_node(handlers, node, if is_trusted { BATCH } else { ISOLATED_BATCH }, false);
         }
         let is_unfinished = |node| self.is_blocked(node) || handlers.messages.has_any_in_transit_to(node);
         self.has_unfinished_work = handlers.tables.nodes.slots().any(is_unfinished);
         is_busy
     }
 
-    /// Runs the commands of a node that is leaving, as far as that needs no waiting, and drops the rest.
-    pub(super) fn run_last(&mut self, handlers: &mut CommandHandlers<'_, '_>, node: NodeSlot) {
+    /// Runs the commands of a node that is leaving, as far as that needs no waiting.
+    pub(super) fn run_while_leaving(&mut self, handlers: &mut CommandHandlers<'_, '_>, node: NodeSlot) {
         self.run_node(handlers, node, CommandReader::ENTRIES + 1, true);
+    }
+
+    /// Does [that](Self::run_while_leaving) for the last time, and drops the rest.
+    pub(super) fn run_last(&mut self, handlers: &mut CommandHandlers<'_, '_>, node: NodeSlot) {
+        self.run_while_leaving(handlers, node);
         if let Some(reader) = &mut self.readers[usize::from(node)] {
             let lost = reader.drop_all(handlers.tables.frame_pool.memory());
             handlers.tables.counters.count_drops(DropReason::NodeLeft, lost);

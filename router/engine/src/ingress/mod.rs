@@ -400,6 +400,13 @@ impl Ingress<'_> {
         }
     }
 
+    /// Runs the commands of a node that is about to be withdrawn, up to the first that has to wait.
+    pub fn run_commands_of(&mut self, node: NodeSlot, kernel: &mut impl Kernel, now: Nanos) {
+        self.reclaim();
+        let (commands, mut handlers) = self.command_handlers(kernel, now);
+        commands.run_while_leaving(&mut handlers, node);
+    }
+
     /// Runs a node's last commands, and gives it nothing more. Its sessions stay, so that its last replies can go.
     pub fn withdraw(&mut self, node: NodeSlot, kernel: &mut impl Kernel, now: Nanos) {
         self.reclaim();

@@ -15,7 +15,7 @@ use std::net::IpAddr;
 use net64_abi::guard::{HANDSHAKES, OPENINGS};
 use net64_abi::record::EventRecord;
 
-use super::answers::{choose_session, late_asker};
+use super::answers::{choose_session, late_asker, mark_outbound};
 use super::filter::Filter;
 use super::flows::{FlowTable, LocalSession};
 use super::forwarding::Forwarder;
@@ -95,7 +95,7 @@ impl PacketPath<'_, '_> {
             return self.deliver_new_flow(packet, !packet.origin.is_steered());
         };
         if local.session.word().is_shared() {
-            local = choose_session(self.tables, packet).unwrap_or(local);
+            local = choose_session(self.tables, packet, self.context.now).unwrap_or(local);
         }
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
@@ -166,7 +166,7 @@ impl PacketPath<'_, '_> {
             && !matches!(token, TokenCheck::Registered { .. })
         {
             let (session, claimed) = self.opener.open(self.tables, packet, node, self.context.now)?;
-            self.tables.outbound.set_outbound(session, true);
+            mark_outbound(self.tables, session);
             self.tables.outbound.forget_ended(packet.hash);
             return Ok(claimed);
         }

@@ -12,7 +12,7 @@ use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
-use super::answers::share_flow;
+use super::answers::{mark_outbound, share_flow};
 use super::command_reader::{Attempt, Request};
 use super::eviction::make_room;
 use super::forwarding::{FORWARDED_BATCH, Forwarder};
@@ -171,7 +171,7 @@ fn connect_and_send(
         Datagram { scope: packet.origin.scope(), options, ..Datagram::new(packet.key.flow(), packet.payload) };
     let connection = connect(tables, packet, now);
     if let Connection::New { session, .. } | Connection::Existing(session) = connection {
-        tables.outbound.set_outbound(session, true);
+        mark_outbound(tables, session);
         tables.outbound.ask(session, now);
     }
     match connection {

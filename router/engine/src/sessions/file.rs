@@ -35,6 +35,8 @@ const ACCEPTED: u64 = 3;
 const INHERITED: u64 = 4;
 /// Added to the state of an open session that [shares its flow](crate::outbound) with an earlier one.
 const GUEST: u64 = 0x80;
+/// Added to the state of an open session whose node has sent first to its peer.
+const OUTBOUND: u64 = 0x40;
 
 const VOUCHED: u32 = 0;
 const EARNED: u32 = 1;
@@ -67,6 +69,7 @@ pub(crate) struct SavedSession {
     pub(crate) state: State,
     pub(crate) rank: Rank,
     pub(crate) is_guest: bool,
+    pub(crate) is_outbound: bool,
     pub(crate) home: u8,
     pub(crate) node: NodeSlot,
     pub(crate) generation: u32,
@@ -106,11 +109,20 @@ impl SessionFile {
 
     /// Records a new state or node. Two threads' changes may get here in the wrong order, so a closed session stays closed.
     pub(super) fn change(&self, index: u32, word: StateWord, rank: Rank) {
+        let new = first_word(word, rank);
+        let kept = if new >> 56 == CLOSED { 0 } else { OUTBOUND << 56 };
+        self.change_if_open(index, word, |old| new | old & kept);
+    }
+
+    /// Records that a session's node has sent first to its peer.
+    pub(super) fn mark_outbound(&self, index: u32, word: StateWord) {
+        self.change_if_open(index, word, |old| old | OUTBOUND << 56);
+    }
+
+    fn change_if_open(&self, index: u32, word: StateWord, change: impl Fn(u64) -> u64) {
         if let Some([first, ..]) = self.record(index) {
-            let is_still_open =
-                |old: u64| old as u32 % Address::GENERATIONS == word.generation() && old >> 56 != CLOSED;
-            let change = |old| is_still_open(old).then(|| first_word(word, rank));
-            _ = first.fetch_update(Ordering::Relaxed, Ordering::Relaxed, change);
+            let is_open = |old: u64| old as u32 % Address::GENERATIONS == word.generation() && old >> 56 != CLOSED;
+            _ = first.fetch_update(Ordering::Relaxed, Ordering::Relaxed, |old| is_open(old).then(|| change(old)));
         }
     }
 
@@ -167,7 +179,7 @@ fn first_word(word: StateWord, rank: Rank) -> u64 {
 }
 
 fn parse_record(index: u32, [first, peer_0, peer_1, local_0, local_1, ports]: [u64; RECORD_WORDS]) -> SavedSession {
-    let state = first >> 56 & !GUEST;
+    let state = first >> 56 & !(GUEST | OUTBOUND);
     SavedSession {
         index,
         state: match state {
@@ -182,6 +194,7 @@ fn parse_record(index: u32, [first, peer_0, peer_1, local_0, local_1, ports]: [u
             _ => Rank::Unproven,
         },
         is_guest: first >> 56 & GUEST != 0,
+        is_outbound: first >> 56 & OUTBOUND != 0,
         home: (first >> 48) as u8,
         node: (first >> 32) as NodeSlot,
         generation: first as u32 % Address::GENERATIONS,

@@ -80,6 +80,11 @@ impl StateWord {
         if is_guest { Self(self.0 | IS_SHARED | IS_GUEST) } else { self }
     }
 
+    /// The word of a guest that has been given its flow's tag.
+    pub(super) fn without_guest(self) -> Self {
+        Self(self.0 & !IS_GUEST)
+    }
+
     /// Whether the session's flow has ever had another session beside it.
     #[inline(always)]
     pub(crate) fn is_shared(self) -> bool {

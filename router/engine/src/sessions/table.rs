@@ -330,6 +330,30 @@ impl SessionTable {
         }
     }
 
+    /// Gives a guest its flow's tag in the guard, which no other session may have. Without room there it stays a guest.
+    pub(crate) fn give_tag(&self, mut guest: Session<'_>) {
+        let key = guest.key();
+        if !self.guard.add(&key) {
+            return;
+        }
+        self.guard.accept(&key, self.standing(guest).is_established());
+        while guest.state().is_open() {
+            let changed = guest.word().without_guest();
+            if guest.change(changed) {
+                return self.file.change(guest.index(), changed, self.standing(guest).rank());
+            }
+            guest = guest.reloaded();
+        }
+        self.guard.remove(&key);
+    }
+
+    /// Tells the next router that a session's node has sent first to its peer.
+    pub(crate) fn save_outbound(&self, address: Address) {
+        if let Some(session) = self.find(address) {
+            self.file.mark_outbound(session.index(), session.word());
+        }
+    }
+
     /// Gives an accepted session to `node`, which may be the one that has it, in a state that counts as accepted too.
     /// Returns false if the session has changed since it was looked up.
     pub(crate) fn assign(&self, session: Session<'_>, node: NodeSlot, state: State) -> bool {

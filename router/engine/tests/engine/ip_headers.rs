@@ -159,7 +159,8 @@ fn a_first_datagram_has_its_options_and_scope_even_if_another_loop_sends_it() {
         let other = router.connect(&mut node, Client::v4(0));
         // The first makes loop 0 the flow's home.
         for lane in [0, 1] {
-            node.try_push_command(lane, Command { scope, ..command(Command::SEND_FIRST, &other, client) });
+            let send_first = command(Command::SEND_FIRST, &other, client).with_source([0; 16]);
+            node.try_push_command(lane, Command { scope, ..send_first });
             for _ in 0..3 {
                 router.turn();
             }

@@ -162,6 +162,10 @@ fn messages_of_another_user_leave_room_for_players() {
         }
     }
     router.turn();
+    assert_eq!(sender.commands_completed(), 16, "packets wait for only a few of an isolated node's commands");
+    for _ in 0..2 * QUOTA / 16 {
+        router.turn();
+    }
     assert_eq!(victim.read().len(), PENDING_QUOTA as usize);
 
     router.receive(player, b"input");

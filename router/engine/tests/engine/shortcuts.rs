@@ -288,7 +288,9 @@ impl Trial {
                 let peer = Client::v4(self.random.u32(..2 * CLIENTS)).flow();
                 let kind = Command::SEND_FIRST;
                 let command = Command { kind, peer_ip: peer.peer_ip.0, peer_port: peer.peer_port, ..command };
-                node.try_push_command(event.lane, command);
+                // The router does not serve the peer's own address.
+                let source = if self.random.u8(..4) == 0 { peer.peer_ip.0 } else { [0; 16] };
+                node.try_push_command(event.lane, command.with_source(source));
             }
             28..60 => node.vouch(event, payload),
             60..90 => _ = node.send(self.random.choice(&self.sessions).unwrap(), payload),

@@ -264,6 +264,21 @@ impl<'a> FlowTable<'a> {
         }
         self.len_by_port[usize::from(local.session.key().flow().local_port)] -= 1;
         self.index.remove(local.position);
+        if local.session.word().is_shared() {
+            self.pass_tag_on(&local.session.key());
+        }
+    }
+
+    /// Gives a flow's tag in the guard to a guest, if only guests are left. XDP would otherwise take the peer for a stranger.
+    #[cold]
+    fn pass_tag_on(&self, key: &FlowKey) {
+        let sessions = || self.find_all(self.hasher.hash(key), key).map(|local| local.session);
+        let open = || sessions().filter(|session| session.state().is_open());
+        if let Some(guest) = open().next()
+            && open().all(|session| session.word().is_guest())
+        {
+            self.sessions.give_tag(guest);
+        }
     }
 
     /// Frees the index of a session whose node has read that it has closed.
