@@ -6,7 +6,7 @@ fn main() -> Result<(), Error> {
         for event in &inbox.recv()? {
             match event {
                 Event::Opened { session, .. } => out.accept(session)?,
-                // When the outbox is full the reply is lost, as it would be on a socket.
+                // A send fails if the router is stuck or gone. The reply is then lost.
                 Event::Packet { session, payload, .. } => _ = out.send(session, payload),
                 _ => {}
             }

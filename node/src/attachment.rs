@@ -25,7 +25,9 @@ use crate::sessions::SessionTable;
 use crate::{Error, PacketInfo, addresses, clock};
 
 /// How often an empty inbox or a full outbox asks whether the router is still there. Each time is a system call.
-pub(crate) const ROUTER_CHECK_INTERVAL: Duration = Duration::from_millis(100);
+///
+/// It is no round number, because a thread misses a signal while it checks, and programs' timers are round.
+pub(crate) const ROUTER_CHECK_INTERVAL: Duration = Duration::from_micros(97_131);
 
 /// How soon an outbox that has a backlog should be flushed again.
 pub(crate) const FLUSH_RETRY_INTERVAL: Duration = Duration::from_millis(1);

@@ -127,8 +127,8 @@ impl Builder {
         Self { flags: self.flags | Hello::KEEP_WHILE_SENDING, ..self }
     }
 
-    /// Marks this as a node for trying Net64 out. The router does not let it into a pool whose new sessions go to any
-    /// other kind of node, unless `may_join_any_pool`.
+    /// Marks this as a node for trying Net64 out. Unless `may_join_any_pool`, the router does not let it into a pool
+    /// with any other kind of node, and drains it if one joins.
     #[doc(hidden)]
     pub fn trial(self, may_join_any_pool: bool) -> Self {
         let only_with_trials = if may_join_any_pool { 0 } else { Hello::ONLY_WITH_TRIALS };

@@ -96,7 +96,8 @@ impl Routes {
         // Disconnecting gives back the port and the source address.
         _ = rustix::net::connect_unspec(socket);
         match route {
-            Err(Errno::NETUNREACH | Errno::HOSTUNREACH) => Err(SendError::NoRoute),
+            // The last two come of `blackhole` and `prohibit` routes.
+            Err(Errno::NETUNREACH | Errno::HOSTUNREACH | Errno::INVAL | Errno::ACCESS) => Err(SendError::NoRoute),
             outcome => Ok(outcome.ok()),
         }
     }

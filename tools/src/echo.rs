@@ -31,7 +31,7 @@ pub fn run(args: Args) -> Result<()> {
                     if prefix.is_some_and(|prefix| payload.starts_with(prefix)) {
                         out.accept(session)?;
                     }
-                    // When the outbox is full the reply is lost, as it would be on a socket.
+                    // A send fails if the router is stuck or gone. The reply is then lost.
                     _ = out.send(session, payload);
                 }
                 _ => {}

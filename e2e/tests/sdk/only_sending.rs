@@ -6,7 +6,7 @@ use std::time::Duration;
 use net64_e2e::{
     SessionEvent, Setup, TEST_TIMEOUT, TestRouter, events, kill, on_every_backend, open_session, recv_from, until,
 };
-use net64_node::{CloseReason, SendError};
+use net64_node::{CloseReason, Event, SendError};
 use net64_testbed::free_udp_port;
 
 on_every_backend!(sends_arrive_through_every_change_of_router);
@@ -202,5 +202,32 @@ fn a_burst_to_a_new_address_stays_in_order() {
         for number in 0..150 {
             assert_eq!(recv_from(&peer).0, [number]);
         }
+    }
+}
+
+#[test]
+fn sends_fail_while_a_batch_of_a_router_that_has_gone_is_held() {
+    for change in [TestRouter::take_over as Change, TestRouter::crash_and_restart] {
+        let mut router = TestRouter::start(Setup::Socket, "");
+        let (mut inbox, mut out) = router.attach();
+        let master = router.unconnected_socket(false);
+        out.send_first(master.local_addr().unwrap(), b"heartbeat").unwrap();
+        out.flush();
+        let batch = inbox.recv().unwrap();
+        let Some(Event::Connected { session, .. }) = batch.iter().next() else { panic!("no session") };
+
+        change(&mut router, &Setup::Socket.flags(""));
+        until("a send to fail", || {
+            out.flush();
+            out.send(session, b"heartbeat") == Err(SendError::Detached)
+        });
+        drop(batch);
+        until("a send to arrive", || {
+            _ = inbox.try_recv().unwrap();
+            out.flush();
+            out.send(session, b"back").is_ok()
+        });
+        out.flush();
+        while recv_from(&master).0 != b"back" {}
     }
 }

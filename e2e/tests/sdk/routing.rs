@@ -172,7 +172,7 @@ fn a_consistent_hash_moves_only_the_clients_of_the_node_that_came_or_went() {
 }
 
 #[test]
-fn a_stolen_token_takes_no_replies_from_a_socket_until_its_program_accepts_the_address() {
+fn a_stolen_token_takes_no_replies_from_a_socket_until_its_program_confirms_the_address() {
     let router = TestRouter::start(Setup::Socket, "--placement suffix:8");
     let socket = router.node().name("shard").socket().unwrap();
     socket.set_read_timeout(Some(net64_e2e::TEST_TIMEOUT)).unwrap();
@@ -188,13 +188,14 @@ fn a_stolen_token_takes_no_replies_from_a_socket_until_its_program_accepts_the_a
     echo(&player);
     for _ in 0..3 {
         echo(&thief);
+        assert!(socket.accept(thief.address()).is_err());
         socket.send_to(&[7; 1000], player.address()).unwrap();
         assert_eq!(player.recv(), [7; 1000]);
     }
 
     let moved = router.client();
     echo(&moved);
-    socket.accept(moved.address()).unwrap();
+    socket.confirm_address(moved.address()).unwrap();
     let is_at = |client: &Client| succeed(&mut router.net64(["sessions"])).contains(&client.address().to_string());
     net64_e2e::until("the session to move", || is_at(&moved));
     socket.send_to(&[8; 1000], moved.address()).unwrap();

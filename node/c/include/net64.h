@@ -28,7 +28,7 @@
 // A pointer is null, or a setting or an address cannot be used.
 #define NET64_E_INVALID -1
 
-// There is no room at the moment. Flush, and try again later.
+// There is no room at the moment, or the node that was to take a session has stalled. Flush, and try again later.
 #define NET64_E_FULL -2
 
 // The session is pending, so it can be sent only three times as much as it has sent.
@@ -124,7 +124,7 @@
 // None of the addresses that the router serves has a route to the peer.
 #define NET64_REASON_NO_ROUTE 5
 
-// The peer already has a session with another node of the pool.
+// The peer is a client of another user's node in the pool.
 #define NET64_REASON_TAKEN 6
 
 // The router has no room for another session.
@@ -499,11 +499,26 @@ ssize_t net64_socket_send_first(const struct net64_socket *socket,
                                 const struct sockaddr *to,
                                 socklen_t to_len);
 
-// Declares that the client at this address is real, which keeps it safe from floods.
-int net64_socket_accept(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
+// Declares that the client at this address is real, which keeps it safe from floods. It fails with ENOTCONN if the address
+// has no session, or has only brought another address's token.
+int net64_socket_accept(const struct net64_socket *socket,
+                        const struct sockaddr *peer,
+                        socklen_t peer_len);
 
 // Lets a client in as net64_socket_accept() does, but does not vouch for it. Use this if your handshake can be forged.
 int net64_socket_admit(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
+
+// Returns 1 if another address's token has come from `peer`, and writes that address to `old` as net64_recvfrom() writes
+// a sender's. Otherwise it returns 0.
+int net64_socket_moved_from(const struct net64_socket *socket,
+                            const struct sockaddr *peer,
+                            socklen_t peer_len,
+                            struct sockaddr *old,
+                            socklen_t *old_len);
+
+// Moves the session whose token has come from `peer` to that address, and accepts it. Anybody who has seen a token can
+// send it, so first make sure that this is the same player.
+int net64_socket_confirm_address(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);
 
 // Ends the sessions with this address, if there are any.
 int net64_socket_close(const struct net64_socket *socket, const struct sockaddr *peer, socklen_t peer_len);

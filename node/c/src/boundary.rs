@@ -12,7 +12,7 @@ use socket2::{SockAddr, SockAddrStorage};
 
 /// A pointer is null, or a setting or an address cannot be used.
 pub const NET64_E_INVALID: c_int = -1;
-/// There is no room at the moment. Flush, and try again later.
+/// There is no room at the moment, or the node that was to take a session has stalled. Flush, and try again later.
 pub const NET64_E_FULL: c_int = -2;
 /// The session is pending, so it can be sent only three times as much as it has sent.
 pub const NET64_E_NOT_ACCEPTED: c_int = -3;

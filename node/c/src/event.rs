@@ -49,7 +49,7 @@ pub const NET64_REASON_RECALLED: u32 = 3;
 pub const NET64_REASON_ROUTER_GONE: u32 = 4;
 /// None of the addresses that the router serves has a route to the peer.
 pub const NET64_REASON_NO_ROUTE: u32 = 5;
-/// The peer already has a session with another node of the pool.
+/// The peer is a client of another user's node in the pool.
 pub const NET64_REASON_TAKEN: u32 = 6;
 /// The router has no room for another session.
 pub const NET64_REASON_NO_ROOM: u32 = 7;

@@ -230,7 +230,8 @@ pub unsafe extern "C" fn net64_socket_send_first(
     })
 }
 
-/// Declares that the client at this address is real, which keeps it safe from floods.
+/// Declares that the client at this address is real, which keeps it safe from floods. It fails with ENOTCONN if the address
+/// has no session, or has only brought another address's token.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_socket_accept(
     socket: Option<&net64_socket>,
@@ -255,6 +256,44 @@ pub unsafe extern "C" fn net64_socket_admit(
         // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
         let peer = unsafe { read_address(peer, peer_len) }?;
         Ok(socket.admit(peer)?)
+    })
+}
+
+/// Returns 1 if another address's token has come from `peer`, and writes that address to `old` as net64_recvfrom() writes
+/// a sender's. Otherwise it returns 0.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_socket_moved_from(
+    socket: Option<&net64_socket>,
+    peer: *const sockaddr,
+    peer_len: socklen_t,
+    old: *mut sockaddr,
+    old_len: Option<&mut socklen_t>,
+) -> c_int {
+    value_or_errno(-1, || {
+        let old_len = if old.is_null() { None } else { Some(non_null(old_len)?) };
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        let Some(address) = non_null(socket)?.0.moved_from(peer) else { return Ok(0) };
+        if let Some(old_len) = old_len {
+            // SAFETY: `old` is not null, so the caller has `old_len` writable bytes there.
+            *old_len = unsafe { write_address(address, old, *old_len) };
+        }
+        Ok(1)
+    })
+}
+
+/// Moves the session whose token has come from `peer` to that address, and accepts it. Anybody who has seen a token can
+/// send it, so first make sure that this is the same player.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_socket_confirm_address(
+    socket: Option<&net64_socket>,
+    peer: *const sockaddr,
+    peer_len: socklen_t,
+) -> c_int {
+    on_socket(socket, |socket| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        Ok(socket.confirm_address(peer)?)
     })
 }
 

@@ -117,6 +117,9 @@ impl Drop for Taken<'_> {
     }
 }
 
+/// The inbox has had the receiver for a long time. It may be waiting for events, or holding a batch.
+pub(crate) struct InboxBusy;
+
 /// The outbox's way to the receiver.
 pub(crate) struct OutboxShare {
     slot: Arc<Slot>,
@@ -133,16 +136,16 @@ impl OutboxShare {
 
     /// Does what a receive call would do for the outbox, unless there has lately been one. It moves the node to the next
     /// router, and makes room for the outcomes of first sends. The events that are in the way are saved for the inbox.
-    pub(crate) fn stand_in(&mut self) {
+    pub(crate) fn stand_in(&mut self) -> Result<(), InboxBusy> {
         let now = coarse_now();
         if now < self.next_check {
-            return;
+            return Ok(());
         }
         self.next_check = now + CHECK_INTERVAL_NS;
         if now.saturating_sub(self.slot.read_at.load(Relaxed)) < UNREAD_AFTER_NS {
-            return;
+            return Ok(());
         }
-        let Some(mut receiver) = self.slot.receiver.take() else { return };
+        let mut receiver = self.slot.receiver.take().ok_or(InboxBusy)?;
 
         let has_inbox = !self.slot.is_inbox_dropped.load(Relaxed);
         let mut outcome = receiver.follow_router_now(&mut |_| has_inbox);
@@ -153,5 +156,6 @@ impl OutboxShare {
             receiver.fail_later(error);
         }
         self.slot.receiver.store(Some(receiver));
+        Ok(())
     }
 }

@@ -349,7 +349,8 @@ impl Outbox {
     }
 
     /// Whether the node's pool places sessions by token.
-    pub(crate) fn pool_has_tokens(&self) -> bool {
+    #[doc(hidden)]
+    pub fn pool_has_tokens(&self) -> bool {
         self.attachment().welcome().token_bytes > 0
     }
 
@@ -384,8 +385,8 @@ impl Outbox {
     #[inline(never)]
     fn check_on_router(&mut self) -> bool {
         self.was_flushed = false;
-        if let Some(inbox) = &mut self.inbox {
-            inbox.stand_in();
+        if self.inbox.as_mut().is_some_and(|inbox| inbox.stand_in().is_err()) {
+            self.lanes.watch_router();
         }
         !self.attachment().has_ended() || self.change_router()
     }

@@ -79,7 +79,7 @@ fn resolve(peer: impl ToSocketAddrs) -> io::Result<SocketAddr> {
 fn unreachable_error(peer: SocketAddr, reason: UnreachableReason) -> io::Error {
     let (kind, cause) = match reason {
         UnreachableReason::NoRoute => (io::ErrorKind::NetworkUnreachable, "no address of the router has a route to it"),
-        UnreachableReason::Taken => (io::ErrorKind::AddrInUse, "it has a session with another node of the pool"),
+        UnreachableReason::Taken => (io::ErrorKind::AddrInUse, "it is a client of another user's node"),
         UnreachableReason::NoRoom => (io::ErrorKind::OutOfMemory, "the router has no room for another session"),
         UnreachableReason::Other => (io::ErrorKind::Other, "the router refused"),
     };
@@ -318,28 +318,29 @@ impl Socket {
     }
 
     /// Declares that the client at this address is real, as [`Outbox::accept`](crate::Outbox::accept) does. It fails
-    /// with `NotConnected` if the address has no session.
-    ///
-    /// In a pool that routes by token, this also [confirms](crate::Outbox::confirm_address) the new address of a client
-    /// that has moved. Until then, what you send there is a [challenge](crate::Outbox::challenge_address).
+    /// with `NotConnected` if the address has no session, or has only [brought another address's token](Self::moved_from).
     pub fn accept(&self, peer: SocketAddr) -> io::Result<()> {
         self.write(|writer| writer.approve(canonical(peer), Approval::Accept))
     }
 
     /// Lets a client in as [`accept`](Self::accept) does, but does not vouch for it. Use this if you accept clients
     /// yourself, and your handshake could be completed from a forged address.
-    ///
-    /// This confirms no new address. It fails with `NotConnected` for one that has brought another address's token.
     pub fn admit(&self, peer: SocketAddr) -> io::Result<()> {
         self.write(|writer| writer.approve(canonical(peer), Approval::Admit))
     }
 
-    /// In a pool that routes by token, returns the address whose token has come from `peer`, until `peer` is accepted.
-    ///
-    /// Anybody who has seen a token can send it. So before you [accept](Self::accept) `peer`, which takes the session away
-    /// from that address, make sure that the two are the same player.
+    /// In a pool that routes by token, returns the address whose token has come from `peer`, until you
+    /// [confirm](Self::confirm_address) `peer`. Meanwhile what you send there is a [challenge](crate::Outbox::challenge_address).
     pub fn moved_from(&self, peer: SocketAddr) -> Option<SocketAddr> {
         lock(&self.writer).moved_from(canonical(peer))
+    }
+
+    /// Moves the session whose token has come from `peer` to that address, and accepts it.
+    ///
+    /// Anybody who has seen a token can send it, and can complete an ordinary handshake. So first make sure that `peer` and
+    /// [the session's address](Self::moved_from) are the same player.
+    pub fn confirm_address(&self, peer: SocketAddr) -> io::Result<()> {
+        self.write(|writer| writer.confirm_address(canonical(peer)))
     }
 
     /// Ends the sessions with this address, if there are any. The client's next packet opens another.

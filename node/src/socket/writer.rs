@@ -160,24 +160,28 @@ impl Writer {
         }
     }
 
-    /// Admits or accepts the session at an address. If the address has only claimed that session, accepting confirms it,
-    /// and admitting fails.
+    /// Admits or accepts the session at an address. It fails if the address has only claimed that session.
     pub(super) fn approve(&mut self, peer: SocketAddr, approval: Approval) -> Result<(), SendError> {
+        let peer = self.clients.with_scope(peer);
+        let client = self.clients.get_mut(peer).filter(|client| !client.is_claimed).ok_or(SendError::Closed)?;
+        client.history.is_approved = true;
+        match approval {
+            Approval::Admit => self.out.admit(client.session),
+            Approval::Accept => self.out.accept(client.session),
+        }
+    }
+
+    /// Moves a session to the address that has claimed it, and accepts it there.
+    pub(super) fn confirm_address(&mut self, peer: SocketAddr) -> Result<(), SendError> {
         let peer = self.clients.with_scope(peer);
         let client = self.clients.get_mut(peer).ok_or(SendError::Closed)?;
         let session = client.session;
-        if client.is_claimed && approval == Approval::Admit {
-            return Err(SendError::Closed);
-        }
         client.history.is_approved = true;
         if client.is_claimed {
             self.out.confirm_address(session, peer)?;
             self.clients.confirm(session);
         }
-        match approval {
-            Approval::Admit => self.out.admit(session),
-            Approval::Accept => self.out.accept(session),
-        }
+        self.out.accept(session)
     }
 
     /// The address of the session that `peer` has claimed, if it has claimed one.

@@ -43,10 +43,8 @@ impl Socket {
     /// Accepts the session at an address that a handshake has proved, unless that is another address's session.
     pub(crate) fn accept(&self, address: SocketAddr) {
         let node = self.node.get_ref();
-        if node.moved_from(address).is_none() {
-            _ = node.accept(address);
-            node.flush();
-        }
+        _ = node.accept(address);
+        node.flush();
     }
 
     /// Admits the session at an address. If the address has brought a token, that token's session moves there only if
@@ -54,7 +52,7 @@ impl Socket {
     pub(crate) fn admit(&self, address: SocketAddr, own_addresses: &VecDeque<SocketAddr>) {
         let node = self.node.get_ref();
         if node.admit(address).is_err() && node.moved_from(address).is_some_and(|old| own_addresses.contains(&old)) {
-            _ = node.accept(address);
+            _ = node.confirm_address(address);
         }
         node.flush();
     }

@@ -73,6 +73,8 @@ pub(crate) struct SendLanes {
     /// The [bits](IpOptions::to_bits) of the options that each datagram gets, ready to be joined to a record's kind.
     option_bits: u16,
     next_router_check: Instant,
+    /// When another router was first seen to have taken over.
+    replaced_at: Option<Instant>,
     /// What the node lost under earlier routers.
     earlier_losses: Box<Losses>,
 }
@@ -128,6 +130,7 @@ impl SendLanes {
             deferred_commands: VecDeque::new(),
             option_bits: IpOptions::default().to_bits(),
             next_router_check: Instant::now(),
+            replaced_at: None,
             earlier_losses: Box::default(),
             attachment,
         })

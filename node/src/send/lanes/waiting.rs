@@ -22,6 +22,9 @@ const RETRY_INTERVAL: Duration = Duration::from_micros(50);
 /// A longer sleep means that this thread was not let run, and the router may not have been either.
 const LONGEST_COUNTED_SLEEP: Duration = Duration::from_millis(5);
 
+/// A router that has been replaced sends its nodes' replies for a second more. This leaves time to notice that it has been.
+const REPLACED_ROUTER_LIFETIME: Duration = Duration::from_millis(750);
+
 impl SendLanes {
     /// Queues a command that sends a datagram, and waits for room if it must.
     pub(crate) fn queue_datagram_command(
@@ -94,14 +97,26 @@ impl SendLanes {
         SendError::Full
     }
 
-    /// Whether the router has gone, which also makes the lanes fill. It asks the connection only now and then.
+    /// Whether the router has gone, which also makes the lanes fill.
     fn has_router_ended(&mut self) -> bool {
-        let now = Instant::now();
-        if now >= self.next_router_check {
-            self.next_router_check = now + ROUTER_CHECK_INTERVAL;
-            // Peeking leaves the router's reason for the inbox to report.
-            _ = self.attachment.check_router(RecvFlags::PEEK);
-        }
+        self.watch_router();
         self.attachment.has_ended()
+    }
+
+    /// Marks the attachment as ended if its router has gone, without the inbox's help. It looks only now and then.
+    pub(crate) fn watch_router(&mut self) {
+        let now = Instant::now();
+        if now < self.next_router_check {
+            return;
+        }
+        self.next_router_check = now + ROUTER_CHECK_INTERVAL;
+        // Peeking leaves the router's reason for the inbox to report.
+        _ = self.attachment.check_router(RecvFlags::PEEK);
+
+        // After a takeover the connection is the next router's, and says nothing of this one.
+        self.replaced_at = self.attachment.is_check_requested().then(|| self.replaced_at.unwrap_or(now));
+        if self.replaced_at.is_some_and(|replaced_at| now >= replaced_at + REPLACED_ROUTER_LIFETIME) {
+            self.attachment.end();
+        }
     }
 }

@@ -107,12 +107,14 @@ fn a_socket_follows_a_token_to_a_new_address_only_once_it_accepts_that() {
     };
 
     assert_eq!([socket.moved_from(first), socket.moved_from(second)], [None, Some(first)]);
-    assert_eq!(socket.admit(second).unwrap_err().kind(), std::io::ErrorKind::NotConnected);
+    for outcome in [socket.admit(second), socket.accept(second)] {
+        assert_eq!(outcome.unwrap_err().kind(), std::io::ErrorKind::NotConnected);
+    }
     assert!(gets(&mut network, second, 5));
     assert!(!gets(&mut network, second, 100));
     assert!(gets(&mut network, first, 100));
 
-    socket.accept(second).unwrap();
+    socket.confirm_address(second).unwrap();
     assert!(gets(&mut network, second, 100));
     assert!(!gets(&mut network, first, 100));
     assert_eq!(network.accepted_sessions(), 1);
@@ -148,7 +150,7 @@ fn a_socket_with_tokens_lets_nobody_in_by_a_late_reply_and_confirms_again_if_it_
     // The forged address takes the place of the second in the router, before the second is confirmed.
     network.send(forged, 7777, b"abjunk");
     network.advance(MS);
-    socket.accept(second).unwrap();
+    socket.confirm_address(second).unwrap();
     socket.try_recv_from(&mut []).unwrap();
     hear(&mut network, second);
     socket.send_to(b"found you", second).unwrap();
