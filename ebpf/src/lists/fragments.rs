@@ -7,6 +7,9 @@
 //! A fragment that comes before its first is *early*, and nothing says whose it is. Early fragments share a small
 //! budget, and are refunded when their first fragment passes. Reordered traffic thus costs nothing in the end, and
 //! fragments that never become a datagram use the budget up.
+//!
+//! Datagrams for other programs have no budget. Only the kernel knows whether one became whole, so a budget would
+//! either be refunded for fragments that the kernel discards, or be used up by honest traffic on a lossy path.
 
 #![allow(unsafe_code)]
 
@@ -55,13 +58,17 @@ static DATAGRAMS: LruHashMap<DatagramId, Datagram, 16_384> = LruHashMap::new();
 #[btf_map]
 static EARLY_BUDGET: Array<u64, 1> = Array::new();
 
-/// Remembers the verdict on a first fragment.
+/// Remembers the verdict on a first fragment, if the later ones need it.
 #[inline(always)]
-pub fn note_first(packet: &Packet, is_stopped: bool) {
+pub fn note_first(packet: &Packet, is_stopped: bool, is_denied_on_every_port: bool) {
     let id = id_of(packet);
     if !is_stopped {
-        let refund = u64::from(recall(&id).early) * EARLY_INTERVAL_NS;
-        set_budget(budget().saturating_sub(refund));
+        let known = recall(&id);
+        // A datagram that was stopped may have had the same number, and its verdict must not hold for this one.
+        if !is_denied_on_every_port && known.first_fragment != STOPPED {
+            return;
+        }
+        set_budget(budget().saturating_sub(u64::from(known.early) * EARLY_INTERVAL_NS));
     }
     remember(&id, if is_stopped { STOPPED } else { PASSED }, 0);
 }

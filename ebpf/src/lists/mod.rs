@@ -79,8 +79,8 @@ fn stops_unusual(frame: &Frame<'_>) -> bool {
     let is_stopped = maps::serves_port(port)
         && rule_for(packet.flow.source, port) == Rule::Deny as u8
         && (guard.knows_destination(&packet.flow, now()) || filter::find_session(guard, &packet.flow).is_some());
-    if packet.part == Part::FirstFragment && (is_stopped || is_denied_on_every_port) {
-        fragments::note_first(&packet, is_stopped);
+    if packet.part == Part::FirstFragment {
+        fragments::note_first(&packet, is_stopped, is_denied_on_every_port);
     }
     if is_stopped {
         count_drop(Refusal::Denied);
