@@ -3,16 +3,14 @@
 //! The field of a string is the keys that lead to it, joined by dots. The documents are walked and never built, so a file
 //! takes no more memory than its ranges.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use serde::de::{self, DeserializeSeed, MapAccess, SeqAccess, Visitor};
 
 use super::address::{parse_ranges, resembles_address};
+use super::sizes::Record;
 use super::{Collector, Mistake, complaint};
 use crate::lists::annotation::Annotation;
-
-/// The endings of keys under which a number is a prefix length.
-const LENGTH_KEYS: [&str; 7] = ["prefix", "mask", "cidr", "bits", "prefixlen", "prefixlength", "masklen"];
 
 /// Returns a text from its first line that is neither empty nor a comment, and how many lines come before that.
 fn without_leading_comments(text: &str) -> (&str, usize) {
@@ -51,9 +49,15 @@ pub(super) fn read(text: &str, collector: &mut Collector<'_>) -> Result<(), Mist
     Ok(())
 }
 
+/// Returns the number of the first line that has this string.
+pub(super) fn line_of(text: &str, string: &str) -> usize {
+    let string = format!("\"{string}\"");
+    text.lines().position(|line| line.contains(&string)).unwrap_or(0) + 1
+}
+
 fn walk(text: &str, collector: &mut Collector<'_>) -> serde_json::Result<()> {
     let mut documents = serde_json::Deserializer::from_str(text);
-    let mut walker = Walker { collector, field: String::new() };
+    let mut walker = Walker { collector, field: String::new(), record: Record::default(), parent: Parent::None };
     while documents.end().is_err() {
         walker.deserialize(&mut documents)?;
     }
@@ -63,15 +67,17 @@ fn walk(text: &str, collector: &mut Collector<'_>) -> serde_json::Result<()> {
 struct Walker<'a, 'c> {
     collector: &'a mut Collector<'c>,
     field: String,
+    /// The values that belong together: those of an array, or of an object and the objects directly in it.
+    record: Record,
+    parent: Parent,
 }
 
-/// What a value was, as far as the object that it is in needs to know.
-#[derive(PartialEq)]
-enum Value {
-    /// An address without a prefix length.
-    BareAddress,
-    Number,
-    Other,
+/// What the current value is in.
+#[derive(Clone, Copy, PartialEq)]
+enum Parent {
+    None,
+    Array,
+    Object,
 }
 
 impl Walker<'_, '_> {
@@ -81,14 +87,48 @@ impl Walker<'_, '_> {
         !self.collector.has_choice() || is_chosen(&self.field) || self.field.split('.').any(is_chosen)
     }
 
-    fn read_string(&mut self, text: &str) -> Result<Value, String> {
+    fn read_string(&mut self, text: &str) -> Result<(), String> {
         let text = text.trim();
         let is_address = text.split_whitespace().next().is_some_and(resembles_address);
         if !text.is_empty() && (is_address || self.collector.has_used(&self.field)) && self.is_wanted() {
             self.collector.add(parse_ranges(text)?, &self.field, Annotation::default())?;
-            return Ok(if text.contains(['/', '-']) { Value::Other } else { Value::BareAddress });
+            self.record.note_address(&self.field, text);
+        } else {
+            self.record.note_word(&self.field, text);
         }
-        Ok(if text.parse::<u8>().is_ok() { Value::Number } else { Value::Other })
+        Ok(())
+    }
+
+    /// Runs `read` on the values of an array or an object.
+    fn inside<T>(&mut self, parent: Parent, read: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = mem::replace(&mut self.parent, parent);
+        let outcome = read(self);
+        self.parent = outer;
+        outcome
+    }
+
+    /// Runs `read` on values that are a record of their own.
+    fn in_record<T>(&mut self, is_row: bool, read: impl FnOnce(&mut Self) -> T) -> T {
+        let outer = mem::take(&mut self.record);
+        let outcome = read(self);
+        // The parser does not tell its line, so `line_of` finds it when it is needed.
+        self.collector.sizes.count(0, &mem::replace(&mut self.record, outer), is_row);
+        outcome
+    }
+
+    fn read_entries<'de, A: MapAccess<'de>>(&mut self, mut entries: A) -> Result<(), A::Error> {
+        while let Some(key) = entries.next_key::<String>()? {
+            // Some feeds have each address as a key, with what they know of it as the value.
+            if resembles_address(&key) {
+                self.in_record(false, |walker| {
+                    walker.under("keys", |walker| walker.read_string(&key)).map_err(de::Error::custom)?;
+                    walker.under("values", |walker| entries.next_value_seed(walker))
+                })?;
+            } else {
+                self.under(&key, |walker| entries.next_value_seed(walker))?;
+            }
+        }
+        Ok(())
     }
 
     /// Runs `read` with `key` added to the field.
@@ -105,79 +145,59 @@ impl Walker<'_, '_> {
 }
 
 impl<'de> DeserializeSeed<'de> for &mut Walker<'_, '_> {
-    type Value = Value;
+    type Value = ();
 
-    fn deserialize<D: de::Deserializer<'de>>(self, input: D) -> Result<Value, D::Error> {
+    fn deserialize<D: de::Deserializer<'de>>(self, input: D) -> Result<(), D::Error> {
         input.deserialize_any(self)
     }
 }
 
 impl<'de> Visitor<'de> for &mut Walker<'_, '_> {
-    type Value = Value;
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("any JSON")
     }
 
-    fn visit_str<E: de::Error>(self, text: &str) -> Result<Value, E> {
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<(), E> {
         self.read_string(text).map_err(E::custom)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
-        while items.next_element_seed(&mut *self)?.is_some() {}
-        Ok(Value::Other)
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
+        let read = |walker: &mut Walker<'_, '_>| {
+            while items.next_element_seed(&mut *walker)?.is_some() {}
+            Ok(())
+        };
+        self.in_record(self.parent == Parent::Array, |walker| walker.inside(Parent::Array, read))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
-        let mut has_bare_address = false;
-        let mut length_key = None;
-        while let Some(key) = entries.next_key::<String>()? {
-            // Some feeds have each address as a key, with what they know of it as the value.
-            let key = if resembles_address(&key) {
-                self.under("keys", |walker| walker.read_string(&key)).map_err(de::Error::custom)?;
-                "values".to_owned()
-            } else {
-                key
-            };
-            match self.under(&key, |walker| entries.next_value_seed(walker))? {
-                Value::BareAddress => has_bare_address = true,
-                Value::Number if is_length_key(&key) => length_key = Some(key),
-                _ => {}
-            }
+    fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<(), A::Error> {
+        let read = |walker: &mut Walker<'_, '_>| walker.inside(Parent::Object, |walker| walker.read_entries(entries));
+        if self.parent == Parent::Object { read(self) } else { self.in_record(false, read) }
+    }
+
+    fn visit_u64<E>(self, number: u64) -> Result<(), E> {
+        self.record.note_number(&self.field, number);
+        Ok(())
+    }
+
+    fn visit_i64<E>(self, _: i64) -> Result<(), E> {
+        Ok(())
+    }
+
+    fn visit_f64<E>(self, number: f64) -> Result<(), E> {
+        // Some exporters write 24 as 24.0.
+        if number.fract() == 0.0 {
+            self.record.note_number(&self.field, number as u64);
         }
-
-        match length_key {
-            Some(key) if has_bare_address && !self.collector.has_choice() => Err(de::Error::custom(complaint(
-                &key,
-                "this is ambiguous: join a prefix length to its address, as in 198.51.100.0/24, or name the address's key \
-                 with --field",
-            ))),
-            _ => Ok(Value::Other),
-        }
+        Ok(())
     }
 
-    fn visit_u64<E>(self, _: u64) -> Result<Value, E> {
-        Ok(Value::Number)
+    fn visit_bool<E>(self, _: bool) -> Result<(), E> {
+        Ok(())
     }
 
-    fn visit_i64<E>(self, _: i64) -> Result<Value, E> {
-        Ok(Value::Other)
+    fn visit_unit<E>(self) -> Result<(), E> {
+        Ok(())
     }
-
-    fn visit_f64<E>(self, _: f64) -> Result<Value, E> {
-        Ok(Value::Other)
-    }
-
-    fn visit_bool<E>(self, _: bool) -> Result<Value, E> {
-        Ok(Value::Other)
-    }
-
-    fn visit_unit<E>(self) -> Result<Value, E> {
-        Ok(Value::Other)
-    }
-}
-
-fn is_length_key(key: &str) -> bool {
-    let key = key.to_lowercase().replace(['_', '-'], "");
-    LENGTH_KEYS.iter().any(|ending| key.ends_with(ending))
 }

@@ -5,8 +5,10 @@
 //! addresses is worse than none, so whatever could mean two things is an error that names its line.
 
 mod address;
+mod cells;
 mod json;
 mod lines;
+mod sizes;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +21,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, ensure};
 use net64_router::Cidr;
 
+use self::sizes::{Doubt, Sizes};
 use super::annotation::Annotation;
 use crate::gzip;
 
@@ -68,11 +71,14 @@ fn read_bytes(path: &Path) -> Result<Vec<u8>> {
 }
 
 fn parse(text: &str, fields: &[String]) -> Result<Feed, Mistake> {
-    let mut collector = Collector { chosen_fields: fields, first_fields: [None, None], feed: Feed::default() };
+    let mut collector =
+        Collector { chosen_fields: fields, first_fields: [None, None], sizes: Sizes::default(), feed: Feed::default() };
     if json::is_json(text) {
         json::read(text, &mut collector)?;
+        collector.check_sizes(|doubt| json::line_of(text, &doubt.address))?;
     } else {
         lines::read(text, &mut collector)?;
+        collector.check_sizes(|doubt| doubt.line)?;
     }
     Ok(collector.feed)
 }
@@ -83,6 +89,7 @@ struct Collector<'a> {
     chosen_fields: &'a [String],
     /// The fields of the first IPv6 range and the first IPv4 range. Publishers often keep the families apart.
     first_fields: [Option<String>; 2],
+    sizes: Sizes,
     feed: Feed,
 }
 
@@ -116,6 +123,37 @@ impl Collector<'_> {
                 return Err(format!("a file can have {MAX_RANGES} ranges, and this has more"));
             }
         }
+        Ok(())
+    }
+
+    /// Fails if the addresses that were read as single ones are likely to stand for ranges.
+    fn check_sizes(&mut self, line_of: impl Fn(&Doubt) -> usize) -> Result<(), Mistake> {
+        let ambiguous = |doubt: &Doubt, advice: String| {
+            Err(Mistake {
+                line: line_of(doubt),
+                reason: complaint(&doubt.address, format!("this is ambiguous: {advice}")),
+            })
+        };
+        if let Some(doubt @ Doubt { range, .. }) = self.sizes.likely_ends() {
+            let advice = format!(
+                "the file seems to give first and last addresses. Write {range} for that range, or read one field at a \
+                 time if they are single addresses"
+            );
+            return ambiguous(doubt, advice);
+        }
+
+        let Some(doubt @ Doubt { address, range, .. }) = self.sizes.likely_size() else { return Ok(()) };
+        if !self.has_choice() {
+            let advice = format!(
+                "a number beside it may be a prefix length or a count. If so, write {range}. If the file lists single \
+                 addresses, name their field with --field"
+            );
+            return ambiguous(doubt, advice);
+        }
+        let line = line_of(doubt);
+        self.feed
+            .notes
+            .push(format!("line {line}: {address} is read as one address and not as {range}, and so are the rest"));
         Ok(())
     }
 }

@@ -22,6 +22,10 @@ fn each_published_form_gives_the_same_ranges() {
         "192.0.2.0-192.0.2.127\n2001:db8:7:: - 2001:db8:7:ffff:ffff:ffff:ffff:ffff\n",
         "Start\tEnd\tNetmask\n192.0.2.0\t192.0.2.127\t25\t900\n2001:db8:7::/48\n",
         "create a hash:net family inet\nadd a 192.0.2.0/25 timeout 5 comment \"x, nomatch\"\ncreate b hash:net\nadd b 2001:db8:7::/48",
+        "\"a #1\",192.0.2.0/25\n\"say \"\"#\"\", twice\",2001:db8:7::/48 # 5\" disk",
+        "note;range\n\"\";192.0.2.0/25\n# 10.0.0.1\n; a remark\n5\" disk;2001:db8:7::/48",
+        "a,192.0.2.0/25\n; 10.0.0.1\n#10.0.0.1,10.0.0.2\nb,2001:db8:7::/48 # not, 10.0.0.1",
+        "192.0.2.0/25;a\n; 10.0.0.1\n#10.0.0.1;b\n2001:db8:7::/48;c",
         r#"["192.0.2.0\/25", "2001:db8:7::/48"]"#,
         r#"{"at": "12:30:00", "v4": [{"net": "192.0.2.0/25", "n": 1.5}], "v6": [{"net6": "2001:db8:7::/48", "x": null}]}"#,
         "{\"cidr\":\"192.0.2.0/25\"}\n{\"cidr\":\"2001:db8:7::/48\"}\n{\"type\":\"metadata\",\"records\":2}\n",
@@ -43,6 +47,26 @@ fn what_is_wrong_or_ambiguous_is_named_with_its_line() {
         ("192.0.2.1\n192.0.2.0;192.0.2.255", 2, "several addresses"),
         ("192.0.2.0 255.255.255.0", 1, "several addresses"),
         ("192.0.2.1,32\n192.0.2.0,24\n", 2, "write 192.0.2.0/24"),
+        ("ripencc|XX|ipv4|198.51.100.0|256|20100101|allocated", 1, "write 198.51.100.0/24"),
+        ("a|192.0.2.7|1|20100101\na|198.51.100.0|768|20100101", 2, "write 198.51.100.0/23 and 198.51.102.0/24"),
+        ("ripencc|XX|ipv6|2001:db8::|32|20100101", 1, "write 2001:db8::/32"),
+        ("192.0.2.7\n192.0.2.9\n198.51.100.0,24\n203.0.113.64,26", 3, "write 198.51.100.0/24"),
+        ("198.51.100.0,24\n203.0.113.64,26\n192.0.2.7,24", 1, "write 198.51.100.0/24"),
+        ("network,cc,prefix\n198.51.100.0,XX,24", 2, "write 198.51.100.0/24"),
+        ("24,198.51.100.0", 1, "write 198.51.100.0/24"),
+        ("198.51.100.0 XX 99 24", 1, "write 198.51.100.0/24"),
+        ("[\n{\"network\":\"198.51.100.0\",\"length\":24}]", 2, "write 198.51.100.0/24"),
+        (r#"[{"prefix_size":"24","network":"198.51.100.0"},{"network":"192.0.2.7"}]"#, 1, "write 198.51.100.0/24"),
+        (r#"[{"network":{"first":"198.51.100.0"},"size":{"count":256.0}}]"#, 1, "write 198.51.100.0/24"),
+        (r#"[["198.51.100.0",24]]"#, 1, "write 198.51.100.0/24"),
+        (r#"{"198.51.100.0":24,"203.0.113.64":26}"#, 1, "write 198.51.100.0/24"),
+        (r#"[["198.51.100.0","198.51.100.99"]]"#, 1, "Write 198.51.100.0-198.51.100.99"),
+        ("note;range\na;198.51.100.0/24\n;203.0.113.64/26", 3, "or is a row"),
+        (";203.0.113.64/26\na;198.51.100.0/24", 1, "or is a row"),
+        ("foo,198.51.100.0/24\n#2 bar,203.0.113.64/26", 2, "or is a row"),
+        ("bar #2,203.0.113.64/26\nfoo,198.51.100.0/24", 1, "or is a row"),
+        ("#1,198.51.100.0/24\n#2,203.0.113.64/26", 1, "or is a row"),
+        ("198.51.100.0/24,\"seen with\n192.0.2.1 today\"", 1, "not closed"),
         ("192.0.2.0 /24", 1, "without spaces"),
         ("192.0.2.1,a\nb,192.0.2.2", 2, "--field"),
         ("allow 192.0.2.1;", 1, "--field"),
@@ -79,12 +103,47 @@ fn a_field_that_is_named_settles_it() {
         ("10.0.0.1 192.0.2.0/25\n10.0.0.1 2001:db8:7::/48", "2"),
         ("Sensor,Source\n10.0.0.1,192.0.2.0/25\n10.0.0.1,2001:db8:7::/48", "source"),
         ("192.0.2.0/25,2001:db8:7::/48", "1 2"),
+        ("note;range\n;192.0.2.0/25\n; a remark\na;2001:db8:7::/48", "range"),
+        ("\t192.0.2.0/25\t10.0.0.1\na\t2001:db8:7::/48\t10.0.0.1", "2"),
+        ("a 192.0.2.0/25\n# 10.0.0.1\nb 2001:db8:7::/48", "2"),
         ("add good 10.0.0.1\nadd bad 192.0.2.0/25\nadd bad6 2001:db8:7::/48", "bad bad6"),
         (r#"{"web": ["10.0.0.1"], "hooks": [{"net": "192.0.2.0/25"}, {"net": "2001:db8:7::/48"}]}"#, "hooks"),
         (r#"{"a": {"net": "10.0.0.1"}, "b": {"net": ["192.0.2.0/25", "2001:db8:7::/48"]}}"#, "b.net"),
     ] {
         assert_eq!(ranges(text, fields).as_deref(), Ok(BOTH), "{text}");
     }
+}
+
+#[test]
+fn first_and_last_addresses_are_not_read_as_single_ones() {
+    for (text, line) in [
+        ("start,end\n192.0.2.7,192.0.2.7\n198.51.100.0,198.51.100.99", 3),
+        ("end,start\n198.51.100.255,198.51.100.0", 2),
+        (r#"[{"start":"198.51.100.0","end":"198.51.100.99"}]"#, 1),
+    ] {
+        let error = ranges(text, "start end").expect_err(text);
+        assert!(error.starts_with(&format!("line {line}: ")) && error.contains("first and last"), "{text}: {error}");
+    }
+    let unrelated = ranges("192.0.2.1,192.0.2.9\n192.0.2.7,192.0.2.2", "1 2").unwrap();
+    assert_eq!(unrelated, "192.0.2.1/32 192.0.2.2/32 192.0.2.7/32 192.0.2.9/32");
+}
+
+#[test]
+fn scores_and_ports_are_not_taken_for_sizes() {
+    let mut random = fastrand::Rng::with_seed(7);
+    let (mut table, mut json) = (String::new(), String::new());
+    for host in 0..=255 {
+        let score = random.choice([1, 1, 1, 1, 2, 2, 3, 4, 5]).unwrap();
+        let port = random.choice([22, 25, 80, 443, 1024]).unwrap();
+        table += &format!("192.0.2.{host},{score},{port}\n");
+        json += &format!(r#"{{"ip":"192.0.2.{host}","score":{score},"port":{port}}}"#);
+    }
+    for text in [table, json] {
+        assert_eq!(ranges(&text, "").unwrap().matches("/32").count(), 256);
+    }
+
+    let feed = parse("192.0.2.0,24", &["1".to_owned()]).unwrap();
+    assert_eq!(feed.notes, ["line 1: 192.0.2.0 is read as one address and not as 192.0.2.0/24, and so are the rest"]);
 }
 
 #[test]
