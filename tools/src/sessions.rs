@@ -61,6 +61,9 @@ pub struct KickArgs {
     /// Deny each client only on the port that its session has [default: on every port]
     #[arg(long, requires = "deny")]
     port_only: bool,
+    /// Deny even if the router cannot save the bans, in which case they end with the router
+    #[arg(long, requires = "deny")]
+    force: bool,
 }
 
 #[derive(Clone)]
@@ -159,7 +162,7 @@ fn print_table(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
     Ok(())
 }
 
-pub fn kick(KickArgs { selection, deny, lifetime, port_only }: KickArgs) -> Result<()> {
+pub fn kick(KickArgs { selection, deny, lifetime, port_only, force }: KickArgs) -> Result<()> {
     let is_narrowed =
         !selection.who.is_empty() || selection.node.is_some() || selection.port.is_some() || selection.pending;
     ensure!(is_narrowed, "say whom to kick: a session, a client's address, --node, --port or --pending");
@@ -170,7 +173,7 @@ pub fn kick(KickArgs { selection, deny, lifetime, port_only }: KickArgs) -> Resu
 
     // Denying comes first, or a client could be back before it is denied.
     if deny {
-        deny_clients(&sessions, lifetime, port_only, control.as_deref()).context("nobody was kicked")?;
+        deny_clients(&sessions, lifetime, port_only, force, control.as_deref()).context("nobody was kicked")?;
     }
 
     let mut kicked = 0;
@@ -186,6 +189,7 @@ fn deny_clients(
     sessions: &[Session],
     lifetime: Option<Duration>,
     port_only: bool,
+    force: bool,
     control: Option<&Path>,
 ) -> Result<()> {
     let until = lifetime.map(lists::expiry_after);
@@ -195,10 +199,15 @@ fn deny_clients(
     }));
 
     let change = Change::Add(Group::gather(entries.iter().copied()));
-    let allowed = lists::submit(ChangeRequest { change, keep_allowed: true, force: false }, control)?;
-    let allowed = BTreeSet::from_iter(allowed);
+    let changed = lists::submit(ChangeRequest { change, named: BTreeSet::new(), force }, control)?;
+    let allowed = BTreeSet::from_iter(changed.kept_allowed);
+    let partly_allowed: BTreeSet<_> = changed.still_allowed.into_iter().map(|(range, _)| range).collect();
     for (range, Terms { port, .. }) in entries.iter().filter(|(range, _)| !allowed.contains(range)) {
-        eprintln!("denied {range}{}", port.map(|port| format!(" on port {port}")).unwrap_or_default());
+        match port {
+            Some(port) => eprintln!("denied {range} on port {port}"),
+            None if partly_allowed.contains(range) => eprintln!("denied {range}, except on the ports that allow it"),
+            None => eprintln!("denied {range}"),
+        }
     }
     Ok(())
 }

@@ -20,7 +20,7 @@ use tracing::warn;
 
 use crate::config::{Config, LiveConfig};
 use crate::datapath::Datapath;
-use crate::lists::{AccessLists, StateFolder};
+use crate::lists::{AccessLists, Adoption, StateFolder};
 use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::protocol::lists::{Change, ChangeRequest, Changed};
@@ -435,9 +435,9 @@ impl Router<'_> {
         self.nodes.adopt_leftovers(leftovers);
     }
 
-    /// Puts what operators had listed with an earlier router on top of this one's lists.
-    pub(crate) fn adopt_lists(&mut self, changes: &[Change]) -> Result<()> {
-        self.lists.adopt(changes, &mut self.datapath)
+    /// Puts what operators had listed with an earlier router on this one's lists.
+    pub(crate) fn adopt_lists(&mut self, changes: &[Change], adoption: Adoption) -> Result<()> {
+        self.lists.adopt(changes, adoption, &mut self.datapath)
     }
 
     /// Saves the entries that were [adopted](Self::adopt_lists), if the list file lacks any.

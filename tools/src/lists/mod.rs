@@ -3,6 +3,7 @@
 mod annotation;
 mod feed;
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
@@ -10,8 +11,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use annotation::{Annotation, LAST_SECOND};
 use anyhow::{Result, ensure};
+use net64_router::Listing;
 use net64_router::list_changes::{self, Change, ChangeRequest, Changed, Group, Terms};
-use net64_router::{Cidr, Listing};
 
 use crate::control::ControlArg;
 use crate::hosts::Ranges;
@@ -101,28 +102,44 @@ fn run(Args { ranges, file, field, port, lifetime, remove, force, control }: Arg
     }
 
     let terms = Terms { listing, port, until: lifetime.map(expiry_after) };
-    let named = ranges.into_iter().flat_map(|Ranges(ranges)| ranges).map(|range| (range, terms));
+    let named: BTreeSet<_> = ranges.into_iter().flat_map(|Ranges(ranges)| ranges).collect();
     let read = feed.entries.into_iter().map(|(range, annotation)| (range, annotation.over(terms)));
     let now = since_1970().as_secs();
-    let groups = Group::gather(named.chain(read).filter(|(_, terms)| terms.until.is_none_or(|until| until > now)));
+    let entries = named.iter().map(|&range| (range, terms)).chain(read);
+    let groups = Group::gather(entries.filter(|(_, terms)| terms.until.is_none_or(|until| until > now)));
 
     let change = if remove { Change::Remove(groups) } else { Change::Add(groups) };
-    submit(ChangeRequest { change, keep_allowed: file.is_some(), force }, control.as_deref()).map(drop)
+    submit(ChangeRequest { change, named, force }, control.as_deref()).map(drop)
 }
 
-/// Has the router make a change, and says what it left undone. Returns the ranges that stay on the allow list.
-pub fn submit(request: ChangeRequest, control: Option<&Path>) -> Result<Vec<Cidr>> {
-    let Changed { kept_allowed, not_saved } = request.ask(control)?;
-    for range in kept_allowed.iter().take(RANGES_SHOWN) {
-        eprintln!("net64: {range} stays on the allow list: `net64 deny {range}` would move it");
+/// Has the router make a change, and says what it left undone.
+pub fn submit(request: ChangeRequest, control: Option<&Path>) -> Result<Changed> {
+    let changed = request.ask(control)?;
+    note_each(&changed.kept_allowed, |range| {
+        format!("{range} stays on the allow list: `net64 deny {range}` would move it")
+    });
+    note_each(&changed.still_allowed, |(range, port)| {
+        format!("{range} is still allowed on port {port}: `net64 allow --remove {range} --port {port}` ends that")
+    });
+    note_each(&changed.in_settings, |range| {
+        format!(
+            "{range} is in the router's settings, and is back at the next start or reload unless you remove it there"
+        )
+    });
+    if let Some(reason) = &changed.not_saved {
+        eprintln!("net64: the change is in force, but will end with the router: {}", inert(reason));
     }
-    if kept_allowed.len() > RANGES_SHOWN {
-        eprintln!("net64: so do {} more ranges", kept_allowed.len() - RANGES_SHOWN);
+    Ok(changed)
+}
+
+/// Prints a note on each of the first few entries, and counts the rest.
+fn note_each<T>(entries: &[T], note: impl Fn(&T) -> String) {
+    for entry in entries.iter().take(RANGES_SHOWN) {
+        eprintln!("net64: {}", note(entry));
     }
-    if let Some(reason) = not_saved {
-        eprintln!("net64: the change is in force, but will end with the router: {}", inert(&reason));
+    if entries.len() > RANGES_SHOWN {
+        eprintln!("net64: the same goes for {} more", entries.len() - RANGES_SHOWN);
     }
-    Ok(kept_allowed)
 }
 
 /// Prints the list that `listing` is on, in the form that `--file` reads. With a `port`, it leaves out other ports' entries.

@@ -43,8 +43,9 @@ fn a_feed_is_read_however_it_was_saved_and_leaves_allow_entries_alone() {
 fn a_printed_list_is_read_back_with_its_ports_and_times() {
     let router = TestRouter::start(Setup::Socket, "");
     net64(&router, &format!("allow --metered 192.0.2.0/24 --port {} --for 1h", router.port));
-    net64(&router, "allow 192.0.2.7 --for 2h");
+    // The permanent entry comes first, because it would replace a temporary one.
     net64(&router, "allow --metered 192.0.2.7");
+    net64(&router, "allow 192.0.2.7 --for 2h");
     let printed = net64(&router, "allow");
     assert_eq!(printed.lines().count(), 3, "{printed}");
 
@@ -54,6 +55,29 @@ fn a_printed_list_is_read_back_with_its_ports_and_times() {
     assert_eq!(net64(&router, "allow"), "");
     net64(&router, &format!("allow --file {}", path.display()));
     assert_eq!(net64(&router, "allow"), printed);
+}
+
+#[test]
+fn a_feed_never_shortens_a_ban_and_a_range_that_is_named_beside_it_gets_its_terms() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    let path = router.path("feed");
+    fs::write(&path, "192.0.2.1\n").unwrap();
+    let from_file = format!("--file {}", path.display());
+    net64(&router, "deny 192.0.2.1 --for 30d");
+    let month = net64(&router, "deny");
+
+    net64(&router, &format!("deny {from_file} --for 1h"));
+    assert_eq!(net64(&router, "deny"), month);
+    router.exit_and_restart("");
+    assert_eq!(net64(&router, "deny"), month);
+    net64(&router, &format!("deny {from_file} --for 40d"));
+    assert!(net64(&router, "deny") > month);
+    net64(&router, &format!("deny 192.0.2.1 {from_file} --for 1h"));
+    assert!(net64(&router, "deny") < month);
+
+    net64(&router, "allow 192.0.2.1 192.0.2.2");
+    net64(&router, &format!("deny 192.0.2.2 {from_file}"));
+    assert_eq!([net64(&router, "deny"), net64(&router, "allow")], ["192.0.2.2/32\n", "192.0.2.1/32\n"]);
 }
 
 #[test]
@@ -87,7 +111,7 @@ fn half_a_million_addresses_are_taken_and_kept_and_are_no_part_of_a_takeovers_pa
     // All that the pause has to carry is the old router's answer to this step.
     let mut caller = BufReader::new(UnixStream::connect(router.control.with_added_extension("admin")).unwrap());
     let mut answer = String::new();
-    for step in [r#"{"request":"takeover"}"#, r#""release""#, r#""pause""#] {
+    for step in [r#"{"request":"takeover"}"#, r#""lists""#, r#""release""#, r#""pause""#] {
         writeln!(caller.get_mut(), "{step}").unwrap();
         answer.clear();
         caller.read_line(&mut answer).unwrap();

@@ -1,13 +1,15 @@
 //! The list file: what it keeps, and what happens when it cannot be written or read.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, IoSliceMut, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use net64_e2e::{Sandbox, Setup, TestRouter, kill, on_every_backend, until};
 use net64_surface::fixture;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::{assert_denied, assert_refused, assert_succeeds_saying, net64, spawn};
 
@@ -91,7 +93,9 @@ fn a_change_that_cannot_be_saved_is_an_error_unless_it_is_forced() {
     assert_eq!(net64(&router, "deny") + &net64(&router, "allow"), "");
     client.assert_echo(11);
 
-    assert_succeeds_saying(&router, "deny --force 127.0.0.1", "will end with the router");
+    for line in ["kick --deny --force 127.0.0.1", "deny --force 127.0.0.1"] {
+        assert_succeeds_saying(&router, line, "will end with the router");
+    }
     assert_denied(&router, &client, 10);
 
     // The next change that can be saved takes the forced one along.
@@ -121,6 +125,79 @@ fn a_takeover_brings_the_lists_to_another_state_folder_and_a_ban_waits_for_it() 
     router.take_over(&elsewhere);
     router.exit_and_restart(&elsewhere);
     assert_eq!(net64(&router, "deny"), "198.51.100.1/32\n198.51.100.2/32\n");
+}
+
+#[test]
+fn a_takeover_brings_no_removed_ban_back_from_an_old_state_folder() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    net64(&router, "deny 198.51.100.1 198.51.100.2");
+    for (removed, left) in [("198.51.100.1", "198.51.100.2/32\n"), ("198.51.100.2", "")] {
+        router.take_over(&format!("--state-dir {}", router.path("elsewhere").display()));
+        net64(&router, &format!("deny --remove {removed}"));
+        router.take_over("");
+        assert_eq!(net64(&router, "deny"), left);
+        router.exit_and_restart("");
+        assert_eq!(net64(&router, "deny"), left);
+    }
+}
+
+#[test]
+fn a_takeover_keeps_the_entries_of_a_file_that_the_old_router_could_not_read() {
+    for unreadable in ["{\"version\":2}\n", "{\"version\":1}\n?\n"] {
+        let mut router = start_on(unreadable);
+        fs::write(list_file(&router), fs::read(fixture("lists-1/lists")).unwrap()).unwrap();
+        router.take_over("");
+        assert_eq!(net64(&router, "deny"), STORED_DENY);
+    }
+}
+
+/// Sends a line to a router, and returns its answer and how many descriptors came with it.
+fn ask(mut caller: &UnixStream, line: &str) -> (String, usize) {
+    writeln!(caller, "{line}").unwrap();
+    let (mut answer, mut descriptors) = (String::new(), 0);
+    while !answer.ends_with('\n') {
+        let mut bytes = [0; 4096];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(64))];
+        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+        let len =
+            recvmsg(caller, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC).unwrap().bytes;
+        assert_ne!(len, 0, "the router hung up");
+        answer += str::from_utf8(&bytes[..len]).unwrap();
+        for message in ancillary.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                descriptors += rights.count();
+            }
+        }
+    }
+    (answer, descriptors)
+}
+
+#[test]
+fn a_router_of_the_first_release_gets_the_descriptors_that_it_expects_and_the_permanent_bans() {
+    let router = TestRouter::start(Setup::Socket, "");
+    net64(&router, "deny 198.51.100.1");
+    net64(&router, "deny 198.51.100.2 --for 1h");
+
+    let caller = UnixStream::connect(router.control.with_added_extension("admin")).unwrap();
+    assert_eq!(ask(&caller, r#"{"request":"takeover"}"#).1, 1, "only the lock");
+    ask(&caller, r#""release""#);
+    let (handover, _) = ask(&caller, r#""pause""#);
+    assert!(handover.contains(r#""lists":{"198.51.100.1/32":"deny"}"#), "{handover}");
+    router.process.wait_for_output("and loses 1").unwrap();
+}
+
+#[test]
+fn a_damaged_byte_costs_only_a_few_ranges_of_a_feed() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    net64(&router, "deny 192.0.2.1");
+    let feed = router.path("feed");
+    fs::write(&feed, String::from_iter((1..=2000).map(|host| format!("2001:db8::{host}\n")))).unwrap();
+    net64(&router, &format!("deny --file {}", feed.display()));
+
+    let sound = fs::read_to_string(list_file(&router)).unwrap();
+    fs::write(list_file(&router), sound.replace("::1000/", "::1000?")).unwrap();
+    router.exit_and_restart("");
+    assert_eq!(net64(&router, "deny").lines().count(), 2001 - 256);
 }
 
 #[test]

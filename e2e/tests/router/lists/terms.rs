@@ -1,5 +1,6 @@
 //! Bans that expire, that are for one port, and that meet fragments.
 
+use std::fs;
 use std::net::UdpSocket;
 
 use net64_e2e::{Setup, TEST_TIMEOUT, TestRouter, on_every_backend, on_setups, recv_from, run_on, until};
@@ -111,6 +112,52 @@ fn a_kick_denies_on_the_terms_given_and_keeps_an_allow_entry() {
     net64(&router, "kick --deny --for 1h --port-only 127.0.0.1");
     assert!(net64(&router, "deny").starts_with(&format!("127.0.0.1/32 # net64: port={} until=", router.port)));
     assert_denied(&router, &client, 10);
+}
+
+#[test]
+fn an_allow_entry_under_a_temporary_ban_outlives_a_kick_and_a_feed() {
+    for (flags, entry) in [("", "allow 127.0.0.1"), ("--allow 127.0.0.1", "allow")] {
+        let router = TestRouter::start(Setup::Socket, flags);
+        let _echo = router.echo("");
+        let client = router.client();
+        client.assert_echo(10);
+        net64(&router, entry);
+        net64(&router, "deny 127.0.0.1 --for 1h");
+
+        let path = router.path("feed");
+        fs::write(&path, "127.0.0.1\n").unwrap();
+        for line in ["kick --deny 127.0.0.1", &format!("deny --file {}", path.display())] {
+            assert_succeeds_saying(&router, line, "127.0.0.1/32 stays on the allow list");
+        }
+        net64(&router, "deny --remove 127.0.0.1");
+        assert_eq!(net64(&router, "allow"), "127.0.0.1/32\n");
+    }
+}
+
+#[test]
+fn a_kick_never_shortens_a_ban() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let _echo = router.echo("");
+    router.client().assert_echo(10);
+    net64(&router, "deny 127.0.0.1 --for 30d");
+    let month = net64(&router, "deny");
+    net64(&router, "kick --deny --for 1h 127.0.0.1");
+    assert_eq!(net64(&router, "deny"), month);
+}
+
+#[test]
+fn a_change_says_where_it_has_no_effect() {
+    let router = TestRouter::start(Setup::Socket, "--deny 192.0.2.1");
+    let _echo = router.echo("");
+    router.client().assert_echo(10);
+    net64(&router, &format!("allow 127.0.0.1 --port {}", router.port));
+    assert_succeeds_saying(&router, "kick --deny 127.0.0.1", "denied 127.0.0.1/32, except on the ports that allow it");
+    assert_succeeds_saying(
+        &router,
+        "deny 127.0.0.1",
+        &format!("127.0.0.1/32 is still allowed on port {}", router.port),
+    );
+    assert_succeeds_saying(&router, "deny --remove 192.0.2.1", "192.0.2.1/32 is in the router's settings");
 }
 
 #[test]

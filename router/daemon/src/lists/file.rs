@@ -20,7 +20,7 @@ use crate::state::read_all;
 const VERSION: u32 = 1;
 const NAME: &str = "lists";
 
-/// The most ranges in a line of a file that is written anew. Damage costs the line that it is in.
+/// The most ranges in a line. Damage costs the line that it is in.
 const RANGES_PER_LINE: usize = 256;
 
 /// How many entries the file may record beyond twice those in force.
@@ -79,7 +79,9 @@ pub(super) fn decode(bytes: &[u8]) -> Result<Contents> {
 /// How the file on disk stands to the entries in force.
 #[derive(Clone, Copy)]
 enum State {
-    /// No file was read. Any that is there has entries which this router does not know, and must not be replaced.
+    /// There was no file. Any that is there now has entries which this router does not know, and must not be replaced.
+    Missing,
+    /// The file could not be read, and must not be replaced either.
     Unread,
     /// Part of the file made no sense. It is kept under another name when it is replaced.
     Damaged,
@@ -97,8 +99,9 @@ pub(super) struct ListFile {
 impl ListFile {
     /// Reads the changes that earlier routers saved. Trouble is logged, because players are waiting for this router.
     pub(super) fn open(folder: StateFolder) -> (Self, Vec<Change>) {
-        let mut file = Self { folder, state: State::Unread };
+        let mut file = Self { folder, state: State::Missing };
         let changes = file.read().unwrap_or_else(|error| {
+            file.state = State::Unread;
             error!(event = "lists_unread", "starting without the saved deny and allow lists: {error:#}");
             Vec::new()
         });
@@ -126,6 +129,11 @@ impl ListFile {
         Ok(changes)
     }
 
+    /// Returns whether the file may have entries that could not be read.
+    pub(super) fn has_unread_entries(&self) -> bool {
+        matches!(self.state, State::Unread | State::Damaged)
+    }
+
     /// Notes that the entries in force have changed, and the file has not.
     pub(super) fn mark_outdated(&mut self) {
         if let State::Current { .. } = self.state {
@@ -136,7 +144,10 @@ impl ListFile {
     /// Has a change on the disk when it returns. `all` gives the entries after the change, of which there are about
     /// `count`.
     pub(super) fn save(&mut self, change: &Change, count: usize, all: impl Fn() -> Vec<Group>) -> Result<()> {
-        let State::Current { bytes, records } = self.state else { return self.rewrite(&all()) };
+        // A long change is too much for one line, and in several lines a crash could leave a part of it.
+        let (State::Current { bytes, records }, ..=RANGES_PER_LINE) = (self.state, change.entry_count()) else {
+            return self.rewrite(&all());
+        };
         let line = line_of(change)?;
         if self.append(&line, bytes).is_err() {
             // The file may have been moved, or be another user's. If the disk is at fault, this says so too.
@@ -170,7 +181,7 @@ impl ListFile {
         let folder = self.folder.create()?;
         let path = folder.join(NAME);
         match self.state {
-            State::Unread if path.symlink_metadata().is_ok() => {
+            State::Missing | State::Unread if path.symlink_metadata().is_ok() => {
                 bail!("the router could not read {} when it started: mend or move it, and restart", path.display())
             }
             State::Damaged => keep_copy(&path)?,

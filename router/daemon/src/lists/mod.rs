@@ -7,8 +7,10 @@ mod file;
 mod folder;
 mod table;
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::Write;
+use std::num::NonZeroU16;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -28,11 +30,20 @@ use crate::sys::PollSet;
 /// The longest wait for an expiry without a look at the host's clock, which can be set meanwhile.
 const CLOCK_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
+/// How the entries that come from the last router stand to those of this router's list file.
+#[derive(Clone, Copy)]
+pub(crate) enum Adoption {
+    /// They replace the file's, which may be from before an operator removed some.
+    Instead,
+    /// They are added, because the last router did not know the file's.
+    OnTop,
+}
+
 /// The lists that a [`Datapath`] enforces. After an error from any method, they are as they were.
 pub(crate) struct AccessLists {
     table: Table,
     file: ListFile,
-    /// Whether the table has entries from the last router that the file lacks.
+    /// Whether the last router's entries have changed the table, and not yet the file.
     has_adopted: bool,
     /// When the first temporary entry expires, in seconds since 1970.
     next_expiry: Option<u64>,
@@ -67,12 +78,17 @@ impl AccessLists {
 
     /// Makes and saves an operator's change.
     pub(crate) fn change(&mut self, request: ChangeRequest, datapath: &mut Datapath<'_>) -> Result<Changed> {
-        let ChangeRequest { mut change, keep_allowed, force } = request;
-        let kept_allowed = if keep_allowed { self.leave_out_allowed(&mut change) } else { Vec::new() };
-        if let Change::Remove(groups) = &change {
-            self.check_listed(groups)?;
+        let ChangeRequest { mut change, named, force } = request;
+        let mut changed = Changed { kept_allowed: self.leave_out_allowed(&mut change, &named), ..Changed::default() };
+        match &mut change {
+            Change::Add(groups) => *groups = self.without_shortening(groups, &named),
+            Change::Remove(groups) => {
+                self.check_listed(groups)?;
+                let in_settings =
+                    Group::entries(groups).filter(|&(range, terms)| self.table.has_from_settings(range, terms));
+                changed.in_settings = in_settings.map(|(range, _)| range).collect();
+            }
         }
-        let mut changed = Changed { kept_allowed, not_saved: None };
         if change.entry_count() == 0 {
             return Ok(changed);
         }
@@ -94,23 +110,40 @@ impl AccessLists {
             warn!("a change of the lists was forced, and will end with the router: {error:#}");
             changed.not_saved = Some(format!("{error:#}"));
         }
+        if let Change::Add(groups) = &change {
+            changed.still_allowed = self.ports_still_allowed(groups);
+        }
         log_change(&change);
         Ok(changed)
     }
 
-    /// Takes out of a change the entries for the deny list whose very range is allowed, and returns their ranges.
-    fn leave_out_allowed(&self, change: &mut Change) -> Vec<Cidr> {
+    /// Takes out of a change the entries for the deny list whose very range is allowed and not `named`, and returns their
+    /// ranges.
+    fn leave_out_allowed(&self, change: &mut Change, named: &BTreeSet<Cidr>) -> Vec<Cidr> {
         let is_removal = matches!(change, Change::Remove(_));
         let (Change::Add(groups) | Change::Remove(groups)) = change;
         let mut allowed = Vec::new();
         for Group { terms, ranges } in groups.iter_mut().filter(|group| group.terms.listing == Listing::Deny) {
             allowed.extend(ranges.extract_if(.., |&mut range| {
-                let in_force = self.table.in_force(range, terms.port).or_else(|| self.table.in_force(range, None));
-                in_force.is_some_and(|listing| listing != Listing::Deny)
+                !named.contains(&range)
+                    && self.table.allows(range, terms.port)
                     && !(is_removal && self.table.has(range, *terms))
             }));
         }
         allowed
+    }
+
+    /// Returns the entries to add, in which a range that is not `named` keeps a temporary entry that ends later.
+    fn without_shortening(&self, groups: &[Group], named: &BTreeSet<Cidr>) -> Vec<Group> {
+        Group::gather(Group::entries(groups).map(|(range, terms)| {
+            (range, if named.contains(&range) { terms } else { self.table.longer_of(range, terms) })
+        }))
+    }
+
+    /// Returns the ports on which bans for every port have no effect, because the same range is allowed there.
+    fn ports_still_allowed(&self, groups: &[Group]) -> Vec<(Cidr, NonZeroU16)> {
+        let bans = Group::entries(groups).filter(|(_, terms)| terms.listing == Listing::Deny && terms.port.is_none());
+        bans.flat_map(|(range, _)| self.table.allowed_ports(range).map(move |port| (range, port))).collect()
     }
 
     fn check_listed(&self, groups: &[Group]) -> Result<()> {
@@ -170,23 +203,40 @@ impl AccessLists {
 
 /// From one router to the next.
 impl AccessLists {
-    /// Returns the operators' entries, if there are any, as a list file in memory. The next router may have another
-    /// state folder.
-    pub(crate) fn export(&self) -> Result<Option<File>> {
-        let groups = self.table.of_operators();
-        if groups.is_empty() {
-            return Ok(None);
-        }
+    /// Returns the operators' entries as a list file in memory. The next router may have another state folder.
+    pub(crate) fn export(&self) -> Result<File> {
         let mut file = File::from(rustix::fs::memfd_create("net64-lists", MemfdFlags::CLOEXEC)?);
-        file.write_all(&file::encode(&groups)?)?;
-        Ok(Some(file))
+        file.write_all(&file::encode(&self.table.of_operators())?)?;
+        Ok(file)
+    }
+
+    /// Returns those of the operators' entries that release 0.1.0 can keep: the permanent ones for every port.
+    pub(crate) fn export_for_first_release(&self) -> Lists {
+        let groups = self.table.of_operators();
+        let plain = Group::entries(&groups).filter(|&(_, terms)| terms == Terms::permanent(terms.listing));
+        let lists: Lists = plain.map(|(range, terms)| (range, terms.listing)).collect();
+        let left_out = Group::entries(&groups).count() - lists.len();
+        if left_out > 0 {
+            warn!("the new router is too old for list entries that have a port or a time, and loses {left_out}");
+        }
+        lists
+    }
+
+    /// Returns whether this router knows every entry of its list file.
+    pub(crate) fn is_complete(&self) -> bool {
+        !self.file.has_unread_entries()
     }
 
     /// Makes changes that come from the last router. They are saved by [`save_adopted`](Self::save_adopted).
-    pub(crate) fn adopt(&mut self, changes: &[Change], datapath: &mut Datapath<'_>) -> Result<()> {
+    pub(crate) fn adopt(&mut self, changes: &[Change], adoption: Adoption, datapath: &mut Datapath<'_>) -> Result<()> {
         let mut undo = Undo::default();
-        for change in changes {
-            self.table.apply(change, &mut undo);
+        match adoption {
+            Adoption::Instead => self.table.set_operators(changes, &mut undo),
+            Adoption::OnTop => {
+                for change in changes {
+                    self.table.apply(change, &mut undo);
+                }
+            }
         }
         if !undo.is_empty() {
             self.enforce(undo, datapath)?;

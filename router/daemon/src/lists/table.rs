@@ -25,7 +25,12 @@ struct Entries {
 
 impl Entries {
     fn in_force(self) -> Option<Listing> {
-        self.temporary.map(|(listing, _)| listing).or(self.permanent).or(self.of_settings)
+        self.temporary.map(|(listing, _)| listing).or(self.lasting())
+    }
+
+    /// Returns what is in force once any temporary entry has expired.
+    fn lasting(self) -> Option<Listing> {
+        self.permanent.or(self.of_settings)
     }
 
     fn add(&mut self, Terms { listing, until, .. }: Terms) {
@@ -69,8 +74,36 @@ impl Table {
         self.0.iter().filter_map(|(&(range, port), entries)| Some((range, port, entries.in_force()?)))
     }
 
-    pub(super) fn in_force(&self, range: Cidr, port: Option<NonZeroU16>) -> Option<Listing> {
+    fn in_force(&self, range: Cidr, port: Option<NonZeroU16>) -> Option<Listing> {
         self.get((range, port)).in_force()
+    }
+
+    /// Returns whether this very range is allowed on a port, or will be again when a temporary ban has expired.
+    pub(super) fn allows(&self, range: Cidr, port: Option<NonZeroU16>) -> bool {
+        let [specific, general] = [port, None].map(|port| self.get((range, port)));
+        let listings = [specific.in_force().or(general.in_force()), specific.lasting().or(general.lasting())];
+        listings.into_iter().flatten().any(|listing| listing != Listing::Deny)
+    }
+
+    /// Returns the ports for which a range has an entry of its own in force on the allow list.
+    pub(super) fn allowed_ports(&self, range: Cidr) -> impl Iterator<Item = NonZeroU16> {
+        let of_range = self.0.range((range, Some(NonZeroU16::MIN))..=(range, Some(NonZeroU16::MAX)));
+        of_range.filter(|(_, entries)| entries.in_force() != Some(Listing::Deny)).filter_map(|(&(_, port), _)| port)
+    }
+
+    /// Returns the terms of a range's temporary entry if that is on the same list and ends later, and otherwise `terms`.
+    pub(super) fn longer_of(&self, range: Cidr, terms: Terms) -> Terms {
+        match (self.get((range, terms.port)).temporary, terms.until) {
+            (Some((listing, until)), Some(asked)) if listing.is_on_list_of(terms.listing) && until > asked => {
+                Terms { listing, until: Some(until), ..terms }
+            }
+            _ => terms,
+        }
+    }
+
+    /// Returns whether the settings have a range for the port of `terms`, on their list.
+    pub(super) fn has_from_settings(&self, range: Cidr, terms: Terms) -> bool {
+        self.get((range, terms.port)).of_settings.is_some_and(|listing| listing.is_on_list_of(terms.listing))
     }
 
     /// Returns whether a range has an entry for the port of `terms`, on their list.
@@ -88,7 +121,7 @@ impl Table {
 
     /// Returns every entry, except those of the settings that an operator has overruled for good.
     pub(super) fn all(&self) -> Vec<Group> {
-        self.groups(|entries| entries.permanent.or(entries.of_settings))
+        self.groups(|entries| entries.lasting())
     }
 
     /// Returns the temporary entries, and the permanent ones that `permanent_of` picks.
@@ -144,6 +177,17 @@ impl Table {
         }
         for (&range, &listing) in lists {
             self.edit((range, None), undo, |entries| entries.of_settings = Some(listing));
+        }
+    }
+
+    /// Replaces the operators' entries with those that `changes` make.
+    pub(super) fn set_operators(&mut self, changes: &[Change], undo: &mut Undo) {
+        let mut new = Self::default();
+        for change in changes {
+            new.apply(change, &mut Undo::default());
+        }
+        for key in self.keys_where(|key, _| !new.0.contains_key(&key)).into_iter().chain(new.0.keys().copied()) {
+            self.edit(key, undo, |entries| *entries = Entries { of_settings: entries.of_settings, ..new.get(key) });
         }
     }
 

@@ -2,7 +2,7 @@
 //!
 //! The names of the fields of [`Group`] and [`Change`] are part of that file's format.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU16;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -91,8 +91,9 @@ impl Change {
 pub struct ChangeRequest {
     /// What to change.
     pub change: Change,
-    /// Whether to leave out each entry for the deny list whose very range is on the allow list.
-    pub keep_allowed: bool,
+    /// The ranges that the operator has named, which get their terms whatever they had. The others come from a file or a
+    /// kick. They are not denied if they are on the allow list, and do not shorten an entry that they have.
+    pub named: BTreeSet<Cidr>,
     /// Whether to make the change even if it cannot be saved.
     pub force: bool,
 }
@@ -102,6 +103,10 @@ pub struct ChangeRequest {
 pub struct Changed {
     /// The ranges that were left out because they are on the allow list.
     pub kept_allowed: Vec<Cidr>,
+    /// The ranges that were denied on every port, each with a port for which an entry of its own still allows it.
+    pub still_allowed: Vec<(Cidr, NonZeroU16)>,
+    /// The ranges that were removed, and that the settings will list again.
+    pub in_settings: Vec<Cidr>,
     /// Why the change was not saved, if it was forced.
     pub not_saved: Option<String>,
 }

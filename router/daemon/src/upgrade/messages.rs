@@ -11,8 +11,10 @@ use crate::config::Lists;
 use crate::datapath::LinkOffer;
 use crate::state::SavedState;
 
-/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link,
-/// of the metrics' socket and of a list file, if the router has them.
+/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link
+/// and of the metrics' socket, if the router has them.
+///
+/// It can gain no descriptor, because an earlier release would take that for the first of the [`Handover`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub(super) user: u32,
@@ -20,8 +22,7 @@ pub(super) struct Offer {
     pub(super) hash_key: [u64; 7],
     pub(super) link: Option<LinkOffer>,
     pub(super) has_metrics: bool,
-    /// Whether operators have listed anything. The lists can be long, so they are loaded before the pause, and the old
-    /// router takes no change of them meanwhile.
+    /// Whether the old router answers [`Step::Lists`], which release 0.1.0 does not.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) has_list_file: bool,
     /// What operators have listed, if the old router is of release 0.1.0. Its [`Handover`] has them again, with any later
@@ -33,6 +34,9 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Step {
+    /// Send the [`ListFileOffer`]. The lists can be long, so they are loaded before the pause, and the old router takes
+    /// no change of them meanwhile. A router that skips this step finds the permanent entries in the [`Handover`].
+    Lists,
     /// Free the queues.
     Release,
     /// Stop reading, and send the [`Handover`].
@@ -41,6 +45,13 @@ pub(super) enum Step {
     Commit,
     /// Leave, because the new router serves.
     Live,
+}
+
+/// The answer to [`Step::Lists`]. It comes with the descriptor of a list file, which has what operators have listed.
+#[derive(Serialize, Deserialize)]
+pub(super) struct ListFileOffer {
+    /// False if the old router could not read all of its own list file, which may therefore have more.
+    pub(super) is_complete: bool,
 }
 
 /// All that the old router has, sent while it is paused. It comes with the descriptors of the session file, of the nodes'

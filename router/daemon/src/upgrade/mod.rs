@@ -5,6 +5,7 @@
 //! | the new router | the old one | packets meanwhile |
 //! |---|---|---|
 //! | Asks on the admin socket | Makes an [`Offer`](messages::Offer) | as before |
+//! | [`Lists`](messages::Step::Lists) | Sends what operators have listed | as before |
 //! | Loads its program, allocates its frames, starts its threads, loads the lists | | as before |
 //! | [`Release`](messages::Step::Release) | Closes its AF_XDP sockets | served by the old one, through the companion sockets |
 //! | Binds its own, then [`Pause`](messages::Step::Pause) | Stops reading, and sends its [`Handover`](messages::Handover) | wait in the companion sockets |

@@ -13,12 +13,12 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use serde::de::DeserializeOwned;
 use tracing::warn;
 
-use super::messages::{GivenMemory, Handover, Offer, ServedPort, Step, network_namespace};
+use super::messages::{GivenMemory, Handover, ListFileOffer, Offer, ServedPort, Step, network_namespace};
 use super::restore::{OnLoss, restore};
 use crate::config::Lists;
 use crate::datapath::SharedLink;
 use crate::listeners::{Listeners, SharedListeners};
-use crate::lists;
+use crate::lists::{self, Adoption};
 use crate::nodes::Leftover;
 use crate::port::Port;
 use crate::protocol::admin::Request;
@@ -36,6 +36,7 @@ pub(crate) struct Predecessor {
     link: Option<SharedLink>,
     /// What operators had listed, as the changes of a list file.
     list_changes: Vec<Change>,
+    adoption: Adoption,
     /// The [`Offer::lists`].
     offered_lists: Lists,
 }
@@ -74,14 +75,25 @@ impl Predecessor {
         };
         let metrics = if offer.has_metrics { Some(TcpListener::from(channel.descriptor()?)) } else { None };
 
-        let list_changes = if offer.has_list_file {
-            lists::import(&channel.descriptor()?.into())?
-        } else {
-            lists::changes_between(&Lists::new(), &offer.lists).into()
+        let mut predecessor = Self {
+            channel,
+            hash_key: offer.hash_key,
+            link,
+            list_changes: lists::changes_between(&Lists::new(), &offer.lists).into(),
+            adoption: Adoption::OnTop,
+            offered_lists: offer.lists,
         };
-
-        let predecessor = Self { channel, hash_key: offer.hash_key, link, list_changes, offered_lists: offer.lists };
+        if offer.has_list_file {
+            predecessor.fetch_list_file()?;
+        }
         Ok((predecessor, SharedListeners { lock, metrics }))
+    }
+
+    fn fetch_list_file(&mut self) -> Result<()> {
+        let ListFileOffer { is_complete } = self.ask(Step::Lists)?;
+        self.list_changes = lists::import(&self.channel.descriptor()?.into())?;
+        self.adoption = if is_complete { Adoption::Instead } else { Adoption::OnTop };
+        Ok(())
     }
 
     pub(crate) fn hash_key(&self) -> [u64; 7] {
@@ -96,14 +108,14 @@ impl Predecessor {
     /// Loads the old router's lists while it still serves at full speed. It then has it free its queues, so that this
     /// router can bind them.
     pub(crate) fn prepare(&mut self, router: &mut Router<'_>) -> Result<()> {
-        router.adopt_lists(&self.list_changes)?;
+        router.adopt_lists(&self.list_changes, self.adoption)?;
         self.ask(Step::Release)
     }
 
     /// Takes the old router's place. After an error, that one goes on.
     pub(crate) fn take_over(mut self, router: &mut Router<'_>, listeners: &mut Listeners) -> Result<()> {
         let ReceivedHandover { previous, connections, ports, leftovers } = self.pause()?;
-        router.adopt_lists(&lists::changes_between(&self.offered_lists, &previous.saved.lists))?;
+        router.adopt_lists(&lists::changes_between(&self.offered_lists, &previous.saved.lists), Adoption::OnTop)?;
         let ports = restore(router, previous, ports, OnLoss::Fail)?;
         self.ask::<()>(Step::Commit)?;
 

@@ -11,7 +11,7 @@ use net64_engine::{NodeSlot, Restored};
 use tracing::{info, warn};
 
 use crate::config::Lists;
-use crate::lists::changes_between;
+use crate::lists::{Adoption, changes_between};
 use crate::port::Port;
 use crate::router::Router;
 use crate::state::{NodeRecord, PreviousState};
@@ -51,7 +51,7 @@ pub(crate) fn recover(router: &mut Router<'_>, previous: Option<PreviousState>) 
         return Ok(());
     };
 
-    if let Err(error) = router.adopt_lists(&changes_between(&Lists::new(), &previous.saved.lists)) {
+    if let Err(error) = router.adopt_lists(&changes_between(&Lists::new(), &previous.saved.lists), Adoption::OnTop) {
         warn!("cannot keep the last router's lists: {error:#}");
     }
     // This comes before the state is saved again, which is then without them.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use rustix::event::PollFlags;
 use tracing::{info, warn};
 
-use super::messages::{GivenMemory, Handover, Offer, ServedPort, Step, network_namespace};
+use super::messages::{GivenMemory, Handover, ListFileOffer, Offer, ServedPort, Step, network_namespace};
 use crate::config::Lists;
 use crate::listeners::Listeners;
 use crate::protocol::channel::Channel;
@@ -36,6 +36,8 @@ struct Successor {
     deadline: Instant,
     /// Whether the queues have been released to it.
     has_queues: bool,
+    /// Whether it has been sent the list file.
+    has_lists: bool,
 }
 
 enum Progress {
@@ -55,7 +57,7 @@ impl Upgrade {
         match self.check_may_begin(user).and_then(|()| send_offer(&channel, router, listeners)) {
             Ok(()) => {
                 let deadline = Instant::now() + STEP_TIMEOUT;
-                self.successor = Some(Successor { channel, deadline, has_queues: false });
+                self.successor = Some(Successor { channel, deadline, has_queues: false, has_lists: false });
             }
             Err(error) => channel.refuse(&error),
         }
@@ -98,14 +100,13 @@ impl Upgrade {
 }
 
 fn send_offer(channel: &Channel, router: &Router<'_>, listeners: &Listeners) -> Result<()> {
-    let list_file = router.lists().export()?;
     let mut offer = Offer {
         user: current_user(),
         network_namespace: network_namespace()?,
         hash_key: router.resources().hash_key,
         link: None,
         has_metrics: false,
-        has_list_file: list_file.is_some(),
+        has_list_file: true,
         lists: Lists::new(),
     };
     let mut descriptors = vec![listeners.lock()];
@@ -117,7 +118,6 @@ fn send_offer(channel: &Channel, router: &Router<'_>, listeners: &Listeners) -> 
         offer.has_metrics = true;
         descriptors.push(metrics.as_fd());
     }
-    descriptors.extend(list_file.as_ref().map(AsFd::as_fd));
     channel.send(&offer, &descriptors, BLOCKING_TIMEOUT)
 }
 
@@ -130,6 +130,12 @@ impl Successor {
         self.deadline = Instant::now() + STEP_TIMEOUT;
 
         match serde_json::from_slice(&line)? {
+            Step::Lists => {
+                let offer = ListFileOffer { is_complete: router.lists().is_complete() };
+                self.channel.send(&offer, &[router.lists().export()?.as_fd()], BLOCKING_TIMEOUT)?;
+                self.has_lists = true;
+                Ok(Progress::UnderWay)
+            }
             Step::Release => {
                 self.has_queues = true;
                 router.datapath_mut().release_queues();
@@ -137,9 +143,10 @@ impl Successor {
                 Ok(Progress::UnderWay)
             }
             Step::Pause if self.has_queues => {
+                let lists = if self.has_lists { Lists::new() } else { router.lists().export_for_first_release() };
                 let ports = router.datapath().ports();
                 ports.pause();
-                if let Err(error) = self.hand_over(router) {
+                if let Err(error) = self.hand_over(router, lists) {
                     ports.resume();
                     return Err(error);
                 }
@@ -150,9 +157,10 @@ impl Successor {
     }
 
     /// Sends all that this router has, and agrees when the new router commits.
-    fn hand_over(&mut self, router: &Router<'_>) -> Result<()> {
+    fn hand_over(&mut self, router: &Router<'_>, lists: Lists) -> Result<()> {
         let mut handover =
             Handover { state: router.saved_state(), connected: Vec::new(), ports: Vec::new(), memories: Vec::new() };
+        handover.state.lists = lists;
         let mut descriptors = vec![router.resources().files.session_file()];
         for node in router.nodes().iter() {
             if let Some(connection) = node.connection() {
