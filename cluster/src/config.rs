@@ -1,6 +1,8 @@
 //! The settings file.
 
-use std::net::SocketAddr;
+use std::fs::File;
+use std::io::Read;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -15,6 +17,9 @@ use tonic::transport::Uri;
 /// The file that `net64-cluster config` prints. It explains each setting.
 pub const TEMPLATE: &str = include_str!("config.toml");
 
+/// The largest settings file, and the largest file that it names. A bundle of all public authorities has a quarter of this.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
 const MIN_LEASE: Duration = Duration::from_secs(3);
 pub const MAX_LEASE: Duration = Duration::from_secs(600);
 
@@ -23,6 +28,7 @@ pub const MAX_LEASE: Duration = Duration::from_secs(600);
 pub struct Config {
     #[serde(deserialize_with = "parse_own_address")]
     pub address: SocketAddr,
+    #[serde(default, deserialize_with = "parse_listen")]
     pub listen: Option<SocketAddr>,
     /// The port of the pool whose sessions can be relayed. Zero stands for the router's first port.
     #[serde(default)]
@@ -131,14 +137,42 @@ fn default_prefix() -> String {
 
 /// Parses an address that other hosts can send to.
 fn parse_own_address<'de, D: Deserializer<'de>>(input: D) -> Result<SocketAddr, D::Error> {
-    if let Ok(address) = String::deserialize(input)?.parse::<SocketAddr>()
-        && address.port() != 0
-        && !address.ip().is_unspecified()
-        && !address.ip().is_multicast()
-    {
+    const ADVICE: &str = "give this host's own address or name, and a port, such as \"192.0.2.1:7900\"";
+    let text = String::deserialize(input)?;
+    let address = resolve(&text).map_err(|error| Error::custom(format!("{error:#}: {ADVICE}")))?;
+    if address.port() == 0 || address.ip().is_unspecified() || address.ip().is_multicast() {
+        return Err(Error::custom(ADVICE));
+    }
+    // Many systems list their own name under a loopback address.
+    if address.ip().is_loopback() && text.parse::<SocketAddr>().is_err() && !text.contains("localhost") {
+        return Err(Error::custom(format!(
+            "here that name means {}, which no other host can reach: {ADVICE}",
+            address.ip()
+        )));
+    }
+    Ok(address)
+}
+
+fn parse_listen<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
+    let advice = "give an address or a name, and a port, such as \"0.0.0.0:7900\"";
+    resolve(&String::deserialize(input)?).map(Some).map_err(|error| Error::custom(format!("{error:#}: {advice}")))
+}
+
+/// Parses `ADDR:PORT`, or looks up `NAME:PORT`. Of a name's addresses it prefers one that is not loopback, and then IPv4.
+fn resolve(text: &str) -> Result<SocketAddr> {
+    if let Ok(address) = text.parse() {
         return Ok(address);
     }
-    Err(Error::custom("give this host's own address and a port, such as \"192.0.2.1:7900\""))
+    let (name, port) = text.split_once(':').context("it has no port")?;
+    // The C library would make an address of a mistyped one, such as `10.1`.
+    let is_name = name.trim_end_matches('.').rsplit('.').next().is_some_and(|last| {
+        last.contains(|letter: char| letter.is_ascii_alphabetic()) && !last.to_lowercase().starts_with("0x")
+    });
+    let port = port.parse::<u16>().ok().filter(|_| is_name).context("it is mistyped")?;
+
+    let found = (name, port).to_socket_addrs().with_context(|| format!("cannot find the host {name:?}"))?;
+    let best = found.min_by_key(|address| (address.ip().is_loopback(), address.ip()));
+    best.with_context(|| format!("the host {name:?} has no address"))
 }
 
 fn parse_lease<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
@@ -168,7 +202,11 @@ fn is_url_with_scheme(text: &str, scheme: &str) -> bool {
 
 /// Reads a file, without the byte-order mark that some editors write.
 fn read_text(path: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let unreadable = || format!("cannot read {}", path.display());
+    let mut bytes = Vec::new();
+    File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)).with_context(unreadable)?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{}: it has over {} MiB", unreadable(), MAX_FILE_BYTES >> 20);
+    let text = str::from_utf8(&bytes).with_context(unreadable)?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
@@ -213,6 +251,16 @@ mod tests {
         assert_eq!(etcd.key_file, Some(path("host.key")));
         assert_eq!(etcd.user.as_deref(), Some("gateway"));
         assert_eq!(etcd.password_file, Some(path("password")));
+        Ok(())
+    }
+
+    #[test]
+    fn a_host_name_stands_for_its_address() -> Result<()> {
+        let text =
+            TEMPLATE.replace("192.0.2.1", "localhost").replace("#listen = \"0.0.0.0:7900", "listen = \"localhost:7901");
+        let Config { address, listen, .. } = Config::parse(&text, Path::new(""))?;
+        assert_eq!(address, "127.0.0.1:7900".parse()?);
+        assert_eq!(listen, Some("127.0.0.1:7901".parse()?));
         Ok(())
     }
 

@@ -24,6 +24,8 @@ fn the_template_is_sound_and_each_mistake_is_named() {
     for (old, new, words) in [
         ("192.0.2.1:7900", "0.0.0.0:7900", "this host's own address"),
         ("192.0.2.1:7900", "192.0.2.1", "and a port"),
+        ("192.0.2.1:7900", "192.0.2:7900", "mistyped"),
+        ("#user = \"net64\"\n#password-file = \"password", "user = \"a\"\npassword-file = \"/dev/zero", "over 1 MiB"),
         ("#lease = \"5s\"", "lease = 5", "with the unit"),
         ("#lease = \"5s\"", "lease = \"1s\"", "from \"3s\""),
         ("#lease", "least", "unknown field `least`"),
@@ -35,4 +37,11 @@ fn the_template_is_sound_and_each_mistake_is_named() {
         let complaint = check(&template.replacen(old, new, 1)).unwrap_or_default();
         assert!(complaint.contains(words), "{new}: {complaint}");
     }
+}
+
+#[test]
+fn an_endless_file_is_refused_in_bounded_memory() {
+    let script = "ulimit -d 200000 && exec \"$0\" config --check /dev/zero";
+    let output = Command::new("sh").args(["-c", script, CLUSTER]).output().unwrap();
+    assert!(!output.status.success() && String::from_utf8_lossy(&output.stderr).contains("over 1 MiB"), "{output:?}");
 }
