@@ -119,8 +119,8 @@ fn the_old_router_goes_on_whenever_the_new_one_fails(setup: Setup) {
             has_recovered(&router, failures);
         }
         // The test plays a new router that hangs up after each step, or falls silent after the last.
-        let steps = [r#"{"request":"takeover"}"#, r#""release""#, r#""pause""#];
-        for (failures, (count, is_silent)) in (3..).zip([(1, false), (2, false), (3, false), (3, true)]) {
+        let steps = [r#"{"request":"takeover"}"#, r#""lists""#, r#""release""#, r#""pause""#];
+        for (failures, (count, is_silent)) in (3..).zip([(1, false), (3, false), (4, false), (4, true)]) {
             let mut caller = BufReader::new(UnixStream::connect(router.control.with_added_extension("admin")).unwrap());
             for step in &steps[..count] {
                 writeln!(caller.get_mut(), "{step}").unwrap();

@@ -1,15 +1,13 @@
 //! The list file: what it keeps, and what happens when it cannot be written or read.
 
 use std::fs;
-use std::io::{BufRead, BufReader, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use net64_e2e::{Sandbox, Setup, TestRouter, kill, on_every_backend, until};
 use net64_surface::fixture;
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 
 use super::{assert_denied, assert_refused, assert_succeeds_saying, net64, spawn};
 
@@ -151,39 +149,15 @@ fn a_takeover_keeps_the_entries_of_a_file_that_the_old_router_could_not_read() {
     }
 }
 
-/// Sends a line to a router, and returns its answer and how many descriptors came with it.
-fn ask(mut caller: &UnixStream, line: &str) -> (String, usize) {
-    writeln!(caller, "{line}").unwrap();
-    let (mut answer, mut descriptors) = (String::new(), 0);
-    while !answer.ends_with('\n') {
-        let mut bytes = [0; 4096];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(64))];
-        let mut ancillary = RecvAncillaryBuffer::new(&mut space);
-        let len =
-            recvmsg(caller, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, RecvFlags::CMSG_CLOEXEC).unwrap().bytes;
-        assert_ne!(len, 0, "the router hung up");
-        answer += str::from_utf8(&bytes[..len]).unwrap();
-        for message in ancillary.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                descriptors += rights.count();
-            }
-        }
-    }
-    (answer, descriptors)
-}
-
 #[test]
-fn a_router_of_the_first_release_gets_the_descriptors_that_it_expects_and_the_permanent_bans() {
+fn a_router_that_would_lose_the_lists_may_not_take_over() {
     let router = TestRouter::start(Setup::Socket, "");
-    net64(&router, "deny 198.51.100.1");
     net64(&router, "deny 198.51.100.2 --for 1h");
 
-    let caller = UnixStream::connect(router.control.with_added_extension("admin")).unwrap();
-    assert_eq!(ask(&caller, r#"{"request":"takeover"}"#).1, 1, "only the lock");
-    ask(&caller, r#""release""#);
-    let (handover, _) = ask(&caller, r#""pause""#);
-    assert!(handover.contains(r#""lists":{"198.51.100.1/32":"deny"}"#), "{handover}");
-    router.process.wait_for_output("and loses 1").unwrap();
+    let mut caller = UnixStream::connect(router.control.with_added_extension("admin")).unwrap();
+    caller.write_all(b"{\"request\":\"takeover\"}\n\"release\"\n").unwrap();
+    router.process.wait_for_output("of an earlier release").unwrap();
+    assert!(net64(&router, "deny").starts_with("198.51.100.2/32"));
 }
 
 #[test]

@@ -210,18 +210,6 @@ impl AccessLists {
         Ok(file)
     }
 
-    /// Returns those of the operators' entries that release 0.1.0 can keep: the permanent ones for every port.
-    pub(crate) fn export_for_first_release(&self) -> Lists {
-        let groups = self.table.of_operators();
-        let plain = Group::entries(&groups).filter(|&(_, terms)| terms == Terms::permanent(terms.listing));
-        let lists: Lists = plain.map(|(range, terms)| (range, terms.listing)).collect();
-        let left_out = Group::entries(&groups).count() - lists.len();
-        if left_out > 0 {
-            warn!("the new router is too old for list entries that have a port or a time, and loses {left_out}");
-        }
-        lists
-    }
-
     /// Returns whether this router knows every entry of its list file.
     pub(crate) fn is_complete(&self) -> bool {
         !self.file.has_unread_entries()

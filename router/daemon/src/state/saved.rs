@@ -24,7 +24,7 @@ pub(crate) struct SavedState {
     /// The addresses to which ports are bound only because their nodes send first from there.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) outbound: BTreeSet<SocketAddr>,
-    /// What operators have listed, if the state is from release 0.1.0 or for it. Later ones have a [list file](crate::lists).
+    /// What operators had listed with release 0.1.0. Later releases leave it empty, and have a [list file](crate::lists).
     pub(crate) lists: Lists,
 }
 

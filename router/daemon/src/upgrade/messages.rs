@@ -13,8 +13,6 @@ use crate::state::SavedState;
 
 /// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link
 /// and of the metrics' socket, if the router has them.
-///
-/// It can gain no descriptor, because an earlier release would take that for the first of the [`Handover`].
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
     pub(super) user: u32,
@@ -35,7 +33,7 @@ pub(super) struct Offer {
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Step {
     /// Send the [`ListFileOffer`]. The lists can be long, so they are loaded before the pause, and the old router takes
-    /// no change of them meanwhile. A router that skips this step finds the permanent entries in the [`Handover`].
+    /// no change of them meanwhile. A router that skips this step is refused.
     Lists,
     /// Free the queues.
     Release,

@@ -137,16 +137,16 @@ impl Successor {
                 Ok(Progress::UnderWay)
             }
             Step::Release => {
+                ensure!(self.has_lists, "the new router is of an earlier release, so stop this one first");
                 self.has_queues = true;
                 router.datapath_mut().release_queues();
                 self.channel.send(&(), &[], BLOCKING_TIMEOUT)?;
                 Ok(Progress::UnderWay)
             }
             Step::Pause if self.has_queues => {
-                let lists = if self.has_lists { Lists::new() } else { router.lists().export_for_first_release() };
                 let ports = router.datapath().ports();
                 ports.pause();
-                if let Err(error) = self.hand_over(router, lists) {
+                if let Err(error) = self.hand_over(router) {
                     ports.resume();
                     return Err(error);
                 }
@@ -157,10 +157,9 @@ impl Successor {
     }
 
     /// Sends all that this router has, and agrees when the new router commits.
-    fn hand_over(&mut self, router: &Router<'_>, lists: Lists) -> Result<()> {
+    fn hand_over(&mut self, router: &Router<'_>) -> Result<()> {
         let mut handover =
             Handover { state: router.saved_state(), connected: Vec::new(), ports: Vec::new(), memories: Vec::new() };
-        handover.state.lists = lists;
         let mut descriptors = vec![router.resources().files.session_file()];
         for node in router.nodes().iter() {
             if let Some(connection) = node.connection() {

@@ -2,6 +2,8 @@
 //!
 //! All of a user's nodes share one [budget](super::budget), so a new node does not get a new chance to stall a loop.
 
+#![allow(clippy::disallowed_types, reason = "no packet thread takes the lock")]
+
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
