@@ -217,12 +217,11 @@ fn keep(area: &OwnedFd, how: &str) {
         // A page that was never written would be spliced as the page of zeros.
         let page = rustix::param::page_size();
         let (read, write) = (ProtFlags::READ, ProtFlags::WRITE);
-        // SAFETY: the mapping is new, and is unmapped again before anything could refer to it.
-        unsafe {
-            let flags = MapFlags::SHARED | MapFlags::POPULATE;
-            let mapping = rustix::mm::mmap(std::ptr::null_mut(), page, read | write, flags, area, 0).unwrap();
-            rustix::mm::munmap(mapping, page).unwrap();
-        }
+        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // SAFETY: the kernel picks the address, so the mapping replaces nothing.
+        let mapping = unsafe { rustix::mm::mmap(std::ptr::null_mut(), page, read | write, flags, area, 0) }.unwrap();
+        // SAFETY: nothing refers to the mapping.
+        unsafe { rustix::mm::munmap(mapping, page) }.unwrap();
         let pipe = std::io::pipe().unwrap();
         assert_eq!(rustix::pipe::splice(area, Some(&mut 0), &pipe.1, None, 1, SpliceFlags::empty()), Ok(1));
         std::mem::forget(pipe);
