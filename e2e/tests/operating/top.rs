@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, kill, programs, succeed, until};
+use net64_node::Node;
 use net64_testbed::{Process, wait_until};
 
 /// A tmux server of the test's own.
@@ -86,6 +87,10 @@ fn run_and_top_end_when_their_terminal_closes() {
     let terminal = Terminal::open(&sandbox, &script);
     terminal.wait_for(|screen| screen.contains("serving"));
     let top = format!("/proc/{}/cmdline", terminal.tmux(&["display", "-p", "#{pane_pid}"]).trim());
+    // Half of an escape sequence leaves `top` in the middle of a read when the terminal closes.
+    terminal.tmux(&["send-keys", "-H", "1b", "5b"]);
+    let _node = Node::builder().control(&sandbox.control).name("latecomer").attach().unwrap();
+    terminal.wait_for(|screen| screen.contains("latecomer"));
     drop(terminal);
     let have_ended = || !sandbox.control.exists() && std::fs::read(&top).unwrap_or_default().is_empty();
     until("both to end", have_ended);

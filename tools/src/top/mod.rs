@@ -4,12 +4,11 @@ mod figures;
 mod screen;
 
 use std::io::{self, IsTerminal, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use figures::Figures;
 use net64_router::status::Status;
 use ratatui::DefaultTerminal;
@@ -97,12 +96,27 @@ fn keep_reading(control: Option<PathBuf>, interval: Duration) -> Receiver<Result
     readings
 }
 
+/// Reads the keys on a thread of its own. Crossterm's calls may never return: they wait for the rest of an escape
+/// sequence, and they spin on a terminal that has hung up.
+fn keep_reading_keys() -> Receiver<KeyEvent> {
+    let (report, keys) = mpsc::channel();
+    std::thread::spawn(move || {
+        while let Ok(event) = event::read() {
+            if let Event::Key(key) = event {
+                _ = report.send(key);
+            }
+        }
+    });
+    keys
+}
+
 fn watch(
     terminal: &mut DefaultTerminal,
     mut last: Reading,
     readings: &Receiver<Result<Reading>>,
     mut signals: Signals,
 ) -> Result<()> {
+    let keys = keep_reading_keys();
     let mut screen = Screen::new(Figures::new(None, &last));
     // The size at which the screen was drawn; `None` if it must be drawn again.
     let mut drawn_at = None;
@@ -126,13 +140,14 @@ fn watch(
             drawn_at = Some(size);
         }
 
-        // The wait is not left to crossterm, which spins for ever on a terminal that has hung up.
-        signals.wait(Some(io::stdin().as_fd()), Some(REDRAW_INTERVAL));
+        let first_key = match keys.recv_timeout(REDRAW_INTERVAL) {
+            Err(RecvTimeoutError::Disconnected) => bail!("cannot read from this terminal"),
+            outcome => outcome.ok(),
+        };
         if !signals.take().is_empty() || !io::stdin().is_terminal() {
             return Ok(());
         }
-        while event::poll(Duration::ZERO)? {
-            let Event::Key(KeyEvent { code, modifiers, .. }) = event::read()? else { continue };
+        for KeyEvent { code, modifiers, .. } in first_key.into_iter().chain(keys.try_iter()) {
             match code {
                 KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
                 KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return Ok(()),

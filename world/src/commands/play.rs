@@ -58,7 +58,7 @@ pub fn run(Args { name, mut ticket, server, folder, screen }: Args) -> Result<()
     let mut ticker = Ticker::new();
     let mut keyboard = Keyboard::default();
     let mut centre = DVec3::ZERO;
-    while let Some(keys) = screen.keys()? {
+    while let Some(keys) = screen.keys() {
         let wake = ticker.wait();
         let was_playing = client.body().is_some();
         socket.drain(|datagram| client.receive(datagram));

@@ -1,7 +1,7 @@
 //! The terminal of `play` and `watch`.
 
 use std::io::{self, IsTerminal};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver};
 
 use anyhow::{Context, Result, ensure};
 use glam::{DVec2, DVec3};
@@ -37,6 +37,7 @@ pub struct Screen {
     map: Map,
     colours: Colours,
     stop: StopFlag,
+    pressed: Receiver<KeyEvent>,
     metres_per_pixel: f64,
 }
 
@@ -49,29 +50,34 @@ impl Screen {
         let stop = StopFlag::on_signals()?;
         let colours = colours.unwrap_or_else(Colours::of_terminal);
         let terminal = Some(ratatui::try_init().context("cannot use this terminal")?);
-        Ok(Self { terminal, map: Map::new(layers, colours), colours, stop, metres_per_pixel })
+        Ok(Self {
+            terminal,
+            map: Map::new(layers, colours),
+            colours,
+            stop,
+            pressed: keep_reading_keys(),
+            metres_per_pixel,
+        })
     }
 
     /// Returns the keys that were pressed since the last call, or `None` when it is time to quit. The keys for zoom and
     /// for layers are dealt with here, and are left out.
-    pub fn keys(&mut self) -> Result<Option<Vec<KeyCode>>> {
+    pub fn keys(&mut self) -> Option<Vec<KeyCode>> {
         let mut keys = Vec::new();
-        // Asking crossterm about a terminal that has hung up would never return.
         if self.stop.is_set() || !io::stdin().is_terminal() {
-            return Ok(None);
+            return None;
         }
-        while event::poll(Duration::ZERO)? {
-            let Event::Key(KeyEvent { code, modifiers, .. }) = event::read()? else { continue };
+        for KeyEvent { code, modifiers, .. } in self.pressed.try_iter() {
             match code {
-                KeyCode::Char('q') | KeyCode::Esc => return Ok(None),
-                KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return Ok(None),
+                KeyCode::Char('q') | KeyCode::Esc => return None,
+                KeyCode::Char('c') if modifiers == KeyModifiers::CONTROL => return None,
                 KeyCode::Char('+' | '=') => self.metres_per_pixel = (self.metres_per_pixel / ZOOM_STEP).max(0.25),
                 KeyCode::Char('-') => self.metres_per_pixel = (self.metres_per_pixel * ZOOM_STEP).min(500.0),
                 KeyCode::Char(digit @ '1'..='4') => self.map.toggle(digit as usize - '1' as usize),
                 key => keys.push(key),
             }
         }
-        Ok(Some(keys))
+        Some(keys)
     }
 
     pub fn metres_per_pixel(&self) -> f64 {
@@ -123,6 +129,20 @@ impl Drop for Screen {
             std::mem::forget(terminal);
         }
     }
+}
+
+/// Reads the keys on a thread of its own. Crossterm's calls may never return: they wait for the rest of an escape
+/// sequence, and they spin on a terminal that has hung up.
+fn keep_reading_keys() -> Receiver<KeyEvent> {
+    let (report, keys) = mpsc::channel();
+    std::thread::spawn(move || {
+        while let Ok(event) = event::read() {
+            if let Event::Key(key) = event {
+                _ = report.send(key);
+            }
+        }
+    });
+    keys
 }
 
 /// Returns the marker for an entity. A player gets the colour of `shard`, which is the one that has it.

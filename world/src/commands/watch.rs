@@ -69,7 +69,7 @@ pub fn run(Args { at, screen }: Args) -> Result<()> {
     let mut reports = Reports::new();
     let mut visits = 0;
 
-    while let Some(keys) = screen.keys()? {
+    while let Some(keys) = screen.keys() {
         for key in keys {
             let step = screen.inner_radius() / 2.0;
             centre = match key {
