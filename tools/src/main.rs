@@ -38,7 +38,7 @@ enum Command {
     /// Run a router and your node, and restart them when they end
     Run(run::Args),
     /// Serve UDP ports, and pass their packets to and from nodes
-    Router(settings::Sources),
+    Router(router::Args),
     /// Print a commented file of the router's settings, or check one
     Config(config::Args),
     /// Run a node that echoes every datagram
@@ -91,7 +91,7 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
-        Command::Router(sources) => router::run(sources),
+        Command::Router(args) => router::run(args),
         Command::Config(args) => config::run(args),
         Command::Echo(args) => echo::run(args),
         Command::Bridge(args) => bridge::run(args),

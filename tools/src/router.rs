@@ -11,13 +11,29 @@ use crate::logging;
 use crate::settings::{self, Layer, RELOADABLE, Settings, Sources};
 use crate::signals::Signals;
 
-pub fn run(sources: Sources) -> Result<()> {
-    let signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP, SIGUSR2])?;
+/// The signal by which `net64 run` stops its router, once the nodes have ended.
+pub const STOP_UNDER_RUN: rustix::process::Signal = rustix::process::Signal::USR1;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    sources: Sources,
+    /// Leave it to `net64 run` when to stop. SIGINT and SIGTERM are passed on to it, as a byte on the socket that is
+    /// standard input. So the router outlasts the nodes even if all get SIGTERM at once
+    #[arg(long, hide = true)]
+    under_run: bool,
+}
+
+pub fn run(Args { sources, under_run }: Args) -> Result<()> {
+    let mut caught = vec![SIGINT, SIGTERM, SIGHUP, SIGUSR2];
+    caught.extend(under_run.then_some(STOP_UNDER_RUN.as_raw()));
+    let signals = Signals::catch(&caught)?;
     let Settings { config, log_format, log_level, given } = sources.load()?;
     logging::start(log_format, log_level);
     log_sources(&sources, &given);
 
-    let mut supervisor = SignalSupervisor { signals, sources, first: given.clone(), last: given };
+    let mut supervisor =
+        SignalSupervisor { signals, is_under_run: under_run, sources, first: given.clone(), last: given };
     net64_router::serve(&config, &mut supervisor)
 }
 
@@ -38,6 +54,7 @@ fn log_sources(sources: &Sources, given: &Layer) {
 /// Stops, suspends and reloads a router when its process gets a signal.
 struct SignalSupervisor {
     signals: Signals,
+    is_under_run: bool,
     sources: Sources,
     /// The settings that the router started with.
     first: Layer,
@@ -48,11 +65,15 @@ struct SignalSupervisor {
 impl Supervisor for SignalSupervisor {
     fn signals(&mut self) -> Vec<Signal> {
         let meaning = |signal| match signal {
-            SIGHUP => Signal::Reload,
-            SIGUSR2 => Signal::Suspend,
-            _ => Signal::Stop,
+            SIGHUP => Some(Signal::Reload),
+            SIGUSR2 => Some(Signal::Suspend),
+            SIGINT | SIGTERM if self.is_under_run => {
+                _ = rustix::io::write(std::io::stdin(), &[0]);
+                None
+            }
+            _ => Some(Signal::Stop),
         };
-        self.signals.take().into_iter().map(meaning).collect()
+        self.signals.take().into_iter().filter_map(meaning).collect()
     }
 
     fn reload(&mut self, apply: &mut dyn FnMut(Config) -> Result<()>) -> Result<()> {

@@ -108,6 +108,33 @@ fn a_strict_exit_tells_of_a_node_that_did_not_stop_cleanly() {
 }
 
 #[test]
+fn a_strict_exit_remembers_a_failure_after_a_restart() {
+    let sandbox = Sandbox::new(None);
+    let script = r#"mkdir "$NET64_CONTROL.once" 2>/dev/null && exit 3; exit 0"#;
+    let run = spawn_run(&sandbox, "--strict-exit --restart on-failure", script);
+    assert_eq!(run.wait_for_exit().unwrap().code(), Some(3), "{}", run.output());
+    assert!(run.output().contains("the node has failed during this run: it exited with 3"), "{}", run.output());
+}
+
+#[test]
+fn a_router_outlasts_the_nodes_though_it_gets_sigterm_or_crashes() {
+    let sandbox = Sandbox::new(None);
+    let script = r#"trap 'echo is asked' TERM; echo is up; until [ -e "$NET64_CONTROL.go" ]; do sleep 0.05; done"#;
+    let run = spawn_run(&sandbox, "--grace 10m", script);
+    run.wait_for_output("is up").unwrap();
+    let first = wait_for_status(&sandbox, |_| true).pid;
+    send(first, Signal::TERM);
+    run.wait_for_output("is asked").unwrap();
+    assert_eq!(wait_for_status(&sandbox, |_| true).pid, first);
+
+    send(first, Signal::KILL);
+    wait_for_status(&sandbox, |status| status.pid != first);
+    fs::write(sandbox.control.with_added_extension("go"), "").unwrap();
+    assert!(run.wait_for_exit().unwrap().success());
+    assert!(!sandbox.control.exists());
+}
+
+#[test]
 fn each_core_that_the_router_leaves_free_gets_a_pinned_copy() {
     let sandbox = Sandbox::new(None);
     let cores = net64_router::allowed_cores().unwrap();

@@ -1,11 +1,13 @@
 //! One child process, with all that it starts in turn.
 
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
+
+use super::say;
 
 /// The pause before the first restart. Each further one is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -23,8 +25,8 @@ pub(super) struct Job {
     /// When the job should be started, if it should.
     due: Option<Instant>,
     next_pause: Duration,
-    /// How the last process ended, if any has.
-    last_status: Option<ExitStatus>,
+    /// How the latest process that failed ended. A later success does not clear it.
+    last_failure: Option<ExitStatus>,
 }
 
 struct Running {
@@ -37,9 +39,9 @@ impl Job {
     pub(super) fn new(name: String, mut command: Command, core: Option<usize>, orphaned: Signal) -> Self {
         // The process gets a group of its own, so that Ctrl-C stops each job in its turn, and a wrapper script's
         // children are stopped too.
-        command.process_group(0).stdin(Stdio::null());
+        command.process_group(0);
         net64_testbed::die_with_spawning_thread(&mut command, orphaned);
-        Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE, last_status: None }
+        Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE, last_failure: None }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -54,6 +56,14 @@ impl Job {
     /// Returns when the job should be started, if it should.
     pub(super) fn due(&self) -> Option<Instant> {
         self.due
+    }
+
+    /// Starts the job if that is due. If it does not start, another try is scheduled.
+    pub(super) fn start_if_due(&mut self) {
+        let is_due = self.due.is_some_and(|due| due <= Instant::now());
+        if is_due && let Err(error) = self.start() {
+            self.schedule_restart(&format!("did not start ({error:#})"));
+        }
     }
 
     pub(super) fn start(&mut self) -> Result<()> {
@@ -86,21 +96,24 @@ impl Job {
         if started.elapsed() >= LONGEST_PAUSE {
             self.next_pause = FIRST_PAUSE;
         }
-        self.last_status = child.wait().ok();
-        self.last_status
+        let status = child.wait().ok()?;
+        if !status.success() {
+            self.last_failure = Some(status);
+        }
+        Some(status)
     }
 
-    /// Returns how the last process ended, if it failed.
+    /// Returns how the latest process that failed ended, if any has failed.
     pub(super) fn last_failure(&self) -> Option<ExitStatus> {
-        self.last_status.filter(|status| !status.success())
+        self.last_failure
     }
 
-    /// Schedules the next start after a pause, and returns that pause.
-    pub(super) fn back_off(&mut self) -> Duration {
+    /// Schedules the next start after a pause, and says so.
+    pub(super) fn schedule_restart(&mut self, what_happened: &str) {
         let pause = self.next_pause;
         self.due = Some(Instant::now() + pause);
         self.next_pause = (2 * pause).min(LONGEST_PAUSE);
-        pause
+        say(format_args!("{} {what_happened}; starting it again in {pause:?}", self.name));
     }
 
     /// Schedules the next start for now, and forgets the earlier failures.

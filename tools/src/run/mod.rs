@@ -2,14 +2,17 @@
 
 mod cores;
 mod job;
+mod stop;
 mod supervisor;
 mod watch;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitCode};
+use std::process::{Command, ExitCode, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +23,7 @@ use rustix::process::Signal;
 use supervisor::{Options, Restart, Supervisor};
 use watch::Watch;
 
+use crate::router::STOP_UNDER_RUN;
 use crate::settings::{Settings, Sources};
 
 #[derive(clap::Args)]
@@ -42,7 +46,7 @@ pub struct Args {
     /// A node that exits with this status cannot be helped by a restart. Stop everything, and exit with the status
     #[arg(long, value_name = "STATUS", value_parser = clap::value_parser!(u8).range(1..))]
     fatal_status: Option<u8>,
-    /// After a stop, exit with 0 only if every node did
+    /// Exit with 0 only if no node has ever failed, even one that was restarted
     #[arg(long)]
     strict_exit: bool,
     /// Also restart the nodes when this file changes, or any file in this folder
@@ -87,8 +91,11 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let control = std::path::absolute(control).context("cannot find the control path")?;
     let executable = std::env::current_exe().context("cannot find the net64 executable; is /proc mounted?")?;
     let mut command = Command::new(executable);
-    command.arg("router").args(args.router.to_arguments()).env_remove("NOTIFY_SOCKET");
-    let router = Job::new("the router".to_owned(), command, None, Signal::TERM);
+    command.args(["router", "--under-run"]).args(args.router.to_arguments()).env_remove("NOTIFY_SOCKET");
+    let (stop_requests, routers_end) = UnixStream::pair()?;
+    routers_end.set_nonblocking(true)?;
+    command.stdin(OwnedFd::from(routers_end));
+    let router = Job::new("the router".to_owned(), command, None, STOP_UNDER_RUN);
 
     let mut nodes = Vec::new();
     for (index, &core) in cores.iter().enumerate() {
@@ -105,7 +112,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         is_exit_strict: args.strict_exit,
         grace: args.grace,
     };
-    Supervisor::new(router, nodes, Watch::new(args.watch)?, options).run()
+    Supervisor::new(router, stop_requests, nodes, Watch::new(args.watch)?, options).run()
 }
 
 /// Returns the account that the nodes are to run as, unless that is `user`, who runs this process.
@@ -126,7 +133,7 @@ fn node_account(named: Option<&str>, user: u32) -> Result<Option<Account>> {
 
 fn node_command(words: &[OsString], control: &Path, account: Option<Account>) -> Command {
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).env(PATH_VARIABLE, control).env_remove("NOTIFY_SOCKET");
+    command.args(&words[1..]).env(PATH_VARIABLE, control).env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
     if let Some(account) = account {
         command.uid(account.user).gid(account.group).envs(account.variables());
     }

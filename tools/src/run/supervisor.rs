@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::{ExitCode, ExitStatus};
@@ -14,10 +16,12 @@ use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use super::job::Job;
 use super::say;
+use super::stop::Stop;
 use super::watch::Watch;
+use crate::router::STOP_UNDER_RUN;
 use crate::signals::Signals;
 
-/// How long the router has between SIGTERM and SIGKILL. It stops within milliseconds, unless something is badly wrong.
+/// How long the router has to stop before it is killed. It stops within milliseconds, unless something is badly wrong.
 const ROUTER_GRACE: Duration = Duration::from_secs(10);
 
 /// How often a router that has taken over is asked whether it still runs. It is not our child, so no signal tells.
@@ -37,7 +41,7 @@ pub(super) struct Options {
     pub(super) restart: Restart,
     /// The exit status by which a node has everything stopped.
     pub(super) fatal_status: Option<u8>,
-    /// Whether a node that does not stop cleanly makes this process fail.
+    /// Whether any failure of a node makes this process fail.
     pub(super) is_exit_strict: bool,
     /// How long a node has between SIGTERM and SIGKILL.
     pub(super) grace: Duration,
@@ -45,6 +49,8 @@ pub(super) struct Options {
 
 pub(super) struct Supervisor {
     router: Job,
+    /// This becomes readable when somebody else has asked the router to stop.
+    stop_requests: UnixStream,
     nodes: Vec<Job>,
     watch: Watch,
     options: Options,
@@ -55,8 +61,8 @@ pub(super) struct Supervisor {
 }
 
 impl Supervisor {
-    pub(super) fn new(router: Job, nodes: Vec<Job>, watch: Watch, options: Options) -> Self {
-        Self { router, nodes, watch, options, next_successor_poll: None, exit_code: ExitCode::SUCCESS }
+    pub(super) fn new(router: Job, stop_requests: UnixStream, nodes: Vec<Job>, watch: Watch, options: Options) -> Self {
+        Self { router, stop_requests, nodes, watch, options, next_successor_poll: None, exit_code: ExitCode::SUCCESS }
     }
 
     /// Runs the router and the nodes until a signal comes or nothing is left to run, and then stops them.
@@ -69,20 +75,20 @@ impl Supervisor {
         };
 
         // The nodes stop first, so that their last replies leave.
-        stop(&mut self.nodes, self.options.grace, &mut signals);
-        stop(std::slice::from_mut(&mut self.router), ROUTER_GRACE, &mut signals);
+        self.stop_nodes(&mut signals);
+        self.stop_router(&mut signals);
         match outcome? {
             code if code == ExitCode::SUCCESS && self.options.is_exit_strict => Ok(self.report_failed_nodes()),
             code => Ok(code),
         }
     }
 
-    /// Names each node whose last process failed, and returns the exit code of the last of them.
+    /// Names each node that has ever failed, and returns the exit code of the last of them.
     fn report_failed_nodes(&self) -> ExitCode {
         let mut code = ExitCode::SUCCESS;
         for node in &self.nodes {
             if let Some(status) = node.last_failure() {
-                say(format_args!("{} did not stop cleanly: it {}", node.name(), describe(status)));
+                say(format_args!("{} has failed during this run: it {}", node.name(), describe(status)));
                 code = code_of(status);
             }
         }
@@ -128,8 +134,11 @@ impl Supervisor {
                 return self.exit_code;
             }
 
-            self.start_due_jobs();
-            signals.wait(None, self.next_deadline().map(|next| next.saturating_duration_since(Instant::now())));
+            self.nodes.iter_mut().chain([&mut self.router]).for_each(Job::start_if_due);
+            let is_asked_to_stop = signals.wait(Some(self.stop_requests.as_fd()), time_until(self.next_deadline()));
+            if is_asked_to_stop {
+                return ExitCode::SUCCESS;
+            }
         }
     }
 
@@ -153,7 +162,7 @@ impl Supervisor {
     /// Schedules a restart if the router has failed, and breaks if it was stopped for good.
     fn check_router(&mut self) -> ControlFlow<()> {
         match self.router.reap() {
-            Some(status) if !status.success() => schedule_restart(&mut self.router, &describe(status)),
+            Some(status) if !status.success() => self.router.schedule_restart(&describe(status)),
             // A router that exits cleanly may have been taken over.
             Some(_) => self.next_successor_poll = Some(Instant::now()),
             None => {}
@@ -163,7 +172,7 @@ impl Supervisor {
             if Status::fetch(Some(&self.options.control)).is_ok() {
                 self.next_successor_poll = Some(Instant::now() + SUCCESSOR_POLL_INTERVAL);
             } else if net64_router::has_saved_state(&self.options.control) {
-                schedule_restart(&mut self.router, "has gone");
+                self.router.schedule_restart("has gone");
             } else {
                 return ControlFlow::Break(());
             }
@@ -188,7 +197,7 @@ impl Supervisor {
                 Restart::Never => false,
             };
             if restarts {
-                schedule_restart(node, &describe(status));
+                node.schedule_restart(&describe(status));
                 continue;
             }
 
@@ -204,7 +213,7 @@ impl Supervisor {
     fn check_watched_files(&mut self, signals: &mut Signals) -> ControlFlow<()> {
         if self.watch.has_changed() {
             say(format_args!("a watched file has changed; starting again"));
-            let interrupted = stop(&mut self.nodes, self.options.grace, signals);
+            let interrupted = self.stop_nodes(signals);
             if interrupted {
                 return ControlFlow::Break(());
             }
@@ -215,12 +224,27 @@ impl Supervisor {
         ControlFlow::Continue(())
     }
 
-    fn start_due_jobs(&mut self) {
-        for job in self.nodes.iter_mut().chain([&mut self.router]) {
-            let is_due = job.due().is_some_and(|due| due <= Instant::now());
-            if is_due && let Err(error) = job.start() {
-                schedule_restart(job, &format!("did not start ({error:#})"));
+    /// Stops the nodes, and returns whether a signal asked to stop meanwhile. They may need the router for their last
+    /// work, so it is still restarted if it crashes.
+    fn stop_nodes(&mut self, signals: &mut Signals) -> bool {
+        let mut stop = Stop::begin(&self.nodes, Signal::TERM, self.options.grace);
+        while !stop.is_done(&mut self.nodes, signals) {
+            // If the router has been stopped for good, `supervise` must still find that out.
+            if self.check_router().is_break() {
+                self.next_successor_poll = Some(Instant::now() + SUCCESSOR_POLL_INTERVAL);
             }
+            self.router.start_if_due();
+            let deadlines = [stop.kill_at, self.router.due(), self.next_successor_poll];
+            signals.wait(None, time_until(deadlines.into_iter().flatten().min()));
+        }
+        stop.is_interrupted
+    }
+
+    fn stop_router(&mut self, signals: &mut Signals) {
+        let router = std::slice::from_mut(&mut self.router);
+        let mut stop = Stop::begin(router, STOP_UNDER_RUN, ROUTER_GRACE);
+        while !stop.is_done(router, signals) {
+            signals.wait(None, time_until(stop.kill_at));
         }
     }
 
@@ -235,44 +259,8 @@ fn has_terminal() -> bool {
     File::open("/dev/tty").is_ok()
 }
 
-fn schedule_restart(job: &mut Job, what_happened: &str) {
-    let pause = job.back_off();
-    say(format_args!("{} {what_happened}; starting it again in {pause:?}", job.name()));
-}
-
-/// Stops the jobs, and returns whether a signal asked to stop meanwhile. Only Ctrl-C ends the grace early, since
-/// `timeout` and the like send their one SIGTERM twice.
-fn stop(jobs: &mut [Job], grace: Duration, signals: &mut Signals) -> bool {
-    for job in jobs.iter() {
-        job.signal(Signal::TERM);
-        // A process that is suspended would not act on SIGTERM.
-        job.signal(Signal::CONT);
-    }
-
-    let start = Instant::now();
-    let mut interrupted = false;
-    let mut has_killed = false;
-    loop {
-        let caught = signals.take();
-        interrupted |= caught.iter().any(|signal| [SIGINT, SIGTERM].contains(signal));
-        for job in jobs.iter_mut() {
-            job.reap();
-        }
-
-        let mut running = jobs.iter().filter(|job| job.pid().is_some()).peekable();
-        if running.peek().is_none() {
-            return interrupted;
-        }
-        if !has_killed && (caught.contains(&SIGINT) || start.elapsed() >= grace) {
-            has_killed = true;
-            for job in running {
-                say(format_args!("{} has not stopped, and is killed", job.name()));
-                job.signal(Signal::KILL);
-            }
-        }
-        let timeout = if has_killed { None } else { Some(grace.saturating_sub(start.elapsed())) };
-        signals.wait(None, timeout);
-    }
+fn time_until(deadline: Option<Instant>) -> Option<Duration> {
+    deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
 }
 
 fn describe(status: ExitStatus) -> String {
