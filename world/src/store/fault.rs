@@ -1,6 +1,7 @@
 //! Telling the failures that are worth waiting out from the rest.
 
 use std::fmt;
+use std::time::Duration;
 
 use super::{postgres, sqlite};
 
@@ -19,7 +20,8 @@ impl Fault {
     pub fn of(error: &anyhow::Error) -> Self {
         if error.is::<Superseded>() {
             Self::Superseded
-        } else if error.downcast_ref().is_some_and(sqlite::is_temporary)
+        } else if error.is::<NoAnswer>()
+            || error.downcast_ref().is_some_and(sqlite::is_temporary)
             || error.downcast_ref().is_some_and(postgres::is_temporary)
         {
             Self::Temporary
@@ -42,3 +44,15 @@ impl fmt::Display for Superseded {
 }
 
 impl std::error::Error for Superseded {}
+
+/// The error of a database server that has not answered in this time.
+#[derive(Debug)]
+pub(super) struct NoAnswer(pub(super) Duration);
+
+impl fmt::Display for NoAnswer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "the server has not answered in {:?}", self.0)
+    }
+}
+
+impl std::error::Error for NoAnswer {}

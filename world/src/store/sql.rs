@@ -41,6 +41,11 @@ pub(super) trait Sql: Send {
     /// Runs a statement on these rows, and returns the rows of its result. Without any input it does nothing.
     fn query_with(&mut self, statement: &Statement, input: &[Row]) -> Result<Vec<Row>>;
 
+    /// Commits the transaction. If this succeeds, the next store will find what it has written.
+    fn commit(&mut self) -> Result<()> {
+        self.query("COMMIT").map(drop)
+    }
+
     /// Abandons a transaction that has failed, so that another can begin.
     fn abandon(&mut self);
 }

@@ -1,6 +1,8 @@
 //! SQLite, in which a single host keeps a world.
 
-use std::path::Path;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -19,9 +21,34 @@ const LOCK_TIMEOUT: Duration = Duration::from_millis(250);
 /// The cache has room for every statement that the store runs.
 const CACHED_STATEMENTS: usize = 32;
 
+pub(super) struct Sqlite {
+    connection: Connection,
+    /// The database's file and its log. SQLite goes on writing to them even if they are deleted.
+    files: Vec<OpenFile>,
+}
+
+/// A path, with the device and the inode that it led to when the database was opened.
+#[derive(PartialEq, Eq)]
+struct OpenFile {
+    path: PathBuf,
+    device: u64,
+    inode: u64,
+}
+
+impl OpenFile {
+    fn at(path: &Path) -> io::Result<Self> {
+        let metadata = path.metadata()?;
+        Ok(Self { path: path.to_owned(), device: metadata.dev(), inode: metadata.ino() })
+    }
+
+    fn is_in_place(&self) -> bool {
+        Self::at(&self.path).is_ok_and(|now| now == *self)
+    }
+}
+
 /// Opens a world's file, and migrates it if it is of an earlier version. If the file is new, the world is created with
 /// this seed. A file that holds anything else is refused and left as it is.
-pub(super) fn open(path: &Path, seed: u64) -> Result<Connection> {
+pub(super) fn open(path: &Path, seed: u64) -> Result<Sqlite> {
     let mut connection = Connection::open(path)?;
     let number = |query: &str| connection.query_row(query, [], |row| row.get::<_, i64>(0));
     let application = number("PRAGMA application_id")?;
@@ -50,7 +77,14 @@ pub(super) fn open(path: &Path, seed: u64) -> Result<Connection> {
 
     connection.busy_timeout(LOCK_TIMEOUT)?;
     connection.set_prepared_statement_cache_capacity(CACHED_STATEMENTS);
-    Ok(connection)
+
+    // The log is made at the first read, beside the real file.
+    connection.query_row("PRAGMA user_version", [], |_| Ok(()))?;
+    let mut log = path.canonicalize()?.into_os_string();
+    log.push("-wal");
+    let mut files = vec![OpenFile::at(path)?];
+    files.extend(OpenFile::at(log.as_ref()).ok());
+    Ok(Sqlite { connection, files })
 }
 
 /// Whether an error comes from a lock or from the disk, and so may pass.
@@ -69,10 +103,10 @@ pub(super) fn is_temporary(error: &rusqlite::Error) -> bool {
     )
 }
 
-impl Sql for Connection {
+impl Sql for Sqlite {
     fn query(&mut self, text: &'static str) -> Result<Vec<Row>> {
         let mut rows = Vec::new();
-        run(&mut *self.prepare_cached(text)?, &[], &mut rows)?;
+        run(&mut *self.connection.prepare_cached(text)?, &[], &mut rows)?;
         Ok(rows)
     }
 
@@ -83,16 +117,25 @@ impl Sql for Connection {
         }
 
         let parameters = vec!["?"; statement.columns().count()].join(", ");
-        let mut prepared = self.prepare_cached(&statement.with_input_from(&format!("VALUES ({parameters})")))?;
+        let mut prepared =
+            self.connection.prepare_cached(&statement.with_input_from(&format!("VALUES ({parameters})")))?;
         for Row(values) in input {
             run(&mut prepared, values, &mut rows)?;
         }
         Ok(rows)
     }
 
+    fn commit(&mut self) -> Result<()> {
+        self.query("COMMIT")?;
+        for file in &self.files {
+            ensure!(file.is_in_place(), "{} has been deleted, moved or replaced", file.path.display());
+        }
+        Ok(())
+    }
+
     fn abandon(&mut self) {
         // This fails where SQLite has rolled back by itself, as it may when the disk is full.
-        _ = self.execute_batch("ROLLBACK");
+        _ = self.connection.execute_batch("ROLLBACK");
     }
 }
 

@@ -1,5 +1,7 @@
 //! The store on its own, in both databases, with scripted shards.
 
+use std::io::Read;
+use std::net::TcpListener;
 use std::time::Duration;
 
 use glam::DVec3;
@@ -7,6 +9,7 @@ use net64_world::messages::{Epoch, FromStore, Profile, ToStore};
 use net64_world::sim::Body;
 use net64_world::space::ChunkId;
 use net64_world::store::{Database, Fault};
+use net64_world::wire::Secret;
 use net64_world_harness::{DelayingProxy, PostgresServer, SEED, ScriptedShard, TestWorld};
 
 use crate::{settings, spawn};
@@ -118,6 +121,20 @@ fn a_login_gets_in_though_the_answer_to_its_commit_was_lost() {
     let answers = shard.collect(&mut world, 2, Some);
     assert!(matches!(&answers[1], FromStore::Admit { session: 1, items, .. } if items.len() == 3));
     assert_eq!(server.count("SELECT count(*) FROM net64_world.items"), 3);
+}
+
+#[test]
+fn a_server_that_accepts_and_never_answers_is_given_up_after_connect_timeout() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("{} connect_timeout=1", PostgresServer::url_at(listener.local_addr().unwrap().port()));
+    let error = Database::connect(&url, SEED, spawn(1.0), &Secret::random()).err().unwrap();
+    assert_eq!(Fault::of(&error), Fault::Temporary);
+    assert!(format!("{error:#}").contains("the server has not answered in 1s"), "{error:#}");
+
+    // The connection has been closed, so a store that keeps trying uses up nothing.
+    let (mut connection, _) = listener.accept().unwrap();
+    connection.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
+    connection.read_to_end(&mut Vec::new()).unwrap();
 }
 
 #[test]

@@ -105,7 +105,7 @@ impl Database {
         let is_current = !self.sql.query_with(&CHECK_FENCE, &[row![self.fence as i64]])?.is_empty();
         ensure!(is_current, Superseded { fence: self.fence });
         let outcome = work(self)?;
-        self.sql.query("COMMIT")?;
+        self.sql.commit()?;
         Ok(outcome)
     }
 

@@ -4,17 +4,17 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use postgres::config::{Host, SslMode};
-use postgres::{Client, Config, NoTls};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
+use tokio_postgres::config::{Host, SslMode};
+use tokio_postgres::{Client, Config, NoTls};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::options::TlsOptions;
 use super::verifier::{Check, Verifier};
 use crate::store::Fault;
 
-/// How long a server may be silent before the connection is given up.
+/// How long a server may be silent before the connection is given up, unless the connection string says.
 const SERVER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The time between TCP keep-alive probes, and before the first.
@@ -61,6 +61,7 @@ pub struct Connector {
     config: Config,
     mode: Mode,
     roots: Roots,
+    timeout: Duration,
 }
 
 impl Connector {
@@ -82,9 +83,12 @@ impl Connector {
         }
 
         let mut config: Config = rest.parse()?;
+        let host_timeout = config.get_connect_timeout().copied().unwrap_or(SERVER_TIMEOUT);
+        let tcp_user_timeout = config.get_tcp_user_timeout().copied().unwrap_or(SERVER_TIMEOUT);
         config
-            .connect_timeout(SERVER_TIMEOUT)
-            .tcp_user_timeout(SERVER_TIMEOUT)
+            // This covers only TCP's handshake with one address. It leaves time for the host's next address.
+            .connect_timeout(host_timeout / 2)
+            .tcp_user_timeout(tcp_user_timeout)
             .keepalives_idle(KEEPALIVE_INTERVAL)
             .keepalives_interval(KEEPALIVE_INTERVAL);
         if config.get_hosts().is_empty() {
@@ -97,24 +101,33 @@ impl Connector {
         if config.get_hostaddrs().is_empty() && config.get_hosts().iter().all(is_local) {
             mode = Mode::Disable;
         }
-        Ok(Self { config, mode, roots })
+        let timeout = host_timeout.saturating_mul(config.get_hosts().len().max(1) as u32);
+        Ok(Self { config, mode, roots, timeout })
     }
 
-    pub fn connect(&self) -> Result<Client> {
+    /// How long the opening of a connection may take in all.
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Connects, and leaves the connection's task on the current runtime.
+    pub async fn connect(&self) -> Result<Client> {
         match self.mode {
-            Mode::Disable => self.connect_plainly(),
-            Mode::Allow => or_else_try(self.connect_plainly(), || self.connect_with_tls(SslMode::Require)),
-            Mode::Prefer => or_else_try(self.connect_with_tls(SslMode::Prefer), || self.connect_plainly()),
-            Mode::Require | Mode::VerifyCa | Mode::VerifyFull => self.connect_with_tls(SslMode::Require),
+            Mode::Disable => self.connect_plainly().await,
+            Mode::Allow => or_else_try(self.connect_plainly(), self.connect_with_tls(SslMode::Require)).await,
+            Mode::Prefer => or_else_try(self.connect_with_tls(SslMode::Prefer), self.connect_plainly()).await,
+            Mode::Require | Mode::VerifyCa | Mode::VerifyFull => self.connect_with_tls(SslMode::Require).await,
         }
     }
 
-    fn connect_plainly(&self) -> Result<Client> {
-        Ok(self.config.clone().ssl_mode(SslMode::Disable).connect(NoTls)?)
+    async fn connect_plainly(&self) -> Result<Client> {
+        let (client, connection) = self.config.clone().ssl_mode(SslMode::Disable).connect(NoTls).await?;
+        tokio::spawn(connection);
+        Ok(client)
     }
 
     /// Asks the server for TLS. With [`SslMode::Prefer`], one that declines is spoken to without.
-    fn connect_with_tls(&self, mode: SslMode) -> Result<Client> {
+    async fn connect_with_tls(&self, mode: SslMode) -> Result<Client> {
         // The roots are read anew each time, so that they can be replaced while the world runs.
         let check = match (self.read_roots()?, self.mode) {
             (Some(roots), Mode::VerifyFull) => Check::IssuerAndName(roots),
@@ -125,7 +138,9 @@ impl Connector {
             (None, _) => Check::Nothing,
         };
         let tls = MakeRustlsConnect::new(Verifier::new(check).into_config()?);
-        Ok(self.config.clone().ssl_mode(mode).connect(tls)?)
+        let (client, connection) = self.config.clone().ssl_mode(mode).connect(tls).await?;
+        tokio::spawn(connection);
+        Ok(client)
     }
 
     /// Returns the certificates to trust, or `None` if none are named and the default file does not exist.
@@ -148,10 +163,13 @@ impl Connector {
 
 /// Tries the second way to connect if the server has refused the first. A server that is away is not asked twice, so a
 /// passing fault never costs a connection its TLS.
-fn or_else_try(first: Result<Client>, second: impl FnOnce() -> Result<Client>) -> Result<Client> {
-    match first {
+async fn or_else_try(
+    first: impl Future<Output = Result<Client>>,
+    second: impl Future<Output = Result<Client>>,
+) -> Result<Client> {
+    match first.await {
         Err(refusal) if Fault::of(&refusal) == Fault::Permanent => {
-            second().with_context(|| format!("{refusal:#}; and at the second try"))
+            second.await.with_context(|| format!("{refusal:#}; and at the second try"))
         }
         outcome => outcome,
     }

@@ -1,19 +1,22 @@
 //! PostgreSQL, in which a cluster keeps a world.
 
 mod connector;
+mod driver;
 mod options;
 mod verifier;
 
 use std::collections::hash_map::Entry;
 use std::error::Error;
 use std::io;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use connector::Connector;
+use driver::Driver;
 use foldhash::HashMap;
-use postgres::Client;
-use postgres::types::{ToSql, Type};
 use rusqlite::types::FromSql;
+use tokio_postgres::Client;
+use tokio_postgres::types::{ToSql, Type};
 
 use super::sql::{self, Migrations, Row, Sql, Statement, VERSION, Value};
 use crate::wire::Secret;
@@ -29,6 +32,12 @@ const SESSION_SETTINGS: &str =
 /// Takes the lock under which the schema is created or migrated, since hosts may start together. The number spells
 /// "Nt64".
 const LOCK_SCHEMA: &str = "SET LOCAL lock_timeout = '1min'; SELECT pg_advisory_xact_lock(1316238900)";
+
+/// How long a statement may go unanswered before its connection is given up for another.
+const STATEMENT_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// How long it may take to get the schema's lock and to migrate a large world.
+const SCHEMA_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// The starts of the SQLSTATE codes of errors that may pass.
 const TEMPORARY_CODES: [&str; 8] = [
@@ -51,14 +60,20 @@ pub(super) struct Postgres {
 struct Connection {
     client: Client,
     /// The prepared statements, by their text.
-    statements: HashMap<&'static str, postgres::Statement>,
+    statements: HashMap<&'static str, tokio_postgres::Statement>,
+    /// This is dropped last, so that it can send the client's goodbye.
+    driver: Driver,
 }
 
 impl Connection {
     fn open(connector: &Connector) -> Result<Self> {
-        let mut client = connector.connect()?;
-        client.batch_execute(SESSION_SETTINGS)?;
-        Ok(Self { client, statements: HashMap::default() })
+        let driver = Driver::new()?;
+        let client = driver.run(connector.timeout(), async {
+            let client = connector.connect().await?;
+            client.batch_execute(SESSION_SETTINGS).await?;
+            Ok(client)
+        })?;
+        Ok(Self { client, statements: HashMap::default(), driver })
     }
 
     /// Runs the statement that is known as `name`. `text` is called for its whole text, the first time only.
@@ -68,11 +83,13 @@ impl Connection {
         text: impl FnOnce() -> String,
         values: &[&(dyn ToSql + Sync)],
     ) -> Result<Vec<Row>> {
-        let statement = match self.statements.entry(name) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(self.client.prepare(&text())?),
-        };
-        self.client.query(&*statement, values)?.iter().map(read_row).collect()
+        self.driver.run(STATEMENT_TIMEOUT, async {
+            let statement = match self.statements.entry(name) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => entry.insert(self.client.prepare(&text()).await?),
+            };
+            self.client.query(&*statement, values).await?.iter().map(read_row).collect()
+        })
     }
 }
 
@@ -81,29 +98,33 @@ impl Connection {
 pub(super) fn connect(url: &str, seed: u64, secret: &Secret) -> Result<(Postgres, Secret)> {
     let connector = Connector::new(url)?;
     let mut connection = Connection::open(&connector)?;
-    let version = VERSION as i64;
-
-    let mut transaction = connection.client.transaction()?;
-    transaction.batch_execute(LOCK_SCHEMA)?;
-    if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'net64_world'", &[])?.is_none() {
-        transaction.batch_execute(&MIGRATIONS.concat())?;
-        transaction
-            .execute("INSERT INTO world VALUES ($1, 0, $2, $3)", &[&(seed as i64), &version, &secret.to_hex()])?;
-    }
-    let world = transaction.query_one("SELECT version, secret FROM world", &[])?;
-    let steps = sql::steps_after(world.try_get(0)?, &MIGRATIONS)?;
-    if !steps.is_empty() {
-        transaction.execute("UPDATE world SET version = $1", &[&version])?;
-        transaction.batch_execute(&steps.concat())?;
-    }
-    transaction.commit()?;
-
-    let secret = Secret::from_hex(world.try_get(1)?).context("its secret is not 64 hexadecimal digits")?;
+    let secret = connection.driver.run(SCHEMA_TIMEOUT, prepare_world(&mut connection.client, seed, secret))?;
     Ok((Postgres { connector, connection: Some(connection) }, secret))
 }
 
+/// Creates or migrates the world if need be, and returns its secret.
+async fn prepare_world(client: &mut Client, seed: u64, secret: &Secret) -> Result<Secret> {
+    let version = VERSION as i64;
+    let transaction = client.transaction().await?;
+    transaction.batch_execute(LOCK_SCHEMA).await?;
+    if transaction.query_opt("SELECT FROM pg_namespace WHERE nspname = 'net64_world'", &[]).await?.is_none() {
+        transaction.batch_execute(&MIGRATIONS.concat()).await?;
+        transaction
+            .execute("INSERT INTO world VALUES ($1, 0, $2, $3)", &[&(seed as i64), &version, &secret.to_hex()])
+            .await?;
+    }
+    let world = transaction.query_one("SELECT version, secret FROM world", &[]).await?;
+    let steps = sql::steps_after(world.try_get(0)?, &MIGRATIONS)?;
+    if !steps.is_empty() {
+        transaction.execute("UPDATE world SET version = $1", &[&version]).await?;
+        transaction.batch_execute(&steps.concat()).await?;
+    }
+    transaction.commit().await?;
+    Secret::from_hex(world.try_get(1)?).context("its secret is not 64 hexadecimal digits")
+}
+
 /// Whether an error comes from the network or from the server's present state, and so may pass.
-pub(super) fn is_temporary(error: &postgres::Error) -> bool {
+pub(super) fn is_temporary(error: &tokio_postgres::Error) -> bool {
     if let Some(state) = error.code() {
         return TEMPORARY_CODES.iter().any(|start| state.code().starts_with(start));
     }
@@ -165,7 +186,7 @@ fn column_as_array(rows: &[Row], index: usize, kind: &str) -> Result<Box<dyn ToS
     }
 }
 
-fn read_row(row: &postgres::Row) -> Result<Row> {
+fn read_row(row: &tokio_postgres::Row) -> Result<Row> {
     let mut values = Vec::new();
     for (index, column) in row.columns().iter().enumerate() {
         values.push(match *column.type_() {

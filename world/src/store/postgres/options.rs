@@ -1,4 +1,4 @@
-//! Taking the options for TLS out of a connection string, because the `postgres` crate knows only some of them.
+//! Taking the options for TLS out of a connection string, because the `tokio-postgres` crate knows only some of them.
 
 use anyhow::{Context, Result};
 use percent_encoding::percent_decode_str;
