@@ -109,7 +109,7 @@ fn attach(config: &Config) -> Result<(Inbox, Outbox)> {
 }
 
 async fn serve_until_stopped(config: &Config, inbox: Inbox, outbox: Outbox) -> Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
+    let terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
 
     let host = outbox.id().host();
@@ -119,8 +119,7 @@ async fn serve_until_stopped(config: &Config, inbox: Inbox, outbox: Outbox) -> R
     let (endpoint, link_events) = link::start(socket, config, host, &key, etcd.directory().clone())?;
 
     let outcome = tokio::select! {
-        outcome = gateway::serve(inbox, outbox, link_events, &mut etcd) => outcome,
-        _ = terminate.recv() => Ok(()),
+        outcome = gateway::serve(inbox, outbox, link_events, &mut etcd, terminate) => outcome,
         _ = interrupt.recv() => Ok(()),
     };
 

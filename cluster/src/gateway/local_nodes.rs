@@ -43,6 +43,11 @@ impl LocalNodes {
         self.by_id.contains_key(&node)
     }
 
+    /// Whether there is any node that other hosts are told of.
+    pub(super) fn any_public(&self) -> bool {
+        self.by_id.values().any(LocalNode::is_public)
+    }
+
     pub(super) fn queue(&mut self, node: NodeId) -> Option<&mut NodeQueue> {
         Some(&mut self.by_id.get_mut(&node)?.queue)
     }

@@ -9,7 +9,9 @@
 //! | [`relay`] | This host's sessions whose nodes are on other hosts |
 //! | [`remote_sessions`] | No state. It translates for other hosts' sessions whose nodes are here |
 //! | [`receipt_timer`] | When to look at how much the nodes have read |
+//! | [`departure`] | How far the gateway has got with stopping |
 
+mod departure;
 mod local_nodes;
 mod node_queue;
 mod notice;
@@ -21,6 +23,7 @@ mod remote_sessions;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use departure::Departure;
 use local_nodes::LocalNodes;
 use net64_abi::command::Command;
 use net64_abi::gateway::{ASK, CLAIM, MAX_KEY, RELEASE, STATUS, UNWATCH, WATCH};
@@ -30,7 +33,9 @@ use net64_node::{Event, NodeId, Outbox, Session};
 use receipt_timer::ReceiptTimer;
 use relay::{Relay, RelayedSessions};
 use remote_hosts::{RemoteHosts, RemoteNode};
+use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
+use tracing::info;
 
 use crate::etcd::{Etcd, KeyRequest, OwnerNotice};
 use crate::link::{self, Channel, HostLink, LinkEvent, LinkId, NodeFrame, SessionFrame};
@@ -45,12 +50,13 @@ const MAX_BATCH: usize = 256;
 /// The status goes to its reader in messages of this length, each of which fits a frame.
 const STATUS_PART_BYTES: usize = 1800;
 
-/// Runs the gateway. It returns `Ok` only when the thread for etcd has ended.
+/// Runs the gateway. It returns `Ok` when the thread for etcd has ended, or when it is time to stop after `terminate`.
 pub async fn serve(
     inbox: net64_node::Inbox,
     outbox: Outbox,
     mut links: mpsc::Receiver<LinkEvent>,
     etcd: &mut Etcd,
+    mut terminate: Signal,
 ) -> Result<()> {
     let mut gateway = Gateway::new(outbox, inbox.port(), etcd);
     let mut inbox = net64_tokio::Inbox::new(inbox)?;
@@ -81,7 +87,16 @@ pub async fn serve(
                     gateway.on_owner_notice(notice);
                 }
             }
+            _ = terminate.recv() => {
+                info!("stopping when this host's nodes have ended, or within {:?}", departure::TIMEOUT);
+                gateway.departure.begin(Instant::now());
+            }
             () = &mut timer => {}
+        }
+
+        let has_nobody_to_serve = || !gateway.local_nodes.any_public() || !inbox.get_ref().is_attached();
+        if gateway.departure.has_begun() && (has_nobody_to_serve() || gateway.departure.is_overdue(Instant::now())) {
+            return Ok(());
         }
 
         let deadline = gateway.end_turn(Instant::now())?.into();
@@ -104,6 +119,7 @@ struct Gateway<'a> {
     remote_hosts: RemoteHosts,
     relayed_sessions: RelayedSessions,
     receipt_timer: ReceiptTimer,
+    departure: Departure,
     next_roster_poll: Instant,
 }
 
@@ -119,6 +135,7 @@ impl<'a> Gateway<'a> {
             remote_hosts: RemoteHosts::default(),
             relayed_sessions: RelayedSessions::new(host, port),
             receipt_timer: ReceiptTimer::default(),
+            departure: Departure::default(),
             next_roster_poll: Instant::now(),
         }
     }
@@ -147,7 +164,10 @@ impl<'a> Gateway<'a> {
         }
         match request.kind {
             CLAIM => self.request_key(KeyRequest::Claim, node, payload),
-            RELEASE => self.request_key(KeyRequest::Release, node, payload),
+            RELEASE => {
+                self.departure.forget_key(node, payload);
+                self.request_key(KeyRequest::Release, node, payload);
+            }
             WATCH => self.request_key(KeyRequest::Watch, node, payload),
             UNWATCH => self.request_key(KeyRequest::Unwatch, node, payload),
             ASK => self.request_key(KeyRequest::Ask, node, payload),
@@ -208,6 +228,7 @@ impl<'a> Gateway<'a> {
     /// Forgets a node that has left with `unread` of the gateway's notices unread.
     fn remove_node(&mut self, node: NodeId, unread: u64) {
         if self.local_nodes.remove(node, unread, &mut self.remote_hosts) {
+            self.departure.forget_node(node);
             self.etcd.request(KeyRequest::Leave(node));
             self.etcd.publish_pools(self.local_nodes.pools());
         }
@@ -216,7 +237,9 @@ impl<'a> Gateway<'a> {
     // What comes from etcd.
 
     fn on_owner_notice(&mut self, notice: OwnerNotice) {
-        if let Some(queue) = self.local_nodes.queue(notice.to) {
+        if let Some(queue) = self.local_nodes.queue(notice.to)
+            && self.departure.admit(&notice)
+        {
             queue.push_owner(notice.key, notice.owner);
         }
     }
@@ -337,6 +360,9 @@ impl<'a> Gateway<'a> {
         if now >= self.next_roster_poll {
             self.check_host_number()?;
             self.poll_roster();
+            for warning in self.departure.take_warnings(now) {
+                self.on_owner_notice(warning);
+            }
             self.next_roster_poll = now + ROSTER_INTERVAL;
         }
         while let Some(id) = self.remote_hosts.overdue_link(now) {
