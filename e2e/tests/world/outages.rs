@@ -7,7 +7,7 @@ use std::process::Command;
 use net64_e2e::{succeed, until};
 use net64_testbed::{Process, privileged};
 use net64_world::wire::Command as PlayerCommand;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal};
 use rustix::thread::UnshareFlags;
 
 use crate::folder::WorldFolder;
@@ -176,6 +176,69 @@ fn a_world_that_is_stopping_waits_for_its_database_and_loses_nothing() {
     let mut party = Party::new(&folder);
     party.wait_until_each_item_is_in_one_place();
     assert_eq!(party.places(), places);
+}
+
+#[test]
+fn a_world_whose_shard_lost_play_fails_though_that_shard_was_started_again() {
+    let folder = WorldFolder::new();
+    let (world, mut party) = start(&folder, FLAGS);
+    folder.signal_node("world-shard-1", Signal::KILL);
+    party.play_until("the death", |_| world.output().contains("starting it again"));
+    party.play_until("both shards to be ready", |_| folder.answers("/ready?nodes=2"));
+    assert_eq!(stop(&world), Some(128 + 9), "{}", world.output());
+    assert!(world.output().contains("node 1 has failed during this run"), "{}", world.output());
+}
+
+#[test]
+fn sigterm_to_every_process_at_once_loses_nothing() {
+    let folder = WorldFolder::new();
+    let (world, mut party) = start(&folder, FLAGS);
+    // The lock makes sure that the last saves come after the router has had its signal.
+    let lock = lock_database(&folder);
+    party.wait_for_lasting_pause();
+    for pid in folder.pids().into_iter().chain([world.pid()]) {
+        _ = rustix::process::kill_process(Pid::from_raw(pid as i32).unwrap(), Signal::TERM);
+    }
+    world.wait_for_output("waits for the store").unwrap();
+    drop(lock);
+    assert_stops_with_all_logged_out(&world, &folder);
+}
+
+#[test]
+fn a_first_shard_without_players_keeps_a_store_running_for_the_last_saves_of_the_others() {
+    let folder = WorldFolder::new();
+    let (world, mut party) = start(&folder, &format!("{FLAGS} --spawn -0.003,0.003"));
+    assert_eq!(folder.query_number("SELECT count(*) FROM characters WHERE shards & 2"), Party::SIZE as i64);
+    let lock = lock_database(&folder);
+    folder.signal_node("world-store", Signal::KILL);
+    party.wait_for_lasting_pause();
+    world.signal(Signal::TERM);
+    until("the first shard to end", || folder.status().nodes.iter().all(|node| node.name != "world-shard-0"));
+    drop(lock);
+    assert_stops_with_all_logged_out(&world, &folder);
+}
+
+/// Checks that a world exits with 0 and has made its last save, which logs every player out.
+#[track_caller]
+fn assert_stops_with_all_logged_out(world: &Process, folder: &WorldFolder) {
+    assert_eq!(world.wait_for_exit().unwrap().code(), Some(0), "{}", world.output());
+    assert_eq!(folder.query_number("SELECT count(*) FROM characters WHERE shards = 0"), Party::SIZE as i64);
+}
+
+#[test]
+fn a_database_that_is_deleted_ends_the_world() {
+    std::thread::scope(|scope| {
+        for name in ["world-data/world.db", "world-data/world.db-wal"] {
+            scope.spawn(move || {
+                let folder = WorldFolder::new();
+                let world = folder.serve("--shards 1");
+                until("the shard to be ready", || folder.answers("/ready?nodes=1"));
+                fs::remove_file(folder.path(name)).unwrap();
+                assert_eq!(world.wait_for_exit().unwrap().code(), Some(78), "{}", world.output());
+                assert!(world.output().contains(&format!("{name} has been deleted")), "{}", world.output());
+            });
+        }
+    });
 }
 
 #[test]

@@ -63,7 +63,9 @@ fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_
             _ => rusqlite::Connection::open(&path).unwrap().execute_batch(change).unwrap(),
         }
         let before = std::fs::read(&path).unwrap();
-        assert_fails_saying(&folder.spawn("serve"), &[reason]);
+        let world = folder.spawn("serve");
+        assert_eq!(world.wait_for_exit().unwrap().code(), Some(78), "{}", world.output());
+        assert!(world.output().contains(reason), "{}", world.output());
         assert!(std::fs::read(&path).unwrap() == before);
     }
 

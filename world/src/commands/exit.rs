@@ -3,8 +3,13 @@
 use std::fmt;
 use std::time::Duration;
 
+use net64_world::store::Fault;
+
 /// How long a clean exit waits for the last saves. After that, it is an exit with an error.
 pub const LAST_SAVE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// How long the store goes on for the host's shards when they have been asked to end. They give up a little sooner.
+pub const LINGER_TIMEOUT: Duration = LAST_SAVE_TIMEOUT.saturating_add(Duration::from_secs(1));
 
 /// The context of an error that has an exit status of its own. Any other error gives 1.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +29,15 @@ impl ExitStatus {
     /// Returns the status with which to exit after an error.
     pub fn code_for(error: &anyhow::Error) -> u8 {
         error.downcast_ref::<Self>().map_or(1, |&status| status as u8)
+    }
+}
+
+/// Gives an error from the database the exit status that says not to try again, if that cannot help.
+pub fn with_exit_status(error: anyhow::Error) -> anyhow::Error {
+    match Fault::of(&error) {
+        Fault::Temporary => error,
+        Fault::Permanent => error.context(ExitStatus::Hopeless),
+        Fault::Superseded => error.context(ExitStatus::Superseded),
     }
 }
 

@@ -6,6 +6,7 @@ pub mod exit;
 mod folder;
 mod health;
 mod keyboard;
+mod local_shards;
 mod meter;
 pub mod node;
 mod options;

@@ -10,20 +10,23 @@ use net64_world::sim::Tick;
 use net64_world::space::MAX_SHARDS;
 
 use super::election::ShardElection;
-use super::exit::LAST_SAVE_TIMEOUT;
+use super::exit::{LAST_SAVE_TIMEOUT, LINGER_TIMEOUT};
 use super::health::Health;
-use super::log;
 use super::meter::TickMeter;
 use super::options::Options;
 use super::stop::StopFlag;
 use super::store_process::StoreProcess;
 use super::ticker::Ticker;
+use super::{local_shards, log};
 
 /// How long a tick waits for the router to fence the players who are being handed off.
 const FENCE_TIMEOUT: Duration = Duration::from_millis(2);
 
 /// A shard moves to another host once it has been empty, and assigned to that host, for this many ticks.
 const TICKS_BEFORE_MOVING: u32 = Tick::RATE / 2;
+
+/// How long a shard whose lease has ended tries to save. If another has taken its place, the fences refuse the save.
+const LATE_SAVE_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -47,37 +50,78 @@ pub fn run(args: Args) -> Result<()> {
     if args.options.postgres.is_some() {
         run_in_cluster(&args, &stop)
     } else {
-        run_shard(&args, None, &stop, |_| Ok(true))
+        run_shard(&args, None, &stop, |_| Ok(None)).map(drop)
     }
+}
+
+/// Why a shard ends.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Ending {
+    /// The process has been asked to end.
+    Stopped,
+    /// The shard is empty, and assigned to another host.
+    Moving,
+    /// The host's lease has ended, and all its shards are free for other hosts.
+    LeaseEnded,
+}
+
+/// Takes part in the shard's election until `stop` is set.
+fn run_in_cluster(args: &Args, stop: &StopFlag) -> Result<()> {
+    let mut election = ShardElection::join(args.index)?;
+    log(format_args!("shard {} stands by, until `net64-cluster` says that it is this host's", args.index));
+    let outcome = run_whenever_elected(args, &mut election, stop);
+    let left = election.leave();
+    outcome.and(left)
 }
 
 /// Runs the shard whenever this host is elected to, and stands by in between.
-fn run_in_cluster(args: &Args, stop: &StopFlag) -> Result<()> {
+fn run_whenever_elected(args: &Args, election: &mut ShardElection, stop: &StopFlag) -> Result<()> {
     let index = args.index;
-    let mut election = ShardElection::join(index)?;
-    log(format_args!("shard {index} stands by, until `net64-cluster` says that it is this host's"));
-
     while let Some(fence) = election.wait_until_elected(stop)? {
         log(format_args!("shard {index} runs here, under fence {fence}"));
         let mut movable_ticks = 0;
-        run_shard(args, Some(fence), stop, |shard| {
-            election.check(fence)?;
+        let ending = run_shard(args, Some(fence), stop, |shard| {
+            if !election.still_owns(fence)? {
+                log(format_args!("shard {index} is no longer this host's, whose lease has ended"));
+                return Ok(Some(Ending::LeaseEnded));
+            }
             let could_move = shard.is_empty() && !election.is_assigned_here();
             movable_ticks = if could_move { movable_ticks + 1 } else { 0 };
-            Ok(movable_ticks < TICKS_BEFORE_MOVING)
+            Ok((movable_ticks >= TICKS_BEFORE_MOVING).then_some(Ending::Moving))
         })?;
-        election.resign();
+        match ending {
+            Ending::Stopped => return Ok(()),
+            Ending::Moving => election.resign(),
+            Ending::LeaseEnded => {}
+        }
     }
-    Ok(())
+    if index == 0 { stand_by_with_store(args, election) } else { Ok(()) }
 }
 
-/// Runs the shard, and with the first shard the store, until `stop` is set or `should_go_on` returns false.
+/// Stays in the first shard's election while this host's shards make their last saves, and runs the store if elected.
+/// The store's host may be stopping too.
+fn stand_by_with_store(args: &Args, election: &mut ShardElection) -> Result<()> {
+    let deadline = Instant::now() + LINGER_TIMEOUT;
+    let mut store: Option<StoreProcess> = None;
+    let are_gone = local_shards::wait_until_gone(deadline, || {
+        if let Some(store) = &mut store {
+            store.keep_running()?;
+        } else if let Some(fence) = election.compete()? {
+            log(format_args!("the store runs here for the last saves, under fence {fence}"));
+            store = Some(StoreProcess::start(&args.options, fence, args.shards)?);
+        }
+        Ok(())
+    })?;
+    store.filter(|_| are_gone).map_or(Ok(()), |store| store.stop(deadline))
+}
+
+/// Runs the shard, and with the first shard the store, until `stop` is set or `must_end` gives another reason.
 fn run_shard(
     args: &Args,
     fence: Option<u64>,
     stop: &StopFlag,
-    mut should_go_on: impl FnMut(&Shard) -> Result<bool>,
-) -> Result<()> {
+    mut must_end: impl FnMut(&Shard) -> Result<Option<Ending>>,
+) -> Result<Ending> {
     let &Args { index, shards, ref options } = args;
     let mut store = if index == 0 { Some(StoreProcess::start(options, fence.unwrap_or(0), shards)?) } else { None };
     let mut shard = Shard::new(options.settings(index, shards, fence), options.open_journal(index)?);
@@ -86,7 +130,10 @@ fn run_shard(
     let (mut inbox, mut out) = Node::builder().name(format!("{SHARD_PREFIX}{index}")).attach()?;
     let mut ticker = if fence.is_some() { Ticker::for_cluster() } else { Ticker::new() };
 
-    while !stop.is_set() && should_go_on(&shard)? {
+    let mut play = || loop {
+        if let Some(ending) = if stop.is_set() { Some(Ending::Stopped) } else { must_end(&shard)? } {
+            return anyhow::Ok(ending);
+        }
         health.report(&shard, &mut out);
         if let Some(store) = &mut store {
             store.keep_running()?;
@@ -95,19 +142,27 @@ fn run_shard(
         let start = Instant::now();
         tick(wake.now, &mut shard, &mut inbox, &mut out)?;
         meter.record(start.elapsed(), wake.elapsed, &mut shard);
-    }
+    };
+    let ending = play().with_context(|| format!("shard {index} ends without a last save"))?;
 
+    let (save_timeout, store_timeout) = match ending {
+        Ending::Stopped | Ending::Moving => (LAST_SAVE_TIMEOUT, LINGER_TIMEOUT),
+        Ending::LeaseEnded => (LATE_SAVE_TIMEOUT, LATE_SAVE_TIMEOUT),
+    };
     if let Some(problem) = shard.save_problem().filter(|_| shard.is_open()) {
-        log(format_args!("shard {index} waits for the store for up to {LAST_SAVE_TIMEOUT:?}, because {problem}"));
+        log(format_args!("shard {index} waits for the store for up to {save_timeout:?}, because {problem}"));
     }
+    let start = Instant::now();
+
     // Each of these steps is taken even if an earlier one has failed.
-    let saved = save_all(&mut shard, store.as_mut(), &mut inbox, &mut out)
+    let saved = save_all(&mut shard, store.as_mut(), &mut inbox, &mut out, start + save_timeout)
         .with_context(|| format!("shard {index} has lost its last play"));
     drop((inbox, out));
     // If only this shard ends, the others keep their changes for the next store.
-    let stopped = store.filter(|_| stop.is_set()).map_or(Ok(()), StoreProcess::stop);
+    let store = store.filter(|_| ending != Ending::Moving || stop.is_set());
+    let stopped = store.map_or(Ok(()), |store| store.stop_after_local_shards(start + store_timeout));
     let finished = shard.finish().context("cannot write the journal");
-    saved.and(stopped).and(finished)
+    saved.and(stopped).and(finished).map(|()| ending)
 }
 
 /// Reads all that has come since the last tick, and runs the next. Sleeping between ticks like this, instead of waking
@@ -135,8 +190,8 @@ fn save_all(
     mut store: Option<&mut StoreProcess>,
     inbox: &mut Inbox,
     out: &mut Outbox,
+    deadline: Instant,
 ) -> Result<()> {
-    let deadline = Instant::now() + LAST_SAVE_TIMEOUT;
     while !shard.save_all(out) {
         ensure!(Instant::now() < deadline, shard.save_problem().unwrap_or(SaveProblem::StoreIsSlow));
         if let Some(store) = &mut store {

@@ -11,7 +11,7 @@ use net64_world::space::MAX_SHARDS;
 use rustix::io::FdFlags;
 use rustix::thread::{self, Gid, Uid};
 
-use super::exit::{ExitStatus, LAST_SAVE_TIMEOUT};
+use super::exit::{ExitStatus, LAST_SAVE_TIMEOUT, with_exit_status};
 use super::options::{Options, POSTGRES_VARIABLE};
 
 #[derive(clap::Args)]
@@ -43,7 +43,7 @@ pub fn run(Args { shards, options, router }: Args) -> Result<()> {
     let lock = as_nodes_user(|| {
         let lock = options.folder.lock("world.lock")?;
         let _store_lock = options.lock_store()?;
-        options.open_database()?;
+        options.open_database().map_err(with_exit_status)?;
         options.check_journals()?;
         Ok(lock)
     })?;

@@ -4,13 +4,14 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use net64_node::{Node, Outbox};
-use net64_world::messages::{SHARD_PREFIX, STORE_NAME};
+use net64_node::Node;
+use net64_world::messages::STORE_NAME;
 use net64_world::space::MAX_SHARDS;
 use net64_world::store::{Fault, Store};
 use rustix::process::Signal;
 
-use super::exit::{ExitStatus, LAST_SAVE_TIMEOUT};
+use super::exit::{LINGER_TIMEOUT, with_exit_status};
+use super::local_shards::has_local_shards;
 use super::log;
 use super::options::{OpenDatabase, Options};
 use super::stop::StopFlag;
@@ -20,9 +21,6 @@ const NICENESS: i32 = 5;
 
 /// The time between two tries to open a database that is locked, full or away.
 const OPEN_RETRY_INTERVAL: Duration = Duration::from_millis(250);
-
-/// How long a store that has been asked to end goes on for the host's shards. They give up a little sooner.
-pub const LINGER_TIMEOUT: Duration = LAST_SAVE_TIMEOUT.saturating_add(Duration::from_secs(1));
 
 /// How long the store waits for the database to close, once all play is on disk.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
@@ -109,20 +107,6 @@ fn serve(mut store: Store, stop: &StopFlag, failure_log: &mut FailureLog) -> Res
     });
     _ = closed.recv_timeout(CLOSE_TIMEOUT);
     Ok(())
-}
-
-fn has_local_shards(out: &mut Outbox) -> bool {
-    let here = out.id().host();
-    out.nodes().iter().any(|node| node.id.host() == here && node.name.starts_with(SHARD_PREFIX))
-}
-
-/// Gives an error from the database the exit status that tells the first shard not to start another store.
-fn with_exit_status(error: anyhow::Error) -> anyhow::Error {
-    match Fault::of(&error) {
-        Fault::Temporary => error,
-        Fault::Permanent => error.context(ExitStatus::Hopeless),
-        Fault::Superseded => error.context(ExitStatus::Superseded),
-    }
 }
 
 /// Logs when saving fails, whenever the reason changes, and when it works again.

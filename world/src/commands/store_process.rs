@@ -8,15 +8,14 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Pid, Signal};
 
 use super::exit::ExitStatus;
-use super::log;
 use super::options::{Options, POSTGRES_VARIABLE};
-use super::store::LINGER_TIMEOUT;
+use super::{local_shards, log};
 
 /// The least time from one start of the store to the next.
 const RESTART_INTERVAL: Duration = Duration::from_secs(1);
 
-/// How long the store may take to end. It gives up by itself a little sooner.
-const END_TIMEOUT: Duration = LINGER_TIMEOUT.saturating_add(Duration::from_secs(2));
+/// How long the store may take to end, once the time for the shards is over.
+const END_TIMEOUT: Duration = Duration::from_secs(2);
 
 const END_POLL_INTERVAL: Duration = Duration::from_millis(10);
 
@@ -67,13 +66,18 @@ impl StoreProcess {
         Ok(())
     }
 
-    /// Asks the store to end once it has the other shards' last changes, and waits for that.
-    pub fn stop(mut self) -> Result<()> {
+    /// Keeps a store running for the last saves of this host's shards, until `deadline` at most. Then ends it.
+    pub fn stop_after_local_shards(mut self, deadline: Instant) -> Result<()> {
+        // Shards that outlast the deadline are not stopping, and keep their changes for the next store.
+        if local_shards::wait_until_gone(deadline, || self.keep_running())? { self.stop(deadline) } else { Ok(()) }
+    }
+
+    /// Asks the store to end once it has written what it has, and waits for that until a little after `deadline`.
+    pub fn stop(mut self, deadline: Instant) -> Result<()> {
         let Some(child) = &mut self.child else { return Ok(()) };
         rustix::process::kill_process(Pid::from_child(child), Signal::TERM)?;
 
-        let deadline = Instant::now() + END_TIMEOUT;
-        while Instant::now() < deadline {
+        while Instant::now() < deadline + END_TIMEOUT {
             if let Some(status) = child.try_wait()? {
                 // A signal is no failure here. Any shard whose changes were lost with the store says so itself.
                 ensure!(status.code().is_none_or(|code| code == 0), "the store has failed ({status})");
