@@ -208,6 +208,8 @@ struct NewPlayers {
     waiting: Vec<WaitingPlayer>,
     /// The milliseconds that each player who is in took to join.
     joined: Vec<f64>,
+    /// The sockets of those players, which stay open so that no later player gets the same port and session.
+    sockets: Vec<UdpSocket>,
 }
 
 struct WaitingPlayer {
@@ -230,7 +232,7 @@ impl NewPlayers {
 
     /// Notes who has been answered, and has the others try again if that is due.
     fn poll(&mut self, now: Duration) {
-        self.waiting.retain_mut(|player| {
+        let got_in = self.waiting.extract_if(.., |player| {
             let is_in = drain(&player.socket) > 0;
             if is_in {
                 self.joined.push(1e3 * (now - player.first_try).as_secs_f64());
@@ -238,8 +240,9 @@ impl NewPlayers {
                 _ = player.socket.send(JOIN);
                 player.tries += 1;
             }
-            !is_in
+            is_in
         });
+        self.sockets.extend(got_in.map(|player| player.socket));
     }
 
     /// The milliseconds that each player took to join, which are infinite for one who is still waiting.
