@@ -5,6 +5,7 @@
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span};
+use net64_abi::record::PacketInfo;
 
 use super::filter::Filter;
 use super::flows::SlotHasher;
@@ -46,7 +47,8 @@ impl Stage {
     ) -> &mut [Packet] {
         let memory = tables.frame_pool.memory();
         for frame in frames {
-            memory.prefetch_lines(frame.offset, 2);
+            // The packet's info will be written in the line before its headers.
+            memory.prefetch_lines(frame.offset.wrapping_sub(size_of::<PacketInfo>() as u32), 3);
         }
 
         let mut partial = PartialChecksums { are_accepted: self.accepts_partial_checksums, count: 0 };
