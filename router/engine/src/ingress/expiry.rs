@@ -60,11 +60,22 @@ impl Expiry {
         }
     }
 
-    fn review(&mut self, tables: &Tables<'_>, local: LocalSession<'_>, now: Nanos) {
+    fn review(&mut self, tables: &mut Tables<'_>, local: LocalSession<'_>, now: Nanos) {
         let is_active = now.saturating_sub(tables.flows.last_heard(local)) <= ACTIVE_TIME;
         tables.sessions.review(local.session, is_active);
-        if let Some(count) = self.established.get_mut(usize::from(local.session.node())) {
-            *count += u32::from(tables.sessions.standing(local.session).is_established());
+
+        let node = local.session.node();
+        let standing = tables.sessions.standing(local.session);
+        let Some(count) = self.established.get_mut(usize::from(node)).filter(|_| standing.is_established()) else {
+            return;
+        };
+        *count += 1;
+        // Its share of an overloaded node must come out of the others' at once, and not at the end of the round.
+        if !standing.is_counted()
+            && let Ok(inbox) = tables.nodes.inbox(node)
+        {
+            inbox.add_established_session();
+            standing.note_counted();
         }
     }
 

@@ -255,10 +255,13 @@ fn ration(
     local: LocalSession<'_>,
     context: Context<'_>,
 ) -> Result<(), DropReason> {
-    let sharers = if sessions.standing(local.session).is_established() {
+    let standing = sessions.standing(local.session);
+    if !standing.is_established() {
+        room.check_spare()?;
+    }
+    let sharers = if standing.is_counted() {
         room.established_sessions()
     } else {
-        room.check_spare()?;
         sessions.accepted_on(local.session.node()).div_ceil(context.loops)
     };
     if !room.is_rationed() {

@@ -26,6 +26,8 @@ const REPLIED: u8 = 1 << 0;
 const HAS_ANSWERED: u8 = 1 << 1;
 const VOUCHED: u8 = 1 << 2;
 const ESTABLISHED: u8 = 1 << 3;
+/// The session is in its node's count of established sessions.
+const COUNTED: u8 = 1 << 4;
 
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -72,6 +74,16 @@ impl Standing {
 
     pub(crate) fn is_established(&self) -> bool {
         self.load().flags & ESTABLISHED != 0
+    }
+
+    /// Whether the session is in its node's count of established sessions, which lags by up to a second.
+    pub(crate) fn is_counted(&self) -> bool {
+        self.load().flags & COUNTED != 0
+    }
+
+    /// Notes that an established session has been added to that count.
+    pub(crate) fn note_counted(&self) {
+        self.set_if(COUNTED, |flags| flags & ESTABLISHED != 0);
     }
 
     pub(super) fn rank(&self) -> Rank {
@@ -135,7 +147,7 @@ impl Standing {
                 _ => Finding::Unchanged,
             };
             if matches!(finding, Finding::Established | Finding::Lapsed) {
-                record.flags ^= ESTABLISHED;
+                record.flags = (record.flags ^ ESTABLISHED) & !COUNTED;
             }
             record
         });

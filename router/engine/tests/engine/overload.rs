@@ -34,6 +34,11 @@ fn packets_in(millisecond: u64, client: u32, rate: u64) -> u64 {
 /// Runs a node that handles one packet a millisecond, in batches as the SDK does, and pauses for the milliseconds that
 /// `is_paused` names. Each client sends at its rate a second.
 fn run(rates: &[u64], is_paused: fn(u64) -> bool) -> Outcome {
+    run_answering(rates, is_paused, |_| false)
+}
+
+/// Does what [`run`] does. Once settled, the node answers the clients with these numbers, which establishes them.
+fn run_answering(rates: &[u64], is_paused: fn(u64) -> bool, is_answered: fn(usize) -> bool) -> Outcome {
     let mut router = Router::with(|settings| settings.sizes.node_frames = Some(4096));
     let mut node = router.attach(0);
     let sessions = connect_all(&mut router, &mut node, rates.len());
@@ -60,10 +65,13 @@ fn run(rates: &[u64], is_paused: fn(u64) -> bool) -> Outcome {
             node.release();
             batch.extend(node.read());
         }
-        if let Some(event) = batch.pop_front()
-            && time >= SETTLING_MS
-        {
-            let number = sessions.iter().position(|&session| session == event.session).unwrap();
+        let Some(event) = batch.pop_front() else { continue };
+        let number = sessions.iter().position(|&session| session == event.session).unwrap();
+        if time >= SETTLING_MS {
+            if is_answered(number) {
+                node.send(&event, b"snapshot");
+                router.transmit();
+            }
             handled[number] += 1;
             longest_wait = longest_wait.max(now - event.arrived);
         }
@@ -90,6 +98,14 @@ fn loud_sessions_cannot_starve_quiet_ones() {
         assert!(handled.iter().sum::<u64>() >= 950, "{handled:?}");
         assert!(longest_wait < STALE_AFTER * 3 / 4, "{longest_wait}");
     }
+}
+
+#[test]
+fn loud_sessions_take_no_more_at_the_moment_when_they_become_established() {
+    let rates = [[10; 20], [500; 20]].concat();
+    let Outcome { handled, longest_wait } = run_answering(&rates, |_| false, |number| number >= 20);
+    assert!(handled[..20].iter().all(|&rate| rate >= 9), "{handled:?}");
+    assert!(longest_wait < STALE_AFTER * 3 / 4, "{longest_wait}");
 }
 
 #[test]

@@ -254,6 +254,10 @@ impl InboxWriter {
         self.established_sessions = sessions;
     }
 
+    pub(crate) fn add_established_session(&mut self) {
+        self.established_sessions += 1;
+    }
+
     /// When the node was last found stalled, or zero.
     pub(crate) fn last_stalled(&self) -> Nanos {
         self.last_stalled

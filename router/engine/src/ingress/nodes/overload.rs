@@ -9,7 +9,8 @@ use std::num::NonZeroU32;
 
 use crate::time::{Nanos, SECOND};
 
-/// The shortest time over which a node's rate is measured. A window runs on until the node releases something.
+/// The shortest time over which a node's rate is measured. A window runs on until the node has just released something, or
+/// it would end in the middle of a batch and make the node seem slower or faster than it is.
 const WINDOW: Nanos = SECOND / 4;
 
 /// This many windows with losses make an overload. A single one may be only a long tick.
@@ -41,6 +42,8 @@ pub(super) struct Progress {
 #[derive(Default)]
 pub(super) struct Overload {
     window_start: Progress,
+    /// How many entries the node had released in all at the last review.
+    released_at_review: u64,
     /// Whether the lane has turned a player's packet away in this window.
     has_refused: bool,
     /// A bit for this window and for each before it: whether the node finished a batch and found the next one waiting.
@@ -96,7 +99,8 @@ impl Overload {
     pub(super) fn review(&mut self, now: Progress, max_delay: Nanos, max_backlog: u32) {
         let elapsed = now.time.saturating_sub(self.window_start.time);
         let released = now.released - self.window_start.released;
-        if elapsed < WINDOW || (released == 0 && now.held > 0) {
+        let has_just_released = std::mem::replace(&mut self.released_at_review, now.released) != now.released;
+        if elapsed < WINDOW || (!has_just_released && now.held > 0) {
             return;
         }
         let skipped = now.stale.saturating_sub(self.window_start.stale);
