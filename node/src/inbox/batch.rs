@@ -72,7 +72,7 @@ impl Drop for Batch<'_> {
     }
 }
 
-impl fmt::Debug for Batch<'_> {
+impl<'a> fmt::Debug for Batch<'a> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch").field("is_empty", &self.is_empty()).finish_non_exhaustive()
     }

@@ -1,6 +1,7 @@
 //! Taking batches from the router, and moving to the next router. An inbox and a socket each have one [`Receiver`].
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -48,6 +49,10 @@ pub(crate) struct Receiver {
     waiter: Waiter,
     batch_delay: BatchDelay,
 }
+
+// The error that a receiver keeps for later is only ever moved, so no panic can leave it half changed.
+impl UnwindSafe for Receiver {}
+impl RefUnwindSafe for Receiver {}
 
 /// Taking a batch.
 impl Receiver {
