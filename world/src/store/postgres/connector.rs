@@ -94,7 +94,7 @@ impl Connector {
         if config.get_hosts().is_empty() {
             // TLS needs a name for each server, and `hostaddr` alone gives none.
             for address in config.get_hostaddrs().to_vec() {
-                config.host(&address.to_string());
+                config.host(address.to_string());
             }
         }
         let is_local = |host: &Host| matches!(host, Host::Unix(_));
