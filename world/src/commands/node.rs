@@ -160,7 +160,10 @@ fn run_shard(
     drop((inbox, out));
     // If only this shard ends, the others keep their changes for the next store.
     let store = store.filter(|_| ending != Ending::Moving || stop.is_set());
-    let stopped = store.map_or(Ok(()), |store| store.stop_after_local_shards(start + store_timeout));
+    let stopped = store.map_or(Ok(()), |store| match ending {
+        Ending::LeaseEnded => store.kill_after_local_shards(start + store_timeout),
+        Ending::Stopped | Ending::Moving => store.stop_after_local_shards(start + store_timeout),
+    });
     let finished = shard.finish().context("cannot write the journal");
     saved.and(stopped).and(finished).map(|()| ending)
 }

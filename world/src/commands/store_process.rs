@@ -72,6 +72,12 @@ impl StoreProcess {
         if local_shards::wait_until_gone(deadline, || self.keep_running())? { self.stop(deadline) } else { Ok(()) }
     }
 
+    /// Keeps a store running for the last saves of this host's shards, until `deadline` at most. Then kills it, because
+    /// those shards may be back at once, and a store that was asked to end would wait for them.
+    pub fn kill_after_local_shards(mut self, deadline: Instant) -> Result<()> {
+        local_shards::wait_until_gone(deadline, || self.keep_running()).map(drop)
+    }
+
     /// Asks the store to end once it has written what it has, and waits for that until a little after `deadline`.
     pub fn stop(mut self, deadline: Instant) -> Result<()> {
         let Some(child) = &mut self.child else { return Ok(()) };
