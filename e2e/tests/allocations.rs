@@ -27,13 +27,21 @@ thread_local! {
     static EXEMPT: Cell<bool> = const { Cell::new(false) };
 }
 
+/// Whether this is one of the threads that close connections for the control thread, which they may do late.
+fn closes_connections() -> bool {
+    let mut name = [0_u8; 16];
+    // SAFETY: the kernel writes at most 16 bytes.
+    unsafe { libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr()) };
+    name.starts_with(b"net64-close") || name.starts_with(b"net64-interrupt")
+}
+
 struct CountingAllocator;
 
 // SAFETY: every call goes to the system's allocator. Growing and zeroing default to `alloc`, and so are counted too.
 unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // The test harness prints a notice from the main thread if the test is slow.
-        if !EXEMPT.get() && gettid() != getpid() {
+        if !EXEMPT.get() && gettid() != getpid() && !closes_connections() {
             ALLOCATIONS.fetch_add(1, Ordering::Relaxed);
         }
         // SAFETY: the caller promises that the layout's size is not zero.

@@ -19,8 +19,8 @@ pub fn examples() -> Vec<Vec<u8>> {
     let requests = [
         r#"{"request":"status"}"#,
         r#"{"request":"drain","node":"n0.1.2","draining":true}"#,
-        r#"{"request":"change-lists","keep_allowed":true,"force":false,"change":{"add":[{"terms":{"listing":"allow-metered","port":7777,"until":4000000000},"ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"]}]}}"#,
-        r#"{"request":"change-lists","keep_allowed":false,"force":true,"change":{"remove":[{"terms":{"listing":"deny"},"ranges":["::/0"]}]}}"#,
+        r#"{"request":"change-lists","named":[],"force":false,"change":{"add":[{"terms":{"listing":"allow-metered","port":7777,"until":4000000000},"ranges":["198.51.100.0/24","::ffff:1.2.0.0/112","2001:db8::1"]}]}}"#,
+        r#"{"request":"change-lists","named":["::/0"],"force":true,"change":{"remove":[{"terms":{"listing":"deny"},"ranges":["::/0"]}]}}"#,
     ];
     let hello_message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(&hello)].concat();
     let session_file = router.session_file()[..200].to_vec();

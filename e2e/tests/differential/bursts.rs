@@ -24,12 +24,15 @@ enum GameServer {
 
 impl GameServer {
     fn start(lab: &Lab, router: Option<&Router>, step: u32) -> Self {
+        // A child that another test is starting has the last step's descriptors until it calls exec.
         let Some(router) = router else {
             let address = (lab.wildcard(), PORT);
+            until("the port to be free", || lab.on_server("ss -Huan sport = 7777").is_empty());
             let socket = lab.server().namespace.run(|| UdpSocket::bind(address)).unwrap();
             socket.set_nonblocking(true).unwrap();
             return Self::Kernel(socket);
         };
+        until("the last step's node to leave", || router.status().nodes.is_empty());
         if step == 3 {
             let (inbox, out) = router.node().port(PORT).attach().unwrap();
             return Self::Events(inbox, out, BTreeSet::new());
