@@ -59,7 +59,7 @@ impl<'a> Runner<'a> {
         let mut turn = Turn { server: &server, clients, napi: &napi, link };
         // Outside the measurement, sessions open and pages are first touched. Sessions may have expired meanwhile.
         let requests = self.traffic.flows * if is_new { 5 } else { 1 };
-        let outcome = turn.warm_up(requests).and_then(|()| {
+        let outcome = turn.warm_up(requests, self.traffic.flows).and_then(|()| {
             let before = server.router.as_ref().map(Router::mark).transpose()?;
             Ok((work(&mut turn)?, before))
         });
@@ -113,15 +113,17 @@ impl<'a> Turn<'a> {
         &self.link.namespace
     }
 
-    /// Sends `requests` slowly, so that every flow has a session. Tries again if the link dropped any, as it does when the
-    /// host pauses a core.
-    fn warm_up(&mut self, requests: u32) -> Result<()> {
+    /// Sends `requests` slowly, so that every flow has a session. Tries again if the link or the router dropped any, as
+    /// they do when the host pauses a core.
+    fn warm_up(&mut self, requests: u32, flows: u32) -> Result<()> {
         if requests == 0 {
             return Ok(());
         }
         let schedule = Schedule { requests, rate: WARM_UP_RATE, random: false, moderation: Duration::ZERO };
         for _ in 0..WARM_UP_TRIES {
-            if self.send(schedule)?.outcome.link_drops == 0 {
+            let link_drops = self.send(schedule)?.outcome.link_drops;
+            let sessions = self.server.router.as_ref().map(Router::accepted_sessions).transpose()?;
+            if link_drops == 0 && sessions.is_none_or(|sessions| sessions >= flows) {
                 break;
             }
         }

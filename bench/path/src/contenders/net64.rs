@@ -133,6 +133,10 @@ impl Router {
         serde_json::from_slice(&output.stdout).context("cannot read what `net64 status --json` printed")
     }
 
+    pub fn accepted_sessions(&self) -> Result<u32> {
+        Ok(self.status()?.sessions.accepted)
+    }
+
     /// Notes the counts at the start of a turn.
     pub fn mark(&self) -> Result<Mark> {
         Ok(Mark { packets: self.status()?.packets, time: Instant::now() })
