@@ -69,7 +69,9 @@ impl<const WORDS: usize> Channel for Messages<WORDS> {
         command.args(["router", "--backend=socket", "--wait=sleep", "--max-nodes=2"]);
         command.arg("--port").arg(free_udp_port().to_string());
         command.arg("--control").arg(&control);
-        let router = Router { _process: Process::spawn(command)?, _folder: folder };
+        let process = Process::spawn(command)?;
+        process.wait_for_output("serving")?;
+        let router = Router { _process: process, _folder: folder };
 
         let (reader, mut writer) = io::pipe()?;
         writer.write_all(control.as_os_str().as_encoded_bytes())?;
