@@ -15,6 +15,8 @@ pub(super) struct Clients {
     by_session: HashMap<Session, Flow>,
     /// The sessions that replies do not go to, because their client has since used another of the server's addresses.
     displaced: BTreeSet<(SocketAddr, Session)>,
+    /// The server's address that a client last used, if that session has ended before the client's older ones.
+    last_used: HashMap<SocketAddr, Option<IpAddr>>,
     departed: Departed,
     /// The scope of every link-local address that has had a session. There is at most one for each of the host's links.
     scopes: BTreeSet<u32>,
@@ -61,9 +63,9 @@ impl Clients {
         scoped.find(|scoped| self.by_address.contains_key(scoped)).unwrap_or(peer)
     }
 
-    /// Whether any address has several sessions.
+    /// Whether any address has several sessions, or has lost the one that it last used.
     pub(super) fn has_shared_addresses(&self) -> bool {
-        !self.displaced.is_empty()
+        !self.displaced.is_empty() || !self.last_used.is_empty()
     }
 
     /// The address that a session's replies go to.
@@ -90,6 +92,7 @@ impl Clients {
         if self.by_session.contains_key(&session) {
             return self.link(session, peer);
         }
+        self.last_used.remove(&peer);
         // A session that the socket opens for a departed client has the server's address that the last one had.
         let local_ip = local_ip.or_else(|| self.local_ip_for(peer));
         self.by_session.insert(session, Flow { peer, claimed: None, local_ip });
@@ -98,6 +101,7 @@ impl Clients {
 
     /// Has the replies to `peer` go to this session, if it is still one of that address's.
     pub(super) fn prefer(&mut self, session: Session, peer: SocketAddr) {
+        self.last_used.remove(&peer);
         if self.displaced.contains(&(peer, session)) {
             self.link(session, peer);
         }
@@ -127,8 +131,12 @@ impl Clients {
         if let Some(claimed) = claimed {
             self.unlink(session, claimed);
         }
+        let was_in_use = self.by_address.get(&peer).is_some_and(|client| client.session == session);
+        let local_ip = self.last_used.get(&peer).copied().unwrap_or(local_ip);
         if let Some(history) = self.unlink(session, peer) {
             self.departed.insert(peer, DepartedClient { local_ip, history });
+        } else if was_in_use {
+            self.last_used.insert(peer, local_ip);
         }
     }
 
@@ -170,7 +178,10 @@ impl Clients {
     fn unlink(&mut self, session: Session, peer: SocketAddr) -> Option<History> {
         let successor = self.displaced_at(peer).next();
         match successor {
-            None => self.by_address.remove(&peer).map(|client| client.history),
+            None => {
+                self.last_used.remove(&peer);
+                self.by_address.remove(&peer).map(|client| client.history)
+            }
             Some(successor) => {
                 if self.by_address.get(&peer).is_some_and(|client| client.session == session) {
                     self.link(successor, peer);
@@ -190,6 +201,22 @@ impl Clients {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_address_that_a_client_last_used_is_kept_whichever_of_its_sessions_ends_first() {
+        let peer = SocketAddr::from(([192, 0, 2, 1], 1));
+        let local_ip = |number: u8| Some(IpAddr::from([198, 51, 100, number]));
+        for order in [[1, 2], [2, 1]] {
+            let mut clients = Clients::default();
+            for number in [1, 2] {
+                clients.open(Session::from_bits(number.into()), peer, local_ip(number));
+            }
+            for number in order {
+                clients.end(Session::from_bits(number));
+            }
+            assert_eq!(clients.local_ip_for(peer), local_ip(2), "{order:?}");
+        }
+    }
 
     #[test]
     fn after_any_changes_each_address_has_one_of_its_own_sessions_and_nothing_is_left_at_the_end() {
