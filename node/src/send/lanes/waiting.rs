@@ -22,7 +22,8 @@ const RETRY_INTERVAL: Duration = Duration::from_micros(50);
 /// A longer sleep means that this thread was not let run, and the router may not have been either.
 const LONGEST_COUNTED_SLEEP: Duration = Duration::from_millis(5);
 
-/// A router that has been replaced sends its nodes' replies for a second more. This leaves time to notice that it has been.
+/// How long sends go on succeeding once a takeover has been noticed. The old router sends replies for one more second, and
+/// noticing can take part of that second.
 const REPLACED_ROUTER_LIFETIME: Duration = Duration::from_millis(750);
 
 impl SendLanes {

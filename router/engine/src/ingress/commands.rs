@@ -21,7 +21,7 @@ use crate::time::Nanos;
 /// The most commands of one node in a turn. A few make system calls, and packets wait meanwhile.
 const BATCH: u32 = 128;
 
-/// The same for an isolated node, which may be trying to hold its neighbours' packets up.
+/// The most commands of one isolated node in a turn. It is small, so that a hostile node delays others' packets little.
 const ISOLATED_BATCH: u32 = 16;
 
 /// The parts of a loop that a command can touch, borrowed for one turn.
@@ -156,7 +156,7 @@ impl Commands {
         self.run_node(handlers, node, CommandReader::ENTRIES + 1, true);
     }
 
-    /// Does [that](Self::run_while_leaving) for the last time, and drops the rest.
+    /// Runs a leaving node's commands up to the first that would have to wait, and drops the rest.
     pub(super) fn run_last(&mut self, handlers: &mut CommandHandlers<'_, '_>, node: NodeSlot) {
         self.run_while_leaving(handlers, node);
         if let Some(reader) = &mut self.readers[usize::from(node)] {
