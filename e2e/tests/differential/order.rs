@@ -3,7 +3,7 @@
 use net64_e2e::{TEST_TIMEOUT, until};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
-use crate::harness::{Client, Kind, Lab, Server, compare};
+use crate::harness::{Client, Family, Kind, Lab, Server, compare, compare_over};
 
 /// How many packets of a stream are under way at once.
 const WINDOW: u32 = 32;
@@ -94,6 +94,34 @@ fn short_and_fragmented_datagrams_keep_their_order() {
         let mut lengths = fastrand::Rng::with_seed(64);
         for _ in 0..5 {
             stream.run(&mut server, 100, || if lengths.u8(..8) == 0 { 1600 } else { 100 });
+        }
+    });
+}
+
+#[test]
+fn a_fragmented_datagram_keeps_its_place_while_another_flows_lease_begins() {
+    compare_over(&[Family::Ipv4], |lab| {
+        let mut server = lab.serve();
+        let mut player = Stream::new(lab.client()).client;
+        for _ in 0..10 {
+            player.request_len = 100;
+            server.join(&player);
+
+            // A newcomer's lease begins a millisecond after its first packet as an accepted session.
+            let newcomer = lab.client();
+            for _ in 0..2 {
+                newcomer.send(0);
+                server.endpoint.recv(TEST_TIMEOUT).unwrap();
+            }
+            server.endpoint.while_frozen(&mut || {
+                for (number, len) in (0..).zip([100; 100].into_iter().chain([1600, 100])) {
+                    player.request_len = len;
+                    player.send(number);
+                }
+            });
+            for number in 0..102 {
+                assert_eq!(server.endpoint.recv(TEST_TIMEOUT).unwrap().payload.number(), number);
+            }
         }
     });
 }

@@ -167,6 +167,12 @@ impl Guard {
         find_accepted(buckets, tag).is_some_and(|(bucket, way)| meter_at(bucket, way) & PASSED != 0)
     }
 
+    /// Whether the XDP program has [passed](PASSED) a packet of a session in spite of its lease, as it does a fragment.
+    pub(crate) fn has_left_lease(&self, key: &FlowKey) -> bool {
+        let found = self.buckets_of(key).and_then(|(tag, buckets)| find_accepted(buckets, tag));
+        found.is_some_and(|(bucket, way)| tag_at(bucket, way) & LEASED != 0 && meter_at(bucket, way) & PASSED != 0)
+    }
+
     /// Has the XDP program steer an accepted session's packets, if it has [passed](PASSED) one and none was [`UNUSUAL`].
     pub(crate) fn begin_lease(&self, key: &FlowKey) {
         let Some((tag, buckets)) = self.buckets_of(key) else { return };

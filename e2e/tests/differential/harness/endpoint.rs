@@ -82,4 +82,9 @@ pub trait Endpoint {
 
     /// Returns the router's status, if there is a router.
     fn status(&self) -> Option<Status>;
+
+    /// Does something while the router, if there is one, stands still.
+    fn while_frozen(&self, action: &mut dyn FnMut()) {
+        action();
+    }
 }

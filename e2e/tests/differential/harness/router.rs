@@ -10,7 +10,7 @@ use super::{Lab, PORT};
 
 pub struct Router {
     control: PathBuf,
-    _process: Process,
+    pub(super) process: Process,
 }
 
 impl Router {
@@ -25,7 +25,7 @@ impl Router {
         let process = Process::spawn(lab.sandbox.net64(line.split_whitespace())).unwrap();
         process.wait_for_output("serving").unwrap();
 
-        let router = Self { control: lab.sandbox.control.clone(), _process: process };
+        let router = Self { control: lab.sandbox.control.clone(), process };
         let status = router.status();
         assert_eq!(status.backend.to_string(), backend, "{}", status.backend_reason);
         Some(router)

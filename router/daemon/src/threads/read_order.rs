@@ -1,7 +1,7 @@
 //! Decides whether a turn reads a loop's queues, its sockets or both, so that a flow stays in order as it changes ways.
 //!
 //! As a rule the queues come first: a flow that has just left XDP has its earlier packets there. Leases begin only in a
-//! *step*, during which the loop reads only its sockets, because those flows have their earlier packets there.
+//! *step*, during which the sockets come first, because those flows have their earlier packets there.
 
 use net64_engine::{Ingress, Nanos};
 use net64_userspace::xdp;

@@ -134,7 +134,7 @@ impl<'a> ReceiveLoop<'a> {
     fn receive(&mut self, ready: &mut Ready, now: Nanos) -> bool {
         let Self { ingress, queues, sockets, taps, read_order, .. } = self;
         if read_order.is_in_step() {
-            sockets.receive(ready, |_| {}, &mut Delivery { ingress, taps, now });
+            sockets.receive(ready, queues, true, &mut Delivery { ingress, taps, now });
             read_order.continue_step(ingress, ready.are_sockets_empty(), now);
             return true;
         }
@@ -142,9 +142,7 @@ impl<'a> ReceiveLoop<'a> {
         let largest_batch = queues.receive(ingress, taps, now);
         let mut busy = largest_batch > 0;
         if read_order.may_sockets_follow(largest_batch) {
-            // A flow's last steered packet may have come since the queues were read, and its next before the socket was.
-            let read_queues = |to: &mut Delivery<'_, '_>| _ = queues.receive(to.ingress, to.taps, to.now);
-            busy |= sockets.receive(ready, read_queues, &mut Delivery { ingress, taps, now });
+            busy |= sockets.receive(ready, queues, false, &mut Delivery { ingress, taps, now });
         }
         busy
     }

@@ -11,7 +11,7 @@ use net64_userspace::udp::Socket;
 use net64_userspace::{udp, uring};
 
 use super::poller::{Poller, Ready, SocketId};
-use super::rx_queues::TURN_PACKETS;
+use super::rx_queues::{RxQueues, TURN_PACKETS};
 use super::snapshot::SocketDrops;
 use super::taps::Taps;
 
@@ -24,6 +24,8 @@ pub(super) struct RxSockets<'a> {
     ring: Option<uring::Receiver>,
     /// Room for one batch of datagrams, which never grows.
     batch: Vec<Datagram>,
+    /// Room for the part of a batch that comes before the queues, which never grows either.
+    ahead: Vec<Datagram>,
     /// What to add to the open sockets' own drop counts, modulo 2^64, to get all drops since the router started.
     drops_base: u64,
 }
@@ -54,6 +56,7 @@ impl<'a> RxSockets<'a> {
             sent_frames: udp::SentFrames::default(),
             ring,
             batch: Vec::with_capacity(udp::BATCH.max(uring::Receiver::BATCH)),
+            ahead: Vec::with_capacity(udp::BATCH),
             drops_base: 0,
         }
     }
@@ -61,12 +64,14 @@ impl<'a> RxSockets<'a> {
     /// Gives the engine what io_uring has received, and a turn's worth from each of the sockets that are ready. A socket
     /// stays in `ready` if it may have more. Returns whether there was anything to read.
     ///
-    /// `before_delivery` runs between reading a batch from a socket and giving it to the engine.
+    /// A flow's last steered packet may have come just before its next reached a socket, so `queues` are read again between
+    /// reading a batch and delivering it. During a lease step that is done only for flows that have left their leases.
     #[inline]
     pub(super) fn receive(
         &mut self,
         ready: &mut Ready,
-        mut before_delivery: impl FnMut(&mut Delivery<'_, '_>),
+        queues: &mut RxQueues,
+        is_in_step: bool,
         to: &mut Delivery<'_, '_>,
     ) -> bool {
         let mut busy = !ready.are_sockets_empty();
@@ -78,7 +83,7 @@ impl<'a> RxSockets<'a> {
             to.deliver(&self.batch, &mut ring.discarded);
         }
         ready.sent_frames.retain(|&socket| self.read_sent_frames(socket, to));
-        ready.sockets.retain(|&socket| self.read_socket(socket, &mut before_delivery, to));
+        ready.sockets.retain(|&socket| self.read_socket(socket, queues, is_in_step, to));
         busy
     }
 
@@ -94,7 +99,8 @@ impl<'a> RxSockets<'a> {
     fn read_socket(
         &mut self,
         id: SocketId,
-        before_delivery: &mut impl FnMut(&mut Delivery<'_, '_>),
+        queues: &mut RxQueues,
+        is_in_step: bool,
         to: &mut Delivery<'_, '_>,
     ) -> bool {
         let Some(socket) = find(&self.ports, id) else { return false };
@@ -103,7 +109,14 @@ impl<'a> RxSockets<'a> {
             let FreeBuffers { frames, large: large_buffers } = to.ingress.free_buffers();
             self.batch.clear();
             let has_more = self.reader.read(socket, frames, large_buffers, &mut self.batch);
-            before_delivery(to);
+            if is_in_step {
+                self.ahead.clear();
+                self.ahead.extend(self.batch.extract_if(.., |datagram| !to.ingress.has_left_lease(&datagram.flow)));
+                to.deliver(&self.ahead, &mut self.reader.discarded);
+            }
+            if !self.batch.is_empty() {
+                queues.receive(to.ingress, to.taps, to.now);
+            }
             to.deliver(&self.batch, &mut self.reader.discarded);
             if !has_more {
                 return false;

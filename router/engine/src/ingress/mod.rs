@@ -351,6 +351,11 @@ impl Ingress<'_> {
         self.leases.begin(now);
     }
 
+    /// Whether a flow has left XDP in the middle of its lease. Even during a step, its earlier packets are then in the queues.
+    pub fn has_left_lease(&self, flow: &Flow) -> bool {
+        self.tables.sessions.guard().has_left_lease(&FlowKey::of(flow))
+    }
+
     /// Ends the leases whose time has come.
     pub fn end_due_leases(&mut self, now: Nanos) {
         self.leases.end_due(now);
