@@ -118,6 +118,9 @@ pub fn submit(request: ChangeRequest, control: Option<&Path>) -> Result<Changed>
     note_each(&changed.kept_allowed, |range| {
         format!("{range} stays on the allow list: `net64 deny {range}` would move it")
     });
+    note_each(&changed.kept_banned, |range| {
+        format!("{range} is allowed once its temporary ban ends: `net64 allow {range}` would end that now")
+    });
     note_each(&changed.still_allowed, |(range, port)| {
         format!("{range} is still allowed on port {port}: `net64 allow --remove {range} --port {port}` ends that")
     });

@@ -58,6 +58,22 @@ fn a_printed_list_is_read_back_with_its_ports_and_times() {
 }
 
 #[test]
+fn both_printed_lists_are_read_back_with_a_temporary_ban_of_an_allowed_range() {
+    let [old, new] = [(); 2].map(|()| TestRouter::start(Setup::Socket, ""));
+    net64(&old, "allow 192.0.2.7");
+    net64(&old, "deny 192.0.2.7 --for 1h");
+    for list in ["deny", "allow"] {
+        let path = new.path(list);
+        fs::write(&path, net64(&old, list)).unwrap();
+        net64(&new, &format!("{list} --file {}", path.display()));
+    }
+    for list in ["deny", "allow"] {
+        assert!(net64(&new, list).contains("192.0.2.7"));
+        assert_eq!(net64(&new, list), net64(&old, list));
+    }
+}
+
+#[test]
 fn a_feed_never_shortens_a_ban_and_a_range_that_is_named_beside_it_gets_its_terms() {
     let mut router = TestRouter::start(Setup::Socket, "");
     let path = router.path("feed");

@@ -81,7 +81,11 @@ impl AccessLists {
         let ChangeRequest { mut change, named, force } = request;
         let mut changed = Changed { kept_allowed: self.leave_out_allowed(&mut change, &named), ..Changed::default() };
         match &mut change {
-            Change::Add(groups) => *groups = self.without_shortening(groups, &named),
+            Change::Add(groups) => {
+                let bans = self.temporary_bans_of(groups, &named);
+                changed.kept_banned = bans.iter().map(|&(range, _)| range).collect();
+                *groups = Group::gather(self.without_shortening(groups, &named).chain(bans));
+            }
             Change::Remove(groups) => {
                 self.check_listed(groups)?;
                 let in_settings =
@@ -134,10 +138,17 @@ impl AccessLists {
     }
 
     /// Returns the entries to add, in which a range that is not `named` keeps a temporary entry that ends later.
-    fn without_shortening(&self, groups: &[Group], named: &BTreeSet<Cidr>) -> Vec<Group> {
-        Group::gather(Group::entries(groups).map(|(range, terms)| {
+    fn without_shortening(&self, groups: &[Group], named: &BTreeSet<Cidr>) -> impl Iterator<Item = (Cidr, Terms)> {
+        Group::entries(groups).map(|(range, terms)| {
             (range, if named.contains(&range) { terms } else { self.table.longer_of(range, terms) })
-        }))
+        })
+    }
+
+    /// Returns the temporary bans of the ranges that `groups` allow for good, and that are not `named`.
+    fn temporary_bans_of(&self, groups: &[Group], named: &BTreeSet<Cidr>) -> Vec<(Cidr, Terms)> {
+        let allowed = Group::entries(groups)
+            .filter(|(range, terms)| terms.listing != Listing::Deny && terms.until.is_none() && !named.contains(range));
+        allowed.filter_map(|(range, terms)| Some((range, self.table.temporary_ban(range, terms.port)?))).collect()
     }
 
     /// Returns the ports on which bans for every port have no effect, because the same range is allowed there.

@@ -101,6 +101,12 @@ impl Table {
         }
     }
 
+    /// Returns the terms of a range's temporary ban on a port, if it has one.
+    pub(super) fn temporary_ban(&self, range: Cidr, port: Option<NonZeroU16>) -> Option<Terms> {
+        let (listing, until) = self.get((range, port)).temporary?;
+        (listing == Listing::Deny).then_some(Terms { listing, port, until: Some(until) })
+    }
+
     /// Returns whether the settings have a range for the port of `terms`, on their list.
     pub(super) fn has_from_settings(&self, range: Cidr, terms: Terms) -> bool {
         self.get((range, terms.port)).of_settings.is_some_and(|listing| listing.is_on_list_of(terms.listing))

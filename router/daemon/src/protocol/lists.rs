@@ -103,6 +103,9 @@ pub struct ChangeRequest {
 pub struct Changed {
     /// The ranges that were left out because they are on the allow list.
     pub kept_allowed: Vec<Cidr>,
+    /// The ranges that were allowed for good, and whose temporary bans still run.
+    #[serde(default)]
+    pub kept_banned: Vec<Cidr>,
     /// The ranges that were denied on every port, each with a port for which an entry of its own still allows it.
     pub still_allowed: Vec<(Cidr, NonZeroU16)>,
     /// The ranges that were removed, and that the settings will list again.
