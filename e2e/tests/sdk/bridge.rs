@@ -80,7 +80,7 @@ fn only_the_named_reply_accepts_a_session() {
 fn a_bridge_to_itself_or_to_nowhere_says_so() {
     let router = TestRouter::start(Setup::Socket, "");
     let spawn = |to: &str| Process::spawn(router.net64(["bridge", "--to", to])).unwrap();
-    assert_fails_saying(&spawn("127.0.0.1"), &["an address and a port"]);
+    assert_fails_saying(&spawn("127.0.0.1"), &["a host name, and a port"]);
     let bridge = spawn(&format!("127.0.0.1:{}", router.port));
     bridge.wait_for_output("bridging").unwrap();
     router.client().send(b"round and round");

@@ -7,7 +7,7 @@ mod room;
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
@@ -50,11 +50,7 @@ pub struct Args {
 }
 
 fn parse_server(text: &str) -> Result<SocketAddr, String> {
-    let found = text
-        .to_socket_addrs()
-        .map_err(|error| format!("{error}; give an address and a port, such as 127.0.0.1:27015"))?;
-    // A server that was named by `localhost` more likely listens on IPv4.
-    let server = found.min_by_key(SocketAddr::is_ipv6).ok_or("that name has no address")?;
+    let server = crate::hosts::parse_endpoint(text, "127.0.0.1:27015")?;
     Ok(crate::load::one_server(server)?)
 }
 
