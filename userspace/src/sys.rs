@@ -42,6 +42,12 @@ pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
     Ok(drops)
 }
 
+/// Returns whether a socket's send buffer has room left.
+pub fn has_send_room(socket: impl AsFd) -> io::Result<bool> {
+    let [.., used, size] = get_option::<{ libc::SK_MEMINFO_SNDBUF as usize + 1 }>(socket, libc::SO_MEMINFO)?;
+    Ok(used < size)
+}
+
 /// Returns the index of the interface to which a socket is bound, or zero.
 pub fn bound_interface(socket: impl AsFd) -> io::Result<u32> {
     let [index] = get_option(socket, libc::SO_BINDTOIFINDEX)?;

@@ -186,10 +186,13 @@ fn a_burst_waits_for_a_slow_link() {
         // The change has ended every lease.
         server.join(&player);
 
-        for _ in 0..BURST {
-            server.endpoint.reply(&request, &[0; 1200], 0);
+        // The longer datagrams are fragmented, so they join the queue even with XDP.
+        for (count, len) in [(BURST, 1200), (BURST / 2, 2500)] {
+            for _ in 0..count {
+                server.endpoint.reply(&request, &vec![0; len], 0);
+            }
+            let arrived = (0..count).map_while(|_| player.recv(TEST_TIMEOUT / 10)).count();
+            assert_eq!(arrived, count, "{len} bytes: {}", server.counters());
         }
-        let arrived = (0..BURST).map_while(|_| player.recv(TEST_TIMEOUT / 10)).count();
-        assert_eq!(arrived, BURST, "{}", server.counters());
     });
 }

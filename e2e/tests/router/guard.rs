@@ -149,10 +149,17 @@ fn replies_to_neighbours_that_never_answer_hold_up_no_player() {
     if !Setup::Xdp.can_run() {
         return;
     }
-    let router = TestRouter::start(Setup::Xdp, "");
+    // A router on sockets may have given up CAP_NET_ADMIN, and then `wmem_max` limits its buffers to 8 MiB or more.
+    for (backend, forgers) in [("xdp", 100), ("socket", 40)] {
+        let router = Sandbox::new(Setup::Xdp.network()).start_router(&format!("--iface server0 --backend {backend}"));
+        flood_from_absent_neighbours(&router, forgers);
+    }
+}
+
+fn flood_from_absent_neighbours(router: &TestRouter, forgers: u8) {
     let _echo = router.echo("");
     let player = router.client();
-    router.assert_echoes_by_xdp(&player);
+    player.assert_echo(100);
     // The clients' host has these addresses, but answers no ARP for them. The server's kernel asks for a long time.
     run_on(
         router.client_host(),
@@ -160,7 +167,7 @@ fn replies_to_neighbours_that_never_answer_hold_up_no_player() {
     );
     run_on(router.server(), "sysctl -qw net.ipv4.neigh.server0.mcast_solicit=1000");
 
-    for host in 128..228 {
+    for host in 128..128 + forgers {
         let forger =
             router.client_host().namespace.run(|| UdpSocket::bind((Ipv4Addr::new(192, 0, 2, host), 0))).unwrap();
         for _ in 0..80 {

@@ -62,6 +62,18 @@ fn the_default_router_reaches_other_hosts_and_lets_in_only_their_answers() {
 }
 
 #[test]
+fn the_default_router_lets_in_the_answers_to_a_beacon() {
+    let Some(router) = start("") else { return };
+    let socket = socket_beside(&router);
+    let listener = router.client_host().namespace.run(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+    listener.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+    socket.send_to(b"beacon", ("192.0.2.255", listener.local_addr().unwrap().port())).unwrap();
+    let (_, server) = recv_from(&listener);
+    listener.send_to(b"here", server).unwrap();
+    assert_hears(&socket, b"here");
+}
+
+#[test]
 fn a_node_is_told_if_another_program_has_the_port_on_the_hosts_address() {
     let Some(router) = start("--backend socket") else { return };
     let mut node = TestNode::named(&router, "caller");

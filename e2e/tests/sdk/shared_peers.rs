@@ -1,9 +1,9 @@
 //! Several nodes of a pool write to one peer, such as a master server.
 
 use std::net::UdpSocket;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, drops, on_every_setup, recv_from, until};
+use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, drops, on_every_setup, recv_from};
 use net64_node::Session;
 
 on_every_setup!(every_heartbeat_leaves_and_each_answer_goes_to_the_node_that_asked);
@@ -98,22 +98,48 @@ fn a_datagram_to_another_nodes_player_leaves_and_takes_none_of_its_packets() {
 }
 
 #[test]
-fn questions_that_overlap_are_answered_in_order() {
+fn every_node_that_may_be_waiting_gets_an_answer() {
     let router = TestRouter::start(Setup::Socket, "");
     let mut nodes = ["first", "second", "third"].map(|name| TestNode::named(&router, name));
-    // A question lapses after a second, so a round that the machine has held up proves nothing.
-    until("a round that is quick enough", || {
-        let master = router.unconnected_socket(false);
-        let start = Instant::now();
-        for node in &mut nodes {
-            call(node, &master);
-        }
-        let is_quick = start.elapsed() < Duration::from_millis(900);
-        for node in nodes.iter_mut().filter(|_| is_quick) {
-            answer(&router, &master, node, b"listed");
-        }
-        is_quick
-    });
+    let master = router.unconnected_socket(false);
+    call(&mut nodes[2], &master);
+    let third = answer(&router, &master, &mut nodes[2], b"listed");
+
+    // Nothing says which answer is whose, so the first node's two questions and the second's one make one round.
+    call(&mut nodes[0], &master);
+    call(&mut nodes[1], &master);
+    nodes[0].out.send_first(master.local_addr().unwrap(), b"query").unwrap();
+    nodes[0].out.flush();
+    assert_eq!(recv_from(&master).0, b"query");
+    for payload in [&b"one"[..], &[2; 5000], b"three", b"and more"] {
+        answer(&router, &master, &mut nodes[0], payload);
+        nodes[1].expect_packet(payload);
+    }
+
+    nodes[2].reply(third, b"still here");
+    assert_eq!(recv_from(&master).0, b"still here");
+    answer(&router, &master, &mut nodes[2], b"noted");
+    assert_eq!(drops(&router.status()), []);
+    for node in &mut nodes {
+        assert_eq!(node.poll(Duration::ZERO), None);
+    }
+}
+
+#[test]
+fn an_answer_reaches_a_node_that_asked_while_it_had_the_peer_to_itself() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let [mut first, mut second] = ["first", "second"].map(|name| TestNode::named(&router, name));
+    let master = router.unconnected_socket(false);
+    call(&mut first, &master);
+    let session = answer(&router, &master, &mut first, b"listed");
+    first.reply(session, b"query");
+    assert_eq!(recv_from(&master).0, b"query");
+
+    call(&mut second, &master);
+    for payload in [b"one", b"two"] {
+        answer(&router, &master, &mut first, payload);
+        second.expect_packet(payload);
+    }
 }
 
 #[test]

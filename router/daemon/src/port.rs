@@ -10,11 +10,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow};
 use net64_userspace::udp::{Socket, Spread};
 
-/// The send buffer of a companion socket, which is never meant to fill. A full one would hold up its nodes' replies on XDP
-/// too, and replies to forged neighbours, which wait for ARP, could fill any less. The kernel's limits on queues and
-/// neighbours bound what is really used.
-const COMPANION_SEND_BYTES: usize = 256 << 20;
-
 /// How long it is before a port tries again for an address that another program had.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
 
@@ -119,6 +114,11 @@ impl Port {
         self.refusals.insert(ip, Instant::now()).is_none()
     }
 
+    /// Returns whether the port is bound to other addresses of the host when its nodes send first from there.
+    pub(crate) fn reaches_out(&self) -> bool {
+        self.reaches_out
+    }
+
     /// Returns whether it is worth asking for this port to be bound to `ip`, so that a node can send first from there.
     pub(crate) fn may_reach_out_from(&self, ip: IpAddr) -> bool {
         self.reaches_out && self.refusals.get(&ip).is_none_or(|at| at.elapsed() >= REFUSAL_LIFETIME)
@@ -181,9 +181,6 @@ fn bind_missing(address: SocketAddr, spread: Option<Spread>, sharing: &mut Vec<A
     let Some(spread) = spread else { return Ok(()) };
     while sharing.len() < spread.sockets as usize {
         sharing.push(sharing[0].bind_beside()?.into());
-    }
-    for socket in &*sharing {
-        socket.enlarge_send_buffer(COMPANION_SEND_BYTES)?;
     }
     if sharing.len() > 1 {
         sharing[0].spread(spread)?;

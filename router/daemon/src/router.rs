@@ -131,6 +131,7 @@ impl<'a> Router<'a> {
         self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
         self.bind_wanted_addresses();
+        self.datapath.adjust_send_room();
         self.remove_ended_nodes()?;
         self.nodes.reclaim_slots();
         for applicant in std::mem::take(&mut self.applicants) {

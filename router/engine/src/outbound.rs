@@ -2,11 +2,12 @@
 //!
 //! Several nodes of a pool may write to one peer, such as a master server. The peer sees one flow, and each node has a
 //! session of its own on it. The first session holds the flow's tag in the guard, and the later ones are its *guests*. The
-//! router cannot read the peer's protocol, so it takes each datagram to such a peer for a *question*, and gives the
-//! peer's datagrams to the open questions in turn. `ingress/answers.rs` has the rules.
+//! router cannot read the peer's protocol, so it takes each datagram to such a peer for a *question*, and each datagram
+//! from it for an answer to any of them. A *round* lasts until there have been as many answers as questions, and every node
+//! that asks in it gets a copy of each answer. `ingress/answers.rs` has the rules.
 
 use std::hash::Hasher;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
 
 use bytemuck::Zeroable;
 use net64_abi::address::Address;
@@ -26,26 +27,38 @@ const PERIOD: Nanos = 600 * SECOND;
 const SLOT_MASK: u64 = 0xff;
 const _: () = assert!(MAX_NODES as u64 <= SLOT_MASK + 1);
 
-/// The bit of a stored [`Question`] that is set until it is answered.
-const IS_OPEN: u64 = 1;
+/// A session's part in the rounds of its flow.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Part {
+    None,
+    /// It has asked in the round that is under way.
+    Asking,
+    /// It asked in the last round that ended.
+    Answered,
+}
 
-/// The last datagram that a session sent. No two have the same time.
+/// What a session has asked its peer.
 #[derive(Clone, Copy)]
-pub(crate) struct Question {
-    pub(crate) time: Nanos,
-    pub(crate) is_open: bool,
+pub(crate) struct Questions {
+    /// When it last asked, or zero. No two questions have the same time.
+    pub(crate) last: Nanos,
+    /// How many of its questions no datagram of the peer's has been counted against.
+    pub(crate) open: u32,
+    pub(crate) part: Part,
 }
 
 #[derive(Zeroable)]
 struct Entry {
     /// The address of the last session at this index whose node sent first.
     outbound: AtomicU64,
-    /// The address of the session that `question` belongs to.
+    /// The address of the session that the other fields belong to.
     asker: AtomicU64,
-    question: AtomicU64,
+    last: AtomicU64,
+    open: AtomicU32,
+    part: AtomicU8,
 }
 
-/// A race between a loop and its TX worker can send one answer to the wrong session of its flow, and does nothing worse.
+/// A race between a loop and its TX worker can lose count of a session's first question, and does nothing worse.
 pub(crate) struct Outbound {
     /// By session index.
     entries: Box<[Entry]>,
@@ -79,25 +92,38 @@ impl Outbound {
         self.entry(session).outbound.store(if is_outbound { session.to_bits() } else { 0 }, Relaxed);
     }
 
+    /// The entry of a session, which has nothing left of the last at its index.
+    fn claim(&self, session: Address) -> &Entry {
+        let entry = self.entry(session);
+        if entry.asker.swap(session.to_bits(), Relaxed) != session.to_bits() {
+            entry.last.store(0, Relaxed);
+            entry.open.store(0, Relaxed);
+            entry.part.store(Part::None as u8, Relaxed);
+        }
+        entry
+    }
+
     /// Notes that a session has sent a datagram. `now` may lag behind another thread's.
     #[cold]
     pub(crate) fn ask(&self, session: Address, now: Nanos) {
-        let after = |last: u64| (last + 2).max(now.next_multiple_of(2));
-        let time = after(self.last_question.update(Relaxed, Relaxed, after));
-        let entry = self.entry(session);
-        entry.question.store(time | IS_OPEN, Relaxed);
-        entry.asker.store(session.to_bits(), Relaxed);
+        let after = |last: u64| now.max(last + 1);
+        let entry = self.claim(session);
+        entry.last.store(after(self.last_question.update(Relaxed, Relaxed, after)), Relaxed);
+        entry.open.update(Relaxed, Relaxed, |open| open.saturating_add(1));
     }
 
-    pub(crate) fn question_of(&self, session: Address) -> Option<Question> {
-        let entry = self.entry(session);
-        let bits = entry.question.load(Relaxed);
-        let question = Question { time: bits & !IS_OPEN, is_open: bits & IS_OPEN != 0 };
-        (entry.asker.load(Relaxed) == session.to_bits()).then_some(question)
+    pub(crate) fn questions_of(&self, session: Address) -> Questions {
+        let entry = self.claim(session);
+        let part = [Part::None, Part::Asking, Part::Answered][usize::from(entry.part.load(Relaxed))];
+        Questions { last: entry.last.load(Relaxed), open: entry.open.load(Relaxed), part }
     }
 
-    pub(crate) fn close_question(&self, session: Address) {
-        self.entry(session).question.fetch_and(!IS_OPEN, Relaxed);
+    pub(crate) fn close_questions(&self, session: Address, count: u32) {
+        self.claim(session).open.update(Relaxed, Relaxed, |open| open.saturating_sub(count));
+    }
+
+    pub(crate) fn set_part(&self, session: Address, part: Part) {
+        self.claim(session).part.store(part as u8, Relaxed);
     }
 
     /// Remembers which node had a flow whose outbound session has ended.

@@ -8,12 +8,9 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::{Changes, Source, ranges};
-use crate::netlink::Netlink;
-use crate::netlink::raw::{RawMessage, split_header};
+use crate::netlink::raw::split_header;
 use crate::netlink::subscription::Subscription;
-
-/// The size of `struct ndmsg`: family, padding, the interface's index, state, flags and type.
-const HEADER_BYTES: usize = 12;
+use crate::query::neighbours::{self, HEADER_BYTES};
 
 #[derive(PartialEq, Eq, Hash)]
 struct Neighbour {
@@ -58,9 +55,8 @@ impl Source for Neighbours {
 }
 
 fn read_table() -> io::Result<Table> {
-    let request = RawMessage { kind: libc::RTM_GETNEIGH, body: vec![0; HEADER_BYTES] };
     let mut table = Table::new();
-    for message in Netlink::connect(None)?.dump(request)? {
+    for message in neighbours::dump()? {
         update(&mut table, message.kind, &message.body);
     }
     Ok(table)

@@ -3,5 +3,6 @@
 
 pub mod device;
 pub mod filters;
+pub mod neighbours;
 pub mod probe;
 pub mod traffic_control;

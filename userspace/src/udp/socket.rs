@@ -62,6 +62,7 @@ impl Socket {
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         let address = rustix::net::getsockname(&fd)?.try_into()?;
         set_options(&fd, address)?;
+        sys::enlarge_send_buffer(&fd, SEND_BUFFER_BYTES)?;
         let interface = sys::bound_interface(&fd)?;
         let binding = Binding { address, hears_groups: true };
         Ok(Self { fd, binding, interface, drops: AtomicU64::new(0), drops_taken: AtomicU64::new(0) })
@@ -78,9 +79,15 @@ impl Socket {
         sys::select_reuseport_by(&self.fd, &spread.program())
     }
 
-    /// Lets so many bytes of datagrams be on their way out, if the process may.
-    pub fn enlarge_send_buffer(&self, bytes: usize) -> io::Result<()> {
-        sys::enlarge_send_buffer(&self.fd, bytes)
+    /// Lets so many more bytes of datagrams than usual be on their way out, if the process may.
+    pub fn set_extra_send_room(&self, bytes: usize) -> io::Result<()> {
+        // The kernel doubles the number that it is given.
+        sys::enlarge_send_buffer(&self.fd, SEND_BUFFER_BYTES + bytes / 2)
+    }
+
+    /// Returns whether the kernel would take another datagram at this moment.
+    pub fn has_room(&self) -> bool {
+        sys::has_send_room(&self.fd).unwrap_or(true)
     }
 
     /// Returns the address to which the socket is bound.
@@ -147,7 +154,6 @@ fn open(address: SocketAddr) -> io::Result<OwnedFd> {
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let fd = rustix::net::socket_with(family, SocketType::DGRAM, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
     sys::enlarge_receive_buffer(&fd, BUFFER_BYTES)?;
-    sys::enlarge_send_buffer(&fd, SEND_BUFFER_BYTES)?;
     sockopt::set_ip_freebind(&fd, true)?;
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&fd, true)?;

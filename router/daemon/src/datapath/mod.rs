@@ -7,6 +7,7 @@
 mod addresses;
 mod host_monitor;
 mod port_table;
+mod send_room;
 mod wire;
 mod xdp_path;
 mod xdp_program;
@@ -24,6 +25,7 @@ use net64_abi::guard::Refusal;
 use net64_abi::xdp::EVERY_PORT;
 use net64_engine::{Affected, Engine, Rules};
 pub(crate) use port_table::PortTable;
+use send_room::SendRoom;
 use tracing::{info, warn};
 pub(crate) use xdp_path::XdpPath;
 pub(crate) use xdp_program::{AttachedProgram, LinkOffer, RuleChange, SharedLink, XdpProgram};
@@ -52,6 +54,7 @@ pub(crate) struct Datapath<'a> {
     /// There is a monitor only if an address device was named.
     monitor: Option<HostMonitor>,
     ports: PortTable<'a>,
+    send_room: SendRoom,
     engine: &'a Engine,
     threads: &'a Threads,
 }
@@ -66,7 +69,7 @@ impl<'a> Datapath<'a> {
         threads: &'a Threads,
     ) -> Self {
         let ports = PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(&addresses))), threads);
-        Self { xdp, kernel_backend, addresses, monitor: None, ports, engine, threads }
+        Self { xdp, kernel_backend, addresses, monitor: None, ports, send_room: SendRoom::new(), engine, threads }
     }
 
     /// Binds the queues if the router has XDP, and starts following the host. An error means that this backend cannot be
@@ -165,11 +168,19 @@ impl<'a> Datapath<'a> {
 
 /// Following the host.
 impl Datapath<'_> {
-    /// Has the control thread woken when [`follow_host`](Self::follow_host) has work.
+    /// Has the control thread woken when [`follow_host`](Self::follow_host) or
+    /// [`adjust_send_room`](Self::adjust_send_room) has work.
     pub(crate) fn watch<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
+        self.send_room.watch(set);
         if let Some(monitor) = &self.monitor {
             monitor.watch(set);
         }
+    }
+
+    /// Gives the sockets more room if replies to absent neighbours have filled one, and takes it back afterwards. Call this
+    /// after the control thread's bell was silenced.
+    pub(crate) fn adjust_send_room(&mut self) {
+        self.send_room.adjust(self.threads, &self.ports);
     }
 
     /// Hears of changes to the host's network, ends the leases that they concern, and checks the interface if that is due.

@@ -71,7 +71,16 @@ impl Kernel for CommandSockets<'_> {
                 _ => possible_sources(port, peer).find_map(|own| self.probe.source_for(Some(own), peer)),
             },
         };
-        source.map_or(Source::None, |source| Source::Address(source.into(), scope_of(peer)))
+        let Some(source) = source else { return Source::None };
+        if port.senders(self.index).iter().any(|socket| socket.serves(source.into()) && !socket.has_room()) {
+            self.wakers.report_full_socket();
+            return Source::Awaited;
+        }
+        Source::Address(source.into(), scope_of(peer))
+    }
+
+    fn is_beacon(&mut self, node: NodeSlot, peer: SocketAddr) -> bool {
+        self.ports.port_of(node).is_some_and(|port| port.reaches_out()) && self.probe.is_group(peer)
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {

@@ -301,6 +301,11 @@ impl Threads {
         self.wanted_addresses.try_iter().collect()
     }
 
+    /// Returns whether a datagram has had to wait for room in a socket since the last call.
+    pub(crate) fn take_full_socket(&self) -> bool {
+        self.wakers.take_full_socket()
+    }
+
     /// Has the nodes of a port whose addresses have changed send through its new sockets.
     pub(crate) fn replace_sending_port(&self, port: &Arc<Port>) {
         for remote in &self.tx_workers {

@@ -39,6 +39,17 @@ impl SourceProbe {
         _ = rustix::net::connect_unspec(socket);
         source.ok()
     }
+
+    /// Returns whether a peer to which there is a route is a multicast address, or a broadcast address of any subnet.
+    pub(super) fn is_group(&mut self, peer: SocketAddr) -> bool {
+        let Some(socket) = self.ipv4.as_ref().filter(|_| peer.is_ipv4()) else { return peer.ip().is_multicast() };
+        // The kernel refuses a broadcast address to a socket that lacks this option.
+        _ = sockopt::set_socket_broadcast(socket, false);
+        let is_broadcast = rustix::net::connect(socket, &peer) == Err(Errno::ACCESS);
+        _ = rustix::net::connect_unspec(socket);
+        _ = sockopt::set_socket_broadcast(socket, true);
+        is_broadcast || peer.ip().is_multicast()
+    }
 }
 
 fn open(family: AddressFamily) -> io::Result<Option<OwnedFd>> {
@@ -72,6 +83,8 @@ mod tests {
     #[test]
     fn no_question_affects_the_next() {
         let mut probe = SourceProbe::new().unwrap();
+        let peers = ["127.255.255.255:9", "127.0.0.1:9", "[ff02::1]:9", "[::1]:9"];
+        assert_eq!(peers.map(|peer| probe.is_group(peer.parse().unwrap())), [true, false, true, false]);
         for (own, peer, expected) in [
             (None, "127.0.0.1:9", Some("127.0.0.1")),
             (Some("127.0.0.2:7777"), "127.0.0.1:9", Some("127.0.0.2")),

@@ -132,6 +132,9 @@ impl Transmit for Outputs<'_> {
         let sockets = self.ports.port_of(node).map(|port| port.senders(self.index)).unwrap_or_default();
         let written = self.writer.write(sockets, datagrams);
         self.taps.datagrams(&datagrams[..written.sent + written.failed]);
+        if written.sent + written.failed < datagrams.len() {
+            self.wakers.report_full_socket();
+        }
         written
     }
 

@@ -44,6 +44,8 @@ pub(super) struct Wakers {
     control: Arc<Bell>,
     /// For each node slot, whether a thread has found that the node's rings make no sense.
     corrupt: Vec<AtomicBool>,
+    /// Whether a datagram has had to wait for room in a socket.
+    has_full_socket: AtomicBool,
     /// The addresses to which loops want a port bound. The channel never grows.
     wanted_addresses: mpsc::SyncSender<SocketAddr>,
 }
@@ -65,7 +67,8 @@ impl Wakers {
             loops.push(LoopWaker { bell: Arc::new(Bell::new()?), asleep });
         }
         let corrupt = (0..layout.max_nodes).map(|_| AtomicBool::new(false)).collect();
-        Ok(Self { loops, control: Arc::new(Bell::new()?), corrupt, wanted_addresses })
+        let control = Arc::new(Bell::new()?);
+        Ok(Self { loops, control, corrupt, has_full_socket: AtomicBool::new(false), wanted_addresses })
     }
 
     pub(super) fn loop_bell(&self, index: usize) -> &Arc<Bell> {
@@ -100,6 +103,18 @@ impl Wakers {
     pub(super) fn want_address(&self, address: SocketAddr) {
         _ = self.wanted_addresses.try_send(address);
         self.control.ring();
+    }
+
+    /// Tells the control thread that a datagram has to wait for room in a socket.
+    pub(super) fn report_full_socket(&self) {
+        if !self.has_full_socket.swap(true, Ordering::Relaxed) {
+            self.control.ring();
+        }
+    }
+
+    /// Returns whether a socket has been reported full since the last call.
+    pub(super) fn take_full_socket(&self) -> bool {
+        self.has_full_socket.swap(false, Ordering::Relaxed)
     }
 
     /// Drops any report about the last node to have this slot.

@@ -14,7 +14,7 @@ use crate::layout::NodeSlot;
 pub enum Source {
     /// From this address, with this IPv6 scope.
     Address(Ip, u32),
-    /// From an address to which the port is about to be bound. Ask again.
+    /// From an address to which the port is about to be bound, or whose socket is full. Ask again.
     Awaited,
     /// No address has a route.
     None,
@@ -24,6 +24,11 @@ pub enum Source {
 pub trait Kernel {
     /// Finds the address from which a node's port would reach `peer`. If an address is `wanted`, it is that one or none.
     fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source;
+
+    /// Whether `peer` is a broadcast or multicast address, and the node's port would not otherwise let in the answers.
+    fn is_beacon(&mut self, _node: NodeSlot, _peer: SocketAddr) -> bool {
+        false
+    }
 
     /// Sends a datagram through a socket of a node's port, and returns whether the kernel took it.
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool;

@@ -12,10 +12,12 @@
 use std::hint::cold_path;
 use std::net::IpAddr;
 
+use net64_abi::drops::Loss;
 use net64_abi::guard::{HANDSHAKES, OPENINGS};
+use net64_abi::packet::Span;
 use net64_abi::record::EventRecord;
 
-use super::answers::{choose_session, late_asker, mark_outbound};
+use super::answers::{choose_hearers, late_asker, mark_outbound, may_answer_beacon};
 use super::filter::Filter;
 use super::flows::{FlowTable, LocalSession};
 use super::forwarding::Forwarder;
@@ -91,12 +93,39 @@ impl PacketPath<'_, '_> {
 
     /// The packets of accepted sessions skip this function, so it must hold no rule for them.
     fn find_session_and_deliver(&mut self, packet: &Packet) -> Result<Claimed, DropReason> {
-        let Some(mut local) = self.tables.flows.find(packet.hash, &packet.key) else {
+        let Some(local) = self.tables.flows.find(packet.hash, &packet.key) else {
             return self.deliver_new_flow(packet, !packet.origin.is_steered());
         };
-        if local.session.word().is_shared() {
-            local = choose_session(self.tables, packet, self.context.now).unwrap_or(local);
+        if !local.session.word().is_shared() {
+            return self.deliver_by_state(packet, local);
         }
+
+        // The packet itself goes last, because lending it gives its bytes away.
+        let mut hearers = choose_hearers(self.tables, packet);
+        let last = hearers.pop(self.tables, packet).unwrap_or(local);
+        while let Some(other) = hearers.pop(self.tables, packet) {
+            self.deliver_copy(packet, other);
+        }
+        self.deliver_by_state(packet, last)
+    }
+
+    /// Gives a copy of a packet to another open session of its flow.
+    #[cold]
+    fn deliver_copy(&mut self, packet: &Packet, local: LocalSession<'_>) {
+        let node = local.session.node();
+        let Some(buffer) = self.tables.frame_pool.take(BufferSize::for_payload(packet.payload.len)) else {
+            return self.tables.count_loss(node, Loss::Received, DropReason::NodeFull);
+        };
+        self.tables.frame_pool.copy(packet.payload, buffer.payload());
+        let copy = Packet { payload: Span { offset: buffer.payload(), ..packet.payload }, ..*packet };
+        if let Err(reason) = self.deliver_by_state(&copy, local) {
+            self.tables.discard_for(node, Loss::Received, buffer, reason);
+        }
+    }
+
+    /// Does what the state of a packet's session calls for, and delivers the packet.
+    #[inline]
+    fn deliver_by_state(&mut self, packet: &Packet, local: LocalSession<'_>) -> Result<Claimed, DropReason> {
         match local.session.state() {
             State::Accepted | State::Held | State::Moving => {}
             State::Pending => {
@@ -123,7 +152,11 @@ impl PacketPath<'_, '_> {
     #[inline(never)]
     fn deliver_new_flow(&mut self, packet: &Packet, is_let_in: bool) -> Result<Claimed, DropReason> {
         let asker = late_asker(self.tables, packet, self.context.now);
-        if self.is_loopback_only && asker.is_none() && !IpAddr::from(packet.key.flow().local_ip).is_loopback() {
+        if self.is_loopback_only
+            && asker.is_none()
+            && !IpAddr::from(packet.key.flow().local_ip).is_loopback()
+            && !may_answer_beacon(self.tables, packet, self.context.now)
+        {
             return Err(DropReason::NoNode);
         }
 

@@ -12,7 +12,7 @@ use net64_abi::drops::Loss;
 use net64_abi::packet::{Datagram, Flow, Ip, Span};
 use net64_abi::record::{EventRecord, IpOptions};
 
-use super::answers::{mark_outbound, share_flow};
+use super::answers::{mark_outbound, remember_beacon, share_flow};
 use super::command_reader::{Attempt, Request};
 use super::eviction::make_room;
 use super::forwarding::{FORWARDED_BATCH, Forwarder};
@@ -100,6 +100,9 @@ impl FirstSends {
         let own_state = open_session_of(tables, request.node, hash, &key).map(Session::state);
         if own_state != Some(State::Accepted) && sender.inbox.check_room(size).is_err() {
             return Attempt::NoRoom;
+        }
+        if source.is_some() && kernel.is_beacon(request.node, peer_of(request)) {
+            remember_beacon(tables, flow, sender.address(), now);
         }
         let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
         tables.frame_pool.copy(request.payload, buffer.payload());

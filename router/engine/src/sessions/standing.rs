@@ -28,6 +28,7 @@ const VOUCHED: u8 = 1 << 2;
 const ESTABLISHED: u8 = 1 << 3;
 /// The session is in its node's count of established sessions.
 const COUNTED: u8 = 1 << 4;
+const HAS_EVER_REPLIED: u8 = 1 << 5;
 
 #[derive(Clone, Copy, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -108,7 +109,12 @@ impl Standing {
     /// Notes that a reply is going through the kernel.
     #[inline]
     pub(crate) fn note_reply(&self) {
-        self.set_if(REPLIED, |_| true);
+        self.set_if(REPLIED | HAS_EVER_REPLIED, |_| true);
+    }
+
+    /// Whether the node has sent any reply under this router. A first reply always goes through the kernel.
+    pub(crate) fn has_ever_replied(&self) -> bool {
+        self.load().flags & HAS_EVER_REPLIED != 0
     }
 
     /// Notes a later packet of a pending session.
