@@ -146,7 +146,9 @@ impl Mirror {
             Some(revision) => revision,
             None => self.read_all(client).await?,
         };
-        let options = WatchOptions::new().with_prefix().with_start_revision(revision + 1);
+        // The watch starts one revision early. If it started at the very revision of a compaction, some versions of etcd would
+        // leave out a delete at that revision, and report nothing.
+        let options = WatchOptions::new().with_prefix().with_start_revision(revision);
         let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
         within(self.request_timeout, watcher.watch(self.prefix.as_str(), Some(options))).await
     }
@@ -182,8 +184,9 @@ impl Mirror {
     fn apply(&mut self, answer: &WatchResponse) -> Result<()> {
         ensure!(!answer.canceled(), "it has ended the watch: {}", answer.cancel_reason());
 
+        let reached = self.revision;
         for event in answer.events() {
-            let Some(entry) = event.kv() else { continue };
+            let Some(entry) = event.kv().filter(|entry| Some(entry.mod_revision()) > reached) else { continue };
             let path = self.path_of(entry).unwrap_or_default();
             let written = match event.event_type() {
                 EventType::Put => Some(entry),
