@@ -1,4 +1,4 @@
-//! Sums long payloads with AVX2, where the CPU turns out to have it.
+//! Sums long payloads with NEON on Arm, and with AVX2 where an x86 CPU turns out to have it.
 
 #![allow(unsafe_code)]
 
@@ -12,7 +12,27 @@ pub(super) fn of_blocks(bytes: Memory<'_>) -> u64 {
         // SAFETY: the CPU has the feature, as just checked.
         return unsafe { with_avx2(bytes) };
     }
+    #[cfg(target_arch = "aarch64")]
+    if cfg!(target_feature = "neon") {
+        // SAFETY: the whole program is built for CPUs with the feature.
+        return unsafe { with_neon(bytes) };
+    }
     portably(bytes)
+}
+
+#[cfg(target_arch = "aarch64")]
+#[target_feature(enable = "neon")]
+fn with_neon(mut bytes: Memory<'_>) -> u64 {
+    use std::arch::aarch64::{uint32x4_t, vaddvq_u64, vdupq_n_u64, vpadalq_u32};
+
+    // Each instruction adds pairs of words to 64-bit sums. There are four sums, so that none waits for the one before.
+    let mut sums = [vdupq_n_u64(0); 4];
+    while let Some(block) = bytes.take::<[u32; 16]>() {
+        for (sum, words) in sums.iter_mut().zip(bytemuck::cast::<_, [uint32x4_t; 4]>(block)) {
+            *sum = vpadalq_u32(*sum, words);
+        }
+    }
+    sums.into_iter().map(|sum| vaddvq_u64(sum)).sum()
 }
 
 #[cfg(target_arch = "x86_64")]
