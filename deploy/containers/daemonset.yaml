@@ -13,6 +13,14 @@ data:
     allow-user = ["10064"]
     log-format = "json"
 ---
+# The router outranks the game servers that depend on it. Some clusters keep the system's own classes for kube-system.
+apiVersion: scheduling.k8s.io/v1
+kind: PriorityClass
+metadata:
+  name: net64
+value: 1000000000
+description: Net64's router, which carries the traffic of a host's game servers.
+---
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -34,7 +42,7 @@ spec:
       nodeSelector:
         net64: router
       hostNetwork: true
-      priorityClassName: system-node-critical
+      priorityClassName: net64
       automountServiceAccountToken: false
       # A Service named net64 would otherwise set NET64_PORT, which the router takes for a setting.
       enableServiceLinks: false
@@ -64,14 +72,14 @@ spec:
               path: /ready
               port: metrics
             periodSeconds: 5
-          # No CPU limit, since a throttled router holds up every player. With 64 nodes, the frames take 441 MiB,
-          # and each isolated node takes 5 MiB more.
+          # No CPU limit, since a throttled router holds up every player. The memory is enough for 64 isolated nodes
+          # on 64 queues. `net64 doctor` gives the figure for other settings.
           resources:
             requests:
               cpu: "1"
-              memory: 1Gi
+              memory: 2Gi
             limits:
-              memory: 1Gi
+              memory: 2Gi
           securityContext:
             # Kubernetes gives added capabilities to no other user.
             runAsUser: 0
