@@ -8,13 +8,13 @@
 //! |---|---|
 //! | [`SETTINGS`], [`RATES`] | What the router has set. All zeros lets everything pass |
 //! | [`OPENINGS`], [`HANDSHAKES`] | The budgets of all flows without a session, and of all that are pending |
-//! | from [`QUEUES`] | How much of each receive queue's spare room is in use |
+//! | from [`QUEUES`] | How much room each receive queue has left |
 //! | from [`SOURCES`] | The budgets of single sources, by hash |
 //! | from [`DESTINATIONS`] | The addresses and ports whose datagrams the kernel has lately given to the router |
 //! | from [`BUCKETS`] | The sessions: eight 32-bit tags, and then eight 32-bit meters |
 //!
 //! A budget is one word, the `next_allowed_ns` of the generic cell rate algorithm (GCRA), which each packet moves on by
-//! `interval_ns`. Updates are plain stores: a race loses one charge, and a budget that is used up is only read, so a
+//! `interval_ns`. A charge is an atomic addition, so CPUs that race all pay. A budget that is used up is only read, so a
 //! flood on many queues does not fight over its line.
 //!
 //! Like `xdp.rs`, this file uses only `core`.
@@ -25,6 +25,8 @@ pub trait Line: Copy {
     fn get(self, word: usize) -> u64;
     /// Stores a word.
     fn set(self, word: usize, value: u64);
+    /// Adds to a word, atomically.
+    fn add(self, word: usize, amount: u64);
 }
 
 /// The guard's memory.
@@ -64,18 +66,26 @@ pub const OPENINGS: u32 = 2;
 /// The budget of the later packets of pending sessions. It is apart, so that a flood of new flows leaves a client that
 /// got its first packet through able to finish its handshake.
 pub const HANDSHAKES: u32 = 3;
-/// The first of the receive queues' lines. Word 0 has a period of time in its high half, and in its low half how many
-/// packets have used [spare room](Guard::take_spare_room) in that period and may still be waiting.
+/// The first of the receive queues' lines.
 pub const QUEUES: u32 = 4;
-const QUEUE_LINES: u32 = 256;
-/// Half of an AF_XDP ring. The other half is kept for established sessions.
-pub const SPARE_ROOM: u32 = 2048;
-/// How much of the [`SPARE_ROOM`] may be in use for a packet over its session's rate, which leaves some for newcomers.
-pub const ROOM_OVER_RATE: u32 = SPARE_ROOM / 2;
+/// The most receive queues, over all wires.
+pub const MAX_QUEUES: u32 = 2048;
+/// In a queue's line: a period of time in the high half, and in the low half how many packets have used
+/// [spare room](Guard::take_spare_room) in that period and may still be waiting.
+const SPARE_USED: usize = 0;
+/// In a queue's line: how many packets may be using spare room. The rest of the queue is kept for established sessions.
+/// Zero stands for [`DEFAULT_SPARE_ROOM`].
+pub const SPARE_ROOM: usize = 1;
+/// In a queue's line: how many packets the program has steered to it.
+pub const STEERED: usize = 2;
+/// In a queue's line: the count of [`STEERED`] at which it is full, or zero for none.
+pub const FULL_AT: usize = 3;
+/// The spare room of a queue that has no socket.
+pub const DEFAULT_SPARE_ROOM: u32 = 2048;
 /// Spare room is also given back every 2^26 ns, because a queue may have no loop to do that.
 const SPARE_PERIOD_BITS: u32 = 26;
 /// The first line of budgets for sources.
-pub const SOURCES: u32 = QUEUES + QUEUE_LINES;
+pub const SOURCES: u32 = QUEUES + MAX_QUEUES;
 const SOURCE_LINES: u32 = 4096;
 /// The first line of destinations. Each word has a destination's tag in its high half, and its expiry in its low half.
 ///
@@ -215,30 +225,61 @@ impl<M: LineTable> Guard<M> {
         else {
             return Ok(());
         };
-        let advance = |next_allowed_ns: u64, rate: usize| {
-            let after = next_allowed_ns.max(now).wrapping_add(rates.get(rate));
-            (after.wrapping_sub(now) <= rates.get(rate + 1)).then_some(after)
+        let allows = |next_allowed_ns: u64, rate: usize| {
+            next_allowed_ns.max(now).wrapping_add(rates.get(rate)).wrapping_sub(now) <= rates.get(rate + 1)
         };
-        let Some(source_after) = advance(line.get(word), SOURCE_RATE) else {
-            total.set(0, advance(total.get(0), LENDING_RATE).ok_or(Refusal::SourceBudget)?);
+        let pay = |line: M::Line, word: usize, rate: usize| {
+            if line.get(word) < now {
+                line.set(word, now);
+            }
+            line.add(word, rates.get(rate));
+        };
+        if !allows(line.get(word), SOURCE_RATE) {
+            if !allows(total.get(0), LENDING_RATE) {
+                return Err(Refusal::SourceBudget);
+            }
+            pay(total, 0, LENDING_RATE);
             return Ok(());
-        };
-        total.set(0, advance(total.get(0), TOTAL_RATE).ok_or(Refusal::TotalBudget)?);
-        line.set(word, source_after);
+        }
+        if !allows(total.get(0), TOTAL_RATE) {
+            return Err(Refusal::TotalBudget);
+        }
+        pay(total, 0, TOTAL_RATE);
+        pay(line, word, SOURCE_RATE);
         Ok(())
     }
 
-    /// Takes room in a receive queue for a packet that has no claim to any, and returns whether less than `room` was in use.
+    /// Takes room in a receive queue for a packet that has no claim to any, and returns whether there was some. A packet
+    /// that `is_over_rate` may use only the first half, which leaves some for newcomers.
     ///
     /// The router gives the room back as it reads the queue. Such packets thus pass for as long as the router keeps up, and
     /// cannot fill its ring when it does not.
     #[inline(always)]
-    pub fn take_spare_room(self, queue: u32, room: u32, now: u64) -> bool {
+    pub fn take_spare_room(self, queue: u32, is_over_rate: bool, now: u64) -> bool {
         let Some(line) = self.queue_line(queue) else { return true };
-        let word = line.get(0).max(now >> SPARE_PERIOD_BITS << 32);
-        let has_room = (word as u32) < room;
+        let room = match line.get(SPARE_ROOM) as u32 {
+            0 => DEFAULT_SPARE_ROOM,
+            room => room,
+        };
+        let word = line.get(SPARE_USED).max(now >> SPARE_PERIOD_BITS << 32);
+        let has_room = (word as u32) < room >> u32::from(is_over_rate);
         if has_room {
-            line.set(0, word + 1);
+            line.set(SPARE_USED, word + 1);
+        }
+        has_room
+    }
+
+    /// Counts a packet as steered to a queue, unless that is full. Returns whether it did.
+    ///
+    /// In zero-copy mode a queue that ran out of frames would drop the host's other packets too, and count none. A driver
+    /// runs each queue on one CPU at a time, and where generic XDP does not, a lost count only delays the limit.
+    #[inline(always)]
+    pub fn take_frame(self, queue: u32) -> bool {
+        let Some(line) = self.queue_line(queue) else { return true };
+        let steered = line.get(STEERED);
+        let has_room = steered <= line.get(FULL_AT).wrapping_sub(1);
+        if has_room {
+            line.set(STEERED, steered + 1);
         }
         has_room
     }
@@ -247,15 +288,16 @@ impl<M: LineTable> Guard<M> {
     #[inline(always)]
     pub fn return_spare_room(self, queue: u32, waiting: u32) {
         let Some(line) = self.queue_line(queue) else { return };
-        let word = line.get(0);
+        let word = line.get(SPARE_USED);
         if word as u32 > waiting {
-            line.set(0, word >> 32 << 32 | u64::from(waiting));
+            line.set(SPARE_USED, word >> 32 << 32 | u64::from(waiting));
         }
     }
 
+    /// The line of a receive queue.
     #[inline(always)]
-    fn queue_line(self, queue: u32) -> Option<M::Line> {
-        self.memory.line(QUEUES + queue % QUEUE_LINES)
+    pub fn queue_line(self, queue: u32) -> Option<M::Line> {
+        self.memory.line(QUEUES + queue % MAX_QUEUES)
     }
 
     /// Gives back what a session was charged for its first `packets`, now that its client is known to be real. Any number of

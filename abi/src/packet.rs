@@ -28,28 +28,8 @@ pub const SOCKET_PACKETS: u32 = 256;
 /// Where a socket backend puts the payload within a frame or large buffer. The router uses the bytes before it.
 pub const SOCKET_HEADROOM: u32 = 112;
 
-/// With checksum offload, Ethernet frames of at least this length have an [`OffloadRequest`] in front of them. A shorter
-/// one is summed in less time than it takes to ask.
-pub const OFFLOAD_FROM_BYTES: u32 = 256;
-
-/// Asks the kernel or the NIC to finish a frame's UDP checksum: the start of the kernel's `xsk_tx_metadata`.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct OffloadRequest {
-    flags: u64,
-    udp_at: u16,
-    checksum_in_udp: u16,
-    padding: u32,
-}
-
-impl OffloadRequest {
-    /// The request for a frame whose UDP header starts at `udp_at`, and has the pseudo-header's sum as its checksum.
-    #[inline]
-    pub const fn new(udp_at: u16) -> Self {
-        const CHECKSUM: u64 = 1 << 1;
-        Self { flags: CHECKSUM, udp_at, checksum_in_udp: 6, padding: 0 }
-    }
-}
+/// The length of a VLAN tag.
+pub const TAG_BYTES: u32 = 4;
 
 /// An IP address of either family in 16 bytes: IPv4 is IPv4-mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
@@ -166,8 +146,8 @@ impl Datagram {
     }
 }
 
-/// How much of a [`SentFrame`] is kept, which is enough for the headers of Ethernet, IPv6 and UDP.
-pub const SENT_FRAME_BYTES: usize = 64;
+/// How much of a [`SentFrame`] is kept, which is enough for the headers of Ethernet, a VLAN, IPv6 and UDP.
+pub const SENT_FRAME_BYTES: usize = 72;
 
 /// A frame that the kernel has made of a datagram, as one device saw it on its way out.
 #[derive(Clone, Copy, Debug)]

@@ -11,6 +11,12 @@ pub mod name {
     pub const FRAGS_PROGRAM: &str = "net64_frags";
     /// An array of one `u64`: the [`interface_word`](super::interface_word).
     pub const INTERFACE: &str = "INTERFACE";
+    /// An array of one [`Wiring`](super::Wiring).
+    pub const WIRING: &str = "WIRING";
+    /// An array of one program, which [`PROGRAM`] runs on each frame that it leaves to the kernel.
+    pub const FILTER: &str = "FILTER";
+    /// An array of one program, which [`FRAGS_PROGRAM`] runs on each frame that it leaves to the kernel.
+    pub const FRAGS_FILTER: &str = "FRAGS_FILTER";
     /// A `u32` constant, set at load: longer frames are left to the kernel.
     pub const MAX_FRAME_LEN: &str = "MAX_FRAME_LEN";
     /// The AF_XDP socket of each receive queue. The loader sets its size.
@@ -23,7 +29,27 @@ pub mod name {
     pub const RULES: &str = "RULES";
     /// For each CPU, a `u64` for each of the guard's refusals.
     pub const DROPS: &str = "DROPS";
+    /// For each CPU, a `u64` that counts the frames whose Ethernet header was not in their first buffer.
+    pub const UNREADABLE: &str = "UNREADABLE";
 }
+
+/// The most devices, such as the members of a bond, that can carry one interface's frames.
+pub const MAX_WIRES: usize = 8;
+
+/// Which devices carry the interface's frames, and how. All zeros stands for one device and no VLAN.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Wiring {
+    /// The VLAN's id, or zero.
+    pub vlan: u32,
+    /// Queue `q` of wire `w` has the number `w * queues_per_wire + q`. If this is zero, every device is wire 0.
+    pub queues_per_wire: u32,
+    /// The index of each wire's device. Frames that come by any other are left to the kernel.
+    pub devices: [u32; MAX_WIRES],
+}
+
+/// The EtherType of an 802.1Q tag.
+pub const ETHER_TYPE_VLAN: [u8; 2] = [0x81, 0x00];
 
 /// The 16 bytes of an IPv6 address, in network order. An IPv4 address takes its IPv4-mapped form.
 ///

@@ -33,6 +33,14 @@ groups:
           summary: The router on {{ $labels.instance }} has fallen back to {{ $labels.backend }}
           description: It is slower, and a flood competes with players. `net64 status` gives the reason.
 
+      - alert: Net64FastPathFault
+        expr: net64_fast_path_ok == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The fast path on {{ $labels.instance }} does not work as it should
+          description: The router has fallen back, or all packets take the kernel's way. `net64 status` gives the cause.
+
       - alert: Net64ReloadFailed
         expr: net64_config_reload_ok == 0
         for: 1m

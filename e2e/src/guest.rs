@@ -1,4 +1,4 @@
-//! The two NICs of a guest of `cargo xtask vm`, as a test network.
+//! The NICs of a guest of `cargo xtask vm`, as a test network.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::{AsFd, AsRawFd};
@@ -23,14 +23,20 @@ pub fn backend() -> String {
     env::var("NET64_GUEST_BACKEND").expect("these tests run only in the guests of `cargo xtask vm`")
 }
 
-/// Puts each NIC in a namespace of its own, down and with no address.
+/// Puts each NIC of the first link in a namespace of its own, down and with no address.
 pub fn bare_network() -> Network {
     // Outside a guest, this stops the test before it touches an interface.
     backend();
     Network { server: take_nic("server0", 1), client: take_nic("client0", 2) }
 }
 
-/// Puts each NIC in a namespace of its own, up and with its addresses.
+/// Gives the hosts the NICs of the second link too, as `server1` and `client1`.
+pub fn add_second_link(network: &Network) {
+    move_nic(&network.server, "server1", 3);
+    move_nic(&network.client, "client1", 4);
+}
+
+/// Puts each NIC of the first link in a namespace of its own, up and with its addresses.
 pub fn network() -> Network {
     let network = bare_network();
     bring_up(&network);
@@ -83,9 +89,13 @@ fn take_nic(iface: &str, number: u8) -> Host {
     for (name, value) in [("default/accept_dad", "0"), ("default/keep_addr_on_down", "1")] {
         host.namespace.run(|| fs::write(format!("/proc/sys/net/ipv6/conf/{name}"), value)).unwrap();
     }
+    move_nic(&host, iface, number);
+    host
+}
 
+fn move_nic(host: &Host, iface: &str, number: u8) {
     // The kernel hands a NIC back some time after the last test's namespace has gone.
-    let mac = mac(&host);
+    let mac = format!("02:00:00:00:64:{number:02x}");
     let has_mac = |nic: &fs::DirEntry| fs::read_to_string(nic.path().join("address")).is_ok_and(|it| it.trim() == mac);
     let nic = wait_until(&format!("the NIC {mac}"), || fs::read_dir("/sys/class/net").ok()?.flatten().find(has_mac));
     let namespace = format!("/proc/{}/fd/{}", process::id(), host.namespace.as_fd().as_raw_fd());
@@ -93,11 +103,10 @@ fn take_nic(iface: &str, number: u8) -> Host {
     succeed(Command::new("ip").args(["link", "set"]).arg(name).args(["netns", &namespace, "name", iface]));
 
     // virtio-net has one queue here, and drops nothing because the hub holds packets back for it.
-    if run(&host, &format!("ethtool --driver {iface}")).contains("driver: igb") {
-        run(&host, &format!("ethtool --set-ring {iface} rx {RING_ENTRIES}"));
-        run(&host, &format!("ethtool --config-nfc {iface} rx-flow-hash udp4 sdfn"));
+    if run(host, &format!("ethtool --driver {iface}")).contains("driver: igb") {
+        run(host, &format!("ethtool --set-ring {iface} rx {RING_ENTRIES}"));
+        run(host, &format!("ethtool --config-nfc {iface} rx-flow-hash udp4 sdfn"));
         // The driver offers segmentation, and QEMU then sends all the segments as one datagram.
-        run(&host, &format!("ethtool --features {iface} tx-udp-segmentation off"));
+        run(host, &format!("ethtool --features {iface} tx-udp-segmentation off"));
     }
-    host
 }

@@ -2,7 +2,7 @@
 
 use crate::guard::{
     ACCEPTED, ESTABLISHED, Flow, Guard, HANDSHAKES, HARD_SESSION_RATE, HAS_RULES, LEASED, Line, LineTable, OPENINGS,
-    PASSED, ROOM_OVER_RATE, Refusal, Rule, SESSION_INTERVAL, SHAPE, SPARE_ROOM, STATE_BITS, UNUSUAL, WAYS, tag_at,
+    PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
 use crate::lines::{GuardMap, SharedLine, now};
 use crate::lists;
@@ -43,16 +43,17 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
 
     let total_budget = match session {
         Some((bucket, way, state)) if state & ACCEPTED != 0 => {
+            // The clock is read first, so that the meter need not be saved across that call. Without CAP_PERFMON, the
+            // verifier refuses a 32-bit store to a stack slot that has held a pointer.
+            let now = now();
             let way = with_unknown_bounds(way, shape);
             let meter = bucket.meter(way);
-            let next_allowed = match charge_session(meter, guard.settings.get(SESSION_INTERVAL)) {
-                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, SPARE_ROOM, now()) => {
+            let next_allowed = match charge_session(meter, guard.settings.get(SESSION_INTERVAL), now) {
+                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, false, now) => {
                     next_allowed
                 }
                 Some(_) => return Err(Refusal::QueueFull),
-                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, ROOM_OVER_RATE, now()) => {
-                    meter & !MARKS
-                }
+                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, true, now) => meter & !MARKS,
                 None => return Err(Refusal::SessionRate),
             };
             let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };
@@ -105,8 +106,8 @@ fn with_unknown_bounds(way: usize, shape: u64) -> usize {
 /// The meter holds the session's `next_allowed` time, which wraps. So one that seems to be more than a burst ahead is in
 /// fact behind.
 #[inline(always)]
-fn charge_session(meter: u32, interval_ns: u64) -> Option<u32> {
-    let now = (now() >> UNIT_BITS) as u32 & !MARKS;
+fn charge_session(meter: u32, interval_ns: u64, now: u64) -> Option<u32> {
+    let now = (now >> UNIT_BITS) as u32 & !MARKS;
     let ahead = (meter & !MARKS).wrapping_sub(now);
     let ahead = if ahead > BURST { 0 } else { ahead } + (interval_ns >> UNIT_BITS) as u32;
     (ahead <= BURST).then_some(now.wrapping_add(ahead) & !MARKS)

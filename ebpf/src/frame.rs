@@ -1,11 +1,16 @@
-//! Bounds-checked, read-only views of the frame, and how it lies in memory.
+//! Bounds-checked, read-only views of the frame, how it lies in memory, and the removal of a VLAN tag.
 
 #![allow(unsafe_code)]
 
-use aya_ebpf::helpers::generated::{bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes};
+use aya_ebpf::helpers::generated::{
+    bpf_xdp_adjust_head, bpf_xdp_get_buff_len, bpf_xdp_load_bytes, bpf_xdp_store_bytes,
+};
 use aya_ebpf::programs::XdpContext;
 
+use crate::abi::ETHER_TYPE_VLAN;
 use crate::headers::{Ethernet, Headers, Ipv4, Ipv6, Ipv6Fragment};
+
+pub const TAG_BYTES: i32 = 4;
 
 /// Whether the whole frame is in its first buffer. This borrows the context mutably because no view survives it.
 ///
@@ -15,9 +20,27 @@ use crate::headers::{Ethernet, Headers, Ipv4, Ipv6, Ipv6Fragment};
 #[inline(always)]
 pub fn is_one_buffer(context: &mut XdpContext) -> bool {
     let distance = Frame::new(context).len() as i32 - size_of::<Ethernet>() as i32;
+    move_start(context, distance) && move_start(context, -distance)
+}
+
+/// Moves the start of the frame, and returns whether the kernel allowed that. No byte changes.
+#[inline(always)]
+pub fn move_start(context: &mut XdpContext, distance: i32) -> bool {
     // SAFETY: the pointer is the context that the kernel passed to this run, and no view of the frame is alive.
-    let moves_by = |distance| unsafe { bpf_xdp_adjust_head(context.ctx, distance) } == 0;
-    moves_by(distance) && moves_by(-distance)
+    unsafe { bpf_xdp_adjust_head(context.ctx, distance) == 0 }
+}
+
+/// Makes a plain Ethernet frame of one whose start has been moved on by [`TAG_BYTES`], by moving its addresses too.
+#[inline(always)]
+pub fn finish_untagging(context: &mut XdpContext) {
+    let mut addresses = [0_u32; 3];
+    let (at, len) = ((&raw mut addresses).cast(), size_of_val(&addresses) as u32);
+    move_start(context, -TAG_BYTES);
+    // SAFETY: the pointers are to the context that the kernel passed to this run, and to as many bytes as are named.
+    unsafe { bpf_xdp_load_bytes(context.ctx, 0, at, len) };
+    move_start(context, TAG_BYTES);
+    // SAFETY: the pointers are to the context and to as many bytes as are named, and no view of the frame is alive.
+    unsafe { bpf_xdp_store_bytes(context.ctx, 0, at, len) };
 }
 
 /// The frame that the program is running on. Each view is `None` when the frame is too short for it.
@@ -37,9 +60,14 @@ impl<'a> Frame<'a> {
         unsafe { bpf_xdp_get_buff_len(self.context.ctx) }
     }
 
-    /// The receive queue by which the frame came.
-    pub fn queue(&self) -> u32 {
-        self.context.rx_queue_index()
+    /// Whether the frame has the 802.1Q tag of this VLAN.
+    #[inline(always)]
+    pub fn is_in_vlan(&self, vlan: u32) -> bool {
+        // SAFETY: the type is an array of bytes, so its alignment is 1 and any bytes are valid.
+        let start: Option<&[u8; 16]> = unsafe { self.view() };
+        start.is_some_and(|&[.., first, second, high, low]| {
+            [first, second] == ETHER_TYPE_VLAN && u32::from(u16::from_be_bytes([high, low]) & 0xfff) == vlan
+        })
     }
 
     pub fn ethernet(&self) -> Option<&'a Ethernet> {
@@ -82,8 +110,8 @@ impl<'a> Frame<'a> {
         if start + size_of::<T>() > self.context.data_end() {
             return None;
         }
-        // SAFETY: the bytes lie within the frame, which nothing writes during this run. Only `is_one_buffer` moves it,
-        // and that borrows the context mutably, so no view is alive then.
+        // SAFETY: the bytes lie within the frame, and whatever moves or writes that borrows the context mutably,
+        // so no view is alive then.
         Some(unsafe { &*(start as *const T) })
     }
 }

@@ -12,7 +12,7 @@ const IPV4_MAPPED: u128 = 0xffff;
 /// The start of a frame, read as if UDP directly followed a bare IP header. [`Ip::precedes_udp`] says whether it does.
 #[repr(C)]
 pub struct Headers<I> {
-    pub ethernet: Ethernet,
+    ethernet: Ethernet,
     pub ip: I,
     pub udp: Udp,
 }

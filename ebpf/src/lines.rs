@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use core::intrinsics::{AtomicOrdering, atomic_xadd};
+
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::btf_maps::{Array, PerCpuArray};
 use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
@@ -14,6 +16,9 @@ static GUARD: Array<[u64; 8], 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 
 #[btf_map]
 static DROPS: PerCpuArray<u64, { Refusal::ALL.len() }> = PerCpuArray::new();
+
+#[btf_map]
+static UNREADABLE: PerCpuArray<u64, 1> = PerCpuArray::new();
 
 /// The guard's memory, as the program reaches it.
 #[derive(Clone, Copy)]
@@ -69,12 +74,30 @@ impl Line for SharedLine {
         // SAFETY: the word lies within the line, and no reference to the line exists.
         unsafe { self.0.cast::<u64>().wrapping_add(word % 8).write_volatile(value) }
     }
+
+    #[inline(always)]
+    fn add(self, word: usize, amount: u64) {
+        let word = self.0.cast::<u64>().wrapping_add(word % 8);
+        // SAFETY: the word lies within the line, and is aligned. `core` has no atomic addition for this target.
+        unsafe { atomic_xadd::<_, _, { AtomicOrdering::Relaxed }>(word, amount) };
+    }
+}
+
+/// Counts a frame that the driver has presented in a way that the program cannot read.
+#[inline(always)]
+pub fn count_unreadable() {
+    count_one(UNREADABLE.get_ptr_mut(0));
 }
 
 /// Counts one dropped packet.
 #[inline(always)]
 pub fn count_drop(refusal: Refusal) {
-    if let Some(count) = DROPS.get_ptr_mut(refusal as u32) {
+    count_one(DROPS.get_ptr_mut(refusal as u32));
+}
+
+#[inline(always)]
+fn count_one(count: Option<*mut u64>) {
+    if let Some(count) = count {
         // SAFETY: the value is this CPU's own, and the program is not interrupted by another run of itself.
         unsafe { *count += 1 };
     }

@@ -2,10 +2,11 @@
 
 use aya_ebpf::Global;
 use aya_ebpf::bindings::xdp_action::XDP_PASS;
-use aya_ebpf::btf_maps::{Array, XskMap};
+use aya_ebpf::btf_maps::{Array, ProgramArray, XskMap};
 use aya_ebpf::macros::btf_map;
+use aya_ebpf::programs::XdpContext;
 
-use crate::abi::{GENERIC, PORT_WORDS, interface_word, port_bit};
+use crate::abi::{GENERIC, MAX_WIRES, PORT_WORDS, Wiring, interface_word, port_bit};
 
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
@@ -20,7 +21,51 @@ static PORTS: Array<u64, PORT_WORDS> = Array::new();
 #[btf_map]
 static INTERFACE: Array<u64, 1> = Array::new();
 
-/// The interface that the program is attached to.
+#[btf_map]
+static WIRING: Array<Wiring, 1> = Array::new();
+
+#[btf_map]
+pub static FILTER: ProgramArray<1> = ProgramArray::new();
+
+#[btf_map]
+pub static FRAGS_FILTER: ProgramArray<1> = ProgramArray::new();
+
+/// How a frame of the interface's has come.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    /// The number of the receive queue, among those of all wires.
+    pub queue: u32,
+    /// The id of the VLAN whose tag the frame must have, or zero.
+    pub vlan: u32,
+}
+
+impl Arrival {
+    /// Returns `None` if the frame's device does not carry the interface's frames now, as a bond's backup does not.
+    #[inline(always)]
+    pub fn of(context: &XdpContext) -> Option<Self> {
+        let Wiring { vlan, queues_per_wire, devices } = WIRING.get(0)?;
+        let mut queue = context.rx_queue_index();
+        if *queues_per_wire != 0 {
+            let device = context.ingress_ifindex() as u32;
+            let wire = (0..MAX_WIRES).find(|&wire| devices[wire] == device)?;
+            if queue >= *queues_per_wire {
+                return None;
+            }
+            queue += wire as u32 * *queues_per_wire;
+        }
+        Some(Self { queue, vlan: *vlan })
+    }
+}
+
+/// Has the operator's filter decide on a frame, if there is one. Otherwise this returns.
+#[inline(always)]
+#[allow(unsafe_code)]
+pub fn run_filter(filter: &ProgramArray<1>, context: &XdpContext) {
+    // SAFETY: nothing is left to do or to drop when this is called.
+    unsafe { filter.tail_call(context, 0) };
+}
+
+/// The interface that is served.
 #[derive(Clone, Copy)]
 pub struct Interface(u64);
 

@@ -144,6 +144,10 @@ fn is_ready(netlink: &mut Netlink, index: u32) -> io::Result<bool> {
     let up = LinkAttribute::OperState(State::Up);
     let running = matches!(&replies[..], [RouteNetlinkMessage::NewLink(link)] if link.attributes.contains(&up));
 
-    let addresses = netlink.addresses(index)?;
-    Ok(running && !addresses.iter().any(|address| address.header.flags.contains(AddressHeaderFlags::Tentative)))
+    let addresses = netlink.dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?;
+    let is_tentative = |message: &RouteNetlinkMessage| {
+        matches!(message, RouteNetlinkMessage::NewAddress(address)
+            if address.header.index == index && address.header.flags.contains(AddressHeaderFlags::Tentative))
+    };
+    Ok(running && !addresses.iter().any(is_tentative))
 }

@@ -17,6 +17,7 @@ mod logging;
 mod manual;
 mod router;
 mod run;
+mod selftest;
 mod sessions;
 mod settings;
 mod signals;
@@ -68,6 +69,8 @@ enum Command {
     Load(load::Args),
     /// Report which backend a router would get on this host, and why. Changes nothing
     Doctor(doctor::Args),
+    /// Try a NIC with the help of a second host: which mode works, how fast, and what a takeover loses
+    Selftest(selftest::Args),
     /// Print completions for a shell
     Completions(manual::CompletionArgs),
     /// Write the man pages into a folder
@@ -106,6 +109,7 @@ fn main() -> ExitCode {
         Command::Allow(args) => lists::allow(args),
         Command::Load(args) => load::run(args),
         Command::Doctor(args) => doctor::run(args),
+        Command::Selftest(args) => selftest::run(args),
         Command::Completions(args) => manual::completions(args, Command::command()),
         Command::Man(args) => manual::man(args, Command::command()),
     };

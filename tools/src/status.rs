@@ -6,6 +6,7 @@ use anyhow::Result;
 use net64_router::status::{Frames, Packets, Status};
 
 use crate::control::ControlArg;
+use crate::text::inert;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -31,7 +32,10 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let drops = status.drops.iter().filter(|&(_, &count)| count > 0);
     let drops: Vec<_> = drops.map(|(reason, count)| format!("{count} {reason}")).collect();
 
-    writeln!(out, "backend   {}: {}", status.backend, status.backend_reason)?;
+    writeln!(out, "backend   {}: {}", status.backend, inert(&status.backend_reason))?;
+    if let Some(fault) = &status.fast_path_fault {
+        writeln!(out, "fault     {fault}")?;
+    }
     writeln!(out, "serving   port {} of {}", status.ports.join(", "), addresses.join(", "))?;
     if !status.config_reload_ok {
         writeln!(out, "settings  the last reload failed, and the log says why")?;
@@ -41,11 +45,9 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
     writeln!(out, "sent      {sent} ({} by XDP, {} by socket)", sent_by.xdp, sent_by.socket)?;
     writeln!(out, "dropped   {}", if drops.is_empty() { "nothing".to_owned() } else { drops.join(", ") })?;
 
-    let mebibytes = status.frame_memory_bytes >> 20;
-    writeln!(
-        out,
-        "frames    {free} free, {with_kernel} with the kernel, {with_nodes} with nodes; {mebibytes} MiB in all"
-    )?;
+    writeln!(out, "frames    {free} free, {with_kernel} with the kernel, {with_nodes} with nodes")?;
+    let (all, frames) = (status.memory_bytes >> 20, status.frame_memory_bytes >> 20);
+    writeln!(out, "memory    {all} MiB in all, of which {frames} are frames")?;
 
     let leaving = match status.nodes_leaving {
         0 => String::new(),

@@ -1,4 +1,4 @@
-//! Questions to an interface's driver through the `SIOCETHTOOL` ioctl. None needs privileges.
+//! Requests to an interface's driver through the `SIOCETHTOOL` ioctl. Only those that change something need privileges.
 //!
 //! Ethtool's netlink family would not do: it does not give the driver's name, and a kernel can be built without it,
 //! while the router must always know how many queues to serve.
@@ -14,6 +14,10 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType};
 use crate::sys::text_up_to_nul;
 
 const ETHTOOL_GDRVINFO: u32 = 0x03;
+const ETHTOOL_GRINGPARAM: u32 = 0x10;
+const ETHTOOL_GFLAGS: u32 = 0x25;
+const ETHTOOL_SFLAGS: u32 = 0x26;
+const ETHTOOL_GRXFH: u32 = 0x29;
 const ETHTOOL_GCHANNELS: u32 = 0x3c;
 const ETHTOOL_GET_TS_INFO: u32 = 0x41;
 
@@ -33,6 +37,11 @@ impl Channels {
     /// Returns how many active queues receive. A driver that reports none is taken to have one.
     pub fn rx_queues(&self) -> u32 {
         (self.rx + self.combined).max(1)
+    }
+
+    /// Returns how many active queues send. A driver that reports none is taken to have one.
+    pub fn tx_queues(&self) -> u32 {
+        (self.tx + self.combined).max(1)
     }
 }
 
@@ -93,6 +102,52 @@ pub fn driver(interface: &str) -> io::Result<String> {
     // SAFETY: ETHTOOL_GDRVINFO takes a `struct ethtool_drvinfo`.
     unsafe { ioctl(interface, &mut request) }?;
     Ok(text_up_to_nul(&request.driver))
+}
+
+/// Asks how many entries each of the NIC's own receive rings has.
+pub fn rx_ring_entries(interface: &str) -> io::Result<u32> {
+    let mut request = [ETHTOOL_GRINGPARAM, 0, 0, 0, 0, 0, 0, 0, 0];
+    // SAFETY: ETHTOOL_GRINGPARAM takes a `struct ethtool_ringparam`, which is the command and eight more words.
+    unsafe { ioctl(interface, &mut request) }?;
+    let [.., entries, _mini, _jumbo, _tx] = request;
+    Ok(entries)
+}
+
+/// Asks whether the ports of a UDP datagram over IPv4 have a part in the NIC's choice of its queue.
+pub fn hashes_udp_ports(interface: &str) -> io::Result<bool> {
+    const UDP_V4_FLOW: u32 = 2;
+    const SOURCE_PORT: u64 = 1 << 6;
+
+    let mut request = [bytemuck::cast([ETHTOOL_GRXFH, UDP_V4_FLOW]), 0_u64];
+    // SAFETY: for ETHTOOL_GRXFH, the kernel uses only these first three fields of a `struct ethtool_rxnfc`.
+    unsafe { ioctl(interface, &mut request) }?;
+    Ok(request[1] & SOURCE_PORT != 0)
+}
+
+/// Asks which of a few offloads are on, as the kernel's `ETH_FLAG` bits. They include LRO and the stripping of VLAN tags,
+/// which are the two that XDP can leave switched off.
+pub fn offload_flags(interface: &str) -> io::Result<u32> {
+    let mut request = [ETHTOOL_GFLAGS, 0];
+    // SAFETY: ETHTOOL_GFLAGS takes a `struct ethtool_value`, which is the command and one more word.
+    unsafe { ioctl(interface, &mut request) }?;
+    Ok(request[1])
+}
+
+/// Sets an interface's [`offload_flags`].
+pub fn set_offload_flags(interface: &str, flags: u32) -> io::Result<()> {
+    // SAFETY: ETHTOOL_SFLAGS takes a `struct ethtool_value`, which is the command and one more word.
+    unsafe { ioctl(interface, &mut [ETHTOOL_SFLAGS, flags]) }
+}
+
+/// Has the NIC leave 802.1Q tags in the frames that it receives, where XDP can see them. Returns whether that is a change.
+pub fn stop_stripping_tags(interface: &str) -> io::Result<bool> {
+    const RX_VLAN: u32 = 1 << 8;
+
+    let flags = offload_flags(interface)?;
+    if flags & RX_VLAN != 0 {
+        set_offload_flags(interface, flags & !RX_VLAN)?;
+    }
+    Ok(flags & RX_VLAN != 0)
 }
 
 /// Has the interface's driver fill in `request`.

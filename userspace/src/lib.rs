@@ -7,7 +7,7 @@
 #![warn(missing_docs)]
 
 pub mod changes;
-mod ethtool;
+pub mod ethtool;
 pub mod interface;
 pub mod netlink;
 pub mod nftables;

@@ -47,6 +47,9 @@ pub const NETWORK: &[Package] = &[
     program("strace", "strace"),
 ];
 
+/// The packages of an XDP program that an operator would run with the router's.
+pub const XDP_FILTER: &[Package] = &[program("bpftool", "bpftool"), program("xdp-tools", "xdp-filter")];
+
 /// The stock clients that the adapters are tested with.
 pub const CLIENTS: &[Package] = &[library("libenet-dev", "libenet"), program("ngtcp2-client", "gtlsclient")];
 

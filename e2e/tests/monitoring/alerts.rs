@@ -1,10 +1,11 @@
 //! Each alert, raised by the fault that it is for.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{fs, thread};
 
-use net64_e2e::{Sandbox, Setup, TestRouter, freeze, kill, run_on, succeed};
+use net64_e2e::{Sandbox, SetOnDrop, Setup, TestRouter, freeze, kill, run_on, succeed, until};
 use net64_testbed::wait_until;
 use rustix::process::Signal;
 use serde_json::Value;
@@ -91,6 +92,19 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
     router.process.signal(Signal::HUP);
     alerts.expect(&router, "Net64ReloadFailed");
     fs::write(&settings, "").unwrap();
+
+    // XDP cannot carry a flow that the host translates.
+    let rule = format!("udp dport 7000 redirect to :{}", router.port);
+    run_on(
+        router.server(),
+        &format!("nft 'table ip t {{ chain c {{ type nat hook prerouting priority 0; {rule}; }}; }}'"),
+    );
+    let (translated, is_over) = (router.client_of_port(7000), AtomicBool::new(false));
+    thread::scope(|scope| {
+        let _stop = SetOnDrop(&is_over);
+        scope.spawn(|| until("the alert", || translated.try_echo() & is_over.load(Ordering::Relaxed)));
+        alerts.expect(&router, "Net64FastPathFault");
+    });
 
     let crowd: Vec<_> = (0..95).map(|_| router.client()).collect();
     for player in &crowd {

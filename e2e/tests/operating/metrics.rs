@@ -119,7 +119,7 @@ fn metrics_say_what_happened_and_pass_promtool(setup: Setup) {
 }
 
 #[test]
-fn the_kernels_drops_are_counted_as_its_own() {
+fn a_full_queues_drops_are_counted_before_the_kernel_has_any() {
     if !Setup::Xdp.can_run() {
         return;
     }
@@ -144,7 +144,8 @@ fn the_kernels_drops_are_counted_as_its_own() {
 
     let endpoint = Endpoint::of(&router);
     let dropped = router.status().drops["queue_full"];
-    let (_, all) = endpoint.scrape_until("net64_xsk_rx_dropped_total{queue=\"0\"}", dropped as f64);
+    let (_, all) = endpoint.scrape_until("net64_packets_dropped_total{reason=\"queue_full\"}", dropped as f64);
+    assert_eq!(all["net64_xsk_rx_dropped_total{queue=\"0\"}"], 0.0);
     assert!(all["net64_packets_received_total{way=\"xdp\"}"] >= 20.0);
     assert!(all["net64_packets_sent_total{way=\"xdp\"}"] >= 20.0);
 }

@@ -11,7 +11,7 @@ use net64_testbed::{Process, wait_until};
 const EVERY_KEY: &str = "0.1.0/router-every-key.toml";
 
 /// What 0.1.0 read from that file: each setting, with the values that it would have as a flag. `control` is left out, because it
-/// depends on the file's folder.
+/// depends on the file's folder, and so is `checksum-offload`, which is read and has no effect.
 const VALUES: &str = r#"iface: "server0"
 listen: "192.0.2.1", "[2001:db8::1]"
 port: "7777", "27000-27009"
@@ -50,7 +50,6 @@ wait: "sleep"
 coalesce: "200us"
 pin: "0"
 busy-poll: "true"
-checksum-offload: "true"
 "#;
 
 #[test]
@@ -130,7 +129,7 @@ fn start_from_stored_file() -> TestRouter {
     // The file has the router drop packets whose checksum was left to a NIC, so the client must finish its own.
     succeed(sandbox.client_command("ethtool").args(["-K", &sandbox.client_host().iface, "tx", "off"]));
 
-    let mut command = sandbox.net64(["router", "--busy-poll=no", "--checksum-offload=no", "--user=root", "--config"]);
+    let mut command = sandbox.net64(["router", "--busy-poll=no", "--user=root", "--config"]);
     command.arg(file).env_remove("NET64_CONTROL");
     let process = Process::spawn(command).unwrap();
 

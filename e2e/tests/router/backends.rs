@@ -45,7 +45,7 @@ fn auto_picks_generic_mode_where_the_driver_has_no_xdp() {
     ] {
         succeed(server.command("ip").args(step.split(' ')));
     }
-    assert_picked(&sandbox.start_router("--iface bridge0"), Backend::XdpGeneric, "native");
+    assert_picked(&sandbox.start_router("--iface bridge0"), Backend::XdpGeneric, "is a bridge");
 }
 
 #[test]

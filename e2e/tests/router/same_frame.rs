@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 
 use net64_e2e::{Setup, TestRouter, until};
 use net64_node::Event;
+use net64_router::{Config, Plan, Queues, Source};
 use rustix::net::xdp::{XDP_PGOFF_RX_RING, XDP_UMEM_PGOFF_COMPLETION_RING, XdpMmapOffsets};
 use rustix::net::{AddressFamily, SocketType};
 
@@ -90,6 +91,10 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
 
     let layout = ring_layout();
     let umem = in_router.start_of("net64-receive", 0);
+    // The kernel's addresses start at the queue's frames, which the frames to send from follow.
+    let frames = Plan::new(&Config::default(), Source::Queues(Queues::of_count(1)), 1).layout().unwrap();
+    let received_from = umem + u64::from(frames.queue_area(0).offset);
+    let sent_from = umem + u64::from(frames.copy_frames(0)) - u64::from(frames.bank_bytes(1));
     let rx_ring = in_router.start_of("socket:", XDP_PGOFF_RX_RING) + layout.rx.desc;
     let completion_ring = in_router.start_of("socket:", XDP_UMEM_PGOFF_COMPLETION_RING) + layout.cr.desc;
 
@@ -120,11 +125,11 @@ fn the_node_reads_the_frame_that_the_kernel_filled_and_the_kernel_sends_the_fram
         }
         let filled = word_at(rx_ring + 16 * before.received_by.xdp);
         let filled = (filled & 0xffff_ffff_ffff) + (filled >> 48);
-        assert_eq!(in_node.byte_at(read_at), in_router.byte_at(umem + filled + HEADER_BYTES));
+        assert_eq!(in_node.byte_at(read_at), in_router.byte_at(received_from + filled + HEADER_BYTES));
 
         let completion = || word_at(completion_ring + 8 * before.sent_by.xdp);
         until("the completion", || completion() != 0);
-        assert_eq!(in_node.byte_at(written_at), in_router.byte_at(umem + completion() + HEADER_BYTES));
+        assert_eq!(in_node.byte_at(written_at), in_router.byte_at(sent_from + completion() + HEADER_BYTES));
         checked += 1;
     }
     assert!(checked >= 20, "only {checked} packets went by XDP");

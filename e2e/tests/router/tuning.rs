@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, drops, on_every_setup, open_session, run_on, until};
+use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, drops, on_every_setup, open_session, until};
 use net64_node::{Event, Inbox};
 
 on_every_setup!(a_napping_router_loses_nothing_and_keeps_the_order);
@@ -114,32 +114,12 @@ fn pinned_threads_take_the_cores_in_order_and_the_control_thread_stays_free() {
 }
 
 #[test]
-fn offloaded_checksums_are_finished_and_right() {
-    if !Setup::Xdp.can_run() {
-        return;
-    }
-    let router = TestRouter::start(Setup::Xdp, "--checksum-offload --session-rate 1000000");
-    let _echo = router.echo("");
-    // Without the feature, the kernel does a NIC's part, and the client's kernel checks the result.
-    run_on(router.server(), "ethtool -K server0 tx off");
-
-    for ipv6 in [false, true] {
-        let client = router.client_over(ipv6);
-        router.assert_echoes_by_xdp(&client);
-        let before = router.status().packets.sent_by.xdp;
-        // The longest comes first, so that the lease covers all. A few replies renew it.
-        client.assert_echoes((0..=1452).rev());
-        assert!(router.status().packets.sent_by.xdp - before > 1200);
-    }
-}
-
-#[test]
 fn bad_tuning_is_refused_with_its_cure() {
     let sandbox = Sandbox::new(None);
     for (flags, words) in [
         ("--pin 100000", &["cannot pin to core 100000", "may run only on"][..]),
         ("--coalesce 1s", &["at most 10ms"]),
-        ("--checksum-offload --iface lo --backend io-uring", &["--checksum-offload", "XDP"]),
+        ("--xdp-filter /none --iface lo --backend io-uring", &["--xdp-filter", "XDP"]),
         ("--busy-poll", &["--iface"]),
         ("--busy-poll --iface lo --backend socket", &["--busy-poll", "XDP"]),
     ] {

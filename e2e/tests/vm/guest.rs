@@ -1,8 +1,11 @@
 //! A router on one of the guest's NICs.
 
-pub use net64_e2e::guest::{backend, bare_network, bring_up, network, run, wait_for_link};
+pub use net64_e2e::guest::{add_second_link, backend, bare_network, bring_up, network, run, wait_for_link};
 use net64_e2e::{Sandbox, TestRouter};
 use net64_router::status::Status;
+use net64_testbed::wait_until;
+
+use crate::load::Load;
 
 /// Makes a sandbox on the two NICs, which are up and have their addresses.
 pub fn sandbox() -> Sandbox {
@@ -45,4 +48,17 @@ pub fn assert_mostly_by_xdp(status: &Status) {
 /// Returns how many packets the router has received through the kernel, and how many it has sent that way.
 pub fn by_socket(status: &Status) -> (u64, u64) {
     (status.packets.received_by.socket, status.packets.sent_by.socket)
+}
+
+/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the flow has its
+/// leases again.
+pub fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
+    let served_by_xdp = || {
+        let before = by_socket(&router.status());
+        load.assert_served();
+        let status = router.status();
+        (by_socket(&status) == before).then_some(status)
+    };
+    let status = wait_until("the load to stay off the companion socket", served_by_xdp).unwrap();
+    assert_backend(&status);
 }

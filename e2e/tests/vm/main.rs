@@ -3,6 +3,7 @@
 mod guest;
 mod load;
 
+mod memory;
 mod packets;
 mod privileges;
 mod queues;

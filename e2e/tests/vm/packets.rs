@@ -125,9 +125,9 @@ fn bursts_come_back_whole() {
     assert_eq!(drops(&status), []);
 }
 
-/// With every frame full, a zero-copy driver stops, and must be started again.
+/// A zero-copy driver that had no frames left would drop the host's other packets too, and count none.
 #[test]
-fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
+fn a_stalled_routers_overload_is_counted_and_spares_the_host() {
     const FILL_RING: usize = 4096;
     let router = guest::start("");
     let _echo = router.echo("");
@@ -147,11 +147,12 @@ fn service_resumes_after_a_stalled_router_has_run_out_of_frames() {
         }
         sent > FILL_RING + 100
     });
+    guest::wait_for_link(router.network.as_ref().unwrap());
     router.process.signal(Signal::CONT);
+    router.wait_for("the overload to be counted", |status| status.drops["queue_full"] > 0);
 
     Load::during(&router.client(), Load::assert_served);
     router.assert_echoes_by_xdp(&router.client());
-    guest::wait_for_link(router.network.as_ref().unwrap());
     assert_backend(&router.status());
 }
 

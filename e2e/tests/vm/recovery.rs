@@ -1,9 +1,8 @@
 //! Processes die and links fail while the NIC holds frames.
 
 use net64_e2e::{TestRouter, kill};
-use net64_testbed::wait_until;
 
-use crate::guest::{self, assert_backend, assert_mostly_by_xdp, by_socket, run, wait_for_link};
+use crate::guest::{self, assert_mostly_by_xdp, assert_serves_by_xdp, run, wait_for_link};
 use crate::load::Load;
 
 /// The router has two slots, so a killed node's must come free for the next.
@@ -81,17 +80,4 @@ fn service_resumes_when_the_link_comes_back() {
         }
         assert_serves_by_xdp(&router, load);
     });
-}
-
-/// Waits until XDP carries the load. The companion socket serves until the queues are bound and the flow has its
-/// leases again.
-fn assert_serves_by_xdp(router: &TestRouter, load: &Load) {
-    let served_by_xdp = || {
-        let before = by_socket(&router.status());
-        load.assert_served();
-        let status = router.status();
-        (by_socket(&status) == before).then_some(status)
-    };
-    let status = wait_until("the load to stay off the companion socket", served_by_xdp).unwrap();
-    assert_backend(&status);
 }

@@ -1,6 +1,6 @@
 //! The settings that need a NIC's driver.
 
-use net64_e2e::{TestRouter, assert_fails_saying, drops, run_on};
+use net64_e2e::{TestRouter, drops, run_on};
 
 use crate::guest::{self, assert_mostly_by_xdp};
 
@@ -33,13 +33,4 @@ fn a_busy_polling_router_takes_packets_from_the_driver_and_still_wakes_from_slee
         assert_eq!(drops(&status), []);
         assert!(wait == "sleep" || busy_polled(&router) > 0, "every packet came by an interrupt");
     }
-}
-
-/// No guest has both a kernel and a driver that can offload checksums.
-#[test]
-fn checksum_offload_is_refused_where_replies_would_leave_unfinished() {
-    let sandbox = guest::sandbox();
-    let router = sandbox.spawn_router("--iface server0 --backend xdp --max-nodes 1 --checksum-offload");
-    let cause = if guest::backend() == "xdp-zerocopy" { "does not finish the checksums" } else { "needs Linux 6.11" };
-    assert_fails_saying(&router, &[cause]);
 }

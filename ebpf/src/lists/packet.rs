@@ -3,7 +3,6 @@
 use crate::frame::Frame;
 use crate::guard::Flow;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Ethernet, Ip, Ipv4, Ipv6, PROTOCOL_UDP};
-use crate::maps::Interface;
 
 const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
@@ -58,14 +57,10 @@ fn is_extension(protocol: u8) -> bool {
 }
 
 impl Packet {
-    /// Reads a frame that [`is_unusual`]. Returns `None` if it is for another host, or cannot be part of a datagram.
+    /// Reads a frame that [`is_unusual`]. Returns `None` if it cannot be part of a datagram.
     #[inline(always)]
     pub fn read(frame: &Frame<'_>) -> Option<Self> {
-        let ethernet = frame.ethernet()?;
-        if !Interface::get().has_mac(ethernet.destination) {
-            return None;
-        }
-        match ethernet.ether_type {
+        match frame.ethernet()?.ether_type {
             ETHER_TYPE_IPV4 => Some(Self::of_ipv4(frame, &frame.udp_over_ipv4()?.ip)),
             _ => Self::of_ipv6(frame, &frame.udp_over_ipv6()?.ip),
         }

@@ -269,7 +269,7 @@ impl Transmit for SimulatedKernel<'_> {
     }
 
     /// An egress that has no Ethernet makes no frames, so there is never anything to submit.
-    fn submit(&mut self, _: &[Span]) {}
+    fn submit(&mut self, _: u8, _: &[Span]) {}
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
         for &datagram in datagrams {

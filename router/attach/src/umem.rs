@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use memmap2::{MmapMut, MmapRaw};
 use net64_abi::HUGE_PAGE_BYTES;
 use net64_abi::memory::Memory;
+use net64_abi::packet::Span;
 use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
 
@@ -24,7 +25,7 @@ use rustix::mm::{MapFlags, MremapFlags, ProtFlags};
 /// These are the *shared* areas. An isolated node's send area is a file of its own, which the router maps in the place of
 /// a shared one.
 pub struct Umem {
-    mapping: MmapRaw,
+    mapping: Mapping,
     len: u32,
     receive_bytes: u32,
     send_bytes: u32,
@@ -41,6 +42,28 @@ struct SendArea {
     is_replaced: Cell<bool>,
 }
 
+/// A range of addresses that starts a huge page, which `mmap` alone does not promise.
+pub struct Mapping {
+    reserved: MmapRaw,
+    /// Where the range starts in `reserved`.
+    start: usize,
+    len: u32,
+}
+
+impl Mapping {
+    fn reserve(len: u32) -> io::Result<Self> {
+        let reserved = MmapRaw::from(MmapMut::map_anon(len as usize + HUGE_PAGE_BYTES)?);
+        let start = reserved.as_ptr().align_offset(HUGE_PAGE_BYTES);
+        Ok(Self { reserved, start, len })
+    }
+
+    /// Returns the address of `len` bytes from `offset` on, which must be within the range.
+    pub fn address(&self, offset: u32, len: u32) -> *mut u8 {
+        assert!(u64::from(offset) + u64::from(len) <= self.len.into());
+        self.reserved.as_mut_ptr().wrapping_add(self.start + offset as usize)
+    }
+}
+
 impl Umem {
     /// Allocates every page now, so that nothing can run out later. Both sizes must be whole pages.
     pub fn new(receive_bytes: u32, send_bytes: u32, send_areas: u32) -> io::Result<Self> {
@@ -48,7 +71,7 @@ impl Umem {
             .checked_mul(send_areas)
             .and_then(|all| all.checked_add(receive_bytes))
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidInput, "the frame areas exceed 4 GiB"))?;
-        let mapping = reserve(len)?;
+        let mapping = Mapping::reserve(len)?;
         let receive_area = place_area(&mapping, "net64-receive", 0, receive_bytes, SealFlags::FUTURE_WRITE)?;
 
         let place_send_area = |number| {
@@ -62,24 +85,39 @@ impl Umem {
 
     /// Returns all areas, as the router sees them.
     pub fn memory(&self) -> Memory<'_> {
-        let base = NonNull::new(self.mapping.as_mut_ptr()).expect("a mapping is never at address zero");
+        let base = NonNull::new(self.mapping.address(0, self.len)).expect("a mapping is never at address zero");
         // SAFETY: the mapping is readable and writable, lives as long as `self`, and is never borrowed as a slice.
         // `Umem` is not `Sync`, so all views that are alive at once were made on one thread.
         unsafe { Memory::from_raw(base, self.len) }
     }
 
-    /// Maps the shared areas a second time, for AF_XDP to pin. No isolated node's file is among them, so neither the kernel
-    /// nor the NIC can ever read a frame from pages that such a node can write.
-    pub fn map_shared_areas(&self) -> io::Result<MmapRaw> {
-        let range = reserve(self.len)?;
-        // A seal forbids a new writable mapping of the receive area. Given an old size of zero, this copies ours.
-        let (from, to) = (self.mapping.as_mut_ptr().cast(), range.as_mut_ptr().cast());
-        // SAFETY: the old mapping stays as it is, and this replaces only pages of `range`, which nothing uses yet.
-        unsafe { rustix::mm::mremap_fixed(from, 0, self.receive_bytes as usize, MremapFlags::MAYMOVE, to) }?;
-        for area in &self.send_areas {
-            map_over(&range, &area.file, area.offset, self.send_bytes)?;
+    /// Maps some of the shared areas a second time, for AF_XDP to pin: first `frames` of the receive area, and directly
+    /// after those all that lies from `sends_from` to the end of the last send area. All must be whole pages.
+    ///
+    /// No isolated node's file is among them, so neither the kernel nor the NIC can ever read a frame from pages that such a
+    /// node can write.
+    pub fn map_shared(&self, frames: Span, sends_from: Option<u32>) -> io::Result<Mapping> {
+        let range = Mapping::reserve(frames.len + sends_from.map_or(0, |start| self.len - start))?;
+        self.map_received(&range, 0, frames)?;
+        if let Some(start) = sends_from {
+            self.map_received(&range, frames.len, Span { offset: start, len: self.receive_bytes - start })?;
+            for area in &self.send_areas {
+                map_over(&range, &area.file, frames.len + (area.offset - start), self.send_bytes)?;
+            }
         }
         Ok(range)
+    }
+
+    /// Maps a part of the receive area over a part of a range that nothing uses yet.
+    fn map_received(&self, range: &Mapping, offset: u32, part: Span) -> io::Result<()> {
+        if part.len == 0 {
+            return Ok(());
+        }
+        // A seal forbids a new writable mapping of the receive area. Given an old size of zero, this copies ours.
+        let (from, to) = (self.mapping.address(part.offset, part.len).cast(), range.address(offset, part.len).cast());
+        // SAFETY: the old mapping stays as it is, and this replaces only pages of `range`, which nothing uses yet.
+        unsafe { rustix::mm::mremap_fixed(from, 0, part.len as usize, MremapFlags::MAYMOVE, to) }?;
+        Ok(())
     }
 
     /// Returns the descriptor of the receive area, whose holder can only read it.
@@ -149,16 +187,11 @@ pub(crate) fn is_leased(area: &OwnedFd) -> bool {
     lease(area).is_err()
 }
 
-/// Reserves addresses for areas of `len` bytes in all.
-fn reserve(len: u32) -> io::Result<MmapRaw> {
-    Ok(MmapMut::map_anon((len as usize).next_multiple_of(HUGE_PAGE_BYTES))?.into())
-}
-
 /// Makes one area and maps it over its part of the reserved range.
-fn place_area(range: &MmapRaw, label: &str, offset: u32, len: u32, seals: SealFlags) -> io::Result<OwnedFd> {
+fn place_area(range: &Mapping, label: &str, offset: u32, len: u32, seals: SealFlags) -> io::Result<OwnedFd> {
     let area = make_file(label, len)?;
     map_over(range, &area, offset, len)?;
-    make_huge(range, &area, offset as usize, len as usize);
+    make_huge(range, &area, offset, len);
     allocate_and_seal(&area, len, seals | SealFlags::SEAL)?;
     populate(range, offset, len);
     Ok(area)
@@ -177,9 +210,8 @@ pub(crate) fn allocate_and_seal(area: &OwnedFd, len: u32, seals: SealFlags) -> i
 }
 
 /// Maps an area over a part of a reserved range.
-fn map_over(range: &MmapRaw, area: &OwnedFd, offset: u32, len: u32) -> io::Result<()> {
-    assert!(offset as usize + len as usize <= range.len());
-    let address = range.as_mut_ptr().wrapping_add(offset as usize).cast();
+fn map_over(range: &Mapping, area: &OwnedFd, offset: u32, len: u32) -> io::Result<()> {
+    let address = range.address(offset, len).cast();
     let flags = MapFlags::SHARED | MapFlags::FIXED;
     // SAFETY: this replaces only pages of `range`, which unmaps them when dropped. They stay writable, and no reference
     // into them is ever made, so to a view of them it is as if a node had written every byte.
@@ -188,8 +220,8 @@ fn map_over(range: &MmapRaw, area: &OwnedFd, offset: u32, len: u32) -> io::Resul
 }
 
 /// Maps an area's pages now. A kernel that is too old for this maps each page when it is first used.
-fn populate(range: &MmapRaw, offset: u32, len: u32) {
-    _ = range.advise_range(memmap2::Advice::PopulateWrite, offset as usize, len as usize);
+fn populate(range: &Mapping, offset: u32, len: u32) {
+    _ = range.reserved.advise_range(memmap2::Advice::PopulateWrite, range.start + offset as usize, len as usize);
 }
 
 /// Backs an empty area with huge pages, as far as the kernel will. Without them, the router and the node each miss the
@@ -197,14 +229,14 @@ fn populate(range: &MmapRaw, offset: u32, len: u32) {
 ///
 /// Hosts seldom allow shared memory huge pages unasked, or reserve any for hugetlbfs. `MADV_COLLAPSE` needs neither,
 /// only one small page to start each from.
-fn make_huge(range: &MmapRaw, area: &OwnedFd, offset: usize, len: usize) {
+fn make_huge(range: &Mapping, area: &OwnedFd, offset: u32, len: u32) {
     const MADV_COLLAPSE: i32 = 25;
-    let start = range.as_mut_ptr().wrapping_add(offset);
+    let start = range.address(offset, len);
     if !start.addr().is_multiple_of(HUGE_PAGE_BYTES) {
         return;
     }
 
-    for page in 0..len / HUGE_PAGE_BYTES {
+    for page in 0..len as usize / HUGE_PAGE_BYTES {
         let at = page * HUGE_PAGE_BYTES;
         _ = rustix::fs::fallocate(area, FallocateFlags::empty(), at as u64, 1);
         // SAFETY: the pages lie within `range`, and collapsing them changes no byte.
@@ -243,13 +275,20 @@ mod tests {
         rustix::io::pwrite(&own, b"hidden", 0).unwrap();
         assert_eq!(umem.memory().read(AREA), Some(*b"hidden"));
 
-        let shared = umem.map_shared_areas().unwrap();
+        let shared = umem.map_shared(Span { offset: 0, len: AREA }, Some(AREA)).unwrap();
         // SAFETY: the mapping is writable and as long as the first, and no other thread has either.
-        let shared = unsafe { Memory::from_raw(NonNull::new(shared.as_mut_ptr()).unwrap(), 2 * AREA) };
+        let shared = unsafe { Memory::from_raw(NonNull::new(shared.address(0, 2 * AREA)).unwrap(), 2 * AREA) };
         assert_eq!((shared.read(8), shared.read(AREA)), (Some(*b"frame"), Some(*b"shared")));
 
         umem.restore_send_area(0).unwrap();
         assert_eq!(umem.memory().read(AREA), Some(*b"shared"));
+    }
+
+    #[test]
+    fn the_areas_start_a_huge_page_whatever_their_size() {
+        for len in [AREA, 33 * AREA, 65 * AREA] {
+            assert!(Umem::new(len, AREA, 1).unwrap().mapping.address(0, 0).addr().is_multiple_of(HUGE_PAGE_BYTES));
+        }
     }
 
     #[test]

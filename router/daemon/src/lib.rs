@@ -55,7 +55,8 @@ mod upgrade;
 mod users;
 
 pub use config::{
-    BackendChoice, Cidr, Config, ConfigError, Confinement, Listing, Lists, Plan, PortRange, Source, TxPlacement,
+    BackendChoice, Cidr, Config, ConfigError, Confinement, Footprint, Listing, Lists, Plan, PortRange, Queues, Source,
+    TxPlacement,
 };
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
@@ -65,4 +66,4 @@ pub use serve::serve;
 pub use shm_ring::WaitStrategy;
 pub use state::has_saved_state;
 pub use supervisor::{Signal, Supervisor};
-pub use sys::{allowed_cores, on_core, raise_descriptor_limit, sudo_user};
+pub use sys::{allowed_cores, available_memory, on_core, raise_descriptor_limit, sudo_user};

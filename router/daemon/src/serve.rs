@@ -12,7 +12,7 @@ use rustix::thread::CapabilitySet;
 
 use crate::config::{BackendChoice, Config, Plan, Source};
 use crate::control::Control;
-use crate::datapath::{AttachedProgram, BackendInUse, Datapath, QueueSetup, ServedAddresses, XdpPath, XdpProgram};
+use crate::datapath::{BackendInUse, Datapath, QueueSetup, ServedAddresses, StartedProgram, XdpPath, XdpProgram};
 use crate::listeners::{ControlPath, Listeners};
 use crate::lists::StateFolder;
 use crate::privileges::{self, Account};
@@ -21,7 +21,7 @@ use crate::protocol::status::Backend;
 use crate::router::{Resources, Router};
 use crate::state::{LastRouter, PreviousState, StateFiles};
 use crate::supervisor::Supervisor;
-use crate::sys::{current_user, raise_descriptor_limit, random};
+use crate::sys::{available_memory, current_user, raise_descriptor_limit, random};
 use crate::threads::{Pinning, ThreadSetup, Threads};
 use crate::upgrade::{self, Predecessor};
 use crate::users::Users;
@@ -43,7 +43,7 @@ pub fn serve(config: &Config, supervisor: &mut dyn Supervisor) -> Result<()> {
     // Each node takes descriptors for each loop, and each port for each address and loop.
     raise_descriptor_limit();
 
-    let modes = modes_to_try(config.backend, predecessor.as_ref());
+    let modes = modes_to_try(config, predecessor.as_ref());
     let mut startup = Startup { config, users, pinning, addresses, predecessor, listeners, state_folder };
     let mut passed_over = Vec::new();
     for &mode in modes {
@@ -111,10 +111,12 @@ impl Mode {
     }
 }
 
-fn modes_to_try(choice: BackendChoice, predecessor: Option<&Predecessor>) -> &'static [Mode] {
-    match choice {
+fn modes_to_try(config: &Config, predecessor: Option<&Predecessor>) -> &'static [Mode] {
+    match config.backend {
+        // No other backend would run the filter.
+        BackendChoice::Auto if config.xdp_filter.is_some() => &[Mode::Xdp],
         // It is better that a running router with XDP goes on than that a slower one replaces it.
-        BackendChoice::Auto if predecessor.and_then(Predecessor::link).is_some() => &[Mode::Xdp],
+        BackendChoice::Auto if predecessor.is_some_and(|old| !old.links().is_empty()) => &[Mode::Xdp],
         BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
         BackendChoice::Xdp => &[Mode::Xdp],
         BackendChoice::IoUring => &[Mode::IoUring],
@@ -174,7 +176,7 @@ impl Startup<'_> {
             uring::probe()?;
         }
 
-        let (plan, layout) = plan_for(config, mode, xdp.as_ref())?;
+        let (plan, layout) = plan_for(config, mode, xdp.as_ref()).map_err(Failure::Unavailable)?;
         let previous = match self.predecessor {
             Some(_) => None,
             None => StateFiles::read_previous(self.listeners.control().path()),
@@ -190,20 +192,15 @@ impl Startup<'_> {
             coalesce: config.coalesce,
             pinning: self.pinning,
         };
-        let queue_setup = QueueSetup {
-            umem,
-            chunk_bytes: layout.chunk_bytes,
-            kernel_frames: plan.sizes.kernel_frames,
-            busy_poll: config.busy_poll,
-            checksum_offload: config.checksum_offload,
-        };
+        let queue_setup = QueueSetup { umem, layout: engine.layout(), busy_poll: config.busy_poll };
         let kernel_backend =
             BackendInUse { backend: if io_uring { Backend::IoUring } else { Backend::Socket }, reason };
 
         std::thread::scope(|scope| {
             let started = Duration::from_nanos(real_time());
             let threads = &Threads::start(scope, &thread_setup)?;
-            let xdp = xdp.map(|attached| XdpPath::new(attached.program, queue_setup, threads));
+            let xdp = xdp.zip(config.iface.clone());
+            let xdp = xdp.map(|(started, name)| XdpPath::new(started, queue_setup, name, config.backend, threads));
             let datapath = Datapath::new(self.addresses.clone(), xdp, kernel_backend, engine, threads);
             let resources = Resources { started, engine, umem, threads, files, hash_key: *hash_key };
             let mut router = Router::new(config, self.users.clone(), self.state_folder.clone(), datapath, resources)?;
@@ -222,15 +219,15 @@ impl Startup<'_> {
         })
     }
 
-    fn attach_xdp(&self) -> Result<AttachedProgram> {
-        XdpProgram::start(&self.addresses, self.config, self.predecessor.as_ref().and_then(Predecessor::link))
+    fn attach_xdp(&self) -> Result<StartedProgram> {
+        XdpProgram::start(&self.addresses, self.config, self.predecessor.as_ref().map_or(&[], Predecessor::links))
     }
 
     /// Makes the state files, the frames and the engine. `previous` is what a crashed router left.
     fn allocate(
         &self,
         layout: Layout,
-        xdp: Option<&AttachedProgram>,
+        xdp: Option<&StartedProgram>,
         previous: Option<&PreviousState>,
     ) -> Result<Storage> {
         let config = self.config;
@@ -280,15 +277,12 @@ impl Startup<'_> {
 }
 
 /// Decides how many threads and frames the router gets on this host, and where the frames go.
-fn plan_for(config: &Config, mode: Mode, xdp: Option<&AttachedProgram>) -> Result<(Plan, Layout)> {
+fn plan_for(config: &Config, mode: Mode, xdp: Option<&StartedProgram>) -> Result<(Plan, Layout)> {
     let source = match xdp {
         Some(xdp) => Source::Queues(xdp.queues),
         None if mode == Mode::IoUring => Source::IoUring,
         None => Source::Sockets,
     };
     let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u32);
-    let plan = Plan::new(config, source, cores);
-
-    let layout = if xdp.is_some_and(|xdp| xdp.is_on_nic) { plan.layout_for_nic()? } else { plan.layout()? };
-    Ok((plan, layout))
+    Plan::fitting(config, source, cores, available_memory())
 }

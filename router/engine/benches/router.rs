@@ -33,8 +33,8 @@ use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_WIRE_BYTES, SOCKET_HEADROOM, Span, Written};
 use net64_abi::record::{EventRecord, SendRecord};
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Limit, Nanos, NodeSlot,
-    Policy, Sizes, Transmit, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Limit, Nanos, NodeSlot, Policy,
+    QueueFrames, Sizes, Transmit, Wake,
 };
 use net64_harness::{Client, INTERFACE, PORT, ROUTER_MAC, Route, XdpProgram, bytes_at};
 use shm_ring::{Consumer, Producer, Ring, Segment};
@@ -108,7 +108,7 @@ impl Transmit for Device {
         BATCH
     }
 
-    fn submit(&mut self, frames: &[Span]) {
+    fn submit(&mut self, _: u8, frames: &[Span]) {
         self.frames.extend_from_slice(frames);
     }
 
@@ -176,8 +176,8 @@ struct Router {
 
 impl Router {
     fn new(clients: Clients) -> Self {
-        let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 4096 };
-        let layout = Layout::new(sizes).unwrap();
+        let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: 128_000, loops: 1, kernel_frames: 0 };
+        let layout = Layout::with_queues(sizes, QueueFrames { per_loop: 8448, chunk_bytes: FRAME_BYTES }).unwrap();
         // Every limit is checked and none is reached.
         let policy = Policy {
             session_rate: Limit::Hard(1_000_000),
@@ -192,14 +192,7 @@ impl Router {
         let memory = page_aligned(layout.frame_memory_bytes());
         let mut ingress = engine.ingress(0, memory).unwrap();
         let mut egress = engine.egress(0, memory);
-        let ethernet = Ethernet {
-            interface: INTERFACE,
-            mac: ROUTER_MAC,
-            mtu: 1500,
-            last_frame: LastFrame::AtDevice,
-            has_ipsec: false,
-            offloads_checksums: false,
-        };
+        let ethernet = Ethernet::plain(INTERFACE, ROUTER_MAC, 1500);
         ingress.set_ethernet(Some(ethernet));
         egress.set_ethernet(Some(ethernet));
 
@@ -252,7 +245,7 @@ impl Router {
 
     /// Receives a batch from AF_XDP, and returns how long the engine took.
     fn receive_frames(&mut self) -> Duration {
-        let free = self.ingress.free_buffers().frames;
+        let free = self.ingress.queue_frames(0);
         self.frames.clear();
         for buffer in free.drain(free.len() - BATCH..) {
             self.frames.push(self.clients.fill(self.memory, buffer));

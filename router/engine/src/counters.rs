@@ -9,6 +9,10 @@ pub struct Counters {
     pub received_xdp: u64,
     /// Packets that came through a kernel socket, whatever became of them.
     pub received_socket: u64,
+    /// Packets of accepted sessions that came by the XDP program's device, and were not steered.
+    pub awaited_lease: u64,
+    /// Packets that were copied out of their queue's frames, because nodes held too many of those.
+    pub copied: u64,
     /// Packets passed to the loop on which their session lives.
     pub forwarded: u64,
     /// Packets accepted with a checksum that their sender left for a NIC to finish.
@@ -40,6 +44,8 @@ impl Counters {
     pub fn add(&mut self, other: &Self) {
         self.received_xdp += other.received_xdp;
         self.received_socket += other.received_socket;
+        self.awaited_lease += other.awaited_lease;
+        self.copied += other.copied;
         self.forwarded += other.forwarded;
         self.partial_checksums += other.partial_checksums;
         self.sent_xdp += other.sent_xdp;

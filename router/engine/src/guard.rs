@@ -100,12 +100,9 @@ impl Guard {
         }
     }
 
-    /// Tells the XDP program how many packets are still waiting in a receive queue.
     #[inline]
-    pub(crate) fn return_spare_room(&self, queue: u32, waiting: u32) {
-        if let Some(guard) = self.program_guard() {
-            guard.return_spare_room(queue, waiting);
-        }
+    pub(crate) fn queue_gauge(&self, queue: u32) -> QueueGauge<'_> {
+        QueueGauge { guard: self.program_guard(), queue }
     }
 
     /// Charges the router's own budgets for a packet.
@@ -218,6 +215,50 @@ impl Guard {
     }
 }
 
+/// What the XDP program and a loop tell each other of one receive queue. Without a program it does nothing.
+#[derive(Clone, Copy)]
+pub struct QueueGauge<'a> {
+    guard: Option<guard::Guard<Lines<'a>>>,
+    queue: u32,
+}
+
+impl QueueGauge<'_> {
+    /// How many packets the program has steered to the queue.
+    #[inline]
+    pub fn steered(self) -> u64 {
+        self.guard.and_then(|guard| guard.queue_line(self.queue)).map_or(0, |line| line.get(guard::STEERED))
+    }
+
+    /// Has the program drop the queue's packets once it has [`steered`](Self::steered) so many.
+    #[inline]
+    pub fn set_full_at(self, steered: u64) {
+        self.set(guard::FULL_AT, steered.max(1));
+    }
+
+    /// Sets how many packets may be using the queue's [spare room](guard::Guard::take_spare_room).
+    pub fn set_spare_room(self, packets: u32) {
+        self.set(guard::SPARE_ROOM, packets.into());
+    }
+
+    /// Lets the program use the queue's spare room again, but for the packets that are still `waiting`.
+    #[inline]
+    pub fn return_spare_room(self, waiting: u32) {
+        if let Some(guard) = self.guard {
+            guard.return_spare_room(self.queue, waiting);
+        }
+    }
+
+    /// Writes only a change, because the program needs the line for every packet.
+    #[inline]
+    fn set(self, word: usize, value: u64) {
+        if let Some(line) = self.guard.and_then(|guard| guard.queue_line(self.queue))
+            && line.get(word) != value
+        {
+            line.set(word, value);
+        }
+    }
+}
+
 /// Returns the bucket and the way of an accepted session's tag.
 fn find_accepted(buckets: [AtomicLine<'_>; 2], tag: u32) -> Option<(AtomicLine<'_>, usize)> {
     let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
@@ -284,6 +325,10 @@ impl Line for AtomicLine<'_> {
 
     fn set(self, word: usize, value: u64) {
         self.0[word].store(value, Relaxed);
+    }
+
+    fn add(self, word: usize, amount: u64) {
+        self.0[word].fetch_add(amount, Relaxed);
     }
 }
 

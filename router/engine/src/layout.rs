@@ -1,16 +1,16 @@
 //! How many frames there are, and where.
 //!
 //! ```text
-//! | receive area                                               | send area of node 0    | of node 1 | ...
-//! | frames of loop 0 | of loop 1 | .. | large buffers | copies | frames | large buffers |
+//! | receive area                                                  | send area of node 0    | of node 1 | ...
+//! | queue frames | frames of loop 0 | .. | large buffers | copies | frames | large buffers |
 //! ```
 //!
-//! Each loop has enough frames for every node to hold its whole quota while the kernel's rings stay full. Stalled
-//! nodes therefore cannot starve the NIC, or each other.
+//! Each loop has enough frames for every node to hold its whole quota. The NIC's queues have [frames of their
+//! own](QueueFrames) besides. Stalled nodes therefore cannot starve the NIC, or each other.
 
 use net64_abi::address::Address;
 use net64_abi::control::MAX_LANES;
-use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, NIC_CHUNK_BYTES, SOCKET_PACKETS, Span};
+use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, SOCKET_PACKETS, Span};
 
 /// A node's place among the router's `max_nodes`, which decides its send area.
 pub type NodeSlot = u16;
@@ -53,8 +53,20 @@ pub struct Sizes {
     pub max_sessions: u32,
     /// How many receive loops there are.
     pub loops: u32,
-    /// The most frames that the kernel holds for any one loop.
+    /// The most frames that io_uring holds for any one loop.
     pub kernel_frames: u32,
+}
+
+/// The frames that are set apart for AF_XDP to receive into. Each queue has a *bank* of them.
+///
+/// The kernel keeps a record for each frame that a queue could be given. If all queues shared all frames, that would take
+/// memory by the square of their number.
+#[derive(Clone, Copy, Debug)]
+pub struct QueueFrames {
+    /// How many each loop has, for all of its queues together.
+    pub per_loop: u32,
+    /// The distance from one to the next.
+    pub chunk_bytes: u32,
 }
 
 /// Why a router cannot have these [`Sizes`].
@@ -82,9 +94,10 @@ pub struct Layout {
     pub receive_bytes: u32,
     /// The size of each send area.
     pub send_bytes: u32,
-    /// The distance from one frame of the receive area to the next.
-    pub chunk_bytes: u32,
-    pub(crate) max_sessions: u32,
+    /// The frames of the NIC's queues.
+    pub queue_frames: QueueFrames,
+    /// How many sessions there can be.
+    pub max_sessions: u32,
     /// The packets that a node may hold from one loop.
     pub(crate) lane_packets: u32,
     /// How many of a node's `lane_packets` are open to sessions that are not established, while its players have room.
@@ -104,7 +117,7 @@ pub struct Layout {
 impl Layout {
     /// Checks the sizes and works out the rest.
     pub fn new(sizes: Sizes) -> Result<Self, LayoutError> {
-        Self::with_chunks(sizes, FRAME_BYTES)
+        Self::with_queues(sizes, QueueFrames { per_loop: 0, chunk_bytes: FRAME_BYTES })
     }
 
     /// How many packets a node may hold, over all of its lanes.
@@ -112,12 +125,8 @@ impl Layout {
         self.loops * self.lane_packets
     }
 
-    /// Makes a layout in which each frame of the receive area starts a chunk that is large enough for any NIC.
-    pub fn for_nic(sizes: Sizes) -> Result<Self, LayoutError> {
-        Self::with_chunks(sizes, NIC_CHUNK_BYTES)
-    }
-
-    fn with_chunks(sizes: Sizes, chunk_bytes: u32) -> Result<Self, LayoutError> {
+    /// Makes a layout that has frames for AF_XDP.
+    pub fn with_queues(sizes: Sizes, queue_frames: QueueFrames) -> Result<Self, LayoutError> {
         let max_nodes = within("--max-nodes", sizes.max_nodes.into(), 1, MAX_NODES.into())?;
         let loops = within("--loops", sizes.loops, 1, MAX_LANES as u32)?;
         let max_sessions = within("--max-sessions", sizes.max_sessions, 1, Address::INDICES - SPARE_INDICES)?;
@@ -147,8 +156,9 @@ impl Layout {
             let bytes = u64::from(frames) * u64::from(frame_bytes) + u64::from(large) * u64::from(LARGE_BYTES);
             (u64::from(parts) * bytes).next_multiple_of(AREA_ALIGN)
         };
-        let receive_bytes =
-            area(loops, loop_frames, chunk_bytes, loop_large_buffers) + area(loops, COPY_FRAMES, FRAME_BYTES, 0);
+        let receive_bytes = u64::from(loops) * area(1, queue_frames.per_loop, queue_frames.chunk_bytes, 0)
+            + area(loops, loop_frames, FRAME_BYTES, loop_large_buffers)
+            + area(loops, COPY_FRAMES, FRAME_BYTES, 0);
         let send_bytes = area(1, send_frames, FRAME_BYTES, NODE_LARGE_BUFFERS);
         let all = receive_bytes + u64::from(max_nodes) * send_bytes;
         if all > u32::MAX.into() {
@@ -159,7 +169,7 @@ impl Layout {
             loops,
             receive_bytes: receive_bytes as u32,
             send_bytes: send_bytes as u32,
-            chunk_bytes,
+            queue_frames,
             max_sessions,
             lane_packets,
             lane_pending_packets,
@@ -179,7 +189,14 @@ impl Layout {
 
     /// How many frames and large buffers the receive area has.
     pub fn receive_buffers(&self) -> u32 {
-        self.loops * (self.loop_frames + self.loop_large_buffers)
+        self.loops * (self.queue_frames.per_loop + self.loop_frames + self.loop_large_buffers)
+    }
+
+    /// About how much memory the engine's tables take from the start. Those of sessions grow only as they are used.
+    pub fn table_bytes(&self) -> u64 {
+        let flow_table = 16 * u64::from(2 * self.max_sessions).next_power_of_two();
+        let free_lists = 4 * u64::from(self.receive_buffers());
+        u64::from(self.loops) * flow_table + free_lists + 64 * u64::from(crate::guard_lines(self.max_sessions))
     }
 
     /// The size of the receive area that an isolated node has to itself.
@@ -205,13 +222,29 @@ impl Layout {
         Span { offset: self.send_area(node), len: self.send_bytes }
     }
 
-    /// Where the receive area's large buffers start.
-    pub(crate) fn first_large_buffer(&self) -> u32 {
-        self.loops * self.loop_frames * self.chunk_bytes
+    /// Where a loop's queue frames lie. They start a page.
+    pub fn queue_area(&self, loop_index: u8) -> Span {
+        let len = self.queue_frames.per_loop * self.queue_frames.chunk_bytes;
+        Span { offset: u32::from(loop_index) * len.next_multiple_of(AREA_ALIGN as u32), len }
     }
 
-    /// Where a TX worker's [`COPY_FRAMES`] start.
-    pub(crate) fn copy_frames(&self, loop_index: u8) -> u32 {
+    /// The size of each bank if a loop's queue frames are divided among so many queues. Banks are whole pages.
+    pub fn bank_bytes(&self, banks: u32) -> u32 {
+        self.queue_area(0).len / banks.max(1) / AREA_ALIGN as u32 * AREA_ALIGN as u32
+    }
+
+    /// Where the frames start that are no queue's.
+    pub(crate) fn first_frame(&self) -> u32 {
+        self.queue_area(self.loops as u8).offset
+    }
+
+    /// Where the receive area's large buffers start.
+    pub(crate) fn first_large_buffer(&self) -> u32 {
+        self.first_frame() + self.loops * self.loop_frames * FRAME_BYTES
+    }
+
+    /// Where the frames start into which a TX worker copies payloads. It sends nothing that lies before those.
+    pub fn copy_frames(&self, loop_index: u8) -> u32 {
         self.receive_bytes - (u32::from(loop_index) + 1) * COPY_FRAMES * FRAME_BYTES
     }
 
@@ -230,11 +263,6 @@ impl Layout {
     pub(crate) fn closing_indices(&self) -> u32 {
         let notices = u32::from(self.max_nodes) * self.loops * self.lane_notices;
         notices.min(MAX_CLOSING_INDICES).min(Address::INDICES - SPARE_INDICES - self.max_sessions)
-    }
-
-    /// How many sessions one loop can be home to: twice its even share.
-    pub(crate) fn loop_sessions(&self) -> u32 {
-        (2 * self.max_sessions.div_ceil(self.loops)).max(1024).min(self.max_sessions)
     }
 
     /// The size of an inbox's ring. It holds all that its node may be lent, so a push never finds it full.

@@ -81,7 +81,7 @@ fn reopen(
 
     let unplaced = &mut restored.by_loop[usize::from(home)];
     let new = NewSession { key, scope: saved.scope, node: saved.node, home, is_guest: saved.is_guest, now };
-    if unplaced.len() < shared.layout.loop_sessions() as usize
+    if unplaced.len() < shared.layout.max_sessions as usize
         && let Some(session) = shared.sessions.reopen(saved, &new)
     {
         unplaced.push(UnplacedSession { hash, index: saved.index, is_guest: saved.is_guest });

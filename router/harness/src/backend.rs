@@ -58,7 +58,7 @@ impl Transmit for RecordingBackend {
         self.capacity - self.in_flight.len()
     }
 
-    fn submit(&mut self, frames: &[Span]) {
+    fn submit(&mut self, _: u8, frames: &[Span]) {
         assert!(frames.len() <= self.room(), "more frames than there was room for");
         self.in_flight.extend(frames);
     }

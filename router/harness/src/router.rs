@@ -85,14 +85,7 @@ impl Router {
                 idle_timeout: Some(Limit::Hard(IDLE_TIMEOUT)),
                 ..PoolPolicy::default()
             },
-            ethernet: Ethernet {
-                interface: INTERFACE,
-                mac: ROUTER_MAC,
-                mtu: 1500,
-                last_frame: LastFrame::AtDevice,
-                has_ipsec: false,
-                offloads_checksums: false,
-            },
+            ethernet: Ethernet::plain(INTERFACE, ROUTER_MAC, 1500),
             guard: None,
         };
         adjust(&mut settings);

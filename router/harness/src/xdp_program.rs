@@ -149,4 +149,8 @@ impl Line for GuardLine {
     fn set(self, word: usize, value: u64) {
         self.0[word].store(value, Ordering::Relaxed);
     }
+
+    fn add(self, word: usize, amount: u64) {
+        self.0[word].fetch_add(amount, Ordering::Relaxed);
+    }
 }

@@ -33,7 +33,9 @@ pub fn predict(host: &Host, device: Option<&Device>) -> Prediction {
 
 /// Returns the best XDP mode that the interface allows, and what keeps it from the next better one.
 pub fn xdp_mode(device: &Device) -> (Backend, Option<Obstacle>) {
-    match (drivers::against_native(device), drivers::against_zero_copy(device)) {
+    let of_stack = device.why_not_native.clone().map(|reason| Obstacle { reason, fix: None });
+    let of_any_wire = |against: fn(&Device) -> _| device.wires().iter().find_map(against);
+    match (of_stack.or_else(|| of_any_wire(drivers::against_native)), of_any_wire(drivers::against_zero_copy)) {
         (Some(obstacle), _) => (Backend::XdpGeneric, Some(obstacle)),
         (None, Some(obstacle)) => (Backend::XdpCopy, Some(obstacle)),
         (None, None) => (Backend::XdpZerocopy, None),
@@ -42,8 +44,8 @@ pub fn xdp_mode(device: &Device) -> (Backend, Option<Obstacle>) {
 
 /// Whether this process could lock the frames for `device`.
 pub fn may_lock_frames(host: &Host, device: &Device) -> bool {
-    let short = host.memlock_bytes.zip(host.frame_memory_bytes(device)).is_some_and(|(limit, need)| limit < need);
-    host.may_lock || !short
+    let needed = host.footprint(device).map_or(0, |footprint| footprint.locked_bytes);
+    host.may_lock || host.memlock_bytes.is_none_or(|limit| limit >= needed)
 }
 
 /// Returns the backend that `auto` takes, and the reason.
@@ -52,10 +54,18 @@ fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
         None => "XDP needs --iface".to_owned(),
         Some(device) => match against_xdp(host, device) {
             Some(reason) => reason,
+            None if let Some((name, id)) = device.other_program() => {
+                return (
+                    Backend::Socket,
+                    format!("{name} already has XDP program {id}, and XDP begins when that has gone"),
+                );
+            }
             None => {
                 let (mode, obstacle) = xdp_mode(device);
-                let reason =
-                    obstacle.map_or_else(|| format!("{} has zero-copy", device.driver()), |obstacle| obstacle.reason);
+                let reason = obstacle.map_or_else(
+                    || format!("{} has zero-copy", device.wires()[0].driver()),
+                    |obstacle| obstacle.reason,
+                );
                 return (mode, reason);
             }
         },
@@ -80,8 +90,8 @@ fn against_xdp(host: &Host, device: &Device) -> Option<String> {
         Some(format!("XDP needs {}", host.missing_capabilities.join(", ")))
     } else if host.xdp == Probe::Denied {
         Some("a sandbox forbids XDP".to_owned())
-    } else if let Some(id) = device.xdp_program {
-        Some(format!("{name} already has XDP program {id}"))
+    } else if let Err(reason) = host.footprint(device) {
+        Some(format!("with XDP, {reason}"))
     } else if !may_lock_frames(host, device) {
         Some("XDP's frames are over the limit on locked memory".to_owned())
     } else {

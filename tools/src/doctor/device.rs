@@ -12,9 +12,25 @@ use super::report::{Finding, Level, Topic, shell_word};
 pub fn findings(host: &Host, device: &Device) -> Vec<Finding> {
     let mut findings = vec![driver(device), link(device)];
     if device.ethernet {
-        findings.extend([mode(device), program(device), mtu(device), queues(host, device), memlock(host, device)]);
-        findings.extend(offloads(device));
+        findings.extend([mode(device), program(device), mtu(device), memory(host, device)]);
+        findings.extend(memlock(host, device));
         findings.extend(traffic_control(device));
+    }
+    for wire in device.wires() {
+        let of_wire = of_wire(host, wire).into_iter();
+        let prefix = if device.beneath.is_empty() { String::new() } else { format!("{}: ", wire.name) };
+        findings.extend(of_wire.map(|finding| Finding { text: format!("{prefix}{}", finding.text), ..finding }));
+    }
+    findings
+}
+
+/// Returns the findings on a device whose queues carry the frames.
+fn of_wire(host: &Host, device: &Device) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if device.ethernet {
+        findings.push(queues(host, device));
+        findings.extend(flow_hash(device));
+        findings.extend(offloads(device));
     }
     match &device.placement {
         Ok(Some(placement)) => findings.extend([irqs(host, placement), numa(host, device, placement)]),
@@ -71,15 +87,15 @@ fn mode(device: &Device) -> Finding {
 
 fn program(device: &Device) -> Finding {
     let topic = Topic("xdp program");
-    let name = device.shell_name();
-    match device.xdp_program {
-        None => topic.finding(Level::Ok, "none is attached", &format!("ip link show {name}")),
-        Some(id) => topic.finding(
+    match device.other_program().map(|(name, id)| (shell_word(name), id)) {
+        None => topic.finding(Level::Ok, "none is attached", &format!("ip link show {}", device.shell_name())),
+        Some((name, id)) => topic.finding(
             Level::Warning,
             format!(
                 "program {id} is attached, and there is room for one. Unless it is a running router's, stop its \
                  owner, or detach it with `sudo ip link set {name} xdp off` (or `xdpgeneric off`, or \
-                 `bpftool link detach` if `bpftool link` lists it)"
+                 `bpftool link detach` if `bpftool link` lists it). The router can run a filter itself, with \
+                 --xdp-filter"
             ),
             &format!("sudo bpftool prog show id {id}"),
         ),
@@ -99,14 +115,16 @@ fn queues(host: &Host, device: &Device) -> Finding {
     let topic = Topic("queues");
     let name = device.shell_name();
     let queues = device.queues();
-    let text =
-        format!("{queues} for receiving; of {} cores, receive loops will take {}", host.cores, host.loops(queues));
-
     let channels = device.channels.unwrap_or_default();
+    // Each loop needs a queue to send on.
+    let both_ways = queues.min(channels.tx_queues());
+    let text =
+        format!("{queues} for receiving; of {} cores, receive loops will take {}", host.cores, host.loops(both_ways));
+
     // ENA and gve keep half of their queues for XDP's own sending.
     let share = if matches!(device.driver(), "ena" | "gve") { 2 } else { 1 };
     let useful = host.loops(channels.max_combined.max(channels.max_rx) / share);
-    if useful > queues {
+    if useful > both_ways {
         let setting =
             if channels.combined > 0 { format!("combined {useful}") } else { format!("rx {useful} tx {useful}") };
         let command = format!("sudo ethtool -L {name} {setting}");
@@ -116,15 +134,29 @@ fn queues(host: &Host, device: &Device) -> Finding {
     }
 }
 
-fn memlock(host: &Host, device: &Device) -> Finding {
-    let topic = Topic("memlock");
-    let Some(bytes) = host.frame_memory_bytes(device) else {
-        let text = "this many queues need over 4 GiB of frames, which is too much: use fewer";
-        return topic.finding(Level::Warning, text, &format!("sudo ethtool -L {} combined 64", device.shell_name()));
-    };
+fn flow_hash(device: &Device) -> Option<Finding> {
+    let text = "the NIC picks a queue by addresses alone, so all players behind one address share a receive loop";
+    let name = device.shell_name();
+    let command = format!("for ip in udp4 udp6; do sudo ethtool -N {name} rx-flow-hash $ip sdfn; done");
+    (device.hashes_udp_ports == Some(false) && device.queues() > 1)
+        .then(|| Topic("flow hash").finding(Level::Note, text, &command))
+}
 
-    let frames = format!("XDP locks {} MiB of frames by default", bytes.div_ceil(1 << 20));
-    match host.memlock_bytes {
+fn memory(host: &Host, device: &Device) -> Finding {
+    let (level, text) = match host.footprint(device) {
+        Ok(footprint) => {
+            let (all, frames) = (footprint.total_bytes >> 20, footprint.frame_bytes >> 20);
+            (Level::Ok, format!("{all} MiB in all with XDP and {} nodes, of which {frames} are frames", host.max_nodes))
+        }
+        Err(reason) => (Level::Warning, format!("with XDP, {reason}")),
+    };
+    Topic("memory").finding(level, text, "free -m")
+}
+
+fn memlock(host: &Host, device: &Device) -> Option<Finding> {
+    let topic = Topic("memlock");
+    let frames = format!("XDP counts as locking {} MiB", host.footprint(device).ok()?.locked_bytes.div_ceil(1 << 20));
+    Some(match host.memlock_bytes {
         Some(limit) if !backend::may_lock_frames(host, device) => topic.finding(
             Level::Warning,
             format!("{frames}, over the limit of {} KiB: raise it, or grant CAP_IPC_LOCK", limit >> 10),
@@ -134,7 +166,7 @@ fn memlock(host: &Host, device: &Device) -> Finding {
             topic.finding(Level::Ok, format!("{frames}, and CAP_IPC_LOCK lifts the limit"), "ulimit -l")
         }
         _ => topic.finding(Level::Ok, format!("{frames}, within the limit"), "ulimit -l"),
-    }
+    })
 }
 
 fn offloads(device: &Device) -> Vec<Finding> {
@@ -162,7 +194,7 @@ fn offloads(device: &Device) -> Vec<Finding> {
     report_if_on("rx-lro", "lro", Level::Note, "does not go with XDP, which switches it off or is refused");
     // A virtual device only passes on what its hardware did.
     if device.kind.is_none() {
-        let effect = "can hide tags from XDP; that matters only if tagged game traffic arrives here";
+        let effect = "can hide tags from XDP; the router switches it off if it serves a VLAN";
         report_if_on("rx-vlan-hw-parse", "rxvlan", Level::Note, effect);
     }
 

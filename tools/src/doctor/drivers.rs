@@ -38,12 +38,8 @@ pub fn features(device: &Device) -> XdpFeatures {
 /// Returns what keeps the driver from running the program itself. Some drivers stop advertising XDP while a setting
 /// forbids it, so settings are looked at first.
 pub fn against_native(device: &Device) -> Option<Obstacle> {
-    let name = &device.name;
     let driver = device.driver();
     let features = features(device);
-    if let Some(kind @ ("bond" | "team" | "vlan" | "bridge")) = device.kind.as_deref() {
-        return obstacle(format!("{name} is a {kind} device, whose packets come through other interfaces"), None);
-    }
 
     let settings = [mtu_too_large(device, features), too_many_queues(device), merging(device)];
     let settings: Vec<_> = settings.into_iter().flatten().collect();
@@ -63,17 +59,23 @@ pub fn against_native(device: &Device) -> Option<Obstacle> {
     }
 }
 
+/// Returns the largest MTU whose packets the driver receives into one buffer of a page.
+fn one_buffer_mtu(device: &Device) -> u32 {
+    match device.driver() {
+        "i40e" | "ice" | "igb" | "ixgbe" => 3046,
+        "gve" => 2030,
+        _ => 3498,
+    }
+}
+
 /// Checks the MTU, whose packets must fit one buffer unless the driver runs programs on several.
 fn mtu_too_large(device: &Device, features: XdpFeatures) -> Option<Obstacle> {
     let name = device.shell_name();
     let mtu = device.mtu;
     let driver = device.driver();
-    let max_mtu = match driver {
-        "i40e" | "ice" | "igb" | "ixgbe" => 3046,
-        "gve" => 2030,
-        _ => 3498,
-    };
-    if mtu <= max_mtu || features.multi_buffer {
+    let max_mtu = one_buffer_mtu(device);
+    // mlx5 takes a program for several buffers, and leaves the first one empty.
+    if mtu <= max_mtu || (features.multi_buffer && driver != "mlx5_core") {
         return None;
     }
 
@@ -112,9 +114,7 @@ fn merging(device: &Device) -> Option<Obstacle> {
         obstacle(format!("{driver} refuses XDP while {what} is on"), format!("sudo ethtool -K {name} {flag} off"))
     };
     match (driver, device.virtio_features) {
-        ("mlx5_core" | "ixgbe" | "hv_netvsc" | "gve" | "atlantic", _) if device.has_offload("rx-lro") => {
-            refuses("LRO", "lro")
-        }
+        ("mlx5_core" | "ixgbe" | "gve" | "atlantic", _) if device.has_offload("rx-lro") => refuses("LRO", "lro"),
         ("mlx5_core", _) if device.has_offload("rx-gro-hw") => refuses("hardware GRO", "rx-gro-hw"),
         ("virtio_net", Some(bits)) if bits & GUEST_OFFLOADS != 0 && bits & CTRL_GUEST_OFFLOADS == 0 => {
             obstacle("the hypervisor does not let virtio_net switch off its receive offloads".to_owned(), None)
@@ -133,8 +133,8 @@ pub fn against_zero_copy(device: &Device) -> Option<Obstacle> {
         obstacle(format!("{driver} runs XDP but has no zero-copy in this kernel"), None)
     } else if device.virtio_features.is_some_and(|bits| bits & ACCESS_PLATFORM == 0) {
         obstacle("virtio_net has zero-copy only if the hypervisor sets iommu_platform=on".to_owned(), None)
-    } else if mtu > FRAME_MTU {
-        let reason = format!("zero-copy needs an MTU of at most {FRAME_MTU}, and it is {mtu}");
+    } else if mtu > one_buffer_mtu(device) {
+        let reason = format!("zero-copy needs an MTU of at most {}, and it is {mtu}", one_buffer_mtu(device));
         obstacle(reason, format!("sudo ip link set {name} mtu 1500"))
     } else {
         None

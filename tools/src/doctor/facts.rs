@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use net64_router::{Config, Plan, PortRange, Source};
+use net64_router::{Config, Footprint, Plan, PortRange, Queues, Source};
+use net64_userspace::ethtool::Channels;
 use net64_userspace::nftables::TableContents;
-use net64_userspace::query::device::{Channels, XdpFeatures};
+use net64_userspace::query::device::XdpFeatures;
 use net64_userspace::query::traffic_control::TrafficControl;
 use rustix::thread::CapabilitySet;
 
@@ -49,6 +50,10 @@ pub struct Host {
     pub cpus: Cpus,
     /// How many CPUs the process can keep busy, which a cgroup's quota may make fewer.
     pub cores: u32,
+    /// The memory that the host has available, or that this process's cgroup has left if that is less.
+    pub available_bytes: Option<u64>,
+    /// The `--max-nodes` of the router that is foreseen. Its other settings are the defaults.
+    pub max_nodes: u16,
     /// The sysctl `net.core.tstamp_allow_data`, without which only CAP_NET_RAW gets a sent frame back from the kernel.
     pub shows_sent_frames: bool,
     pub ipsec_policies: Seen<usize>,
@@ -98,21 +103,20 @@ impl Host {
         is_at_least(&self.kernel, &[6, 1])
     }
 
-    /// Returns how many receive loops a router with default settings runs for this many XDP queues.
+    /// Returns how many receive loops the router would run for this many XDP queues, if it has the memory.
     pub fn loops(&self, queues: u32) -> u32 {
-        self.plan(queues).sizes.loops
+        Plan::new(&self.config(), Source::Queues(Queues::of_count(queues.max(1))), self.cores).sizes.loops
     }
 
-    /// Returns the frame memory of a router with default settings on `device`; `None` if there would be too much to
-    /// address.
-    pub fn frame_memory_bytes(&self, device: &Device) -> Option<u64> {
-        let plan = self.plan(device.queues());
-        let layout = if device.kind.is_none() { plan.layout_for_nic() } else { plan.layout() };
-        layout.ok().map(|layout| layout.frame_memory_bytes().into())
+    /// Returns the memory of the router with XDP on `device`, or why it would not fit.
+    pub fn footprint(&self, device: &Device) -> Result<Footprint, String> {
+        let source = Source::Queues(device.all_queues());
+        let fitting = Plan::fitting(&self.config(), source, self.cores, self.available_bytes);
+        fitting.map(|(plan, layout)| plan.footprint(&layout)).map_err(|error| error.to_string())
     }
 
-    fn plan(&self, queues: u32) -> Plan {
-        Plan::new(&Config::default(), Source::Queues(queues), self.cores)
+    fn config(&self) -> Config {
+        Config { max_nodes: self.max_nodes, ..Config::default() }
     }
 }
 
@@ -135,6 +139,14 @@ pub struct Device {
     pub advertised: Option<XdpFeatures>,
     /// The numbers of queues; `None` if the driver does not say.
     pub channels: Option<Channels>,
+    /// The length of each of the NIC's own receive rings, if the driver says.
+    pub rx_ring: Option<u32>,
+    /// Whether a datagram's ports have a part in the choice of its queue, if the driver says.
+    pub hashes_udp_ports: Option<bool>,
+    /// The devices that get native XDP for a bond or a VLAN.
+    pub beneath: Vec<Device>,
+    /// Why the interface gets generic XDP whatever its driver can do.
+    pub why_not_native: Option<String>,
     /// The offloads that are on.
     pub offloads: Seen<BTreeSet<String>>,
     pub traffic_control: Seen<TrafficControl>,
@@ -153,6 +165,26 @@ impl Device {
     /// Returns how many queues receive.
     pub fn queues(&self) -> u32 {
         self.channels.unwrap_or_default().rx_queues()
+    }
+
+    /// Returns the devices that would get a native program.
+    pub fn wires(&self) -> &[Self] {
+        if self.beneath.is_empty() { std::slice::from_ref(self) } else { &self.beneath }
+    }
+
+    /// Returns the name of the interface or of a device beneath it that has an XDP program, and that program's id.
+    pub fn other_program(&self) -> Option<(&str, u32)> {
+        [self].into_iter().chain(&self.beneath).find_map(|device| Some((device.name.as_str(), device.xdp_program?)))
+    }
+
+    /// Returns the queues of all of the [`wires`](Self::wires).
+    fn all_queues(&self) -> Queues {
+        let of_one = |wire: &Self| {
+            let channels = wire.channels.unwrap_or_default();
+            let nic_ring = wire.kind.is_none().then(|| wire.rx_ring.unwrap_or(0));
+            Queues { wires: 1, receiving: channels.rx_queues(), sending: channels.tx_queues(), nic_ring }
+        };
+        self.wires().iter().map(of_one).reduce(Queues::with).unwrap_or(Queues::of_count(1))
     }
 
     pub fn driver(&self) -> &str {

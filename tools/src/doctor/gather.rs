@@ -7,16 +7,16 @@ use std::{fs, io, thread};
 use anyhow::Context;
 use net64_router::status::Status;
 use net64_router::{Config, PortRange};
-use net64_userspace::interface::Interface;
-use net64_userspace::query::device::{self, LinkSummary};
-use net64_userspace::query::{filters, probe, traffic_control};
+use net64_userspace::ethtool;
+use net64_userspace::interface::{Interface, Stack};
+use net64_userspace::query::{device, filters, probe, traffic_control};
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 
 use super::facts::{Device, Firewall, Host, Probe, Seen, SocketBufferLimits, missing_capabilities};
 use super::placement::Sysfs;
 
-pub fn host() -> Host {
+pub fn host(max_nodes: u16) -> Host {
     let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let kernel = rustix::system::uname().release().to_string_lossy().into_owned();
     Host {
@@ -32,6 +32,8 @@ pub fn host() -> Host {
         socket_buffer_bytes: socket_buffer_limits(),
         cpus: net64_router::allowed_cores().into_iter().flatten().map(|cpu| cpu as u32).collect(),
         cores: thread::available_parallelism().map_or(1, |cores| cores.get() as u32),
+        available_bytes: net64_router::available_memory(),
+        max_nodes,
         shows_sent_frames: sysctl("net/core/tstamp_allow_data") != Ok(0),
         ipsec_policies: seen(filters::ipsec_policies()),
     }
@@ -52,46 +54,51 @@ pub fn firewall(ports: Vec<PortRange>) -> Firewall {
 pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
     let named = name.map(Interface::by_name).transpose()?;
     let links =
-        device::links().context("cannot list the network interfaces; let this process open AF_NETLINK sockets")?;
-    if let Some(interface) = named {
-        let link = links.iter().find(|link| link.index == interface.index);
-        return Ok(vec![describe(&interface, link.context("the interface has just been removed")?, &links)]);
-    }
-
+        Interface::all().context("cannot list the network interfaces; let this process open AF_NETLINK sockets")?;
     let is_link_local = |ip: &IpAddr| matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
-    let mut devices = Vec::new();
-    for link in links.iter().filter(|link| !link.loopback) {
-        let Ok(interface) = Interface::by_name(&link.name) else { continue };
-        if interface.up && !interface.addresses.iter().all(is_link_local) {
-            devices.push(describe(&interface, link, &links));
-        }
-    }
-    Ok(devices)
+    let is_likely = |interface: &Interface| interface.up && !interface.addresses.iter().all(is_link_local);
+    let others = links.iter().filter(|link| !link.loopback).filter_map(|link| Interface::by_name(&link.name).ok());
+    let interfaces = named.map_or_else(|| others.filter(is_likely).collect(), |named| vec![named]);
+
+    let describe_stack = |interface| {
+        let Stack { top, wires, why_not_native, .. } = Stack::of(interface)?;
+        let beneath = wires.iter().filter(|wire| wire.index != top.index).map(|wire| describe(wire, &links)).collect();
+        Ok(Device { beneath, why_not_native, ..describe(&top, &links) })
+    };
+    interfaces.into_iter().map(describe_stack).collect()
 }
 
-fn describe(interface: &Interface, link: &LinkSummary, links: &[LinkSummary]) -> Device {
+fn describe(interface: &Interface, links: &[Interface]) -> Device {
     let sysfs = Sysfs::of("/".as_ref(), &interface.name, interface.index, interface.mac);
     // A VRF routes for its ports, and leaves them their packets.
-    let controller = links.iter().find(|other| Some(other.index) == link.controller);
+    let controller = links.iter().find(|other| Some(other.index) == interface.controller);
     let controller = controller.filter(|controller| controller.kind.as_deref() != Some("vrf"));
     Device {
         name: interface.name.clone(),
-        index: link.index,
-        driver: seen(device::driver(&interface.name)),
-        kind: link.kind.clone(),
+        index: interface.index,
+        driver: seen(ethtool::driver(&interface.name)),
+        kind: interface.kind.clone(),
         controller: controller.map(|controller| controller.name.clone()),
         ethernet: interface.mac.is_some(),
         up: interface.up,
-        carrier: link.carrier,
+        carrier: interface.running,
         has_address: !interface.addresses.is_empty(),
         mtu: interface.mtu,
-        xdp_program: link.xdp_program,
-        advertised: device::xdp_features(link.index).ok(),
-        channels: device::channels(&interface.name).ok(),
-        offloads: seen(device::offloads(link.index)),
-        traffic_control: seen(traffic_control::of_interface(link.index)),
+        xdp_program: interface.xdp_program,
+        advertised: device::xdp_features(interface.index).ok(),
+        channels: ethtool::channels(&interface.name).ok().or(interface.is_aggregate().then(|| interface.channels())),
+        rx_ring: ethtool::rx_ring_entries(&interface.name).ok(),
+        hashes_udp_ports: ethtool::hashes_udp_ports(&interface.name).ok(),
+        beneath: Vec::new(),
+        why_not_native: None,
+        offloads: seen(device::offloads(interface.index)),
+        traffic_control: seen(traffic_control::of_interface(interface.index)),
         virtio_features: sysfs.as_ref().ok().and_then(Sysfs::virtio_features),
-        placement: if link.kind.is_some() || link.loopback { Ok(None) } else { sysfs.map(|sysfs| sysfs.placement()) },
+        placement: if interface.kind.is_some() || interface.loopback {
+            Ok(None)
+        } else {
+            sysfs.map(|sysfs| sysfs.placement())
+        },
     }
 }
 

@@ -18,7 +18,7 @@ mod tests;
 use std::io::{self, Write};
 
 use facts::{Device, Firewall, Host};
-use net64_router::PortRange;
+use net64_router::{Config, PortRange};
 use report::{InterfaceReport, Report};
 
 use crate::control::ControlArg;
@@ -34,6 +34,10 @@ pub struct Args {
     /// a router's default]
     #[arg(long, value_name = "N|N-M", value_delimiter = ',')]
     port: Vec<PortRange>,
+    /// Work out the memory of a router for this many nodes
+    #[arg(long, value_name = "N", default_value_t = Config::default().max_nodes)]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..=256))]
+    max_nodes: u16,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -45,7 +49,7 @@ pub struct Args {
 pub fn run(args: Args) -> anyhow::Result<()> {
     let devices = gather::devices(args.iface.as_deref())?;
     let ports = if args.port.is_empty() { gather::served_ports(args.control.path().as_deref()) } else { args.port };
-    let report = judge(&gather::host(), &gather::firewall(ports), &devices, args.iface.is_some());
+    let report = judge(&gather::host(args.max_nodes), &gather::firewall(ports), &devices, args.iface.is_some());
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
@@ -58,7 +62,8 @@ fn judge(host: &Host, firewall: &Firewall, devices: &[Device], named: bool) -> R
     let interfaces = Vec::from_iter(devices.iter().map(|device| InterfaceReport {
         name: device.name.clone(),
         prediction: backend::predict(host, Some(device)),
-        frame_memory_bytes: host.frame_memory_bytes(device),
+        memory_bytes: host.footprint(device).ok().map(|footprint| footprint.total_bytes),
+        frame_memory_bytes: host.footprint(device).ok().map(|footprint| footprint.frame_bytes),
         findings: device::findings(host, device),
     }));
     let named_device = if named { devices.first() } else { None };

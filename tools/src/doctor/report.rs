@@ -65,7 +65,9 @@ pub struct InterfaceReport {
     pub name: String,
     #[serde(flatten)]
     pub prediction: Prediction,
-    /// The frame memory of a router on XDP with default settings.
+    /// All the memory of a router on XDP, unless it would not fit.
+    pub memory_bytes: Option<u64>,
+    /// The frames' part of that.
     pub frame_memory_bytes: Option<u64>,
     pub findings: Vec<Finding>,
 }

@@ -1,6 +1,7 @@
 //! Tests of the findings and predictions, on made-up hosts.
 
-use net64_userspace::query::device::{Channels, XdpFeatures};
+use net64_userspace::ethtool::Channels;
+use net64_userspace::query::device::XdpFeatures;
 use net64_userspace::query::traffic_control::TrafficControl;
 use rustix::thread::CapabilitySet;
 
@@ -26,6 +27,8 @@ fn root() -> Host {
         socket_buffer_bytes: Ok(SocketBufferLimits { read: 212_992, write: 212_992 }),
         cpus: (0..8).collect(),
         cores: 8,
+        available_bytes: Some(16 << 30),
+        max_nodes: 8,
         shows_sent_frames: true,
         ipsec_policies: Ok(0),
     }
@@ -57,6 +60,10 @@ fn nic(driver: &str, advertised: impl Into<Option<XdpFeatures>>) -> Device {
         xdp_program: None,
         advertised: advertised.into(),
         channels: Some(Channels { combined: 4, max_combined: 8, ..Channels::default() }),
+        rx_ring: Some(1024),
+        hashes_udp_ports: Some(true),
+        beneath: Vec::new(),
+        why_not_native: None,
         offloads: Ok(["rx-gro".to_owned()].into()),
         traffic_control: Ok(TrafficControl::default()),
         virtio_features: None,
@@ -143,10 +150,31 @@ fn a_jumbo_mtu_gets_copy_mode_only_with_multi_buffer() {
 }
 
 #[test]
-fn stacked_devices_get_generic_mode_whatever_they_advertise() {
-    for kind in ["bond", "team", "vlan", "bridge"] {
-        assert_eq!(picked(&root(), &Device { kind: Some(kind.to_owned()), ..nic(kind, ALL) }), XdpGeneric);
-    }
+fn mlx5_has_zero_copy_up_to_a_page_and_only_generic_mode_beyond() {
+    let modes = [3498, 9000].map(|mtu| picked(&root(), &Device { mtu, ..nic("mlx5_core", ALL) }));
+    assert_eq!(modes, [XdpZerocopy, XdpGeneric]);
+}
+
+#[test]
+fn a_bond_gets_the_mode_of_its_weakest_member_and_the_memory_of_all() {
+    let bond = |beneath| Device { kind: Some("bond".to_owned()), beneath, ..nic("bonding", COPY) };
+    let [ice, bnxt] = [nic("ice", ALL), nic("bnxt_en", COPY)];
+    let [one, alike, mixed] = [vec![ice.clone()], vec![ice.clone(); 2], vec![ice, bnxt]].map(bond);
+    assert_eq!([&alike, &mixed].map(|bond| picked(&root(), bond)), [XdpZerocopy, XdpCopy]);
+    assert!(root().footprint(&alike).unwrap().total_bytes > root().footprint(&one).unwrap().total_bytes);
+    assert_eq!(picked(&root(), &Device { why_not_native: Some("it is a team".to_owned()), ..alike }), XdpGeneric);
+}
+
+#[test]
+fn a_nic_that_hashes_no_ports_is_told_to() {
+    let ixgbe = Device { hashes_udp_ports: Some(false), ..nic("ixgbe", ALL) };
+    assert!(findings(&root(), &ixgbe).iter().any(|finding| finding.command.contains("rx-flow-hash $ip sdfn")));
+}
+
+#[test]
+fn another_program_leaves_sockets_until_it_has_gone() {
+    let prediction = backend::predict(&root(), Some(&Device { xdp_program: Some(7), ..nic("ice", ALL) }));
+    assert!(prediction.backend == Socket && prediction.backend_reason.contains("program 7"), "{prediction:?}");
 }
 
 #[test]
@@ -168,7 +196,7 @@ fn whatever_forbids_xdp_leaves_io_uring_or_else_sockets() {
         (user(), ice.clone(), "CAP_BPF", XdpZerocopy),
         (Host { may_lock: false, ..root() }, ice.clone(), "locked memory", XdpZerocopy),
         (Host { xdp: Probe::Denied, ..root() }, ice.clone(), "sandbox", IoUring),
-        (root(), Device { xdp_program: Some(7), ..ice.clone() }, "program 7", IoUring),
+        (Host { available_bytes: Some(100 << 20), ..root() }, ice.clone(), "100 MiB are available", IoUring),
         (root(), Device { ethernet: false, ..ice.clone() }, "Ethernet", IoUring),
     ];
     for (host, device, reason, as_root) in cases {
@@ -233,7 +261,7 @@ fn on_any_host_root_does_no_worse_and_a_lesser_mode_is_explained() {
         let mut rng = fastrand::Rng::with_seed(seed);
         let host = Host { cores: rng.u32(1..300), ..if rng.bool() { root() } else { user() } };
         let features = XdpFeatures { native: rng.bool(), zero_copy: rng.bool(), multi_buffer: rng.bool() };
-        let mut count = || rng.u32(..300);
+        let mut count = || rng.u32(..128);
         let channels = Channels {
             rx: count(),
             tx: count(),

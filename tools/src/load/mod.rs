@@ -26,7 +26,7 @@ use clap::value_parser;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use clients::Clients;
-pub use plan::{DEFAULT_LINGER, Plan, one_server, parse_duration};
+pub use plan::{DEFAULT_LINGER, Plan, one_server, parse_duration, parse_server};
 pub use report::Report;
 
 const DEFAULT_SERVER: SocketAddr = SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), 7777);

@@ -102,18 +102,23 @@ impl Report {
     }
 
     /// Returns how many datagrams came back intact.
-    pub(super) fn intact(&self) -> u64 {
+    pub fn intact(&self) -> u64 {
         self.packets.received
+    }
+
+    /// Returns how many datagrams were sent.
+    pub fn sent(&self) -> u64 {
+        self.packets.sent
+    }
+
+    /// Returns how many replies were not what their client had sent.
+    pub fn invalid(&self) -> u64 {
+        self.packets.invalid
     }
 
     /// Returns how many datagrams had their turn before the run ended.
     pub(super) fn due(&self) -> u64 {
         self.packets.sent + self.packets.unsent
-    }
-
-    /// Whether the server replied with anything but echoes.
-    pub(super) fn has_other_replies(&self) -> bool {
-        self.packets.invalid > 0
     }
 
     /// Fails, with the likely cause, unless some datagram came back intact.

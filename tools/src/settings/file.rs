@@ -31,6 +31,9 @@ const MAX_OTHER_VALUES: usize = 8192;
 /// The most mistakes that are reported. A file with more is probably not a settings file at all.
 const MISTAKES_SHOWN: usize = 10;
 
+/// The keys that a stored file may have, and that no longer mean anything. None of them changed what clients or nodes see.
+const RETIRED_KEYS: [&str; 1] = ["checksum-offload"];
+
 type Key<'a> = Spanned<DeString<'a>>;
 type Value<'a> = Spanned<DeValue<'a>>;
 
@@ -159,7 +162,7 @@ impl Reader {
     fn setting(&mut self, key: &Key<'_>, value: &Value<'_>) {
         let name: &str = key.get_ref();
         match value.get_ref() {
-            _ if self.has_given_up() => {}
+            _ if self.has_given_up() || RETIRED_KEYS.contains(&name) => {}
             DeValue::Table(pools) if name == "pool" => {
                 for (ports, table) in in_order(pools) {
                     self.pool(ports, table);

@@ -154,10 +154,10 @@ pub struct Flags {
     /// its interrupts
     #[arg(long, switch(), help_heading = "NIC")]
     busy_poll: bool,
-    /// Leave the UDP checksums of long replies to the NIC. Needs Linux 6.11, and in zero-copy mode a driver that
-    /// supports it
-    #[arg(long, switch(), help_heading = "NIC")]
-    checksum_offload: bool,
+    /// Run the XDP program that is pinned at this path on every frame that the router's own leaves to the kernel
+    /// [default: none]
+    #[arg(long, value_name = "PATH", help_heading = "NIC")]
+    xdp_filter: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -222,7 +222,7 @@ impl Flags {
             coalesce: self.coalesce.0,
             pin: self.pin,
             busy_poll: self.busy_poll,
-            checksum_offload: self.checksum_offload,
+            xdp_filter: self.xdp_filter,
             metrics: self.metrics,
         }
     }

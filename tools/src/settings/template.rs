@@ -90,6 +90,7 @@ fn example(name: &str) -> Option<&'static str> {
         "listen" => "0.0.0.0",
         "control" => "/run/net64/control",
         "state-dir" => "/var/lib/net64",
+        "xdp-filter" => "/sys/fs/bpf/filter",
         "allow-user" => "game",
         "trust-user" => "studio",
         "allow-admin" => "operator",

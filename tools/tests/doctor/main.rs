@@ -50,7 +50,9 @@ impl Server {
         let _router = self.router(iface);
         let status: Value = serde_json::from_str(&self.run(NET64, "status --json")).unwrap();
         assert_eq!([&report["backend"], &status["backend"]], [backend; 2], "{report:#}");
-        assert_eq!(report["interfaces"][0]["frame_memory_bytes"], status["frame_memory_bytes"]);
+        for field in ["memory_bytes", "frame_memory_bytes"] {
+            assert_eq!(report["interfaces"][0][field], status[field], "{field}");
+        }
     }
 
     fn add_bridge(&self) {
@@ -88,6 +90,16 @@ fn the_prediction_for_a_bridge_is_what_the_router_picks() {
     server.add_bridge();
     assert_eq!(finding(&server.doctor("server0"), "link")["command"], "net64 doctor --iface br0");
     server.assert_predicts("br0", "xdp-generic");
+}
+
+#[test]
+fn another_interface_whose_alias_and_name_are_not_utf8_is_no_obstacle() {
+    let Some(server) = Server::new(1) else { return };
+    let script = r"n=$(printf 'b\377'); ip link add $n type bridge && ip link set $n alias $n up &&
+                   ip address add 203.0.113.1/24 dev $n";
+    succeed(server.command("sh", "-c").arg(script));
+    server.assert_predicts("server0", "xdp-copy");
+    assert!(server.run(NET64, "doctor").contains("server0"));
 }
 
 #[test]

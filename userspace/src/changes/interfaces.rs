@@ -9,15 +9,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use super::{Changes, Source};
+use crate::interface::{ADDRESS_HEADER_BYTES, LINK_HEADER_BYTES, member_state};
 use crate::netlink::Netlink;
 use crate::netlink::raw::{Attributes, RawMessage, split_header};
 use crate::netlink::subscription::Subscription;
-
-/// The size of `struct ifinfomsg`: family, padding, type, index, flags, and a mask of the flags that have changed.
-const LINK_HEADER_BYTES: usize = 16;
-
-/// The size of `struct ifaddrmsg`: family, prefix length, flags, scope and index.
-const ADDRESS_HEADER_BYTES: usize = 8;
 
 /// The attributes of a link that can bear on a flow, or on how the router serves the link. Most others hold counters
 /// and timers.
@@ -106,7 +101,9 @@ fn describe_link(body: &[u8]) -> Option<(Identity, Fields)> {
     let (header, attributes) = split_header::<LINK_HEADER_BYTES>(body)?;
     // A bridge sends messages of its own family about its ports, with other attributes.
     let (family, index, flags) = (&header[..1], &header[4..8], &header[8..12]);
-    Some((Identity::Link(vec![family.to_vec(), index.to_vec()]), fields(flags, attributes, &LINK_SETTINGS)))
+    let mut settings = fields(flags, attributes, &LINK_SETTINGS);
+    settings.extend(member_state(attributes).map(Vec::from));
+    Some((Identity::Link(vec![family.to_vec(), index.to_vec()]), settings))
 }
 
 fn describe_address(body: &[u8]) -> Option<(Identity, Fields)> {

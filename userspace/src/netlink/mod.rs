@@ -18,8 +18,6 @@ use netlink_packet_core::{NetlinkDeserializable, NetlinkHeader, NetlinkMessage, 
 /// The messages of rtnetlink, which [`Netlink`] sends and receives by default.
 pub use netlink_packet_route as route;
 use netlink_packet_route::RouteNetlinkMessage;
-use netlink_packet_route::address::AddressMessage;
-use netlink_packet_route::link::LinkMessage;
 use rustix::buffer::spare_capacity;
 use rustix::io::retry_on_intr;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -52,26 +50,6 @@ impl Netlink<RouteNetlinkMessage> {
     pub fn open() -> io::Result<Self> {
         // The default protocol, 0, is NETLINK_ROUTE.
         Self::connect(None)
-    }
-
-    /// Lists every interface.
-    pub fn links(&mut self) -> io::Result<Vec<LinkMessage>> {
-        let messages = self.dump(RouteNetlinkMessage::GetLink(LinkMessage::default()))?;
-        let links = messages.into_iter().filter_map(|message| match message {
-            RouteNetlinkMessage::NewLink(link) => Some(link),
-            _ => None,
-        });
-        Ok(links.collect())
-    }
-
-    /// Lists the addresses of the interface with this index.
-    pub fn addresses(&mut self, index: u32) -> io::Result<Vec<AddressMessage>> {
-        let messages = self.dump(RouteNetlinkMessage::GetAddress(AddressMessage::default()))?;
-        let addresses = messages.into_iter().filter_map(|message| match message {
-            RouteNetlinkMessage::NewAddress(address) if address.header.index == index => Some(address),
-            _ => None,
-        });
-        Ok(addresses.collect())
     }
 }
 
@@ -169,6 +147,8 @@ impl<M: NetlinkSerializable + NetlinkDeserializable + Clone> Netlink<M> {
 
 #[cfg(test)]
 mod tests {
+    use netlink_packet_route::link::LinkMessage;
+
     use super::*;
 
     fn get_link(index: u32) -> RouteNetlinkMessage {

@@ -40,7 +40,7 @@ impl NetlinkDeserializable for RawMessage {
 }
 
 /// A sequence of encoded attributes. Look-ups stop at the first attribute that is malformed.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Attributes<'a>(pub &'a [u8]);
 
 impl<'a> Attributes<'a> {
@@ -66,6 +66,11 @@ impl<'a> Attributes<'a> {
     /// Returns the value of the first attribute of this kind, if it has exactly `N` bytes.
     pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
         self.bytes(kind)?.try_into().ok()
+    }
+
+    /// Returns the value of the first attribute of this kind as a number in the host's byte order.
+    pub fn u32(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_ne_bytes)
     }
 
     /// Returns the value of the first attribute of this kind as a big-endian number, which is how netfilter sends them.

@@ -1,10 +1,13 @@
 //! Attaching the XDP program, by `bpf_link` alone. aya answers EINVAL by trying netlink, and that attachment would
-//! outlive a crash.
+//! outlive a crash. aya also takes a pinned program only from a process that may open every program by its id.
 
 #![allow(unsafe_code)]
 
+use std::ffi::CString;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 const BPF_XDP: u32 = 37;
 const XDP_FLAGS_SKB_MODE: u32 = 1 << 1;
@@ -19,8 +22,10 @@ pub enum AttachMode {
     Generic,
 }
 
-/// Commands of `bpf` whose attributes hold no pointer.
+/// Commands of `bpf` that only read their attributes, and whatever those point to.
 enum Command {
+    UpdateElement = 2,
+    OpenPinned = 7,
     Create = 28,
     Update = 29,
     Detach = 34,
@@ -81,10 +86,26 @@ impl Drop for BpfLink {
     }
 }
 
+/// Opens the program that is pinned at `path`.
+pub(super) fn open_pinned(path: &Path) -> io::Result<OwnedFd> {
+    let path = CString::new(path.as_os_str().as_bytes())?;
+    let fd = bpf(Command::OpenPinned, bytemuck::cast_slice(&[path.as_ptr().expose_provenance() as u64]))?;
+    // SAFETY: the call returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// Makes a program the first of an array of programs.
+pub(super) fn set_program(array: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
+    let (key, value) = (0_u32, program.as_raw_fd());
+    let array = bytemuck::cast([array.as_raw_fd(), 0]);
+    let pointers = [(&raw const key).expose_provenance(), (&raw const value).expose_provenance()];
+    bpf(Command::UpdateElement, bytemuck::cast_slice(&[array, pointers[0] as u64, pointers[1] as u64])).map(drop)
+}
+
 /// Calls `bpf`. `attributes` are the leading fields of `bpf_attr`, and the kernel takes the rest as zero.
 fn bpf(command: Command, attributes: &[u32]) -> io::Result<RawFd> {
     let size = size_of_val(attributes);
-    // SAFETY: the kernel only reads the attributes, within the size given, and they hold no pointer.
+    // SAFETY: the kernel only reads the attributes, within the size given, and checks any pointer that it reads through.
     let result = unsafe { libc::syscall(libc::SYS_bpf, command as libc::c_int, attributes.as_ptr(), size) };
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as RawFd) }
 }

@@ -1,6 +1,7 @@
 //! What can go wrong with the XDP program, and what an operator can do about it.
 
 use std::error::Error;
+use std::path::PathBuf;
 use std::{io, iter};
 
 use super::bpf_link::AttachMode;
@@ -20,6 +21,13 @@ pub enum ProgramError {
         attach_advice(cause, *mode)
     )]
     Attach { ifindex: u32, mode: AttachMode, cause: io::Error },
+    #[error(
+        "cannot run the XDP filter {path:?}: {cause}; it must be an XDP program of section `xdp`, not `xdp.frags`, that \
+         is pinned there, as by `bpftool prog load FILE PATH`"
+    )]
+    Filter { path: PathBuf, cause: io::Error },
+    #[error("at this MTU the running router's XDP program cannot run a filter: stop that router first")]
+    FilterWithoutFrags,
     #[error("cannot steer queue {queue}: the XDP program was loaded for {queues} queues; load it again for more")]
     NoSuchQueue { queue: u32, queues: u32 },
     #[error("cannot steer queue {queue} to its socket: {cause}; it must be an AF_XDP socket with a receive ring")]
@@ -34,9 +42,10 @@ impl ProgramError {
         match self {
             Self::Load(cause)
             | Self::Attach { cause, .. }
+            | Self::Filter { cause, .. }
             | Self::Socket { cause, .. }
             | Self::Update { cause, .. } => cause.raw_os_error(),
-            Self::NoQueues | Self::NoSuchQueue { .. } => None,
+            Self::NoQueues | Self::FilterWithoutFrags | Self::NoSuchQueue { .. } => None,
         }
     }
 }
@@ -61,7 +70,9 @@ fn attach_advice(cause: &io::Error, mode: AttachMode) -> &'static str {
         (Some(libc::EPERM), _) => PRIVILEGES_ADVICE,
         (Some(libc::EBUSY | libc::EEXIST), _) => {
             "another XDP program is attached (`ip link show` names it): stop its owner, or detach it with \
-             `bpftool link detach` if `bpftool link` lists it, and otherwise with `ip link set dev NAME xdp off`"
+             `bpftool link detach` if `bpftool link` lists it, and otherwise with `ip link set dev NAME xdp off`. \
+             A filter can run with the router's program, by --xdp-filter. If `ip link` names none, see \
+             `tcp-data-split` in `ethtool -g`"
         }
         (Some(libc::EOPNOTSUPP), AttachMode::Native) => {
             "the driver has no native XDP, or not with this MTU or these offloads"

@@ -11,20 +11,13 @@
 use std::collections::VecDeque;
 use std::vec::Drain;
 
-use net64_abi::packet::FRAME_BYTES;
+use net64_abi::packet::{FRAME_BYTES, Span};
 
-use super::RING_ENTRIES;
 use super::ring::Producer;
 
 /// How many entries at the front get a stand-in: as many as a receive loop takes in one turn. More would be a larger
 /// set of frames to keep warm.
 const STAND_INS: u32 = 256;
-
-/// The most frames that one queue takes.
-pub const QUEUE_FRAMES: u32 = RING_ENTRIES + STAND_INS;
-
-/// The size of a bitmap with a bit for every frame that an offset can name. Only the pages in use cost memory.
-const HELD_WORDS: usize = (u32::MAX / FRAME_BYTES / u64::BITS) as usize + 1;
 
 /// The two frames of which the kernel reads one from an entry.
 #[derive(Clone, Copy)]
@@ -36,6 +29,8 @@ struct Pair {
 /// A fill ring, with a record of the frames that the kernel has through it.
 pub(super) struct FillRing {
     ring: Producer<u64>,
+    /// The offset of the frame whose address in the kernel is zero.
+    first_frame: u32,
     /// How many entries no packet has been taken for yet. While that is within one ring's length, neither this ring
     /// nor the RX ring overflows.
     entries: u32,
@@ -43,43 +38,41 @@ pub(super) struct FillRing {
     pairs: VecDeque<Pair>,
     /// The frames of past pairs that the kernel did not use, on their way to the back of the ring.
     passed_over: Vec<u32>,
-    /// The most frames that the entries, the pairs and `passed_over` may hold together.
-    limit: u32,
+    /// The most entries, which is no more than the ring's length.
+    max_entries: u32,
     /// Stand-ins are for copy mode alone. A zero-copy driver takes its frames long before their packets come.
     uses_stand_ins: bool,
-    /// A bit for each frame that is held here. The kernel does not hand them back when the socket closes.
-    held: Box<[u64; HELD_WORDS]>,
+    /// By address, a bit for each frame that is held here. The kernel does not hand them back when the socket closes.
+    held: Box<[u64]>,
 }
 
 #[inline]
-fn toggle(held: &mut [u64; HELD_WORDS], offset: u32) {
-    let frame = offset / FRAME_BYTES;
+fn toggle(held: &mut [u64], address: u32) {
+    let frame = address / FRAME_BYTES;
     held[(frame / u64::BITS) as usize] ^= 1 << (frame % u64::BITS);
 }
 
 /// Moves up to `most` frames from the end of `frames` to the back of the ring, and yields them.
 #[inline]
-fn push<'a>(ring: &mut Producer<u64>, frames: &'a mut Vec<u32>, most: u32) -> Drain<'a, u32> {
-    let offered = frames.iter().rev().take(most as usize).map(|&frame| frame.into());
+fn push<'a>(ring: &mut Producer<u64>, first_frame: u32, frames: &'a mut Vec<u32>, most: u32) -> Drain<'a, u32> {
+    let offered = frames.iter().rev().take(most as usize).map(|&frame| (frame - first_frame).into());
     let given = if offered.len() > 0 { ring.push(offered) } else { 0 };
     frames.drain(frames.len() - given as usize..)
 }
 
 impl FillRing {
-    pub(super) fn new(ring: Producer<u64>) -> Self {
+    /// Makes a fill ring that is given only these `frames`.
+    pub(super) fn new(ring: Producer<u64>, frames: Span, max_entries: u32) -> Self {
         Self {
             ring,
+            first_frame: frames.offset,
             entries: 0,
             pairs: VecDeque::with_capacity(STAND_INS as usize),
             passed_over: Vec::with_capacity(STAND_INS as usize),
-            limit: QUEUE_FRAMES,
+            max_entries,
             uses_stand_ins: false,
-            held: bytemuck::zeroed_box(),
+            held: bytemuck::zeroed_slice_box((frames.len / FRAME_BYTES).div_ceil(u64::BITS) as usize),
         }
-    }
-
-    pub(super) fn set_limit(&mut self, frames: u32) {
-        self.limit = frames;
     }
 
     pub(super) fn set_uses_stand_ins(&mut self, uses_stand_ins: bool) {
@@ -97,27 +90,41 @@ impl FillRing {
         self.ring.waiting()
     }
 
-    /// Records that the kernel has handed over a packet that starts at this offset.
+    /// Returns for how many packets there are frames, counting those that wait in the RX ring.
     #[inline]
-    pub(super) fn take(&mut self, packet: u32) {
-        toggle(&mut self.held, packet);
+    pub(super) fn entries(&self) -> u32 {
+        self.entries
+    }
+
+    /// Returns how many more entries there should be.
+    #[inline]
+    pub(super) fn shortfall(&self) -> u32 {
+        self.max_entries - self.entries
+    }
+
+    /// Records that the kernel has handed over a packet that starts at this address, and returns its offset.
+    #[inline]
+    pub(super) fn take(&mut self, address: u32) -> u32 {
+        toggle(&mut self.held, address);
+        let packet = self.first_frame + address;
         self.entries = self.entries.saturating_sub(1);
 
         let frame = packet - packet % FRAME_BYTES;
         if let Some(pair) = self.pairs.pop_front_if(|pair| pair.stand_in == frame || pair.displaced == frame) {
             self.passed_over.push(if frame == pair.stand_in { pair.displaced } else { pair.stand_in });
         }
+        packet
     }
 
     /// Tops the kernel up from the end of `free`, where the warmest frames are.
     #[inline]
     pub(super) fn refill(&mut self, free: &mut Vec<u32>) {
-        let requeued = push(&mut self.ring, &mut self.passed_over, RING_ENTRIES - self.entries).len();
-        self.entries += requeued as u32;
+        let wanted = self.shortfall();
+        let requeued = push(&mut self.ring, self.first_frame, &mut self.passed_over, wanted).len() as u32;
+        self.entries += requeued;
 
-        let wanted = (RING_ENTRIES - self.entries).min(self.frames_to_limit());
-        for frame in push(&mut self.ring, free, wanted) {
-            toggle(&mut self.held, frame);
+        for frame in push(&mut self.ring, self.first_frame, free, wanted - requeued) {
+            toggle(&mut self.held, frame - self.first_frame);
             self.entries += 1;
         }
 
@@ -130,18 +137,14 @@ impl FillRing {
     #[inline]
     fn add_stand_ins(&mut self, free: &mut Vec<u32>) {
         let paired = self.pairs.len() as u32;
-        let wanted = STAND_INS.min(self.entries).saturating_sub(paired).min(self.frames_to_limit());
+        let wanted = STAND_INS.min(self.entries).saturating_sub(paired);
         for position in paired..paired + wanted {
             let Some(stand_in) = free.pop() else { break };
-            toggle(&mut self.held, stand_in);
-            let displaced = self.ring.replace(self.entries - position, stand_in.into()) as u32;
+            let address = stand_in - self.first_frame;
+            toggle(&mut self.held, address);
+            let displaced = self.first_frame + self.ring.replace(self.entries - position, address.into()) as u32;
             self.pairs.push_back(Pair { stand_in, displaced });
         }
-    }
-
-    #[inline]
-    fn frames_to_limit(&self) -> u32 {
-        self.limit.saturating_sub(self.frames())
     }
 
     /// Returns how many frames the kernel holds, or may hold.
@@ -151,12 +154,12 @@ impl FillRing {
     }
 
     /// Returns the frames that the kernel holds, or may hold.
-    pub(super) fn into_frames(self) -> Vec<u32> {
+    pub(super) fn held_frames(&self) -> Vec<u32> {
         let mut frames = Vec::new();
         for (index, &word) in (0..).zip(self.held.iter()) {
             let mut bits = word;
             while bits != 0 {
-                frames.push((index * u64::BITS + bits.trailing_zeros()) * FRAME_BYTES);
+                frames.push(self.first_frame + (index * u64::BITS + bits.trailing_zeros()) * FRAME_BYTES);
                 bits &= bits - 1;
             }
         }
@@ -174,27 +177,30 @@ mod tests {
     use super::super::ring::{Consumer, Ring};
     use super::*;
 
+    const RING_ENTRIES: u32 = 4096;
+    const FIRST_FRAME: u32 = 1 << 20;
+
     /// Returns a fill ring, the kernel's end of it, and a free list of `frames` frames.
     fn fill(limit: u32, frames: u32) -> (FillRing, Consumer<u64>, Vec<u32>) {
         let file = rustix::fs::memfd_create("ring", rustix::fs::MemfdFlags::CLOEXEC).unwrap();
         rustix::fs::ftruncate(&file, 1 << 20).unwrap();
         let at = XdpRingOffset { producer: 0, consumer: 4, flags: Some(8), desc: 64 };
         let map = || Ring::map(file.as_fd(), 0, at, RING_ENTRIES).unwrap();
-        let fill = FillRing { limit, uses_stand_ins: true, ..FillRing::new(Producer::new(map())) };
-        (fill, Consumer::new(map()), (0..frames).map(|n| n * FRAME_BYTES).collect())
+        let window = Span { offset: FIRST_FRAME, len: frames * FRAME_BYTES };
+        let fill = FillRing { uses_stand_ins: true, ..FillRing::new(Producer::new(map()), window, limit) };
+        (fill, Consumer::new(map()), (0..frames).map(|n| FIRST_FRAME + n * FRAME_BYTES).collect())
     }
 
     #[test]
     fn steady_traffic_uses_few_frames_and_leaves_the_whole_ring_for_a_burst() {
-        let (mut fill, mut kernel, mut free) = fill(QUEUE_FRAMES, 6000);
+        let (mut fill, mut kernel, mut free) = fill(RING_ENTRIES, 6000);
         let mut used = BTreeSet::new();
         for _ in 0..100 {
             fill.refill(&mut free);
             assert_eq!(kernel.waiting(), RING_ENTRIES);
             kernel.pop(100, |frame| {
-                fill.take(frame as u32 + 256);
                 used.insert(frame);
-                free.push(frame as u32);
+                free.push(fill.take(frame as u32 + 256) - 256);
             });
         }
         assert_eq!(used.len(), STAND_INS as usize);
@@ -202,8 +208,7 @@ mod tests {
 
     #[test]
     fn a_frame_has_one_owner_however_far_ahead_the_kernel_is() {
-        let cases =
-            [(QUEUE_FRAMES, 6000), (QUEUE_FRAMES, 4200), (QUEUE_FRAMES, 300), (RING_ENTRIES + 7, 6000), (100, 6000)];
+        let cases = [(RING_ENTRIES, 6000), (RING_ENTRIES, 4200), (RING_ENTRIES, 300), (3000, 3007), (100, 6000)];
         for (seed, (limit, frames)) in cases.into_iter().enumerate() {
             let (mut fill, mut kernel, mut free) = fill(limit, frames);
             let mut random = fastrand::Rng::with_seed(seed as u64);
@@ -218,14 +223,13 @@ mod tests {
                     0 => fill.refill(&mut free),
                     1 => {
                         kernel.pop(count, |frame| {
-                            assert!(has_packet.insert(frame as u32), "a packet was overwritten");
+                            assert!(has_packet.insert(FIRST_FRAME + frame as u32), "a packet was overwritten");
                             filled.push_back(frame as u32);
                         });
                     }
                     2 => {
                         for frame in filled.drain(..filled.len().min(count as usize)) {
-                            fill.take(frame + 256);
-                            lent.push(frame);
+                            lent.push(fill.take(frame + 256) - 256);
                         }
                     }
                     _ => {
@@ -235,9 +239,9 @@ mod tests {
                         }
                     }
                 }
-                assert!(fill.frames() <= limit && fill.frames() as usize + free.len() + lent.len() == all.len());
+                assert!(fill.entries() <= limit && fill.frames() as usize + free.len() + lent.len() == all.len());
             }
-            let mut found = [fill.into_frames(), free, lent].concat();
+            let mut found = [fill.held_frames(), free, lent].concat();
             found.sort();
             assert!(found == all);
         }

@@ -13,8 +13,9 @@ mod receiver;
 mod ring;
 mod socket;
 mod transmitter;
+mod window;
 
-pub use fill::QUEUE_FRAMES;
 pub use receiver::{Receiver, Statistics, StatisticsReader};
-pub use socket::{BindMode, RING_ENTRIES, Socket, SocketError};
+pub use socket::{BindMode, Socket, SocketError};
 pub use transmitter::Transmitter;
+pub use window::{RING_ENTRIES, Window};

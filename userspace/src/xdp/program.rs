@@ -2,9 +2,11 @@
 //!
 //! The program's source is in `ebpf/`, and `cargo xtask ebpf` builds the object that is embedded here.
 
+use std::collections::BTreeMap;
 use std::error::Error;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
+use std::path::Path;
 use std::{fmt, io};
 
 use aya::maps::lpm_trie::Key;
@@ -13,10 +15,12 @@ use aya::programs::{ProgramFd, Xdp};
 use aya::{Ebpf, EbpfLoader};
 use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::Ip;
-use net64_abi::xdp::{RULE_KEY_BITS, RuleKey, RuleValue, address_key, interface_word, name, port_bit, rule_key};
+use net64_abi::xdp::{
+    RULE_KEY_BITS, RuleKey, RuleValue, Wiring, address_key, interface_word, name, port_bit, rule_key,
+};
 
 pub use super::bpf_link::AttachMode;
-use super::bpf_link::BpfLink;
+use super::bpf_link::{self, BpfLink};
 pub use super::error::ProgramError;
 use super::error::root_cause;
 use crate::interface::Interface;
@@ -27,20 +31,26 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("program.o");
 /// Every driver fits a frame of this MTU in one buffer.
 const STANDARD_MTU: u32 = 1500;
 
+const WIRING_WORDS: usize = size_of::<Wiring>() / size_of::<u32>();
+
 /// The XDP program, loaded into the kernel with maps of its own.
 ///
 /// It redirects nothing until it is attached and has a socket, a port and a session with a lease. Dropping it detaches it, and so
 /// does the death of the process.
 pub struct Program {
-    link: Option<BpfLink>,
+    /// The program's attachments, by the index of their device. All are in the same mode.
+    links: BTreeMap<u32, (BpfLink, Attachment)>,
     /// The copy of the program that takes frames of one buffer.
     plain: ProgramFd,
     /// The copy of the program that takes frames of several buffers. Both copies use the same maps.
     frags: ProgramFd,
-    /// Whether the latest attachment was of `frags`.
-    uses_frags: bool,
+    /// Where `plain` and `frags` find the operator's filter. The kernel empties such a map when it is closed.
+    filters: [MapData; 2],
+    /// Whether `frags` may be attached, which it may not if it cannot run the operator's filter.
+    allows_frags: bool,
     /// The mode of the latest attachment.
     mode: AttachMode,
+    wiring: Array<MapData, [u32; WIRING_WORDS]>,
     interface: Array<MapData, u64>,
     sockets: XskMap<MapData>,
     ports: Array<MapData, u64>,
@@ -48,6 +58,7 @@ pub struct Program {
     guard_lines: u32,
     rules: LpmTrie<MapData, RuleKey, RuleValue>,
     drops: PerCpuArray<MapData, u64>,
+    unreadable: PerCpuArray<MapData, u64>,
 }
 
 /// How a program is attached, for another process that is to put its own in its place.
@@ -85,15 +96,19 @@ impl Program {
 
         let plain = load_program(&mut object, name::PROGRAM)?;
         let frags = load_program(&mut object, name::FRAGS_PROGRAM)?;
-        let Some(Map::Array(guard)) = object.take_map(name::GUARD) else {
-            return Err("the object has no guard".into());
+        let [Some(Map::Array(guard)), Some(Map::ProgramArray(plain_filter)), Some(Map::ProgramArray(frags_filter))] =
+            [name::GUARD, name::FILTER, name::FRAGS_FILTER].map(|name| object.take_map(name))
+        else {
+            return Err("the object lacks its guard or its filters".into());
         };
         Ok(Self {
-            link: None,
+            links: BTreeMap::new(),
             plain,
             frags,
-            uses_frags: false,
+            filters: [plain_filter, frags_filter],
+            allows_frags: true,
             mode: AttachMode::Native,
+            wiring: take_map(&mut object, name::WIRING)?,
             interface: take_map(&mut object, name::INTERFACE)?,
             sockets: take_map(&mut object, name::SOCKETS)?,
             ports: take_map(&mut object, name::PORTS)?,
@@ -101,69 +116,104 @@ impl Program {
             guard_lines,
             rules: take_map(&mut object, name::RULES)?,
             drops: take_map(&mut object, name::DROPS)?,
+            unreadable: take_map(&mut object, name::UNREADABLE)?,
         })
     }
 
-    /// Attaches to an interface of the calling thread's network namespace, after ending any earlier attachment of this
-    /// program. It never displaces another program, and never falls back to the other mode.
+    /// Has the XDP program that is pinned at `path` decide on every frame that this one leaves to the kernel. Call it
+    /// before attaching.
+    pub fn chain_to(&mut self, path: &Path) -> Result<(), ProgramError> {
+        let refused = |cause| ProgramError::Filter { path: path.to_owned(), cause };
+        let filter = bpf_link::open_pinned(path).map_err(refused)?;
+        let [plain, frags] = self.filters.each_ref().map(|map| bpf_link::set_program(map.fd().as_fd(), filter.as_fd()));
+        // A program can call only one that agrees with it about frags, and generic mode needs the plain copy.
+        self.allows_frags = frags.is_ok();
+        plain.map_err(refused)
+    }
+
+    /// Attaches to a device of the calling thread's network namespace. That ends any earlier attachment to that device,
+    /// and any in the other mode. It never displaces another program, and never falls back to the other mode. The first
+    /// device gives the program its MAC address.
     ///
     /// If the driver refuses the MTU, it is offered the frags-aware copy of the program. That is never the first offer,
     /// because some drivers refuse such a program at any MTU.
     pub fn attach(&mut self, ifindex: u32, mode: AttachMode) -> Result<(), ProgramError> {
-        self.detach();
+        self.links.retain(|&device, (_, how)| device != ifindex && how.mode == mode);
         self.mode = mode;
         let interface = find_interface(ifindex);
         let (mac, mtu) = interface.as_ref().map_or((None, 0), |interface| (interface.mac, interface.mtu));
-        self.set_mac(mac.unwrap_or_default())?;
+        if self.links.is_empty() {
+            self.set_mac(mac.unwrap_or_default())?;
+        }
 
         let refused = |cause| ProgramError::Attach { ifindex, mode, cause };
         let link = self.create_link(ifindex, mode, mtu).map_err(refused)?;
         // Without the interface's MAC address, the program would steer nothing.
         interface.map_err(refused)?;
-        self.link = Some(link);
+        self.links.insert(ifindex, link);
         Ok(())
     }
 
     /// Attaches the plain copy of the program, or the frags-aware one if the driver seems to have refused the MTU.
-    fn create_link(&mut self, ifindex: u32, mode: AttachMode, mtu: u32) -> io::Result<BpfLink> {
-        self.uses_frags = false;
-        let plain_error = match BpfLink::create(self.plain.as_fd(), ifindex, mode) {
-            Err(error) if mode == AttachMode::Native && may_be_the_mtu(&error, mtu) => error,
+    fn create_link(&self, ifindex: u32, mode: AttachMode, mtu: u32) -> io::Result<(BpfLink, Attachment)> {
+        let create = |uses_frags| {
+            let how = Attachment { mode, uses_frags };
+            BpfLink::create(self.copy_for(how), ifindex, mode).map(|link| (link, how))
+        };
+        let plain_error = match create(false) {
+            Err(error) if mode == AttachMode::Native && self.allows_frags && may_be_the_mtu(&error, mtu) => error,
             outcome => return outcome,
         };
-
-        self.uses_frags = true;
-        match BpfLink::create(self.frags.as_fd(), ifindex, mode) {
+        match create(true) {
             // A driver that knows nothing of frags gave the better reason the first time.
             Err(error) if may_be_the_mtu(&error, mtu) => Err(plain_error),
             outcome => outcome,
         }
     }
 
-    /// Returns the link by which the program is attached, if it is.
-    pub fn link(&self) -> Option<(BorrowedFd<'_>, Attachment)> {
-        Some((self.link.as_ref()?.as_fd(), Attachment { mode: self.mode, uses_frags: self.uses_frags }))
+    fn copy_for(&self, how: Attachment) -> BorrowedFd<'_> {
+        if how.uses_frags { self.frags.as_fd() } else { self.plain.as_fd() }
+    }
+
+    /// Returns each device that the program is attached to, and the link by which it is.
+    pub fn links(&self) -> impl Iterator<Item = (u32, BorrowedFd<'_>, Attachment)> {
+        self.links.iter().map(|(&ifindex, (link, how))| (ifindex, link.as_fd(), *how))
+    }
+
+    /// Whether the program is attached to this device.
+    pub fn is_on(&self, ifindex: u32) -> bool {
+        self.links.contains_key(&ifindex)
     }
 
     /// Takes a share in another process's link, whose program goes on running until [`replace_program`](Self::replace_program).
-    pub fn adopt_link(&mut self, link: OwnedFd, how: Attachment, mac: [u8; 6]) -> Result<(), ProgramError> {
-        self.link = Some(BpfLink::shared(link));
+    pub fn adopt_link(&mut self, ifindex: u32, link: OwnedFd, how: Attachment) -> Result<(), ProgramError> {
+        if how.uses_frags && !self.allows_frags {
+            return Err(ProgramError::FilterWithoutFrags);
+        }
+        self.links.insert(ifindex, (BpfLink::shared(link), how));
         self.mode = how.mode;
-        self.uses_frags = how.uses_frags;
-        self.set_mac(mac)
+        Ok(())
     }
 
-    /// Says whether another process has a share in the link. If so, dropping this program leaves the link attached.
-    pub fn share_link(&mut self, shared: bool) {
-        if let Some(link) = &mut self.link {
+    /// Says whether another process has a share in the links. If so, dropping this program leaves them attached.
+    pub fn share_links(&mut self, shared: bool) {
+        for (link, _) in self.links.values_mut() {
             link.set_shared(shared);
         }
     }
 
-    /// Makes this the program that its link runs. No packet misses both, and the driver does not reset.
+    /// Makes this the program that its links run. No packet misses both.
     pub fn replace_program(&self) -> Result<(), ProgramError> {
-        let Some(link) = &self.link else { return Ok(()) };
-        link.replace_program(self.as_fd()).map_err(|cause| ProgramError::Update { what: "link", cause })
+        let outcome = self.links.values().try_for_each(|(link, how)| link.replace_program(self.copy_for(*how)));
+        outcome.map_err(|cause| ProgramError::Update { what: "link", cause })
+    }
+
+    /// Tells the program which devices carry the interface's frames now.
+    pub fn set_wiring(&mut self, Wiring { vlan, queues_per_wire, devices }: Wiring) -> Result<(), ProgramError> {
+        let mut words = [vlan; WIRING_WORDS];
+        words[1] = queues_per_wire;
+        words[2..].copy_from_slice(&devices);
+        self.wiring.set(0, words, 0).map_err(|error| ProgramError::Update { what: "wires", cause: root_cause(&error) })
     }
 
     /// Maps the memory of the program's [guard](net64_abi::guard).
@@ -189,6 +239,11 @@ impl Program {
         self.drops.get(&(reason as u32), 0).map_or(0, |by_cpu| by_cpu.iter().sum())
     }
 
+    /// Returns how many frames the driver has presented with their headers outside the first buffer.
+    pub fn unreadable_frames(&self) -> u64 {
+        self.unreadable.get(&0, 0).map_or(0, |by_cpu| by_cpu.iter().sum())
+    }
+
     /// Redirects only the frames that are sent to `mac`. [`Program::attach`] sets the interface's own address, so this
     /// is for when that changes.
     pub fn set_mac(&mut self, mac: [u8; 6]) -> Result<(), ProgramError> {
@@ -197,14 +252,10 @@ impl Program {
             .map_err(|error| ProgramError::Update { what: "MAC address", cause: root_cause(&error) })
     }
 
-    /// Whether the device that the program was attached to has been removed, even if another now has its index.
-    pub fn has_lost_device(&self) -> bool {
-        self.link.as_ref().is_some_and(BpfLink::has_lost_device)
-    }
-
-    /// Gives all of the interface's traffic back to the kernel. The maps keep their contents.
-    pub fn detach(&mut self) {
-        self.link = None;
+    /// Gives all traffic back to the kernel on the devices that are not `wanted`, and forgets those that have been removed,
+    /// even if another now has the same index. The maps keep their contents.
+    pub fn detach_unless(&mut self, wanted: impl Fn(u32) -> bool) {
+        self.links.retain(|&ifindex, (link, _)| wanted(ifindex) && !link.has_lost_device());
     }
 
     /// Redirects the frames of `queue` to `socket`, an AF_XDP socket bound to that queue. The kernel empties the entry
@@ -236,13 +287,13 @@ impl Program {
 /// The descriptor of the copy in use, by which the kernel can be asked about it or made to run it on a test frame.
 impl AsFd for Program {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        if self.uses_frags { self.frags.as_fd() } else { self.plain.as_fd() }
+        self.links.values().next().map_or(self.plain.as_fd(), |(_, how)| self.copy_for(*how))
     }
 }
 
 impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Program").field("fd", &self.as_fd()).field("link", &self.link).finish_non_exhaustive()
+        f.debug_struct("Program").field("fd", &self.as_fd()).field("links", &self.links).finish_non_exhaustive()
     }
 }
 

@@ -9,32 +9,46 @@ use rustix::net::{RecvFlags, sockopt};
 
 use super::BindMode;
 use super::fill::FillRing;
-use super::ring::{Consumer, Descriptor, Producer};
+use super::ring::{Consumer, Descriptor};
 
 /// Gives the kernel empty frames and gets them back full.
 pub struct Receiver {
     socket: Arc<OwnedFd>,
     fill: FillRing,
     rx: Consumer<Descriptor>,
+    mode: BindMode,
     polls_busily: bool,
 }
 
 impl Receiver {
-    pub(super) fn new(socket: Arc<OwnedFd>, fill: Producer<u64>, rx: Consumer<Descriptor>) -> Self {
-        Self { socket, fill: FillRing::new(fill), rx, polls_busily: false }
+    pub(super) fn new(socket: Arc<OwnedFd>, fill: FillRing, rx: Consumer<Descriptor>) -> Self {
+        Self { socket, fill, rx, mode: BindMode::Copy, polls_busily: false }
     }
 
     pub(super) fn set_mode(&mut self, mode: BindMode) {
+        self.mode = mode;
         self.fill.set_uses_stand_ins(mode == BindMode::Copy);
+    }
+
+    /// Whether the kernel reports that the socket is bound in zero-copy mode.
+    pub fn is_zero_copy(&self) -> bool {
+        self.mode == BindMode::ZeroCopy
     }
 
     pub(super) fn poll_busily(&mut self) {
         self.polls_busily = true;
     }
 
-    /// Gives the kernel at most this many frames at a time.
-    pub fn limit_frames(&mut self, frames: u32) {
-        self.fill.set_limit(frames);
+    /// Returns for how many more packets than [`receive`](Self::receive) has given out the kernel has frames.
+    #[inline]
+    pub fn capacity(&self) -> u32 {
+        self.fill.entries()
+    }
+
+    /// Returns how many more frames the kernel should have.
+    #[inline]
+    pub fn shortfall(&self) -> u32 {
+        self.fill.shortfall()
     }
 
     /// Whether a packet is waiting.
@@ -49,13 +63,11 @@ impl Receiver {
     /// Appends up to `limit` Ethernet frames to `packets`. Their frames are the caller's from now on.
     #[inline]
     pub fn receive(&mut self, packets: &mut Vec<Span>, limit: u32) {
-        self.rx.pop(limit, |entry| {
-            self.fill.take(entry.packet_offset());
-            packets.push(Span { offset: entry.packet_offset(), len: entry.len });
-        });
+        self.rx
+            .pop(limit, |entry| packets.push(Span { offset: self.fill.take(entry.packet_address()), len: entry.len }));
     }
 
-    /// Tops the kernel up from the end of `free`.
+    /// Tops the kernel up from the end of `free`, which must be frames of the socket's window.
     #[inline]
     pub fn refill(&mut self, free: &mut Vec<u32>) {
         self.fill.refill(free);
@@ -77,8 +89,8 @@ impl Receiver {
     }
 
     /// Returns the frames that the kernel holds. They may be used again once it has let go of the socket's queue.
-    pub fn into_frames(self) -> Vec<u32> {
-        self.fill.into_frames()
+    pub fn frames(&self) -> Vec<u32> {
+        self.fill.held_frames()
     }
 
     /// Whether the socket's device has been removed, or moved to another namespace.

@@ -25,7 +25,7 @@ impl Descriptor {
     /// Returns where a received packet starts. The kernel gives the frame in the low 48 bits, and the offset within the
     /// frame above them.
     #[inline]
-    pub fn packet_offset(self) -> u32 {
+    pub fn packet_address(self) -> u32 {
         (self.offset as u32).wrapping_add((self.offset >> 48) as u32)
     }
 }
@@ -85,10 +85,16 @@ impl<T: Pod> Producer<T> {
         Self { ring, next: 0 }
     }
 
+    /// Returns how many entries the kernel has taken in all, modulo 2^32.
+    #[inline]
+    pub fn taken(&self) -> u32 {
+        self.ring.word(self.ring.consumer_at).load(Ordering::Acquire)
+    }
+
     /// Returns how many entries the kernel has not yet taken.
     #[inline]
     pub fn waiting(&self) -> u32 {
-        self.next.wrapping_sub(self.ring.word(self.ring.consumer_at).load(Ordering::Acquire))
+        self.next.wrapping_sub(self.taken())
     }
 
     /// Publishes as many of `entries` as fit, and returns how many that was.
@@ -107,22 +113,6 @@ impl<T: Pod> Producer<T> {
         self.next = next;
         self.ring.word(self.ring.producer_at).store(next, Ordering::Release);
         next.wrapping_sub(first)
-    }
-
-    /// Changes the entry that the kernel will take next, and returns what it was. Only for a ring that the kernel reads
-    /// during our own system calls and at no other time.
-    pub fn amend_oldest(&mut self, change: impl FnOnce(T) -> T) -> Option<T> {
-        let waiting = self.waiting();
-        if waiting == 0 {
-            return None;
-        }
-
-        let entry = self.ring.entries().wrapping_add((self.next.wrapping_sub(waiting) & self.ring.mask) as usize);
-        // SAFETY: a masked index is inside the mapping, and the kernel never writes an entry of this ring.
-        let old = unsafe { entry.read() };
-        // SAFETY: a masked index is inside the mapping, and the kernel validates whatever it reads from the ring.
-        unsafe { entry.write_volatile(change(old)) };
-        Some(old)
     }
 
     /// Whether the kernel will ignore this ring until a system call tells it to look.

@@ -5,27 +5,23 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use net64_abi::packet::OffloadRequest;
+use net64_abi::packet::FRAME_BYTES;
 use net64_attach::umem::Umem;
 use rustix::io::Errno;
 use rustix::net::xdp::{
-    SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING,
-    XDP_UMEM_PGOFF_COMPLETION_RING, XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags, XdpUmemReg, XdpUmemRegFlags,
+    SocketAddrXdp, SocketAddrXdpFlags, XDP_PGOFF_RX_RING, XDP_PGOFF_TX_RING, XDP_UMEM_PGOFF_COMPLETION_RING,
+    XDP_UMEM_PGOFF_FILL_RING, XdpOptionsFlags, XdpUmemReg, XdpUmemRegFlags,
 };
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
 
+use super::fill::FillRing;
 use super::ring::{Consumer, Producer, Ring};
-use super::{Receiver, Transmitter};
+use super::{Receiver, Transmitter, Window};
 use crate::{sys, udp};
-
-/// The length of each ring. Less would starve a zero-copy driver, whose own ring draws on the fill ring, and lose
-/// bursts; more only costs memory.
-pub const RING_ENTRIES: u32 = 4096;
 
 /// How many packets one system call may send in copy mode, on kernels that can go past 32.
 const TX_BUDGET: i32 = 256;
 const XDP_MAX_TX_SKB_BUDGET: i32 = 9;
-const XDP_UMEM_TX_METADATA_LEN: u32 = 1 << 2;
 
 /// How many packets one busy poll may take from the driver: as many as an interrupt's.
 const BUSY_POLL_BUDGET: i32 = 64;
@@ -50,14 +46,11 @@ pub enum SocketError {
     #[error("AF_XDP needs CAP_NET_RAW: run as root, or grant it with `setcap`")]
     NotPermitted,
     /// The frames could not be pinned.
-    #[error("cannot lock {0} MiB of frames in memory: raise `ulimit -l`, or grant CAP_IPC_LOCK")]
+    #[error("cannot lock {0} MiB more of frames in memory: raise `ulimit -l`, or grant CAP_IPC_LOCK")]
     MemoryLock(u32),
     /// Another socket has the queue.
     #[error("queue {0} belongs to another AF_XDP socket: stop the program that has it")]
     QueueTaken(u32),
-    /// The kernel has no TX metadata.
-    #[error("checksum offload needs Linux 6.11")]
-    NoOffload,
     /// The named step failed for another reason.
     #[error("cannot {0}: {1}")]
     Failed(&'static str, io::Error),
@@ -78,66 +71,55 @@ pub struct Socket {
 }
 
 impl Socket {
-    /// Opens the first socket of a router, which registers the frames with the kernel. The kernel may write anywhere in
-    /// the `chunk_bytes` that start at each frame that it is given. With `offload`, every frame that is sent has room
-    /// for an [`OffloadRequest`] in front of it.
-    pub fn with_umem(umem: &Umem, chunk_bytes: u32, offload: bool) -> Result<Self, SocketError> {
+    /// Opens a socket, and registers a window of the frames with the kernel.
+    pub fn open(umem: &Umem, window: Window) -> Result<Self, SocketError> {
         let fd = open()?;
-        let memory = umem.memory();
         // The kernel pins the pages, so this mapping is needed only until they are registered.
-        let shared_areas = umem.map_shared_areas().map_err(failed("map the frames for AF_XDP"))?;
-        let mut registration = XdpUmemReg {
-            addr: shared_areas.as_ptr() as u64,
-            len: memory.len().into(),
-            chunk_size: chunk_bytes,
+        let mapping = umem.map_shared(window.frames, window.sends_from).map_err(failed("map the frames for AF_XDP"))?;
+        let len = window.locked_bytes(umem.memory().len());
+        // All of our frames are aligned. In unaligned mode the kernel reuses its most recent record of a frame, which saves
+        // a cache miss a packet. But chunks of a page are for a NIC, and mlx5 maps those faster if it is told the truth.
+        let is_for_nic = window.chunk_bytes > FRAME_BYTES;
+        let registration = XdpUmemReg {
+            addr: mapping.address(0, len) as u64,
+            len: len.into(),
+            chunk_size: window.chunk_bytes,
             headroom: 0,
-            // Our frames are aligned all the same. In this mode the kernel reuses its most recent record of a frame,
-            // instead of keeping a cold one for each, which saves a cache miss a packet.
-            flags: XdpUmemRegFlags::XDP_UMEM_UNALIGNED_CHUNK_FLAG,
+            flags: if is_for_nic { XdpUmemRegFlags::empty() } else { XdpUmemRegFlags::XDP_UMEM_UNALIGNED_CHUNK_FLAG },
             tx_metadata_len: 0,
         };
-        if offload {
-            registration.flags |= XdpUmemRegFlags::from_bits_retain(XDP_UMEM_TX_METADATA_LEN);
-            registration.tx_metadata_len = size_of::<OffloadRequest>() as u32;
-        }
-
         sockopt::set_xdp_umem_reg(&fd, registration).map_err(|errno| match errno {
-            Errno::NOBUFS => SocketError::MemoryLock(memory.len().div_ceil(1 << 20)),
-            Errno::INVAL if offload => SocketError::NoOffload,
+            Errno::NOBUFS => SocketError::MemoryLock(len.div_ceil(1 << 20)),
             other => failed("register the frames with AF_XDP")(other),
         })?;
-        Self::with_rings(fd).map_err(failed("make the AF_XDP rings"))
+        Self::with_rings(fd, window).map_err(failed("make the AF_XDP rings"))
     }
 
-    /// Opens a further socket, to be bound with [`bind_shared`](Self::bind_shared).
-    pub fn without_umem() -> Result<Self, SocketError> {
-        Self::with_rings(open()?).map_err(failed("make the AF_XDP rings"))
-    }
-
-    fn with_rings(fd: OwnedFd) -> io::Result<Self> {
-        sockopt::set_xdp_umem_fill_ring_size(&fd, RING_ENTRIES)?;
-        sockopt::set_xdp_umem_completion_ring_size(&fd, RING_ENTRIES)?;
-        sockopt::set_xdp_rx_ring_size(&fd, RING_ENTRIES)?;
-        sockopt::set_xdp_tx_ring_size(&fd, RING_ENTRIES)?;
+    fn with_rings(fd: OwnedFd, window: Window) -> io::Result<Self> {
+        let (receiving, sending) = (window.receive_entries(), window.send_entries());
+        sockopt::set_xdp_umem_fill_ring_size(&fd, receiving)?;
+        sockopt::set_xdp_umem_completion_ring_size(&fd, sending)?;
+        sockopt::set_xdp_rx_ring_size(&fd, receiving)?;
+        sockopt::set_xdp_tx_ring_size(&fd, sending)?;
         sys::enlarge_buffers(&fd, udp::BUFFER_BYTES)?;
         // Older kernels refuse this, and `Transmitter::kick` then makes more calls.
         _ = sys::set_option(&fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, TX_BUDGET);
 
         let at = sockopt::xdp_mmap_offsets(&fd)?;
-        let fill = Producer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_FILL_RING, at.fr, RING_ENTRIES)?);
-        let rx = Consumer::new(Ring::map(fd.as_fd(), XDP_PGOFF_RX_RING, at.rx, RING_ENTRIES)?);
-        let tx = Producer::new(Ring::map(fd.as_fd(), XDP_PGOFF_TX_RING, at.tx, RING_ENTRIES)?);
-        let completion = Consumer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_COMPLETION_RING, at.cr, RING_ENTRIES)?);
+        let fill = Producer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_FILL_RING, at.fr, receiving)?);
+        let rx = Consumer::new(Ring::map(fd.as_fd(), XDP_PGOFF_RX_RING, at.rx, receiving)?);
+        let tx = Producer::new(Ring::map(fd.as_fd(), XDP_PGOFF_TX_RING, at.tx, sending)?);
+        let completion = Consumer::new(Ring::map(fd.as_fd(), XDP_UMEM_PGOFF_COMPLETION_RING, at.cr, sending)?);
 
         let fd = Arc::new(fd);
         Ok(Self {
-            receiver: Receiver::new(fd.clone(), fill, rx),
-            transmitter: Transmitter::new(fd.clone(), tx, completion),
+            receiver: Receiver::new(fd.clone(), FillRing::new(fill, window.frames, window.fill_frames), rx),
+            transmitter: Transmitter::new(fd.clone(), tx, completion, window),
             fd,
         })
     }
 
-    /// Binds the first socket in exactly this mode. After a failure another mode may be tried.
+    /// Binds the socket in exactly this mode. After a failure another mode may be tried.
     pub fn bind(&mut self, ifindex: u32, queue: u32, mode: BindMode) -> Result<(), SocketError> {
         let mode_flag = match mode {
             BindMode::ZeroCopy => SocketAddrXdpFlags::XDP_ZEROCOPY,
@@ -145,16 +127,6 @@ impl Socket {
         };
         let flags = mode_flag | SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
         bind_when_free(queue, || rustix::net::bind(&self.fd, &SocketAddrXdp::new(flags, ifindex, queue)))?;
-        self.record_mode()
-    }
-
-    /// Binds a further socket, to the frames and in the mode of `first`.
-    pub fn bind_shared(&mut self, first: &Self, ifindex: u32, queue: u32) -> Result<(), SocketError> {
-        let address = SocketAddrXdpWithSharedUmem {
-            addr: SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, ifindex, queue),
-            shared_umem_fd: first.as_fd(),
-        };
-        bind_when_free(queue, || rustix::net::bind(&self.fd, &address))?;
         self.record_mode()
     }
 
@@ -173,11 +145,6 @@ impl Socket {
         self.receiver.poll_busily();
         self.transmitter.poll_busily();
         Ok(())
-    }
-
-    /// Whether the kernel reports that the socket is bound in zero-copy mode.
-    pub fn is_zero_copy(&self) -> bool {
-        self.transmitter.mode() == BindMode::ZeroCopy
     }
 
     /// Asks the kernel in which mode the socket is bound, and tells both halves.

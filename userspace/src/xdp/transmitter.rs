@@ -1,17 +1,15 @@
 //! The sending half of an AF_XDP socket: the TX ring and the completion ring.
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use net64_abi::packet::{OFFLOAD_FROM_BYTES, Span};
+use net64_abi::packet::Span;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::SendFlags;
 
 use super::ring::{Consumer, Descriptor, Producer};
-use super::{BindMode, RING_ENTRIES};
-
-const XDP_TX_METADATA: u32 = 1 << 1;
+use super::{BindMode, Window};
 
 /// Hands the kernel Ethernet frames to send, and reports when it has finished reading them.
 pub struct Transmitter {
@@ -21,27 +19,22 @@ pub struct Transmitter {
     /// How many packets are submitted and not yet completed. Keeping this within one ring's length means that neither
     /// ring overflows.
     in_flight: u32,
+    ring_entries: u32,
+    /// What to add to a frame's offset, modulo 2^32, to get its address in the kernel.
+    shift: u32,
     mode: BindMode,
     polls_busily: bool,
-    /// Whether [long frames](OFFLOAD_FROM_BYTES) have a request in front of them.
-    pub offloads_checksums: bool,
 }
 
 impl Transmitter {
-    pub(super) fn new(socket: Arc<OwnedFd>, tx: Producer<Descriptor>, completion: Consumer<u64>) -> Self {
-        Self {
-            socket,
-            tx,
-            completion,
-            in_flight: 0,
-            mode: BindMode::Copy,
-            polls_busily: false,
-            offloads_checksums: false,
-        }
-    }
-
-    pub(super) fn mode(&self) -> BindMode {
-        self.mode
+    pub(super) fn new(
+        socket: Arc<OwnedFd>,
+        tx: Producer<Descriptor>,
+        completion: Consumer<u64>,
+        window: Window,
+    ) -> Self {
+        let (ring_entries, shift) = (window.send_entries(), window.send_shift());
+        Self { socket, tx, completion, in_flight: 0, ring_entries, shift, mode: BindMode::Copy, polls_busily: false }
     }
 
     pub(super) fn set_mode(&mut self, mode: BindMode) {
@@ -55,7 +48,7 @@ impl Transmitter {
     /// Returns how many packets [`submit`](Self::submit) can take.
     #[inline]
     pub fn room(&self) -> u32 {
-        RING_ENTRIES - self.in_flight
+        self.ring_entries - self.in_flight
     }
 
     /// Returns how many packets the kernel has not finished with.
@@ -70,15 +63,20 @@ impl Transmitter {
         self.tx.waiting()
     }
 
+    /// Returns how many packets the kernel has taken in all, modulo 2^32.
+    pub fn taken(&self) -> u32 {
+        self.tx.taken()
+    }
+
     /// Queues at most [`room`](Self::room) packets. Each must lie within one frame: older kernels never complete one
     /// that does not.
     #[inline]
     pub fn submit(&mut self, packets: &[Span]) {
-        let long_options = if self.offloads_checksums { XDP_TX_METADATA } else { 0 };
+        let shift = self.shift;
         let entries = packets.iter().map(|&Span { offset, len }| Descriptor {
-            offset: offset.into(),
+            offset: offset.wrapping_add(shift).into(),
             len,
-            options: if len >= OFFLOAD_FROM_BYTES { long_options } else { 0 },
+            options: 0,
         });
         let queued = self.tx.push(entries);
         debug_assert_eq!(queued as usize, packets.len());
@@ -103,8 +101,7 @@ impl Transmitter {
 
             let before = waiting;
             waiting = self.tx.waiting();
-            let may_go_on = waiting != before || (outcome == Err(Errno::INVAL) && self.withdraw_request());
-            if !may_go_on {
+            if waiting == before {
                 break;
             }
         }
@@ -124,19 +121,17 @@ impl Transmitter {
         }
     }
 
-    /// Takes the offload request off the oldest frame, and returns whether it had one. A node can corrupt the request
-    /// in front of its frame, and the kernel would then refuse that frame for ever. The frame goes without, and its
-    /// checksum stays unfinished.
-    #[cold]
-    fn withdraw_request(&mut self) -> bool {
-        self.tx.amend_oldest(|oldest| Descriptor { options: 0, ..oldest }).is_some_and(|old| old.options != 0)
-    }
-
     /// Passes the offset of each packet that the kernel has finished with to `done`, and returns how many there were.
     #[inline]
     pub fn reap(&mut self, mut done: impl FnMut(u32)) -> u32 {
-        let count = self.completion.pop(self.in_flight, |offset| done(offset as u32));
+        let count = self.completion.pop(self.in_flight, |address| done((address as u32).wrapping_sub(self.shift)));
         self.in_flight -= count;
         count
+    }
+}
+
+impl AsFd for Transmitter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use net64_abi::guard::{ROOM_OVER_RATE, Refusal, Rule, SPARE_ROOM};
+use net64_abi::guard::{DEFAULT_SPARE_ROOM, Refusal, Rule};
 use net64_abi::packet::{Ip, MAX_PAYLOAD, MAX_WIRE_BYTES};
 use net64_abi::xdp::EVERY_PORT;
 use net64_engine::DropReason::{BadSource, Malformed};
@@ -188,15 +188,15 @@ fn only_an_established_session_within_its_rate_needs_no_spare_room() {
         guarded.router.connect(&mut guarded.node, other);
     }
 
-    for _ in 0..3 * SPARE_ROOM {
+    for _ in 0..3 * DEFAULT_SPARE_ROOM {
         assert_eq!(guarded.verdict(loud), Redirect, "the router is keeping up");
-        guarded.router.loops[0].ingress.return_spare_room(0, 0);
+        guarded.router.loops[0].ingress.queue_gauge(0).return_spare_room(0);
     }
 
     // Spare room also comes back with time, so this may take several tries.
     let fills_up = |crowd: &[Client]| {
-        guarded.router.loops[0].ingress.return_spare_room(0, 0);
-        let is_loud_refused = (0..2 * ROOM_OVER_RATE).any(|_| guarded.verdict(loud) == Drop);
+        guarded.router.loops[0].ingress.queue_gauge(0).return_spare_room(0);
+        let is_loud_refused = (0..DEFAULT_SPARE_ROOM).any(|_| guarded.verdict(loud) == Drop);
         assert_eq!(guarded.verdict(newcomer), Redirect, "a flow over its rate leaves room for others");
         let is_full = (0..80).any(|_| crowd.iter().any(|&other| guarded.verdict(other) == Drop));
         assert_eq!(guarded.verdict(player), Redirect);
@@ -204,7 +204,7 @@ fn only_an_established_session_within_its_rate_needs_no_spare_room() {
     };
     assert!(crowd.chunks(14).any(fills_up));
     assert!(guarded.program.drops(Refusal::SessionRate) > 0 && guarded.program.drops(Refusal::QueueFull) > 0);
-    guarded.router.loops[0].ingress.return_spare_room(0, 0);
+    guarded.router.loops[0].ingress.queue_gauge(0).return_spare_room(0);
     assert_eq!(guarded.verdict(newcomer), Redirect);
 }
 

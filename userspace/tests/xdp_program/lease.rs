@@ -72,4 +72,8 @@ impl Line for KeyOnly {
     fn set(self, _: usize, _: u64) {
         unreachable!("finding a flow's place writes nothing");
     }
+
+    fn add(self, _: usize, _: u64) {
+        unreachable!("finding a flow's place writes nothing");
+    }
 }

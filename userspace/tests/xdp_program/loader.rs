@@ -154,7 +154,7 @@ fn served_datagrams_bypass_the_kernel_until_the_program_detaches() {
         send(10);
         send(1200);
         assert_eq!(receive(), 1200, "{mode:?}");
-        program.detach();
+        program.detach_unless(|_| false);
         send(20);
         assert_eq!(receive(), 20, "{mode:?}");
     }

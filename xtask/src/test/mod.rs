@@ -25,6 +25,7 @@ const PACKAGES: &[&[Package]] = &[
     packages::OBSERVERS,
     packages::PROTOC,
     packages::SERVICES,
+    packages::XDP_FILTER,
 ];
 
 #[derive(clap::Args)]

@@ -14,6 +14,9 @@ use super::debian::Bundle;
 pub const OLDEST: Bundle =
     Bundle { name: "linux-bookworm", suite: "bookworm", packages: &["linux-image-amd64"], prefix: "linux-" };
 
+/// Linux 6.12, which Debian 13 has.
+pub const STABLE: Bundle = Bundle { name: "linux-trixie", suite: "trixie", ..OLDEST };
+
 /// A kernel from backports, because no stable Debian kernel has zero-copy in both virtio-net and igb.
 pub const NEWEST: Bundle = Bundle { name: "linux-trixie-backports", suite: "trixie-backports", ..OLDEST };
 

@@ -42,22 +42,36 @@ struct Guest {
     skip: &'static [&'static str],
 }
 
-const GUESTS: [Guest; 4] = [
+/// Each reset of an igb takes seconds, and a bond's tests make many, so those run on virtio.
+const GUESTS: [Guest; 5] = [
     Guest { name: "virtio", kernel: &kernel::NEWEST, nic: VIRTIO, backend: "xdp-zerocopy", skip: &["queues::"] },
-    Guest { name: "igb", kernel: &kernel::NEWEST, nic: IGB, backend: "xdp-zerocopy", skip: &["guests::"] },
+    Guest {
+        name: "igb",
+        kernel: &kernel::NEWEST,
+        nic: IGB,
+        backend: "xdp-zerocopy",
+        skip: &["guests::", "memory::", "_bond_", "double_tagged"],
+    },
+    Guest {
+        name: "virtio-6.12",
+        kernel: &kernel::STABLE,
+        nic: VIRTIO,
+        backend: "xdp-copy",
+        skip: &["guests::", "memory::", "queues::", "tuning::"],
+    },
     Guest { name: "virtio-6.1", kernel: &kernel::OLDEST, nic: VIRTIO, backend: "xdp-copy", skip: &["queues::"] },
-    // Each reset of an igb takes seconds, so this guest runs only what the one above cannot.
+    // This guest runs only what the one above cannot.
     Guest {
         name: "igb-6.1",
         kernel: &kernel::OLDEST,
         nic: IGB,
         backend: "xdp-copy",
-        skip: &["guests::", "packets::", "privileges::", "recovery::", "stacked::", "tuning::"],
+        skip: &["guests::", "memory::", "packets::", "privileges::", "recovery::", "stacked::", "tuning::"],
     },
 ];
 
-/// The modules of the virtual interfaces that tests put on top of a NIC.
-const STACKED_MODULES: &[&str] = &["8021q", "bonding"];
+/// The modules of the virtual interfaces that tests make.
+const VIRTUAL_MODULES: &[&str] = &["8021q", "bonding", "veth"];
 
 /// The modules of the firewall, the tunnels and the cipher that the differential suite uses.
 const SCENARIO_MODULES: &[&str] = &["nf_tables", "ip_gre", "xfrm_user", "esp4", "esp6", "ctr", "gcm", "seqiv"];
@@ -114,7 +128,7 @@ pub fn run(options: &Options) -> Result<()> {
 
         let mut initramfs = Initramfs::new(&tools.join("usr/bin/busybox"))?;
         let algorithms: Vec<_> = ALGORITHM_MODULES.iter().copied().filter(|name| kernel.has_module(name)).collect();
-        let modules = [&algorithms, guest.nic.modules, STACKED_MODULES, SCENARIO_MODULES].concat();
+        let modules = [&algorithms, guest.nic.modules, VIRTUAL_MODULES, SCENARIO_MODULES].concat();
         initramfs.add_modules(kernel.modules(&sh, &modules)?)?;
         programs.add_to(&sh, &mut initramfs)?;
         let archive = initramfs.finish(&test_commands(guest, &options.filters))?;
@@ -181,7 +195,7 @@ impl Programs {
     }
 }
 
-/// Returns the words of each command that the guest runs. There is one pair of NICs, so tests take turns.
+/// Returns the words of each command that the guest runs. Tests share the NICs, so they take turns.
 fn test_commands(guest: &Guest, filters: &[String]) -> Vec<Vec<String>> {
     let backend = format!("NET64_GUEST_BACKEND={}", guest.backend);
     let command = |program: &[&str]| {

@@ -44,9 +44,9 @@ pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
         command.arg("-drive").arg(format!("file={file},format=raw,if=virtio,snapshot=on"));
     }
 
-    // The hub joins the two NICs to each other and to nothing else. The tests know them by these addresses.
-    for n in 1..=2 {
-        command.arg("-netdev").arg(format!("hubport,id=net{n},hubid=0"));
+    // Each of two hubs joins two NICs to each other and to nothing else. The tests know them by these addresses.
+    for n in 1..=4 {
+        command.arg("-netdev").arg(format!("hubport,id=net{n},hubid={}", (n - 1) / 2));
         command.arg("-device").arg(format!("pcie-root-port,id=slot{n},chassis={n}"));
         let device = format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device);
         command.arg("-device").arg(device);

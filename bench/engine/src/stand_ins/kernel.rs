@@ -35,7 +35,7 @@ impl Transmit for Kernel<'_> {
         usize::MAX
     }
 
-    fn submit(&mut self, frames: &[Span]) {
+    fn submit(&mut self, _: u8, frames: &[Span]) {
         assert!(frames.is_empty(), "a session had a lease before its first reply");
     }
 

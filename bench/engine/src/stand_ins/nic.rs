@@ -77,7 +77,7 @@ impl Transmit for Nic<'_> {
         RING_ENTRIES as usize - self.sent.len()
     }
 
-    fn submit(&mut self, frames: &[Span]) {
+    fn submit(&mut self, _: u8, frames: &[Span]) {
         self.sent.extend_from_slice(frames);
     }
 

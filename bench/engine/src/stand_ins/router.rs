@@ -8,8 +8,8 @@ use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
 use net64_attach::umem::Umem;
 use net64_engine::{
-    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, LastFrame, Layout, Limit, Nanos, Policy,
-    PoolPolicy, Sizes, Wake,
+    Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Limit, Nanos, Policy, PoolPolicy,
+    QueueFrames, Sizes, Wake,
 };
 use net64_harness::{INTERFACE, XdpProgram};
 use net64_node::Node;
@@ -35,14 +35,9 @@ pub struct Host {
 
 impl Host {
     pub fn new() -> Result<Self> {
-        let sizes = Sizes {
-            max_nodes: 8,
-            node_frames: None,
-            max_sessions: MAX_SESSIONS,
-            loops: 1,
-            kernel_frames: RING_ENTRIES,
-        };
-        let layout = Layout::new(sizes)?;
+        let sizes = Sizes { max_nodes: 8, node_frames: None, max_sessions: MAX_SESSIONS, loops: 1, kernel_frames: 0 };
+        let layout =
+            Layout::with_queues(sizes, QueueFrames { per_loop: 2 * RING_ENTRIES + 256, chunk_bytes: FRAME_BYTES })?;
         // Every limit is checked and none is reached.
         let policy = Policy {
             session_rate: Limit::Hard(1_000_000),
@@ -77,14 +72,7 @@ impl<'a> Router<'a> {
     pub fn new(host: &'a Host, clients: Clients, control: &ControlSocket) -> Result<Self> {
         let memory = host.umem.memory();
         let layout = host.engine.layout();
-        let ethernet = Ethernet {
-            interface: INTERFACE,
-            mac: SERVER_MAC,
-            mtu: 1500,
-            last_frame: LastFrame::AtDevice,
-            has_ipsec: false,
-            offloads_checksums: false,
-        };
+        let ethernet = Ethernet::plain(INTERFACE, SERVER_MAC, 1500);
         let mut ingress = host.engine.ingress(0, memory)?;
         let mut egress = host.engine.egress(0, memory);
         ingress.set_ethernet(Some(ethernet));
@@ -175,7 +163,7 @@ impl<'a> Router<'a> {
 
     /// The NIC's work: packets from clients drawn at random land in free frames.
     pub fn arrive(&mut self, packets: usize) -> Result<()> {
-        self.nic.receive_any(self.ingress.free_buffers().frames, packets)
+        self.nic.receive_any(self.ingress.queue_frames(0), packets)
     }
 
     /// A turn of the receive loop.

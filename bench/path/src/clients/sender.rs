@@ -8,7 +8,7 @@ use net64_attach::umem::Umem;
 use net64_bench_kit::napi::Napi;
 use net64_bench_kit::sys;
 use net64_userspace::interface::Interface;
-use net64_userspace::xdp::{BindMode, Socket};
+use net64_userspace::xdp::{BindMode, Socket, Window};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::programs::Programs;
@@ -47,7 +47,7 @@ impl Sender {
     /// Makes a sender that sends straight out of `interface`.
     pub fn new(interface: &Interface) -> Result<Self> {
         let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
-        let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
+        let mut socket = Socket::open(&umem, Window::ONLY_SENDING)?;
         socket.bind(interface.index, 0, BindMode::Copy)?;
         let free = (0..FRAMES).map(|n| n * FRAME_BYTES).collect();
         let random = fastrand::Rng::with_seed(64);

@@ -50,6 +50,7 @@ impl Reporter {
             metrics: self.metrics,
             backend,
             backend_reason: reason,
+            fast_path_fault: datapath.fast_path_fault().map(str::to_owned),
             iface: config.iface.clone(),
             addresses: datapath.addresses().ips(),
             ports: router.config().current().ports.iter().map(ToString::to_string).collect(),
@@ -68,6 +69,7 @@ impl Reporter {
                 max_pending: config.policy.max_pending,
             },
             packets: describe_packets(counters, dropped_by_xdp),
+            memory_bytes: datapath.footprint().total_bytes,
             frame_memory_bytes: layout.frame_memory_bytes(),
             frames: Frames {
                 total: layout.receive_buffers(),
@@ -101,6 +103,7 @@ fn describe_packets(counters: &Counters, dropped_by_xdp: u64) -> Packets {
         sent_by: ByWay { xdp: counters.sent_xdp, socket: counters.sent_socket },
         dropped_by_xdp,
         forwarded: counters.forwarded,
+        copied: counters.copied,
         partial_checksums: counters.partial_checksums,
     }
 }

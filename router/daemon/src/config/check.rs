@@ -46,7 +46,7 @@ fn check_backend(config: &Config) -> Result<(), ConfigError> {
         ));
     }
 
-    for (is_set, name) in [(config.busy_poll, "busy-poll"), (config.checksum_offload, "checksum-offload")] {
+    for (is_set, name) in [(config.busy_poll, "busy-poll"), (config.xdp_filter.is_some(), "xdp-filter")] {
         if is_set && config.iface.is_none() {
             return Err(ConfigError::new(
                 name,

@@ -70,7 +70,8 @@ pub struct Config {
     pub coalesce: Option<Duration>,
     pub pin: Vec<usize>,
     pub busy_poll: bool,
-    pub checksum_offload: bool,
+    /// Where the operator's own XDP program is pinned.
+    pub xdp_filter: Option<PathBuf>,
     pub metrics: Option<SocketAddr>,
 }
 
@@ -132,7 +133,7 @@ impl Default for Config {
             coalesce: Some(Duration::from_micros(500)),
             pin: Vec::new(),
             busy_poll: false,
-            checksum_offload: false,
+            xdp_filter: None,
             metrics: None,
         }
     }

@@ -7,6 +7,7 @@ use tracing::{info, warn};
 
 use crate::config::{BackendChoice, PortRange};
 use crate::datapath::BackendInUse;
+use crate::protocol::status::Backend;
 use crate::router::Router;
 
 /// Logs how the router runs, and anything that an operator would not expect. The last line says that it serves.
@@ -15,7 +16,7 @@ pub(super) fn log_start(router: &Router<'_>, control: &Path, metrics: Option<Soc
     let datapath = router.datapath();
 
     let BackendInUse { backend, reason } = datapath.backend();
-    let fell_back = config.iface.is_some() && config.backend == BackendChoice::Auto && !datapath.has_xdp();
+    let fell_back = config.iface.is_some() && config.backend == BackendChoice::Auto && backend > Backend::XdpGeneric;
     if fell_back {
         warn!(event = "backend", %backend, "backend {backend}: {reason}");
     } else {

@@ -85,7 +85,9 @@ impl<'a> Control<'a> {
 
             // This comes after the wait and before any request, so a node that ended before a request was sent has left.
             self.router.catch_up()?;
-            self.losses.review_if_due(&self.router);
+            if let Some(counters) = self.losses.review_if_due(&self.router) {
+                self.router.datapath_mut().review_fast_path(counters);
+            }
             self.admin.end_finished_captures();
             if let Some(metrics) = &self.metrics {
                 metrics.answer(|| self.admin.status(&self.router));

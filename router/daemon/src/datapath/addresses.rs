@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, UdpSocket};
 
 use anyhow::{Context, Result, ensure};
 use net64_abi::routing::Sources;
-use net64_userspace::interface::{Interface, InterfaceError};
+use net64_userspace::interface::{Interface, InterfaceError, Stack};
 use net64_userspace::udp::Spread;
 
 use crate::config::Config;
@@ -24,8 +24,8 @@ pub(crate) struct ServedAddresses {
     is_default: bool,
     /// Whether `--iface` was given.
     needs_device: bool,
-    /// The device that `--iface` names, if one was named and it exists.
-    device: Option<Interface>,
+    /// The device that `--iface` names and those beneath it, if one was named and it exists.
+    stack: Option<Stack>,
 }
 
 impl ServedAddresses {
@@ -41,31 +41,30 @@ impl ServedAddresses {
 
         let is_default = config.is_loopback_only();
         let fixed = if is_default { loopback() } else { without_overlap(&listen) };
-        Ok(Self { fixed, is_default, needs_device: device.is_some(), device })
+        Ok(Self { fixed, is_default, needs_device: device.is_some(), stack: device.map(Stack::of).transpose()? })
     }
 
     /// Returns what there is to serve with the interface `name` as it is now.
     pub(super) fn look_up_again(&self, name: &str) -> Result<Self> {
-        let device = match Interface::by_name(name) {
-            Ok(device) => Some(device),
+        let stack = match Interface::by_name(name) {
+            Ok(device) => Some(Stack::of(device)?),
             Err(InterfaceError::NotFound { .. }) => None,
             Err(error) => return Err(error.into()),
         };
-        Ok(Self { device, ..self.clone() })
+        Ok(Self { stack, ..self.clone() })
     }
 
-    pub(super) fn device(&self) -> Option<&Interface> {
-        self.device.as_ref()
+    pub(super) fn stack(&self) -> Option<&Stack> {
+        self.stack.as_ref()
     }
 
-    /// Returns the hardware address that goes with the addresses.
-    pub(super) fn mac(&self) -> Option<[u8; 6]> {
-        self.device.as_ref()?.mac
+    fn device(&self) -> Option<&Interface> {
+        self.stack().map(|stack| &stack.top)
     }
 
     /// Returns the sockets that a port needs for these addresses.
     pub(super) fn socket_plan(&self, spread: Option<Spread>) -> SocketPlan {
-        let interface = self.device.as_ref().map_or(0, |device| device.index);
+        let interface = self.device().map_or(0, |device| device.index);
         let with_scope = |ip| match ip {
             IpAddr::V6(ip) if ip.is_unicast_link_local() || ip.is_multicast() => {
                 SocketAddrV6::new(ip, 0, 0, interface).into()
@@ -96,7 +95,7 @@ impl ServedAddresses {
     }
 
     pub(crate) fn ips(&self) -> Vec<IpAddr> {
-        let mut ips = match &self.device {
+        let mut ips = match self.device() {
             Some(device) if self.fixed.is_empty() => device.addresses.clone(),
             _ => self.fixed.clone(),
         };
@@ -108,7 +107,7 @@ impl ServedAddresses {
     /// Returns the addresses by which a LAN search reaches the device. A wildcard socket hears those by itself, and a
     /// socket for one address of `--listen` never does.
     fn groups(&self) -> Vec<IpAddr> {
-        let Some(device) = &self.device else { return Vec::new() };
+        let Some(device) = self.device() else { return Vec::new() };
         let mut groups = Vec::new();
         if self.fixed.is_empty() && device.addresses.iter().any(IpAddr::is_ipv4) {
             groups.extend([Ipv4Addr::BROADCAST, ALL_HOSTS].iter().chain(&device.broadcasts).map(|&ip| IpAddr::V4(ip)));
@@ -127,7 +126,7 @@ impl ServedAddresses {
 
     /// Returns whether there is an address, and the device, if one was named, is up and has a carrier.
     pub(crate) fn are_reachable(&self) -> bool {
-        !self.is_empty() && self.device.as_ref().map_or(!self.needs_device, |device| device.running)
+        !self.is_empty() && self.device().map_or(!self.needs_device, |device| device.running)
     }
 }
 

@@ -1,14 +1,15 @@
 //! All that the router sets up in the kernel to get packets in and out: addresses, ports, and XDP.
 //!
-//! Two devices have a part in that. The *address device* is the one that `--iface` names: it has the served addresses, and
-//! the kernel routes replies to it. The *wire device* is the one whose queues carry the frames: it has the XDP program and the
-//! AF_XDP sockets. [`wire`] gets from the first to the second.
+//! The *interface* is the device that `--iface` names: it has the served addresses, and the kernel routes replies to it. Its
+//! *wires* are the devices whose queues carry the frames, and they have the XDP program and the AF_XDP sockets. A NIC is its
+//! own wire. A VLAN's is its parent, and a bond's are its members.
 
 mod addresses;
+mod fallback;
 mod host_monitor;
 mod port_table;
+mod self_check;
 mod send_room;
-mod wire;
 mod xdp_path;
 mod xdp_program;
 mod xdp_queues;
@@ -23,15 +24,15 @@ use anyhow::Result;
 use host_monitor::HostMonitor;
 use net64_abi::guard::Refusal;
 use net64_abi::xdp::EVERY_PORT;
-use net64_engine::{Affected, Engine, Rules};
+use net64_engine::{Affected, Counters, Engine, Rules};
 pub(crate) use port_table::PortTable;
 use send_room::SendRoom;
 use tracing::{info, warn};
 pub(crate) use xdp_path::XdpPath;
-pub(crate) use xdp_program::{AttachedProgram, LinkOffer, RuleChange, SharedLink, XdpProgram};
+pub(crate) use xdp_program::{LinkOffer, RuleChange, SharedLink, StartedProgram, XdpProgram};
 pub(crate) use xdp_queues::QueueSetup;
 
-use crate::config::{Cidr, Config, Listing};
+use crate::config::{Cidr, Config, Footprint, Listing};
 use crate::port::Port;
 use crate::protocol::status::Backend;
 use crate::sys::PollSet;
@@ -51,7 +52,7 @@ pub(crate) struct Datapath<'a> {
     /// What carries packets if there is no `xdp`.
     kernel_backend: BackendInUse,
     addresses: ServedAddresses,
-    /// There is a monitor only if an address device was named.
+    /// There is a monitor only if an interface was named.
     monitor: Option<HostMonitor>,
     ports: PortTable<'a>,
     send_room: SendRoom,
@@ -68,7 +69,8 @@ impl<'a> Datapath<'a> {
         engine: &'a Engine,
         threads: &'a Threads,
     ) -> Self {
-        let ports = PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(&addresses))), threads);
+        let ports =
+            PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(addresses.stack()))), threads);
         Self { xdp, kernel_backend, addresses, monitor: None, ports, send_room: SendRoom::new(), engine, threads }
     }
 
@@ -76,7 +78,7 @@ impl<'a> Datapath<'a> {
     /// had.
     pub(crate) fn start(&mut self, config: &Config) -> Result<()> {
         if let Some(xdp) = &mut self.xdp {
-            xdp.start(&self.addresses)?;
+            xdp.start(self.addresses.stack())?;
         }
         self.monitor = config.iface.clone().map(|name| HostMonitor::new(name, self.has_xdp())).transpose()?;
         Ok(())
@@ -86,16 +88,26 @@ impl<'a> Datapath<'a> {
         &self.addresses
     }
 
-    pub(crate) fn has_xdp(&self) -> bool {
+    fn has_xdp(&self) -> bool {
         self.xdp.is_some()
     }
 
     /// Returns what carries packets at this moment.
     pub(crate) fn backend(&self) -> BackendInUse {
         match &self.xdp {
-            Some(xdp) => BackendInUse { backend: xdp.backend(), reason: xdp.reason().to_owned() },
+            Some(xdp) => xdp.backend(),
             None => self.kernel_backend.clone(),
         }
+    }
+
+    /// Returns what the router's check of its fast path has found wrong.
+    pub(crate) fn fast_path_fault(&self) -> Option<&str> {
+        self.xdp.as_ref()?.fault()
+    }
+
+    /// Returns the memory that the router takes with the queues that it has now.
+    pub(crate) fn footprint(&self) -> Footprint {
+        Footprint::of(self.engine.layout(), self.xdp.as_ref().and_then(XdpPath::bound_queues))
     }
 
     /// Returns how many packets the XDP program has dropped for this reason.
@@ -203,37 +215,39 @@ impl Datapath<'_> {
             let found = self.addresses.look_up_again(&name);
             monitor.note_check(start.elapsed());
             match found {
-                Ok(addresses) => self.follow_interface(&name, addresses),
+                Ok(addresses) => self.follow_interface(addresses),
                 Err(error) => warn!("{error:#}"),
             }
         }
     }
 
-    /// Makes the router match the interface `name`, which now has these addresses.
-    fn follow_interface(&mut self, name: &str, addresses: ServedAddresses) {
+    /// Checks that the fast path does its job, and falls back to a slower mode if that may help. Call it about once a
+    /// second, with the packet threads' `counters`.
+    pub(crate) fn review_fast_path(&mut self, counters: &Counters) {
+        if self.xdp.as_mut().is_some_and(|xdp| xdp.review(counters)) {
+            self.follow_interface(self.addresses.clone());
+        }
+    }
+
+    /// Makes the router match the interface, which now has these addresses.
+    fn follow_interface(&mut self, addresses: ServedAddresses) {
         let before = std::mem::replace(&mut self.addresses, addresses);
+        if let Some(xdp) = &mut self.xdp {
+            xdp.follow(self.addresses.stack());
+        }
         self.follow_addresses();
         if before.ips() != self.addresses.ips() {
             info!("the addresses are now {:?}", self.addresses.ips());
         }
 
-        let Some(xdp) = &mut self.xdp else { return };
-        if let Some(mac) = self.addresses.mac()
-            && before.mac() != Some(mac)
-            && let Err(error) = xdp.program_mut().set_mac(mac)
-        {
-            warn!("{error}");
-        }
-        xdp.follow_queues(name, &self.addresses);
-        xdp.follow_device(&self.addresses);
-        if before.are_reachable() != self.addresses.are_reachable() {
+        if self.has_xdp() && before.are_reachable() != self.addresses.are_reachable() {
             // The kernel may now route replies by another device.
             self.threads.end_leases_of(Affected::all());
         }
     }
 
     fn follow_addresses(&mut self) {
-        let plan = self.addresses.socket_plan(self.xdp.as_ref().map(|xdp| xdp.spread(&self.addresses)));
+        let plan = self.addresses.socket_plan(self.xdp.as_ref().map(|xdp| xdp.spread(self.addresses.stack())));
         if plan != *self.ports.plan() {
             for error in self.ports.move_to(plan) {
                 warn!("{error}");
@@ -247,9 +261,9 @@ impl Datapath<'_> {
 
 /// The steps of a takeover.
 impl Datapath<'_> {
-    /// Returns the XDP link for a router that takes over, if there is one.
-    pub(crate) fn offer_link(&self) -> Option<(LinkOffer, BorrowedFd<'_>)> {
-        self.xdp.as_ref()?.program().offer_link()
+    /// Returns the XDP links for a router that takes over.
+    pub(crate) fn offer_links(&self) -> Vec<(LinkOffer, BorrowedFd<'_>)> {
+        self.xdp.as_ref().map(|xdp| xdp.program().offer_links()).unwrap_or_default()
     }
 
     /// Moves all traffic to the companion sockets, and leaves the queues to another router. Nothing is lost.
@@ -269,17 +283,17 @@ impl Datapath<'_> {
         }
     }
 
-    /// Puts this router's XDP program in the link that it has taken over.
+    /// Puts this router's XDP program in the links that it has taken over.
     pub(crate) fn replace_program(&mut self) {
         if let Some(xdp) = &mut self.xdp {
             xdp.program_mut().replace_program();
         }
     }
 
-    /// Lets go of the XDP program. It stays attached only if the router that has taken over holds the link.
-    pub(crate) fn leave_link(&mut self) {
+    /// Lets go of the XDP program. It stays attached only if the router that has taken over holds the links.
+    pub(crate) fn leave_links(&mut self) {
         if let Some(mut xdp) = self.xdp.take() {
-            xdp.program_mut().share_link();
+            xdp.program_mut().share_links();
         }
     }
 }

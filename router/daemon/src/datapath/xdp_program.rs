@@ -4,24 +4,22 @@ use std::num::NonZeroU16;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use net64_abi::guard::{Refusal, Rule};
+use net64_abi::guard::{MAX_QUEUES, Refusal, Rule};
 use net64_abi::packet::MAX_WIRE_BYTES;
-use net64_abi::xdp::EVERY_PORT;
+use net64_abi::xdp::{EVERY_PORT, Wiring};
+use net64_userspace::ethtool;
+use net64_userspace::interface::{Interface, Stack};
 use net64_userspace::words::SharedWords;
 use net64_userspace::xdp::program::{AttachMode, Attachment, Program, ProgramError};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::addresses::ServedAddresses;
-use super::wire::WireDevice;
-use crate::config::{Cidr, Config, Listing};
+use crate::config::{BackendChoice, Cidr, Config, Listing, Queues};
 use crate::sys::retry_while_taken;
 
-/// The size of the program's map of sockets. It is fixed, because the number of queues can change.
-const MAX_QUEUES: u32 = 1024;
-
-/// How a running router's program is attached. This is part of a takeover's messages, so its fields keep their names.
+/// How a running router's program is attached to one device. This is part of a takeover's messages, so its fields keep their names.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LinkOffer {
     ifindex: u32,
@@ -47,76 +45,102 @@ pub(crate) struct RuleChange {
 /// The XDP program. Until it is given sockets and ports, it passes everything.
 pub(crate) struct XdpProgram {
     program: Program,
-    /// The index of the device that the program is attached to.
-    attached: Option<u32>,
     /// Why the program runs in generic mode, if it does.
     not_native: Option<String>,
 }
 
-/// A program that has just been attached, and what was then found on the wire.
-pub(crate) struct AttachedProgram {
+/// A program that has just been started, and the queues that it will serve.
+pub(crate) struct StartedProgram {
     pub(crate) program: XdpProgram,
-    pub(crate) queues: u32,
-    /// Whether the queues are those of a NIC, and not of a software device.
-    pub(crate) is_on_nic: bool,
+    pub(crate) queues: Queues,
 }
 
 impl XdpProgram {
     /// Loads the program and attaches it. That comes before all else because it can change the number of queues, and
-    /// because some drivers bind no socket without it. If a running router has a `link` on the device, its program stays
+    /// because some drivers bind no socket without it. If a running router has `links` on the devices, its program stays
     /// there until [`replace_program`](Self::replace_program).
-    pub(crate) fn start(
-        addresses: &ServedAddresses,
-        config: &Config,
-        link: Option<&SharedLink>,
-    ) -> Result<AttachedProgram> {
-        let wire = WireDevice::of(addresses).context("XDP needs an interface: name one with --iface")?;
-        let mac = wire.ethernet_address()?;
+    ///
+    /// Under `auto`, another program on a device is no error: this one is attached when that has gone.
+    pub(crate) fn start(addresses: &ServedAddresses, config: &Config, links: &[SharedLink]) -> Result<StartedProgram> {
+        let stack = addresses.stack().context("XDP needs an interface: name one with --iface")?;
+        let mac = ethernet_address(&stack.top)?;
 
-        let mut program = Self {
-            program: Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?,
-            attached: None,
-            not_native: None,
-        };
-        if let Some(link) = link
-            && link.offer.ifindex == wire.index()
+        let mut program = Program::load(MAX_QUEUES, MAX_WIRE_BYTES, net64_engine::guard_lines(config.max_sessions))?;
+        if let Some(path) = &config.xdp_filter {
+            program.chain_to(path)?;
+        }
+        let mut this = Self { program, not_native: None };
+        for link in links.iter().filter(|link| is_in(stack, link.offer.ifindex)) {
+            this.adopt_link(link)?;
+        }
+
+        if this.is_attached() {
+            this.program.set_mac(mac)?;
+        } else if let Err(error) = retry_while_taken(|| this.attach(stack, None), is_device_taken)
+            && !(config.backend == BackendChoice::Auto && is_device_taken(&error))
         {
-            program.adopt_link(link, mac)?;
+            return Err(error);
         }
-        retry_while_taken(|| program.attach(wire), |error| error.downcast_ref().is_some_and(is_device_taken))?;
-        Ok(AttachedProgram { program, queues: wire.rx_queues(), is_on_nic: wire.is_hardware() })
+        let queues = Queues::of(this.wires_of(stack));
+        Ok(StartedProgram { program: this, queues })
     }
 
-    /// Attaches the program, natively if the device allows. It does nothing if the program is on this device already,
-    /// because attaching can take the link down for seconds.
-    pub(super) fn attach(&mut self, wire: WireDevice<'_>) -> Result<()> {
-        if self.attached == Some(wire.index()) && !self.program.has_lost_device() {
-            return Ok(());
-        }
-        wire.ethernet_address()?;
+    /// Has the program on the stack's wires natively or, if it must, on its top in generic mode, and nowhere else. It
+    /// leaves alone a device that has the program already, because attaching can take the link down for seconds.
+    ///
+    /// After an error, the program may still be on some of the wires.
+    pub(super) fn attach(&mut self, stack: &Stack, why_not_native: Option<&str>) -> Result<()> {
+        let mac = ethernet_address(&stack.top)?;
+        let wires = self.wires_of(stack);
+        self.program.detach_unless(|ifindex| wires.iter().any(|wire| wire.index == ifindex));
 
-        self.attached = None;
-        self.not_native = self.try_native(wire)?;
-        if self.not_native.is_some() {
-            self.program.attach(wire.index(), AttachMode::Generic)?;
+        if self.not_native.is_none() || !self.is_attached() {
+            self.not_native = why_not_native.or(stack.why_not_native.as_deref()).map(str::to_owned);
         }
-        self.attached = Some(wire.index());
-        Ok(())
+        let mut outcome = Ok(());
+        for wire in &stack.wires {
+            if self.not_native.is_none() && !self.program.is_on(wire.index) {
+                match self.attach_natively(wire, stack.vlan != 0) {
+                    Ok(why_not) => self.not_native = why_not,
+                    Err(error) => outcome = Err(error),
+                }
+            }
+        }
+        if self.not_native.is_some() && !self.program.links().any(|(_, _, how)| how.mode == AttachMode::Generic) {
+            outcome = self.program.attach(stack.top.index, AttachMode::Generic).map_err(Into::into);
+        }
+        self.program.set_mac(mac)?;
+        outcome
     }
 
-    /// Attaches the program natively, or returns why only generic mode is left. An error rules out both modes.
-    fn try_native(&mut self, wire: WireDevice<'_>) -> Result<Option<String>> {
-        // A bond accepts a native program, but runs it on its members, whose packets its own sockets refuse.
-        if wire.is_aggregate() {
-            return Ok(Some(format!("{} is a bond or a team, and AF_XDP cannot use those natively", wire.name())));
+    /// Attaches the program to one wire, or returns why only generic mode is left. An error rules out both modes.
+    fn attach_natively(&mut self, wire: &Interface, needs_tags: bool) -> Result<Option<String>> {
+        let name = &wire.name;
+        // Without its tag, a frame of any other VLAN could pass for a player's.
+        match needs_tags.then(|| ethtool::stop_stripping_tags(name)) {
+            Some(Ok(true)) => info!("switched off `rxvlan` on {name}, so that XDP can see VLAN tags"),
+            Some(Err(error)) => return Ok(Some(format!("{name} hides VLAN tags from XDP, and cannot stop: {error}"))),
+            Some(Ok(false)) | None => {}
         }
 
-        let Err(error) = self.program.attach(wire.index(), AttachMode::Native) else { return Ok(None) };
-        if is_device_taken(&error) { Err(error.into()) } else { Ok(Some(error.to_string())) }
+        let Err(error) = self.program.attach(wire.index, AttachMode::Native) else { return Ok(None) };
+        // A driver also answers EBUSY while it splits headers from data.
+        let is_drivers_refusal = error.errno() == Some(Errno::BUSY.raw_os_error()) && wire.xdp_program.is_none();
+        let error = error.into();
+        if is_device_taken(&error) && !is_drivers_refusal { Err(error) } else { Ok(Some(error.to_string())) }
+    }
+
+    /// Returns the devices that should have the program, in its present mode.
+    pub(super) fn wires_of<'s>(&self, stack: &'s Stack) -> &'s [Interface] {
+        if self.not_native.is_some() { std::slice::from_ref(&stack.top) } else { &stack.wires }
     }
 
     pub(super) fn is_attached(&self) -> bool {
-        self.attached.is_some()
+        self.program.links().next().is_some()
+    }
+
+    pub(super) fn is_on(&self, device: &Interface) -> bool {
+        self.program.is_on(device.index)
     }
 
     /// Returns why the program runs in generic mode, if it does.
@@ -124,16 +148,25 @@ impl XdpProgram {
         self.not_native.as_deref()
     }
 
-    /// Notes that the kernel has detached the program along with its device.
-    pub(super) fn forget_device(&mut self) {
-        self.program.detach();
-        self.attached = None;
+    /// Takes the program off every device. The next attachment tries native mode again.
+    pub(super) fn detach(&mut self) {
+        self.program.detach_unless(|_| false);
     }
 }
 
+fn is_in(stack: &Stack, ifindex: u32) -> bool {
+    stack.wires.iter().chain([&stack.top]).any(|device| device.index == ifindex)
+}
+
+/// Returns an interface's hardware address, or says why XDP cannot serve it.
+fn ethernet_address(interface: &Interface) -> Result<[u8; 6]> {
+    interface.mac.with_context(|| format!("XDP needs Ethernet, which {} is not", interface.name))
+}
+
 /// Returns whether an attempt to attach failed because another program has the device.
-fn is_device_taken(error: &ProgramError) -> bool {
-    matches!(error.errno().map(Errno::from_raw_os_error), Some(Errno::BUSY | Errno::EXIST))
+fn is_device_taken(error: &anyhow::Error) -> bool {
+    let errno = error.downcast_ref().and_then(ProgramError::errno);
+    matches!(errno.map(Errno::from_raw_os_error), Some(Errno::BUSY | Errno::EXIST))
 }
 
 /// The program's maps.
@@ -148,9 +181,13 @@ impl XdpProgram {
         self.program.drops(reason)
     }
 
-    /// Has the program take only the frames that are sent to `mac`.
-    pub(super) fn set_mac(&mut self, mac: [u8; 6]) -> Result<()> {
-        Ok(self.program.set_mac(mac)?)
+    /// Returns how many frames a driver has presented in a way that the program cannot read.
+    pub(super) fn unreadable_frames(&self) -> u64 {
+        self.program.unreadable_frames()
+    }
+
+    pub(super) fn set_wiring(&mut self, wiring: Wiring) -> Result<()> {
+        Ok(self.program.set_wiring(wiring)?)
     }
 
     /// Has the program start or stop taking the packets of a port.
@@ -189,34 +226,36 @@ impl XdpProgram {
     }
 }
 
-/// Passing the link from one router to the next.
+/// Passing the links from one router to the next.
 impl XdpProgram {
-    /// Returns the link and its description for a router that takes over, if the program is attached.
-    pub(super) fn offer_link(&self) -> Option<(LinkOffer, BorrowedFd<'_>)> {
-        let (link, Attachment { uses_frags, .. }) = self.program.link()?;
-        Some((LinkOffer { ifindex: self.attached?, not_native: self.not_native.clone(), uses_frags }, link))
+    /// Returns each link and its description, for a router that takes over.
+    pub(super) fn offer_links(&self) -> Vec<(LinkOffer, BorrowedFd<'_>)> {
+        let offer = |(ifindex, link, Attachment { uses_frags, .. })| {
+            (LinkOffer { ifindex, not_native: self.not_native.clone(), uses_frags }, link)
+        };
+        self.program.links().map(offer).collect()
     }
 
     /// Takes a share in a running router's link.
-    fn adopt_link(&mut self, SharedLink { offer, descriptor }: &SharedLink, mac: [u8; 6]) -> Result<()> {
+    fn adopt_link(&mut self, SharedLink { offer, descriptor }: &SharedLink) -> Result<()> {
         let mode = if offer.not_native.is_some() { AttachMode::Generic } else { AttachMode::Native };
-        self.program.adopt_link(descriptor.try_clone()?, Attachment { mode, uses_frags: offer.uses_frags }, mac)?;
-        self.attached = Some(offer.ifindex);
+        let how = Attachment { mode, uses_frags: offer.uses_frags };
+        self.program.adopt_link(offer.ifindex, descriptor.try_clone()?, how)?;
         self.not_native.clone_from(&offer.not_native);
         Ok(())
     }
 
-    /// Makes the link this router's alone, with this program in it.
+    /// Makes the links this router's alone, with this program in them.
     pub(super) fn replace_program(&mut self) {
-        self.program.share_link(false);
+        self.program.share_links(false);
         if let Err(error) = self.program.replace_program() {
             warn!("{error}");
-            self.forget_device();
+            self.detach();
         }
     }
 
-    /// Keeps the link attached when this program is dropped, provided that another process still has it open.
-    pub(super) fn share_link(&mut self) {
-        self.program.share_link(true);
+    /// Keeps the links attached when this program is dropped, provided that another process still has them open.
+    pub(super) fn share_links(&mut self) {
+        self.program.share_links(true);
     }
 }

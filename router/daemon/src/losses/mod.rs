@@ -96,10 +96,11 @@ impl LossWatch {
         }
     }
 
-    pub(crate) fn review_if_due(&mut self, router: &Router<'_>) {
+    /// Reviews the losses if it is time, and then returns the router's counts.
+    pub(crate) fn review_if_due(&mut self, router: &Router<'_>) -> Option<&Counters> {
         let now = Instant::now();
         if now < self.next_review {
-            return;
+            return None;
         }
         self.next_review = now + REVIEW_INTERVAL;
 
@@ -117,6 +118,7 @@ impl LossWatch {
         }
         self.last = totals;
         self.log_refusals(router, now);
+        Some(&self.last.all)
     }
 
     fn tell_nodes(&self, router: &Router<'_>, totals: &Totals, at_sockets: &BTreeMap<u16, u64>) {

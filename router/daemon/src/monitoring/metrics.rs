@@ -92,6 +92,10 @@ fn router(page: &mut Page, status: &Status) {
         "Whether the last reload, if any, succeeded.",
         u8::from(status.config_reload_ok),
     );
+    let help = "Whether the router's check of its fast path has found nothing wrong.";
+    page.single("net64_fast_path_ok", help, u8::from(status.fast_path_fault.is_none()));
+    let help = "The memory that the router has taken from the host, with the kernel's part, before any session.";
+    page.single("net64_memory_bytes", help, status.memory_bytes);
     page.single("process_start_time_seconds", "When the router started, since 1970.", status.started);
     page.single("process_cpu_seconds_total", "The CPU time of all of the router's threads.", status.cpu_seconds);
     page.family("net64_frames", "The frames of the receive area, by who has them.")

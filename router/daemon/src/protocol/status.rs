@@ -20,6 +20,7 @@ pub struct Status {
     pub metrics: Option<SocketAddr>,
     pub backend: Backend,
     pub backend_reason: String,
+    pub fast_path_fault: Option<String>,
     pub iface: Option<String>,
     pub addresses: Vec<IpAddr>,
     pub ports: Vec<String>,
@@ -33,6 +34,8 @@ pub struct Status {
     pub sessions: Sessions,
     pub packets: Packets,
     pub queues: Vec<Queue>,
+    #[serde(default)]
+    pub memory_bytes: u64,
     pub frame_memory_bytes: u32,
     pub frames: Frames,
     pub drops: BTreeMap<String, u64>,
@@ -154,6 +157,8 @@ pub struct Packets {
     pub sent_by: ByWay,
     pub dropped_by_xdp: u64,
     pub forwarded: u64,
+    #[serde(default)]
+    pub copied: u64,
     pub partial_checksums: u64,
 }
 

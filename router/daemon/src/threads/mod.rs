@@ -39,6 +39,7 @@ mod snapshot;
 mod source_probe;
 mod spawn;
 mod taps;
+mod tx_queues;
 mod tx_worker;
 mod wakers;
 mod worker;
@@ -66,6 +67,7 @@ use taps::Tap;
 pub(crate) use wakers::Bell;
 use wakers::Wakers;
 
+use crate::config::QueuePlace;
 use crate::port::Port;
 
 /// How many sessions one job deals with. Each is a few cache misses, during which the loop's packets wait.
@@ -337,27 +339,34 @@ impl Threads {
 
 /// AF_XDP queues.
 impl Threads {
-    /// Gives a socket, which is not bound yet, frames of the loop that will read `queue`.
-    pub(crate) fn fill_queue(&self, queue: u32, mut socket: xdp::Socket) -> xdp::Socket {
-        self.loop_of_queue(queue).run(|receive, _| {
-            receive.fill(&mut socket.receiver);
+    /// Divides each loop's queue frames among so many banks, while no queue is open.
+    pub(crate) fn divide_queue_frames(&self, banks: u32) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.divide_queue_frames(banks));
+        }
+    }
+
+    /// Gives a socket, which is not bound yet, frames of its bank.
+    pub(crate) fn fill_queue(&self, place: QueuePlace, mut socket: xdp::Socket) -> xdp::Socket {
+        self.loops[usize::from(place.loop_index)].run(move |receive, _| {
+            receive.fill(place, &mut socket.receiver);
             socket
         })
     }
 
-    /// Starts reading a queue. Even after an error, [`close_queues`](Self::close_queues) takes its frames back.
-    pub(crate) fn read_queue(&self, queue: u32, receiver: xdp::Receiver) -> io::Result<()> {
-        self.loop_of_queue(queue).run(move |receive, poller| receive.read_queue(queue, receiver, poller))
+    /// Starts reading a queue. Even after an error, [`close_wire`](Self::close_wire) takes its frames back.
+    pub(crate) fn read_queue(&self, place: QueuePlace, receiver: xdp::Receiver) -> io::Result<()> {
+        self.loops[usize::from(place.loop_index)]
+            .run(move |receive, poller| receive.read_queue(place, receiver, poller))
     }
 
-    /// Offers a queue for sending. A loop receives from all of its queues, and its TX worker sends on the first.
-    pub(crate) fn send_on_queue(&self, queue: u32, transmitter: xdp::Transmitter) {
-        if let Some(remote) = self.tx_workers.get(queue as usize) {
-            remote.run(|worker, _| worker.add_transmitter(transmitter));
-        }
+    /// Gives a loop's TX worker the queue on which it sends for one wire.
+    pub(crate) fn send_on_queue(&self, place: QueuePlace, transmitter: xdp::Transmitter) {
+        let remote = &self.tx_workers[usize::from(place.loop_index)];
+        remote.run(move |worker, _| worker.add_transmitter(place.wire, transmitter));
     }
 
-    /// Describes the device. Without that no session gets a lease. A TX worker uses its queue from the next such call on.
+    /// Describes the interface. Without that no session gets a lease. A TX worker uses its queues from the next such call on.
     pub(crate) fn set_ethernet(&self, ethernet: Option<Ethernet>) {
         for remote in &self.loops {
             remote.run(move |receive, _| receive.set_ethernet(ethernet));
@@ -367,34 +376,32 @@ impl Threads {
         }
     }
 
-    /// Has all further replies leave through kernel sockets. Those already on a queue still go out.
-    pub(crate) fn stop_sending_on_queues(&self) {
-        for remote in &self.tx_workers {
-            remote.run(|worker, _| worker.set_ethernet(None));
-        }
-    }
-
-    /// Takes in all that the queues hold, now that nothing more comes to them.
+    /// Takes in all that the queues hold.
     pub(crate) fn empty_queues(&self) {
         for remote in &self.loops {
             remote.run(|receive, _| receive.catch_up());
         }
     }
 
-    /// Returns whether the device of any queue has been removed, or moved to another namespace.
-    pub(crate) fn has_lost_device(&self) -> bool {
-        self.loops.iter().any(|remote| remote.run(|receive, _| receive.has_lost_device()))
+    /// Returns whether a wire's device has been removed, or moved to another namespace.
+    pub(crate) fn has_lost_device(&self, wire: u8) -> bool {
+        self.loops[0].run(move |receive, _| receive.has_lost_device(wire))
     }
 
-    /// Closes every AF_XDP socket. The frames that the kernel held stay out of use until
-    /// [`end_quarantine`](Self::end_quarantine).
-    pub(crate) fn close_queues(&self) {
+    /// Returns whether the kernel has yet to finish with any frame that was sent on a wire.
+    pub(crate) fn has_frames_on(&self, wire: u8) -> bool {
+        self.tx_workers.iter().any(|remote| remote.run(move |worker, _| worker.has_frames_on(wire)))
+    }
+
+    /// Closes the AF_XDP sockets of a wire that the interface's description leaves out. The frames that the kernel held for
+    /// receiving stay out of use until [`end_quarantine`](Self::end_quarantine).
+    pub(crate) fn close_wire(&self, wire: u8) {
         for remote in &self.tx_workers {
-            drop(remote.run(|worker, _| worker.remove_transmitter()));
+            drop(remote.run(move |worker, _| worker.remove_transmitter(wire)));
         }
-        for remote in &self.loops {
-            let receivers = remote.run(|receive, poller| receive.remove_queues(poller));
-            let frames = receivers.into_iter().flat_map(xdp::Receiver::into_frames).collect();
+        let remove = |remote: &LoopRemote| remote.run(move |receive, poller| receive.remove_queues(wire, poller));
+        let receivers = self.loops.iter().map(remove).collect();
+        for (remote, frames) in self.loops.iter().zip(rx_queues::close_together(receivers)) {
             remote.run(|receive, _| receive.quarantine(frames));
         }
     }
@@ -404,13 +411,17 @@ impl Threads {
         for remote in &self.loops {
             remote.run(|receive, _| receive.end_quarantine());
         }
-        for remote in &self.tx_workers {
-            remote.run(|worker, _| worker.end_quarantine());
-        }
     }
 
-    fn loop_of_queue(&self, queue: u32) -> &LoopRemote {
-        &self.loops[queue as usize % self.loops.len()]
+    /// Returns how many steered packets have gone missing since the last call, which should be about a second ago.
+    pub(crate) fn audit_receiving(&self) -> u64 {
+        self.loops.iter().map(|remote| remote.run(|receive, _| receive.audit_queues())).sum()
+    }
+
+    /// Returns whether any queue has had frames to send since the last call, and the kernel has taken none.
+    pub(crate) fn audit_sending(&self) -> bool {
+        // Every worker is asked, whatever the others say, because each notes how far its queues are.
+        self.tx_workers.iter().filter(|remote| remote.run(|worker, _| worker.is_stuck())).count() > 0
     }
 }
 

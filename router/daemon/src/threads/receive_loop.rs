@@ -24,6 +24,7 @@ use super::rx_sockets::{Delivery, RxSockets};
 use super::snapshot::{InboxSnapshot, LoopSnapshot};
 use super::taps::{CaptureSink, Tap, Taps};
 use super::wakers::Wakers;
+use crate::config::QueuePlace;
 use crate::port::Port;
 use crate::protocol::capture::Direction;
 
@@ -32,7 +33,7 @@ const ROOM_POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 pub(super) struct ReceiveLoop<'a> {
     ingress: Ingress<'a>,
-    queues: RxQueues,
+    queues: RxQueues<'a>,
     sockets: RxSockets<'a>,
     command_sockets: CommandSockets<'a>,
     taps: Taps<'a>,
@@ -106,7 +107,7 @@ impl<'a> ReceiveLoop<'a> {
         busy |= self.receive(ready, now);
         // Packets that use spare room may be waiting in the sockets too.
         if ready.are_sockets_empty() {
-            self.queues.return_spare_room(&self.ingress);
+            self.queues.return_spare_room();
         }
         if self.ingress.has_forwarded() {
             busy = true;
@@ -284,22 +285,32 @@ impl ReceiveLoop<'_> {
         }
     }
 
-    pub(super) fn fill(&mut self, receiver: &mut xdp::Receiver) {
-        let free_frames = self.ingress.free_buffers().frames;
-        receiver.refill(free_frames);
+    pub(super) fn divide_queue_frames(&mut self, banks: u32) {
+        self.ingress.divide_queue_frames(banks);
     }
 
-    pub(super) fn read_queue(&mut self, number: u32, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
-        self.queues.add(number, receiver, poller)
+    pub(super) fn fill(&mut self, place: QueuePlace, receiver: &mut xdp::Receiver) {
+        receiver.refill(self.ingress.queue_frames(place.bank as usize));
     }
 
-    pub(super) fn has_lost_device(&self) -> bool {
-        self.queues.has_lost_device()
+    pub(super) fn read_queue(&mut self, place: QueuePlace, receiver: xdp::Receiver, poller: &Poller) -> io::Result<()> {
+        self.queues.add(place, receiver, self.ingress.queue_gauge(place.number), poller)
     }
 
-    /// Stops reading every queue, and keeps the kernel's drop counts, which would go with the sockets.
-    pub(super) fn remove_queues(&mut self, poller: &Poller) -> Vec<xdp::Receiver> {
-        let receivers = self.queues.remove_all(poller);
+    pub(super) fn has_lost_device(&self, wire: u8) -> bool {
+        self.queues.has_lost_device(wire)
+    }
+
+    /// Counts the steered packets that have gone missing as dropped, and returns how many they are.
+    pub(super) fn audit_queues(&mut self) -> u64 {
+        let missing = self.queues.audit();
+        self.ingress.count_drops(DropReason::QueueFull, missing);
+        missing
+    }
+
+    /// Stops reading a wire's queues, and keeps the kernel's drop counts, which would go with the sockets.
+    pub(super) fn remove_queues(&mut self, wire: u8, poller: &Poller) -> Vec<xdp::Receiver> {
+        let receivers = self.queues.remove(wire, poller);
         for receiver in &receivers {
             self.ingress.count_drops(DropReason::QueueFull, receiver.statistics_reader().read().drops());
         }
@@ -311,8 +322,7 @@ impl ReceiveLoop<'_> {
     }
 
     pub(super) fn end_quarantine(&mut self) {
-        let free_frames = self.ingress.free_buffers().frames;
-        self.queues.end_quarantine(free_frames);
+        self.queues.end_quarantine(&mut self.ingress);
     }
 
     pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
@@ -359,7 +369,7 @@ impl ReceiveLoop<'_> {
         [self.taps.remove(sink), self.command_sockets.taps().remove(sink)]
     }
 
-    /// Returns the engine's counts, with the kernel's drops at the queues. It allocates nothing.
+    /// Returns the engine's counts, with the kernel's drops at the queues as of their last audit. It allocates nothing.
     pub(super) fn counters(&mut self) -> Counters {
         self.ingress.count_stale();
         let mut counters = self.ingress.counters().clone();

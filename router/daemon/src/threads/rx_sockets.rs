@@ -70,7 +70,7 @@ impl<'a> RxSockets<'a> {
     pub(super) fn receive(
         &mut self,
         ready: &mut Ready,
-        queues: &mut RxQueues,
+        queues: &mut RxQueues<'_>,
         is_in_step: bool,
         to: &mut Delivery<'_, '_>,
     ) -> bool {
@@ -99,7 +99,7 @@ impl<'a> RxSockets<'a> {
     fn read_socket(
         &mut self,
         id: SocketId,
-        queues: &mut RxQueues,
+        queues: &mut RxQueues<'_>,
         is_in_step: bool,
         to: &mut Delivery<'_, '_>,
     ) -> bool {

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
@@ -13,6 +13,7 @@ use super::node_ports::{NodePort, NodePorts};
 use super::poller::Poller;
 use super::snapshot::TxSnapshot;
 use super::taps::{CaptureSink, Tap, Taps};
+use super::tx_queues::TxQueues;
 use super::wakers::Wakers;
 use crate::port::Port;
 use crate::protocol::capture::Direction;
@@ -28,10 +29,6 @@ const RELAXED_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// With this many packets in flight, a node may be waiting for their bytes.
 const MANY_IN_FLIGHT: u32 = 512;
 
-/// How long a worker spins for a zero-copy NIC to take the frames that a datagram must follow. It takes a few microseconds,
-/// and a sleep would hold up the node's replies for a millisecond.
-const MAX_FLUSH_SPIN: Duration = Duration::from_micros(50);
-
 pub(super) struct TxWorker<'a> {
     egress: Egress<'a>,
     outputs: Outputs<'a>,
@@ -39,9 +36,7 @@ pub(super) struct TxWorker<'a> {
 
 /// All that the engine sends through.
 struct Outputs<'a> {
-    transmitter: Option<xdp::Transmitter>,
-    /// How many frames the device has dropped that the engine has yet to count.
-    dropped: u64,
+    queues: TxQueues,
     writer: udp::Writer<'a>,
     taps: Taps<'a>,
     ports: NodePorts,
@@ -60,19 +55,15 @@ impl<'a> TxWorker<'a> {
         index: usize,
     ) -> Self {
         let taps = Taps::new(memory, Direction::Outbound);
-        let outputs =
-            Outputs { transmitter: None, dropped: 0, writer, taps, ports: NodePorts::default(), wakers, index };
+        let outputs = Outputs { queues: TxQueues::default(), writer, taps, ports: NodePorts::default(), wakers, index };
         Self { egress, outputs }
     }
 
     /// Sends a batch from each node, and gives back what has been sent. Returns whether any node had something to send.
     pub(super) fn turn(&mut self) -> bool {
         let busy = self.egress.send(&mut self.outputs);
-        if let Some(transmitter) = &mut self.outputs.transmitter
-            && transmitter.in_flight() > 0
-        {
-            let dropped = std::mem::take(&mut self.outputs.dropped) + u64::from(transmitter.kick());
-            transmitter.reap(|offset| self.egress.complete(offset));
+        let dropped = self.outputs.queues.reap(|offset| self.egress.complete(offset));
+        if dropped > 0 {
             self.egress.count_failed(dropped);
         }
         self.egress.report_completed();
@@ -87,12 +78,8 @@ impl<'a> TxWorker<'a> {
     pub(super) fn arm(&self) -> Option<Duration> {
         self.egress.arm_doorbells();
 
-        let transmitter = self.outputs.transmitter.as_ref();
-        let in_flight = transmitter.map_or(0, xdp::Transmitter::in_flight);
-        if in_flight >= MANY_IN_FLIGHT
-            || transmitter.is_some_and(|transmitter| transmitter.backlog() > 0)
-            || self.egress.has_unsent()
-        {
+        let in_flight = self.outputs.queues.in_flight();
+        if in_flight >= MANY_IN_FLIGHT || self.outputs.queues.backlog() > 0 || self.egress.has_unsent() {
             return Some(URGENT_POLL_INTERVAL);
         }
         (in_flight > 0).then_some(RELAXED_POLL_INTERVAL)
@@ -102,30 +89,17 @@ impl<'a> TxWorker<'a> {
 impl Transmit for Outputs<'_> {
     #[inline]
     fn room(&self) -> usize {
-        self.transmitter.as_ref().map_or(usize::MAX, |transmitter| transmitter.room() as usize)
+        self.queues.room()
     }
 
     #[inline]
-    fn submit(&mut self, frames: &[Span]) {
-        if let Some(transmitter) = &mut self.transmitter {
-            self.taps.frames(frames);
-            transmitter.submit(frames);
-        }
+    fn submit(&mut self, wire: u8, frames: &[Span]) {
+        self.taps.frames(frames);
+        self.queues.submit(wire, frames);
     }
 
     fn flush(&mut self, except: u64) -> bool {
-        let Some(transmitter) = &mut self.transmitter else { return true };
-        let is_flushed = |transmitter: &xdp::Transmitter| u64::from(transmitter.backlog()) <= except;
-        if is_flushed(transmitter) {
-            return true;
-        }
-
-        self.dropped += u64::from(transmitter.kick());
-        let deadline = Instant::now() + MAX_FLUSH_SPIN;
-        while !is_flushed(transmitter) && Instant::now() < deadline {
-            std::hint::spin_loop();
-        }
-        is_flushed(transmitter)
+        self.queues.flush(except)
     }
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
@@ -188,27 +162,38 @@ impl TxWorker<'_> {
         self.outputs.ports.replace_port(new);
     }
 
-    /// Takes an AF_XDP socket that is bound. It is used once its [device is described](Self::set_ethernet).
-    pub(super) fn add_transmitter(&mut self, transmitter: xdp::Transmitter) {
-        self.outputs.transmitter = Some(transmitter);
+    /// Takes a wire's AF_XDP socket, which is bound. It is used once the [interface is described](Self::set_ethernet).
+    pub(super) fn add_transmitter(&mut self, wire: u8, transmitter: xdp::Transmitter) {
+        self.outputs.queues.add(wire, transmitter);
     }
 
-    /// Describes the device. Without one, or without an AF_XDP socket, everything leaves through kernel sockets.
-    pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
-        self.egress.set_ethernet(if self.outputs.transmitter.is_some() { ethernet } else { None });
+    /// Describes the interface. Replies for a wire that it leaves out, or that has no socket here, go through the kernel.
+    pub(super) fn set_ethernet(&mut self, mut ethernet: Option<Ethernet>) {
+        for (device, wire) in ethernet.iter_mut().flat_map(|ethernet| ethernet.wires.iter_mut().zip(0..)) {
+            if self.outputs.queues.of(wire).is_none() {
+                *device = 0;
+            }
+        }
+        self.egress.set_ethernet(ethernet);
     }
 
-    /// Goes back to kernel sockets, and returns the AF_XDP socket.
-    pub(super) fn remove_transmitter(&mut self) -> Option<xdp::Transmitter> {
+    pub(super) fn has_frames_on(&mut self, wire: u8) -> bool {
         self.turn();
-        self.egress.set_ethernet(None);
-        self.outputs.transmitter.take()
+        self.outputs.queues.of(wire).is_some_and(|transmitter| transmitter.in_flight() > 0)
     }
 
-    /// Gives up on the packets of the socket that was removed, now that the NIC has let go of them.
-    pub(super) fn end_quarantine(&mut self) {
-        let lost = self.egress.complete_all() as u64;
-        self.egress.count_failed(lost);
+    /// Returns a wire's AF_XDP socket, and gives up on the frames that it has not sent. The interface's description must
+    /// leave that wire out.
+    pub(super) fn remove_transmitter(&mut self, wire: u8) -> Option<xdp::Transmitter> {
+        self.turn();
+        let lost = self.egress.abandon(wire);
+        self.egress.count_failed(lost as u64);
+        self.outputs.queues.remove(wire)
+    }
+
+    /// Returns whether the kernel has taken no frame since the last call, from a queue that had some.
+    pub(super) fn is_stuck(&mut self) -> bool {
+        self.outputs.queues.audit()
     }
 
     pub(super) fn add_tap(&mut self, tap: Tap) {

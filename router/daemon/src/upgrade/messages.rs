@@ -11,7 +11,7 @@ use crate::config::Lists;
 use crate::datapath::LinkOffer;
 use crate::state::SavedState;
 
-/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP link
+/// The old router's first message. It comes with the descriptor of the control path's lock, and then those of the XDP links
 /// and of the metrics' socket, if the router has them.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Offer {
@@ -19,6 +19,9 @@ pub(super) struct Offer {
     pub(super) network_namespace: u64,
     pub(super) hash_key: [u64; 7],
     pub(super) link: Option<LinkOffer>,
+    /// The links on a bond's other members.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) more_links: Vec<LinkOffer>,
     pub(super) has_metrics: bool,
     /// Whether the old router answers [`Step::Lists`], which release 0.1.0 does not.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]

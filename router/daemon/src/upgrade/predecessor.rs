@@ -33,7 +33,7 @@ use crate::sys::Caller;
 pub(crate) struct Predecessor {
     channel: Channel,
     hash_key: [u64; 7],
-    link: Option<SharedLink>,
+    links: Vec<SharedLink>,
     /// What operators had listed, as the changes of a list file.
     list_changes: Vec<Change>,
     adoption: Adoption,
@@ -69,16 +69,16 @@ impl Predecessor {
         ensure!(offer.network_namespace == network_namespace()?, "it is in another network namespace");
 
         let lock = channel.descriptor()?.into();
-        let link = match offer.link {
-            Some(offer) => Some(SharedLink { offer, descriptor: channel.descriptor()? }),
-            None => None,
-        };
+        let mut links = Vec::new();
+        for offer in offer.link.into_iter().chain(offer.more_links) {
+            links.push(SharedLink { offer, descriptor: channel.descriptor()? });
+        }
         let metrics = if offer.has_metrics { Some(TcpListener::from(channel.descriptor()?)) } else { None };
 
         let mut predecessor = Self {
             channel,
             hash_key: offer.hash_key,
-            link,
+            links,
             list_changes: lists::changes_between(&Lists::new(), &offer.lists).into(),
             adoption: Adoption::OnTop,
             offered_lists: offer.lists,
@@ -100,9 +100,9 @@ impl Predecessor {
         self.hash_key
     }
 
-    /// Returns the old router's XDP link, if it has one.
-    pub(crate) fn link(&self) -> Option<&SharedLink> {
-        self.link.as_ref()
+    /// Returns the old router's XDP links.
+    pub(crate) fn links(&self) -> &[SharedLink] {
+        &self.links
     }
 
     /// Loads the old router's lists while it still serves at full speed. It then has it free its queues, so that this

@@ -105,13 +105,17 @@ fn send_offer(channel: &Channel, router: &Router<'_>, listeners: &Listeners) -> 
         network_namespace: network_namespace()?,
         hash_key: router.resources().hash_key,
         link: None,
+        more_links: Vec::new(),
         has_metrics: false,
         has_list_file: true,
         lists: Lists::new(),
     };
     let mut descriptors = vec![listeners.lock()];
-    if let Some((link, descriptor)) = router.datapath().offer_link() {
-        offer.link = Some(link);
+    for (link, descriptor) in router.datapath().offer_links() {
+        match offer.link {
+            None => offer.link = Some(link),
+            Some(_) => offer.more_links.push(link),
+        }
         descriptors.push(descriptor);
     }
     if let Some(metrics) = listeners.metrics() {
@@ -189,7 +193,7 @@ impl Committed {
     pub(crate) fn retire(mut self, router: &mut Router<'_>) {
         // However this ends, the nodes must look at their connections.
         _ = self.channel.receive::<Step>(BLOCKING_TIMEOUT);
-        router.datapath_mut().leave_link();
+        router.datapath_mut().leave_links();
         info!(event = "replaced", "another router has taken over");
         router.hand_over_nodes(MOVE_TIMEOUT);
     }

@@ -1,12 +1,13 @@
 //! The packets that AF_XDP has been given and has not yet finished with, in order.
 //!
-//! A packet costs only its offset here. Which node it came from is kept once for each batch.
+//! A packet costs only its span here. Which node it came from is kept once for each batch.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
 use net64_abi::packet::Span;
 
+use super::wires::wire_of;
 use crate::layout::NodeSlot;
 
 /// The most packets that AF_XDP may have from one TX worker.
@@ -22,10 +23,12 @@ const DONE: u32 = u32::MAX;
 /// Packets are counted from zero, and a packet's count is its *position*.
 pub(super) struct InFlight {
     /// By position, modulo the length.
-    offsets: [u32; SLOTS],
+    frames: Box<[Span; SLOTS]>,
     /// Every position before this one is completed.
     oldest: u64,
     next: u64,
+    /// The position of the last packet that was completed ahead of an earlier one.
+    overtaker: u64,
     batches: VecDeque<Batch>,
 }
 
@@ -38,7 +41,8 @@ struct Batch {
 
 impl InFlight {
     pub(super) fn new() -> Self {
-        Self { offsets: [DONE; SLOTS], oldest: 0, next: 0, batches: VecDeque::with_capacity(CAPACITY) }
+        let frames = Box::new([Span { offset: DONE, len: 0 }; SLOTS]);
+        Self { frames, oldest: 0, next: 0, overtaker: 0, batches: VecDeque::with_capacity(CAPACITY) }
     }
 
     /// How many more packets one batch can add.
@@ -54,7 +58,7 @@ impl InFlight {
 
     /// Whether any packet before this position is still in flight. It looks at each of them.
     pub(super) fn has_any_before(&self, position: u64) -> bool {
-        (self.oldest..position).any(|position| self.offsets[position as usize % SLOTS] != DONE)
+        (self.oldest..position).any(|position| self.frames[position as usize % SLOTS].offset != DONE)
     }
 
     /// Whether a packet before this position may still be in flight. It is exact just after [`settle`](Self::settle).
@@ -66,14 +70,10 @@ impl InFlight {
     /// Adds a node's frames, for which there must be room, and returns the position after them.
     #[inline]
     pub(super) fn add(&mut self, node: NodeSlot, first_entry: u64, frames: &[Span]) -> u64 {
-        let (wrapped, ahead) = self.offsets.split_at_mut(self.next as usize % SLOTS);
+        let (wrapped, ahead) = self.frames.split_at_mut(self.next as usize % SLOTS);
         let (before_wrap, after_wrap) = frames.split_at(frames.len().min(ahead.len()));
-        for (slot, frame) in ahead.iter_mut().zip(before_wrap) {
-            *slot = frame.offset;
-        }
-        for (slot, frame) in wrapped.iter_mut().zip(after_wrap) {
-            *slot = frame.offset;
-        }
+        ahead[..before_wrap.len()].copy_from_slice(before_wrap);
+        wrapped[..after_wrap.len()].copy_from_slice(after_wrap);
         let positions = self.next..self.next + frames.len() as u64;
         self.next = positions.end;
         *self.slot(self.next) = DONE;
@@ -90,11 +90,18 @@ impl InFlight {
         }
     }
 
-    /// Completes every packet, and returns how many were still in flight.
-    pub(super) fn complete_all(&mut self) -> usize {
-        let in_flight = (self.oldest..self.next).filter(|&position| *self.slot(position) != DONE).count();
-        self.oldest = self.next;
-        in_flight
+    /// Completes every packet of one wire, and returns how many were still in flight.
+    pub(super) fn complete_all_on(&mut self, wire: u8) -> usize {
+        let mut count = 0;
+        for position in self.oldest..self.next {
+            let frame = &mut self.frames[position as usize % SLOTS];
+            if wire_of(frame) == wire && frame.offset != DONE {
+                frame.offset = DONE;
+                count += 1;
+            }
+        }
+        self.skip_done();
+        count
     }
 
     /// Forgets the batches that are completed.
@@ -113,11 +120,15 @@ impl InFlight {
         }
     }
 
-    /// In copy mode, a dropped packet can overtake one that the device is still reading.
-    #[cold]
+    /// One wire's packets overtake another's, and in copy mode a dropped packet can overtake one that the device is still
+    /// reading. Each wire's come in order, so the search starts where the last ended.
+    #[inline(never)]
     fn complete_out_of_order(&mut self, offset: u32) {
-        if let Some(position) = (self.oldest..self.next).find(|&position| *self.slot(position) == offset) {
+        let start = self.overtaker.max(self.oldest);
+        let mut positions = (start..self.next).chain(self.oldest..start);
+        if let Some(position) = positions.find(|&position| *self.slot(position) == offset) {
             *self.slot(position) = DONE;
+            self.overtaker = position;
         }
         self.skip_done();
     }
@@ -131,6 +142,6 @@ impl InFlight {
 
     #[inline]
     fn slot(&mut self, position: u64) -> &mut u32 {
-        &mut self.offsets[position as usize % SLOTS]
+        &mut self.frames[position as usize % SLOTS].offset
     }
 }

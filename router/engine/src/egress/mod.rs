@@ -7,6 +7,7 @@ mod in_flight;
 mod outbox;
 mod path;
 mod transmit;
+mod wires;
 
 use copies::Copies;
 use in_flight::InFlight;
@@ -18,6 +19,7 @@ pub(crate) use outbox::OutboxParts;
 pub use outbox::OutboxReader;
 use path::{STAGE, SendPath};
 pub use transmit::Transmit;
+use wires::Wires;
 
 use crate::counters::{Counters, DropReason};
 use crate::ethernet::Ethernet;
@@ -41,8 +43,7 @@ struct Sender<'a> {
     memory: Memory<'a>,
     loop_index: u8,
     takes_shortcuts: bool,
-    /// Whether there is a device to send frames on.
-    has_device: bool,
+    wires: Wires,
     framer: Framer,
     in_flight: InFlight,
     copies: Copies,
@@ -76,8 +77,8 @@ impl Sender<'_> {
             area,
             area_offset,
             loop_index: self.loop_index,
-            takes_shortcuts: self.takes_shortcuts && self.has_device,
-            has_device: self.has_device,
+            takes_shortcuts: self.takes_shortcuts && self.wires.are_any(),
+            wires: self.wires,
             outbox,
             framer: self.framer.clone(),
             copies: &mut self.copies,
@@ -86,11 +87,12 @@ impl Sender<'_> {
         let served = path.serve_batch(entries, &mut self.records, &mut self.frames[..]);
         self.framer = path.framer;
 
-        let frames = &self.frames[..served.frames];
+        let frames = &mut self.frames[..served.frames];
+        self.wires.tag(self.memory, frames);
         let end_position = outbox.end_batch(served.entries, frames, &mut self.in_flight);
         self.copies.submit(end_position);
         self.counters.sent_xdp += frames.len() as u64;
-        transmit.submit(frames);
+        self.wires.submit(frames, transmit);
         if served.entries < entries.len() {
             self.counters.count_drops(DropReason::NodeLeft, (entries.len() - served.entries) as u64);
             return Err(Corrupt);
@@ -107,7 +109,7 @@ impl<'a> Egress<'a> {
             memory,
             loop_index,
             takes_shortcuts: true,
-            has_device: false,
+            wires: Wires::default(),
             framer: Framer::default(),
             in_flight: InFlight::new(),
             copies: Copies::new(shared.layout.copy_frames(loop_index)),
@@ -162,9 +164,9 @@ impl<'a> Egress<'a> {
         self.sender.in_flight.complete(offset);
     }
 
-    /// Notes that AF_XDP will read none of its packets again, though it has not said so. Returns how many it had.
-    pub fn complete_all(&mut self) -> usize {
-        self.sender.in_flight.complete_all()
+    /// Notes that AF_XDP will send none of a wire's packets, though it has not said so. Returns how many it had.
+    pub fn abandon(&mut self, wire: u8) -> usize {
+        self.sender.in_flight.complete_all_on(wire)
     }
 
     /// Gives nodes back the bytes of all that has been sent.
@@ -231,9 +233,9 @@ impl<'a> Egress<'a> {
         self.outboxes[usize::from(node)].take()
     }
 
-    /// Names the device on which frames are sent. With `None`, everything leaves through kernel sockets.
+    /// Names the interface for which frames are sent. With `None`, everything leaves through kernel sockets.
     pub fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {
-        self.sender.has_device = ethernet.is_some();
+        self.sender.wires = ethernet.as_ref().map(Wires::of).unwrap_or_default();
         if let Some(ethernet) = ethernet {
             self.sender.framer.set_device(ethernet);
         }

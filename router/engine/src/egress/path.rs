@@ -12,6 +12,7 @@ use net64_abi::record::SendRecord;
 
 use super::copies::Copies;
 use super::outbox::{OutboxReader, is_send, read_record};
+use super::wires::{Wires, on_wire};
 use crate::counters::{Counters, DropReason};
 use crate::sessions::{Entries, Session, SessionTable, State, StateWord, Terms};
 use crate::shared_state::SharedState;
@@ -31,8 +32,7 @@ pub(super) struct SendPath<'p, 'a> {
     pub(super) area_offset: u32,
     pub(super) loop_index: u8,
     pub(super) takes_shortcuts: bool,
-    /// Whether there is a device to send frames on.
-    pub(super) has_device: bool,
+    pub(super) wires: Wires,
     pub(super) outbox: &'p mut OutboxReader,
     /// A copy, so that the compiler knows that no write to a frame changes it.
     pub(super) framer: Framer,
@@ -165,7 +165,7 @@ impl<'a> SendPath<'_, 'a> {
         }
         let outcome = match decided {
             Some(no_frame) => Err(no_frame),
-            None => self.prepare_reply(Shape::Any, self.has_device, to, record),
+            None => self.prepare_reply(Shape::Any, to, record),
         };
         match outcome {
             Ok(frame) => Ok(Some(frame)),
@@ -182,7 +182,7 @@ impl<'a> SendPath<'_, 'a> {
         self.shared.sessions.standing(to.session).note_reply();
         let is_v6 = to.session.word().is_v6();
         // A flood must not cost more than it has to, so a pending session gets no lease.
-        let wants_frame = self.has_device
+        let wants_frame = self.wires.are_any()
             && to.session.state() != State::Pending
             && self.framer.could_wrap(record.len, is_v6)
             && to.session.lease().ask(record, is_v6);
@@ -208,18 +208,13 @@ impl<'a> SendPath<'_, 'a> {
 
     /// Applies a session's limits to a reply, and writes its headers if AF_XDP can send it.
     #[inline(always)]
-    fn prepare_reply(
-        &mut self,
-        shape: Shape,
-        has_device: bool,
-        to: Destination<'_>,
-        record: &SendRecord,
-    ) -> Result<Span, NoFrame> {
+    fn prepare_reply(&mut self, shape: Shape, to: Destination<'_>, record: &SendRecord) -> Result<Span, NoFrame> {
         if to.session.state() == State::Pending {
             self.charge_pending(to.session, record).map_err(NoFrame::Dropped)?;
         }
 
-        if !has_device || !to.lease.cover(record) || self.outbox.has_queued_for(to.session.index()) {
+        let wire = to.lease.wire();
+        if !self.wires.has(wire) || !to.lease.cover(record) || self.outbox.has_queued_for(to.session.index()) {
             return Err(NoFrame::ForKernel);
         }
 
@@ -231,12 +226,12 @@ impl<'a> SendPath<'_, 'a> {
             let frame =
                 self.framer.wrap(shape, self.memory, copy, to.endpoints, headers, ecn).ok_or(NoFrame::ForKernel)?;
             self.copies.keep();
-            return Ok(frame);
+            return Ok(on_wire(frame, wire));
         }
         let in_area = Span { offset: record.payload, len: record.len.into() };
         let frame =
             self.framer.wrap(shape, self.area, in_area, to.endpoints, headers, ecn).ok_or(NoFrame::ForKernel)?;
-        Ok(Span { offset: self.area_offset + frame.offset, ..frame })
+        Ok(on_wire(Span { offset: self.area_offset + frame.offset, ..frame }, wire))
     }
 
     /// Charges a reply to a pending session's allowance or, if the node vouches for it, to its port's budget.
@@ -327,7 +322,7 @@ impl<'a> SendPath<'_, 'a> {
         record: &SendRecord,
     ) -> Option<Result<Span, NoFrame>> {
         let to = Destination::of(session)?;
-        Some(self.prepare_reply(shape, true, to, record))
+        Some(self.prepare_reply(shape, to, record))
     }
 }
 

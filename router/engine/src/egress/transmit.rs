@@ -9,9 +9,9 @@ pub trait Transmit {
     /// How many more Ethernet frames [`submit`](Self::submit) can take.
     fn room(&self) -> usize;
 
-    /// Sends Ethernet frames. Each must be reported to [`Egress::complete`](crate::Egress::complete) when nothing will
+    /// Sends Ethernet frames on one [wire](crate::Ethernet::wires). Each must be reported to [`Egress::complete`](crate::Egress::complete) when nothing will
     /// read it again.
-    fn submit(&mut self, frames: &[Span]);
+    fn submit(&mut self, wire: u8, frames: &[Span]);
 
     /// Has the device take the frames that were submitted, and returns whether it has taken all but the last `except`.
     fn flush(&mut self, except: u64) -> bool {

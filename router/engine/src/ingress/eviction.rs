@@ -16,8 +16,12 @@ use crate::time::{Nanos, SECOND};
 /// A session has this long to answer before it can be evicted, which is a round trip to almost anywhere.
 pub(super) const TIME_TO_ANSWER: Nanos = SECOND * 3 / 10;
 
-/// How many positions of the flow table a sample covers. In a full table, a quarter to a half of them have a session.
-const SAMPLE_POSITIONS: usize = 128;
+/// About how many sessions a sample has.
+const SAMPLE_SESSIONS: usize = 60;
+
+/// The most positions of the flow table that a sample covers. Each loop's table could hold all sessions, so with many
+/// loops most positions are empty.
+const MAX_SAMPLE_POSITIONS: usize = 4096;
 
 /// Makes sure that `node` can have another session. `hash` is that of the new flow.
 pub(super) fn make_room(tables: &mut Tables<'_>, node: NodeSlot, hash: u32, now: Nanos) -> Result<(), DropReason> {
@@ -47,7 +51,8 @@ fn choose_victim<'a>(
     let mut listener = None;
     let mut heard_by = now.checked_sub(TIME_TO_ANSWER)?;
     let positions = tables.flows.positions();
-    for position in (start..start + SAMPLE_POSITIONS.min(positions)).map(|position| position % positions) {
+    let sample = (SAMPLE_SESSIONS * positions / tables.flows.len().max(1) as usize).min(MAX_SAMPLE_POSITIONS);
+    for position in (start..start + sample.min(positions)).map(|position| position & (positions - 1)) {
         if let Some(local) = tables.flows.unheard_since(position, heard_by)
             && can_make_way(tables, local, shortage)
         {

@@ -33,8 +33,11 @@ impl Forwarder {
 
     /// Passes a received packet to another loop, or drops it if that loop is behind.
     pub(super) fn forward(&mut self, tables: &mut Tables<'_>, packet: &Packet, home: u8) -> Claimed {
+        // Only this loop can use a queue frame again, so the other gets a copy.
+        let mut packet = *packet;
+        tables.frame_pool.move_out_of_bank(&mut packet.payload);
         let (buffer, claimed) = tables.frame_pool.claim(packet.payload);
-        if let Err(buffer) = self.pass(tables, packet, buffer, home) {
+        if let Err(buffer) = self.pass(tables, &packet, buffer, home) {
             tables.count_loss_of_flow(&packet.key, packet.hash, DropReason::LoopFull);
             tables.frame_pool.put(buffer);
         }
@@ -49,7 +52,7 @@ impl Forwarder {
         buffer: Buffer,
         home: u8,
     ) -> Result<(), Buffer> {
-        if !tables.frame_pool.can_give(buffer.size()) {
+        if !tables.frame_pool.can_give(buffer.size()) || tables.frame_pool.is_in_bank(buffer.start()) {
             return Err(buffer);
         }
         tables.frame_pool.write(buffer.start(), *packet);

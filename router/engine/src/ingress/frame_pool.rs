@@ -8,6 +8,7 @@ use net64_abi::packet::{FRAME_BYTES, LARGE_BYTES, Span};
 use net64_abi::record::{EventRecord, PacketInfo};
 use shm_ring::{Consumer, Producer, Ring};
 
+use super::banks::Banks;
 use crate::layout::{FORWARDED_FRAMES, FORWARDED_LARGE_BUFFERS};
 use crate::shared_state::SharedState;
 
@@ -87,6 +88,9 @@ pub(crate) struct FramePool<'a> {
     memory: Memory<'a>,
     frames: FreeList,
     large: FreeList,
+    banks: Banks,
+    /// Where the queue frames end, and the other frames start.
+    first_frame: u32,
     first_large_buffer: u32,
 }
 
@@ -99,12 +103,14 @@ impl<'a> FramePool<'a> {
         let share = |first: u32, count: u32, bytes: u32| {
             (0..count).map(move |number| first + (u32::from(loop_index) * count + number) * bytes)
         };
-        let frames = share(0, layout.loop_frames, layout.chunk_bytes);
+        let frames = share(layout.first_frame(), layout.loop_frames, FRAME_BYTES);
         let large = share(first_large_buffer, layout.loop_large_buffers, LARGE_BYTES);
         Ok(Self {
             memory,
             frames: FreeList::new(frames, FORWARDED_FRAMES, layout.loops, loop_links.spare_frames())?,
             large: FreeList::new(large, FORWARDED_LARGE_BUFFERS, layout.loops, loop_links.spare_large_buffers())?,
+            banks: Banks::new(layout, loop_index),
+            first_frame: layout.first_frame(),
             first_large_buffer,
         })
     }
@@ -117,6 +123,30 @@ impl<'a> FramePool<'a> {
     #[inline]
     pub(crate) fn free_buffers(&mut self) -> FreeBuffers<'_> {
         FreeBuffers { frames: &mut self.frames.free, large: &mut self.large.free }
+    }
+
+    #[inline]
+    pub(super) fn banks(&mut self) -> &mut Banks {
+        &mut self.banks
+    }
+
+    /// Copies some bytes of a queue frame to the same place in a frame that is no queue's, and frees the queue frame. Bytes
+    /// that are in any other buffer stay where they are, and so do all if no frame is free.
+    #[cold]
+    pub(crate) fn move_out_of_bank(&mut self, bytes: &mut Span) {
+        if self.is_in_bank(bytes.offset)
+            && let Some(frame) = self.frames.free.pop()
+        {
+            let offset = frame + bytes.offset % FRAME_BYTES;
+            self.copy(*bytes, offset);
+            self.banks.put(start_of(std::mem::replace(&mut bytes.offset, offset)));
+        }
+    }
+
+    /// Whether this offset is in a queue frame.
+    #[inline(always)]
+    pub(crate) fn is_in_bank(&self, offset: u32) -> bool {
+        offset < self.first_frame
     }
 
     /// The size of the buffer that holds this offset.
@@ -154,13 +184,23 @@ impl<'a> FramePool<'a> {
 
     #[inline]
     pub(crate) fn put(&mut self, buffer: Buffer) {
-        self.list(buffer.size).free.push(buffer.start());
+        if self.is_in_bank(buffer.record) {
+            self.banks.put(buffer.start());
+        } else {
+            self.list(buffer.size).free.push(buffer.start());
+        }
     }
 
     /// Takes back many buffers by the offsets of their records. None of them may be large.
     #[inline]
     pub(crate) fn put_frames(&mut self, records: &[u32]) {
-        self.frames.free.extend(records.iter().copied().map(start_of));
+        if let Some(bank) = self.banks.holding_all(records) {
+            bank.extend(records.iter().copied().map(start_of));
+        } else {
+            for &record in records {
+                self.put(Buffer { record, size: BufferSize::Frame });
+            }
+        }
     }
 
     /// Writes a value into one of this pool's buffers.
@@ -204,7 +244,7 @@ impl<'a> FramePool<'a> {
 
     /// How many buffers of this loop's share it has in hand, or is owed. It is negative while it owes more than it has.
     pub(crate) fn unused(&self) -> i64 {
-        self.frames.unused() + self.large.unused()
+        self.frames.unused() + self.large.unused() + self.banks.unused() as i64
     }
 
     #[inline(always)]

@@ -32,7 +32,7 @@ struct Untold {
 impl Inheritance {
     pub(super) fn new(layout: &Layout) -> Self {
         Self {
-            untold: Vec::with_capacity(layout.loop_sessions() as usize),
+            untold: Vec::with_capacity(layout.max_sessions as usize),
             untold_by_node: bytemuck::zeroed_slice_box(layout.max_nodes.into()),
         }
     }

@@ -13,6 +13,7 @@ mod tables;
 
 // What connects a loop to the outside.
 mod answers;
+mod banks;
 mod command_reader;
 mod filter;
 mod forwarding;
@@ -72,6 +73,7 @@ use tables::Tables;
 use crate::counters::{Counters, DropReason};
 use crate::ethernet::Ethernet;
 use crate::flow_key::FlowKey;
+use crate::guard::QueueGauge;
 use crate::layout::NodeSlot;
 use crate::policy::{Policy, PoolPolicy};
 use crate::restore::UnplacedSession;
@@ -162,13 +164,6 @@ impl<'a> Ingress<'a> {
             let packets = stage.parse_frames(path.tables, frames, shape);
             path.deliver_stage(packets);
         }
-    }
-
-    /// Tells the XDP program how many packets are still waiting in one of this loop's queues, so that it may use the rest of
-    /// that queue's [spare room](net64_abi::guard::Guard::take_spare_room).
-    #[inline]
-    pub fn return_spare_room(&self, queue: u32, waiting: u32) {
-        self.shared.sessions.guard().return_spare_room(queue, waiting);
     }
 
     /// Takes datagrams from a kernel socket, which the kernel has checked but the guard may not have seen.
@@ -324,6 +319,42 @@ impl Ingress<'_> {
     pub fn timer_due(&self) -> Option<Nanos> {
         let has_work = !self.tables.flows.is_empty() || self.tables.nodes.has_stalled_nodes();
         has_work.then_some(self.expiry.next_step_due().min(self.leases.step_due()))
+    }
+}
+
+/// The NIC's queues, each of which receives into a bank of [frames of its own](crate::QueueFrames).
+impl<'a> Ingress<'a> {
+    /// Divides this loop's queue frames among so many banks. No queue may have any meanwhile.
+    pub fn divide_queue_frames(&mut self, banks: u32) {
+        self.tables.frame_pool.banks().divide(&self.shared.layout, banks);
+    }
+
+    /// The empty frames of one bank. AF_XDP takes from the end, and gives each back by way of
+    /// [`receive_frames`](Self::receive_frames) or [`return_queue_frames`](Self::return_queue_frames).
+    #[inline]
+    pub fn queue_frames(&mut self, bank: usize) -> &mut Vec<u32> {
+        self.tables.frame_pool.banks().free(bank)
+    }
+
+    /// Takes back queue frames that got no packet.
+    pub fn return_queue_frames(&mut self, frames: impl IntoIterator<Item = u32>) {
+        for frame in frames {
+            self.tables.frame_pool.banks().put(frame);
+        }
+    }
+
+    /// Copies packets that have just come out of their queue's frames, because nodes hold too many of the others.
+    pub fn free_queue_frames_of(&mut self, packets: &mut [Span]) {
+        self.tables.counters.copied += packets.len() as u64;
+        for packet in packets {
+            self.tables.frame_pool.move_out_of_bank(packet);
+        }
+    }
+
+    /// What the XDP program knows of one of this loop's queues.
+    #[inline]
+    pub fn queue_gauge(&self, queue: u32) -> QueueGauge<'a> {
+        self.shared.sessions.guard().queue_gauge(queue)
     }
 }
 

@@ -22,7 +22,7 @@ pub(super) struct Opener {
 
 impl Opener {
     pub(super) fn new(layout: &Layout, policy: &Policy) -> Self {
-        let max_pending = policy.max_pending.clamp(1, layout.loop_sessions());
+        let max_pending = policy.max_pending.clamp(1, layout.max_sessions);
         Self { recent_pending: VecDeque::with_capacity(2 * max_pending as usize) }
     }
 

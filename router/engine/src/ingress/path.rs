@@ -141,6 +141,7 @@ impl PacketPath<'_, '_> {
             }
         }
         if packet.origin.earns_lease() && local.session.state() != State::Pending {
+            self.tables.counters.awaited_lease += 1;
             self.leases.admit(local.session, self.context.now);
         }
         deliver_to_session(self.tables, self.hand_offs, self.context, packet, local)

@@ -40,7 +40,11 @@ const TOS_MASK: u64 = 0xff << TOS_SHIFT;
 const DSCP_MASK: u64 = (!ECN_MASK as u64) << TOS_SHIFT;
 /// The longest payload that the kernel has been seen to send whole. The kernel does not say what a path's MTU is.
 const LONGEST_SHIFT: u32 = 16;
-const LONGEST_MASK: u64 = 0xfff << LONGEST_SHIFT;
+const LONGEST_MASK: u64 = 0x7ff << LONGEST_SHIFT;
+/// The [wire](crate::Ethernet::wires) by which the kernel has sent.
+const WIRE_SHIFT: u32 = 27;
+const WIRE_MASK: u64 = (net64_abi::xdp::MAX_WIRES as u64 - 1) << WIRE_SHIFT;
+const _: () = assert!(WIRE_MASK < OVERDUE);
 /// A frame that was asked for had not shown when the loop last looked.
 const OVERDUE: u64 = 1 << 30;
 /// The served device has shown a frame that was asked for, so the next that another shows is from beneath it.
@@ -89,6 +93,11 @@ impl Terms {
     #[inline(always)]
     pub(crate) fn headers(self) -> KernelHeaders {
         KernelHeaders { next_hop_and_pair: self.next_hop_and_pair, word: (self.bits >> WORD_SHIFT) as u32 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn wire(self) -> u32 {
+        ((self.bits & WIRE_MASK) >> WIRE_SHIFT) as u32
     }
 
     /// Whether the served device has shown the frame that is being waited for.
@@ -190,7 +199,7 @@ impl Lease {
 
     /// Lets the next reply ask for its frame, because the one that has shown earns nothing.
     pub(crate) fn ask_again(&self) {
-        self.terms.fetch_and(!(ASKED | ASKED_LONGER | OVERDUE), AcqRel);
+        self.terms.fetch_and(!(ASKED | ASKED_LONGER | OVERDUE | SHOWN), AcqRel);
     }
 
     /// Notes that a reply is leaving the host with the addresses of its flow, and not wrapped in anything.
@@ -203,8 +212,8 @@ impl Lease {
         self.change(|bits| (bits & (ASKED | ASKED_LONGER) != 0).then_some(bits | SHOWN));
     }
 
-    /// Grants the headers of a reply that has asked for its frame, unless the kernel has changed the reply's ECN.
-    pub(crate) fn grant(&self, sent: &SentReply, device_mtu: u32) {
+    /// Grants the headers and the wire of a reply that has asked for its frame, unless the kernel has changed the reply's ECN.
+    pub(crate) fn grant(&self, sent: &SentReply, wire: u8, device_mtu: u32) {
         let is_v6 = sent.key.is_v6();
         // The device itself can be narrower than any path that the kernel would believe in.
         let fits_device = device_mtu.saturating_sub(if is_v6 { 48 } else { 28 });
@@ -223,7 +232,10 @@ impl Lease {
             let longest = known.max(sent.payload_len).max(surely_fits).min(longest(LONGEST_MASK));
             self.next_hop_and_pair.store(sent.headers.next_hop_and_pair, Relaxed);
             let flags_and_tos = u64::from(bits as u16) & !asking | GRANTED;
-            Some(flags_and_tos | u64::from(longest) << LONGEST_SHIFT | u64::from(sent.headers.word) << WORD_SHIFT)
+            // The served device may already have shown the frame of another reply that has asked.
+            let shown = if flags_and_tos & (ASKED | ASKED_LONGER) == 0 { 0 } else { bits & SHOWN };
+            let path = u64::from(longest) << LONGEST_SHIFT | u64::from(wire) << WIRE_SHIFT;
+            Some(flags_and_tos | shown | path | u64::from(sent.headers.word) << WORD_SHIFT)
         });
     }
 

@@ -1,11 +1,11 @@
 //! The layout of the Ethernet, IP and UDP headers. Plain integer fields are in the order in which they are stored.
 
 use bytemuck::{Pod, Zeroable};
-use net64_abi::packet::{Ip, OffloadRequest};
+use net64_abi::packet::{Ip, TAG_BYTES};
 
-/// The room that nodes leave before each payload. It covers a request for checksum offload, Ethernet, IPv6 and UDP.
+/// The room that nodes leave before each payload. It covers Ethernet, a VLAN tag, IPv6 and UDP.
 pub(crate) const SEND_HEADROOM: u32 = 80;
-const _: () = assert!(size_of::<OffloadRequest>() as u32 + payload_offset::<Ipv6Header>() <= SEND_HEADROOM);
+const _: () = assert!(TAG_BYTES + payload_offset::<Ipv6Header>() <= SEND_HEADROOM);
 
 pub(super) const ETHERNET_BYTES: u32 = 14;
 pub(super) const ETHERNET_SOURCE_OFFSET: u32 = 6;

@@ -4,6 +4,7 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable, cast};
 use net64_abi::control::read_prefix;
+use net64_abi::packet::SENT_FRAME_BYTES;
 
 use super::headers::{ETHERNET_BYTES, IPV4, IPV6, Ipv4Header, Ipv6Header, PLAIN_IPV4, UDP, UDP_BYTES, UdpHeader};
 use crate::flow_key::FlowKey;
@@ -68,8 +69,18 @@ const _: () = assert!(offset_of!(Frame<Ipv6Header>, ip) == ETHERNET_BYTES as usi
 
 impl SentReply {
     /// Reads the start of a frame. Returns `None` for one that the router could not have made itself, such as a fragment
-    /// or a packet that is wrapped in another.
-    pub(crate) fn parse(start: &[u8]) -> Option<Self> {
+    /// or a packet that is wrapped in another. The frame may have this VLAN `tag`, which some NICs add only later.
+    pub(crate) fn parse(start: &[u8], tag: Option<[u8; 4]>) -> Option<Self> {
+        let mut untagged = [0; SENT_FRAME_BYTES];
+        let mut start = start;
+        if let Some((addresses, rest)) = start.split_first_chunk::<12>()
+            && let Some(rest) = tag.and_then(|tag| rest.strip_prefix(&tag))
+        {
+            let untagged = untagged.get_mut(..addresses.len() + rest.len())?;
+            untagged[..addresses.len()].copy_from_slice(addresses);
+            untagged[addresses.len()..].copy_from_slice(rest);
+            start = untagged;
+        }
         Self::parse_ipv4(start).or_else(|| Self::parse_ipv6(start))
     }
 

@@ -18,5 +18,5 @@ pub(crate) use headers::SEND_HEADROOM;
 pub(crate) use kernel_headers::{ECN_MASK, KernelHeaders, SentReply};
 pub(crate) use packet::{Origin, Packet};
 pub(crate) use parse::{Sink, is_short_ipv4, parse};
-pub(crate) use reply::Framer;
+pub(crate) use reply::{Framer, insert_tag};
 pub(crate) use shape::{LONG_PAYLOAD, Shape};

@@ -4,7 +4,7 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable, cast};
 use net64_abi::memory::Memory;
-use net64_abi::packet::{FRAME_BYTES, OFFLOAD_FROM_BYTES, OffloadRequest, Span};
+use net64_abi::packet::{FRAME_BYTES, Span, TAG_BYTES};
 
 use super::checksum::{Sum, fold_halves};
 use super::endpoints::{Addresses, Endpoints};
@@ -16,8 +16,6 @@ use super::kernel_headers::KernelHeaders;
 use super::shape::Shape;
 use crate::ethernet::Ethernet;
 
-const REQUEST_BYTES: u32 = size_of::<OffloadRequest>() as u32;
-
 /// Makes Ethernet frames of payloads.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Framer {
@@ -26,7 +24,6 @@ pub(crate) struct Framer {
     /// Our hardware address and the EtherType, as each IPv6 frame has them.
     ipv6_source: u64,
     last_ipv4_id: u16,
-    offloads: bool,
     mtu: u32,
 }
 
@@ -37,7 +34,6 @@ impl Framer {
         let source = |[high, low]: [u8; 2]| cast([a, b, c, d, e, f, high, low]);
         self.ipv4_source = source(IPV4);
         self.ipv6_source = source(IPV6);
-        self.offloads = ethernet.offloads_checksums;
         self.mtu = ethernet.mtu;
     }
 
@@ -45,7 +41,7 @@ impl Framer {
     pub(crate) fn could_wrap(&self, len: u16, is_v6: bool) -> bool {
         let headers = if is_v6 { payload_offset::<Ipv6Header>() } else { payload_offset::<Ipv4Header>() };
         let frame_len = headers + u32::from(len);
-        frame_len - ETHERNET_BYTES <= self.mtu && REQUEST_BYTES + frame_len <= FRAME_BYTES
+        frame_len - ETHERNET_BYTES <= self.mtu && TAG_BYTES + frame_len <= FRAME_BYTES
     }
 
     /// Makes an Ethernet frame of `payload`, which must have this `shape`, and returns where the frame is.
@@ -78,7 +74,7 @@ impl Framer {
                 let start = [version_and_tos, total_len, id, fragment, ttl_and_protocol, checksum];
                 let ip = Ipv4Words { start, addresses: template.addresses };
                 let sum_headers = |lengths| Sum::of([template.udp_sum.wrapping_add(lengths)]);
-                self.finish_frame(shape, memory, frame, ip, udp, sum_headers)
+                finish_frame(shape, frame, ip, udp, sum_headers)
             }
             Addresses::V6(addresses) => {
                 let [destination, source] = cast(addresses);
@@ -94,47 +90,45 @@ impl Framer {
                 };
                 let protocol = Be16::new(UDP.into()).0.into();
                 let sum_headers = |lengths| Sum::of([lengths, endpoints.ports, protocol]).plus(addresses);
-                self.finish_frame(shape, memory, frame, ip, udp, sum_headers)
+                finish_frame(shape, frame, ip, udp, sum_headers)
             }
         }
     }
+}
 
-    /// Writes the IP and UDP headers, and either computes the UDP checksum or asks the NIC to.
-    ///
-    /// `sum_headers` sums the UDP header and the pseudo-header, given the sum of the lengths that are to be counted.
-    #[inline(always)]
-    fn finish_frame<IpHeader: Pod>(
-        &self,
-        shape: Shape,
-        memory: Memory<'_>,
-        Frame { span, bytes }: Frame<'_>,
-        ip: IpHeader,
-        udp: UdpHeader,
-        sum_headers: impl FnOnce(u32) -> Sum,
-    ) -> Option<Span> {
-        let payload_offset = payload_offset::<IpHeader>();
-        let udp_offset = payload_offset - UDP_BYTES;
-        let checksum_offset = udp_offset + offset_of!(UdpHeader, checksum) as u32;
-        bytes.write(ETHERNET_BYTES, ip)?;
-        bytes.write(udp_offset, udp)?;
+/// Writes the IP and UDP headers, with the UDP checksum.
+///
+/// `sum_headers` sums the UDP header and the pseudo-header, given the sum of the lengths that are to be counted.
+#[inline(always)]
+fn finish_frame<IpHeader: Pod>(
+    shape: Shape,
+    Frame { span, bytes }: Frame<'_>,
+    ip: IpHeader,
+    udp: UdpHeader,
+    sum_headers: impl FnOnce(u32) -> Sum,
+) -> Option<Span> {
+    let payload_offset = payload_offset::<IpHeader>();
+    let udp_offset = payload_offset - UDP_BYTES;
+    let checksum_offset = udp_offset + offset_of!(UdpHeader, checksum) as u32;
+    bytes.write(ETHERNET_BYTES, ip)?;
+    bytes.write(udp_offset, udp)?;
 
-        if shape == Shape::Any && self.offloads && span.len >= OFFLOAD_FROM_BYTES {
-            // The field gets only the pseudo-header's sum, because the NIC sums UDP's own header. Adding the complement
-            // of the ports takes them out again.
-            let ports = udp.ports.rotate_left(16);
-            bytes.write(checksum_offset, sum_headers(udp.len.0.into()).plus([u64::from(!ports)]).fold())?;
-            memory.write(span.offset - REQUEST_BYTES, OffloadRequest::new(udp_offset as u16))?;
-            return Some(span);
-        }
-
-        let headers = sum_headers(2 * u32::from(udp.len.0));
-        let checksum = !headers.plus_bytes(shape, bytes, payload_offset, bytes.len() - payload_offset)?.fold();
-        // A checksum of zero would mean that there is none, so the 0xffff stays: in ones' complement they are the same.
-        if checksum != 0 {
-            bytes.write(checksum_offset, checksum)?;
-        }
-        Some(span)
+    let headers = sum_headers(2 * u32::from(udp.len.0));
+    let checksum = !headers.plus_bytes(shape, bytes, payload_offset, bytes.len() - payload_offset)?.fold();
+    // A checksum of zero would mean that there is none, so the 0xffff stays: in ones' complement they are the same.
+    if checksum != 0 {
+        bytes.write(checksum_offset, checksum)?;
     }
+    Some(span)
+}
+
+/// Puts a VLAN tag into a frame that a [`Framer`] has made, and returns where the frame then is.
+pub(crate) fn insert_tag(memory: Memory<'_>, frame: Span, tag: [u8; 4]) -> Option<Span> {
+    let addresses: [u8; 12] = memory.read(frame.offset)?;
+    let offset = frame.offset.checked_sub(TAG_BYTES)?;
+    memory.write(offset, addresses)?;
+    memory.write(offset + size_of_val(&addresses) as u32, tag)?;
+    Some(Span { offset, len: frame.len + TAG_BYTES })
 }
 
 /// An [`Ipv4Header`] as the 16-bit words that its checksum covers.
@@ -155,10 +149,10 @@ struct Frame<'a> {
 #[inline(always)]
 fn start_frame<IpHeader>(memory: Memory<'_>, payload: Span, headers: KernelHeaders, source: u64) -> Option<Frame<'_>> {
     let header_len = payload_offset::<IpHeader>();
-    // With offload, the kernel counts the room for a request as part of every frame.
-    let start = payload.offset.checked_sub(REQUEST_BYTES + header_len)?;
-    let span = Span { offset: start + REQUEST_BYTES, len: header_len + payload.len };
-    if start % FRAME_BYTES + REQUEST_BYTES + span.len > FRAME_BYTES {
+    // Every frame has room for a tag, which is put in later if the interface is a VLAN.
+    let start = payload.offset.checked_sub(TAG_BYTES + header_len)?;
+    let span = Span { offset: start + TAG_BYTES, len: header_len + payload.len };
+    if start % FRAME_BYTES + TAG_BYTES + span.len > FRAME_BYTES {
         return None;
     }
     let bytes = memory.slice(span.offset, span.len)?;

@@ -30,6 +30,18 @@ fn a_flow_on_several_loops_and_a_socket_is_one_session() {
 }
 
 #[test]
+fn one_loop_can_be_home_to_every_session() {
+    let mut router = Router::with(|settings| {
+        (settings.sizes.loops, settings.sizes.max_sessions) = (8, 3000);
+    });
+    let mut node = router.attach(0);
+    for number in 0..3000 {
+        assert_eq!(router.connect(&mut node, Client::v4(number)).lane, 0);
+    }
+    assert_eq!((router.sessions(), router.drops()), ((0, 3000), vec![]));
+}
+
+#[test]
 fn the_last_of_the_most_loops_can_be_a_home() {
     let mut router = Router::with(|settings| {
         settings.sizes.loops = 64;

@@ -18,8 +18,8 @@ impl Transmit for SlowDevice<'_> {
         self.backend.room()
     }
 
-    fn submit(&mut self, frames: &[Span]) {
-        self.backend.submit(frames);
+    fn submit(&mut self, _: u8, frames: &[Span]) {
+        self.backend.submit(0, frames);
     }
 
     fn flush(&mut self, except: u64) -> bool {

@@ -94,7 +94,7 @@ fn replies_that_cross_a_frame_go_to_the_socket() {
     let payload = [9; 100];
     for client in Client::of_each_family() {
         let session = router.connect_leased(&mut node, client);
-        let in_front = size_of::<net64_abi::packet::OffloadRequest>() + client.header_len();
+        let in_front = net64_abi::packet::TAG_BYTES as usize + client.header_len();
         let last_before = boundary - 100;
         let first_after = boundary + in_front as u32;
         for offset in last_before - 2..=first_after + 2 {

@@ -96,5 +96,5 @@ pub fn run(file: &Path, args: &Args) -> anyhow::Result<()> {
     }
 
     // A real game server replies with other bytes than it was sent, which is no failure.
-    if report.has_other_replies() { Ok(()) } else { report.ensure_answered() }
+    if report.invalid() > 0 { Ok(()) } else { report.ensure_answered() }
 }

@@ -8,7 +8,7 @@ use net64_abi::packet::{FRAME_BYTES, Span};
 use net64_attach::umem::Umem;
 use net64_testbed::Network;
 use net64_userspace::interface::Interface;
-use net64_userspace::xdp::{BindMode, Socket};
+use net64_userspace::xdp::{BindMode, Socket, Window};
 
 use crate::clients::{SERVER_PORT, sum};
 
@@ -42,7 +42,7 @@ impl Flooder {
     /// Opens the socket. Call it in the clients' namespace.
     pub fn new(Network { server, client }: &Network, sources: u32) -> Result<Self> {
         let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
-        let mut socket = Socket::with_umem(&umem, FRAME_BYTES, false)?;
+        let mut socket = Socket::open(&umem, Window::ONLY_SENDING)?;
         socket.bind(Interface::by_name(&client.iface)?.index, 0, BindMode::Copy)?;
         let free = (0..FRAMES).map(|index| index * FRAME_BYTES).collect();
 

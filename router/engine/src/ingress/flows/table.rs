@@ -28,6 +28,7 @@ pub(crate) struct FlowTable<'a> {
     /// By served port: how many of the sessions in `index` are on it.
     len_by_port: Box<[u32]>,
     loops: u32,
+    max_sessions: u32,
     free_indices: FreeIndices,
     /// The time between two packets of a session that sends at the highest rate allowed.
     interval_ns: Nanos,
@@ -49,9 +50,11 @@ impl<'a> FlowTable<'a> {
             loop_links: &shared.loop_links,
             loop_index,
             hasher: FlowHasher::new(&shared.policy),
-            index: FlowIndex::new(shared.layout.loop_sessions()),
+            // A NIC or a bond may give one loop every flow.
+            index: FlowIndex::new(shared.layout.max_sessions),
             len_by_port: bytemuck::zeroed_slice_box(1 << u16::BITS),
             loops: shared.layout.loops,
+            max_sessions: shared.layout.max_sessions,
             free_indices: shared.sessions.free_indices()?,
             interval_ns: rate::interval_ns(shared.policy.session_rate.value()),
             is_rate_hard: shared.policy.session_rate.is_hard(),
@@ -82,12 +85,15 @@ impl<'a> FlowTable<'a> {
         self.len_by_port[usize::from(port)]
     }
 
-    /// How many more sessions this loop can open, if the other loops open as many.
+    /// This loop's part of the room for more sessions: an even one, or as large as its part of the open sessions.
     pub(crate) fn room(&self) -> u32 {
-        self.index.room().min(self.sessions.room().div_ceil(self.loops))
+        let room = self.sessions.room();
+        let open = self.max_sessions.saturating_sub(room).max(self.len()).max(1);
+        let by_use = (u64::from(room) * u64::from(self.len())).div_ceil(open.into()) as u32;
+        self.index.room().min(by_use.max(room.div_ceil(self.loops)))
     }
 
-    /// How many positions a [`Scan`] can cover.
+    /// How many positions a [`Scan`] can cover. It is a power of two.
     pub(crate) fn positions(&self) -> usize {
         self.index.positions()
     }

@@ -112,25 +112,26 @@ impl<'a> Leases<'a> {
     /// session's replies stay with the kernel.
     pub(super) fn learn(&mut self, flows: &FlowTable<'_>, frame: &SentFrame<'_>, now: Nanos) {
         let Some(ethernet) = self.ethernet else { return };
-        let Some(sent) = SentReply::parse(frame.start) else { return };
+        let Some(sent) = SentReply::parse(frame.start, ethernet.tag()) else { return };
         let Some(local) = flows.find(flows.hasher().hash(&sent.key), &sent.key) else { return };
         let lease = local.session.lease();
         if frame.interface != LOOPBACK {
             lease.clear_doubt();
         }
 
-        // A frame that another device passes down to ours, as a VLAN does, may need more than its bytes show. And the
-        // kernel also delivers a copy of a frame for a group to this host.
+        // Each device on the way shows the frame, from the top down. One that another device passes down to ours may need
+        // more than its bytes show. And the kernel also delivers a copy of a frame for a group to this host.
         let is_for_group = sent.headers.next_hop()[0] & 1 != 0;
-        let is_ours = frame.interface == ethernet.interface && sent.source_mac == ethernet.mac && !is_for_group;
+        let is_beneath = frame.interface != ethernet.interface && lease.terms().was_shown();
+        let is_ours = frame.interface == ethernet.interface || is_beneath;
         let queued_at = &mut self.queued_at[local.session.index() as usize % QUEUE_TIMES];
-        match ethernet.last_frame {
-            LastFrame::AtLowerDevice if lease.terms().was_shown() => lease.grant(&sent, ethernet.mtu),
-            _ if !is_ours => lease.refuse(),
-            LastFrame::AtLowerDevice => lease.note_shown(),
-            LastFrame::AtDriver if !frame.was_with_driver => *queued_at = now,
-            LastFrame::AtDriver if now.saturating_sub(*queued_at) > MAX_QUEUE_TIME => lease.ask_again(),
-            LastFrame::AtDriver | LastFrame::AtDevice => lease.grant(&sent, ethernet.mtu),
+        match (ethernet.last_frame, ethernet.wire_of(frame.interface)) {
+            (LastFrame::AtLowerDevice, _) if is_beneath => lease.grant(&sent, 0, ethernet.mtu),
+            _ if !is_ours || sent.source_mac != ethernet.mac || is_for_group => lease.refuse(),
+            (LastFrame::AtLowerDevice, _) | (_, None) => lease.note_shown(),
+            (LastFrame::AtDriver, _) if !frame.was_with_driver => *queued_at = now,
+            (LastFrame::AtDriver, _) if now.saturating_sub(*queued_at) > MAX_QUEUE_TIME => lease.ask_again(),
+            (LastFrame::AtDriver | LastFrame::AtDevice, Some(wire)) => lease.grant(&sent, wire, ethernet.mtu),
         }
     }
 
