@@ -1,10 +1,12 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
+use core::num::NonZeroU64;
+
 use crate::guard::{
     ACCEPTED, ESTABLISHED, Flow, Guard, HANDSHAKES, HARD_SESSION_RATE, HAS_RULES, LEASED, Line, LineTable, OPENINGS,
     PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
-use crate::lines::{GuardMap, SharedLine, now};
+use crate::lines::{GuardMap, now};
 use crate::lists;
 
 /// A meter counts in units of 2^8 ns, so it wraps every 18 minutes. Its two lowest bits are [`MARKS`].
@@ -42,26 +44,27 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
     }
 
     let total_budget = match session {
-        Some((bucket, way, state)) if state & ACCEPTED != 0 => {
-            // The clock is read first, so that the meter need not be saved across that call. Without CAP_PERFMON, the
-            // verifier refuses a 32-bit store to a stack slot that has held a pointer.
+        Some(session) if session.state() & ACCEPTED != 0 => {
+            let Some(bucket) = GuardMap.line(session.bucket()) else { return Ok(Way::Kernel) };
+            let state = session.state();
             let now = now();
-            let way = with_unknown_bounds(way, shape);
+            let way = with_unknown_bounds(session.way(), shape);
             let meter = bucket.meter(way);
-            let next_allowed = match charge_session(meter, guard.settings.get(SESSION_INTERVAL), now) {
-                Some(next_allowed) if state & ESTABLISHED != 0 || guard.take_spare_room(queue, false, now) => {
-                    next_allowed
-                }
-                Some(_) => return Err(Refusal::QueueFull),
-                None if shape & HARD_SESSION_RATE == 0 && guard.take_spare_room(queue, true, now) => meter & !MARKS,
-                None => return Err(Refusal::SessionRate),
-            };
             let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };
             if state & LEASED == 0 {
                 marks |= PASSED;
             }
-            bucket.set_meter(way, next_allowed | marks);
-            return Ok(if marks == 0 { Way::Steered } else { Way::Kernel });
+            let charged = charge_session(meter, guard.settings.get(SESSION_INTERVAL), now);
+            let is_over_rate = charged.is_none();
+            if is_over_rate && shape & HARD_SESSION_RATE != 0 {
+                return Err(Refusal::SessionRate);
+            }
+            let meter = charged.unwrap_or(meter & !MARKS) | marks;
+            if (is_over_rate || state & ESTABLISHED == 0) && !guard.take_spare_room(queue, is_over_rate, now) {
+                return Err(if is_over_rate { Refusal::SessionRate } else { Refusal::QueueFull });
+            }
+            bucket.set_meter(way, meter);
+            return Ok(if meter & MARKS == 0 { Way::Steered } else { Way::Kernel });
         }
         Some(_) => HANDSHAKES,
         None => OPENINGS,
@@ -72,20 +75,44 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
     Ok(Way::Kernel)
 }
 
-/// Returns the bucket and the way of a flow's session, and the [`STATE_BITS`] of its tag.
+/// Where a session's tag is, and the [`STATE_BITS`] of that tag.
+///
+/// Without CAP_PERFMON, the verifier also follows the path on which `None` is taken for `Some`. So this is one word and no
+/// pointer, which leaves nothing undefined there.
+#[derive(Clone, Copy)]
+pub struct Session(NonZeroU64);
+
+impl Session {
+    fn new(bucket: u32, way: usize, state: u32) -> Option<Self> {
+        NonZeroU64::new(u64::from(bucket) << 32 | (way as u64) << 16 | u64::from(state)).map(Self)
+    }
+
+    fn bucket(self) -> u32 {
+        (self.0.get() >> 32) as u32
+    }
+
+    fn way(self) -> usize {
+        usize::from((self.0.get() >> 16) as u16)
+    }
+
+    fn state(self) -> u32 {
+        self.0.get() as u32 & STATE_BITS
+    }
+}
+
 #[inline(always)]
-pub fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, usize, u32)> {
+pub fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<Session> {
     let place = guard.place(flow);
     find_in_bucket(place.buckets[0], place.tag).or_else(|| find_in_bucket(place.buckets[1], place.tag))
 }
 
 #[inline(always)]
-fn find_in_bucket(number: u32, tag: u32) -> Option<(SharedLine, usize, u32)> {
+fn find_in_bucket(number: u32, tag: u32) -> Option<Session> {
     let bucket = GuardMap.line(number)?;
     for way in 0..WAYS {
         let difference = tag_at(bucket, way) ^ tag;
         if difference <= STATE_BITS {
-            return Some((bucket, way, difference));
+            return Session::new(number, way, difference);
         }
     }
     None

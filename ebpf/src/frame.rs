@@ -33,8 +33,9 @@ pub fn move_start(context: &mut XdpContext, distance: i32) -> bool {
 /// Makes a plain Ethernet frame of one whose start has been moved on by [`TAG_BYTES`], by moving its addresses too.
 #[inline(always)]
 pub fn finish_untagging(context: &mut XdpContext) {
-    let mut addresses = [0_u32; 3];
-    let (at, len) = ((&raw mut addresses).cast(), size_of_val(&addresses) as u32);
+    // An array would be cleared by a loop, which the verifier refuses without CAP_PERFMON.
+    let mut addresses = 0_u128;
+    let (at, len) = ((&raw mut addresses).cast(), core::mem::offset_of!(Ethernet, ether_type) as u32);
     move_start(context, -TAG_BYTES);
     // SAFETY: the pointers are to the context that the kernel passed to this run, and to as many bytes as are named.
     unsafe { bpf_xdp_load_bytes(context.ctx, 0, at, len) };
@@ -107,6 +108,8 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     unsafe fn view<T>(&self) -> Option<&'a T> {
         let start = self.context.data();
+        // SAFETY: no frame lies at address zero. Without CAP_PERFMON, the verifier would refuse a test of that.
+        unsafe { core::hint::assert_unchecked(start != 0) };
         if start + size_of::<T>() > self.context.data_end() {
             return None;
         }

@@ -88,7 +88,10 @@ fn action_on<const FRAGS: bool>(context: &mut XdpContext) -> u32 {
 }
 
 /// The action that gives a frame to the router. If its queue has no socket, the kernel gets it.
-#[inline(always)]
+///
+/// This has a stack frame of its own. In the caller's, the compiler would save a 32-bit value in a slot that has held a
+/// pointer, and without CAP_PERFMON the verifier refuses that.
+#[inline(never)]
 fn steer(queue: u32) -> u32 {
     let action = maps::redirect_or_pass(queue);
     if action == XDP_REDIRECT && Guard::new(GuardMap).is_some_and(|guard| !guard.take_frame(queue)) {
@@ -101,15 +104,16 @@ fn steer(queue: u32) -> u32 {
 /// The XDP action for one of the interface's frames, or `None` if the router should have it.
 #[inline(always)]
 fn verdict(frame: &Frame<'_>, arrival: Arrival) -> Option<u32> {
+    let Some(ether_type) = frame.ethernet().map(|ethernet| ethernet.ether_type) else { return Some(XDP_PASS) };
     if lists::stops(frame) {
         return Some(XDP_DROP);
     }
-    match frame.ethernet().map(|ethernet| ethernet.ether_type) {
-        Some(ETHER_TYPE_IPV4) => verdict_on(frame, frame.udp_over_ipv4(), arrival),
-        Some(ETHER_TYPE_IPV6) if frame.udp_over_ipv6().is_some_and(|headers| headers.ip.precedes_fragment_header()) => {
+    match ether_type {
+        ETHER_TYPE_IPV4 => verdict_on(frame, frame.udp_over_ipv4(), arrival),
+        ETHER_TYPE_IPV6 if frame.udp_over_ipv6().is_some_and(|headers| headers.ip.precedes_fragment_header()) => {
             verdict_on(frame, frame.udp_over_ipv6_fragment(), arrival)
         }
-        Some(ETHER_TYPE_IPV6) => verdict_on(frame, frame.udp_over_ipv6(), arrival),
+        ETHER_TYPE_IPV6 => verdict_on(frame, frame.udp_over_ipv6(), arrival),
         _ => Some(XDP_PASS),
     }
 }

@@ -30,9 +30,9 @@ const EARLY_INTERVAL_NS: u64 = 125_000_000;
 const EARLY_BURST_NS: u64 = 64 * EARLY_INTERVAL_NS;
 
 // What is known of a datagram's first fragment.
-const AWAITED: u32 = 0;
-const PASSED: u32 = 1;
-const STOPPED: u32 = 2;
+const AWAITED: u64 = 0;
+const PASSED: u64 = 1;
+const STOPPED: u64 = 2;
 
 /// What all fragments of a datagram have in common.
 #[repr(C)]
@@ -42,13 +42,14 @@ struct DatagramId {
     identification: u64,
 }
 
+/// Its fields have 64 bits because, without CAP_PERFMON, the verifier refuses to save fewer where a pointer has been.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Datagram {
     expires_ns: u64,
-    first_fragment: u32,
+    first_fragment: u64,
     /// How many early fragments the budget was charged for.
-    early: u32,
+    early: u64,
 }
 
 #[btf_map]
@@ -68,7 +69,7 @@ pub fn note_first(packet: &Packet, is_stopped: bool, is_denied_on_every_port: bo
         if !is_denied_on_every_port && known.first_fragment != STOPPED {
             return;
         }
-        set_budget(budget().saturating_sub(u64::from(known.early) * EARLY_INTERVAL_NS));
+        set_budget(budget().saturating_sub(known.early * EARLY_INTERVAL_NS));
     }
     remember(&id, if is_stopped { STOPPED } else { PASSED }, 0);
 }
@@ -108,7 +109,7 @@ fn recall(id: &DatagramId) -> Datagram {
 }
 
 #[inline(always)]
-fn remember(id: &DatagramId, first_fragment: u32, early: u32) {
+fn remember(id: &DatagramId, first_fragment: u64, early: u64) {
     // If this fails, the datagram's other fragments count as early.
     _ = DATAGRAMS.insert(id, Datagram { expires_ns: now() + LIFETIME_NS, first_fragment, early }, 0);
 }
