@@ -73,7 +73,7 @@ spec:
               port: metrics
             periodSeconds: 5
           # No CPU limit, since a throttled router holds up every player. The memory is enough for 64 isolated nodes
-          # on 64 queues. `net64 doctor` gives the figure for other settings.
+          # on one NIC with 64 queues. `net64 doctor` gives the figure for other settings.
           resources:
             requests:
               cpu: "1"

@@ -82,6 +82,8 @@ fn a_router_serves_beside_another_program_and_takes_xdp_when_that_goes() {
     let sandbox = Sandbox::new(Setup::Xdp.network());
     let filter = Filter::load(&sandbox);
     filter.run(&sandbox, "ip link set server0 xdp pinned /sys/fs/bpf/filter");
+    let filtered = sandbox.spawn_router(&format!("--iface server0 --xdp-filter {}", filter.path().display()));
+    assert_fails_saying(&filtered, &["another XDP program"]);
     let router = sandbox.start_router("--iface server0");
     let _echo = router.echo("");
     let player = router.client();

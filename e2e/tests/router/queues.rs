@@ -79,6 +79,21 @@ fn no_reply_is_lost_where_fewer_queues_send_than_receive() {
 }
 
 #[test]
+fn a_router_that_gains_far_more_queues_than_it_has_frames_for_uses_sockets_and_says_so() {
+    let Some(sandbox) = sandbox_of(64) else { return };
+    run_on(sandbox.client_host(), "ethtool -L client0 tx 1");
+    run_on(sandbox.server(), "ethtool -L server0 rx 1");
+    let mut router = sandbox.start_router("--iface server0 --max-nodes 1");
+    let _echo = router.echo("");
+    run_on(router.server(), "ethtool -L server0 rx 64");
+    router.wait_for("the advice", |status| status.queues.is_empty() && status.backend_reason.contains("--takeover"));
+    router.client().assert_echoes([100; 10]);
+
+    router.take_over("--iface server0 --max-nodes 1");
+    router.wait_for("XDP on every queue", |status| status.queues.len() == 64);
+}
+
+#[test]
 fn a_router_that_cannot_fit_says_so_and_auto_picks_a_backend_that_does() {
     let Some(sandbox) = sandbox_of(64) else { return };
     let meminfo = sandbox.path("meminfo");

@@ -1,15 +1,16 @@
 //! A router notices when its fast path does not work.
 
 use std::fs;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use aya::maps::{Map, MapData, XskMap};
-use net64_e2e::{Setup, TestRouter, events, run_on};
+use net64_e2e::{Sandbox, Setup, TestRouter, events, run_on, until};
 use net64_router::status::{Backend, Status};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 /// Has the XDP program steer to a socket that is bound to no queue. The kernel then drops each packet and counts nothing, as
 /// it does when a driver gives AF_XDP the packets of another device.
-fn lose_steered_packets(router: &TestRouter) -> impl Drop {
+fn lose_steered_packets(router: &TestRouter) -> OwnedFd {
     const XSKMAP: &str = "map_type:\t17\n";
     let descriptors = fs::read_dir(format!("/proc/{}/fdinfo", router.process.pid())).unwrap().flatten();
     let info = descriptors.flat_map(|entry| fs::read_to_string(entry.path())).find(|info| info.contains(XSKMAP));
@@ -19,7 +20,7 @@ fn lose_steered_packets(router: &TestRouter) -> impl Drop {
     let unbound = rustix::net::socket(AddressFamily::XDP, SocketType::RAW, None).unwrap();
     sockopt::set_xdp_rx_ring_size(&unbound, 64).unwrap();
     for queue in 0..sockets.len() {
-        sockets.set(queue, std::os::fd::AsRawFd::as_raw_fd(&unbound), 0).unwrap();
+        sockets.set(queue, unbound.as_raw_fd(), 0).unwrap();
     }
     unbound
 }
@@ -33,9 +34,9 @@ fn a_router_whose_steered_packets_go_missing_falls_back_until_they_arrive() {
     if !Setup::Xdp.can_run() {
         return;
     }
-    let router = net64_e2e::Sandbox::new(Setup::Xdp.network()).start_router("--iface server0");
+    let mut router = Sandbox::new(Setup::Xdp.network()).start_router("--iface server0");
     let _echo = router.echo("");
-    let client = router.client();
+    let mut client = router.client();
 
     for next in [Backend::XdpGeneric, Backend::Socket] {
         // Generic XDP leaves a datagram whose checksum is unfinished to the kernel.
@@ -47,6 +48,11 @@ fn a_router_whose_steered_packets_go_missing_falls_back_until_they_arrive() {
             status.backend == next && status.fast_path_fault.is_some()
         });
         assert!(fault_says(&status, "never reached the router"), "{status:#?}");
+        if next == Backend::XdpGeneric {
+            router.take_over("--iface server0");
+            assert!(fault_says(&router.status(), "never reached the router"));
+            client = router.client();
+        }
     }
     router.client().assert_echoes([100; 50]);
     router.process.wait_for_output("falling back to socket").unwrap();
@@ -64,7 +70,7 @@ fn a_router_whose_replies_the_device_refuses_says_so() {
     // veth refuses a frame that is too long for its other end.
     run_on(router.client_host(), "ip link set client0 mtu 1280");
 
-    net64_e2e::until("the router to fall back", || {
+    until("the router to fall back", || {
         client.send(b"ask");
         events(&mut inbox, 1);
         out.send(session, &[0; 1400]).unwrap();

@@ -9,7 +9,7 @@ pub struct Counters {
     pub received_xdp: u64,
     /// Packets that came through a kernel socket, whatever became of them.
     pub received_socket: u64,
-    /// Packets of accepted sessions that came by the XDP program's device, and were not steered.
+    /// Packets of established sessions that came by the XDP program's device, and were not steered.
     pub awaited_lease: u64,
     /// Packets that were copied out of their queue's frames, because nodes held too many of those.
     pub copied: u64,

@@ -18,9 +18,11 @@ pub(super) struct Fallback {
 }
 
 impl Fallback {
-    pub(super) fn new(choice: BackendChoice) -> Self {
+    /// `native_fault` is what a router that this one takes over from has found wrong with native mode.
+    pub(super) fn new(choice: BackendChoice, native_fault: Option<&str>) -> Self {
         let slowest = if choice == BackendChoice::Auto { Backend::Socket } else { Backend::XdpGeneric };
-        Self { slowest, limit: None, check: None, lasting: None }
+        let limit = native_fault.map(|fault| (Backend::XdpGeneric, fault.to_owned()));
+        Self { slowest, limit, check: None, lasting: None }
     }
 
     /// Returns why `backend` may not be used, if that is so.
@@ -48,7 +50,7 @@ impl Fallback {
     pub(super) fn review(&mut self, backend: Backend, reading: Reading) -> bool {
         let fault = self.check.get_or_insert_with(|| SelfCheck::new(reading.clone())).judge(reading);
         let next = match backend {
-            Backend::XdpZerocopy if fault != Some(Fault::Unreadable) => Backend::XdpCopy,
+            Backend::XdpZerocopy if !matches!(fault, Some(Fault::Unreadable | Fault::Untagged)) => Backend::XdpCopy,
             Backend::XdpZerocopy | Backend::XdpCopy => Backend::XdpGeneric,
             _ => Backend::Socket,
         };

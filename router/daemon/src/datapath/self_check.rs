@@ -26,6 +26,8 @@ pub(super) struct Reading {
     pub(super) missing: u64,
     /// Whether a queue has had frames to send since the last reading, and the kernel has taken none.
     pub(super) is_stuck: bool,
+    /// Whether the program steers only frames that have a VLAN's tag.
+    pub(super) needs_tags: bool,
     /// Whether the interface has a carrier. Without one, no way of sending works.
     pub(super) has_carrier: bool,
 }
@@ -35,6 +37,7 @@ pub(super) enum Fault {
     Missing,
     Unsent,
     Unreadable,
+    Untagged,
     SlowIn,
     SlowOut,
 }
@@ -42,7 +45,7 @@ pub(super) enum Fault {
 impl Fault {
     /// Whether another mode of XDP may help. The other faults come of the host's rules, and lose nothing.
     pub(super) fn is_the_modes(self) -> bool {
-        matches!(self, Self::Missing | Self::Unsent | Self::Unreadable)
+        matches!(self, Self::Missing | Self::Unsent | Self::Unreadable | Self::Untagged)
     }
 
     pub(super) fn description(self) -> &'static str {
@@ -50,6 +53,7 @@ impl Fault {
             Self::Missing => "packets that XDP steered never reached the router",
             Self::Unsent => "the device sent none of the replies that AF_XDP gave it",
             Self::Unreadable => "the driver shows XDP frames without their headers, as mlx5 does at a jumbo MTU",
+            Self::Untagged => "XDP steered none of the VLAN's packets, as when a NIC strips their tags",
             Self::SlowIn => {
                 "all players' packets take the kernel's slower way, as when the host translates their flows"
             }
@@ -95,7 +99,8 @@ impl SelfCheck {
         } else if self.unsent >= UNSENT_READINGS {
             Some(Fault::Unsent)
         } else if self.slow_in >= SLOW_READINGS {
-            Some(if now.unreadable > last.unreadable { Fault::Unreadable } else { Fault::SlowIn })
+            let otherwise = if now.needs_tags { Fault::Untagged } else { Fault::SlowIn };
+            Some(if now.unreadable > last.unreadable { Fault::Unreadable } else { otherwise })
         } else {
             (self.slow_out >= SLOW_READINGS).then_some(Fault::SlowOut)
         }
@@ -133,14 +138,16 @@ mod tests {
     }
 
     #[test]
-    fn the_mode_is_blamed_for_the_slow_way_only_if_the_program_cannot_read() {
-        let slow = |unreadable| {
+    fn the_mode_is_blamed_for_the_slow_way_only_if_the_program_may_not_see_the_packets() {
+        let slow = |unreadable, needs_tags| {
             first_fault(|reading| {
                 reading.counters.awaited_lease += 60;
                 reading.unreadable += unreadable;
+                reading.needs_tags = needs_tags;
             })
         };
-        assert_eq!([slow(0), slow(60)], [Some((5, Fault::SlowIn)), Some((5, Fault::Unreadable))]);
+        let faults = [Fault::SlowIn, Fault::Unreadable, Fault::Untagged];
+        assert_eq!([slow(0, false), slow(60, false), slow(0, true)], faults.map(|fault| Some((5, fault))));
     }
 
     #[test]

@@ -48,9 +48,9 @@ impl<'a> XdpPath<'a> {
         threads: &'a Threads,
     ) -> Self {
         Self {
+            fallback: Fallback::new(choice, program.native_fault()),
             program,
             queues: XdpQueues::new(setup, queues, threads),
-            fallback: Fallback::new(choice),
             name,
             stack: None,
             described: None,
@@ -294,6 +294,7 @@ impl XdpPath<'_> {
             unreadable: self.program.unreadable_frames(),
             missing: self.threads.audit_receiving(),
             is_stuck: self.threads.audit_sending(),
+            needs_tags: self.described.is_some_and(|ethernet| ethernet.vlan != 0),
             has_carrier: self.stack.as_ref().is_some_and(|stack| stack.top.running),
         };
         let is_ruled_out = self.fallback.review(backend, reading);

@@ -25,6 +25,9 @@ pub(crate) struct LinkOffer {
     ifindex: u32,
     /// Why the program is in generic mode, if it is.
     not_native: Option<String>,
+    /// Whether that is because native mode has failed the router's check of itself.
+    #[serde(default)]
+    has_fallen_back: bool,
     uses_frags: bool,
 }
 
@@ -47,6 +50,8 @@ pub(crate) struct XdpProgram {
     program: Program,
     /// Why the program runs in generic mode, if it does.
     not_native: Option<String>,
+    /// Whether that is because native mode has failed the router's check of itself.
+    has_fallen_back: bool,
 }
 
 /// A program that has just been started, and the queues that it will serve.
@@ -60,7 +65,8 @@ impl XdpProgram {
     /// because some drivers bind no socket without it. If a running router has `links` on the devices, its program stays
     /// there until [`replace_program`](Self::replace_program).
     ///
-    /// Under `auto`, another program on a device is no error: this one is attached when that has gone.
+    /// Under `auto`, another program on a device is no error: this one is attached when that has gone. That does not
+    /// hold with a filter, which nothing would run meanwhile.
     pub(crate) fn start(addresses: &ServedAddresses, config: &Config, links: &[SharedLink]) -> Result<StartedProgram> {
         let stack = addresses.stack().context("XDP needs an interface: name one with --iface")?;
         let mac = ethernet_address(&stack.top)?;
@@ -69,7 +75,7 @@ impl XdpProgram {
         if let Some(path) = &config.xdp_filter {
             program.chain_to(path)?;
         }
-        let mut this = Self { program, not_native: None };
+        let mut this = Self { program, not_native: None, has_fallen_back: false };
         for link in links.iter().filter(|link| is_in(stack, link.offer.ifindex)) {
             this.adopt_link(link)?;
         }
@@ -77,7 +83,7 @@ impl XdpProgram {
         if this.is_attached() {
             this.program.set_mac(mac)?;
         } else if let Err(error) = retry_while_taken(|| this.attach(stack, None), is_device_taken)
-            && !(config.backend == BackendChoice::Auto && is_device_taken(&error))
+            && !(config.backend == BackendChoice::Auto && config.xdp_filter.is_none() && is_device_taken(&error))
         {
             return Err(error);
         }
@@ -96,10 +102,11 @@ impl XdpProgram {
 
         if self.not_native.is_none() || !self.is_attached() {
             self.not_native = why_not_native.or(stack.why_not_native.as_deref()).map(str::to_owned);
+            self.has_fallen_back = why_not_native.is_some();
         }
         let mut outcome = Ok(());
         for wire in &stack.wires {
-            if self.not_native.is_none() && !self.program.is_on(wire.index) {
+            if self.not_native.is_none() {
                 match self.attach_natively(wire, stack.vlan != 0) {
                     Ok(why_not) => self.not_native = why_not,
                     Err(error) => outcome = Err(error),
@@ -113,7 +120,7 @@ impl XdpProgram {
         outcome
     }
 
-    /// Attaches the program to one wire, or returns why only generic mode is left. An error rules out both modes.
+    /// Has the program on one wire, or returns why only generic mode is left. An error rules out both modes.
     fn attach_natively(&mut self, wire: &Interface, needs_tags: bool) -> Result<Option<String>> {
         let name = &wire.name;
         // Without its tag, a frame of any other VLAN could pass for a player's.
@@ -123,6 +130,9 @@ impl XdpProgram {
             Some(Ok(false)) | None => {}
         }
 
+        if self.program.is_on(wire.index) {
+            return Ok(None);
+        }
         let Err(error) = self.program.attach(wire.index, AttachMode::Native) else { return Ok(None) };
         // A driver also answers EBUSY while it splits headers from data.
         let is_drivers_refusal = error.errno() == Some(Errno::BUSY.raw_os_error()) && wire.xdp_program.is_none();
@@ -146,6 +156,11 @@ impl XdpProgram {
     /// Returns why the program runs in generic mode, if it does.
     pub(super) fn why_not_native(&self) -> Option<&str> {
         self.not_native.as_deref()
+    }
+
+    /// Returns the fault for which this router or an earlier one has given up native mode.
+    pub(super) fn native_fault(&self) -> Option<&str> {
+        self.why_not_native().filter(|_| self.has_fallen_back)
     }
 
     /// Takes the program off every device. The next attachment tries native mode again.
@@ -231,7 +246,15 @@ impl XdpProgram {
     /// Returns each link and its description, for a router that takes over.
     pub(super) fn offer_links(&self) -> Vec<(LinkOffer, BorrowedFd<'_>)> {
         let offer = |(ifindex, link, Attachment { uses_frags, .. })| {
-            (LinkOffer { ifindex, not_native: self.not_native.clone(), uses_frags }, link)
+            (
+                LinkOffer {
+                    ifindex,
+                    not_native: self.not_native.clone(),
+                    has_fallen_back: self.has_fallen_back,
+                    uses_frags,
+                },
+                link,
+            )
         };
         self.program.links().map(offer).collect()
     }
@@ -242,6 +265,7 @@ impl XdpProgram {
         let how = Attachment { mode, uses_frags: offer.uses_frags };
         self.program.adopt_link(offer.ifindex, descriptor.try_clone()?, how)?;
         self.not_native.clone_from(&offer.not_native);
+        self.has_fallen_back = offer.has_fallen_back;
         Ok(())
     }
 

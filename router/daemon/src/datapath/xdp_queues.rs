@@ -22,8 +22,8 @@ use crate::threads::Threads;
 /// How long the packets that are on their way into or out of AF_XDP get, before its sockets are closed.
 pub(super) const SETTLING_TIME: Duration = Duration::from_millis(10);
 
-/// The fewest frames with which a queue is served.
-const MIN_FILL_FRAMES: u32 = 64;
+/// The fewest frames with which a queue is served. A default kernel socket holds about as many packets.
+const MIN_FILL_FRAMES: u32 = 256;
 
 /// How AF_XDP sockets are made.
 #[derive(Clone, Copy)]
@@ -90,7 +90,8 @@ impl<'a> XdpQueues<'a> {
     /// Returns whether the frames are divided in a way that has room for these queues.
     pub(super) fn has_room_for(&self, queues: Queues) -> bool {
         let Queues { wires, receiving, sending, .. } = self.shape;
-        queues.wires <= wires && queues.receiving <= receiving && queues.sending >= sending.min(self.setup.layout.loops)
+        let loops = self.setup.layout.loops;
+        queues.wires <= wires && queues.receiving <= receiving && queues.sending.min(loops) == sending.min(loops)
     }
 
     /// Gives each of the `devices` a wire number, and takes the number from any other. Those must not be bound. If no wire
@@ -161,6 +162,9 @@ impl<'a> XdpQueues<'a> {
         let QueueSetup { umem, layout, busy_poll } = self.setup;
         let too_close = device.kind.is_none() && layout.queue_frames.chunk_bytes < NIC_CHUNK_BYTES;
         let why_copy = why_copy.or(too_close.then_some("the router was started without this NIC"));
+        let is_ring_too_long = self.shape.window(layout, wire, 0).fill_frames <= self.shape.nic_ring.unwrap_or(0);
+        let why_copy = why_copy.or(is_ring_too_long
+            .then_some("its rings now have more entries than there are frames: replace the router with --takeover"));
         let queues = device.rx_queues().min(self.shape.receiving);
         let mut binding = match (why_generic, why_copy) {
             (Some(reason), _) => Binding { backend: Backend::XdpGeneric, reason: reason.to_owned(), queues },
@@ -223,20 +227,18 @@ impl<'a> XdpQueues<'a> {
 
     /// In copy mode, closing waits for all copying to end, so no device `may_use_frames` afterwards.
     fn close_sockets(&mut self, wire: u8, ifindex: u32, may_use_frames: bool) {
-        self.threads.close_wire(wire);
-        self.quarantined_for.extend(may_use_frames.then_some(ifindex));
-        if self.quarantined_for.is_empty() {
-            self.threads.end_quarantine();
+        self.threads.close_wire(wire, ifindex);
+        if may_use_frames {
+            self.quarantined_for.push(ifindex);
+        } else if !self.quarantined_for.contains(&ifindex) {
+            self.threads.end_quarantine(ifindex);
         }
     }
 
-    /// Notes which devices have let go of the frames of closed sockets. Once all have, those frames are used again.
+    /// Uses again the frames of closed sockets whose devices have let go of them.
     pub(super) fn release_quarantine(&mut self, has_let_go: impl Fn(u32) -> bool) {
-        if !self.quarantined_for.is_empty() {
-            self.quarantined_for.retain(|&ifindex| !has_let_go(ifindex));
-            if self.quarantined_for.is_empty() {
-                self.threads.end_quarantine();
-            }
+        for ifindex in self.quarantined_for.extract_if(.., |ifindex| has_let_go(*ifindex)) {
+            self.threads.end_quarantine(ifindex);
         }
     }
 }

@@ -395,21 +395,21 @@ impl Threads {
 
     /// Closes the AF_XDP sockets of a wire that the interface's description leaves out. The frames that the kernel held for
     /// receiving stay out of use until [`end_quarantine`](Self::end_quarantine).
-    pub(crate) fn close_wire(&self, wire: u8) {
+    pub(crate) fn close_wire(&self, wire: u8, ifindex: u32) {
         for remote in &self.tx_workers {
             drop(remote.run(move |worker, _| worker.remove_transmitter(wire)));
         }
         let remove = |remote: &LoopRemote| remote.run(move |receive, poller| receive.remove_queues(wire, poller));
         let receivers = self.loops.iter().map(remove).collect();
         for (remote, frames) in self.loops.iter().zip(rx_queues::close_together(receivers)) {
-            remote.run(|receive, _| receive.quarantine(frames));
+            remote.run(move |receive, _| receive.quarantine(ifindex, frames));
         }
     }
 
     /// Uses the frames of closed sockets again, now that the NIC has let go of them.
-    pub(crate) fn end_quarantine(&self) {
+    pub(crate) fn end_quarantine(&self, ifindex: u32) {
         for remote in &self.loops {
-            remote.run(|receive, _| receive.end_quarantine());
+            remote.run(move |receive, _| receive.end_quarantine(ifindex));
         }
     }
 

@@ -317,12 +317,12 @@ impl ReceiveLoop<'_> {
         receivers
     }
 
-    pub(super) fn quarantine(&mut self, frames: Vec<u32>) {
-        self.queues.quarantine(frames);
+    pub(super) fn quarantine(&mut self, ifindex: u32, frames: Vec<u32>) {
+        self.queues.quarantine(ifindex, frames);
     }
 
-    pub(super) fn end_quarantine(&mut self) {
-        self.queues.end_quarantine(&mut self.ingress);
+    pub(super) fn end_quarantine(&mut self, ifindex: u32) {
+        self.queues.end_quarantine(ifindex, &mut self.ingress);
     }
 
     pub(super) fn set_ethernet(&mut self, ethernet: Option<Ethernet>) {

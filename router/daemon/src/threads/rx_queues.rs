@@ -1,5 +1,6 @@
 //! The AF_XDP queues that one receive loop reads.
 
+use std::collections::BTreeMap;
 use std::io;
 
 use net64_abi::packet::Span;
@@ -21,8 +22,9 @@ const FRAMES_KEPT_FOR_HOST: u32 = 256;
 
 pub(super) struct RxQueues<'a> {
     queues: Vec<RxQueue<'a>>,
-    /// The frames that the kernel held for sockets that are closed. A zero-copy NIC may still write to them.
-    quarantined: Vec<u32>,
+    /// The frames that the kernel held for sockets that are closed, by the index of their device. A zero-copy NIC may still
+    /// write to them.
+    quarantined: BTreeMap<u32, Vec<u32>>,
     /// Room for one turn's packets, which never grows.
     batch: Vec<Span>,
 }
@@ -68,7 +70,7 @@ impl RxQueue<'_> {
 
 impl<'a> RxQueues<'a> {
     pub(super) fn new() -> Self {
-        Self { queues: Vec::new(), quarantined: Vec::new(), batch: Vec::with_capacity(TURN_PACKETS) }
+        Self { queues: Vec::new(), quarantined: BTreeMap::new(), batch: Vec::with_capacity(TURN_PACKETS) }
     }
 
     /// Gives the engine a batch from each queue, and returns the size of the largest.
@@ -159,19 +161,19 @@ impl<'a> RxQueues<'a> {
     }
 
     /// Keeps the frames of closed sockets out of use.
-    pub(super) fn quarantine(&mut self, frames: Vec<u32>) {
-        self.quarantined.extend(frames);
+    pub(super) fn quarantine(&mut self, ifindex: u32, frames: Vec<u32>) {
+        self.quarantined.entry(ifindex).or_default().extend(frames);
     }
 
-    /// Gives the quarantined frames back to their banks.
-    pub(super) fn end_quarantine(&mut self, ingress: &mut Ingress<'_>) {
-        ingress.return_queue_frames(self.quarantined.drain(..));
+    /// Gives a device's quarantined frames back to their banks.
+    pub(super) fn end_quarantine(&mut self, ifindex: u32, ingress: &mut Ingress<'_>) {
+        ingress.return_queue_frames(self.quarantined.remove(&ifindex).into_iter().flatten());
     }
 
     /// Returns how many frames the kernel holds, or may hold.
     pub(super) fn frames_with_kernel(&self) -> u32 {
         let in_rings: u32 = self.queues.iter().map(|queue| queue.receiver.frames_with_kernel()).sum();
-        in_rings + self.quarantined.len() as u32
+        in_rings + self.quarantined.values().map(|frames| frames.len() as u32).sum::<u32>()
     }
 
     /// Asks the kernel what it has dropped, and returns how many steered packets have gone missing besides. Call it about

@@ -141,7 +141,9 @@ impl PacketPath<'_, '_> {
             }
         }
         if packet.origin.earns_lease() && local.session.state() != State::Pending {
-            self.tables.counters.awaited_lease += 1;
+            // A flow that is over in a moment never gets a lease, and that is no fault.
+            self.tables.counters.awaited_lease +=
+                u64::from(self.tables.sessions.standing(local.session).is_established());
             self.leases.admit(local.session, self.context.now);
         }
         deliver_to_session(self.tables, self.hand_offs, self.context, packet, local)
