@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{ebpf, packages, surface, target_dir};
+use crate::{ebpf, packages, surface, target_dir, vm};
 
 /// The workspaces that build for the host. The eBPF programs have their own list.
 const WORKSPACES: &[&str] = &[".", "bench"];
@@ -31,6 +31,7 @@ pub fn run() -> Result<()> {
     cmd!(sh, "cargo clippy --locked --package shm-ring --lib --profile test -- -D warnings")
         .env("RUSTFLAGS", "--cfg loom")
         .run()?;
+    vm::arm::lint(&sh)?;
     ebpf::lint()?;
     surface::run()
 }

@@ -50,6 +50,8 @@ enum Command {
     Weaken,
     /// Boot QEMU guests, and test the router on their NICs and kernels
     Vm(vm::Options),
+    /// Build for 64-bit Arm, and run the demo and the ring's and the engine's tests in an Arm guest
+    Arm,
     /// Mix every fault under traffic, from a seed
     Soak(soak::Options),
     /// Search for inputs that break the packet parser, the control protocols or the rings
@@ -73,6 +75,7 @@ fn main() -> ExitCode {
         Command::Ebpf { check: false } => ebpf::rebuild(),
         Command::Weaken => weaken::run(),
         Command::Vm(options) => vm::run(&options),
+        Command::Arm => vm::arm::run(),
         Command::Soak(options) => soak::run(&options),
         Command::Fuzz(options) => fuzz::run(&options),
         Command::Bench(options) => bench::run(&options),

@@ -69,6 +69,12 @@ pub const RIVALS: &[Package] = &[library("libxdp-dev", "libxdp")];
 /// The packages needed to unpack the guests' kernel modules.
 pub const VM: &[Package] = &[program("xz-utils", "xz")];
 
+/// The packages needed to link programs for 64-bit Arm.
+pub const ARM: &[Package] = &[
+    program("gcc-aarch64-linux-gnu", "aarch64-linux-gnu-gcc"),
+    program("libc6-dev-arm64-cross", "aarch64-linux-gnu-gcc"),
+];
+
 /// The packages needed to compile libFuzzer, and the C++ example.
 pub const CPP: &[Package] = &[program("g++", "c++")];
 

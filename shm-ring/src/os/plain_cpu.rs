@@ -3,6 +3,7 @@
 use crate::os::AtomicU64;
 
 #[inline]
+#[allow(unsafe_code)]
 pub(crate) fn prefetch_for_write(_word: &AtomicU64) {
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch cannot fault and changes no memory, and every 64-bit Arm CPU has this one.

@@ -14,7 +14,7 @@ use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 use self::toolchain::Toolchain;
-pub use self::toolchain::compiler_mismatch;
+pub use self::toolchain::{compiler_mismatch, library_source};
 use crate::{announce, in_ci, target_dir};
 
 /// An eBPF crate, which is a workspace of its own. Paths start at the top of the checkout.

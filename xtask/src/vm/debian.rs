@@ -15,6 +15,7 @@ pub struct Bundle {
     /// The folder's name. A bundle whose contents change needs a new name, or caches keep the old contents.
     pub name: &'static str,
     pub suite: &'static str,
+    pub architecture: &'static str,
     pub packages: &'static [&'static str],
     /// Of `packages` and all that they depend on, only the packages whose names start with this are fetched.
     pub prefix: &'static str,
@@ -40,7 +41,7 @@ pub fn unpacked(sh: &Shell, bundle: &Bundle) -> Result<PathBuf> {
 }
 
 fn fetch(sh: &Shell, bundle: &Bundle, work: &Path) -> Result<PathBuf> {
-    let apt = Apt::new(sh, work, bundle.suite)?;
+    let apt = Apt::new(sh, work, bundle)?;
     apt.get().args(["update", "--error-on=any"]).run()?;
     let wanted = bundle.packages.iter().map(|package| format!("{package}/{}", bundle.suite));
     let plan = apt.get().args(["install", "--simulate", "--target-release", bundle.suite]).args(wanted).read()?;
@@ -73,9 +74,10 @@ struct Apt<'a> {
 }
 
 impl<'a> Apt<'a> {
-    fn new(sh: &'a Shell, folder: &Path, suite: &str) -> Result<Self> {
+    fn new(sh: &'a Shell, folder: &Path, bundle: &Bundle) -> Result<Self> {
+        let Bundle { suite, architecture, .. } = *bundle;
         let mirror = mirror(sh)?;
-        let source = |suite| format!("deb [arch=amd64 signed-by={KEYRING}] {mirror} {suite} main\n");
+        let source = |suite| format!("deb [arch={architecture} signed-by={KEYRING}] {mirror} {suite} main\n");
         // Backports depend on their release.
         let sources: String = suite.strip_suffix("-backports").into_iter().chain([suite]).map(source).collect();
 
@@ -97,6 +99,7 @@ Dir::Etc::SourceList "{folder}/sources.list";
 Dir::Etc::SourceParts "{folder}/empty";
 Dir::Etc::Preferences "{folder}/preferences";
 Dir::Etc::PreferencesParts "{folder}/empty";
+APT::Architecture "{architecture}";
 APT::Default-Release "";
 APT::Install-Recommends "false";
 APT::Sandbox::User "root";

@@ -37,9 +37,14 @@ impl Initramfs {
         Ok(())
     }
 
+    /// Adds a program that loads no libraries.
+    pub fn add_static_program(&mut self, program: &Path, in_guest: &Path) -> Result<()> {
+        self.add(in_guest, FILE, &read(program)?)
+    }
+
     /// Adds one of the host's programs, with the libraries that it loads.
     pub fn add_program(&mut self, sh: &Shell, program: &Path, in_guest: &Path) -> Result<()> {
-        self.add(in_guest, FILE, &read(program)?)?;
+        self.add_static_program(program, in_guest)?;
         let libraries = cmd!(sh, "ldd {program}").env_remove("LD_LIBRARY_PATH").read()?;
         for library in libraries.split_whitespace().filter(|word| word.starts_with('/')).map(Path::new) {
             self.add(library, FILE, &read(library)?)?;

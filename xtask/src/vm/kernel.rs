@@ -11,8 +11,13 @@ use xshell::{Shell, cmd};
 use super::debian::Bundle;
 
 /// Linux 6.1, the oldest that Net64 supports.
-pub const OLDEST: Bundle =
-    Bundle { name: "linux-bookworm", suite: "bookworm", packages: &["linux-image-amd64"], prefix: "linux-" };
+pub const OLDEST: Bundle = Bundle {
+    name: "linux-bookworm",
+    suite: "bookworm",
+    architecture: "amd64",
+    packages: &["linux-image-amd64"],
+    prefix: "linux-",
+};
 
 /// Linux 6.12, which Debian 13 has.
 pub const STABLE: Bundle = Bundle { name: "linux-trixie", suite: "trixie", ..OLDEST };

@@ -1,5 +1,6 @@
 //! `cargo xtask vm`: the router on the drivers and kernels that only a guest has.
 
+pub mod arm;
 pub mod debian;
 mod initramfs;
 mod kernel;

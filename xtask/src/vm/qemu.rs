@@ -10,8 +10,13 @@ use super::Nic;
 use super::debian::Bundle;
 
 /// QEMU with every library that it loads, so that the host's release does not matter, and the guests' shell.
-pub const TOOLS: Bundle =
-    Bundle { name: "qemu-trixie", suite: "trixie", packages: &["qemu-system-x86", "busybox-static"], prefix: "" };
+pub const TOOLS: Bundle = Bundle {
+    name: "qemu-trixie",
+    suite: "trixie",
+    architecture: "amd64",
+    packages: &["qemu-system-x86", "busybox-static"],
+    prefix: "",
+};
 
 /// Only a hung guest takes this long: each wait in a test has a shorter limit of its own.
 const GUEST_TIMEOUT_SECONDS: &str = "900";
@@ -34,9 +39,8 @@ pub struct Image<'a> {
 
 /// Runs a guest until it ends, showing its console. Returns how many tests passed, unless any did not.
 pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
-    let mut command = emulator(tools);
-    command.args("-accel tcg -machine q35 -smp 2 -m 1G -nodefaults -no-user-config -no-reboot".split(' '));
-    command.args(["-display", "none", "-serial", "stdio", "-append", &format!("{KERNEL_FLAGS} {}", image.flags)]);
+    let mut command = emulator(tools, "qemu-system-x86_64");
+    command.args(["-machine", "q35", "-append", &format!("{KERNEL_FLAGS} {}", image.flags)]);
     command.arg("-kernel").arg(image.kernel).arg("-initrd").arg(image.initramfs);
 
     for disk in image.disks {
@@ -51,7 +55,18 @@ pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
         let device = format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device);
         command.arg("-device").arg(device);
     }
+    run(command)
+}
 
+/// Runs a 64-bit Arm guest, which has no NIC, as [`boot`] runs others.
+pub fn boot_arm(tools: &Path, kernel: &Path, initramfs: &Path) -> Result<u32> {
+    let mut command = emulator(tools, "qemu-system-aarch64");
+    command.args(["-machine", "virt", "-cpu", "neoverse-n1", "-append", &KERNEL_FLAGS.replace("ttyS0", "ttyAMA0")]);
+    command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
+    run(command)
+}
+
+fn run(mut command: Command) -> Result<u32> {
     let mut qemu = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
     let console = show(qemu.stdout.take().expect("it is piped"));
     let status = qemu.wait()?;
@@ -61,15 +76,17 @@ pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
 }
 
 /// Prepares QEMU to run on its own libraries and firmware. It ends at the time limit, or when this process does.
-fn emulator(tools: &Path) -> Command {
+fn emulator(tools: &Path, program: &str) -> Command {
     let libraries = tools.join("usr/lib/x86_64-linux-gnu");
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "TERM", "timeout", "--foreground", "--kill-after=10", GUEST_TIMEOUT_SECONDS]);
     command.arg(libraries.join("ld-linux-x86-64.so.2")).arg("--library-path").arg(&libraries);
-    command.arg(tools.join("usr/bin/qemu-system-x86_64")).env("QEMU_MODULE_DIR", libraries.join("qemu"));
+    command.arg(tools.join("usr/bin").join(program)).env("QEMU_MODULE_DIR", libraries.join("qemu"));
     for firmware in ["usr/share/qemu", "usr/share/seabios"] {
         command.arg("-L").arg(tools.join(firmware));
     }
+    command
+        .args("-accel tcg -smp 2 -m 1G -nodefaults -no-user-config -no-reboot -display none -serial stdio".split(' '));
     command
 }
 
