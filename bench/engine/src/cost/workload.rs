@@ -101,7 +101,7 @@ impl<'a> Workload<'a> {
                         _ = swap(*memory, frame);
                     }
                 });
-                nic.submit(&frames);
+                nic.submit(0, &frames);
                 free.extend(frames.iter().map(|frame| frame.offset / FRAME_BYTES * FRAME_BYTES));
             }
         }

@@ -6,6 +6,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use anyhow::{Result, anyhow, ensure};
 use net64_abi::address::Address;
+use net64_abi::packet::FRAME_BYTES;
 use net64_attach::umem::Umem;
 use net64_engine::{
     Egress, Engine, Ethernet, ExternalMemory, Ingress, LaneConfig, Lanes, Layout, Limit, Nanos, Policy, PoolPolicy,
