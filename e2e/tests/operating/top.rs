@@ -1,5 +1,6 @@
 //! `net64 top`, in tmux.
 
+use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use net64_e2e::{Sandbox, Setup, TestRouter, assert_fails_saying, kill, programs, succeed, until};
@@ -24,7 +25,8 @@ impl<'a> Terminal<'a> {
         let mut server = Self::command(sandbox);
         server.arg("-D");
         let terminal = Self { sandbox, _server: Process::spawn(server).unwrap() };
-        until("tmux", || sandbox.path("tmux").exists());
+        // The socket's file exists a moment before tmux listens there.
+        until("tmux", || UnixStream::connect(sandbox.path("tmux")).is_ok());
         terminal.tmux(&["-N", "new-session", "-d", "-x", "80", "-y", "24", script]);
         terminal
     }

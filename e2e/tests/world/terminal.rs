@@ -1,5 +1,7 @@
 //! `play` and `watch`, in tmux.
 
+use std::os::unix::net::UnixStream;
+
 use net64_e2e::{programs, until};
 use net64_testbed::{Process, wait_until};
 
@@ -16,7 +18,8 @@ impl<'a> Terminal<'a> {
     fn open(folder: &'a WorldFolder, variables: &str, words: &str) -> Self {
         let terminal =
             Self { folder, _server: Process::spawn(folder.command("tmux", &format!("{} -D", Self::TMUX))).unwrap() };
-        until("tmux", || folder.path("tmux").exists());
+        // The socket's file exists a moment before tmux listens there.
+        until("tmux", || UnixStream::connect(folder.path("tmux")).is_ok());
         let world = programs::world();
         let script = format!(
             "stty -g >before; env {variables} {world} {words}; code=$?; stty -g | cmp - before && echo ended with $code; cat"

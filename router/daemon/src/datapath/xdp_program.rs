@@ -26,7 +26,7 @@ pub(crate) struct LinkOffer {
     /// Why the program is in generic mode, if it is.
     not_native: Option<String>,
     /// Whether that is because native mode has failed the router's check of itself.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     has_fallen_back: bool,
     uses_frags: bool,
 }
