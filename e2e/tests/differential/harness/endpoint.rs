@@ -57,8 +57,8 @@ impl Kind {
     pub(super) fn backend(self, lab: &Lab) -> Option<String> {
         let backend = match self {
             Self::Kernel => return None,
-            // An interface that lies on top of another has no native mode.
-            Self::Xdp if lab.iface() != lab.server().iface => Backend::XdpGeneric.to_string(),
+            // A bridge has no native mode.
+            Self::Xdp if lab.iface().starts_with("bridge") => Backend::XdpGeneric.to_string(),
             Self::Xdp if guest::is_guest() => guest::backend(),
             Self::Xdp => Backend::XdpCopy.to_string(),
             Self::XdpGeneric => Backend::XdpGeneric.to_string(),
