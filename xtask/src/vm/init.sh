@@ -7,6 +7,8 @@ export PATH=/bin:/applets
 /bin/busybox mkdir -p /applets /dev /proc /sys /tmp
 /bin/busybox --install -s /applets
 mount -t devtmpfs dev /dev
+mkdir /dev/shm
+mount -t tmpfs shm /dev/shm
 mount -t proc proc /proc
 mount -t sysfs sys /sys
 for module in /modules/*; do
