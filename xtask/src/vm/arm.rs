@@ -1,7 +1,6 @@
 //! `cargo xtask arm`: builds for 64-bit Arm, and runs the ring's tests, the engine's and `net64 demo` in an Arm guest.
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -9,7 +8,7 @@ use serde_json::Value;
 use xshell::{Cmd, Shell, cmd};
 
 use super::debian::{self, Bundle};
-use super::initramfs::Initramfs;
+use super::initramfs::{self, Initramfs};
 use super::kernel::{self, Kernel};
 use super::{qemu, unsuitable_host};
 use crate::{announce, ebpf, packages};
@@ -48,7 +47,7 @@ pub fn run() -> Result<()> {
     let archive = initramfs(&sh, &kernel)?;
 
     announce(&format!("Guest arm: Linux {}", kernel.release));
-    let initramfs = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), archive.as_raw_fd()));
+    let initramfs = initramfs::path_of(&archive);
     let passed = qemu::boot_arm(&debian::unpacked(&sh, &EMULATOR)?, &kernel.image, &initramfs)?;
     announce(&format!("ok      arm: the demo ran, and {passed} tests passed"));
     Ok(())

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -77,6 +78,11 @@ impl Initramfs {
         entry.finish()?;
         Ok(())
     }
+}
+
+/// Returns the path by which QEMU can open a finished archive, for as long as this process keeps that open.
+pub fn path_of(archive: &File) -> PathBuf {
+    format!("/proc/{}/fd/{}", std::process::id(), archive.as_raw_fd()).into()
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {

@@ -6,7 +6,6 @@ mod initramfs;
 mod kernel;
 pub mod qemu;
 
-use std::os::fd::AsRawFd;
 use std::path::PathBuf;
 use std::time::Instant;
 
@@ -133,7 +132,7 @@ pub fn run(options: &Options) -> Result<()> {
         initramfs.add_modules(kernel.modules(&sh, &modules)?)?;
         programs.add_to(&sh, &mut initramfs)?;
         let archive = initramfs.finish(&test_commands(guest, &options.filters))?;
-        let initramfs = PathBuf::from(format!("/proc/{}/fd/{}", std::process::id(), archive.as_raw_fd()));
+        let initramfs = initramfs::path_of(&archive);
         let image = qemu::Image { kernel: &kernel.image, initramfs: &initramfs, flags: "", disks: &[] };
         let outcome = qemu::boot(&tools, &image, &guest.nic);
 
