@@ -17,7 +17,7 @@ pub const VERSION: u16 = 1;
 /// router serves it unchanged. A node refuses a router of an earlier revision than its own.
 ///
 /// Revision 1 has [`PacketInfo`](crate::record::PacketInfo), [`IpOptions`](crate::record::IpOptions),
-/// [`ADMIT`](crate::record::SendRecord::ADMIT) and [`Hello::KEEP_WHILE_SENDING`].
+/// [`ADMIT`](crate::record::SendRecord::ADMIT), [`Hello::KEEP_WHILE_SENDING`] and [preloaded nodes](crate::preload).
 pub const REVISION: u32 = 1;
 
 /// The length of the longest message on the socket.
@@ -95,7 +95,7 @@ pub fn read_prefix<T: Pod>(bytes: &[u8]) -> Option<T> {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hello {
-    /// How the node wants its port: [`Hello::POOL`] or [`Hello::OWN`].
+    /// How the node wants its port: [`Hello::POOL`], [`Hello::OWN`], or a claim of [a preloaded node](crate::preload).
     pub claim: u16,
     /// The port that the node wants. Zero means the router's first port for a pool, and any free one for an owner.
     pub port: u16,

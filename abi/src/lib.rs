@@ -16,6 +16,7 @@ pub mod guard;
 pub mod lane;
 pub mod memory;
 pub mod packet;
+pub mod preload;
 pub mod record;
 pub mod roster;
 pub mod routing;

@@ -121,7 +121,9 @@ pub struct PacketInfo {
     /// The packet's TOS or traffic class: its DSCP in the upper six bits, and its ECN in the lower two.
     pub tos: u8,
     /// Reserved, and zero.
-    pub unused: [u8; 3],
+    pub unused: u8,
+    /// The port of ours that the client used.
+    pub local_port: u16,
 }
 
 /// The start of the payload of an event that concerns another node. It is not aligned.

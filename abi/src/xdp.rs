@@ -29,6 +29,8 @@ pub mod name {
     pub const RULES: &str = "RULES";
     /// For each CPU, a `u64` for each of the guard's refusals.
     pub const DROPS: &str = "DROPS";
+    /// For each served port and each CPU, a `u64` that counts the guard's refusals. The loader adds the ports.
+    pub const PORT_DROPS: &str = "PORT_DROPS";
     /// For each CPU, a `u64` that counts the frames whose Ethernet header was not in their first buffer.
     pub const UNREADABLE: &str = "UNREADABLE";
 }
@@ -93,6 +95,9 @@ const fn halves(word: u64) -> [u32; 2] {
     let (high, low) = ((word >> 32) as u32, word as u32);
     if cfg!(target_endian = "big") { [high, low] } else { [low, high] }
 }
+
+/// The most ports whose drops the program counts apart.
+pub const MAX_COUNTED_PORTS: usize = 8192;
 
 /// The length of the port bitmap, in `u64` words.
 pub const PORT_WORDS: usize = (u16::MAX as usize + 1) / 64;

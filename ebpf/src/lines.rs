@@ -4,11 +4,12 @@
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
-use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::btf_maps::{Array, PerCpuArray};
+use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::{Array, PerCpuArray, PerCpuHashMap};
 use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
 use aya_ebpf::macros::btf_map;
 
+use crate::abi::MAX_COUNTED_PORTS;
 use crate::guard::{Line, LineTable, Refusal, WAYS};
 
 #[btf_map]
@@ -16,6 +17,9 @@ static GUARD: Array<[u64; 8], 1, { BPF_F_MMAPABLE as usize }> = Array::new();
 
 #[btf_map]
 static DROPS: PerCpuArray<u64, { Refusal::ALL.len() }> = PerCpuArray::new();
+
+#[btf_map]
+static PORT_DROPS: PerCpuHashMap<u64, u64, MAX_COUNTED_PORTS, { BPF_F_NO_PREALLOC as usize }> = PerCpuHashMap::new();
 
 #[btf_map]
 static UNREADABLE: PerCpuArray<u64, 1> = PerCpuArray::new();
@@ -93,6 +97,12 @@ pub fn count_unreadable() {
 #[inline(always)]
 pub fn count_drop(refusal: Refusal) {
     count_one(DROPS.get_ptr_mut(refusal as u32));
+}
+
+/// Puts a dropped packet down to its port. This has a stack frame of its own, for the reason that `steer` has.
+#[inline(never)]
+pub fn count_drop_at(port: u64) {
+    count_one(PORT_DROPS.get_ptr_mut(port));
 }
 
 #[inline(always)]

@@ -131,6 +131,7 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>, arrival: A
         Ok(Way::Kernel) => Some(XDP_PASS),
         Err(refusal) => {
             lines::count_drop(refusal);
+            lines::count_drop_at(headers.udp.destination_port().into());
             Some(XDP_DROP)
         }
     }

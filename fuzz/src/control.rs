@@ -51,7 +51,7 @@ pub fn check(input: &[u8]) -> bool {
 fn restores(session_file: &[u8]) -> bool {
     let sizes = Sizes { max_nodes: 2, node_frames: Some(64), max_sessions: 8, loops: 2, kernel_frames: 0 };
     let engine = Engine::new(Layout::new(sizes).unwrap(), Policy::default(), ExternalMemory::default()).unwrap();
-    let Some(restored) = engine.restore(session_file, |_| Some(PORT), 0) else { return false };
+    let Some(restored) = engine.restore(session_file, |_, port| port == PORT, 0) else { return false };
 
     let counts = engine.session_counts();
     let placed = restored.by_loop.iter().map(Vec::len).sum::<usize>() as u32;

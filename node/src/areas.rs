@@ -9,7 +9,8 @@ use std::sync::Arc;
 use memmap2::{MmapOptions, MmapRaw};
 use net64_abi::HUGE_PAGE_BYTES;
 use net64_abi::memory::prefetch;
-use rustix::mm::{MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use shm_ring::Segment;
 
 /// The mappings of both areas. Their files are sealed, so they cannot shrink while they are mapped.
 struct Mappings {
@@ -41,6 +42,19 @@ fn map_receive_area(file: &OwnedFd, spare_bytes: usize) -> io::Result<(MmapRaw, 
     // SAFETY: this replaces only pages of `range`, which nothing uses yet and which unmaps them when dropped.
     unsafe { rustix::mm::mmap(range.as_mut_ptr().cast(), len, ProtFlags::READ, flags, file, 0) }?;
     Ok((range, spare_start))
+}
+
+/// Leaves a node's memory out of any child of `fork`, which would otherwise keep the router from taking it back.
+pub(crate) fn keep_from_children(areas: &ReceiveArea, segment: &Segment) -> io::Result<()> {
+    let Mappings { receive, send, .. } = &*areas.0;
+    let ranges =
+        [(receive.as_mut_ptr(), receive.len()), (send.as_mut_ptr(), send.len()), (segment.as_ptr(), segment.len())];
+    for (start, len) in ranges {
+        // SAFETY: this changes nothing in this process. Only a preloaded node calls it, and a child forgets such a node
+        // without touching its memory.
+        unsafe { rustix::mm::madvise(start.cast(), len, Advice::LinuxDontFork) }?;
+    }
+    Ok(())
 }
 
 /// The frames in which the router receives, for all nodes.

@@ -18,7 +18,7 @@ use rustix::time::ClockId;
 use shm_ring::{Ring, Segment, Signal};
 
 use crate::areas::{self, ReceiveArea, SendArea};
-use crate::handshake::{self, AttachReply};
+use crate::handshake::{self, AttachReply, Relocate};
 use crate::packet_info::InfoBytes;
 use crate::roster::Roster;
 use crate::sessions::SessionTable;
@@ -60,7 +60,7 @@ pub(crate) struct Attachment {
 
 impl Attachment {
     /// Maps what a router has sent. The send area is returned apart, because only the outbox may use it.
-    pub(crate) fn new(reply: AttachReply) -> Result<(Arc<Self>, SendArea), Error> {
+    pub(crate) fn new(reply: AttachReply, relocate: Option<Relocate>) -> Result<(Arc<Self>, SendArea), Error> {
         let AttachReply { connection, welcome, mut descriptors } = reply;
         if welcome.revision < REVISION {
             return Err(Error::RouterTooOld { router: welcome.revision, node: REVISION });
@@ -68,12 +68,19 @@ impl Attachment {
         if welcome.lanes == 0 || descriptors.len() < NODE_DESCRIPTORS + 2 * welcome.lanes as usize {
             return Err(Error::Protocol("welcome"));
         }
+        if let Some(relocate) = relocate {
+            descriptors = descriptors.into_iter().map(relocate).collect();
+        }
         let doorbells = descriptors.split_off(NODE_DESCRIPTORS);
         let [receive_file, send_file, segment_file, presence, node_bell]: [OwnedFd; NODE_DESCRIPTORS] =
             descriptors.try_into().map_err(|_| Error::Protocol("welcome"))?;
 
         let (receive_area, send_area) = areas::map(&receive_file, &send_file, join_bytes(&welcome))
             .map_err(Error::system("map the router's frames"))?;
+        let segment = Segment::from_fd(&segment_file).map_err(Error::ring)?;
+        if relocate.is_some() {
+            areas::keep_from_children(&receive_area, &segment).map_err(Error::system("map the router's frames"))?;
+        }
         let attachment = Self {
             welcome,
             receive_area,
@@ -83,7 +90,7 @@ impl Attachment {
             hand_offs: bytemuck::zeroed_slice_box(welcome.lanes as usize),
             outbox_has_backlog: AtomicBool::new(false),
             clock_shift: clock::shift_from(&welcome),
-            segment: Segment::from_fd(&segment_file).map_err(Error::ring)?,
+            segment,
             ended: AtomicBool::new(false),
             _presence: presence,
             connection,
@@ -153,6 +160,10 @@ impl Attachment {
     #[inline]
     pub(crate) fn doorbell(&self, ring: usize) -> BorrowedFd<'_> {
         self.doorbells[ring].as_fd()
+    }
+
+    pub(crate) fn connection(&self) -> BorrowedFd<'_> {
+        self.connection.as_fd()
     }
 
     pub(crate) fn node_bell(&self) -> BorrowedFd<'_> {

@@ -9,6 +9,7 @@ use net64_abi::control::Hello;
 use rustix::thread::CpuSet;
 
 use crate::attachment::Attachment;
+use crate::handshake::{AttachReply, AttachRequest};
 use crate::inbox::{Connection, Peers, ReceiveLanes, Receiver};
 use crate::relay::Relay;
 use crate::send::{Messages, SendLanes};
@@ -188,22 +189,11 @@ impl Builder {
         let pinned = self.core.map(only_core).transpose()?;
         let hello = self.hello()?;
         let (reply, request) = handshake::attach(self.control, self.timeout, hello)?;
-        let (attachment, send_area) = Attachment::new(reply)?;
-
-        // The outbox tells the inbox of new peers, and the inbox tells the outbox of new routers.
-        let (to_inbox, new_peers) = mpsc::channel();
-        let (to_outbox, next_routers) = mpsc::channel();
-        let relay = Arc::new(Relay::default());
-
-        let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), self.max_batch)?;
-        let connection = Connection::new(request, self.rejoin_timeout);
-        let receiver = Receiver::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, self.wait);
-        let outbox = Outbox::new(SendLanes::new(attachment, send_area)?, next_routers, Messages::new(to_inbox), relay);
-
+        let halves = open_halves(reply, request, self.rejoin_timeout, self.max_batch, self.wait)?;
         if let Some(core) = pinned {
             rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
         }
-        Ok((receiver, outbox))
+        Ok(halves)
     }
 
     fn hello(&self) -> Result<Hello, Error> {
@@ -225,6 +215,28 @@ impl Builder {
     }
 }
 
+/// Maps what a router has given a node, and returns the node's receiving half and its sending half.
+pub(crate) fn open_halves(
+    reply: AttachReply,
+    request: AttachRequest,
+    rejoin_timeout: Duration,
+    max_batch: usize,
+    wait: WaitStrategy,
+) -> Result<(Receiver, Outbox), Error> {
+    let (attachment, send_area) = Attachment::new(reply, request.relocate())?;
+
+    // The outbox tells the inbox of new peers, and the inbox tells the outbox of new routers.
+    let (to_inbox, new_peers) = mpsc::channel();
+    let (to_outbox, next_routers) = mpsc::channel();
+    let relay = Arc::new(Relay::default());
+
+    let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), max_batch)?;
+    let connection = Connection::new(request, rejoin_timeout);
+    let receiver = Receiver::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, wait);
+    let outbox = Outbox::new(SendLanes::new(attachment, send_area)?, next_routers, Messages::new(to_inbox), relay);
+    Ok((receiver, outbox))
+}
+
 /// The set that holds only `core`, if this thread may run there.
 fn only_core(core: usize) -> Result<CpuSet, Error> {
     let allowed = rustix::thread::sched_getaffinity(None).map_err(Error::system("read this thread's cores"))?;
@@ -237,7 +249,7 @@ fn only_core(core: usize) -> Result<CpuSet, Error> {
     Ok(only)
 }
 
-fn program_name() -> String {
+pub(crate) fn program_name() -> String {
     let program = PathBuf::from(std::env::args_os().next().unwrap_or_default());
     program.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
@@ -255,7 +267,7 @@ fn check_name(name: &str) -> Result<&str, Error> {
 }
 
 /// Cuts or pads a name to the length that it has in a hello.
-fn padded(name: &str) -> [u8; Hello::NAME_BYTES] {
+pub(crate) fn padded(name: &str) -> [u8; Hello::NAME_BYTES] {
     let mut bytes = [0; Hello::NAME_BYTES];
     let len = name.floor_char_boundary(bytes.len());
     bytes[..len].copy_from_slice(&name.as_bytes()[..len]);

@@ -13,6 +13,7 @@ use bytemuck::bytes_of;
 use net64_abi::control::{
     DefaultPath, Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, PATH_VARIABLE, Welcome, read_prefix,
 };
+use net64_abi::preload::{Binding, SERVED, Served};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
@@ -33,6 +34,9 @@ const MAX_REPLY_TIMEOUT: Duration = Duration::from_secs(u32::MAX as u64);
 /// A node says that it is waiting if a router has not answered within this time.
 const SLOW_REPLY: Duration = Duration::from_secs(2);
 
+/// Gives a descriptor another number, at which the program around a preloaded node will not meet it.
+pub(crate) type Relocate = fn(OwnedFd) -> OwnedFd;
+
 /// What a router gives a node that it lets in.
 pub(crate) struct AttachReply {
     pub(crate) connection: Arc<OwnedFd>,
@@ -47,11 +51,16 @@ pub(crate) struct AttachRequest {
 }
 
 impl AttachRequest {
+    /// Returns how the node keeps its descriptors, if it is preloaded.
+    pub(crate) fn relocate(&self) -> Option<Relocate> {
+        self.control.relocate
+    }
+
     /// Asks a new router for what the `last` one gave, without waiting. Returns the connection on which the reply will
     /// come, or `None` if no router is listening.
     pub(crate) fn send_again(&self, last: &Welcome) -> Option<Arc<OwnedFd>> {
         let connection = self.control.connect(SocketFlags::NONBLOCK, None).ok()??;
-        send_hello(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello });
+        send_hello(&connection, &Hello { port: last.port, ticket: last.ticket, ..self.hello }, &[]);
         Some(connection)
     }
 
@@ -82,11 +91,7 @@ pub(crate) fn attach(
             match control.try_attach(&hello, time_left) {
                 Ok(Some(reply)) => return Ok((reply, AttachRequest { hello, control: control.to_absolute() })),
                 Ok(None) => searched.push(control.to_string()),
-                // The socket may be all that is left of somebody else's router, while ours is about to start.
-                Err(Error::NotAllowed { .. }) if control.default.is_some() => {
-                    searched.push(format!("{control} (closed to this user: see --allow-user)"));
-                }
-                Err(error) => return Err(error),
+                Err(error) => searched.push(control.pass_over(error)?),
             }
         }
 
@@ -102,11 +107,63 @@ pub(crate) fn attach(
     }
 }
 
+/// The paths at which a preloaded node looks for a router, once for each request.
+pub(crate) struct Routers(Vec<ControlPath>);
+
+impl Routers {
+    pub(crate) fn new(named: Option<PathBuf>, relocate: Relocate) -> Self {
+        let relocating = |control: ControlPath| ControlPath { relocate: Some(relocate), ..control.to_absolute() };
+        Self(ControlPath::candidates(named).into_iter().map(relocating).collect())
+    }
+
+    pub(crate) fn attach(&self, hello: Hello, bindings: &[Binding]) -> Result<(AttachReply, AttachRequest), Error> {
+        let (connection, control) = self.call(&hello, bindings)?;
+        let reply = receive(&connection, RecvFlags::DONTWAIT)?.ok_or(Error::Protocol("welcome"))?;
+        Ok((reply, AttachRequest { hello, control: control.clone() }))
+    }
+
+    /// Makes a request whose answer is a list of served addresses.
+    pub(crate) fn exchange(&self, hello: &Hello, bindings: &[Binding]) -> Result<Vec<Served>, Error> {
+        let (connection, _) = self.call(hello, bindings)?;
+        let mut message = [0; MAX_MESSAGE_BYTES];
+        let (len, _) =
+            rustix::net::recv(&connection, &mut message, RecvFlags::DONTWAIT).map_err(|_| Error::RouterGone)?;
+        match Header::split(&message[..len]) {
+            Some((Header { kind: SERVED, .. }, body)) => {
+                Ok(body.chunks_exact(size_of::<Served>()).map(bytemuck::pod_read_unaligned).collect())
+            }
+            Some((Header { kind: Header::REFUSAL, .. }, body)) => Err(refusal(body)),
+            _ => Err(Error::RouterGone),
+        }
+    }
+
+    /// Sends a hello to the first router that listens, and waits until it has answered or hung up.
+    fn call(&self, hello: &Hello, bindings: &[Binding]) -> Result<(Arc<OwnedFd>, &ControlPath), Error> {
+        let mut searched = Vec::new();
+        for control in &self.0 {
+            match control.connect(SocketFlags::NONBLOCK, None) {
+                Ok(Some(connection)) => {
+                    send_hello(&connection, hello, bindings);
+                    if !wait_for_message(&connection, MIN_REPLY_TIMEOUT) {
+                        return Err(Error::system(format!("hear from the router at {control}"))(Errno::TIMEDOUT));
+                    }
+                    return Ok((connection, control));
+                }
+                Ok(None) => searched.push(control.to_string()),
+                Err(error) => searched.push(control.pass_over(error)?),
+            }
+        }
+        Err(Error::NoRouter { searched: searched.join(" or ") })
+    }
+}
+
 /// A path at which a router may be listening.
+#[derive(Clone)]
 struct ControlPath {
     path: PathBuf,
     /// Which of the default paths this is, if nobody named it.
     default: Option<DefaultPath>,
+    relocate: Option<Relocate>,
 }
 
 impl ControlPath {
@@ -114,11 +171,11 @@ impl ControlPath {
     fn candidates(named: Option<PathBuf>) -> Vec<Self> {
         let from_environment = || std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
         if let Some(path) = named.or_else(from_environment) {
-            return vec![Self { path, default: None }];
+            return vec![Self { path, default: None, relocate: None }];
         }
         let sudo_user = std::env::var("SUDO_UID").ok().and_then(|id| id.parse().ok());
         DefaultPath::candidates(rustix::process::geteuid().as_raw(), sudo_user)
-            .map(|default| Self { path: default.to_string().into(), default: Some(default) })
+            .map(|default| Self { path: default.to_string().into(), default: Some(default), relocate: None })
             .collect()
     }
 
@@ -129,7 +186,18 @@ impl ControlPath {
             Ok(absolute) if SocketAddrUnix::new(&absolute).is_ok() => absolute,
             _ => self.path.clone(),
         };
-        Self { path, default: self.default }
+        Self { path, ..*self }
+    }
+
+    /// Returns what to say of this path if the search can go on after `error`, and otherwise the error.
+    fn pass_over(&self, error: Error) -> Result<String, Error> {
+        match error {
+            // The socket may be all that is left of somebody else's router, while ours is about to start.
+            Error::NotAllowed { .. } if self.default.is_some() => {
+                Ok(format!("{self} (closed to this user: see --allow-user)"))
+            }
+            error => Err(error),
+        }
     }
 
     /// A path that was named is always trusted. A default one is trusted only if the right user owns its folder.
@@ -142,7 +210,7 @@ impl ControlPath {
     /// Returns `None` if no router listens here yet, or if it went away without an answer.
     fn try_attach(&self, hello: &Hello, time_left: Option<Duration>) -> Result<Option<AttachReply>, Error> {
         let Some(connection) = self.connect(SocketFlags::empty(), time_left)? else { return Ok(None) };
-        send_hello(&connection, hello);
+        send_hello(&connection, hello, &[]);
         if !wait_for_message(&connection, SLOW_REPLY) {
             say(format_args!("waiting for the router at {self} to answer"));
         }
@@ -169,6 +237,7 @@ impl ControlPath {
     fn open_socket(&self, flags: SocketFlags, timeout: Option<Duration>) -> Result<OwnedFd, Errno> {
         let flags = flags | SocketFlags::CLOEXEC;
         let socket = rustix::net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
+        let socket = self.relocate.unwrap_or(std::convert::identity)(socket);
         sockopt::set_socket_timeout(&socket, Timeout::Send, timeout)?;
         sockopt::set_socket_timeout(&socket, Timeout::Recv, timeout)?;
         rustix::net::connect(&socket, &SocketAddrUnix::new(&self.path)?)?;
@@ -195,8 +264,8 @@ pub(crate) fn wait_for_message(connection: &OwnedFd, timeout: Duration) -> bool 
     }
 }
 
-fn send_hello(connection: &OwnedFd, hello: &Hello) {
-    let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(hello)].concat();
+fn send_hello(connection: &OwnedFd, hello: &Hello, bindings: &[Binding]) {
+    let message = [bytes_of(&Header::new(Header::HELLO)), bytes_of(hello), bytemuck::cast_slice(bindings)].concat();
     // If this fails the router has hung up, and the next receive tells why.
     _ = rustix::net::send(connection, &message, SendFlags::NOSIGNAL);
 }
@@ -234,7 +303,11 @@ pub(crate) fn receive(connection: &Arc<OwnedFd>, flags: RecvFlags) -> Result<Opt
             }
             Ok(Some(AttachReply { connection: connection.clone(), welcome, descriptors }))
         }
-        Header::REFUSAL => Err(Error::Refused(String::from_utf8_lossy(body).into_owned())),
+        Header::REFUSAL => Err(refusal(body)),
         _ => Ok(None),
     }
+}
+
+fn refusal(reason: &[u8]) -> Error {
+    Error::Refused(String::from_utf8_lossy(reason).into_owned())
 }

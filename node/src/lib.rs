@@ -86,6 +86,8 @@ mod send;
 mod builder;
 mod inbox;
 mod outbox;
+#[doc(hidden)]
+pub mod preload;
 mod socket;
 
 pub use builder::{Builder, Node};

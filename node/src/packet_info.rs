@@ -44,6 +44,12 @@ impl<'a> PacketInfo<'a> {
         addresses::join(Ip(self.read().local_ip).into(), self.port, || self.scope())
     }
 
+    /// The server's address that the client used, for a node that may have several ports.
+    #[inline]
+    pub(crate) fn local_addr_on_any_port(self) -> SocketAddr {
+        Self { port: self.read().local_port, ..self }.local_addr()
+    }
+
     /// The packet's TOS, or for IPv6 its traffic class. The upper six bits are its DSCP, and the lower two its ECN.
     #[inline]
     pub fn tos(self) -> u8 {

@@ -9,6 +9,7 @@ mod demo;
 mod doctor;
 mod drain;
 mod echo;
+mod exec;
 mod gzip;
 mod hosts;
 mod lists;
@@ -36,8 +37,10 @@ use clap::{CommandFactory, Parser};
 enum Command {
     /// Run a router, two nodes and some clients, and report how they did
     Demo(demo::Args),
-    /// Run a router and your node, and restart them when they end
+    /// Run a router and your server, and restart them when they end
     Run(run::Args),
+    /// Run an unmodified server, with its UDP ports on the running router
+    Exec(exec::Args),
     /// Serve UDP ports, and pass their packets to and from nodes
     Router(router::Args),
     /// Print a commented file of the router's settings, or check one
@@ -76,6 +79,9 @@ enum Command {
     /// Write the man pages into a folder
     #[command(hide = true)]
     Man(manual::ManArgs),
+    /// Say so if a program has one of the router's ports and the preload library has not reached it
+    #[command(hide = true)]
+    Lookout(exec::LookoutArgs),
 }
 
 /// Passes on the result of printing, except for a broken pipe: a reader that has seen enough, such as `head`, is no
@@ -94,6 +100,11 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
+        Command::Exec(args) => match exec::run(args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
+        Command::Lookout(args) => exec::look_out(args),
         Command::Router(args) => router::run(args),
         Command::Config(args) => config::run(args),
         Command::Echo(args) => echo::run(args),

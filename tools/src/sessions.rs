@@ -1,8 +1,9 @@
 //! `net64 sessions` and `net64 kick`.
 
 use std::collections::BTreeSet;
+use std::collections::HashMap;
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::num::NonZeroU16;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -13,6 +14,7 @@ use net64_router::list_changes::{Change, ChangeRequest, Group, Terms};
 use net64_router::status::Status;
 use net64_router::{Cidr, Listing};
 
+use crate::bridge::Records;
 use crate::control::ControlArg;
 use crate::hosts::{self, Ranges};
 use crate::{lists, text};
@@ -130,25 +132,49 @@ fn addresses_of(wanted: &str, control: Option<&Path>) -> Result<Vec<String>> {
     Ok(nodes.into_iter().map(|node| node.address).collect())
 }
 
+#[derive(serde::Serialize)]
+struct Listed {
+    #[serde(flatten)]
+    session: Session,
+    /// The address at which a server behind a bridge sees the client.
+    source: Option<Ipv4Addr>,
+}
+
 pub fn list(ListArgs { selection, json }: ListArgs) -> Result<()> {
-    let (sessions, _) = selection.sessions()?;
+    let (sessions, control) = selection.sessions()?;
+    let nodes = Status::fetch(control.as_deref())?.nodes.into_iter();
+    let bridges: HashMap<_, _> =
+        nodes.filter_map(|node| Some((node.address, Records::of_process(node.pid)?))).collect();
+    let with_source = |session: Session| {
+        let source = bridges.get(&session.node).map(|records| records.source_of(session.peer.ip()));
+        Listed { session, source }
+    };
+    let sessions: Vec<_> = sessions.into_iter().map(with_source).collect();
+
     let mut out = io::BufWriter::new(io::stdout().lock());
     let printed = if json { print_json(&mut out, &sessions) } else { print_table(&mut out, &sessions) };
     crate::unless_cut_off(printed.and_then(|()| out.flush()))
 }
 
-fn print_json(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
+fn print_json(out: &mut impl Write, sessions: &[Listed]) -> io::Result<()> {
     for session in sessions {
         writeln!(out, "{}", serde_json::to_string(session)?)?;
     }
     Ok(())
 }
 
-fn print_table(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
-    let width = sessions.iter().map(|session| session.peer.to_string().len()).fold("CLIENT".len(), usize::max);
+fn print_table(out: &mut impl Write, sessions: &[Listed]) -> io::Result<()> {
+    let width = sessions.iter().map(|listed| listed.session.peer.to_string().len()).fold("CLIENT".len(), usize::max);
     let span = |seconds| text::span(Duration::try_from_secs_f64(seconds).unwrap_or_default());
-    writeln!(out, "SESSION               {:<width$}   PORT  NODE           STATE           AGE    IDLE", "CLIENT")?;
-    for Session { session, peer, local, node, accepted, established, age_seconds, idle_seconds, .. } in sessions {
+    let last = if sessions.iter().any(|listed| listed.source.is_some()) { "  SOURCE" } else { "" };
+    writeln!(
+        out,
+        "SESSION               {:<width$}   PORT  NODE           STATE           AGE    IDLE{last}",
+        "CLIENT"
+    )?;
+    for Listed { session, source } in sessions {
+        let Session { session, peer, local, node, accepted, established, age_seconds, idle_seconds, .. } = session;
+        let source = source.map(|source| format!("  {source}")).unwrap_or_default();
         let port = local.port();
         let state = match (accepted, established) {
             (false, _) => "pending",
@@ -157,7 +183,7 @@ fn print_table(out: &mut impl Write, sessions: &[Session]) -> io::Result<()> {
         };
         let age = span(*age_seconds);
         let idle = span(*idle_seconds);
-        writeln!(out, "{session:<21} {peer:<width$}  {port:>5}  {node:<13}  {state:<11}  {age:>6}  {idle:>6}")?;
+        writeln!(out, "{session:<21} {peer:<width$}  {port:>5}  {node:<13}  {state:<11}  {age:>6}  {idle:>6}{source}")?;
     }
     Ok(())
 }

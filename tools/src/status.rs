@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use net64_router::status::{Frames, Packets, Status};
+use net64_router::status::{Frames, Packets, Port, Status};
 
 use crate::control::ControlArg;
 use crate::text::inert;
@@ -59,7 +59,8 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
         writeln!(out, "\nNODE            PID  PORT        SESSIONS  FRAMES       PACKETS  STATE     ACCESS    NAME")?;
     }
     for node in &status.nodes {
-        let port = format!("{}{}", node.port, if node.pool { " pool" } else { "" });
+        let ports: Vec<_> = node.ports.iter().map(u16::to_string).collect();
+        let port = format!("{}{}", ports.join(","), if node.pool { " pool" } else { "" });
         writeln!(
             out,
             "{:<11} {:>7}  {port:<10} {:>9} {:>7} {:>13}  {:<8}  {:<8}  {}",
@@ -71,6 +72,22 @@ fn print(out: &mut impl Write, status: &Status) -> io::Result<()> {
             node.state.to_string(),
             if node.isolated { "isolated" } else { "trusted" },
             node.name
+        )?;
+    }
+    print_ports(out, &status.by_port)
+}
+
+fn print_ports(out: &mut impl Write, ports: &[Port]) -> io::Result<()> {
+    if !ports.is_empty() {
+        writeln!(out, "\n PORT  STATE       PACKETS IN       BYTES IN   PACKETS OUT      BYTES OUT     DROPPED  NAME")?;
+    }
+    for Port { port, state, name, packets_received, bytes_received, packets_sent, bytes_sent, packets_dropped } in ports
+    {
+        writeln!(
+            out,
+            "{port:>5}  {:<8} {packets_received:>13} {bytes_received:>14} {packets_sent:>13} {bytes_sent:>14} \
+             {packets_dropped:>11}  {name}",
+            state.to_string()
         )?;
     }
     Ok(())

@@ -53,6 +53,12 @@ pub fn span(time: Duration) -> String {
     }
 }
 
+/// Prints a line on standard error. Unlike `eprintln!`, this does not panic if the terminal has gone.
+pub fn say(message: std::fmt::Arguments<'_>) {
+    let line = format!("net64: {}\n", inert(&message.to_string()));
+    _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,7 +1,7 @@
 //! The system packages that the checks need, and their installation.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use xshell::{Shell, cmd};
@@ -53,6 +53,22 @@ pub const XDP_FILTER: &[Package] = &[program("bpftool", "bpftool"), program("xdp
 /// The stock clients that the adapters are tested with.
 pub const CLIENTS: &[Package] = &[library("libenet-dev", "libenet"), program("ngtcp2-client", "gtlsclient")];
 
+/// The unmodified servers that run under `net64 exec`, their clients, and the runtimes of some more.
+pub const UNMODIFIED: &[Package] = &[
+    program("ddnet-server", "DDNet-Server"),
+    program("default-jdk-headless", "javac"),
+    program("iperf3", "iperf3"),
+    program("mono-mcs", "mcs"),
+    program("mono-runtime", "mono"),
+    program("openarena", "openarena"),
+    program("openarena-server", "openarena-server"),
+    program("python3", "python3"),
+    program("sockperf", "sockperf"),
+    program("teeworlds", "teeworlds"),
+    program("teeworlds-server", "teeworlds-server"),
+    program("xvfb", "Xvfb"),
+];
+
 /// The packages that the reference world's coordinates are checked against.
 pub const GEODESY: &[Package] = &[program("geographiclib-tools", "CartConvert")];
 
@@ -99,7 +115,15 @@ pub const LINTIAN: &[Package] = &[program("lintian", "lintian")];
 pub const SYSTEM: &[Package] = &[program("e2fsprogs", "mke2fs"), program("mmdebstrap", "mmdebstrap")];
 
 /// Debian starts a service with each of these packages, at once and at every boot. Tests start their own.
-const DAEMONS: &[(&str, &str)] = &[("etcd-server", "etcd"), ("postgresql", "postgresql"), ("prometheus", "prometheus")];
+const DAEMONS: &[(&str, &str)] = &[
+    ("etcd-server", "etcd"),
+    ("openarena-server", "openarena-server"),
+    ("postgresql", "postgresql"),
+    ("prometheus", "prometheus"),
+];
+
+/// The script that Debian asks whether a package may start its service.
+const SERVICE_POLICY: &str = "/usr/sbin/policy-rc.d";
 
 /// The linters that do not come with Rust.
 pub const LINT: &[Package] = &[program("shellcheck", "shellcheck")];
@@ -127,14 +151,18 @@ pub fn ensure(sh: &Shell, groups: &[&[Package]]) -> Result<()> {
         eprintln!("warning: {error}");
     }
 
-    cmd!(
-        sh,
-        "env {sudo...} env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends {missing...}"
-    )
-    .run()
-    .with_context(advice)?;
+    // No service may start even for a moment: a game server's would register with public master servers.
+    let needs_policy = !Path::new(SERVICE_POLICY).exists();
+    if needs_policy {
+        cmd!(sh, "env {sudo...} install /dev/stdin {SERVICE_POLICY}").stdin("#!/bin/sh\nexit 101\n").run()?;
+    }
+    let install = "env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends".split(' ');
+    let outcome = cmd!(sh, "env {sudo...} {install...} {missing...}").run();
+    if needs_policy {
+        cmd!(sh, "env {sudo...} rm {SERVICE_POLICY}").run()?;
+    }
+    outcome.with_context(advice)?;
     for (_, daemon) in daemons {
-        cmd!(sh, "env {sudo...} invoke-rc.d --quiet {daemon} stop").run()?;
         cmd!(sh, "env {sudo...} update-rc.d {daemon} disable").run()?;
     }
     Ok(())
@@ -156,10 +184,10 @@ pub fn has_program(name: &str) -> bool {
     find_program(name).is_some()
 }
 
-/// Looks for a program in `PATH`, and in the folders that Debian leaves out of it: `sbin`, and PostgreSQL's.
+/// Looks for a program in `PATH`, and in the folders that Debian leaves out of it: `sbin`, `games`, and PostgreSQL's.
 pub fn find_program(name: &str) -> Option<PathBuf> {
     let path = env::var_os("PATH").unwrap_or_default();
-    let folders = env::split_paths(&path).chain(["/usr/sbin", "/sbin"].map(PathBuf::from));
+    let folders = env::split_paths(&path).chain(["/usr/sbin", "/sbin", "/usr/games"].map(PathBuf::from));
     let postgres =
         std::fs::read_dir("/usr/lib/postgresql").into_iter().flatten().flatten().map(|it| it.path().join("bin"));
     folders.chain(postgres).map(|folder| folder.join(name)).find(|program| program.is_file())

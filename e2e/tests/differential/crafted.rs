@@ -138,7 +138,7 @@ fn checksums_are_judged_as_the_kernel_judges_them() {
 fn a_forged_unfinished_checksum_is_refused_with_strict_checksums() {
     compare(|lab| {
         lab.on_client("ethtool -K client0 tx off");
-        let mut server = lab.serve_with(if lab.kind == Kind::Xdp { "--strict-checksums" } else { "" });
+        let mut server = lab.serve_with(if lab.kind.is_on_native_xdp() { "--strict-checksums" } else { "" });
         try_each(lab, &mut server, &[("an unfinished checksum", unheard, &|it| it.checksum = Checksum::Partial)])
     });
 }

@@ -3,7 +3,7 @@
 use net64_e2e::{TEST_TIMEOUT, until};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
-use crate::harness::{Client, Family, Kind, Lab, Server, compare, compare_over};
+use crate::harness::{Client, Family, Lab, Server, compare, compare_over};
 
 /// How many packets of a stream are under way at once.
 const WINDOW: u32 = 32;
@@ -142,7 +142,7 @@ fn sessions_live_on_the_loops_whose_queues_they_arrive_on() {
             player.send(0);
             server.endpoint.recv(TEST_TIMEOUT).unwrap()
         });
-        if let (Kind::Xdp, Some(before), Some(after)) = (lab.kind, before, server.status()) {
+        if let (true, Some(before), Some(after)) = (lab.kind.is_on_native_xdp(), before, server.status()) {
             assert_eq!(after.loops, 4);
             assert!(after.queues.iter().all(|queue| queue.received > 0), "{:?}", after.queues);
             // Flows whose hashes share a bucket share a loop too, so the odd one is forwarded. Were sessions placed

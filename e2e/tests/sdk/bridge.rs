@@ -3,7 +3,7 @@
 use std::net::UdpSocket;
 
 use net64_e2e::{
-    Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, freeze, on_every_backend, programs, recv_from,
+    Client, Setup, TEST_TIMEOUT, TestRouter, assert_fails_saying, freeze, kill, on_every_backend, programs, recv_from,
     succeed, until,
 };
 use net64_testbed::{Process, privileged};
@@ -171,5 +171,62 @@ fn a_burst_from_the_server_waits_for_the_bridge() {
     bridge.signal(Signal::CONT);
     for _ in 0..1000 {
         assert_eq!(player.recv(), [7; 1200]);
+    }
+}
+
+#[test]
+fn each_clients_address_has_a_source_of_its_own_which_outlasts_the_bridge() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let (first_bridge, server) = bridge(&router, "");
+    let clients = [router.client(), router.client(), router.client_over(true)];
+    let seen_at = clients.each_ref().map(|client| exchange(client, &server, b"hello", b"welcome"));
+    assert!(seen_at[0].ip() == seen_at[1].ip() && seen_at[0].ip() != seen_at[2].ip(), "{seen_at:?}");
+    assert!(seen_at.iter().all(|source| source.ip().is_loopback() && !source.to_string().starts_with("127.0.")));
+
+    let sessions = succeed(&mut router.net64(["sessions"]));
+    for (client, source) in clients.iter().zip(seen_at) {
+        let line = sessions.lines().find(|line| line.contains(&format!("{} ", client.address()))).unwrap();
+        assert!(line.ends_with(&format!(" {}", source.ip())), "{sessions}");
+    }
+
+    kill(&first_bridge);
+    let again = Process::spawn(router.net64(["bridge", "--to", &server.local_addr().unwrap().to_string()])).unwrap();
+    again.wait_for_output("bridging").unwrap();
+    for (client, source) in clients.iter().zip(seen_at).rev() {
+        assert_eq!(exchange(client, &server, b"move", b"snapshot").ip(), source.ip());
+    }
+    assert!(!again.output().contains("public"), "{}", again.output());
+}
+
+#[test]
+fn a_player_keeps_its_address_and_port_at_the_server_when_the_bridge_restarts() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    // In a namespace of its own, no other program can have the port.
+    let router = TestRouter::start(Setup::Xdp, "");
+    let server = router.on_server(|| UdpSocket::bind("127.0.0.1:27016")).unwrap();
+    let player = router.client();
+    let seen_at = [(); 2].map(|()| {
+        let bridge = Process::spawn(router.net64(["bridge", "--to", "127.0.0.1:27016"])).unwrap();
+        bridge.wait_for_output("bridging").unwrap();
+        exchange(&player, &server, b"move", b"snapshot")
+    });
+    assert_eq!(seen_at[0], seen_at[1]);
+}
+
+#[test]
+fn a_server_whose_port_is_public_is_warned_of_whichever_starts_first() {
+    if !Setup::Xdp.can_run() {
+        return;
+    }
+    let router = TestRouter::start(Setup::Xdp, "");
+    let start = || Process::spawn(router.net64(["bridge", "--one-source", "--to", "127.0.0.1:27016"])).unwrap();
+    let early = start();
+    early.wait_for_output("bridging").unwrap();
+    let server = router.on_server(|| UdpSocket::bind("0.0.0.0:27016")).unwrap();
+    assert_eq!(exchange(&router.client(), &server, b"hello", b"welcome").ip().to_string(), "127.0.0.1");
+    for bridge in [early, start()] {
+        bridge.wait_for_output("the server's port is public: it listens on 0.0.0.0:27016").unwrap();
     }
 }

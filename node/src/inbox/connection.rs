@@ -8,7 +8,7 @@ use rustix::net::RecvFlags;
 
 use crate::Error;
 use crate::attachment::{Attachment, ROUTER_CHECK_INTERVAL};
-use crate::handshake::{self, AttachReply, AttachRequest, RETRY_INTERVAL};
+use crate::handshake::{self, AttachReply, AttachRequest, RETRY_INTERVAL, Relocate};
 
 /// How often a node looks for the reply of a router that it has asked to attach it.
 const REPLY_CHECK_INTERVAL: Duration = Duration::from_millis(2);
@@ -39,6 +39,10 @@ enum State {
 impl Connection {
     pub(crate) fn new(request: AttachRequest, rejoin_timeout: Duration) -> Self {
         Self { request, rejoin_timeout, state: State::Attached, next_check: Instant::now() }
+    }
+
+    pub(super) fn relocate(&self) -> Option<Relocate> {
+        self.request.relocate()
     }
 
     pub(super) fn is_attached(&self) -> bool {

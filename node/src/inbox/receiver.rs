@@ -84,6 +84,16 @@ impl Receiver {
         self.lanes.attachment().welcome().port
     }
 
+    #[inline]
+    pub(crate) fn attachment(&self) -> &Attachment {
+        self.lanes.attachment()
+    }
+
+    /// Counts a packet that the node has taken, and will never read, as a stale one.
+    pub(crate) fn count_skipped_packet(&self) {
+        self.lanes.count_skipped_packet();
+    }
+
     pub(crate) fn is_attached(&self) -> bool {
         self.connection.is_attached()
     }
@@ -410,7 +420,7 @@ impl Receiver {
     fn change_router(&mut self, reply: AttachReply) -> Result<(), Error> {
         let last = self.lanes.attachment();
         let open_lanes = || {
-            let (attachment, send_area) = Attachment::new(reply)?;
+            let (attachment, send_area) = Attachment::new(reply, self.connection.relocate())?;
             Ok::<_, Error>((self.lanes.for_next_router(attachment.clone())?, SendLanes::new(attachment, send_area)?))
         };
         // Even if the node cannot use the next router, the last one no longer sends for it.

@@ -31,6 +31,9 @@ use crate::{Losses, SendError, Session, addresses};
 /// How long dropping an outbox waits for its backlog to find room.
 const DROP_TIMEOUT: Duration = Duration::from_millis(100);
 
+/// How often an outbox looks whether the router has sent everything.
+const SENT_POLL_INTERVAL: Duration = Duration::from_micros(20);
+
 /// The lanes of each router that the inbox has moved to and the outbox has not, in order.
 #[allow(clippy::disallowed_types, reason = "it is never locked, and only makes the outbox `Sync`")]
 type NextRouters = std::sync::Mutex<mpsc::Receiver<SendLanes>>;
@@ -341,6 +344,15 @@ impl Outbox {
     /// Whether the router has yet to run any command, such as a first send. An ordinary send could overtake that.
     pub(crate) fn has_unfinished_commands(&self) -> bool {
         self.lanes.has_unfinished_commands()
+    }
+
+    /// Waits until the router has finished with all that is queued, or for at most `timeout`.
+    pub(crate) fn wait_until_sent(&mut self, timeout: Duration) {
+        let deadline = Instant::now() + timeout;
+        self.flush();
+        while self.lanes.hurry_router() && !self.attachment().has_ended() && Instant::now() < deadline {
+            std::thread::sleep(SENT_POLL_INTERVAL);
+        }
     }
 
     /// What the router has said of the addresses that it can send from.

@@ -11,7 +11,7 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, Ip, SOCKET_HEADROOM, Span, Written};
 use net64_abi::record::IpOptions;
-use net64_attach::handshake::{self, NodeRequest};
+use net64_attach::handshake::{self, Claim, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{
     DropReason, Engine, ExternalMemory, FreeBuffers, Grant, Ingress, Kernel, LaneConfig, Lanes, Layout, Nanos,
@@ -89,7 +89,7 @@ impl Router {
     }
 
     fn attach(&mut self, connection: &OwnedFd, request: NodeRequest) -> Result<()> {
-        let port = self.nodes.choose_port(request.port, request.pool)?;
+        let port = self.nodes.choose_port(request.port, request.claim == Claim::Pool)?;
         let (slot, address) = self.nodes.choose_slot()?;
         let config = LaneConfig {
             name: request.listed_name,
@@ -118,7 +118,7 @@ impl Router {
             ingress.set_draining(slot, request.draining);
         });
         let connection = Some(connection.try_clone()?);
-        self.nodes.insert(slot, AttachedNode { config, is_in_pool: request.pool, connection });
+        self.nodes.insert(slot, AttachedNode { config, is_in_pool: request.claim == Claim::Pool, connection });
         Ok(())
     }
 

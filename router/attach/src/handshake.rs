@@ -8,15 +8,33 @@ use std::os::fd::BorrowedFd;
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::bytes_of;
 use net64_abi::control::{Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, VERSION, Welcome, read_prefix};
+use net64_abi::preload::{self, Binding, MAX_BINDINGS, Served};
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::clock::{clock, clock_origin};
 
+/// What a [`Hello`] asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Claim {
+    /// To share a port with other nodes.
+    Pool,
+    /// To have a port alone.
+    Own,
+    /// To attach as a [preloaded](preload) node.
+    Preloaded,
+    /// To change a preloaded node's bindings.
+    Rebind,
+    /// Only to hear whether some bindings could be had.
+    Ask,
+}
+
 /// A node's [`Hello`], checked.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct NodeRequest {
-    /// Whether the node would share its port.
-    pub pool: bool,
+    /// What the node asks for.
+    pub claim: Claim,
+    /// The sockets of a preloaded node, which has at least one. Any other node has none.
+    pub bindings: Vec<Binding>,
     /// The port that the node asks for. Zero leaves the choice to the router.
     pub port: u16,
     /// The node's name, escaped so that it is safe to print.
@@ -56,14 +74,26 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
     let (Header { version, kind, .. }, body) = Header::split(message).context("that is not the Net64 node protocol")?;
     check_version(version)?;
     let hello: Hello = read_prefix(body).filter(|_| kind == Header::HELLO).context("the first message is no hello")?;
-    ensure!(matches!(hello.claim, Hello::POOL | Hello::OWN), "the claim {} is unknown", hello.claim);
+    let claim = match hello.claim {
+        Hello::POOL => Claim::Pool,
+        Hello::OWN => Claim::Own,
+        preload::ATTACH => Claim::Preloaded,
+        preload::REBIND => Claim::Rebind,
+        preload::ASK => Claim::Ask,
+        unknown => bail!("the claim {unknown} is unknown"),
+    };
+    let bindings = match claim {
+        Claim::Pool | Claim::Own => Vec::new(),
+        Claim::Preloaded | Claim::Rebind | Claim::Ask => parse_bindings(&body[size_of::<Hello>()..])?,
+    };
 
     let unpadded_name = hello.name.split(|&byte| byte == 0).next().unwrap_or_default();
     let name = String::from_utf8_lossy(unpadded_name);
     let Hello { port, ticket, flags, .. } = hello;
     let listed_name = (flags & Hello::UNLISTED == 0).then(|| name.to_string());
     Ok(NodeRequest {
-        pool: hello.claim == Hello::POOL,
+        claim,
+        bindings,
         port,
         name: name.escape_debug().to_string(),
         listed_name,
@@ -73,6 +103,15 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         only_with_trials: flags & Hello::ONLY_WITH_TRIALS != 0,
         ticket,
     })
+}
+
+fn parse_bindings(bytes: &[u8]) -> Result<Vec<Binding>> {
+    let bindings: Vec<Binding> = bytes.chunks_exact(size_of::<Binding>()).map(bytemuck::pod_read_unaligned).collect();
+    ensure!(
+        (1..=MAX_BINDINGS).contains(&bindings.len()),
+        "a node must have from 1 to {MAX_BINDINGS} addresses and ports"
+    );
+    Ok(bindings)
 }
 
 /// Fails unless a node speaks the one version of the protocol that the router does, and says which side must change.
@@ -96,6 +135,13 @@ pub fn welcome(socket: BorrowedFd<'_>, welcome: Welcome, descriptors: &[Borrowed
     let parts = [IoSlice::new(bytes_of(&header)), IoSlice::new(bytes_of(&welcome))];
     rustix::net::sendmsg(socket, &parts, &mut ancillary, SendFlags::NOSIGNAL).context("cannot answer the node")?;
     Ok(())
+}
+
+/// Tells a preloaded node which addresses of its ports the router has, if it is still listening.
+pub fn tell_served(socket: BorrowedFd<'_>, served: &[Served]) {
+    let room = (MAX_MESSAGE_BYTES - size_of::<Header>()) / size_of::<Served>();
+    let served = bytemuck::cast_slice(&served[..served.len().min(room)]);
+    _ = rustix::net::send(socket, &[bytes_of(&Header::new(preload::SERVED)), served].concat(), SendFlags::NOSIGNAL);
 }
 
 /// Tells a node why it is not served, if it is still listening.

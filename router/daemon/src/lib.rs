@@ -58,6 +58,7 @@ pub use config::{
     BackendChoice, Cidr, Config, ConfigError, Confinement, Footprint, Listing, Lists, Plan, PortRange, Queues, Source,
     TxPlacement,
 };
+pub use lists::default_state_dir;
 pub use net64_attach::clock::clock;
 pub use net64_engine::{Limit, Placement, Policy, PoolPolicy, TokenPlace};
 pub use privileges::Account;

@@ -1,6 +1,6 @@
 //! The kernel sockets of one served port.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -29,6 +29,22 @@ pub(crate) struct SocketPlan {
     pub(crate) reaches_out: bool,
 }
 
+impl SocketPlan {
+    /// Returns the part of this plan that a program with sockets on `ips` would hear. It hears groups by itself.
+    fn within(&self, ips: &BTreeSet<IpAddr>) -> Self {
+        let mut addresses = Vec::new();
+        for &served in &self.addresses {
+            let of_family = ips.iter().copied().filter(|ip| ip.is_ipv4() == served.is_ipv4());
+            if of_family.clone().any(|ip| ip.is_unspecified() || ip == served.ip()) {
+                addresses.push(served);
+            } else if served.ip().is_unspecified() {
+                addresses.extend(of_family.filter(|ip| !ip.is_multicast()).map(|ip| SocketAddr::new(ip, 0)));
+            }
+        }
+        Self { addresses, groups: Vec::new(), reaches_out: false, ..*self }
+    }
+}
+
 /// A port with kernel sockets on each served address. When it is dropped, the port is the kernel's again.
 pub(crate) struct Port {
     number: u16,
@@ -41,6 +57,9 @@ pub(crate) struct Port {
     reaches_out: bool,
     /// The addresses to which the port could not be bound for sending first, and when it last tried each.
     refusals: BTreeMap<IpAddr, Instant>,
+    /// The addresses on which a preloaded program has the port. If there are any, the router's sockets are bound over that
+    /// program's, and on no other address.
+    program_ips: BTreeSet<IpAddr>,
 }
 
 impl Port {
@@ -48,6 +67,16 @@ impl Port {
     pub(crate) fn bind(number: u16, plan: &SocketPlan) -> Result<Self> {
         let (port, errors) = Self::new(number, Vec::new(), plan).moved_to(plan);
         errors.into_iter().next().map_or(Ok(port), Err)
+    }
+
+    /// Makes a port that has no sockets yet.
+    pub(crate) fn unbound(number: u16) -> Self {
+        Self::new(number, Vec::new(), &SocketPlan::default())
+    }
+
+    /// Returns this port for a program that has it on `ips`. Its sockets change when it is next [moved](Self::moved_to).
+    pub(crate) fn for_program_on(&self, ips: BTreeSet<IpAddr>) -> Self {
+        Self { program_ips: ips, ..Self::new(self.number, self.by_address.clone(), &SocketPlan::default()) }
     }
 
     /// Makes a port of the descriptors of another router's [`sockets`](Self::sockets).
@@ -77,17 +106,20 @@ impl Port {
             is_spread: plan.spread.is_some(),
             reaches_out: plan.reaches_out,
             refusals: BTreeMap::new(),
+            program_ips: BTreeSet::new(),
         }
     }
 
     /// Returns this port with the sockets of another plan. It shares those that stay, so they lose nothing. What cannot be
     /// bound is left out, and its error is returned.
     pub(crate) fn moved_to(&self, plan: &SocketPlan) -> (Self, Vec<anyhow::Error>) {
+        let plan = &self.part_of(plan);
+        let bind = if self.program_ips.is_empty() { Socket::bind } else { Socket::bind_over };
         let mut by_address = Vec::new();
         let mut errors = Vec::new();
         for address in plan.addresses.iter().map(|&address| with_port(address, self.number)) {
             let mut sharing = self.sockets_on(address).to_vec();
-            if let Err(error) = bind_missing(address, plan.spread, &mut sharing) {
+            if let Err(error) = bind_missing(|| bind(address), plan.spread, &mut sharing) {
                 errors.push(explain(address, &error));
             }
             by_address.push(sharing);
@@ -106,7 +138,18 @@ impl Port {
         }
 
         by_address.retain(|sharing| !sharing.is_empty());
-        (Self { refusals: self.refusals.clone(), ..Self::new(self.number, by_address, plan) }, errors)
+        let moved = Self::new(self.number, by_address, plan);
+        (Self { refusals: self.refusals.clone(), program_ips: self.program_ips.clone(), ..moved }, errors)
+    }
+
+    /// Returns the part of a plan that concerns this port.
+    fn part_of(&self, plan: &SocketPlan) -> SocketPlan {
+        if self.program_ips.is_empty() { plan.clone() } else { plan.within(&self.program_ips) }
+    }
+
+    /// Returns whether the port has a socket on every address that a plan has for it.
+    pub(crate) fn is_fully_bound(&self, plan: &SocketPlan) -> bool {
+        self.part_of(plan).addresses.into_iter().all(|address| self.is_bound_to(address))
     }
 
     /// Notes that the port cannot be bound to an address, and returns whether that is news.
@@ -174,9 +217,13 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
 
 /// Adds to the sockets that share an address until there are as many as the spread needs. Sockets beyond those stay,
 /// because they may hold datagrams.
-fn bind_missing(address: SocketAddr, spread: Option<Spread>, sharing: &mut Vec<Arc<Socket>>) -> io::Result<()> {
+fn bind_missing(
+    bind_first: impl FnOnce() -> io::Result<Socket>,
+    spread: Option<Spread>,
+    sharing: &mut Vec<Arc<Socket>>,
+) -> io::Result<()> {
     if sharing.is_empty() {
-        sharing.push(Socket::bind(address)?.into());
+        sharing.push(bind_first()?.into());
     }
     let Some(spread) = spread else { return Ok(()) };
     while sharing.len() < spread.sockets as usize {

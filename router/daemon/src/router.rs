@@ -11,8 +11,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
+use net64_abi::packet::Ip;
+use net64_abi::preload::Served;
 use net64_abi::routing::Routing;
-use net64_attach::handshake::{self, NodeRequest};
+use net64_attach::handshake::{self, Claim, NodeRequest};
 use net64_attach::umem::Umem;
 use net64_engine::{Engine, NodeSlot};
 use rustix::event::PollFlags;
@@ -21,10 +23,10 @@ use tracing::warn;
 use crate::config::{Config, LiveConfig};
 use crate::datapath::Datapath;
 use crate::lists::{AccessLists, Adoption, StateFolder};
-use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
+use crate::nodes::{Leftover, Node, NodeRegistry, check_sharing, log_node};
 use crate::port::Port;
 use crate::protocol::lists::{Change, ChangeRequest, Changed};
-use crate::state::{NodeRecord, SavedState, StateFiles};
+use crate::state::{Bindings, NodeRecord, SavedState, StateFiles};
 use crate::sys::{Caller, PollSet, user_of_process};
 use crate::threads::Threads;
 use crate::users::Users;
@@ -130,6 +132,7 @@ impl<'a> Router<'a> {
         self.datapath.follow_host();
         self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
+        self.detach_superseded_nodes();
         self.bind_wanted_addresses();
         self.datapath.adjust_send_room();
         self.remove_ended_nodes()?;
@@ -164,27 +167,51 @@ impl Router<'_> {
         Ok(())
     }
 
-    /// Serves a new node, refuses it, or has it wait for what a node that has left is about to give back.
+    /// Does what a caller asks, refuses it, or has it wait for what a node that has left is about to give back.
     fn consider(&mut self, applicant: Applicant) {
-        let user = applicant.caller.user;
-        let room = self.port_for(&applicant.request, user).and_then(|port| {
-            let slot = self.nodes.find_slot(user, &self.users)?;
-            Ok((slot, port))
-        });
-        if room.is_err() && self.nodes.expects_room_for(user) && Instant::now() < applicant.deadline {
-            self.applicants.push(applicant);
-            return;
+        let Applicant { caller, request, deadline } = &applicant;
+        let may_wait = Instant::now() < *deadline;
+        let bindings = Bindings::new(&request.bindings);
+        if may_wait && bindings.ports().into_iter().any(|port| self.nodes.is_draining_on(port)) {
+            return self.applicants.push(applicant);
         }
 
-        let Applicant { caller, request, .. } = applicant;
-        if let Err(error) = room.and_then(|(slot, port)| self.attach(&caller, request, slot, port)) {
-            refuse(&caller, &error);
-        }
+        let outcome = match request.claim {
+            Claim::Ask => return self.answer_question(caller, request, &bindings),
+            Claim::Rebind => match self.ports_over(caller.user, request, &bindings) {
+                // The port's other processes may be about to let the router bind it too.
+                Err(_) if may_wait && self.is_shared(request, &bindings) => return self.applicants.push(applicant),
+                ports => ports.and_then(|ports| self.rebind(caller, request, bindings, ports)),
+            },
+            Claim::Pool | Claim::Own | Claim::Preloaded => match self.room_for(caller.user, request, &bindings) {
+                Err(_) if may_wait && self.nodes.expects_room_for(caller.user) => {
+                    return self.applicants.push(applicant);
+                }
+                room => room.and_then(|(slot, ports)| self.attach(caller, request.clone(), slot, ports)),
+            },
+        };
+        outcome.unwrap_or_else(|error| refuse(caller, &error));
     }
 
-    fn attach(&mut self, caller: &Caller, request: NodeRequest, slot: NodeSlot, port: Arc<Port>) -> Result<()> {
-        let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port.number(), caller)?;
-        let outcome = self.start_serving(record, port, caller);
+    /// Finds a slot for a new node, and the ports that are to be served for it.
+    fn room_for(
+        &mut self,
+        user: u32,
+        request: &NodeRequest,
+        bindings: &Bindings,
+    ) -> Result<(NodeSlot, Vec<Arc<Port>>)> {
+        let ports = match request.claim {
+            Claim::Preloaded => self.ports_over(user, request, bindings)?,
+            _ => vec![self.port_for(request, user)?],
+        };
+        Ok((self.nodes.find_slot(user, &self.users)?, ports))
+    }
+
+    fn attach(&mut self, caller: &Caller, request: NodeRequest, slot: NodeSlot, ports: Vec<Arc<Port>>) -> Result<()> {
+        let lowest_bound = request.bindings.iter().map(|binding| binding.port).min();
+        let port = lowest_bound.or(ports.first().map(|port| port.number())).context("it has no port")?;
+        let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port, caller)?;
+        let outcome = self.start_serving(record, ports, caller);
         if outcome.is_err() {
             self.remove_nodes(&[slot]);
         }
@@ -196,7 +223,7 @@ impl Router<'_> {
         let config = self.config.current();
         let may_have = |port| self.users.may_have_port(user, port);
         let number = match request.port {
-            0 if !request.pool => {
+            0 if request.claim == Claim::Own => {
                 let port = self.datapath.ports_mut().bind_any(config, may_have);
                 let may_have_all = config.allowed_ports().all(may_have);
                 return if may_have_all { port } else { port.with_context(|| self.users.no_port_for(user)) };
@@ -211,7 +238,10 @@ impl Router<'_> {
             let is_pool = node.record().pool;
             let node = self.describe_to(user, node);
             ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
-            ensure!(request.pool, "port {number} is shared by a pool with {node}: join it, or use another");
+            ensure!(
+                request.claim == Claim::Pool,
+                "port {number} is shared by a pool with {node}: join it, or use another"
+            );
         } else {
             ensure!(!self.nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again");
         }
@@ -224,7 +254,7 @@ impl Router<'_> {
                 self.describe_to(user, game)
             );
         }
-        if request.pool {
+        if request.claim == Claim::Pool {
             let members = self.nodes.iter().map(Node::record).filter(|record| record.port == number);
             self.users.check_pool(user, number, members.filter_map(|record| record.user))?;
         }
@@ -248,21 +278,32 @@ impl Router<'_> {
     }
 
     /// Serves a new node. The node is told last: when its `attach` returns, it is served, and would outlive a crash.
-    fn start_serving(&mut self, record: NodeRecord, port: Arc<Port>, caller: &Caller) -> Result<()> {
+    fn start_serving(&mut self, record: NodeRecord, ports: Vec<Arc<Port>>, caller: &Caller) -> Result<()> {
+        let NodeRecord { port, is_trial, .. } = record;
         let slot = record.slot();
-        let is_game = !record.is_trial;
-        self.prepare_node(record, port.clone(), Vec::new())?;
-        if is_game {
-            self.drain_trials_on(port.number());
+        self.prepare_node(record, ports.clone(), Vec::new())?;
+        if !is_trial {
+            self.drain_trials_on(port);
         }
         self.save();
-        self.datapath.serve_port(port)?;
+        for port in ports {
+            self.serve_port(port)?;
+        }
         let node = self.nodes.welcome(slot, caller, self.routing_for(caller))?;
 
-        let verb = if node.record().pool { "joined the pool on" } else { "owns" };
+        let verb = match node.record() {
+            record if record.is_preloaded() => "has bound",
+            record if record.pool => "joined the pool on",
+            _ => "owns",
+        };
         let isolated = if node.is_isolated() { ", and is isolated" } else { "" };
         log_node!(info, "node_attached", node, "{verb} port {}{isolated}", node.record().port);
         Ok(())
+    }
+
+    fn serve_port(&mut self, port: Arc<Port>) -> Result<()> {
+        self.resources.threads.set_port_rate(port.number(), self.config.pool_on(port.number()).session_rate);
+        self.datapath.serve_port(port)
     }
 
     /// Leaves a port's new players to the game that has just joined its pool.
@@ -328,6 +369,11 @@ impl Router<'_> {
 
     /// Stops serving these nodes, and gives back the ports of all nodes that have left and have drained.
     fn remove_nodes(&mut self, slots: &[NodeSlot]) {
+        for record in slots.iter().filter_map(|&slot| self.nodes.get(slot)).map(Node::record) {
+            for port in record.ports() {
+                self.datapath.history_mut().note_vacancy(port, &record.name);
+            }
+        }
         let is_changed = self.nodes.remove(slots);
         let ports = self.nodes.finish_draining();
         self.release_unused(ports);
@@ -338,10 +384,101 @@ impl Router<'_> {
 
     fn release_unused(&mut self, ports: BTreeSet<u16>) {
         for port in ports {
-            if self.nodes.any_on_port(port).is_none() && !self.nodes.is_draining_on(port) {
+            if !self.nodes.need_port(port) {
                 self.datapath.release_port(port);
             }
         }
+    }
+}
+
+/// [Preloaded nodes](net64_abi::preload), whose ports come and go while they are attached.
+impl Router<'_> {
+    /// Fails unless `user` may have these bindings, for a new node or for the one whose ticket the request has.
+    fn check_bindings(&self, user: u32, request: &NodeRequest, bindings: &Bindings) -> Result<()> {
+        // A node keeps its ports through a reload that no longer allows them.
+        let held =
+            self.nodes.preloaded_with(request.ticket, user).map(|node| node.record().ports()).unwrap_or_default();
+        for &port in bindings.ports().difference(&held) {
+            self.config.check_allowed(port)?;
+            self.users.check_port(user, port)?;
+        }
+        let others = self.nodes.iter().filter(|node| node.record().ticket != request.ticket);
+        check_sharing(bindings, user, others, |node| self.describe_to(user, node))
+    }
+
+    /// Returns whether any other node has one of the ports that are to be served.
+    fn is_shared(&self, request: &NodeRequest, bindings: &Bindings) -> bool {
+        let mut others = self.nodes.iter().map(Node::record).filter(|record| record.ticket != request.ticket);
+        others.any(|other| !other.ports().is_disjoint(&bindings.active_ports()))
+    }
+
+    /// Returns the ports that are to be served for these bindings. A new one is bound, but not yet served.
+    fn ports_over(&self, user: u32, request: &NodeRequest, bindings: &Bindings) -> Result<Vec<Arc<Port>>> {
+        self.check_bindings(user, request, bindings)?;
+        let bind = |port| {
+            ensure!(!self.nodes.is_draining_on(port), "the last node of port {port} is still leaving");
+            self.datapath.ports().bind_over(port, bindings.active_ips(port))
+        };
+        bindings.active_ports().into_iter().map(bind).collect()
+    }
+
+    /// A refusal is not logged, because the library asks again every few seconds.
+    fn answer_question(&self, caller: &Caller, request: &NodeRequest, bindings: &Bindings) {
+        match self.check_bindings(caller.user, request, bindings) {
+            Ok(()) => self.tell_served(caller, bindings.ports()),
+            Err(error) => handshake::refuse(caller.socket.as_fd(), &format!("{error:#}")),
+        }
+    }
+
+    fn tell_served(&self, caller: &Caller, ports: BTreeSet<u16>) {
+        let mut served = Vec::new();
+        for port in ports.into_iter().filter_map(|number| self.datapath.ports().get(number)) {
+            served.extend(port.senders(0).iter().map(|socket| Served {
+                ip: Ip::from(socket.address().ip()).0,
+                interface: port.interface(),
+                port: port.number(),
+                unused: 0,
+            }));
+        }
+        handshake::tell_served(caller.socket.as_fd(), &served);
+    }
+
+    /// Gives a node its new bindings. `ports` are those that are to be served for it.
+    fn rebind(
+        &mut self,
+        caller: &Caller,
+        request: &NodeRequest,
+        bindings: Bindings,
+        ports: Vec<Arc<Port>>,
+    ) -> Result<()> {
+        let node = self.nodes.preloaded_with(request.ticket, caller.user).context("the router has no such node")?;
+        let before = node.record().clone();
+        let all_ports = bindings.ports();
+        for port in ports.iter().filter(|port| !before.active_ports().contains(&port.number())) {
+            match port.senders(0) {
+                [] => log_node!(warn, "port_unserved", node, "has port {} on no address that is served", port.number()),
+                _ => log_node!(info, "port_taken", node, "gets the packets of port {} from the router", port.number()),
+            }
+        }
+        for &port in before.ports().difference(&all_ports) {
+            self.datapath.history_mut().note_vacancy(port, &before.name);
+        }
+
+        let pool = self.config.pool_on(all_ports.first().copied().unwrap_or(before.port));
+        self.nodes.rebind(before.slot(), bindings, &ports, pool);
+        self.release_unused(before.active_ports());
+        let outcome = ports.into_iter().try_for_each(|port| self.serve_port(port));
+        self.save();
+        outcome.map(|()| self.tell_served(caller, all_ports))
+    }
+
+    /// Detaches the nodes that keep packets from another process, which reads the same socket.
+    fn detach_superseded_nodes(&mut self) {
+        let slots = self.nodes.superseded(|slot| self.resources.engine.is_stalled(slot));
+        for node in slots.iter().filter_map(|&slot| self.nodes.get(slot)) {
+            log_node!(info, "node_left", node, "left, because another process now reads its socket");
+        }
+        self.remove_nodes(&slots);
     }
 }
 
@@ -395,10 +532,12 @@ impl Router<'_> {
         self.resources.engine.set_limits(&config.policy);
         self.resources.threads.set_limits(&config.policy);
         self.nodes.set_pools(|port| self.config.pool_on(port));
+        for port in self.datapath.ports().served() {
+            self.resources.threads.set_port_rate(port.number(), self.config.pool_on(port.number()).session_rate);
+        }
 
         for node in self.nodes.iter() {
-            let port = node.record().port;
-            if !config.allows(port) {
+            for port in node.record().ports().into_iter().filter(|&port| !config.allows(port)) {
                 warn!("port {port} is no longer allowed: {node} keeps it, but the next router will not take it over");
             }
         }
@@ -450,13 +589,13 @@ impl Router<'_> {
     pub(crate) fn prepare_node(
         &mut self,
         record: NodeRecord,
-        port: Arc<Port>,
+        ports: Vec<Arc<Port>>,
         restored: Vec<RestoredSession>,
     ) -> Result<()> {
         let pool = self.config.pool_on(record.port);
         // The process only suggests whose the node is. The node's return settles that.
         let access = self.users.access_of(record.user.or_else(|| user_of_process(record.pid)));
-        self.nodes.prepare(record, port, pool, access, restored)
+        self.nodes.prepare(record, ports, pool, access, restored)
     }
 
     /// Makes this router's files the ones that count, and serves the `ports` of the nodes that were restored. Nothing can
@@ -469,7 +608,7 @@ impl Router<'_> {
 
         for port in ports {
             let number = port.number();
-            if let Err(error) = self.datapath.serve_port(port) {
+            if let Err(error) = self.serve_port(port) {
                 warn!("cannot serve port {number}: {error:#}");
             }
         }

@@ -100,9 +100,9 @@ impl Engine {
 
     /// Reads an earlier router's session file, and goes on with its sessions and tokens. Call it before any packet comes.
     ///
-    /// Only the sessions of nodes for which `port_of` gives their port are kept. Returns `None` if the bytes are not a
+    /// A session is kept only if `has_port` says that its node has its port. Returns `None` if the bytes are not a
     /// session file that this version can read.
-    pub fn restore(&self, file: &[u8], port_of: impl Fn(NodeSlot) -> Option<u16>, now: Nanos) -> Option<Restored> {
-        restore(&self.shared, file, port_of, now)
+    pub fn restore(&self, file: &[u8], has_port: impl Fn(NodeSlot, u16) -> bool, now: Nanos) -> Option<Restored> {
+        restore(&self.shared, file, has_port, now)
     }
 }

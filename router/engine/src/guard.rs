@@ -58,7 +58,9 @@ impl Guard {
         let total = interval_ns(policy.total_budget);
         let total_burst = total.max(SECOND / 5);
         let lengths = u64::from(*policy.lengths.start()) | u64::from(!u32::from(*policy.lengths.end())) << 32;
-        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[interval_ns(policy.session_rate.value())]);
+        // The XDP program has one rate for all ports, so it gets the highest. The loops apply each port's own.
+        let session = interval_ns(policy.session_rate.value().max(policy.highest_port_rate));
+        self.write(guard::SETTINGS, guard::SESSION_INTERVAL, &[session]);
         self.write(guard::SETTINGS, guard::LENGTHS, &[lengths]);
         self.write(guard::RATES, guard::SOURCE_RATE, &[source, 4 * SECOND]);
         self.write(guard::RATES, guard::TOTAL_RATE, &[total, total_burst]);

@@ -19,6 +19,9 @@ pub struct LaneConfig {
     pub address: Address,
     /// The port that the node serves.
     pub port: u16,
+    /// Whether the node is a program under the preload library. It gets no sessions until it is
+    /// [given its ports](crate::Ingress::set_ports).
+    pub is_preloaded: bool,
     /// What the nodes that share the port have in common. A later pool on the same port has another id, because this
     /// one's nodes may still be leaving.
     pub pool_id: u64,
@@ -48,6 +51,7 @@ impl LaneConfig {
         Self {
             address,
             port,
+            is_preloaded: false,
             pool_id: port.into(),
             name: Some(String::new()),
             seed: address.index().into(),

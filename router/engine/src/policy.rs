@@ -39,6 +39,8 @@ pub struct Policy {
     /// How many packets a second one session may send. A second's worth may come at once. A soft rate may be
     /// exceeded while the router and the session's node have room to spare.
     pub session_rate: Limit<u32>,
+    /// The highest session rate that any [port has of its own](PoolPolicy::session_rate), or zero.
+    pub highest_port_rate: u32,
     /// How many packets a second one source may send outside accepted sessions. Four seconds' worth may come at once. A
     /// soft budget may be exceeded, up to half of the total.
     pub source_budget: Limit<u32>,
@@ -67,6 +69,7 @@ impl Default for Policy {
             max_pending: 16_384,
             max_tokens: 0,
             session_rate: Limit::Soft(2_000),
+            highest_port_rate: 0,
             source_budget: Limit::Soft(2_000),
             total_budget: 50_000,
             lengths: 0..=MAX_PAYLOAD,
@@ -92,6 +95,8 @@ pub struct PoolPolicy {
     pub stall_timeout: Option<Limit<Duration>>,
     /// A packet that has waited for its node for this long is dropped. A soft limit holds only while the node is overloaded.
     pub stale_after: Option<Limit<Duration>>,
+    /// How many packets a second one session may send, if the port has a limit of its own. Such a limit always holds.
+    pub session_rate: Option<u32>,
     /// Whether the accepted sessions of a node that leaves go to the others.
     pub inherit: bool,
     /// How many bytes a second, with headers, the port's nodes may vouch for.
@@ -106,6 +111,7 @@ impl Default for PoolPolicy {
             idle_timeout: Some(Limit::Soft(Duration::from_secs(30))),
             stall_timeout: Some(Limit::Soft(Duration::from_millis(500))),
             stale_after: Some(Limit::Soft(Duration::from_millis(500))),
+            session_rate: None,
             inherit: false,
             vouch_budget: 250_000,
         }

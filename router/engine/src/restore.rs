@@ -37,7 +37,7 @@ pub struct UnplacedSession {
 pub(crate) fn restore(
     shared: &SharedState,
     file: &[u8],
-    port_of: impl Fn(NodeSlot) -> Option<u16>,
+    has_port: impl Fn(NodeSlot, u16) -> bool,
     now: Nanos,
 ) -> Option<Restored> {
     let (tokens, saved_sessions) = SessionFile::read(file)?;
@@ -47,7 +47,7 @@ pub(crate) fn restore(
     restored.by_loop.resize_with(shared.layout.loops as usize, Vec::new);
 
     for saved in saved_sessions {
-        let has_node = saved.node < shared.layout.max_nodes && port_of(saved.node) == Some(saved.flow.local_port);
+        let has_node = saved.node < shared.layout.max_nodes && has_port(saved.node, saved.flow.local_port);
         if saved.state != State::Closed && has_node {
             if reopen(shared, &hasher, &saved, &mut restored, now) {
                 continue;

@@ -92,6 +92,13 @@ fn describe_constants(protocol: &mut Description) {
         "control kind: refusal" => control::Header::REFUSAL,
         "hello claim: pool" => control::Hello::POOL,
         "hello claim: own" => control::Hello::OWN,
+        "hello claim: attach preloaded" => preload::ATTACH,
+        "hello claim: rebind" => preload::REBIND,
+        "hello claim: ask" => preload::ASK,
+        "control kind: served addresses" => preload::SERVED,
+        "hello: most bindings" => preload::MAX_BINDINGS,
+        "preloaded node: variable with its name" => preload::NAME_VARIABLE,
+        "preloaded node: name of its thread" => preload::THREAD_NAME,
         "hello flag: unlisted" => control::Hello::UNLISTED,
         "hello flag: draining" => control::Hello::DRAINING,
         "hello flag: keep while sending" => control::Hello::KEEP_WHILE_SENDING,
@@ -262,6 +269,18 @@ fn describe_structs(protocol: &mut Description) {
         local_ip: "local IP",
         scope: "scope",
         tos: "TOS",
+        local_port: "local port",
+    }; spare unused);
+    record_struct!(protocol, preload::Binding as "binding", {
+        ip: "IP",
+        socket: "socket",
+        port: "port",
+        is_active: "is active",
+    });
+    record_struct!(protocol, preload::Served as "served address", {
+        ip: "IP",
+        interface: "interface",
+        port: "port",
     }; spare unused);
     record_struct!(protocol, record::MessageHeader as "message header", {
         node: "node",

@@ -46,7 +46,7 @@ pub enum Traffic {
 }
 
 pub struct Flow<S> {
-    pub socket: S,
+    pub upstream: S,
     pub session: Option<Session>,
     /// Whether the server has said that the client completed its handshake.
     pub was_accepted: bool,
@@ -135,10 +135,10 @@ impl<S> Flows<S> {
         self.last_id + 1
     }
 
-    pub fn insert(&mut self, session: Session, peer: SocketAddr, socket: S, now: Instant) {
+    pub fn insert(&mut self, session: Session, peer: SocketAddr, upstream: S, now: Instant) {
         let id = self.next_id();
         let flow = Flow {
-            socket,
+            upstream,
             session: Some(session),
             was_accepted: false,
             peer,
@@ -172,15 +172,18 @@ impl<S> Flows<S> {
         }
     }
 
-    pub fn record(&mut self, id: FlowId, traffic: Traffic, now: Instant) {
+    /// Records traffic, and returns the flow if that has just shown it to be more than a query.
+    pub fn record(&mut self, id: FlowId, traffic: Traffic, now: Instant) -> Option<&Flow<S>> {
         let may_establish = self.flows.len() - self.unestablished() < self.room.established();
-        let Some(flow) = self.flows.get_mut(&id) else { return };
+        let flow = self.flows.get_mut(&id)?;
+        let was_query = flow.standing == Standing::Query;
         flow.was_accepted |= matches!(traffic, Traffic::Acceptance);
         if matches!(flow.standing, Standing::Query | Standing::Joining) {
             let highest = if may_establish { Standing::Established } else { Standing::Joining };
             let standing = flow.record(traffic, now).clamp(flow.standing, highest);
             self.set_standing(id, standing, now);
         }
+        self.get(id).filter(|flow| was_query && flow.standing != Standing::Query)
     }
 
     /// Records that a session has ended. Its flow lingers, unless it was a mere query.

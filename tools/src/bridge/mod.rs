@@ -1,24 +1,28 @@
 //! `net64 bridge`: a node in front of a UDP server that knows nothing of Net64.
 //!
-//! Each client gets a socket of its own to the server, which thus sees each client at a port of its own.
+//! Each client gets a socket of its own to the server, from a loopback address that stands for the client's.
 
 mod flows;
 mod room;
+mod sources;
+mod upstream;
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use flows::{FlowId, Flows, Traffic};
 use net64_node::{CloseReason, Event, Node, Outbox, SendError, Session};
-use net64_userspace::udp::Socket;
 use room::Room;
+pub use room::ephemeral_ports;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
+pub use sources::Records;
+use upstream::{Server, Upstream};
 
 use crate::attach::NodeArgs;
 
@@ -45,6 +49,10 @@ pub struct Args {
     /// session]
     #[arg(long)]
     follow_moves: bool,
+    /// Have the server see every client at one address [default: if it listens on 127.0.0.1, each client's address has a
+    /// loopback address of its own there, which `net64 sessions` shows]
+    #[arg(long)]
+    one_source: bool,
     #[command(flatten)]
     node: NodeArgs,
 }
@@ -59,13 +67,14 @@ fn parse_bytes(text: &str) -> Result<Box<[u8]>, &'static str> {
 }
 
 struct Bridge {
-    server: SocketAddr,
+    server: Server,
+    has_heard_server: bool,
     port: u16,
     accept_reply: Option<Box<[u8]>>,
     follow_moves: bool,
     out: Outbox,
     epoll: OwnedFd,
-    flows: Flows<Socket>,
+    flows: Flows<Upstream>,
     /// The local address of the newest socket to the server.
     newest_upstream: Option<SocketAddr>,
     buffer: Vec<u8>,
@@ -73,18 +82,20 @@ struct Bridge {
     next_warning: Instant,
 }
 
-pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Result<()> {
+pub fn run(Args { to, accept_reply, follow_moves, one_source, node }: Args) -> Result<()> {
     net64_router::raise_descriptor_limit();
-    connect(server).with_context(|| format!("cannot reach {server}"))?;
+    let mut server = Server::new(to, one_source)?;
+    server.warn_if_public();
     let (mut inbox, out) = node.attach(Node::builder().name("bridge").keep_while_sending())?;
 
     let epoll = epoll::create(CreateFlags::CLOEXEC)?;
     let readable = inbox.descriptor()?;
     epoll::add(&epoll, &readable, EventData::new_u64(INBOX), EventFlags::IN)?;
-    eprintln!("bridging port {} to {server}", inbox.port());
+    eprintln!("bridging port {} to {to}", inbox.port());
 
     let mut bridge = Bridge {
         server,
+        has_heard_server: false,
         port: inbox.port(),
         accept_reply,
         follow_moves,
@@ -119,18 +130,6 @@ pub fn run(Args { to: server, accept_reply, follow_moves, node }: Args) -> Resul
     }
 }
 
-/// Opens a socket to the server. Its large buffer takes the bursts that a server on this host can send.
-fn connect(server: SocketAddr) -> io::Result<Socket> {
-    let local_ip = match server.ip() {
-        ip if ip.is_loopback() => ip,
-        IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
-        IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    let socket = Socket::bind((local_ip, 0).into())?;
-    rustix::net::connect(&socket, &server)?;
-    Ok(socket)
-}
-
 /// Whether opening a socket has failed for want of something that closing another gives back.
 fn is_shortage(error: &io::Error) -> bool {
     matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE | Errno::ADDRINUSE | Errno::NOBUFS))
@@ -141,11 +140,11 @@ impl Bridge {
         match event {
             Event::Opened { session, peer, info, .. } => {
                 // A bridge that sent to itself would go on opening sessions until it had no socket left.
-                let is_itself = self.server.port() == self.port && self.newest_upstream == Some(peer);
+                let is_itself = self.server.address().port() == self.port && self.newest_upstream == Some(peer);
                 ensure!(
                     !is_itself,
                     "{} leads back to this bridge: have the server listen on another port",
-                    self.server
+                    self.server.address()
                 );
                 self.welcome(session, peer, now);
                 self.flows.set_local_ip(session, info.local_addr().ip());
@@ -183,14 +182,14 @@ impl Bridge {
     /// Opens a flow for a session. Others make way if need be.
     fn open(&mut self, session: Session, peer: SocketAddr, now: Instant) -> io::Result<()> {
         while self.flows.is_full() && self.make_room() {}
-        let socket = match connect(self.server) {
+        let upstream = match self.server.connect(peer) {
             // Other programs have taken the descriptors or the ports that the bridge counted on.
-            Err(error) if is_shortage(&error) && self.make_room() => connect(self.server)?,
+            Err(error) if is_shortage(&error) && self.make_room() => self.server.connect(peer)?,
             outcome => outcome?,
         };
-        epoll::add(&self.epoll, &socket, EventData::new_u64(self.flows.next_id()), EventFlags::IN)?;
-        self.newest_upstream = Some(rustix::net::getsockname(&socket)?.try_into()?);
-        self.flows.insert(session, peer, socket, now);
+        epoll::add(&self.epoll, &upstream.socket, EventData::new_u64(self.flows.next_id()), EventFlags::IN)?;
+        self.newest_upstream = Some(rustix::net::getsockname(&upstream.socket)?.try_into()?);
+        self.flows.insert(session, peer, upstream, now);
         Ok(())
     }
 
@@ -206,11 +205,21 @@ impl Bridge {
         true
     }
 
+    fn record(&mut self, id: FlowId, traffic: Traffic, now: Instant) {
+        if let Some(flow) = self.flows.record(id, traffic, now) {
+            flow.upstream.keep_source();
+        }
+        // The server may have started after the bridge.
+        if matches!(traffic, Traffic::FromServer) && !std::mem::replace(&mut self.has_heard_server, true) {
+            self.server.warn_if_public();
+        }
+    }
+
     fn relay_request(&mut self, session: Session, payload: &[u8], now: Instant) {
         let Some(id) = self.flows.find(session) else { return };
-        self.flows.record(id, Traffic::FromClient, now);
+        self.record(id, Traffic::FromClient, now);
         if let Some(Err(error)) =
-            self.flows.get(id).map(|flow| rustix::net::send(&flow.socket, payload, SendFlags::empty()))
+            self.flows.get(id).map(|flow| rustix::net::send(&flow.upstream.socket, payload, SendFlags::empty()))
         {
             self.report_socket_error(error);
         }
@@ -219,22 +228,22 @@ impl Bridge {
     fn relay_replies(&mut self, id: FlowId, now: Instant) {
         for _ in 0..TURN_REPLIES {
             let Some(flow) = self.flows.get(id) else { return };
-            let reply = match rustix::net::recv(&flow.socket, &mut self.buffer, RecvFlags::empty()) {
-                Ok((len, _)) => &self.buffer[..len],
+            let len = match rustix::net::recv(&flow.upstream.socket, &mut self.buffer, RecvFlags::empty()) {
+                Ok((len, _)) => len,
                 Err(error) => return self.report_socket_error(error),
             };
             // Where clients need a token or the server's word, a late reply must not let one in without.
             let is_welcome = (self.accept_reply.is_none() || flow.was_accepted) && !self.out.pool_has_tokens();
             let sent = match flow.session {
                 Some(session) => {
-                    self.flows.record(id, Traffic::FromServer, now);
-                    if self.accept_reply.as_ref().is_some_and(|start| reply.starts_with(start)) {
-                        self.flows.record(id, Traffic::Acceptance, now);
+                    self.record(id, Traffic::FromServer, now);
+                    if self.accept_reply.as_ref().is_some_and(|start| self.buffer[..len].starts_with(start)) {
+                        self.record(id, Traffic::Acceptance, now);
                         _ = self.out.accept(session);
                     }
-                    self.out.send(session, reply)
+                    self.out.send(session, &self.buffer[..len])
                 }
-                None if is_welcome => self.out.send_first_from(flow.local_ip, flow.peer, reply),
+                None if is_welcome => self.out.send_first_from(flow.local_ip, flow.peer, &self.buffer[..len]),
                 None => Err(SendError::Closed),
             };
             if let Err(error) = sent {
@@ -243,7 +252,7 @@ impl Bridge {
         }
 
         // Only a socket with a backlog can have overflowed.
-        if let Some(dropped @ 1..) = self.flows.get(id).map(|flow| flow.socket.take_new_drops()) {
+        if let Some(dropped @ 1..) = self.flows.get(id).map(|flow| flow.upstream.socket.take_new_drops()) {
             self.warn(format_args!(
                 "dropped {dropped} replies, which the server sent faster than they could be passed on"
             ));
@@ -252,7 +261,7 @@ impl Bridge {
 
     fn report_socket_error(&mut self, error: Errno) {
         if error != Errno::AGAIN {
-            let server = self.server;
+            let server = self.server.address();
             self.warn(format_args!("cannot reach the server at {server}: {error}"));
         }
     }

@@ -18,7 +18,7 @@ pub(super) fn divide(config: &Config) -> Result<Division> {
 
     let division = divide_among(&allowed_cores()?, config, source);
     if division.nodes.iter().any(|core| division.router.contains(core)) {
-        super::say(format_args!("the router leaves no core free, so one node shares its last"));
+        crate::text::say(format_args!("the router leaves no core free, so one node shares its last"));
     }
     Ok(division)
 }

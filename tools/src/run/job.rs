@@ -1,13 +1,15 @@
 //! One child process, with all that it starts in turn.
 
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
-use super::say;
+use crate::exec::Lookout;
+use crate::text::say;
 
 /// The pause before the first restart. Each further one is twice as long.
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
@@ -21,6 +23,8 @@ pub(super) struct Job {
     name: String,
     command: Command,
     core: Option<usize>,
+    /// The control path of the router that each process is meant to be a node of, if any.
+    control: Option<PathBuf>,
     running: Option<Running>,
     /// When the job should be started, if it should.
     due: Option<Instant>,
@@ -41,7 +45,21 @@ impl Job {
         // children are stopped too.
         command.process_group(0);
         net64_testbed::die_with_spawning_thread(&mut command, orphaned);
-        Self { name, command, core, running: None, due: None, next_pause: FIRST_PAUSE, last_failure: None }
+        Self {
+            name,
+            command,
+            core,
+            control: None,
+            running: None,
+            due: None,
+            next_pause: FIRST_PAUSE,
+            last_failure: None,
+        }
+    }
+
+    /// Has the user told if a process has one of this router's ports, and the preload library has not reached it.
+    pub(super) fn with_lookout(self, control: PathBuf) -> Self {
+        Self { control: Some(control), ..self }
     }
 
     pub(super) fn name(&self) -> &str {
@@ -73,7 +91,12 @@ impl Job {
             let child = self.command.spawn().with_context(|| format!("cannot run {:?}", self.command.get_program()))?;
             self.running = Some(Running { child, started: Instant::now() });
             Ok(())
-        })
+        })?;
+        if let Some((running, control)) = self.running.as_ref().zip(self.control.clone()) {
+            let lookout = Lookout::new(Pid::from_child(&running.child), Some(control));
+            _ = std::thread::Builder::new().spawn(move || lookout.map(Lookout::keep));
+        }
+        Ok(())
     }
 
     /// Sends a signal to the job's whole process group.

@@ -7,7 +7,6 @@ mod supervisor;
 mod watch;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
@@ -23,12 +22,13 @@ use rustix::process::Signal;
 use supervisor::{Options, Restart, Supervisor};
 use watch::Watch;
 
+use crate::exec;
 use crate::router::STOP_UNDER_RUN;
 use crate::settings::{Settings, Sources};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The node's program and its arguments, after `--`. It gets the variables NET64_CONTROL, NET64_NODE_INDEX and
+    /// The node's program and its arguments, after `--`: one that links the SDK, or any UDP server. It gets the variables NET64_CONTROL, NET64_NODE_INDEX and
     /// NET64_NODE_COUNT
     #[arg(last = true, required = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -97,12 +97,14 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     command.stdin(OwnedFd::from(routers_end));
     let router = Job::new("the router".to_owned(), command, None, STOP_UNDER_RUN);
 
+    let preload = exec::environment();
     let mut nodes = Vec::new();
     for (index, &core) in cores.iter().enumerate() {
         let name = if cores.len() == 1 { "the node".to_owned() } else { format!("node {index}") };
         let mut command = node_command(&args.command, &control, account);
+        command.envs(preload.clone());
         command.env("NET64_NODE_INDEX", index.to_string()).env("NET64_NODE_COUNT", cores.len().to_string());
-        nodes.push(Job::new(name, command, core, Signal::KILL));
+        nodes.push(Job::new(name, command, core, Signal::KILL).with_lookout(control.clone()));
     }
 
     let options = Options {
@@ -138,10 +140,4 @@ fn node_command(words: &[OsString], control: &Path, account: Option<Account>) ->
         command.uid(account.user).gid(account.group).envs(account.variables());
     }
     command
-}
-
-/// Prints a line on standard error. Unlike `eprintln!`, this does not panic if the terminal has gone.
-fn say(message: std::fmt::Arguments<'_>) {
-    let line = format!("net64: {}\n", crate::text::inert(&message.to_string()));
-    _ = std::io::stderr().write_all(line.as_bytes());
 }

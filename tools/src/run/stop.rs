@@ -6,8 +6,8 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
 use super::job::Job;
-use super::say;
 use crate::signals::Signals;
+use crate::text::say;
 
 /// A stop that is under way.
 pub(super) struct Stop {

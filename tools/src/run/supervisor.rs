@@ -15,11 +15,11 @@ use rustix::process::Signal;
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 
 use super::job::Job;
-use super::say;
 use super::stop::Stop;
 use super::watch::Watch;
 use crate::router::STOP_UNDER_RUN;
 use crate::signals::Signals;
+use crate::text::say;
 
 /// How long the router has to stop before it is killed. It stops within milliseconds, unless something is badly wrong.
 const ROUTER_GRACE: Duration = Duration::from_secs(10);

@@ -96,11 +96,6 @@ pub struct Flags {
     #[arg(value_parser = at_least_one)]
     max_pending: u32,
 
-    /// How fast one session may send. A burst of one second's worth is allowed. Unless this is set, the limit applies only
-    /// while the router or the session's node is behind [default: 2000]
-    #[arg(long, value_name = "PACKETS_PER_SECOND")]
-    #[arg(value_parser = at_least_one, help_heading = "Guard")]
-    session_rate: Option<u32>,
     /// How fast one IPv4 address or IPv6 /64 may send packets that belong to no accepted session. A burst of four
     /// seconds' worth is allowed. Unless this is set, the limit applies only while total-budget is running out [default:
     /// 2000]
@@ -141,10 +136,10 @@ pub struct Flags {
     /// How an idle thread waits
     #[arg(long, default_value_t, value_parser = wait_parser(), help_heading = "Threads")]
     wait: WaitStrategy,
-    /// How long a receive loop may let packets collect for nodes that read only once a tick: up to 10ms, or "off"
-    #[arg(long, value_name = "TIME", default_value_t = Timeout(Config::default().coalesce))]
-    #[arg(value_parser = parse_coalesce, help_heading = "Threads")]
-    coalesce: Timeout,
+    /// How long a receive loop may let packets collect: up to 10ms, or "off". It does so for nodes that read only once a
+    /// tick, and on a busy host for unmodified servers [default: 500us, and 850us for those servers]
+    #[arg(long, value_name = "TIME", value_parser = parse_coalesce, help_heading = "Threads")]
+    coalesce: Option<Timeout>,
     /// Pin the receive loops, and then the TX workers, to these cores in turn. The frames are put on the first core's
     /// NUMA node [default: any]
     #[arg(long, value_name = "CORE,...", value_delimiter = ',', help_heading = "Threads")]
@@ -177,6 +172,7 @@ enum TxWorker {
 
 impl Flags {
     pub fn into_config(self) -> Config {
+        let pools = policies(&self.pool, &self.every_pool);
         Config {
             iface: self.iface,
             listen: self.listen.into_iter().flat_map(|Addresses(addresses)| addresses).collect(),
@@ -202,7 +198,8 @@ impl Flags {
             policy: Policy {
                 host: self.host_number,
                 max_pending: self.max_pending,
-                session_rate: self.session_rate.map_or(Policy::default().session_rate, Limit::Hard),
+                session_rate: self.every_pool.session_rate.map_or(Policy::default().session_rate, Limit::Hard),
+                highest_port_rate: pools.iter().filter_map(|(_, pool)| pool.session_rate).max().unwrap_or(0),
                 source_budget: self.source_budget.map_or(Policy::default().source_budget, Limit::Hard),
                 total_budget: self.total_budget,
                 lengths: self.length.unwrap_or(Policy::default().lengths),
@@ -210,7 +207,7 @@ impl Flags {
                 ..Policy::default()
             },
             pool: PoolArgs::default().policy(&self.every_pool),
-            pools: policies(&self.pool, &self.every_pool),
+            pools,
             lists: lists_of(self.allow, self.deny),
             loops: self.loops,
             tx_worker: match self.tx_worker {
@@ -219,7 +216,9 @@ impl Flags {
                 TxWorker::Thread => TxPlacement::Thread,
             },
             wait: self.wait,
-            coalesce: self.coalesce.0,
+            coalesce: self
+                .coalesce
+                .map_or(Config::default().coalesce, |Timeout(time)| Limit::Hard(time.unwrap_or_default())),
             pin: self.pin,
             busy_poll: self.busy_poll,
             xdp_filter: self.xdp_filter,

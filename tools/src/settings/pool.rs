@@ -5,7 +5,7 @@ use std::time::Duration;
 use clap::Args;
 use net64_router::{Limit, Placement, PoolPolicy, PortRange, TokenPlace};
 
-use super::values::{Switch, Timeout, parse_byte_rate};
+use super::values::{Switch, Timeout, at_least_one, parse_byte_rate};
 
 /// The settings of a pool. Each is `None` unless it was given.
 #[derive(Clone, Copy, Default, Args)]
@@ -16,6 +16,10 @@ pub struct PoolArgs {
     /// start or end of every packet [default: least-load]
     #[arg(long, value_name = "RULE", value_parser = parse_placement)]
     placement: Option<Placement>,
+    /// How fast one session may send. A burst of one second's worth is allowed. Unless this is set, the limit applies only
+    /// while the router or the session's node is behind [default: 2000]
+    #[arg(long, value_name = "PACKETS_PER_SECOND", value_parser = at_least_one)]
+    pub(super) session_rate: Option<u32>,
     /// How long a node has to accept a session, or "off". Unless this is set, the time waits for a stalled node [default: 5s]
     #[arg(long, value_name = "TIME")]
     pending_timeout: Option<Timeout>,
@@ -55,6 +59,7 @@ impl PoolArgs {
     fn or(&self, base: &Self) -> Self {
         Self {
             placement: self.placement.or(base.placement),
+            session_rate: self.session_rate.or(base.session_rate),
             pending_timeout: self.pending_timeout.or(base.pending_timeout),
             idle_timeout: self.idle_timeout.or(base.idle_timeout),
             stall_timeout: self.stall_timeout.or(base.stall_timeout),
@@ -86,6 +91,7 @@ impl PoolArgs {
             idle_timeout: limit(times.idle_timeout, default.idle_timeout),
             stall_timeout: limit(times.stall_timeout, default.stall_timeout),
             stale_after: limit(times.stale_after, default.stale_after),
+            session_rate: self.session_rate,
             inherit: all.inherit.unwrap_or(default.inherit),
             vouch_budget: all.vouch_budget.unwrap_or(default.vouch_budget),
         }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use net64_router::status::{Node, NodeState, Queue, Status, Waits};
+use net64_router::status::{Node, NodeState, Port, PortState, Queue, Status, Waits};
 
 use super::Reading;
 use crate::text;
@@ -20,6 +20,16 @@ pub(super) struct Figures {
     pub(super) drops: Vec<DropRow>,
     pub(super) nodes: Vec<NodeRow>,
     pub(super) max_nodes: u16,
+    /// The ports that serve no newcomer come first.
+    pub(super) ports: Vec<PortRow>,
+}
+
+pub(super) struct PortRow {
+    pub(super) number: u16,
+    pub(super) state: PortState,
+    pub(super) name: String,
+    /// Packets in, bytes in, packets out, bytes out, and packets dropped.
+    pub(super) rates: [Option<f64>; 5],
 }
 
 pub(super) struct DropRow {
@@ -66,6 +76,7 @@ impl Figures {
             drops: interval.drop_rows(),
             nodes: now.nodes.iter().map(|node| interval.node_row(node)).collect(),
             max_nodes: now.max_nodes,
+            ports: interval.port_rows(),
         }
     }
 }
@@ -120,6 +131,21 @@ impl<'a> Interval<'a> {
             rows.push(DropRow { reason: reason.clone(), rate, total });
         }
         rows.sort_by(|a, b| b.rate.unwrap_or(0.0).total_cmp(&a.rate.unwrap_or(0.0)).then(b.total.cmp(&a.total)));
+        rows
+    }
+
+    fn port_rows(&self) -> Vec<PortRow> {
+        let counts = |port: &Port| {
+            [port.packets_received, port.bytes_received, port.packets_sent, port.bytes_sent, port.packets_dropped]
+        };
+        let mut rows = Vec::new();
+        for port in &self.now.by_port {
+            let earlier = self.before.and_then(|status| status.by_port.iter().find(|other| other.port == port.port));
+            let rates =
+                std::array::from_fn(|index| self.rate(counts(port)[index], earlier.map(|it| counts(it)[index])));
+            rows.push(PortRow { number: port.port, state: port.state, name: text::inert(&port.name), rates });
+        }
+        rows.sort_by_key(|row| row.state.is_ready());
         rows
     }
 

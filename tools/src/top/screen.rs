@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use net64_router::status::{NodeState, Waits};
+use net64_router::status::{NodeState, PortState, Waits};
 use ratatui::buffer::Buffer;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -72,7 +72,12 @@ impl Screen {
 
     /// Returns how many lines it takes to show everything, without the line of keys.
     pub(super) fn full_height(&self) -> u16 {
-        8 + self.middle_rows() + self.figures.nodes.len().max(1) as u16 + 1
+        8 + self.middle_rows() + self.figures.nodes.len().max(1) as u16 + 1 + self.port_lines()
+    }
+
+    /// Returns how many lines the table of ports needs, with its header and the space above that.
+    fn port_lines(&self) -> u16 {
+        if self.figures.ports.is_empty() { 0 } else { self.figures.ports.len() as u16 + 2 }
     }
 
     /// Returns how many rows the tables of queues and of drops need, side by side.
@@ -87,6 +92,10 @@ impl Screen {
         let heights = [Length(4), Length(1), Length(middle + 1), Length(1), Fill(1), Length(is_live.into())];
         let [title, body] = Layout::vertical([Length(1), Fill(1)]).areas(buffer.area);
         let [rates, _, middle, _, nodes, keys] = Layout::vertical(heights).areas(body);
+        // The ports get what the nodes leave, and a third of the room if they need it.
+        let left_by_nodes = nodes.height.saturating_sub(self.figures.nodes.len().max(1) as u16 + 1);
+        let port_lines = self.port_lines().min(left_by_nodes.max(nodes.height / 3));
+        let [nodes, ports] = Layout::vertical([Fill(1), Length(port_lines)]).areas(nodes);
         let [queues, drops] = Layout::horizontal([Length(38), Length(38)]).spacing(3).areas(middle);
 
         let alarm = match &self.error {
@@ -100,6 +109,7 @@ impl Screen {
         self.draw_rates(rates, buffer);
         self.draw_queues(queues, buffer);
         self.draw_drops(drops, buffer);
+        self.draw_ports(ports, buffer);
         let shown = self.draw_nodes(nodes, buffer);
         format!("q quit   s sort (by {})   j/k scroll   {shown}", ORDERS[self.order].name).dim().render(keys, buffer);
     }
@@ -154,6 +164,31 @@ impl Screen {
             area,
             buffer,
         );
+    }
+
+    fn draw_ports(&self, area: Rect, buffer: &mut Buffer) {
+        let [_, area] = Layout::vertical([Length(1), Fill(1)]).areas(area);
+        let rows = self.figures.ports.iter().map(|port| {
+            let labels = [right(port.number.to_string()), port.state.to_string().into()];
+            let row =
+                Row::new(labels.into_iter().chain(port.rates.map(rate).map(right)).chain([port.name.clone().into()]));
+            match port.state {
+                PortState::Serving => row,
+                PortState::Standby | PortState::Draining => row.yellow(),
+                PortState::Stalled | PortState::Gone => row.red(),
+            }
+        });
+        let header = [
+            right("PORT"),
+            "STATE".into(),
+            right("IN/S"),
+            right("BYTES/S"),
+            right("OUT/S"),
+            right("BYTES/S"),
+            right("DROPPED/S"),
+            "NAME".into(),
+        ];
+        draw_table(header, [5, 8, 7, 8, 7, 8, 10, area.width.saturating_sub(60)], rows.collect(), "", area, buffer);
     }
 
     /// Draws the table of nodes, and returns words that say which of them are shown.

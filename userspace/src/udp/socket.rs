@@ -27,7 +27,7 @@ pub struct Socket {
 pub(crate) struct Binding {
     pub(super) address: SocketAddr,
     /// The kernel gives a broadcast or a multicast to each of the sockets that share an address. Only the first of those
-    /// delivers it.
+    /// delivers it, and none does that is [bound over](Socket::bind_over) another program's.
     pub(super) hears_groups: bool,
 }
 
@@ -36,6 +36,15 @@ impl Socket {
     /// IPv6 one is not while the kernel checks it for duplicates.
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
         let fd = open(address)?;
+        rustix::net::bind(&fd, &address)?;
+        Self::adopt(fd)
+    }
+
+    /// Binds beside another program's socket, which must have `SO_REUSEADDR` at this moment. The new socket gets the
+    /// address's datagrams, except those that are sent to a group. The other socket still decides who else may bind.
+    pub fn bind_over(address: SocketAddr) -> io::Result<Self> {
+        let fd = open(address)?;
+        sockopt::set_socket_reuseaddr(&fd, true)?;
         rustix::net::bind(&fd, &address)?;
         Self::adopt(fd)
     }
@@ -54,6 +63,7 @@ impl Socket {
         // This socket was bound without the option, so that it could not join another program's sockets.
         sockopt::set_socket_reuseport(&self.fd, true)?;
         sockopt::set_socket_reuseport(&fd, true)?;
+        sockopt::set_socket_reuseaddr(&fd, sockopt::socket_reuseaddr(&self.fd)?)?;
         rustix::net::bind(&fd, &self.address())?;
         Ok(Self::adopt(fd)?.deaf_to_groups())
     }
@@ -64,7 +74,7 @@ impl Socket {
         set_options(&fd, address)?;
         sys::enlarge_send_buffer(&fd, SEND_BUFFER_BYTES)?;
         let interface = sys::bound_interface(&fd)?;
-        let binding = Binding { address, hears_groups: true };
+        let binding = Binding { address, hears_groups: !sockopt::socket_reuseaddr(&fd)? };
         Ok(Self { fd, binding, interface, drops: AtomicU64::new(0), drops_taken: AtomicU64::new(0) })
     }
 

@@ -10,8 +10,9 @@ use std::path::Path;
 use std::{fmt, io};
 
 use aya::maps::lpm_trie::Key;
-use aya::maps::{Array, LpmTrie, Map, MapData, MapError, PerCpuArray, XskMap};
+use aya::maps::{Array, LpmTrie, Map, MapData, MapError, PerCpuArray, PerCpuHashMap, PerCpuValues, XskMap};
 use aya::programs::{ProgramFd, Xdp};
+use aya::util::nr_cpus;
 use aya::{Ebpf, EbpfLoader};
 use net64_abi::guard::{Refusal, Rule};
 use net64_abi::packet::Ip;
@@ -58,6 +59,7 @@ pub struct Program {
     guard_lines: u32,
     rules: LpmTrie<MapData, RuleKey, RuleValue>,
     drops: PerCpuArray<MapData, u64>,
+    port_drops: PerCpuHashMap<MapData, u64, u64>,
     unreadable: PerCpuArray<MapData, u64>,
 }
 
@@ -116,6 +118,7 @@ impl Program {
             guard_lines,
             rules: take_map(&mut object, name::RULES)?,
             drops: take_map(&mut object, name::DROPS)?,
+            port_drops: take_map(&mut object, name::PORT_DROPS)?,
             unreadable: take_map(&mut object, name::UNREADABLE)?,
         })
     }
@@ -239,6 +242,11 @@ impl Program {
         self.drops.get(&(reason as u32), 0).map_or(0, |by_cpu| by_cpu.iter().sum())
     }
 
+    /// Returns how many packets for this port the guard has dropped, since the port was last [set](Self::set_port).
+    pub fn drops_at(&self, port: u16) -> u64 {
+        self.port_drops.get(&port.into(), 0).map_or(0, |by_cpu| by_cpu.iter().sum())
+    }
+
     /// Returns how many frames the driver has presented with their headers outside the first buffer.
     pub fn unreadable_frames(&self) -> u64 {
         self.unreadable.get(&0, 0).map_or(0, |by_cpu| by_cpu.iter().sum())
@@ -276,6 +284,12 @@ impl Program {
 
     /// Starts or stops redirecting datagrams for `port`.
     pub fn set_port(&mut self, port: u16, served: bool) -> Result<(), ProgramError> {
+        // A port that cannot be counted apart is served all the same.
+        _ = self.port_drops.remove(&port.into());
+        if served && let Some(zeros) = nr_cpus().ok().and_then(|cpus| PerCpuValues::try_from(vec![0; cpus]).ok()) {
+            _ = self.port_drops.insert(u64::from(port), zeros, 0);
+        }
+
         let (index, mask) = port_bit(port);
         self.ports
             .get(&index, 0)

@@ -25,6 +25,7 @@ const PACKAGES: &[&[Package]] = &[
     packages::OBSERVERS,
     packages::PROTOC,
     packages::SERVICES,
+    packages::UNMODIFIED,
     packages::XDP_FILTER,
 ];
 

@@ -26,7 +26,7 @@ const PROGRAMS_AT_ONCE: usize = 3;
 const MIN_TEST_THREADS: usize = 4;
 
 /// The test targets that take longest. They are started first, so that none is left running alone at the end.
-const SLOWEST: [&str; 7] = ["router", "differential", "cluster", "ring", "world", "operating", "sdk"];
+const SLOWEST: [&str; 8] = ["router", "differential", "exec", "cluster", "ring", "world", "operating", "sdk"];
 
 /// A test program, or cargo running the doctests.
 struct Job {

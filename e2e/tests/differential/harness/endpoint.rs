@@ -1,16 +1,17 @@
 //! The kinds of server, and the calls that a scenario can make on each.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use net64_e2e::guest;
 use net64_router::status::{Backend, Status};
 
-use super::Lab;
 use super::kernel_socket::KernelSocket;
 use super::node::Node;
+use super::preloaded::Preloaded;
 use super::router::Router;
 use super::seen::Heard;
+use super::{Lab, PORT};
 
 /// These keep a router small, since dozens run at once.
 const SIZES: &str = "--max-nodes 1 --node-frames 1024 --max-sessions 2048 --tx-worker inline";
@@ -28,6 +29,8 @@ pub enum Kind {
     IoUring,
     /// A node on the socket backend.
     Socket,
+    /// The kernel socket's server, under the preload library and on native XDP.
+    Preloaded,
 }
 
 impl Kind {
@@ -36,20 +39,28 @@ impl Kind {
         if guest::is_guest() {
             &[Self::Kernel, Self::Xdp]
         } else {
-            &[Self::Kernel, Self::Xdp, Self::XdpGeneric, Self::IoUring, Self::Socket]
+            &[Self::Kernel, Self::Xdp, Self::XdpGeneric, Self::IoUring, Self::Socket, Self::Preloaded]
         }
     }
 
     /// Returns whether flows can leave the kernel's path for XDP.
     pub fn has_fast_path(self) -> bool {
-        matches!(self, Self::Xdp | Self::XdpGeneric)
+        matches!(self, Self::Xdp | Self::XdpGeneric | Self::Preloaded)
+    }
+
+    pub fn is_on_native_xdp(self) -> bool {
+        matches!(self, Self::Xdp | Self::Preloaded)
     }
 
     /// Starts a server of this kind. `flags` are for its router, if it has one.
     pub(super) fn start(self, lab: &Lab, flags: &str) -> Box<dyn Endpoint> {
         match Router::start(lab, &format!("{SIZES} {flags}")) {
+            Some(router) if self == Self::Preloaded => Box::new(Preloaded::start(lab, router)),
             Some(router) => Box::new(Node::attach(router)),
-            None => Box::new(KernelSocket::bind(lab)),
+            None => {
+                let address = (lab.wildcard(), PORT);
+                Box::new(KernelSocket::new(lab.server().namespace.run(|| UdpSocket::bind(address)).unwrap()))
+            }
         }
     }
 
@@ -58,9 +69,9 @@ impl Kind {
         let backend = match self {
             Self::Kernel => return None,
             // A bridge has no native mode.
-            Self::Xdp if lab.iface().starts_with("bridge") => Backend::XdpGeneric.to_string(),
+            Self::Xdp | Self::Preloaded if lab.iface().starts_with("bridge") => Backend::XdpGeneric.to_string(),
             Self::Xdp if guest::is_guest() => guest::backend(),
-            Self::Xdp => Backend::XdpCopy.to_string(),
+            Self::Xdp | Self::Preloaded => Backend::XdpCopy.to_string(),
             Self::XdpGeneric => Backend::XdpGeneric.to_string(),
             Self::IoUring => Backend::IoUring.to_string(),
             Self::Socket => Backend::Socket.to_string(),

@@ -10,23 +10,21 @@ use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt, sockopt,
 };
 
+use super::PORT;
 use super::endpoint::Endpoint;
 use super::seen::{Heard, Payload};
-use super::{Family, Lab, PORT};
 
 pub struct KernelSocket(UdpSocket);
 
 impl KernelSocket {
-    pub fn bind(lab: &Lab) -> Self {
-        let address = (lab.wildcard(), PORT);
-        let socket = lab.server().namespace.run(|| UdpSocket::bind(address)).unwrap();
+    pub fn new(socket: UdpSocket) -> Self {
         socket.set_broadcast(true).unwrap();
-        match lab.family {
-            Family::Ipv4 => {
+        match socket.local_addr().unwrap() {
+            SocketAddr::V4(_) => {
                 setsockopt(&socket, sockopt::Ipv4PacketInfo, &true).unwrap();
                 setsockopt(&socket, sockopt::IpRecvTos, &true).unwrap();
             }
-            Family::Ipv6 => {
+            SocketAddr::V6(_) => {
                 setsockopt(&socket, sockopt::Ipv6RecvPacketInfo, &true).unwrap();
                 setsockopt(&socket, sockopt::Ipv6RecvTClass, &true).unwrap();
             }

@@ -7,6 +7,7 @@ mod firewall;
 mod kernel_socket;
 mod lab;
 mod node;
+mod preloaded;
 mod router;
 mod seen;
 mod server;

@@ -4,10 +4,8 @@ use std::collections::{HashMap, VecDeque};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use net64_e2e::freeze;
 use net64_node::{Event, Inbox, Outbox, Session};
 use net64_router::status::Status;
-use rustix::process::Signal;
 
 use super::endpoint::Endpoint;
 use super::router::Router;
@@ -72,8 +70,6 @@ impl Endpoint for Node {
     }
 
     fn while_frozen(&self, action: &mut dyn FnMut()) {
-        freeze(&self.router.process);
-        action();
-        self.router.process.signal(Signal::CONT);
+        self.router.while_frozen(action);
     }
 }

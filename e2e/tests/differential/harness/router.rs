@@ -2,15 +2,17 @@
 
 use std::path::PathBuf;
 
+use net64_e2e::freeze;
 use net64_node::Builder;
 use net64_router::status::Status;
 use net64_testbed::Process;
+use rustix::process::Signal;
 
 use super::{Lab, PORT};
 
 pub struct Router {
     control: PathBuf,
-    pub(super) process: Process,
+    process: Process,
 }
 
 impl Router {
@@ -34,6 +36,13 @@ impl Router {
     /// Returns a builder for a node of this router.
     pub fn node(&self) -> Builder {
         net64_node::Node::builder().control(&self.control)
+    }
+
+    /// Does something while the router stands still.
+    pub fn while_frozen(&self, action: &mut dyn FnMut()) {
+        freeze(&self.process);
+        action();
+        self.process.signal(Signal::CONT);
     }
 
     pub fn status(&self) -> Status {

@@ -260,6 +260,12 @@ impl SendLanes {
         self.rings[self.lane_count()..].iter().any(|ring| !ring.is_finished(&self.attachment))
     }
 
+    /// Wakes each of the router's threads that has yet to finish with an entry, and returns whether there was any.
+    pub(crate) fn hurry_router(&self) -> bool {
+        let unfinished = self.rings.iter().filter(|ring| !ring.is_finished(&self.attachment));
+        unfinished.inspect(|ring| ring.ring_doorbell(&self.attachment)).count() > 0
+    }
+
     #[inline]
     pub(crate) fn has_deferred(&self) -> bool {
         !self.deferred_records.is_empty() || !self.deferred_commands.is_empty()

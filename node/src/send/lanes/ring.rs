@@ -157,6 +157,11 @@ impl SendRing {
     /// Wakes the router's thread that reads this ring, if it is asleep.
     #[inline]
     pub(super) fn wake_reader(&self, attachment: &Attachment) {
-        self.doorbell.notify_with(|| _ = rustix::io::write(attachment.doorbell(self.number), &1_u64.to_ne_bytes()));
+        self.doorbell.notify_with(|| self.ring_doorbell(attachment));
+    }
+
+    /// Wakes the router's thread that reads this ring, even if it has not asked for that.
+    pub(super) fn ring_doorbell(&self, attachment: &Attachment) {
+        _ = rustix::io::write(attachment.doorbell(self.number), &1_u64.to_ne_bytes());
     }
 }

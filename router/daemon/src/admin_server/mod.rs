@@ -1,6 +1,7 @@
 //! Answers requests on the admin socket.
 
 mod captures;
+mod ports;
 mod report;
 mod sessions;
 mod tokens;

@@ -7,6 +7,7 @@ use net64_abi::guard::Refusal;
 use net64_engine::{Counters, DropReason, Engine};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::ports::describe_ports;
 use crate::datapath::{BackendInUse, Datapath};
 use crate::nodes::Node;
 use crate::protocol::status::{self, ByWay, Frames, NodeState, Packets, Sessions, Status};
@@ -39,6 +40,7 @@ impl Reporter {
         let counters = &traffic.counters;
         let sessions = engine.session_counts();
         let BackendInUse { backend, reason } = datapath.backend();
+        let nodes: Vec<_> = router.nodes().iter().map(|node| describe_node(node, engine, &traffic)).collect();
 
         Status {
             version: env!("CARGO_PKG_VERSION").to_owned(),
@@ -57,7 +59,8 @@ impl Reporter {
             loops: layout.loops,
             tx_threads: threads.has_tx_threads(),
             max_nodes: layout.max_nodes,
-            nodes: router.nodes().iter().map(|node| describe_node(node, engine, &traffic)).collect(),
+            by_port: describe_ports(router, &nodes),
+            nodes,
             nodes_leaving: router.nodes().leaving_count(),
             nodes_left: router.nodes().left_count(),
             node_frames: layout.node_packets(),
@@ -132,7 +135,9 @@ fn describe_node(node: &Node, engine: &Engine, traffic: &Traffic) -> status::Nod
         user: record.user,
         isolated: node.is_isolated(),
         port: record.port,
+        ports: record.ports().into_iter().collect(),
         pool: record.pool,
+        preloaded: record.is_preloaded(),
         state,
         sessions: engine.sessions_of(slot),
         inbox_frames: counts.inbox_frames,

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use net64_engine::{Policy, PoolPolicy};
+use net64_engine::{Limit, Policy, PoolPolicy};
 use shm_ring::WaitStrategy;
 
 use super::confinement::Confinement;
@@ -67,7 +67,7 @@ pub struct Config {
     pub loops: Option<u32>,
     pub tx_worker: TxPlacement,
     pub wait: WaitStrategy,
-    pub coalesce: Option<Duration>,
+    pub coalesce: Limit<Duration>,
     pub pin: Vec<usize>,
     pub busy_poll: bool,
     /// Where the operator's own XDP program is pinned.
@@ -130,7 +130,7 @@ impl Default for Config {
             loops: None,
             tx_worker: TxPlacement::Auto,
             wait: WaitStrategy::default(),
-            coalesce: Some(Duration::from_micros(500)),
+            coalesce: Limit::Soft(Duration::from_micros(500)),
             pin: Vec::new(),
             busy_poll: false,
             xdp_filter: None,

@@ -7,6 +7,7 @@
 mod addresses;
 mod fallback;
 mod host_monitor;
+mod port_history;
 mod port_table;
 mod self_check;
 mod send_room;
@@ -25,6 +26,7 @@ use host_monitor::HostMonitor;
 use net64_abi::guard::Refusal;
 use net64_abi::xdp::EVERY_PORT;
 use net64_engine::{Affected, Counters, Engine, Rules};
+pub(crate) use port_history::PortHistory;
 pub(crate) use port_table::PortTable;
 use send_room::SendRoom;
 use tracing::{info, warn};
@@ -55,6 +57,7 @@ pub(crate) struct Datapath<'a> {
     /// There is a monitor only if an interface was named.
     monitor: Option<HostMonitor>,
     ports: PortTable<'a>,
+    history: PortHistory,
     send_room: SendRoom,
     engine: &'a Engine,
     threads: &'a Threads,
@@ -71,7 +74,17 @@ impl<'a> Datapath<'a> {
     ) -> Self {
         let ports =
             PortTable::new(addresses.socket_plan(xdp.as_ref().map(|xdp| xdp.spread(addresses.stack()))), threads);
-        Self { xdp, kernel_backend, addresses, monitor: None, ports, send_room: SendRoom::new(), engine, threads }
+        Self {
+            xdp,
+            kernel_backend,
+            addresses,
+            monitor: None,
+            ports,
+            history: PortHistory::default(),
+            send_room: SendRoom::new(),
+            engine,
+            threads,
+        }
     }
 
     /// Binds the queues if the router has XDP, and starts following the host. An error means that this backend cannot be
@@ -114,6 +127,25 @@ impl<'a> Datapath<'a> {
     pub(crate) fn dropped_by_xdp(&self, reason: Refusal) -> u64 {
         self.xdp.as_ref().map_or(0, |xdp| xdp.program().drops(reason))
     }
+
+    /// Returns how many of a port's packets the XDP program and the kernel's sockets have dropped.
+    pub(crate) fn dropped_before_loops(&self, port: u16) -> u64 {
+        self.history.drops_at(port) + self.dropped_since_served(port)
+    }
+
+    fn dropped_since_served(&self, number: u16) -> u64 {
+        let at_sockets: u64 =
+            self.ports.get(number).map_or(0, |port| port.sockets().map(|socket| socket.drops()).sum());
+        at_sockets + self.xdp.as_ref().map_or(0, |xdp| xdp.program().drops_at(number))
+    }
+
+    pub(crate) fn history(&self) -> &PortHistory {
+        &self.history
+    }
+
+    pub(crate) fn history_mut(&mut self) -> &mut PortHistory {
+        &mut self.history
+    }
 }
 
 /// Which packets are taken.
@@ -126,11 +158,12 @@ impl<'a> Datapath<'a> {
         &mut self.ports
     }
 
-    /// Starts taking a port's packets, unless it is served already. Even after an error,
+    /// Starts taking a port's packets, or changes the sockets by which they are taken. Even after an error,
     /// [`release_port`](Self::release_port) undoes it.
     pub(crate) fn serve_port(&mut self, port: Arc<Port>) -> Result<()> {
         let number = port.number();
         if self.ports.is_served(number) {
+            self.ports.replace(port);
             return Ok(());
         }
 
@@ -147,6 +180,7 @@ impl<'a> Datapath<'a> {
             return;
         }
 
+        self.history.add_drops(number, self.dropped_since_served(number));
         if let Some(xdp) = &mut self.xdp
             && let Err(error) = xdp.program_mut().set_port(number, false)
         {

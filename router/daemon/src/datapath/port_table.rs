@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,31 @@ impl<'a> PortTable<'a> {
         self.served.contains_key(&number)
     }
 
+    pub(crate) fn get(&self, number: u16) -> Option<&Arc<Port>> {
+        self.served.get(&number)
+    }
+
+    /// Returns a port with the sockets that a preloaded program on `ips` needs. It shares those that are served already.
+    pub(crate) fn bind_over(&self, number: u16, ips: BTreeSet<IpAddr>) -> Result<Arc<Port>> {
+        let unbound = Port::unbound(number);
+        let before = self.served.get(&number).map_or(&unbound, Arc::as_ref);
+        let (port, mut errors) = before.for_program_on(ips).moved_to(&self.plan);
+        // The program itself serves an address that came later, and could not be bound.
+        match errors.pop() {
+            Some(error) if !self.is_served(number) => Err(error),
+            _ => Ok(Arc::new(port)),
+        }
+    }
+
+    /// Gives a port that is served other sockets.
+    pub(super) fn replace(&mut self, port: Arc<Port>) {
+        if let Some(served) = self.served.get_mut(&port.number())
+            && !served.sockets().map(Arc::as_ptr).eq(port.sockets().map(Arc::as_ptr))
+        {
+            replace(self.threads, served, port);
+        }
+    }
+
     /// Returns the port with this number if it is served, and otherwise binds it.
     pub(crate) fn get_or_bind(&self, number: u16) -> Result<Arc<Port>> {
         match self.served.get(&number) {
@@ -83,8 +108,8 @@ impl<'a> PortTable<'a> {
     }
 
     /// Binds a port that another router has handed over, and keeps its sockets as far as it has the addresses.
-    pub(crate) fn bind_handed_over(&self, old: &Port) -> Result<Arc<Port>> {
-        let (port, mut errors) = old.moved_to(&self.plan_of(old.number()));
+    pub(crate) fn bind_handed_over(&self, old: &Port, program_ips: BTreeSet<IpAddr>) -> Result<Arc<Port>> {
+        let (port, mut errors) = old.for_program_on(program_ips).moved_to(&self.plan_of(old.number()));
         // An address that the old router could not have either is no reason to stop.
         let keeps_all = old.sockets().all(|socket| socket.is_for_group() || port.is_bound_to(socket.address()));
         match errors.pop() {
@@ -145,7 +170,7 @@ impl<'a> PortTable<'a> {
             let (moved, errors) = port.moved_to(&self.plan);
             all_errors.extend(errors);
 
-            replace(self.threads, port, moved);
+            replace(self.threads, port, moved.into());
         }
         all_errors
     }
@@ -170,7 +195,7 @@ impl<'a> PortTable<'a> {
                 errors.iter().for_each(|error| warn!("a node cannot send first to other hosts: {error}"));
             }
         }
-        replace(self.threads, self.served.entry(number).or_insert(port), moved);
+        replace(self.threads, self.served.entry(number).or_insert(port), moved.into());
         is_bound
     }
 
@@ -199,13 +224,12 @@ impl<'a> PortTable<'a> {
 
     /// Returns whether every served port has a socket on every address. If not, another program has one of those.
     pub(super) fn is_fully_bound(&self) -> bool {
-        self.served().all(|port| self.plan.addresses.iter().all(|&address| port.is_bound_to(address)))
+        self.served().all(|port| port.is_fully_bound(&self.plan))
     }
 }
 
 /// Has the packet threads use a port's new sockets. The old port is dropped last, so that its sockets are closed on this thread.
-fn replace(threads: &Threads, port: &mut Arc<Port>, moved: Port) {
-    let moved = Arc::new(moved);
+fn replace(threads: &Threads, port: &mut Arc<Port>, moved: Arc<Port>) {
     threads.replace_sending_port(&moved);
     read_or_warn(threads, &moved);
     *port = moved;

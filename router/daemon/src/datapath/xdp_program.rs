@@ -196,6 +196,11 @@ impl XdpProgram {
         self.program.drops(reason)
     }
 
+    /// Returns how many packets for a served port the program has dropped.
+    pub(super) fn drops_at(&self, port: u16) -> u64 {
+        self.program.drops_at(port)
+    }
+
     /// Returns how many frames a driver has presented in a way that the program cannot read.
     pub(super) fn unreadable_frames(&self) -> u64 {
         self.program.unreadable_frames()

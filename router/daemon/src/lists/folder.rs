@@ -109,7 +109,7 @@ fn make_durably(path: &Path) -> io::Result<()> {
 }
 
 /// Returns the state folder of a router that is not told of one.
-fn default_state_dir() -> Option<PathBuf> {
+pub fn default_state_dir() -> Option<PathBuf> {
     // systemd names each folder of `StateDirectory=` here.
     let first_in = |name| std::env::split_paths(&std::env::var_os(name)?).next().filter(|path| path.is_absolute());
     if let Some(folder) = first_in("STATE_DIRECTORY") {

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use file::ListFile;
 pub(crate) use folder::StateFolder;
+pub use folder::default_state_dir;
 use net64_attach::clock::real_time;
 use rustix::fs::MemfdFlags;
 use table::{Table, Undo};

@@ -123,7 +123,7 @@ impl LossWatch {
 
     fn tell_nodes(&self, router: &Router<'_>, totals: &Totals, at_sockets: &BTreeMap<u16, u64>) {
         for node in router.nodes().iter() {
-            if let Some(&packets) = at_sockets.get(&node.record().port) {
+            for &packets in node.record().active_ports().iter().filter_map(|port| at_sockets.get(port)) {
                 node.losses().add(Loss::Port, DropReason::SocketFull, packets);
             }
             if node.is_isolated() {

@@ -4,7 +4,7 @@
 
 use std::fmt::{Display, Write};
 
-use crate::protocol::status::{ByWay, Node, NodeState, Queue, Status};
+use crate::protocol::status::{ByWay, Node, NodeState, Port, Queue, Status};
 
 pub(super) const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -58,6 +58,14 @@ impl Page {
         }
     }
 
+    /// Adds a family that has a sample for each port.
+    fn per_port(&mut self, name: &str, help: &str, ports: &[Port], value: impl Fn(&Port) -> u64) {
+        self.family(name, help);
+        for port in ports {
+            self.sample(&[("port", &port.port)], value(port));
+        }
+    }
+
     /// Adds a family that has a sample for each queue.
     fn per_queue(&mut self, name: &str, help: &str, queues: &[Queue], value: impl Fn(&Queue) -> u64) {
         self.family(name, help);
@@ -77,6 +85,7 @@ pub(super) fn render(status: &Status) -> String {
     router(&mut page, status);
     traffic(&mut page, status);
     nodes(&mut page, status);
+    ports(&mut page, &status.by_port);
     waits(&mut page, &status.nodes);
     queues(&mut page, &status.queues);
     page.text
@@ -144,6 +153,18 @@ fn nodes(page: &mut Page, status: &Status) {
     page.per_node("net64_node_inbox_capacity_frames", "How many it may hold.", nodes, |_| status.node_frames.into());
     page.per_node("net64_node_outbox_entries", "What a node has flushed, and is not yet sent.", nodes, |node| {
         node.outbox_entries.into()
+    });
+}
+
+fn ports(page: &mut Page, ports: &[Port]) {
+    let mut add = |name, help, value: fn(&Port) -> u64| page.per_port(name, help, ports, value);
+    add("net64_port_ready", "Whether a newcomer to a port is served.", |port| port.state.is_ready().into());
+    add("net64_port_packets_received_total", "Packets given to a port's nodes.", |port| port.packets_received);
+    add("net64_port_bytes_received_total", "The bytes of those packets' payloads.", |port| port.bytes_received);
+    add("net64_port_packets_sent_total", "Packets sent from a port.", |port| port.packets_sent);
+    add("net64_port_bytes_sent_total", "The bytes of those packets' payloads.", |port| port.bytes_sent);
+    add("net64_port_packets_dropped_total", "A port's dropped packets, in either direction.", |port| {
+        port.packets_dropped
     });
 }
 

@@ -67,11 +67,23 @@ impl Pages {
 }
 
 fn readiness(status: &Status, query: &str) -> Response {
-    let Some(wanted) = wanted_nodes(query) else { return Response::text(400, "ask for /ready, or for /ready?nodes=N") };
+    let Some(wanted) = parse_query(query) else {
+        return Response::text(400, "ask for /ready, for /ready?nodes=N, or for /ready?port=N");
+    };
     if !status.ready {
         return Response::text(503, "the interface is down, or has no carrier or no address");
     }
+    match wanted {
+        Wanted::Nodes(count) => readiness_of_nodes(status, count),
+        Wanted::Port(number) => match status.by_port.iter().find(|port| port.port == number) {
+            Some(port) if port.state.is_ready() => Response::text(200, "ready"),
+            Some(port) => Response::text(503, &format!("port {number} is {}", port.state)),
+            None => Response::text(503, &format!("no node has port {number}")),
+        },
+    }
+}
 
+fn readiness_of_nodes(status: &Status, wanted: usize) -> Response {
     let count = |state| status.nodes.iter().filter(|node| node.state == state).count();
     let serving = count(NodeState::Serving);
     // While any node serves, another cannot take the whole host out of service.
@@ -84,10 +96,19 @@ fn readiness(status: &Status, query: &str) -> Response {
     Response::text(200, "ready")
 }
 
-/// Returns how many serving nodes the query of `/ready` asks for, or `None` if it makes no sense.
-fn wanted_nodes(query: &str) -> Option<usize> {
-    if query.is_empty() {
-        return Some(0);
+/// What the query of `/ready` asks for.
+enum Wanted {
+    /// At least so many serving nodes.
+    Nodes(usize),
+    /// A node that serves this port.
+    Port(u16),
+}
+
+/// Returns `None` if the query makes no sense.
+fn parse_query(query: &str) -> Option<Wanted> {
+    match query.split_once('=') {
+        Some(("nodes", count)) => count.parse().ok().map(Wanted::Nodes),
+        Some(("port", number)) => number.parse().ok().map(Wanted::Port),
+        _ => query.is_empty().then_some(Wanted::Nodes(0)),
     }
-    query.strip_prefix("nodes=")?.parse().ok()
 }

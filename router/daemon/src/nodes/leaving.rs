@@ -1,5 +1,6 @@
 //! A slot whose node is no longer served, and what must happen before another node can have it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,8 +19,8 @@ pub(super) struct LeavingNode {
     slot: NodeSlot,
     user: Option<u32>,
     since: Instant,
-    /// The node's port, for as long as its last replies are being sent. Its sessions are still open until then.
-    draining_port: Option<u16>,
+    /// The node's ports, for as long as its last replies are being sent. Its sessions are still open until then.
+    draining_ports: Option<BTreeSet<u16>>,
     /// The node's memory, if it was isolated.
     own_memory: Option<Arc<OwnMemory>>,
     /// An isolated node's eventfds. Whoever closes one last takes it out of every epoll that the node has put it in, so
@@ -34,7 +35,7 @@ impl LeavingNode {
             slot: record.slot(),
             user: record.user,
             since: Instant::now(),
-            draining_port: Some(record.port),
+            draining_ports: Some(record.active_ports()),
             own_memory: node.own_memory().cloned(),
             eventfds: node.is_isolated().then(|| node.eventfds()),
         }
@@ -52,25 +53,24 @@ impl LeavingNode {
         self.since
     }
 
-    pub(super) fn draining_port(&self) -> Option<u16> {
-        self.draining_port
+    pub(super) fn is_draining_on(&self, port: u16) -> bool {
+        self.draining_ports.as_ref().is_some_and(|ports| ports.contains(&port))
     }
 
-    /// Ends the node's sessions, once its last replies have left or their time is up. Returns its port at that moment.
-    pub(super) fn try_finish_draining(&mut self, threads: &Threads) -> Option<u16> {
-        let port = self.draining_port?;
+    /// Ends the node's sessions, once its last replies have left or their time is up. Returns its ports at that moment.
+    pub(super) fn try_finish_draining(&mut self, threads: &Threads) -> Option<BTreeSet<u16>> {
+        self.draining_ports.as_ref()?;
         if self.since.elapsed() < DRAIN_TIMEOUT && !threads.is_drained(self.slot) {
             return None;
         }
         threads.stop_sending(self.slot);
         threads.end_sessions(self.slot);
-        self.draining_port = None;
-        Some(port)
+        self.draining_ports.take()
     }
 
     /// Takes a node that has drained as far as it can go, and returns whether its slot is now free.
     pub(super) fn try_reclaim(&mut self, threads: &Threads, roster: &mut Roster, umem: &Umem) -> bool {
-        if self.draining_port.is_some() || threads.has_in_transit(self.slot) {
+        if self.draining_ports.is_some() || threads.has_in_transit(self.slot) {
             return false;
         }
         roster.remove(self.slot);

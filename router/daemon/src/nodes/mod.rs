@@ -7,6 +7,7 @@ mod leaving;
 mod memories;
 mod memory_watch;
 mod node;
+mod sharing;
 mod wake_threads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,18 +21,19 @@ use memories::Memories;
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_abi::routing::Routing;
-use net64_attach::handshake::NodeRequest;
+use net64_attach::handshake::{Claim, NodeRequest};
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
 use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tenant, seed_of};
 pub(crate) use node::{Node, log_node};
 use node::{PendingWelcome, SharedByPool};
 use rustix::event::PollFlags;
+pub(crate) use sharing::check_sharing;
 use shm_ring::Segment;
 use wake_threads::WakeThreads;
 
 use crate::port::Port;
-use crate::state::{NodeRecord, PresenceFiles};
+use crate::state::{Bindings, NodeRecord, PresenceFiles};
 use crate::sys::{Caller, PollSet, random};
 use crate::threads::{Doorbells, NodeLanes, Threads};
 use crate::users::{Access, Users};
@@ -121,7 +123,27 @@ impl<'a> NodeRegistry<'a> {
 
     /// Returns any node that serves this port.
     pub(crate) fn any_on_port(&self, port: u16) -> Option<&Node> {
-        self.iter().find(|node| node.record().port == port)
+        self.iter().find(|node| node.record().ports().contains(&port))
+    }
+
+    /// Returns whether the router has to take a port's packets for any node, or to send its last replies from there.
+    pub(crate) fn need_port(&self, port: u16) -> bool {
+        self.iter().any(|node| node.record().active_ports().contains(&port)) || self.is_draining_on(port)
+    }
+
+    /// Returns the preloaded node of `user` that has this ticket.
+    pub(crate) fn preloaded_with(&self, ticket: [u8; 16], user: u32) -> Option<&Node> {
+        let is_it = |record: &NodeRecord| record.is_preloaded() && record.ticket == ticket && record.user == Some(user);
+        self.iter().find(|node| is_it(node.record()))
+    }
+
+    /// Returns the preloaded nodes that have stopped reading a socket which another one reads, as a parent may have.
+    pub(crate) fn superseded(&self, is_stalled: impl Fn(NodeSlot) -> bool) -> Vec<NodeSlot> {
+        let records = || self.iter().map(Node::record).filter(|record| record.is_preloaded());
+        let has_successor = |stalled: &NodeRecord| {
+            records().any(|other| !is_stalled(other.slot()) && other.bindings.share_a_socket_with(&stalled.bindings))
+        };
+        records().filter(|record| is_stalled(record.slot()) && has_successor(record)).map(NodeRecord::slot).collect()
     }
 
     /// Returns any node that serves this port, and is not just a trial.
@@ -132,7 +154,7 @@ impl<'a> NodeRegistry<'a> {
 
     /// Returns whether a node that has left is still sending its last replies from this port.
     pub(crate) fn is_draining_on(&self, port: u16) -> bool {
-        self.leaving.iter().any(|leaving| leaving.draining_port() == Some(port))
+        self.leaving.iter().any(|leaving| leaving.is_draining_on(port))
     }
 
     /// Returns whether a slot, a port or some of this user's memory is on its way back.
@@ -227,8 +249,17 @@ impl NodeRegistry<'_> {
         *generation = generation.wrapping_add(1);
         let address = Address::node(host, slot.into(), *generation).to_bits();
 
-        let NodeRequest { name, listed_name, pool, draining, keeps_while_sending, is_trial, only_with_trials, .. } =
-            request;
+        let NodeRequest {
+            name,
+            listed_name,
+            claim,
+            bindings,
+            draining,
+            keeps_while_sending,
+            is_trial,
+            only_with_trials,
+            ..
+        } = request;
         let seed = self.free_seed(&name, port);
         let user = Some(caller.user);
         Ok(NodeRecord {
@@ -240,7 +271,8 @@ impl NodeRegistry<'_> {
             pid: caller.pid,
             user,
             port,
-            pool,
+            bindings: Bindings::new(&bindings),
+            pool: claim == Claim::Pool,
             draining,
             keeps_while_sending,
             is_trial,
@@ -262,7 +294,7 @@ impl NodeRegistry<'_> {
     pub(crate) fn prepare(
         &mut self,
         record: NodeRecord,
-        port: Arc<Port>,
+        ports: Vec<Arc<Port>>,
         pool: PoolPolicy,
         access: Access,
         restored: Vec<RestoredSession>,
@@ -270,12 +302,13 @@ impl NodeRegistry<'_> {
         let slot = record.slot();
         let draining = record.draining;
         let shared = match self.any_on_port(record.port) {
-            Some(other) => other.pool().clone(),
-            None => SharedByPool { id: record.address, vouch_budget: Arc::default() },
+            Some(other) if !record.is_preloaded() => other.pool().clone(),
+            _ => SharedByPool { id: record.address, vouch_budget: Arc::default() },
         };
         let mut lane_config = LaneConfig {
             address: record.address(),
             port: record.port,
+            is_preloaded: record.is_preloaded(),
             pool_id: shared.id,
             name: record.listed_name.clone(),
             seed: record.seed,
@@ -311,7 +344,10 @@ impl NodeRegistry<'_> {
             self.memories.add(slot, user, own);
             self.umem.replace_send_area(slot.into(), &own.send_area)?;
         }
-        self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, port }, draining)?;
+        self.threads.attach_node(slot, NodeLanes { inboxes, outboxes, doorbells, ports: ports.clone() }, draining)?;
+        if lane_config.is_preloaded {
+            self.threads.set_ports(slot, &ports);
+        }
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
         Ok(())
     }
@@ -359,6 +395,16 @@ impl NodeRegistry<'_> {
         if let Some(node) = self.nodes.get_mut(&slot) {
             node.set_draining(draining);
             self.threads.set_draining(slot, draining);
+        }
+    }
+
+    /// Changes a preloaded node's bindings. `ports` are the active ones, and `pool` has the limits of the lowest.
+    pub(crate) fn rebind(&mut self, slot: NodeSlot, bindings: Bindings, ports: &[Arc<Port>], pool: PoolPolicy) {
+        if let Some(node) = self.nodes.get_mut(&slot) {
+            node.set_bindings(bindings);
+            node.set_stale_after(&pool);
+            self.threads.set_pool(slot, pool);
+            self.threads.set_ports(slot, ports);
         }
     }
 
@@ -432,7 +478,7 @@ impl NodeRegistry<'_> {
 
     /// Ends the sessions of the nodes that have left and whose last replies are out. Returns those nodes' ports.
     pub(crate) fn finish_draining(&mut self) -> BTreeSet<u16> {
-        self.leaving.iter_mut().filter_map(|leaving| leaving.try_finish_draining(self.threads)).collect()
+        self.leaving.iter_mut().filter_map(|leaving| leaving.try_finish_draining(self.threads)).flatten().collect()
     }
 
     /// Tells every node to move to the router that has taken over.
@@ -451,7 +497,7 @@ impl NodeRegistry<'_> {
                 std::thread::sleep(MIN_POLL_INTERVAL);
             }
             self.threads.stop_sending(slot);
-            ports.extend(self.nodes.remove(&slot).map(|node| node.record().port));
+            ports.extend(self.nodes.remove(&slot).into_iter().flat_map(|node| node.record().active_ports()));
         }
         ports
     }

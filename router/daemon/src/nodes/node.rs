@@ -17,7 +17,7 @@ use net64_engine::{Lanes, LossTable, PoolPolicy, VouchBudget, Waker};
 use shm_ring::Segment;
 
 use crate::protocol::status::Waits;
-use crate::state::{NodeRecord, PresenceFiles};
+use crate::state::{Bindings, NodeRecord, PresenceFiles};
 use crate::sys::{Caller, CallerSocket};
 use crate::threads::Doorbells;
 
@@ -136,6 +136,11 @@ impl Node {
 
     pub(super) fn set_draining(&mut self, draining: bool) {
         self.record.draining = draining;
+    }
+
+    pub(super) fn set_bindings(&mut self, bindings: Bindings) {
+        self.record.port = bindings.ports().first().copied().unwrap_or(self.record.port);
+        self.record.bindings = bindings;
     }
 
     /// Tells the node how long its packets may wait under this policy.

@@ -28,6 +28,8 @@ pub struct Status {
     pub tx_threads: bool,
     pub max_nodes: u16,
     pub nodes: Vec<Node>,
+    #[serde(default)]
+    pub by_port: Vec<Port>,
     pub nodes_leaving: usize,
     pub nodes_left: u64,
     pub node_frames: u32,
@@ -75,7 +77,11 @@ pub struct Node {
     pub user: Option<u32>,
     pub isolated: bool,
     pub port: u16,
+    #[serde(default)]
+    pub ports: Vec<u16>,
     pub pool: bool,
+    #[serde(default)]
+    pub preloaded: bool,
     pub state: NodeState,
     pub sessions: u32,
     pub inbox_frames: u32,
@@ -131,6 +137,49 @@ impl NodeState {
 }
 
 impl fmt::Display for NodeState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// A port that a node has, or has lately given up. Its counts are since the router started.
+#[derive(Debug, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub struct Port {
+    pub port: u16,
+    pub state: PortState,
+    pub name: String,
+    pub packets_received: u64,
+    pub bytes_received: u64,
+    pub packets_sent: u64,
+    pub bytes_sent: u64,
+    pub packets_dropped: u64,
+}
+
+/// Whether a newcomer to a port is served. The port has the first state that any of its nodes gives it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PortState {
+    /// The router takes the port's packets, and a node reads them.
+    Serving,
+    /// A preloaded node has the port, and its packets still go to the program's own socket.
+    Standby,
+    /// The port's node gets no new sessions.
+    Draining,
+    /// The port's node has stopped reading, says that it is not ready, or is awaited.
+    Stalled,
+    /// The port's last node has given it up.
+    Gone,
+}
+
+impl PortState {
+    /// Returns whether a newcomer is served.
+    pub fn is_ready(self) -> bool {
+        self <= Self::Standby
+    }
+}
+
+impl fmt::Display for PortState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

@@ -8,11 +8,13 @@
 //! | `.nodes` | No bytes. Each trusted node's descriptor of it holds a lock at an offset of its own, which ends with its process |
 //! | `.nodes.N` | No bytes. The isolated node in slot N holds its lock here |
 
+mod bindings;
 mod files;
 mod presence;
 mod private_file;
 mod saved;
 
+pub(crate) use bindings::Bindings;
 pub use files::has_saved_state;
 pub(crate) use files::{LastRouter, StateFiles, read_all};
 pub(crate) use presence::PresenceFiles;

@@ -8,6 +8,7 @@ use net64_abi::address::Address;
 use net64_engine::NodeSlot;
 use serde::{Deserialize, Serialize};
 
+use super::Bindings;
 use crate::config::Lists;
 
 const VERSION: u32 = 1;
@@ -57,7 +58,10 @@ pub(crate) struct NodeRecord {
     /// The user whose node it is. The state of release 0.1.0 does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) user: Option<u32>,
+    /// The node's port, or the lowest of a preloaded node's.
     pub(crate) port: u16,
+    #[serde(default, skip_serializing_if = "Bindings::is_empty")]
+    pub(crate) bindings: Bindings,
     /// Whether the node shares its port.
     pub(crate) pool: bool,
     pub(crate) draining: bool,
@@ -75,6 +79,19 @@ pub(crate) struct NodeRecord {
 impl NodeRecord {
     pub(crate) fn address(&self) -> Address {
         Address::from_bits(self.address)
+    }
+
+    pub(crate) fn is_preloaded(&self) -> bool {
+        !self.bindings.is_empty()
+    }
+
+    pub(crate) fn ports(&self) -> BTreeSet<u16> {
+        if self.is_preloaded() { self.bindings.ports() } else { [self.port].into() }
+    }
+
+    /// Returns the ports whose packets the router takes for the node.
+    pub(crate) fn active_ports(&self) -> BTreeSet<u16> {
+        if self.is_preloaded() { self.bindings.active_ports() } else { [self.port].into() }
     }
 
     pub(crate) fn slot(&self) -> NodeSlot {

@@ -10,7 +10,7 @@
 //!
 //! | when | the loop | cost grows with |
 //! |---|---|---|
-//! | A node leaves | Scans its whole flow table to close the node's sessions or give them to new owners | `--max-sessions` |
+//! | A node leaves, or gives a port up | Scans its whole flow table to close the node's sessions or give them to new owners | `--max-sessions` |
 //! | The router takes over or recovers | Enters every restored session | the sessions |
 //! | There are more sessions than ever before | May take a page fault, in the session table or in its file | nothing |
 //! | The host's rules or routes change | Searches the session table for the leases to end, a part in each turn | the sessions |
@@ -52,8 +52,8 @@ use std::thread::Scope;
 use anyhow::Result;
 use net64_abi::address::Address;
 use net64_engine::{
-    Affected, Counters, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, Rules, Tenant,
-    UnplacedSession,
+    Affected, Counters, Ethernet, IngressLane, Nanos, NodeSlot, OutboxReader, Policy, PoolPolicy, PortCount, Rules,
+    Tenant, UnplacedSession,
 };
 use net64_userspace::xdp;
 pub(crate) use node_ports::Doorbells;
@@ -93,7 +93,7 @@ pub(crate) struct NodeLanes {
     /// The router's end of the node's outbox on each loop.
     pub(crate) outboxes: Vec<OutboxReader>,
     pub(crate) doorbells: Doorbells,
-    pub(crate) port: Arc<Port>,
+    pub(crate) ports: Vec<Arc<Port>>,
 }
 
 /// The threads themselves.
@@ -157,6 +157,32 @@ impl Threads {
         let tx_workers = self.tx_workers.iter().map(|remote| remote.run(move |worker, _| worker.snapshot(max_nodes)));
         Traffic::sum(loops.collect(), tx_workers.collect(), max_nodes)
     }
+
+    /// Adds up what the threads have received for each of these ports, and what they have sent from it.
+    pub(crate) fn counts_at(&self, ports: Arc<[u16]>) -> Vec<[PortCount; 2]> {
+        let mut sums = vec![[PortCount::default(); 2]; ports.len()];
+        for remote in &self.loops {
+            let ports = ports.clone();
+            sums = remote.run(move |receive, _| {
+                for ([all_received, all_sent], &port) in sums.iter_mut().zip(ports.iter()) {
+                    let [received, sent] = receive.counts_at(port);
+                    all_received.add(received);
+                    all_sent.add(sent);
+                }
+                sums
+            });
+        }
+        for remote in &self.tx_workers {
+            let ports = ports.clone();
+            sums = remote.run(move |worker, _| {
+                for ([_, all_sent], &port) in sums.iter_mut().zip(ports.iter()) {
+                    all_sent.add(worker.count_at(port));
+                }
+                sums
+            });
+        }
+        sums
+    }
 }
 
 /// Nodes, in the order of a node's life.
@@ -164,15 +190,15 @@ impl Threads {
     /// Starts serving a node: the way out first, and then the way in. The node counts as awaited until
     /// [`note_welcomed`](Self::note_welcomed). Even after an error, the steps of its leaving undo this.
     pub(crate) fn attach_node(&self, node: NodeSlot, lanes: NodeLanes, draining: bool) -> io::Result<()> {
-        let NodeLanes { inboxes, outboxes, doorbells, port } = lanes;
+        let NodeLanes { inboxes, outboxes, doorbells, ports } = lanes;
         self.wakers.forget_corrupt(node);
 
         for (index, outbox) in outboxes.into_iter().enumerate() {
-            let port = NodePort { port: port.clone(), bell: doorbells.of_outbox(index) };
+            let port = NodePort { ports: ports.clone(), bell: doorbells.of_outbox(index) };
             self.tx_workers[index].run(move |worker, poller| worker.attach(node, outbox, port, poller))?;
         }
         for (index, inbox) in inboxes.into_iter().enumerate() {
-            let port = NodePort { port: port.clone(), bell: doorbells.of_commands(index) };
+            let port = NodePort { ports: ports.clone(), bell: doorbells.of_commands(index) };
             self.loops[index].run(move |receive, poller| receive.attach(node, inbox, port, draining, poller))?;
         }
         Ok(())
@@ -182,6 +208,19 @@ impl Threads {
     pub(crate) fn note_welcomed(&self, node: NodeSlot) {
         for remote in &self.loops {
             remote.run(move |receive, _| receive.note_welcomed(node));
+        }
+    }
+
+    /// Changes a preloaded node's ports. Its sessions on any other are closed.
+    pub(crate) fn set_ports(&self, node: NodeSlot, ports: &[Arc<Port>]) {
+        for remote in &self.tx_workers {
+            let ports = ports.to_vec();
+            drop(remote.run(move |worker, _| worker.set_ports(node, ports)));
+        }
+        for remote in &self.loops {
+            let numbers = ports.iter().map(|port| port.number()).collect();
+            let ports = ports.to_vec();
+            drop(remote.run(move |receive, _| receive.set_ports(node, numbers, ports)));
         }
     }
 
@@ -449,6 +488,13 @@ impl Threads {
         for remote in &self.loops {
             let rules = rules.clone();
             drop(remote.run(|receive, _| receive.set_rules(rules)));
+        }
+    }
+
+    /// Gives a port's sessions a rate of their own, or else the one that all ports have.
+    pub(crate) fn set_port_rate(&self, port: u16, packets_per_second: Option<u32>) {
+        for remote in &self.loops {
+            remote.run(move |receive, _| receive.set_port_rate(port, packets_per_second));
         }
     }
 

@@ -2,8 +2,31 @@
 //!
 //! Waking costs a loop as much as dozens of packets do. While they come thick and fast for nodes that read only once a
 //! tick, the loop therefore takes them in on a timer, much as a NIC moderates its interrupts.
+//!
+//! A preloaded node usually does wait for each packet, and waking it costs as much again. Its packets collect only on a
+//! busy host, where that saves most of both threads' wake-ups.
 
 use std::time::{Duration, Instant};
+
+use net64_engine::{Limit, Published};
+
+/// How long preloaded nodes' packets collect on a busy host, unless the operator has said otherwise. With the timer's slack
+/// and the turn itself, a packet then waits for just under a millisecond at most.
+const BUSY_NAP: Duration = Duration::from_micros(850);
+
+/// A host is busy if, within this time, so many preloaded nodes have had so many packets together. With fewer nodes, the
+/// packets may be those of a few clients that each wait for an answer, and a nap would only slow them.
+const BUSY_WINDOW: Duration = Duration::from_millis(100);
+const BUSY_NODES: u32 = 4;
+const BUSY_PACKETS: usize = 600;
+
+/// How a packet thread's sleep will end.
+#[derive(Clone, Copy)]
+pub(super) enum Sleep {
+    /// By a timer, in a moment.
+    Nap,
+    UntilWoken,
+}
 
 /// A node limits the naps until it has had no packet for this long. One without players thus costs the others nothing.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(1);
@@ -16,7 +39,10 @@ const FEWEST_PACKETS: u128 = 3;
 
 /// Decides whether one receive loop naps, and for how long.
 pub(super) struct Naps {
+    /// The longest nap for the packets of preloaded nodes, and for those of any other.
+    longest_if_busy: Duration,
     longest: Duration,
+    crowd: Crowd,
     /// The least batch delay that is allowed by the nodes that have had packets lately.
     length: Duration,
     /// When the node that decided `length` last had packets.
@@ -26,15 +52,50 @@ pub(super) struct Naps {
     pays: bool,
 }
 
+/// Tells whether the host is busy with preloaded nodes.
+struct Crowd {
+    window_start: Instant,
+    /// The [preloaded nodes](Published::preloaded) that have had packets in this window.
+    nodes: u64,
+    packets: usize,
+    /// The verdict on the window before.
+    is_busy: bool,
+}
+
+impl Crowd {
+    fn record(&mut self, now: Instant, nodes: u64, packets: usize) {
+        let age = now - self.window_start;
+        if age >= BUSY_WINDOW {
+            let is_busy =
+                age < 2 * BUSY_WINDOW && self.nodes.count_ones() >= BUSY_NODES && self.packets >= BUSY_PACKETS;
+            *self = Self { window_start: now, nodes: 0, packets: 0, is_busy };
+        }
+        self.nodes |= nodes;
+        self.packets += packets;
+    }
+}
+
 impl Naps {
-    pub(super) fn new(longest: Duration, now: Instant) -> Self {
-        Self { longest, length: longest, length_set: now, last_packets: now, pays: false }
+    pub(super) fn new(longest: Limit<Duration>, now: Instant) -> Self {
+        Self {
+            longest_if_busy: if longest.is_hard() { longest.value() } else { BUSY_NAP },
+            longest: longest.value(),
+            crowd: Crowd { window_start: now, nodes: 0, packets: 0, is_busy: false },
+            length: longest.value(),
+            length_set: now,
+            last_packets: now,
+            pays: false,
+        }
     }
 
-    /// Records a turn that brought packets. The strictest of their nodes lets them wait for `max_batch_delay`.
+    /// Records a turn that brought packets, and what their nodes allow.
     #[inline]
-    pub(super) fn record(&mut self, now: Instant, packets: usize, max_batch_delay: Duration) {
-        let allowed = max_batch_delay.min(self.longest);
+    pub(super) fn record(&mut self, now: Instant, packets: usize, nodes: Published) {
+        let mut allowed = nodes.max_batch_delay.min(self.longest);
+        if nodes.preloaded != 0 {
+            self.crowd.record(now, nodes.preloaded, packets);
+            allowed = if self.crowd.is_busy { nodes.max_batch_delay.min(self.longest_if_busy) } else { Duration::ZERO };
+        }
         // A tick's length varies, and so does the delay that its node allows.
         if allowed <= self.length + self.length / 8 || now >= self.length_set + QUIET_TIMEOUT {
             self.length = allowed;
@@ -70,20 +131,22 @@ mod tests {
         micros_since_last: u64,
         packets: usize,
         max_delay_micros: u64,
+        preloaded: u64,
     }
 
     /// One packet, soon after the last, for a node that allows the longest nap.
-    const DENSE: Turn = Turn { micros_since_last: 50, packets: 1, max_delay_micros: LENIENT };
+    const DENSE: Turn = Turn { micros_since_last: 50, packets: 1, max_delay_micros: LENIENT, preloaded: 0 };
 
     /// Returns the length in microseconds of the nap that follows these turns.
     fn nap_after(turns: &[Turn]) -> Option<u128> {
         let mut now = Instant::now();
-        let mut naps = Naps::new(LONGEST, now);
+        let mut naps = Naps::new(Limit::Soft(LONGEST), now);
         for turn in turns {
             now += Duration::from_micros(turn.micros_since_last);
-            naps.record(now, turn.packets, Duration::from_micros(turn.max_delay_micros));
+            let max_batch_delay = Duration::from_micros(turn.max_delay_micros);
+            naps.record(now, turn.packets, Published { max_batch_delay, preloaded: turn.preloaded });
         }
-        assert_eq!(naps.due(now + LONGEST), None, "a nap that brought nothing is the last");
+        assert_eq!(naps.due(now + BUSY_NAP), None, "a nap that brought nothing is the last");
         naps.due(now).map(|nap| nap.as_micros())
     }
 
@@ -92,6 +155,17 @@ mod tests {
         assert_eq!(nap_after(&[DENSE]), Some(500));
         assert_eq!(nap_after(&[DENSE, Turn { micros_since_last: 550, packets: 4, ..DENSE }]), Some(500));
         assert_eq!(nap_after(&[Turn { max_delay_micros: 200, ..DENSE }, DENSE]), Some(200));
+    }
+
+    #[test]
+    fn the_packets_of_preloaded_nodes_collect_only_if_many_such_nodes_are_busy() {
+        let two_seconds_of = |nodes: u64, micros_since_last: u64| {
+            let turn = |number: u64| Turn { preloaded: 1 << (number % nodes), micros_since_last, ..DENSE };
+            nap_after(&Vec::from_iter((0..2_000_000 / micros_since_last).map(turn)))
+        };
+        assert_eq!(two_seconds_of(20, 50), Some(850));
+        assert_eq!(two_seconds_of(3, 50), None);
+        assert_eq!(two_seconds_of(20, 250), None);
     }
 
     #[test]

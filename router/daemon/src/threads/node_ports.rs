@@ -40,7 +40,8 @@ impl Doorbells {
 
 /// What one receive loop or TX worker holds for one node.
 pub(super) struct NodePort {
-    pub(super) port: Arc<Port>,
+    /// The ports that are served for the node. Only a preloaded node has other than one.
+    pub(super) ports: Vec<Arc<Port>>,
     /// The bell that the node rings when it has something for that thread.
     pub(super) bell: Arc<Bell>,
 }
@@ -61,16 +62,25 @@ impl NodePorts {
         }
     }
 
+    /// Returns the ports that are served for a node. It sends first from the first of them.
     #[inline]
-    pub(super) fn port_of(&self, node: NodeSlot) -> Option<&Port> {
-        self.0.get(&node).map(|entry| &*entry.port)
+    pub(super) fn ports_of(&self, node: NodeSlot) -> &[Arc<Port>] {
+        self.0.get(&node).map_or(&[], |entry| &entry.ports)
+    }
+
+    /// Changes a node's ports, and returns those that it had.
+    pub(super) fn replace_ports_of(&mut self, node: NodeSlot, ports: Vec<Arc<Port>>) -> Vec<Arc<Port>> {
+        match self.0.get_mut(&node) {
+            Some(entry) => std::mem::replace(&mut entry.ports, ports),
+            None => ports,
+        }
     }
 
     /// Puts `new` in the place of the port that has its number.
     pub(super) fn replace_port(&mut self, new: &Arc<Port>) {
-        for entry in self.0.values_mut() {
-            if entry.port.number() == new.number() {
-                entry.port = new.clone();
+        for port in self.0.values_mut().flat_map(|entry| &mut entry.ports) {
+            if port.number() == new.number() {
+                *port = new.clone();
             }
         }
     }

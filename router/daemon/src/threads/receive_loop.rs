@@ -8,8 +8,8 @@ use net64_abi::address::Address;
 use net64_abi::memory::Memory;
 use net64_attach::clock::clock;
 use net64_engine::{
-    Affected, Counters, DropReason, Ethernet, Ingress, IngressLane, Nanos, NodeSlot, Policy, PoolPolicy, Rules, Tenant,
-    UnplacedSession, Wake,
+    Affected, Counters, DropReason, Ethernet, Ingress, IngressLane, Limit, Nanos, NodeSlot, Policy, PoolPolicy,
+    PortCount, Rules, Tenant, UnplacedSession, Wake,
 };
 use net64_userspace::udp::Socket;
 use net64_userspace::xdp;
@@ -67,7 +67,7 @@ impl<'a> ReceiveLoop<'a> {
         memory: Memory<'a>,
         wakers: Arc<Wakers>,
         index: usize,
-        longest_nap: Duration,
+        longest_nap: Limit<Duration>,
     ) -> io::Result<Self> {
         Ok(Self {
             ingress,
@@ -117,7 +117,7 @@ impl<'a> ReceiveLoop<'a> {
         if !self.is_paused {
             self.ingress.expire(now);
         }
-        let max_batch_delay = self.ingress.publish(|wake| match wake {
+        let published = self.ingress.publish(|wake| match wake {
             Wake::Node(waker) => waker.notify(),
             Wake::Loop(index) => self.wakers.wake_loop(index.into()),
             Wake::Corrupt(node) => self.wakers.report_corrupt(node),
@@ -125,7 +125,7 @@ impl<'a> ReceiveLoop<'a> {
 
         let packets = self.received() - received_before;
         if packets > 0 {
-            self.naps.record(time, packets as usize, max_batch_delay);
+            self.naps.record(time, packets as usize, published);
         }
         busy
     }
@@ -229,6 +229,24 @@ impl ReceiveLoop<'_> {
 
     pub(super) fn set_pool(&mut self, node: NodeSlot, pool: PoolPolicy) {
         self.ingress.set_pool(node, pool);
+    }
+
+    /// `numbers` are those of `ports`. Returns both as they were.
+    pub(super) fn set_ports(
+        &mut self,
+        node: NodeSlot,
+        numbers: Vec<u16>,
+        ports: Vec<Arc<Port>>,
+    ) -> (Vec<u16>, Vec<Arc<Port>>) {
+        (self.ingress.set_ports(node, numbers, clock()), self.command_sockets.ports().replace_ports_of(node, ports))
+    }
+
+    pub(super) fn set_port_rate(&mut self, port: u16, packets_per_second: Option<u32>) {
+        self.ingress.set_port_rate(port, packets_per_second);
+    }
+
+    pub(super) fn counts_at(&self, port: u16) -> [PortCount; 2] {
+        self.ingress.counts_at(port)
     }
 
     pub(super) fn run_commands_of(&mut self, node: NodeSlot) {

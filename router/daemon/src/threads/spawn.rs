@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use net64_attach::umem::Umem;
-use net64_engine::Engine;
+use net64_engine::{Engine, Limit};
 use net64_userspace::{udp, uring};
 use rustix::thread::CapabilitySet;
 use shm_ring::WaitStrategy;
@@ -32,7 +32,7 @@ pub(crate) struct ThreadSetup<'a> {
     pub(crate) tx_threads: bool,
     pub(crate) wait: WaitStrategy,
     /// The longest [nap](super::naps), if naps are allowed.
-    pub(crate) coalesce: Option<Duration>,
+    pub(crate) coalesce: Limit<Duration>,
     pub(crate) pinning: Pinning<'a>,
 }
 
@@ -88,10 +88,7 @@ fn new_receive_loop<'a>(setup: &ThreadSetup<'a>, wakers: &Arc<Wakers>, index: us
     let ring = if setup.io_uring { Some(uring::Receiver::new(setup.umem.clone(), free_frames)?) } else { None };
     let sockets = RxSockets::new(memory, ring);
 
-    let longest_nap = match setup.coalesce {
-        Some(longest) if setup.wait != WaitStrategy::Spin => longest,
-        _ => Duration::ZERO,
-    };
+    let longest_nap = if setup.wait == WaitStrategy::Spin { Limit::Hard(Duration::ZERO) } else { setup.coalesce };
     Ok(ReceiveLoop::new(ingress, sockets, memory, wakers.clone(), index, longest_nap)?)
 }
 

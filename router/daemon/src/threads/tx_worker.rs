@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, Span, Written};
-use net64_engine::{Counters, Egress, Ethernet, NodeSlot, OutboxReader, Transmit};
+use net64_engine::{Counters, Egress, Ethernet, NodeSlot, OutboxReader, PortCount, Transmit};
 use net64_userspace::{udp, xdp};
 
+use super::naps::Sleep;
 use super::node_ports::{NodePort, NodePorts};
 use super::poller::Poller;
 use super::snapshot::TxSnapshot;
@@ -75,8 +76,11 @@ impl<'a> TxWorker<'a> {
     }
 
     /// Prepares for sleep, and returns how long that may last.
-    pub(super) fn arm(&self) -> Option<Duration> {
-        self.egress.arm_doorbells();
+    pub(super) fn arm(&self, sleep: Sleep) -> Option<Duration> {
+        match sleep {
+            Sleep::Nap => self.egress.arm_urgent_doorbells(),
+            Sleep::UntilWoken => self.egress.arm_doorbells(),
+        }
 
         let in_flight = self.outputs.queues.in_flight();
         if in_flight >= MANY_IN_FLIGHT || self.outputs.queues.backlog() > 0 || self.egress.has_unsent() {
@@ -103,8 +107,16 @@ impl Transmit for Outputs<'_> {
     }
 
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
-        let sockets = self.ports.port_of(node).map(|port| port.senders(self.index)).unwrap_or_default();
-        let written = self.writer.write(sockets, datagrams);
+        let mut written = Written::default();
+        for run in datagrams.chunk_by(|first, second| first.flow.local_port == second.flow.local_port) {
+            let port = self.ports.ports_of(node).iter().find(|port| port.number() == run[0].flow.local_port);
+            let Written { sent, failed } = self.writer.write(port.map_or(&[], |port| port.senders(self.index)), run);
+            written.sent += sent;
+            written.failed += failed;
+            if sent + failed < run.len() {
+                break;
+            }
+        }
         self.taps.datagrams(&datagrams[..written.sent + written.failed]);
         if written.sent + written.failed < datagrams.len() {
             self.wakers.report_full_socket();
@@ -139,6 +151,17 @@ impl TxWorker<'_> {
 
     pub(super) fn set_vouch_budget(&mut self, node: NodeSlot, rate: u32) {
         self.egress.set_vouch_budget(node, rate);
+    }
+
+    pub(super) fn set_ports(&mut self, node: NodeSlot, ports: Vec<Arc<Port>>) -> Vec<Arc<Port>> {
+        if let Some(first) = ports.first() {
+            self.egress.set_port(node, first.number());
+        }
+        self.outputs.ports.replace_ports_of(node, ports)
+    }
+
+    pub(super) fn count_at(&self, port: u16) -> PortCount {
+        self.egress.count_at(port)
     }
 
     pub(super) fn is_drained(&self, node: NodeSlot) -> bool {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use shm_ring::{WaitStrategy, Waiter};
 
+use super::naps::Sleep;
 use super::poller::Poller;
 use super::receive_loop::ReceiveLoop;
 use super::tx_worker::TxWorker;
@@ -100,9 +101,9 @@ impl<'a> Worker<'a> {
         busy
     }
 
-    /// Sleeps through packets, but not through replies.
+    /// Sleeps through packets, and through the replies of preloaded nodes.
     fn nap(&mut self, now: Instant, time: Duration) {
-        let time = self.arm(now).map_or(time, |timeout| timeout.min(time));
+        let time = self.arm(now, Sleep::Nap).map_or(time, |timeout| timeout.min(time));
         if self.transmit.as_ref().is_some_and(TxWorker::has_work)
             || self.receive.as_ref().is_some_and(ReceiveLoop::has_urgent_work)
         {
@@ -115,9 +116,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Asks to be woken for work, and returns how long a sleep may last.
-    fn arm(&mut self, now: Instant) -> Option<Duration> {
+    fn arm(&mut self, now: Instant, sleep: Sleep) -> Option<Duration> {
         let for_receive = self.receive.as_mut().and_then(|receive| receive.arm(now));
-        let for_transmit = self.transmit.as_ref().and_then(TxWorker::arm);
+        let for_transmit = self.transmit.as_ref().and_then(|transmit| transmit.arm(sleep));
         match (for_receive, for_transmit) {
             (Some(first), Some(second)) => Some(first.min(second)),
             (first, second) => first.or(second),
@@ -139,7 +140,7 @@ impl<'a> Worker<'a> {
         let timeout = if self.strategy == WaitStrategy::Spin {
             Some(Duration::ZERO)
         } else {
-            let timeout = self.arm(now);
+            let timeout = self.arm(now, Sleep::UntilWoken);
             // Whoever added work before the arming rang no bell.
             if self.rings_have_work() {
                 return;

@@ -62,6 +62,9 @@ pub(crate) fn recover(router: &mut Router<'_>, previous: Option<PreviousState>) 
     let config = router.config();
     previous.saved.nodes.retain(|node| presence.is_present(node.address()) || config.pool_on(node.port).inherit);
 
+    // A preloaded node has gone on with its own sockets, and attaches afresh.
+    previous.saved.nodes.retain(|node| !node.is_preloaded());
+
     let ports = restore(router, previous, Vec::new(), OnLoss::Warn)?;
     router.go_live(ports);
     Ok(())
@@ -85,8 +88,8 @@ pub(super) fn restore(
     let sessions: usize = by_loop.iter().map(Vec::len).sum();
 
     for (slot, record) in kept.records {
-        let port = kept.ports[&record.port].clone();
-        router.prepare_node(record, port, by_node.remove(&slot).unwrap_or_default())?;
+        let ports = record.active_ports().iter().map(|number| kept.ports[number].clone()).collect();
+        router.prepare_node(record, ports, by_node.remove(&slot).unwrap_or_default())?;
     }
     router.resources().threads.adopt_sessions(by_loop);
 
@@ -103,9 +106,10 @@ fn choose_nodes(
 ) -> Result<KeptNodes> {
     let mut kept = KeptNodes::default();
     for record in records {
-        match check_fits(router, &record).and_then(|()| port_for(router, record.port, &kept, handed_over)) {
-            Ok(port) => {
-                kept.ports.insert(record.port, port);
+        let port = |number| Ok((number, port_for(router, &record, number, &kept, handed_over)?));
+        match check_fits(router, &record).and_then(|()| record.active_ports().into_iter().map(port).collect()) {
+            Ok(mut ports) => {
+                kept.ports.append(&mut ports);
                 kept.records.insert(record.slot(), record);
             }
             Err(error) => on_loss.report(error.context(format!("cannot keep node {}", record.address())))?,
@@ -121,24 +125,31 @@ fn check_fits(router: &Router<'_>, record: &NodeRecord) -> Result<()> {
 
     let host = record.address().host();
     ensure!(host == config.policy.host, "it needs --host-number {host}");
-    router.config().check_allowed(record.port)
+    record.ports().into_iter().try_for_each(|port| router.config().check_allowed(port))
 }
 
-fn port_for(router: &Router<'_>, number: u16, kept: &KeptNodes, handed_over: &[Port]) -> Result<Arc<Port>> {
+fn port_for(
+    router: &Router<'_>,
+    record: &NodeRecord,
+    number: u16,
+    kept: &KeptNodes,
+    handed_over: &[Port],
+) -> Result<Arc<Port>> {
     if let Some(port) = kept.ports.get(&number) {
         return Ok(port.clone());
     }
     let table = router.datapath().ports();
     match handed_over.iter().find(|old| old.number() == number) {
-        Some(old) => table.bind_handed_over(old),
+        Some(old) => table.bind_handed_over(old, record.bindings.active_ips(number)),
         None => table.get_or_bind(number),
     }
 }
 
 /// Puts the sessions and tokens of the kept nodes in the engine's tables.
 fn read_sessions(router: &Router<'_>, session_file: &[u8], kept: &KeptNodes, on_loss: OnLoss) -> Result<Restored> {
-    let port_of = |slot| kept.records.get(&slot).map(|record| record.port);
-    let Some(restored) = router.resources().engine.restore(session_file, port_of, clock()) else {
+    let ports: BTreeMap<_, _> = kept.records.iter().map(|(&slot, record)| (slot, record.active_ports())).collect();
+    let has_port = |slot, port| ports.get(&slot).is_some_and(|ports| ports.contains(&port));
+    let Some(restored) = router.resources().engine.restore(session_file, has_port, clock()) else {
         on_loss.report(anyhow!("cannot read the last router's sessions; is it a newer version?"))?;
         return Ok(Restored::default());
     };

@@ -24,6 +24,7 @@ use wires::Wires;
 use crate::counters::{Counters, DropReason};
 use crate::ethernet::Ethernet;
 use crate::layout::NodeSlot;
+use crate::port_counts::{PortCount, PortCounts};
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
 use crate::wire::Framer;
@@ -48,6 +49,7 @@ struct Sender<'a> {
     in_flight: InFlight,
     copies: Copies,
     counters: Counters,
+    sent: PortCounts,
     // Room for one batch on its way through. It is kept from turn to turn, so that none has to clear it.
     entries: Box<[u32; BATCH]>,
     records: Box<[SendRecord; STAGE]>,
@@ -83,6 +85,7 @@ impl Sender<'_> {
             framer: self.framer.clone(),
             copies: &mut self.copies,
             counters: &mut self.counters,
+            sent: &mut self.sent,
         };
         let served = path.serve_batch(entries, &mut self.records, &mut self.frames[..]);
         self.framer = path.framer;
@@ -114,6 +117,7 @@ impl<'a> Egress<'a> {
             in_flight: InFlight::new(),
             copies: Copies::new(shared.layout.copy_frames(loop_index)),
             counters: Counters::default(),
+            sent: PortCounts::new(),
             entries: bytemuck::zeroed_box(),
             records: bytemuck::zeroed_box(),
             frames: bytemuck::zeroed_box(),
@@ -144,7 +148,8 @@ impl<'a> Egress<'a> {
                 let written = outbox.write_unsent(transmit);
                 self.sender.counters.sent_socket += written.sent as u64;
                 if written.failed > 0 {
-                    outbox.count_losses(&mut self.sender.counters, DropReason::SendFailed, written.failed as u64);
+                    let Sender { counters, sent, .. } = &mut self.sender;
+                    outbox.count_losses(counters, sent, DropReason::SendFailed, written.failed as u64);
                 }
                 is_busy |= written.sent + written.failed > 0;
             }
@@ -193,6 +198,14 @@ impl<'a> Egress<'a> {
     /// before sleeping.
     pub fn arm_doorbells(&self) {
         for outbox in self.open_outboxes() {
+            outbox.arm_doorbell();
+        }
+    }
+
+    /// Does what [`arm_doorbells`](Self::arm_doorbells) does, for a sleep so short that preloaded nodes can wait for its end.
+    /// Such a node flushes each datagram, and would otherwise wake the worker for every one.
+    pub fn arm_urgent_doorbells(&self) {
+        for outbox in self.open_outboxes().filter(|outbox| !outbox.is_preloaded()) {
             outbox.arm_doorbell();
         }
     }
@@ -257,6 +270,18 @@ impl<'a> Egress<'a> {
     #[inline]
     pub fn counters(&self) -> &Counters {
         &self.sender.counters
+    }
+
+    /// What this worker has sent from a port.
+    pub fn count_at(&self, port: u16) -> PortCount {
+        self.sender.sent.of(port)
+    }
+
+    /// Changes the port to which a node's lost replies are put down.
+    pub fn set_port(&mut self, node: NodeSlot, port: u16) {
+        if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
+            outbox.set_port(port);
+        }
     }
 
     /// Counts packets as dropped that were counted as sent when they were given to AF_XDP.

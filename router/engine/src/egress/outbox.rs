@@ -15,6 +15,7 @@ use crate::counters::{Counters, DropReason};
 use crate::lane_config::LaneConfig;
 use crate::layout::{Layout, NodeSlot};
 use crate::loss_table::LossTable;
+use crate::port_counts::PortCounts;
 use crate::shared_words::{Corrupt, LaneWord};
 use crate::time::Nanos;
 use crate::vouch_budget::VouchBudget;
@@ -43,6 +44,9 @@ pub struct OutboxReader {
     is_open: bool,
     send_area: Span,
     is_isolated: bool,
+    is_preloaded: bool,
+    /// The port to which the node's lost replies are put down. Such a reply's session may be gone.
+    port: u16,
     vouch_budget: Arc<VouchBudget>,
     vouch_bytes_per_second: u32,
 
@@ -73,6 +77,8 @@ impl OutboxReader {
             is_open: true,
             send_area: layout.send_span(config.slot()),
             is_isolated: config.is_isolated(),
+            is_preloaded: config.is_preloaded,
+            port: config.port,
             vouch_budget: config.vouch_budget.clone(),
             vouch_bytes_per_second: config.pool.vouch_budget,
             next_entry: 0,
@@ -106,6 +112,14 @@ impl OutboxReader {
     #[inline(always)]
     pub(super) fn is_isolated(&self) -> bool {
         self.is_isolated
+    }
+
+    pub(super) fn is_preloaded(&self) -> bool {
+        self.is_preloaded
+    }
+
+    pub(super) fn set_port(&mut self, port: u16) {
+        self.port = port;
     }
 
     /// Whether a batch can be taken.
@@ -178,7 +192,14 @@ impl OutboxReader {
 
     /// Counts replies as dropped, and tells the node.
     #[cold]
-    pub(super) fn count_losses(&self, counters: &mut Counters, reason: DropReason, replies: u64) {
+    pub(super) fn count_losses(
+        &self,
+        counters: &mut Counters,
+        sent: &mut PortCounts,
+        reason: DropReason,
+        replies: u64,
+    ) {
+        sent.count_drops(self.port, replies);
         counters.count_drops(reason, replies);
         self.shared.losses.add(Loss::Sent, reason, replies);
     }

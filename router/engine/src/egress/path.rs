@@ -14,6 +14,7 @@ use super::copies::Copies;
 use super::outbox::{OutboxReader, is_send, read_record};
 use super::wires::{Wires, on_wire};
 use crate::counters::{Counters, DropReason};
+use crate::port_counts::PortCounts;
 use crate::sessions::{Entries, Session, SessionTable, State, StateWord, Terms};
 use crate::shared_state::SharedState;
 use crate::shared_words::Corrupt;
@@ -38,6 +39,7 @@ pub(super) struct SendPath<'p, 'a> {
     pub(super) framer: Framer,
     pub(super) copies: &'p mut Copies,
     pub(super) counters: &'p mut Counters,
+    pub(super) sent: &'p mut PortCounts,
 }
 
 /// How far a batch got.
@@ -123,7 +125,7 @@ impl<'a> SendPath<'_, 'a> {
         match record.kind {
             _ if is_send(record) && self.lies_in_area(record) => match self.send(address, record, decided) {
                 Ok(frame) => return Ok(frame),
-                Err(reason) => self.outbox.count_losses(self.counters, reason, 1),
+                Err(reason) => self.outbox.count_losses(self.counters, self.sent, reason, 1),
             },
             SendRecord::ACCEPT => self.accept(address, |sessions, session| sessions.accept_by_hand(session)),
             SendRecord::ADMIT => self.accept(address, |sessions, session| sessions.advance(session, State::Accepted)),
@@ -212,6 +214,7 @@ impl<'a> SendPath<'_, 'a> {
         if to.session.state() == State::Pending {
             self.charge_pending(to.session, record).map_err(NoFrame::Dropped)?;
         }
+        self.sent.count_packet(to.endpoints.flow().local_port, record.len);
 
         let wire = to.lease.wire();
         if !self.wires.has(wire) || !to.lease.cover(record) || self.outbox.has_queued_for(to.session.index()) {

@@ -155,3 +155,14 @@ pub(super) fn kick(tables: &mut Tables<'_>, hand_offs: &mut HandOffs, address: A
     }
     false
 }
+
+/// Closes a node's sessions on the ports that it no longer has.
+pub(super) fn kick_from_lost_ports(tables: &mut Tables<'_>, hand_offs: &mut HandOffs, slot: NodeSlot, now: Nanos) {
+    let mut scan = Scan::new(0..tables.flows.positions());
+    while let Some(LocalSession { session, .. }) = scan.next(&tables.flows) {
+        let has_port = |node: &Node| node.ports().contains(&session.key().flow().local_port);
+        if session.node() == slot && !tables.nodes.get(slot).is_some_and(has_port) {
+            kick(tables, hand_offs, tables.flows.address(session), now);
+        }
+    }
+}

@@ -219,7 +219,7 @@ impl HandOffs {
         if tables.nodes.inbox(giver).is_ok_and(|giver| giver.is_serving() && !giver.lets_packet_wait(size)) {
             self.remove(position).end(tables, Outcome::Stayed(EventRecord::TIMED_OUT), record.arrived);
             let room = tables.nodes.inbox(giver)?.room_for_accepted(size)?;
-            return Ok(lend_packet(&mut tables.frame_pool, room, payload, info, record));
+            return Ok(lend_packet(&mut tables.frame_pool, &mut tables.received, room, payload, info, record));
         }
 
         let hand_off = &mut self.active[position];

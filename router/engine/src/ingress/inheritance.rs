@@ -39,16 +39,16 @@ impl Inheritance {
 
     /// Passes on or closes every session of a node that has left. A closed one's next packet opens a new session.
     pub(super) fn end_sessions_of(&mut self, tables: &mut Tables<'_>, node: NodeSlot, now: Nanos) {
-        let inheriting_port = tables.nodes.get(node).filter(|node| node.policy().inherit).map(Node::port);
+        let inherits = tables.nodes.get(node).is_some_and(|node| node.policy().inherit);
         let mut scan = Scan::new(0..tables.flows.positions());
         while let Some(local) = scan.next(&tables.flows) {
             let session = local.session;
             if session.node() != node {
                 continue;
             }
-            if let Some(port) = inheriting_port
+            if inherits
                 && matches!(session.state(), State::Accepted | State::Inherited)
-                && let Some(new_owner) = choose_new_owner(tables, port, &session.key().flow())
+                && let Some(new_owner) = choose_new_owner(tables, &session.key().flow())
             {
                 tables.sessions.assign(session, new_owner, State::Inherited);
             } else {
@@ -56,7 +56,7 @@ impl Inheritance {
                 tables.flows.forget(local);
             }
         }
-        if inheriting_port.is_some() {
+        if inherits {
             self.find_untold(tables, now);
         }
     }

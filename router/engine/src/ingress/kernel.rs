@@ -49,6 +49,7 @@ impl Kernel for () {
 pub(super) fn send_counted(kernel: &mut dyn Kernel, node: NodeSlot, datagram: Datagram, tables: &mut Tables<'_>) {
     if kernel.send(node, datagram) {
         tables.counters.sent_socket += 1;
+        tables.sent.count_packet(datagram.flow.local_port, datagram.payload.len as u16);
     } else {
         tables.count_loss(node, Loss::Sent, DropReason::SendFailed);
     }

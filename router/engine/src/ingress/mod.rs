@@ -76,6 +76,7 @@ use crate::flow_key::FlowKey;
 use crate::guard::QueueGauge;
 use crate::layout::NodeSlot;
 use crate::policy::{Policy, PoolPolicy};
+use crate::port_counts::PortCount;
 use crate::restore::UnplacedSession;
 use crate::rules::Rules;
 use crate::shared_state::SharedState;
@@ -102,6 +103,16 @@ pub struct NodeUsage {
     pub buffers: u32,
     /// How many of its clients' packets the node has been lent in all.
     pub packets: u64,
+}
+
+/// What the nodes that have just been shown new events allow the loop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Published {
+    /// How long the loop may let packets collect: the least [delay](net64_abi::lane::MAX_BATCH_DELAY) of those nodes that
+    /// are not preloaded.
+    pub max_batch_delay: Duration,
+    /// A bit for each of those nodes that is preloaded, by its slot modulo 64.
+    pub preloaded: u64,
 }
 
 /// The receiving side of one loop.
@@ -209,17 +220,19 @@ impl<'a> Ingress<'a> {
     }
 
     /// Shows nodes all that has been lent to them, and tells `wake` who must be woken.
-    ///
-    /// Returns how long the loop may let packets collect: the least [delay](net64_abi::lane::MAX_BATCH_DELAY) that the
-    /// nodes with new events allow.
     #[inline]
-    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Duration {
+    pub fn publish(&mut self, mut wake: impl FnMut(Wake<'_>)) -> Published {
         let mut max_batch_delay = Nanos::MAX;
+        let mut preloaded = 0;
         for node in self.tables.nodes.iter_mut() {
             match node.inbox.publish(self.tables.frame_pool.memory()) {
                 Ok(true) => {
                     wake(Wake::Node(node.inbox.waker()));
-                    max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());
+                    if node.is_preloaded() {
+                        preloaded |= 1 << (node.slot() % 64);
+                    } else {
+                        max_batch_delay = max_batch_delay.min(node.inbox.max_batch_delay());
+                    }
                 }
                 Ok(false) => {}
                 Err(Corrupt) => wake(Wake::Corrupt(node.slot())),
@@ -230,7 +243,7 @@ impl<'a> Ingress<'a> {
             // A forwarded packet may be for any node, and so for one that allows no delay.
             max_batch_delay = 0;
         }
-        Duration::from_nanos(max_batch_delay)
+        Published { max_batch_delay: Duration::from_nanos(max_batch_delay), preloaded }
     }
 
     fn do_periodic_work(&mut self, now: Nanos) {
@@ -414,6 +427,17 @@ impl Ingress<'_> {
         self.messages.attach(slot, lane.mailbox);
     }
 
+    /// Changes the ports whose sessions a preloaded node gets, and closes its sessions on any other. Returns the ports that
+    /// it had, so that they can be freed off the packet path.
+    pub fn set_ports(&mut self, slot: NodeSlot, ports: Vec<u16>, now: Nanos) -> Vec<u16> {
+        let Some(node) = self.tables.nodes.get_mut(slot) else { return ports };
+        let before = node.replace_ports(ports);
+        if before.iter().any(|port| !node.ports().contains(port)) {
+            expiry::kick_from_lost_ports(&mut self.tables, &mut self.hand_offs, slot, now);
+        }
+        before
+    }
+
     /// Stops or resumes giving a node new sessions.
     pub fn set_draining(&mut self, node: NodeSlot, is_draining: bool) {
         if let Some(node) = self.tables.nodes.get_mut(node) {
@@ -526,6 +550,11 @@ impl<'a> Ingress<'a> {
         }
     }
 
+    /// Gives a port's sessions a rate of their own, or else the one that all ports have.
+    pub fn set_port_rate(&mut self, port: u16, packets_per_second: Option<u32>) {
+        self.tables.flows.set_port_rate(port, packets_per_second);
+    }
+
     /// Changes the deny and allow lists. Returns the old ones, so that they can be freed off the packet path.
     pub fn set_rules(&mut self, rules: Arc<Rules>) -> Arc<Rules> {
         self.filter.replace_rules(rules)
@@ -575,8 +604,16 @@ impl<'a> Ingress<'a> {
 
     /// Brings the count of stale packets up to date with the nodes' own counts.
     pub fn count_stale(&mut self) {
-        let stale = self.tables.nodes.take_stale();
-        self.count_drops(DropReason::Stale, stale);
+        let Tables { nodes, counters, received, .. } = &mut self.tables;
+        nodes.take_stale(|port, stale| {
+            counters.count_drops(DropReason::Stale, stale);
+            received.count_drops(port, stale);
+        });
+    }
+
+    /// What this loop has received for a port, and what it has sent from there for nodes' commands.
+    pub fn counts_at(&self, port: u16) -> [PortCount; 2] {
+        [self.tables.received.of(port), self.tables.sent.of(port)]
     }
 
     /// What a node has of this loop's buffers and packets.

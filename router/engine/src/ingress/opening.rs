@@ -55,10 +55,8 @@ impl Opener {
 
         let record = packet.key.event(address, EventRecord::OPENED, packet.payload.len as u16, now);
         tables.sessions.credit_allowance(session.index(), record.len);
-        Ok((
-            address,
-            lend_packet(&mut tables.frame_pool, room, packet.payload, packet.info(packet.origin.scope()), record),
-        ))
+        let info = packet.info(packet.origin.scope());
+        Ok((address, lend_packet(&mut tables.frame_pool, &mut tables.received, room, packet.payload, info, record)))
     }
 
     /// Ends this loop's oldest pending session, if it has had its chance, and returns whether it did. A flood thus cannot

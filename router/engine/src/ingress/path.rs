@@ -236,7 +236,7 @@ fn deliver_to_session(
     packet: &Packet,
     local: LocalSession<'_>,
 ) -> Result<Claimed, DropReason> {
-    let Tables { flows, nodes, frame_pool, sessions, .. } = tables;
+    let Tables { flows, nodes, frame_pool, sessions, received, .. } = tables;
     let now = context.now;
     let session = local.session;
     let address = flows.address(session);
@@ -249,9 +249,10 @@ fn deliver_to_session(
         payload = tokens.strip(address, frame_pool.memory(), payload).ok_or(DropReason::BadToken)?;
     }
 
-    if !flows.charge_rate(local, now) {
+    let port = packet.key.flow().local_port;
+    if !flows.charge_rate(local, port, now) {
         cold_path();
-        if flows.is_rate_hard() || !nodes.inbox(session.node())?.has_room_over_rate() {
+        if flows.is_rate_hard(port) || !nodes.inbox(session.node())?.has_room_over_rate() {
             return Err(DropReason::SessionRate);
         }
     }
@@ -277,7 +278,7 @@ fn deliver_to_session(
         }
         State::Closed | State::TimedOut | State::Kicked => return Err(DropReason::SessionClosed),
     };
-    Ok(lend_packet(frame_pool, room, payload, info, record))
+    Ok(lend_packet(frame_pool, received, room, payload, info, record))
 }
 
 /// Decides whether a packet of an accepted session may have some of its node's last room.

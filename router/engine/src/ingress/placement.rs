@@ -24,7 +24,7 @@ pub(super) enum TokenCheck {
 pub(super) fn check_token(tables: &Tables<'_>, tokens: Option<&TokenTable>, packet: &Packet) -> TokenCheck {
     let Some(tokens) = tokens else { return TokenCheck::NotNeeded };
     let port = packet.key.flow().local_port;
-    let any_node = tables.nodes.iter().find(|node| node.port() == port);
+    let any_node = tables.nodes.iter().find(|node| node.ports().contains(&port));
     let Some(place) = any_node.and_then(|node| node.policy().placement.token()) else { return TokenCheck::NotNeeded };
     if let Some((token, payload)) = Token::split(tables.frame_pool.memory(), packet.payload, port, place)
         && let Some(entry) = tokens.find(token)
@@ -65,9 +65,9 @@ pub(super) fn choose_node(tables: &Tables<'_>, packet: &Packet) -> Result<NodeSl
 
 /// Picks the node that inherits a session: the one that would get a new session or, failing that, one that is draining
 /// or has stalled.
-pub(super) fn choose_new_owner(tables: &Tables<'_>, port: u16, flow: &Flow) -> Option<NodeSlot> {
+pub(super) fn choose_new_owner(tables: &Tables<'_>, flow: &Flow) -> Option<NodeSlot> {
     let order = |node: &&Node| (tables.nodes.is_stalled(node.slot()), node.is_draining(), rank(tables, node, flow));
-    tables.nodes.serving_port(port).min_by_key(order).map(Node::slot)
+    tables.nodes.serving_port(flow.local_port).min_by_key(order).map(Node::slot)
 }
 
 /// How well a node suits a flow. The lowest wins.

@@ -76,7 +76,8 @@ impl Roaming {
         candidate.received = Tally(candidate.received).plus(len).0;
 
         let record = packet.key.event(address, EventRecord::ROAMED, len, now);
-        Ok(lend_packet(&mut tables.frame_pool, room, packet.payload, packet.info(packet.origin.scope()), record))
+        let info = packet.info(packet.origin.scope());
+        Ok(lend_packet(&mut tables.frame_pool, &mut tables.received, room, packet.payload, info, record))
     }
 
     /// Sends a node's challenge to the new address, within three times what has come from there.

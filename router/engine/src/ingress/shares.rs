@@ -40,12 +40,12 @@ pub(super) fn shortage_for(tables: &Tables<'_>, node: NodeSlot) -> Option<Shorta
 fn sessions_of(tables: &Tables<'_>, tenant: Tenant) -> u32 {
     let mut counted_ports = [0_u64; (1 << u16::BITS) / 64];
     let mut sessions = 0;
-    for node in tables.nodes.iter().filter(|node| node.reach().tenant == tenant) {
-        let word = &mut counted_ports[usize::from(node.port() / 64)];
-        let bit = 1 << (node.port() % 64);
+    for &port in tables.nodes.iter().filter(|node| node.reach().tenant == tenant).flat_map(|node| node.ports()) {
+        let word = &mut counted_ports[usize::from(port / 64)];
+        let bit = 1 << (port % 64);
         if *word & bit == 0 {
             *word |= bit;
-            sessions += tables.flows.len_on_port(node.port());
+            sessions += tables.flows.len_on_port(port);
         }
     }
     sessions

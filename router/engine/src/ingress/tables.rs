@@ -13,6 +13,7 @@ use crate::counters::{Counters, DropReason};
 use crate::flow_key::FlowKey;
 use crate::layout::NodeSlot;
 use crate::outbound::Outbound;
+use crate::port_counts::PortCounts;
 use crate::sessions::{Session, SessionTable, State};
 use crate::shared_state::SharedState;
 use crate::time::Nanos;
@@ -32,6 +33,10 @@ pub(super) struct Tables<'a> {
     pub(super) sessions: &'a SessionTable,
     pub(super) outbound: &'a Outbound,
     pub(super) counters: Counters,
+    /// What became of the packets that came for each port.
+    pub(super) received: PortCounts,
+    /// What became of the datagrams that this loop sent itself, from each port.
+    pub(super) sent: PortCounts,
 }
 
 impl<'a> Tables<'a> {
@@ -43,6 +48,8 @@ impl<'a> Tables<'a> {
             sessions: &shared.sessions,
             outbound: &shared.outbound,
             counters: Counters::default(),
+            received: PortCounts::new(),
+            sent: PortCounts::new(),
         })
     }
 
@@ -59,19 +66,25 @@ impl<'a> Tables<'a> {
         self.counters.count_drops(reason, 1);
         if let Some(node) = self.nodes.get(node) {
             node.inbox.losses().add(loss, reason, 1);
+            let counts = if loss == Loss::Sent { &mut self.sent } else { &mut self.received };
+            counts.count_drops(node.port(), 1);
         }
     }
 
     /// Counts a flow's packet as dropped. It tells the flow's node or, if this loop knows of none, all nodes of the port.
     pub(super) fn count_loss_of_flow(&mut self, key: &FlowKey, hash: u32, reason: DropReason) {
+        self.counters.count_drops(reason, 1);
+        self.received.count_drops(key.flow().local_port, 1);
         // A socket does not hear of what a firewall drops either.
         if reason == DropReason::Denied {
-            return self.counters.count_drops(reason, 1);
+            return;
         }
         if let Some(local) = self.flows.find(hash, key) {
-            return self.count_loss(local.session.node(), Loss::Received, reason);
+            if let Some(node) = self.nodes.get(local.session.node()) {
+                node.inbox.losses().add(Loss::Received, reason, 1);
+            }
+            return;
         }
-        self.counters.count_drops(reason, 1);
         for node in self.nodes.serving_port(key.flow().local_port) {
             node.inbox.losses().add(Loss::Port, reason, 1);
         }
@@ -173,18 +186,21 @@ impl<'a> Tables<'a> {
 
 /// The info that goes before an event that is about a session and has no packet.
 pub(super) fn info_of(session: Session<'_>) -> PacketInfo {
-    PacketInfo { local_ip: session.key().flow().local_ip.0, scope: session.scope(), tos: 0, unused: [0; _] }
+    let flow = session.key().flow();
+    PacketInfo { local_ip: flow.local_ip.0, scope: session.scope(), tos: 0, unused: 0, local_port: flow.local_port }
 }
 
 /// Writes a received payload's info and record over the headers before it, and lends its buffer to a node.
 #[inline(always)]
 pub(super) fn lend_packet(
     frame_pool: &mut FramePool<'_>,
+    received: &mut PortCounts,
     room: Room<'_>,
     payload: Span,
     info: PacketInfo,
     record: EventRecord,
 ) -> Claimed {
+    received.count_packet(info.local_port, record.len);
     let (buffer, claimed) = frame_pool.claim(payload);
     frame_pool.write(buffer.packet_info(), info);
     frame_pool.write(buffer.record(), record);

@@ -24,7 +24,8 @@ impl Packet {
     /// What a node is told of this packet beside its record, given the scope of its client.
     #[inline(always)]
     pub(crate) fn info(&self, scope: u32) -> PacketInfo {
-        PacketInfo { local_ip: self.key.flow().local_ip.0, scope, tos: self.origin.tos, unused: [0; _] }
+        let flow = self.key.flow();
+        PacketInfo { local_ip: flow.local_ip.0, scope, tos: self.origin.tos, unused: 0, local_port: flow.local_port }
     }
 
     /// A copy of this packet if it is of this IP family. The code that uses the copy need not look at its family again.

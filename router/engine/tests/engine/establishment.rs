@@ -96,7 +96,7 @@ fn the_next_router_knows_which_sessions_were_established() {
     old.open(&mut node, Client::v4(2));
 
     let new = Router::new();
-    new.engine.restore(&old.session_file(), |_| Some(PORT), 0).unwrap();
+    new.engine.restore(&old.session_file(), |_, port| port == PORT, 0).unwrap();
     assert_eq!([0, 1, 2, 3].map(|number| is_established(&new, Client::v4(number))), [true, false, false, true]);
 }
 

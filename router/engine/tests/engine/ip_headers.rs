@@ -18,7 +18,7 @@ fn clients_and_scopes() -> [(Client, u32); 3] {
 }
 
 fn info(client: Client, scope: u32, tos: u8) -> Option<PacketInfo> {
-    Some(PacketInfo { local_ip: client.flow().local_ip.0, scope, tos, unused: [0; _] })
+    Some(PacketInfo { local_ip: client.flow().local_ip.0, scope, tos, unused: 0, local_port: client.flow().local_port })
 }
 
 /// Has a datagram arrive at a loop through the kernel, and turns the loops until it has been lent.

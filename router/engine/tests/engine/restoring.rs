@@ -53,7 +53,7 @@ fn sessions_keep_their_address_node_and_state_whatever_the_number_of_loops() {
             old.transmit();
         }
 
-        let mut restored = new.engine.restore(&old.session_file(), |_| Some(PORT), 0).unwrap();
+        let mut restored = new.engine.restore(&old.session_file(), |_, port| port == PORT, 0).unwrap();
         assert_eq!((restored.lost, new.sessions()), (0, old.sessions()));
         let by_node = [restored.by_node.remove(&0).unwrap(), restored.by_node.remove(&1).unwrap()];
         let mut nodes =
@@ -95,7 +95,7 @@ fn what_does_not_fit_is_counted_and_a_departed_nodes_sessions_are_not() {
         old.connect(&mut nodes[usize::from(slot)], Client::v4(number).on_port(PORT + slot));
     }
     let new = Router::with(|settings| settings.sizes.max_sessions = 10);
-    let restored = new.engine.restore(&old.session_file(), |slot| (slot == 0).then_some(PORT), 0).unwrap();
+    let restored = new.engine.restore(&old.session_file(), |slot, port| slot == 0 && port == PORT, 0).unwrap();
     assert_eq!((restored.lost, new.sessions()), (5, (0, 10)));
-    assert!(Router::new().engine.restore(b"Nt64ses2", |_| Some(PORT), 0).is_none());
+    assert!(Router::new().engine.restore(b"Nt64ses2", |_, port| port == PORT, 0).is_none());
 }

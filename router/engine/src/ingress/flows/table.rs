@@ -33,6 +33,8 @@ pub(crate) struct FlowTable<'a> {
     /// The time between two packets of a session that sends at the highest rate allowed.
     interval_ns: Nanos,
     is_rate_hard: bool,
+    /// By served port: what it has in place of `interval_ns`, or zero. No interval is over a second.
+    interval_by_port: Box<[u32; 1 << u16::BITS]>,
 }
 
 /// A session of this loop, and its position in the flow table. The position holds until a session is removed.
@@ -58,6 +60,7 @@ impl<'a> FlowTable<'a> {
             free_indices: shared.sessions.free_indices()?,
             interval_ns: rate::interval_ns(shared.policy.session_rate.value()),
             is_rate_hard: shared.policy.session_rate.is_hard(),
+            interval_by_port: bytemuck::zeroed_box(),
         })
     }
 
@@ -66,9 +69,26 @@ impl<'a> FlowTable<'a> {
         self.is_rate_hard = packets_per_second.is_hard();
     }
 
-    /// Whether a session may never exceed its rate.
-    pub(crate) fn is_rate_hard(&self) -> bool {
-        self.is_rate_hard
+    /// Gives a port's sessions a rate of their own, or else the one that all ports have.
+    pub(crate) fn set_port_rate(&mut self, port: u16, packets_per_second: Option<u32>) {
+        self.interval_by_port[usize::from(port)] = packets_per_second.map_or(0, rate::interval_ns) as u32;
+    }
+
+    /// Whether a session on this port may never exceed its rate.
+    pub(crate) fn is_rate_hard(&self, port: u16) -> bool {
+        self.is_rate_hard || self.interval_by_port[usize::from(port)] != 0
+    }
+
+    #[inline(always)]
+    fn interval_on(&self, port: u16) -> Nanos {
+        match self.interval_by_port[usize::from(port)] {
+            0 => self.interval_ns,
+            interval_ns => interval_ns.into(),
+        }
+    }
+
+    fn interval_of(&self, session: Session<'_>) -> Nanos {
+        self.interval_on(session.key().flow().local_port)
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -170,9 +190,10 @@ impl<'a> FlowTable<'a> {
 
     /// Counts one more packet against a session's rate limit. Returns false, and counts nothing, if it is over that.
     #[inline(always)]
-    pub(crate) fn charge_rate(&mut self, local: LocalSession<'_>, now: Nanos) -> bool {
+    pub(crate) fn charge_rate(&mut self, local: LocalSession<'_>, port: u16, now: Nanos) -> bool {
+        let interval_ns = self.interval_on(port);
         let next_allowed_ns = self.index.next_allowed_ns(local.position);
-        let Some(after) = rate::charge(*next_allowed_ns, self.interval_ns, now) else { return false };
+        let Some(after) = rate::charge(*next_allowed_ns, interval_ns, now) else { return false };
         *next_allowed_ns = after;
         true
     }
@@ -180,17 +201,18 @@ impl<'a> FlowTable<'a> {
     /// What a session's `next_allowed_ns` was before the packet that has just been [charged](Self::charge_rate).
     #[inline(always)]
     pub(crate) fn next_allowed_before(&self, local: LocalSession<'_>) -> Nanos {
-        self.index.slot(local.position).next_allowed_ns - self.interval_ns
+        self.index.slot(local.position).next_allowed_ns.saturating_sub(self.interval_of(local.session))
     }
 
     /// Applies a second rate limit to the packet that has just been charged. Both limits share `next_allowed_ns`, and
     /// `by_share` is what the second would make of it, or `None` if it refuses the packet.
     #[inline(always)]
     pub(crate) fn apply_share(&mut self, local: LocalSession<'_>, by_share: Option<Nanos>) -> Result<(), DropReason> {
+        let before = self.next_allowed_before(local);
         let next_allowed_ns = self.index.next_allowed_ns(local.position);
         let Some(by_share) = by_share else {
             // A packet that is turned away is not charged at all, or a loud session would never get its share.
-            *next_allowed_ns -= self.interval_ns;
+            *next_allowed_ns = before;
             return Err(DropReason::OverShare);
         };
         *next_allowed_ns = by_share.max(*next_allowed_ns);
@@ -204,7 +226,7 @@ impl<'a> FlowTable<'a> {
 
     /// About when a session's last packet came.
     pub(crate) fn last_heard(&self, local: LocalSession<'_>) -> Nanos {
-        self.silent_since(local).saturating_sub(self.interval_ns)
+        self.next_allowed_before(local)
     }
 
     /// Finds out which loop a new flow belongs to. After [`Home::Here`], the caller must open its session or call

@@ -12,6 +12,9 @@ pub(crate) struct Node {
     pub(crate) inbox: InboxWriter,
     address: Address,
     port: u16,
+    /// The ports whose sessions the node gets. Only a preloaded node has other than `port` here.
+    ports: Vec<u16>,
+    is_preloaded: bool,
     reach: Reach,
     seed: u64,
     policy: PoolPolicy,
@@ -26,6 +29,8 @@ impl Node {
             inbox: InboxWriter::new(layout, config.slot(), inbox),
             address: config.address,
             port: config.port,
+            ports: if config.is_preloaded { Vec::new() } else { vec![config.port] },
+            is_preloaded: config.is_preloaded,
             reach: config.reach(),
             seed: config.seed,
             policy: config.pool,
@@ -43,8 +48,24 @@ impl Node {
         self.address.index() as NodeSlot
     }
 
+    /// The port from which the node sends first, and to which losses go that have no port of their own.
     pub(crate) fn port(&self) -> u16 {
         self.port
+    }
+
+    pub(crate) fn ports(&self) -> &[u16] {
+        &self.ports
+    }
+
+    /// Changes the node's ports, and returns those that it had.
+    pub(crate) fn replace_ports(&mut self, ports: Vec<u16>) -> Vec<u16> {
+        self.port = ports.first().copied().unwrap_or(self.port);
+        std::mem::replace(&mut self.ports, ports)
+    }
+
+    #[inline]
+    pub(crate) fn is_preloaded(&self) -> bool {
+        self.is_preloaded
     }
 
     pub(crate) fn reach(&self) -> Reach {

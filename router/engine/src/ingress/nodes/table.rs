@@ -95,7 +95,7 @@ impl<'a> NodeTable<'a> {
 
     /// The nodes of a port that are not leaving.
     pub(crate) fn serving_port(&self, port: u16) -> impl Iterator<Item = &Node> {
-        self.iter().filter(move |node| node.port() == port && node.inbox.is_serving())
+        self.iter().filter(move |node| node.ports().contains(&port) && node.inbox.is_serving())
     }
 
     /// Whether `sender` is an isolated node, and `recipient` is not its user's.
@@ -196,12 +196,10 @@ impl<'a> NodeTable<'a> {
         }
     }
 
-    /// How many packets all nodes have skipped as stale since the last call.
-    pub(crate) fn take_stale(&mut self) -> u64 {
-        let mut stale = 0;
+    /// Calls `count` with each node's port, and how many packets the node has skipped as stale since the last call.
+    pub(crate) fn take_stale(&mut self, mut count: impl FnMut(u16, u64)) {
         for node in self.iter_mut() {
-            stale += node.inbox.take_stale();
+            count(node.port(), node.inbox.take_stale());
         }
-        stale
     }
 }
