@@ -56,6 +56,12 @@ impl Interest {
     fn has(&self, flag: libc::c_int) -> bool {
         self.events & flag.cast_unsigned() != 0
     }
+
+    /// Whether the kernel may have made an event for this entry. Only the program's data tell them apart.
+    fn could_give(&self, epoll_event { events, u64: data }: epoll_event) -> bool {
+        let unasked = (libc::EPOLLERR | libc::EPOLLHUP).cast_unsigned();
+        self.is_armed && data == self.data && events & !(self.events | unasked) == 0
+    }
 }
 
 /// Following the program's changes.
@@ -83,9 +89,10 @@ impl Epolls {
         }
     }
 
-    /// Works out again which entries the library may have datagrams for.
-    pub(crate) fn review(&mut self, sockets: &Sockets) {
-        self.sets.values_mut().for_each(|set| set.watched.clear());
+    /// Works out again which entries the library may have datagrams for. `descriptor_of` gives a set's descriptor.
+    pub(crate) fn review(&mut self, sockets: &Sockets, descriptor_of: impl Fn(FileId) -> Option<RawFd>) {
+        let before: HashMap<_, _> =
+            self.sets.iter_mut().map(|(&id, set)| (id, std::mem::take(&mut set.watched))).collect();
         let mut files: Vec<_> = sockets.iter().filter(|(_, socket)| socket.is_watched()).map(|(&id, _)| id).collect();
         while let Some(file) = files.pop() {
             for (&id, set) in &mut self.sets {
@@ -93,6 +100,15 @@ impl Epolls {
                 set.watched.extend(set.interests.range((file, RawFd::MIN)..=(file, RawFd::MAX)).map(|(&key, _)| key));
                 if !was_watched && !set.watched.is_empty() {
                     files.push(id);
+                }
+            }
+        }
+
+        for (id, set) in &mut self.sets {
+            for key in set.watched.iter().filter(|key| before.get(id).is_none_or(|before| !before.contains(key))) {
+                if let Some(interest) = set.interests.get_mut(key).filter(|interest| interest.has(libc::EPOLLONESHOT)) {
+                    // The kernel may have reported it while the library was not looking.
+                    interest.is_armed = !descriptor_of(*id).is_some_and(|fd| is_spent(fd, key.1));
                 }
             }
         }
@@ -204,14 +220,18 @@ impl Epolls {
         sockets: &Sockets,
         mut on_kernel_input: impl FnMut(FileId),
     ) -> usize {
-        let from_kernel = count;
+        // The kernel's events that have yet to be matched with an entry.
+        let mut unmatched = 0..count;
         let mut served = 0;
         for position in 0..self.sets.get(&id).map_or(0, |set| set.watched.len()) {
             let Some(set) = self.sets.get(&id) else { break };
             let key @ (file, target) = set.watched[position];
             let Some(&interest) = set.interests.get(&key) else { continue };
 
-            if let Some(event) = events[..from_kernel].iter_mut().find(|event| { event.u64 } == interest.data) {
+            if let Some(found) = unmatched.clone().find(|&index| interest.could_give(events[index])) {
+                events.swap(found, unmatched.start);
+                let event = &mut events[unmatched.start];
+                unmatched.start += 1;
                 if event.events & !WRITABLE != 0 {
                     on_kernel_input(file);
                 }
@@ -238,6 +258,21 @@ impl Epolls {
         self.sets.entry(id).and_modify(|set| set.watched.rotate_left(served));
         count
     }
+}
+
+/// Returns the kernel's description of an epoll set, which has a line for each entry.
+pub(crate) fn describe_set(fd: RawFd) -> String {
+    std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default()
+}
+
+/// Whether the kernel has reported a set's entry for `target` that has `EPOLLONESHOT`. It then asks for no event.
+fn is_spent(set: RawFd, target: RawFd) -> bool {
+    describe_set(set).lines().any(|line| match Vec::from_iter(line.split_whitespace())[..] {
+        ["tfd:", fd, "events:", events, ..] => {
+            fd.parse() == Ok(target) && u32::from_str_radix(events, 16).is_ok_and(|events| events & READABLE == 0)
+        }
+        _ => false,
+    })
 }
 
 /// Takes the library's own event out of those that the kernel has given, and returns how many are left.

@@ -10,6 +10,7 @@ use net64_node::Error;
 use net64_node::preload::{Caller, Ticket};
 use rustix::net::sockopt;
 
+use crate::epolls::describe_set;
 use crate::ffi::sys;
 use crate::ports::{Stage, in_stage, stage_of};
 use crate::state::{Locked, ROUTER_RETRY, State};
@@ -204,7 +205,7 @@ fn is_in_unseen_epoll(state: &State, number: u16) -> bool {
         std::fs::read_link(format!("/proc/self/fd/{fd}")).is_ok_and(|link| link.as_os_str() == "anon_inode:[eventpoll]")
     };
     sys::open_descriptors().into_iter().filter(|&fd| Some(fd) != own && is_epoll(fd)).any(|fd| {
-        let entries = std::fs::read_to_string(format!("/proc/self/fdinfo/{fd}")).unwrap_or_default();
+        let entries = describe_set(fd);
         state.sockets.iter().filter(|(_, socket)| socket.port() == number).any(|(&id, socket)| {
             entries.contains(&format!(" ino:{:x} sdev:{:x}", socket.identity.1, socket.identity.0))
                 && !state.file_at(fd).is_some_and(|set| state.epolls.has_interest(set, id))

@@ -137,6 +137,11 @@ impl DerefMut for Locked {
     }
 }
 
+/// Returns any descriptor of a file.
+fn descriptor_of(files: &HashMap<RawFd, FileId>, id: FileId) -> Option<RawFd> {
+    files.iter().find(|&(_, &file)| file == id).map(|(&fd, _)| fd)
+}
+
 /// Descriptors.
 impl State {
     #[inline]
@@ -182,7 +187,7 @@ impl State {
     pub(crate) fn forget_descriptor(&mut self, fd: RawFd) -> bool {
         let Some(id) = self.files.remove(&fd) else { return false };
         table::set_kind(fd, Kind::Other);
-        let other = self.files.iter().find(|&(_, &file)| file == id).map(|(&other, _)| other);
+        let other = descriptor_of(&self.files, id);
         if let Some(socket) = self.sockets.get_mut(&id).filter(|socket| socket.fd == fd) {
             // Another process may go on with the socket.
             socket.unpark();
@@ -222,7 +227,7 @@ impl State {
             }
         }
 
-        self.epolls.review(&self.sockets);
+        self.epolls.review(&self.sockets, |id| descriptor_of(&self.files, id));
         for (&fd, &id) in &self.files {
             if self.sockets.contains_key(&id) {
                 table::set_kind(fd, Kind::Port);

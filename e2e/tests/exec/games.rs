@@ -103,31 +103,35 @@ fn openarena() {
 
 /// Runs a server on the Teeworlds engine with Teeworlds's client, and changes the level from its TCP console.
 fn play_teeworlds(program: &str, data: &str, [first_map, change_level]: [&str; 2]) {
+    const ENTERED: &str = "player has entered the game";
     let Some(mut router) = xdp_router() else { return };
-    let settings = format!("sv_register 0\nsv_port 7777\nsv_map {first_map}\nec_port 7777\nec_password secret\n");
-    fs::write(router.path("server.cfg"), settings).unwrap();
+    let settings = format!(
+        "sv_register 0\nsv_port 7777\nsv_map {first_map}\nec_bindaddr \"\"\nec_port 7777\nec_password secret\n"
+    );
+    fs::write(router.path("autoexec_server.cfg"), settings).unwrap();
     let folders = format!("add_path $CURRENTDIR\nadd_path {data}\nadd_path /usr/share/games/teeworlds/data\n");
     fs::write(router.path("storage.cfg"), folders).unwrap();
     let masters: String = (1..=4).map(|number| format!("master{number}.teeworlds.com 127.0.0.1:8283\n")).collect();
     fs::write(router.path("masters.cfg"), masters).unwrap();
-    let server = start_server(&router, &["stdbuf", "-oL", program, "-f", "server.cfg"]);
+    let server = start_server(&router, &["stdbuf", "-oL", program, "-f", "autoexec_server.cfg"]);
     until("the server's port", || !router.status().nodes.is_empty());
 
     let connect = format!("connect {}", router.address());
     let settings = "cl_version_server 127.0.0.1; cl_show_welcome 0; snd_enable 0; gfx_fullscreen 0; gfx_screen_width 320; \
                     gfx_screen_height 240; gfx_limitfps 1; gfx_maxfps 30; cl_cpu_throttle 20; cl_show_menu_map 0";
     let _client = start_client(&router, &["teeworlds", settings, &connect]);
-    play_on(&mut router, &server, ["player has entered the game", "client dropped"], |router| {
+    play_on(&mut router, &server, [ENTERED, "leave player"], |router| {
         let mut console = router.on_server(|| TcpStream::connect("127.0.0.1:7777")).unwrap();
         write!(console, "secret\n{change_level}\n").unwrap();
-        server.wait_for_output(&format!("cmd='{change_level}'")).unwrap();
+        // The server would drop a console that had gone, and its command with it.
+        wait_for_count(&server, ENTERED, 2);
     });
     assert!(server.output().contains(&format!("{}:", router.client_host().ipv4)), "{}", server.output());
 }
 
 #[test]
 fn teeworlds() {
-    play_teeworlds("teeworlds-server", "/usr/share/games/teeworlds/data", ["dm1", "change_map dm2"]);
+    play_teeworlds("teeworlds-server", "/usr/share/games/teeworlds/data", ["dm1", "sv_map dm2; reload"]);
 }
 
 #[test]

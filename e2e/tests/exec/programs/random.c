@@ -4,12 +4,13 @@
 
 #include "kit.h"
 
-enum { STEPS = 1200, SERVERS = 3, CLIENTS = 6, SETS = 2, MARKER_PORT = PORT + 3 };
+enum { STEPS = 1200, SERVERS = 3, CLIENTS = 6, SETS = 2, MOST_DUPLICATES = 3, MARKER_PORT = PORT + 3 };
 
 // A pair of sockets for IPv4 and IPv6 on one port, and a dual-stack one on the next. Two clients send to each.
 static int servers[SERVERS], clients[CLIENTS];
 static Address peers[CLIENTS];
 static int connected_to[SERVERS] = {-1, -1, -1};
+static int duplicates_made[SERVERS];
 // How many datagrams each server may have unread. The kernel's buffer must never be full.
 static int unread[SERVERS];
 // The second set may be put in the first.
@@ -170,15 +171,15 @@ static void changes_epoll(void) {
     int events = ONE_OF(EPOLLIN, EPOLLIN, EPOLLIN | EPOLLOUT, EPOLLIN | EPOLLONESHOT, EPOLLIN | EPOLLET, EPOLLIN | EPOLLET);
     if (number >= 4) events &= ~EPOLLET;
     printf("set %d: operation %d on %d for %x", set, operation, number, events);
-    print_result(epoll_ctl(sets[set], operation, fd, &(struct epoll_event){events, {.u64 = number}}));
+    print_result(epoll_ctl(sets[set], operation, fd, &(struct epoll_event){events, {.u64 = number < SERVERS ? number + 6 * duplicates_made[number] : number}}));
 }
 
 static void waits_in_epoll(void) {
-    struct epoll_event events[8];
+    struct epoll_event events[32];
     int set = below(SETS), count = epoll_wait(sets[set], events, COUNT(events), below(2));
     printf("set %d has", set);
     print_result(count);
-    for (uint64_t number = 0; number < 6; number++) {
+    for (uint64_t number = 0; number < 6 * (MOST_DUPLICATES + 1); number++) {
         for (int i = 0; i < count; i++) {
             if (events[i].data.u64 == number) printf(" %d:%x", (int)number, events[i].events);
         }
@@ -192,7 +193,7 @@ static void changes_socket(void) {
     };
     int number = below(SERVERS), fd = servers[number], value = below(3) ? 0x28 : 0, which = below(COUNT(options) + 2);
     // The kernel notes a packet's interface only if that is wanted as the packet comes.
-    if (which == 0 && unread[number] > 0) return;
+    if ((which == 0 || which == 3) && unread[number] > 0) return;
     printf("server %d sets %d to %d", number, which, value);
     print_result(which < (int)COUNT(options) ? setsockopt(fd, options[which][0], options[which][1], &value, sizeof value)
                  : which % 2                 ? ioctl(fd, FIONBIO, &value)
@@ -209,7 +210,9 @@ static void asks_length(void) {
 // Goes on with another descriptor of a socket. The old one stays open, because epoll sets name it.
 static void duplicates(void) {
     int number = below(SERVERS);
-    if (servers[number] < 60) CHECK((servers[number] = dup(servers[number])) > 0);
+    if (duplicates_made[number] == MOST_DUPLICATES || below(4) != 0) return;
+    CHECK((servers[number] = dup(servers[number])) > 0);
+    duplicates_made[number]++;
 }
 
 // Each socket is connected at most once, and for good.

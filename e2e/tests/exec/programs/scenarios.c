@@ -359,8 +359,8 @@ static void duplicating(void) {
     }
 
     // A daemon closes all that it does not know.
-    for (int fd = 201; fd < 1024; fd++) CHECK_FAILS(close(fd), EBADF);
     closefrom(201);
+    for (int fd = 201; fd < 1024; fd++) CHECK_FAILS(close(fd), EBADF);
     warm(200, client);
 }
 
