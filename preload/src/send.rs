@@ -12,7 +12,7 @@ use rustix::io::Errno;
 
 use crate::ffi::message::{Control, Outgoing, parse_address};
 use crate::flows::{Flow, Flows};
-use crate::socket::{Socket, canonical};
+use crate::socket::{Connection, Socket, canonical};
 use crate::state::{self, Node, State};
 
 /// The flags that make no difference to a send through the router.
@@ -144,11 +144,12 @@ pub(crate) fn send(
     }
 
     socket.has_partial_send = flags & libc::MSG_MORE != 0;
-    if !socket.is_connected() {
-        socket.unpark();
-    }
+    let hidden_peer = socket.connection.as_ref().and_then(Connection::peer_if_parked);
     drop(state);
-    let outcome = kernel();
+    let outcome = match hidden_peer.filter(|_| message.name().is_empty()) {
+        Some(peer) => message.send_by_kernel(fd, peer, flags),
+        None => kernel(),
+    };
     if let (Some(request), Ok(len)) = (unproven, outcome) {
         note_whole(fd, &request, len);
     }

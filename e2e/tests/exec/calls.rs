@@ -99,8 +99,9 @@ fn random_sequences_of_calls_give_what_the_kernel_gives() {
     for seed in 0..std::env::var("NET64_SEEDS").map_or(6, |seeds| seeds.parse().unwrap()) {
         let kernel = run_on_kernel(&program, &seed.to_string());
         let library = run_under_library(&router, &[&program, &seed.to_string()]);
-        for (kernel, library) in kernel.lines().zip(library.lines()) {
-            assert_eq!(kernel, library, "seed {seed}");
+        let steps = Vec::from_iter(kernel.lines());
+        for (step, library) in library.lines().enumerate() {
+            assert_eq!(steps[step], library, "seed {seed}, after:\n{}", steps[..step].join("\n"));
         }
         assert_eq!(kernel.len(), library.len());
     }

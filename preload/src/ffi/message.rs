@@ -232,6 +232,14 @@ impl<'a> Outgoing<'a> {
         unsafe { array(self.header.msg_name.cast(), self.header.msg_namelen as usize) }
     }
 
+    /// Has the kernel send the message from a socket, to a recipient that the message does not name.
+    pub(crate) fn send_by_kernel(&self, fd: RawFd, recipient: SocketAddr, flags: c_int) -> Result<usize, Errno> {
+        let (mut name, len) = address_bytes(recipient);
+        let header = msghdr { msg_name: name.as_mut_ptr().cast(), msg_namelen: len as u32, ..*self.header };
+        // SAFETY: the name is here, and the rest of the header may be passed to `sendmsg`.
+        sys::checked(unsafe { real::sendmsg(fd, &header, flags) })
+    }
+
     /// Fills `buffer` with the payload's bytes from `start` on.
     #[inline]
     pub(crate) fn copy_to(&self, mut buffer: &mut [u8], mut start: usize) {

@@ -42,6 +42,11 @@ impl Connection {
         self.is_parked
     }
 
+    /// Returns the peer, as the kernel gave it, if the kernel socket must be told of it with each send.
+    pub(crate) fn peer_if_parked(&self) -> Option<SocketAddr> {
+        self.is_parked.then_some(self.peer)
+    }
+
     /// Notes a datagram from the peer, and returns whether the socket should be parked now.
     pub(crate) fn note_datagram(&mut self) -> bool {
         self.was_heard = true;

@@ -220,6 +220,10 @@ static void connects(void) {
     int number = below(CLIENTS), server = number / 2;
     if (connected_to[server] >= 0 || below(6) != 0) return;
     printf("server %d connects to %d", server, number);
+    // A lease begins a millisecond after the packet that earned it. A flow that is connected in between may be reordered.
+    long due = now_ms() + 3;
+    UNTIL(now_ms() >= due);
+    settle();
     CHECK(connect(servers[server], NAME(peers[number]), peers[number].len) == 0);
     connected_to[server] = number;
 }
