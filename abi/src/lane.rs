@@ -33,6 +33,10 @@ pub const DEPARTURES: usize = 24;
 /// for more nanoseconds than this. `u64::MAX` means never.
 pub const STALE_AFTER: usize = 32;
 
+/// From the start of the segment: a `u64` that the router sets to one when a [preloaded](crate::preload) node's ports lack
+/// an address. The node clears it, and repeats its bindings.
+pub const REBIND_WANTED: usize = 40;
+
 /// From the start of the segment: a `u64` that the node sets to one while it cannot do its job. The router only reports
 /// that.
 pub const NOT_READY: usize = 88;

@@ -6,6 +6,7 @@
 use std::net::SocketAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use net64_abi::control::Hello;
@@ -115,6 +116,11 @@ impl Link {
         self.receiver.follow_router_now(&mut |_| true)?;
         self.out.flush();
         Ok(())
+    }
+
+    /// Returns whether the router has asked for the node's bindings again, since this was last called.
+    pub fn take_rebind_request(&self) -> bool {
+        self.receiver.attachment().word(lane::REBIND_WANTED).is_some_and(|word| word.swap(0, Relaxed) != 0)
     }
 
     /// The socket that is readable when the router has gone or been replaced. It stays the same through a takeover.

@@ -94,6 +94,7 @@ fn run(epoll: RawFd) {
         if Instant::now() >= next_review {
             next_review = Instant::now() + REVIEW_INTERVAL;
             review(&mut state);
+            negotiate::follow_addresses(&mut state);
         }
         // A thread of the program's that is negotiating will finish the job, and must not keep this one from the sockets.
         if !state.is_negotiating {

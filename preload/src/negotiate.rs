@@ -12,7 +12,7 @@ use rustix::net::sockopt;
 
 use crate::epolls::describe_set;
 use crate::ffi::sys;
-use crate::ports::{Stage, in_stage, stage_of};
+use crate::ports::{Port, Stage, in_stage, stage_of};
 use crate::state::{Locked, ROUTER_RETRY, State};
 
 /// How soon the library asks again for a port that the router does not allow. Asking leaves no line in its log.
@@ -80,6 +80,15 @@ pub(crate) fn is_bound_by_router(state: Locked, port: u16) -> (Locked, bool) {
     state.unlocked(|| CALLER.ask(Ticket::default(), &[binding]).is_ok_and(|served| !served.is_empty()))
 }
 
+/// Arranges for the router to bind the ports on the addresses that it has gained, if it has asked for that.
+pub(crate) fn follow_addresses(State { node, ports, sockets, .. }: &mut State) {
+    if node.as_ref().is_some_and(|node| node.link.take_rebind_request()) {
+        for port in ports.values_mut() {
+            port.want_rebind(if port.may_be_shared(sockets) { until_common_moment() } else { Duration::ZERO });
+        }
+    }
+}
+
 /// Returns a port whose bindings the router should be given, with those bindings.
 fn next_change(State { ports, sockets, has_read, .. }: &mut State) -> Option<(u16, Vec<Binding>)> {
     let now = Instant::now();
@@ -124,7 +133,8 @@ fn change(mut state: Locked, number: u16, claim: &[Binding]) -> (Locked, Result<
     };
 
     let is_new = |binding: &Binding| !before.iter().any(|old| old.is_active != 0 && old.ip == binding.ip);
-    let needs_bind = stage_of(claim) == Stage::Active && claim.iter().any(is_new);
+    let is_wanted = state.ports.get(&number).is_some_and(Port::is_rebind_wanted);
+    let needs_bind = stage_of(claim) == Stage::Active && (is_wanted || claim.iter().any(is_new));
     if needs_bind {
         if is_in_unseen_epoll(&state, number) {
             let reason =

@@ -38,6 +38,8 @@ pub(crate) struct Port {
     served: Vec<Served>,
     /// No more is asked of the router until then, because it has failed to do what was last asked.
     retry_at: Option<Instant>,
+    /// Whether the router has asked to bind the port on an address that has come since.
+    is_rebind_wanted: bool,
     /// Why the port is not accelerated, as the user was last told.
     complaint: Option<String>,
     bound_at: Instant,
@@ -65,6 +67,7 @@ impl Port {
             claimed: Vec::new(),
             served: Vec::new(),
             retry_at: None,
+            is_rebind_wanted: false,
             complaint: None,
             bound_at: Instant::now(),
         }
@@ -93,7 +96,25 @@ impl Port {
     /// Notes what the router has agreed to.
     pub(crate) fn set_claimed(&mut self, claimed: Vec<Binding>, served: &[Served]) {
         self.claimed = claimed;
+        self.is_rebind_wanted = false;
         self.served = served.iter().filter(|served| served.port == self.number).copied().collect();
+    }
+
+    /// Has the port's bindings repeated after a pause, if the router has the port.
+    pub(crate) fn want_rebind(&mut self, pause: Duration) {
+        if self.stage() == Stage::Active {
+            self.is_rebind_wanted = true;
+            self.retry_after(pause);
+        }
+    }
+
+    pub(crate) fn is_rebind_wanted(&self) -> bool {
+        self.is_rebind_wanted
+    }
+
+    /// Whether another process may have the port too.
+    pub(crate) fn may_be_shared(&self, sockets: &Sockets) -> bool {
+        self.sockets(sockets).any(|socket| socket.options.reuses_port || socket.is_inherited)
     }
 
     /// Whether the router has bound any address of the port.
@@ -125,7 +146,7 @@ impl Port {
         self.members.iter().filter_map(order).max().map(|(.., id)| id)
     }
 
-    fn sockets<'s>(&self, sockets: &'s Sockets) -> impl Iterator<Item = &'s Socket> + Clone {
+    fn sockets<'s>(&self, sockets: &'s Sockets) -> impl Iterator<Item = &'s Socket> {
         self.members.iter().filter_map(|id| sockets.get(id))
     }
 
@@ -158,15 +179,14 @@ impl Port {
             (Stage::Active, Stage::Unknown) => in_stage(&self.claimed, Stage::Standby),
             _ => in_stage(&bindings, wanted),
         };
-        (next != self.claimed).then_some(next)
+        (next != self.claimed || (self.is_rebind_wanted && may_retry)).then_some(next)
     }
 
     fn may_activate(&self, sockets: &Sockets, has_read: bool) -> bool {
         // If another process has the port on the router already, no packet will come for this one to read.
-        let may_never_read = |socket: &Socket| socket.options.reuses_port || socket.is_inherited;
-        let mut sockets = self.sockets(sockets);
-        sockets.clone().any(|socket| socket.habits.allow_router() && (has_read || may_never_read(socket)))
-            && sockets.all(|socket| socket.blocked_readers == 0)
+        (has_read || self.may_be_shared(sockets))
+            && self.sockets(sockets).any(|socket| socket.habits.allow_router())
+            && self.sockets(sockets).all(|socket| socket.blocked_readers == 0)
     }
 
     pub(crate) fn retry_at(&self) -> Option<Instant> {

@@ -7,6 +7,7 @@
 
 #![warn(missing_docs)]
 
+pub mod games;
 mod namespace;
 mod network;
 mod port;

@@ -36,7 +36,7 @@ enum Benchmark {
 
 pub fn run(Options { name, flags }: &Options) -> Result<()> {
     let sh = crate::shell()?;
-    packages::ensure(&sh, &[packages::BUILD, packages::NETWORK, packages::RIVALS])?;
+    packages::ensure(&sh, &[packages::BUILD, packages::NETWORK, packages::RIVALS, packages::UNMODIFIED])?;
     let chosen = name.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref);
     let target = target_dir();
     cmd!(sh, "cargo build --release --locked --package net64 --package net64-world").run()?;

@@ -15,6 +15,7 @@
 //! | `losses` | Tells nodes and the log of dropped packets |
 //! | `upgrade` | Both sides of a takeover, and recovery after a crash |
 //! | `router` | The changes that span nodes, ports, lists and the state files |
+//! | `claims` | Which ports a node may have |
 //! | `listeners` | The control sockets, and the callers that wait at them |
 //! | `monitoring` | `/metrics`, `/live` and `/ready` |
 //! | `lists` | The deny and allow lists, and the file that keeps them |
@@ -34,6 +35,7 @@
 #![warn(missing_docs)]
 
 mod admin_server;
+mod claims;
 mod config;
 mod control;
 mod datapath;

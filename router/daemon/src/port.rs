@@ -114,7 +114,7 @@ impl Port {
     /// bound is left out, and its error is returned.
     pub(crate) fn moved_to(&self, plan: &SocketPlan) -> (Self, Vec<anyhow::Error>) {
         let plan = &self.part_of(plan);
-        let bind = if self.program_ips.is_empty() { Socket::bind } else { Socket::bind_over };
+        let bind = if self.is_over_program() { Socket::bind_over } else { Socket::bind };
         let mut by_address = Vec::new();
         let mut errors = Vec::new();
         for address in plan.addresses.iter().map(|&address| with_port(address, self.number)) {
@@ -142,9 +142,14 @@ impl Port {
         (Self { refusals: self.refusals.clone(), program_ips: self.program_ips.clone(), ..moved }, errors)
     }
 
+    /// Returns whether the port's sockets are bound over those of a preloaded program.
+    pub(crate) fn is_over_program(&self) -> bool {
+        !self.program_ips.is_empty()
+    }
+
     /// Returns the part of a plan that concerns this port.
     fn part_of(&self, plan: &SocketPlan) -> SocketPlan {
-        if self.program_ips.is_empty() { plan.clone() } else { plan.within(&self.program_ips) }
+        if self.is_over_program() { plan.within(&self.program_ips) } else { plan.clone() }
     }
 
     /// Returns whether the port has a socket on every address that a plan has for it.

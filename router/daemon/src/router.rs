@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result};
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
 use net64_abi::packet::Ip;
@@ -20,10 +20,11 @@ use net64_engine::{Engine, NodeSlot};
 use rustix::event::PollFlags;
 use tracing::warn;
 
+use crate::claims::PortClaim;
 use crate::config::{Config, LiveConfig};
 use crate::datapath::Datapath;
 use crate::lists::{AccessLists, Adoption, StateFolder};
-use crate::nodes::{Leftover, Node, NodeRegistry, check_sharing, log_node};
+use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::protocol::lists::{Change, ChangeRequest, Changed};
 use crate::state::{Bindings, NodeRecord, SavedState, StateFiles};
@@ -130,6 +131,9 @@ impl<'a> Router<'a> {
     /// Deals with all that has happened to the network, the lists and the nodes.
     pub(crate) fn catch_up(&mut self) -> Result<()> {
         self.datapath.follow_host();
+        if self.datapath.ports_mut().take_change_of_plan() {
+            self.ask_for_rebinds();
+        }
         self.lists.expire(&mut self.datapath);
         self.detach_faulty_nodes();
         self.detach_superseded_nodes();
@@ -145,7 +149,7 @@ impl<'a> Router<'a> {
 }
 
 /// Nodes come and go.
-impl Router<'_> {
+impl<'a> Router<'a> {
     /// Reads a node's hello, and either welcomes the node or tells it why not.
     pub(crate) fn answer_node(&mut self, caller: Caller) {
         let request = match handshake::read_request(caller.socket.as_fd()) {
@@ -178,12 +182,17 @@ impl Router<'_> {
 
         let outcome = match request.claim {
             Claim::Ask => return self.answer_question(caller, request, &bindings),
-            Claim::Rebind => match self.ports_over(caller.user, request, &bindings) {
+            Claim::Rebind => {
+                let mut claim = self.claim(caller.user, request);
+                let ports = claim.grant();
+                let is_whole = ports.as_ref().is_ok_and(|ports| ports.iter().all(|port| claim.ports.is_whole(port)));
                 // The port's other processes may be about to let the router bind it too.
-                Err(_) if may_wait && self.is_shared(request, &bindings) => return self.applicants.push(applicant),
-                ports => ports.and_then(|ports| self.rebind(caller, request, bindings, ports)),
-            },
-            Claim::Pool | Claim::Own | Claim::Preloaded => match self.room_for(caller.user, request, &bindings) {
+                if !is_whole && may_wait && claim.is_shared() {
+                    return self.applicants.push(applicant);
+                }
+                ports.and_then(|ports| self.rebind(caller, request, bindings, ports))
+            }
+            Claim::Pool | Claim::Own | Claim::Preloaded => match self.room_for(caller.user, request) {
                 Err(_) if may_wait && self.nodes.expects_room_for(caller.user) => {
                     return self.applicants.push(applicant);
                 }
@@ -194,16 +203,8 @@ impl Router<'_> {
     }
 
     /// Finds a slot for a new node, and the ports that are to be served for it.
-    fn room_for(
-        &mut self,
-        user: u32,
-        request: &NodeRequest,
-        bindings: &Bindings,
-    ) -> Result<(NodeSlot, Vec<Arc<Port>>)> {
-        let ports = match request.claim {
-            Claim::Preloaded => self.ports_over(user, request, bindings)?,
-            _ => vec![self.port_for(request, user)?],
-        };
+    fn room_for(&mut self, user: u32, request: &NodeRequest) -> Result<(NodeSlot, Vec<Arc<Port>>)> {
+        let ports = self.claim(user, request).grant()?;
         Ok((self.nodes.find_slot(user, &self.users)?, ports))
     }
 
@@ -218,47 +219,9 @@ impl Router<'_> {
         outcome
     }
 
-    /// Returns the port that a node asks for, which is bound but not yet served if it is new.
-    fn port_for(&mut self, request: &NodeRequest, user: u32) -> Result<Arc<Port>> {
-        let config = self.config.current();
-        let may_have = |port| self.users.may_have_port(user, port);
-        let number = match request.port {
-            0 if request.claim == Claim::Own => {
-                let port = self.datapath.ports_mut().bind_any(config, may_have);
-                let may_have_all = config.allowed_ports().all(may_have);
-                return if may_have_all { port } else { port.with_context(|| self.users.no_port_for(user)) };
-            }
-            0 => config.allowed_ports().find(|&port| may_have(port)).with_context(|| self.users.no_port_for(user))?,
-            number => number,
-        };
-        self.config.check_allowed(number)?;
-        self.users.check_port(user, number)?;
-
-        if let Some(node) = self.nodes.any_on_port(number) {
-            let is_pool = node.record().pool;
-            let node = self.describe_to(user, node);
-            ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
-            ensure!(
-                request.claim == Claim::Pool,
-                "port {number} is shared by a pool with {node}: join it, or use another"
-            );
-        } else {
-            ensure!(!self.nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again");
-        }
-        if request.only_with_trials
-            && let Some(game) = self.nodes.game_on_port(number)
-        {
-            bail!(
-                "port {number} is served by {}, whose new players this node would take: give it a port of its own with \
-                 `--port`, or join that pool on purpose with `--pool {number}`",
-                self.describe_to(user, game)
-            );
-        }
-        if request.claim == Claim::Pool {
-            let members = self.nodes.iter().map(Node::record).filter(|record| record.port == number);
-            self.users.check_pool(user, number, members.filter_map(|record| record.user))?;
-        }
-        self.datapath.ports().get_or_bind(number)
+    fn claim<'r>(&'r mut self, user: u32, request: &'r NodeRequest) -> PortClaim<'r, 'a> {
+        let Self { config, users, nodes, datapath, .. } = self;
+        PortClaim { request, user, config, users, nodes, ports: datapath.ports_mut() }
     }
 
     /// Returns what a node is told of the router's addresses.
@@ -269,12 +232,6 @@ impl Router<'_> {
             ipv6: addresses.sources(false),
             shares_network: caller.shares_network(),
         }
-    }
-
-    /// Names a node in a refusal, as far as `user` may know of it.
-    fn describe_to(&self, user: u32, node: &Node) -> String {
-        let may_know = self.users.is_trusted(user) || node.record().user == Some(user);
-        if may_know { node.to_string() } else { "another user's node".to_owned() }
     }
 
     /// Serves a new node. The node is told last: when its `attach` returns, it is served, and would outlive a crash.
@@ -393,38 +350,9 @@ impl Router<'_> {
 
 /// [Preloaded nodes](net64_abi::preload), whose ports come and go while they are attached.
 impl Router<'_> {
-    /// Fails unless `user` may have these bindings, for a new node or for the one whose ticket the request has.
-    fn check_bindings(&self, user: u32, request: &NodeRequest, bindings: &Bindings) -> Result<()> {
-        // A node keeps its ports through a reload that no longer allows them.
-        let held =
-            self.nodes.preloaded_with(request.ticket, user).map(|node| node.record().ports()).unwrap_or_default();
-        for &port in bindings.ports().difference(&held) {
-            self.config.check_allowed(port)?;
-            self.users.check_port(user, port)?;
-        }
-        let others = self.nodes.iter().filter(|node| node.record().ticket != request.ticket);
-        check_sharing(bindings, user, others, |node| self.describe_to(user, node))
-    }
-
-    /// Returns whether any other node has one of the ports that are to be served.
-    fn is_shared(&self, request: &NodeRequest, bindings: &Bindings) -> bool {
-        let mut others = self.nodes.iter().map(Node::record).filter(|record| record.ticket != request.ticket);
-        others.any(|other| !other.ports().is_disjoint(&bindings.active_ports()))
-    }
-
-    /// Returns the ports that are to be served for these bindings. A new one is bound, but not yet served.
-    fn ports_over(&self, user: u32, request: &NodeRequest, bindings: &Bindings) -> Result<Vec<Arc<Port>>> {
-        self.check_bindings(user, request, bindings)?;
-        let bind = |port| {
-            ensure!(!self.nodes.is_draining_on(port), "the last node of port {port} is still leaving");
-            self.datapath.ports().bind_over(port, bindings.active_ips(port))
-        };
-        bindings.active_ports().into_iter().map(bind).collect()
-    }
-
     /// A refusal is not logged, because the library asks again every few seconds.
-    fn answer_question(&self, caller: &Caller, request: &NodeRequest, bindings: &Bindings) {
-        match self.check_bindings(caller.user, request, bindings) {
+    fn answer_question(&mut self, caller: &Caller, request: &NodeRequest, bindings: &Bindings) {
+        match self.claim(caller.user, request).check_bindings() {
             Ok(()) => self.tell_served(caller, bindings.ports()),
             Err(error) => handshake::refuse(caller.socket.as_fd(), &format!("{error:#}")),
         }
@@ -460,6 +388,15 @@ impl Router<'_> {
                 _ => log_node!(info, "port_taken", node, "gets the packets of port {} from the router", port.number()),
             }
         }
+        for port in ports.iter().filter(|port| !self.datapath.ports().is_whole(port)) {
+            log_node!(
+                warn,
+                "port_unserved",
+                node,
+                "keeps port {} on an address that the router cannot bind",
+                port.number()
+            );
+        }
         for &port in before.ports().difference(&all_ports) {
             self.datapath.history_mut().note_vacancy(port, &before.name);
         }
@@ -470,6 +407,17 @@ impl Router<'_> {
         let outcome = ports.into_iter().try_for_each(|port| self.serve_port(port));
         self.save();
         outcome.map(|()| self.tell_served(caller, all_ports))
+    }
+
+    /// Has each preloaded node let the router bind the addresses that its ports lack.
+    fn ask_for_rebinds(&self) {
+        let ports = self.datapath.ports();
+        let lacks_address = |number| ports.get(number).is_some_and(|port| !ports.is_whole(port));
+        for node in self.nodes.iter().filter(|node| node.record().is_preloaded()) {
+            if node.record().active_ports().into_iter().any(lacks_address) {
+                node.ask_for_rebind();
+            }
+        }
     }
 
     /// Detaches the nodes that keep packets from another process, which reads the same socket.
@@ -612,6 +560,7 @@ impl Router<'_> {
                 warn!("cannot serve port {number}: {error:#}");
             }
         }
+        self.ask_for_rebinds();
     }
 
     /// Welcomes an awaited node on the connection that it had with the router before this one. A node whose user

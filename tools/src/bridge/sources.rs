@@ -191,7 +191,7 @@ mod tests {
     #[test]
     fn the_hash_never_changes() {
         let source = |client: &str| hashed_source(client.parse().unwrap(), 0).to_string();
-        assert_eq!([source("203.0.113.9"), source("2001:db8::9")], ["A", "B"]);
+        assert_eq!([source("203.0.113.9"), source("2001:db8::9")], ["127.242.107.187", "127.52.102.135"]);
     }
 
     #[test]

@@ -286,7 +286,7 @@ impl Datapath<'_> {
             for error in self.ports.move_to(plan) {
                 warn!("{error}");
             }
-        } else if !self.ports.is_fully_bound() {
+        } else if !self.ports.served().all(|port| self.ports.is_whole(port)) {
             // Try again for the addresses that could not be bound. Their errors have been logged once already.
             self.ports.move_to(plan);
         }

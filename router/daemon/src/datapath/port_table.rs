@@ -22,6 +22,7 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(5);
 pub(crate) struct PortTable<'a> {
     served: BTreeMap<u16, Arc<Port>>,
     plan: SocketPlan,
+    has_new_plan: bool,
     /// The addresses beyond the plan to which ports are bound, because their nodes have sent first from there.
     outbound: BTreeSet<SocketAddr>,
     /// The port last given to a node that asked for any.
@@ -36,6 +37,7 @@ impl<'a> PortTable<'a> {
         Self {
             served: BTreeMap::new(),
             plan,
+            has_new_plan: false,
             outbound: BTreeSet::new(),
             last_picked: 0,
             retry_until: Instant::now() + PREDECESSOR_TIMEOUT,
@@ -163,12 +165,14 @@ impl<'a> PortTable<'a> {
 
     /// Gives every served port the sockets of `plan`, and no other. Returns the errors of those that could not be bound.
     pub(super) fn move_to(&mut self, plan: SocketPlan) -> Vec<anyhow::Error> {
+        self.has_new_plan |= plan != self.plan;
         self.plan = plan;
 
         let mut all_errors = Vec::new();
         for port in self.served.values_mut() {
             let (moved, errors) = port.moved_to(&self.plan);
-            all_errors.extend(errors);
+            // A preloaded program has yet to let the router bind a new address.
+            all_errors.extend(errors.into_iter().filter(|_| !moved.is_over_program()));
 
             replace(self.threads, port, moved.into());
         }
@@ -222,9 +226,14 @@ impl<'a> PortTable<'a> {
         &self.plan
     }
 
-    /// Returns whether every served port has a socket on every address. If not, another program has one of those.
-    pub(super) fn is_fully_bound(&self) -> bool {
-        self.served().all(|port| port.is_fully_bound(&self.plan))
+    /// Returns whether the plan has changed since this was last called.
+    pub(crate) fn take_change_of_plan(&mut self) -> bool {
+        std::mem::take(&mut self.has_new_plan)
+    }
+
+    /// Returns whether a port has a socket on every address that it should. If not, another program has one of those.
+    pub(crate) fn is_whole(&self, port: &Port) -> bool {
+        port.is_fully_bound(&self.plan)
     }
 }
 

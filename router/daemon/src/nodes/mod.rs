@@ -7,7 +7,6 @@ mod leaving;
 mod memories;
 mod memory_watch;
 mod node;
-mod sharing;
 mod wake_threads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -28,7 +27,6 @@ use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tena
 pub(crate) use node::{Node, log_node};
 use node::{PendingWelcome, SharedByPool};
 use rustix::event::PollFlags;
-pub(crate) use sharing::check_sharing;
 use shm_ring::Segment;
 use wake_threads::WakeThreads;
 

@@ -143,6 +143,13 @@ impl Node {
         self.record.bindings = bindings;
     }
 
+    /// Has a preloaded node repeat its bindings, and let the router bind its ports meanwhile.
+    pub(crate) fn ask_for_rebind(&self) {
+        if let Ok(word) = self.lanes.atomic_u64(lane::REBIND_WANTED) {
+            word.store(1, Ordering::Relaxed);
+        }
+    }
+
     /// Tells the node how long its packets may wait under this policy.
     pub(super) fn set_stale_after(&self, pool: &PoolPolicy) {
         Lanes::set_stale_after(&self.lanes, pool);

@@ -1,0 +1,133 @@
+//! Which ports a node may have, given the settings, its user and the other nodes.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use net64_attach::handshake::{Claim, NodeRequest};
+
+use crate::config::LiveConfig;
+use crate::datapath::PortTable;
+use crate::nodes::{Node, NodeRegistry};
+use crate::port::Port;
+use crate::state::Bindings;
+use crate::users::Users;
+
+/// One request for ports, with all that decides on it.
+pub(crate) struct PortClaim<'r, 'a> {
+    pub(crate) request: &'r NodeRequest,
+    pub(crate) user: u32,
+    pub(crate) config: &'r LiveConfig,
+    pub(crate) users: &'r Users,
+    pub(crate) nodes: &'r NodeRegistry<'a>,
+    pub(crate) ports: &'r mut PortTable<'a>,
+}
+
+impl PortClaim<'_, '_> {
+    /// Returns the ports that are to be served for the node. A new one is bound, but not yet served.
+    pub(crate) fn grant(&mut self) -> Result<Vec<Arc<Port>>> {
+        if matches!(self.request.claim, Claim::Pool | Claim::Own) {
+            return Ok(vec![self.grant_one()?]);
+        }
+        self.check_bindings()?;
+        let bindings = self.bindings();
+        let bind = |port| {
+            ensure!(!self.nodes.is_draining_on(port), "the last node of port {port} is still leaving");
+            self.ports.bind_over(port, bindings.active_ips(port))
+        };
+        bindings.active_ports().into_iter().map(bind).collect()
+    }
+
+    /// Fails unless a preloaded node may have its bindings. It may be a new one, or the one whose ticket the request has.
+    pub(crate) fn check_bindings(&self) -> Result<()> {
+        let bindings = self.bindings();
+        // A node keeps its ports through a reload that no longer allows them.
+        let held = self.nodes.preloaded_with(self.request.ticket, self.user).map(|node| node.record().ports());
+        for &port in bindings.ports().difference(&held.unwrap_or_default()) {
+            self.config.check_allowed(port)?;
+            self.users.check_port(self.user, port)?;
+        }
+        self.others().try_for_each(|other| self.check_sharing(&bindings, other))
+    }
+
+    /// Returns whether any other node has one of the ports that are to be served for a preloaded node.
+    pub(crate) fn is_shared(&self) -> bool {
+        let wanted = self.bindings().active_ports();
+        self.others().any(|other| !other.record().ports().is_disjoint(&wanted))
+    }
+
+    /// The kernel has already let both programs bind a port that they share. The router can serve both only if any flow may
+    /// go to either.
+    fn check_sharing(&self, bindings: &Bindings, other: &Node) -> Result<()> {
+        let record = other.record();
+        for &port in bindings.ports().intersection(&record.ports()) {
+            let is_alike = record.is_preloaded() && record.user == Some(self.user);
+            ensure!(is_alike, "port {port} is served for {}", self.describe(other));
+
+            let ours = bindings.active_ips(port);
+            let theirs = record.bindings.active_ips(port);
+            ensure!(
+                ours.is_empty() || theirs.is_empty() || ours == theirs,
+                "port {port} is served for {}, on other addresses: give each server a port of its own",
+                self.describe(other)
+            );
+        }
+        Ok(())
+    }
+
+    fn grant_one(&mut self) -> Result<Arc<Port>> {
+        let Self { request, user, users, nodes, .. } = *self;
+        let config = self.config.current();
+        let may_have = |port| users.may_have_port(user, port);
+        let number = match request.port {
+            0 if request.claim == Claim::Own => {
+                let port = self.ports.bind_any(config, may_have);
+                let may_have_all = config.allowed_ports().all(may_have);
+                return if may_have_all { port } else { port.with_context(|| users.no_port_for(user)) };
+            }
+            0 => config.allowed_ports().find(|&port| may_have(port)).with_context(|| users.no_port_for(user))?,
+            number => number,
+        };
+        self.config.check_allowed(number)?;
+        users.check_port(user, number)?;
+
+        if let Some(node) = nodes.any_on_port(number) {
+            let is_pool = node.record().pool;
+            let node = self.describe(node);
+            ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
+            ensure!(
+                request.claim == Claim::Pool,
+                "port {number} is shared by a pool with {node}: join it, or use another"
+            );
+        } else {
+            ensure!(!nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again");
+        }
+        if request.only_with_trials
+            && let Some(game) = nodes.game_on_port(number)
+        {
+            bail!(
+                "port {number} is served by {}, whose new players this node would take: give it a port of its own with \
+                 `--port`, or join that pool on purpose with `--pool {number}`",
+                self.describe(game)
+            );
+        }
+        if request.claim == Claim::Pool {
+            let members = nodes.iter().map(Node::record).filter(|record| record.port == number);
+            users.check_pool(user, number, members.filter_map(|record| record.user))?;
+        }
+        self.ports.get_or_bind(number)
+    }
+
+    fn bindings(&self) -> Bindings {
+        Bindings::new(&self.request.bindings)
+    }
+
+    fn others(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().filter(|node| node.record().ticket != self.request.ticket)
+    }
+
+    /// Names a node in a refusal, as far as the user may know of it.
+    fn describe(&self, node: &Node) -> String {
+        let may_know = self.users.is_trusted(self.user) || node.record().user == Some(self.user);
+        if may_know { node.to_string() } else { "another user's node".to_owned() }
+    }
+}
