@@ -5,6 +5,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::null_mut;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
@@ -56,6 +57,20 @@ pub fn set_option(socket: BorrowedFd<'_>, level: libc::c_int, name: libc::c_int,
     let len = size_of_val(&value) as libc::socklen_t;
     // SAFETY: the pointer is to a live integer of the stated size.
     check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len) })
+}
+
+/// Waits in the C library's `select` until a descriptor is readable, and returns whether it is.
+pub fn select(fd: BorrowedFd<'_>, timeout: Duration) -> io::Result<bool> {
+    let fd = fd.as_raw_fd();
+    assert!((fd as usize) < libc::FD_SETSIZE, "`select` cannot wait for descriptor {fd}");
+    // SAFETY: a set is an array of integers, and is empty if they are zero.
+    let mut set: libc::fd_set = unsafe { std::mem::zeroed() };
+    // SAFETY: the set is live, and has room for this descriptor.
+    unsafe { libc::FD_SET(fd, &raw mut set) };
+    let mut time = libc::timeval { tv_sec: timeout.as_secs() as _, tv_usec: timeout.subsec_micros().into() };
+    // SAFETY: each pointer is null, or is to a live, writable value of its type.
+    let ready = unsafe { libc::select(fd + 1, &raw mut set, null_mut(), null_mut(), &raw mut time) };
+    check(ready).map(|()| ready > 0)
 }
 
 fn check(result: libc::c_int) -> io::Result<()> {

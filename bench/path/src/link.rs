@@ -28,13 +28,7 @@ pub struct NetworkLink {
 impl NetworkLink {
     /// Makes a veth pair of one queue between two new namespaces, and starts the clients in one of them.
     pub fn veth(client_core: usize) -> Result<Self> {
-        static LINKS: AtomicU8 = AtomicU8::new(0);
-        // The tag is unique on the machine, so that its NAPI threads can be told apart, and short enough for their names.
-        let tag = format!("{:x}{:02x}", process::id(), LINKS.fetch_add(1, Ordering::Relaxed));
-        let Network { server, client } = Network::with_names(1, &format!("s{tag}"), &format!("c{tag}"))?;
-
-        // Only IPv4 is used, and the check of an IPv6 address for duplicates would end as a change of the host.
-        run_in(&server.namespace, "ip", &format!("-6 address flush dev {}", server.iface))?;
+        let (Network { server, client }, tag) = private_network()?;
 
         // A spare pair in the clients' namespace, through which their requests are relayed.
         let near = format!("n{tag}");
@@ -80,6 +74,18 @@ impl NetworkLink {
         let iface = &self.iface;
         self.namespace.run(|| work(iface))
     }
+}
+
+/// Makes a veth pair of one queue between two new namespaces. Returns it with the tag that its interfaces' names end in.
+pub fn private_network() -> Result<(Network, String)> {
+    static LINKS: AtomicU8 = AtomicU8::new(0);
+    // The tag is unique on the machine, so that its NAPI threads can be told apart, and short enough for their names.
+    let tag = format!("{:x}{:02x}", process::id(), LINKS.fetch_add(1, Ordering::Relaxed));
+    let network = Network::with_names(1, &format!("s{tag}"), &format!("c{tag}"))?;
+
+    // Only IPv4 is used, and the check of an IPv6 address for duplicates would end as a change of the host.
+    run_in(&network.server.namespace, "ip", &format!("-6 address flush dev {}", network.server.iface))?;
+    Ok((network, tag))
 }
 
 /// Runs a program in a namespace, and fails unless it succeeds. Spaces separate the `arguments`.

@@ -10,7 +10,7 @@ use net64_testbed::Process;
 use rustix::process::Signal;
 
 pub use self::net64::Router;
-use self::net64::RouterCommand;
+use self::net64::{Nodes, RouterCommand};
 pub use self::setup::{Job, ServerOptions, ServerSetup, spawn_on};
 use crate::clients::programs::Programs;
 use crate::servers::Program;
@@ -32,6 +32,8 @@ pub enum Kind {
     Watched,
     /// The contender [`NET64`], with isolated nodes.
     Isolated,
+    /// A rival's program under `net64 exec`, with the router of [`NET64`].
+    Exec(Program),
     /// A single process.
     Rival(Program),
 }
@@ -48,6 +50,9 @@ pub const NET64_IO_URING: Contender = net64("net64-io-uring", "io-uring", "adapt
 pub const WATCHED: Contender = Contender { name: "net64-watched", kind: Kind::Watched };
 pub const ISOLATED: Contender = Contender { name: "net64-isolated", kind: Kind::Isolated };
 pub const BASELINE: Contender = Contender { name: "baseline", kind: Kind::Baseline };
+pub const EXEC_RECVFROM: Contender = Contender { name: "exec-recvfrom", kind: Kind::Exec(Program::Recvfrom) };
+pub const EXEC_SELECT: Contender = Contender { name: "exec-select", kind: Kind::Exec(Program::Select) };
+pub const SELECT: Contender = Contender { name: "select", kind: Kind::Rival(Program::Select) };
 pub const LIBXDP: Contender = Contender { name: "libxdp", kind: Kind::Rival(Program::Libxdp) };
 pub const RECVFROM: Contender = Contender { name: "recvfrom", kind: Kind::Rival(Program::Recvfrom) };
 pub const RECVMMSG: Contender = Contender { name: "recvmmsg", kind: Kind::Rival(Program::Recvmmsg) };
@@ -56,7 +61,7 @@ pub const TOKIO: Contender = Contender { name: "tokio", kind: Kind::Rival(Progra
 
 pub const SOCKET_SERVERS: [Contender; 4] = [RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
-pub const ALL: [Contender; 13] = [
+pub const ALL: [Contender; 16] = [
     NET64,
     NET64_SLEEP,
     NET64_SPIN,
@@ -65,6 +70,9 @@ pub const ALL: [Contender; 13] = [
     WATCHED,
     ISOLATED,
     BASELINE,
+    EXEC_RECVFROM,
+    EXEC_SELECT,
+    SELECT,
     LIBXDP,
     RECVFROM,
     RECVMMSG,
@@ -81,6 +89,7 @@ impl Contender {
                 | Kind::Watched
                 | Kind::Isolated
                 | Kind::Baseline
+                | Kind::Exec(_)
                 | Kind::Rival(Program::Libxdp)
         )
     }
@@ -95,21 +104,32 @@ impl Contender {
         };
 
         let options = setup.options;
-        let on_xdp =
-            |executable, flags| RouterCommand { executable, game_node: None, flags, backend: "xdp", wait: "adaptive" };
+        let on_xdp = |executable, flags| RouterCommand {
+            executable,
+            nodes: Nodes::Sdk(None),
+            flags,
+            backend: "xdp",
+            wait: "adaptive",
+        };
         let command = match self.kind {
             Kind::Rival(program) => {
                 let processes = rival::start(setup, program)?;
                 return Ok(Server { processes, router: None, _pass_program: pass_program });
             }
             Kind::Net64 { backend, wait } => {
-                RouterCommand { executable: options.net64()?, game_node: None, flags: vec![], backend, wait }
+                RouterCommand { executable: options.net64()?, nodes: Nodes::Sdk(None), flags: vec![], backend, wait }
             }
             Kind::Watched => on_xdp(options.net64()?, vec!["--metrics=127.0.0.1:0".into()]),
             Kind::Isolated => on_xdp(options.net64()?, vec!["--isolate-all".into()]),
+            Kind::Exec(program) => {
+                RouterCommand { nodes: Nodes::Unmodified(program), ..on_xdp(options.net64()?, vec![]) }
+            }
             Kind::Baseline => {
                 let (executable, flags) = options.baseline.split_first().context("no net64 executable was named")?;
-                RouterCommand { game_node: options.baseline_node.as_deref(), ..on_xdp(executable, flags.to_vec()) }
+                RouterCommand {
+                    nodes: Nodes::Sdk(options.baseline_node.as_deref()),
+                    ..on_xdp(executable, flags.to_vec())
+                }
             }
         };
         let (router, processes) = net64::start(setup, &command)?;

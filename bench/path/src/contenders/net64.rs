@@ -33,13 +33,21 @@ const SHORTEST_LEASE: Duration = Duration::from_millis(1700);
 pub(super) struct RouterCommand<'a> {
     /// The program for the router, and for nodes that echo.
     pub executable: &'a OsStr,
-    /// The build of this program that plays a game, if it is not this one.
-    pub game_node: Option<&'a Path>,
+    pub nodes: Nodes<'a>,
     /// Further flags for the router.
     pub flags: Vec<OsString>,
     pub backend: &'a str,
     /// The wait strategy of the router, and of nodes that echo.
     pub wait: &'a str,
+}
+
+/// What plays a game behind the router.
+#[derive(Clone, Copy)]
+pub(super) enum Nodes<'a> {
+    /// The node on the SDK, from this build of this program or from another.
+    Sdk(Option<&'a Path>),
+    /// A server that knows only of sockets.
+    Unmodified(Program),
 }
 
 /// The handle through which a running router is asked for its status.
@@ -102,15 +110,27 @@ fn start_nodes(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, router: &Rout
         command.args(["echo", "--port", &(SERVER_PORT + index).to_string(), "--wait", net64.wait]);
         command
     };
-    let (commands, ready) = match setup.job.game {
-        Some(_) => (setup.server_commands(Program::Node, net64.game_node)?, READY),
-        None => ((0..setup.job.processes).map(echo_command).collect(), "echoing"),
+    let under_exec = |server: Command| {
+        let mut command = setup.command(net64.executable);
+        command.args(["exec", "--"]).arg(server.get_program()).args(server.get_args());
+        command
+    };
+    let (commands, ready) = match (net64.nodes, setup.job.game) {
+        (Nodes::Unmodified(program), _) => {
+            (setup.server_commands(program, None)?.into_iter().map(under_exec).collect(), READY)
+        }
+        (Nodes::Sdk(build), Some(_)) => (setup.server_commands(Program::Node, build)?, READY),
+        (Nodes::Sdk(_), None) => ((0..setup.job.processes).map(echo_command).collect::<Vec<_>>(), "echoing"),
     };
 
     let core = setup.options.node_core.unwrap_or(setup.cores.server);
     let nodes = spawn_on(core, commands.into_iter().map(|command| router.with_control(command)))?;
     for node in &nodes {
         node.wait_for_output(ready)?;
+    }
+    if let Nodes::Unmodified(_) = net64.nodes {
+        let serving = |status: Status| status.by_port.iter().filter(|port| port.state == "serving").count();
+        wait_until("the router to take every port", || (serving(router.status().ok()?) == nodes.len()).then_some(()))?;
     }
     Ok(nodes)
 }
@@ -192,6 +212,14 @@ pub struct Status {
     pub packets: Packets,
     pub frame_memory_bytes: u64,
     drops: BTreeMap<String, u64>,
+    /// A baseline may be older than this field.
+    #[serde(default)]
+    by_port: Vec<Port>,
+}
+
+#[derive(Deserialize)]
+struct Port {
+    state: String,
 }
 
 #[derive(Deserialize)]

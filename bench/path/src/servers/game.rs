@@ -1,7 +1,8 @@
 //! The game that every contender plays: sleep until the tick, read all input, and send each player a snapshot.
 //!
 //! Sleeping through the input is the cheapest way to run on a socket, since the kernel then never has to wake the
-//! server. A packet names its player, so no server pays for looking up an address.
+//! server. One contender reads its input as that comes instead. A packet names its player, so no server pays for looking
+//! up an address.
 
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
@@ -43,17 +44,12 @@ pub(super) fn play<T: Transport>(rules: GameRules, phase: Duration, mut transpor
     let mut players: Vec<Option<Player<T::Peer>>> = vec![None; rules.players as usize];
     println!("{READY}");
     loop {
-        transport.sleep_until(next_tick(rules.period(), phase));
-        transport.drain(|peer, payload| {
-            let Some(input) = read_probe(payload) else { return };
-            let Some(slot) = players.get_mut(input.player as usize) else { return };
-            // One snapshot answers all of a tick's inputs, and carries the time of the oldest.
-            let unanswered = match slot.map(|player| player.unanswered) {
-                Some(earlier @ Probe { requests: 1.., .. }) => Probe { requests: earlier.requests + 1, ..earlier },
-                _ => input,
-            };
-            *slot = Some(Player { peer, unanswered, snapshots_left: SNAPSHOTS_AFTER_INPUT });
-        })?;
+        let tick = next_tick(rules.period(), phase);
+        while transport.wait_for_input(tick)? {
+            let early = tick.saturating_duration_since(Instant::now());
+            transport.drain(|peer, payload| note_input(&mut players, peer, payload, early))?;
+        }
+        transport.drain(|peer, payload| note_input(&mut players, peer, payload, Duration::ZERO))?;
 
         for player in players.iter_mut().flatten().filter(|player| player.snapshots_left > 0) {
             player.snapshots_left -= 1;
@@ -62,6 +58,20 @@ pub(super) fn play<T: Transport>(rules: GameRules, phase: Duration, mut transpor
         }
         transport.flush()?;
     }
+}
+
+/// Notes an input that has been read so long before the tick. That time is left out of its round trip, which is thus the time
+/// until it was read, and from the tick until its snapshot arrives.
+#[inline]
+fn note_input<Peer: Copy>(players: &mut [Option<Player<Peer>>], peer: Peer, payload: &[u8], early: Duration) {
+    let Some(input) = read_probe(payload) else { return };
+    let Some(slot) = players.get_mut(input.player as usize) else { return };
+    // One snapshot answers all of a tick's inputs, and carries the time of the oldest.
+    let unanswered = match slot.map(|player| player.unanswered) {
+        Some(earlier @ Probe { requests: 1.., .. }) => Probe { requests: earlier.requests + 1, ..earlier },
+        _ => Probe { due: input.due.wrapping_add(early.as_nanos() as u64), ..input },
+    };
+    *slot = Some(Player { peer, unanswered, snapshots_left: SNAPSHOTS_AFTER_INPUT });
 }
 
 /// The time of the next tick, by the clock that all processes share, so that they keep their phases. A tick that was

@@ -6,6 +6,7 @@ mod libxdp;
 mod node;
 mod recvfrom;
 mod recvmmsg;
+mod select;
 pub mod slow;
 mod socket;
 mod tokio;
@@ -31,6 +32,7 @@ const DATAGRAM_BYTES: usize = 1472;
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum Program {
     Recvfrom,
+    Select,
     Recvmmsg,
     IoUring,
     Tokio,
@@ -66,8 +68,10 @@ trait Transport {
         Ok(())
     }
 
-    fn sleep_until(&mut self, tick: Instant) {
+    /// Waits for the tick. Returns true if it has ended early, because there is input that it wants read now.
+    fn wait_for_input(&mut self, tick: Instant) -> Result<bool> {
         std::thread::sleep(tick.saturating_duration_since(Instant::now()));
+        Ok(false)
     }
 }
 
@@ -81,7 +85,11 @@ trait SocketServer: Transport {
 pub fn serve(spec: &ServerSpec) -> Result<Infallible> {
     let socket = || socket::bind(spec.address);
     match (spec.program, spec.game) {
-        (Program::Recvfrom, _) => run(spec, recvfrom::Server::new(socket()?)),
+        (Program::Recvfrom, _) => run(spec, recvfrom::Server::new(socket()?)?),
+        (Program::Select, Some(rules)) => {
+            game::play(rules, spec.phase, select::Server(recvfrom::Server::new(socket()?)?))
+        }
+        (Program::Select, None) => bail!("the server in `select` only plays games"),
         (Program::Recvmmsg, _) => run(spec, recvmmsg::Server::new(socket()?)),
         (Program::IoUring, _) => run(spec, io_uring::Server::new(socket()?, spec.game)?),
         (Program::Tokio, _) => run(spec, tokio::Server::new(socket()?)?),

@@ -1,11 +1,11 @@
-//! The plain server: one system call for each packet, each way.
+//! The plain server: one system call for each packet, each way. It makes them through the C library, as games do.
 
 use std::convert::Infallible;
+use std::io::ErrorKind;
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::Result;
-use rustix::io::Errno;
-use rustix::net::{RecvFlags, recvfrom};
 
 use super::{DATAGRAM_BYTES, SNAPSHOT_BYTES, SocketServer, Transport};
 
@@ -15,13 +15,21 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(socket: UdpSocket) -> Self {
-        Self { socket, buffer: [0; DATAGRAM_BYTES] }
+    pub fn new(socket: UdpSocket) -> Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(Self { socket, buffer: [0; DATAGRAM_BYTES] })
+    }
+}
+
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
     }
 }
 
 impl SocketServer for Server {
     fn echo(mut self) -> Result<Infallible> {
+        self.socket.set_nonblocking(false)?;
         loop {
             let (len, peer) = self.socket.recv_from(&mut self.buffer)?;
             self.socket.send_to(&self.buffer[..len], peer)?;
@@ -34,9 +42,9 @@ impl Transport for Server {
 
     fn drain(&mut self, mut each: impl FnMut(SocketAddr, &[u8])) -> Result<()> {
         loop {
-            match recvfrom(&self.socket, &mut self.buffer, RecvFlags::DONTWAIT) {
-                Ok((len, _, Some(peer))) => each(peer.try_into()?, &self.buffer[..len]),
-                Ok(_) | Err(Errno::AGAIN) => return Ok(()),
+            match self.socket.recv_from(&mut self.buffer) {
+                Ok((len, peer)) => each(peer, &self.buffer[..len]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                 Err(error) => return Err(error.into()),
             }
         }

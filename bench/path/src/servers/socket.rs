@@ -4,19 +4,20 @@
 //! one.
 
 use std::net::{SocketAddr, UdpSocket};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
-use rustix::net::sockopt::{self, Ipv4PathMtuDiscovery};
+use net64_bench_kit::sys::set_option;
 
 /// The size of each socket buffer. It holds several ticks of a world's packets, at a page each, so that nothing is ever
 /// dropped or made to wait.
-const BUFFER_BYTES: usize = 32 << 20;
+const BUFFER_BYTES: libc::c_int = 32 << 20;
 
 pub fn bind(address: SocketAddr) -> Result<UdpSocket> {
     let socket = UdpSocket::bind(address).with_context(|| format!("cannot bind {address}"))?;
-    sockopt::set_socket_recv_buffer_size_force(&socket, BUFFER_BYTES)?;
-    sockopt::set_socket_send_buffer_size_force(&socket, BUFFER_BYTES)?;
+    set_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_RCVBUFFORCE, BUFFER_BYTES)?;
+    set_option(socket.as_fd(), libc::SOL_SOCKET, libc::SO_SNDBUFFORCE, BUFFER_BYTES)?;
     // A packet that may never be fragmented needs no IP identifier, which spares the kernel a hash and an atomic.
-    sockopt::set_ip_mtu_discover(&socket, Ipv4PathMtuDiscovery::PROBE)?;
+    set_option(socket.as_fd(), libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_PROBE)?;
     Ok(socket)
 }

@@ -61,7 +61,8 @@ impl Transport for Server {
         Ok(())
     }
 
-    fn sleep_until(&mut self, tick: Instant) {
+    fn wait_for_input(&mut self, tick: Instant) -> Result<bool> {
         self.runtime.block_on(async { tokio::time::sleep_until(tick.into()).await });
+        Ok(false)
     }
 }

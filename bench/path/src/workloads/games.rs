@@ -17,18 +17,25 @@ use crate::runner::Measurement;
 use crate::servers::{GameRules, SNAPSHOT_BYTES};
 
 const INPUT_BYTES: u16 = 64;
-/// The fewest ticks in a turn. A turn ends with a tick or two of snapshots for no input, which must be a small part of it.
+/// A turn ends with a tick or two of snapshots for no input, which must be a small part of it.
 const MIN_TICKS: u32 = 20;
 const CLIENT_POLL: Duration = Duration::from_micros(50);
 
 /// One of the games that are measured.
 pub(super) struct Game {
-    name: &'static str,
-    processes: u16,
-    rules: GameRules,
-    contenders: &'static [Contender],
-    /// The most CPU time that Net64 may take, as a share of the best socket server's.
-    target_share: f64,
+    pub name: &'static str,
+    pub processes: u16,
+    pub rules: GameRules,
+    pub contenders: &'static [Contender],
+    /// The fewest ticks in a turn.
+    pub min_ticks: u32,
+}
+
+impl Game {
+    /// The inputs a second of all players together.
+    fn input_rate(&self) -> u32 {
+        self.rules.players * u32::from(self.processes) * self.rules.ticks_per_second
+    }
 }
 
 pub(super) const WORLD: Game = Game {
@@ -36,7 +43,7 @@ pub(super) const WORLD: Game = Game {
     processes: 1,
     rules: GameRules { players: 2000, ticks_per_second: 60 },
     contenders: &[LIBXDP, NET64, ISOLATED, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
-    target_share: 0.333,
+    min_ticks: MIN_TICKS,
 };
 
 pub(super) const MATCHES: Game = Game {
@@ -45,25 +52,35 @@ pub(super) const MATCHES: Game = Game {
     rules: GameRules { players: 64, ticks_per_second: 30 },
     // libxdp can serve only one process, since a queue takes only one AF_XDP socket.
     contenders: &[NET64, ISOLATED, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO],
-    target_share: 0.5,
+    min_ticks: MIN_TICKS,
 };
 
 /// The server's CPU time for each packet in nanoseconds, over the packets of both directions.
-fn cpu_per_packet(turn: &Measurement) -> f64 {
+pub(super) fn cpu_per_packet(turn: &Measurement) -> f64 {
     turn.cpu.as_nanos() as f64 / (turn.outcome.answered + turn.outcome.replies) as f64
 }
 
-/// A percentile of the milliseconds from an input to the snapshot that answers it, the wait for the tick included.
-fn delay(turn: &Measurement, share: f64) -> f64 {
+/// A percentile of the milliseconds from an input to the snapshot that answers it, but for the time between its being read
+/// and the tick.
+pub(super) fn delay(turn: &Measurement, share: f64) -> f64 {
     turn.outcome.round_trips.micros(share) / 1e3
 }
 
-fn inputs_lost(turn: &Measurement) -> u64 {
+pub(super) fn inputs_lost(turn: &Measurement) -> u64 {
     turn.outcome.sent.saturating_sub(turn.outcome.answered)
 }
 
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game) -> Result<()> {
-    let Game { name, processes, rules, .. } = *game;
+/// Measures a game. Net64 may take `target_share` of the best socket server's CPU time.
+pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target_share: f64) -> Result<()> {
+    let results = measure(bench, game)?;
+    report(&results, game.input_rate());
+    judge(&results, game, target_share, targets);
+    let chart = [BarPanel { title: game.name.to_owned(), bars: results.bars(cpu_per_packet) }];
+    charts::bars(bench.options.charts.as_deref(), game.name, "CPU a packet, ns (less is better)", &chart)
+}
+
+pub(super) fn measure(bench: &Bench<'_>, game: &Game) -> Result<Results<Measurement>> {
+    let Game { name, processes, rules, min_ticks, .. } = *game;
     let GameRules { players, ticks_per_second } = rules;
     println!(
         "\n## {name}: {processes} x {players} players at {ticks_per_second} Hz, {INPUT_BYTES} bytes in, {SNAPSHOT_BYTES} out\n"
@@ -72,22 +89,17 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game) -> Resu
     let flows = players * u32::from(processes);
     let reply_bytes = SNAPSHOT_BYTES as u16;
     let traffic = Traffic { flows, ports: processes, request_bytes: INPUT_BYTES, reply_bytes, poll: CLIENT_POLL };
-    let ticks = MIN_TICKS.max(bench.run.round_time.div_duration_f64(rules.period()) as u32);
-    let rate = flows * ticks_per_second;
+    let ticks = min_ticks.max(bench.run.round_time.div_duration_f64(rules.period()) as u32);
+    let rate = game.input_rate();
     let schedule = Schedule { requests: flows * ticks, rate, random: false, moderation: bench.moderation() };
 
     let job = Job { processes, game: Some(rules), max_sessions: None };
     let mut runners = bench.runners(game.contenders, job, |_| traffic)?;
-    let results = Results::measure(bench.run, &mut runners, |runner| {
+    Results::measure(bench.run, &mut runners, |runner| {
         let measurement = runner.take_turn(|turn| turn.send(schedule))?;
         ensure!(measurement.outcome.answered > 0, "{} answered nothing", runner.contender.name);
         Ok(measurement)
-    })?;
-
-    report(&results, rate);
-    judge(&results, game, targets);
-    let chart = [BarPanel { title: name.to_owned(), bars: results.bars(cpu_per_packet) }];
-    charts::bars(bench.options.charts.as_deref(), name, "CPU a packet, ns (less is better)", &chart)
+    })
 }
 
 /// Prints the figures of a game whose players together send `rate` inputs a second.
@@ -117,7 +129,7 @@ fn report(results: &Results<Measurement>, rate: u32) {
 }
 
 /// Judges Net64 beside each rival that took part.
-fn judge(results: &Results<Measurement>, game: &Game, targets: &mut Targets) {
+fn judge(results: &Results<Measurement>, game: &Game, target_share: f64, targets: &mut Targets) {
     let name = game.name;
     let Some(ours) = results.of(&NET64) else { return };
     if let Some(ratio) = results.ratio(&NET64, &BASELINE, cpu_per_packet) {
@@ -137,7 +149,7 @@ fn judge(results: &Results<Measurement>, game: &Game, targets: &mut Targets) {
             targets.judge(&format!("{name}: {what}, net64 over {}", rival.name), &ratio, Bound::AtMost(most));
         }
     };
-    judge_beside_best("CPU a packet", cpu_per_packet, game.target_share);
+    judge_beside_best("CPU a packet", cpu_per_packet, target_share);
     if game.processes == 1 {
         judge_beside_best("p99", |turn| delay(turn, 0.99), 1.0);
 

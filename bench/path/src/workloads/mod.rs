@@ -3,10 +3,14 @@
 mod echo;
 mod faults;
 mod firewall;
+mod flooder;
 mod footprint;
 mod games;
 mod latency;
+mod real;
 mod results;
+mod trial;
+mod unmodified;
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -30,6 +34,8 @@ enum Workload {
     World,
     /// 40 processes of 64 players at 30 Hz
     Matches,
+    /// 20 and 40 matches on servers that know only of sockets, with `net64 exec` and without
+    Unmodified,
     /// Round-trip times from 100 packets a second up to saturation
     Latency,
     /// An idle router's CPU time, and a router's memory
@@ -44,6 +50,12 @@ enum Workload {
     Flood,
     /// A slow server, offered up to ten times its capacity
     Overload,
+    /// sockperf's server, with `net64 exec` and without
+    Sockperf,
+    /// The same for 16 full Teeworlds servers
+    Teeworlds,
+    /// The same for OpenArena and its own client, beside the flood
+    Openarena,
 }
 
 #[derive(clap::Args)]
@@ -109,8 +121,9 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
     for workload in workloads {
         match workload {
             Workload::Echo => echo::run(bench, targets)?,
-            Workload::World => games::run(bench, targets, &games::WORLD)?,
-            Workload::Matches => games::run(bench, targets, &games::MATCHES)?,
+            Workload::World => games::run(bench, targets, &games::WORLD, 0.333)?,
+            Workload::Matches => games::run(bench, targets, &games::MATCHES, 0.5)?,
+            Workload::Unmodified => unmodified::run(bench, targets)?,
             Workload::Latency => latency::run(bench)?,
             // The firewall of a real host is not the benchmark's to change.
             Workload::Firewall if bench.real_link.is_some() => println!("\nThe firewall workload runs only on veth"),
@@ -119,6 +132,9 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
             Workload::Recovery => faults::recovery::run(bench, targets)?,
             Workload::Flood => faults::flood::run(bench, targets)?,
             Workload::Overload => faults::overload::run(bench, targets)?,
+            Workload::Sockperf => real::sockperf::run(bench)?,
+            Workload::Teeworlds => real::teeworlds::run(bench)?,
+            Workload::Openarena => real::openarena::run(bench, targets)?,
             Workload::Footprint => footprint::run(bench, targets)?,
         }
     }

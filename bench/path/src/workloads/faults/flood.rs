@@ -11,18 +11,12 @@ use anyhow::{Context, Result};
 use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::{Network, Process};
 
-use super::flooder::{FORGED_SUBNET, Flooder};
-use super::trial::Trial;
 use super::{JOIN, connect, join};
 use crate::interfaces::transmit_drops;
-use crate::link::run_in;
 use crate::servers::Program;
 use crate::workloads::Bench;
-
-/// The packets a second of the flood, if the clients' core can send so many.
-const FLOOD_RATE: u32 = 400_000;
-
-const SOURCES: u32 = 1_000_000;
+use crate::workloads::flooder::{Flooder, SOURCES};
+use crate::workloads::trial::Trial;
 
 const PLAYERS: usize = 200;
 /// The packets a second of all players together.
@@ -137,14 +131,7 @@ fn flood_plain_socket(bench: &Bench<'_>, time: Duration, targets: &mut Targets) 
 
 /// Floods the server for `time`, and watches the memory of its process `watched`.
 fn flood(network: &Network, watched: &Process, sources: u32, time: Duration) -> Result<Outcome> {
-    let Network { server, client } = network;
-    run_in(&client.namespace, "ip", &format!("route add local {FORGED_SUBNET} dev lo"))?;
-    run_in(&server.namespace, "ip", &format!("route add {FORGED_SUBNET} via {}", client.ipv4))?;
-    // The replies to the flood are dropped early, so that they cost the clients' core as little as they can.
-    run_in(&client.namespace, "nft", "add table t ; add chain t c { type filter hook prerouting priority -400 ; }")?;
-    run_in(&client.namespace, "nft", &format!("add rule t c ip daddr {FORGED_SUBNET} drop"))?;
-
-    client.namespace.run(|| send_traffic(network, watched, sources, time))
+    network.client.namespace.run(|| send_traffic(network, watched, sources, time))
 }
 
 /// Sends the flood, the players' packets and the new players' requests, all from one thread on the clients' host.
@@ -163,9 +150,7 @@ fn send_traffic(network: &Network, watched: &Process, sources: u32, time: Durati
             break;
         }
 
-        if f64::from(outcome.flood_packets) < now.as_secs_f64() * f64::from(FLOOD_RATE) {
-            outcome.flood_packets += flooder.burst();
-        }
+        outcome.flood_packets += flooder.keep_up(now, outcome.flood_packets);
         while f64::from(outcome.sent) < now.as_secs_f64() * f64::from(PLAYER_RATE) {
             let player = &players[outcome.sent as usize % PLAYERS];
             outcome.answered += drain(player);

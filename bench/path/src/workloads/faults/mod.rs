@@ -2,11 +2,9 @@
 //! default limits, and every trial gets a veth pair and processes of its own.
 
 pub(super) mod flood;
-mod flooder;
 pub(super) mod overload;
 pub(super) mod recovery;
 pub(super) mod steady;
-mod trial;
 
 use std::io;
 use std::net::UdpSocket;

@@ -8,11 +8,11 @@ use net64_bench_kit::{Bound, Summary, Targets, cores, print_table};
 use net64_testbed::Process;
 use rustix::process::Pid;
 
-use super::trial::Trial;
 use crate::charts::{self, Axes, Curve, CurvePanel, Point};
 use crate::servers::Program;
 use crate::servers::slow::CAPACITY;
 use crate::workloads::Bench;
+use crate::workloads::trial::Trial;
 
 const CLIENTS: u32 = 200;
 /// The rates that are offered, as multiples of the server's capacity.

@@ -8,8 +8,8 @@ use net64_testbed::{Process, wait_until};
 use rustix::process::Signal;
 
 use super::BACKENDS;
-use super::trial::Trial;
 use crate::workloads::Bench;
+use crate::workloads::trial::Trial;
 
 const CLIENTS: u32 = 1000;
 const RATE: u32 = 20_000;

@@ -9,8 +9,8 @@ use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use net64_testbed::Network;
 
 use super::join;
-use super::trial::Trial;
 use crate::workloads::Bench;
+use crate::workloads::trial::Trial;
 
 const PLAYERS: usize = 200;
 const TICK: Duration = Duration::from_micros(16_667);

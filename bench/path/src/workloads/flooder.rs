@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use std::time::Duration;
 
 use anyhow::Result;
 use net64_abi::packet::{FRAME_BYTES, Span};
@@ -11,10 +12,16 @@ use net64_userspace::interface::Interface;
 use net64_userspace::xdp::{BindMode, Socket, Window};
 
 use crate::clients::{SERVER_PORT, sum};
+use crate::link::run_in;
 
 /// The subnet that holds all the source addresses. It has room for a million.
-pub const FORGED_SUBNET: &str = "10.0.0.0/12";
+const FORGED_SUBNET: &str = "10.0.0.0/12";
 const FIRST_SOURCE: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
+
+pub const SOURCES: u32 = 1_000_000;
+
+/// The packets a second of a flood, if the clients' core can send so many.
+const RATE: u32 = 400_000;
 
 const BURST: u32 = 64;
 const FRAMES: u32 = 4 * BURST;
@@ -39,8 +46,18 @@ pub struct Flooder {
 }
 
 impl Flooder {
-    /// Opens the socket. Call it in the clients' namespace.
+    /// Gives the forged addresses to the clients' host, and opens the socket. Call it in that host's namespace.
     pub fn new(Network { server, client }: &Network, sources: u32) -> Result<Self> {
+        run_in(&client.namespace, "ip", &format!("route add local {FORGED_SUBNET} dev lo"))?;
+        run_in(&server.namespace, "ip", &format!("route add {FORGED_SUBNET} via {}", client.ipv4))?;
+        // The replies to the flood are dropped early, so that they cost the clients' core as little as they can.
+        run_in(
+            &client.namespace,
+            "nft",
+            "add table t ; add chain t c { type filter hook prerouting priority -400 ; }",
+        )?;
+        run_in(&client.namespace, "nft", &format!("add rule t c ip daddr {FORGED_SUBNET} drop"))?;
+
         let umem = Umem::new(FRAMES * FRAME_BYTES, 0, 0)?;
         let mut socket = Socket::open(&umem, Window::ONLY_SENDING)?;
         socket.bind(Interface::by_name(&client.iface)?.index, 0, BindMode::Copy)?;
@@ -53,8 +70,11 @@ impl Flooder {
         Ok(Self { socket, umem, free, packet: parts.concat(), sources, sent: 0, dropped: 0 })
     }
 
-    /// Sends a burst, and returns how many of its packets the link took.
-    pub fn burst(&mut self) -> u32 {
+    /// Sends a burst if one is due, when the link has taken so many packets in so much time. Returns how many more it took.
+    pub fn keep_up(&mut self, time: Duration, taken: u32) -> u32 {
+        if f64::from(taken) >= time.as_secs_f64() * f64::from(RATE) {
+            return 0;
+        }
         self.socket.transmitter.reap(|frame| self.free.push(frame));
         let count = BURST.min(self.free.len() as u32);
         for offset in self.free.drain(..count as usize) {

@@ -3,7 +3,7 @@
 use std::env;
 use std::net::SocketAddr;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -15,6 +15,7 @@ use tempfile::TempDir;
 
 use crate::clients::SERVER_PORT;
 use crate::contenders::spawn_on;
+use crate::link::private_network;
 use crate::servers::{Program, READY, ServerSpec};
 use crate::workloads::Bench;
 
@@ -28,11 +29,15 @@ pub struct Trial<'a> {
 impl<'a> Trial<'a> {
     pub fn new(bench: &'a Bench<'a>) -> Result<Self> {
         bench.run.check_interrupt()?;
-        Ok(Self { bench, network: Network::new(1)?, folder: TempDir::with_prefix("net64-bench-")? })
+        Ok(Self { bench, network: private_network()?.0, folder: TempDir::with_prefix("net64-bench-")? })
     }
 
     pub fn network(&self) -> &Network {
         &self.network
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
     }
 
     /// Starts a `net64` command on the server's host, and returns once it has printed `ready`.
@@ -72,7 +77,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Starts `command` on the server core, and returns once it has printed `ready`.
-    fn start(&self, mut command: Command, ready: &str) -> Result<Process> {
+    pub fn start(&self, mut command: Command, ready: &str) -> Result<Process> {
         command.env("NET64_CONTROL", self.control()).process_group(0);
         let process = spawn_on(self.bench.run.cores.server, [command])?.remove(0);
         process.wait_for_output(ready)?;
