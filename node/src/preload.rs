@@ -63,6 +63,7 @@ impl Caller {
 /// What a preloaded node hears from its router.
 #[allow(missing_docs)]
 pub enum News<'a> {
+    Opened { session: Session, peer: SocketAddr, local: SocketAddr },
     Datagram { session: Session, peer: SocketAddr, local: SocketAddr, tos: u8, arrived: Arrival, payload: &'a [u8] },
     Closed { session: Session, peer: SocketAddr },
 }
@@ -87,26 +88,40 @@ impl Link {
         self.receiver.has_news()
     }
 
-    /// Gives `hear` a batch of news, and admits each new client. Fails once the router has gone and all has been read.
+    /// Gives `hear` a batch of news, and admits each new client. If `hear` returns false, that news's session is closed.
+    /// Fails once the router has gone and all has been read.
     #[inline]
-    pub fn read(&mut self, mut hear: impl FnMut(News<'_>, &mut Outbox)) -> Result<(), Error> {
+    pub fn read(&mut self, mut hear: impl FnMut(News<'_>) -> bool) -> Result<(), Error> {
         self.receiver.look(&mut Some(Instant::now()))?;
+        // A node that has just woken pays for each page that it touches, so the outbox is left alone if it can be.
+        let attachment = self.receiver.attachment();
+        let mut needs_flush = attachment.outbox_has_backlog() || !std::ptr::eq(attachment, self.out.attachment());
         if self.receiver.has_batch() {
             let mut events = self.receiver.events();
             for event in &mut events {
-                match event {
-                    Event::Opened { session, .. } => _ = self.out.admit(session),
+                let (session, news) = match event {
                     Event::Packet { session, peer, payload, arrived, info } => {
                         let local = info.local_addr_on_any_port();
-                        hear(News::Datagram { session, peer, local, tos: info.tos(), arrived, payload }, &mut self.out);
+                        (session, News::Datagram { session, peer, local, tos: info.tos(), arrived, payload })
                     }
-                    Event::Closed { session, peer, .. } => hear(News::Closed { session, peer }, &mut self.out),
-                    _ => {}
+                    Event::Opened { session, peer, info } => {
+                        _ = self.out.admit(session);
+                        needs_flush = true;
+                        (session, News::Opened { session, peer, local: info.local_addr_on_any_port() })
+                    }
+                    Event::Closed { session, peer, .. } => (session, News::Closed { session, peer }),
+                    _ => continue,
+                };
+                if !hear(news) {
+                    self.out.close(session);
+                    needs_flush = true;
                 }
             }
             self.receiver.read_to(events.cursor());
         }
-        self.out.flush();
+        if needs_flush {
+            self.out.flush();
+        }
         Ok(())
     }
 
@@ -158,6 +173,11 @@ impl Link {
     #[inline]
     pub fn outbox(&mut self) -> &mut Outbox {
         &mut self.out
+    }
+
+    /// Wakes the router if it has yet to send what the outbox was given. In a nap it would leave that until the nap's end.
+    pub fn hurry_router(&self) {
+        self.out.hurry_router();
     }
 
     /// Waits until the router has sent all that the outbox was given, or for at most `timeout`.

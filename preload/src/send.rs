@@ -130,13 +130,14 @@ pub(crate) fn send(
     };
 
     let mut unproven = None;
-    if let Some(Node { link, flows }) = node.as_mut().filter(|_| socket.is_attached)
+    if let Some(Node { link, flows, has_sent }) = node.as_mut().filter(|_| socket.is_attached)
         && let Some(request) = Request::of(socket, message, flags)
         && let Some(flow) = request.flow(socket, flows)
     {
         let len = message.len();
         let fits = !request.must_fit() || request.datagram_len(len) <= flow.longest_whole;
         if request.is_plain && fits && send_by_router(link.outbox(), flow, &request, message) {
+            *has_sent = true;
             return Ok(len);
         }
         link.wait_until_sent(ORDER_TIMEOUT);

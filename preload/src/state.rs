@@ -53,6 +53,8 @@ pub(crate) struct State {
 pub(crate) struct Node {
     pub(crate) link: Link,
     pub(crate) flows: Flows,
+    /// Whether the program has sent through the router since it last slept.
+    pub(crate) has_sent: bool,
 }
 
 /// The keeper's epoll set. It has the quiet kernel sockets under their names, and two more entries.
@@ -262,7 +264,7 @@ impl State {
         if let Some(watch) = &self.watch {
             watch.control(libc::EPOLL_CTL_ADD, link.connection().as_raw_fd(), libc::EPOLLIN, Watch::CONNECTION);
         }
-        self.node = Some(Node { link, flows: Flows::default() });
+        self.node = Some(Node { link, flows: Flows::default(), has_sent: false });
     }
 
     /// Takes all that the rings hold, and leaves the router. The kernel then serves every port.
@@ -302,24 +304,38 @@ impl State {
     }
 
     fn take_batch(&mut self) -> Result<(), net64_node::Error> {
-        let Self { node: Some(Node { link, flows }), ports, sockets, .. } = self else { return Ok(()) };
+        let Self { node: Some(Node { link, flows, .. }), ports, sockets, .. } = self else { return Ok(()) };
         let mut skipped = 0;
-        let outcome = link.read(|news, out| match news {
-            News::Datagram { session, peer, local, tos, arrived, payload } => {
-                let chosen = ports.get(&local.port()).and_then(|port| port.choose(peer, local.ip(), sockets));
-                let Some(socket) = chosen.and_then(|id| sockets.get_mut(&id)) else {
-                    // The kernel would have had no socket for it either.
-                    flows.remove(session, peer);
-                    return out.close(session);
-                };
-                flows.note_datagram(session, peer, local);
-                let datagram = Datagram { peer, local_ip: local.ip(), tos, arrived, len: payload.len() };
-                skipped += usize::from(!socket.queue.push(datagram, payload, socket.options.receive_buffer_bytes));
+        let outcome = link.read(|news| {
+            match news {
+                News::Datagram { session, peer, local, tos, arrived, payload } => {
+                    let chosen = ports.get(&local.port()).and_then(|port| port.choose(peer, local.ip(), sockets));
+                    let Some(socket) = chosen.and_then(|id| sockets.get_mut(&id)) else {
+                        // The kernel would have had no socket for it either.
+                        flows.remove(session, peer);
+                        return false;
+                    };
+                    flows.note_datagram(session, peer);
+                    let datagram = Datagram { peer, local_ip: local.ip(), tos, arrived, len: payload.len() };
+                    skipped += usize::from(!socket.queue.push(datagram, payload, socket.options.receive_buffer_bytes));
+                }
+                News::Opened { session, peer, local } => flows.open(session, peer, local),
+                News::Closed { session, peer } => flows.remove(session, peer),
             }
-            News::Closed { session, peer } => flows.remove(session, peer),
+            true
         });
         (0..skipped).for_each(|_| link.count_skipped());
         outcome
+    }
+
+    /// Has the router send the program's datagrams now, because the program has no more for the moment.
+    #[inline]
+    pub(crate) fn finish_sending(&mut self) {
+        if let Some(node) = &mut self.node
+            && std::mem::take(&mut node.has_sent)
+        {
+            node.link.hurry_router();
+        }
     }
 
     #[inline]

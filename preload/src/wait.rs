@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use libc::{epoll_event, pollfd, sigset_t};
 use rustix::io::Errno;
 use shm_ring::{Interruption, WaitStrategy, Waiter};
+use smallvec::SmallVec;
 
 use crate::epolls::remove_kick;
 use crate::ffi::table::{self, Kind};
@@ -22,6 +23,9 @@ const HELD_BACK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// Stands in for a deadline that never comes.
 const LONG_TIME: Duration = Duration::from_secs(86_400);
+
+/// The entries of a `poll`. Most programs have few, and the heap would be one more page to touch after each sleep.
+pub(crate) type PollEntries = SmallVec<[pollfd; 16]>;
 
 /// How long a call may wait, and with which signals blocked.
 #[derive(Clone, Copy)]
@@ -231,6 +235,7 @@ pub(crate) fn sleep_on_futex(
     deadline: Option<Instant>,
     interruption: Interruption,
 ) -> Result<Locked, Errno> {
+    state.finish_sending();
     let Some(node) = &state.node else { return Ok(state) };
     let signal = node.link.signal().clone();
     let is_held_back = is_held_back(&mut state);
@@ -274,6 +279,7 @@ fn sleep_in_poll(
     let readable = |fd| pollfd { fd, events: libc::POLLIN, revents: 0 };
     let mut bells = [readable(-1); 2];
     if timeout != Some(Duration::ZERO) {
+        state.finish_sending();
         let own_bell = state.sleepers.add_in_poll();
         bells[0].fd = own_bell.unwrap_or(-1);
         if own_bell.is_err() || is_held_back(&mut state) {
@@ -287,7 +293,8 @@ fn sleep_in_poll(
     }
     drop(state);
 
-    let mut all = [fds, &bells[..]].concat();
+    let mut all = PollEntries::from_slice(fds);
+    all.extend(bells);
     let outcome = sys::poll(&mut all, timeout, mask);
     let (answers, bells) = all.split_at(fds.len());
     fds.copy_from_slice(answers);

@@ -355,6 +355,11 @@ impl Outbox {
         }
     }
 
+    /// Wakes the router if it has not finished with all that has been flushed.
+    pub(crate) fn hurry_router(&self) {
+        self.lanes.hurry_router();
+    }
+
     /// What the router has said of the addresses that it can send from.
     pub(crate) fn routing(&self) -> Routing {
         Routing::from_bits(self.attachment().word(lane::ROUTING).map_or(0, |word| word.load(Relaxed)))
@@ -367,7 +372,7 @@ impl Outbox {
     }
 
     #[inline]
-    fn attachment(&self) -> &Attachment {
+    pub(crate) fn attachment(&self) -> &Attachment {
         self.lanes.attachment()
     }
 

@@ -11,7 +11,7 @@ use super::{__chk_fail, duration_of, returned};
 use crate::ffi::message::{array, array_mut};
 use crate::ffi::sys::checked;
 use crate::ffi::{real, table};
-use crate::wait::{self, Limits};
+use crate::wait::{self, Limits, PollEntries};
 
 const WORD_BITS: usize = c_ulong::BITS as usize;
 
@@ -131,7 +131,7 @@ impl Sets {
     /// Waits as `pselect` does.
     fn wait(self, limits: Limits<'_>) -> Result<usize, Errno> {
         let words = self.count.div_ceil(WORD_BITS);
-        let mut entries = Vec::new();
+        let mut entries = PollEntries::new();
         for word in 0..words {
             let bits = [0, 1, 2].map(|set| self.word(set, word));
             for fd in bits_of(bits[0] | bits[1] | bits[2], word) {

@@ -43,10 +43,11 @@ pub(super) struct Naps {
     longest_if_busy: Duration,
     longest: Duration,
     crowd: Crowd,
-    /// The least batch delay that is allowed by the nodes that have had packets lately.
+    /// The least batch delay that is allowed by the other nodes that have had packets lately.
+    allowed: Duration,
+    /// When the node that decided `allowed` last had packets.
+    allowed_at: Instant,
     length: Duration,
-    /// When the node that decided `length` last had packets.
-    length_set: Instant,
     last_packets: Instant,
     /// Whether a nap would have paid, at the rate at which the last packets came.
     pays: bool,
@@ -54,7 +55,8 @@ pub(super) struct Naps {
 
 /// Tells whether the host is busy with preloaded nodes.
 struct Crowd {
-    window_start: Instant,
+    /// When the current window began, if any such node has ever had a packet.
+    window_start: Option<Instant>,
     /// The [preloaded nodes](Published::preloaded) that have had packets in this window.
     nodes: u64,
     packets: usize,
@@ -64,14 +66,25 @@ struct Crowd {
 
 impl Crowd {
     fn record(&mut self, now: Instant, nodes: u64, packets: usize) {
-        let age = now - self.window_start;
+        let age = self.age(now);
         if age >= BUSY_WINDOW {
             let is_busy =
                 age < 2 * BUSY_WINDOW && self.nodes.count_ones() >= BUSY_NODES && self.packets >= BUSY_PACKETS;
-            *self = Self { window_start: now, nodes: 0, packets: 0, is_busy };
+            *self = Self { window_start: Some(now), nodes: 0, packets: 0, is_busy };
         }
         self.nodes |= nodes;
         self.packets += packets;
+    }
+
+    #[inline]
+    fn age(&self, now: Instant) -> Duration {
+        self.window_start.map_or(Duration::MAX, |start| now - start)
+    }
+
+    /// Returns whether the host is busy, or `None` if no preloaded node has had a packet lately.
+    #[inline]
+    fn verdict(&self, now: Instant) -> Option<bool> {
+        (self.age(now) < QUIET_TIMEOUT).then_some(self.is_busy)
     }
 }
 
@@ -80,9 +93,10 @@ impl Naps {
         Self {
             longest_if_busy: if longest.is_hard() { longest.value() } else { BUSY_NAP },
             longest: longest.value(),
-            crowd: Crowd { window_start: now, nodes: 0, packets: 0, is_busy: false },
+            crowd: Crowd { window_start: None, nodes: 0, packets: 0, is_busy: false },
             length: longest.value(),
-            length_set: now,
+            allowed: longest.value().max(BUSY_NAP),
+            allowed_at: now,
             last_packets: now,
             pays: false,
         }
@@ -91,21 +105,30 @@ impl Naps {
     /// Records a turn that brought packets, and what their nodes allow.
     #[inline]
     pub(super) fn record(&mut self, now: Instant, packets: usize, nodes: Published) {
-        let mut allowed = nodes.max_batch_delay.min(self.longest);
         if nodes.preloaded != 0 {
             self.crowd.record(now, nodes.preloaded, packets);
-            allowed = if self.crowd.is_busy { nodes.max_batch_delay.min(self.longest_if_busy) } else { Duration::ZERO };
         }
         // A tick's length varies, and so does the delay that its node allows.
-        if allowed <= self.length + self.length / 8 || now >= self.length_set + QUIET_TIMEOUT {
-            self.length = allowed;
-            self.length_set = now;
+        let allowed = nodes.max_batch_delay.min(self.longest.max(self.longest_if_busy));
+        if allowed <= self.allowed + self.allowed / 8 || now >= self.allowed_at + QUIET_TIMEOUT {
+            self.allowed = allowed;
+            self.allowed_at = now;
         }
+        self.length = self.allowed.min(match self.crowd.verdict(now) {
+            None => self.longest,
+            Some(true) => self.longest_if_busy,
+            Some(false) => Duration::ZERO,
+        });
 
         let gap = now - self.last_packets;
         self.last_packets = now;
         self.pays =
             self.length >= SHORTEST && packets as u128 * self.length.as_nanos() >= FEWEST_PACKETS * gap.as_nanos();
+    }
+
+    /// Returns whether a nap goes on after it has been broken for replies. Taking in packets would wake preloaded nodes.
+    pub(super) fn is_resumed(&self, now: Instant) -> bool {
+        self.crowd.verdict(now) == Some(true)
     }
 
     /// Returns how long to sleep without being woken for packets, if at all.
@@ -159,13 +182,13 @@ mod tests {
 
     #[test]
     fn the_packets_of_preloaded_nodes_collect_only_if_many_such_nodes_are_busy() {
-        let two_seconds_of = |nodes: u64, micros_since_last: u64| {
+        let fifth_of_a_second = |nodes: u64, micros_since_last: u64| {
             let turn = |number: u64| Turn { preloaded: 1 << (number % nodes), micros_since_last, ..DENSE };
-            nap_after(&Vec::from_iter((0..2_000_000 / micros_since_last).map(turn)))
+            nap_after(&Vec::from_iter((0..200_000 / micros_since_last).map(turn)))
         };
-        assert_eq!(two_seconds_of(20, 50), Some(850));
-        assert_eq!(two_seconds_of(3, 50), None);
-        assert_eq!(two_seconds_of(20, 250), None);
+        assert_eq!(fifth_of_a_second(20, 50), Some(850));
+        assert_eq!(fifth_of_a_second(3, 50), None);
+        assert_eq!(fifth_of_a_second(20, 250), None);
     }
 
     #[test]

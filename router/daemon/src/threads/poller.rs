@@ -147,18 +147,19 @@ impl Poller {
         _ = epoll::delete(&self.everything, source);
     }
 
-    /// Sleeps for `time`, or until a bell rings.
-    pub(super) fn nap(&mut self, time: Duration) {
+    /// Sleeps for `time`, or until a bell rings. Returns whether one did.
+    pub(super) fn nap(&mut self, time: Duration) -> bool {
         // `epoll_wait` counts in milliseconds, and some containers forbid its finer successor.
         let time = Timespec::try_from(time).unwrap_or_default();
         if rustix::event::poll(&mut [PollFd::new(&self.bells, PollFlags::IN)], Some(&time)) != Ok(1) {
-            return;
+            return false;
         }
 
         let mut events = [MaybeUninit::uninit(); MAX_EVENTS];
         if let Ok((events, _)) = epoll::wait(&self.bells, &mut events, Some(&Timespec::default())) {
             self.ready.add(events);
         }
+        true
     }
 
     /// Waits for any event, lists the readable sockets afresh, and returns whether there was an event. A bell or a ring is

@@ -173,6 +173,15 @@ impl<'a> ReceiveLoop<'a> {
         self.naps.due(now)
     }
 
+    /// Returns whether a nap that was broken for replies should go on, and no packet be taken yet.
+    #[inline]
+    pub(super) fn resumes_nap(&self, now: Instant, ready: &Ready) -> bool {
+        self.naps.is_resumed(now)
+            && self.naps.due(now).is_some()
+            && ready.commands.is_empty()
+            && !self.has_urgent_work()
+    }
+
     /// Prepares for sleep, and returns how long that may last.
     pub(super) fn arm(&mut self, time: Instant) -> Option<Duration> {
         let is_waiting = self.ingress.arm_command_bells();

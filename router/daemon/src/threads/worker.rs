@@ -38,6 +38,8 @@ pub(super) struct Worker<'a> {
     waiter: Waiter,
     /// When a busy loop next polls. It is `None` just after a poll, when the time is not known.
     next_poll: Option<Instant>,
+    /// Whether a nap was broken before its time, and the loop has taken no packets since.
+    is_in_nap: bool,
 }
 
 impl<'a> Worker<'a> {
@@ -62,6 +64,7 @@ impl<'a> Worker<'a> {
             strategy,
             waiter: Waiter::new(strategy),
             next_poll: None,
+            is_in_nap: false,
         })
     }
 
@@ -86,7 +89,9 @@ impl<'a> Worker<'a> {
     #[inline]
     fn turn(&mut self, now: Instant) -> bool {
         let mut busy = false;
-        if let Some(receive) = &mut self.receive {
+        self.is_in_nap = self.is_in_nap
+            && self.receive.as_ref().is_some_and(|receive| receive.resumes_nap(now, self.poller.ready()));
+        if let Some(receive) = self.receive.as_mut().filter(|_| !self.is_in_nap) {
             let interval = if receive.has_only_sockets() { SOCKET_POLL_INTERVAL } else { COMPANION_POLL_INTERVAL };
             let next_poll = self.next_poll.get_or_insert(now + interval);
             if receive.start_lease_step(now, self.poller.ready()) || now >= *next_poll {
@@ -101,15 +106,16 @@ impl<'a> Worker<'a> {
         busy
     }
 
-    /// Sleeps through packets, and through the replies of preloaded nodes.
+    /// Sleeps through packets, and through the replies of a preloaded node until that goes to sleep itself.
     fn nap(&mut self, now: Instant, time: Duration) {
+        self.is_in_nap = true;
         let time = self.arm(now, Sleep::Nap).map_or(time, |timeout| timeout.min(time));
         if self.transmit.as_ref().is_some_and(TxWorker::has_work)
             || self.receive.as_ref().is_some_and(ReceiveLoop::has_urgent_work)
         {
             return;
         }
-        self.poller.nap(time);
+        self.is_in_nap = self.poller.nap(time);
         if self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets) {
             self.next_poll = Some(now);
         }

@@ -203,7 +203,7 @@ impl<'a> Egress<'a> {
     }
 
     /// Does what [`arm_doorbells`](Self::arm_doorbells) does, for a sleep so short that preloaded nodes can wait for its end.
-    /// Such a node flushes each datagram, and would otherwise wake the worker for every one.
+    /// Such a node flushes each datagram, and would otherwise wake the worker for every one. It rings unasked before it sleeps.
     pub fn arm_urgent_doorbells(&self) {
         for outbox in self.open_outboxes().filter(|outbox| !outbox.is_preloaded()) {
             outbox.arm_doorbell();
