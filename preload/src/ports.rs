@@ -2,6 +2,8 @@
 
 use std::hash::BuildHasher;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::fast::FixedState;
@@ -14,6 +16,11 @@ use crate::socket::{FileId, Socket};
 
 /// The user is told if the program has neither read a port nor waited for it after this long.
 const UNUSED_AFTER: Duration = Duration::from_secs(5);
+
+/// The most ports that the user is told of. A relay or a resolver may bind a new one for each request.
+const MOST_NAMED: u64 = 16;
+
+static NAMED_PORTS: AtomicU64 = AtomicU64::new(0);
 
 /// The index of the loopback interface in every network namespace.
 const LOOPBACK_INDEX: u32 = 1;
@@ -42,6 +49,8 @@ pub(crate) struct Port {
     is_rebind_wanted: bool,
     /// Why the port is not accelerated, as the user was last told.
     complaint: Option<String>,
+    /// How many other ports had been complained of before this one was.
+    place_among_named: Option<u64>,
     bound_at: Instant,
 }
 
@@ -69,6 +78,7 @@ impl Port {
             retry_at: None,
             is_rebind_wanted: false,
             complaint: None,
+            place_among_named: None,
             bound_at: Instant::now(),
         }
     }
@@ -200,10 +210,15 @@ impl Port {
 
     /// Tells the user why the port is not accelerated, unless that is what it was last told.
     pub(crate) fn complain(&mut self, reason: String) {
-        if self.complaint.as_ref() != Some(&reason) {
-            sys::say(format_args!("port {} is not accelerated or guarded: {reason}", self.number));
-            self.complaint = Some(reason);
+        if self.complaint.as_ref() == Some(&reason) {
+            return;
         }
+        match *self.place_among_named.get_or_insert_with(|| NAMED_PORTS.fetch_add(1, Relaxed)) {
+            ..MOST_NAMED => sys::say(format_args!("port {} is not accelerated or guarded: {reason}", self.number)),
+            MOST_NAMED => sys::say(format_args!("more ports are not accelerated or guarded, and will not be named")),
+            _ => {}
+        }
+        self.complaint = Some(reason);
     }
 
     /// Tells the user that the port is accelerated after all, if it was told otherwise.

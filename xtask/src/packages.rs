@@ -60,6 +60,7 @@ pub const UNMODIFIED: &[Package] = &[
     program("iperf3", "iperf3"),
     program("mono-mcs", "mcs"),
     program("mono-runtime", "mono"),
+    program("musl-tools", "musl-gcc"),
     program("openarena", "openarena"),
     program("openarena-server", "openarena-server"),
     program("python3", "python3"),

@@ -45,6 +45,13 @@ fn the_workloads_run_on_veth_and_between_two_hosts() {
     assert_all_answered(&on_veth("--workload world"), &everyone);
     assert_all_answered(&on_veth("--workload matches --only net64 --only recvmmsg"), &["net64", "recvmmsg"]);
     assert_all_answered(&on_veth("--workload flood"), &["net64, xdp", "net64, socket", "recvfrom"]);
+    let unmodified = on_veth("--workload unmodified --only exec-select");
+    assert!(matches!(figures(&unmodified, "exec-select")[..], [a, b, c] if a.min(b).min(c) > 0.0), "{unmodified}");
+    let sockperf = on_veth("--workload sockperf");
+    assert!(matches!(figures(&sockperf, "net64 exec")[..], [a, b] if a.min(b) > 0.0), "{sockperf}");
+    assert_all_answered(&on_veth("--workload teeworlds"), &["net64 exec", "socket"]);
+    let openarena = on_veth("--workload openarena");
+    assert!(openarena.lines().any(|row| row.starts_with("| net64 exec") && row.contains("| yes")), "{openarena}");
     assert_all_answered(&on_veth("--workload steady"), &["net64"]);
     assert_all_answered(&on_veth("--workload firewall"), &["nothing", "any other rule"]);
     assert_all_answered(&on_veth("--workload footprint"), &["Bytes a session"]);

@@ -185,6 +185,11 @@ fn the_user_is_told_of_each_port_that_is_not_accelerated() {
     server.wait_for_output("port 9999 is not accelerated or guarded: the router allows port").unwrap();
     router.client_of_port(9999).assert_echo(100);
 
+    let script =
+        "import socket\nfor port in range(10000, 10100): socket.socket(type=socket.SOCK_DGRAM).bind(('', port))";
+    let complaints = String::from_utf8(exec(&router, &["python3", "-c", script]).output().unwrap().stderr).unwrap();
+    assert!(complaints.lines().count() == 17 && complaints.ends_with("will not be named\n"), "{complaints}");
+
     // A wrapper script hides that the server is static.
     let program = compile(&router, "echo", &["-static"]);
     let server = start(exec(&router, &["sh", "-c", &format!("{program} 7777; true")]));
@@ -206,6 +211,12 @@ fn a_program_that_links_the_sdk_and_any_other_work_as_before() {
 
     let status_of = |words: &[&str]| exec(&router, words).output().unwrap().status.code();
     assert_eq!(status_of(&["sh", "-c", "ls / | sort > /dev/null; wait; exit 42"]), Some(42));
+    let [source, program] = ["musl.c", "musl"].map(|name| router.path(name));
+    std::fs::write(&source, "int main(void) { return 43; }").unwrap();
+    succeed(Command::new("musl-gcc").arg(&source).arg("-o").arg(&program));
+    assert_eq!(status_of(&["env", program.to_str().unwrap()]), Some(43));
+    let help = succeed(exec(&router, &["openarena-server", "--help"]).env("PATH", "/usr/bin:/bin"));
+    assert!(help.contains("Usage"), "{help}");
     assert_eq!(status_of(&["no such program"]), Some(127));
     assert_eq!(status_of(&["/etc/passwd"]), Some(126));
 }

@@ -209,6 +209,14 @@ mod tests {
     }
 
     #[test]
+    fn a_stored_file_is_read_whole() {
+        let file = File::open(net64_surface::fixture("sources-1/bridge-127.0.0.1-27016.sources")).unwrap();
+        let records = reopened(file).records;
+        assert_eq!(records.by_client.len(), 3);
+        assert_eq!(records.source_of([198, 51, 100, 7].into()), Ipv4Addr::new(127, 9, 8, 7));
+    }
+
+    #[test]
     fn lines_that_make_no_sense_are_skipped() {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(b"10.0.0.1 127.1.1.1\r\n\xff\n10.0.0.2 192.0.2.1\n10.0.0.3 127.1.1.1\n10.0.0.4 127.1.1.2")

@@ -5,7 +5,7 @@
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::hash::{DefaultHasher, Hasher};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -16,7 +16,12 @@ use tempfile::NamedTempFile;
 
 const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/preload.so"));
 
-/// Writes the library unless it is there already, and returns its path.
+/// All that glibc may put for `${PLATFORM}` in a path, on this architecture.
+const PLATFORMS: &[&str] =
+    if cfg!(target_arch = "x86_64") { &["x86_64", "haswell", "xeon_phi"] } else { &[std::env::consts::ARCH] };
+
+/// Writes the library unless it is there already, and returns a path by which only glibc finds it. A program that is linked
+/// with musl would die of loading it, and skips a path that it cannot find.
 pub(super) fn install() -> Result<PathBuf> {
     let temporary = std::env::var_os("TMPDIR").map(PathBuf::from);
     let cache = std::env::home_dir().map(|home| home.join(".cache"));
@@ -42,7 +47,8 @@ fn install_under(parent: &Path) -> Result<PathBuf> {
     // Each build has a name of its own, so an upgrade changes nothing for the servers that are running.
     let mut hasher = DefaultHasher::new();
     hasher.write(LIBRARY);
-    let path = folder.join(format!("libnet64-preload-{:016x}.so", hasher.finish()));
+    let path_for = |platform: &str| folder.join(format!("libnet64-preload-{:016x}{platform}.so", hasher.finish()));
+    let path = path_for("");
     if !fs::read(&path).is_ok_and(|bytes| bytes == LIBRARY) {
         let mut file = NamedTempFile::new_in(&folder)?;
         file.write_all(LIBRARY)?;
@@ -50,5 +56,11 @@ fn install_under(parent: &Path) -> Result<PathBuf> {
         fs::set_permissions(&folder, Permissions::from_mode(0o755))?;
         file.persist(&path)?;
     }
-    Ok(path)
+    for platform in PLATFORMS {
+        match std::os::unix::fs::symlink(&path, path_for(platform)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(if cfg!(target_env = "gnu") { path_for("${PLATFORM}") } else { path })
 }

@@ -109,6 +109,6 @@ fn is_node(process: &Process) -> bool {
 fn report(port: u16, name: &str) {
     say(format_args!(
         "port {port} is not accelerated or guarded: {name} does not bind it through the C library. It may be static, \
-         32-bit or written in Go, or have lost LD_PRELOAD. It runs as before, and `net64 bridge` can guard it"
+         32-bit, linked with musl or written in Go, or have lost LD_PRELOAD. It runs as before, and `net64 bridge` can guard it"
     ));
 }

@@ -6,7 +6,7 @@ mod lookout;
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result};
@@ -21,6 +21,8 @@ use crate::text::say;
 /// The statuses with which a shell says that it could not run a program, or not find it.
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+
+const GAME_FOLDERS: [&str; 2] = ["/usr/local/games", "/usr/games"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -58,11 +60,21 @@ pub fn run(Args { command: words, name, control }: Args) -> Result<ExitCode> {
         _ = lookout.arg("--detach").envs(control.clone()).status();
     }
 
-    let mut command = Command::new(&words[0]);
+    let mut command = Command::new(find_program(&words[0]));
     command.args(&words[1..]).envs(environment()).envs(control).envs(name.map(|name| (NAME_VARIABLE, name)));
     let error = command.exec();
     say(format_args!("cannot run {:?}: {error}", words[0]));
     Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into())
+}
+
+/// Returns a program's name as it is, unless the program is one of the system's games and `PATH` lacks those. It does under
+/// `sudo`, and in a service.
+pub fn find_program(name: &OsStr) -> PathBuf {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let is_known = name.as_encoded_bytes().contains(&b'/')
+        || std::env::split_paths(&path).any(|folder| folder.join(name).is_file());
+    let mut games = GAME_FOLDERS.iter().map(|folder| Path::new(folder).join(name));
+    games.find(|game| !is_known && game.is_file()).unwrap_or_else(|| name.into())
 }
 
 /// Returns the variables with which a program gets the preload library. If that cannot be had, it says so, and returns none.

@@ -134,7 +134,7 @@ fn node_account(named: Option<&str>, user: u32) -> Result<Option<Account>> {
 }
 
 fn node_command(words: &[OsString], control: &Path, account: Option<Account>) -> Command {
-    let mut command = Command::new(&words[0]);
+    let mut command = Command::new(exec::find_program(&words[0]));
     command.args(&words[1..]).env(PATH_VARIABLE, control).env_remove("NOTIFY_SOCKET").stdin(Stdio::null());
     if let Some(account) = account {
         command.uid(account.user).gid(account.group).envs(account.variables());

@@ -137,7 +137,7 @@ pub struct Flags {
     #[arg(long, default_value_t, value_parser = wait_parser(), help_heading = "Threads")]
     wait: WaitStrategy,
     /// How long a receive loop may let packets collect: up to 10ms, or "off". It does so for nodes that read only once a
-    /// tick, and on a busy host for unmodified servers. Unless this is set, those get 850us [default: 500us]
+    /// tick, and on a busy host for unmodified servers. Unless this is set, those get 800us [default: 500us]
     #[arg(long, value_name = "TIME", value_parser = parse_coalesce, help_heading = "Threads")]
     coalesce: Option<Timeout>,
     /// Pin the receive loops, and then the TX workers, to these cores in turn. The frames are put on the first core's

@@ -17,10 +17,12 @@ pub fn print() -> Result<()> {
     Ok(io::Write::write_all(&mut io::stdout(), notices.as_bytes())?)
 }
 
-/// Lists each crate in `net64` with its licence and authors, and then gives each distinct text once.
+/// Lists each crate in `net64` and in its preload library with its licence and authors, and then gives each distinct text
+/// once.
 pub fn gather(sh: &Shell) -> Result<String> {
     let format = "{p}";
-    let tree = cmd!(sh, "cargo tree --locked --package net64 --edges normal,no-proc-macro --prefix none -f {format}");
+    let packages = ["--package=net64", "--package=net64-preload"];
+    let tree = cmd!(sh, "cargo tree --locked {packages...} --edges normal,no-proc-macro --prefix none -f {format}");
     let tree = tree.read()?;
     let linked: BTreeSet<&str> = tree.lines().map(|line| line.trim_end_matches(" (*)")).collect();
     let metadata = cmd!(sh, "cargo metadata --locked --format-version 1 --filter-platform host-tuple").read()?;

@@ -45,11 +45,13 @@ pub(super) fn play<T: Transport>(rules: GameRules, phase: Duration, mut transpor
     println!("{READY}");
     loop {
         let tick = next_tick(rules.period(), phase);
-        while transport.wait_for_input(tick)? {
-            let early = tick.saturating_duration_since(Instant::now());
-            transport.drain(|peer, payload| note_input(&mut players, peer, payload, early))?;
+        loop {
+            let is_early = transport.wait_for_input(tick)?;
+            transport.drain(|peer, payload| note_input(&mut players, peer, payload))?;
+            if !is_early {
+                break;
+            }
         }
-        transport.drain(|peer, payload| note_input(&mut players, peer, payload, Duration::ZERO))?;
 
         for player in players.iter_mut().flatten().filter(|player| player.snapshots_left > 0) {
             player.snapshots_left -= 1;
@@ -60,29 +62,30 @@ pub(super) fn play<T: Transport>(rules: GameRules, phase: Duration, mut transpor
     }
 }
 
-/// Notes an input that has been read so long before the tick. That time is left out of its round trip, which is thus the time
-/// until it was read, and from the tick until its snapshot arrives.
 #[inline]
-fn note_input<Peer: Copy>(players: &mut [Option<Player<Peer>>], peer: Peer, payload: &[u8], early: Duration) {
+fn note_input<Peer: Copy>(players: &mut [Option<Player<Peer>>], peer: Peer, payload: &[u8]) {
     let Some(input) = read_probe(payload) else { return };
     let Some(slot) = players.get_mut(input.player as usize) else { return };
     // One snapshot answers all of a tick's inputs, and carries the time of the oldest.
     let unanswered = match slot.map(|player| player.unanswered) {
         Some(earlier @ Probe { requests: 1.., .. }) => Probe { requests: earlier.requests + 1, ..earlier },
-        _ => Probe { due: input.due.wrapping_add(early.as_nanos() as u64), ..input },
+        _ => input,
     };
     *slot = Some(Player { peer, unanswered, snapshots_left: SNAPSHOTS_AFTER_INPUT });
 }
 
-/// The time of the next tick, by the clock that all processes share, so that they keep their phases. A tick that was
-/// missed is skipped.
+/// The time by the clock that all of a host's processes share.
+pub(super) fn clock() -> Duration {
+    Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default()
+}
+
+/// The time of the next tick, by [`clock`], so that the servers keep their phases. A tick that was missed is skipped.
 fn next_tick(period: Duration, phase: Duration) -> Instant {
-    let clock = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    let into_period = (clock + period - phase).as_nanos() % period.as_nanos();
+    let into_period = (clock() + period - phase).as_nanos() % period.as_nanos();
     Instant::now() + (period - Duration::from_nanos(into_period as u64))
 }
 
-fn read_probe(payload: &[u8]) -> Option<Probe> {
+pub(super) fn read_probe(payload: &[u8]) -> Option<Probe> {
     let (due, rest) = payload.split_first_chunk()?;
     let (requests, rest) = rest.split_first_chunk()?;
     let player = u32::from_ne_bytes(*rest.first_chunk()?);

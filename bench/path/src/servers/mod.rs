@@ -6,7 +6,7 @@ mod libxdp;
 mod node;
 mod recvfrom;
 mod recvmmsg;
-mod select;
+pub mod select;
 pub mod slow;
 mod socket;
 mod tokio;
@@ -87,7 +87,7 @@ pub fn serve(spec: &ServerSpec) -> Result<Infallible> {
     match (spec.program, spec.game) {
         (Program::Recvfrom, _) => run(spec, recvfrom::Server::new(socket()?)?),
         (Program::Select, Some(rules)) => {
-            game::play(rules, spec.phase, select::Server(recvfrom::Server::new(socket()?)?))
+            game::play(rules, spec.phase, select::Server::new(recvfrom::Server::new(socket()?)?))
         }
         (Program::Select, None) => bail!("the server in `select` only plays games"),
         (Program::Recvmmsg, _) => run(spec, recvmmsg::Server::new(socket()?)),

@@ -11,7 +11,7 @@ use crate::charts::{self, BarPanel};
 use crate::clients::{Schedule, Traffic};
 use crate::contenders::{
     BASELINE, Contender, IO_URING, ISOLATED, Job, LIBXDP, NET64, NET64_IO_URING, NET64_SOCKET, RECVFROM, RECVMMSG,
-    SOCKET_SERVERS, TOKIO,
+    SOCKET_SERVERS, Server, TOKIO,
 };
 use crate::runner::Measurement;
 use crate::servers::{GameRules, SNAPSHOT_BYTES};
@@ -60,9 +60,8 @@ pub(super) fn cpu_per_packet(turn: &Measurement) -> f64 {
     turn.cpu.as_nanos() as f64 / (turn.outcome.answered + turn.outcome.replies) as f64
 }
 
-/// A percentile of the milliseconds from an input to the snapshot that answers it, but for the time between its being read
-/// and the tick.
-pub(super) fn delay(turn: &Measurement, share: f64) -> f64 {
+/// A percentile of the milliseconds from an input to the snapshot that answers it, the wait for the tick included.
+fn delay(turn: &Measurement, share: f64) -> f64 {
     turn.outcome.round_trips.micros(share) / 1e3
 }
 
@@ -72,14 +71,19 @@ pub(super) fn inputs_lost(turn: &Measurement) -> u64 {
 
 /// Measures a game. Net64 may take `target_share` of the best socket server's CPU time.
 pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target_share: f64) -> Result<()> {
-    let results = measure(bench, game)?;
+    let results = measure(bench, game, |_, measurement| Ok(measurement))?;
     report(&results, game.input_rate());
     judge(&results, game, target_share, targets);
     let chart = [BarPanel { title: game.name.to_owned(), bars: results.bars(cpu_per_packet) }];
     charts::bars(bench.options.charts.as_deref(), game.name, "CPU a packet, ns (less is better)", &chart)
 }
 
-pub(super) fn measure(bench: &Bench<'_>, game: &Game) -> Result<Results<Measurement>> {
+/// Has the game's contenders take turns. `conclude` makes a turn's sample, while its server still runs.
+pub(super) fn measure<T>(
+    bench: &Bench<'_>,
+    game: &Game,
+    conclude: impl Fn(&Server, Measurement) -> Result<T>,
+) -> Result<Results<T>> {
     let Game { name, processes, rules, min_ticks, .. } = *game;
     let GameRules { players, ticks_per_second } = rules;
     println!(
@@ -96,9 +100,11 @@ pub(super) fn measure(bench: &Bench<'_>, game: &Game) -> Result<Results<Measurem
     let job = Job { processes, game: Some(rules), max_sessions: None };
     let mut runners = bench.runners(game.contenders, job, |_| traffic)?;
     Results::measure(bench.run, &mut runners, |runner| {
-        let measurement = runner.take_turn(|turn| turn.send(schedule))?;
-        ensure!(measurement.outcome.answered > 0, "{} answered nothing", runner.contender.name);
-        Ok(measurement)
+        runner.take_turn(|turn| {
+            let measurement = turn.send(schedule)?;
+            ensure!(measurement.outcome.answered > 0, "it answered nothing");
+            conclude(turn.server, measurement)
+        })
     })
 }
 

@@ -123,6 +123,10 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
             Workload::Echo => echo::run(bench, targets)?,
             Workload::World => games::run(bench, targets, &games::WORLD, 0.333)?,
             Workload::Matches => games::run(bench, targets, &games::MATCHES, 0.5)?,
+            // The waits are measured with one clock.
+            Workload::Unmodified if bench.real_link.is_some() => {
+                println!("\nThe unmodified workload runs only on veth")
+            }
             Workload::Unmodified => unmodified::run(bench, targets)?,
             Workload::Latency => latency::run(bench)?,
             // The firewall of a real host is not the benchmark's to change.

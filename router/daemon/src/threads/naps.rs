@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use net64_engine::{Limit, Published};
 
-/// How long preloaded nodes' packets collect on a busy host, unless the operator has said otherwise. With the timer's slack
-/// and the turn itself, a packet then waits for just under a millisecond at most.
-const BUSY_NAP: Duration = Duration::from_micros(850);
+/// How long preloaded nodes' packets collect on a busy host, unless the operator has said otherwise. The timer's slack, the
+/// turn itself and the other nodes that wake with it take most of what is left of a millisecond.
+const BUSY_NAP: Duration = Duration::from_micros(800);
 
 /// A host is busy if, within this time, so many preloaded nodes have had so many packets together. With fewer nodes, the
 /// packets may be those of a few clients that each wait for an answer, and a nap would only slow them.
@@ -60,7 +60,7 @@ struct Crowd {
     /// The [preloaded nodes](Published::preloaded) that have had packets in this window.
     nodes: u64,
     packets: usize,
-    /// The verdict on the window before.
+    /// Whether this window or the one before has been busy.
     is_busy: bool,
 }
 
@@ -68,12 +68,16 @@ impl Crowd {
     fn record(&mut self, now: Instant, nodes: u64, packets: usize) {
         let age = self.age(now);
         if age >= BUSY_WINDOW {
-            let is_busy =
-                age < 2 * BUSY_WINDOW && self.nodes.count_ones() >= BUSY_NODES && self.packets >= BUSY_PACKETS;
+            let is_busy = age < 2 * BUSY_WINDOW && self.is_window_busy();
             *self = Self { window_start: Some(now), nodes: 0, packets: 0, is_busy };
         }
         self.nodes |= nodes;
         self.packets += packets;
+        self.is_busy |= self.is_window_busy();
+    }
+
+    fn is_window_busy(&self) -> bool {
+        self.nodes.count_ones() >= BUSY_NODES && self.packets >= BUSY_PACKETS
     }
 
     #[inline]
@@ -186,7 +190,7 @@ mod tests {
             let turn = |number: u64| Turn { preloaded: 1 << (number % nodes), micros_since_last, ..DENSE };
             nap_after(&Vec::from_iter((0..200_000 / micros_since_last).map(turn)))
         };
-        assert_eq!(fifth_of_a_second(20, 50), Some(850));
+        assert_eq!(fifth_of_a_second(20, 50), Some(800));
         assert_eq!(fifth_of_a_second(3, 50), None);
         assert_eq!(fifth_of_a_second(20, 250), None);
     }

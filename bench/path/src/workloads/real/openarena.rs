@@ -23,14 +23,17 @@ const PLAY_BEFORE: Duration = Duration::from_secs(3);
 /// How often a question is put, by a server browser and by an administrator in turn. The game allows an address one a second.
 const QUESTION_INTERVAL: Duration = Duration::from_millis(1100);
 
+/// How often a question is repeated, until it is answered or the next is due.
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
 #[derive(Default)]
 struct Outcome {
     flood_packets: u32,
     /// How many packets the server missed of the client's, and the client of the server's, as each of them reported.
     lost_in: u32,
     lost_out: u32,
-    questions: u32,
-    answers: u32,
+    /// For each question, how often it was put until it was answered. That is infinite if it never was.
+    tries: Vec<f64>,
     is_still_in: bool,
 }
 
@@ -49,7 +52,9 @@ pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
             percent(outcome.lost_in, CLIENT_RATE).to_string(),
             percent(outcome.lost_out, SERVER_RATE).to_string(),
             if outcome.is_still_in { "yes" } else { "no" }.to_owned(),
-            format!("{} of {}", outcome.answers, outcome.questions),
+            outcome.tries.len().to_string(),
+            outcome.tries.iter().filter(|&&tries| tries == 1.0).count().to_string(),
+            outcome.tries.iter().filter(|tries| tries.is_finite()).count().to_string(),
         ]);
         if way == Way::Exec {
             targets.judge("openarena: per cent of the client's packets lost", &loss, Bound::AtMost(0.1));
@@ -57,8 +62,16 @@ pub fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
             targets.judge("openarena: clients put out", &put_out, Bound::AtMost(0.0));
         }
     }
-    let header =
-        ["server", "flood a second", "inputs lost, %", "snapshots lost, %", "still in", "queries and rcon answered"];
+    let header = [
+        "server",
+        "flood a second",
+        "inputs lost, %",
+        "snapshots lost, %",
+        "still in",
+        "queries and rcon",
+        "answered at once",
+        "within a second",
+    ];
     print_table(&header, &rows);
     Ok(())
 }
@@ -79,8 +92,8 @@ fn flood(bench: &Bench<'_>, way: Way, time: Duration) -> Result<Outcome> {
     bench.run.sleep(QUESTION_INTERVAL)?;
     outcome.lost_in = packets_missed(server) - lost_before[0];
     outcome.lost_out = packets_missed(&client) - lost_before[1];
-    let console = network.client.namespace.run(|| ask(address, &format!("rcon {PASSWORD} status")))?;
-    let players = wait_until("the server's console", || answer(&console)).context("rcon failed after the flood")?;
+    let console = network.client.namespace.run(|| Question::new(address, &rcon_status()))?;
+    let players = wait_until("the server's console", || console.answer()).context("rcon failed after the flood")?;
     outcome.is_still_in =
         players.contains(&network.client.ipv4.to_string()) && !server.output().contains("ClientDisconnect");
     Ok(outcome)
@@ -89,35 +102,68 @@ fn flood(bench: &Bench<'_>, way: Way, time: Duration) -> Result<Outcome> {
 /// Sends the flood and the questions. Call it in the clients' namespace.
 fn send_traffic(network: &Network, server: SocketAddr, time: Duration) -> Result<Outcome> {
     let mut flooder = Flooder::new(network, SOURCES)?;
-    let mut askers = Vec::new();
     let mut outcome = Outcome::default();
+    let mut open: Option<Question> = None;
     let start = Instant::now();
     while let now = start.elapsed()
         && now < time
     {
         outcome.flood_packets += flooder.keep_up(now, outcome.flood_packets);
-        if now >= QUESTION_INTERVAL * outcome.questions + QUESTION_INTERVAL / 2 {
-            let is_query = outcome.questions % 2 == 0;
-            askers.push(ask(server, &if is_query { "getinfo 1".into() } else { format!("rcon {PASSWORD} status") })?);
-            outcome.questions += 1;
+        let number = outcome.tries.len();
+        let due = QUESTION_INTERVAL * number as u32;
+        if now >= due && due + QUESTION_INTERVAL <= time {
+            open = Some(Question::new(server, ["getinfo 1", &rcon_status()][number % 2])?);
+            outcome.tries.push(f64::INFINITY);
+        } else if let Some(question) = open.as_mut().filter(|question| question.is_due()) {
+            match question.answer() {
+                Some(_) => {
+                    outcome.tries[number - 1] = open.take().map_or(f64::INFINITY, |question| question.tries.into())
+                }
+                None => question.put()?,
+            }
         }
     }
-    outcome.answers = askers.iter().filter_map(answer).count() as u32;
     Ok(outcome)
 }
 
-/// Puts a question once, from a new socket.
-fn ask(server: SocketAddr, question: &str) -> Result<UdpSocket> {
-    let socket = UdpSocket::bind("0.0.0.0:0")?;
-    socket.set_nonblocking(true)?;
-    socket.send_to(&quake_request(question), server)?;
-    Ok(socket)
+fn rcon_status() -> String {
+    format!("rcon {PASSWORD} status")
 }
 
-fn answer(socket: &UdpSocket) -> Option<String> {
-    let mut buffer = [0; 1500];
-    let len = socket.recv(&mut buffer).ok()?;
-    Some(String::from_utf8_lossy(&buffer[..len]).into_owned())
+/// A request that needs no connection, from a socket of its own.
+struct Question {
+    socket: UdpSocket,
+    request: Vec<u8>,
+    tries: u32,
+    last_try: Instant,
+}
+
+impl Question {
+    fn new(server: SocketAddr, text: &str) -> Result<Self> {
+        let socket = UdpSocket::bind("0.0.0.0:0")?;
+        socket.connect(server)?;
+        socket.set_nonblocking(true)?;
+        let mut question = Self { socket, request: quake_request(text), tries: 0, last_try: Instant::now() };
+        question.put()?;
+        Ok(question)
+    }
+
+    fn put(&mut self) -> Result<()> {
+        self.socket.send(&self.request)?;
+        self.tries += 1;
+        self.last_try = Instant::now();
+        Ok(())
+    }
+
+    fn is_due(&self) -> bool {
+        self.last_try.elapsed() >= RETRY_INTERVAL
+    }
+
+    fn answer(&self) -> Option<String> {
+        let mut buffer = [0; 1500];
+        let len = self.socket.recv(&mut buffer).ok()?;
+        Some(String::from_utf8_lossy(&buffer[..len]).into_owned())
+    }
 }
 
 /// Adds up the gaps that one side has reported, in lines such as `192.0.2.2:Dropped 3 packets at 410`.
