@@ -3,7 +3,7 @@
 //! A *preloaded* node is a program that has bound its ports itself, and keeps those sockets. The router binds its own
 //! beside them, on the addresses that both have. It can do that only while the program's sockets have `SO_REUSEADDR`.
 //!
-//! The [`Hello`](crate::control::Hello) of such a node has one of the claims below, and is followed by up to
+//! The [`Hello`] of such a node has one of the claims below, and is followed by up to
 //! [`MAX_BINDINGS`] of [`Binding`]. Each hello has a connection of its own.
 
 use bytemuck::{Pod, Zeroable};
