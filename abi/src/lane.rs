@@ -37,6 +37,10 @@ pub const STALE_AFTER: usize = 32;
 /// an address. The node clears it, and repeats its bindings.
 pub const REBIND_WANTED: usize = 40;
 
+/// From the start of the segment: a `u64` that the router raises about once a second for a [preloaded](crate::preload) node,
+/// whose process clears it several times as often while it runs.
+pub const SILENCE: usize = 56;
+
 /// From the start of the segment: a `u64` that the node sets to one while it cannot do its job. The router only reports
 /// that.
 pub const NOT_READY: usize = 88;

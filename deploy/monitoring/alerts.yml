@@ -65,6 +65,14 @@ groups:
           summary: Process {{ $labels.pid }} on {{ $labels.instance }} is not reading port {{ $labels.port }}
           description: It is hung or stopped. Ending it lets its players join another node.
 
+      - alert: Net64PortDown
+        expr: net64_port_ready == 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Port {{ $labels.port }} on {{ $labels.instance }} serves no newcomer
+          description: Its server has died, hangs or is draining. Remove this rule if each match has a new port.
+
       - alert: Net64NodeSlow
         expr: histogram_quantile(0.99, rate(net64_node_wait_seconds_bucket[5m])) > 0.1
         for: 10m

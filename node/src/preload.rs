@@ -138,6 +138,11 @@ impl Link {
         self.receiver.attachment().word(lane::REBIND_WANTED).is_some_and(|word| word.swap(0, Relaxed) != 0)
     }
 
+    /// Shows the router that the process has not been stopped. Call it a few times a second.
+    pub fn show_life(&self) {
+        self.receiver.attachment().word(lane::SILENCE).inspect(|word| word.store(0, Relaxed));
+    }
+
     /// The socket that is readable when the router has gone or been replaced. It stays the same through a takeover.
     pub fn connection(&self) -> BorrowedFd<'_> {
         self.receiver.attachment().connection()

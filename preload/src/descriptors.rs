@@ -63,8 +63,22 @@ pub(crate) fn start_process() {
 
 pub(crate) fn before_fork() {
     let mut state = state::enter();
-    state.iter_mut().flat_map(|state| state.sockets.values_mut()).for_each(Socket::unpark);
+    state.iter_mut().for_each(|state| state.prepare_fork());
     _ = FORKING.try_with(|forking| forking.replace(state));
+}
+
+/// Leaves the kernel sockets as the program made them, for the next one.
+pub(crate) fn before_exec() {
+    if let Some(mut state) = enter() {
+        state.sockets.values_mut().for_each(Socket::unpark);
+    }
+}
+
+/// Leaves a socket that is about to be passed to another process to the kernel, where that process will read it.
+pub(crate) fn before_passing(fd: RawFd) {
+    if table::kind(fd) == Kind::Port {
+        _ = change(fd, Change::Obstacle("a socket that it passes to another process"), || Ok(0));
+    }
 }
 
 pub(crate) fn after_fork(is_child: bool) {

@@ -62,6 +62,18 @@ pub(crate) fn enter() -> Option<Locked> {
     Some(if is_needed() { start_and_reconcile(state) } else { state })
 }
 
+pub(crate) fn note_end_of_main_thread() {
+    if let Some(mut state) = state::enter() {
+        state.has_main_thread_ended = true;
+        state.ring_keeper();
+    }
+}
+
+/// Whether this is the only thread but for a main one that has ended, which the kernel still lists.
+fn is_last_thread() -> bool {
+    std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() <= 2)
+}
+
 fn run(epoll: RawFd) {
     let Some(mut state) = state::enter() else { return };
     let mut next_review = Instant::now() + REVIEW_INTERVAL;
@@ -69,7 +81,11 @@ fn run(epoll: RawFd) {
         let now = Instant::now();
         let retries = state.ports.values().filter_map(Port::retry_at).filter(|&at| at > now);
         let timeout = retries.fold(next_review, Instant::min).saturating_duration_since(now);
-        let timeout_ms = if state.ports.is_empty() { -1 } else { timeout.as_millis() as libc::c_int + 1 };
+        let timeout_ms = if state.ports.is_empty() && !state.has_main_thread_ended {
+            -1
+        } else {
+            timeout.as_millis() as libc::c_int + 1
+        };
 
         let mut events = [epoll_event { events: 0, u64: 0 }; 16];
         let count;
@@ -95,6 +111,10 @@ fn run(epoll: RawFd) {
             next_review = Instant::now() + REVIEW_INTERVAL;
             review(&mut state);
             negotiate::follow_addresses(&mut state);
+            if state.has_main_thread_ended && is_last_thread() {
+                drop(state);
+                std::process::exit(0);
+            }
         }
         // A thread of the program's that is negotiating will finish the job, and must not keep this one from the sockets.
         if !state.is_negotiating {
@@ -109,6 +129,8 @@ fn check_router(state: &mut State) {
     if state.node.as_mut().is_some_and(|node| node.link.check_router().is_err()) {
         state.lose_router();
     }
+    // What a program that hangs has left unread with the last router must still show that it does.
+    state.take_news();
 }
 
 fn review(state: &mut State) {
@@ -129,6 +151,7 @@ fn review(state: &mut State) {
     }
     if let Some(node) = &mut state.node {
         node.link.outbox().set_ready(!has_hung);
+        node.link.show_life();
     }
 
     for port in state.ports.values_mut() {

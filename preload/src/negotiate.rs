@@ -170,7 +170,10 @@ fn conclude(state: &mut State, number: u16, claim: Vec<Binding>, outcome: Result
         Ok(served) if is_attached => {
             port.set_claimed(claim, &served);
             match port.stage() {
-                Stage::Active if port.is_served() => port.withdraw_complaint(),
+                Stage::Active if port.is_served() => {
+                    port.withdraw_complaint();
+                    port.mention_loopback();
+                }
                 Stage::Active => {
                     port.complain("the router serves none of its addresses: see --iface and --listen".into())
                 }

@@ -51,6 +51,7 @@ pub(crate) struct Port {
     complaint: Option<String>,
     /// How many other ports had been complained of before this one was.
     place_among_named: Option<u64>,
+    has_mentioned_loopback: bool,
     bound_at: Instant,
 }
 
@@ -79,6 +80,7 @@ impl Port {
             is_rebind_wanted: false,
             complaint: None,
             place_among_named: None,
+            has_mentioned_loopback: false,
             bound_at: Instant::now(),
         }
     }
@@ -180,7 +182,15 @@ impl Port {
         let may_retry = self.retry_at.is_none_or(|at| now >= at);
         let wanted = match self.stage() {
             _ if bindings.is_empty() || self.obstacle(sockets).is_some() => Stage::Unknown,
-            Stage::Unknown if may_retry => Stage::Standby,
+            // The router would give this process the new clients of whichever one listens.
+            _ if self.may_be_shared(sockets) && self.sockets(sockets).all(|socket| socket.connection.is_some()) => {
+                Stage::Unknown
+            }
+            Stage::Unknown
+                if may_retry && self.sockets(sockets).any(|socket| !socket.is_inherited || socket.allows_router()) =>
+            {
+                Stage::Standby
+            }
             Stage::Standby if may_retry && self.may_activate(sockets, has_read) => Stage::Active,
             stage => stage,
         };
@@ -195,7 +205,7 @@ impl Port {
     fn may_activate(&self, sockets: &Sockets, has_read: bool) -> bool {
         // If another process has the port on the router already, no packet will come for this one to read.
         (has_read || self.may_be_shared(sockets))
-            && self.sockets(sockets).any(|socket| socket.habits.allow_router())
+            && self.sockets(sockets).any(Socket::allows_router)
             && self.sockets(sockets).all(|socket| socket.blocked_readers == 0)
     }
 
@@ -221,6 +231,18 @@ impl Port {
         self.complaint = Some(reason);
     }
 
+    /// Tells the user once if other hosts can reach the port, and the router has it only on loopback.
+    pub(crate) fn mention_loopback(&mut self) {
+        let is_loopback = |ip| IpAddr::from(Ip(ip)).is_loopback();
+        if self.served.iter().all(|served| is_loopback(served.ip))
+            && !self.claimed.iter().all(|binding| is_loopback(binding.ip))
+            && !std::mem::replace(&mut self.has_mentioned_loopback, true)
+        {
+            let port = self.number;
+            sys::say(format_args!("port {port} is guarded only on loopback: for other hosts, give the router --iface"));
+        }
+    }
+
     /// Tells the user that the port is accelerated after all, if it was told otherwise.
     pub(crate) fn withdraw_complaint(&mut self) {
         if self.complaint.take().is_some() {
@@ -237,7 +259,8 @@ impl Port {
             && now >= self.bound_at + UNUSED_AFTER
         {
             self.complain(
-                "so far the program has not waited for it through the C library. Does it use io_uring?".into(),
+                "so far the program has not waited for it through the C library. It may be busy, or use io_uring"
+                    .into(),
             );
         }
     }

@@ -10,6 +10,7 @@ use rustix::io::Errno;
 use shm_ring::Interruption;
 
 use crate::ffi::message::{Controls, Incoming};
+use crate::ffi::signals::Tally;
 use crate::ffi::{inside, sys};
 use crate::socket::{Datagram, FileId, Socket, Source, Timestamps};
 use crate::state::{self, Locked, State};
@@ -35,12 +36,15 @@ pub(crate) fn receive(
     }
 
     let mut deadline = None;
+    let mut handlers = None;
     loop {
         // Another thread may have closed the socket during the wait.
         let socket = state.sockets.get(&id).ok_or(Errno::BADF)?;
         let may_wait = flags & libc::MSG_DONTWAIT == 0 && !socket.options.is_nonblocking;
         let timeout = socket.options.receive_timeout;
-        if !socket.is_watched() {
+        // A thread that is blocked in the kernel would keep a router that comes later from taking the port.
+        let waits_here = may_wait && state.watch.is_some() && socket.obstacle.or(socket.options.obstacle).is_none();
+        if !socket.is_watched() && !waits_here {
             return receive_from_kernel(state, id, may_wait, kernel);
         }
         if may_wait {
@@ -62,8 +66,13 @@ pub(crate) fn receive(
         }
         // A kernel socket that has a time-out is not restarted after a signal.
         let interruption = if timeout.is_some() { Interruption::Always } else { Interruption::UnlessRestarted };
-        state.note_kernel_empty(id, true);
-        state = wait::sleep_on_futex(state, deadline, interruption)?;
+        let handlers = *handlers.get_or_insert_with(Tally::now);
+        state = if state.sockets.get(&id).is_some_and(|socket| socket.is_attached) {
+            state.note_kernel_empty(id, true);
+            wait::sleep_on_futex(state, deadline, interruption, handlers)?
+        } else {
+            wait::sleep_on_socket(state, id, deadline, interruption, handlers)?
+        };
     }
 }
 
@@ -108,6 +117,10 @@ fn take(state: &mut State, id: FileId, message: &mut Incoming<'_>, flags: c_int)
 
     let socket = state.sockets.get_mut(&id).ok_or(Errno::BADF)?;
     socket.announced = None;
+    if !is_peek {
+        socket.queue.claim_front();
+    }
+    let is_parents = socket.is_inherited && socket.queue.is_forked();
     let (datagram, payload) = socket.queue.front().ok_or(Errno::AGAIN)?;
     let sender = match datagram.peer {
         SocketAddr::V4(peer) if socket.is_ipv6() => (peer.ip().to_ipv6_mapped(), peer.port()).into(),
@@ -120,13 +133,18 @@ fn take(state: &mut State, id: FileId, message: &mut Incoming<'_>, flags: c_int)
         socket.queue.pop();
     }
     note_taken(state, id, Source::Queue, is_peek);
+    if is_parents {
+        // The child may have been forked for this one datagram.
+        state.sockets.entry(id).and_modify(|socket| socket.habits = Default::default());
+    }
     Ok(if flags & libc::MSG_TRUNC == 0 { copied } else { datagram.len })
 }
 
 /// Fills a socket's queue if it is empty. Returns the kernel socket if that should be tried before the queue.
 #[inline]
 fn kernel_if_next(state: &mut State, id: FileId) -> Option<RawFd> {
-    if state.sockets.get(&id)?.queue.is_empty() {
+    let queue = &state.sockets.get(&id)?.queue;
+    if queue.is_empty() || queue.is_forked() {
         state.take_news();
     }
     let socket = state.sockets.get(&id)?;

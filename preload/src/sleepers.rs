@@ -20,6 +20,13 @@ pub(crate) fn wakings() -> u64 {
     WAKINGS.load(SeqCst)
 }
 
+/// Makes a sleeper's eventfd readable, if it has one.
+pub(crate) fn ring(eventfd: RawFd) {
+    if eventfd >= 0 {
+        _ = rustix::io::write(sys::borrow(eventfd), &1_u64.to_ne_bytes());
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Sleepers {
     /// A thread that jumps out of a signal handler, or is cancelled, stays counted. That costs only needless wake-ups.
@@ -35,9 +42,9 @@ struct Bell {
 }
 
 impl Bell {
-    fn release(&mut self) {
+    fn release(&mut self, is_readable: bool) {
         self.sleeper = None;
-        if std::mem::take(&mut self.is_rung) {
+        if std::mem::take(&mut self.is_rung) || is_readable {
             _ = rustix::io::read(&self.eventfd, &mut [0; 8]);
         }
     }
@@ -55,7 +62,7 @@ impl Sleepers {
     /// Returns an eventfd for this thread to sleep on.
     pub(crate) fn add_in_poll(&mut self) -> Result<RawFd, Errno> {
         // The thread has a bell still if it jumped out of its last sleep.
-        self.remove_in_poll();
+        self.remove_in_poll(false);
         let position = match self.bells.iter().position(|bell| bell.sleeper.is_none()) {
             Some(position) => position,
             None => {
@@ -67,9 +74,10 @@ impl Sleepers {
         Ok(self.bells[position].eventfd.as_raw_fd())
     }
 
-    pub(crate) fn remove_in_poll(&mut self) {
+    /// Takes this thread's eventfd back. `is_readable` says that it was found so, as it is after a signal handler has rung it.
+    pub(crate) fn remove_in_poll(&mut self, is_readable: bool) {
         let thread = Some(sys::thread_id());
-        self.bells.iter_mut().filter(|bell| bell.sleeper == thread).for_each(Bell::release);
+        self.bells.iter_mut().filter(|bell| bell.sleeper == thread).for_each(|bell| bell.release(is_readable));
     }
 
     /// Has every sleeper look again. `signal` is the router's futex, if there is a router.
@@ -81,7 +89,7 @@ impl Sleepers {
         }
         for bell in self.bells.iter_mut().filter(|bell| bell.sleeper.is_some() && !bell.is_rung) {
             bell.is_rung = true;
-            _ = rustix::io::write(&bell.eventfd, &1_u64.to_ne_bytes());
+            ring(bell.eventfd.as_raw_fd());
         }
     }
 }

@@ -17,7 +17,7 @@ use crate::epolls::{Epolls, Sockets};
 use crate::ffi::inside::Inside;
 use crate::ffi::sys;
 use crate::ffi::table::{self, Kind};
-use crate::flows::Flows;
+use crate::flows::{Flow, Flows};
 use crate::ports::{Port, Stage};
 use crate::sleepers::Sleepers;
 use crate::socket::{Datagram, FileId, Socket};
@@ -48,6 +48,10 @@ pub(crate) struct State {
     pub(crate) has_read: bool,
     /// Whether a thread is talking to the router.
     pub(crate) is_negotiating: bool,
+    /// Whether the main thread has ended, so that the process must end with the program's last thread.
+    pub(crate) has_main_thread_ended: bool,
+    /// Whether any socket's queue may be [forked](crate::socket::Queue::is_forked).
+    has_forked_queue: bool,
 }
 
 pub(crate) struct Node {
@@ -206,6 +210,14 @@ impl State {
         self.epolls.remove_file(id);
         let Some(socket) = self.sockets.remove(&id) else { return false };
         self.ports.entry(socket.port()).and_modify(|port| port.remove(id));
+        // A child may go on with a connected socket, and the session's lease would keep its packets from there.
+        if let Some((Node { link, flows, .. }, connection)) = self.node.as_mut().zip(socket.connection)
+            && let Some(&mut Flow { session, .. }) = flows.find(connection.peer(), |local| local == connection.local())
+        {
+            flows.remove(session, connection.peer());
+            link.outbox().close(session);
+            link.outbox().flush();
+        }
         self.publish();
         true
     }
@@ -245,12 +257,23 @@ impl State {
         self.wake_sleepers();
     }
 
+    /// Leaves the sockets so that a child can use them.
+    pub(crate) fn prepare_fork(&mut self) {
+        self.take_news();
+        self.has_forked_queue = true;
+        for socket in self.sockets.values_mut() {
+            socket.unpark();
+            socket.queue.prepare_fork();
+        }
+    }
+
     /// Forgets all that only the parent has: its node, its threads and the library's descriptors. It is for a child of `fork`.
     pub(crate) fn start_in_child(&mut self) {
         std::mem::forget((self.node.take(), self.watch.take(), std::mem::take(&mut self.sleepers)));
         self.epolls.start_in_child();
         sys::close_own_descriptors();
         self.is_negotiating = false;
+        self.has_main_thread_ended = false;
         self.sockets.values_mut().for_each(Socket::start_in_child);
         self.ports.values_mut().for_each(Port::start_in_child);
         self.files.keys().copied().for_each(table::forget_kernel_waiters);
@@ -288,6 +311,10 @@ impl State {
     /// Moves datagrams from the rings to their sockets' queues. Returns false if some had to stay, behind a long queue.
     #[inline]
     pub(crate) fn take_news(&mut self) -> bool {
+        if self.has_forked_queue {
+            self.sockets.values_mut().for_each(|socket| socket.queue.drop_taken());
+            self.has_forked_queue = self.sockets.values().any(|socket| socket.queue.is_forked());
+        }
         for _ in 0..MOST_BATCHES {
             if !self.node.as_ref().is_some_and(|node| node.link.has_news()) {
                 break;

@@ -10,6 +10,7 @@ use shm_ring::{Interruption, WaitStrategy, Waiter};
 use smallvec::SmallVec;
 
 use crate::epolls::remove_kick;
+use crate::ffi::signals::{self, Tally};
 use crate::ffi::table::{self, Kind};
 use crate::ffi::{inside, sys};
 use crate::socket::FileId;
@@ -66,6 +67,7 @@ impl<'a> Limits<'a> {
 pub(crate) fn poll(fds: &mut [pollfd], limits: Limits<'_>) -> Result<usize, Errno> {
     inside::end_if_cancelled();
     let Some(mut state) = keeper::enter() else { return sys::poll(fds, limits.time_left(), limits.mask) };
+    let handlers = Tally::now();
     loop {
         state.take_news();
         fds.iter_mut().for_each(|entry| entry.revents = 0);
@@ -78,11 +80,11 @@ pub(crate) fn poll(fds: &mut [pollfd], limits: Limits<'_>) -> Result<usize, Errn
 
         if needs_kernel {
             // A signal that the mask would let in is not taken if a descriptor is ready.
-            state = sleep_in_poll(state, fds, time_left, limits.mask.filter(|_| ready == 0))?;
+            state = sleep_in_poll(state, fds, time_left, limits.mask.filter(|_| ready == 0), handlers)?;
             note_kernels_answer(&mut state, fds);
             state.take_news();
         } else if time_left != Some(Duration::ZERO) {
-            state = sleep_on_futex(state, limits.deadline.flatten(), Interruption::Always)?;
+            state = sleep_on_futex(state, limits.deadline.flatten(), Interruption::Always, handlers)?;
             continue;
         }
 
@@ -183,6 +185,7 @@ fn wait_on_watched_set(fd: RawFd, events: &mut [epoll_event], limits: Limits<'_>
     let id = state.file_at(fd).ok_or(Errno::BADF)?;
     // Whether the kernel has events, if it has just been asked.
     let mut kernel_has_events = None;
+    let handlers = Tally::now();
     while table::kind(fd) == Kind::WatchedEpoll {
         state.take_news();
         let is_readable = state.epolls.is_readable(id, &state.sockets);
@@ -202,8 +205,8 @@ fn wait_on_watched_set(fd: RawFd, events: &mut [epoll_event], limits: Limits<'_>
 
         let mut set = [pollfd { fd, events: libc::POLLIN, revents: 0 }];
         let is_readable = state.epolls.is_readable(id, &state.sockets);
-        state =
-            sleep_in_poll(state, &mut set, if is_readable { Some(Duration::ZERO) } else { time_left }, limits.mask)?;
+        let timeout = if is_readable { Some(Duration::ZERO) } else { time_left };
+        state = sleep_in_poll(state, &mut set, timeout, limits.mask, handlers)?;
         kernel_has_events = Some(set[0].revents != 0);
     }
     Ok(None)
@@ -228,13 +231,18 @@ fn take_events(
     Ok(count)
 }
 
-/// Sleeps until the router has news, another thread wakes the sleepers, or it is `deadline`. It may return sooner.
+/// Sleeps until the router has news, another thread wakes the sleepers, or it is `deadline`. It may return sooner. It
+/// fails if a signal handler interrupts it, or has run since `handlers` and would have.
 #[inline]
 pub(crate) fn sleep_on_futex(
     mut state: Locked,
     deadline: Option<Instant>,
     interruption: Interruption,
+    handlers: Tally,
 ) -> Result<Locked, Errno> {
+    if is_interrupted(handlers, interruption) {
+        return Err(Errno::INTR);
+    }
     state.finish_sending();
     let Some(node) = &state.node else { return Ok(state) };
     let signal = node.link.signal().clone();
@@ -247,9 +255,11 @@ pub(crate) fn sleep_on_futex(
 
     // A signal handler may run during the sleep, and may call the library or never return.
     let has_news = || state::enter().is_some_and(|state| state.node.as_ref().is_none_or(|node| node.link.has_news()));
-    let should_look = || sleepers::wakings() != wakings || (!is_held_back && has_news());
+    let should_look =
+        || sleepers::wakings() != wakings || is_interrupted(handlers, interruption) || (!is_held_back && has_news());
     inside::end_if_cancelled();
-    let outcome = Waiter::new(WaitStrategy::Sleep).wait_interruptibly(&signal, deadline, interruption, should_look);
+    let sleep = || Waiter::new(WaitStrategy::Sleep).wait_interruptibly(&signal, deadline, interruption, should_look);
+    let outcome = signals::waking_by(&|| signal.notify(), sleep);
     drop(signal);
 
     let mut state = state::enter().ok_or(Errno::INTR)?;
@@ -262,6 +272,32 @@ pub(crate) fn sleep_on_futex(
     outcome.map(|_| state).map_err(|_| Errno::INTR)
 }
 
+#[inline]
+fn is_interrupted(handlers: Tally, interruption: Interruption) -> bool {
+    if interruption == Interruption::Always { handlers.has_handled() } else { handlers.has_unrestarted() }
+}
+
+/// Does what [`sleep_on_futex`] does, for a socket of which the router knows nothing.
+pub(crate) fn sleep_on_socket(
+    state: Locked,
+    id: FileId,
+    deadline: Option<Instant>,
+    interruption: Interruption,
+    handlers: Tally,
+) -> Result<Locked, Errno> {
+    if is_interrupted(handlers, interruption) {
+        return Err(Errno::INTR);
+    }
+    let fd = state.sockets.get(&id).ok_or(Errno::BADF)?.fd;
+    let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let before = Tally::now();
+    match sleep_in_poll(state, &mut [pollfd { fd, events: libc::POLLIN, revents: 0 }], timeout, None, before) {
+        // The kernel never restarts a `poll`, so the next look decides. A handler that the library has not seen interrupts.
+        Err(Errno::INTR) if before.has_handled() => state::enter().ok_or(Errno::INTR),
+        outcome => outcome,
+    }
+}
+
 /// Whether the rings have datagrams that must wait until another socket's queue has been read.
 #[inline]
 fn is_held_back(state: &mut State) -> bool {
@@ -269,12 +305,14 @@ fn is_held_back(state: &mut State) -> bool {
         && state.sockets.values_mut().any(|socket| socket.queue.should_hold_back())
 }
 
-/// Has the kernel poll `fds`, until one is ready, the router has news, or another thread wakes the sleepers.
+/// Has the kernel poll `fds`, until one is ready, the router has news, or another thread wakes the sleepers. It does not
+/// sleep, but fails, if a signal handler has run since `handlers`.
 fn sleep_in_poll(
     mut state: Locked,
     fds: &mut [pollfd],
     mut timeout: Option<Duration>,
     mask: Option<&sigset_t>,
+    handlers: Tally,
 ) -> Result<Locked, Errno> {
     let readable = |fd| pollfd { fd, events: libc::POLLIN, revents: 0 };
     let mut bells = [readable(-1); 2];
@@ -295,12 +333,18 @@ fn sleep_in_poll(
 
     let mut all = PollEntries::from_slice(fds);
     all.extend(bells);
-    let outcome = sys::poll(&mut all, timeout, mask);
+    let own_bell = bells[0].fd;
+    let outcome = match timeout {
+        Some(Duration::ZERO) => sys::poll(&mut all, timeout, mask),
+        _ => signals::waking_by(&|| sleepers::ring(own_bell), || {
+            if handlers.has_handled() { Err(Errno::INTR) } else { sys::poll(&mut all, timeout, mask) }
+        }),
+    };
     let (answers, bells) = all.split_at(fds.len());
     fds.copy_from_slice(answers);
 
     let mut state = state::enter().ok_or(Errno::INTR)?;
-    state.sleepers.remove_in_poll();
+    state.sleepers.remove_in_poll(bells[0].revents != 0);
     if bells[1].revents != 0 {
         state.node.as_ref().inspect(|node| node.link.silence_bell());
         // The router rings only once, so the other sleepers must ask again.

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use net64_e2e::{Setup, TestRouter, kill, on_setups, succeed, until};
+use net64_e2e::{Setup, TestRouter, freeze, kill, on_setups, succeed, until};
 use net64_router::status::PortState;
 use net64_testbed::Process;
 
@@ -85,6 +85,10 @@ fn a_match_that_hangs_or_dies_shows_in_top_and_in_readiness(setup: Setup) {
     for row in ["7778 stalled", "7779 gone", "7777 serving"] {
         assert!(top.contains(row), "{top}");
     }
+
+    // No packet is needed to show that a process has been stopped.
+    freeze(&matches[0]);
+    wait_for_port(&router, 7777, PortState::Stalled);
 }
 
 fn a_player_earns_its_place_and_a_query_does_not(setup: Setup) {

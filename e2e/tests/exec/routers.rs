@@ -65,7 +65,7 @@ fn a_program_becomes_a_node_in_its_own_place_and_loses_nothing_in_a_takeover(set
     lose_nothing_during([(); _].map(|()| router.client()), || router.take_over(&setup.flags("")));
     assert_echoes_by_router(&router, &router.client());
     assert_eq!(router.status().nodes[0].address, node.address);
-    assert_eq!(server.output().lines().count(), 1, "{}", server.output());
+    assert!(!server.output().contains("not accelerated"), "{}", server.output());
 }
 
 #[test]
@@ -198,6 +198,32 @@ fn the_user_is_told_of_each_port_that_is_not_accelerated() {
     assert!(port_of(&router.status(), 7777).is_none());
     let pid = server.output().split_whitespace().nth(2).unwrap().to_owned();
     succeed(Command::new("kill").arg(pid));
+
+    // This script starts one server that is reached, and leaves one behind that is not.
+    let reached =
+        "python3 -c 'import socket; s = socket.socket(2, 2); s.bind((\"\", 7778)); s.settimeout(1); s.recv(1)'";
+    let server =
+        Process::spawn(exec(&router, &["sh", "-c", &format!("{reached}; timeout 20 {program} 7779 &")])).unwrap();
+    until("the report", || server.output().contains("port 7779 is not accelerated"));
+    let pid = server.output().split("listening").nth(1).unwrap().split_whitespace().nth(1).unwrap().to_owned();
+    succeed(Command::new("kill").arg(pid));
+}
+
+#[test]
+fn a_server_whose_threads_block_moves_to_a_router_that_comes_later() {
+    let sandbox = Sandbox::new(None);
+    let script = format!(
+        "import socket, threading\n\
+         def serve(s):\n    while True: s.sendto(*s.recvfrom(2000))\n\
+         for family, ip in (socket.AF_INET, '127.0.0.1'), (socket.AF_INET6, '::1'):\n    \
+             s = socket.socket(family, socket.SOCK_DGRAM); s.bind((ip, {})); threading.Thread(target=serve, args=[s]).start()\n\
+         print('listening', flush=True)",
+        sandbox.port
+    );
+    let _server = start(exec(&sandbox, &["python3", "-c", &script]));
+    sandbox.client().assert_echo(100);
+    let router = sandbox.start_router("");
+    wait_for_port(&router, router.port, PortState::Serving);
 }
 
 #[test]
@@ -211,6 +237,10 @@ fn a_program_that_links_the_sdk_and_any_other_work_as_before() {
 
     let status_of = |words: &[&str]| exec(&router, words).output().unwrap().status.code();
     assert_eq!(status_of(&["sh", "-c", "ls / | sort > /dev/null; wait; exit 42"]), Some(42));
+    let mut ignoring = router.server_command("env");
+    ignoring.args(["--ignore-signal=PIPE", programs::net64(), "exec", "--", "sh", "-c", "kill -PIPE $$; exit 44"]);
+    assert_eq!(ignoring.status().unwrap().code(), Some(44));
+    assert_eq!(status_of(&["sh", "-c", "kill -PIPE $$"]), None);
     let [source, program] = ["musl.c", "musl"].map(|name| router.path(name));
     std::fs::write(&source, "int main(void) { return 43; }").unwrap();
     succeed(Command::new("musl-gcc").arg(&source).arg("-o").arg(&program));
@@ -230,5 +260,6 @@ fn run_starts_a_router_and_an_unmodified_server_from_a_script() {
     assert_echoes_by_router(&router, &router.client());
     router.process.signal(Signal::TERM);
     assert!(router.process.wait_for_exit().unwrap().success());
-    assert!(!router.process.output().contains("not accelerated"), "{}", router.process.output());
+    let output = router.process.output();
+    assert!(!output.contains("not accelerated") && output.contains("guarded only on loopback"), "{output}");
 }

@@ -139,6 +139,7 @@ fn no_alert_is_raised_on_a_healthy_router_and_each_is_by_its_fault() {
 
     kill(&node);
     alerts.expect(&router, "Net64NoNodes");
+    alerts.expect(&router, "Net64PortDown");
     let _never_accepting = router.echo("--accept-prefix never");
     router.deliver(&router.client(), 5000);
     alerts.expect(&router, "Net64Flood");

@@ -1,26 +1,21 @@
 //! Whether a thread is running the library's code.
 //!
-//! The hooks pass on every call that such a thread makes, whether the library makes it or a signal handler does. So no
-//! thread ever waits for a lock that it holds.
+//! The hooks pass on every call that such a thread makes, so no thread ever waits for a lock that it holds. Its
+//! [signal handlers](super::signals) are put off meanwhile, as far as they can be.
 
 #![allow(unsafe_code)]
 
-use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::sys;
+use super::{signals, sys};
 
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 unsafe extern "C" {
     fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
     safe fn pthread_testcancel();
-}
-
-thread_local! {
-    static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Whether the program has ever cancelled a thread. Until it has, [`Inside::enter`] need not guard against that.
@@ -37,7 +32,7 @@ impl Inside {
     /// Returns `None` if the thread is inside already.
     #[inline]
     pub(crate) fn enter() -> Option<Self> {
-        (!IS_INSIDE.replace(true)).then(|| Self { errno: sys::errno(), cancel_state: None })
+        signals::hold().then(|| Self { errno: sys::errno(), cancel_state: None })
     }
 
     /// Keeps the thread from being cancelled until it leaves, if that could happen. Call it once the lock is held, because
@@ -58,11 +53,11 @@ impl Inside {
 impl Drop for Inside {
     #[inline]
     fn drop(&mut self) {
-        IS_INSIDE.set(false);
         if let Some(state) = self.cancel_state {
             set_cancel_state(state);
         }
         sys::set_errno(self.errno);
+        signals::release();
     }
 }
 
@@ -76,7 +71,7 @@ fn set_cancel_state(state: c_int) -> c_int {
 
 #[inline]
 pub(crate) fn is_inside() -> bool {
-    IS_INSIDE.get()
+    signals::is_holding()
 }
 
 pub(crate) fn note_cancellation() {

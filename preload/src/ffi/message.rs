@@ -254,6 +254,16 @@ impl<'a> Outgoing<'a> {
         }
     }
 
+    /// Returns the descriptors that the message would pass over a Unix socket.
+    pub(crate) fn passed_descriptors(&self) -> impl Iterator<Item = RawFd> {
+        let passes = |control: &Control<'_>| (control.level, control.kind) == (libc::SOL_SOCKET, libc::SCM_RIGHTS);
+        self.controls()
+            .flatten()
+            .filter(passes)
+            .flat_map(|control| control.data.as_chunks().0)
+            .map(|&fd| RawFd::from_ne_bytes(fd))
+    }
+
     /// Returns each control message, and `None` in place of one that is malformed.
     #[inline]
     pub(crate) fn controls(&self) -> impl Iterator<Item = Option<Control<'a>>> {

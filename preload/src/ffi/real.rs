@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_long, c_uint, c_ulong, c_void};
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint, c_ulong, c_void};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -10,6 +10,9 @@ use libc::{
     FILE, epoll_event, fd_set, iovec, mmsghdr, msghdr, nfds_t, pollfd, pthread_t, sigset_t, sockaddr, socklen_t,
     timespec, timeval,
 };
+
+/// A list of C strings that ends with a null pointer.
+pub(crate) type Strings = *const *const c_char;
 
 /// Returns the address of the next function of this name, or null, and keeps it in `cache`.
 #[inline]
@@ -65,6 +68,14 @@ const fn c_name(name: &str) -> &CStr {
 real_functions! {
     fn syscall(number: c_long, a: c_long, b: c_long, c: c_long, d: c_long, e: c_long, f: c_long) -> c_long;
     fn pthread_cancel(thread: pthread_t) -> c_int;
+    fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
+    fn signal(number: c_int, handler: libc::sighandler_t) -> isize;
+    fn sysv_signal(number: c_int, handler: libc::sighandler_t) -> isize;
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn execvpe(name: *const c_char, arguments: Strings, environment: Strings) -> c_int;
+    fn execv(path: *const c_char, arguments: Strings) -> c_int;
+    fn execvp(name: *const c_char, arguments: Strings) -> c_int;
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings) -> c_int;
 
     fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
     fn bind(fd: c_int, address: *const sockaddr, len: socklen_t) -> c_int;

@@ -9,6 +9,7 @@ mod descriptors;
 mod process;
 mod receive;
 mod send;
+mod signals;
 mod wait;
 
 use std::time::Duration;

@@ -1,11 +1,12 @@
-//! The process's start, `fork`, the cancelling of threads, and system calls that are made by their numbers.
+//! The process's start and end, `fork`, `exec`, the cancelling of threads, and system calls that are made by their numbers.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::{c_char, c_int, c_long, c_void};
 
 use super::{descriptors as fds, receive, send, wait};
-use crate::descriptors;
-use crate::ffi::real;
+use crate::ffi::real::{self, Strings};
+use crate::ffi::signals;
 use crate::ffi::table::{self, Kind};
+use crate::{descriptors, keeper};
 
 /// The dynamic linker calls this before the program's `main`.
 #[used]
@@ -24,9 +25,45 @@ extern "C" fn start() {
     }
 
     real::find_all();
+    signals::start();
+    watch_main_thread();
     descriptors::start_process();
     // SAFETY: a preloaded library is never unloaded, so the handlers stay valid.
     unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+}
+
+/// Has the keeper told if this thread ends and leaves the process running.
+fn watch_main_thread() {
+    extern "C" fn ends(_: *mut c_void) {
+        keeper::note_end_of_main_thread();
+    }
+
+    let mut key = 0;
+    // SAFETY: the pointer is to a local, and the destructor stays valid.
+    if unsafe { libc::pthread_key_create(&raw mut key, Some(ends)) } == 0 {
+        // SAFETY: the key is valid, and its value is never read. It only must not be null.
+        unsafe { libc::pthread_setspecific(key, std::ptr::dangling()) };
+    }
+}
+
+/// Declares the ways to replace the program. Those that take a list of arguments are variadic, and cannot be declared.
+macro_rules! exec_functions {
+    ($(fn $name:ident($($argument:ident: $type:ty),*);)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> c_int {
+            descriptors::before_exec();
+            // SAFETY: the arguments are the program's.
+            unsafe { real::$name($($argument),*) }
+        }
+    )*};
+}
+
+exec_functions! {
+    fn execve(path: *const c_char, arguments: Strings, environment: Strings);
+    fn execvpe(name: *const c_char, arguments: Strings, environment: Strings);
+    fn execv(path: *const c_char, arguments: Strings);
+    fn execvp(name: *const c_char, arguments: Strings);
+    fn fexecve(fd: c_int, arguments: Strings, environment: Strings);
 }
 
 #[unsafe(no_mangle)]
@@ -75,7 +112,7 @@ unsafe extern "C" fn syscall(
         libc::SYS_write if is_port(a) => call!(send::write: a, b, c),
         libc::SYS_writev if is_port(a) => call!(send::writev: a, b, c),
         libc::SYS_sendto if is_port(a) => call!(send::sendto: a, b, c, d, e, f),
-        libc::SYS_sendmsg if is_port(a) => call!(send::sendmsg: a, b, c),
+        libc::SYS_sendmsg => call!(send::sendmsg: a, b, c),
         libc::SYS_sendmmsg if is_port(a) => call!(send::sendmmsg: a, b, c, d),
         libc::SYS_epoll_create1 => call!(fds::epoll_create1: a),
         libc::SYS_epoll_ctl => call!(fds::epoll_ctl: a, b, c, d),

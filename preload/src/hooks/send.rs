@@ -6,6 +6,7 @@ use std::ptr::null;
 use libc::{iovec, mmsghdr, msghdr, sockaddr, socklen_t};
 
 use super::returned;
+use crate::descriptors::before_passing;
 use crate::ffi::message::{Outgoing, array_mut, header};
 use crate::ffi::real;
 use crate::ffi::sys::checked;
@@ -82,11 +83,15 @@ pub(super) unsafe extern "C" fn sendto(
 pub(super) unsafe extern "C" fn sendmsg(fd: c_int, header: *const msghdr, flags: c_int) -> isize {
     // SAFETY: the arguments are the program's.
     let kernel = || unsafe { real::sendmsg(fd, header, flags) };
-    if table::kind(fd) != Kind::Port {
-        return kernel();
-    }
     // SAFETY: the header is null or readable.
     let Some(header) = (unsafe { header.as_ref() }) else { return kernel() };
+    if table::kind(fd) != Kind::Port {
+        if header.msg_controllen != 0 {
+            // SAFETY: the header is the program's.
+            unsafe { Outgoing::new(header) }.iter().flat_map(Outgoing::passed_descriptors).for_each(before_passing);
+        }
+        return kernel();
+    }
     // SAFETY: the header is the program's.
     unsafe { send_message(fd, header, flags, kernel) }
 }

@@ -133,6 +133,11 @@ impl Socket {
         self.connection.as_ref().is_some_and(|connection| !connection.is_parked())
     }
 
+    /// Whether the program is ready for the router's datagrams. A child that only reads what its parent saw is not.
+    pub(crate) fn allows_router(&self) -> bool {
+        self.habits.allow_router() && !(self.is_inherited && self.queue.is_forked())
+    }
+
     /// Makes the kernel socket as the program left it.
     pub(crate) fn unpark(&mut self) {
         if let Some(connection) = &mut self.connection {
@@ -145,7 +150,7 @@ impl Socket {
         self.is_inherited = true;
         self.habits = Habits::default();
         self.is_attached = false;
-        self.queue = Queue::default();
+        self.queue.start_in_child();
         self.kernel = KernelQueue::new();
         self.announced = None;
         self.blocked_readers = 0;

@@ -4,9 +4,12 @@
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use net64_node::Arrival;
+
+use crate::ffi::shared_counter::SharedCounter;
 
 /// With this many datagrams in a queue, the rest wait in the rings. The router then sees that the program is behind, and
 /// favours its players.
@@ -36,6 +39,15 @@ pub(crate) struct Queue {
     added: u64,
     /// When the queue was first found long since it was last read.
     long_since: Option<Instant>,
+    forked: Option<Forked>,
+}
+
+/// The datagrams at the front of a queue that `fork` has copied to another process. Only one process may take each.
+struct Forked {
+    /// How many they were, how many of those this process has dropped or taken, and how many any process has taken.
+    len: u64,
+    passed: u64,
+    taken: SharedCounter,
 }
 
 impl Queue {
@@ -74,7 +86,50 @@ impl Queue {
         if let Some(datagram) = self.datagrams.pop_front() {
             self.payloads.drain(..datagram.len);
             self.long_since = None;
+            self.forked.take_if(|forked| {
+                forked.passed += 1;
+                forked.passed == forked.len
+            });
         }
+    }
+
+    /// Whether another process has the front of the queue too.
+    #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        self.forked.is_some()
+    }
+
+    /// Drops the datagrams that another process has taken.
+    #[inline]
+    pub(crate) fn drop_taken(&mut self) {
+        while self.forked.as_ref().is_some_and(|forked| forked.passed < forked.taken.load(Relaxed)) {
+            self.pop();
+        }
+    }
+
+    /// Keeps every other process from taking the datagram that is then at the front. The caller must [pop](Self::pop) it.
+    #[inline]
+    pub(crate) fn claim_front(&mut self) {
+        while let Some(Forked { passed, taken, .. }) = &self.forked
+            && taken.compare_exchange(*passed, passed + 1, Relaxed, Relaxed).is_err()
+        {
+            self.pop();
+        }
+    }
+
+    /// Lets a child that is about to be forked take the datagrams that are here.
+    pub(crate) fn prepare_fork(&mut self) {
+        self.drop_taken();
+        if !self.is_forked() && !self.is_empty() {
+            self.forked =
+                SharedCounter::new().map(|taken| Forked { len: self.datagrams.len() as u64, passed: 0, taken });
+        }
+    }
+
+    /// Forgets the datagrams that are the parent's alone. It is for a child of `fork`.
+    pub(crate) fn start_in_child(&mut self) {
+        self.datagrams.truncate(self.forked.as_ref().map_or(0, |forked| (forked.len - forked.passed) as usize));
+        self.payloads.truncate(self.datagrams.iter().map(|datagram| datagram.len).sum());
     }
 
     /// Whether more datagrams should stay in the rings until this queue has been read.

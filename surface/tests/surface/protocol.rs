@@ -119,6 +119,7 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: departures" => lane::DEPARTURES,
         "segment offset: stale after" => lane::STALE_AFTER,
         "segment offset: rebind wanted" => lane::REBIND_WANTED,
+        "segment offset: seconds of silence" => lane::SILENCE,
         "segment offset: not ready" => lane::NOT_READY,
         "segment offset: routing" => lane::ROUTING,
         "segment offset: joins parts" => lane::JOINS_PARTS,

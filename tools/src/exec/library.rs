@@ -42,6 +42,9 @@ fn install_under(parent: &Path) -> Result<PathBuf> {
     DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     let metadata = folder.symlink_metadata()?;
     ensure!(metadata.is_dir() && metadata.uid() == user && metadata.mode() & 0o022 == 0, "others could write there");
+    // Root's programs often become another user.
+    let is_open = |above: &Path| above.metadata().is_ok_and(|metadata| metadata.mode() & 0o001 != 0);
+    ensure!(user != 0 || folder.ancestors().skip(1).all(is_open), "other users could not reach it");
     ensure!(!rustix::fs::statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted with noexec");
 
     // Each build has a name of its own, so an upgrade changes nothing for the servers that are running.

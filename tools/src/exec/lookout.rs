@@ -1,11 +1,12 @@
 //! Tells the user of a program that the preload library has not reached, and that therefore cannot say so itself.
 //!
-//! It looks from outside, at the program and all that it starts, until it finds a node or a port that should be one.
+//! It looks from outside, at the program and all that it starts, for ports that should be a node's.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use net64_abi::preload::{Binding, THREAD_NAME};
 use net64_node::Error;
@@ -23,6 +24,15 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 /// How long the library may take to start its thread, once a port is bound.
 const START_TIME: Duration = Duration::from_millis(200);
 
+/// How long the lookout goes on once it has found a node, because a script may start more servers.
+const AFTER_NODE: Duration = Duration::from_secs(60);
+
+/// How long it goes on for the processes that the program has left behind. It keeps their standard error open meanwhile.
+const AFTER_END: Duration = Duration::from_secs(3);
+
+/// The variable by which those processes are known. Its value is the program's pid.
+pub(super) const MARK_VARIABLE: &str = "NET64_EXEC_PID";
+
 pub struct Lookout {
     pid: Pid,
     /// It is readable once the program has ended.
@@ -36,20 +46,37 @@ impl Lookout {
         Ok(Self { pid, pidfd, router: Caller::new(control, None, std::convert::identity) })
     }
 
-    /// Returns when the program has ended, has become a node, or has been reported.
+    /// Returns when it has reported a process, or no longer expects to.
     pub fn keep(self) {
         let mut pause = FIRST_PAUSE;
         let mut suspects = BTreeMap::new();
-        while !self.ends_within(if suspects.is_empty() { pause } else { START_TIME }) {
-            pause = pause.mul_f32(1.5).min(LONGEST_PAUSE);
-            let family = self.family();
-            if family.iter().any(is_node) {
-                return;
+        let mut give_up = None;
+        let mut has_ended = false;
+        while give_up.is_none_or(|time| Instant::now() < time) {
+            if !has_ended && self.ends_within(if suspects.is_empty() { pause } else { START_TIME }) {
+                has_ended = true;
+                give_up = Some(Instant::now() + AFTER_END);
             }
+            if has_ended {
+                std::thread::sleep(START_TIME);
+            }
+            pause = pause.mul_f32(1.5).min(LONGEST_PAUSE);
 
+            let (nodes, others): (Vec<_>, Vec<_>) =
+                if has_ended { self.orphans() } else { self.family() }.into_iter().partition(is_node);
+            if !nodes.is_empty() {
+                give_up = give_up.or(Some(Instant::now() + AFTER_NODE));
+            }
             let before = std::mem::take(&mut suspects);
-            suspects.extend(family.iter().flat_map(|process| self.routers_ports_of(process)));
-            if !suspects.is_empty() && suspects == before {
+            // A node's parent or child may have its socket too.
+            let nodes_ports = Vec::from_iter(nodes.iter().flat_map(ports_of));
+            for process in &others {
+                let name = process.stat().map(|stat| stat.comm).unwrap_or_default();
+                let ports =
+                    ports_of(process).into_iter().filter(|port| !nodes_ports.contains(port) && self.is_routers(*port));
+                suspects.extend(ports.map(|port| (port, name.clone())));
+            }
+            if (has_ended && others.is_empty()) || (!suspects.is_empty() && suspects == before) {
                 return suspects.iter().for_each(|(&port, name)| report(port, name));
             }
         }
@@ -73,19 +100,15 @@ impl Lookout {
         family
     }
 
-    /// Returns each port of the router's that a process has bound, with the process's name.
-    fn routers_ports_of(&self, process: &Process) -> Vec<(u16, String)> {
-        let descriptors = process.fd().into_iter().flatten().flatten();
-        let inodes: Vec<_> = descriptors
-            .filter_map(|fd| if let FDTarget::Socket(inode) = fd.target { Some(inode) } else { None })
-            .collect();
-        if inodes.is_empty() {
-            return Vec::new();
-        }
-        let sockets = [process.udp(), process.udp6()].into_iter().flatten().flatten();
-        let ports = sockets.filter(|socket| inodes.contains(&socket.inode)).map(|socket| socket.local_address.port());
-        let name = process.stat().map(|stat| stat.comm).unwrap_or_default();
-        ports.filter(|&port| self.is_routers(port)).map(|port| (port, name.clone())).collect()
+    /// Returns the processes that the program has left behind, as a daemon does.
+    fn orphans(&self) -> Vec<Process> {
+        let mark = self.pid.to_string();
+        let is_marked = |process: &Process| {
+            process
+                .environ()
+                .is_ok_and(|variables| variables.get(OsStr::new(MARK_VARIABLE)).is_some_and(|value| *value == *mark))
+        };
+        procfs::process::all_processes().into_iter().flatten().flatten().filter(is_marked).collect()
     }
 
     /// Whether a router would take this port. Without a router, any port but one that the kernel has chosen may be meant.
@@ -95,6 +118,18 @@ impl Lookout {
             answer => answer.is_ok_and(|served| served.is_empty()),
         }
     }
+}
+
+/// Returns the ports of a process's UDP sockets.
+fn ports_of(process: &Process) -> Vec<u16> {
+    let descriptors = process.fd().into_iter().flatten().flatten();
+    let inodes: Vec<_> =
+        descriptors.filter_map(|fd| if let FDTarget::Socket(inode) = fd.target { Some(inode) } else { None }).collect();
+    if inodes.is_empty() {
+        return Vec::new();
+    }
+    let sockets = [process.udp(), process.udp6()].into_iter().flatten().flatten();
+    sockets.filter(|socket| inodes.contains(&socket.inode)).map(|socket| socket.local_address.port()).collect()
 }
 
 /// Whether a process has the library's thread, or a node's memory.

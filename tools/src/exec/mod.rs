@@ -2,6 +2,7 @@
 
 mod library;
 mod lookout;
+mod sigpipe;
 
 use std::ffi::{OsStr, OsString};
 use std::io::ErrorKind;
@@ -62,6 +63,8 @@ pub fn run(Args { command: words, name, control }: Args) -> Result<ExitCode> {
 
     let mut command = Command::new(find_program(&words[0]));
     command.args(&words[1..]).envs(environment()).envs(control).envs(name.map(|name| (NAME_VARIABLE, name)));
+    command.env(lookout::MARK_VARIABLE, std::process::id().to_string());
+    sigpipe::pass_on(&mut command);
     let error = command.exec();
     say(format_args!("cannot run {:?}: {error}", words[0]));
     Ok(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into())

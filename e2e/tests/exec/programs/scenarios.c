@@ -2,6 +2,9 @@
 
 #include "kit.h"
 
+#include <setjmp.h>
+#include <sys/time.h>
+
 static int server, client;
 static volatile sig_atomic_t signals_handled;
 
@@ -389,6 +392,134 @@ static void forking(void) {
     expect_success_of(child);
 }
 
+// The parent only looks, and forks a child to read each datagram.
+static void forking_for_each_datagram(void) {
+    open_pair();
+    for (int round = 0; round < 20; round++) {
+        say(client, "first");
+        say(client, "second");
+        for (int i = 0; i < 2; i++) {
+            CHECK(is_readable(server, PATIENCE_MS));
+            pid_t child = fork();
+            if (child == 0) _exit((reply(server, expect(server, i ? "second" : "first"), "done"), 0));
+            expect_success_of(child);
+            expect(client, "done");
+        }
+        CHECK(!is_readable(server, 0));
+    }
+}
+
+// Each client gets a child, with a socket that is connected to it.
+static void forking_for_each_client(void) {
+    enum { CLIENTS = 8 };
+    int clients[CLIENTS];
+    pid_t children[CLIENTS];
+    server = bound("0.0.0.0", PORT, SO_REUSEADDR);
+    for (int i = 0; i < CLIENTS; i++) {
+        warm(server, clients[i] = client_of(SERVER_IPV4, PORT));
+        for (int round = 0; round < 20; round++) echo_bypasses_kernel(server, clients[i]);
+        Address peer = local_address(clients[i]);
+        int own = bound("0.0.0.0", PORT, SO_REUSEADDR);
+        CHECK(connect(own, NAME(peer), peer.len) == 0);
+        if ((children[i] = fork()) == 0) {
+            close(server);
+            _exit((expect(own, "bye"), 0));
+        }
+        close(own);
+    }
+    for (int i = 0; i < CLIENTS; i++) {
+        say(clients[i], "bye");
+        expect_success_of(children[i]);
+    }
+}
+
+static void passing_the_socket(void) {
+    int ends[2];
+    char control[CMSG_SPACE(sizeof server)] = {0};
+    struct msghdr message = {0, 0, &(struct iovec){(char[1]){0}, 1}, 1, control, sizeof control, 0};
+    CHECK(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    pid_t child = fork();
+    if (child == 0) {
+        CHECK(recvmsg(ends[1], &message, 0) == 1);
+        memcpy(&server, CMSG_DATA(CMSG_FIRSTHDR(&message)), sizeof server);
+        _exit((expect(server, "yours"), 0));
+    }
+    open_pair();
+    *CMSG_FIRSTHDR(&message) = (struct cmsghdr){CMSG_LEN(sizeof server), SOL_SOCKET, SCM_RIGHTS};
+    memcpy(CMSG_DATA(CMSG_FIRSTHDR(&message)), &server, sizeof server);
+    CHECK(sendmsg(ends[0], &message, 0) == 1);
+    say(client, "yours");
+    expect_success_of(child);
+}
+
+static void executing_while_connected(void) {
+    open_pair();
+    Address peer = local_address(client);
+    CHECK(connect(server, NAME(peer), peer.len) == 0);
+    warm(server, client);
+    for (int round = 0; round < 50; round++) echo_bypasses_kernel(server, client);
+    CHECK(dup2(server, 50) == 50 && dup2(client, 51) == 51);
+    execv(getenv("SELF"), (char *[]){getenv("SELF"), "inheriting_a_connection", NULL});
+}
+
+static void inheriting_a_connection(void) {
+    UNTIL((say(51, "hello?"), is_readable(50, 50)));
+}
+
+static sigjmp_buf before_receive;
+static void jump(int number) { siglongjmp(before_receive, number); }
+
+static void jumping_out_of_a_handler(void) {
+    static volatile int jumps;
+    open_pair();
+    CHECK(signal(SIGALRM, jump) == SIG_DFL && signal(SIGALRM, jump) == jump);
+    if (sigsetjmp(before_receive, 1)) jumps++;
+    if (jumps < 300) {
+        setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 200}}, NULL);
+        for (;;) recv(server, NULL, 0, MSG_DONTWAIT);
+    }
+    warm(server, client);
+}
+
+static void *echoing_for_ever(void *unused) {
+    for (;;) echo_bypasses_kernel(server, client);
+    return unused;
+}
+
+// The packets of a busy port wake a thread that waits for a quiet one, so its signal may come between two sleeps.
+static void a_signal_beside_a_busy_port(void) {
+    open_pair();
+    int quiet = bound("0.0.0.0", PORT + 1, 0), set = epoll_with(quiet, EPOLLIN);
+    sigset_t alarm_only;
+    warm(quiet, client_of(SERVER_IPV4, PORT + 1));
+    sigemptyset(&alarm_only);
+    sigaddset(&alarm_only, SIGALRM);
+    pthread_sigmask(SIG_BLOCK, &alarm_only, NULL);
+    start(echoing_for_ever, 0);
+    pthread_sigmask(SIG_UNBLOCK, &alarm_only, NULL);
+
+    int missed = 0;
+    handle(SIGALRM, count_signal, 0);
+    for (int round = 0; round < 150; round++) {
+        signals_handled = 0;
+        setitimer(ITIMER_REAL, &(struct itimerval){{0, 200000}, {0, 5000}}, NULL);
+        void *(*const waits[])(void *) = {in_recv, in_poll, in_epoll};
+        CHECK(waits[round % 3]((void *)(long)(round % 3 == 2 ? set : quiet)) == (void *)-EINTR);
+        missed += signals_handled > 1;
+    }
+    // On a busy machine a signal can also come before the call.
+    CHECK(missed < 5);
+    _exit(0);
+}
+
+static void *outliving(void *thread) { return (void *)join((pthread_t)thread); }
+
+static void ending_the_main_thread_first(void) {
+    open_pair();
+    start(outliving, pthread_self());
+    pthread_exit(NULL);
+}
+
 static void daemonising(void) {
     server = bound("0.0.0.0", PORT, 0);
     pid_t child = fork();
@@ -493,7 +624,9 @@ int main(int count, char **arguments) {
         SCENARIO(sending), SCENARIO(connected), SCENARIO(reusing_a_port), SCENARIO(reusing_a_port_in_several_processes),
         SCENARIO(closing_and_binding_again), SCENARIO(duplicating), SCENARIO(forking), SCENARIO(daemonising),
         SCENARIO(executing), SCENARIO(inheriting), SCENARIO(timestamps), SCENARIO(escaping_the_library),
-        SCENARIO(looking_at_an_empty_socket),
+        SCENARIO(forking_for_each_datagram), SCENARIO(forking_for_each_client), SCENARIO(passing_the_socket),
+        SCENARIO(executing_while_connected), SCENARIO(inheriting_a_connection), SCENARIO(jumping_out_of_a_handler),
+        SCENARIO(a_signal_beside_a_busy_port), SCENARIO(ending_the_main_thread_first), SCENARIO(looking_at_an_empty_socket),
     };
     CHECK(count == 2 && setenv("SELF", arguments[0], 1) == 0);
     for (size_t i = 0; i < COUNT(scenarios); i++) {

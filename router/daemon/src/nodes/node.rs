@@ -21,6 +21,9 @@ use crate::state::{Bindings, NodeRecord, PresenceFiles};
 use crate::sys::{Caller, CallerSocket};
 use crate::threads::Doorbells;
 
+/// A preloaded node that has shown no life for about this long has been stopped.
+const STOPPED_AFTER_SECONDS: u64 = 3;
+
 pub(crate) struct Node {
     record: NodeRecord,
     connection: Connection,
@@ -129,9 +132,20 @@ impl Node {
         self.lanes.atomic_u64(lane::REFUSED_SENDS).map_or(0, |word| word.load(Ordering::Relaxed))
     }
 
-    /// Whether the node can do its job, by its own account.
+    /// Whether the node can do its job, by its own account, and has not fallen silent.
     pub(crate) fn is_ready(&self) -> bool {
-        self.lanes.atomic_u64(lane::NOT_READY).is_ok_and(|word| word.load(Ordering::Relaxed) == 0)
+        let is_under =
+            |offset, limit| self.lanes.atomic_u64(offset).is_ok_and(|word| word.load(Ordering::Relaxed) < limit);
+        is_under(lane::NOT_READY, 1) && is_under(lane::SILENCE, STOPPED_AFTER_SECONDS)
+    }
+
+    /// Counts another second since a preloaded node last showed life. Its packets may not pass the router, so they cannot tell.
+    pub(crate) fn count_silence(&self) {
+        if let Ok(word) = self.lanes.atomic_u64(lane::SILENCE)
+            && self.record.is_preloaded()
+        {
+            word.fetch_add(1, Ordering::Relaxed);
+        }
     }
 
     pub(super) fn set_draining(&mut self, draining: bool) {
