@@ -99,8 +99,8 @@ pub fn count_drop(refusal: Refusal) {
     count_one(DROPS.get_ptr_mut(refusal as u32));
 }
 
-/// Puts a dropped packet down to its port. This has a stack frame of its own, for the reason that `steer` has.
-#[inline(never)]
+/// Counts one dropped packet of a port.
+#[inline(always)]
 pub fn count_drop_at(port: u64) {
     count_one(PORT_DROPS.get_ptr_mut(port));
 }

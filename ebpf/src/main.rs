@@ -31,7 +31,7 @@ use aya_ebpf::programs::XdpContext;
 use crate::filter::Way;
 use crate::frame::{Frame, TAG_BYTES};
 use crate::guard::{Guard, Refusal};
-use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip};
+use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip, Udp};
 use crate::lines::GuardMap;
 use crate::maps::{Arrival, Interface};
 
@@ -131,9 +131,20 @@ fn verdict_on<I: Ip>(frame: &Frame<'_>, headers: Option<&Headers<I>>, arrival: A
         Ok(Way::Kernel) => Some(XDP_PASS),
         Err(refusal) => {
             lines::count_drop(refusal);
-            lines::count_drop_at(headers.udp.destination_port().into());
+            count_drop_at_port(frame, (size_of::<Headers<I>>() - size_of::<Udp>()) as u32);
             Some(XDP_DROP)
         }
+    }
+}
+
+/// Puts a dropped datagram, whose UDP header is at this offset, down to its port.
+///
+/// This reads the port anew, in a stack frame of its own. If the headers were kept through the guard, the verifier would have
+/// far more paths to follow, and without CAP_PERFMON would give up.
+#[inline(never)]
+fn count_drop_at_port(frame: &Frame<'_>, udp_offset: u32) {
+    if let Some([_, _, high, low, ..]) = frame.eight_bytes_at(udp_offset) {
+        lines::count_drop_at(u16::from_be_bytes([high, low]).into());
     }
 }
 
