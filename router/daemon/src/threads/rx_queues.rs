@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::time::{Duration, Instant};
 
 use net64_abi::packet::Span;
 use net64_engine::{Ingress, Nanos, QueueGauge};
@@ -19,6 +20,9 @@ pub(super) const TURN_PACKETS: usize = 256;
 /// In zero-copy mode, this many of a queue's frames are kept from players, or a quarter if that is less. The NIC then has
 /// frames for the host's other packets even while the router stands still. Drivers take frames in batches of up to 64.
 const FRAMES_KEPT_FOR_HOST: u32 = 256;
+
+/// How long a loop waits for the driver to finish a batch, before it takes the packets that it was steered for lost.
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(10);
 
 pub(super) struct RxQueues<'a> {
     queues: Vec<RxQueue<'a>>,
@@ -43,6 +47,8 @@ struct RxQueue<'a> {
     kernel_drops: u64,
     /// The gauge's count at the last [audit](RxQueues::audit).
     steered_at_audit: u64,
+    /// How many steered packets have been waited for in vain, and have yet to be written off.
+    overdue: u64,
 }
 
 impl RxQueue<'_> {
@@ -51,6 +57,13 @@ impl RxQueue<'_> {
     fn publish_room(&self) {
         let room = self.receiver.capacity().saturating_sub(self.kept_frames);
         self.gauge.set_full_at(self.written_off + self.received + u64::from(room));
+    }
+
+    /// Returns how many of the first `steered` packets have yet to show in the ring.
+    #[inline]
+    fn awaited(&self, steered: u64) -> u64 {
+        let (waiting, _) = self.receiver.depths();
+        steered.saturating_sub(self.written_off + self.overdue + self.received + u64::from(waiting))
     }
 
     /// Writes off the steered packets that have not arrived, and returns for how many the kernel gives no account.
@@ -63,6 +76,7 @@ impl RxQueue<'_> {
         let (waiting, _) = self.receiver.depths();
         let missing = due.saturating_sub(self.written_off + self.received + u64::from(waiting));
         self.written_off += missing;
+        self.overdue = 0;
         self.publish_room();
         missing
     }
@@ -99,6 +113,22 @@ impl<'a> RxQueues<'a> {
             }
         }
         largest
+    }
+
+    /// Waits until the rings show all that has been steered so far, if that `matters`. A driver shows its steered packets at the
+    /// end of its batch, and by then later ones may have reached a socket.
+    #[inline]
+    pub(super) fn await_steered(&mut self, matters: impl Fn() -> bool) {
+        for queue in &mut self.queues {
+            let steered = queue.gauge.steered();
+            if queue.awaited(steered) > 0 && matters() {
+                let start = Instant::now();
+                while queue.awaited(steered) > 0 && start.elapsed() < FLUSH_TIMEOUT {
+                    std::thread::yield_now();
+                }
+                queue.overdue += queue.awaited(steered);
+            }
+        }
     }
 
     /// Gives the XDP program back the spare room of the packets that have been read.
@@ -144,6 +174,7 @@ impl<'a> RxQueues<'a> {
             written_off: steered,
             kernel_drops: 0,
             steered_at_audit: steered,
+            overdue: 0,
         };
         queue.publish_room();
         self.queues.push(queue);
