@@ -115,7 +115,7 @@ impl<'a> RxSockets<'a> {
                 to.deliver(&self.ahead, &mut self.reader.discarded);
             }
             if !self.batch.is_empty() {
-                queues.await_steered(|| self.batch.iter().any(|datagram| to.ingress.has_left_lease(&datagram.flow)));
+                queues.await_steered(|| self.batch.iter().any(|datagram| to.ingress.has_passed(&datagram.flow)));
                 queues.receive(to.ingress, to.taps, to.now);
             }
             to.deliver(&self.batch, &mut self.reader.discarded);

@@ -400,6 +400,11 @@ impl Ingress<'_> {
         self.tables.sessions.guard().has_left_lease(&FlowKey::of(flow))
     }
 
+    /// Whether XDP has left a packet of a flow's accepted session to the kernel. It may have steered the one before.
+    pub fn has_passed(&self, flow: &Flow) -> bool {
+        self.tables.sessions.guard().has_passed(&FlowKey::of(flow))
+    }
+
     /// Ends the leases whose time has come.
     pub fn end_due_leases(&mut self, now: Nanos) {
         self.leases.end_due(now);
