@@ -103,3 +103,9 @@ pub use packet_info::PacketInfo;
 pub use roster::NodeInfo;
 pub use shm_ring::WaitStrategy;
 pub use socket::{Received, Socket};
+
+// A game engine may keep any of these as a resource that its threads share.
+const _: fn() = || {
+    fn can_be_shared<T: Send + Sync>() {}
+    can_be_shared::<(Inbox, Outbox, Socket)>();
+};

@@ -9,6 +9,42 @@ use rustix::event::{PollFd, PollFlags};
 
 on_every_backend!(any_thread_sends_while_another_waits_to_receive, tokio_serves_both_layers_and_outlives_a_router);
 
+#[test]
+fn a_peek_and_a_clone_give_what_they_do_on_a_kernel_socket() {
+    macro_rules! observe {
+        ($socket:expr) => {{
+            let socket = $socket;
+            let client = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
+            let local = socket.local_addr().unwrap();
+            socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
+            let clone = socket.try_clone().unwrap();
+            for payload in ["first", "", "third"] {
+                client.send_to(payload.as_bytes(), ("127.0.0.1", local.port())).unwrap();
+            }
+
+            let mut seen = Vec::new();
+            for (socket, peeks, room) in
+                [(&socket, true, 2), (&clone, true, 9), (&clone, false, 9), (&socket, true, 9), (&socket, false, 9)]
+            {
+                let buffer = &mut [0; 9][..room];
+                let (len, peer) = if peeks { socket.peek_from(buffer) } else { socket.recv_from(buffer) }.unwrap();
+                assert_eq!(peer, client.local_addr().unwrap());
+                seen.push(buffer[..len].to_vec());
+            }
+            clone.peek_from(&mut []).unwrap();
+            socket.set_nonblocking(true).unwrap();
+            drop(socket);
+            let rest = [(); 2].map(|()| clone.recv_from(&mut [0; 9]).map(|(len, _)| len).map_err(|error| error.kind()));
+            (local.ip(), seen, rest)
+        }};
+    }
+    let router = TestRouter::start(Setup::Socket, "");
+    assert_eq!(
+        observe!(router.node().socket().unwrap()),
+        observe!(router.on_server(|| std::net::UdpSocket::bind("0.0.0.0:0")).unwrap())
+    );
+}
+
 fn any_thread_sends_while_another_waits_to_receive(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let socket = router.node().socket().unwrap();

@@ -1,7 +1,7 @@
 //! The nodes of this host whose leaving the inbox must report, and which of their messages it has had.
 
 use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, PoisonError, mpsc};
 
 use net64_abi::address::Address;
 use net64_abi::lane;
@@ -9,11 +9,14 @@ use net64_abi::lane;
 use crate::attachment::Attachment;
 use crate::peer_counters::PeerCounters;
 
+#[allow(clippy::disallowed_types, reason = "it is never locked, and only makes the inbox `Sync`")]
+type NewCounters = std::sync::Mutex<mpsc::Receiver<Arc<PeerCounters>>>;
+
 /// The nodes that this one watches, or has exchanged messages with.
 pub(crate) struct Peers {
     peers: Vec<Peer>,
     /// The outbox sends the counters of each node that it starts to watch or to write to.
-    new_counters: mpsc::Receiver<Arc<PeerCounters>>,
+    new_counters: NewCounters,
     /// The count of [departures](lane::DEPARTURES) at the last review.
     departures_seen: u64,
     /// Whether a review is needed even if no other node has left.
@@ -37,7 +40,7 @@ pub(super) struct LaneProgress {
 
 impl Peers {
     pub(crate) fn new(new_counters: mpsc::Receiver<Arc<PeerCounters>>) -> Self {
-        Self { peers: Vec::new(), new_counters, departures_seen: 0, is_review_due: false }
+        Self { peers: Vec::new(), new_counters: new_counters.into(), departures_seen: 0, is_review_due: false }
     }
 
     fn get_or_add(&mut self, node: Address) -> &mut Peer {
@@ -105,7 +108,7 @@ impl Peers {
     }
 
     fn update_counters(&mut self, attachment: &Attachment) {
-        while let Ok(counters) = self.new_counters.try_recv() {
+        while let Ok(counters) = self.new_counters.get_mut().unwrap_or_else(PoisonError::into_inner).try_recv() {
             let peer = self.get_or_add(counters.node());
             peer.counters = Some(counters);
         }

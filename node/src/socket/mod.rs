@@ -9,15 +9,15 @@ mod reader;
 mod received;
 mod writer;
 
-use std::net::{SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use reader::Reader;
+use reader::{Reader, Then};
 use received::Copied;
 pub use received::Received;
 use shm_ring::Interruption;
@@ -56,6 +56,11 @@ const UNREAD_FIRST_SENDS: u32 = 32;
 ///
 /// A datagram leaves from the server's address that its recipient last sent to.
 pub struct Socket {
+    shared: Arc<Shared>,
+}
+
+/// All that a socket and its clones have.
+struct Shared {
     /// No thread has this lock while it waits for a datagram. One that needs both locks takes this one first.
     reader: Mutex<Reader>,
     writer: Mutex<Writer>,
@@ -91,14 +96,15 @@ impl Builder {
     /// [unlisted](Self::unlisted), and [keeps the sessions that it sends to](Self::keep_while_sending).
     pub fn socket(self) -> Result<Socket, Error> {
         let (receiver, out) = self.unlisted().keep_while_sending().attach_receiver()?;
-        Ok(Socket {
+        let shared = Shared {
             port: receiver.port(),
             reader: Mutex::new(Reader::new(receiver)),
             writer: Mutex::new(Writer::new(out)),
             read_at: AtomicU64::new(0),
             read_timeout_ns: AtomicU64::new(0),
             is_nonblocking: AtomicBool::new(false),
-        })
+        };
+        Ok(Socket { shared: Arc::new(shared) })
     }
 }
 
@@ -113,13 +119,27 @@ impl Socket {
 
     /// The port that the socket serves.
     pub fn port(&self) -> u16 {
-        self.port
+        self.shared.port
+    }
+
+    /// Returns the socket's port on the unspecified address, `0.0.0.0`, because the router chooses the addresses. It never fails.
+    ///
+    /// [`recv_with_info`](Self::recv_with_info) gives the address that a datagram came to.
+    pub fn local_addr(&self) -> io::Result<SocketAddr> {
+        Ok((Ipv4Addr::UNSPECIFIED, self.port()).into())
+    }
+
+    /// Returns another handle of this socket, with the same datagrams and settings. It never fails.
+    ///
+    /// The port is served until the last handle is dropped.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { shared: self.shared.clone() })
     }
 
     /// Makes a receive fail with `WouldBlock` instead of waiting. A send still waits while the router works through a
     /// full outbox, and fails with `WouldBlock` if the router is stuck.
     pub fn set_nonblocking(&self, nonblocking: bool) -> io::Result<()> {
-        self.is_nonblocking.store(nonblocking, Relaxed);
+        self.shared.is_nonblocking.store(nonblocking, Relaxed);
         Ok(())
     }
 
@@ -130,7 +150,7 @@ impl Socket {
             return Err(Error::Setting("a time-out cannot be zero: use `set_nonblocking`".to_owned()).into());
         }
         let timeout_ns = timeout.and_then(|timeout| timeout.as_nanos().try_into().ok()).unwrap_or(0);
-        self.read_timeout_ns.store(timeout_ns, Relaxed);
+        self.shared.read_timeout_ns.store(timeout_ns, Relaxed);
         Ok(())
     }
 
@@ -140,34 +160,34 @@ impl Socket {
     /// `PermissionDenied`, and sending to it when it has no session fails with `NotConnected`. Once it is accepted, you
     /// can reach it until you [close](Self::close) it, even if the router ends its session.
     pub fn set_manual_accept(&self, manual: bool) {
-        lock(&self.writer).set_manual_accept(manual);
+        lock(&self.shared.writer).set_manual_accept(manual);
     }
 
     /// Holds sends back until you call [`flush`](Self::flush), or until a receive has to fetch more packets from the
     /// router. The router is then woken once for many sends, and not for each.
     pub fn set_buffered(&self, buffered: bool) {
-        lock(&self.writer).set_buffered(buffered);
+        lock(&self.shared.writer).set_buffered(buffered);
     }
 
     /// Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as [`Outbox::set_tos`](crate::Outbox::set_tos)
     /// does.
     pub fn set_tos(&self, tos: u8) {
-        lock(&self.writer).outbox().set_tos(tos);
+        lock(&self.shared.writer).outbox().set_tos(tos);
     }
 
     /// The TOS that [`set_tos`](Self::set_tos) has set. It starts as zero.
     pub fn tos(&self) -> u8 {
-        lock(&self.writer).outbox().tos()
+        lock(&self.shared.writer).outbox().tos()
     }
 
     /// Forbids or allows fragmenting the datagrams that are sent from now on, as [`Outbox::set_dont_fragment`](crate::Outbox::set_dont_fragment) does.
     pub fn set_dont_fragment(&self, dont_fragment: bool) {
-        lock(&self.writer).outbox().set_dont_fragment(dont_fragment);
+        lock(&self.shared.writer).outbox().set_dont_fragment(dont_fragment);
     }
 
     /// Whether fragmenting is [forbidden](Self::set_dont_fragment).
     pub fn dont_fragment(&self) -> bool {
-        lock(&self.writer).outbox().dont_fragment()
+        lock(&self.shared.writer).outbox().dont_fragment()
     }
 
     /// Returns the last failure to reach an address that had no session, and forgets it. If there was no route, its
@@ -176,13 +196,13 @@ impl Socket {
     /// The router finds such a failure only after the send has returned.
     pub fn take_error(&self) -> io::Result<Option<io::Error>> {
         self.catch_up_if_unread()?;
-        Ok(lock(&self.writer).take_unreachable().map(|(peer, reason)| unreachable_error(peer, reason)))
+        Ok(lock(&self.shared.writer).take_unreachable().map(|(peer, reason)| unreachable_error(peer, reason)))
     }
 
     /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`](crate::Inbox::descriptor) does. It stays readable until a receive
     /// fails with `WouldBlock`.
     pub fn descriptor(&self) -> io::Result<OwnedFd> {
-        Ok(lock(&self.reader).receiver().descriptor()?)
+        Ok(lock(&self.shared.reader).receiver().descriptor()?)
     }
 
     /// Copies the next datagram to `buffer`, and returns the number of bytes copied and the sender's address. If the
@@ -191,41 +211,52 @@ impl Socket {
     /// As on a kernel socket, a signal handler makes a waiting receive fail with `Interrupted`, unless the handler has
     /// `SA_RESTART` and the socket has no read time-out.
     pub fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer))
+        self.receive(buffer, self.may_wait(), Then::Remove, |copied| (copied.len, copied.peer))
+    }
+
+    /// Receives as [`recv_from`](Self::recv_from) does, but leaves the whole datagram for the next call too.
+    pub fn peek_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
+        self.receive(buffer, self.may_wait(), Then::Leave, |copied| (copied.len, copied.peer))
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, and also returns when the datagram arrived.
     pub fn recv_with_arrival(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr, Arrival)> {
-        self.receive(buffer, self.may_wait(), |copied| (copied.len, copied.peer, copied.arrived))
+        self.receive(buffer, self.may_wait(), Then::Remove, |copied| (copied.len, copied.peer, copied.arrived))
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its
     /// TOS, and when it arrived.
     pub fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
-        self.receive(buffer, self.may_wait(), Received::new)
+        self.receive(buffer, self.may_wait(), Then::Remove, Received::new)
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, but fails with `WouldBlock` if no datagram is there.
     pub fn try_recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.receive(buffer, false, |copied| (copied.len, copied.peer))
+        self.receive(buffer, false, Then::Remove, |copied| (copied.len, copied.peer))
     }
 
     /// Receives as [`recv_with_info`](Self::recv_with_info) does, but fails with `WouldBlock` if no datagram is there.
     pub fn try_recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
-        self.receive(buffer, false, Received::new)
+        self.receive(buffer, false, Then::Remove, Received::new)
     }
 
     fn may_wait(&self) -> bool {
-        !self.is_nonblocking.load(Relaxed)
+        !self.shared.is_nonblocking.load(Relaxed)
     }
 
     /// Copies the next datagram to `buffer`, and returns what `describe` says of it.
-    fn receive<T>(&self, buffer: &mut [u8], may_wait: bool, describe: impl Fn(Copied<'_>) -> T) -> io::Result<T> {
+    fn receive<T>(
+        &self,
+        buffer: &mut [u8],
+        may_wait: bool,
+        then: Then,
+        describe: impl Fn(Copied<'_>) -> T,
+    ) -> io::Result<T> {
         self.note_receive();
         let mut deadline = None;
-        let mut reader = lock(&self.reader);
+        let mut reader = lock(&self.shared.reader);
         loop {
-            if let Some(datagram) = reader.next_datagram(&self.writer, buffer, &describe) {
+            if let Some(datagram) = reader.next_datagram(&self.shared.writer, buffer, then, &describe) {
                 return Ok(datagram);
             }
             // Besides sending what is buffered, this has the outbox follow the receiver to a new router.
@@ -249,9 +280,9 @@ impl Socket {
     #[inline]
     fn note_receive(&self) {
         let now = coarse_now();
-        if self.read_at.load(Relaxed) != now {
-            self.read_at.store(now, Relaxed);
-            lock(&self.reader).keep_up(&self.writer);
+        if self.shared.read_at.load(Relaxed) != now {
+            self.shared.read_at.store(now, Relaxed);
+            lock(&self.shared.reader).keep_up(&self.shared.writer);
         }
     }
 
@@ -266,16 +297,16 @@ impl Socket {
         let mut waiter = reader.receiver().waiter().clone();
         drop(reader);
 
-        waiter.wait_interruptibly(&signal, wake_at, interruption, || lock(&self.reader).receiver().has_news())?;
-        self.read_at.store(coarse_now(), Relaxed);
-        let mut reader = lock(&self.reader);
+        waiter.wait_interruptibly(&signal, wake_at, interruption, || lock(&self.shared.reader).has_news())?;
+        self.shared.read_at.store(coarse_now(), Relaxed);
+        let mut reader = lock(&self.shared.reader);
         *reader.receiver().waiter() = waiter;
         Ok(reader)
     }
 
     /// When a receive that starts to wait now should give up.
     fn read_deadline(&self) -> Option<Instant> {
-        match self.read_timeout_ns.load(Relaxed) {
+        match self.shared.read_timeout_ns.load(Relaxed) {
             0 => None,
             timeout_ns => Instant::now().checked_add(Duration::from_nanos(timeout_ns)),
         }
@@ -332,7 +363,7 @@ impl Socket {
     /// In a pool that routes by token, returns the address whose token has come from `peer`, until you
     /// [confirm](Self::confirm_address) `peer`. Meanwhile what you send there is a [challenge](crate::Outbox::challenge_address).
     pub fn moved_from(&self, peer: SocketAddr) -> Option<SocketAddr> {
-        lock(&self.writer).moved_from(canonical(peer))
+        lock(&self.shared.writer).moved_from(canonical(peer))
     }
 
     /// Moves the session whose token has come from `peer` to that address, and accepts it.
@@ -353,12 +384,12 @@ impl Socket {
 
     /// Hands buffered sends to the router.
     pub fn flush(&self) {
-        lock(&self.writer).outbox().flush();
+        lock(&self.shared.writer).outbox().flush();
     }
 
     /// Returns the counts of the packets that were lost on their way to or from this socket, on this host.
     pub fn losses(&self) -> Losses {
-        lock(&self.writer).outbox().losses()
+        lock(&self.shared.writer).outbox().losses()
     }
 
     /// Makes a call that sends a datagram of `len` bytes. Where a kernel socket would not fail, the loss is only counted.
@@ -378,12 +409,12 @@ impl Socket {
     /// Makes a call on the writer once that is up to date, and flushes unless sends are buffered.
     fn write(&self, call: impl FnOnce(&mut Writer) -> Result<(), SendError>) -> io::Result<()> {
         self.catch_up_if_unread()?;
-        let mut writer = lock(&self.writer);
+        let mut writer = lock(&self.shared.writer);
         let outcome = call(&mut writer);
         writer.flush_unless_buffered();
         if writer.take_first_sends(UNREAD_FIRST_SENDS) {
             // The next call catches up.
-            self.read_at.store(0, Relaxed);
+            self.shared.read_at.store(0, Relaxed);
         }
         outcome.map_err(|error| Error::Send(error).into())
     }
@@ -392,9 +423,9 @@ impl Socket {
     #[inline]
     fn catch_up_if_unread(&self) -> io::Result<()> {
         let now = coarse_now();
-        if now.saturating_sub(self.read_at.load(Relaxed)) >= UNREAD_AFTER_NS {
-            lock(&self.reader).catch_up(&self.writer)?;
-            self.read_at.store(now, Relaxed);
+        if now.saturating_sub(self.shared.read_at.load(Relaxed)) >= UNREAD_AFTER_NS {
+            lock(&self.shared.reader).catch_up(&self.shared.writer)?;
+            self.shared.read_at.store(now, Relaxed);
         }
         Ok(())
     }
@@ -402,6 +433,6 @@ impl Socket {
 
 impl fmt::Debug for Socket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Socket").field("port", &self.port).finish_non_exhaustive()
+        f.debug_struct("Socket").field("port", &self.shared.port).finish_non_exhaustive()
     }
 }

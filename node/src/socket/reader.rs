@@ -1,5 +1,6 @@
 //! A socket's receiving half. It gives datagrams to the caller, and every other event to the writer.
 
+use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::Instant;
 
@@ -7,21 +8,43 @@ use super::lock;
 use super::received::Copied;
 use super::writer::Writer;
 use crate::inbox::Receiver;
-use crate::{Error, Event};
+use crate::packet_info::OwnedPacketInfo;
+use crate::{Arrival, Error, Event};
 
 pub(super) struct Reader {
     receiver: Receiver,
     /// Whether some client has several sessions. Only then must the writer hear which session each datagram is of.
     has_shared_addresses: bool,
+    /// The next datagram, if it has been peeked at.
+    peeked: Option<Peeked>,
+}
+
+/// What becomes of a datagram once it has been copied to the caller.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Then {
+    Remove,
+    Leave,
+}
+
+struct Peeked {
+    payload: Vec<u8>,
+    peer: SocketAddr,
+    arrived: Arrival,
+    info: OwnedPacketInfo,
 }
 
 impl Reader {
     pub(super) fn new(receiver: Receiver) -> Self {
-        Self { receiver, has_shared_addresses: false }
+        Self { receiver, has_shared_addresses: false, peeked: None }
     }
 
     pub(super) fn receiver(&mut self) -> &mut Receiver {
         &mut self.receiver
+    }
+
+    /// Whether a receive may find anything.
+    pub(super) fn has_news(&self) -> bool {
+        self.peeked.is_some() || self.receiver.has_news()
     }
 
     /// Copies the next datagram to `buffer`, if that needs no new batch, and returns what `describe` says of it.
@@ -29,9 +52,17 @@ impl Reader {
         &mut self,
         writer: &Mutex<Writer>,
         buffer: &mut [u8],
+        then: Then,
         describe: impl Fn(Copied<'_>) -> T,
     ) -> Option<T> {
-        let Self { receiver, has_shared_addresses } = self;
+        let Self { receiver, has_shared_addresses, peeked } = self;
+        if let Some(Peeked { payload, peer, arrived, info }) = peeked {
+            let datagram =
+                describe(Copied { len: copy(payload, buffer), peer: *peer, arrived: *arrived, info: info.get() });
+            peeked.take_if(|_| then == Then::Remove);
+            return Some(datagram);
+        }
+
         let mut take = |event: Event<'_>| {
             let Event::Packet { session, peer, payload, arrived, info } = event else {
                 *has_shared_addresses = track(writer, event);
@@ -40,9 +71,10 @@ impl Reader {
             if *has_shared_addresses {
                 lock(writer).prefer(session, peer);
             }
-            let len = payload.len().min(buffer.len());
-            buffer[..len].copy_from_slice(&payload[..len]);
-            Some(describe(Copied { len, peer, arrived, info }))
+            if then == Then::Leave {
+                *peeked = Some(Peeked { payload: payload.to_vec(), peer, arrived, info: OwnedPacketInfo::new(info) });
+            }
+            Some(describe(Copied { len: copy(payload, buffer), peer, arrived, info }))
         };
 
         // Only packets are saved, and they are older than any batch.
@@ -81,6 +113,14 @@ impl Reader {
         self.receiver.follow_router_now(filter)?;
         self.receiver.save_events(filter)
     }
+}
+
+/// Copies as much of a payload as fits, and returns how much that is.
+#[inline]
+fn copy(payload: &[u8], buffer: &mut [u8]) -> usize {
+    let len = payload.len().min(buffer.len());
+    buffer[..len].copy_from_slice(&payload[..len]);
+    len
 }
 
 /// Gives the writer an event, and returns whether some client now has several sessions.

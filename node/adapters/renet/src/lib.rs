@@ -51,6 +51,12 @@ pub struct ServerTransport {
     clients: Clients,
 }
 
+// Bevy requires this of a resource.
+const _: fn() = || {
+    fn can_be_shared<T: Send + Sync>() {}
+    can_be_shared::<ServerTransport>();
+};
+
 impl ServerTransport {
     /// Attaches `node` to the router, waiting for one if need be. The config's `public_addresses` are the router's.
     ///
