@@ -114,6 +114,8 @@ impl Hello {
     pub const DRAINING: u32 = 2;
     /// Do not let the default idle time-out end a session that this node is sending to.
     pub const KEEP_WHILE_SENDING: u32 = 4;
+    /// If another node owns the port, take its new sessions over.
+    pub const TAKEOVER: u32 = 8;
     /// This node is only for trying Net64 out, and serves no game.
     pub const TRIAL: u32 = 1 << 8;
     /// Refuse this node if its pool gives new sessions to a node that is not a [trial](Hello::TRIAL).

@@ -26,7 +26,7 @@ pub const MAX_BATCH_DELAY: usize = 8;
 pub const CHECK_CONNECTION: usize = 16;
 
 /// From the start of the segment: a `u64` that the router raises, with a wake-up, after it has taken a node off the
-/// [roster](crate::roster). The router never reads it, so the node may raise it too.
+/// [roster](crate::roster) or changed the node's [`STANDING`]. The router never reads it, so the node may raise it too.
 pub const DEPARTURES: usize = 24;
 
 /// From the start of the segment: a `u64` that the router may change at any time. The node skips packets that have waited
@@ -40,6 +40,17 @@ pub const REBIND_WANTED: usize = 40;
 /// From the start of the segment: a `u64` that the router raises about once a second for a [preloaded](crate::preload) node,
 /// whose process clears it several times as often while it runs.
 pub const SILENCE: usize = 56;
+
+/// From the start of the segment: a `u64` that is zero while the node is meant to get new sessions. Otherwise it is
+/// [`DRAINING`], [`REPLACED`], or the address of the listed node that has taken its port over. The router raises [`DEPARTURES`]
+/// after a change.
+pub const STANDING: usize = 64;
+
+/// In [`STANDING`]: the node has been drained.
+pub const DRAINING: u64 = 1;
+
+/// In [`STANDING`]: an unlisted node has taken its port over.
+pub const REPLACED: u64 = 2;
 
 /// From the start of the segment: a `u64` that the node sets to one while it cannot do its job. The router only reports
 /// that.

@@ -125,6 +125,11 @@ impl Attachment {
         node != self.address() && self.roster().port_of(node) == Some(self.welcome.port)
     }
 
+    /// The node's [standing](lane::STANDING).
+    pub(crate) fn standing(&self) -> u64 {
+        self.word(lane::STANDING).map_or(0, |word| word.load(Relaxed))
+    }
+
     /// Converts a time on the router's monotonic clock to this process's.
     #[inline]
     pub(crate) fn local_time(&self, router_time: u64) -> u64 {

@@ -77,12 +77,21 @@ impl fmt::Display for Claim {
 }
 
 impl Builder {
-    /// Makes this the only node on `port`, which the router must allow. Zero takes any free port, and [`Inbox::port`]
+    /// Makes this the owner of `port`, which the router must allow. Zero takes any free port, and [`Inbox::port`]
     /// tells which.
     ///
     /// A node serves one port, so [`attach`](Self::attach) fails if this or [`pool`](Self::pool) has named another.
     pub fn port(self, port: u16) -> Self {
         self.claim(Claim::Own(port))
+    }
+
+    /// Takes the [port](Self::port) over if another node of this user owns it, as an earlier build may.
+    ///
+    /// New clients then come to this node. The other keeps its sessions, gets [`Event::Draining`](crate::Event::Draining),
+    /// and may [hand them off](Outbox::begin_hand_off). It gets the new clients again if this node ends, stalls, is
+    /// drained, or says that it is not [ready](Outbox::set_ready).
+    pub fn takeover(self) -> Self {
+        Self { flags: self.flags | Hello::TAKEOVER, ..self }
     }
 
     /// Joins the *pool* of nodes that share `port`. Zero means the router's first port.
@@ -207,6 +216,11 @@ impl Builder {
                 )));
             }
         };
+        if self.flags & Hello::TAKEOVER != 0 && (claim != Hello::OWN || port == 0) {
+            return Err(Error::Setting(
+                "`.takeover()` needs `.port(N)`: in a pool, drain the old node instead".to_owned(),
+            ));
+        }
         let name = match &self.name {
             Some(name) => padded(check_name(name)?),
             None => padded(&program_name()),

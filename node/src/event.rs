@@ -116,6 +116,14 @@ pub enum Event<'a> {
     #[non_exhaustive]
     NodeLeft { node: NodeId, unread: u64 },
 
+    /// This node gets no new sessions from now on, because it has been drained or another has [taken its port
+    /// over](crate::Builder::takeover). That other node is the `successor`, unless it is unlisted. It may change.
+    #[non_exhaustive]
+    Draining { successor: Option<NodeId> },
+    /// This node was draining, and gets new sessions again.
+    #[non_exhaustive]
+    Serving {},
+
     /// You called [`begin_hand_off`](crate::Outbox::begin_hand_off), and have now had the session's last packet. Give
     /// its state to [`hand_off`](crate::Outbox::hand_off).
     #[non_exhaustive]

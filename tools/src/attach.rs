@@ -10,6 +10,9 @@ pub struct NodeArgs {
     /// Have this port to itself; 0 takes any that is free [default: share the router's first port with other nodes]
     #[arg(long, value_name = "N")]
     port: Option<u16>,
+    /// Take that port over from the node that has it, which keeps its sessions and gets no new ones
+    #[arg(long, requires = "port")]
+    takeover: bool,
     /// Share this port with other nodes
     #[arg(long, value_name = "N", conflicts_with = "port")]
     pool: Option<u16>,
@@ -36,6 +39,9 @@ impl NodeArgs {
         let mut node = node.unlisted();
         if let Some(port) = self.port {
             node = node.port(port);
+        }
+        if self.takeover {
+            node = node.takeover();
         }
         if let Some(port) = self.pool {
             node = node.pool(port);

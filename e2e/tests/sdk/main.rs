@@ -5,6 +5,7 @@ mod bridge;
 mod broadcast;
 mod c;
 mod child;
+mod deploys;
 mod guide;
 mod hand_off;
 mod ip_headers;

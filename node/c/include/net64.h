@@ -106,6 +106,12 @@
 // `node` owns the key in `data`, under `fence`. Both are zero if the key has no owner. The key has no NUL after it.
 #define NET64_OWNER 14
 
+// This node gets no new sessions from now on. `node` is the listed node that has taken its port over, or zero.
+#define NET64_DRAINING 15
+
+// This node was draining, and gets new sessions again.
+#define NET64_SERVING 16
+
 // A newer router gave a reason that this library does not know.
 #define NET64_REASON_OTHER 0
 
@@ -202,6 +208,8 @@ typedef struct net64_options {
   const char *control;
   // Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
   bool keep_while_sending;
+  // Whether to take the port over from another node that owns it. That node keeps its sessions, and gets no new ones.
+  bool takeover;
   // Reserved for later releases. It must be zeros.
   uint64_t reserved[7];
 } net64_options;

@@ -36,6 +36,10 @@ pub const NET64_HANDED_OFF: u32 = 12;
 pub const NET64_STAYED: u32 = 13;
 /// `node` owns the key in `data`, under `fence`. Both are zero if the key has no owner. The key has no NUL after it.
 pub const NET64_OWNER: u32 = 14;
+/// This node gets no new sessions from now on. `node` is the listed node that has taken its port over, or zero.
+pub const NET64_DRAINING: u32 = 15;
+/// This node was draining, and gets new sessions again.
+pub const NET64_SERVING: u32 = 16;
 
 /// A newer router gave a reason that this library does not know.
 pub const NET64_REASON_OTHER: u32 = 0;
@@ -148,6 +152,12 @@ impl net64_event {
                 out.set_kind(NET64_OWNER).set_data(key.as_bytes());
                 out.node = owner.map_or(0, NodeId::to_bits);
                 out.fence = fence;
+            }
+            Event::Draining { successor, .. } => {
+                out.set_kind(NET64_DRAINING).node = successor.map_or(0, NodeId::to_bits);
+            }
+            Event::Serving { .. } => {
+                out.set_kind(NET64_SERVING);
             }
             _ => return None,
         }

@@ -40,6 +40,8 @@ pub struct net64_options {
     pub control: *const c_char,
     /// Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
     pub keep_while_sending: bool,
+    /// Whether to take the port over from another node that owns it. That node keeps its sessions, and gets no new ones.
+    pub takeover: bool,
     /// Reserved for later releases. It must be zeros.
     pub reserved: [u64; 7],
 }
@@ -63,6 +65,9 @@ impl net64_options {
 
         let mut node = Node::builder().wait(wait);
         node = if self.pool { node.pool(self.port) } else { node.port(self.port) };
+        if self.takeover {
+            node = node.takeover();
+        }
         if self.unlisted {
             node = node.unlisted();
         }

@@ -33,7 +33,7 @@ fn what_a_compiled_program_relies_on_is_as_in_its_snapshot() {
     let is_promise = |it: &String| it.starts_with("#define") || (it.ends_with(");") && it.contains("net64_"));
     let lines = [
         statements.into_iter().filter(is_promise).collect(),
-        layout!(net64_options: port, pool, unlisted, draining, wait, timeout_ms, rejoin_timeout_ms, max_batch, name, control, keep_while_sending; spare reserved),
+        layout!(net64_options: port, pool, unlisted, draining, wait, timeout_ms, rejoin_timeout_ms, max_batch, name, control, keep_while_sending, takeover; spare reserved),
         layout!(net64_event: kind, reason, session, node, data, len, arrived_ns, unread, fence, peer_len, peer; spare reserved),
         layout!(net64_packet_info: tos, local_len, local; spare reserved),
         layout!(net64_losses: received, sent, refused, port, router; spare reserved),

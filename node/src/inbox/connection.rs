@@ -126,7 +126,7 @@ impl Connection {
                         return Err(Error::RouterGone);
                     }
                     if asked.is_none() {
-                        *asked = self.request.send_again(attachment.welcome());
+                        *asked = self.request.send_again(attachment.welcome(), attachment.standing());
                     }
                     return Ok(None);
                 }

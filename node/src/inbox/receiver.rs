@@ -48,6 +48,8 @@ pub(crate) struct Receiver {
     to_outbox: mpsc::Sender<SendLanes>,
     waiter: Waiter,
     batch_delay: BatchDelay,
+    /// The node's [standing](lane::STANDING), as far as its events have told of it.
+    standing: u64,
 }
 
 // The error that a receiver keeps for later is only ever moved, so no panic can leave it half changed.
@@ -65,6 +67,7 @@ impl Receiver {
     ) -> Self {
         Self {
             saved: SavedEvents::new(lanes.capacity()),
+            standing: lanes.attachment().standing(),
             lanes,
             own_events: Vec::new(),
             saved_in_batch: 0,
@@ -224,6 +227,7 @@ impl Receiver {
     fn take_fresh_batch(&mut self) -> Result<bool, Error> {
         if self.peers.need_review(self.lanes.attachment()) {
             self.report_departures();
+            self.report_standing();
         }
         let has_batch = !self.own_events.is_empty() || self.lanes.take_batch(&mut self.peers, &mut self.own_events)?;
         self.unread = has_batch.then(Cursor::default);
@@ -254,6 +258,19 @@ impl Receiver {
                 }
             },
         );
+    }
+
+    /// Adds an event if the node has begun or ceased to drain, or has another successor.
+    #[cold]
+    fn report_standing(&mut self) {
+        let standing = self.lanes.attachment().standing();
+        if std::mem::replace(&mut self.standing, standing) != standing {
+            self.own_events.push(match standing {
+                0 => Event::Serving {},
+                lane::DRAINING | lane::REPLACED => Event::Draining { successor: None },
+                successor => Event::Draining { successor: Some(NodeId::from_bits(successor)) },
+            });
+        }
     }
 
     #[inline]

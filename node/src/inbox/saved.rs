@@ -114,6 +114,8 @@ fn borrowing<'a>(event: Event<'_>, bytes: &'a [u8], info: PacketInfo<'a>) -> Eve
         Event::Connected { session, peer } => Event::Connected { session, peer },
         Event::Unreachable { peer, reason } => Event::Unreachable { peer, reason },
         Event::NodeLeft { node, unread } => Event::NodeLeft { node, unread },
+        Event::Draining { successor } => Event::Draining { successor },
+        Event::Serving {} => Event::Serving {},
         Event::Fenced { session, to } => Event::Fenced { session, to },
         Event::HandedOff { session, to } => Event::HandedOff { session, to },
         Event::Stayed { session, reason } => Event::Stayed { session, reason },

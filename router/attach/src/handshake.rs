@@ -43,6 +43,8 @@ pub struct NodeRequest {
     pub listed_name: Option<String>,
     /// Whether the node wants no new sessions.
     pub draining: bool,
+    /// Whether the node is to take its port over from any other owner.
+    pub takes_over: bool,
     /// Whether the node's replies are to keep its sessions open.
     pub keeps_while_sending: bool,
     /// Whether the node is only for trying Net64 out.
@@ -98,6 +100,7 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         name: name.escape_debug().to_string(),
         listed_name,
         draining: flags & Hello::DRAINING != 0,
+        takes_over: flags & Hello::TAKEOVER != 0,
         keeps_while_sending: flags & Hello::KEEP_WHILE_SENDING != 0,
         is_trial: flags & Hello::TRIAL != 0,
         only_with_trials: flags & Hello::ONLY_WITH_TRIALS != 0,

@@ -90,16 +90,22 @@ impl PortClaim<'_, '_> {
         self.config.check_allowed(number)?;
         users.check_port(user, number)?;
 
-        if let Some(node) = nodes.any_on_port(number) {
-            let is_pool = node.record().pool;
-            let node = self.describe(node);
-            ensure!(is_pool, "port {number} is owned by {node}: stop it, or use another port");
-            ensure!(
+        match nodes.any_on_port(number) {
+            Some(node) if node.record().pool => ensure!(
                 request.claim == Claim::Pool,
-                "port {number} is shared by a pool with {node}: join it, or use another"
-            );
-        } else {
-            ensure!(!nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again");
+                "port {number} is shared by a pool with {}: join it, or use another",
+                self.describe(node)
+            ),
+            Some(node) if request.takes_over && request.claim == Claim::Own && self.may_take_over_from(node) => {
+                return self.ports.get_or_bind(number);
+            }
+            Some(node) => {
+                let or_take = if self.may_take_over_from(node) { "take it over with `.takeover()`, " } else { "" };
+                bail!("port {number} is owned by {}: stop it, {or_take}or use another port", self.describe(node));
+            }
+            None => {
+                ensure!(!nodes.is_draining_on(number), "the last node of port {number} is still leaving: try again")
+            }
         }
         if request.only_with_trials
             && let Some(game) = nodes.game_on_port(number)
@@ -115,6 +121,11 @@ impl PortClaim<'_, '_> {
             users.check_pool(user, number, members.filter_map(|record| record.user))?;
         }
         self.ports.get_or_bind(number)
+    }
+
+    fn may_take_over_from(&self, owner: &Node) -> bool {
+        let is_alike = |other| other == self.user || (self.users.is_trusted(self.user) && self.users.is_trusted(other));
+        owner.record().is_owner() && owner.record().user.is_some_and(is_alike)
     }
 
     fn bindings(&self) -> Bindings {

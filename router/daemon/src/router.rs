@@ -84,7 +84,7 @@ impl<'a> Router<'a> {
         resources: Resources<'a>,
     ) -> Result<Self> {
         let Resources { engine, umem, threads, files, .. } = resources;
-        let nodes = NodeRegistry::new(engine.layout(), umem, files.presence(), threads)?;
+        let nodes = NodeRegistry::new(engine, umem, files.presence(), threads)?;
         let lists = AccessLists::new(&config.lists, state_folder, &mut datapath)?;
         Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, applicants: Vec::new(), resources })
     }
@@ -126,6 +126,12 @@ impl<'a> Router<'a> {
         if !self.applicants.is_empty() {
             set.wake_by(Instant::now() + ROOM_POLL_INTERVAL);
         }
+    }
+
+    /// Looks how the nodes are doing. Call it about once a second.
+    pub(crate) fn review_nodes(&mut self) {
+        self.nodes.iter().for_each(Node::count_silence);
+        self.nodes.update_standings();
     }
 
     /// Deals with all that has happened to the network, the lists and the nodes.
@@ -251,6 +257,7 @@ impl<'a> Router<'a> {
         let verb = match node.record() {
             record if record.is_preloaded() => "has bound",
             record if record.pool => "joined the pool on",
+            record if record.rank > 0 => "has taken over",
             _ => "owns",
         };
         let isolated = if node.is_isolated() { ", and is isolated" } else { "" };
@@ -265,7 +272,8 @@ impl<'a> Router<'a> {
 
     /// Leaves a port's new players to the game that has just joined its pool.
     fn drain_trials_on(&mut self, port: u16) {
-        let makes_way = |record: &NodeRecord| record.port == port && record.only_with_trials && !record.draining;
+        let makes_way =
+            |record: &NodeRecord| record.port == port && record.pool && record.only_with_trials && !record.draining;
         let mut slots = Vec::new();
         for node in self.nodes.iter().filter(|node| makes_way(node.record())) {
             log_node!(info, "node_draining", node, "is draining, because a game has joined its pool");

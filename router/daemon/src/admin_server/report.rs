@@ -117,7 +117,7 @@ fn describe_node(node: &Node, engine: &Engine, traffic: &Traffic) -> status::Nod
     let counts = traffic.nodes[usize::from(slot)];
     let state = if node.connection().is_none() {
         NodeState::Awaited
-    } else if record.draining {
+    } else if node.is_draining() {
         NodeState::Draining
     } else if engine.is_stalled(slot) {
         NodeState::Stalled

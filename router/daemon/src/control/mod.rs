@@ -87,7 +87,7 @@ impl<'a> Control<'a> {
             self.router.catch_up()?;
             if let Some(counters) = self.losses.review_if_due(&self.router) {
                 self.router.datapath_mut().review_fast_path(counters);
-                self.router.nodes().iter().for_each(|node| node.count_silence());
+                self.router.review_nodes();
             }
             self.admin.end_finished_captures();
             if let Some(metrics) = &self.metrics {

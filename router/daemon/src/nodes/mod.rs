@@ -7,6 +7,7 @@ mod leaving;
 mod memories;
 mod memory_watch;
 mod node;
+mod succession;
 mod wake_threads;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -23,7 +24,7 @@ use net64_abi::routing::Routing;
 use net64_attach::handshake::{Claim, NodeRequest};
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
-use net64_engine::{LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tenant, seed_of};
+use net64_engine::{Engine, LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tenant, seed_of};
 pub(crate) use node::{Node, log_node};
 use node::{PendingWelcome, SharedByPool};
 use rustix::event::PollFlags;
@@ -62,6 +63,7 @@ pub(crate) struct NodeRegistry<'a> {
     wake_threads: WakeThreads,
     /// How many nodes have ended or been detached.
     nodes_left: u64,
+    engine: &'a Engine,
     layout: &'a Layout,
     umem: &'a Umem,
     presence: &'a PresenceFiles,
@@ -71,11 +73,12 @@ pub(crate) struct NodeRegistry<'a> {
 /// What can be asked.
 impl<'a> NodeRegistry<'a> {
     pub(crate) fn new(
-        layout: &'a Layout,
+        engine: &'a Engine,
         umem: &'a Umem,
         presence: &'a PresenceFiles,
         threads: &'a Threads,
     ) -> Result<Self> {
+        let layout = engine.layout();
         let first_generation = random::<u32>()? % FIRST_GENERATIONS;
         Ok(Self {
             nodes: BTreeMap::new(),
@@ -85,6 +88,7 @@ impl<'a> NodeRegistry<'a> {
             memories: Memories::default(),
             wake_threads: WakeThreads::default(),
             nodes_left: 0,
+            engine,
             layout,
             umem,
             presence,
@@ -272,6 +276,7 @@ impl NodeRegistry<'_> {
             bindings: Bindings::new(&bindings),
             pool: claim == Claim::Pool,
             draining,
+            rank: self.owners_of(port).map(|owner| owner.rank.saturating_add(1)).max().unwrap_or(0),
             keeps_while_sending,
             is_trial,
             only_with_trials,
@@ -347,6 +352,7 @@ impl NodeRegistry<'_> {
             self.threads.set_ports(slot, &ports);
         }
         self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
+        self.update_standings();
         Ok(())
     }
 
@@ -392,7 +398,33 @@ impl NodeRegistry<'_> {
     pub(crate) fn set_draining(&mut self, slot: NodeSlot, draining: bool) {
         if let Some(node) = self.nodes.get_mut(&slot) {
             node.set_draining(draining);
-            self.threads.set_draining(slot, draining);
+        }
+        self.update_standings();
+    }
+
+    fn owners_of(&self, port: u16) -> impl Iterator<Item = &NodeRecord> {
+        self.iter().map(Node::record).filter(move |record| record.is_owner() && record.port == port)
+    }
+
+    /// Works out which nodes get new sessions, and tells the loops and the nodes. Call it about once a second, because an
+    /// owner may have stalled or recovered.
+    pub(crate) fn update_standings(&mut self) {
+        let is_well = |owner: &NodeRecord| {
+            self.get(owner.slot()).is_some_and(Node::is_ready) && !self.engine.is_stalled(owner.slot())
+        };
+        let judge =
+            |record: &NodeRecord| (record.slot(), succession::judge(record, self.owners_of(record.port), is_well));
+        let mut verdicts = Vec::from_iter(self.iter().map(Node::record).map(judge));
+
+        // A port's next node gets sessions before its last one stops, so that no newcomer finds none.
+        verdicts.sort_by_key(|(_, verdict)| !verdict.gets_sessions);
+        for (slot, verdict) in &verdicts {
+            if self.nodes.get_mut(slot).is_some_and(|node| node.set_gets_sessions(verdict.gets_sessions)) {
+                self.threads.set_draining(*slot, !verdict.gets_sessions);
+            }
+        }
+        for (slot, verdict) in verdicts {
+            self.nodes.entry(slot).and_modify(|node| node.set_standing(verdict.standing));
         }
     }
 
@@ -462,16 +494,17 @@ impl NodeRegistry<'_> {
     /// Stops giving these nodes anything, and returns whether there was any. They keep their ports and their sessions until
     /// they have [drained](Self::finish_draining).
     pub(crate) fn remove(&mut self, slots: &[NodeSlot]) -> bool {
-        let nodes_left = self.nodes_left;
-        // All stop getting sessions first, so that none inherits from another.
-        for &slot in slots {
-            if let Some(node) = self.nodes.remove(&slot) {
-                self.nodes_left += 1;
-                self.leaving.push(LeavingNode::new(&node));
-                self.threads.stop_delivering(slot);
-            }
+        let removed = Vec::from_iter(slots.iter().filter_map(|slot| self.nodes.remove(slot)));
+        if !removed.is_empty() {
+            self.update_standings();
         }
-        self.nodes_left > nodes_left
+        // All stop getting sessions first, so that none inherits from another.
+        for node in &removed {
+            self.nodes_left += 1;
+            self.leaving.push(LeavingNode::new(node));
+            self.threads.stop_delivering(node.record().slot());
+        }
+        !removed.is_empty()
     }
 
     /// Ends the sessions of the nodes that have left and whose last replies are out. Returns those nodes' ports.

@@ -35,6 +35,10 @@ pub(crate) struct Node {
     waker: Waker,
     doorbells: Doorbells,
     pool: SharedByPool,
+    /// Whether the loops give the node new sessions.
+    gets_sessions: bool,
+    /// The node's [standing](lane::STANDING), as it was last told.
+    standing: u64,
 }
 
 /// What a node shares with the others on its port.
@@ -71,7 +75,9 @@ impl Node {
         pool: SharedByPool,
     ) -> Self {
         let losses = LossTable::new(&lanes, pending.welcome.lane_bytes as usize, 0);
-        Self { record, connection: Connection::Awaited(pending), lanes, losses, own_memory, waker, doorbells, pool }
+        let connection = Connection::Awaited(pending);
+        let gets_sessions = !record.draining;
+        Self { record, connection, lanes, losses, own_memory, waker, doorbells, pool, gets_sessions, standing: 0 }
     }
 
     pub(crate) fn record(&self) -> &NodeRecord {
@@ -150,6 +156,28 @@ impl Node {
 
     pub(super) fn set_draining(&mut self, draining: bool) {
         self.record.draining = draining;
+    }
+
+    /// Notes whether the node is to get new sessions, and returns whether that is a change.
+    pub(super) fn set_gets_sessions(&mut self, gets_sessions: bool) -> bool {
+        std::mem::replace(&mut self.gets_sessions, gets_sessions) != gets_sessions
+    }
+
+    /// Returns whether the node has been drained, or another has taken its port over.
+    pub(crate) fn is_draining(&self) -> bool {
+        self.standing != 0
+    }
+
+    /// Tells the node its [standing](lane::STANDING), if that has changed.
+    pub(super) fn set_standing(&mut self, standing: u64) {
+        if std::mem::replace(&mut self.standing, standing) != standing
+            && let (Ok(word), Ok(departures)) =
+                (self.lanes.atomic_u64(lane::STANDING), self.lanes.atomic_u64(lane::DEPARTURES))
+        {
+            word.store(standing, Ordering::Relaxed);
+            departures.fetch_add(1, Ordering::Release);
+            self.waker.notify();
+        }
     }
 
     pub(super) fn set_bindings(&mut self, bindings: Bindings) {

@@ -65,6 +65,9 @@ pub(crate) struct NodeRecord {
     /// Whether the node shares its port.
     pub(crate) pool: bool,
     pub(crate) draining: bool,
+    /// The node's place among the owners of its port. One that has taken the port over has a higher rank.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub(crate) rank: u32,
     /// Whether the node's replies keep its sessions open.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) keeps_while_sending: bool,
@@ -76,6 +79,10 @@ pub(crate) struct NodeRecord {
     pub(crate) only_with_trials: bool,
 }
 
+fn is_zero(number: &u32) -> bool {
+    *number == 0
+}
+
 impl NodeRecord {
     pub(crate) fn address(&self) -> Address {
         Address::from_bits(self.address)
@@ -83,6 +90,11 @@ impl NodeRecord {
 
     pub(crate) fn is_preloaded(&self) -> bool {
         !self.bindings.is_empty()
+    }
+
+    /// Returns whether the node has asked for its port alone.
+    pub(crate) fn is_owner(&self) -> bool {
+        !self.pool && !self.is_preloaded()
     }
 
     pub(crate) fn ports(&self) -> BTreeSet<u16> {
