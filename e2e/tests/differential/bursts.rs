@@ -19,7 +19,7 @@ enum GameServer {
     Kernel(UdpSocket),
     Socket(Socket),
     BufferedSocket(Socket),
-    Events(Inbox, Outbox, BTreeSet<Session>),
+    Events(Inbox, Box<Outbox>, BTreeSet<Session>),
 }
 
 impl GameServer {
@@ -35,7 +35,7 @@ impl GameServer {
         until("the last step's node to leave", || router.status().nodes.is_empty());
         if step == 3 {
             let (inbox, out) = router.node().port(PORT).attach().unwrap();
-            return Self::Events(inbox, out, BTreeSet::new());
+            return Self::Events(inbox, Box::new(out), BTreeSet::new());
         }
 
         let socket = router.node().port(PORT).socket().unwrap();
