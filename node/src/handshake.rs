@@ -59,9 +59,8 @@ impl AttachRequest {
     /// Asks a new router for what the `last` one gave, without waiting. Returns the connection on which the reply will
     /// come, or `None` if no router is listening.
     pub(crate) fn send_again(&self, last: &Welcome, standing: u64) -> Option<Arc<OwnedFd>> {
-        // If the next router knows neither build, the old one must not take the port back.
-        let is_replaced = standing > net64_abi::lane::DRAINING;
-        let flags = if is_replaced { self.hello.flags & !Hello::TAKEOVER } else { self.hello.flags };
+        // If the next router knows neither build, one that was replaced or drained must not take the port back.
+        let flags = if standing != 0 { self.hello.flags & !Hello::TAKEOVER } else { self.hello.flags };
         let connection = self.control.connect(SocketFlags::NONBLOCK, None).ok()??;
         send_hello(&connection, &Hello { port: last.port, ticket: last.ticket, flags, ..self.hello }, &[]);
         Some(connection)
