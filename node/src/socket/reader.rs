@@ -102,7 +102,7 @@ impl Reader {
 
     /// Follows the router from the middle of a batch, so that a slow reader's replies do not go to one that has ended.
     pub(super) fn keep_up(&mut self, writer: &Mutex<Writer>) {
-        if self.receiver.has_unread() {
+        if self.peeked.is_some() || self.receiver.has_unread() {
             self.receiver.follow_router_if_due(&mut track_and_keep_packets(writer, &mut self.has_shared_addresses));
         }
     }

@@ -21,8 +21,8 @@ pub(super) const TURN_PACKETS: usize = 256;
 /// frames for the host's other packets even while the router stands still. Drivers take frames in batches of up to 64.
 const FRAMES_KEPT_FOR_HOST: u32 = 256;
 
-/// How long a loop waits for the driver to finish a batch, before it takes the packets that it was steered for lost.
-const FLUSH_TIMEOUT: Duration = Duration::from_millis(10);
+/// How long a loop may wait for one queue's driver between two audits. Only an audit tells that a packet will never come.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 pub(super) struct RxQueues<'a> {
     queues: Vec<RxQueue<'a>>,
@@ -47,8 +47,8 @@ struct RxQueue<'a> {
     kernel_drops: u64,
     /// The gauge's count at the last [audit](RxQueues::audit).
     steered_at_audit: u64,
-    /// How many steered packets have been waited for in vain, and have yet to be written off.
-    overdue: u64,
+    /// What is left of [`PATIENCE`].
+    patience: Duration,
 }
 
 impl RxQueue<'_> {
@@ -63,7 +63,7 @@ impl RxQueue<'_> {
     #[inline]
     fn awaited(&self, steered: u64) -> u64 {
         let (waiting, _) = self.receiver.depths();
-        steered.saturating_sub(self.written_off + self.overdue + self.received + u64::from(waiting))
+        steered.saturating_sub(self.written_off + self.received + u64::from(waiting))
     }
 
     /// Writes off the steered packets that have not arrived, and returns for how many the kernel gives no account.
@@ -76,7 +76,7 @@ impl RxQueue<'_> {
         let (waiting, _) = self.receiver.depths();
         let missing = due.saturating_sub(self.written_off + self.received + u64::from(waiting));
         self.written_off += missing;
-        self.overdue = 0;
+        self.patience = PATIENCE;
         self.publish_room();
         missing
     }
@@ -123,10 +123,10 @@ impl<'a> RxQueues<'a> {
             let steered = queue.gauge.steered();
             if queue.awaited(steered) > 0 && matters() {
                 let start = Instant::now();
-                while queue.awaited(steered) > 0 && start.elapsed() < FLUSH_TIMEOUT {
+                while queue.awaited(steered) > 0 && start.elapsed() < queue.patience {
                     std::thread::yield_now();
                 }
-                queue.overdue += queue.awaited(steered);
+                queue.patience = queue.patience.saturating_sub(start.elapsed());
             }
         }
     }
@@ -174,7 +174,7 @@ impl<'a> RxQueues<'a> {
             written_off: steered,
             kernel_drops: 0,
             steered_at_audit: steered,
-            overdue: 0,
+            patience: PATIENCE,
         };
         queue.publish_room();
         self.queues.push(queue);
