@@ -20,13 +20,6 @@ pub(crate) fn wakings() -> u64 {
     WAKINGS.load(SeqCst)
 }
 
-/// Makes a sleeper's eventfd readable, if it has one.
-pub(crate) fn ring(eventfd: RawFd) {
-    if eventfd >= 0 {
-        _ = rustix::io::write(sys::borrow(eventfd), &1_u64.to_ne_bytes());
-    }
-}
-
 #[derive(Default)]
 pub(crate) struct Sleepers {
     /// A thread that jumps out of a signal handler, or is cancelled, stays counted. That costs only needless wake-ups.
@@ -89,7 +82,7 @@ impl Sleepers {
         }
         for bell in self.bells.iter_mut().filter(|bell| bell.sleeper.is_some() && !bell.is_rung) {
             bell.is_rung = true;
-            ring(bell.eventfd.as_raw_fd());
+            sys::ring(bell.eventfd.as_raw_fd());
         }
     }
 }

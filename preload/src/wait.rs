@@ -10,7 +10,7 @@ use shm_ring::{Interruption, WaitStrategy, Waiter};
 use smallvec::SmallVec;
 
 use crate::epolls::remove_kick;
-use crate::ffi::signals::{self, Tally};
+use crate::ffi::signals::{self, Tally, Waker};
 use crate::ffi::table::{self, Kind};
 use crate::ffi::{inside, sys};
 use crate::socket::FileId;
@@ -259,7 +259,7 @@ pub(crate) fn sleep_on_futex(
         || sleepers::wakings() != wakings || is_interrupted(handlers, interruption) || (!is_held_back && has_news());
     inside::end_if_cancelled();
     let sleep = || Waiter::new(WaitStrategy::Sleep).wait_interruptibly(&signal, deadline, interruption, should_look);
-    let outcome = signals::waking_by(&|| signal.notify(), sleep);
+    let outcome = signals::waking_by(Waker::Futex(signal.clone()), sleep);
     drop(signal);
 
     let mut state = state::enter().ok_or(Errno::INTR)?;
@@ -336,7 +336,7 @@ fn sleep_in_poll(
     let own_bell = bells[0].fd;
     let outcome = match timeout {
         Some(Duration::ZERO) => sys::poll(&mut all, timeout, mask),
-        _ => signals::waking_by(&|| sleepers::ring(own_bell), || {
+        _ => signals::waking_by(Waker::Bell(own_bell), || {
             if handlers.has_handled() { Err(Errno::INTR) } else { sys::poll(&mut all, timeout, mask) }
         }),
     };

@@ -62,6 +62,7 @@ scenarios! {
     joining_a_waiting_epoll,
     an_unread_port_holds_up_no_other,
     other_addresses: "port 7778 is not accelerated or guarded: the router serves none of its addresses",
+    interrupting_an_unserved_port: "port 9999 is not accelerated",
     sending,
     connected,
     reusing_a_port,

@@ -71,6 +71,7 @@ real_functions! {
     fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int;
     fn signal(number: c_int, handler: libc::sighandler_t) -> isize;
     fn sysv_signal(number: c_int, handler: libc::sighandler_t) -> isize;
+    fn siginterrupt(number: c_int, interrupts: c_int) -> c_int;
     fn execve(path: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn execvpe(name: *const c_char, arguments: Strings, environment: Strings) -> c_int;
     fn execv(path: *const c_char, arguments: Strings) -> c_int;

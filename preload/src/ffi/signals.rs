@@ -8,13 +8,15 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_long, c_void};
-use std::mem::MaybeUninit;
+use std::mem::{ManuallyDrop, MaybeUninit};
+use std::os::fd::RawFd;
 use std::ptr::{self, null_mut};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicU64, AtomicUsize, compiler_fence};
 
 use libc::{sighandler_t, siginfo_t, sigset_t};
+use shm_ring::Signal;
 
 use super::{real, sys};
 
@@ -39,8 +41,16 @@ struct Thread {
     /// How many handlers have run, and how many of those had no `SA_RESTART`.
     handled: AtomicU32,
     unrestarted: AtomicU32,
-    /// Points at a `&dyn Fn()` that ends the sleep which the thread is about to begin, or is null.
-    waker: AtomicPtr<c_void>,
+    /// What ends the sleep that the thread is about to begin. A handler may use it only while `has_waker` is set.
+    waker: Cell<Option<ManuallyDrop<Waker>>>,
+    has_waker: AtomicBool,
+}
+
+/// What a thread sleeps on. It stays valid even if the thread never comes back from its sleep.
+pub(crate) enum Waker {
+    Futex(Signal),
+    /// An eventfd of the library's.
+    Bell(RawFd),
 }
 
 thread_local! {
@@ -51,7 +61,8 @@ thread_local! {
             held: AtomicU64::new(0),
             handled: AtomicU32::new(0),
             unrestarted: AtomicU32::new(0),
-            waker: AtomicPtr::new(null_mut()),
+            waker: Cell::new(None),
+            has_waker: AtomicBool::new(false),
         }
     };
 }
@@ -141,18 +152,50 @@ impl Tally {
     }
 }
 
-/// Calls `sleep`, and has `wake` called before any handler that runs meanwhile. That ends a sleep which has yet to begin.
+/// Calls `sleep`, and has `waker` used before any handler that runs meanwhile. That ends a sleep which has yet to begin.
 #[inline]
-pub(crate) fn waking_by<T>(wake: &dyn Fn(), sleep: impl FnOnce() -> T) -> T {
-    let set = |waker| {
+pub(crate) fn waking_by<T>(waker: Waker, sleep: impl FnOnce() -> T) -> T {
+    THREAD.with(|thread| {
+        // This may be a handler, which has interrupted another sleep.
+        let outer = thread.replace_waker(Some(ManuallyDrop::new(waker)));
+        let outcome = sleep();
+        drop(thread.replace_waker(outer).map(ManuallyDrop::into_inner));
+        outcome
+    })
+}
+
+impl Thread {
+    #[inline]
+    fn replace_waker(&self, waker: Option<ManuallyDrop<Waker>>) -> Option<ManuallyDrop<Waker>> {
+        let has_waker = waker.is_some();
+        self.has_waker.store(false, Relaxed);
         compiler_fence(SeqCst);
-        THREAD.with(|thread| thread.waker.store(waker, Relaxed));
+        let before = self.waker.replace(waker);
         compiler_fence(SeqCst);
-    };
-    set((&raw const wake).cast_mut().cast());
-    let outcome = sleep();
-    set(null_mut());
-    outcome
+        self.has_waker.store(has_waker, Relaxed);
+        before
+    }
+
+    fn wake(&self) {
+        if self.has_waker.load(Relaxed) {
+            let waker = self.replace_waker(None);
+            match waker.as_deref() {
+                Some(Waker::Futex(signal)) => signal.notify(),
+                Some(&Waker::Bell(eventfd)) => sys::ring(eventfd),
+                None => {}
+            }
+            self.replace_waker(waker);
+        }
+    }
+}
+
+/// Whether a handler can wait until its thread has left the library.
+///
+/// Garbage collectors stop all threads by these signals, and one that they have stopped may hold a lock of `malloc`'s that the
+/// library is waiting for. A handler that is used only once would be gone when its signal came again.
+fn can_be_put_off(number: c_int, flags: c_int) -> bool {
+    const FIRST_REAL_TIME: c_int = 32;
+    !matches!(number, libc::SIGPWR | libc::SIGXCPU | FIRST_REAL_TIME..) && flags & libc::SA_RESETHAND == 0
 }
 
 fn action_of(number: c_int) -> Option<&'static (AtomicUsize, AtomicI32)> {
@@ -167,22 +210,17 @@ unsafe extern "C" fn relay(number: c_int, info: *mut siginfo_t, context: *mut c_
     // SAFETY: the key's value is null, or is this thread's.
     let thread = unsafe { thread.cast::<Thread>().as_ref() };
 
-    let mut waker = null_mut();
+    let flags = flags.load(Relaxed);
     if let Some(thread) = thread {
         // Another library's handler may call this one with only the number.
-        if thread.is_holding.load(Relaxed) && !info.is_null() && !context.is_null() {
+        if thread.is_holding.load(Relaxed) && can_be_put_off(number, flags) && !info.is_null() && !context.is_null() {
             thread.held.fetch_or(1 << (number - 1), Relaxed);
             // SAFETY: the arguments are the kernel's.
             return unsafe { raise_again_later(number, info, context.cast()) };
         }
         thread.handled.fetch_add(1, Relaxed);
-        thread.unrestarted.fetch_add((flags.load(Relaxed) & libc::SA_RESTART == 0).into(), Relaxed);
-        // If the handler jumps out, the waker is gone.
-        waker = thread.waker.swap(null_mut(), Relaxed);
-        // SAFETY: `waking_by` has this on its stack for as long as the pointer is set.
-        if let Some(wake) = unsafe { waker.cast::<&dyn Fn()>().as_ref() } {
-            wake();
-        }
+        thread.unrestarted.fetch_add((flags & libc::SA_RESTART == 0).into(), Relaxed);
+        thread.wake();
     }
 
     // SAFETY: the program gave this as a handler. The kernel too passes all three arguments to one that takes one.
@@ -190,7 +228,6 @@ unsafe extern "C" fn relay(number: c_int, info: *mut siginfo_t, context: *mut c_
         // SAFETY: the arguments are the kernel's.
         unsafe { handler(number, info, context) };
     }
-    thread.inspect(|thread| thread.waker.store(waker, Relaxed));
 }
 
 /// Leaves a signal that is being handled pending and blocked.
@@ -221,10 +258,8 @@ pub(crate) unsafe fn change_action(number: c_int, mut new: Option<libc::sigactio
     let ours = relay as Handler as sighandler_t;
     let action = action_of(number);
     let before = action.map(|(handler, flags)| (handler.load(SeqCst), flags.load(SeqCst)));
-    // A handler that is used only once would be gone when its signal came again.
     if let Some(((handler, flags), new)) = action.zip(new.as_mut())
         && ![libc::SIG_DFL, libc::SIG_IGN, ours].contains(&new.sa_sigaction)
-        && new.sa_flags & libc::SA_RESETHAND == 0
     {
         handler.store(std::mem::replace(&mut new.sa_sigaction, ours), SeqCst);
         flags.store(new.sa_flags, SeqCst);

@@ -125,6 +125,13 @@ pub(crate) fn eventfd(count: u32) -> Result<OwnedFd, Errno> {
     rustix::event::eventfd(count, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).map(keep)
 }
 
+/// Makes an eventfd of the library's readable, if that is what the descriptor is.
+pub(crate) fn ring(eventfd: RawFd) {
+    if table::kind(eventfd) == Kind::Own {
+        _ = rustix::io::write(borrow(eventfd), &1_u64.to_ne_bytes());
+    }
+}
+
 /// Closes all of the library's descriptors. It is for a child of `fork`, which has forgotten their owners.
 pub(crate) fn close_own_descriptors() {
     for fd in (0..table::end()).filter(|&fd| table::kind(fd) == Kind::Own) {

@@ -45,3 +45,10 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: sighandler_t) -> sigh
     // SAFETY: the arguments are the program's.
     set_handler(number, || unsafe { real::sysv_signal(number, handler) })
 }
+
+#[unsafe(no_mangle)]
+extern "C" fn siginterrupt(number: c_int, interrupts: c_int) -> c_int {
+    // SAFETY: the call takes no pointer.
+    let set = || unsafe { real::siginterrupt(number, interrupts) } as isize;
+    if set_handler(number, set) == libc::SIG_ERR { -1 } else { 0 }
+}

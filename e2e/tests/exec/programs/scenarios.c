@@ -613,6 +613,20 @@ static void looking_at_an_empty_socket(void) {
     getppid();
 }
 
+// `signal` has calls restarted, until `siginterrupt` says otherwise.
+static void interrupting_an_unserved_port(void) {
+    server = bound("0.0.0.0", 9999, 0);
+    signal(SIGUSR1, count_signal);
+    pthread_t thread = start_sleeper(in_recv, server);
+    UNTIL(pthread_kill(thread, SIGUSR1) == 0 && signals_handled > 3);
+    CHECK(pthread_tryjoin_np(thread, NULL) == EBUSY);
+
+    // Looked up, since the header marks it as deprecated.
+    int (*set_interrupting)(int, int) = dlsym(RTLD_DEFAULT, "siginterrupt");
+    CHECK(set_interrupting(SIGUSR1, 1) == 0);
+    CHECK(interrupt(thread, SIGUSR1) == -EINTR);
+}
+
 int main(int count, char **arguments) {
 #define SCENARIO(name) {#name, name}
     static const struct {
@@ -627,6 +641,7 @@ int main(int count, char **arguments) {
         SCENARIO(forking_for_each_datagram), SCENARIO(forking_for_each_client), SCENARIO(passing_the_socket),
         SCENARIO(executing_while_connected), SCENARIO(inheriting_a_connection), SCENARIO(jumping_out_of_a_handler),
         SCENARIO(a_signal_beside_a_busy_port), SCENARIO(ending_the_main_thread_first), SCENARIO(looking_at_an_empty_socket),
+        SCENARIO(interrupting_an_unserved_port),
     };
     CHECK(count == 2 && setenv("SELF", arguments[0], 1) == 0);
     for (size_t i = 0; i < COUNT(scenarios); i++) {
