@@ -91,6 +91,11 @@ pub trait Endpoint {
     /// Sends a datagram to an address that need not have sent any.
     fn send_to(&mut self, peer: SocketAddr, payload: &[u8]);
 
+    /// Returns whether a datagram waits on a way that no marker takes.
+    fn has_bypassed_datagram(&mut self) -> bool {
+        false
+    }
+
     /// Returns the router's status, if there is a router.
     fn status(&self) -> Option<Status>;
 

@@ -43,6 +43,8 @@ enum Call {
     Recv(Duration),
     Reply(Datagram),
     SendTo(Datagram),
+    /// Asks the kernel itself whether the program's own socket holds a datagram.
+    IsSocketReadable,
 }
 
 fn write(stream: &mut UnixStream, message: &impl Serialize) {
@@ -85,7 +87,7 @@ impl Preloaded {
         server
     }
 
-    fn call(&mut self, call: Call) -> Option<Datagram> {
+    fn call<T: DeserializeOwned>(&mut self, call: Call) -> T {
         write(&mut self.calls, &call);
         read(&mut self.calls).unwrap_or_else(|| panic!("the server has gone: {}", self.process.output()))
     }
@@ -93,15 +95,20 @@ impl Preloaded {
 
 impl Endpoint for Preloaded {
     fn recv(&mut self, timeout: Duration) -> Option<Heard> {
-        self.call(Call::Recv(timeout)).map(Datagram::heard)
+        self.call::<Option<Datagram>>(Call::Recv(timeout)).map(Datagram::heard)
     }
 
     fn reply(&mut self, request: &Heard, payload: &[u8], tos: u8) {
-        self.call(Call::Reply(Datagram::new(request.peer, request.local, tos, payload)));
+        self.call(Call::Reply(Datagram::new(request.peer, request.local, tos, payload)))
     }
 
     fn send_to(&mut self, peer: SocketAddr, payload: &[u8]) {
-        self.call(Call::SendTo(Datagram::new(peer, peer, 0, payload)));
+        self.call(Call::SendTo(Datagram::new(peer, peer, 0, payload)))
+    }
+
+    /// A broadcast comes to the program's own socket, where the library finds it only once a thread has been woken.
+    fn has_bypassed_datagram(&mut self) -> bool {
+        self.call(Call::IsSocketReadable)
     }
 
     fn status(&self) -> Option<Status> {
@@ -117,18 +124,30 @@ impl Endpoint for Preloaded {
 #[ignore = "the other tests start it as a process"]
 fn serve() {
     let (Ok(path), Ok(address)) = (env::var("CALLS"), env::var("ADDRESS")) else { return };
-    let mut socket = KernelSocket::new(UdpSocket::bind(address).unwrap());
+    let socket = UdpSocket::bind(address).unwrap();
+    let own = socket.try_clone().unwrap();
+    let mut socket = KernelSocket::new(socket);
     let (mut calls, _) = UnixListener::bind(path).unwrap().accept().unwrap();
     while let Some(call) = read(&mut calls) {
-        let mut heard = None;
         match call {
-            Call::Recv(timeout) => heard = socket.recv(timeout),
+            Call::Recv(timeout) => {
+                let heard = socket.recv(timeout);
+                write(
+                    &mut calls,
+                    &heard.map(|heard| Datagram::new(heard.peer, heard.local, heard.tos, &heard.payload.0)),
+                );
+            }
             Call::Reply(reply) => {
                 let reply = reply.heard();
                 socket.reply(&reply, &reply.payload.0, reply.tos);
+                write(&mut calls, &());
             }
-            Call::SendTo(Datagram { peer, payload, .. }) => socket.send_to(peer.parse().unwrap(), &payload),
+            Call::SendTo(Datagram { peer, payload, .. }) => {
+                socket.send_to(peer.parse().unwrap(), &payload);
+                write(&mut calls, &());
+            }
+            // `rustix` makes its system calls past the library.
+            Call::IsSocketReadable => write(&mut calls, &(rustix::io::ioctl_fionread(&own).unwrap() > 0)),
         }
-        write(&mut calls, &heard.map(|heard| Datagram::new(heard.peer, heard.local, heard.tos, &heard.payload.0)));
     }
 }

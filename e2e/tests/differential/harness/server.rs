@@ -187,10 +187,15 @@ impl<'a> Server<'a> {
     /// share a batch with what came before that. With several receive loops a marker may still overtake.
     fn settle(&mut self) -> Vec<Heard> {
         let mut heard = Vec::new();
-        for len in [LONG_MARKER, SHORT_MARKER, LONG_MARKER] {
-            let deadline = Instant::now() + TEST_TIMEOUT;
-            while !self.echo_marker(len, &mut heard) {
-                assert!(Instant::now() < deadline, "no marker of {len} bytes came back: {}", self.counters());
+        let deadline = Instant::now() + TEST_TIMEOUT;
+        let mut is_settled = false;
+        while !is_settled {
+            assert!(Instant::now() < deadline, "a datagram stays unread: {}", self.counters());
+            is_settled = !self.endpoint.has_bypassed_datagram();
+            for len in [LONG_MARKER, SHORT_MARKER, LONG_MARKER] {
+                while !self.echo_marker(len, &mut heard) {
+                    assert!(Instant::now() < deadline, "no marker of {len} bytes came back: {}", self.counters());
+                }
             }
         }
         heard
