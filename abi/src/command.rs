@@ -41,8 +41,8 @@ pub struct Command {
     pub detail: u16,
     /// For a command that sends to the peer, the [bits](crate::record::IpOptions::to_bits) of the datagram's options.
     pub options: u16,
-    /// Reserved, and zero.
-    pub unused: u16,
+    /// For sending first, the node's port from which to send. Zero means its first.
+    pub local_port: u16,
     /// For sending first to a link-local or multicast IPv6 peer, the index of its interface. Zero leaves the choice to the
     /// router.
     pub scope: u32,

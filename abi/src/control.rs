@@ -7,6 +7,9 @@
 //! A node outlives its router in one of two ways. A router that takes over sends another [`Welcome`] on the same
 //! connection. After a crash the node connects again, with its last [`Welcome::ticket`] in its [`Hello`]. Either way it
 //! first reads its old inbox to the end.
+//!
+//! After its welcome a node may make *requests* on the connection, which get no direct answer: [`Header::DRAIN`],
+//! [`Header::SERVE`], and [those about keys](crate::keys).
 
 use bytemuck::{Pod, Zeroable};
 
@@ -17,7 +20,8 @@ pub const VERSION: u16 = 1;
 /// router serves it unchanged. A node refuses a router of an earlier revision than its own.
 ///
 /// Revision 1 has [`PacketInfo`](crate::record::PacketInfo), [`IpOptions`](crate::record::IpOptions),
-/// [`ADMIT`](crate::record::SendRecord::ADMIT), [`Hello::KEEP_WHILE_SENDING`] and [preloaded nodes](crate::preload).
+/// [`ADMIT`](crate::record::SendRecord::ADMIT), [`Hello::KEEP_WHILE_SENDING`], [preloaded nodes](crate::preload),
+/// takeovers, further ports, [cookies](crate::cookie) and requests.
 pub const REVISION: u32 = 1;
 
 /// The length of the longest message on the socket.
@@ -25,6 +29,12 @@ pub const MAX_MESSAGE_BYTES: usize = 1024;
 
 /// The environment variable that holds the path of the router's socket.
 pub const PATH_VARIABLE: &str = "NET64_CONTROL";
+
+/// The environment variable that has a node serve on ordinary sockets, if it is 1.
+pub const STANDALONE_VARIABLE: &str = "NET64_STANDALONE";
+
+/// The environment variable that gives a node which owns its port [`Hello::TAKEOVER`], if it is 1.
+pub const TAKEOVER_VARIABLE: &str = "NET64_TAKEOVER";
 
 /// The path at which the router of the user with this id listens, when nobody names another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +83,10 @@ impl Header {
     pub const WELCOME: u16 = 2;
     /// The router will not serve this node, or no longer does. The rest of the message says why, in UTF-8.
     pub const REFUSAL: u16 = 3;
+    /// A request: give this node no new sessions.
+    pub const DRAIN: u16 = 5;
+    /// A request: give this node new sessions again.
+    pub const SERVE: u16 = 6;
 
     /// The header of a message that this build sends.
     pub const fn new(kind: u16) -> Self {
@@ -91,7 +105,7 @@ pub fn read_prefix<T: Pod>(bytes: &[u8]) -> Option<T> {
     bytes.get(..size_of::<T>()).map(bytemuck::pod_read_unaligned)
 }
 
-/// A node's request to attach.
+/// A node's request to attach. Unless the node is preloaded, a `u16` follows for each of its further ports.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Hello {
@@ -114,8 +128,10 @@ impl Hello {
     pub const DRAINING: u32 = 2;
     /// Do not let the default idle time-out end a session that this node is sending to.
     pub const KEEP_WHILE_SENDING: u32 = 4;
-    /// If another node owns the port, take its new sessions over.
+    /// Take the new sessions over from any node that owns the port or, in a pool, that has the same name.
     pub const TAKEOVER: u32 = 8;
+    /// Open a session on the first port only for a client that has returned a [cookie](crate::cookie).
+    pub const COOKIES: u32 = 16;
     /// This node is only for trying Net64 out, and serves no game.
     pub const TRIAL: u32 = 1 << 8;
     /// Refuse this node if its pool gives new sessions to a node that is not a [trial](Hello::TRIAL).
@@ -126,6 +142,8 @@ impl Hello {
     pub const OWN: u16 = 1;
     /// The length of the longest name.
     pub const NAME_BYTES: usize = 60;
+    /// The most ports that a node can ask for, with its first.
+    pub const MAX_PORTS: usize = 8;
 }
 
 /// The router's answer to a node that it lets in, with the layout of the memory that comes with it.
@@ -191,7 +209,7 @@ pub struct Welcome {
     pub send_headroom: u32,
     /// The largest payload, in either direction.
     pub max_payload: u16,
-    /// The port that the node serves.
+    /// The node's first port.
     pub port: u16,
 }
 

@@ -88,6 +88,8 @@ drop_reasons! {
     Unreachable = "unreachable",
     /// The kernel or the device refused to send the packet.
     SendFailed = "send_failed",
+    /// The packet would have opened a session on a port that asks for cookies, and was no valid answer to a challenge.
+    NoCookie = "no_cookie",
 }
 
 impl From<Refusal> for DropReason {

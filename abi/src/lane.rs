@@ -25,8 +25,9 @@ pub const MAX_BATCH_DELAY: usize = 8;
 /// From the start of the segment: a `u64` that the router sets, with a wake-up, when the node should read its connection.
 pub const CHECK_CONNECTION: usize = 16;
 
-/// From the start of the segment: a `u64` that the router raises, with a wake-up, after it has taken a node off the
-/// [roster](crate::roster) or changed the node's [`STANDING`]. The router never reads it, so the node may raise it too.
+/// From the start of the segment: a `u64` that the router raises, with a wake-up, after it has put a node on the
+/// [roster](crate::roster) or taken one off, changed the node's [`STANDING`], or sent it a [notice](crate::keys). The router
+/// never reads it, so the node may raise it too.
 pub const DEPARTURES: usize = 24;
 
 /// From the start of the segment: a `u64` that the router may change at any time. The node skips packets that have waited

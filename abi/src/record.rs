@@ -68,6 +68,8 @@ impl EventRecord {
     /// The detail of [`EventRecord::CONNECTED`]: the session was open already, and pending.
     pub const WAS_PENDING: u16 = 1;
 
+    /// The detail of [`EventRecord::OPENED`]: the datagram returned a [cookie](crate::cookie), and is not for the node.
+    pub const BY_COOKIE: u16 = 2;
     /// A message's detail: it holds a notice of the [gateway](crate::gateway).
     pub const WRAPPED: u16 = 1;
 

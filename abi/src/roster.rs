@@ -19,6 +19,40 @@ pub const NAME: core::ops::Range<usize> = 2..10;
 pub const RECEIPT: usize = 10;
 /// The word that is not zero while the node has stopped reading, if it is in the same pool. Each receive loop has a bit.
 pub const STALLED: usize = 11;
+/// The word with the node's [`State`].
+pub const STATE: usize = 12;
+/// The word with the number of the node's sessions.
+pub const SESSIONS: usize = 13;
+
+/// How a node is doing. If several apply, it is the last of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum State {
+    /// It gets new sessions.
+    Serving = 1,
+    /// It says that it cannot do its job.
+    NotReady,
+    /// It has stopped reading.
+    Stalled,
+    /// It has been drained or replaced.
+    Draining,
+}
+
+impl State {
+    /// The state of a node of which these things are known.
+    pub fn of(is_draining: bool, is_stalled: bool, is_ready: bool) -> Self {
+        match (is_draining, is_stalled, is_ready) {
+            (true, ..) => Self::Draining,
+            (_, true, _) => Self::Stalled,
+            (.., false) => Self::NotReady,
+            _ => Self::Serving,
+        }
+    }
+
+    /// The state that a word stands for, if this build knows it.
+    pub fn from_bits(bits: u64) -> Option<Self> {
+        [Self::Serving, Self::NotReady, Self::Stalled, Self::Draining].into_iter().find(|&state| state as u64 == bits)
+    }
+}
 
 /// Names the last message from this segment's node that a peer has finished reading.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

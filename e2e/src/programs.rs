@@ -33,6 +33,12 @@ pub fn world() -> &'static str {
     &PATH
 }
 
+/// Returns the path of `net64-arena`.
+pub fn arena() -> &'static str {
+    static PATH: LazyLock<String> = LazyLock::new(|| provide("net64-arena"));
+    &PATH
+}
+
 /// Returns the path of the program behind a [`ScriptedNode`](crate::ScriptedNode), which cargo builds with the tests.
 pub fn scripted_node() -> PathBuf {
     profile_folder().join("net64-scripted-node")

@@ -224,7 +224,7 @@ impl<'a> Run<'a> {
             kind: kind.into(),
             detail: (value >> 16) as u16,
             options: (value >> 40) as u16,
-            unused: 0,
+            local_port: 0,
             scope: 0,
         };
         self.node.try_push_command(0, command);

@@ -1,3 +1,5 @@
 fn main() {
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnet64.so.0");
+    if std::env::var("CARGO_CFG_TARGET_OS").is_ok_and(|system| system == "linux") {
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnet64.so.0");
+    }
 }

@@ -1,24 +1,22 @@
 //! What a node's inbox and outbox share, for as long as they have the same router.
 
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use net64_abi::address::Address;
-use net64_abi::control::{NODE_DESCRIPTORS, REVISION, Welcome};
+use net64_abi::control::Welcome;
 use net64_abi::lane::{self, RestoredSession};
-use net64_abi::packet::{FRAME_BYTES, Ip, LARGE_BYTES};
+use net64_abi::packet::Ip;
 use net64_abi::record::{EventRecord, MessageHeader};
 use net64_abi::roster::ENTRY_WORDS;
-use rustix::net::RecvFlags;
-use rustix::time::ClockId;
+use net64_engine::Bell;
 use shm_ring::{Ring, Segment, Signal};
 
-use crate::areas::{self, ReceiveArea, SendArea};
-use crate::handshake::{self, AttachReply, Relocate};
+use crate::areas::{ReceiveArea, SendArea};
+use crate::link::{Grant, Link};
 use crate::packet_info::InfoBytes;
 use crate::roster::Roster;
 use crate::sessions::SessionTable;
@@ -35,15 +33,12 @@ pub(crate) const FLUSH_RETRY_INTERVAL: Duration = Duration::from_millis(1);
 /// From the record of a message that holds a [notice](net64_abi::gateway) to the notice's own record.
 pub(crate) const NOTICE_OFFSET: u32 = (size_of::<EventRecord>() + size_of::<MessageHeader>()) as u32;
 
-/// The memory and the descriptors that one router has given this node, and the node's sessions on that router.
+/// The memory and the link that one router has given this node, and the node's sessions on that router.
 pub(crate) struct Attachment {
     welcome: Welcome,
     receive_area: ReceiveArea,
     sessions: SessionTable,
-    /// The eventfds that wake the router: one for each outbox, and then one for each ring of commands.
-    doorbells: Vec<OwnedFd>,
-    /// The eventfd by which the router wakes a node that polls.
-    node_bell: OwnedFd,
+    node_bell: Arc<Bell>,
     /// For each lane, how many hand-offs the outbox has begun whose end the inbox has not seen.
     hand_offs: Box<[AtomicU32]>,
     outbox_has_backlog: AtomicBool,
@@ -52,50 +47,27 @@ pub(crate) struct Attachment {
     /// The [segment](net64_abi::lane) with the node's rings, its counters and its roster.
     segment: Segment,
     ended: AtomicBool,
-    /// Holds the lock by which the next router can tell that this node is alive.
-    _presence: OwnedFd,
-    /// Closing this tells the router that the node has left, so it is dropped after the mappings.
-    connection: Arc<OwnedFd>,
+    /// Dropping this tells the router that the node has left, so it comes after the mappings.
+    link: Box<dyn Link>,
 }
 
 impl Attachment {
-    /// Maps what a router has sent. The send area is returned apart, because only the outbox may use it.
-    pub(crate) fn new(reply: AttachReply, relocate: Option<Relocate>) -> Result<(Arc<Self>, SendArea), Error> {
-        let AttachReply { connection, welcome, mut descriptors } = reply;
-        if welcome.revision < REVISION {
-            return Err(Error::RouterTooOld { router: welcome.revision, node: REVISION });
-        }
-        if welcome.lanes == 0 || descriptors.len() < NODE_DESCRIPTORS + 2 * welcome.lanes as usize {
-            return Err(Error::Protocol("welcome"));
-        }
-        if let Some(relocate) = relocate {
-            descriptors = descriptors.into_iter().map(relocate).collect();
-        }
-        let doorbells = descriptors.split_off(NODE_DESCRIPTORS);
-        let [receive_file, send_file, segment_file, presence, node_bell]: [OwnedFd; NODE_DESCRIPTORS] =
-            descriptors.try_into().map_err(|_| Error::Protocol("welcome"))?;
-
-        let (receive_area, send_area) = areas::map(&receive_file, &send_file, join_bytes(&welcome))
-            .map_err(Error::system("map the router's frames"))?;
-        let segment = Segment::from_fd(&segment_file).map_err(Error::ring)?;
-        if relocate.is_some() {
-            areas::keep_from_children(&receive_area, &segment).map_err(Error::system("map the router's frames"))?;
-        }
+    /// The send area is returned apart, because only the outbox may use it.
+    pub(crate) fn new(grant: Grant) -> (Arc<Self>, SendArea) {
+        let Grant { welcome, receive_area, send_area, segment, node_bell, clock_shift, link } = grant;
         let attachment = Self {
             welcome,
             receive_area,
             sessions: SessionTable::new(welcome.session_indices),
-            doorbells,
             node_bell,
             hand_offs: bytemuck::zeroed_slice_box(welcome.lanes as usize),
             outbox_has_backlog: AtomicBool::new(false),
-            clock_shift: clock::shift_from(&welcome),
+            clock_shift,
             segment,
             ended: AtomicBool::new(false),
-            _presence: presence,
-            connection,
+            link,
         };
-        Ok((Arc::new(attachment), send_area))
+        (Arc::new(attachment), send_area)
     }
 
     #[inline]
@@ -138,7 +110,7 @@ impl Attachment {
 
     /// The time now, as the router would put it in a record.
     pub(crate) fn router_time(&self) -> u64 {
-        clock::read(ClockId::Monotonic).wrapping_sub(self.clock_shift)
+        clock::now().wrapping_sub(self.clock_shift)
     }
 
     /// Where each lane starts in the segment.
@@ -160,19 +132,14 @@ impl Attachment {
         self.segment.atomic_u64(offset).ok()
     }
 
-    /// The eventfd that wakes the reader of a sending ring. The outboxes are numbered first, and then the rings of
-    /// commands.
     #[inline]
-    pub(crate) fn doorbell(&self, ring: usize) -> BorrowedFd<'_> {
-        self.doorbells[ring].as_fd()
+    pub(crate) fn link(&self) -> &dyn Link {
+        &*self.link
     }
 
-    pub(crate) fn connection(&self) -> BorrowedFd<'_> {
-        self.connection.as_fd()
-    }
-
-    pub(crate) fn node_bell(&self) -> BorrowedFd<'_> {
-        self.node_bell.as_fd()
+    #[inline]
+    pub(crate) fn node_bell(&self) -> &Bell {
+        &self.node_bell
     }
 
     /// Asks the cache for the record that an inbox entry points at.
@@ -284,14 +251,10 @@ impl Attachment {
         self.word(lane::CHECK_CONNECTION).is_some_and(|word| word.load(Relaxed) != 0)
     }
 
-    /// Asks the connection whether the router still serves this node, at the cost of a system call. Returns the reply
-    /// of a router that has taken over, if there is one.
-    pub(crate) fn check_router(&self, flags: RecvFlags) -> Result<Option<AttachReply>, Error> {
-        let outcome = handshake::receive(&self.connection, flags | RecvFlags::DONTWAIT);
-        if outcome.is_err() {
-            self.end();
-        }
-        outcome
+    /// Asks whether the router still serves this node, at the cost of a system call. Returns the grant of a router that has
+    /// taken over, if there is one.
+    pub(crate) fn check_router(&self) -> Result<Option<Grant>, Error> {
+        self.link.check().inspect_err(|_| self.end())
     }
 
     /// Marks this router as gone or replaced. A thread that sees the mark also sees all that the caller did before,
@@ -304,14 +267,6 @@ impl Attachment {
     pub(crate) fn has_ended(&self) -> bool {
         self.ended.load(Acquire)
     }
-}
-
-/// The most bytes that the joined packets of one batch can take: a frame for each entry that the inboxes have room for, and
-/// on each lane a packet whose first parts came in the batch before.
-fn join_bytes(welcome: &Welcome) -> usize {
-    // An inbox ring ends where its lane's outbox starts.
-    let most_entries = welcome.outbox_offset as usize / size_of::<u32>();
-    welcome.lanes as usize * (most_entries * FRAME_BYTES as usize + LARGE_BYTES as usize)
 }
 
 /// Splits `bytes` into the value at their start, which need not be aligned, and the rest.

@@ -5,15 +5,15 @@ use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use net64_abi::control::Hello;
-use rustix::thread::CpuSet;
+use net64_abi::control::{Hello, STANDALONE_VARIABLE, TAKEOVER_VARIABLE};
+use net64_local::{Request, SharedRouter};
 
 use crate::attachment::Attachment;
-use crate::handshake::{AttachReply, AttachRequest};
 use crate::inbox::{Connection, Peers, ReceiveLanes, Receiver};
+use crate::link::{self, Door, Grant};
 use crate::relay::Relay;
 use crate::send::{Messages, SendLanes};
-use crate::{Error, Inbox, Outbox, WaitStrategy, handshake};
+use crate::{Error, Inbox, Outbox, WaitStrategy, pinning};
 
 /// A game server process behind the router. Start with [`Node::builder`].
 #[derive(Debug)]
@@ -29,9 +29,9 @@ impl Node {
             flags: 0,
             control: None,
             timeout: None,
-            rejoin_timeout: Duration::MAX,
-            wait: WaitStrategy::default(),
-            max_batch: usize::MAX,
+            is_standalone: false,
+            test_router: None,
+            halves: Halves { rejoin_timeout: Duration::MAX, max_batch: usize::MAX, ..Halves::default() },
             core: None,
         }
     }
@@ -48,16 +48,42 @@ impl Node {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
-    /// Each different way in which a port has been asked for. Only one can be honoured.
+    /// Each different way in which a port has been asked for, in order.
     claims: Vec<Claim>,
     name: Option<String>,
     flags: u32,
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only a router process has a path"))]
     control: Option<PathBuf>,
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "only a router process is waited for"))]
     timeout: Option<Duration>,
-    rejoin_timeout: Duration,
-    wait: WaitStrategy,
-    max_batch: usize,
+    is_standalone: bool,
+    test_router: Option<TestRouter>,
+    halves: Halves,
     core: Option<usize>,
+}
+
+#[derive(Clone)]
+struct TestRouter(SharedRouter);
+
+impl fmt::Debug for TestRouter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("TestRouter")
+    }
+}
+
+// A builder only passes the router on.
+impl std::panic::UnwindSafe for TestRouter {}
+impl std::panic::RefUnwindSafe for TestRouter {}
+
+/// The settings of a node's inbox and outbox, whichever router it has.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Halves {
+    pub(crate) rejoin_timeout: Duration,
+    pub(crate) wait: WaitStrategy,
+    pub(crate) max_batch: usize,
+    pub(crate) watches_nodes: bool,
+    pub(crate) has_cookies: bool,
+    pub(crate) other_ports: Vec<u16>,
 }
 
 /// How a node wants its port.
@@ -65,6 +91,16 @@ pub struct Builder {
 enum Claim {
     Own(u16),
     Pool(u16),
+}
+
+impl Claim {
+    /// The claim as a hello has it, and its port.
+    fn parts(self) -> (u16, u16) {
+        match self {
+            Self::Own(port) => (Hello::OWN, port),
+            Self::Pool(port) => (Hello::POOL, port),
+        }
+    }
 }
 
 impl fmt::Display for Claim {
@@ -80,12 +116,15 @@ impl Builder {
     /// Makes this the owner of `port`, which the router must allow. Zero takes any free port, and [`Inbox::port`]
     /// tells which.
     ///
-    /// A node serves one port, so [`attach`](Self::attach) fails if this or [`pool`](Self::pool) has named another.
+    /// Call it again for each further port, such as one for queries, up to eight in all. A packet's
+    /// [`local_addr`](crate::PacketInfo::local_addr) tells to which it came. The limits are those of the first port. A node
+    /// owns all of its ports or shares all, so [`attach`](Self::attach) fails if [`pool`](Self::pool) has named one too.
     pub fn port(self, port: u16) -> Self {
         self.claim(Claim::Own(port))
     }
 
-    /// Takes the [port](Self::port) over if another node of this user owns it, as an earlier build may.
+    /// Takes over from an earlier build of this user's: the node that owns the [port](Self::port) or, in a
+    /// [pool](Self::pool), the one that has this [name](Self::name).
     ///
     /// New clients then come to this node. The other keeps its sessions, gets [`Event::Draining`](crate::Event::Draining),
     /// and may [hand them off](Outbox::begin_hand_off). It gets the new clients again if this node ends, stalls, is
@@ -97,7 +136,7 @@ impl Builder {
     /// Joins the *pool* of nodes that share `port`. Zero means the router's first port.
     ///
     /// The router's `--placement` decides which node of a pool gets each new session. By default it is the node that
-    /// has the fewest.
+    /// has the fewest. Call this again for each further port that the pool is to share.
     pub fn pool(self, port: u16) -> Self {
         self.claim(Claim::Pool(port))
     }
@@ -114,6 +153,37 @@ impl Builder {
     /// [`attach`](Self::attach) fails if the name has more than 60 bytes, or a NUL.
     pub fn name(self, name: impl Into<String>) -> Self {
         Self { name: Some(name.into()), ..self }
+    }
+
+    /// Has each new client of the first port show that it is at its address, before this node hears of it. So it is safe to
+    /// [accept](Outbox::accept) every session as it opens.
+    ///
+    /// The router answers a client's first datagram with a challenge, and drops that datagram. The client must
+    /// [answer](crate::answer_challenge), and send its datagram again. All nodes of a pool thus have one secret, which
+    /// outlasts a restart of the router.
+    pub fn cookies(self) -> Self {
+        Self { flags: self.flags | Hello::COOKIES, halves: Halves { has_cookies: true, ..self.halves }, ..self }
+    }
+
+    /// Serves the ports on ordinary sockets, on every address of this host, and looks for no router. Setting the environment
+    /// variable `NET64_STANDALONE` to 1 does the same, and on systems other than Linux every node is standalone.
+    ///
+    /// Sessions, limits and events are as with a router that has default settings. But the node is alone: it finds no other,
+    /// shares no port, and gets each key that it claims. A thread of its own receives for it.
+    pub fn standalone(self) -> Self {
+        Self { is_standalone: true, ..self }
+    }
+
+    /// Attaches to the router of a test, whatever the environment says.
+    #[doc(hidden)]
+    pub fn test_router(self, router: SharedRouter) -> Self {
+        Self { test_router: Some(TestRouter(router)), ..self }
+    }
+
+    /// Asks for an [`Event::NodeJoined`](crate::Event::NodeJoined) for each other node that is there or that comes, and for
+    /// an [`Event::NodeLeft`](crate::Event::NodeLeft) when it ends.
+    pub fn watch_nodes(self) -> Self {
+        Self { halves: Halves { watches_nodes: true, ..self.halves }, ..self }
     }
 
     /// Hides this node from the others, and them from it. No messages or hand-offs pass in either direction.
@@ -160,24 +230,24 @@ impl Builder {
     /// Sets how long the node waits for another router after its own has gone. After that, the inbox's calls fail with
     /// [`Error::RouterGone`]. By default it waits for ever.
     pub fn rejoin_timeout(self, rejoin_timeout: Duration) -> Self {
-        Self { rejoin_timeout, ..self }
+        Self { halves: Halves { rejoin_timeout, ..self.halves }, ..self }
     }
 
     /// Sets how the inbox waits for events. By default it spins for a moment before it sleeps, if packets have lately
     /// arrived within that moment.
     pub fn wait(self, wait: WaitStrategy) -> Self {
-        Self { wait, ..self }
+        Self { halves: Halves { wait, ..self.halves }, ..self }
     }
 
     /// Limits the number of packets in a batch, and so how far the handling of one batch can run past a tick.
     ///
     /// By default a batch can hold all the packets that the router keeps for a node, so one call a tick reads them all.
     pub fn max_batch(self, packets: usize) -> Self {
-        Self { max_batch: packets.max(1), ..self }
+        Self { halves: Halves { max_batch: packets.max(1), ..self.halves }, ..self }
     }
 
     /// Pins the thread that calls [`attach`](Self::attach) to `core`, which must be one that the thread may run on.
-    /// Other threads are not changed, but any that this thread spawns afterwards inherit the core.
+    /// Other threads are not changed, but any that this thread spawns afterwards inherit the core. Only Linux pins.
     pub fn pin(self, core: usize) -> Self {
         Self { core: Some(core), ..self }
     }
@@ -193,74 +263,95 @@ impl Builder {
         Ok((inbox, outbox))
     }
 
+    pub(crate) fn has_several_ports(&self) -> bool {
+        self.claims.len() > 1
+    }
+
     /// Attaches to the router, and returns the parts from which both an inbox and a socket are made.
     pub(crate) fn attach_receiver(self) -> Result<(Receiver, Outbox), Error> {
-        let pinned = self.core.map(only_core).transpose()?;
-        let hello = self.hello()?;
-        let (reply, request) = handshake::attach(self.control, self.timeout, hello)?;
-        let halves = open_halves(reply, request, self.rejoin_timeout, self.max_batch, self.wait)?;
-        if let Some(core) = pinned {
-            rustix::thread::sched_setaffinity(None, &core).map_err(Error::system("pin this thread"))?;
-        }
+        let pin = self.core.map(pinning::prepare).transpose()?;
+        let request = self.request()?;
+        let halves = Halves { other_ports: request.other_ports.clone(), ..self.halves.clone() };
+        let (grant, door) = self.find_router(request)?;
+        let halves = halves.open(grant, door)?;
+        pin.map_or(Ok(()), |pin| pin())?;
         Ok(halves)
     }
 
-    fn hello(&self) -> Result<Hello, Error> {
-        let (claim, port) = match self.claims[..] {
-            [] => (Hello::POOL, 0),
-            [Claim::Pool(port)] => (Hello::POOL, port),
-            [Claim::Own(port)] => (Hello::OWN, port),
-            [first, second, ..] => {
-                return Err(Error::Setting(format!(
-                    "a node serves one port, but this one was given {first} and {second}: attach a node for each"
-                )));
+    fn find_router(self, request: Request) -> Result<(Grant, Option<Box<dyn Door>>), Error> {
+        if let Some(TestRouter(router)) = self.test_router {
+            return Ok((link::local::attach(router, request)?, None));
+        }
+        match self.is_standalone || is_set(STANDALONE_VARIABLE)? {
+            #[cfg(target_os = "linux")]
+            false => {
+                let (grant, door) = link::handshake::attach(self.control, self.timeout, request)?;
+                Ok((grant, Some(Box::new(door))))
             }
-        };
-        if self.flags & Hello::TAKEOVER != 0 && (claim != Hello::OWN || port == 0) {
-            return Err(Error::Setting(
-                "`.takeover()` needs `.port(N)`: in a pool, drain the old node instead".to_owned(),
-            ));
+            _ => Ok((link::local::attach_standalone(request)?, None)),
+        }
+    }
+
+    fn request(&self) -> Result<Request, Error> {
+        let (&first, others) = self.claims.split_first().unwrap_or((&Claim::Pool(0), &[]));
+        let (claim, port) = first.parts();
+        let mistake = |text: String| Err(Error::Setting(text));
+        if let Some(other) = others.iter().find(|other| other.parts().0 != claim) {
+            return mistake(format!("a node owns all of its ports or shares all, but was given {first} and {other}"));
+        }
+        let other_ports = Vec::from_iter(others.iter().map(|other| other.parts().1));
+        if other_ports.len() >= Hello::MAX_PORTS || other_ports.contains(&0) {
+            return mistake(format!("a node can have {} ports, and only the first can be zero", Hello::MAX_PORTS));
+        }
+
+        let mut flags = self.flags;
+        match first {
+            Claim::Own(1..) if is_set(TAKEOVER_VARIABLE)? => flags |= Hello::TAKEOVER,
+            Claim::Own(0) | Claim::Pool(_)
+                if flags & Hello::TAKEOVER != 0 && (claim == Hello::OWN || self.name.is_none()) =>
+            {
+                return mistake(
+                    "`.takeover()` needs `.port(N)` or, in a pool, the `.name(…)` of the node to replace".to_owned(),
+                );
+            }
+            _ => {}
         }
         let name = match &self.name {
             Some(name) => padded(check_name(name)?),
             None => padded(&program_name()),
         };
-        Ok(Hello { claim, port, name, ticket: [0; 16], flags: self.flags })
+        Ok(Request { hello: Hello { claim, port, name, ticket: [0; 16], flags }, other_ports })
     }
 }
 
-/// Maps what a router has given a node, and returns the node's receiving half and its sending half.
-pub(crate) fn open_halves(
-    reply: AttachReply,
-    request: AttachRequest,
-    rejoin_timeout: Duration,
-    max_batch: usize,
-    wait: WaitStrategy,
-) -> Result<(Receiver, Outbox), Error> {
-    let (attachment, send_area) = Attachment::new(reply, request.relocate())?;
+impl Halves {
+    /// Returns the receiving half and the sending half of a node that a router has let in.
+    pub(crate) fn open(self, grant: Grant, door: Option<Box<dyn Door>>) -> Result<(Receiver, Outbox), Error> {
+        let (attachment, send_area) = Attachment::new(grant);
 
-    // The outbox tells the inbox of new peers, and the inbox tells the outbox of new routers.
-    let (to_inbox, new_peers) = mpsc::channel();
-    let (to_outbox, next_routers) = mpsc::channel();
-    let relay = Arc::new(Relay::default());
+        // The outbox tells the inbox of new peers, and the inbox tells the outbox of new routers.
+        let (to_inbox, new_peers) = mpsc::channel();
+        let (to_outbox, next_routers) = mpsc::channel();
+        let relay = Arc::new(Relay::new(self.watches_nodes));
 
-    let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), max_batch)?;
-    let connection = Connection::new(request, rejoin_timeout);
-    let receiver = Receiver::new(receive_lanes, connection, Peers::new(new_peers), to_outbox, wait);
-    let outbox = Outbox::new(SendLanes::new(attachment, send_area)?, next_routers, Messages::new(to_inbox), relay);
-    Ok((receiver, outbox))
+        let receive_lanes = ReceiveLanes::new(attachment.clone(), relay.clone(), self.max_batch, self.has_cookies)?;
+        let connection = Connection::new(door, self.rejoin_timeout);
+        let peers = Peers::new(new_peers, self.watches_nodes);
+        let receiver = Receiver::new(receive_lanes, connection, peers, to_outbox, self.wait);
+        let send_lanes = SendLanes::new(attachment, send_area)?;
+        Ok((receiver, Outbox::new(send_lanes, next_routers, Messages::new(to_inbox), relay, self.other_ports)))
+    }
 }
 
-/// The set that holds only `core`, if this thread may run there.
-fn only_core(core: usize) -> Result<CpuSet, Error> {
-    let allowed = rustix::thread::sched_getaffinity(None).map_err(Error::system("read this thread's cores"))?;
-    let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
-    if !allowed.contains(&core) {
-        return Err(Error::Setting(format!("cannot pin to core {core}: this thread may run only on {allowed:?}")));
+/// Reads an environment variable that is a switch.
+fn is_set(variable: &str) -> Result<bool, Error> {
+    let value = std::env::var_os(variable).unwrap_or_default();
+    // Windows's `set NAME=1 && command` keeps the space.
+    match value.to_string_lossy().trim() {
+        "" | "0" | "false" => Ok(false),
+        "1" | "true" => Ok(true),
+        other => Err(Error::Setting(format!("{variable} must be 1 or 0, and is {other:?}"))),
     }
-    let mut only = CpuSet::new();
-    only.set(core);
-    Ok(only)
 }
 
 pub(crate) fn program_name() -> String {

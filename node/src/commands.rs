@@ -40,9 +40,10 @@ pub(crate) fn unreliable_message(recipient: Address) -> Command {
 }
 
 /// Sends a datagram to `peer`, from `source` if that is given, and opens an accepted session with it.
-pub(crate) fn send_first(source: Option<IpAddr>, peer: SocketAddr, options: IpOptions) -> Command {
+pub(crate) fn send_first(source: Option<IpAddr>, local_port: u16, peer: SocketAddr, options: IpOptions) -> Command {
     let source = source.map_or([0; 16], |source| Ip::from(source).0);
-    let command = Command { scope: addresses::scope_of(peer), ..of_kind(Command::SEND_FIRST) }.with_source(source);
+    let command =
+        Command { scope: addresses::scope_of(peer), local_port, ..of_kind(Command::SEND_FIRST) }.with_source(source);
     with_options(with_peer(command, peer), options)
 }
 

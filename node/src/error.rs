@@ -8,7 +8,10 @@ use std::path::PathBuf;
 #[non_exhaustive]
 pub enum Error {
     /// No router answered within [`Builder::timeout`](crate::Builder::timeout).
-    #[error("no router answers at {searched}: start one with `net64 router`, or set NET64_CONTROL to its path")]
+    #[error(
+        "no router answers at {searched}: start one with `net64 router`, set NET64_CONTROL to its path, or set \
+         NET64_STANDALONE=1 to do without"
+    )]
     #[non_exhaustive]
     NoRouter {
         /// The paths that were tried.
@@ -71,6 +74,15 @@ impl Error {
     }
 }
 
+/// What a node says when it begins to wait for its first router.
+#[doc(hidden)]
+pub fn waiting_for_router(searched: &str) -> String {
+    format!(
+        "waiting for `net64 router` at {searched}\n\
+         Start one, or run this node under `net64 run`. To serve on ordinary sockets instead, set NET64_STANDALONE=1"
+    )
+}
+
 /// `Debug` prints the message that `Display` does, because `main` prints an error that it returns with `Debug`.
 impl std::fmt::Debug for Error {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -104,7 +116,7 @@ impl From<Error> for io::Error {
 #[non_exhaustive]
 pub enum SendError {
     /// There is no room at the moment: the router has stopped taking datagrams, the recipient has too many unread
-    /// messages, or too many hand-offs are under way. Flush, and try again later.
+    /// messages, too many hand-offs are under way, or the node claims too many keys. Flush, and try again later.
     #[error("the outbox is full, because the router or the recipient is behind: flush it and try later")]
     Full,
     /// The session is pending, so it can be sent only three times as much as it has sent, and cannot be handed off.
@@ -134,8 +146,10 @@ pub enum SendError {
     #[error("the session is not fenced: call `begin_hand_off`, and give its state once after `Event::Fenced`")]
     NotFenced,
     /// The node has left, or never existed. For a hand-off, this also means that it is not another node of this one's
-    /// pool.
-    #[error("there is no such node; for a hand-off it must be another one on this port")]
+    /// pool. A [standalone](crate::Builder::standalone) node knows of no other.
+    #[error(
+        "there is no such node; for a hand-off it must be another one on this port, and a standalone node has none"
+    )]
     NoSuchNode,
     /// The node that was to take a session has left its events unread for the router's `--stall-timeout`. The session is
     /// still yours. Try again later, or try another node.
@@ -146,15 +160,18 @@ pub enum SendError {
         "there is no route to that address from those that the router serves: see `ip route get`, and its `--listen`"
     )]
     NoRoute,
-    /// The address is an unspecified one, or its port is zero. Or the source is a group, or of the other family.
-    #[error("nothing can be sent to an unspecified address, to port 0, or from a group or the other IP family")]
+    /// The address is an unspecified one, or its port is zero. Or the source is a group, is of the other family, or has
+    /// a port that is not this node's.
+    #[error(
+        "nothing can be sent to an unspecified address or port 0, or from a group, the other IP family or another's port"
+    )]
     BadAddress,
     /// There is no router at the moment. The node attaches to the next one by itself. If it cannot, a receive call of the
     /// [`Inbox`](crate::Inbox) says why.
     #[error("this node is not attached to a router")]
     Detached,
-    /// The call is about a key, and this node is not in a cluster.
-    #[error("keys need a cluster: start `net64-cluster` on this host, and do not make the node unlisted")]
+    /// The call is about a key, and this node is [unlisted](crate::Builder::unlisted).
+    #[error("an unlisted node can neither claim nor watch keys")]
     NoCluster,
 }
 

@@ -76,7 +76,7 @@ address! {
 #[allow(missing_docs, reason = "the variants' docs cover their fields")]
 pub enum Event<'a> {
     /// A new client has sent its first packet, and the session is pending. That packet is the next event, unless it has
-    /// gone stale. `info` is that of the packet.
+    /// gone stale or only returned a [cookie](crate::Builder::cookies). `info` is that of the packet.
     #[non_exhaustive]
     Opened { session: Session, peer: SocketAddr, info: PacketInfo<'a> },
     /// Another node of the pool has left, and this node has been given one of its accepted sessions, but none of its
@@ -108,6 +108,10 @@ pub enum Event<'a> {
     /// Another node has sent this one a message, with [`send_message`](crate::Outbox::send_message).
     #[non_exhaustive]
     Message { from: NodeId, payload: &'a [u8] },
+    /// Another node has come, or was there when this one attached. Only a node that [watches all](crate::Builder::watch_nodes)
+    /// gets this. [`Outbox::nodes`](crate::Outbox::nodes) says more of it.
+    #[non_exhaustive]
+    NodeJoined { node: NodeId },
     /// A node that this one [watches](crate::Outbox::watch_node), or has exchanged messages with, has ended. No more of
     /// its messages follow. It had not finished reading the last `unread` messages that this node sent it.
     ///
@@ -116,7 +120,7 @@ pub enum Event<'a> {
     #[non_exhaustive]
     NodeLeft { node: NodeId, unread: u64 },
 
-    /// This node gets no new sessions from now on, because it has been drained or another has [taken its port
+    /// This node gets no new sessions from now on, because it has been drained or another has [taken
     /// over](crate::Builder::takeover). That other node is the `successor`, unless it is unlisted. It may change.
     #[non_exhaustive]
     Draining { successor: Option<NodeId> },

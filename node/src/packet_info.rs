@@ -24,7 +24,7 @@ pub struct PacketInfo<'a> {
 impl<'a> PacketInfo<'a> {
     pub(crate) const EMPTY: Self = Self { bytes: &[0; _], port: 0 };
 
-    /// The info in `bytes`, of a packet that came to `port`.
+    /// The info in `bytes`, of a packet for a node whose first port is `port`.
     #[inline(always)]
     pub(crate) fn new(bytes: &'a InfoBytes, port: u16) -> Self {
         Self { bytes, port }
@@ -35,19 +35,15 @@ impl<'a> PacketInfo<'a> {
         bytemuck::cast(*self.bytes)
     }
 
-    /// The server's address that the client used, from which the session's replies come.
+    /// The server's address and port that the client used, from which the session's replies come.
     ///
     /// For a packet that was sent to a broadcast or multicast address, this is not that address. It is the one from
     /// which replies come, or an unspecified one if the kernel will choose it.
     #[inline]
     pub fn local_addr(self) -> SocketAddr {
-        addresses::join(Ip(self.read().local_ip).into(), self.port, || self.scope())
-    }
-
-    /// The server's address that the client used, for a node that may have several ports.
-    #[inline]
-    pub(crate) fn local_addr_on_any_port(self) -> SocketAddr {
-        Self { port: self.read().local_port, ..self }.local_addr()
+        // A packet that another host relays has no port here, and came to the first.
+        let port = Some(self.read().local_port).filter(|&port| port != 0).unwrap_or(self.port);
+        addresses::join(Ip(self.read().local_ip).into(), port, || self.scope())
     }
 
     /// The packet's TOS, or for IPv6 its traffic class. The upper six bits are its DSCP, and the lower two its ECN.

@@ -4,8 +4,9 @@
 //! nothing, and leaves the choice of its descriptors' numbers to the library.
 
 use std::net::SocketAddr;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -14,9 +15,9 @@ use net64_abi::lane;
 use net64_abi::preload::{ASK, ATTACH, Binding, REBIND, Served};
 use shm_ring::Signal;
 
-use crate::builder::{open_halves, padded, program_name};
-use crate::handshake::Routers;
+use crate::builder::{Halves, padded, program_name};
 use crate::inbox::Receiver;
+use crate::link::handshake::{Channel, Routers};
 use crate::{Arrival, Error, Event, Outbox, Session, WaitStrategy};
 
 /// The most events that one [`Link::read`] takes.
@@ -45,9 +46,10 @@ impl Caller {
 
     /// Attaches a node that has these bindings.
     pub fn attach(&self, bindings: &[Binding]) -> Result<Link, Error> {
-        let (reply, request) = self.routers.attach(self.hello(ATTACH, Ticket::default()), bindings)?;
-        let (receiver, out) = open_halves(reply, request, Duration::ZERO, BATCH, WaitStrategy::Sleep)?;
-        Ok(Link { receiver, out })
+        let (grant, channel) = self.routers.attach(self.hello(ATTACH, Ticket::default()), bindings)?;
+        let halves = Halves { max_batch: BATCH, wait: WaitStrategy::Sleep, ..Halves::default() };
+        let (receiver, out) = halves.open(grant, None)?;
+        Ok(Link { receiver, out, channel })
     }
 
     /// Changes an attached node's bindings, and returns what the router has bound on their ports.
@@ -74,6 +76,7 @@ pub enum News<'a> {
 pub struct Link {
     receiver: Receiver,
     out: Outbox,
+    channel: Arc<Channel>,
 }
 
 impl Link {
@@ -101,13 +104,13 @@ impl Link {
             for event in &mut events {
                 let (session, news) = match event {
                     Event::Packet { session, peer, payload, arrived, info } => {
-                        let local = info.local_addr_on_any_port();
+                        let local = info.local_addr();
                         (session, News::Datagram { session, peer, local, tos: info.tos(), arrived, payload })
                     }
                     Event::Opened { session, peer, info } => {
                         _ = self.out.admit(session);
                         needs_flush = true;
-                        (session, News::Opened { session, peer, local: info.local_addr_on_any_port() })
+                        (session, News::Opened { session, peer, local: info.local_addr() })
                     }
                     Event::Closed { session, peer, .. } => (session, News::Closed { session, peer }),
                     _ => continue,
@@ -145,7 +148,7 @@ impl Link {
 
     /// The socket that is readable when the router has gone or been replaced. It stays the same through a takeover.
     pub fn connection(&self) -> BorrowedFd<'_> {
-        self.receiver.attachment().connection()
+        self.channel.as_fd()
     }
 
     /// The wake word by which the router announces news.
@@ -161,12 +164,12 @@ impl Link {
         if let Ok(bell) = attachment.signal(lane::NODE_BELL) {
             bell.arm();
         }
-        attachment.node_bell()
+        attachment.node_bell().source().as_fd()
     }
 
     /// Makes that eventfd unreadable.
     pub fn silence_bell(&self) {
-        _ = rustix::io::read(self.receiver.attachment().node_bell(), &mut [0; 8]);
+        self.receiver.attachment().node_bell().silence();
     }
 
     /// Counts a datagram that was read from the router, and that the program will never get.

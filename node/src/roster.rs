@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use net64_abi::address::Address;
-use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, RECEIPT, Receipt, STALLED};
+use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, RECEIPT, Receipt, SESSIONS, STALLED, STATE, State};
 
 use crate::NodeId;
 
@@ -15,8 +15,28 @@ pub struct NodeInfo {
     pub id: NodeId,
     /// The node's [name](crate::Builder::name), which need not be unique.
     pub name: String,
-    /// The port that the node serves.
+    /// The node's first port.
     pub port: u16,
+    /// How the node is doing, as of at most a second ago. Draining shows at once.
+    pub state: NodeState,
+    /// How many sessions the node had at most a second ago, unless it is on another host.
+    pub sessions: Option<u32>,
+}
+
+/// How a node is doing. If several apply, it is the last of them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum NodeState {
+    /// The node is on another host.
+    Unknown,
+    /// It gets new sessions.
+    Serving,
+    /// It has said that it is not [ready](crate::Outbox::set_ready).
+    NotReady,
+    /// It has stopped reading its packets.
+    Stalled,
+    /// It has been drained, or another node has taken over from it.
+    Draining,
 }
 
 type SharedEntry = [AtomicU64; ENTRY_WORDS];
@@ -54,10 +74,10 @@ impl<'a> Roster<'a> {
         self.entry_at_index_of(node).is_some_and(|entry| entry[STALLED].load(Ordering::Relaxed) != 0)
     }
 
-    /// The first node that has this name.
+    /// The first node that has this name, and is not draining unless all such are.
     pub(crate) fn find(self, name: &str) -> Option<NodeId> {
-        let entry = self.0.iter().filter_map(Entry::read).find(|entry| entry.name() == name.as_bytes())?;
-        Some(NodeId(entry.node))
+        let named = self.0.iter().filter_map(Entry::read).filter(|entry| entry.name() == name.as_bytes());
+        named.min_by_key(|entry| entry.state == Some(State::Draining)).map(|entry| NodeId(entry.node))
     }
 
     pub(crate) fn all(self) -> Vec<NodeInfo> {
@@ -69,6 +89,8 @@ impl<'a> Roster<'a> {
 struct Entry {
     node: Address,
     port: u16,
+    state: Option<State>,
+    sessions: u32,
     padded_name: [u64; NAME.end - NAME.start],
 }
 
@@ -82,6 +104,8 @@ impl Entry {
         let entry = Self {
             node: Address::from_bits(address),
             port: shared[PORT].load(Ordering::Relaxed) as u16,
+            state: State::from_bits(shared[STATE].load(Ordering::Relaxed)),
+            sessions: shared[SESSIONS].load(Ordering::Relaxed) as u32,
             padded_name: std::array::from_fn(|word| shared[NAME][word].load(Ordering::Relaxed)),
         };
         fence(Ordering::Acquire);
@@ -93,6 +117,14 @@ impl Entry {
     }
 
     fn into_info(self) -> NodeInfo {
-        NodeInfo { id: NodeId(self.node), name: String::from_utf8_lossy(self.name()).into_owned(), port: self.port }
+        let state = match self.state {
+            None => NodeState::Unknown,
+            Some(State::Serving) => NodeState::Serving,
+            Some(State::NotReady) => NodeState::NotReady,
+            Some(State::Stalled) => NodeState::Stalled,
+            Some(State::Draining) => NodeState::Draining,
+        };
+        let name = String::from_utf8_lossy(self.name()).into_owned();
+        NodeInfo { id: NodeId(self.node), name, port: self.port, state, sessions: Some(self.sessions) }
     }
 }

@@ -6,6 +6,7 @@ mod capture;
 mod config;
 mod control;
 mod demo;
+mod deploy;
 mod doctor;
 mod drain;
 mod echo;
@@ -16,6 +17,7 @@ mod lists;
 mod load;
 mod logging;
 mod manual;
+mod occupancy;
 mod router;
 mod run;
 mod selftest;
@@ -39,6 +41,8 @@ enum Command {
     Demo(demo::Args),
     /// Run a router and your server, and restart them when they end
     Run(run::Args),
+    /// Have `net64 run` replace its nodes with the present build, one at a time and under their players
+    Deploy(deploy::Args),
     /// Run an unmodified server, with its UDP ports on the running router
     Exec(exec::Args),
     /// Serve UDP ports, and pass their packets to and from nodes
@@ -104,6 +108,7 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
+        Command::Deploy(args) => deploy::run(args),
         Command::Lookout(args) => exec::look_out(args),
         Command::Router(args) => router::run(args),
         Command::Config(args) => config::run(args),

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use net64_router::admin::{Request, Session, SessionPage};
+use net64_router::admin::{Request, Session};
 use net64_router::list_changes::{Change, ChangeRequest, Group, Terms};
 use net64_router::status::Status;
 use net64_router::{Cidr, Listing};
@@ -108,18 +108,13 @@ impl Selection {
         let control = self.control.path();
         let nodes = self.node.map(|wanted| addresses_of(&wanted, control.as_deref())).transpose()?;
 
-        let mut sessions = Vec::new();
-        let mut next = Some(0);
-        while let Some(from) = next {
-            let page: SessionPage = Request::Sessions { from }.ask(control.as_deref())?;
-            sessions.extend(page.sessions.into_iter().filter(|session| {
-                (self.who.is_empty() || self.who.iter().any(|who| who.matches(session)))
-                    && nodes.as_ref().is_none_or(|nodes| nodes.contains(&session.node))
-                    && self.port.is_none_or(|port| session.local.port() == port)
-                    && !(self.pending && session.accepted)
-            }));
-            next = page.next;
-        }
+        let mut sessions = Session::fetch_all(control.as_deref())?;
+        sessions.retain(|session| {
+            (self.who.is_empty() || self.who.iter().any(|who| who.matches(session)))
+                && nodes.as_ref().is_none_or(|nodes| nodes.contains(&session.node))
+                && self.port.is_none_or(|port| session.local.port() == port)
+                && !(self.pending && session.accepted)
+        });
         Ok((sessions, control))
     }
 }

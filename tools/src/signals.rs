@@ -22,12 +22,11 @@ impl Signals {
         self.0.pending().collect()
     }
 
-    /// Waits for a signal, for `other` to be readable, or for `timeout` to pass. Returns whether `other` is readable.
-    pub fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
+    /// Waits for a signal, for one of the `others` to be readable, or for `timeout` to pass. Returns whether the first of the
+    /// others is readable.
+    pub fn wait(&self, others: &[BorrowedFd<'_>], timeout: Option<Duration>) -> bool {
         let mut watched = vec![PollFd::new(self, PollFlags::IN)];
-        if let Some(other) = other {
-            watched.push(PollFd::from_borrowed_fd(other, PollFlags::IN));
-        }
+        watched.extend(others.iter().map(|other| PollFd::new(other, PollFlags::IN)));
 
         let timeout = timeout.and_then(|timeout| timeout.try_into().ok());
         // Only a signal can make the call fail.

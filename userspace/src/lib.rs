@@ -13,7 +13,7 @@ pub mod netlink;
 pub mod nftables;
 pub mod query;
 mod sys;
-pub mod udp;
-pub mod uring;
 pub mod words;
 pub mod xdp;
+
+pub use net64_sockets::{udp, uring};

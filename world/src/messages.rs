@@ -140,6 +140,8 @@ pub enum PeerMessage {
     Status(ShardStatus),
     /// Asks for the recipient's status, followed by ghosts of its entities within `radius` metres of `centre`.
     Query { centre: [f64; 3], radius: f64 },
+    /// Gives the sender's heir what it needs to open without a store.
+    Introduce { secret: Secret, seed: u64 },
 }
 
 /// What a shard reports about itself.
@@ -207,6 +209,16 @@ impl SendQueue {
             sent += len;
         }
         self.bytes.drain(..sent);
+    }
+
+    /// Sends as many batches as the recipient has room for, and keeps them all.
+    pub fn send_copy(&self, to: NodeId, out: &mut Outbox) {
+        let mut rest = &self.bytes[..];
+        for batch in self.batches.iter().map_while(|&len| rest.split_off(..len)) {
+            if out.send_message(to, batch).is_err() {
+                break;
+            }
+        }
     }
 
     pub fn is_empty(&self) -> bool {

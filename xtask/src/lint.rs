@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::cmd;
 
-use crate::{ebpf, packages, surface, target_dir, vm};
+use crate::{ebpf, packages, portable, surface, target_dir, vm};
 
 /// The workspaces that build for the host. The eBPF programs have their own list.
 const WORKSPACES: &[&str] = &[".", "bench"];
@@ -32,6 +32,7 @@ pub fn run() -> Result<()> {
         .env("RUSTFLAGS", "--cfg loom")
         .run()?;
     vm::arm::lint(&sh)?;
+    portable::lint(&sh)?;
     ebpf::lint()?;
     surface::run()
 }

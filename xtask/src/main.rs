@@ -3,12 +3,14 @@
 mod bench;
 mod c;
 mod cargo_tools;
+mod cross;
 mod dist;
 mod ebpf;
 mod environment;
 mod fuzz;
 mod lint;
 mod packages;
+mod portable;
 mod soak;
 mod surface;
 mod test;
@@ -52,6 +54,8 @@ enum Command {
     Vm(vm::Options),
     /// Build for 64-bit Arm, and run the demo and the ring's and the engine's tests in an Arm guest
     Arm,
+    /// Build the SDK for Windows, and run its conformance suite under Wine
+    Windows,
     /// Mix every fault under traffic, from a seed
     Soak(soak::Options),
     /// Search for inputs that break the packet parser, the control protocols or the rings
@@ -76,6 +80,7 @@ fn main() -> ExitCode {
         Command::Weaken => weaken::run(),
         Command::Vm(options) => vm::run(&options),
         Command::Arm => vm::arm::run(),
+        Command::Windows => portable::run(),
         Command::Soak(options) => soak::run(&options),
         Command::Fuzz(options) => fuzz::run(&options),
         Command::Bench(options) => bench::run(&options),

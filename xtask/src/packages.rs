@@ -92,6 +92,13 @@ pub const ARM: &[Package] = &[
     program("libc6-dev-arm64-cross", "aarch64-linux-gnu-gcc"),
 ];
 
+/// The packages needed to link programs for Windows, and to run them.
+pub const WINDOWS: &[Package] = &[
+    program("gcc-mingw-w64-x86-64-win32", "x86_64-w64-mingw32-gcc"),
+    program("wine", "wine"),
+    program("wine64", "wine"),
+];
+
 /// The packages needed to compile libFuzzer, and the C++ example.
 pub const CPP: &[Package] = &[program("g++", "c++")];
 

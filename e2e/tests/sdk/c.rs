@@ -89,6 +89,17 @@ fn misuse_gets_an_error_and_every_call_does_what_the_header_says() {
 }
 
 #[test]
+fn the_conformance_program_passes_behind_a_router_and_standalone() {
+    let folder = build(&format!(r#"cc -std=c11 -D_POSIX_C_SOURCE=200809L "$CRATE/tests/conformance.c" {SHARED}"#));
+    let [port, other_port] = [(); 2].map(|()| free_udp_port().to_string());
+    succeed(Command::new(folder.path().join("program")).args([&port, &other_port]).env("NET64_STANDALONE", "1"));
+
+    let router = TestRouter::start(Setup::Socket, &format!("--port {other_port}"));
+    let program = start(&router, &folder, &[&router.port.to_string(), &other_port, "router"]);
+    assert!(program.wait_for_exit().unwrap().success(), "{}", program.output());
+}
+
+#[test]
 fn threads_and_signals_affect_a_waiting_receive_as_on_a_kernel_socket() {
     let folder = build(&format!(r#"cc -std=c11 -D_GNU_SOURCE -pthread "$CRATE/tests/waiting.c" {SHARED}"#));
     let router = TestRouter::start(Setup::Socket, "");

@@ -1,4 +1,4 @@
-//! A new build takes an owned port over from an old one.
+//! A new build takes over from an old one, and nodes see each other come and go.
 
 use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, drops, freeze, kill, on_every_backend, succeed};
 use net64_node::NodeId;
@@ -103,13 +103,52 @@ fn the_order_of_builds_outlasts_a_router() {
 }
 
 #[test]
-fn only_an_owned_port_can_be_taken_over_and_only_on_purpose() {
+fn in_a_pool_a_build_takes_over_only_from_its_namesake() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let [mut old, mut other] = ["north", "south"].map(|name| TestNode::named(&router, name));
+    let mut new = TestNode::new(router.node().name("north").takeover());
+    expect_successor(&mut old, new.out.id());
+    assert_eq!(other.out.find("north"), Some(new.out.id()));
+
+    other.out.set_draining(true);
+    other.expect(&["Draining", "None"]);
+    new.admit(&router.client(), b"");
+    drop(new);
+    old.expect(&["Serving"]);
+}
+
+#[test]
+fn a_node_hears_of_its_peers_and_sees_their_state_and_load_across_routers() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    let mut early = TestNode::named(&router, "early");
+    let client = router.client();
+    early.admit(&client, b"");
+    let mut watcher = TestNode::new(router.node().watch_nodes());
+    watcher.expect(&["NodeJoined", &format!("{:?}", early.out.id())]);
+    let late = TestNode::named(&router, "late");
+    let late_id = format!("{:?}", late.out.id());
+    watcher.expect(&["NodeJoined", &late_id]);
+    drop(late);
+    watcher.expect(&["NodeLeft", &late_id]);
+
+    early.out.set_draining(true);
+    early.expect(&["Draining"]);
+    router.crash_and_restart(&Setup::Socket.flags(""));
+    net64_e2e::until("the watcher to see it all", || {
+        assert_eq!([early.poll(Default::default()), watcher.poll(Default::default())], [None, None]);
+        let shows = |it: &net64_node::NodeInfo| (it.state, it.sessions) == (net64_node::NodeState::Draining, Some(1));
+        router.status().nodes.len() == 2 && watcher.out.nodes().iter().any(shows)
+    });
+}
+
+#[test]
+fn a_takeover_needs_a_port_or_a_name_and_is_never_by_accident() {
     let router = TestRouter::start(Setup::Socket, "");
     let refusal = |node: net64_node::Builder| node.attach().unwrap_err().to_string();
     let owner = build(&router, "owner");
     assert!(refusal(router.node().port(router.port)).contains("take it over"));
-    assert!(refusal(router.node().pool(router.port).takeover()).contains("`.takeover()` needs `.port("));
-    assert!(refusal(router.node().port(0).takeover()).contains("`.takeover()` needs `.port("));
+    assert!(refusal(router.node().pool(router.port).takeover()).contains("`.takeover()` needs"));
+    assert!(refusal(router.node().port(0).takeover()).contains("`.takeover()` needs"));
 
     drop(owner);
     router.wait_for("the owner to leave", |status| status.nodes.is_empty());

@@ -1,5 +1,6 @@
 //! What the SDK offers beyond packets in and out, against the shipped router.
 
+mod arena;
 mod beacons;
 mod bridge;
 mod broadcast;
@@ -9,6 +10,7 @@ mod deploys;
 mod guide;
 mod hand_off;
 mod ip_headers;
+mod keys;
 mod losses;
 mod messages;
 mod mistakes;

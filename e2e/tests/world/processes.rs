@@ -37,6 +37,27 @@ fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
 }
 
 #[test]
+fn a_deploy_and_a_sigterm_replace_shards_and_log_nobody_out() {
+    let folder = WorldFolder::new();
+    let world = folder.serve("--shards 2 --spread 20 --report 200ms");
+    let bots = folder.bots("30 --roam 60");
+    until("all to play", || folder.status().sessions.accepted == 30);
+
+    let old = folder.pids();
+    let deploy = net64_testbed::Process::spawn(folder.command(net64_e2e::programs::net64(), "deploy")).unwrap();
+    assert!(deploy.wait_for_exit().unwrap().success(), "{}\n{}", deploy.output(), world.output());
+    let deployed = folder.pids();
+    assert_eq!(deployed.iter().filter(|pid| old.contains(pid)).count(), 1, "only the router stays");
+
+    let replaced = world.output().matches("has been replaced").count();
+    folder.signal_node("world-shard-0", Signal::TERM);
+    until("the shard to be replaced", || world.output().matches("has been replaced").count() > replaced);
+    bots.signal(Signal::INT);
+    assert!(bots.wait_for_exit().unwrap().success(), "{}", bots.output());
+    assert!(bots.output().contains("playing=30 logins=30 "), "{}\n{}", bots.output(), world.output());
+}
+
+#[test]
 fn a_second_world_a_newer_schema_and_another_programs_file_are_refused_and_left_alone() {
     let folder = WorldFolder::new();
     assert_fails_saying(&folder.bots("1"), &["start `net64-world serve` here"]);

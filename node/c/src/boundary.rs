@@ -6,9 +6,10 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use libc::{sockaddr, socklen_t};
 use net64_node::{Error, SendError};
 use socket2::{SockAddr, SockAddrStorage};
+
+use crate::system::{errno_in, set_errno, sockaddr, socklen_t};
 
 /// A pointer is null, or a setting or an address cannot be used.
 pub const NET64_E_INVALID: c_int = -1;
@@ -34,7 +35,7 @@ pub const NET64_E_REFUSED: c_int = -10;
 pub const NET64_E_SYSTEM: c_int = -11;
 /// This library has a bug. Free the handle.
 pub const NET64_E_PANIC: c_int = -12;
-/// The call is about a key, and the node is not in a cluster.
+/// The call is about a key, and the node is unlisted.
 pub const NET64_E_NO_CLUSTER: c_int = -13;
 
 /// Why a call failed.
@@ -111,7 +112,7 @@ impl Failure {
 
 /// The `errno` for an error of the system, or for one that a socket has kept for its user.
 fn errno_of(error: &io::Error) -> c_int {
-    error.raw_os_error().unwrap_or(match error.kind() {
+    errno_in(error).unwrap_or(match error.kind() {
         ErrorKind::NetworkUnreachable => libc::ENETUNREACH,
         ErrorKind::AddrInUse => libc::EADDRINUSE,
         ErrorKind::OutOfMemory => libc::ENOBUFS,
@@ -161,10 +162,7 @@ pub(crate) fn zero_or_code(call: impl FnOnce() -> Result<(), Failure>) -> c_int 
 #[inline]
 pub(crate) fn value_or_errno<T>(on_failure: T, call: impl FnOnce() -> Result<T, Failure>) -> T {
     catch_failure(call).unwrap_or_else(|numbers| {
-        // SAFETY: this function has no preconditions.
-        let errno = unsafe { libc::__errno_location() };
-        // SAFETY: the pointer is to this thread's `errno`, which lasts as long as the thread.
-        unsafe { errno.write(numbers.errno) };
+        set_errno(numbers.errno);
         on_failure
     })
 }
@@ -267,6 +265,16 @@ pub(crate) unsafe fn text<'a>(start: *const c_char) -> Option<&'a CStr> {
     Some(unsafe { CStr::from_ptr(start) })
 }
 
+/// Borrows a C string that must be there, and be UTF-8.
+///
+/// # Safety
+///
+/// `start` must be null, or point to a string that ends with a NUL and does not change for `'a`.
+pub(crate) unsafe fn utf8<'a>(start: *const c_char) -> Result<&'a str, Failure> {
+    // SAFETY: `start` is null or a C string.
+    non_null(unsafe { text(start) })?.to_str().map_err(|_| Failure::Invalid("a key, a name or a path is not UTF-8"))
+}
+
 /// Reads a `sockaddr_in` or a `sockaddr_in6`.
 ///
 /// # Safety
@@ -311,6 +319,7 @@ mod tests {
     fn a_panic_becomes_an_error_in_both_layers() {
         assert_eq!(zero_or_code(|| panic!("on purpose")), NET64_E_PANIC);
         assert_eq!(value_or_errno(-1, || panic!("on purpose")), -1);
+        #[cfg(unix)]
         assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EIO));
         // SAFETY: `net64_last_error` returns a C string, which lasts until its next call.
         assert!(unsafe { text(net64_last_error()) }.unwrap().to_str().unwrap().contains("a bug"));

@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::net::SocketAddr;
 
-use libc::{sockaddr_storage, socklen_t};
 use net64_node::{CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
 
 use crate::boundary::write_address;
+use crate::system::{sockaddr_storage, socklen_t};
 
 /// A new client has sent its first packet, which is the next event. The session is pending.
 pub const NET64_OPENED: u32 = 1;
@@ -40,6 +40,8 @@ pub const NET64_OWNER: u32 = 14;
 pub const NET64_DRAINING: u32 = 15;
 /// This node was draining, and gets new sessions again.
 pub const NET64_SERVING: u32 = 16;
+/// `node` has come, or was there when this node attached. Only a node that has the option `watch_nodes` gets this.
+pub const NET64_NODE_JOINED: u32 = 17;
 
 /// A newer router gave a reason that this library does not know.
 pub const NET64_REASON_OTHER: u32 = 0;
@@ -92,7 +94,9 @@ pub struct net64_event {
     pub unread: u64,
     /// A number that is higher for each new owner of a key.
     pub fence: u64,
-    pub reserved: [u64; 2],
+    /// What net64_set_context() has set for the session.
+    pub context: *mut c_void,
+    pub reserved: [u64; 1],
     /// How many bytes of `peer` have been written.
     pub peer_len: socklen_t,
     /// The client's address. A link-local IPv6 client's has the index of its interface in `sin6_scope_id`.
@@ -103,7 +107,7 @@ impl net64_event {
     /// Translates an event, or returns `None` for a kind that C does not have.
     #[inline]
     pub(crate) fn translate(event: Event<'_>) -> Option<Self> {
-        // SAFETY: the struct has only integers and a raw pointer, for all of which zero is valid.
+        // SAFETY: the struct has only integers and raw pointers, for all of which zero is valid.
         let mut out: Self = unsafe { std::mem::zeroed() };
         out.reason = reason_of(&event);
         match event {
@@ -131,6 +135,9 @@ impl net64_event {
             }
             Event::Message { from, payload, .. } => {
                 out.set_kind(NET64_MESSAGE).set_node(from).set_data(payload);
+            }
+            Event::NodeJoined { node, .. } => {
+                out.set_kind(NET64_NODE_JOINED).set_node(node);
             }
             Event::NodeLeft { node, unread, .. } => {
                 out.set_kind(NET64_NODE_LEFT).set_node(node);

@@ -1,39 +1,54 @@
 //! Attaching, and receiving with no copy.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::os::fd::IntoRawFd;
 use std::ptr::{self, NonNull};
 use std::time::{Duration, Instant};
 
-use net64_node::{Batch, Event, Events, Inbox, PacketInfo};
+use net64_node::{Batch, Event, Events, Inbox, PerSession, Session};
 
 use crate::boundary::{Failure, free, non_null, value_or_code, zero_or_code};
 use crate::event::net64_event;
 use crate::options::net64_options;
 use crate::outbox::net64_outbox;
 use crate::packet_info::net64_packet_info;
+use crate::system::give_away;
 
 /// The receiving half of a node.
 pub struct net64_inbox {
-    /// The info of the last event that was read, if that has any. It borrows `batch`, as `events` does.
-    info: Option<PacketInfo<'static>>,
+    /// The last event that was read. It borrows `batch`, as `events` does.
+    last: Option<Event<'static>>,
     /// `events` borrows `batch`, which borrows `inbox`. Each is dropped before what it borrows is used again. Both
     /// pointers come from leaked boxes.
     events: Option<Events<'static>>,
     batch: Option<NonNull<Batch<'static>>>,
     inbox: NonNull<Inbox>,
     port: u16,
+    contexts: PerSession<*mut c_void>,
 }
 
 impl net64_inbox {
     fn new(inbox: Inbox) -> Self {
-        Self { info: None, events: None, batch: None, port: inbox.port(), inbox: Box::leak(Box::new(inbox)).into() }
+        let (port, contexts) = (inbox.port(), PerSession::new());
+        Self { last: None, events: None, batch: None, port, contexts, inbox: Box::leak(Box::new(inbox)).into() }
+    }
+
+    /// The event that net64_next() has just given.
+    pub(crate) fn last_event(&self) -> Result<&Event<'_>, Failure> {
+        self.last.as_ref().ok_or(Failure::Invalid("net64_next() has not just given an event"))
+    }
+
+    /// The inbox, unless a batch borrows it.
+    fn between_batches(&mut self) -> Result<&mut Inbox, Failure> {
+        match self.batch {
+            Some(_) => Err(Failure::Invalid("a batch is still being read")),
+            None => Ok(self.release()),
+        }
     }
 
     /// Drops the batch, which leaves its unread events for the next. Returns the inbox, which nothing else then borrows.
     fn release(&mut self) -> &'static mut Inbox {
-        self.info = None;
+        self.last = None;
         self.events = None;
         if let Some(batch) = self.batch.take() {
             // SAFETY: the pointer comes from a leaked box, and the events that borrowed the batch are gone.
@@ -94,14 +109,26 @@ pub extern "C" fn net64_inbox_port(inbox: Option<&net64_inbox>) -> c_int {
 
 /// Returns a new file descriptor for poll(). When it is readable, call net64_recv() with a time-out of zero. It stays
 /// readable until that returns 0. Ask for it between batches. Never read from it, and close it when you are done.
+/// On Windows it is a SOCKET, for WSAPoll().
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_inbox_descriptor(inbox: Option<&mut net64_inbox>) -> c_int {
-    value_or_code(|| {
-        let handle = non_null(inbox)?;
-        if handle.batch.is_some() {
-            return Err(Failure::Invalid("a batch is still being read"));
-        }
-        Ok(handle.release().descriptor()?.into_raw_fd())
+    value_or_code(|| Ok(give_away(non_null(inbox)?.between_batches()?.descriptor()?)))
+}
+
+/// Returns 1 if the node has a router, and 0 while it waits for the next. Ask between batches.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_is_attached(inbox: Option<&mut net64_inbox>) -> c_int {
+    value_or_code(|| Ok(non_null(inbox)?.between_batches()?.is_attached().into()))
+}
+
+/// Sets the `context` of the session's further events, which is a place for your own data. NET64_CLOSED and NET64_HANDED_OFF
+/// are the last to have it. After net64_close(), which brings no event, set it to null.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_set_context(inbox: Option<&mut net64_inbox>, session: u64, context: *mut c_void) -> c_int {
+    zero_or_code(|| {
+        let (contexts, session) = (&mut non_null(inbox)?.contexts, Session::from_bits(session));
+        _ = if context.is_null() { contexts.remove(session) } else { contexts.insert(session, context) };
+        Ok(())
     })
 }
 
@@ -143,10 +170,13 @@ pub extern "C" fn net64_next(inbox: Option<&mut net64_inbox>, event: Option<&mut
     let written = value_or_code(|| {
         let handle = non_null(inbox)?;
         let event = non_null(event)?;
-        let translate = |event| Some((net64_event::translate(event)?, info_of(event)));
+        let translate = |event| Some((net64_event::translate(event)?, event));
         match handle.events.as_mut().and_then(|events| events.find_map(translate)) {
-            Some((next, info)) => {
-                handle.info = info;
+            Some((mut next, last)) => {
+                let context = handle.contexts.remove_ended(&last);
+                let context = context.or_else(|| handle.contexts.get(Session::from_bits(next.session)).copied());
+                next.context = context.unwrap_or_default();
+                handle.last = Some(last);
                 event.write(next);
                 Ok(1)
             }
@@ -159,14 +189,6 @@ pub extern "C" fn net64_next(inbox: Option<&mut net64_inbox>, event: Option<&mut
     written == 1
 }
 
-#[inline]
-fn info_of(event: Event<'_>) -> Option<PacketInfo<'_>> {
-    match event {
-        Event::Packet { info, .. } | Event::Opened { info, .. } | Event::NewAddress { info, .. } => Some(info),
-        _ => None,
-    }
-}
-
 /// Writes the local address and the TOS of the event that net64_next() has just given. It fails with NET64_E_INVALID
 /// unless that event is NET64_PACKET, NET64_OPENED or NET64_NEW_ADDRESS.
 #[unsafe(no_mangle)]
@@ -175,8 +197,13 @@ pub extern "C" fn net64_event_info(
     info: Option<&mut MaybeUninit<net64_packet_info>>,
 ) -> c_int {
     zero_or_code(|| {
-        let last = non_null(inbox)?.info.ok_or(Failure::Invalid("the last event is not about a packet"))?;
-        non_null(info)?.write(net64_packet_info::new(last.local_addr(), last.tos()));
+        let (Event::Packet { info: last, .. }
+        | Event::Opened { info: last, .. }
+        | Event::NewAddress { info: last, .. }) = non_null(inbox)?.last_event()?
+        else {
+            return Err(Failure::Invalid("the last event is not about a packet"));
+        };
+        non_null(info)?.write(net64_packet_info::new(last.local_addr(), last.tos(), None));
         Ok(())
     })
 }

@@ -14,15 +14,22 @@
 #![allow(clippy::missing_safety_doc, reason = "the crate's documentation has what every function trusts")]
 
 mod boundary;
+mod cookies;
 mod event;
 mod inbox;
 mod losses;
+mod nodes;
 mod options;
 mod outbox;
 mod packet_info;
+mod rooms;
 mod socket;
+mod system;
+mod ticks;
 
 pub use event::net64_event;
 pub use losses::net64_losses;
+pub use nodes::net64_node_info;
 pub use options::net64_options;
 pub use packet_info::net64_packet_info;
+pub use rooms::net64_room_calls;

@@ -1,7 +1,6 @@
 //! How a node attaches.
 
-use std::ffi::{OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::c_char;
 use std::time::Duration;
 
 use net64_node::{Builder, Node, WaitStrategy};
@@ -40,10 +39,25 @@ pub struct net64_options {
     pub control: *const c_char,
     /// Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
     pub keep_while_sending: bool,
-    /// Whether to take the port over from another node that owns it. That node keeps its sessions, and gets no new ones.
+    /// Whether to take over from the node that owns the port or, in a pool, that has this name. That node keeps its sessions,
+    /// and gets no new ones.
     pub takeover: bool,
+    /// Whether a new client of `port` must first return a cookie, which shows that it is at its address. Its side is
+    /// net64_answer_challenge().
+    pub cookies: bool,
+    /// Whether to serve on ordinary sockets, with no router. NET64_STANDALONE=1 in the environment does the same, and on
+    /// systems other than Linux every node does.
+    pub standalone: bool,
+    /// Whether to get NET64_NODE_JOINED and NET64_NODE_LEFT for every other node.
+    pub watch_nodes: bool,
+    /// Whether to pin the thread that attaches to `core`. Only Linux pins.
+    pub pin: bool,
+    /// The core to pin to.
+    pub core: u16,
+    /// Further ports to own or share, such as one for queries, up to the first zero. A node has at most eight in all.
+    pub other_ports: [u16; 8],
     /// Reserved for later releases. It must be zeros.
-    pub reserved: [u64; 7],
+    pub reserved: [u64; 5],
 }
 
 impl net64_options {
@@ -64,18 +78,23 @@ impl net64_options {
         };
 
         let mut node = Node::builder().wait(wait);
-        node = if self.pool { node.pool(self.port) } else { node.port(self.port) };
-        if self.takeover {
-            node = node.takeover();
+        for port in [self.port].into_iter().chain(self.other_ports.into_iter().take_while(|&port| port != 0)) {
+            node = if self.pool { node.pool(port) } else { node.port(port) };
         }
-        if self.unlisted {
-            node = node.unlisted();
+        let switches: [(bool, fn(Builder) -> Builder); _] = [
+            (self.takeover, Builder::takeover),
+            (self.unlisted, Builder::unlisted),
+            (self.draining, Builder::draining),
+            (self.keep_while_sending, Builder::keep_while_sending),
+            (self.cookies, Builder::cookies),
+            (self.standalone, Builder::standalone),
+            (self.watch_nodes, Builder::watch_nodes),
+        ];
+        for (_, switch_on) in switches.into_iter().filter(|&(is_on, _)| is_on) {
+            node = switch_on(node);
         }
-        if self.draining {
-            node = node.draining();
-        }
-        if self.keep_while_sending {
-            node = node.keep_while_sending();
+        if self.pin {
+            node = node.pin(self.core.into());
         }
         if self.rejoin_timeout_ms != 0 {
             node = node.rejoin_timeout(Duration::from_millis(self.rejoin_timeout_ms.into()));
@@ -90,9 +109,11 @@ impl net64_options {
         if let Some(name) = unsafe { text(self.name) } {
             node = node.name(name.to_string_lossy());
         }
+        #[cfg(unix)]
         // SAFETY: `control` is null or a C string.
         if let Some(path) = unsafe { text(self.control) } {
-            node = node.control(OsStr::from_bytes(path.to_bytes()));
+            use std::os::unix::ffi::OsStrExt;
+            node = node.control(std::ffi::OsStr::from_bytes(path.to_bytes()));
         }
         Ok(node)
     }

@@ -1,15 +1,13 @@
-//! Sending, deciding about sessions, and dealing with other nodes.
+//! Sending, and deciding about sessions.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use libc::{sockaddr, socklen_t};
-use net64_node::{NodeId, Outbox, Session};
+use net64_node::{Outbox, Session};
 
-use crate::boundary::{
-    Failure, bytes, free, non_null, read_address, slice, text, tos_byte, value_or_code, value_or_errno, zero_or_code,
-};
+use crate::boundary::{Failure, bytes, free, non_null, read_address, slice, tos_byte, value_or_code, zero_or_code};
 use crate::losses::net64_losses;
+use crate::system::{sockaddr, socklen_t};
 
 /// The sending half of a node. Each call is queued, and the router sees it after the next net64_flush(). A send that
 /// finds the outbox full waits for the router to catch up, and fails if that makes no room in a quarter of a second.
@@ -17,7 +15,10 @@ pub struct net64_outbox(pub(crate) Outbox);
 
 /// Runs a call on an outbox, and returns zero or a negative code.
 #[inline]
-fn on_outbox(outbox: Option<&mut net64_outbox>, call: impl FnOnce(&mut Outbox) -> Result<(), Failure>) -> c_int {
+pub(crate) fn on_outbox(
+    outbox: Option<&mut net64_outbox>,
+    call: impl FnOnce(&mut Outbox) -> Result<(), Failure>,
+) -> c_int {
     zero_or_code(|| call(&mut non_null(outbox)?.0))
 }
 
@@ -64,6 +65,12 @@ pub extern "C" fn net64_set_tos(outbox: Option<&mut net64_outbox>, tos: c_int) -
     })
 }
 
+/// Returns what net64_set_tos() has set.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_get_tos(outbox: Option<&mut net64_outbox>) -> c_int {
+    value_or_code(|| Ok(non_null(outbox)?.0.tos().into()))
+}
+
 /// Forbids or allows fragmenting the datagrams that are queued from now on. By default it is allowed. While it is
 /// forbidden, a datagram that is too long for its path is dropped, and the call that queues it still succeeds.
 #[unsafe(no_mangle)]
@@ -72,6 +79,12 @@ pub extern "C" fn net64_set_dont_fragment(outbox: Option<&mut net64_outbox>, don
         out.set_dont_fragment(dont_fragment);
         Ok(())
     })
+}
+
+/// Returns 1 if net64_set_dont_fragment() has forbidden fragmenting, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_get_dont_fragment(outbox: Option<&mut net64_outbox>) -> c_int {
+    value_or_code(|| Ok(non_null(outbox)?.0.dont_fragment().into()))
 }
 
 /// Queues a copy of `payload` as a datagram for the session's client.
@@ -226,6 +239,31 @@ pub unsafe extern "C" fn net64_send_first_from(
     })
 }
 
+/// Sends as net64_send_first() does, from another of the node's ports than its first.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_send_first_from_port(
+    outbox: Option<&mut net64_outbox>,
+    port: u16,
+    peer: *const sockaddr,
+    peer_len: socklen_t,
+    payload: *const c_void,
+    len: usize,
+) -> c_int {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
+        let peer = unsafe { read_address(peer, peer_len) }?;
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        let payload = unsafe { bytes(payload, len) }?;
+        Ok(out.send_first_from_port(port, peer, payload)?)
+    })
+}
+
+/// Returns 1 if the router places the sessions of this node's pool by tokens, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_pool_has_tokens(outbox: Option<&mut net64_outbox>) -> c_int {
+    value_or_code(|| Ok(non_null(outbox)?.0.pool_has_tokens().into()))
+}
+
 /// Sends a datagram to the address in a session's last NET64_NEW_ADDRESS, so that the client can prove that it is there.
 /// The router sends at most three times the bytes that came from that address.
 #[unsafe(no_mangle)]
@@ -259,128 +297,5 @@ pub unsafe extern "C" fn net64_confirm_address(
         // SAFETY: the caller passes null, or `peer_len` bytes at `peer`.
         let peer = unsafe { read_address(peer, peer_len) }?;
         Ok(out.confirm_address(Session::from_bits(session), peer)?)
-    })
-}
-
-/// Returns this node's address.
-#[unsafe(no_mangle)]
-pub extern "C" fn net64_id(outbox: Option<&mut net64_outbox>) -> u64 {
-    value_or_errno(0, || Ok(non_null(outbox)?.0.id().to_bits()))
-}
-
-/// Returns the address of a node that has this name, or zero if there is none.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_find(outbox: Option<&mut net64_outbox>, name: *const c_char) -> u64 {
-    value_or_errno(0, || {
-        let out = &mut non_null(outbox)?.0;
-        // SAFETY: the caller passes null, or a C string.
-        let name = non_null(unsafe { text(name) })?;
-        Ok(out.find(&name.to_string_lossy()).map_or(0, NodeId::to_bits))
-    })
-}
-
-/// Asks for NET64_NODE_LEFT when `node` ends. Sending that node a message has the same effect.
-#[unsafe(no_mangle)]
-pub extern "C" fn net64_watch_node(outbox: Option<&mut net64_outbox>, node: u64) -> c_int {
-    on_outbox(outbox, |out| Ok(out.watch_node(NodeId::from_bits(node))?))
-}
-
-/// Queues a message for another node. The recipient gets this node's messages once each and in order. If it ends first,
-/// NET64_NODE_LEFT says how many it had not read. While it has too many unread, this fails with NET64_E_FULL.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_send_message(
-    outbox: Option<&mut net64_outbox>,
-    node: u64,
-    payload: *const c_void,
-    len: usize,
-) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or `len` bytes at `payload`.
-        let payload = unsafe { bytes(payload, len) }?;
-        Ok(out.send_message(NodeId::from_bits(node), payload)?)
-    })
-}
-
-/// Begins to pass an accepted session to another node of the pool. NET64_FENCED follows, and in the end NET64_HANDED_OFF
-/// or NET64_STAYED. Keep the session's state until one of those two.
-#[unsafe(no_mangle)]
-pub extern "C" fn net64_begin_hand_off(outbox: Option<&mut net64_outbox>, session: u64, node: u64) -> c_int {
-    on_outbox(outbox, |out| Ok(out.begin_hand_off(Session::from_bits(session), NodeId::from_bits(node))?))
-}
-
-/// Gives a session's state to the node that is to take it. Call this once, after NET64_FENCED.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_hand_off(
-    outbox: Option<&mut net64_outbox>,
-    session: u64,
-    state: *const c_void,
-    len: usize,
-) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or `len` bytes at `state`.
-        let state = unsafe { bytes(state, len) }?;
-        Ok(out.hand_off(Session::from_bits(session), state)?)
-    })
-}
-
-/// Turns down a session that another node has offered, which then stays with that node.
-#[unsafe(no_mangle)]
-pub extern "C" fn net64_refuse(outbox: Option<&mut net64_outbox>, session: u64) -> c_int {
-    on_outbox(outbox, |out| {
-        out.refuse(Session::from_bits(session));
-        Ok(())
-    })
-}
-
-/// Borrows a key, or the prefix of one.
-///
-/// # Safety
-///
-/// `key` must be null, or a C string that does not change for `'a`.
-unsafe fn key_text<'a>(key: *const c_char) -> Result<&'a str, Failure> {
-    // SAFETY: `key` is null or a C string.
-    let key = non_null(unsafe { text(key) })?;
-    key.to_str().map_err(|_| Failure::Invalid("a key is not UTF-8"))
-}
-
-/// Asks to own a key among all the hosts of a cluster, now or whenever it becomes free. NET64_OWNER reports each owner.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_claim_key(outbox: Option<&mut net64_outbox>, key: *const c_char) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or a C string.
-        let key = unsafe { key_text(key) }?;
-        Ok(out.claim_key(key)?)
-    })
-}
-
-/// Gives up a key that this node owns, or stops competing for one that it has claimed.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_release_key(outbox: Option<&mut net64_outbox>, key: *const c_char) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or a C string.
-        let key = unsafe { key_text(key) }?;
-        out.release_key(key);
-        Ok(())
-    })
-}
-
-/// Asks for NET64_OWNER for each key that starts with the prefix and has an owner, and then for each change.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_watch_keys(outbox: Option<&mut net64_outbox>, prefix: *const c_char) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or a C string.
-        let prefix = unsafe { key_text(prefix) }?;
-        Ok(out.watch_keys(prefix)?)
-    })
-}
-
-/// Undoes a call of net64_watch_keys() with the same prefix.
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn net64_unwatch_keys(outbox: Option<&mut net64_outbox>, prefix: *const c_char) -> c_int {
-    on_outbox(outbox, |out| {
-        // SAFETY: the caller passes null, or a C string.
-        let prefix = unsafe { key_text(prefix) }?;
-        out.unwatch_keys(prefix);
-        Ok(())
     })
 }

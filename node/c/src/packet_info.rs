@@ -2,9 +2,10 @@
 
 use std::net::SocketAddr;
 
-use libc::{sockaddr_storage, socklen_t};
+use net64_node::Arrival;
 
 use crate::boundary::write_address;
+use crate::system::{sockaddr_storage, socklen_t};
 
 /// The address to which a packet came, and its TOS. A socket gives these with IP_PKTINFO and IP_RECVTOS.
 #[repr(C)]
@@ -16,14 +17,17 @@ pub struct net64_packet_info {
     /// The server's address that the client used. For a packet that was sent to a broadcast or multicast address, it is
     /// the address from which replies come, or an unspecified one if the kernel will choose it.
     pub local: sockaddr_storage,
-    pub reserved: [u64; 4],
+    /// When the router took the packet in, on CLOCK_MONOTONIC. Only a socket sets this: an event has its own.
+    pub arrived_ns: u64,
+    pub reserved: [u64; 3],
 }
 
 impl net64_packet_info {
-    pub(crate) fn new(local: SocketAddr, tos: u8) -> Self {
+    pub(crate) fn new(local: SocketAddr, tos: u8, arrived: Option<Arrival>) -> Self {
         // SAFETY: the struct has only integers, for all of which zero is valid.
         let mut info: Self = unsafe { std::mem::zeroed() };
         info.tos = tos;
+        info.arrived_ns = arrived.map_or(0, Arrival::as_nanos);
         let room = size_of::<sockaddr_storage>() as socklen_t;
         // SAFETY: the target is a `sockaddr_storage`, which has `room` bytes.
         info.local_len = unsafe { write_address(local, (&raw mut info.local).cast(), room) };

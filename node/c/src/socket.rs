@@ -3,10 +3,9 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
-use std::os::fd::IntoRawFd;
+use std::ptr::NonNull;
 use std::time::Duration;
 
-use libc::{sockaddr, socklen_t, ssize_t};
 use net64_node::Socket;
 
 use crate::boundary::{
@@ -15,6 +14,7 @@ use crate::boundary::{
 use crate::losses::net64_losses;
 use crate::options::net64_options;
 use crate::packet_info::net64_packet_info;
+use crate::system::{give_away, sockaddr, socklen_t, ssize_t};
 
 /// A receive fails with EAGAIN instead of waiting. So does a send, if the router is stuck.
 pub const NET64_NONBLOCK: u32 = 1;
@@ -38,7 +38,13 @@ pub unsafe extern "C" fn net64_socket_open(options: Option<&net64_options>) -> O
     })
 }
 
-/// Frees a socket, and gives its port up. No other thread may be using the socket. A null pointer does nothing.
+/// Returns another handle of the same socket, as dup() does, or null if that fails.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_clone(socket: Option<&net64_socket>) -> Option<Box<net64_socket>> {
+    value_or_errno(None, || Ok(Some(Box::new(net64_socket(non_null(socket)?.0.try_clone()?)))))
+}
+
+/// Frees a handle, which no other thread may be using. The last one gives the port up. A null pointer does nothing.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_free(socket: Option<Box<net64_socket>>) {
     free(socket);
@@ -53,6 +59,21 @@ fn on_socket(socket: Option<&net64_socket>, call: impl FnOnce(&Socket) -> Result
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_port(socket: Option<&net64_socket>) -> c_int {
     value_or_errno(-1, || Ok(non_null(socket)?.0.port().into()))
+}
+
+/// Writes the socket's own address, as getsockname() does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_getsockname(
+    socket: Option<&net64_socket>,
+    address: *mut sockaddr,
+    len: Option<&mut socklen_t>,
+) -> c_int {
+    on_socket(socket, |socket| {
+        let (address, len) = (non_null(NonNull::new(address))?, non_null(len)?);
+        // SAFETY: `address` is not null, so the caller has `len` writable bytes there.
+        *len = unsafe { write_address(socket.local_addr()?, address.as_ptr(), *len) };
+        Ok(())
+    })
 }
 
 /// Sets the socket's flags to any combination of NET64_NONBLOCK, NET64_MANUAL_ACCEPT and NET64_BUFFERED.
@@ -84,6 +105,18 @@ pub extern "C" fn net64_socket_set_tos(socket: Option<&net64_socket>, tos: c_int
     })
 }
 
+/// Returns what net64_socket_set_tos() has set.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_get_tos(socket: Option<&net64_socket>) -> c_int {
+    value_or_errno(-1, || Ok(non_null(socket)?.0.tos().into()))
+}
+
+/// Returns 1 if net64_socket_set_dont_fragment() has forbidden fragmenting, and otherwise 0.
+#[unsafe(no_mangle)]
+pub extern "C" fn net64_socket_get_dont_fragment(socket: Option<&net64_socket>) -> c_int {
+    value_or_errno(-1, || Ok(non_null(socket)?.0.dont_fragment().into()))
+}
+
 /// Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an
 /// outbox.
 #[unsafe(no_mangle)]
@@ -105,7 +138,7 @@ pub extern "C" fn net64_socket_take_error(socket: Option<&net64_socket>) -> c_in
 /// second it is readable with nothing to receive, so set NET64_NONBLOCK. Never read from it, and close it when you are done.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_socket_descriptor(socket: Option<&net64_socket>) -> c_int {
-    value_or_errno(-1, || Ok(non_null(socket)?.0.descriptor()?.into_raw_fd()))
+    value_or_errno(-1, || Ok(give_away(non_null(socket)?.0.descriptor()?)))
 }
 
 /// Receives a datagram as recvfrom() does. `from` and `from_len` may both be null. A signal handler makes a waiting
@@ -123,6 +156,20 @@ pub unsafe extern "C" fn net64_recvfrom(
     unsafe { receive(buffer, len, from, from_len, |buffer| Ok(non_null(socket)?.0.recv_from(buffer)?)) }
 }
 
+/// Receives as net64_recvfrom() does, but leaves the datagram for the next call, as MSG_PEEK does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_peekfrom(
+    socket: Option<&net64_socket>,
+    buffer: *mut c_void,
+    len: usize,
+    from: *mut sockaddr,
+    from_len: Option<&mut socklen_t>,
+) -> ssize_t {
+    // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at
+    // `from`.
+    unsafe { receive(buffer, len, from, from_len, |buffer| Ok(non_null(socket)?.0.peek_from(buffer)?)) }
+}
+
 /// Receives as net64_recvfrom() does, and also writes the datagram's local address and TOS to `info`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn net64_recvfrom_info(
@@ -136,7 +183,7 @@ pub unsafe extern "C" fn net64_recvfrom_info(
     let recv_with_info = |buffer: &mut [u8]| {
         let info = non_null(info)?;
         let received = non_null(socket)?.0.recv_with_info(buffer)?;
-        info.write(net64_packet_info::new(received.local_addr, received.tos));
+        info.write(net64_packet_info::new(received.local_addr, received.tos, Some(received.arrived)));
         Ok((received.len, received.peer))
     };
     // SAFETY: the caller passes null or `len` writable bytes at `buffer`, and null or `from_len` writable bytes at

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use net64::{net64_event, net64_losses, net64_options, net64_packet_info};
+use net64::{net64_event, net64_losses, net64_node_info, net64_options, net64_packet_info, net64_room_calls};
 use net64_surface::layout;
 
 const FOLDER: &str = env!("CARGO_MANIFEST_DIR");
@@ -33,9 +33,13 @@ fn what_a_compiled_program_relies_on_is_as_in_its_snapshot() {
     let is_promise = |it: &String| it.starts_with("#define") || (it.ends_with(");") && it.contains("net64_"));
     let lines = [
         statements.into_iter().filter(is_promise).collect(),
-        layout!(net64_options: port, pool, unlisted, draining, wait, timeout_ms, rejoin_timeout_ms, max_batch, name, control, keep_while_sending, takeover; spare reserved),
-        layout!(net64_event: kind, reason, session, node, data, len, arrived_ns, unread, fence, peer_len, peer; spare reserved),
-        layout!(net64_packet_info: tos, local_len, local; spare reserved),
+        layout!(net64_options: port, pool, unlisted, draining, wait, timeout_ms, rejoin_timeout_ms, max_batch, name, control, keep_while_sending, takeover, cookies, standalone, watch_nodes, pin, core, other_ports; spare reserved),
+        layout!(net64_event: kind, reason, session, node, data, len, arrived_ns, unread, fence, context, peer_len, peer; spare reserved),
+        layout!(net64_packet_info: tos, local_len, local, arrived_ns; spare reserved),
+        layout!(net64_node_info: id, sessions, port, state, name; spare reserved),
+        layout!(net64_room_calls: context, open, enter, leave, save, can_move, close; spare reserved),
+        vec![format!("net64_node_info has {} bytes", size_of::<net64_node_info>())],
+        vec![format!("net64_room_calls has {} bytes", size_of::<net64_room_calls>())],
         layout!(net64_losses: received, sent, refused, port, router; spare reserved),
         vec![format!("net64_losses has {} bytes", size_of::<net64_losses>())],
         vec![format!("net64_packet_info has {} bytes", size_of::<net64_packet_info>())],

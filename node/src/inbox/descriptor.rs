@@ -15,8 +15,8 @@ use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use shm_ring::Signal;
 
-use crate::Error;
 use crate::attachment::Attachment;
+use crate::{Error, OwnedDescriptor};
 
 pub(super) struct Descriptor {
     epoll: OwnedFd,
@@ -42,7 +42,7 @@ impl Descriptor {
             bell: attachment.signal(lane::NODE_BELL)?,
         };
         descriptor.watch(descriptor.timer.as_fd())?;
-        descriptor.watch(attachment.node_bell())?;
+        descriptor.watch(attachment.node_bell().source().as_fd())?;
         Self::make_readable(attachment);
         Ok(descriptor)
     }
@@ -52,10 +52,10 @@ impl Descriptor {
     }
 
     pub(super) fn change_router(&mut self, last: &Attachment, next: &Attachment) -> Result<(), Error> {
-        _ = epoll::delete(&self.epoll, last.node_bell());
+        _ = epoll::delete(&self.epoll, last.node_bell().source());
         self.bell = next.signal(lane::NODE_BELL)?;
         Self::make_readable(next);
-        self.watch(next.node_bell())
+        self.watch(next.node_bell().source().as_fd())
     }
 
     /// Makes the descriptor unreadable until the router has news, or until `due`.
@@ -69,17 +69,16 @@ impl Descriptor {
             let time = Itimerspec { it_interval: Timespec::default(), it_value: left.try_into().unwrap_or_default() };
             _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &time);
         }
-        _ = rustix::io::read(attachment.node_bell(), &mut [0; 8]);
+        attachment.node_bell().silence();
         self.bell.arm();
     }
 
     pub(super) fn make_readable(attachment: &Attachment) {
-        _ = rustix::io::write(attachment.node_bell(), &1_u64.to_ne_bytes());
+        attachment.node_bell().ring();
     }
-}
 
-impl AsFd for Descriptor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
+    /// Returns a copy for the node's user.
+    pub(super) fn share(&self, _: &Attachment) -> std::io::Result<OwnedDescriptor> {
+        self.epoll.try_clone()
     }
 }

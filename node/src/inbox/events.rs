@@ -92,7 +92,8 @@ impl<'b> Iterator for EventReader<'b> {
             if record.kind != EventRecord::PACKET && !std::mem::take(is_announced) {
                 std::hint::cold_path();
                 // If a packet follows the announcement, the cursor stays at this entry for it.
-                *is_announced = record.kind == EventRecord::OPENED || (record.kind == EventRecord::ROAMED && is_fresh);
+                *is_announced = (record.kind == EventRecord::OPENED && record.detail != EventRecord::BY_COOKIE)
+                    || (record.kind == EventRecord::ROAMED && is_fresh);
                 *position += usize::from(!*is_announced);
                 match other_event(self.attachment, entry, is_open, is_fresh) {
                     None => continue,

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use net64_abi::address::Address;
-use net64_abi::lane;
 use net64_abi::record::EventRecord;
+use net64_abi::{cookie, lane};
 use shm_ring::{Consumer, Signal};
 
 use super::overload::Backlog;
@@ -35,6 +35,8 @@ pub(crate) struct ReceiveLanes {
     /// The lane that the next batch reads first. It moves on after a full batch, so that no lane is always last.
     first_lane: usize,
     max_batch: usize,
+    /// The length of an answer to a challenge if the node asks for cookies, and otherwise one that no payload has.
+    answer_len: u16,
     /// Room for a batch. The node holds the frames of the first `held` entries.
     entries: Box<[u32]>,
     held: usize,
@@ -55,7 +57,12 @@ struct Lane {
 }
 
 impl ReceiveLanes {
-    pub(crate) fn new(attachment: Arc<Attachment>, relay: Arc<Relay>, max_batch: usize) -> Result<Self, Error> {
+    pub(crate) fn new(
+        attachment: Arc<Attachment>,
+        relay: Arc<Relay>,
+        max_batch: usize,
+        has_cookies: bool,
+    ) -> Result<Self, Error> {
         let mut lanes = Vec::new();
         let mut capacity = 0;
         for start in attachment.lane_starts() {
@@ -71,6 +78,7 @@ impl ReceiveLanes {
             lanes,
             first_lane: 0,
             max_batch,
+            answer_len: if has_cookies { cookie::LEN as u16 } else { u16::MAX },
             entries: vec![0; capacity].into(),
             held: 0,
             joiner: Joiner::new(&attachment),
@@ -83,7 +91,7 @@ impl ReceiveLanes {
 
     /// Opens the lanes of the router that replaces this one.
     pub(super) fn for_next_router(&self, attachment: Arc<Attachment>) -> Result<Self, Error> {
-        Self::new(attachment, self.relay().clone(), self.max_batch)
+        Self::new(attachment, self.relay().clone(), self.max_batch, self.answer_len != u16::MAX)
     }
 
     /// Carries the sessions of the `last` router over to this one, with an event for each that is not as it was.
@@ -217,6 +225,9 @@ impl ReceiveLanes {
                         whole.and_then(|whole| self.updates.apply(attachment, number, whole, peers, own_events));
                     *entry = shown.unwrap_or(HIDDEN);
                     has_hidden |= *entry == HIDDEN;
+                } else if record.len == self.answer_len && is_answer(attachment, *entry, &record) {
+                    *entry = HIDDEN;
+                    has_hidden = true;
                 } else if sessions.get(session).is_some_and(|status| status.is(Phase::Pending)) {
                     sessions.credit(session, record.len);
                 }
@@ -313,8 +324,14 @@ impl ReceiveLanes {
     }
 }
 
+/// Whether a packet answers a challenge. A client that was challenged several times answers each, though one opens its session.
+#[cold]
+fn is_answer(attachment: &Attachment, entry: u32, record: &EventRecord) -> bool {
+    attachment.payload_at(entry, record).is_some_and(|payload| payload.starts_with(&cookie::ANSWER))
+}
+
 /// Whether a record has a client's datagram, other than one that waited for a hand-off.
 fn can_go_stale(record: &EventRecord) -> bool {
     matches!(record.kind, EventRecord::PACKET | EventRecord::OPENED | EventRecord::ROAMED)
-        && record.detail != EventRecord::HELD
+        && !matches!(record.detail, EventRecord::HELD | EventRecord::BY_COOKIE)
 }

@@ -6,6 +6,7 @@
 mod batch;
 mod batch_delay;
 mod connection;
+#[cfg_attr(not(target_os = "linux"), path = "plain_descriptor.rs")]
 mod descriptor;
 mod events;
 mod lanes;
@@ -20,11 +21,12 @@ mod updates;
 mod wait_times;
 
 use std::fmt;
-use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 pub use batch::{Batch, Events};
 pub(crate) use connection::Connection;
+#[cfg(target_os = "linux")]
+pub(crate) use connection::RETRY_INTERVAL;
 pub(crate) use lanes::ReceiveLanes;
 pub(crate) use peers::Peers;
 pub(crate) use receiver::Receiver;
@@ -32,6 +34,14 @@ use sharing::InboxShare;
 pub(crate) use sharing::OutboxShare;
 
 use crate::Error;
+
+/// What [`Inbox::descriptor`] returns: an `OwnedFd`, or on Windows an `OwnedSocket`.
+#[cfg(unix)]
+pub type OwnedDescriptor = std::os::fd::OwnedFd;
+
+/// What [`Inbox::descriptor`] returns: an `OwnedSocket`, or on other systems an `OwnedFd`.
+#[cfg(windows)]
+pub type OwnedDescriptor = std::os::windows::io::OwnedSocket;
 
 /// The receiving half of a node.
 ///
@@ -53,7 +63,7 @@ impl Inbox {
         (Self { share, port }, outbox_share)
     }
 
-    /// The port that this node serves.
+    /// The port that this node serves, or the first of them.
     pub fn port(&self) -> u16 {
         self.port
     }
@@ -69,7 +79,7 @@ impl Inbox {
     /// batch. Never read from the descriptor itself. It remains valid when the router is replaced.
     ///
     /// About ten times a second it is readable though there are no events, so that the node can check on its router.
-    pub fn descriptor(&mut self) -> Result<OwnedFd, Error> {
+    pub fn descriptor(&mut self) -> Result<OwnedDescriptor, Error> {
         self.share.take().descriptor()
     }
 

@@ -6,8 +6,10 @@ use std::sync::{Arc, PoisonError, mpsc};
 use net64_abi::address::Address;
 use net64_abi::lane;
 
+use crate::NodeId;
 use crate::attachment::Attachment;
 use crate::peer_counters::PeerCounters;
+use crate::relay::Relay;
 
 #[allow(clippy::disallowed_types, reason = "it is never locked, and only makes the inbox `Sync`")]
 type NewCounters = std::sync::Mutex<mpsc::Receiver<Arc<PeerCounters>>>;
@@ -21,6 +23,8 @@ pub(crate) struct Peers {
     departures_seen: u64,
     /// Whether a review is needed even if no other node has left.
     is_review_due: bool,
+    /// Whether every node is a peer, and its coming an event.
+    watches_all: bool,
 }
 
 struct Peer {
@@ -30,6 +34,7 @@ struct Peer {
     last_message: u64,
     /// Set once the peer has left the roster. All its messages have been taken when this many entries have.
     drained_at: Option<u64>,
+    is_announced: bool,
 }
 
 /// How far the node has read the lane by which its messages come, in entries.
@@ -39,8 +44,9 @@ pub(super) struct LaneProgress {
 }
 
 impl Peers {
-    pub(crate) fn new(new_counters: mpsc::Receiver<Arc<PeerCounters>>) -> Self {
-        Self { peers: Vec::new(), new_counters: new_counters.into(), departures_seen: 0, is_review_due: false }
+    pub(crate) fn new(new_counters: mpsc::Receiver<Arc<PeerCounters>>, watches_all: bool) -> Self {
+        let new_counters = new_counters.into();
+        Self { peers: Vec::new(), new_counters, departures_seen: 0, is_review_due: true, watches_all }
     }
 
     fn get_or_add(&mut self, node: Address) -> &mut Peer {
@@ -49,7 +55,7 @@ impl Peers {
             None => {
                 // It may have left already.
                 self.is_review_due = true;
-                self.peers.push(Peer { node, counters: None, last_message: 0, drained_at: None });
+                self.peers.push(Peer { node, counters: None, last_message: 0, drained_at: None, is_announced: false });
                 self.peers.len() - 1
             }
         };
@@ -96,6 +102,14 @@ impl Peers {
             false
         });
         self.is_review_due = self.peers.iter().any(|peer| peer.drained_at.is_some());
+    }
+
+    /// Returns the nodes that have come since the last call, if all are watched.
+    pub(super) fn find_new(&mut self, attachment: &Attachment) -> Vec<NodeId> {
+        let mut nodes = if self.watches_all { attachment.roster().all() } else { Vec::new() };
+        nodes.retain(|node| node.id.0 != attachment.address() && !Relay::is_hidden(node));
+        nodes.retain(|node| !std::mem::replace(&mut self.get_or_add(node.id.0).is_announced, true));
+        nodes.into_iter().map(|node| node.id).collect()
     }
 
     /// Takes the last receipts from a router that the inbox is about to leave.

@@ -1,6 +1,5 @@
 //! Taking batches from the router, and moving to the next router. An inbox and a socket each have one [`Receiver`].
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::atomic::Ordering;
 use std::sync::mpsc;
@@ -17,9 +16,9 @@ use super::lanes::ReceiveLanes;
 use super::peers::Peers;
 use super::saved::{SavedEvent, SavedEvents};
 use crate::attachment::{Attachment, FLUSH_RETRY_INTERVAL};
-use crate::handshake::AttachReply;
+use crate::link::Grant;
 use crate::send::SendLanes;
-use crate::{Error, Event, NodeId, WaitStrategy};
+use crate::{Error, Event, NodeId, OwnedDescriptor, WaitStrategy};
 
 /// Sees each event that is about to be saved, and returns whether anybody will want to read it.
 pub(crate) type Filter<'a> = dyn FnMut(Event<'_>) -> bool + 'a;
@@ -41,7 +40,7 @@ pub(crate) struct Receiver {
     descriptor: Option<Descriptor>,
     connection: Connection,
     /// The next router's reply, kept while the last router's events are read.
-    next_router: Option<AttachReply>,
+    next_router: Option<Grant>,
     /// A failure that the outbox has met, kept for a receive call.
     failure: Option<Error>,
     /// Passes each new router's lanes to the outbox.
@@ -101,12 +100,12 @@ impl Receiver {
         self.connection.is_attached()
     }
 
-    pub(crate) fn descriptor(&mut self) -> Result<OwnedFd, Error> {
+    pub(crate) fn descriptor(&mut self) -> Result<OwnedDescriptor, Error> {
         let descriptor = match &self.descriptor {
             Some(descriptor) => descriptor,
             None => self.descriptor.insert(Descriptor::new(self.lanes.attachment())?),
         };
-        descriptor.as_fd().try_clone_to_owned().map_err(Error::system("make a descriptor to poll"))
+        descriptor.share(self.lanes.attachment()).map_err(Error::system("make a descriptor to poll"))
     }
 
     /// Takes a batch, waiting for one until `deadline` or a signal.
@@ -219,15 +218,20 @@ impl Receiver {
         if !self.saved.is_empty() && self.take_saved_batch() {
             return Ok(true);
         }
-        self.take_fresh_batch()
+        // Looking for a fresh batch may save notices.
+        Ok(self.take_fresh_batch()? || (!self.saved.is_empty() && self.take_saved_batch()))
     }
 
     /// Takes a batch of events that have not been saved, and returns whether there were any.
     #[inline]
     fn take_fresh_batch(&mut self) -> Result<bool, Error> {
         if self.peers.need_review(self.lanes.attachment()) {
-            self.report_departures();
+            if self.lanes.attachment().link().is_held_back() {
+                return Ok(false);
+            }
+            self.report_peers();
             self.report_standing();
+            self.save_notices();
         }
         let has_batch = !self.own_events.is_empty() || self.lanes.take_batch(&mut self.peers, &mut self.own_events)?;
         self.unread = has_batch.then(Cursor::default);
@@ -244,9 +248,9 @@ impl Receiver {
         self.has_batch()
     }
 
-    /// Adds an event for each peer that has left, once all its messages have been taken.
+    /// Adds an event for each watched peer that has come, and for each that has left once all its messages have been taken.
     #[cold]
-    fn report_departures(&mut self) {
+    fn report_peers(&mut self) {
         let Self { lanes, peers, own_events, .. } = self;
         peers.review(
             lanes.attachment(),
@@ -258,6 +262,19 @@ impl Receiver {
                 }
             },
         );
+        own_events.extend(peers.find_new(lanes.attachment()).into_iter().map(|node| Event::NodeJoined { node }));
+    }
+
+    /// Saves an event for each thing that the router has said of a key.
+    #[cold]
+    fn save_notices(&mut self) {
+        let attachment = self.lanes.attachment();
+        for notice in attachment.link().take_notices() {
+            if self.lanes.relay().take_routers_notice(attachment, &notice) {
+                let (owner, fence) = notice.owner.map_or((None, 0), |(node, fence)| (Some(NodeId(node)), fence));
+                self.saved.push(Event::Owner { key: &notice.key, owner, fence });
+            }
+        }
     }
 
     /// Adds an event if the node has begun or ceased to drain, or has another successor.
@@ -434,10 +451,10 @@ impl Receiver {
 
     /// Moves to another router. The outbox follows at its next call, on whichever thread it is.
     #[cold]
-    fn change_router(&mut self, reply: AttachReply) -> Result<(), Error> {
+    fn change_router(&mut self, reply: Grant) -> Result<(), Error> {
         let last = self.lanes.attachment();
         let open_lanes = || {
-            let (attachment, send_area) = Attachment::new(reply, self.connection.relocate())?;
+            let (attachment, send_area) = Attachment::new(reply);
             Ok::<_, Error>((self.lanes.for_next_router(attachment.clone())?, SendLanes::new(attachment, send_area)?))
         };
         // Even if the node cannot use the next router, the last one no longer sends for it.
@@ -447,6 +464,7 @@ impl Receiver {
             descriptor.change_router(last, lanes.attachment())?;
         }
         self.peers.leave_router(last);
+        lanes.relay().note_new_router();
         lanes.restore_sessions(last, &mut self.own_events);
         self.batch_delay = BatchDelay::new();
 

@@ -113,6 +113,7 @@ fn borrowing<'a>(event: Event<'_>, bytes: &'a [u8], info: PacketInfo<'a>) -> Eve
         Event::Closed { session, peer, reason } => Event::Closed { session, peer, reason },
         Event::Connected { session, peer } => Event::Connected { session, peer },
         Event::Unreachable { peer, reason } => Event::Unreachable { peer, reason },
+        Event::NodeJoined { node } => Event::NodeJoined { node },
         Event::NodeLeft { node, unread } => Event::NodeLeft { node, unread },
         Event::Draining { successor } => Event::Draining { successor },
         Event::Serving {} => Event::Serving {},

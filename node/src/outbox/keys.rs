@@ -1,18 +1,18 @@
-//! The outbox's calls that concern the keys of a cluster.
+//! The outbox's calls that concern keys.
 
 use super::Outbox;
 use crate::SendError;
 
 impl Outbox {
-    /// Asks to own a key, such as a region's name. Among all the hosts of a cluster, one node at a time owns each key.
-    /// A key has up to 255 bytes.
+    /// Asks to own a key, such as a region's name. One node at a time owns each key: on this host or, in a cluster, on
+    /// all hosts. A key has up to 255 bytes.
     ///
     /// This node gets the key now if it is free. Otherwise it competes for the key whenever it becomes free, until you
     /// [release](Self::release_key) it. An [`Event::Owner`](crate::Event::Owner) reports each new owner.
     ///
-    /// While `net64-cluster` has yet to start or cannot reach etcd, the claim waits and there are no events. The call
-    /// fails with [`SendError::NoCluster`] if the node is [unlisted](crate::Builder::unlisted), or if nothing shows that
-    /// its host is in a cluster: the router has no `--host-number`, and the node has never seen a `net64-cluster`.
+    /// If the router has no `--host-number` and no `net64-cluster` has run, the router keeps the keys, and a node can claim
+    /// and watch up to 1,024. Otherwise they are the cluster's, and a claim waits while `net64-cluster` has yet to start or
+    /// cannot reach etcd. The call fails with [`SendError::NoCluster`] if the node is [unlisted](crate::Builder::unlisted).
     ///
     /// A node loses its keys when it ends, or when its host's lease in etcd does. A host that is cut off cannot hear of
     /// that, so two nodes may both believe that they own a key. To be safe, give the event's `fence` to whatever stores
@@ -49,7 +49,7 @@ impl Outbox {
     ///
     /// You get an [`Event::Owner`](crate::Event::Owner) for each such key that has an owner now, and then one for each
     /// change. An event may repeat the one before it. After etcd has been unreachable, you may be told only of the
-    /// latest owner. Without a cluster this fails, as [`claim_key`](Self::claim_key) does.
+    /// latest owner. It fails as [`claim_key`](Self::claim_key) does.
     pub fn watch_keys(&mut self, prefix: &str) -> Result<(), SendError> {
         self.follow_inbox();
         self.requests().watch_keys(prefix)

@@ -32,6 +32,7 @@ use crate::{Losses, SendError, Session, addresses};
 const DROP_TIMEOUT: Duration = Duration::from_millis(100);
 
 /// How often an outbox looks whether the router has sent everything.
+#[cfg(target_os = "linux")]
 const SENT_POLL_INTERVAL: Duration = Duration::from_micros(20);
 
 /// The lanes of each router that the inbox has moved to and the outbox has not, in order.
@@ -65,6 +66,10 @@ pub struct Outbox {
     /// Where a reply to a relayed session is written.
     relayed_reply: Vec<u8>,
     is_ready: bool,
+    /// Whether the node has drained itself.
+    is_draining: bool,
+    /// The node's ports but for its first.
+    other_ports: Vec<u16>,
 }
 
 impl Outbox {
@@ -73,6 +78,7 @@ impl Outbox {
         next_routers: mpsc::Receiver<SendLanes>,
         messages: Messages,
         relay: Arc<Relay>,
+        other_ports: Vec<u16>,
     ) -> Self {
         Self {
             lanes,
@@ -85,6 +91,8 @@ impl Outbox {
             relay,
             relayed_reply: Vec::new(),
             is_ready: true,
+            is_draining: false,
+            other_ports,
         }
     }
 
@@ -201,7 +209,7 @@ impl Outbox {
         Ok(queued)
     }
 
-    /// Sends a datagram from this node's port to any address, such as a master server's, and opens an accepted session
+    /// Sends a datagram from this node's first port to any address, such as a master server's, and opens an accepted session
     /// with that address.
     ///
     /// [`Event::Connected`](crate::Event::Connected) then names the session, unless this node had already accepted a
@@ -233,6 +241,25 @@ impl Outbox {
         peer: SocketAddr,
         payload: &[u8],
     ) -> Result<(), SendError> {
+        self.open_and_send(source, 0, peer, payload)
+    }
+
+    /// Does what [`send_first`](Self::send_first) does, from any of this node's ports, such as the one for queries.
+    pub fn send_first_from_port(&mut self, port: u16, peer: SocketAddr, payload: &[u8]) -> Result<(), SendError> {
+        if port != self.attachment().welcome().port && !self.other_ports.contains(&port) {
+            return Err(SendError::BadAddress);
+        }
+        self.open_and_send(None, port, peer, payload)
+    }
+
+    /// A `port` of zero means the node's first.
+    fn open_and_send(
+        &mut self,
+        source: Option<IpAddr>,
+        port: u16,
+        peer: SocketAddr,
+        payload: &[u8],
+    ) -> Result<(), SendError> {
         let peer = addresses::canonical(peer);
         let source = source.map(|source| source.to_canonical()).filter(|source| !source.is_unspecified());
         let is_bad_source = source.is_some_and(|source| source.is_ipv4() != peer.is_ipv4() || source.is_multicast());
@@ -243,7 +270,7 @@ impl Outbox {
             inbox.note_first_send();
         }
         self.check_attached()?;
-        self.decisions.send_first(&mut self.lanes, source, peer, payload)
+        self.decisions.send_first(&mut self.lanes, source, port, peer, payload)
     }
 
     /// Declares that a pending session's client is real, or takes a session that another node has
@@ -252,7 +279,7 @@ impl Outbox {
     /// From now on the session can be sent any amount, and it stays open until its client falls silent. Accepting a
     /// session twice does nothing. This call never fails for lack of room, or because there is no router at the moment.
     ///
-    /// If the client has sent a packet since your first reply, or has brought a token, the session is *established* at once:
+    /// If the client has sent a packet since your first reply, or has brought a token or a cookie, the session is *established* at once:
     /// it is safe from floods, and is never evicted. Otherwise this is like [`admit`](Self::admit).
     pub fn accept(&mut self, session: Session) -> Result<(), SendError> {
         self.accept_as(session, SendRecord::ACCEPT)
@@ -347,6 +374,7 @@ impl Outbox {
     }
 
     /// Waits until the router has finished with all that is queued, or for at most `timeout`.
+    #[cfg(target_os = "linux")]
     pub(crate) fn wait_until_sent(&mut self, timeout: Duration) {
         let deadline = Instant::now() + timeout;
         self.flush();
@@ -356,6 +384,7 @@ impl Outbox {
     }
 
     /// Wakes the router if it has not finished with all that has been flushed.
+    #[cfg(target_os = "linux")]
     pub(crate) fn hurry_router(&self) {
         self.lanes.hurry_router();
     }
@@ -420,7 +449,7 @@ impl Outbox {
             self.lanes.flush();
             let last = std::mem::replace(&mut self.lanes, next);
             self.lanes.continue_from(&last);
-            self.publish_readiness();
+            self.repeat_own_state();
             self.messages.leave_router(last.attachment());
             self.decisions.repeat_to_new_router(&mut self.lanes, last.attachment().sessions());
         }

@@ -20,7 +20,8 @@ impl Outbox {
         nodes
     }
 
-    /// Finds a node by its [name](crate::Builder::name). If several have that name, one on this host is preferred.
+    /// Finds a node by its [name](crate::Builder::name). If several have that name, one on this host is preferred, and
+    /// of those one that is not draining.
     ///
     /// This makes no system call and does not allocate, so it is cheap enough to call on every tick.
     pub fn find(&mut self, name: &str) -> Option<NodeId> {

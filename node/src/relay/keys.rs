@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 
 use net64_abi::gateway::{ASK, CLAIM, WATCH};
+use net64_abi::keys::MAX_PER_NODE;
 
-/// What the node has asked the gateway about keys. It is kept so that a new gateway can be asked the same.
+/// What the node has asked about keys. It is kept so that a new gateway or router can be asked the same.
 ///
 /// Each of the four calls that change a claim or a watch returns whether it changed anything.
 #[derive(Default)]
@@ -26,6 +27,15 @@ impl Keys {
     /// Whether the node neither claims nor watches anything.
     pub(super) fn is_empty(&self) -> bool {
         self.claimed.is_empty() && self.watched_prefixes.is_empty()
+    }
+
+    /// Whether the node could have this key or prefix too, if its router keeps them.
+    pub(super) fn has_room_for(&self, key: &str) -> bool {
+        self.claimed.len() + self.watched_prefixes.len() < MAX_PER_NODE || self.claimed.contains(key)
+    }
+
+    pub(super) fn is_claimed(&self, key: &str) -> bool {
+        self.claimed.contains(key)
     }
 
     pub(super) fn claim(&mut self, key: &str) -> bool {
@@ -65,8 +75,8 @@ impl Keys {
         true
     }
 
-    /// The requests that bring a new gateway up to date.
-    pub(super) fn requests_for_new_gateway(&self) -> Vec<KeyRequest> {
+    /// The requests that bring a new gateway or router up to date.
+    pub(super) fn requests_to_repeat(&self) -> Vec<KeyRequest> {
         let mut requests = Vec::new();
         for (kind, keys) in [(ASK, &self.owned), (WATCH, &self.watched_prefixes), (CLAIM, &self.claimed)] {
             requests.extend(keys.iter().map(|key| KeyRequest { kind, key: key.clone() }));

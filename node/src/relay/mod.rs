@@ -2,7 +2,8 @@
 //!
 //! The node deals with other hosts only through its host's [gateway](net64_abi::gateway). The gateway's *notices* come
 //! in as messages and keep the [`Relay`] up to date, in the inbox's order, so a node leaves only after its last message.
-//! The node's *requests* go out as messages to the gateway.
+//! The node's *requests* go out as messages to the gateway. On a host that is in no cluster, those about keys go to the
+//! [router](net64_abi::keys) instead.
 //!
 //! The rest of the SDK comes here at these points:
 //!
@@ -38,10 +39,9 @@ use crate::send::Taker;
 use crate::{NodeId, NodeInfo};
 
 /// The node's view of the cluster. The inbox and the outbox share it, and it outlasts the router.
-#[derive(Default)]
 pub(crate) struct Relay {
     state: Mutex<State>,
-    /// Whether a new gateway has yet to be told of the node's keys. It changes only under the lock.
+    /// Whether a new gateway or router has yet to be told of the node's keys. It changes only under the lock.
     must_repeat_keys: AtomicBool,
 }
 
@@ -49,6 +49,10 @@ pub(crate) struct Relay {
 struct State {
     gateway: Option<Address>,
     has_had_gateway: bool,
+    /// Whether the node's keys are with its router, as they are on a host that is in no cluster.
+    has_asked_router: bool,
+    /// Whether every node's coming and leaving is an event.
+    watches_all: bool,
     /// The nodes that have sent a notice and have not left: the gateway, and any that it has replaced.
     notice_senders: BTreeSet<Address>,
     nodes: RemoteNodes,
@@ -66,6 +70,10 @@ struct RelayedSession {
 }
 
 impl Relay {
+    pub(crate) fn new(watches_all: bool) -> Self {
+        Self { state: Mutex::new(State { watches_all, ..State::default() }), must_repeat_keys: AtomicBool::new(false) }
+    }
+
     fn lock(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -78,9 +86,8 @@ impl Relay {
     /// cluster gives a reason to number a host.
     fn expects_gateway(&self, attachment: &Attachment) -> bool {
         let roster = attachment.roster();
-        let is_listed = roster.has(attachment.address());
         let is_numbered = attachment.address().host() != 0;
-        is_listed && (is_numbered || self.lock().has_had_gateway || roster.find(net64_abi::gateway::NAME).is_some())
+        is_numbered || self.lock().has_had_gateway || roster.find(net64_abi::gateway::NAME).is_some()
     }
 
     /// Whether the outbox should be flushed soon, so that it calls [`Requests::repeat_keys`].

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use net64_abi::address::Address;
 use net64_abi::control::Welcome;
 
-use crate::{Event, NodeId, NodeInfo};
+use crate::{Event, NodeId, NodeInfo, NodeState};
 
 #[derive(Default)]
 pub(super) struct RemoteNodes(BTreeMap<Address, RemoteNode>);
@@ -23,8 +23,8 @@ pub(super) struct RemoteNode {
 }
 
 impl RemoteNodes {
-    pub(super) fn add(&mut self, node: Address, name: String, port: u16, listing: u64) {
-        let added = RemoteNode { name, port, listing, is_watched: false, unread: VecDeque::new(), unread_large: 0 };
+    pub(super) fn add(&mut self, node: Address, name: String, port: u16, listing: u64, is_watched: bool) {
+        let added = RemoteNode { name, port, listing, is_watched, unread: VecDeque::new(), unread_large: 0 };
         self.0.insert(node, added);
     }
 
@@ -52,7 +52,13 @@ impl RemoteNodes {
     pub(super) fn list(&self) -> Vec<NodeInfo> {
         self.0
             .iter()
-            .map(|(&address, node)| NodeInfo { id: NodeId(address), name: node.name.clone(), port: node.port })
+            .map(|(&address, node)| NodeInfo {
+                id: NodeId(address),
+                name: node.name.clone(),
+                port: node.port,
+                state: NodeState::Unknown,
+                sessions: None,
+            })
             .collect()
     }
 }

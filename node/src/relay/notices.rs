@@ -1,14 +1,15 @@
-//! What the inbox learns from the gateway.
+//! What the inbox learns from the gateway, and what it learns of keys from a router that has none.
 
 use std::sync::atomic::Ordering::Relaxed;
 
 use net64_abi::address::Address;
-use net64_abi::gateway::{GATEWAY_HELLO, HOST_LOST, JOINED, LEFT, OWNER, RECEIPT};
+use net64_abi::gateway::{GATEWAY_HELLO, HOST_LOST, JOINED, LEFT, OWNER, RECEIPT, RELEASE};
 use net64_abi::record::{EventRecord, MessageHeader};
+use net64_engine::Ownership;
 
 use super::{Relay, State};
 use crate::attachment::{Attachment, NOTICE_OFFSET, split_front};
-use crate::{CloseReason, Event, Session};
+use crate::{CloseReason, Event, NodeId, Session};
 
 impl Relay {
     /// Whether the record of a message says that it holds a notice.
@@ -42,7 +43,7 @@ impl Relay {
             state.lose_hosts(|_| true, events);
             state.gateway = Some(sender);
             state.has_had_gateway = true;
-            self.must_repeat_keys.store(!state.keys.is_empty(), Relaxed);
+            self.must_repeat_keys.store(state.has_asked_router || !state.keys.is_empty(), Relaxed);
         }
         if state.gateway != Some(sender) || !state.apply_notice(&notice, payload, events) {
             return None;
@@ -54,6 +55,23 @@ impl Relay {
             return None;
         }
         Some(entry + NOTICE_OFFSET)
+    }
+
+    /// Takes in what the router has said of a key, and returns whether that is an event.
+    pub(crate) fn take_routers_notice(&self, attachment: &Attachment, notice: &Ownership) -> bool {
+        let mut state = self.lock();
+        let is_ours = notice.owner.is_some_and(|(node, _)| node == attachment.address());
+        if is_ours && !(state.has_asked_router && state.keys.is_claimed(&notice.key)) {
+            // The node has released the key. A router that has ended since may not have heard that.
+            attachment.link().request(RELEASE, &notice.key);
+        }
+        state.has_asked_router && state.keys.set_has_owner(&notice.key, notice.owner.is_some())
+    }
+
+    /// Has the keys that the last router kept be asked of the next.
+    pub(crate) fn note_new_router(&self) {
+        let state = self.lock();
+        self.must_repeat_keys.fetch_or(state.has_asked_router && !state.keys.is_empty(), Relaxed);
     }
 
     /// Takes in that a node of this host has left, and returns whether it was a gateway. If it was the present one,
@@ -98,7 +116,11 @@ impl State {
                 return true;
             }
             OWNER => return str::from_utf8(rest).is_ok_and(|key| self.keys.set_has_owner(key, header.node != 0)),
-            JOINED => self.nodes.add(node, String::from_utf8_lossy(rest).into_owned(), notice.peer_port, header.number),
+            JOINED => {
+                let name = String::from_utf8_lossy(rest).into_owned();
+                self.nodes.add(node, name, notice.peer_port, header.number, self.watches_all);
+                events.extend(self.watches_all.then_some(Event::NodeJoined { node: NodeId(node) }));
+            }
             RECEIPT => {
                 if let Some(recipient) = self.nodes.get_mut(node) {
                     recipient.count_read(header.number as usize);

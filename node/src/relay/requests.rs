@@ -184,30 +184,51 @@ impl<'a> Requests<'a> {
         self.change_keys(UNWATCH, prefix, Keys::unwatch);
     }
 
-    /// Fails if no request about this key, or this prefix of keys, could be answered.
+    /// Fails if no request about this key, or this prefix of keys, could be answered. The first one settles who is asked.
     fn check_key(&self, key: &str) -> Result<(), SendError> {
         SendError::check_length(key.len(), MAX_KEY)?;
-        if self.relay.expects_gateway(self.lanes.attachment()) { Ok(()) } else { Err(SendError::NoCluster) }
+        let attachment = self.lanes.attachment();
+        if !attachment.roster().has(attachment.address()) {
+            return Err(SendError::NoCluster);
+        }
+        let expects_gateway = self.relay.expects_gateway(attachment);
+        let mut state = self.relay.lock();
+        state.has_asked_router |= !expects_gateway;
+        if state.has_asked_router && !state.keys.has_room_for(key) { Err(SendError::Full) } else { Ok(()) }
     }
 
-    /// Applies `change`, and sends the gateway a request of `kind` if that changed anything.
+    /// Applies `change`, and makes a request of `kind` if that changed anything.
     fn change_keys(&mut self, kind: u16, key: &str, change: fn(&mut Keys, &str) -> bool) {
         let has_changed = change(&mut self.relay.lock().keys, key);
         if has_changed {
-            self.request(commands::gateway_request(kind), key.as_bytes());
+            self.request_about_key(kind, key);
         }
     }
 
-    /// Tells a new gateway of the keys that the node claims and watches.
+    fn request_about_key(&mut self, kind: u16, key: &str) {
+        // The inbox may release a key too. The lock keeps the two in the order of the changes.
+        let state = self.relay.lock();
+        if state.has_asked_router {
+            return self.lanes.attachment().link().request(kind, key);
+        }
+        drop(state);
+        self.request(commands::gateway_request(kind), key.as_bytes());
+    }
+
+    /// Tells a new gateway or router of the keys that the node claims and watches. A gateway takes them from the router.
     #[cold]
     pub(crate) fn repeat_keys(&mut self) {
-        let requests = {
-            let state = self.relay.lock();
-            self.relay.must_repeat_keys.store(false, Relaxed);
-            state.keys.requests_for_new_gateway()
-        };
+        let mut state = self.relay.lock();
+        self.relay.must_repeat_keys.store(false, Relaxed);
+        let requests = state.keys.requests_to_repeat();
+        if state.has_had_gateway && std::mem::take(&mut state.has_asked_router) {
+            for KeyRequest { kind, key } in &requests {
+                self.lanes.attachment().link().request(if *kind == WATCH { UNWATCH } else { RELEASE }, key);
+            }
+        }
+        drop(state);
         for KeyRequest { kind, key } in requests {
-            self.request(commands::gateway_request(kind), key.as_bytes());
+            self.request_about_key(kind, &key);
         }
     }
 

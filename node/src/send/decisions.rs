@@ -37,6 +37,7 @@ impl Decisions {
         &self,
         lanes: &mut SendLanes,
         source: Option<IpAddr>,
+        port: u16,
         peer: SocketAddr,
         payload: &[u8],
     ) -> Result<(), SendError> {
@@ -45,7 +46,7 @@ impl Decisions {
         // The command must not overtake the close of an earlier session with that address, so it takes the same lane.
         let is_peer = |closed: &&ClosedSession| closed.peer.ip() == peer.ip() && closed.peer.port() == peer.port();
         let lane = self.recently_closed.iter().find(is_peer).map_or(0, |closed| closed.lane);
-        let command = lanes.after_replies(lane, commands::send_first(source, peer, lanes.options()));
+        let command = lanes.after_replies(lane, commands::send_first(source, port, peer, lanes.options()));
         queue_unless_full(lanes, lane, command, payload)
     }
 

@@ -1,9 +1,7 @@
 //! Telling the address of a group of hosts from that of one host.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
-
-use rustix::io::Errno;
-use rustix::net::{AddressFamily, SocketFlags, SocketType};
+use std::io::ErrorKind;
+use std::net::{IpAddr, Ipv4Addr, UdpSocket};
 
 /// Whether this is a multicast or broadcast address. No packet comes from one, so a send to it is never a reply.
 pub(super) fn is_group(ip: IpAddr) -> bool {
@@ -19,15 +17,11 @@ fn is_subnet_broadcast(ip: Ipv4Addr) -> bool {
     if ip.to_bits().trailing_ones() < 2 {
         return false;
     }
-    let Ok(probe) = rustix::net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None) else {
-        return false;
-    };
+    let Ok(probe) = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)) else { return false };
     // Connecting sends nothing. A broadcast address is refused until the socket has `SO_BROADCAST`, whereas a route
     // that prohibits an address gives the same error either way.
-    let connect = || rustix::net::connect(&probe, &SocketAddrV4::new(ip, 1));
-    connect() == Err(Errno::ACCESS)
-        && rustix::net::sockopt::set_socket_broadcast(&probe, true).is_ok()
-        && connect().is_ok()
+    let connect = || probe.connect((ip, 1)).map_err(|error| error.kind());
+    connect() == Err(ErrorKind::PermissionDenied) && probe.set_broadcast(true).is_ok() && connect().is_ok()
 }
 
 #[cfg(test)]

@@ -10,7 +10,6 @@ mod received;
 mod writer;
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -25,7 +24,7 @@ use writer::{Approval, Writer};
 
 use crate::addresses::canonical;
 use crate::clock::coarse_now;
-use crate::{Arrival, Builder, Error, Losses, Node, SendError, UnreachableReason};
+use crate::{Arrival, Builder, Error, Losses, Node, OwnedDescriptor, SendError, UnreachableReason};
 
 /// A send reads the router's events itself if no call has for this long. With a shorter time, a loop that receives on
 /// every tick would have datagrams copied twice. With a longer one, more sends would go to sessions that have ended.
@@ -95,6 +94,9 @@ impl Builder {
     /// Attaches to the router, and returns a [`Socket`], which is used like a `UdpSocket`. Such a node is always
     /// [unlisted](Self::unlisted), and [keeps the sessions that it sends to](Self::keep_while_sending).
     pub fn socket(self) -> Result<Socket, Error> {
+        if self.has_several_ports() {
+            return Err(Error::Setting("a socket has one port, as a `UdpSocket` has: make one for each".to_owned()));
+        }
         let (receiver, out) = self.unlisted().keep_while_sending().attach_receiver()?;
         let shared = Shared {
             port: receiver.port(),
@@ -201,7 +203,7 @@ impl Socket {
 
     /// Returns a file descriptor for `poll` or `epoll`, as [`Inbox::descriptor`](crate::Inbox::descriptor) does. It stays readable until a receive
     /// fails with `WouldBlock`.
-    pub fn descriptor(&self) -> io::Result<OwnedFd> {
+    pub fn descriptor(&self) -> io::Result<OwnedDescriptor> {
         Ok(lock(&self.shared.reader).receiver().descriptor()?)
     }
 

@@ -127,6 +127,11 @@ impl Wire {
         self.now
     }
 
+    /// Whether a datagram has arrived that has yet to be taken or delivered.
+    pub(crate) fn has_due(&self) -> bool {
+        self.in_flight.first_key_value().is_some_and(|(next, _)| next.due <= self.now)
+    }
+
     /// Moves the clock to `limit`, or to when the next datagram is due if that is sooner.
     pub(crate) fn advance_towards(&mut self, limit: Nanos) {
         self.now = self.in_flight.first_key_value().map_or(limit, |(next, _)| next.due.min(limit));

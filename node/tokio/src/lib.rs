@@ -16,31 +16,25 @@
 
 #![warn(missing_docs)]
 
+mod readiness;
+
 use std::io::{self, ErrorKind, Write};
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use net64_node::{Batch, Received};
-use tokio::io::Interest;
-use tokio::io::unix::AsyncFd;
+use readiness::Readiness;
 
 /// How often `bind` looks for a router that has not started. It does not wait in the SDK, because a runtime could then
 /// not shut down while there is no router.
 const ATTACH_RETRY_INTERVAL: Duration = Duration::from_millis(20);
 
-#[allow(unsafe_code)]
-fn register(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
-    // SAFETY: an `OwnedFd` is open and stays the same, and nothing here asks the `AsyncFd` for a mutable reference to it.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
-}
-
 /// A [`net64_node::Socket`] whose calls can be awaited. Share it between tasks in an `Arc`.
 #[derive(Debug)]
 pub struct Socket {
     socket: net64_node::Socket,
-    descriptor: AsyncFd<OwnedFd>,
+    descriptor: Readiness,
 }
 
 impl Socket {
@@ -53,7 +47,7 @@ impl Socket {
             match tokio::task::spawn_blocking(|| node.socket()).await? {
                 Err(net64_node::Error::NoRouter { searched, .. }) => {
                     if std::mem::take(&mut should_announce) {
-                        _ = writeln!(io::stderr(), "waiting for `net64 router` at {searched}");
+                        _ = writeln!(io::stderr(), "{}", net64_node::waiting_for_router(&searched));
                     }
                     tokio::time::sleep(ATTACH_RETRY_INTERVAL).await;
                 }
@@ -65,7 +59,7 @@ impl Socket {
     /// Makes the socket non-blocking, and registers it with the runtime.
     pub fn new(socket: net64_node::Socket) -> io::Result<Self> {
         socket.set_nonblocking(true)?;
-        Ok(Self { descriptor: register(socket.descriptor()?)?, socket })
+        Ok(Self { descriptor: Readiness::new(socket.descriptor()?)?, socket })
     }
 
     /// The underlying socket, for the calls that never wait, such as `accept`, `set_tos` and `losses`.
@@ -76,13 +70,13 @@ impl Socket {
     /// Waits for a datagram and copies it to `buffer`, as [`net64_node::Socket::recv_from`] does. No datagram is lost if
     /// the future is cancelled.
     pub async fn recv_from(&self, buffer: &mut [u8]) -> io::Result<(usize, SocketAddr)> {
-        self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_from(buffer)).await
+        self.descriptor.async_io(|| self.socket.try_recv_from(buffer)).await
     }
 
     /// Receives as [`recv_from`](Self::recv_from) does, and also returns the address to which the datagram came, its
     /// TOS, and when it arrived.
     pub async fn recv_with_info(&self, buffer: &mut [u8]) -> io::Result<Received> {
-        self.descriptor.async_io(Interest::READABLE, |_| self.socket.try_recv_with_info(buffer)).await
+        self.descriptor.async_io(|| self.socket.try_recv_with_info(buffer)).await
     }
 
     /// Polls for a datagram, for use in a future of your own. Only the last task to have called this is woken.
@@ -106,9 +100,10 @@ impl Socket {
         mut try_recv: impl FnMut() -> io::Result<T>,
     ) -> Poll<io::Result<T>> {
         loop {
-            let mut readable = ready!(self.descriptor.poll_read_ready(context))?;
-            if let Ok(outcome) = readable.try_io(|_| try_recv()) {
-                return Poll::Ready(outcome);
+            ready!(self.descriptor.poll(context))?;
+            match self.descriptor.try_io(&mut try_recv) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                outcome => return Poll::Ready(outcome),
             }
         }
     }
@@ -140,13 +135,13 @@ async fn send_or_lose(len: usize, send: impl FnOnce() -> io::Result<usize>) -> i
 #[derive(Debug)]
 pub struct Inbox {
     inbox: net64_node::Inbox,
-    descriptor: AsyncFd<OwnedFd>,
+    descriptor: Readiness,
 }
 
 impl Inbox {
     /// Registers the inbox with the runtime.
     pub fn new(mut inbox: net64_node::Inbox) -> io::Result<Self> {
-        Ok(Self { descriptor: register(inbox.descriptor()?)?, inbox })
+        Ok(Self { descriptor: Readiness::new(inbox.descriptor()?)?, inbox })
     }
 
     /// The underlying inbox, for the calls that never wait, such as `port`.
@@ -158,11 +153,15 @@ impl Inbox {
     /// cancelled.
     pub async fn recv(&mut self) -> io::Result<Batch<'_>> {
         tokio::task::coop::consume_budget().await;
-        let mut readable = self.descriptor.readable().await?;
-        let batch = self.inbox.try_recv()?;
-        if batch.is_empty() {
-            readable.clear_ready();
-        }
-        Ok(batch)
+        let Self { inbox, descriptor } = self;
+        std::future::poll_fn(|context| descriptor.poll(context)).await?;
+        let mut inbox = Some(inbox);
+        let mut received = None;
+        _ = descriptor.try_io(|| match received.insert(inbox.take().map(net64_node::Inbox::try_recv)) {
+            Some(Ok(batch)) if batch.is_empty() => Err(ErrorKind::WouldBlock.into()),
+            _ => Ok(()),
+        });
+        let received = received.flatten().or_else(|| inbox.map(net64_node::Inbox::try_recv));
+        Ok(received.expect("one of the two has had the inbox")?)
     }
 }

@@ -7,8 +7,11 @@ use std::os::fd::BorrowedFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytemuck::bytes_of;
+use net64_abi::address::Address;
 use net64_abi::control::{Header, Hello, MAX_DESCRIPTORS, MAX_MESSAGE_BYTES, VERSION, Welcome, read_prefix};
+use net64_abi::keys;
 use net64_abi::preload::{self, Binding, MAX_BINDINGS, Served};
+use net64_abi::record::MessageHeader;
 use rustix::net::{RecvAncillaryBuffer, RecvFlags, ReturnFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 
 use crate::clock::{clock, clock_origin};
@@ -37,14 +40,18 @@ pub struct NodeRequest {
     pub bindings: Vec<Binding>,
     /// The port that the node asks for. Zero leaves the choice to the router.
     pub port: u16,
+    /// The further ports that the node wants, in the same way as the first.
+    pub other_ports: Vec<u16>,
     /// The node's name, escaped so that it is safe to print.
     pub name: String,
     /// The name as it was given, unless the node is unlisted.
     pub listed_name: Option<String>,
     /// Whether the node wants no new sessions.
     pub draining: bool,
-    /// Whether the node is to take its port over from any other owner.
+    /// Whether the node is to take over from an earlier build.
     pub takes_over: bool,
+    /// Whether the clients of the node's first port must return a cookie.
+    pub wants_cookies: bool,
     /// Whether the node's replies are to keep its sessions open.
     pub keeps_while_sending: bool,
     /// Whether the node is only for trying Net64 out.
@@ -57,17 +64,21 @@ pub struct NodeRequest {
 
 /// Reads a caller's hello, or returns `None` if the caller hung up without sending one.
 pub fn read_request(socket: BorrowedFd<'_>) -> Result<Option<NodeRequest>> {
+    read_message(socket, &mut [0; MAX_MESSAGE_BYTES])?.map(parse_node_request).transpose()
+}
+
+/// Reads a node's next message into `buffer`, if one has come.
+pub fn read_message<'b>(socket: BorrowedFd<'_>, buffer: &'b mut [u8; MAX_MESSAGE_BYTES]) -> Result<Option<&'b [u8]>> {
     // Reading a message closes the descriptors that came with it, which can block. Peeking leaves them in the socket.
     let no_room = &mut RecvAncillaryBuffer::default();
     let Ok(peeked) = rustix::net::recvmsg(socket, &mut [], no_room, RecvFlags::DONTWAIT | RecvFlags::PEEK) else {
         return Ok(None);
     };
-    ensure!(!peeked.flags.contains(ReturnFlags::CTRUNC), "a hello must carry no descriptors");
+    ensure!(!peeked.flags.contains(ReturnFlags::CTRUNC), "a node's message must carry no descriptors");
 
-    let mut message = [0; MAX_MESSAGE_BYTES];
-    match rustix::net::recv(socket, &mut message, RecvFlags::DONTWAIT) {
+    match rustix::net::recv(socket, &mut *buffer, RecvFlags::DONTWAIT) {
         Ok((0, _)) | Err(_) => Ok(None),
-        Ok((len, _)) => parse_node_request(&message[..len]).map(Some),
+        Ok((len, _)) => Ok(Some(&buffer[..len])),
     }
 }
 
@@ -84,9 +95,10 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         preload::ASK => Claim::Ask,
         unknown => bail!("the claim {unknown} is unknown"),
     };
-    let bindings = match claim {
-        Claim::Pool | Claim::Own => Vec::new(),
-        Claim::Preloaded | Claim::Rebind | Claim::Ask => parse_bindings(&body[size_of::<Hello>()..])?,
+    let rest = &body[size_of::<Hello>()..];
+    let (other_ports, bindings) = match claim {
+        Claim::Pool | Claim::Own => (parse_ports(hello.port, rest)?, Vec::new()),
+        Claim::Preloaded | Claim::Rebind | Claim::Ask => (Vec::new(), parse_bindings(rest)?),
     };
 
     let unpadded_name = hello.name.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -97,15 +109,28 @@ pub fn parse_node_request(message: &[u8]) -> Result<NodeRequest> {
         claim,
         bindings,
         port,
+        other_ports,
         name: name.escape_debug().to_string(),
         listed_name,
         draining: flags & Hello::DRAINING != 0,
         takes_over: flags & Hello::TAKEOVER != 0,
+        wants_cookies: flags & Hello::COOKIES != 0,
         keeps_while_sending: flags & Hello::KEEP_WHILE_SENDING != 0,
         is_trial: flags & Hello::TRIAL != 0,
         only_with_trials: flags & Hello::ONLY_WITH_TRIALS != 0,
         ticket,
     })
+}
+
+fn parse_ports(first: u16, bytes: &[u8]) -> Result<Vec<u16>> {
+    let ports: Vec<u16> = bytes.chunks_exact(size_of::<u16>()).map(bytemuck::pod_read_unaligned).collect();
+    let is_new = |(position, port): (usize, &u16)| ![0, first].contains(port) && !ports[..position].contains(port);
+    ensure!(
+        ports.len() < Hello::MAX_PORTS && ports.iter().enumerate().all(is_new),
+        "a node can have up to {} different ports",
+        Hello::MAX_PORTS
+    );
+    Ok(ports)
 }
 
 fn parse_bindings(bytes: &[u8]) -> Result<Vec<Binding>> {
@@ -145,6 +170,14 @@ pub fn tell_served(socket: BorrowedFd<'_>, served: &[Served]) {
     let room = (MAX_MESSAGE_BYTES - size_of::<Header>()) / size_of::<Served>();
     let served = bytemuck::cast_slice(&served[..served.len().min(room)]);
     _ = rustix::net::send(socket, &[bytes_of(&Header::new(preload::SERVED)), served].concat(), SendFlags::NOSIGNAL);
+}
+
+/// Tells a node who owns a key, and under which fence, if it is still listening.
+pub fn tell_owner(socket: BorrowedFd<'_>, key: &str, owner: Option<(Address, u64)>) {
+    let (node, number) = owner.map_or((0, 0), |(node, fence)| (node.to_bits(), fence));
+    let header = Header::new(keys::OWNER);
+    let message = [bytes_of(&header), bytes_of(&MessageHeader { node, number }), key.as_bytes()].concat();
+    _ = rustix::net::send(socket, &message, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
 }
 
 /// Tells a node why it is not served, if it is still listening.

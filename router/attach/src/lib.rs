@@ -1,8 +1,5 @@
 //! What it takes to let a node attach: the frame areas that are shared with it, and the handshake that hands them over.
 //!
-//! The daemon and the test kit both use this crate. It does no packet I/O, so the test kit needs no XDP, io_uring or
-//! netlink.
-//!
 //! **Internal.** Anything here may change in any release.
 
 #![warn(missing_docs)]

@@ -26,7 +26,9 @@ impl PortClaim<'_, '_> {
     /// Returns the ports that are to be served for the node. A new one is bound, but not yet served.
     pub(crate) fn grant(&mut self) -> Result<Vec<Arc<Port>>> {
         if matches!(self.request.claim, Claim::Pool | Claim::Own) {
-            return Ok(vec![self.grant_one()?]);
+            let first = self.grant_first()?;
+            let others = self.request.other_ports.iter().map(|&number| self.grant_other(first.number(), number));
+            return [Ok(first.clone())].into_iter().chain(others).collect();
         }
         self.check_bindings()?;
         let bindings = self.bindings();
@@ -74,7 +76,7 @@ impl PortClaim<'_, '_> {
         Ok(())
     }
 
-    fn grant_one(&mut self) -> Result<Arc<Port>> {
+    fn grant_first(&mut self) -> Result<Arc<Port>> {
         let Self { request, user, users, nodes, .. } = *self;
         let config = self.config.current();
         let may_have = |port| users.may_have_port(user, port);
@@ -89,8 +91,15 @@ impl PortClaim<'_, '_> {
         };
         self.config.check_allowed(number)?;
         users.check_port(user, number)?;
+        ensure!(
+            !request.wants_cookies || self.config.pool_on(number).placement.token().is_none(),
+            "port {number} places its sessions by token, which shows more than a cookie does: leave `.cookies()` out"
+        );
 
         match nodes.any_on_port(number) {
+            Some(node) if node.record().other_ports.contains(&number) => {
+                bail!("port {number} is a further port of {}: name its first port first", self.describe(node))
+            }
             Some(node) if node.record().pool => ensure!(
                 request.claim == Claim::Pool,
                 "port {number} is shared by a pool with {}: join it, or use another",
@@ -119,6 +128,30 @@ impl PortClaim<'_, '_> {
         if request.claim == Claim::Pool {
             let members = nodes.iter().map(Node::record).filter(|record| record.port == number);
             users.check_pool(user, number, members.filter_map(|record| record.user))?;
+        }
+        self.ports.get_or_bind(number)
+    }
+
+    /// Grants a further port. Only nodes that have the same `first` port can share it, so they are a pool or builds of one
+    /// server there too.
+    fn grant_other(&self, first: u16, number: u16) -> Result<Arc<Port>> {
+        self.config.check_allowed(number)?;
+        self.users.check_port(self.user, number)?;
+        ensure!(number != first, "the node has been given port {number} as its first, and asks for it again");
+        ensure!(
+            self.config.pool_on(number).placement.token().is_none(),
+            "port {number} places its sessions by token, which only a node's first port can: give it another placement"
+        );
+        match self.nodes.any_on_port(number) {
+            Some(node) => ensure!(
+                node.record().port == first && !node.record().is_preloaded(),
+                "port {number} is served for {}: stop it, or use another port",
+                self.describe(node)
+            ),
+            None => ensure!(
+                !self.nodes.is_draining_on(number),
+                "the last node of port {number} is still leaving: try again"
+            ),
         }
         self.ports.get_or_bind(number)
     }

@@ -43,6 +43,7 @@ mod listeners;
 mod lists;
 mod losses;
 mod monitoring;
+mod node_requests;
 mod nodes;
 mod port;
 mod privileges;

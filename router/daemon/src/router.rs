@@ -24,10 +24,11 @@ use crate::claims::PortClaim;
 use crate::config::{Config, LiveConfig};
 use crate::datapath::Datapath;
 use crate::lists::{AccessLists, Adoption, StateFolder};
+use crate::node_requests::{NodeRequests, Round};
 use crate::nodes::{Leftover, Node, NodeRegistry, log_node};
 use crate::port::Port;
 use crate::protocol::lists::{Change, ChangeRequest, Changed};
-use crate::state::{Bindings, NodeRecord, SavedState, StateFiles};
+use crate::state::{Bindings, NodeRecord, OwnedKey, SavedState, StateFiles};
 use crate::sys::{Caller, PollSet, user_of_process};
 use crate::threads::Threads;
 use crate::users::Users;
@@ -66,6 +67,7 @@ pub(crate) struct Router<'a> {
     /// Dropped first, so that traffic is the kernel's again before the nodes find their router gone.
     datapath: Datapath<'a>,
     nodes: NodeRegistry<'a>,
+    requests: NodeRequests,
     lists: AccessLists,
     config: LiveConfig,
     users: Users,
@@ -86,7 +88,17 @@ impl<'a> Router<'a> {
         let Resources { engine, umem, threads, files, .. } = resources;
         let nodes = NodeRegistry::new(engine, umem, files.presence(), threads)?;
         let lists = AccessLists::new(&config.lists, state_folder, &mut datapath)?;
-        Ok(Self { datapath, nodes, lists, config: LiveConfig::new(config), users, applicants: Vec::new(), resources })
+        let config = LiveConfig::new(config);
+        Ok(Self {
+            datapath,
+            nodes,
+            requests: NodeRequests::new(),
+            lists,
+            config,
+            users,
+            applicants: Vec::new(),
+            resources,
+        })
     }
 
     pub(crate) fn resources(&self) -> Resources<'a> {
@@ -126,6 +138,27 @@ impl<'a> Router<'a> {
         if !self.applicants.is_empty() {
             set.wake_by(Instant::now() + ROOM_POLL_INTERVAL);
         }
+    }
+
+    /// Has the control thread woken when [`serve_requests`](Self::serve_requests) has work.
+    pub(crate) fn watch_requests<'fd, T>(&'fd self, set: &mut PollSet<'fd, T>) {
+        self.requests.watch(&self.nodes, set);
+    }
+
+    /// Does what attached nodes ask for. Not to be called during a takeover, or the next router might miss a change.
+    pub(crate) fn serve_requests(&mut self) -> Result<()> {
+        let start = Instant::now();
+        let Round { mut drains, faulty, has_changed_keys } = self.requests.read(&self.nodes)?;
+        drains.retain(|&(slot, draining)| self.nodes.get(slot).is_some_and(|node| node.record().draining != draining));
+        for &(slot, draining) in &drains {
+            self.drain(slot, draining);
+        }
+        if has_changed_keys || !drains.is_empty() {
+            self.save();
+        }
+        self.requests.finish(&self.nodes, start);
+        self.detach(faulty, "it sent what no correct node sends");
+        Ok(())
     }
 
     /// Looks how the nodes are doing. Call it about once a second.
@@ -217,7 +250,8 @@ impl<'a> Router<'a> {
     fn attach(&mut self, caller: &Caller, request: NodeRequest, slot: NodeSlot, ports: Vec<Arc<Port>>) -> Result<()> {
         let lowest_bound = request.bindings.iter().map(|binding| binding.port).min();
         let port = lowest_bound.or(ports.first().map(|port| port.number())).context("it has no port")?;
-        let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port, caller)?;
+        let tenant = self.users.tenant_of(caller.user);
+        let record = self.nodes.new_record(slot, request, self.config.initial().policy.host, port, caller, tenant)?;
         let outcome = self.start_serving(record, ports, caller);
         if outcome.is_err() {
             self.remove_nodes(&[slot]);
@@ -312,24 +346,23 @@ impl<'a> Router<'a> {
         Ok(())
     }
 
-    /// Detaches the running nodes that have harmed the router, and tells each why.
+    /// Detaches the running nodes that have harmed the router.
     fn detach_faulty_nodes(&mut self) {
         let tampering = self.nodes.take_tampering();
-        let mut faulty = tampering.clone();
-        faulty.extend(self.resources.threads.take_corrupt_nodes());
+        self.detach(tampering, "it freed or overwrote pages of the memory that it shares with the router");
+        self.detach(self.resources.threads.take_corrupt_nodes(), "it wrote to its rings what no correct node writes");
+    }
 
-        for node in faulty.iter().filter_map(|&slot| self.nodes.get(slot)) {
-            let reason = if tampering.contains(&node.record().slot()) {
-                "it freed or overwrote pages of the memory that it shares with the router"
-            } else {
-                "it wrote to its rings what no correct node writes"
-            };
+    /// Stops serving these nodes, and tells each why.
+    fn detach(&mut self, slots: impl IntoIterator<Item = NodeSlot>, reason: &str) {
+        let slots = Vec::from_iter(slots);
+        for node in slots.iter().filter_map(|&slot| self.nodes.get(slot)) {
             log_node!(warn, "node_detached", node, "was detached: {reason}");
             if let Some(connection) = node.connection() {
                 handshake::refuse(connection, reason);
             }
         }
-        self.remove_nodes(&Vec::from_iter(faulty));
+        self.remove_nodes(&slots);
     }
 
     /// Stops serving these nodes, and gives back the ports of all nodes that have left and have drained.
@@ -446,19 +479,23 @@ fn refuse(caller: &Caller, error: &anyhow::Error) {
 
 /// Operators' changes.
 impl Router<'_> {
-    /// Stops or resumes giving new sessions to the node with this address, name or pid. Returns its address.
-    pub(crate) fn set_draining(&mut self, wanted: &str, draining: bool) -> Result<Address> {
-        let node = self.nodes.find(wanted)?;
-        if draining {
-            log_node!(info, "node_draining", node, "is draining");
-        } else {
-            log_node!(info, "node_serving", node, "takes new sessions again");
+    /// Stops or resumes giving new sessions to one process's nodes with this address, name or pid. Returns their addresses.
+    pub(crate) fn set_draining(&mut self, wanted: &str, draining: bool) -> Result<Vec<Address>> {
+        let addresses = Vec::from_iter(self.nodes.find_in_one_process(wanted)?.into_iter().map(Node::address));
+        for address in &addresses {
+            self.drain(address.index() as NodeSlot, draining);
         }
-
-        let address = node.address();
-        self.nodes.set_draining(node.record().slot(), draining);
         self.save();
-        Ok(address)
+        Ok(addresses)
+    }
+
+    fn drain(&mut self, slot: NodeSlot, draining: bool) {
+        match self.nodes.get(slot) {
+            Some(node) if draining => log_node!(info, "node_draining", node, "is draining"),
+            Some(node) => log_node!(info, "node_serving", node, "takes new sessions again"),
+            None => {}
+        }
+        self.nodes.set_draining(slot, draining);
     }
 
     /// Makes and saves a change of the deny and allow lists.
@@ -512,6 +549,7 @@ impl Router<'_> {
         let nodes = self.nodes.iter().map(|node| node.record().clone()).collect();
         let mut state = SavedState::new(self.resources.hash_key, generations, nodes);
         state.outbound = self.datapath.ports().outbound().clone();
+        state.keys = self.requests.owned_keys();
         state
     }
 
@@ -524,6 +562,11 @@ impl Router<'_> {
     /// Goes on from the generations of an earlier router's slots.
     pub(crate) fn restore_generations(&mut self, generations: &[u32]) {
         self.nodes.restore_generations(generations);
+    }
+
+    /// Gives an earlier router's keys back to its nodes, once those have been [prepared](Self::prepare_node).
+    pub(crate) fn restore_keys(&mut self, keys: &[OwnedKey]) {
+        self.requests.restore(&self.nodes, keys);
     }
 
     /// Goes on counting the memory that an earlier router gave its isolated nodes.

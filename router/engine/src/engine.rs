@@ -59,7 +59,8 @@ impl Engine {
 
     /// The open sessions from an index on, in order of index. Any thread may read them, and the loops do not notice.
     pub fn sessions_from(&self, index: u32) -> impl Iterator<Item = SessionView> {
-        self.shared.sessions.views_from(index)
+        let views = self.shared.sessions.views_from(index);
+        views.map(|view| SessionView { is_outbound: self.shared.outbound.is_outbound(view.address), ..view })
     }
 
     /// How many sessions are open.

@@ -17,8 +17,12 @@ use crate::vouch_budget::VouchBudget;
 pub struct LaneConfig {
     /// The node's address, whose index is the node's slot.
     pub address: Address,
-    /// The port that the node serves.
+    /// The node's first port.
     pub port: u16,
+    /// The node's further ports, which ask for neither tokens nor cookies.
+    pub other_ports: Vec<u16>,
+    /// Whether a client of the first port must return a [cookie](net64_abi::cookie).
+    pub wants_cookies: bool,
     /// Whether the node is a program under the preload library. It gets no sessions until it is
     /// [given its ports](crate::Ingress::set_ports).
     pub is_preloaded: bool,
@@ -51,6 +55,8 @@ impl LaneConfig {
         Self {
             address,
             port,
+            other_ports: Vec::new(),
+            wants_cookies: false,
             is_preloaded: false,
             pool_id: port.into(),
             name: Some(String::new()),

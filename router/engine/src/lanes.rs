@@ -40,7 +40,9 @@ impl Lanes {
 
     /// Makes the rings in a fresh segment.
     pub fn new(segment: &Segment, layout: &Layout, config: &LaneConfig) -> std::io::Result<Self> {
-        let waker = Waker::new(segment, config.is_isolated())?;
+        let waker = Waker::new(segment)?;
+        #[cfg(target_os = "linux")]
+        let waker = if config.is_isolated() { waker.isolated()? } else { waker };
         Self::with_waker(segment, layout, config, waker).map_err(std::io::Error::other)
     }
 

@@ -64,8 +64,10 @@ mod ingress;
 
 // What the daemon builds them with.
 mod engine;
+mod keys;
 mod lanes;
 mod roster;
+pub mod succession;
 
 pub use counters::{Counters, DropReason};
 pub use egress::{Egress, OutboxReader, Transmit};
@@ -73,6 +75,7 @@ pub use engine::Engine;
 pub use ethernet::{Ethernet, LastFrame};
 pub use guard::{QueueGauge, guard_lines};
 pub use ingress::{Affected, FreeBuffers, Ingress, IngressLane, Kernel, NodeUsage, Published, Source, Wake, seed_of};
+pub use keys::{Keys, Ownership};
 pub use lane_config::LaneConfig;
 pub use lanes::Lanes;
 pub use layout::{Layout, LayoutError, MAX_NODES, NodeSlot, QueueFrames, Sizes};
@@ -89,4 +92,6 @@ pub use tenant::Tenant;
 pub use time::Nanos;
 pub use tokens::{Grant, GrantError};
 pub use vouch_budget::VouchBudget;
-pub use waker::{UserWakes, Waker};
+#[cfg(target_os = "linux")]
+pub use waker::UserWakes;
+pub use waker::{Bell, Waker};

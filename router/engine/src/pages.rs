@@ -4,16 +4,19 @@
 
 use std::alloc::{Layout, handle_alloc_error};
 use std::ops::{Deref, DerefMut};
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
 use bytemuck::Zeroable;
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use memmap2::{MmapMut, MmapRaw};
 
 /// A zeroed table, whose pages take memory only once they are used.
 ///
 /// They are huge pages as far as the kernel gives them. On small pages nearly every lookup misses the TLB, even with few
 /// sessions, and a prefetch does not hide that.
-pub(crate) struct Pages<T>(NonNull<[T]>);
+pub(crate) struct Pages<T> {
+    elements: NonNull<[T]>,
+    _mapping: MmapRaw,
+}
 
 // SAFETY: a `Pages` owns its elements, as a box does, so sending it sends only them.
 unsafe impl<T: Send> Send for Pages<T> {}
@@ -25,13 +28,11 @@ impl<T: Zeroable> Pages<T> {
     pub(crate) fn zeroed(len: usize) -> Self {
         const { assert!(align_of::<T>() <= 4096 && !std::mem::needs_drop::<T>()) };
         let layout = Layout::array::<T>(len).expect("a table's length is within the range of its setting");
-        let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: the kernel chooses the address, so nothing is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), layout.size(), access, MapFlags::PRIVATE) };
-        let Some(start) = start.ok().and_then(NonNull::new) else { handle_alloc_error(layout) };
-        // SAFETY: the range is that mapping, and this advice changes neither its contents nor its access.
-        _ = unsafe { mm::madvise(start.as_ptr(), layout.size(), Advice::LinuxHugepage) };
-        Self(NonNull::slice_from_raw_parts(start.cast(), len))
+        let Ok(mapping) = MmapMut::map_anon(layout.size()).map(MmapRaw::from) else { handle_alloc_error(layout) };
+        #[cfg(target_os = "linux")]
+        let _ = mapping.advise(memmap2::Advice::HugePage);
+        let start = NonNull::new(mapping.as_mut_ptr()).expect("a mapping is never at address zero");
+        Self { elements: NonNull::slice_from_raw_parts(start.cast(), len), _mapping: mapping }
     }
 }
 
@@ -41,7 +42,7 @@ impl<T> Deref for Pages<T> {
     #[inline]
     fn deref(&self) -> &[T] {
         // SAFETY: the mapping is aligned and lasts as long as `self`, and its zeros were valid elements.
-        unsafe { self.0.as_ref() }
+        unsafe { self.elements.as_ref() }
     }
 }
 
@@ -49,13 +50,6 @@ impl<T> DerefMut for Pages<T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: the mapping is aligned, lasts as long as `self` and holds valid elements, and `self` is the only way to it.
-        unsafe { self.0.as_mut() }
-    }
-}
-
-impl<T> Drop for Pages<T> {
-    fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and no borrow of it is left.
-        _ = unsafe { mm::munmap(self.0.as_ptr().cast(), self.0.len() * size_of::<T>()) };
+        unsafe { self.elements.as_mut() }
     }
 }

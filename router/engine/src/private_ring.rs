@@ -5,6 +5,5 @@ use shm_ring::{Options, Ring, Segment};
 /// A ring that no other process can see, with room for at least `entries`.
 pub(crate) fn private_ring(entries: u32) -> Result<Ring, shm_ring::Error> {
     let options = Options::new(entries.max(2).next_power_of_two() as usize);
-    let (segment, _descriptor) = Segment::anonymous("net64-router", options.segment_len())?;
-    Ring::create_in(&segment, 0, options)
+    Ring::create_in(&Segment::private(options.segment_len())?, 0, options)
 }

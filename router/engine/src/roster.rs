@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use net64_abi::lane;
-use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT};
+use net64_abi::roster::{ADDRESS, ENTRY_WORDS, NAME, PORT, SESSIONS, STATE, State};
 use shm_ring::Segment;
 
 use crate::lane_config::LaneConfig;
@@ -21,6 +20,8 @@ struct ListedNode {
     port: u16,
     reach: Reach,
     name: [u64; NAME.end - NAME.start],
+    state: State,
+    sessions: u32,
     /// The segment that holds this node's copy of the roster.
     segment: Segment,
     /// Where in the segment that copy starts.
@@ -44,7 +45,15 @@ impl ListedNode {
         for (word, value) in entry[NAME].iter().zip(other.name) {
             word.store(value, Ordering::Relaxed);
         }
+        self.show_state(slot, other);
         entry[ADDRESS].store(other.address, Ordering::Release);
+    }
+
+    fn show_state(&self, slot: NodeSlot, other: &Self) {
+        if let Some(entry) = self.entry(slot) {
+            entry[STATE].store(other.state as u64, Ordering::Relaxed);
+            entry[SESSIONS].store(other.sessions.into(), Ordering::Relaxed);
+        }
     }
 
     /// Takes a slot's node out of this node's copy, and wakes this node.
@@ -52,10 +61,7 @@ impl ListedNode {
         if let Some(entry) = self.entry(slot) {
             entry[ADDRESS].store(0, Ordering::Release);
         }
-        if let Ok(departures) = self.segment.atomic_u64(lane::DEPARTURES) {
-            departures.fetch_add(1, Ordering::Release);
-        }
-        self.waker.notify();
+        self.waker.announce(&self.segment);
     }
 }
 
@@ -63,7 +69,7 @@ impl Roster {
     /// Lists a node, unless it asked to be unlisted. Its lanes must be attached to every loop.
     ///
     /// The node's own copy of the roster starts at `offset` in `segment`.
-    pub fn add(&mut self, config: &LaneConfig, segment: Segment, offset: u32, waker: Waker) {
+    pub fn add(&mut self, config: &LaneConfig, segment: Segment, offset: u32, waker: Waker, state: State) {
         let Some(text) = &config.name else { return };
         let mut name = [0; _];
         for (padded, byte) in bytemuck::bytes_of_mut(&mut name).iter_mut().zip(text.bytes()) {
@@ -71,7 +77,8 @@ impl Roster {
         }
         let address = config.address.to_bits();
         let offset = offset as usize;
-        let node = ListedNode { address, port: config.port, reach: config.reach(), name, segment, offset, waker };
+        let (port, reach) = (config.port, config.reach());
+        let node = ListedNode { address, port, reach, name, state, sessions: 0, segment, offset, waker };
         self.insert(config.slot(), node);
     }
 
@@ -97,6 +104,19 @@ impl Roster {
         for (&slot, other) in self.0.iter().filter(|(_, other)| other.reach.includes(new.reach)) {
             new.show(slot, other);
             other.show(new_slot, new);
+            other.waker.announce(&other.segment);
+        }
+    }
+
+    /// Shows how a node is doing to those that are shown it. It wakes nobody.
+    pub fn set_state(&mut self, slot: NodeSlot, state: State, sessions: u32) {
+        let Some(node) = self.0.get_mut(&slot).filter(|node| (node.state, node.sessions) != (state, sessions)) else {
+            return;
+        };
+        (node.state, node.sessions) = (state, sessions);
+        let node = &self.0[&slot];
+        for other in self.0.values().filter(|other| other.reach.includes(node.reach)) {
+            other.show_state(slot, node);
         }
     }
 

@@ -1,7 +1,7 @@
 //! Whose a node is, and which other nodes it may therefore deal with.
 
 /// Those whose nodes trust each other.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tenant {
     /// Root and all other trusted users.
     Operator,

@@ -82,7 +82,7 @@ impl Transmit for RecordingBackend {
 }
 
 impl Kernel for RecordingBackend {
-    fn source_for(&mut self, _: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
+    fn source_for(&mut self, _: NodeSlot, _: u16, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
         let client = if peer.is_ipv4() { Client::v4(0) } else { Client::v6(0) };
         if wanted.is_some_and(|wanted| wanted != client.server.ip()) {
             return Source::None;

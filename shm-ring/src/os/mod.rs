@@ -5,8 +5,15 @@ pub(crate) mod cpu;
 #[cfg(not(target_arch = "x86_64"))]
 #[path = "plain_cpu.rs"]
 pub(crate) mod cpu;
+#[cfg(target_os = "linux")]
+mod files;
+#[cfg(target_os = "linux")]
+pub(crate) mod futex;
+#[cfg(not(target_os = "linux"))]
+#[path = "parking.rs"]
 pub(crate) mod futex;
 mod mapping;
+#[cfg(target_os = "linux")]
 mod named;
 mod segment;
 

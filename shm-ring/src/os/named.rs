@@ -6,7 +6,7 @@ use rustix::fs::Mode;
 use rustix::io::Errno;
 use rustix::shm::{self, OFlags};
 
-use super::segment::system_error;
+use super::files::system_error;
 use crate::{Error, Options, Ring, Segment, layout};
 
 impl Segment {

@@ -64,8 +64,15 @@ fn describe_protocol() -> Description {
     describe_structs(&mut protocol);
     describe_header(&mut protocol);
     describe_encodings(&mut protocol);
+    describe_states(&mut protocol);
     describe_loss_table(&mut protocol);
     protocol
+}
+
+fn describe_states(protocol: &mut Description) {
+    for state in (0..u8::MAX.into()).filter_map(net64_abi::roster::State::from_bits) {
+        protocol.lines.push(format!("roster state: {state:?} = {}", state as u8));
+    }
 }
 
 fn describe_loss_table(protocol: &mut Description) {
@@ -90,6 +97,19 @@ fn describe_constants(protocol: &mut Description) {
         "control kind: hello" => control::Header::HELLO,
         "control kind: welcome" => control::Header::WELCOME,
         "control kind: refusal" => control::Header::REFUSAL,
+        "control: variable for a standalone node" => control::STANDALONE_VARIABLE,
+        "control: variable for a takeover" => control::TAKEOVER_VARIABLE,
+        "control kind: drain" => control::Header::DRAIN,
+        "control kind: serve" => control::Header::SERVE,
+        "control kind: owner of a key" => keys::OWNER,
+        "control kind: notice read" => keys::NOTICE_READ,
+        "keys: most unread notices" => keys::WINDOW,
+        "keys: most of a node" => keys::MAX_PER_NODE,
+        "cookie: bytes" => cookie::LEN,
+        "cookie: start of a challenge" => cookie::CHALLENGE,
+        "cookie: start of an answer" => cookie::ANSWER,
+        "hello: most ports" => control::Hello::MAX_PORTS,
+        "hello flag: cookies" => control::Hello::COOKIES,
         "hello claim: pool" => control::Hello::POOL,
         "hello claim: own" => control::Hello::OWN,
         "hello claim: attach preloaded" => preload::ATTACH,
@@ -151,6 +171,8 @@ fn describe_constants(protocol: &mut Description) {
         "roster word: name" => roster::NAME,
         "roster word: receipt" => roster::RECEIPT,
         "roster word: stalled" => roster::STALLED,
+        "roster word: state" => roster::STATE,
+        "roster word: sessions" => roster::SESSIONS,
 
         "event kind: packet" => record::EventRecord::PACKET,
         "event kind: opened" => record::EventRecord::OPENED,
@@ -169,6 +191,7 @@ fn describe_constants(protocol: &mut Description) {
         "event detail: held" => record::EventRecord::HELD,
         "event detail: was pending" => record::EventRecord::WAS_PENDING,
         "event detail: wrapped" => record::EventRecord::WRAPPED,
+        "event detail: by cookie" => record::EventRecord::BY_COOKIE,
         "close reason: idle" => record::EventRecord::IDLE,
         "close reason: not accepted" => record::EventRecord::NOT_ACCEPTED,
         "close reason: recalled" => record::EventRecord::RECALLED,
@@ -309,8 +332,9 @@ fn describe_structs(protocol: &mut Description) {
         kind: "kind",
         detail: "detail",
         options: "options",
+        local_port: "local port",
         scope: "scope",
-    }; spare unused);
+    });
 }
 
 /// The header's first field is private, so `layout!` cannot describe it.

@@ -90,12 +90,12 @@ pub fn run(args: Args) -> Result<()> {
         if left == Some(Duration::ZERO) || !signals.take().is_empty() {
             break;
         }
-        if signals.wait(Some(reader.as_fd()), Some(Duration::ZERO)) {
+        if signals.wait(&[reader.as_fd()], Some(Duration::ZERO)) {
             state = copier.copy(&mut reader, &mut *sink);
         } else if let Err(error) = sink.flush() {
             state = Err(error);
         } else {
-            signals.wait(Some(reader.as_fd()), left);
+            signals.wait(&[reader.as_fd()], left);
         }
     }
     if matches!(state, Ok(State::Ended)) {

@@ -26,6 +26,8 @@ pub struct Received {
     pub duplicates: u64,
     /// Replies that are not what their client had sent.
     pub invalid: u64,
+    /// Datagrams that the router answered with a challenge for a cookie, and so did not pass on.
+    pub challenged: u64,
     /// ICMP errors that the receiver saw.
     pub refusals: u64,
     /// The time from each datagram's place in the schedule to its first echo, in nanoseconds.
@@ -34,7 +36,7 @@ pub struct Received {
 
 impl Default for Received {
     fn default() -> Self {
-        Self { packets: 0, duplicates: 0, invalid: 0, refusals: 0, latency: report::histogram() }
+        Self { packets: 0, duplicates: 0, invalid: 0, challenged: 0, refusals: 0, latency: report::histogram() }
     }
 }
 
@@ -111,7 +113,7 @@ pub fn run(
     let mut received = Received::default();
     let mut events = Vec::with_capacity(256);
     // The extra byte shows up a reply that is too long.
-    let mut reply = vec![0; plan.size + 1];
+    let mut reply = vec![0; plan.size.max(net64_abi::cookie::LEN) + 1];
 
     while !progress.finished.load(Ordering::Relaxed) {
         events.clear();
@@ -121,6 +123,10 @@ pub fn run(
         for event in &events {
             let client = event.data.u64() as usize;
             match clients.sockets[client].recv(&mut reply) {
+                Ok(length) if let Some(answer) = net64_node::answer_challenge(&reply[..length]) => {
+                    received.challenged += 1;
+                    _ = clients.sockets[client].send(&answer);
+                }
                 Ok(length) => {
                     let next_sequence = progress.next_sequence.load(Ordering::Acquire);
                     let now = start.elapsed();
@@ -131,7 +137,7 @@ pub fn run(
                 Err(error) => return Err(error).with_context(|| format!("cannot reach {}", plan.server)),
             }
         }
-        progress.answered.store(received.packets, Ordering::Relaxed);
+        progress.answered.store(received.packets + received.challenged, Ordering::Relaxed);
     }
     Ok(received)
 }

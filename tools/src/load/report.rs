@@ -55,6 +55,8 @@ struct Packets {
     unsent: u64,
     received: u64,
     lost: u64,
+    /// Datagrams that were answered with a challenge for a cookie. They do not count as lost.
+    challenged: u64,
     duplicates: u64,
     invalid: u64,
     /// ICMP errors that came back.
@@ -73,7 +75,7 @@ impl Report {
     pub(super) fn new(plan: &Plan, sent: &Sent, received: &Received) -> Self {
         let seconds = sent.elapsed.as_secs_f64();
         let per_second = |packets: u64| if packets == 0 { 0.0 } else { packets as f64 / seconds };
-        let lost = sent.packets.saturating_sub(received.packets);
+        let lost = sent.packets.saturating_sub(received.packets + received.challenged);
         Self {
             server: plan.server,
             clients: plan.clients,
@@ -91,6 +93,7 @@ impl Report {
                 unsent: sent.due - sent.packets,
                 received: received.packets,
                 lost,
+                challenged: received.challenged,
                 duplicates: received.duplicates,
                 invalid: received.invalid,
                 refused: sent.refusals + received.refusals,

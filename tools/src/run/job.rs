@@ -1,11 +1,12 @@
 //! One child process, with all that it starts in turn.
 
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use net64_abi::control::TAKEOVER_VARIABLE;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
 use crate::exec::Lookout;
@@ -26,6 +27,10 @@ pub(super) struct Job {
     /// The control path of the router that each process is meant to be a node of, if any.
     control: Option<PathBuf>,
     running: Option<Running>,
+    /// The process that `running` is replacing, until that has ended.
+    previous: Option<Running>,
+    /// How a replacement ended while the process before it still ran.
+    failed_replacement: Option<ExitStatus>,
     /// When the job should be started, if it should.
     due: Option<Instant>,
     next_pause: Duration,
@@ -36,6 +41,25 @@ pub(super) struct Job {
 struct Running {
     child: Child,
     started: Instant,
+}
+
+impl Running {
+    /// Sends a signal to the whole process group.
+    fn signal(&self, signal: Signal) {
+        _ = rustix::process::kill_process_group(Pid::from_child(&self.child), signal);
+    }
+
+    /// Takes a process that has ended out of its place, and returns how it ended and for how long it ran.
+    fn reap(place: &mut Option<Self>) -> Option<(ExitStatus, Duration)> {
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        rustix::process::waitid(WaitId::Pid(Pid::from_child(&place.as_ref()?.child)), options).ok()??;
+
+        // Children that the process left behind would keep its port. Until it is reaped, the group's id cannot be
+        // anybody else's.
+        let mut ended = place.take()?;
+        ended.signal(Signal::KILL);
+        Some((ended.child.wait().ok()?, ended.started.elapsed()))
+    }
 }
 
 impl Job {
@@ -51,6 +75,8 @@ impl Job {
             core,
             control: None,
             running: None,
+            previous: None,
+            failed_replacement: None,
             due: None,
             next_pause: FIRST_PAUSE,
             last_failure: None,
@@ -99,29 +125,55 @@ impl Job {
         Ok(())
     }
 
-    /// Sends a signal to the job's whole process group.
-    pub(super) fn signal(&self, signal: Signal) {
-        if let Some(Running { child, .. }) = &self.running {
-            _ = rustix::process::kill_process_group(Pid::from_child(child), signal);
-        }
+    /// Starts another process beside the one that runs, which may take that one's port over.
+    pub(super) fn start_replacement(&mut self) -> Result<()> {
+        self.previous = self.running.take();
+        self.failed_replacement = None;
+        self.command.env(TAKEOVER_VARIABLE, "1");
+        let outcome = self.start();
+        self.command.env_remove(TAKEOVER_VARIABLE);
+        outcome.inspect_err(|_| self.running = self.previous.take())
     }
 
-    /// Returns how the process ended, if it has ended since the last call.
-    pub(super) fn reap(&mut self) -> Option<ExitStatus> {
-        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let pid = Pid::from_child(&self.running.as_ref()?.child);
-        rustix::process::waitid(WaitId::Pid(pid), options).ok()??;
+    /// Returns the id of the process that is being replaced, while that runs.
+    pub(super) fn previous_pid(&self) -> Option<u32> {
+        self.previous.as_ref().map(|previous| previous.child.id())
+    }
 
-        // Children that the process left behind would keep its port. Until it is reaped, the group's id cannot be
-        // anybody else's.
-        self.signal(Signal::KILL);
-        let Running { mut child, started } = self.running.take()?;
-        if started.elapsed() >= LONGEST_PAUSE {
-            self.next_pause = FIRST_PAUSE;
+    /// Returns how a replacement has ended, if the process before it is the job's own again.
+    pub(super) fn take_failed_replacement(&mut self) -> Option<ExitStatus> {
+        self.failed_replacement.take()
+    }
+
+    /// Kills a replacement, if the process before it still runs.
+    pub(super) fn kill_replacement(&self) {
+        self.running.iter().filter(|_| self.previous.is_some()).for_each(|running| running.signal(Signal::KILL));
+    }
+
+    pub(super) fn signal_previous(&self, signal: Signal) {
+        self.previous.iter().for_each(|previous| previous.signal(signal));
+    }
+
+    /// Sends a signal to the job's processes, and to all that they have started.
+    pub(super) fn signal(&self, signal: Signal) {
+        self.running.iter().chain(&self.previous).for_each(|running| running.signal(signal));
+    }
+
+    /// Returns how the job's last process ended, if that has ended since the last call.
+    pub(super) fn reap(&mut self) -> Option<ExitStatus> {
+        let previous = Running::reap(&mut self.previous);
+        let latest = Running::reap(&mut self.running);
+        for (status, _) in previous.iter().chain(&latest).filter(|(status, _)| !status.success()) {
+            self.last_failure = Some(*status);
         }
-        let status = child.wait().ok()?;
-        if !status.success() {
-            self.last_failure = Some(status);
+        let (status, lifetime) = latest?;
+        if self.previous.is_some() {
+            self.running = self.previous.take();
+            self.failed_replacement = Some(status);
+            return None;
+        }
+        if lifetime >= LONGEST_PAUSE {
+            self.next_pause = FIRST_PAUSE;
         }
         Some(status)
     }
@@ -143,5 +195,14 @@ impl Job {
     pub(super) fn start_afresh(&mut self) {
         self.due = Some(Instant::now());
         self.next_pause = FIRST_PAUSE;
+    }
+}
+
+/// Says how a process ended.
+pub(super) fn describe(status: ExitStatus) -> String {
+    match (status.code(), status.signal().and_then(signal_hook::low_level::signal_name)) {
+        (Some(code), _) => format!("exited with {code}"),
+        (_, Some(signal)) => format!("was ended by {signal}"),
+        _ => format!("ended ({status})"),
     }
 }

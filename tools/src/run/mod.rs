@@ -2,6 +2,8 @@
 
 mod cores;
 mod job;
+mod orders;
+mod rollout;
 mod stop;
 mod supervisor;
 mod watch;
@@ -113,6 +115,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         fatal_status: args.fatal_status,
         is_exit_strict: args.strict_exit,
         grace: args.grace,
+        users: [user].into_iter().chain(account.map(|account| account.user)).collect(),
     };
     Supervisor::new(router, stop_requests, nodes, Watch::new(args.watch)?, options).run()
 }

@@ -12,11 +12,14 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use net64_router::status::Status;
 use rustix::process::Signal;
-use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM, SIGUSR2};
 
-use super::job::Job;
+use super::job::{Job, describe};
+use super::orders::{Caller, OrderSocket};
+use super::rollout::Rollouts;
 use super::stop::Stop;
 use super::watch::Watch;
+use crate::deploy::Order;
 use crate::router::STOP_UNDER_RUN;
 use crate::signals::Signals;
 use crate::text::say;
@@ -45,6 +48,8 @@ pub(super) struct Options {
     pub(super) is_exit_strict: bool,
     /// How long a node has between SIGTERM and SIGKILL.
     pub(super) grace: Duration,
+    /// Who may order a deploy, besides root.
+    pub(super) users: Vec<u32>,
 }
 
 pub(super) struct Supervisor {
@@ -53,6 +58,7 @@ pub(super) struct Supervisor {
     stop_requests: UnixStream,
     nodes: Vec<Job>,
     watch: Watch,
+    rollouts: Rollouts,
     options: Options,
     /// When to ask next whether a router that has taken over from ours still runs.
     next_successor_poll: Option<Instant>,
@@ -62,12 +68,22 @@ pub(super) struct Supervisor {
 
 impl Supervisor {
     pub(super) fn new(router: Job, stop_requests: UnixStream, nodes: Vec<Job>, watch: Watch, options: Options) -> Self {
-        Self { router, stop_requests, nodes, watch, options, next_successor_poll: None, exit_code: ExitCode::SUCCESS }
+        let rollouts = Rollouts::new(options.control.clone(), options.grace);
+        Self {
+            router,
+            stop_requests,
+            nodes,
+            watch,
+            rollouts,
+            options,
+            next_successor_poll: None,
+            exit_code: ExitCode::SUCCESS,
+        }
     }
 
     /// Runs the router and the nodes until a signal comes or nothing is left to run, and then stops them.
     pub(super) fn run(mut self) -> Result<ExitCode> {
-        let mut signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP, SIGCHLD])?;
+        let mut signals = Signals::catch(&[SIGINT, SIGTERM, SIGHUP, SIGCHLD, SIGUSR2])?;
         let outcome = match self.start(&mut signals) {
             Ok(true) => Ok(self.supervise(&mut signals)),
             Ok(false) => Ok(ExitCode::SUCCESS),
@@ -104,8 +120,8 @@ impl Supervisor {
             if self.router.reap().is_some() {
                 bail!("the router did not start");
             }
-            signals.wait(None, Some(Duration::from_millis(10)));
-            if signals.take().iter().any(|&signal| signal != SIGCHLD) {
+            signals.wait(&[], Some(Duration::from_millis(10)));
+            if signals.take().iter().any(|signal| ![SIGCHLD, SIGUSR2].contains(signal)) {
                 return Ok(false);
             }
         }
@@ -118,6 +134,9 @@ impl Supervisor {
 
     fn supervise(&mut self, signals: &mut Signals) -> ExitCode {
         let had_terminal = has_terminal();
+        let orders = OrderSocket::bind(&self.options.control, self.options.users.clone())
+            .inspect_err(|error| say(format_args!("only SIGUSR2 can start a deploy: {error:#}")))
+            .ok();
         loop {
             if self.handle_signals(signals, had_terminal).is_break() || self.check_router().is_break() {
                 return ExitCode::SUCCESS;
@@ -129,13 +148,20 @@ impl Supervisor {
                 return ExitCode::SUCCESS;
             }
 
+            if let Some((order, caller)) = orders.as_ref().and_then(OrderSocket::take) {
+                self.rollouts.add(order, caller, self.nodes.len());
+            }
+            self.rollouts.advance(&mut self.nodes);
+
             let nodes_are_done = self.nodes.iter().all(|node| node.pid().is_none() && node.due().is_none());
             if nodes_are_done && self.watch.due().is_none() {
                 return self.exit_code;
             }
 
             self.nodes.iter_mut().chain([&mut self.router]).for_each(Job::start_if_due);
-            let is_asked_to_stop = signals.wait(Some(self.stop_requests.as_fd()), time_until(self.next_deadline()));
+            let watched =
+                Vec::from_iter([self.stop_requests.as_fd()].into_iter().chain(orders.as_ref().map(AsFd::as_fd)));
+            let is_asked_to_stop = signals.wait(&watched, time_until(self.next_deadline()));
             if is_asked_to_stop {
                 return ExitCode::SUCCESS;
             }
@@ -143,10 +169,11 @@ impl Supervisor {
     }
 
     /// Acts on the signals that have come, and breaks if one of them asks to stop.
-    fn handle_signals(&self, signals: &mut Signals, had_terminal: bool) -> ControlFlow<()> {
+    fn handle_signals(&mut self, signals: &mut Signals, had_terminal: bool) -> ControlFlow<()> {
         for signal in signals.take() {
             match signal {
                 SIGCHLD => {}
+                SIGUSR2 => self.rollouts.add(Order::default(), Caller::default(), self.nodes.len()),
                 // The terminal has hung up. Any other SIGHUP asks for a reload.
                 SIGHUP if has_terminal() != had_terminal => return ControlFlow::Break(()),
                 SIGHUP if self.next_successor_poll.is_some() => {
@@ -227,6 +254,7 @@ impl Supervisor {
     /// Stops the nodes, and returns whether a signal asked to stop meanwhile. They may need the router for their last
     /// work, so it is still restarted if it crashes.
     fn stop_nodes(&mut self, signals: &mut Signals) -> bool {
+        self.rollouts.abandon();
         let mut stop = Stop::begin(&self.nodes, Signal::TERM, self.options.grace);
         while !stop.is_done(&mut self.nodes, signals) {
             // If the router has been stopped for good, `supervise` must still find that out.
@@ -235,7 +263,7 @@ impl Supervisor {
             }
             self.router.start_if_due();
             let deadlines = [stop.kill_at, self.router.due(), self.next_successor_poll];
-            signals.wait(None, time_until(deadlines.into_iter().flatten().min()));
+            signals.wait(&[], time_until(deadlines.into_iter().flatten().min()));
         }
         stop.is_interrupted
     }
@@ -244,14 +272,14 @@ impl Supervisor {
         let router = std::slice::from_mut(&mut self.router);
         let mut stop = Stop::begin(router, STOP_UNDER_RUN, ROUTER_GRACE);
         while !stop.is_done(router, signals) {
-            signals.wait(None, time_until(stop.kill_at));
+            signals.wait(&[], time_until(stop.kill_at));
         }
     }
 
     /// Returns when there is next something to do, unless only a signal can bring that about.
     fn next_deadline(&self) -> Option<Instant> {
         let starts = self.nodes.iter().chain([&self.router]).filter_map(Job::due);
-        starts.chain(self.watch.due()).chain(self.next_successor_poll).min()
+        starts.chain(self.watch.due()).chain(self.rollouts.due()).chain(self.next_successor_poll).min()
     }
 }
 
@@ -261,14 +289,6 @@ fn has_terminal() -> bool {
 
 fn time_until(deadline: Option<Instant>) -> Option<Duration> {
     deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
-}
-
-fn describe(status: ExitStatus) -> String {
-    match (status.code(), status.signal().and_then(signal_hook::low_level::signal_name)) {
-        (Some(code), _) => format!("exited with {code}"),
-        (_, Some(signal)) => format!("was ended by {signal}"),
-        _ => format!("ended ({status})"),
-    }
 }
 
 /// Returns the exit code that a shell would report.

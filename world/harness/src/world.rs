@@ -34,7 +34,7 @@ pub struct TestNode<T> {
 
 pub struct TestWorld {
     pub now: Tick,
-    /// The shards, by index. A dead one is `None`.
+    /// The shards, by index, and behind them any that are being replaced. A dead one is `None`.
     pub shards: Vec<Option<TestNode<Shard>>>,
     pub store: Option<TestNode<Store>>,
     /// Why the last store that failed did so.
@@ -101,6 +101,18 @@ impl TestWorld {
                 self.shards[usize::from(index)] = Some(TestNode { inner, inbox, out, is_frozen: false });
             }
         }
+    }
+
+    /// Starts an heir for a shard. Returns where in `shards` the predecessor is from now on, until it has been replaced.
+    pub fn replace_shard(&mut self, index: u8) -> usize {
+        let (inbox, mut out) =
+            self.network.attach(|node| node.name(format!("{SHARD_PREFIX}{index}")).takeover().attach());
+        let mut inner = Shard::new(Settings { index, ..self.settings }, None);
+        inner.find_predecessor(&mut out);
+        let predecessor = self.shards[usize::from(index)].replace(TestNode { inner, inbox, out, is_frozen: false });
+        self.shards.push(predecessor);
+        self.busy.push(Duration::ZERO);
+        self.shards.len() - 1
     }
 
     /// Starts a store on this database, under this fence.
@@ -231,7 +243,9 @@ impl TestWorld {
         let start = Instant::now();
 
         let outcome = inbox.try_recv().unwrap().iter().try_for_each(|event| inner.handle(event, out));
+        let has_ended = inner.is_replaced() && inner.save_all(out);
         if outcome.is_ok()
+            && !inner.is_replaced()
             && let Some(now) = tick
         {
             inner.tick(now, SystemTime::now(), out);
@@ -240,7 +254,7 @@ impl TestWorld {
 
         self.busy[shard] += start.elapsed();
         (self.around_shards)(false);
-        if outcome.is_err() {
+        if outcome.is_err() || has_ended {
             self.shards[shard] = None;
         }
         self.network.advance(Duration::ZERO);
@@ -324,6 +338,7 @@ impl TestWorld {
             total.update_bytes += stats.update_bytes;
             total.hand_offs += stats.hand_offs;
             total.hits += stats.hits;
+            total.lost_inputs += stats.lost_inputs;
         }
         total
     }

@@ -66,6 +66,8 @@ struct Totals {
     snapshots: u64,
     unreadable: u64,
     logins: u64,
+    /// The most ticks from one of a bot's snapshots to its next.
+    longest_gap: i32,
 }
 
 struct Bot {
@@ -76,6 +78,7 @@ struct Bot {
     attempt: usize,
     socket: ClientSocket,
     connection: Connection,
+    last_snapshot: Option<Tick>,
 }
 
 impl Bot {
@@ -88,6 +91,7 @@ impl Bot {
             attempt,
             socket: ClientSocket::open(args.server.for_attempt(attempt))?,
             connection: Connection::new(fresh_ticket(secret, name)),
+            last_snapshot: None,
         })
     }
 
@@ -117,7 +121,13 @@ impl Bot {
     fn receive(&mut self, totals: &mut Totals) {
         let snapshots_before = self.connection.snapshots;
         let unreadable_before = self.connection.unreadable;
-        self.socket.drain(|datagram| _ = self.connection.receive(datagram));
+        self.socket.drain(|datagram| {
+            if let Some(snapshot) = self.connection.receive(datagram)
+                && let Some(last) = self.last_snapshot.replace(snapshot.tick)
+            {
+                totals.longest_gap = totals.longest_gap.max(snapshot.tick.since(last));
+            }
+        });
 
         totals.logins += u64::from(snapshots_before == 0 && self.connection.snapshots > 0);
         totals.snapshots += self.connection.snapshots - snapshots_before;
@@ -189,8 +199,12 @@ pub fn run(args: Args) -> Result<()> {
             bot.socket.send(datagram);
         }
     }
-    let Totals { snapshots, unreadable, logins } = totals;
-    writeln!(io::stdout(), "playing={playing} logins={logins} snapshots={snapshots} unreadable={unreadable}")?;
+    let Totals { snapshots, unreadable, logins, longest_gap } = totals;
+    let gap_ms = longest_gap.unsigned_abs().saturating_mul(1000) / Tick::RATE;
+    writeln!(
+        io::stdout(),
+        "playing={playing} logins={logins} snapshots={snapshots} unreadable={unreadable} longest_gap_ms={gap_ms}"
+    )?;
     ensure!(
         logins > 0,
         "no bot got in at {}; is the world of {} served there?",

@@ -49,7 +49,7 @@ impl TickMeter {
         let mean = |sum: u64, count: u64| sum as f64 / count.max(1) as f64;
         log(format_args!(
             "shard={} players={} tick_p50_us={} tick_p99_us={} ticks_skipped={} snapshots_a_second={:.0} in_view={:.1} \
-             snapshot_bytes={:.0} update_bytes={:.2} hand_offs={}",
+             snapshot_bytes={:.0} update_bytes={:.2} lost_inputs={} hand_offs={}",
             self.shard_index,
             shard.characters().count(),
             self.times_us.value_at_quantile(0.5),
@@ -59,6 +59,7 @@ impl TickMeter {
             mean(stats.in_view, stats.snapshots),
             mean(stats.bytes, stats.snapshots),
             mean(stats.update_bytes, stats.updates),
+            stats.lost_inputs,
             stats.hand_offs,
         ));
 

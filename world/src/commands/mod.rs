@@ -11,6 +11,7 @@ mod meter;
 pub mod node;
 mod options;
 pub mod play;
+mod replacement;
 pub mod replay;
 mod screen;
 pub mod serve;

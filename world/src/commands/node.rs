@@ -14,6 +14,7 @@ use super::exit::{LAST_SAVE_TIMEOUT, LINGER_TIMEOUT};
 use super::health::Health;
 use super::meter::TickMeter;
 use super::options::Options;
+use super::replacement::Replacement;
 use super::stop::StopFlag;
 use super::store_process::StoreProcess;
 use super::ticker::Ticker;
@@ -47,11 +48,25 @@ pub fn run(args: Args) -> Result<()> {
         "the index must be below the number of shards, and that at most {MAX_SHARDS}"
     );
     let stop = StopFlag::on_signals()?;
-    if args.options.postgres.is_some() {
-        run_in_cluster(&args, &stop)
-    } else {
-        run_shard(&args, None, &stop, |_| Ok(None)).map(drop)
-    }
+    if args.options.postgres.is_some() { run_in_cluster(&args, &stop) } else { run_on_one_host(&args, &stop) }
+}
+
+/// Runs the shard until it has been replaced. The first signal to end asks for a replacement. The shard ends with its
+/// players if there will be none, or at the next signal.
+fn run_on_one_host(args: &Args, stop: &StopFlag) -> Result<()> {
+    let mut replacement = None;
+    let must_end = |shard: &Shard| {
+        if stop.take() {
+            let is_news = replacement.is_none() && shard.is_open() && !shard.has_heir() && !shard.has_predecessor();
+            replacement = is_news.then(|| Replacement::ask_for(args.index)).flatten();
+            if replacement.is_none() {
+                return Ok(Some(Ending::Stopped));
+            }
+        }
+        let is_left_alone = replacement.as_mut().is_some_and(|replacement| !replacement.is_coming());
+        Ok(shard.is_replaced().then_some(Ending::Replaced).or(is_left_alone.then_some(Ending::Stopped)))
+    };
+    run_shard(args, None, stop, must_end).map(drop)
 }
 
 /// Why a shard ends.
@@ -59,6 +74,8 @@ pub fn run(args: Args) -> Result<()> {
 enum Ending {
     /// The process has been asked to end.
     Stopped,
+    /// Another process of this host has the shard and its players.
+    Replaced,
     /// The shard is empty, and assigned to another host.
     Moving,
     /// The host's lease has ended, and all its shards are free for other hosts.
@@ -81,6 +98,9 @@ fn run_whenever_elected(args: &Args, election: &mut ShardElection, stop: &StopFl
         log(format_args!("shard {index} runs here, under fence {fence}"));
         let mut movable_ticks = 0;
         let ending = run_shard(args, Some(fence), stop, |shard| {
+            if stop.is_set() {
+                return Ok(Some(Ending::Stopped));
+            }
             if !election.still_owns(fence)? {
                 log(format_args!("shard {index} is no longer this host's, whose lease has ended"));
                 return Ok(Some(Ending::LeaseEnded));
@@ -90,7 +110,7 @@ fn run_whenever_elected(args: &Args, election: &mut ShardElection, stop: &StopFl
             Ok((movable_ticks >= TICKS_BEFORE_MOVING).then_some(Ending::Moving))
         })?;
         match ending {
-            Ending::Stopped => return Ok(()),
+            Ending::Stopped | Ending::Replaced => return Ok(()),
             Ending::Moving => election.resign(),
             Ending::LeaseEnded => {}
         }
@@ -115,7 +135,7 @@ fn stand_by_with_store(args: &Args, election: &mut ShardElection) -> Result<()> 
     store.filter(|_| are_gone).map_or(Ok(()), |store| store.stop(deadline))
 }
 
-/// Runs the shard, and with the first shard the store, until `stop` is set or `must_end` gives another reason.
+/// Runs the shard, and with the first shard the store, until `must_end` gives a reason.
 fn run_shard(
     args: &Args,
     fence: Option<u64>,
@@ -123,21 +143,31 @@ fn run_shard(
     mut must_end: impl FnMut(&Shard) -> Result<Option<Ending>>,
 ) -> Result<Ending> {
     let &Args { index, shards, ref options } = args;
-    let mut store = if index == 0 { Some(StoreProcess::start(options, fence.unwrap_or(0), shards)?) } else { None };
     let mut shard = Shard::new(options.settings(index, shards, fence), options.open_journal(index)?);
     let mut meter = TickMeter::new(index, options.ticks_between_reports())?;
     let mut health = Health::new(index);
-    let (mut inbox, mut out) = Node::builder().name(format!("{SHARD_PREFIX}{index}")).attach()?;
+    let node = Node::builder().name(format!("{SHARD_PREFIX}{index}"));
+    // In a cluster, the election says who runs a shard.
+    let (mut inbox, mut out) = if fence.is_some() { node } else { node.takeover() }.attach()?;
+    if fence.is_none() {
+        shard.find_predecessor(&mut out);
+    }
+    let mut store: Option<StoreProcess> = None;
+    // The first shard runs the store, once any predecessor has ended its own.
+    let tend_store = |store: &mut Option<StoreProcess>, shard: &Shard| match store {
+        Some(store) => store.keep_running(),
+        None if index != 0 || shard.has_predecessor() => Ok(()),
+        None => StoreProcess::start(options, fence.unwrap_or(0), shards).map(|started| *store = Some(started)),
+    };
+    tend_store(&mut store, &shard)?;
     let mut ticker = if fence.is_some() { Ticker::for_cluster() } else { Ticker::new() };
 
     let mut play = || loop {
-        if let Some(ending) = if stop.is_set() { Some(Ending::Stopped) } else { must_end(&shard)? } {
+        if let Some(ending) = must_end(&shard)? {
             return anyhow::Ok(ending);
         }
         health.report(&shard, &mut out);
-        if let Some(store) = &mut store {
-            store.keep_running()?;
-        }
+        tend_store(&mut store, &shard)?;
         let wake = ticker.wait();
         let start = Instant::now();
         tick(wake.now, &mut shard, &mut inbox, &mut out)?;
@@ -146,23 +176,31 @@ fn run_shard(
     let ending = play().with_context(|| format!("shard {index} ends without a last save"))?;
 
     let (save_timeout, store_timeout) = match ending {
-        Ending::Stopped | Ending::Moving => (LAST_SAVE_TIMEOUT, LINGER_TIMEOUT),
+        Ending::Stopped | Ending::Replaced | Ending::Moving => (LAST_SAVE_TIMEOUT, LINGER_TIMEOUT),
         Ending::LeaseEnded => (LATE_SAVE_TIMEOUT, LATE_SAVE_TIMEOUT),
     };
     if let Some(problem) = shard.save_problem().filter(|_| shard.is_open()) {
         log(format_args!("shard {index} waits for the store for up to {save_timeout:?}, because {problem}"));
     }
+    if ending == Ending::Stopped {
+        out.set_draining(true);
+    }
     let start = Instant::now();
 
     // Each of these steps is taken even if an earlier one has failed.
-    let saved = save_all(&mut shard, store.as_mut(), &mut inbox, &mut out, start + save_timeout)
+    let saved = save_all(&mut shard, |shard| tend_store(&mut store, shard), &mut inbox, &mut out, start + save_timeout)
         .with_context(|| format!("shard {index} has lost its last play"));
+    if ending == Ending::Replaced {
+        log(format_args!("shard {index} has passed to its next process"));
+        // The heir starts its store as soon as this node has left.
+        store = None;
+    }
     drop((inbox, out));
     // If only this shard ends, the others keep their changes for the next store.
     let store = store.filter(|_| ending != Ending::Moving || stop.is_set());
     let stopped = store.map_or(Ok(()), |store| match ending {
         Ending::LeaseEnded => store.kill_after_local_shards(start + store_timeout),
-        Ending::Stopped | Ending::Moving => store.stop_after_local_shards(start + store_timeout),
+        _ => store.stop_after_local_shards(start + store_timeout),
     });
     let finished = shard.finish().context("cannot write the journal");
     saved.and(stopped).and(finished).map(|()| ending)
@@ -190,16 +228,14 @@ fn tick(now: Tick, shard: &mut Shard, inbox: &mut Inbox, out: &mut Outbox) -> Re
 /// Waits until the store has everything. Players' packets are ignored meanwhile, so that nothing more changes.
 fn save_all(
     shard: &mut Shard,
-    mut store: Option<&mut StoreProcess>,
+    mut tend_store: impl FnMut(&Shard) -> Result<()>,
     inbox: &mut Inbox,
     out: &mut Outbox,
     deadline: Instant,
 ) -> Result<()> {
     while !shard.save_all(out) {
         ensure!(Instant::now() < deadline, shard.save_problem().unwrap_or(SaveProblem::StoreIsSlow));
-        if let Some(store) = &mut store {
-            store.keep_running()?;
-        }
+        tend_store(shard)?;
         out.flush();
         for event in &inbox.recv_until(Instant::now() + Tick::PERIOD)? {
             if matches!(event, Event::Message { .. } | Event::NodeLeft { .. }) {

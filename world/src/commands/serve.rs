@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -51,8 +50,7 @@ pub fn run(Args { shards, options, router }: Args) -> Result<()> {
     rustix::io::fcntl_setfd(&lock, FdFlags::empty())?;
 
     let this = std::env::current_exe().context("cannot find this program; is /proc mounted?")?;
-    let beside = this.with_file_name("net64");
-    let mut command = Command::new(if beside.exists() { beside } else { PathBuf::from("net64") });
+    let mut command = Command::new(super::replacement::net64());
 
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     let shards = shards.or(default_shards(cores));

@@ -18,6 +18,11 @@ impl StopFlag {
         Ok(Self(flag))
     }
 
+    /// Returns whether the flag is set, and clears it.
+    pub fn take(&self) -> bool {
+        self.0.swap(false, Ordering::Relaxed)
+    }
+
     pub fn is_set(&self) -> bool {
         self.0.load(Ordering::Relaxed)
     }

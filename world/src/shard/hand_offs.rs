@@ -11,7 +11,7 @@
 //! its send rate and its baselines.
 
 use glam::DVec3;
-use net64_node::{Outbox, Session};
+use net64_node::{NodeId, Outbox, Session};
 use serde::{Deserialize, Serialize};
 
 use super::changes::{Holder, Tracked};
@@ -120,20 +120,28 @@ pub fn begin_due(world: &mut World, neighbours: &Neighbours, persistence: &mut P
         if player.phase() != Phase::Playing {
             continue;
         }
-        player.hand_off_delay = player.hand_off_delay.saturating_sub(1);
+        let is_due = player.is_hand_off_due();
 
         let position = world.scene[player.entity].latest.position();
         let target = player.requested_shard.take().or_else(|| new_owner(position, world.owners, world.shard));
         let Some(taker) = target else { continue };
         let Some(node) = neighbours.node(taker) else { continue };
 
-        if player.hand_off_delay == 0 && persistence.prepare_hand_off(seat, player, taker) {
-            player.hand_off_delay = RETRY_TICKS;
-            if out.begin_hand_off(player.session, node).is_ok() {
-                world.set_phase(seat, Phase::Leaving);
-            }
+        if is_due && persistence.prepare_hand_off(seat, player, taker) {
+            begin(seat, node, world, out);
         }
     }
+}
+
+/// Asks the router to fence a player who is to go to `node`, and returns whether it will.
+pub fn begin(seat: u32, node: NodeId, world: &mut World, out: &mut Outbox) -> bool {
+    let player = &mut world.players[seat];
+    player.hand_off_delay = RETRY_TICKS;
+    let is_begun = out.begin_hand_off(player.session, node).is_ok();
+    if is_begun {
+        world.set_phase(seat, Phase::Leaving);
+    }
+    is_begun
 }
 
 /// Returns the shard that owns a position, if that is beyond the margin around the regions of shard `here`.
@@ -190,6 +198,7 @@ pub fn cancel(
 
     let player = &mut world.players[seat];
     player.epoch = player.epoch.when_stayed();
+    player.skips_tick = true;
     // The other shard may have saved the player after accepting too late, so the next hand-off waits for this save.
     persistence.edit(Holder::Profile(seat), &mut player.shards);
 

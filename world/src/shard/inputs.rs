@@ -77,9 +77,10 @@ impl InputQueue {
         self.ring[(self.applied % CAPACITY) as usize]
     }
 
-    /// Queues the inputs of a packet that have not come before. The last input of `runs` has the number `newest`.
-    pub fn receive(&mut self, newest: u32, runs: &[InputRun]) {
-        let Ok(fresh @ 1..) = u32::try_from(newest.wrapping_sub(self.newest) as i32) else { return };
+    /// Queues the inputs of a packet that have not come before. The last input of `runs` has the number `newest`. Returns
+    /// how many inputs are skipped.
+    pub fn receive(&mut self, newest: u32, runs: &[InputRun]) -> u32 {
+        let Ok(fresh @ 1..) = u32::try_from(newest.wrapping_sub(self.newest) as i32) else { return 0 };
 
         let latest_first = runs.iter().rev().flat_map(|run| std::iter::repeat_n(run.input, run.count.into()));
         let mut stored = 0;
@@ -90,8 +91,10 @@ impl InputQueue {
 
         // Inputs that are lost for good, or that do not fit, are skipped. A snapshot will correct the client.
         let len = if stored < fresh { stored } else { (self.len() + fresh).min(CAPACITY) };
+        let skipped = self.len() + fresh - len;
         self.applied = newest.wrapping_sub(len);
         self.newest = newest;
+        skipped
     }
 
     /// Calls `step` with the number and the value of each input that is due by `now`.

@@ -50,7 +50,16 @@ impl Logins {
         self.blocked.clear();
     }
 
-    /// Whether any store has ever welcomed the shard.
+    /// Lets the shard run on what its predecessor has told it. Nobody can log in until a store has welcomed it.
+    pub fn open_without_store(&mut self, secret: Secret) {
+        self.secret = Some(secret);
+    }
+
+    pub fn secret(&self) -> Option<&Secret> {
+        self.secret.as_ref()
+    }
+
+    /// Whether any store has ever welcomed the shard or its predecessor.
     pub fn is_open(&self) -> bool {
         self.secret.is_some()
     }

@@ -5,7 +5,7 @@
 //!
 //! | layer | modules |
 //! |---|---|
-//! | The steps of a tick, and reactions to events | `hand_offs`, `logins`, `items`, `shots`, `snapshots`, `streaming` |
+//! | The steps of a tick, and reactions to events | `hand_offs`, `logins`, `items`, `shots`, `snapshots`, `streaming`, `succession` |
 //! | Talking to other nodes | `neighbours` for other shards; `persistence` and its `store_connection` for the store |
 //! | The game's state | `world`, which is made of `clock`, `simulation`, `players`, `scene` and `chunks` |
 //!
@@ -32,6 +32,7 @@ mod snapshots;
 mod stats;
 mod store_connection;
 mod streaming;
+mod succession;
 mod unsaved_play;
 mod view;
 mod world;
@@ -50,11 +51,12 @@ use player::Phase;
 pub use settings::Settings;
 use snapshots::SnapshotOptions;
 pub use stats::Stats;
+use succession::Succession;
 pub use view::{MAX_VISIBLE, VIEW_RANGE};
 pub use world::Character;
 use world::World;
 
-use crate::messages::{self, FromStore, PeerMessage};
+use crate::messages::{self, FromStore, PeerMessage, SHARD_PREFIX};
 use crate::sim::{ItemId, Sample, Tick};
 
 /// The memory that a shard needs for each player in order to send deltas: a view, and two seconds of samples.
@@ -68,6 +70,7 @@ pub struct Shard {
     persistence: Persistence,
     logins: Logins,
     hand_offs: HandOffs,
+    succession: Succession,
     stats: Stats,
 }
 
@@ -81,17 +84,38 @@ impl Shard {
             persistence: Persistence::new(&settings),
             logins: Logins::new(),
             hand_offs: HandOffs::new(),
+            succession: Succession::default(),
             stats: Stats::default(),
+        }
+    }
+
+    /// Has the shard take over from any other node of this host that runs it. Call it once, after attaching as a takeover.
+    pub fn find_predecessor(&mut self, out: &mut Outbox) {
+        let name = format!("{SHARD_PREFIX}{}", self.settings.index);
+        let own = out.id();
+        let predecessor =
+            out.nodes().into_iter().find(|node| node.name == name && node.id != own && node.id.host() == own.host());
+        if let Some(node) = predecessor.filter(|node| out.watch_node(node.id).is_ok()) {
+            self.succession.follow(node.id);
         }
     }
 
     /// Runs one tick. `now` must be later than in the last call. Flush the outbox afterwards.
     pub fn tick(&mut self, now: Tick, date: SystemTime, out: &mut Outbox) {
-        let Self { settings, world, neighbours, persistence, logins, stats, .. } = self;
+        let Self { settings, world, neighbours, persistence, logins, succession, stats, .. } = self;
         world.clock.advance(now, date);
+        succession.advance();
+        neighbours.set_twin(succession.predecessor().or(succession.heir()));
 
-        if logins.is_open() {
-            persistence.begin_tick(world);
+        if let Some(secret) = logins.secret() {
+            if succession.heir().is_some() {
+                let seed = world.simulation.terrain().seed;
+                neighbours.queue(0, &PeerMessage::Introduce { secret: secret.clone(), seed });
+            }
+            // An heir that has no player yet has no play to lose, however long it waits.
+            if succession.predecessor().is_none() || world.players.len() > 0 {
+                persistence.begin_tick(world);
+            }
             let is_paused = persistence.is_paused();
             if is_paused {
                 world.hold_players();
@@ -107,14 +131,20 @@ impl Shard {
 
             neighbours.send_ghosts(world, out);
             snapshots::send_due(world, neighbours, SnapshotOptions { near: settings.near, is_paused }, stats, out);
-            hand_offs::begin_due(world, neighbours, persistence, out);
+            if succession.is_moving() {
+                succession.move_players(world, persistence, out);
+            } else {
+                hand_offs::begin_due(world, neighbours, persistence, out);
+            }
 
             streaming::load_chunks_near_players(world, persistence);
             streaming::unload_unwanted_chunks(world, persistence);
             logins.abandon_silent(world, persistence, out);
         }
 
-        persistence.flush(world, out);
+        if succession.predecessor().is_none() {
+            persistence.flush(world, out);
+        }
         if world.clock.is_due(Tick::RATE, 0) {
             world.simulation.checkpoint_journal();
         }
@@ -122,7 +152,7 @@ impl Shard {
 
     /// Deals with one of the SDK's events. After an error, the shard must end.
     pub fn handle(&mut self, event: Event<'_>, out: &mut Outbox) -> Result<()> {
-        let Self { world, persistence, logins, hand_offs, .. } = self;
+        let Self { world, persistence, logins, hand_offs, succession, .. } = self;
         match event {
             Event::Packet { session, payload, .. } => match world.players.seat_of(session) {
                 Some(seat) => self.handle_player_packet(seat, payload, out),
@@ -137,6 +167,7 @@ impl Shard {
             Event::Inherited { session, .. } => out.close(session),
 
             Event::Fenced { session, .. } => hand_offs::offer(session, world, persistence, out),
+            Event::Offered { session, from, .. } if !succession.takes_from(from) => out.refuse(session),
             Event::Offered { session, state, .. } => {
                 let is_accepted = hand_offs.answer_offer(session, state, world, persistence, logins, out);
                 self.stats.hand_offs += u64::from(is_accepted);
@@ -149,7 +180,8 @@ impl Shard {
                     self.handle_store_message(message, out)?;
                 }
             }
-            Event::Message { from, payload, .. } if logins.is_open() => {
+            Event::Message { from, payload, .. } => {
+                succession.note_heard(from);
                 for message in messages::decode(payload) {
                     self.handle_peer_message(from, message, out);
                 }
@@ -158,16 +190,23 @@ impl Shard {
                 persistence.handle_store_lost(world);
                 logins.handle_store_lost(world, out);
             }
-            Event::NodeLeft { node, .. } => self.neighbours.forget(node),
+            Event::NodeLeft { node, .. } => {
+                self.neighbours.forget(node);
+                for (character, login) in succession.forget(node) {
+                    logins.end_login(character, login, world, persistence, out);
+                }
+            }
+            Event::Draining { successor, .. } => succession.set_successor(successor),
+            Event::Serving { .. } => succession.set_successor(None),
             _ => {}
         }
         Ok(())
     }
 
     fn handle_player_packet(&mut self, seat: u32, datagram: &[u8], out: &mut Outbox) {
-        let Self { world, persistence, logins, .. } = self;
+        let Self { world, persistence, logins, stats, .. } = self;
         let Some((player, view)) = world.players.with_view(seat) else { return };
-        let Some(controls) = player.receive_controls(datagram, view, world.clock.now()) else { return };
+        let Some(controls) = player.receive_controls(datagram, view, world.clock.now(), stats) else { return };
 
         items::run_commands(seat, &controls.commands, world, persistence);
         if controls.is_leaving && world.players[seat].phase() == Phase::Playing {
@@ -176,7 +215,7 @@ impl Shard {
     }
 
     fn handle_store_message(&mut self, message: FromStore, out: &mut Outbox) -> Result<()> {
-        let Self { settings, world, persistence, logins, hand_offs, .. } = self;
+        let Self { settings, world, persistence, logins, hand_offs, succession, .. } = self;
         match message {
             FromStore::Welcome { secret, seed, fence, mark } => {
                 if !logins.is_open() {
@@ -195,7 +234,9 @@ impl Shard {
 
             FromStore::Evict { character, login } => {
                 logins.block(character, login);
-                logins.end_login(character, login, world, persistence, out);
+                if !succession.puts_off_eviction(character, login) {
+                    logins.end_login(character, login, world, persistence, out);
+                }
             }
             FromStore::Unblock { character } => logins.unblock(character),
             FromStore::Admit { session, profile, items } => {
@@ -211,13 +252,23 @@ impl Shard {
     }
 
     fn handle_peer_message(&mut self, from: NodeId, message: PeerMessage, out: &mut Outbox) {
-        let Self { world, neighbours, persistence, .. } = self;
+        let Self { settings, world, neighbours, persistence, logins, succession, .. } = self;
         match message {
+            PeerMessage::Introduce { secret, seed } if !logins.is_open() && succession.predecessor() == Some(from) => {
+                world.simulation.start(seed, settings.seats as usize);
+                logins.open_without_store(secret);
+            }
+            PeerMessage::Introduce { .. } => {}
+            _ if !logins.is_open() => {}
             PeerMessage::Ghost(id, sample) => world.scene.put_ghost(id, sample, world.clock.now()),
             PeerMessage::Gone(id) => world.scene.remove_ghost(id),
             PeerMessage::Knockback(..) if persistence.is_paused() => {}
             PeerMessage::Knockback(id, push) => _ = world.knock_back(id, push),
-            PeerMessage::Status(status) => neighbours.set_load(status.shard, status.load),
+            PeerMessage::Status(status) if status.shard == settings.index => {}
+            PeerMessage::Status(status) => {
+                neighbours.set_load(status.shard, status.load);
+                neighbours.note_sender(status.shard, from);
+            }
             PeerMessage::Query { centre, radius } => neighbours.answer_query(from, centre.into(), radius, world, out),
         }
     }
@@ -225,7 +276,27 @@ impl Shard {
     /// Saves everything for a clean exit, and returns whether it is all on disk. Call this in place of
     /// [`tick`](Self::tick), flush the outbox and pass on the store's messages, until it returns true.
     pub fn save_all(&mut self, out: &mut Outbox) -> bool {
+        // Greeting the store now would cut the predecessor off from it, which is making its own last save.
+        if self.has_predecessor() {
+            self.succession.advance();
+            return self.is_empty();
+        }
         self.persistence.save_all(&mut self.world, out)
+    }
+
+    /// Whether an earlier build still runs the shard too.
+    pub fn has_predecessor(&self) -> bool {
+        self.succession.predecessor().is_some()
+    }
+
+    /// Whether a later build is taking the shard over.
+    pub fn has_heir(&self) -> bool {
+        self.succession.heir().is_some()
+    }
+
+    /// Whether that build has all of the players, so that this one should save and end.
+    pub fn is_replaced(&self) -> bool {
+        self.succession.is_moving() && self.is_empty()
     }
 
     /// Ends the journal, if there is one, and waits until it is written.
@@ -240,7 +311,7 @@ impl Shard {
 
     /// Why the shard's changes are not being saved, if they are not.
     pub fn save_problem(&self) -> Option<SaveProblem> {
-        self.persistence.problem()
+        self.persistence.problem().filter(|&problem| problem != SaveProblem::NoStore || !self.succession.is_settling())
     }
 
     /// Whether play has stopped, because a crash would otherwise lose more of it than the save interval.

@@ -37,6 +37,8 @@ struct Neighbour {
     name: String,
     /// The node that runs the shard, once it has been found.
     node: Option<NodeId>,
+    /// The other node that runs the shard, while one build is passing it to the next.
+    twin: Option<NodeId>,
     queue: SendQueue,
 }
 
@@ -44,15 +46,28 @@ pub struct Neighbours {
     /// Every shard, by index. The queue at this shard's own index is used for answers to queries.
     shards: Vec<Neighbour>,
     here: u8,
+    /// This shard's own heir or predecessor, which is sent all that any neighbour is.
+    twin: Option<NodeId>,
+    for_twin: SendQueue,
     /// The share of the time that each shard is busy, in per cent.
     loads: [u8; MAX_SHARDS as usize],
 }
 
 impl Neighbours {
     pub fn new(settings: &Settings) -> Self {
-        let neighbour =
-            |index| Neighbour { name: format!("{SHARD_PREFIX}{index}"), node: None, queue: SendQueue::default() };
-        Self { shards: (0..settings.shards).map(neighbour).collect(), here: settings.index, loads: [0; _] }
+        let neighbour = |index| Neighbour {
+            name: format!("{SHARD_PREFIX}{index}"),
+            node: None,
+            twin: None,
+            queue: SendQueue::default(),
+        };
+        Self {
+            shards: (0..settings.shards).map(neighbour).collect(),
+            here: settings.index,
+            twin: None,
+            for_twin: SendQueue::default(),
+            loads: [0; _],
+        }
     }
 
     /// Returns the node that runs a shard, if it is known.
@@ -63,10 +78,24 @@ impl Neighbours {
     /// Forgets a node that has left, so that its shard is looked up again.
     pub fn forget(&mut self, node: NodeId) {
         for neighbour in &mut self.shards {
+            neighbour.twin.take_if(|twin| *twin == node);
             if neighbour.node == Some(node) {
-                neighbour.node = None;
+                neighbour.node = neighbour.twin.take();
             }
         }
+    }
+
+    /// Notes that `node` runs a shard. If another is known to do so, both get this shard's ghosts.
+    pub fn note_sender(&mut self, shard: u8, node: NodeId) {
+        if let Some(neighbour) = self.shards.get_mut(usize::from(shard))
+            && neighbour.node.is_some_and(|known| known != node)
+        {
+            neighbour.twin = Some(node);
+        }
+    }
+
+    pub fn set_twin(&mut self, twin: Option<NodeId>) {
+        self.twin = twin;
     }
 
     /// The share of the time that a shard is busy, in per cent.
@@ -80,7 +109,7 @@ impl Neighbours {
         }
     }
 
-    /// Queues a message for each shard in a set, other than this one.
+    /// Queues a message for each shard in a set, other than this one, and for this one's twin.
     #[inline]
     pub fn queue(&mut self, shards: u64, message: &PeerMessage) {
         for shard in bit_set::members(shards & !(1 << self.here)) {
@@ -88,11 +117,14 @@ impl Neighbours {
                 neighbour.queue.push(message);
             }
         }
+        if self.twin.is_some() {
+            self.for_twin.push(message);
+        }
     }
 
     /// Sends each neighbour this tick's ghosts, and whatever else is queued for it.
     pub fn send_ghosts(&mut self, world: &mut World, out: &mut Outbox) {
-        if world.owners.count() == 1 {
+        if world.owners.count() == 1 && self.twin.is_none() {
             return;
         }
         for despawned in world.scene.drain_despawned() {
@@ -127,11 +159,15 @@ impl Neighbours {
             {
                 neighbour.node = Some(node);
             }
-            if let Some(node) = neighbour.node {
-                neighbour.queue.send(node, out);
+            for node in neighbour.node.into_iter().chain(neighbour.twin) {
+                neighbour.queue.send_copy(node, out);
             }
             neighbour.queue.clear();
         }
+        if let Some(twin) = self.twin {
+            self.for_twin.send(twin, out);
+        }
+        self.for_twin.clear();
     }
 
     /// Sends `asker` this shard's status, and its own entities within `radius` metres of `centre`.

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::changes::Tracked;
 use super::inputs::InputQueue;
 use super::rate_control::RateControl;
+use super::stats::Stats;
 use super::view::View;
 use crate::messages::{Epoch, Profile};
 use crate::sim::Tick;
@@ -50,6 +51,10 @@ pub struct Player {
     /// Whether the body has changed since it was last sent to the store.
     #[serde(skip)]
     pub has_moved: bool,
+    /// Whether the next tick must send the player nothing. An heir that accepted too late may have sealed a snapshot of that
+    /// tick, and with the same nonce.
+    #[serde(skip)]
+    pub skips_tick: bool,
     /// Whether the client has sent this shard a packet since the player came here.
     #[serde(skip)]
     pub has_sent_here: bool,
@@ -96,6 +101,7 @@ impl Player {
             hand_off_delay: 0,
             shards: Tracked::saved(shards),
             has_moved: false,
+            skips_tick: false,
             has_sent_here: false,
             session: no_session(),
             entity: 0,
@@ -119,6 +125,12 @@ impl Player {
         std::mem::replace(&mut self.phase, phase)
     }
 
+    /// Counts a tick towards the next try at a hand-off, and returns whether that may be now.
+    pub fn is_hand_off_due(&mut self) -> bool {
+        self.hand_off_delay = self.hand_off_delay.saturating_sub(1);
+        self.hand_off_delay == 0
+    }
+
     /// Whether this shard simulates the player, which it does unless the player is on offer to another.
     pub fn is_simulated(&self) -> bool {
         self.phase != Phase::Offered
@@ -127,7 +139,13 @@ impl Player {
     /// Opens a packet from the client, queues its inputs and applies its acknowledgements. The commands in it are left
     /// to the caller. Returns `None` for a packet that is forged, malformed or out of date.
     #[inline]
-    pub fn receive_controls(&mut self, datagram: &[u8], view: &mut View, now: Tick) -> Option<Controls> {
+    pub fn receive_controls(
+        &mut self,
+        datagram: &[u8],
+        view: &mut View,
+        now: Tick,
+        stats: &mut Stats,
+    ) -> Option<Controls> {
         let header = PacketHeader::of(datagram)?;
         // A packet that comes after a later one has nothing new, so the counter alone keeps replays out.
         if header.kind != kind::CONTROLS || header.counter <= self.last_counter {
@@ -140,7 +158,7 @@ impl Player {
         self.last_counter = header.counter;
         self.last_received = now;
         self.has_sent_here = true;
-        self.inputs.receive(controls.newest, &controls.inputs);
+        stats.lost_inputs += u64::from(self.inputs.receive(controls.newest, &controls.inputs));
         if let Some(ack) = controls.ack
             && let Some(delivery) = view.acknowledge(ack)
         {

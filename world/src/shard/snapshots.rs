@@ -30,13 +30,15 @@ pub fn send_due(
     out: &mut Outbox,
 ) {
     let now = world.clock.now();
-    let is_due = |player: &Player| player.is_simulated() && player.rate.is_snapshot_due(now);
+    let is_due = |player: &mut Player| {
+        !std::mem::take(&mut player.skips_tick) && player.is_simulated() && player.rate.is_snapshot_due(now)
+    };
 
     // Each tick starts at another seat, so that a full outbox does not always leave out the same players.
     let end = world.players.seats().end;
     let first = world.clock.ticks_run().wrapping_mul(0x9e37_79b1).checked_rem(end).unwrap_or(0);
     for seat in (first..end).chain(0..first) {
-        if world.players.get(seat).is_some_and(is_due) {
+        if world.players.get_mut(seat).is_some_and(is_due) {
             send(seat, world, neighbours, options, stats, out);
         }
     }

@@ -15,6 +15,8 @@ pub struct Stats {
     pub update_bytes: u64,
     /// The players that were taken over from other shards.
     pub hand_offs: u64,
+    /// The inputs that were skipped, because they never came or came too many at once.
+    pub lost_inputs: u64,
     /// The shots that hit a player.
     pub hits: u64,
 }
@@ -29,6 +31,7 @@ impl Stats {
             updates: self.updates - earlier.updates,
             update_bytes: self.update_bytes - earlier.update_bytes,
             hand_offs: self.hand_offs - earlier.hand_offs,
+            lost_inputs: self.lost_inputs - earlier.lost_inputs,
             hits: self.hits - earlier.hits,
         }
     }

@@ -1,6 +1,7 @@
 //! The world in simulated time, on the SDK's test kit. `e2e/tests/world/` runs it as real processes.
 
 mod borders;
+mod deploys;
 mod items;
 mod links;
 mod logins;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use xshell::{Shell, cmd};
 
 use crate::packages::{self, Package};
-use crate::{announce, dist, ebpf, in_ci, target_dir, vm, weaken};
+use crate::{announce, dist, ebpf, in_ci, portable, target_dir, vm, weaken};
 
 /// A flag that makes cargo build as the caller, and start each test binary as root.
 const SUDO_RUNNER: &str = "--config=target.'cfg(unix)'.runner=['sudo', '--preserve-env']";
@@ -31,7 +31,7 @@ const PACKAGES: &[&[Package]] = &[
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// Leave out the benchmark harness, the .deb, the eBPF check, the guests, the loom models and the weakened
+    /// Leave out the benchmark harness, the .deb, Windows, the eBPF check, the guests, the loom models and the weakened
     /// orderings
     #[arg(long)]
     quick: bool,
@@ -72,6 +72,7 @@ fn run_steps(sh: &Shell, options: &Options) -> Result<()> {
             .env("NET64_BIN", target.join("debug/net64"))
             .run()?;
         dist::check_debug_build()?;
+        portable::run()?;
         ebpf::check()?;
         vm::check()?;
         weaken::models()?;

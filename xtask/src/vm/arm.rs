@@ -1,17 +1,16 @@
 //! `cargo xtask arm`: builds for 64-bit Arm, and runs the ring's tests, the engine's and `net64 demo` in an Arm guest.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use anyhow::{Context, Result, bail};
-use serde_json::Value;
-use xshell::{Cmd, Shell, cmd};
+use anyhow::{Result, bail};
+use xshell::{Cmd, Shell};
 
 use super::debian::{self, Bundle};
 use super::initramfs::{self, Initramfs};
 use super::kernel::{self, Kernel};
 use super::{qemu, unsuitable_host};
-use crate::{announce, ebpf, packages};
+use crate::{announce, cross, packages};
 
 const TARGET: &str = "aarch64-unknown-linux-gnu";
 
@@ -59,32 +58,22 @@ fn initramfs(sh: &Shell, kernel: &Kernel) -> Result<File> {
     let mut commands = Vec::new();
     for (name, build_arguments, arguments) in PROGRAMS {
         let in_guest = format!("/bin/{name}");
-        initramfs.add_static_program(&build(sh, build_arguments)?, Path::new(&in_guest))?;
+        initramfs.add_static_program(&cross::build(cargo(sh, build_arguments)?)?, Path::new(&in_guest))?;
         commands.push([in_guest].into_iter().chain(arguments.split_whitespace().map(String::from)).collect());
     }
     initramfs.finish(&commands)
 }
 
-/// Builds one program, and returns its path.
-fn build(sh: &Shell, arguments: &str) -> Result<PathBuf> {
-    let messages = cargo(sh, arguments)?.args(["--message-format", "json-render-diagnostics"]).read()?;
-    let executable = |line| Some(PathBuf::from(serde_json::from_str::<Value>(line).ok()?["executable"].as_str()?));
-    messages.lines().rev().find_map(executable).with_context(|| format!("`cargo {arguments}` built no program"))
-}
-
-/// Prepares a cargo command for Arm. It builds the standard library too, so that rustup need not have that target.
+/// Prepares a cargo command for Arm.
 ///
 /// The profile is a quick kind of release, because an unoptimised standard library is too slow under emulation.
 fn cargo<'a>(sh: &'a Shell, arguments: &str) -> Result<Cmd<'a>> {
-    let arguments = arguments.split(' ');
-    Ok(cmd!(sh, "cargo {arguments...} --release --locked --target {TARGET} -Zbuild-std")
-        .env("CARGO_TARGET_DIR", crate::target_dir().join("arm"))
+    Ok(cross::cargo(sh, TARGET, arguments)?
+        .arg("--release")
         .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "1")
         .env("CARGO_PROFILE_RELEASE_LTO", "off")
         .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "16")
         .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
-        .env("RUSTC_BOOTSTRAP", "1")
-        .env("__CARGO_TESTS_ONLY_SRC_ROOT", ebpf::library_source(sh)?)
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUSTFLAGS", CODEGEN_FLAGS)
         .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", "aarch64-linux-gnu-gcc"))
 }

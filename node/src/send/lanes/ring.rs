@@ -33,7 +33,7 @@ pub(super) struct SendRing {
     producer: Producer,
     capacity: u64,
     doorbell: Signal,
-    /// The ring's number, which picks the eventfd of its doorbell.
+    /// The ring's number, which picks its doorbell.
     number: usize,
     /// The offset of the word in which the router counts the entries that it has finished with.
     completed_offset: usize,
@@ -162,6 +162,6 @@ impl SendRing {
 
     /// Wakes the router's thread that reads this ring, even if it has not asked for that.
     pub(super) fn ring_doorbell(&self, attachment: &Attachment) {
-        _ = rustix::io::write(attachment.doorbell(self.number), &1_u64.to_ne_bytes());
+        attachment.link().ring(self.number);
     }
 }

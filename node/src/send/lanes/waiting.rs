@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use net64_abi::command::Command;
 use net64_abi::lane;
-use rustix::net::RecvFlags;
 
 use super::ring::SendRing;
 use super::{Payload, SendLanes};
@@ -111,8 +110,9 @@ impl SendLanes {
             return;
         }
         self.next_router_check = now + ROUTER_CHECK_INTERVAL;
-        // Peeking leaves the router's reason for the inbox to report.
-        _ = self.attachment.check_router(RecvFlags::PEEK);
+        if self.attachment.link().has_ended() {
+            self.attachment.end();
+        }
 
         // After a takeover the connection is the next router's, and says nothing of this one.
         self.replaced_at = self.attachment.is_check_requested().then(|| self.replaced_at.unwrap_or(now));

@@ -43,7 +43,8 @@ impl<'a> AdminServer<'a> {
         match request {
             Ok(Request::Status) => channel.answer(Ok(self.status(router))),
             Ok(Request::Drain { node, draining }) => {
-                channel.answer(router.set_draining(&node, draining).map(|address| address.to_string()));
+                let in_words = |addresses: Vec<_>| Vec::from_iter(addresses.iter().map(ToString::to_string)).join(" ");
+                channel.answer(router.set_draining(&node, draining).map(in_words));
             }
             Ok(Request::Lists) => channel.answer(Ok(router.lists().entries())),
             // The new router has been sent the lists already, so that they are no part of the pause.

@@ -47,6 +47,7 @@ fn describe(view: &SessionView, node: Address, last_heard: Nanos) -> Session {
         node: node.to_string(),
         accepted: !view.is_pending,
         established: view.is_established,
+        outbound: view.is_outbound,
         age_seconds: seconds_since(view.opened),
         idle_seconds: seconds_since(last_heard),
     }

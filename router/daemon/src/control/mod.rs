@@ -109,6 +109,10 @@ impl<'a> Control<'a> {
                 return Ok(());
             }
 
+            if !self.upgrade.is_under_way() {
+                self.router.serve_requests()?;
+            }
+
             // This comes last, because it pauses when descriptors have run out.
             for token in ready {
                 if let Token::Listener(role) = token {
@@ -129,6 +133,9 @@ impl<'a> Control<'a> {
         }
 
         self.router.watch(&mut set);
+        if !self.upgrade.is_under_way() {
+            self.router.watch_requests(&mut set);
+        }
         self.losses.watch(&self.router, &mut set);
         self.admin.watch(&mut set);
         self.upgrade.watch(&mut set);

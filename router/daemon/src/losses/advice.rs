@@ -37,6 +37,7 @@ pub(super) fn advice_on(reason: DropReason) -> &'static str {
             "no node of the port was reading. `net64 status` shows which are stalled; see also `--stall-timeout`"
         }
         BadToken => "the token was missing, expired or used. Register one with `net64 token add`",
+        NoCookie => "each new client of a port that asks for cookies loses a datagram so. Nothing needs doing",
         CannotRoam => "a token came from a new address while its session could not move. The client should try again",
         PendingFull => "too many sessions were waiting to be accepted. If that is no flood, raise `--max-pending`",
         SessionsFull => "the session table was full. Raise `--max-sessions`",

@@ -7,23 +7,24 @@ mod leaving;
 mod memories;
 mod memory_watch;
 mod node;
-mod succession;
 mod wake_threads;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use leaving::{DRAIN_TIMEOUT, LeavingNode};
 pub(crate) use memories::Leftover;
 use memories::Memories;
 use net64_abi::address::Address;
 use net64_abi::lane::RestoredSession;
+use net64_abi::roster::State;
 use net64_abi::routing::Routing;
 use net64_attach::handshake::{Claim, NodeRequest};
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
 use net64_attach::umem::Umem;
+use net64_engine::succession::{self, Build};
 use net64_engine::{Engine, LaneConfig, Lanes, Layout, NodeSlot, PoolPolicy, Roster, Tenant, seed_of};
 pub(crate) use node::{Node, log_node};
 use node::{PendingWelcome, SharedByPool};
@@ -115,12 +116,30 @@ impl<'a> NodeRegistry<'a> {
 
     /// Returns the one node with this address, name or pid.
     pub(crate) fn find(&self, wanted: &str) -> Result<&Node> {
-        let matches: Vec<_> = self.iter().filter(|node| node.is_known_as(wanted)).collect();
-        match matches[..] {
+        match self.find_in_one_process(wanted)?[..] {
             [node] => Ok(node),
-            [] => bail!("no node has the address, name or pid {wanted:?}: `net64 status` lists them"),
             _ => bail!("several nodes match {wanted:?}: give an address from `net64 status`"),
         }
+    }
+
+    /// Returns the nodes with this address, name or pid, if there are any and they are all of one process.
+    pub(crate) fn find_in_one_process(&self, wanted: &str) -> Result<Vec<&Node>> {
+        let matches: Vec<_> = self.iter().filter(|node| node.is_known_as(wanted)).collect();
+        let Some(first) = matches.first() else {
+            bail!("no node has the address, name or pid {wanted:?}: `net64 status` lists them")
+        };
+        // A process in a PID namespace that the router cannot see into has the pid zero.
+        let is_alike = |node: &&Node| node.record().pid == first.record().pid && node.record().pid != 0;
+        ensure!(
+            matches[1..].iter().all(is_alike),
+            "several nodes match {wanted:?}: give an address from `net64 status`"
+        );
+        Ok(matches)
+    }
+
+    /// Returns the node that has this very address.
+    pub(crate) fn at(&self, address: Address) -> Option<&Node> {
+        self.get(address.index() as NodeSlot).filter(|node| node.address() == address)
     }
 
     /// Returns any node that serves this port.
@@ -246,6 +265,7 @@ impl NodeRegistry<'_> {
         host: u16,
         port: u16,
         caller: &Caller,
+        tenant: Tenant,
     ) -> Result<NodeRecord> {
         let generation = &mut self.generations[usize::from(slot)];
         *generation = generation.wrapping_add(1);
@@ -256,6 +276,9 @@ impl NodeRegistry<'_> {
             listed_name,
             claim,
             bindings,
+            other_ports,
+            wants_cookies,
+            takes_over,
             draining,
             keeps_while_sending,
             is_trial,
@@ -264,7 +287,7 @@ impl NodeRegistry<'_> {
         } = request;
         let seed = self.free_seed(&name, port);
         let user = Some(caller.user);
-        Ok(NodeRecord {
+        let record = NodeRecord {
             address,
             ticket: random()?,
             name,
@@ -273,14 +296,18 @@ impl NodeRegistry<'_> {
             pid: caller.pid,
             user,
             port,
+            other_ports,
+            wants_cookies,
             bindings: Bindings::new(&bindings),
             pool: claim == Claim::Pool,
             draining,
-            rank: self.owners_of(port).map(|owner| owner.rank.saturating_add(1)).max().unwrap_or(0),
+            rank: 0,
             keeps_while_sending,
             is_trial,
             only_with_trials,
-        })
+        };
+        let rank = succession::next_rank(&self.builds(), record.line(tenant), takes_over);
+        Ok(NodeRecord { rank, ..record })
     }
 
     fn is_free(&self, slot: NodeSlot) -> bool {
@@ -311,6 +338,8 @@ impl NodeRegistry<'_> {
         let mut lane_config = LaneConfig {
             address: record.address(),
             port: record.port,
+            other_ports: record.other_ports.clone(),
+            wants_cookies: record.wants_cookies,
             is_preloaded: record.is_preloaded(),
             pool_id: shared.id,
             name: record.listed_name.clone(),
@@ -339,7 +368,7 @@ impl NodeRegistry<'_> {
         }
 
         let user = record.user;
-        let pending = PendingWelcome { welcome, memory };
+        let pending = PendingWelcome { welcome, memory, tenant: access.tenant };
         let node =
             Node::new(record, pending, segment.clone(), own_memory.clone(), waker.clone(), doorbells.clone(), shared);
         self.nodes.insert(slot, node);
@@ -351,7 +380,7 @@ impl NodeRegistry<'_> {
         if lane_config.is_preloaded {
             self.threads.set_ports(slot, &ports);
         }
-        self.roster.add(&lane_config, segment, welcome.roster_offset, waker);
+        self.roster.add(&lane_config, segment, welcome.roster_offset, waker, State::of(draining, false, true));
         self.update_standings();
         Ok(())
     }
@@ -379,7 +408,8 @@ impl NodeRegistry<'_> {
 
     /// Says whose an awaited node has turned out to be, if its record does not name its user.
     pub(crate) fn settle_tenant(&mut self, slot: NodeSlot, tenant: Tenant) {
-        if self.get(slot).is_some_and(|node| node.record().user.is_none()) {
+        if let Some(node) = self.nodes.get_mut(&slot).filter(|node| node.record().user.is_none()) {
+            node.set_tenant(tenant);
             self.threads.set_tenant(slot, tenant);
             self.roster.set_tenant(slot, tenant);
         }
@@ -402,19 +432,16 @@ impl NodeRegistry<'_> {
         self.update_standings();
     }
 
-    fn owners_of(&self, port: u16) -> impl Iterator<Item = &NodeRecord> {
-        self.iter().map(Node::record).filter(move |record| record.is_owner() && record.port == port)
+    fn builds(&self) -> Vec<Build<'_>> {
+        self.nodes.iter().map(|(&slot, node)| node.as_build(self.engine.is_stalled(slot))).collect()
     }
 
-    /// Works out which nodes get new sessions, and tells the loops and the nodes. Call it about once a second, because an
-    /// owner may have stalled or recovered.
+    /// Works out which nodes get new sessions, and tells the loops and the nodes. Call it about once a second, because a
+    /// node may have stalled or recovered.
     pub(crate) fn update_standings(&mut self) {
-        let is_well = |owner: &NodeRecord| {
-            self.get(owner.slot()).is_some_and(Node::is_ready) && !self.engine.is_stalled(owner.slot())
-        };
-        let judge =
-            |record: &NodeRecord| (record.slot(), succession::judge(record, self.owners_of(record.port), is_well));
-        let mut verdicts = Vec::from_iter(self.iter().map(Node::record).map(judge));
+        let builds = self.builds();
+        let judge = |build: &Build<'_>| (build.address.index() as NodeSlot, succession::judge(build, &builds));
+        let mut verdicts = Vec::from_iter(builds.iter().map(judge));
 
         // A port's next node gets sessions before its last one stops, so that no newcomer finds none.
         verdicts.sort_by_key(|(_, verdict)| !verdict.gets_sessions);
@@ -422,6 +449,9 @@ impl NodeRegistry<'_> {
             if self.nodes.get_mut(slot).is_some_and(|node| node.set_gets_sessions(verdict.gets_sessions)) {
                 self.threads.set_draining(*slot, !verdict.gets_sessions);
             }
+            let is_ready = self.get(*slot).is_some_and(Node::is_ready);
+            let state = State::of(verdict.standing != 0, self.engine.is_stalled(*slot), is_ready);
+            self.roster.set_state(*slot, state, self.engine.sessions_of(*slot));
         }
         for (slot, verdict) in verdicts {
             self.nodes.entry(slot).and_modify(|node| node.set_standing(verdict.standing));
@@ -455,7 +485,6 @@ impl NodeRegistry<'_> {
         let now = Instant::now();
         for node in self.iter() {
             match node.connection() {
-                // A node has nothing more to say after its hello, so what it sends is never read.
                 Some(connection) => set.wake_on(connection, PollFlags::RDHUP),
                 None => set.wake_by(now + PRESENCE_POLL_INTERVAL),
             }

@@ -13,7 +13,8 @@ use net64_abi::lane;
 use net64_abi::routing::Routing;
 use net64_attach::handshake;
 use net64_attach::own_memory::{NodeMemory, OwnMemory};
-use net64_engine::{Lanes, LossTable, PoolPolicy, VouchBudget, Waker};
+use net64_engine::succession::Build;
+use net64_engine::{Lanes, LossTable, PoolPolicy, Tenant, VouchBudget, Waker};
 use shm_ring::Segment;
 
 use crate::protocol::status::Waits;
@@ -35,6 +36,7 @@ pub(crate) struct Node {
     waker: Waker,
     doorbells: Doorbells,
     pool: SharedByPool,
+    tenant: Tenant,
     /// Whether the loops give the node new sessions.
     gets_sessions: bool,
     /// The node's [standing](lane::STANDING), as it was last told.
@@ -61,6 +63,7 @@ enum Connection {
 pub(super) struct PendingWelcome {
     pub(super) welcome: Welcome,
     pub(super) memory: NodeMemory,
+    pub(super) tenant: Tenant,
 }
 
 impl Node {
@@ -75,9 +78,22 @@ impl Node {
         pool: SharedByPool,
     ) -> Self {
         let losses = LossTable::new(&lanes, pending.welcome.lane_bytes as usize, 0);
+        let tenant = pending.tenant;
         let connection = Connection::Awaited(pending);
         let gets_sessions = !record.draining;
-        Self { record, connection, lanes, losses, own_memory, waker, doorbells, pool, gets_sessions, standing: 0 }
+        Self {
+            record,
+            connection,
+            lanes,
+            losses,
+            own_memory,
+            waker,
+            doorbells,
+            pool,
+            tenant,
+            gets_sessions,
+            standing: 0,
+        }
     }
 
     pub(crate) fn record(&self) -> &NodeRecord {
@@ -109,8 +125,28 @@ impl Node {
     }
 
     /// Returns whether `wanted` is the node's address, name or pid.
-    pub(super) fn is_known_as(&self, wanted: &str) -> bool {
+    pub(crate) fn is_known_as(&self, wanted: &str) -> bool {
         self.address().to_string() == wanted || self.record.name == wanted || self.record.pid.to_string() == wanted
+    }
+
+    pub(crate) fn tenant(&self) -> Tenant {
+        self.tenant
+    }
+
+    pub(super) fn set_tenant(&mut self, tenant: Tenant) {
+        self.tenant = tenant;
+    }
+
+    /// Describes the node for the succession of builds.
+    pub(super) fn as_build(&self, is_stalled: bool) -> Build<'_> {
+        Build {
+            address: self.address(),
+            line: self.record.line(self.tenant),
+            rank: self.record.rank,
+            is_listed: self.record.listed_name.is_some(),
+            is_drained: self.record.draining,
+            is_well: self.is_ready() && !is_stalled,
+        }
     }
 
     pub(super) fn pool(&self) -> &SharedByPool {
@@ -171,13 +207,16 @@ impl Node {
     /// Tells the node its [standing](lane::STANDING), if that has changed.
     pub(super) fn set_standing(&mut self, standing: u64) {
         if std::mem::replace(&mut self.standing, standing) != standing
-            && let (Ok(word), Ok(departures)) =
-                (self.lanes.atomic_u64(lane::STANDING), self.lanes.atomic_u64(lane::DEPARTURES))
+            && let Ok(word) = self.lanes.atomic_u64(lane::STANDING)
         {
             word.store(standing, Ordering::Relaxed);
-            departures.fetch_add(1, Ordering::Release);
-            self.waker.notify();
+            self.announce();
         }
+    }
+
+    /// Has the node look at its standing and its notices.
+    pub(crate) fn announce(&self) {
+        self.waker.announce(&self.lanes);
     }
 
     pub(super) fn set_bindings(&mut self, bindings: Bindings) {
@@ -221,7 +260,7 @@ impl Node {
             pending.memory.send_area.as_fd(),
             pending.memory.lanes.as_fd(),
             presence.as_fd(),
-            self.waker.eventfd.as_fd(),
+            self.waker.bell.source().as_fd(),
         ];
         descriptors.extend(self.doorbells.descriptors());
 

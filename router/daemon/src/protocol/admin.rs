@@ -21,7 +21,8 @@ use super::status::Status;
 pub enum Request {
     /// Asks for the [`Status`].
     Status,
-    /// Stops or resumes giving new sessions to the node with this address, name or pid. The answer is its address.
+    /// Stops or resumes giving new sessions to one process's nodes with this address, name or pid. The answer is their
+    /// addresses, with spaces between them.
     Drain { node: String, draining: bool },
     /// Asks for the entries of both lists, in [groups](super::lists::Group).
     Lists,
@@ -89,6 +90,9 @@ pub struct Session {
     pub accepted: bool,
     /// Whether the session is safe from floods and from eviction.
     pub established: bool,
+    /// Whether the node has sent first to the peer, as it does to a master server.
+    #[serde(default)]
+    pub outbound: bool,
     /// The time since the session opened, or since this router took it over.
     pub age_seconds: f64,
     /// The time since the client's last packet.
@@ -139,6 +143,25 @@ impl Request {
         _ = channel.receive::<()>(ANSWER_TIMEOUT);
         Ok(answer)
     }
+}
+
+impl Session {
+    /// Asks for all sessions of the router at `control`, or else of the one that a node would find.
+    pub fn fetch_all(control: Option<&Path>) -> Result<Vec<Self>> {
+        let mut sessions = Vec::new();
+        let mut next = Some(0);
+        while let Some(from) = next {
+            let page: SessionPage = Request::Sessions { from }.ask(control)?;
+            sessions.extend(page.sessions);
+            next = page.next;
+        }
+        Ok(sessions)
+    }
+}
+
+/// Returns the control path of the router at `control`, or else of the one that a node would find.
+pub fn find_router(control: Option<&Path>) -> Result<std::path::PathBuf> {
+    connect(control).map(|(path, _)| path)
 }
 
 /// Returns whether a router at `control` answers within `timeout`, even if only to refuse.

@@ -18,4 +18,4 @@ pub(crate) use bindings::Bindings;
 pub use files::has_saved_state;
 pub(crate) use files::{LastRouter, StateFiles, read_all};
 pub(crate) use presence::PresenceFiles;
-pub(crate) use saved::{NodeRecord, PreviousState, SavedState};
+pub(crate) use saved::{NodeRecord, OwnedKey, PreviousState, SavedState};

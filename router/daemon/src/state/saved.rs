@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 
 use anyhow::{Result, ensure};
 use net64_abi::address::Address;
-use net64_engine::NodeSlot;
+use net64_engine::succession::Line;
+use net64_engine::{NodeSlot, Tenant};
 use serde::{Deserialize, Serialize};
 
 use super::Bindings;
@@ -25,13 +26,23 @@ pub(crate) struct SavedState {
     /// The addresses to which ports are bound only because their nodes send first from there.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub(crate) outbound: BTreeSet<SocketAddr>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) keys: Vec<OwnedKey>,
     /// What operators had listed with release 0.1.0. Later releases leave it empty, and have a [list file](crate::lists).
     pub(crate) lists: Lists,
 }
 
 impl SavedState {
     pub(crate) fn new(hash_key: [u64; 7], generations: Vec<u32>, nodes: Vec<NodeRecord>) -> Self {
-        Self { version: VERSION, hash_key, generations, nodes, outbound: BTreeSet::new(), lists: Lists::new() }
+        Self {
+            version: VERSION,
+            hash_key,
+            generations,
+            nodes,
+            outbound: BTreeSet::new(),
+            keys: Vec::new(),
+            lists: Lists::new(),
+        }
     }
 
     /// Fails unless this router can read a state of this version.
@@ -39,6 +50,15 @@ impl SavedState {
         ensure!(self.version == VERSION, "its state is of version {}, and this router's of {VERSION}", self.version);
         Ok(())
     }
+}
+
+/// A key, and who has it. Those who wait for it claim it again from the next router.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct OwnedKey {
+    pub(crate) key: String,
+    /// The bits of its owner's [`Address`].
+    pub(crate) node: u64,
+    pub(crate) fence: u64,
 }
 
 /// All that the next router needs to know of a node.
@@ -58,14 +78,19 @@ pub(crate) struct NodeRecord {
     /// The user whose node it is. The state of release 0.1.0 does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) user: Option<u32>,
-    /// The node's port, or the lowest of a preloaded node's.
+    /// The node's first port, or the lowest of a preloaded node's.
     pub(crate) port: u16,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) other_ports: Vec<u16>,
+    /// Whether the clients of the first port must return a cookie.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) wants_cookies: bool,
     #[serde(default, skip_serializing_if = "Bindings::is_empty")]
     pub(crate) bindings: Bindings,
     /// Whether the node shares its port.
     pub(crate) pool: bool,
     pub(crate) draining: bool,
-    /// The node's place among the owners of its port. One that has taken the port over has a higher rank.
+    /// The node's place among the builds of its server. One that has taken over has a higher rank.
     #[serde(default, skip_serializing_if = "is_zero")]
     pub(crate) rank: u32,
     /// Whether the node's replies keep its sessions open.
@@ -97,13 +122,22 @@ impl NodeRecord {
         !self.pool && !self.is_preloaded()
     }
 
+    /// Returns what the node has in common with the builds before and after it.
+    pub(crate) fn line(&self, tenant: Tenant) -> Line<'_> {
+        if self.is_owner() { Line::Owners(self.port) } else { Line::Namesakes(self.port, tenant, &self.name) }
+    }
+
     pub(crate) fn ports(&self) -> BTreeSet<u16> {
-        if self.is_preloaded() { self.bindings.ports() } else { [self.port].into() }
+        if self.is_preloaded() { self.bindings.ports() } else { self.asked_ports() }
     }
 
     /// Returns the ports whose packets the router takes for the node.
     pub(crate) fn active_ports(&self) -> BTreeSet<u16> {
-        if self.is_preloaded() { self.bindings.active_ports() } else { [self.port].into() }
+        if self.is_preloaded() { self.bindings.active_ports() } else { self.asked_ports() }
+    }
+
+    fn asked_ports(&self) -> BTreeSet<u16> {
+        self.other_ports.iter().copied().chain([self.port]).collect()
     }
 
     pub(crate) fn slot(&self) -> NodeSlot {

@@ -51,8 +51,8 @@ impl<'a> CommandSockets<'a> {
 impl Kernel for CommandSockets<'_> {
     /// Unless an address is wanted, takes the kernel's own choice if that is served or can be, and otherwise the first served
     /// address that has a route.
-    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
-        let Some(port) = self.ports.ports_of(node).first() else { return Source::None };
+    fn source_for(&mut self, node: NodeSlot, port: u16, wanted: Option<IpAddr>, peer: SocketAddr) -> Source {
+        let Some(port) = self.ports.find(node, port) else { return Source::None };
         let peer = with_scope(peer, port.interface());
         let link = if scope_of(peer) == 0 { port.interface() } else { scope_of(peer) };
         let own_address = |ip| with_scope(SocketAddr::new(ip, port.number()), link);
@@ -79,13 +79,13 @@ impl Kernel for CommandSockets<'_> {
         Source::Address(source.into(), scope_of(peer))
     }
 
-    fn is_beacon(&mut self, node: NodeSlot, peer: SocketAddr) -> bool {
-        self.ports.ports_of(node).first().is_some_and(|port| port.reaches_out()) && self.probe.is_group(peer)
+    fn is_beacon(&mut self, node: NodeSlot, port: u16, peer: SocketAddr) -> bool {
+        self.ports.find(node, port).is_some_and(|port| port.reaches_out()) && self.probe.is_group(peer)
     }
 
     fn send(&mut self, node: NodeSlot, datagram: Datagram) -> bool {
         self.taps.datagrams(&[datagram]);
-        let Some(port) = self.ports.ports_of(node).first() else { return false };
+        let Some(port) = self.ports.find(node, datagram.flow.local_port) else { return false };
         self.writer.write(port.senders(self.index), &[datagram]).sent == 1
     }
 }

@@ -40,7 +40,7 @@ impl Doorbells {
 
 /// What one receive loop or TX worker holds for one node.
 pub(super) struct NodePort {
-    /// The ports that are served for the node. Only a preloaded node has other than one.
+    /// The ports that are served for the node.
     pub(super) ports: Vec<Arc<Port>>,
     /// The bell that the node rings when it has something for that thread.
     pub(super) bell: Arc<Bell>,
@@ -62,10 +62,10 @@ impl NodePorts {
         }
     }
 
-    /// Returns the ports that are served for a node. It sends first from the first of them.
+    /// Returns the port with this number, if that is served for the node.
     #[inline]
-    pub(super) fn ports_of(&self, node: NodeSlot) -> &[Arc<Port>] {
-        self.0.get(&node).map_or(&[], |entry| &entry.ports)
+    pub(super) fn find(&self, node: NodeSlot, number: u16) -> Option<&Arc<Port>> {
+        self.0.get(&node)?.ports.iter().find(|port| port.number() == number)
     }
 
     /// Changes a node's ports, and returns those that it had.

@@ -109,7 +109,7 @@ impl Transmit for Outputs<'_> {
     fn write(&mut self, node: NodeSlot, datagrams: &[Datagram]) -> Written {
         let mut written = Written::default();
         for run in datagrams.chunk_by(|first, second| first.flow.local_port == second.flow.local_port) {
-            let port = self.ports.ports_of(node).iter().find(|port| port.number() == run[0].flow.local_port);
+            let port = self.ports.find(node, run[0].flow.local_port);
             let Written { sent, failed } = self.writer.write(port.map_or(&[], |port| port.senders(self.index)), run);
             written.sent += sent;
             written.failed += failed;

@@ -92,6 +92,7 @@ pub(super) fn restore(
         router.prepare_node(record, ports, by_node.remove(&slot).unwrap_or_default())?;
     }
     router.resources().threads.adopt_sessions(by_loop);
+    router.restore_keys(&saved.keys);
 
     info!(event = "restored", nodes, sessions, "kept {nodes} nodes and {sessions} sessions of the last router");
     Ok(kept.ports.into_values().collect())

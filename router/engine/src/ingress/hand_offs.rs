@@ -456,7 +456,9 @@ fn hold_session(tables: &Tables<'_>, request: &Request, now: Nanos) -> (EventRec
     // A node may name itself as the taker only when it stands in for one on another host.
     let port = tables.nodes.get(request.node).map(|giver| giver.port());
     let has_taker = tables.nodes.serving_at(request.other_node()).is_some_and(|taker| {
-        Some(taker.port()) == port && (taker.slot() != request.node || request.command.number != 0)
+        Some(taker.port()) == port
+            && taker.ports().contains(&session.key().flow().local_port)
+            && (taker.slot() != request.node || request.command.number != 0)
     });
     if !has_taker {
         return (event, Some(EventRecord::TARGET_LEFT));

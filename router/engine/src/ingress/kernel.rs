@@ -23,10 +23,10 @@ pub enum Source {
 /// The kernel sockets of the nodes' ports, as a receive loop uses them.
 pub trait Kernel {
     /// Finds the address from which a node's port would reach `peer`. If an address is `wanted`, it is that one or none.
-    fn source_for(&mut self, node: NodeSlot, wanted: Option<IpAddr>, peer: SocketAddr) -> Source;
+    fn source_for(&mut self, node: NodeSlot, port: u16, wanted: Option<IpAddr>, peer: SocketAddr) -> Source;
 
     /// Whether `peer` is a broadcast or multicast address, and the node's port would not otherwise let in the answers.
-    fn is_beacon(&mut self, _node: NodeSlot, _peer: SocketAddr) -> bool {
+    fn is_beacon(&mut self, _node: NodeSlot, _port: u16, _peer: SocketAddr) -> bool {
         false
     }
 
@@ -36,7 +36,7 @@ pub trait Kernel {
 
 /// A kernel that has no route to anywhere.
 impl Kernel for () {
-    fn source_for(&mut self, _: NodeSlot, _: Option<IpAddr>, _: SocketAddr) -> Source {
+    fn source_for(&mut self, _: NodeSlot, _: u16, _: Option<IpAddr>, _: SocketAddr) -> Source {
         Source::None
     }
 

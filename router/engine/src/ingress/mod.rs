@@ -20,7 +20,8 @@ mod forwarding;
 mod kernel;
 mod shares;
 
-// Room for a new session.
+// Whether a new session may open.
+mod cookies;
 mod eviction;
 
 // One job each.
@@ -148,13 +149,16 @@ impl<'a> Ingress<'a> {
         frame_pool.rebalance();
     }
 
-    /// Runs a batch of each node's commands, and returns whether anything was done.
+    /// Sends the challenges that wait, runs a batch of each node's commands, and returns whether anything was done.
     ///
     /// Call it between [`reclaim`](Self::reclaim) and the packets, so that no flood can take the room that they wait for.
     #[inline]
     pub fn run_commands(&mut self, kernel: &mut impl Kernel, now: Nanos) -> bool {
         if !self.commands.has_unfinished_work() && !self.has_commands() {
             return false;
+        }
+        if self.opener.cookies().has_waiting() {
+            self.opener.cookies_mut().send_waiting(&mut self.tables, kernel, now);
         }
         let (commands, mut handlers) = self.command_handlers(kernel, now);
         commands.run_all(&mut handlers)
@@ -306,7 +310,7 @@ impl Ingress<'_> {
     /// Whether [`run_commands`](Self::run_commands) has been given anything new.
     #[inline]
     pub fn has_commands(&self) -> bool {
-        self.commands.has_news(&self.tables.nodes)
+        self.commands.has_news(&self.tables.nodes) || self.opener.cookies().has_waiting()
     }
 
     /// Asks every node to ring its bell when it next has a command. Look at [`has_commands`](Self::has_commands) after

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use net64_abi::address::Address;
 use net64_abi::record::EventRecord;
 
+use super::cookies::Cookies;
 use super::eviction::{TIME_TO_ANSWER, make_room};
 use super::frame_pool::Claimed;
 use super::tables::{Tables, lend_packet};
@@ -18,12 +19,38 @@ use crate::wire::Packet;
 pub(super) struct Opener {
     /// The sessions that this loop opened lately, oldest first. Some are no longer pending. It never grows.
     recent_pending: VecDeque<Address>,
+    cookies: Cookies,
 }
 
 impl Opener {
     pub(super) fn new(layout: &Layout, policy: &Policy) -> Self {
         let max_pending = policy.max_pending.clamp(1, layout.max_sessions);
-        Self { recent_pending: VecDeque::with_capacity(2 * max_pending as usize) }
+        Self { recent_pending: VecDeque::with_capacity(2 * max_pending as usize), cookies: Cookies::new(policy) }
+    }
+
+    #[inline]
+    pub(super) fn cookies(&self) -> &Cookies {
+        &self.cookies
+    }
+
+    pub(super) fn cookies_mut(&mut self) -> &mut Cookies {
+        &mut self.cookies
+    }
+
+    /// Opens a session as [`open`](Self::open) does, if the packet returns a cookie. Otherwise its source is challenged.
+    pub(super) fn open_by_cookie(
+        &mut self,
+        tables: &mut Tables<'_>,
+        packet: &Packet,
+        node: NodeSlot,
+        now: Nanos,
+    ) -> Result<Claimed, DropReason> {
+        self.cookies.check(tables, packet, node, now)?;
+        let (session, claimed) = self.open_with_detail(tables, packet, node, EventRecord::BY_COOKIE, now)?;
+        if let Some(session) = tables.sessions.find(session) {
+            tables.sessions.standing(session).note_proof();
+        }
+        Ok(claimed)
     }
 
     /// Opens a pending session on `node`, and lends it the session's first packet.
@@ -34,6 +61,17 @@ impl Opener {
         tables: &mut Tables<'_>,
         packet: &Packet,
         node: NodeSlot,
+        now: Nanos,
+    ) -> Result<(Address, Claimed), DropReason> {
+        self.open_with_detail(tables, packet, node, 0, now)
+    }
+
+    fn open_with_detail(
+        &mut self,
+        tables: &mut Tables<'_>,
+        packet: &Packet,
+        node: NodeSlot,
+        detail: u16,
         now: Nanos,
     ) -> Result<(Address, Claimed), DropReason> {
         // Nobody is evicted for a packet that its node would refuse anyway.
@@ -53,7 +91,8 @@ impl Opener {
         }
         self.recent_pending.push_back(address);
 
-        let record = packet.key.event(address, EventRecord::OPENED, packet.payload.len as u16, now);
+        let event = packet.key.event(address, EventRecord::OPENED, packet.payload.len as u16, now);
+        let record = EventRecord { detail, ..event };
         tables.sessions.credit_allowance(session.index(), record.len);
         let info = packet.info(packet.origin.scope());
         Ok((address, lend_packet(&mut tables.frame_pool, &mut tables.received, room, packet.payload, info, record)))

@@ -209,6 +209,10 @@ impl PacketPath<'_, '_> {
         match token {
             TokenCheck::NotNeeded => {
                 let node = choose_node(self.tables, packet)?;
+                let port = packet.key.flow().local_port;
+                if self.tables.nodes.get(node).is_some_and(|node| node.wants_cookie_on(port)) {
+                    return self.opener.open_by_cookie(self.tables, packet, node, self.context.now);
+                }
                 let (_, claimed) = self.opener.open(self.tables, packet, node, self.context.now)?;
                 Ok(claimed)
             }
@@ -218,7 +222,7 @@ impl PacketPath<'_, '_> {
                 let (session, claimed) = self.opener.open(self.tables, stripped, node, self.context.now)?;
                 locked.bind(session);
                 if let Some(session) = self.tables.sessions.find(session) {
-                    self.tables.sessions.standing(session).note_token();
+                    self.tables.sessions.standing(session).note_proof();
                 }
                 Ok(claimed)
             }
@@ -243,13 +247,13 @@ fn deliver_to_session(
 
     // A session that was opened by a token must carry it in every packet. The node does not see it.
     let mut payload = packet.payload;
+    let port = packet.key.flow().local_port;
     if let Some(tokens) = context.tokens
-        && nodes.get(session.node()).is_some_and(|node| node.policy().placement.token().is_some())
+        && nodes.get(session.node()).is_some_and(|node| node.token_on(port).is_some())
     {
         payload = tokens.strip(address, frame_pool.memory(), payload).ok_or(DropReason::BadToken)?;
     }
 
-    let port = packet.key.flow().local_port;
     if !flows.charge_rate(local, port, now) {
         cold_path();
         if flows.is_rate_hard(port) || !nodes.inbox(session.node())?.has_room_over_rate() {

@@ -25,7 +25,7 @@ pub(super) fn check_token(tables: &Tables<'_>, tokens: Option<&TokenTable>, pack
     let Some(tokens) = tokens else { return TokenCheck::NotNeeded };
     let port = packet.key.flow().local_port;
     let any_node = tables.nodes.iter().find(|node| node.ports().contains(&port));
-    let Some(place) = any_node.and_then(|node| node.policy().placement.token()) else { return TokenCheck::NotNeeded };
+    let Some(place) = any_node.and_then(|node| node.token_on(port)) else { return TokenCheck::NotNeeded };
     if let Some((token, payload)) = Token::split(tables.frame_pool.memory(), packet.payload, port, place)
         && let Some(entry) = tokens.find(token)
     {

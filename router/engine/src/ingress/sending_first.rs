@@ -85,13 +85,15 @@ impl FirstSends {
         let Some(sender) = tables.nodes.get(request.node) else { return Attempt::NoRoom };
         let peer_ip = Ip(request.command.peer_ip);
         let wanted = Some(IpAddr::from(Ip(request.command.source()))).filter(|ip| !ip.is_unspecified());
-        let source = match kernel.source_for(request.node, wanted, peer_of(request)) {
+        let local_port = Some(request.command.local_port).filter(|&port| port != 0).unwrap_or(sender.port());
+        let source = match kernel.source_for(request.node, local_port, wanted, peer_of(request)) {
+            _ if !sender.ports().contains(&local_port) => None,
             Source::Address(ip, scope) => Some((ip, scope)),
             Source::Awaited => return Attempt::NoRoom,
             Source::None => None,
         };
         let (local_ip, scope) = source.unwrap_or((peer_ip, 0));
-        let flow = Flow { peer_ip, local_ip, peer_port: request.command.peer_port, local_port: sender.port() };
+        let flow = Flow { peer_ip, local_ip, peer_port: request.command.peer_port, local_port };
         let key = FlowKey::of(&flow);
         let hash = tables.flows.hasher().hash(&key);
 
@@ -101,7 +103,7 @@ impl FirstSends {
         if own_state != Some(State::Accepted) && sender.inbox.check_room(size).is_err() {
             return Attempt::NoRoom;
         }
-        if source.is_some() && kernel.is_beacon(request.node, peer_of(request)) {
+        if source.is_some() && kernel.is_beacon(request.node, local_port, peer_of(request)) {
             remember_beacon(tables, flow, sender.address(), now);
         }
         let Some(buffer) = tables.frame_pool.take(size) else { return Attempt::NoRoom };
@@ -138,7 +140,7 @@ impl FirstSends {
             // The sender may have left meanwhile, and its slot gone to a node of another port.
             let port = packet.key.flow().local_port;
             let room = match tables.nodes.get(sender_of(&packet)) {
-                Some(sender) if sender.port() == port => sender.inbox.check_room(buffer.size()),
+                Some(sender) if sender.ports().contains(&port) => sender.inbox.check_room(buffer.size()),
                 _ => Err(DropReason::NodeLeft),
             };
             match room {

@@ -3,7 +3,7 @@
 //! Accepting a session does not show that its client is real, because some nodes accept every first packet. A session is
 //! established in one of two ways:
 //!
-//! - It is *vouched* for: its client has brought a token, or its node accepts it by hand after it has answered a reply.
+//! - It is *vouched* for: its client has brought a token or a cookie, or its node accepts it by hand after it has answered a reply.
 //! - It earns that by traffic in both directions that lasts. A query and its answer earn nothing.
 
 use std::sync::atomic::AtomicU32;
@@ -122,8 +122,8 @@ impl Standing {
         self.set_if(HAS_ANSWERED, |flags| flags & REPLIED != 0);
     }
 
-    /// Notes that the session was opened with a valid token, so that it is established as soon as it is accepted.
-    pub(crate) fn note_token(&self) {
+    /// Notes that the session was opened with a valid token or cookie, so that it is established as soon as it is accepted.
+    pub(crate) fn note_proof(&self) {
         self.set_if(VOUCHED | ESTABLISHED, |_| true);
     }
 

@@ -46,6 +46,8 @@ pub struct SessionView {
     pub is_pending: bool,
     /// Whether the session is safe from floods and from eviction.
     pub is_established: bool,
+    /// Whether its node has sent first to the peer.
+    pub is_outbound: bool,
     /// When the session opened, or when this router took it over.
     pub opened: Nanos,
 }
@@ -472,6 +474,7 @@ impl SessionTable {
                 home: session.home(),
                 is_pending: session.state() == State::Pending,
                 is_established: session.state() != State::Pending && self.standing(session).is_established(),
+                is_outbound: false,
                 opened: self.opened(session),
             };
             if session.confirm() {

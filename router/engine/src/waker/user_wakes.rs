@@ -5,7 +5,7 @@
 #![allow(clippy::disallowed_types, reason = "no packet thread takes the lock")]
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::thread::{self, Thread};
@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use shm_ring::Signal;
 
+use super::Bell;
 use super::aio::Signaller;
 use super::budget::WakeBudget;
 
@@ -92,7 +93,7 @@ impl UserWakes {
 pub(super) struct IsolatedWaker {
     signal: Signal,
     bell: Signal,
-    eventfd: Arc<OwnedFd>,
+    eventfd: Arc<Bell>,
     /// What signals the eventfd, on which the node could make a plain write block.
     signaller: &'static Signaller,
     user: OnceLock<Arc<UserWakes>>,
@@ -101,7 +102,7 @@ pub(super) struct IsolatedWaker {
 }
 
 impl IsolatedWaker {
-    pub(super) fn new(signal: Signal, bell: Signal, eventfd: Arc<OwnedFd>) -> io::Result<Self> {
+    pub(super) fn new(signal: Signal, bell: Signal, eventfd: Arc<Bell>) -> io::Result<Self> {
         let signaller = Signaller::get()?;
         Ok(Self { signal, bell, eventfd, signaller, user: OnceLock::new(), is_due: AtomicBool::new(false) })
     }
@@ -129,7 +130,7 @@ impl IsolatedWaker {
     fn wake(&self) {
         // The outer call keeps the clocks from being read for a node that is awake. The inner one wakes it.
         self.signal.notify_with(|| self.charge(|| self.signal.notify()));
-        self.bell.notify_with(|| self.charge(|| self.signaller.signal(self.eventfd.as_fd())));
+        self.bell.notify_with(|| self.charge(|| self.signaller.signal(self.eventfd.source().as_fd())));
     }
 
     fn charge(&self, wake: impl FnOnce()) {

@@ -5,15 +5,16 @@ use net64_abi::address::Address;
 use super::inbox::{InboxParts, InboxWriter};
 use crate::lane_config::LaneConfig;
 use crate::layout::{Layout, NodeSlot};
-use crate::policy::PoolPolicy;
+use crate::policy::{PoolPolicy, TokenPlace};
 use crate::tenant::{Reach, Tenant};
 
 pub(crate) struct Node {
     pub(crate) inbox: InboxWriter,
     address: Address,
     port: u16,
-    /// The ports whose sessions the node gets. Only a preloaded node has other than `port` here.
+    /// The ports whose sessions the node gets.
     ports: Vec<u16>,
+    wants_cookies: bool,
     is_preloaded: bool,
     reach: Reach,
     seed: u64,
@@ -29,7 +30,8 @@ impl Node {
             inbox: InboxWriter::new(layout, config.slot(), inbox),
             address: config.address,
             port: config.port,
-            ports: if config.is_preloaded { Vec::new() } else { vec![config.port] },
+            ports: if config.is_preloaded { Vec::new() } else { [&[config.port], &config.other_ports[..]].concat() },
+            wants_cookies: config.wants_cookies,
             is_preloaded: config.is_preloaded,
             reach: config.reach(),
             seed: config.seed,
@@ -48,13 +50,23 @@ impl Node {
         self.address.index() as NodeSlot
     }
 
-    /// The port from which the node sends first, and to which losses go that have no port of their own.
+    /// The node's first port, to which losses go that have no port of their own.
     pub(crate) fn port(&self) -> u16 {
         self.port
     }
 
     pub(crate) fn ports(&self) -> &[u16] {
         &self.ports
+    }
+
+    /// Where the packets for one of the node's ports have their token, if they have one.
+    #[inline]
+    pub(crate) fn token_on(&self, port: u16) -> Option<TokenPlace> {
+        self.policy.placement.token().filter(|_| port == self.port || self.is_preloaded)
+    }
+
+    pub(crate) fn wants_cookie_on(&self, port: u16) -> bool {
+        self.wants_cookies && port == self.port
     }
 
     /// Changes the node's ports, and returns those that it had.

@@ -1,0 +1,46 @@
+//! Keys on one host, where the router keeps them.
+
+use std::time::Duration;
+
+use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, until};
+use net64_node::NodeId;
+
+/// Checks who owns the key by the next event, and returns the fence.
+#[track_caller]
+fn expect_owner(node: &mut TestNode, owner: Option<NodeId>) -> u64 {
+    let NodeEvent::Other(event) = node.next_event() else { panic!("not an event about a key") };
+    assert!(event.starts_with(&format!(r#"Owner {{ key: "room/1", owner: {owner:?}"#)), "{event}");
+    event.rsplit("fence: ").next().unwrap().trim_end_matches([' ', '}']).parse().unwrap()
+}
+
+#[test]
+fn a_key_has_one_owner_across_routers_and_passes_on_with_a_higher_fence() {
+    let mut router = TestRouter::start(Setup::Socket, "");
+    let [mut first, mut second, mut watcher] =
+        ["first", "second", "watcher"].map(|name| TestNode::named(&router, name));
+    let [first_id, second_id] = [&first, &second].map(|node| Some(node.out.id()));
+    first.out.claim_key("room/1").unwrap();
+    let fence = expect_owner(&mut first, first_id);
+    second.out.claim_key("room/1").unwrap();
+    watcher.out.watch_keys("room/").unwrap();
+    assert_eq!([&mut second, &mut watcher].map(|node| expect_owner(node, first_id)), [fence; 2]);
+
+    for replace in [TestRouter::take_over as fn(&mut TestRouter, &str), TestRouter::crash_and_restart] {
+        replace(&mut router, &Setup::Socket.flags(""));
+        // The one that waits for the key comes back before its owner.
+        for node in [&mut second, &mut watcher, &mut first] {
+            until("the node to be back", || {
+                assert_eq!(node.poll(Duration::ZERO), None);
+                node.inbox.is_attached() && router.status().nodes.len() == 3
+            });
+        }
+    }
+
+    drop(first);
+    let next_fence = expect_owner(&mut second, second_id);
+    assert!(next_fence > fence);
+    assert_eq!(expect_owner(&mut watcher, second_id), next_fence);
+    second.out.release_key("room/1");
+    second.out.flush();
+    expect_owner(&mut watcher, None);
+}
