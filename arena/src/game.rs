@@ -1,4 +1,4 @@
-//! The rules, and what goes over the wire. Only the `impl Room` here knows of Net64.
+//! The rules, and what goes over the wire.
 
 use std::collections::BTreeMap;
 
@@ -59,18 +59,6 @@ impl Match {
         saved.map_or(Some(Self::default()), |saved| postcard::from_bytes(saved).ok())
     }
 
-    pub fn step(&mut self, session: Session, towards: [u8; 2]) {
-        let Some(player) = self.players.get_mut(&session.to_bits()) else { return };
-        for (now, wanted) in player.cell.iter_mut().zip(towards) {
-            *now = wanted.clamp(now.saturating_sub(1), (*now + 1).min(SIDE - 1));
-        }
-        player.steps = player.steps.wrapping_add(1);
-        if player.cell == self.coin {
-            player.coins = player.coins.wrapping_add(1);
-            self.coin = [(self.coin[0] + 13) % SIDE, (self.coin[1] + 7) % SIDE];
-        }
-    }
-
     pub fn tick(&mut self) -> View {
         self.tick += 1;
         View { tick: self.tick, coin: self.coin, players: self.players.values().cloned().collect() }
@@ -82,6 +70,19 @@ impl Room for Match {
         if self.players.len() < SEATS {
             let name = String::from_utf8_lossy(&name[..name.len().min(MAX_NAME_BYTES)]).into_owned();
             self.players.insert(session.to_bits(), Player { name, ..Player::default() });
+        }
+    }
+
+    fn receive(&mut self, session: Session, payload: &[u8]) {
+        let Ok(Request::Step { towards }) = postcard::from_bytes(payload) else { return };
+        let Some(player) = self.players.get_mut(&session.to_bits()) else { return };
+        for (now, wanted) in player.cell.iter_mut().zip(towards) {
+            *now = wanted.clamp(now.saturating_sub(1), (*now + 1).min(SIDE - 1));
+        }
+        player.steps = player.steps.wrapping_add(1);
+        if player.cell == self.coin {
+            player.coins = player.coins.wrapping_add(1);
+            self.coin = [(self.coin[0] + 13) % SIDE, (self.coin[1] + 7) % SIDE];
         }
     }
 

@@ -54,12 +54,11 @@ impl Server {
             match postcard::from_bytes(payload) {
                 // This fails only for a name that is too long. The session then expires.
                 Ok(Request::Join { room, name }) => _ = rooms.join(out, session, room, name.as_bytes()),
-                Ok(Request::Step { towards }) => rooms.of(session).map_or((), |game| game.step(session, towards)),
                 Ok(Request::Leave) => {
                     rooms.leave(out, session);
                     out.close(session);
                 }
-                Err(_) => {}
+                _ => rooms.deliver(out, session, payload),
             }
         }
         out.flush();

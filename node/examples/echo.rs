@@ -1,7 +1,8 @@
 use net64_node::{Error, Event, Node};
 
 fn main() -> Result<(), Error> {
-    let (mut inbox, mut out) = Node::builder().port(7777).attach()?;
+    // With cookies a session opens only for a client that is really at its address, so all can be accepted.
+    let (mut inbox, mut out) = Node::builder().port(7777).cookies().attach()?;
     loop {
         for event in &inbox.recv()? {
             match event {

@@ -12,7 +12,8 @@ const NAMED: usize = 3;
 
 /// The sessions of some nodes.
 pub struct Occupancy {
-    /// The sessions that clients have opened on a node's first port, or on any port of an unmodified server.
+    /// The sessions that clients have opened on a node's first port, or on any port of an unmodified server. Also any other
+    /// that is as busy as a player's: the node may have sent first to a player, to get through a NAT.
     players: Vec<Session>,
     /// How many others there are. A master server or a monitor would keep those open for ever.
     others: usize,
@@ -26,7 +27,9 @@ impl Occupancy {
         let mut occupancy = Self { players: Vec::new(), others: 0 };
         for session in if nodes.is_empty() { Vec::new() } else { Session::fetch_all(control)? } {
             match nodes.iter().find(|node| node.address == session.node) {
-                Some(node) if !session.outbound && (node.preloaded || session.local.port() == node.port) => {
+                Some(node)
+                    if session.busy || (!session.outbound && (node.preloaded || session.local.port() == node.port)) =>
+                {
                     occupancy.players.push(session);
                 }
                 Some(_) => occupancy.others += 1,
@@ -57,7 +60,7 @@ impl fmt::Display for Occupancy {
         match self.others {
             0 => Ok(()),
             others => {
-                write!(f, " (not counted: {others} that the node has sent first to, or that are on a further port)")
+                write!(f, " (not counted: {others} quiet, which the node has sent first to or has on a further port)")
             }
         }
     }

@@ -55,7 +55,7 @@ fn under_players(sandbox: &Sandbox, work: impl FnOnce()) {
 fn run(sandbox: &Sandbox, flags: &str) -> Process {
     let ports = [sandbox.port, free_udp_port()].map(|port| port.to_string());
     install(sandbox, programs::arena());
-    let mut command = sandbox.net64(["run", "--nodes", "2", "--port", &ports[0], "--port", &ports[1]]);
+    let mut command = sandbox.net64(["run", "--copies", "2", "--port", &ports[0], "--port", &ports[1]]);
     command.args(flags.split_whitespace()).arg("--").arg(sandbox.path("game"));
     command.args(["serve", "--port", &ports[0], "--query-port", &ports[1]]);
     let run = Process::spawn(command).unwrap();

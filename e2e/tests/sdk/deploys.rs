@@ -103,6 +103,27 @@ fn the_order_of_builds_outlasts_a_router() {
 }
 
 #[test]
+fn draining_until_empty_waits_for_a_player_whom_the_node_has_sent_first_to() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let (mut node, player) = (TestNode::named(&router, "host"), router.client());
+    net64_e2e::until("their traffic to count as play", || {
+        node.out.send_first(player.address(), b"state").unwrap();
+        node.out.flush();
+        player.send(&player.recv());
+        while node.poll(Default::default()).is_some() {}
+        net64_router::admin::Session::fetch_all(Some(&router.control)).unwrap()[0].busy
+    });
+    let drain = net64_testbed::Process::spawn(router.net64(["drain", "--until-empty", "host"])).unwrap();
+    net64_e2e::until("the drain to name the player", || {
+        node.out.send_first(player.address(), b"state").unwrap();
+        player.send(b"input");
+        while node.poll(Default::default()).is_some() {}
+        drain.output().contains(&format!("waiting for 1 client: {}", player.address()))
+    });
+    assert!(drain.wait_for_exit().unwrap().success());
+}
+
+#[test]
 fn in_a_pool_a_build_takes_over_only_from_its_namesake() {
     let router = TestRouter::start(Setup::Socket, "");
     let [mut old, mut other] = ["north", "south"].map(|name| TestNode::named(&router, name));

@@ -14,11 +14,11 @@ fn assert_bad_setting(node: Builder, words: &str) {
 }
 
 #[test]
-fn a_second_port_and_a_name_that_would_be_cut_are_refused() {
+fn a_ninth_port_a_mix_of_owning_and_sharing_and_a_name_that_would_be_cut_are_refused() {
     let router = TestRouter::start(Setup::Socket, "");
     let port = router.port;
-    assert_bad_setting(router.node().port(port).port(9), &format!("`.port({port})` and `.port(9)`"));
-    assert_bad_setting(router.node().pool(port).port(port), "one port");
+    assert_bad_setting((1..=9).fold(router.node(), Builder::port), "8");
+    assert_bad_setting(router.node().port(port).pool(9), &format!("`.port({port})` and `.pool(9)`"));
     assert_bad_setting(router.node().name("é".repeat(31)), "60 bytes, and this one has 62");
     assert_bad_setting(router.node().name("east\0west"), "NUL");
 
@@ -28,14 +28,12 @@ fn a_second_port_and_a_name_that_would_be_cut_are_refused() {
 }
 
 #[test]
-fn a_key_is_refused_unless_a_cluster_can_be_expected() {
+fn a_key_is_refused_only_to_an_unlisted_node() {
     let alone = TestRouter::start(Setup::Socket, "");
     let numbered = TestRouter::start(Setup::Socket, "--host-number 1");
-    for (node, expected) in [
-        (alone.node(), Err(SendError::NoCluster)),
-        (numbered.node().unlisted(), Err(SendError::NoCluster)),
-        (numbered.node(), Ok(())),
-    ] {
+    for (node, expected) in
+        [(alone.node(), Ok(())), (numbered.node().unlisted(), Err(SendError::NoCluster)), (numbered.node(), Ok(()))]
+    {
         let (_inbox, mut out) = node.attach().unwrap();
         assert_eq!([out.claim_key("harbour"), out.watch_keys("")], [expected; 2]);
     }

@@ -8,7 +8,7 @@
 //
 // After either kind of failure, net64_last_error() has a message.
 //
-// Any thread may use a socket. An inbox or an outbox is for one thread at a time. A null pointer is an error, unless the
+// Any thread may use a socket. Every other handle is for one thread at a time. A null pointer is an error, unless the
 // call says otherwise or the length that goes with the pointer is zero. Nothing unwinds out of a call.
 //
 // A call must return: do not cancel its thread, or longjmp out of it. A child of fork() must neither use nor free its
@@ -22,8 +22,18 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#ifdef _WIN32
+#include <winsock2.h>
+#include <ws2tcpip.h>
+#else
 #include <sys/socket.h>
+#endif
 #include <sys/types.h>
+
+#ifdef _MSC_VER
+typedef intptr_t ssize_t;
+#endif
 
 // A pointer is null, or a setting or an address cannot be used.
 #define NET64_E_INVALID -1
@@ -61,7 +71,7 @@
 // This library has a bug. Free the handle.
 #define NET64_E_PANIC -12
 
-// The call is about a key, and the node is not in a cluster.
+// The call is about a key, and the node is unlisted.
 #define NET64_E_NO_CLUSTER -13
 
 // A new client has sent its first packet, which is the next event. The session is pending.
@@ -112,6 +122,9 @@
 // This node was draining, and gets new sessions again.
 #define NET64_SERVING 16
 
+// `node` has come, or was there when this node attached. Only a node that has the option `watch_nodes` gets this.
+#define NET64_NODE_JOINED 17
+
 // A newer router gave a reason that this library does not know.
 #define NET64_REASON_OTHER 0
 
@@ -154,6 +167,21 @@
 // The router's table was full, and the session made way for a new one.
 #define NET64_REASON_EVICTED 13
 
+// The node is on another host.
+#define NET64_STATE_UNKNOWN 0
+
+// The node gets new sessions.
+#define NET64_STATE_SERVING 1
+
+// The node has said that it is not ready.
+#define NET64_STATE_NOT_READY 2
+
+// The node has stopped reading its packets.
+#define NET64_STATE_STALLED 3
+
+// The node has been drained, or another has taken over from it.
+#define NET64_STATE_DRAINING 4
+
 // The inbox spins for a moment before it sleeps, if packets have lately arrived within that moment.
 #define NET64_WAIT_ADAPTIVE 0
 
@@ -181,8 +209,16 @@ typedef struct net64_inbox net64_inbox;
 // finds the outbox full waits for the router to catch up, and fails if that makes no room in a quarter of a second.
 typedef struct net64_outbox net64_outbox;
 
+// The rooms of one node. Each room of a pool is on one node at a time, and its players are brought there. When the node is
+// drained, its rooms move to another with their players. Messages and states that start with the byte 255 and "N64room"
+// belong to the rooms.
+typedef struct net64_rooms net64_rooms;
+
 // Stands in for a bound UDP socket. Each datagram is copied once.
 typedef struct net64_socket net64_socket;
+
+// Says when each tick is due. The times do not drift, however long each tick takes.
+typedef struct net64_ticks net64_ticks;
 
 // How a node attaches. Start from a struct of zeros, which gives the defaults.
 typedef struct net64_options {
@@ -208,10 +244,25 @@ typedef struct net64_options {
   const char *control;
   // Whether a session stays open for as long as the node sends to it, even if its client is silent. A socket's does.
   bool keep_while_sending;
-  // Whether to take the port over from another node that owns it. That node keeps its sessions, and gets no new ones.
+  // Whether to take over from the node that owns the port or, in a pool, that has this name. That node keeps its sessions,
+  // and gets no new ones.
   bool takeover;
+  // Whether a new client of `port` must first return a cookie, which shows that it is at its address. Its side is
+  // net64_answer_challenge().
+  bool cookies;
+  // Whether to serve on ordinary sockets, with no router. NET64_STANDALONE=1 in the environment does the same, and on
+  // systems other than Linux every node does.
+  bool standalone;
+  // Whether to get NET64_NODE_JOINED and NET64_NODE_LEFT for every other node.
+  bool watch_nodes;
+  // Whether to pin the thread that attaches to `core`. Only Linux pins.
+  bool pin;
+  // The core to pin to.
+  uint16_t core;
+  // Further ports to own or share, such as one for queries, up to the first zero. A node has at most eight in all.
+  uint16_t other_ports[8];
   // Reserved for later releases. It must be zeros.
-  uint64_t reserved[7];
+  uint64_t reserved[5];
 } net64_options;
 
 // Something that happened. Fields that its kind does not have are zero. Skip the kinds that you do not know.
@@ -235,7 +286,9 @@ typedef struct net64_event {
   uint64_t unread;
   // A number that is higher for each new owner of a key.
   uint64_t fence;
-  uint64_t reserved[2];
+  // What net64_set_context() has set for the session.
+  void *context;
+  uint64_t reserved[1];
   // How many bytes of `peer` have been written.
   socklen_t peer_len;
   // The client's address. A link-local IPv6 client's has the index of its interface in `sin6_scope_id`.
@@ -251,8 +304,25 @@ typedef struct net64_packet_info {
   // The server's address that the client used. For a packet that was sent to a broadcast or multicast address, it is
   // the address from which replies come, or an unspecified one if the kernel will choose it.
   struct sockaddr_storage local;
-  uint64_t reserved[4];
+  // When the router took the packet in, on CLOCK_MONOTONIC. Only a socket sets this: an event has its own.
+  uint64_t arrived_ns;
+  uint64_t reserved[3];
 } net64_packet_info;
+
+// A node, as net64_nodes() lists it. Its state and its sessions are as of at most a second ago.
+typedef struct net64_node_info {
+  // The node's address.
+  uint64_t id;
+  // How many sessions the node has, or -1 if it is on another host.
+  int64_t sessions;
+  // The node's first port.
+  uint16_t port;
+  // How the node is doing: one of the NET64_STATE_ constants.
+  uint8_t state;
+  // The node's name, with a NUL after it.
+  char name[61];
+  uint64_t reserved[4];
+} net64_node_info;
 
 // How many packets were lost on this host since the node attached. No packet is in two fields, and the counts go on
 // across a restart or an upgrade of the router. `net64 status` shows the reasons.
@@ -270,6 +340,26 @@ typedef struct net64_losses {
   uint64_t reserved[4];
 } net64_losses;
 
+// The game's side of its rooms. Only `can_move` may be null. None of these may throw, or use the rooms or the outbox.
+typedef struct net64_room_calls {
+  // What `open` is given.
+  void *context;
+  // Makes a room, or returns null to refuse. `state` is null for a new room, and otherwise what `save` gave on another node.
+  void *(*open)(void *context, const char *name, const void *state, size_t len);
+  // A player has come in, with the greeting that was given to net64_rooms_join().
+  void (*enter)(void *room, uint64_t session, const void *greeting, size_t len);
+  // A player has gone.
+  void (*leave)(void *room, uint64_t session);
+  // Returns all that another node needs to go on with the room, and writes its length to `len`. It is copied at once.
+  const void *(*save)(void *room, size_t *len);
+  // Says whether the room may move now.
+  bool (*can_move)(void *room);
+  // Frees a room, which has lost its last player or has moved.
+  void (*close)(void *room);
+  // Reserved for later releases. It must be zeros.
+  uint64_t reserved[4];
+} net64_room_calls;
+
 #ifdef __cplusplus
 extern "C" {
 #endif // __cplusplus
@@ -279,6 +369,11 @@ const char *net64_version(void);
 
 // Describes the last failure on this thread. The text is valid until this thread calls net64_last_error() again.
 const char *net64_last_error(void);
+
+// For a client of a node that has `cookies`. If the datagram is a challenge, this turns it into the answer to send back,
+// and returns 1. Otherwise it returns 0.
+int net64_answer_challenge(void *datagram,
+                           size_t len);
 
 // Attaches to the router, and writes the two halves of the node to `inbox` and `outbox`. If no router is running, this
 // waits for one. The port is served until both halves are freed.
@@ -292,7 +387,17 @@ int net64_inbox_port(const struct net64_inbox *inbox);
 
 // Returns a new file descriptor for poll(). When it is readable, call net64_recv() with a time-out of zero. It stays
 // readable until that returns 0. Ask for it between batches. Never read from it, and close it when you are done.
+// On Windows it is a SOCKET, for WSAPoll().
 int net64_inbox_descriptor(struct net64_inbox *inbox);
+
+// Returns 1 if the node has a router, and 0 while it waits for the next. Ask between batches.
+int net64_is_attached(struct net64_inbox *inbox);
+
+// Sets the `context` of the session's further events, which is a place for your own data. NET64_CLOSED and NET64_HANDED_OFF
+// are the last to have it. After net64_close(), which brings no event, set it to null.
+int net64_set_context(struct net64_inbox *inbox,
+                      uint64_t session,
+                      void *context);
 
 // Takes one batch of events, which you then read with net64_next(). A batch has a bounded size. If you have not read
 // all of the last batch, the rest of that is the next one.
@@ -310,6 +415,60 @@ bool net64_next(struct net64_inbox *inbox, struct net64_event *event);
 // unless that event is NET64_PACKET, NET64_OPENED or NET64_NEW_ADDRESS.
 int net64_event_info(const struct net64_inbox *inbox, struct net64_packet_info *info);
 
+// Lists the nodes, this one among them. It writes the first `room` to `nodes`, and returns how many there are.
+int net64_nodes(struct net64_outbox *outbox, struct net64_node_info *nodes, size_t room);
+
+// Says whether the node can do its job. While it cannot, the router's readiness check fails, and a node that this one has
+// taken over from gets the new clients again.
+int net64_set_ready(struct net64_outbox *outbox,
+                    bool is_ready);
+
+// Has the router give this node no new sessions, or give it some again. NET64_DRAINING or NET64_SERVING follows.
+int net64_set_draining(struct net64_outbox *outbox, bool is_draining);
+
+// Returns this node's address.
+uint64_t net64_id(struct net64_outbox *outbox);
+
+// Returns the address of a node that has this name, or zero if there is none.
+uint64_t net64_find(struct net64_outbox *outbox, const char *name);
+
+// Asks for NET64_NODE_LEFT when `node` ends. Sending that node a message has the same effect.
+int net64_watch_node(struct net64_outbox *outbox, uint64_t node);
+
+// Queues a message for another node. The recipient gets this node's messages once each and in order. If it ends first,
+// NET64_NODE_LEFT says how many it had not read. While it has too many unread, this fails with NET64_E_FULL.
+int net64_send_message(struct net64_outbox *outbox, uint64_t node, const void *payload, size_t len);
+
+// Queues a message for the node that net64_find() gives for `name`. Unless `to` is null, it writes that node's address there.
+int net64_send_message_to(struct net64_outbox *outbox,
+                          const char *name,
+                          const void *payload,
+                          size_t len,
+                          uint64_t *to);
+
+// Begins to pass an accepted session to another node of the pool. NET64_FENCED follows, and in the end NET64_HANDED_OFF
+// or NET64_STAYED. Keep the session's state until one of those two.
+int net64_begin_hand_off(struct net64_outbox *outbox, uint64_t session, uint64_t node);
+
+// Gives a session's state to the node that is to take it. Call this once, after NET64_FENCED.
+int net64_hand_off(struct net64_outbox *outbox, uint64_t session, const void *state, size_t len);
+
+// Turns down a session that another node has offered, which then stays with that node.
+int net64_refuse(struct net64_outbox *outbox, uint64_t session);
+
+// Asks to own a key among the nodes of this host or cluster, now or whenever it becomes free. NET64_OWNER reports each owner.
+int net64_claim_key(struct net64_outbox *outbox,
+                    const char *key);
+
+// Gives up a key that this node owns, or stops competing for one that it has claimed.
+int net64_release_key(struct net64_outbox *outbox, const char *key);
+
+// Asks for NET64_OWNER for each key that starts with the prefix and has an owner, and then for each change.
+int net64_watch_keys(struct net64_outbox *outbox, const char *prefix);
+
+// Undoes a call of net64_watch_keys() with the same prefix.
+int net64_unwatch_keys(struct net64_outbox *outbox, const char *prefix);
+
 // Flushes an outbox, and frees it. A null pointer does nothing.
 void net64_outbox_free(struct net64_outbox *outbox);
 
@@ -326,9 +485,15 @@ int net64_max_payload(struct net64_outbox *outbox);
 // socket. It starts as zero. This makes no system call, so you may change it for each send.
 int net64_set_tos(struct net64_outbox *outbox, int tos);
 
+// Returns what net64_set_tos() has set.
+int net64_get_tos(struct net64_outbox *outbox);
+
 // Forbids or allows fragmenting the datagrams that are queued from now on. By default it is allowed. While it is
 // forbidden, a datagram that is too long for its path is dropped, and the call that queues it still succeeds.
 int net64_set_dont_fragment(struct net64_outbox *outbox, bool dont_fragment);
+
+// Returns 1 if net64_set_dont_fragment() has forbidden fragmenting, and otherwise 0.
+int net64_get_dont_fragment(struct net64_outbox *outbox);
 
 // Queues a copy of `payload` as a datagram for the session's client.
 int net64_send(struct net64_outbox *outbox, uint64_t session, const void *payload, size_t len);
@@ -387,6 +552,17 @@ int net64_send_first_from(struct net64_outbox *outbox,
                           const void *payload,
                           size_t len);
 
+// Sends as net64_send_first() does, from another of the node's ports than its first.
+int net64_send_first_from_port(struct net64_outbox *outbox,
+                               uint16_t port,
+                               const struct sockaddr *peer,
+                               socklen_t peer_len,
+                               const void *payload,
+                               size_t len);
+
+// Returns 1 if the router places the sessions of this node's pool by tokens, and otherwise 0.
+int net64_pool_has_tokens(struct net64_outbox *outbox);
+
 // Sends a datagram to the address in a session's last NET64_NEW_ADDRESS, so that the client can prove that it is there.
 // The router sends at most three times the bytes that came from that address.
 int net64_challenge_address(struct net64_outbox *outbox,
@@ -403,49 +579,66 @@ int net64_confirm_address(struct net64_outbox *outbox,
                           const struct sockaddr *peer,
                           socklen_t peer_len);
 
-// Returns this node's address.
-uint64_t net64_id(struct net64_outbox *outbox);
+// Starts with no room, and writes the handle to `rooms`. It keeps a copy of `calls`.
+int net64_rooms_new(struct net64_outbox *outbox, const struct net64_room_calls *calls, struct net64_rooms **rooms);
 
-// Returns the address of a node that has this name, or zero if there is none.
-uint64_t net64_find(struct net64_outbox *outbox, const char *name);
+// Closes every room, and frees the handle. A null pointer does nothing.
+void net64_rooms_free(struct net64_rooms *rooms);
 
-// Asks for NET64_NODE_LEFT when `node` ends. Sending that node a message has the same effect.
-int net64_watch_node(struct net64_outbox *outbox, uint64_t node);
+// Takes in the event that net64_next() has just given. Call it for every one. It returns 1 if the event was only the rooms'
+// own business, and otherwise 0.
+int net64_rooms_handle(struct net64_rooms *rooms,
+                       const struct net64_inbox *inbox,
+                       struct net64_outbox *outbox);
 
-// Queues a message for another node. The recipient gets this node's messages once each and in order. If it ends first,
-// NET64_NODE_LEFT says how many it had not read. While it has too many unread, this fails with NET64_E_FULL.
-int net64_send_message(struct net64_outbox *outbox, uint64_t node, const void *payload, size_t len);
+// Goes on with the moves and the joins that have had to wait. Call it on every tick.
+int net64_rooms_tick(struct net64_rooms *rooms, struct net64_outbox *outbox);
 
-// Begins to pass an accepted session to another node of the pool. NET64_FENCED follows, and in the end NET64_HANDED_OFF
-// or NET64_STAYED. Keep the session's state until one of those two.
-int net64_begin_hand_off(struct net64_outbox *outbox, uint64_t session, uint64_t node);
+// Accepts a session, and brings it into the room of this name: here if no node has that, and else on the node that has.
+int net64_rooms_join(struct net64_rooms *rooms,
+                     struct net64_outbox *outbox,
+                     uint64_t session,
+                     const char *name,
+                     const void *greeting,
+                     size_t len);
 
-// Gives a session's state to the node that is to take it. Call this once, after NET64_FENCED.
-int net64_hand_off(struct net64_outbox *outbox, uint64_t session, const void *state, size_t len);
+// Takes a session out of its room. Call it before you close one, or let it join another.
+int net64_rooms_leave(struct net64_rooms *rooms, struct net64_outbox *outbox, uint64_t session);
 
-// Turns down a session that another node has offered, which then stays with that node.
-int net64_refuse(struct net64_outbox *outbox, uint64_t session);
+// Returns the room that a session is in, or null.
+void *net64_room_of(struct net64_rooms *rooms, uint64_t session);
 
-// Asks to own a key among all the hosts of a cluster, now or whenever it becomes free. NET64_OWNER reports each owner.
-int net64_claim_key(struct net64_outbox *outbox, const char *key);
+// Has a room of this node's move to another node of the pool. If that node refuses it or has left, the room stays.
+int net64_rooms_hand_off(struct net64_rooms *rooms, const char *name, uint64_t node);
 
-// Gives up a key that this node owns, or stops competing for one that it has claimed.
-int net64_release_key(struct net64_outbox *outbox, const char *key);
+// Returns 1 if no room is here and no player is on the way in or out, so that a draining node may end. Otherwise it returns 0.
+int net64_rooms_is_empty(const struct net64_rooms *rooms);
 
-// Asks for NET64_OWNER for each key that starts with the prefix and has an owner, and then for each change.
-int net64_watch_keys(struct net64_outbox *outbox, const char *prefix);
+// Calls `visit` for each room that runs here, with its members. That may use the outbox, but not `rooms`.
+int net64_rooms_each(struct net64_rooms *rooms, void (*visit)(void *context,
+                                                              void *room,
+                                                              const uint64_t *members,
+                                                              size_t count), void *context);
 
-// Undoes a call of net64_watch_keys() with the same prefix.
-int net64_unwatch_keys(struct net64_outbox *outbox, const char *prefix);
+// Calls `visit` for each room of the pool, with the node that has it. That may not use `rooms`.
+int net64_rooms_directory(const struct net64_rooms *rooms,
+                          void (*visit)(void *context, const char *name, uint64_t node),
+                          void *context);
 
 // Attaches to the router, and returns a socket, or null if that fails. If no router is running, this waits for one.
 struct net64_socket *net64_socket_open(const struct net64_options *options);
 
-// Frees a socket, and gives its port up. No other thread may be using the socket. A null pointer does nothing.
+// Returns another handle of the same socket, as dup() does, or null if that fails.
+struct net64_socket *net64_socket_clone(const struct net64_socket *socket);
+
+// Frees a handle, which no other thread may be using. The last one gives the port up. A null pointer does nothing.
 void net64_socket_free(struct net64_socket *socket);
 
 // Returns the port that the socket serves.
 int net64_socket_port(const struct net64_socket *socket);
+
+// Writes the socket's own address, as getsockname() does.
+int net64_getsockname(const struct net64_socket *socket, struct sockaddr *address, socklen_t *len);
 
 // Sets the socket's flags to any combination of NET64_NONBLOCK, NET64_MANUAL_ACCEPT and NET64_BUFFERED.
 int net64_socket_set_flags(const struct net64_socket *socket, uint32_t flags);
@@ -455,6 +648,12 @@ int net64_socket_set_read_timeout(const struct net64_socket *socket, uint64_t mi
 
 // Sets the TOS, or for IPv6 the traffic class, of every datagram that is sent from now on, as IP_TOS does.
 int net64_socket_set_tos(const struct net64_socket *socket, int tos);
+
+// Returns what net64_socket_set_tos() has set.
+int net64_socket_get_tos(const struct net64_socket *socket);
+
+// Returns 1 if net64_socket_set_dont_fragment() has forbidden fragmenting, and otherwise 0.
+int net64_socket_get_dont_fragment(const struct net64_socket *socket);
 
 // Forbids or allows fragmenting the datagrams that are sent from now on, as net64_set_dont_fragment() does for an
 // outbox.
@@ -471,6 +670,13 @@ int net64_socket_descriptor(const struct net64_socket *socket);
 // Receives a datagram as recvfrom() does. `from` and `from_len` may both be null. A signal handler makes a waiting
 // call fail with EINTR, unless the handler has SA_RESTART and the socket has no read time-out.
 ssize_t net64_recvfrom(const struct net64_socket *socket,
+                       void *buffer,
+                       size_t len,
+                       struct sockaddr *from,
+                       socklen_t *from_len);
+
+// Receives as net64_recvfrom() does, but leaves the datagram for the next call, as MSG_PEEK does.
+ssize_t net64_peekfrom(const struct net64_socket *socket,
                        void *buffer,
                        size_t len,
                        struct sockaddr *from,
@@ -536,6 +742,20 @@ int net64_socket_losses(const struct net64_socket *socket, struct net64_losses *
 
 // Hands buffered sends to the router.
 int net64_socket_flush(const struct net64_socket *socket);
+
+// Starts now, with tick zero. A rate of zero counts as one.
+struct net64_ticks *net64_ticks_new(uint32_t per_second);
+
+// Frees the ticks. A null pointer does nothing.
+void net64_ticks_free(struct net64_ticks *ticks);
+
+// Returns the microseconds until the next tick, as a time-out for net64_recv(). That is zero if the tick is due.
+int64_t net64_ticks_timeout(const struct net64_ticks *ticks);
+
+// Returns true if the next tick is due, and writes its number to `tick` unless that is null. A loop that has fallen behind
+// gets its ticks in a row. One that is more than a quarter of a second behind goes on from now.
+bool net64_ticks_take(struct net64_ticks *ticks,
+                      uint64_t *tick);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -32,6 +32,8 @@ pub struct net64_room_calls {
     >,
     /// A player has come in, with the greeting that was given to net64_rooms_join().
     pub enter: Option<unsafe extern "C" fn(room: *mut c_void, session: u64, greeting: *const c_void, len: usize)>,
+    /// A player has sent a packet, which was given to net64_rooms_deliver() on whichever node.
+    pub receive: Option<unsafe extern "C" fn(room: *mut c_void, session: u64, payload: *const c_void, len: usize)>,
     /// A player has gone.
     pub leave: Option<unsafe extern "C" fn(room: *mut c_void, session: u64)>,
     /// Returns all that another node needs to go on with the room, and writes its length to `len`. It is copied at once.
@@ -76,6 +78,13 @@ impl Room for Game {
         }
     }
 
+    fn receive(&mut self, session: Session, payload: &[u8]) {
+        if let Some(receive) = self.calls.receive {
+            // SAFETY: the caller's function takes its own room, and bytes of the length that it is given.
+            unsafe { receive(self.room, session.to_bits(), payload.as_ptr().cast(), payload.len()) };
+        }
+    }
+
     fn leave(&mut self, session: Session) {
         if let Some(leave) = self.calls.leave {
             // SAFETY: the caller's function takes its own room.
@@ -116,7 +125,7 @@ pub unsafe extern "C" fn net64_rooms_new(
     on_outbox(outbox, |out| {
         let handle = non_null(rooms)?.write(ptr::null_mut());
         let calls = *non_null(calls)?;
-        non_null(calls.open.and(calls.enter).and(calls.leave).and(calls.save).and(calls.close))?;
+        non_null(calls.open.and(calls.enter).and(calls.receive).and(calls.leave).and(calls.save).and(calls.close))?;
         if calls.reserved != [0; _] {
             return Err(Failure::Invalid("the calls must start from zeros, or are for a newer libnet64"));
         }
@@ -184,7 +193,23 @@ pub extern "C" fn net64_rooms_leave(
     })
 }
 
-/// Returns the room that a session is in, or null.
+/// Gives a packet to its session's room, even if that is moving. It does nothing for a session that is in no room.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn net64_rooms_deliver(
+    rooms: Option<&mut net64_rooms>,
+    outbox: Option<&mut net64_outbox>,
+    session: u64,
+    payload: *const c_void,
+    len: usize,
+) -> c_int {
+    on_outbox(outbox, |out| {
+        // SAFETY: the caller passes null, or `len` bytes at `payload`.
+        non_null(rooms)?.0.deliver(out, Session::from_bits(session), unsafe { bytes(payload, len) }?);
+        Ok(())
+    })
+}
+
+/// Returns the room that a session is in, or null if it is in none or that is moving.
 #[unsafe(no_mangle)]
 pub extern "C" fn net64_room_of(rooms: Option<&mut net64_rooms>, session: u64) -> *mut c_void {
     value_or_errno(ptr::null_mut(), || {

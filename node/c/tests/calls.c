@@ -134,7 +134,7 @@ static void serves_events(void) {
     uint64_t other_id = net64_id(other);
     assert(net64_find(other, "one") == net64_id(out));
     assert(net64_find(out, "two") == 0);
-    assert(net64_claim_key(out, "harbour") == NET64_E_NO_CLUSTER);
+    assert(net64_claim_key(out, "\xff") == NET64_E_INVALID);
     assert(net64_watch_node(out, 5) == NET64_E_NO_SUCH_NODE);
     assert(net64_send_message(other, net64_id(out), "bye", 3) == 0);
     assert(net64_send_message(out, other_id, "", 0) == 0);

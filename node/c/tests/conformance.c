@@ -156,6 +156,11 @@ static void enter(void *room, uint64_t session, const void *greeting, size_t len
     *(int *)room += (int)len;
 }
 
+static void count_packet(void *room, uint64_t session, const void *payload, size_t len) {
+    CHECK(session != 0 && len == 4 && memcmp(payload, "step", 4) == 0);
+    ++*(int *)room;
+}
+
 static void leave(void *room, uint64_t session) { CHECK(room != NULL && session != 0); }
 
 static const void *save(void *room, size_t *len) {
@@ -183,6 +188,7 @@ static node start_rooms(uint16_t port) {
     net64_room_calls calls = {.context = &open_rooms, .open = open_room, .enter = enter, .leave = leave, .save = save};
     CHECK(net64_attach(&(net64_options){.port = port, .takeover = true}, &self.inbox, &self.out) == 0);
     CHECK(net64_rooms_new(self.out, &calls, &self.rooms) == NET64_E_INVALID);
+    calls.receive = count_packet;
     calls.close = close_room;
     CHECK(net64_rooms_new(self.out, &calls, &self.rooms) == 0);
     return self;
@@ -200,9 +206,12 @@ static void run_until(node *nodes, int node_count, int wanted) {
             CHECK(net64_recv(self->inbox, net64_ticks_timeout(ticks)) >= 0);
             while (net64_next(self->inbox, &event)) {
                 if (net64_rooms_handle(self->rooms, self->inbox, self->out) || event.kind != NET64_PACKET) continue;
-                int *room = net64_room_of(self->rooms, event.session);
-                if (room) ++*room;
-                else CHECK(net64_rooms_join(self->rooms, self->out, event.session, "hall", event.data, event.len) == 0);
+                if (event.len == 4) {
+                    CHECK(net64_rooms_deliver(self->rooms, self->out, event.session, event.data, event.len) == 0);
+                } else {
+                    CHECK(net64_room_of(self->rooms, event.session) == NULL);
+                    CHECK(net64_rooms_join(self->rooms, self->out, event.session, "hall", event.data, event.len) == 0);
+                }
             }
             if (is_due) CHECK(net64_rooms_tick(self->rooms, self->out) == 0);
             net64_flush(self->out);

@@ -37,7 +37,7 @@ fn what_a_compiled_program_relies_on_is_as_in_its_snapshot() {
         layout!(net64_event: kind, reason, session, node, data, len, arrived_ns, unread, fence, context, peer_len, peer; spare reserved),
         layout!(net64_packet_info: tos, local_len, local, arrived_ns; spare reserved),
         layout!(net64_node_info: id, sessions, port, state, name; spare reserved),
-        layout!(net64_room_calls: context, open, enter, leave, save, can_move, close; spare reserved),
+        layout!(net64_room_calls: context, open, enter, receive, leave, save, can_move, close; spare reserved),
         vec![format!("net64_node_info has {} bytes", size_of::<net64_node_info>())],
         vec![format!("net64_room_calls has {} bytes", size_of::<net64_room_calls>())],
         layout!(net64_losses: received, sent, refused, port, router; spare reserved),

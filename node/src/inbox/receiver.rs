@@ -87,11 +87,13 @@ impl Receiver {
     }
 
     #[inline]
+    #[cfg(target_os = "linux")]
     pub(crate) fn attachment(&self) -> &Attachment {
         self.lanes.attachment()
     }
 
     /// Counts a packet that the node has taken, and will never read, as a stale one.
+    #[cfg(target_os = "linux")]
     pub(crate) fn count_skipped_packet(&self) {
         self.lanes.count_skipped_packet();
     }

@@ -11,7 +11,8 @@ impl Outbox {
     /// Says whether the node can do its job. It cannot, for example, while its database is away. A node starts ready.
     ///
     /// `net64 status` shows a node that is not ready as `not-ready`, and the router's `/ready` does not count it. The
-    /// node still gets new sessions, so that it can tell their clients to wait. The call needs no flush, makes no
+    /// node still gets new sessions, so that it can tell their clients to wait, unless it has
+    /// [taken over](crate::Builder::takeover) from a node that is still there. The call needs no flush, makes no
     /// system call, and holds for later routers too.
     pub fn set_ready(&mut self, is_ready: bool) {
         if self.is_ready != is_ready {

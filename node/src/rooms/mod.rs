@@ -13,12 +13,14 @@
 //!
 //! Until it decides, the giver calls the move off if any member's hand-off fails. Afterwards it repeats that hand-off.
 
+mod backlogs;
 mod notes;
 mod owners;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use backlogs::{Backlogs, packets_in};
 use notes::{Delivery, Note, Post};
 use owners::Owners;
 
@@ -35,10 +37,14 @@ pub trait Room {
     /// A player has come in. `greeting` is what was given to [`Rooms::join`], on whichever node.
     fn enter(&mut self, session: Session, greeting: &[u8]);
 
+    /// A player has sent a packet, which was given to [`Rooms::deliver`] on whichever node.
+    fn receive(&mut self, session: Session, payload: &[u8]);
+
     /// A player has gone. The room is dropped with its last.
     fn leave(&mut self, session: Session);
 
-    /// Returns all that another node, or the next build, needs to go on with the room and its players.
+    /// Returns all that another node, or the next build, needs to go on with the room and its players. A room that
+    /// returns over 16 MiB does not move.
     fn save(&self) -> Vec<u8>;
 
     /// Whether the room may move now. One that never may keeps its node from ending until its players have left.
@@ -66,6 +72,7 @@ pub struct Rooms<R> {
     followers: BTreeMap<Session, NodeId>,
     /// The sessions whose hand-offs have been begun here, and have not ended.
     in_hand_off: BTreeSet<Session>,
+    backlogs: Backlogs,
     owners: Owners,
     post: Post,
     /// While the node is draining: its successor, if it has one.
@@ -161,6 +168,7 @@ impl<R: Room> Rooms<R> {
             joiners: BTreeMap::new(),
             followers: BTreeMap::new(),
             in_hand_off: BTreeSet::new(),
+            backlogs: Backlogs::default(),
             owners: Owners::new(out)?,
             post: Post::default(),
             draining: None,
@@ -186,6 +194,7 @@ impl<R: Room> Rooms<R> {
 
     /// Takes a session out of its room. Call it before you [close](Outbox::close) one, or let it join another.
     pub fn leave(&mut self, out: &mut Outbox, session: Session) {
+        self.backlogs.remove(session);
         if let Some(Joiner { room, .. }) = self.joiners.remove(&session) {
             self.release_if_unused(out, &room);
         }
@@ -207,7 +216,17 @@ impl<R: Room> Rooms<R> {
         }
     }
 
-    /// Returns the room that a session is in, for its packets.
+    /// Gives a packet to its session's room, even if that is moving. It does nothing for a session that is in no room.
+    #[inline]
+    pub fn deliver(&mut self, out: &Outbox, session: Session, payload: &[u8]) {
+        if let Some(room) = self.of(session) {
+            room.receive(session, payload);
+        } else if self.members.get(session).is_some() || self.followers.contains_key(&session) {
+            self.backlogs.keep(session, payload, out.max_payload() - notes::OVERHEAD);
+        }
+    }
+
+    /// Returns the room that a session is in, unless that is moving.
     #[inline]
     pub fn of(&mut self, session: Session) -> Option<&mut R> {
         let entry = self.rooms.get_mut(self.members.get(session)?)?;
@@ -452,7 +471,7 @@ impl<R: Room> Rooms<R> {
         let note = match (moving_room, self.joiners.get(&session)) {
             (Some(name), _) => return self.note_fenced(out, &name.clone(), session),
             (_, Some(Joiner { room, greeting })) => Note::Join { room, greeting },
-            _ if self.followers.contains_key(&session) => Note::Follow,
+            _ if self.followers.contains_key(&session) => Note::Follow { backlog: self.backlogs.of(session) },
             _ => Note::Stay,
         };
         _ = out.hand_off(session, &note.to_state());
@@ -469,6 +488,9 @@ impl<R: Room> Rooms<R> {
             let attempt = self.attempts;
             entry.stage = Stage::Proposed { to, attempt };
             let (sessions, state) = (entry.members.clone(), entry.room.save());
+            if state.len() > notes::MAX_STATE_BYTES {
+                return self.take_answer(out, to, name, attempt, false);
+            }
             self.post.send(out, to, &Note::Propose { room: name, attempt, sessions, state: &state });
         }
     }
@@ -481,6 +503,9 @@ impl<R: Room> Rooms<R> {
         }
         entry.pause = MAX_PAUSE_TICKS.min(2 * entry.pause);
         entry.next_try = self.ticks + entry.pause;
+        for &session in &entry.members {
+            packets_in(&self.backlogs.remove(session)).for_each(|packet| entry.room.receive(session, packet));
+        }
         // For a member that is not fenced yet this fails, and is done when it is.
         for &session in entry.members.iter().filter(|session| self.in_hand_off.contains(session)) {
             _ = out.hand_off(session, &Note::Stay.to_state());
@@ -498,7 +523,7 @@ impl<R: Room> Rooms<R> {
         }
         for session in self.remove(out, name) {
             self.followers.insert(session, from);
-            _ = out.hand_off(session, &Note::Follow.to_state());
+            _ = out.hand_off(session, &Note::Follow { backlog: self.backlogs.of(session) }.to_state());
         }
     }
 }
@@ -535,12 +560,16 @@ impl<R: Room> Rooms<R> {
 
     fn take_offer(&mut self, out: &mut Outbox, session: Session, note: Note<'_>) {
         match note {
-            Note::Follow if let Some(entry) = self.entry_of(session) => {
+            Note::Follow { backlog }
+                if let Some(entry) = self.members.get(session).and_then(|name| self.rooms.get_mut(name)) =>
+            {
                 _ = out.accept(session);
                 entry.has_followed.insert(session, true);
                 if entry.is_arriving() {
                     entry.stage = Stage::Here;
                 }
+                packets_in(self.backlogs.new_part(session, backlog))
+                    .for_each(|packet| entry.room.receive(session, packet));
             }
             Note::Join { room, greeting } if self.join(out, session, room, greeting).is_ok() => {}
             _ => out.refuse(session),

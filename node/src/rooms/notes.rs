@@ -12,7 +12,10 @@ const MARK: [u8; 8] = *b"\xffN64room";
 const PART_BYTES: usize = 1800;
 
 /// The longest note that is joined from parts.
-const MAX_BYTES: usize = 16 << 20;
+const MAX_BYTES: usize = 2 * MAX_STATE_BYTES;
+
+/// The longest state of a room that can move.
+pub(super) const MAX_STATE_BYTES: usize = 16 << 20;
 
 /// What a note adds to a room's name and a greeting, at most.
 pub(super) const OVERHEAD: usize = 32;
@@ -24,8 +27,10 @@ pub(super) enum Note<'a> {
         room: &'a str,
         greeting: &'a [u8],
     },
-    /// In an offer: the session's room is the taker's now.
-    Follow,
+    /// In an offer: the session's room is the taker's now, and these [packets](super::backlogs) are still to be played.
+    Follow {
+        backlog: &'a [u8],
+    },
     /// In an offer: refuse it, so that the session goes on where it is.
     Stay,
     /// Will you take this room? `attempt` is higher for each proposal of one node.
@@ -67,7 +72,7 @@ impl<'a> Note<'a> {
     fn to_body(&self) -> Vec<u8> {
         let (kind, room, number, sessions, rest): (_, _, _, &[Session], &[u8]) = match *self {
             Self::Join { room, greeting } => (1, room, 0, &[], greeting),
-            Self::Follow => (2, "", 0, &[], &[]),
+            Self::Follow { backlog } => (2, "", 0, &[], backlog),
             Self::Stay => (3, "", 0, &[], &[]),
             Self::Propose { room, attempt, ref sessions, state } => (4, room, attempt, sessions, state),
             Self::Accept { room, attempt } => (5, room, attempt, &[], &[]),
@@ -88,7 +93,7 @@ impl<'a> Note<'a> {
         let sessions = sessions.as_chunks().0.iter().map(|&bytes| Session::from_bits(u64::from_le_bytes(bytes)));
         Some(match kind {
             1 => Self::Join { room, greeting: rest },
-            2 => Self::Follow,
+            2 => Self::Follow { backlog: rest },
             3 => Self::Stay,
             4 => Self::Propose { room, attempt: number, sessions: sessions.collect(), state: rest },
             5 => Self::Accept { room, attempt: number },

@@ -44,7 +44,9 @@ pub fn run() -> Result<()> {
     cmd!(sh, "{COMPILER} {strict...} -Inode/c/include node/c/tests/conformance.c {programs}/net64.dll -lws2_32 -o {programs}/c.exe").run()?;
 
     let tests = format!("test {CRATES} -p net64-conformance --test arena --test conformance");
-    let outcome = cargo(&sh, WINDOWS, &tests)?.run().and_then(|()| cmd!(sh, "wine {programs}/c.exe 21100 21101").run());
+    // Unoptimised, this one takes minutes.
+    let tests = cargo(&sh, WINDOWS, &tests)?.args(["--", "--skip", "any_mix"]);
+    let outcome = tests.run().and_then(|()| cmd!(sh, "wine {programs}/c.exe 21100 21101").run());
     // This ends only the server of our own prefix, which would linger.
     _ = cmd!(sh, "wineserver -k").run();
     outcome?;

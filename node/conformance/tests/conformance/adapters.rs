@@ -1,11 +1,15 @@
 //! Each adapter, with its library's own client on a plain socket.
 
-use std::net::Ipv4Addr;
+use std::io::{self, IoSliceMut};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use quinn::rustls::RootCertStore;
 use quinn::rustls::pki_types::PrivatePkcs8KeyDer;
+use quinn::udp::{RecvMeta, Transmit};
 use renet::{ConnectionConfig, DefaultChannel, RenetClient, RenetServer};
 use renet_netcode::{ClientAuthentication, NetcodeClientTransport, ServerAuthentication, ServerConfig};
 use rusty_enet::{Event, HostSettings, Packet};
@@ -93,7 +97,9 @@ fn quinn_echoes(place: &Place) {
             send.finish().unwrap();
             connection.closed().await;
         });
-        let client = quinn::Endpoint::client((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+        let socket = Arc::new(PlainSocket(tokio::net::UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap()));
+        let runtime = Arc::new(quinn::TokioRuntime);
+        let client = quinn::Endpoint::new_with_abstract_socket(Default::default(), None, socket, runtime).unwrap();
         let connection = client.connect_with(trust, place.address(), "server.test").unwrap().await.unwrap();
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
         send.write_all(&MESSAGE).await.unwrap();
@@ -101,4 +107,45 @@ fn quinn_echoes(place: &Place) {
         receive.read_to_end(MESSAGE.len()).await.unwrap()
     });
     assert!(echo == MESSAGE);
+}
+
+/// A socket for quinn's client. Quinn's own asks for options that Wine does not have.
+#[derive(Debug)]
+struct PlainSocket(tokio::net::UdpSocket);
+
+#[derive(Debug)]
+struct Writable(Arc<PlainSocket>);
+
+impl quinn::UdpPoller for Writable {
+    fn poll_writable(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.0.poll_send_ready(context)
+    }
+}
+
+impl quinn::AsyncUdpSocket for PlainSocket {
+    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn quinn::UdpPoller>> {
+        Box::pin(Writable(self))
+    }
+
+    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        self.0.try_send_to(transmit.contents, transmit.destination).map(drop)
+    }
+
+    fn poll_recv(
+        &self,
+        context: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        metas: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        let mut buffer = tokio::io::ReadBuf::new(&mut buffers[0]);
+        self.0.poll_recv_from(context, &mut buffer).map_ok(|addr| {
+            let len = buffer.filled().len();
+            metas[0] = RecvMeta { addr, len, stride: len, ..Default::default() };
+            1
+        })
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
+    }
 }

@@ -261,6 +261,7 @@ impl SendLanes {
     }
 
     /// Wakes each of the router's threads that has yet to finish with an entry, and returns whether there was any.
+    #[cfg(target_os = "linux")]
     pub(crate) fn hurry_router(&self) -> bool {
         let unfinished = self.rings.iter().filter(|ring| !ring.is_finished(&self.attachment));
         unfinished.inspect(|ring| ring.ring_doorbell(&self.attachment)).count() > 0

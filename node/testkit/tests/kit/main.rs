@@ -5,3 +5,4 @@ mod chaos;
 mod ip_headers;
 mod network;
 mod receiving;
+mod rooms;

@@ -48,6 +48,7 @@ fn describe(view: &SessionView, node: Address, last_heard: Nanos) -> Session {
         accepted: !view.is_pending,
         established: view.is_established,
         outbound: view.is_outbound,
+        busy: view.is_busy,
         age_seconds: seconds_since(view.opened),
         idle_seconds: seconds_since(last_heard),
     }

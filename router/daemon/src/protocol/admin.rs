@@ -93,6 +93,9 @@ pub struct Session {
     /// Whether the node has sent first to the peer, as it does to a master server.
     #[serde(default)]
     pub outbound: bool,
+    /// Whether it has had traffic in both directions for some seconds, at several packets a second, as a player's has.
+    #[serde(default)]
+    pub busy: bool,
     /// The time since the session opened, or since this router took it over.
     pub age_seconds: f64,
     /// The time since the client's last packet.

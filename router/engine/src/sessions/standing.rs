@@ -77,6 +77,11 @@ impl Standing {
         self.load().flags & ESTABLISHED != 0
     }
 
+    /// Whether its traffic alone would establish the session.
+    pub(crate) fn is_busy(&self) -> bool {
+        self.load().score >= SCORE_TO_ESTABLISH
+    }
+
     /// Whether the session is in its node's count of established sessions, which lags by up to a second.
     pub(crate) fn is_counted(&self) -> bool {
         self.load().flags & COUNTED != 0

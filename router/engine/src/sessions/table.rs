@@ -48,6 +48,8 @@ pub struct SessionView {
     pub is_established: bool,
     /// Whether its node has sent first to the peer.
     pub is_outbound: bool,
+    /// Whether it has had traffic in both directions for some seconds, at several packets a second.
+    pub is_busy: bool,
     /// When the session opened, or when this router took it over.
     pub opened: Nanos,
 }
@@ -475,6 +477,7 @@ impl SessionTable {
                 is_pending: session.state() == State::Pending,
                 is_established: session.state() != State::Pending && self.standing(session).is_established(),
                 is_outbound: false,
+                is_busy: self.standing(session).is_busy(),
                 opened: self.opened(session),
             };
             if session.confirm() {
