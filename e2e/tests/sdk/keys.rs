@@ -1,8 +1,6 @@
 //! Keys on one host, where the router keeps them.
 
-use std::time::Duration;
-
-use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter, until};
+use net64_e2e::{NodeEvent, Setup, TestNode, TestRouter};
 use net64_node::NodeId;
 
 /// Checks who owns the key by the next event, and returns the fence.
@@ -27,13 +25,8 @@ fn a_key_has_one_owner_across_routers_and_passes_on_with_a_higher_fence() {
 
     for replace in [TestRouter::take_over as fn(&mut TestRouter, &str), TestRouter::crash_and_restart] {
         replace(&mut router, &Setup::Socket.flags(""));
-        // The one that waits for the key comes back before its owner.
-        for node in [&mut second, &mut watcher, &mut first] {
-            until("the node to be back", || {
-                assert_eq!(node.poll(Duration::ZERO), None);
-                node.inbox.is_attached() && router.status().nodes.len() == 3
-            });
-        }
+        // Each is told the owner again. The one that waits for the key comes back before that owner.
+        assert_eq!([&mut second, &mut watcher, &mut first].map(|node| expect_owner(node, first_id)), [fence; 3]);
     }
 
     drop(first);

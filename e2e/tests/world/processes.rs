@@ -39,7 +39,7 @@ fn bots_fill_a_world_whose_journals_replay_and_which_stops_with_all_saved() {
 #[test]
 fn a_deploy_and_a_sigterm_replace_shards_and_log_nobody_out() {
     let folder = WorldFolder::new();
-    let world = folder.serve("--shards 2 --spread 20 --report 200ms");
+    let world = folder.serve("--shards 2 --spread 20");
     let bots = folder.bots("30 --roam 60");
     until("all to play", || folder.status().sessions.accepted == 30);
 

@@ -348,6 +348,8 @@ typedef struct net64_room_calls {
   void *(*open)(void *context, const char *name, const void *state, size_t len);
   // A player has come in, with the greeting that was given to net64_rooms_join().
   void (*enter)(void *room, uint64_t session, const void *greeting, size_t len);
+  // A player has sent a packet, which was given to net64_rooms_deliver() on whichever node.
+  void (*receive)(void *room, uint64_t session, const void *payload, size_t len);
   // A player has gone.
   void (*leave)(void *room, uint64_t session);
   // Returns all that another node needs to go on with the room, and writes its length to `len`. It is copied at once.
@@ -605,7 +607,14 @@ int net64_rooms_join(struct net64_rooms *rooms,
 // Takes a session out of its room. Call it before you close one, or let it join another.
 int net64_rooms_leave(struct net64_rooms *rooms, struct net64_outbox *outbox, uint64_t session);
 
-// Returns the room that a session is in, or null.
+// Gives a packet to its session's room, even if that is moving. It does nothing for a session that is in no room.
+int net64_rooms_deliver(struct net64_rooms *rooms,
+                        struct net64_outbox *outbox,
+                        uint64_t session,
+                        const void *payload,
+                        size_t len);
+
+// Returns the room that a session is in, or null if it is in none or that is moving.
 void *net64_room_of(struct net64_rooms *rooms, uint64_t session);
 
 // Has a room of this node's move to another node of the pool. If that node refuses it or has left, the room stays.
