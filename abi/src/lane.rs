@@ -47,6 +47,9 @@ pub const SILENCE: usize = 56;
 /// after a change.
 pub const STANDING: usize = 64;
 
+/// From the start of the segment: a `u64` that the node sets to 1 soon after it has begun to make receive calls.
+pub const RECEIVES: usize = 72;
+
 /// In [`STANDING`]: the node has been drained.
 pub const DRAINING: u64 = 1;
 

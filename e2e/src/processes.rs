@@ -29,7 +29,7 @@ pub fn run_on(host: &Host, script: &str) -> String {
 pub fn assert_fails_saying(process: &Process, words: &[&str]) {
     let code = process.wait_for_exit().unwrap().code();
     let output = process.output();
-    assert!(matches!(code, Some(1 | 2)), "exit code {code:?}: {output}");
+    assert!(matches!(code, Some(1..=3)), "exit code {code:?}: {output}");
     assert!(words.iter().all(|word| output.contains(word)), "expected {words:?} in: {output}");
 }
 

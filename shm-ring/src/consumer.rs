@@ -12,6 +12,10 @@ use crate::{Corrupt, RETRIES, Ring, Signal, WaitStrategy, Waiter};
 /// The cap on time-outs. A longer one, such as `Duration::MAX`, would overflow an `Instant`.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
+/// A consumer that has lost a race pauses for a few microseconds, in which the winner has the ring's cache lines to itself.
+/// If it tried again at once, the two would keep taking those from each other.
+const PAUSES_AFTER_LOST_RACE: u32 = 256;
+
 /// Pops values from a [`Ring`], oldest first. Each value goes to one consumer.
 ///
 /// ```
@@ -72,9 +76,8 @@ impl Consumer {
 
     /// Like [`Consumer::pop_batch`], but returns zero as soon as another consumer wins a race.
     ///
-    /// Consumers that try again at once keep taking cache lines from each other. Where several are busy on one ring,
-    /// they move more values if the loser does something else for a few microseconds. Zero does not show that the ring
-    /// is empty, so ask [`Consumer::is_empty`] before you sleep.
+    /// The other calls pause for a few microseconds before they try again, and this one lets you use that time. Zero does not
+    /// show that the ring is empty, so ask [`Consumer::is_empty`] before you sleep.
     ///
     /// ```
     /// # use shm_ring::{Options, Ring, Segment};
@@ -241,7 +244,11 @@ impl Reader {
     /// Retries a shared pop that has lost a race. Returns zero if every retry loses too.
     #[cold]
     fn take_again(&self, values: &mut [u32]) -> Result<usize, Corrupt> {
-        (0..RETRIES).find_map(|_| self.take_shared(values).transpose()).unwrap_or(Ok(0))
+        let retry = |_| {
+            (0..PAUSES_AFTER_LOST_RACE).for_each(|_| std::hint::spin_loop());
+            self.take_shared(values).transpose()
+        };
+        (0..RETRIES).find_map(retry).unwrap_or(Ok(0))
     }
 }
 

@@ -108,7 +108,10 @@ fn main() -> ExitCode {
             Ok(code) => return code,
             Err(error) => Err(error),
         },
-        Command::Deploy(args) => deploy::run(args),
+        Command::Deploy(args) => match deploy::run(args) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Lookout(args) => exec::look_out(args),
         Command::Router(args) => router::run(args),
         Command::Config(args) => config::run(args),

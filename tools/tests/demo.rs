@@ -100,7 +100,7 @@ fn without_privileges_the_demo_runs_on_loopback_and_leaves_nothing() {
     let demo = Demo::start(command, "1");
     let output = demo.finish(0);
     assert!(lines(&output, "network")[0].starts_with("loopback, without XDP: cannot"), "{output}");
-    assert_full_report(&output, "io-uring");
+    assert_full_report(&output, "socket");
 }
 
 #[test]

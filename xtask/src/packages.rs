@@ -83,6 +83,9 @@ pub const CLUSTER: &[Package] =
 /// The packages that the benchmarks' rivals link with.
 pub const RIVALS: &[Package] = &[library("libxdp-dev", "libxdp")];
 
+/// The profiler that attributes a guest's instructions to functions.
+pub const PERF: &[Package] = &[program("linux-perf", "perf")];
+
 /// The packages needed to unpack the guests' kernel modules.
 pub const VM: &[Package] = &[program("xz-utils", "xz")];
 

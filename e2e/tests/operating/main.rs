@@ -1,6 +1,7 @@
 //! What an operator does with the shipped router.
 
 mod capture;
+mod deploy;
 mod logs;
 mod manual;
 mod metrics;

@@ -32,6 +32,8 @@ fn a_new_crate_builds_the_readmes_node_from_a_git_url_and_serves() {
         let _game = Process::spawn(game).unwrap();
         router.wait_for("the node to attach", |status| status.nodes.len() == 1);
         let client = router.client();
+        client.send(b"hello");
+        client.send(&net64_node::answer_challenge(&client.recv()).unwrap());
         router.assert_echoes_by_xdp(&client);
         assert_eq!(router.status().sessions.accepted, 1);
     }

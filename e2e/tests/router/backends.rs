@@ -22,8 +22,8 @@ fn assert_picked(router: &TestRouter, backend: Backend, why: &str) {
 }
 
 #[test]
-fn auto_without_an_interface_picks_io_uring_and_says_why() {
-    assert_picked(&Sandbox::new(None).start_router(""), Backend::IoUring, "--iface");
+fn auto_without_an_interface_picks_sockets_and_says_why() {
+    assert_picked(&Sandbox::new(None).start_router(""), Backend::Socket, "--iface");
 }
 
 #[test]
@@ -59,7 +59,7 @@ fn without_capabilities_auto_falls_back_and_xdp_by_name_does_not() {
     assert_fails_saying(&spawn_without_capabilities("xdp"), &["cannot use the xdp backend", "CAP_BPF"]);
     let process = spawn_without_capabilities("auto");
     process.wait_for_output("serving").unwrap();
-    assert_picked(&TestRouter { process, sandbox }, Backend::IoUring, "CAP_BPF");
+    assert_picked(&TestRouter { process, sandbox }, Backend::Socket, "CAP_BPF");
 }
 
 #[test]

@@ -20,7 +20,7 @@ fn spawn_without(call: libc::c_long, sandbox: &Sandbox, flags: &str) -> Process 
 }
 
 #[test]
-fn where_it_is_forbidden_auto_falls_back_and_io_uring_by_name_does_not() {
+fn where_it_is_forbidden_auto_does_not_miss_it_and_io_uring_by_name_fails() {
     for call in [libc::SYS_io_uring_setup, libc::SYS_io_uring_register, libc::SYS_io_uring_enter] {
         let sandbox = Sandbox::new(None);
         let by_name = spawn_without(call, &sandbox, "--backend io-uring");
@@ -31,7 +31,6 @@ fn where_it_is_forbidden_auto_falls_back_and_io_uring_by_name_does_not() {
         let router = TestRouter { process, sandbox };
         let status = router.status();
         assert_eq!(status.backend, Backend::Socket);
-        assert!(["--iface", "seccomp"].iter().all(|why| status.backend_reason.contains(why)), "{status:?}");
         let _echo = router.echo("");
         router.client().assert_echo(100);
     }

@@ -123,6 +123,17 @@ fn draining_until_empty_waits_for_a_player_whom_the_node_has_sent_first_to() {
     assert!(drain.wait_for_exit().unwrap().success());
 }
 
+/// `net64 deploy` relies on this to tell a build that hangs before its loop.
+#[test]
+fn the_status_shows_when_a_node_has_begun_to_receive() {
+    let router = TestRouter::start(Setup::Socket, "");
+    let mut node = TestNode::named(&router, "loading");
+    assert!(!router.status().nodes[0].receives);
+    net64_e2e::until("the status to show it", || {
+        node.poll(Default::default()).is_none() && router.status().nodes[0].receives
+    });
+}
+
 #[test]
 fn in_a_pool_a_build_takes_over_only_from_its_namesake() {
     let router = TestRouter::start(Setup::Socket, "");

@@ -81,8 +81,8 @@ impl net64_options {
         for port in [self.port].into_iter().chain(self.other_ports.into_iter().take_while(|&port| port != 0)) {
             node = if self.pool { node.pool(port) } else { node.port(port) };
         }
-        let switches: [(bool, fn(Builder) -> Builder); _] = [
-            (self.takeover, Builder::takeover),
+        let switches = [
+            (self.takeover, Builder::takeover as fn(Builder) -> Builder),
             (self.unlisted, Builder::unlisted),
             (self.draining, Builder::draining),
             (self.keep_while_sending, Builder::keep_while_sending),

@@ -406,6 +406,7 @@ impl Receiver {
     }
 
     fn check_router(&mut self, now: Instant) -> Result<(), Error> {
+        self.tell_router(lane::RECEIVES, 1);
         self.tell_router(lane::CHECK_CONNECTION, 0);
         self.next_router = self.connection.check(self.lanes.attachment(), now)?;
         Ok(())

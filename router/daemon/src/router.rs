@@ -150,10 +150,9 @@ impl<'a> Router<'a> {
         let start = Instant::now();
         let Round { mut drains, faulty, has_changed_keys } = self.requests.read(&self.nodes)?;
         drains.retain(|&(slot, draining)| self.nodes.get(slot).is_some_and(|node| node.record().draining != draining));
-        for &(slot, draining) in &drains {
-            self.drain(slot, draining);
-        }
-        if has_changed_keys || !drains.is_empty() {
+        if !drains.is_empty() {
+            self.drain(drains);
+        } else if has_changed_keys {
             self.save();
         }
         self.requests.finish(&self.nodes, start);
@@ -290,6 +289,7 @@ impl<'a> Router<'a> {
 
         let verb = match node.record() {
             record if record.is_preloaded() => "has bound",
+            record if record.pool && record.rank > 0 => "has taken over from its namesakes in the pool on",
             record if record.pool => "joined the pool on",
             record if record.rank > 0 => "has taken over",
             _ => "owns",
@@ -315,6 +315,7 @@ impl<'a> Router<'a> {
         }
         for slot in slots {
             self.nodes.set_draining(slot, true);
+            self.nodes.update_standings();
         }
     }
 
@@ -482,20 +483,22 @@ impl Router<'_> {
     /// Stops or resumes giving new sessions to one process's nodes with this address, name or pid. Returns their addresses.
     pub(crate) fn set_draining(&mut self, wanted: &str, draining: bool) -> Result<Vec<Address>> {
         let addresses = Vec::from_iter(self.nodes.find_in_one_process(wanted)?.into_iter().map(Node::address));
-        for address in &addresses {
-            self.drain(address.index() as NodeSlot, draining);
-        }
-        self.save();
+        self.drain(addresses.iter().map(|address| (address.index() as NodeSlot, draining)).collect());
         Ok(addresses)
     }
 
-    fn drain(&mut self, slot: NodeSlot, draining: bool) {
-        match self.nodes.get(slot) {
-            Some(node) if draining => log_node!(info, "node_draining", node, "is draining"),
-            Some(node) => log_node!(info, "node_serving", node, "takes new sessions again"),
-            None => {}
+    /// Saves before any node is told, so that a crash cannot take back what a node has heard.
+    fn drain(&mut self, changes: Vec<(NodeSlot, bool)>) {
+        for (slot, draining) in changes {
+            match self.nodes.get(slot) {
+                Some(node) if draining => log_node!(info, "node_draining", node, "is draining"),
+                Some(node) => log_node!(info, "node_serving", node, "takes new sessions again"),
+                None => {}
+            }
+            self.nodes.set_draining(slot, draining);
         }
-        self.nodes.set_draining(slot, draining);
+        self.save();
+        self.nodes.update_standings();
     }
 
     /// Makes and saves a change of the deny and allow lists.

@@ -117,7 +117,8 @@ fn modes_to_try(config: &Config, predecessor: Option<&Predecessor>) -> &'static 
         BackendChoice::Auto if config.xdp_filter.is_some() => &[Mode::Xdp],
         // It is better that a running router with XDP goes on than that a slower one replaces it.
         BackendChoice::Auto if predecessor.is_some_and(|old| !old.links().is_empty()) => &[Mode::Xdp],
-        BackendChoice::Auto => &[Mode::Xdp, Mode::IoUring, Mode::Socket],
+        // Sockets are faster than io_uring, and can always be had.
+        BackendChoice::Auto => &[Mode::Xdp, Mode::Socket],
         BackendChoice::Xdp => &[Mode::Xdp],
         BackendChoice::IoUring => &[Mode::IoUring],
         BackendChoice::Socket => &[Mode::Socket],

@@ -142,6 +142,7 @@ fn describe_constants(protocol: &mut Description) {
         "segment offset: rebind wanted" => lane::REBIND_WANTED,
         "segment offset: seconds of silence" => lane::SILENCE,
         "segment offset: standing" => lane::STANDING,
+        "segment offset: receives" => lane::RECEIVES,
         "standing: draining" => lane::DRAINING,
         "standing: replaced" => lane::REPLACED,
         "segment offset: not ready" => lane::NOT_READY,

@@ -21,10 +21,6 @@ pub fn predict(host: &Host, device: Option<&Device>) -> Prediction {
     if root.xdp == Probe::Denied && !host.missing_capabilities.is_empty() {
         root.xdp = Probe::Works;
     }
-    // The value 1 spares root.
-    if root.io_uring == Probe::Denied && host.io_uring_disabled == 1 {
-        root.io_uring = Probe::Works;
-    }
 
     let (backend, backend_reason) = choose(host, device);
     let (backend_as_root, _) = choose(&root, device);
@@ -70,11 +66,7 @@ fn choose(host: &Host, device: Option<&Device>) -> (Backend, String) {
             }
         },
     };
-    if host.io_uring == Probe::Works && host.is_supported() {
-        (Backend::IoUring, why_not_xdp)
-    } else {
-        (Backend::Socket, format!("{why_not_xdp}, and io_uring cannot be had"))
-    }
+    (Backend::Socket, why_not_xdp)
 }
 
 /// Returns what rules out every XDP mode, if anything does.

@@ -190,20 +190,19 @@ fn merging_offloads_are_warned_of_only_where_they_matter() {
 }
 
 #[test]
-fn whatever_forbids_xdp_leaves_io_uring_or_else_sockets() {
+fn whatever_forbids_xdp_leaves_sockets() {
     let ice = nic("ice", ALL);
     let cases = [
         (user(), ice.clone(), "CAP_BPF", XdpZerocopy),
         (Host { may_lock: false, ..root() }, ice.clone(), "locked memory", XdpZerocopy),
-        (Host { xdp: Probe::Denied, ..root() }, ice.clone(), "sandbox", IoUring),
-        (Host { available_bytes: Some(100 << 20), ..root() }, ice.clone(), "100 MiB are available", IoUring),
-        (root(), Device { ethernet: false, ..ice.clone() }, "Ethernet", IoUring),
+        (Host { xdp: Probe::Denied, ..root() }, ice.clone(), "sandbox", Socket),
+        (Host { available_bytes: Some(100 << 20), ..root() }, ice.clone(), "100 MiB are available", Socket),
+        (root(), Device { ethernet: false, ..ice.clone() }, "Ethernet", Socket),
     ];
     for (host, device, reason, as_root) in cases {
         let prediction = backend::predict(&host, Some(&device));
-        assert_eq!((prediction.backend, prediction.backend_as_root), (IoUring, as_root));
+        assert_eq!((prediction.backend, prediction.backend_as_root), (Socket, as_root));
         assert!(prediction.backend_reason.contains(reason), "{prediction:?}");
-        assert_eq!(picked(&Host { io_uring: Probe::Denied, ..host }, &device), Socket);
     }
     let on = |kernel: &str| picked(&Host { kernel: kernel.to_owned(), ..root() }, &ice);
     assert_eq!(["5.15.0-91", "6.1-rc1", "10.0"].map(on), [Socket, XdpZerocopy, XdpZerocopy]);

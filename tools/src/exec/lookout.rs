@@ -33,6 +33,9 @@ const AFTER_END: Duration = Duration::from_secs(3);
 /// The variable by which those processes are known. Its value is the program's pid.
 pub(super) const MARK_VARIABLE: &str = "NET64_EXEC_PID";
 
+/// The name of a standalone node's thread, as the kernel cuts it.
+const STANDALONE_THREAD: &str = "net64-standalon";
+
 pub struct Lookout {
     pid: Pid,
     /// It is readable once the program has ended.
@@ -132,12 +135,12 @@ fn ports_of(process: &Process) -> Vec<u16> {
     sockets.filter(|socket| inodes.contains(&socket.inode)).map(|socket| socket.local_address.port()).collect()
 }
 
-/// Whether a process has the library's thread, or a node's memory.
+/// Whether a process has the library's thread or a standalone node's, or a node's memory.
 fn is_node(process: &Process) -> bool {
     let mut tasks = process.tasks().into_iter().flatten().flatten();
     let is_routers =
         |path: &MMapPath| matches!(path, MMapPath::Path(path) if path.to_string_lossy().starts_with("/memfd:net64"));
-    tasks.any(|task| task.stat().is_ok_and(|stat| stat.comm == THREAD_NAME))
+    tasks.any(|task| task.stat().is_ok_and(|stat| [THREAD_NAME, STANDALONE_THREAD].contains(&&stat.comm[..])))
         || process.maps().is_ok_and(|maps| maps.iter().any(|map| is_routers(&map.pathname)))
 }
 

@@ -29,6 +29,8 @@ pub(super) struct Job {
     running: Option<Running>,
     /// The process that `running` is replacing, until that has ended.
     previous: Option<Running>,
+    /// Whether `previous` has been asked to end, and so cannot be fallen back on.
+    is_previous_ending: bool,
     /// How a replacement ended while the process before it still ran.
     failed_replacement: Option<ExitStatus>,
     /// When the job should be started, if it should.
@@ -76,6 +78,7 @@ impl Job {
             control: None,
             running: None,
             previous: None,
+            is_previous_ending: false,
             failed_replacement: None,
             due: None,
             next_pause: FIRST_PAUSE,
@@ -128,6 +131,7 @@ impl Job {
     /// Starts another process beside the one that runs, which may take that one's port over.
     pub(super) fn start_replacement(&mut self) -> Result<()> {
         self.previous = self.running.take();
+        self.is_previous_ending = false;
         self.failed_replacement = None;
         self.command.env(TAKEOVER_VARIABLE, "1");
         let outcome = self.start();
@@ -145,13 +149,19 @@ impl Job {
         self.failed_replacement.take()
     }
 
-    /// Kills a replacement, if the process before it still runs.
-    pub(super) fn kill_replacement(&self) {
-        self.running.iter().filter(|_| self.previous.is_some()).for_each(|running| running.signal(Signal::KILL));
+    /// Makes the previous process the job's own again, and its replacement the previous one. Returns false if it is too late.
+    pub(super) fn turn_back(&mut self) -> bool {
+        let can_turn = self.previous.is_some() && !self.is_previous_ending;
+        if can_turn {
+            std::mem::swap(&mut self.running, &mut self.previous);
+        }
+        can_turn
     }
 
-    pub(super) fn signal_previous(&self, signal: Signal) {
-        self.previous.iter().for_each(|previous| previous.signal(signal));
+    /// Sends the previous process a signal that is to end it.
+    pub(super) fn end_previous(&mut self, signal: Signal) {
+        self.is_previous_ending = true;
+        self.previous.iter().for_each(|previous| [signal, Signal::CONT].into_iter().for_each(|it| previous.signal(it)));
     }
 
     /// Sends a signal to the job's processes, and to all that they have started.
@@ -167,11 +177,11 @@ impl Job {
             self.last_failure = Some(*status);
         }
         let (status, lifetime) = latest?;
-        if self.previous.is_some() {
-            self.running = self.previous.take();
+        if self.turn_back() {
             self.failed_replacement = Some(status);
             return None;
         }
+        self.end_previous(Signal::KILL);
         if lifetime >= LONGEST_PAUSE {
             self.next_pause = FIRST_PAUSE;
         }

@@ -87,12 +87,13 @@ impl Caller {
         match &news {
             News::Progress(line) => say(format_args!("{line}")),
             News::Done => say(format_args!("the deploy is done")),
-            News::Failed(reason) => say(format_args!("the deploy has failed: {reason}")),
+            News::Kept(reason) | News::Failed(reason) => say(format_args!("the deploy has failed: {reason}")),
         }
         self.write(&news);
     }
 
-    fn write(&mut self, news: &News) {
+    /// Passes news on.
+    pub(super) fn write(&mut self, news: &News) {
         let line = serde_json::to_string(news).unwrap_or_default() + "\n";
         self.0.take_if(|stream| stream.write_all(line.as_bytes()).is_err());
     }

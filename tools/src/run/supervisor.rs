@@ -149,7 +149,11 @@ impl Supervisor {
             }
 
             if let Some((order, caller)) = orders.as_ref().and_then(OrderSocket::take) {
-                self.rollouts.add(order, caller, self.nodes.len());
+                if order.abort {
+                    self.rollouts.abort(caller, &mut self.nodes);
+                } else {
+                    self.rollouts.add(order, caller, self.nodes.len());
+                }
             }
             self.rollouts.advance(&mut self.nodes);
 

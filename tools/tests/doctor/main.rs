@@ -126,7 +126,7 @@ fn a_low_memlock_limit_is_foreseen_to_cost_the_router_xdp() {
     router.wait_for_output("serving").unwrap();
     let status: Value = serde_json::from_str(&server.run(NET64, "status --json")).unwrap();
     for backend in [&report["backend"], &status["backend"]] {
-        assert!(matches!(backend.as_str(), Some("io-uring" | "socket")), "{backend}");
+        assert_eq!(backend, "socket");
     }
 }
 
@@ -209,7 +209,7 @@ fn without_root_it_says_what_root_would_get_and_what_it_could_not_see() {
     let doctor =
         || succeed(Command::new(&copy).args(["doctor", "--json", "--iface", "server0"]).uid(NOBODY).gid(NOBODY));
     let report: Value = serde_json::from_str(&server.network.server.namespace.run(doctor)).unwrap();
-    assert!(matches!(report["backend"].as_str(), Some("io-uring" | "socket")), "{report:#}");
+    assert_eq!(report["backend"], "socket", "{report:#}");
     assert_eq!(report["backend_as_root"], "xdp-copy");
     let levels = ["privileges", "firewall", "driver", "offloads"].map(|topic| &finding(&report, topic)["level"]);
     assert_eq!(levels, ["warning", "unknown", "ok", "ok"], "{report:#}");

@@ -14,7 +14,7 @@ use super::exit::{LAST_SAVE_TIMEOUT, LINGER_TIMEOUT};
 use super::health::Health;
 use super::meter::TickMeter;
 use super::options::Options;
-use super::replacement::Replacement;
+use super::replacement::{Prospect, Replacement, is_heir};
 use super::stop::StopFlag;
 use super::store_process::StoreProcess;
 use super::ticker::Ticker;
@@ -52,19 +52,28 @@ pub fn run(args: Args) -> Result<()> {
 }
 
 /// Runs the shard until it has been replaced. The first signal to end asks for a replacement. The shard ends with its
-/// players if there will be none, or at the next signal.
+/// players if there is nobody to ask, or at the next signal.
 fn run_on_one_host(args: &Args, stop: &StopFlag) -> Result<()> {
-    let mut replacement = None;
+    let (mut replacement, mut has_tried) = (None, false);
     let must_end = |shard: &Shard| {
         if stop.take() {
-            let is_news = replacement.is_none() && shard.is_open() && !shard.has_heir() && !shard.has_predecessor();
+            let is_news =
+                replacement.is_none() && !has_tried && shard.is_open() && !shard.has_heir() && !shard.has_predecessor();
             replacement = is_news.then(|| Replacement::ask_for(args.index)).flatten();
             if replacement.is_none() {
                 return Ok(Some(Ending::Stopped));
             }
         }
-        let is_left_alone = replacement.as_mut().is_some_and(|replacement| !replacement.is_coming());
-        Ok(shard.is_replaced().then_some(Ending::Replaced).or(is_left_alone.then_some(Ending::Stopped)))
+        Ok(match replacement.as_mut().map(Replacement::prospect) {
+            _ if shard.is_replaced() => Some(Ending::Replaced),
+            Some(Prospect::None) => Some(Ending::Stopped),
+            Some(Prospect::Failed) => {
+                log(format_args!("shard {} plays on, because its next build has failed", args.index));
+                (replacement, has_tried) = (None, true);
+                None
+            }
+            _ => None,
+        })
     };
     run_shard(args, None, stop, must_end).map(drop)
 }
@@ -148,8 +157,9 @@ fn run_shard(
     let mut health = Health::new(index);
     let node = Node::builder().name(format!("{SHARD_PREFIX}{index}"));
     // In a cluster, the election says who runs a shard.
-    let (mut inbox, mut out) = if fence.is_some() { node } else { node.takeover() }.attach()?;
-    if fence.is_none() {
+    let takes_over = fence.is_none() && is_heir();
+    let (mut inbox, mut out) = if takes_over { node.takeover() } else { node }.attach()?;
+    if takes_over {
         shard.find_predecessor(&mut out);
     }
     let mut store: Option<StoreProcess> = None;

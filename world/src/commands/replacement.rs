@@ -9,6 +9,24 @@ pub fn net64() -> PathBuf {
     beside.ok().filter(|beside| beside.exists()).unwrap_or_else(|| "net64".into())
 }
 
+/// The exit status of a `net64 deploy` that has kept the old build.
+const BUILD_HAS_FAILED: i32 = 3;
+
+/// Whether a shard will be replaced.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Prospect {
+    Coming,
+    /// The next build does not work.
+    Failed,
+    /// There is no `net64 run`, or that is stopping.
+    None,
+}
+
+/// Whether this process has been started to replace another. A stray one must not take a running shard over.
+pub fn is_heir() -> bool {
+    std::env::var_os("NET64_TAKEOVER").is_some_and(|value| value == "1")
+}
+
 /// A `net64 deploy` of one shard.
 pub struct Replacement(Child);
 
@@ -19,9 +37,12 @@ impl Replacement {
         command.spawn().ok().map(Self)
     }
 
-    /// Whether a replacement may still come. None does without a `net64 run`, or from one that is stopping.
-    pub fn is_coming(&mut self) -> bool {
-        matches!(self.0.try_wait(), Ok(None))
+    pub fn prospect(&mut self) -> Prospect {
+        match self.0.try_wait() {
+            Ok(None) => Prospect::Coming,
+            Ok(Some(status)) if status.code() == Some(BUILD_HAS_FAILED) => Prospect::Failed,
+            _ => Prospect::None,
+        }
     }
 }
 

@@ -139,6 +139,7 @@ fn describe_node(node: &Node, engine: &Engine, traffic: &Traffic) -> status::Nod
         pool: record.pool,
         preloaded: record.is_preloaded(),
         state,
+        receives: node.receives(),
         sessions: engine.sessions_of(slot),
         inbox_frames: counts.inbox_frames,
         packets_received: counts.packets_received,

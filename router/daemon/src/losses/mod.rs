@@ -164,8 +164,14 @@ fn take_socket_drops(router: &Router<'_>) -> BTreeMap<u16, u64> {
 }
 
 fn log_drops(reason: DropReason, packets: u64) {
-    let is_routine =
-        matches!(reason, DropReason::Denied | DropReason::Length | DropReason::NodeLeft | DropReason::SessionClosed);
+    let is_routine = matches!(
+        reason,
+        DropReason::Denied
+            | DropReason::Length
+            | DropReason::NoCookie
+            | DropReason::NodeLeft
+            | DropReason::SessionClosed
+    );
     let message = format!(
         "dropped {} as {}: {}. Further ones are only counted, in `net64 status`",
         packets_in_words(packets),

@@ -424,12 +424,11 @@ impl NodeRegistry<'_> {
         Ok(node)
     }
 
-    /// Stops or resumes giving a node new sessions.
+    /// Notes that a node is to get no new sessions, or some again. [`update_standings`](Self::update_standings) acts on it.
     pub(crate) fn set_draining(&mut self, slot: NodeSlot, draining: bool) {
         if let Some(node) = self.nodes.get_mut(&slot) {
             node.set_draining(draining);
         }
-        self.update_standings();
     }
 
     fn builds(&self) -> Vec<Build<'_>> {

@@ -181,6 +181,11 @@ impl Node {
         is_under(lane::NOT_READY, 1) && is_under(lane::SILENCE, STOPPED_AFTER_SECONDS)
     }
 
+    /// Whether the node has begun to make receive calls.
+    pub(crate) fn receives(&self) -> bool {
+        self.lanes.atomic_u64(lane::RECEIVES).is_ok_and(|word| word.load(Ordering::Relaxed) != 0)
+    }
+
     /// Counts another second since a preloaded node last showed life. Its packets may not pass the router, so they cannot tell.
     pub(crate) fn count_silence(&self) {
         if let Ok(word) = self.lanes.atomic_u64(lane::SILENCE)

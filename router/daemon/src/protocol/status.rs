@@ -83,6 +83,9 @@ pub struct Node {
     #[serde(default)]
     pub preloaded: bool,
     pub state: NodeState,
+    /// Whether the node has begun to make receive calls. It is false for one that was built with 0.1.0.
+    #[serde(default)]
+    pub receives: bool,
     pub sessions: u32,
     pub inbox_frames: u32,
     pub packets_received: u64,
