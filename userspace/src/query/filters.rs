@@ -1,5 +1,6 @@
 //! The kernel's packet filters. Reading them takes privileges.
 
+use std::sync::OnceLock;
 use std::{fs, io};
 
 use rustix::net::netlink;
@@ -13,10 +14,13 @@ struct Subsystem {
     module: &'static str,
     /// A symbol that the kernel has if the module is built in.
     symbol: &'static str,
+    is_not_built_in: OnceLock<bool>,
 }
 
-const NFTABLES: Subsystem = Subsystem { module: "nf_tables", symbol: "nf_tables_getchain" };
-const XFRM: Subsystem = Subsystem { module: "xfrm_user", symbol: "xfrm_dump_policy" };
+static NFTABLES: Subsystem =
+    Subsystem { module: "nf_tables", symbol: "nf_tables_getchain", is_not_built_in: OnceLock::new() };
+static XFRM: Subsystem =
+    Subsystem { module: "xfrm_user", symbol: "xfrm_dump_policy", is_not_built_in: OnceLock::new() };
 
 /// Reads the tables of nftables that are in force. Those made by `iptables-nft` are among them.
 pub fn nftables() -> io::Result<Vec<TableContents>> {
@@ -53,9 +57,10 @@ pub fn ipsec_policies() -> io::Result<usize> {
 /// something has, its tables are empty, so a module that is not loaded is not asked.
 fn read_if_loaded<T>(subsystem: &Subsystem, read: impl FnOnce() -> io::Result<Vec<T>>) -> io::Result<Vec<T>> {
     let could_load = fs::exists("/proc/modules")? && !fs::exists(format!("/sys/module/{}", subsystem.module))?;
-    // A built-in module shows only by its symbols.
+    // A built-in module shows only by its symbols. Listing those takes the kernel a hundred million instructions.
     let lacks_symbol = |symbols: String| !symbols.is_empty() && !symbols.contains(subsystem.symbol);
-    if could_load && fs::read_to_string("/proc/kallsyms").is_ok_and(lacks_symbol) {
+    let is_not_built_in = || fs::read_to_string("/proc/kallsyms").is_ok_and(lacks_symbol);
+    if could_load && *subsystem.is_not_built_in.get_or_init(is_not_built_in) {
         return Ok(Vec::new());
     }
 
