@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use xshell::cmd;
 
-use crate::{packages, target_dir};
+use crate::{packages, target_dir, vm};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -26,6 +26,8 @@ enum Benchmark {
     Engine,
     /// The full path, beside socket servers and an AF_XDP loop. Needs root
     Path,
+    /// The full path's instructions in true zero-copy, on a guest's emulated NIC
+    Guest,
     /// Broadcast beside a loop of sends, and what the socket layer and the bridge cost. Needs root
     Sdk,
     /// The reference world, and its octree beside other indices. Needs root
@@ -39,19 +41,34 @@ pub fn run(Options { name, flags }: &Options) -> Result<()> {
     packages::ensure(&sh, &[packages::BUILD, packages::NETWORK, packages::RIVALS, packages::UNMODIFIED])?;
     let chosen = name.as_ref().map_or(Benchmark::value_variants(), std::slice::from_ref);
     let target = target_dir();
-    cmd!(sh, "cargo build --release --locked --package net64 --package net64-world").run()?;
-
+    cmd!(sh, "cargo build --release --locked --package net64").run()?;
+    if chosen.contains(&Benchmark::World) {
+        cmd!(sh, "cargo build --release --locked --package net64-world").run()?;
+    }
     if chosen.contains(&Benchmark::Cluster) {
         packages::ensure(&sh, &[packages::PROTOC, packages::CLUSTER])?;
         cmd!(sh, "cargo build --release --locked --package net64-cluster").run()?;
     }
     // All are built first, so that no compiler runs beside a measurement.
-    cmd!(sh, "cargo build --release --locked --manifest-path bench/Cargo.toml --target-dir {target}").run()?;
+    let names =
+        Vec::from_iter(chosen.iter().filter_map(Benchmark::to_possible_value).map(|value| value.get_name().to_owned()));
+    let packages = names.iter().map(|name| format!("--package=net64-bench-{}", name.replace("guest", "path")));
+    cmd!(sh, "cargo build --release --locked --manifest-path bench/Cargo.toml --target-dir {target} {packages...}")
+        .run()?;
 
     let mut failed = Vec::new();
-    for name in chosen.iter().filter_map(Benchmark::to_possible_value).map(|value| value.get_name().to_owned()) {
+    for name in names {
         let program = target.join(format!("release/net64-bench-{name}"));
-        if cmd!(sh, "{program} {flags...}").env("NET64_BIN", target.join("release/net64")).run().is_err() {
+        let outcome = match &name[..] {
+            "guest" => {
+                vm::counting::run(&sh, &target.join("release"), flags).inspect_err(|error| eprintln!("{error:#}"))
+            }
+            _ => cmd!(sh, "{program} {flags...}")
+                .env("NET64_BIN", target.join("release/net64"))
+                .run()
+                .map_err(Into::into),
+        };
+        if outcome.is_err() {
             failed.push(name);
         }
     }

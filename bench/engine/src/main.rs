@@ -73,7 +73,7 @@ fn main() -> ExitCode {
             footprint::report(targets)?;
         }
         if wanted(Section::Instructions) {
-            cost::report_instructions(run, targets, &rows)?;
+            cost::report_instructions(run, &rows)?;
         }
         if wanted(Section::Time) {
             cost::report_time(run, targets, &rows)?;

@@ -6,8 +6,8 @@
 use std::time::Duration;
 use std::{fs, io};
 
-use anyhow::{Context, Result, bail};
-use rustix::fs::OFlags;
+use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, OFlags};
 use rustix::process::Pid;
 
 use crate::{cores, sys};
@@ -17,8 +17,8 @@ const EMPTY_POLLS: u32 = 100;
 
 /// The thread that receives for an interface. Dropping this gives the work back to interrupts.
 pub struct Napi {
-    /// The thread's process id.
-    pub pid: u32,
+    /// The thread's process id. Some drivers have a second thread, which completes what has been sent.
+    pub pids: Vec<u32>,
     /// The interface's folder in sysfs.
     settings: fs::File,
 }
@@ -30,14 +30,16 @@ impl Napi {
     pub fn on_core(iface: &str, core: usize) -> Result<Self> {
         // sysfs shows the network namespace in which it was mounted.
         let settings = sys::open_in_new_mount("sysfs", &format!("class/net/{iface}"), OFlags::DIRECTORY);
-        let mut napi = Self { pid: 0, settings: settings.context("cannot mount sysfs")? };
+        let mut napi = Self { pids: Vec::new(), settings: settings.context("cannot mount sysfs")? };
+        let has_more_queues = rustix::fs::statat(&napi.settings, "queues/rx-1", AtFlags::empty()).is_ok();
+        ensure!(!has_more_queues, "{iface} has several queues; leave it one, with `ethtool -L {iface} combined 1`");
         napi.set("threaded", 1)?;
-        napi.pid = match threads_of(iface)?[..] {
-            [pid] => pid,
-            [] => bail!("cannot find the NAPI thread of {iface}; in a container, share the host's PID namespace"),
-            _ => bail!("{iface} has several queues; leave it one, with `ethtool -L {iface} combined 1`"),
-        };
-        cores::pin(Pid::from_raw(napi.pid as i32), core)?;
+        napi.pids = threads_of(iface)?;
+        ensure!(
+            !napi.pids.is_empty(),
+            "cannot find the NAPI thread of {iface}; in a container, share the host's PID namespace"
+        );
+        napi.pids.iter().try_for_each(|&pid| cores::pin(Pid::from_raw(pid as i32), core))?;
         Ok(napi)
     }
 
@@ -47,7 +49,10 @@ impl Napi {
     /// only cut the server's batches short.
     pub fn preempt(&self, on: bool) -> Result<()> {
         let policy = if on { libc::SCHED_FIFO } else { libc::SCHED_OTHER };
-        sys::schedule(self.pid, policy).context("cannot give a NAPI thread real-time priority")
+        self.pids
+            .iter()
+            .try_for_each(|&pid| sys::schedule(pid, policy))
+            .context("cannot give a NAPI thread real-time priority")
     }
 
     /// Has the thread look for packets on a timer while there is traffic, or with zero be woken for them.

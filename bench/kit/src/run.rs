@@ -28,6 +28,9 @@ pub struct Options {
     /// The core for the clients [default: the nearest that shares no physical core with the servers]
     #[arg(long, value_name = "N")]
     client_core: Option<usize>,
+    /// Run both sides on core 0, as a guest that counts instructions must
+    #[arg(long, hide = true)]
+    one_core: bool,
 }
 
 /// What the user asked for.
@@ -63,13 +66,17 @@ impl Options {
             signal_hook::flag::register(signal, Arc::clone(&interrupted)).context("cannot set a signal handler")?;
         }
 
-        let cores = Cores::choose(self.server_core, self.client_core)?;
+        let cores = if self.one_core {
+            Cores { server: 0, client: 0 }
+        } else {
+            Cores::choose(self.server_core, self.client_core)?
+        };
         let rounds = self.rounds;
         let round_time = Duration::from_millis(self.round_ms);
 
         println!("{}; cores {} and {}", hardware::describe(), cores.server, cores.client);
         println!("Medians of {rounds} interleaved rounds of {round_time:?}, with the middle half in brackets");
-        if cores.are_siblings() {
+        if cores.are_siblings() && !self.one_core {
             println!("Note: the two cores are threads of one physical core, so each slows the other down");
         }
 

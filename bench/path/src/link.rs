@@ -1,14 +1,16 @@
 //! The way from the clients to a server: a private veth pair, or a real interface with another host behind it.
 
 use std::cell::RefCell;
-use std::env;
 use std::net::Ipv4Addr;
 use std::process::{self, Command};
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::{env, io};
 
 use anyhow::{Context, Result, ensure};
-use net64_testbed::{Namespace, Network};
+use net64_bench_kit::sys;
+use net64_testbed::{Namespace, Network, wait_until};
 use net64_userspace::interface::Interface;
+use rustix::fs::OFlags;
 
 use crate::clients::Clients;
 use crate::interfaces::{ipv4_of, transmit_drops};
@@ -22,7 +24,17 @@ pub struct NetworkLink {
     pub iface: String,
     /// The server's address.
     pub address: Ipv4Addr,
-    pub is_veth: bool,
+    pub medium: Medium,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Medium {
+    /// A veth pair, which one contender has to itself.
+    Veth,
+    /// A real interface, on a host that is left as its owner has tuned it.
+    Real,
+    /// The NICs of [a guest](crate::guest).
+    Emulated,
 }
 
 impl NetworkLink {
@@ -41,7 +53,13 @@ impl NetworkLink {
         let mut command = client.namespace.command(env::current_exe()?);
         command.args(["clients", &client.iface, "--core", &client_core.to_string(), "--relay", &near, &far]);
         let clients = RefCell::new(Clients::start(command)?);
-        Ok(Self { clients, namespace: server.namespace, iface: server.iface, address: server.ipv4, is_veth: true })
+        Ok(Self {
+            clients,
+            namespace: server.namespace,
+            iface: server.iface,
+            address: server.ipv4,
+            medium: Medium::Veth,
+        })
     }
 
     /// Uses an interface of this host, and starts the clients on another with a shell command.
@@ -51,17 +69,31 @@ impl NetworkLink {
         let mut command = Command::new("sh");
         command.args(["-c", &format!("exec {clients}")]);
         let clients = RefCell::new(Clients::start(command)?);
-        Ok(Self { clients, namespace, iface: iface.to_owned(), address, is_veth: false })
+        Ok(Self { clients, namespace, iface: iface.to_owned(), address, medium: Medium::Real })
     }
 
     /// Makes the server's end push back when its ring is full, as a NIC does, where veth would drop the packet. It does
     /// that from Linux 6.16, if it has a queueing discipline. AF_XDP goes round the queue itself, but sockets would pay
     /// for it, and are too slow to need it.
     pub fn push_back(&self) -> Result<()> {
-        if !self.is_veth {
+        if self.medium != Medium::Veth {
             return Ok(());
         }
         run_in(&self.namespace, "tc", &format!("qdisc replace dev {} root pfifo", self.iface))
+    }
+
+    /// How many times slower than usual everything on a schedule runs.
+    pub fn slowdown(&self) -> u32 {
+        if self.medium == Medium::Emulated { crate::guest::SLOWDOWN } else { 1 }
+    }
+
+    /// Waits until the link carries packets. Attaching XDP and binding a queue can each reset a NIC.
+    pub fn wait_until_up(&self) -> Result<()> {
+        let is_up = |iface: &str| {
+            let state = sys::open_in_new_mount("sysfs", &format!("class/net/{iface}/operstate"), OFlags::RDONLY);
+            state.and_then(io::read_to_string).is_ok_and(|state| state.trim() == "up").then_some(())
+        };
+        Ok(self.on_server(|iface| wait_until("the link to come up", || is_up(iface)))?)
     }
 
     /// How many packets the server's end has failed to pass on, since it was made.

@@ -6,8 +6,10 @@
 mod charts;
 mod clients;
 mod contenders;
+mod guest;
 mod interfaces;
 mod link;
+mod profile;
 mod runner;
 mod servers;
 mod system_calls;
@@ -20,7 +22,7 @@ use clap::{Parser, Subcommand};
 
 /// The full path of Net64 beside its rivals. Needs root; exits non-zero if a target is missed
 #[derive(Parser)]
-#[command(bin_name = "cargo xtask bench path", args_conflicts_with_subcommands = true)]
+#[command(bin_name = "cargo xtask bench path", args_conflicts_with_subcommands = true, args_override_self = true)]
 struct Args {
     #[command(flatten)]
     run: net64_bench_kit::Options,
@@ -43,6 +45,9 @@ enum Helper {
         /// The two ends of a spare veth pair to send through
         #[arg(long, hide = true, num_args = 2)]
         relay: Vec<String>,
+        /// Sleep between bursts, because the server is on this core too
+        #[arg(long, hide = true)]
+        shared_core: bool,
     },
     /// Be one of the servers
     #[command(hide = true)]
@@ -68,7 +73,7 @@ fn main() -> ExitCode {
 
 fn run_helper(helper: Helper) -> Result<()> {
     match helper {
-        Helper::Clients { iface, core, relay } => clients::agent::serve(&iface, core, &relay),
+        Helper::Clients { iface, core, relay, shared_core } => clients::agent::serve(&iface, core, &relay, shared_core),
         Helper::Serve { spec } => {
             let Err(error) = servers::serve(&serde_json::from_str(&spec)?);
             Err(error)

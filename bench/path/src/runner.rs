@@ -10,7 +10,7 @@ use rustix::process::Signal;
 
 use crate::clients::{Clients, Outcome, Schedule, Traffic};
 use crate::contenders::{Contender, Router, Server, ServerSetup};
-use crate::link::NetworkLink;
+use crate::link::{Medium, NetworkLink};
 
 /// The packets a second of a warm-up: slow enough for any server to open its sessions without loss.
 const WARM_UP_RATE: u32 = 50_000;
@@ -77,7 +77,7 @@ impl<'a> Runner<'a> {
             self.router_summary = Some(summary);
         }
 
-        if link.is_veth {
+        if link.medium == Medium::Veth {
             server.signal(Signal::STOP);
             self.stopped = Some(Started { napi, server });
         }
@@ -86,6 +86,7 @@ impl<'a> Runner<'a> {
 
     fn start(&self) -> Result<Started> {
         let server = self.contender.start(&self.setup)?;
+        self.setup.link.wait_until_up()?;
         let core = self.setup.cores.server;
         let napi = self.setup.link.on_server(|iface| Napi::on_core(iface, core))?;
         Ok(Started { napi, server })
@@ -119,7 +120,8 @@ impl<'a> Turn<'a> {
         if requests == 0 {
             return Ok(());
         }
-        let schedule = Schedule { requests, rate: WARM_UP_RATE, random: false, moderation: Duration::ZERO };
+        let schedule =
+            Schedule { requests, rate: WARM_UP_RATE / self.link.slowdown(), random: false, moderation: Duration::ZERO };
         for _ in 0..WARM_UP_TRIES {
             let link_drops = self.send(schedule)?.outcome.link_drops;
             let sessions = self.server.router.as_ref().map(Router::accepted_sessions).transpose()?;
@@ -130,10 +132,14 @@ impl<'a> Turn<'a> {
         Ok(())
     }
 
-    /// The CPU time that the server's processes and its NAPI thread have used, in user space and in the kernel.
+    /// The server's processes, and its NAPI thread.
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.server.processes.iter().map(|process| process.pid()).chain(self.napi.pids.iter().copied())
+    }
+
+    /// The CPU time that those have used, in user space and in the kernel.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let pids = self.server.processes.iter().map(|process| process.pid()).chain([self.napi.pid]);
-        Ok(pids.map(sys::cpu_time).sum::<Result<_, _>>()?)
+        Ok(self.pids().map(sys::cpu_time).sum::<Result<_, _>>()?)
     }
 
     /// Has the clients send open-loop, and measures what that costs the server.

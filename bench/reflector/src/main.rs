@@ -1,4 +1,4 @@
-//! The benchmark's XDP programs: its clients, which cost a small part of what sockets would, and two for the rivals.
+//! The benchmark's XDP programs: its clients, which cost a small part of what sockets would, and three for the rivals.
 
 #![no_std]
 #![no_main]
@@ -83,13 +83,21 @@ fn pass(_: XdpContext) -> u32 {
     XDP_PASS
 }
 
+/// Sends each request back from the driver, which is the least that any echo can cost.
+#[xdp]
+fn echo(mut context: XdpContext) -> u32 {
+    let Some(packet) = raw::packet(&mut context).filter(|packet| packet.is_request()) else { return XDP_PASS };
+    mem::swap(&mut packet.source_mac, &mut packet.destination_mac);
+    mem::swap(&mut packet.source_ip, &mut packet.destination_ip);
+    mem::swap(&mut packet.source_port, &mut packet.destination_port);
+    XDP_TX
+}
+
 /// Gives the requests to the rival on AF_XDP.
 #[xdp]
 fn steer(mut context: XdpContext) -> u32 {
     match raw::packet(&mut context) {
-        Some(packet) if packet.is_udp() && packet.destination_port == SERVER_PORT.to_be_bytes() => {
-            raw::redirect_to_socket()
-        }
+        Some(packet) if packet.is_request() => raw::redirect_to_socket(),
         _ => XDP_PASS,
     }
 }
@@ -100,6 +108,11 @@ impl Packet {
         u16::from_be_bytes(self.ether_type) == ETHER_TYPE_IPV4
             && self.version_and_length == IPV4_WITHOUT_OPTIONS
             && self.protocol == PROTOCOL_UDP
+    }
+
+    #[inline(always)]
+    fn is_request(&self) -> bool {
+        self.is_udp() && self.destination_port == SERVER_PORT.to_be_bytes()
     }
 
     #[inline(always)]

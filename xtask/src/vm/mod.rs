@@ -1,6 +1,7 @@
 //! `cargo xtask vm`: the router on the drivers and kernels that only a guest has.
 
 pub mod arm;
+pub mod counting;
 pub mod debian;
 mod initramfs;
 mod kernel;

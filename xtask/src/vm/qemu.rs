@@ -39,6 +39,20 @@ pub struct Image<'a> {
 
 /// Runs a guest until it ends, showing its console. Returns how many tests passed, unless any did not.
 pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
+    verdict(&run(x86_guest(tools, image, nic))?)
+}
+
+/// Runs a guest in which each instruction takes a nanosecond, and the devices take no time. Fails if its program does.
+pub fn boot_counting(tools: &Path, image: &Image, nic: &Nic) -> Result<()> {
+    let mut command = x86_guest(tools, image, nic);
+    // With fast string instructions, a copy would count once for each byte.
+    command.args("-smp 1 -m 2G -icount shift=0,sleep=off -cpu max,-erms,-fsrm,-fzrm,-fsrs,-fsrc".split(' '));
+    let console = run(command)?;
+    ensure!(!console.contains("Kernel panic") && !console.contains("test result: FAILED"), "its program failed");
+    Ok(())
+}
+
+fn x86_guest(tools: &Path, image: &Image, nic: &Nic) -> Command {
     let mut command = emulator(tools, "qemu-system-x86_64");
     command.args(["-machine", "q35", "-append", &format!("{KERNEL_FLAGS} {}", image.flags)]);
     command.arg("-kernel").arg(image.kernel).arg("-initrd").arg(image.initramfs);
@@ -55,7 +69,7 @@ pub fn boot(tools: &Path, image: &Image, nic: &Nic) -> Result<u32> {
         let device = format!("{},bus=slot{n},netdev=net{n},mac=02:00:00:00:64:0{n},romfile=", nic.device);
         command.arg("-device").arg(device);
     }
-    run(command)
+    command
 }
 
 /// Runs a 64-bit Arm guest, which has no NIC, as [`boot`] runs others.
@@ -63,16 +77,17 @@ pub fn boot_arm(tools: &Path, kernel: &Path, initramfs: &Path) -> Result<u32> {
     let mut command = emulator(tools, "qemu-system-aarch64");
     command.args(["-machine", "virt", "-cpu", "neoverse-n1", "-append", &KERNEL_FLAGS.replace("ttyS0", "ttyAMA0")]);
     command.arg("-kernel").arg(kernel).arg("-initrd").arg(initramfs);
-    run(command)
+    verdict(&run(command)?)
 }
 
-fn run(mut command: Command) -> Result<u32> {
+/// Runs QEMU until it ends, and returns its console.
+fn run(mut command: Command) -> Result<String> {
     let mut qemu = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().context("cannot start QEMU")?;
     let console = show(qemu.stdout.take().expect("it is piped"));
     let status = qemu.wait()?;
     ensure!(status.code() != Some(TIMED_OUT), "it was still running after {GUEST_TIMEOUT_SECONDS} s");
     ensure!(status.success(), "QEMU ended with {status}");
-    verdict(&console?)
+    Ok(console?)
 }
 
 /// Prepares QEMU to run on its own libraries and firmware. It ends at the time limit, or when this process does.

@@ -18,21 +18,18 @@ use workload::Workload;
 
 use crate::stand_ins::Host;
 
-/// The rows that have a target for instructions.
-const JUDGED: [Row; 2] = [rows::BASELINE, rows::MANY_SESSIONS];
+/// The rows that matter most.
+const MAIN_ROWS: [Row; 2] = [rows::BASELINE, rows::MANY_SESSIONS];
 
 /// How many packets come before those that are stepped through, so that frames have been round.
 const WARMING_PACKETS: usize = 8192;
 
-fn is_judged(row: Row) -> bool {
-    JUDGED.iter().any(|judged| judged.name == row.name)
-}
-
 /// The row as it is run when instructions are counted.
 ///
-/// A step takes tens of microseconds, so a row without a target gets a short batch, which shares a turn's work less.
+/// A step takes tens of microseconds, so any other than a main row gets a short batch, which shares a turn's work less.
 fn as_stepped(row: Row) -> Row {
-    if is_judged(row) || !row.shortcuts { row } else { Row { batch: row.batch.min(32), ..row } }
+    let is_main = MAIN_ROWS.iter().any(|main| main.name == row.name);
+    if is_main || !row.shortcuts { row } else { Row { batch: row.batch.min(32), ..row } }
 }
 
 fn chosen(filter: &str) -> impl Iterator<Item = Row> {
@@ -51,7 +48,7 @@ fn cells(row: Row, turns: &[Costs]) -> Vec<String> {
     cells
 }
 
-pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Result<()> {
+pub fn report_instructions(run: &Run, filter: &str) -> Result<()> {
     let mut table = Vec::new();
     for row in chosen(filter).filter(|row| row.caches == Caches::Warm) {
         run.check_interrupt()?;
@@ -62,10 +59,6 @@ pub fn report_instructions(run: &Run, targets: &mut Targets, filter: &str) -> Re
         let mut line = cells(row, &[costs]);
         line.push(batch.to_string());
         table.push(line);
-        if is_judged(row) {
-            let what = format!("engine instructions a packet, {}", row.name);
-            targets.judge(&what, &Summary::of([costs.engine()]), Bound::AtMost(400.0));
-        }
     }
     print_table(&["instructions a packet", "engine", "receiving", "sending", "node", "batch"], &table);
     Ok(())

@@ -95,7 +95,7 @@ impl<'a> Router<'a> {
         let doorbell = eventfd(0, EventfdFlags::CLOEXEC)?;
         // No router follows this one, so any descriptor will do for the node's presence.
         let any = doorbell.as_fd();
-        let bell = waker.eventfd.as_fd();
+        let bell = waker.bell.source().as_fd();
         let descriptors = [host.umem.receive_area(), send_area.as_fd(), rings.as_fd(), any, bell, any, any];
         let _connection = control.welcome(&welcome, descriptors)?;
         Ok(Self { nic: Nic::new(memory, clients), host, ingress, egress, now: 0, _connection })

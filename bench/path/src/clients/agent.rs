@@ -35,14 +35,15 @@ struct Agent {
 }
 
 /// Executes the commands on standard input until that ends.
-pub fn serve(iface: &str, core: usize, relay: &[String]) -> Result<()> {
+pub fn serve(iface: &str, core: usize, relay: &[String], shares_core: bool) -> Result<()> {
     cores::pin(None, core)?;
     let interface = Interface::by_name(iface)?;
     let programs = Programs::attach("reflect", iface)?;
-    let sender = match relay {
+    let mut sender = match relay {
         [near, far] => Sender::relayed(&interface, near, far, core)?,
         _ => Sender::new(&interface)?,
     };
+    sender.sleeps = shares_core;
     let mut agent = Agent {
         napi: Napi::on_core(iface, core)?,
         programs,
@@ -53,8 +54,9 @@ pub fn serve(iface: &str, core: usize, relay: &[String]) -> Result<()> {
         sender,
         loop_started: Instant::now(),
     };
-    // The sender has real-time priority, and gives way only to threads that have it too.
-    agent.napi.preempt(true)?;
+    // The sender has real-time priority, and gives way only to threads that have it too. On the server's core, that would
+    // cut the server's batches short.
+    agent.napi.preempt(!shares_core)?;
 
     for line in io::stdin().lines() {
         let command = serde_json::from_str(&line?).context("cannot read a command")?;

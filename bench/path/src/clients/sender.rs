@@ -24,6 +24,8 @@ const MAX_LAG: Duration = Duration::from_secs(5);
 
 /// Sends requests through an AF_XDP socket.
 pub struct Sender {
+    /// Whether it sleeps between bursts. Otherwise it spins, which keeps better time.
+    pub sleeps: bool,
     socket: Socket,
     umem: Umem,
     /// The frames that the kernel is not reading.
@@ -51,7 +53,18 @@ impl Sender {
         socket.bind(interface.index, 0, BindMode::Copy)?;
         let free = (0..FRAMES).map(|n| n * FRAME_BYTES).collect();
         let random = fastrand::Rng::with_seed(64);
-        Ok(Self { socket, umem, free, request_bytes: 0, constant_sum: 0, flows: 1, ports: 1, random, _relay: None })
+        Ok(Self {
+            sleeps: false,
+            socket,
+            umem,
+            free,
+            request_bytes: 0,
+            constant_sum: 0,
+            flows: 1,
+            ports: 1,
+            random,
+            _relay: None,
+        })
     }
 
     /// Makes a sender that sends into a spare veth pair, from whose far end an XDP program passes each packet on to `interface`.
@@ -111,7 +124,11 @@ impl Sender {
                 self.socket.transmitter.kick();
                 earliest_burst = now + moderation.as_nanos() as u64;
             }
-            std::thread::yield_now();
+            if self.sleeps {
+                std::thread::sleep(Duration::from_nanos(due.max(earliest_burst).saturating_sub(now).max(1000)));
+            } else {
+                std::thread::yield_now();
+            }
         }
         Ok(())
     }

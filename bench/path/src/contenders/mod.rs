@@ -36,6 +36,8 @@ pub enum Kind {
     Exec(Program),
     /// A single process.
     Rival(Program),
+    /// No process: an XDP program that echoes.
+    XdpTx,
 }
 
 const fn net64(name: &'static str, backend: &'static str, wait: &'static str) -> Contender {
@@ -54,6 +56,7 @@ pub const EXEC_RECVFROM: Contender = Contender { name: "exec-recvfrom", kind: Ki
 pub const EXEC_SELECT: Contender = Contender { name: "exec-select", kind: Kind::Exec(Program::Select) };
 pub const SELECT: Contender = Contender { name: "select", kind: Kind::Rival(Program::Select) };
 pub const LIBXDP: Contender = Contender { name: "libxdp", kind: Kind::Rival(Program::Libxdp) };
+pub const XDP_TX: Contender = Contender { name: "xdp-tx", kind: Kind::XdpTx };
 pub const RECVFROM: Contender = Contender { name: "recvfrom", kind: Kind::Rival(Program::Recvfrom) };
 pub const RECVMMSG: Contender = Contender { name: "recvmmsg", kind: Kind::Rival(Program::Recvmmsg) };
 pub const IO_URING: Contender = Contender { name: "io-uring", kind: Kind::Rival(Program::IoUring) };
@@ -61,7 +64,7 @@ pub const TOKIO: Contender = Contender { name: "tokio", kind: Kind::Rival(Progra
 
 pub const SOCKET_SERVERS: [Contender; 4] = [RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
-pub const ALL: [Contender; 16] = [
+pub const ALL: [Contender; 17] = [
     NET64,
     NET64_SLEEP,
     NET64_SPIN,
@@ -74,6 +77,7 @@ pub const ALL: [Contender; 16] = [
     EXEC_SELECT,
     SELECT,
     LIBXDP,
+    XDP_TX,
     RECVFROM,
     RECVMMSG,
     IO_URING,
@@ -90,6 +94,7 @@ impl Contender {
                 | Kind::Isolated
                 | Kind::Baseline
                 | Kind::Exec(_)
+                | Kind::XdpTx
                 | Kind::Rival(Program::Libxdp)
         )
     }
@@ -114,7 +119,11 @@ impl Contender {
         let command = match self.kind {
             Kind::Rival(program) => {
                 let processes = rival::start(setup, program)?;
-                return Ok(Server { processes, router: None, _pass_program: pass_program });
+                return Ok(Server { processes, router: None, _program: pass_program });
+            }
+            Kind::XdpTx => {
+                let program = setup.link.on_server(|iface| Programs::attach("echo", iface))?;
+                return Ok(Server { processes: Vec::new(), router: None, _program: Some(program) });
             }
             Kind::Net64 { backend, wait } => {
                 RouterCommand { executable: options.net64()?, nodes: Nodes::Sdk(None), flags: vec![], backend, wait }
@@ -133,7 +142,7 @@ impl Contender {
             }
         };
         let (router, processes) = net64::start(setup, &command)?;
-        Ok(Server { processes, router: Some(router), _pass_program: pass_program })
+        Ok(Server { processes, router: Some(router), _program: pass_program })
     }
 }
 
@@ -142,8 +151,8 @@ pub struct Server {
     /// The server's processes. The router, if there is one, is the first.
     pub processes: Vec<Process>,
     pub router: Option<Router>,
-    /// The XDP program that passes every packet on to a server on kernel sockets.
-    _pass_program: Option<Programs>,
+    /// The XDP program that passes every packet on to a server on kernel sockets, or that is the server.
+    _program: Option<Programs>,
 }
 
 impl Server {

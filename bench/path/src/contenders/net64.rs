@@ -17,6 +17,8 @@ use tempfile::TempDir;
 use super::scraper::Scraper;
 use super::setup::{ServerSetup, spawn_on};
 use crate::clients::SERVER_PORT;
+use crate::guest;
+use crate::link::Medium;
 use crate::servers::{Program, READY};
 
 /// The value of each of the router's rate limits, out of reach even for a single flow. The limits are raised, not removed,
@@ -97,6 +99,9 @@ fn router_command(setup: &ServerSetup<'_>, net64: &RouterCommand<'_>, wait: &str
     command.args(["--max-nodes", &setup.job.processes.max(DEFAULT_MAX_NODES).to_string()]);
     if let Some(sessions) = setup.job.max_sessions {
         command.arg(format!("--max-sessions={sessions}"));
+    }
+    if setup.link.medium == Medium::Emulated {
+        command.arg(format!("--coalesce={}us", (guest::COALESCE * guest::SLOWDOWN).as_micros()));
     }
     command.args(["--wait", wait]).args(&net64.flags);
     command

@@ -8,6 +8,7 @@ use net64_testbed::Process;
 
 use super::setup::{ServerSetup, spawn_on};
 use crate::clients::programs::Programs;
+use crate::link::Medium;
 use crate::servers::{Program, READY};
 
 /// Starts the job's processes as copies of this program, and returns once they serve.
@@ -26,14 +27,17 @@ pub(super) fn start(setup: &ServerSetup<'_>, program: Program) -> Result<Vec<Pro
 /// Prepares a private host for a server on kernel sockets, and returns any XDP program that this attached. A real host is
 /// left as its owner tuned it.
 pub(super) fn tune_host(ServerSetup { link, options, .. }: &ServerSetup<'_>) -> Result<Option<Programs>> {
-    if !link.is_veth {
+    if link.medium == Medium::Real {
         return Ok(None);
     }
-    let gro = options.gro;
+    let (gro, medium) = (options.gro, link.medium);
     link.on_server(|iface| {
         // Early demultiplexing finds only connected sockets, so for a server it is a wasted look-up.
         fs::write("/proc/sys/net/ipv4/udp_early_demux", "0")
             .context("cannot tune a namespace; is /proc/sys read-only?")?;
+        if medium != Medium::Veth {
+            return Ok(None);
+        }
         // veth uses NAPI only if it has GRO or an XDP program.
         if gro {
             sys::enable_gro(iface).context("cannot enable GRO")?;

@@ -137,7 +137,11 @@ impl Socket {
         let mut fill = Queue::new();
         let completion = Queue::new();
         let mut umem = ptr::null_mut();
-        let config = UmemConfig { ring_sizes, frame_size: FRAME_BYTES, headroom_and_flags: [0; 2] };
+        let config = UmemConfig {
+            ring_sizes,
+            frame_size: FRAME_BYTES,
+            headroom_and_flags: [0, libc::XDP_UMEM_UNALIGNED_CHUNK_FLAG],
+        };
         // SAFETY: libxdp keeps the addresses of the area and of both rings, and none of those is ever freed.
         let result = unsafe { xsk_umem__create(&mut umem, start, size, fill.0, completion.0, &config) };
         check(result).context("cannot register the frames")?;
@@ -168,6 +172,8 @@ impl Socket {
     /// Some bytes of a frame that has come out of a ring, or has never been in one.
     #[inline]
     pub fn bytes(&mut self, addr: u64, len: usize) -> &mut [u8] {
+        // With unaligned chunks, which are faster, the upper bits are an offset.
+        let addr = (addr & libc::XSK_UNALIGNED_BUF_ADDR_MASK) + (addr >> libc::XSK_UNALIGNED_BUF_OFFSET_SHIFT);
         assert!(addr as usize + len <= self.area.len());
         // SAFETY: the bytes are within the area, which is never freed, and the kernel leaves such a frame alone.
         unsafe { std::slice::from_raw_parts_mut(self.area.cast::<u8>().wrapping_add(addr as usize), len) }

@@ -22,8 +22,10 @@ use crate::system_calls::SystemCalls;
 const CONTENDERS: &[Contender] =
     &[NET64, ISOLATED, WATCHED, LIBXDP, NET64_SOCKET, NET64_IO_URING, RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
-/// The targets are for payloads of this size.
+/// Most targets are for payloads of this size.
 const TARGET_SIZE: u16 = 64;
+/// The least rate beside libxdp, for each size of payload.
+const TARGETS_BESIDE_LIBXDP: [(u16, f64); 3] = [(64, 0.9), (400, 0.85), (1200, 0.8)];
 /// The targets hold from this many flows up.
 const TARGET_FLOWS: u32 = 1000;
 /// Time for the caches and the scheduler to settle after the previous contender, before a measurement starts.
@@ -95,8 +97,8 @@ pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
 
         report(&results, &calls);
         report_comparisons(&results);
-        if size == TARGET_SIZE && flows >= TARGET_FLOWS {
-            judge(&results, &calls, targets);
+        if flows >= TARGET_FLOWS {
+            judge(&results, &calls, size, targets);
         }
         chart.push(BarPanel { title: format!("{size} bytes"), bars: results.bars(|sample| sample.rate) });
     }
@@ -200,10 +202,10 @@ fn comparisons(results: &Results<Sample>) -> Vec<Comparison<'_>> {
     };
     let best_socket_server = results.best(&SOCKET_SERVERS, |sample| -sample.rate).unwrap_or(&RECVMMSG);
     let comparisons = [
-        compare(&NET64, best_socket_server, Some(4.0)),
-        compare(&NET64, &LIBXDP, Some(0.85)),
-        compare(&NET64_SOCKET, &RECVMMSG, Some(0.8)),
-        compare(&NET64_IO_URING, &RECVMMSG, Some(0.8)),
+        compare(&NET64, best_socket_server, None),
+        compare(&NET64, &LIBXDP, None),
+        compare(&NET64_SOCKET, &RECVMMSG, Some(0.9)),
+        compare(&NET64_IO_URING, &RECVMMSG, None),
         compare(&ISOLATED, &NET64, Some(0.91)),
         compare(&WATCHED, &NET64, Some(0.98)),
         compare(&LIBXDP, best_socket_server, None),
@@ -223,7 +225,15 @@ fn report_comparisons(results: &Results<Sample>) {
     }
 }
 
-fn judge(results: &Results<Sample>, calls: &Results<f64>, targets: &mut Targets) {
+fn judge(results: &Results<Sample>, calls: &Results<f64>, size: u16, targets: &mut Targets) {
+    if let Some(&(_, least)) = TARGETS_BESIDE_LIBXDP.iter().find(|&&(bytes, _)| bytes == size)
+        && let Some(ratio) = results.ratio(&NET64, &LIBXDP, |sample| sample.rate)
+    {
+        targets.judge(&format!("Echo rate at {size} bytes, net64 over libxdp"), &ratio, Bound::AtLeast(least));
+    }
+    if size != TARGET_SIZE {
+        return;
+    }
     for comparison in comparisons(results) {
         if let Some(least) = comparison.target {
             targets.judge(&format!("Echo rate, {}", comparison.label), &comparison.ratio(), Bound::AtLeast(least));

@@ -36,6 +36,19 @@ impl Game {
     fn input_rate(&self) -> u32 {
         self.rules.players * u32::from(self.processes) * self.rules.ticks_per_second
     }
+
+    /// What the servers and the clients do in a turn.
+    pub(super) fn plan(&self, bench: &Bench<'_>) -> (Job, Traffic, Schedule) {
+        let slowdown = bench.real_link.as_ref().map_or(1, |link| link.slowdown());
+        let rules = GameRules { ticks_per_second: self.rules.ticks_per_second.div_ceil(slowdown), ..self.rules };
+        let flows = rules.players * u32::from(self.processes);
+        let (ports, poll) = (self.processes, CLIENT_POLL * slowdown);
+        let traffic = Traffic { flows, ports, request_bytes: INPUT_BYTES, reply_bytes: SNAPSHOT_BYTES as u16, poll };
+        let ticks = self.min_ticks.max(bench.run.round_time.div_duration_f64(rules.period()) as u32);
+        let (rate, moderation) = (flows * rules.ticks_per_second, bench.moderation() * slowdown);
+        let schedule = Schedule { requests: flows * ticks, rate, random: false, moderation };
+        (Job { processes: self.processes, game: Some(rules), max_sessions: None }, traffic, schedule)
+    }
 }
 
 pub(super) const WORLD: Game = Game {
@@ -69,11 +82,10 @@ pub(super) fn inputs_lost(turn: &Measurement) -> u64 {
     turn.outcome.sent.saturating_sub(turn.outcome.answered)
 }
 
-/// Measures a game. Net64 may take `target_share` of the best socket server's CPU time.
-pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target_share: f64) -> Result<()> {
+pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets, game: &Game) -> Result<()> {
     let results = measure(bench, game, |_, measurement| Ok(measurement))?;
     report(&results, game.input_rate());
-    judge(&results, game, target_share, targets);
+    judge(&results, game, targets);
     let chart = [BarPanel { title: game.name.to_owned(), bars: results.bars(cpu_per_packet) }];
     charts::bars(bench.options.charts.as_deref(), game.name, "CPU a packet, ns (less is better)", &chart)
 }
@@ -84,20 +96,13 @@ pub(super) fn measure<T>(
     game: &Game,
     conclude: impl Fn(&Server, Measurement) -> Result<T>,
 ) -> Result<Results<T>> {
-    let Game { name, processes, rules, min_ticks, .. } = *game;
+    let Game { name, processes, rules, .. } = *game;
     let GameRules { players, ticks_per_second } = rules;
     println!(
         "\n## {name}: {processes} x {players} players at {ticks_per_second} Hz, {INPUT_BYTES} bytes in, {SNAPSHOT_BYTES} out\n"
     );
 
-    let flows = players * u32::from(processes);
-    let reply_bytes = SNAPSHOT_BYTES as u16;
-    let traffic = Traffic { flows, ports: processes, request_bytes: INPUT_BYTES, reply_bytes, poll: CLIENT_POLL };
-    let ticks = min_ticks.max(bench.run.round_time.div_duration_f64(rules.period()) as u32);
-    let rate = game.input_rate();
-    let schedule = Schedule { requests: flows * ticks, rate, random: false, moderation: bench.moderation() };
-
-    let job = Job { processes, game: Some(rules), max_sessions: None };
+    let (job, traffic, schedule) = game.plan(bench);
     let mut runners = bench.runners(game.contenders, job, |_| traffic)?;
     Results::measure(bench.run, &mut runners, |runner| {
         runner.take_turn(|turn| {
@@ -127,15 +132,15 @@ fn report(results: &Results<Measurement>, rate: u32) {
     print_table(&["server", "CPU a packet, ns", "of a core", "p50, ms", "p99, ms", "inputs lost", "link drops"], &rows);
 
     let best_socket_server = results.best(&SOCKET_SERVERS, cpu_per_packet).unwrap_or(&RECVMMSG);
-    for (ours, theirs) in [(&NET64, &LIBXDP), (&LIBXDP, best_socket_server)] {
-        if let Some(ratio) = results.ratio(ours, theirs, cpu_per_packet) {
-            println!("CPU a packet, {} over {}: {ratio}", ours.name, theirs.name);
+    for ours in [&NET64, &LIBXDP] {
+        if let Some(ratio) = results.ratio(ours, best_socket_server, cpu_per_packet) {
+            println!("CPU a packet, {} over {}: {ratio}", ours.name, best_socket_server.name);
         }
     }
 }
 
 /// Judges Net64 beside each rival that took part.
-fn judge(results: &Results<Measurement>, game: &Game, target_share: f64, targets: &mut Targets) {
+fn judge(results: &Results<Measurement>, game: &Game, targets: &mut Targets) {
     let name = game.name;
     let Some(ours) = results.of(&NET64) else { return };
     if let Some(ratio) = results.ratio(&NET64, &BASELINE, cpu_per_packet) {
@@ -143,6 +148,9 @@ fn judge(results: &Results<Measurement>, game: &Game, target_share: f64, targets
     }
     if let Some(ratio) = results.ratio(&ISOLATED, &NET64, cpu_per_packet) {
         targets.judge(&format!("{name}: CPU a packet, net64-isolated over net64"), &ratio, Bound::AtMost(1.1));
+    }
+    if let Some(ratio) = results.ratio(&NET64, &LIBXDP, cpu_per_packet) {
+        targets.judge(&format!("{name}: CPU a packet, net64 over libxdp"), &ratio, Bound::AtMost(1.1));
     }
     if results.best(&SOCKET_SERVERS, cpu_per_packet).is_none() {
         return;
@@ -155,8 +163,9 @@ fn judge(results: &Results<Measurement>, game: &Game, target_share: f64, targets
             targets.judge(&format!("{name}: {what}, net64 over {}", rival.name), &ratio, Bound::AtMost(most));
         }
     };
-    judge_beside_best("CPU a packet", cpu_per_packet, target_share);
-    if game.processes == 1 {
+    if game.processes > 1 {
+        judge_beside_best("CPU a packet", cpu_per_packet, 0.6);
+    } else {
         judge_beside_best("p99", |turn| delay(turn, 0.99), 1.0);
 
         // A veth ring overflows whenever the hypervisor takes a core away for a moment, whatever the server.

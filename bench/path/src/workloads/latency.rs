@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use net64_bench_kit::{Summary, print_table};
+use net64_bench_kit::{Bound, Summary, Targets, print_table};
 
 use super::Bench;
 use crate::charts::{self, Axes, Curve, CurvePanel, Point};
@@ -21,6 +21,8 @@ const MIN_REQUESTS: u32 = 70;
 const MAX_LOSS: f64 = 0.01;
 /// Up to this rate the clients are woken for each reply, which is quicker. Above it, waking them would load the server.
 const WAKING_RATE: u32 = 10_000;
+/// The rates at which the median round trip has a target.
+const TARGET_RATES: [u32; 2] = [1000, 10_000];
 const CLIENT_POLL: Duration = Duration::from_micros(20);
 
 /// One server's figures at one rate. The times are in microseconds.
@@ -55,7 +57,7 @@ impl Figures {
     }
 }
 
-pub(super) fn run(bench: &Bench<'_>) -> Result<()> {
+pub(super) fn run(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     let flows = bench.options.flows;
     let moderation = bench.moderation();
     println!("\n## Round trips: {BYTES}-byte echoes, {flows} flows, open loop, bursts at least {moderation:?} apart");
@@ -72,6 +74,14 @@ pub(super) fn run(bench: &Bench<'_>) -> Result<()> {
             runner.traffic.poll = if rate > WAKING_RATE { CLIENT_POLL } else { Duration::ZERO };
             runner.take_turn(|turn| Ok(turn.send(schedule)?.outcome))
         })?;
+
+        let turns_of =
+            |wanted: &Contender| Some(&results[runners.iter().position(|it| it.contender.name == wanted.name)?]);
+        if let Some((ours, theirs)) = turns_of(&NET64).zip(turns_of(&RECVFROM)).filter(|_| TARGET_RATES.contains(&rate))
+        {
+            let ratio = Summary::ratio(ours, theirs, |turn| turn.round_trips.micros(0.5));
+            targets.judge(&format!("Round trip at {rate} a second, net64 over recvfrom"), &ratio, Bound::AtMost(1.15));
+        }
 
         let mut unsaturated = Vec::new();
         for (runner, turns) in runners.into_iter().zip(results) {

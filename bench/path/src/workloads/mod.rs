@@ -6,6 +6,7 @@ mod firewall;
 mod flooder;
 mod footprint;
 mod games;
+mod instructions;
 mod latency;
 mod real;
 mod results;
@@ -16,7 +17,7 @@ use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::builder::PossibleValuesParser;
 use clap::{ValueEnum, value_parser};
 use net64_bench_kit::{Run, Targets};
@@ -89,6 +90,12 @@ pub struct Options {
     client_poll: Option<u64>,
     #[command(flatten)]
     servers: ServerOptions,
+    /// Count instructions, in the guest of `cargo xtask bench guest`
+    #[arg(long, hide = true, conflicts_with = "iface")]
+    in_guest: bool,
+    /// With `cargo xtask bench guest`, list the functions that each server's instructions go to
+    #[arg(long, requires = "in_guest")]
+    profile: bool,
     /// Write charts into this folder
     #[arg(long, value_name = "FOLDER")]
     charts: Option<PathBuf>,
@@ -110,6 +117,9 @@ struct Bench<'a> {
 
 /// Runs the workloads that `options` selects.
 pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
+    if options.in_guest {
+        return run_in_guest(&Bench { run, options, real_link: Some(Rc::new(crate::guest::link()?)) }, targets);
+    }
     let real_link = match (&options.iface, &options.clients) {
         (Some(iface), Some(clients)) => Some(Rc::new(NetworkLink::real(iface, clients)?)),
         _ => None,
@@ -121,14 +131,14 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
     for workload in workloads {
         match workload {
             Workload::Echo => echo::run(bench, targets)?,
-            Workload::World => games::run(bench, targets, &games::WORLD, 0.333)?,
-            Workload::Matches => games::run(bench, targets, &games::MATCHES, 0.5)?,
+            Workload::World => games::run(bench, targets, &games::WORLD)?,
+            Workload::Matches => games::run(bench, targets, &games::MATCHES)?,
             // The waits are measured with one clock.
             Workload::Unmodified if bench.real_link.is_some() => {
                 println!("\nThe unmodified workload runs only on veth")
             }
             Workload::Unmodified => unmodified::run(bench, targets)?,
-            Workload::Latency => latency::run(bench)?,
+            Workload::Latency => latency::run(bench, targets)?,
             // The firewall of a real host is not the benchmark's to change.
             Workload::Firewall if bench.real_link.is_some() => println!("\nThe firewall workload runs only on veth"),
             Workload::Firewall => firewall::run(bench, targets)?,
@@ -145,10 +155,23 @@ pub fn run(options: &Options, run: &Run, targets: &mut Targets) -> Result<()> {
     Ok(())
 }
 
+fn run_in_guest(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
+    let chosen = &bench.options.workload[..];
+    for workload in if chosen.is_empty() { &[Workload::Echo, Workload::World, Workload::Matches] } else { chosen } {
+        match workload {
+            Workload::Echo => instructions::echo(bench, targets)?,
+            Workload::World => instructions::game(bench, targets, &games::WORLD, 0.25)?,
+            Workload::Matches => instructions::game(bench, targets, &games::MATCHES, 0.333)?,
+            _ => bail!("a guest runs only the workloads echo, world and matches"),
+        }
+    }
+    Ok(())
+}
+
 impl<'a> Bench<'a> {
     /// The least time between two bursts of open-loop requests.
     fn moderation(&self) -> Duration {
-        let default = if self.real_link.is_some() { 0 } else { 50 };
+        let default = if self.options.iface.is_some() { 0 } else { 50 };
         Duration::from_micros(self.options.moderation.unwrap_or(default))
     }
 

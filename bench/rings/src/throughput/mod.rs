@@ -6,7 +6,7 @@ mod workloads;
 
 use net64_bench_kit::Bound;
 
-use self::queues::{BackingOff, Crossbeam, Rtrb, Shaq, ShmRing};
+use self::queues::{Crossbeam, Rtrb, Shaq, ShmRing};
 use self::workloads::{contended, stream};
 use crate::contest::{Comparison, Contender, Contest};
 
@@ -21,7 +21,7 @@ type Exclusive = ShmRing<true, false>;
 pub fn contests() -> Vec<Contest> {
     vec![
         shared_stream::<1>(1.0),
-        shared_stream::<32>(2.0),
+        shared_stream::<32>(2.5),
         shared_contended::<1>(1.0),
         shared_contended::<32>(2.0),
         exclusive_stream::<32>(),
@@ -39,7 +39,7 @@ fn shared_stream<const BATCH: usize>(times_array_queue: f64) -> Contest {
             Contender { name: "waking ring", turn: stream::<Waking, BATCH> },
             Contender { name: "shaq", turn: stream::<Shaq, BATCH> },
         ],
-        comparisons: vec![beside_array_queue("ring", Some(times_array_queue)), beside_shaq("waking ring", BATCH)],
+        comparisons: vec![beside_array_queue("ring", times_array_queue), beside_shaq("waking ring", BATCH)],
     }
 }
 
@@ -49,21 +49,16 @@ fn shared_contended<const BATCH: usize>(times_array_queue: f64) -> Contest {
         title: format!("millions of values a second while two threads each push and pop, {BATCH} at a time"),
         contenders: vec![
             Contender { name: "ring", turn: contended::<Quiet, BATCH> },
-            Contender { name: "ring, backing off", turn: contended::<BackingOff<false>, BATCH> },
             Contender { name: "ArrayQueue", turn: contended::<Crossbeam, BATCH> },
-            Contender { name: "waking ring, backing off", turn: contended::<BackingOff<true>, BATCH> },
+            Contender { name: "waking ring", turn: contended::<Waking, BATCH> },
             Contender { name: "shaq", turn: contended::<Shaq, BATCH> },
         ],
-        comparisons: vec![
-            beside_array_queue("ring", None),
-            beside_array_queue("ring, backing off", Some(times_array_queue)),
-            beside_shaq("waking ring, backing off", BATCH),
-        ],
+        comparisons: vec![beside_array_queue("ring", times_array_queue), beside_shaq("waking ring", BATCH)],
     }
 }
 
-fn beside_array_queue(ours: &'static str, at_least: Option<f64>) -> Comparison {
-    Comparison { ours, theirs: "ArrayQueue", bound: at_least.map(Bound::AtLeast) }
+fn beside_array_queue(ours: &'static str, at_least: f64) -> Comparison {
+    Comparison { ours, theirs: "ArrayQueue", bound: Some(Bound::AtLeast(at_least)) }
 }
 
 /// shaq looks for sleepers after each push, so it is compared with the ring that does the same.

@@ -83,36 +83,6 @@ impl Pop for shm_ring::Consumer {
     }
 }
 
-/// The shared ring, whose consumers give up at a lost race and so take the workload's pause. `ArrayQueue` has such a
-/// pause inside its calls.
-pub struct BackingOff<const WAKES: bool>;
-
-/// The consumer of a [`BackingOff`].
-pub struct OneAttempt(shm_ring::Consumer);
-
-impl<const WAKES: bool> Queue for BackingOff<WAKES> {
-    type Producer = RingProducer<WAKES>;
-    type Consumer = OneAttempt;
-
-    fn create() -> Result<(Self::Producer, Self::Consumer)> {
-        let [sides, _] = Self::create_twice()?;
-        Ok(sides)
-    }
-}
-
-impl<const WAKES: bool> SharedQueue for BackingOff<WAKES> {
-    fn create_twice() -> Result<[(Self::Producer, Self::Consumer); 2]> {
-        Ok(ShmRing::create_twice()?.map(|(producer, consumer)| (producer, OneAttempt(consumer))))
-    }
-}
-
-impl Pop for OneAttempt {
-    #[inline(always)]
-    fn pop<const BATCH: usize>(&mut self, values: &mut [u32; BATCH]) -> Result<usize> {
-        Ok(self.0.pop_batch_once(values)?)
-    }
-}
-
 /// crossbeam's `ArrayQueue`. It has no call for a batch, so its users loop.
 pub type Crossbeam = Arc<ArrayQueue<u32>>;
 

@@ -101,7 +101,7 @@ impl<'a> Host<'a> {
 
     /// The CPU time that the servers, any router and the NAPI thread have used.
     pub fn cpu_time(&self) -> Result<Duration> {
-        let pids = self.router.iter().chain(&self.servers).map(Process::pid).chain([self.napi.pid]);
+        let pids = self.router.iter().chain(&self.servers).map(Process::pid).chain(self.napi.pids.iter().copied());
         Ok(pids.map(sys::cpu_time).sum::<Result<_, _>>()?)
     }
 }
