@@ -94,7 +94,8 @@ pub use clock::Arrival;
 pub use error::waiting_for_router;
 pub use error::{Error, SendError};
 pub use event::{CloseReason, Event, NodeId, Session, StayReason, UnreachableReason};
-pub use inbox::{Batch, Events, Inbox, OwnedDescriptor};
+use inbox::OwnedDescriptor;
+pub use inbox::{Batch, Events, Inbox};
 pub use losses::{Drops, Losses};
 #[doc(hidden)]
 pub use outbox::gateway;

@@ -4,7 +4,6 @@ use std::ffi::c_int;
 use std::io;
 
 pub(crate) use libc::{sockaddr, ssize_t};
-use net64_node::OwnedDescriptor;
 pub(crate) use socket2::{SockAddrStorage as sockaddr_storage, socklen_t};
 
 unsafe extern "C" {
@@ -25,10 +24,13 @@ pub(crate) fn errno_in(error: &io::Error) -> Option<c_int> {
 }
 
 /// Hands a descriptor to C, which is then to close it.
-pub(crate) fn give_away(descriptor: OwnedDescriptor) -> c_int {
-    #[cfg(unix)]
-    return std::os::fd::IntoRawFd::into_raw_fd(descriptor);
-    // Windows uses only the lower half of a handle.
-    #[cfg(windows)]
-    return std::os::windows::io::IntoRawSocket::into_raw_socket(descriptor) as c_int;
+#[cfg(unix)]
+pub(crate) fn give_away(descriptor: impl std::os::fd::IntoRawFd) -> c_int {
+    descriptor.into_raw_fd()
+}
+
+/// Hands a socket to C, which is then to close it. Windows uses only the lower half of a handle.
+#[cfg(windows)]
+pub(crate) fn give_away(socket: impl std::os::windows::io::IntoRawSocket) -> c_int {
+    socket.into_raw_socket() as c_int
 }

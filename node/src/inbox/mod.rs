@@ -21,6 +21,10 @@ mod updates;
 mod wait_times;
 
 use std::fmt;
+#[cfg(unix)]
+pub(crate) use std::os::fd::OwnedFd as OwnedDescriptor;
+#[cfg(windows)]
+pub(crate) use std::os::windows::io::OwnedSocket as OwnedDescriptor;
 use std::time::Instant;
 
 pub use batch::{Batch, Events};
@@ -34,14 +38,6 @@ use sharing::InboxShare;
 pub(crate) use sharing::OutboxShare;
 
 use crate::Error;
-
-/// What [`Inbox::descriptor`] returns: an `OwnedFd`, or on Windows an `OwnedSocket`.
-#[cfg(unix)]
-pub type OwnedDescriptor = std::os::fd::OwnedFd;
-
-/// What [`Inbox::descriptor`] returns: an `OwnedSocket`, or on other systems an `OwnedFd`.
-#[cfg(windows)]
-pub type OwnedDescriptor = std::os::windows::io::OwnedSocket;
 
 /// The receiving half of a node.
 ///
@@ -73,7 +69,8 @@ impl Inbox {
         self.share.inspect(Receiver::is_attached)
     }
 
-    /// Returns a file descriptor for `poll`, `epoll` or an async runtime, so that you can wait for other things too.
+    /// Returns a file descriptor for `poll`, `epoll` or an async runtime, so that you can wait for other things too. On
+    /// Windows it is an `OwnedSocket`.
     ///
     /// When the descriptor is readable, call [`try_recv`](Self::try_recv). It stays readable until that returns an empty
     /// batch. Never read from the descriptor itself. It remains valid when the router is replaced.

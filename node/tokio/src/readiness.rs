@@ -3,19 +3,18 @@
 use std::io;
 use std::task::{Context, Poll};
 
-use net64_node::OwnedDescriptor;
 use tokio::io::Interest;
 
 #[derive(Debug)]
 pub(crate) struct Readiness(
-    #[cfg(unix)] tokio::io::unix::AsyncFd<OwnedDescriptor>,
+    #[cfg(unix)] tokio::io::unix::AsyncFd<std::os::fd::OwnedFd>,
     #[cfg(windows)] tokio::net::UdpSocket,
 );
 
 #[cfg(unix)]
 impl Readiness {
     #[allow(unsafe_code)]
-    pub(crate) fn new(descriptor: OwnedDescriptor) -> io::Result<Self> {
+    pub(crate) fn new(descriptor: std::os::fd::OwnedFd) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` is open and stays the same, and nothing here asks the `AsyncFd` for a mutable reference to it.
         Ok(Self(unsafe { tokio::io::unix::AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?))
     }
@@ -37,7 +36,7 @@ impl Readiness {
 
 #[cfg(windows)]
 impl Readiness {
-    pub(crate) fn new(descriptor: OwnedDescriptor) -> io::Result<Self> {
+    pub(crate) fn new(descriptor: std::os::windows::io::OwnedSocket) -> io::Result<Self> {
         tokio::net::UdpSocket::from_std(descriptor.into()).map(Self)
     }
 
