@@ -193,7 +193,10 @@ impl<M: LineTable> Guard<M> {
     /// Where to look for a flow.
     #[inline(always)]
     pub fn place(self, Flow { source, destination, ports }: &Flow) -> Place {
-        let hash = self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]);
+        let hash = match (mapped_ipv4(*source), mapped_ipv4(*destination)) {
+            (Some(source), Some(destination)) => self.hash([destination << 32 | source, u64::from(*ports)]),
+            _ => self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]),
+        };
         let mask = self.settings.get(SHAPE) as u32;
         let buckets = [BUCKETS + (hash as u32 & mask), BUCKETS + ((hash.wrapping_mul(ODD) >> 32) as u32 & mask)];
         Place { tag: (hash >> 32) as u32 & !STATE_BITS | (STATE_BITS + 1), buckets }
@@ -269,21 +272,6 @@ impl<M: LineTable> Guard<M> {
         has_room
     }
 
-    /// Counts a packet as steered to a queue, unless that is full. Returns whether it did.
-    ///
-    /// In zero-copy mode a queue that ran out of frames would drop the host's other packets too, and count none. A driver
-    /// runs each queue on one CPU at a time, and where generic XDP does not, a lost count only delays the limit.
-    #[inline(always)]
-    pub fn take_frame(self, queue: u32) -> bool {
-        let Some(line) = self.queue_line(queue) else { return true };
-        let steered = line.get(STEERED);
-        let has_room = steered <= line.get(FULL_AT).wrapping_sub(1);
-        if has_room {
-            line.set(STEERED, steered + 1);
-        }
-        has_room
-    }
-
     /// Gives back a queue's spare room, but for the packets that are still `waiting` in it.
     #[inline(always)]
     pub fn return_spare_room(self, queue: u32, waiting: u32) {
@@ -297,7 +285,7 @@ impl<M: LineTable> Guard<M> {
     /// The line of a receive queue.
     #[inline(always)]
     pub fn queue_line(self, queue: u32) -> Option<M::Line> {
-        self.memory.line(QUEUES + queue % MAX_QUEUES)
+        queue_line(self.memory, queue)
     }
 
     /// Gives back what a session was charged for its first `packets`, now that its client is known to be real. Any number of
@@ -337,6 +325,33 @@ impl<M: LineTable> Guard<M> {
         let mixed = (sum ^ sum >> 32).wrapping_mul(ODD);
         mixed ^ mixed >> 29
     }
+}
+
+#[inline(always)]
+fn queue_line<M: LineTable>(memory: M, queue: u32) -> Option<M::Line> {
+    memory.line(QUEUES + queue % MAX_QUEUES)
+}
+
+/// Counts a packet as steered to a queue, unless that is full. Returns whether it did.
+///
+/// In zero-copy mode a queue that ran out of frames would drop the host's other packets too, and count none. A driver
+/// runs each queue on one CPU at a time, and where generic XDP does not, a lost count only delays the limit.
+#[inline(always)]
+pub fn take_frame(memory: impl LineTable, queue: u32) -> bool {
+    let Some(line) = queue_line(memory, queue) else { return true };
+    let steered = line.get(STEERED);
+    let has_room = steered <= line.get(FULL_AT).wrapping_sub(1);
+    if has_room {
+        line.set(STEERED, steered + 1);
+    }
+    has_room
+}
+
+/// The bytes of the IPv4 address that this IPv6 address maps, if it maps one.
+#[inline(always)]
+fn mapped_ipv4([high, low]: [u64; 2]) -> Option<u64> {
+    let low = u64::from_le(low);
+    (high == 0 && low as u32 == 0xffff_0000).then_some(low >> 32)
 }
 
 /// 2^64 over the golden ratio.

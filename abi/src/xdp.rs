@@ -10,9 +10,9 @@ pub mod name {
     /// The XDP program in a form that is declared able to take frames that span several buffers.
     pub const FRAGS_PROGRAM: &str = "net64_frags";
     /// An array of one `u64`: the [`interface_word`](super::interface_word).
-    pub const INTERFACE: &str = "INTERFACE";
+    pub const INTERFACE: &str = ".data.interface";
     /// An array of one [`Wiring`](super::Wiring).
-    pub const WIRING: &str = "WIRING";
+    pub const WIRING: &str = ".data.wiring";
     /// An array of one program, which [`PROGRAM`] runs on each frame that it leaves to the kernel.
     pub const FILTER: &str = "FILTER";
     /// An array of one program, which [`FRAGS_PROGRAM`] runs on each frame that it leaves to the kernel.

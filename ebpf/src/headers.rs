@@ -120,7 +120,8 @@ impl Ip for Ipv4 {
 }
 
 fn ipv4_key(address: [u8; 4]) -> AddressKey {
-    address_key(IPV4_MAPPED << 32 | u128::from(u32::from_be_bytes(address)))
+    let [high, low] = address_key(IPV4_MAPPED << 32);
+    [high, low | (u64::from(u32::from_le_bytes(address)) << 32).to_le()]
 }
 
 #[repr(C)]

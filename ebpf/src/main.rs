@@ -30,13 +30,14 @@ use aya_ebpf::programs::XdpContext;
 
 use crate::filter::Way;
 use crate::frame::{Frame, TAG_BYTES};
-use crate::guard::{Guard, Refusal};
+use crate::guard::Refusal;
 use crate::headers::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, Headers, Ip, Udp};
 use crate::lines::GuardMap;
 use crate::maps::{Arrival, Interface};
 
 /// The program for an MTU at which every frame fits one buffer.
 #[xdp]
+#[inline(always)]
 fn net64(mut context: XdpContext) -> u32 {
     let action = action_on::<false>(&mut context);
     if action == XDP_PASS {
@@ -47,6 +48,7 @@ fn net64(mut context: XdpContext) -> u32 {
 
 /// The program for an MTU at which the driver may spread a frame over several buffers. AF_XDP would drop such a frame.
 #[xdp(frags)]
+#[inline(always)]
 fn net64_frags(mut context: XdpContext) -> u32 {
     let action = action_on::<true>(&mut context);
     if action == XDP_PASS {
@@ -94,7 +96,7 @@ fn action_on<const FRAGS: bool>(context: &mut XdpContext) -> u32 {
 #[inline(never)]
 fn steer(queue: u32) -> u32 {
     let action = maps::redirect_or_pass(queue);
-    if action == XDP_REDIRECT && Guard::new(GuardMap).is_some_and(|guard| !guard.take_frame(queue)) {
+    if action == XDP_REDIRECT && !guard::take_frame(GuardMap, queue) {
         lines::count_drop(Refusal::QueueFull);
         return XDP_DROP;
     }

@@ -12,17 +12,22 @@ use crate::abi::{GENERIC, MAX_WIRES, PORT_WORDS, Wiring, interface_word, port_bi
 #[unsafe(no_mangle)]
 static MAX_FRAME_LEN: Global<u32> = Global::new(0);
 
+// Every frame reads these two. To the loader each section is an array of one value, and the program needs no lookup.
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".data.interface")]
+static mut INTERFACE: u64 = 0;
+
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+#[unsafe(link_section = ".data.wiring")]
+static mut WIRING: Wiring = Wiring { vlan: 0, queues_per_wire: 0, devices: [0; MAX_WIRES] };
+
 #[btf_map]
 static SOCKETS: XskMap<1> = XskMap::new();
 
 #[btf_map]
 static PORTS: Array<u64, PORT_WORDS> = Array::new();
-
-#[btf_map]
-static INTERFACE: Array<u64, 1> = Array::new();
-
-#[btf_map]
-static WIRING: Array<Wiring, 1> = Array::new();
 
 #[btf_map]
 pub static FILTER: ProgramArray<1> = ProgramArray::new();
@@ -43,7 +48,7 @@ impl Arrival {
     /// Returns `None` if the frame's device does not carry the interface's frames now, as a bond's backup does not.
     #[inline(always)]
     pub fn of(context: &XdpContext) -> Option<Self> {
-        let Wiring { vlan, queues_per_wire, devices } = WIRING.get(0)?;
+        let Wiring { vlan, queues_per_wire, devices } = wiring();
         let mut queue = context.rx_queue_index();
         if *queues_per_wire != 0 {
             let device = context.ingress_ifindex() as u32;
@@ -55,6 +60,14 @@ impl Arrival {
         }
         Some(Self { queue, vlan: *vlan })
     }
+}
+
+#[inline(always)]
+#[allow(unsafe_code)]
+fn wiring() -> &'static Wiring {
+    let wiring = &raw const WIRING;
+    // SAFETY: the program never writes it, and whatever the loader writes is valid.
+    unsafe { &*wiring }
 }
 
 /// Has the operator's filter decide on a frame, if there is one. Otherwise this returns.
@@ -70,8 +83,10 @@ pub fn run_filter(filter: &ProgramArray<1>, context: &XdpContext) {
 pub struct Interface(u64);
 
 impl Interface {
+    #[allow(unsafe_code)]
     pub fn get() -> Self {
-        Self(INTERFACE.get(0).copied().unwrap_or_default())
+        // SAFETY: the word is aligned, so the loader's store cannot tear it.
+        Self(unsafe { (&raw const INTERFACE).read_volatile() })
     }
 
     pub fn has_mac(self, mac: [u8; 6]) -> bool {

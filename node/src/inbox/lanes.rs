@@ -214,7 +214,7 @@ impl ReceiveLanes {
                     attachment.prefetch(ahead);
                 }
                 let entry = &mut entries[position];
-                let record = attachment.record_at(*entry).ok_or(Error::Protocol("inbox"))?;
+                let Some(record) = attachment.record_at(*entry) else { return Err(Error::Protocol("inbox")) };
                 let session = Address::from_bits(record.session);
                 if record.kind != EventRecord::PACKET {
                     let whole = match record.kind {

@@ -50,20 +50,17 @@ fn privileges(host: &Host) -> Finding {
 
 fn io_uring(host: &Host) -> Finding {
     let topic = Topic("io_uring");
-    match &host.io_uring {
-        Probe::Works => topic.finding(Level::Ok, "available", "sysctl kernel.io_uring_disabled"),
+    let (why, command) = match &host.io_uring {
+        Probe::Works => return topic.finding(Level::Ok, "available", "sysctl kernel.io_uring_disabled"),
         Probe::Denied if host.io_uring_disabled > 0 => {
-            topic.finding(Level::Note, "switched off by a sysctl", "sudo sysctl -w kernel.io_uring_disabled=0")
+            ("switched off by a sysctl".to_owned(), "sysctl kernel.io_uring_disabled")
         }
         Probe::Denied => {
-            let text = "refused, likely by a seccomp filter such as Docker's default: allow the io_uring_* calls";
-            topic.finding(Level::Note, text, "grep Seccomp /proc/self/status")
+            ("refused, likely by a seccomp filter such as Docker's".to_owned(), "grep Seccomp /proc/self/status")
         }
-        Probe::Missing(error) => {
-            let command = "grep CONFIG_IO_URING /boot/config-$(uname -r)";
-            topic.finding(Level::Note, format!("not available: {error}"), command)
-        }
-    }
+        Probe::Missing(error) => (format!("not available ({error})"), "grep CONFIG_IO_URING /boot/config-$(uname -r)"),
+    };
+    topic.finding(Level::Note, format!("{why}: only --backend io-uring needs it"), command)
 }
 
 fn socket_buffers(host: &Host) -> Finding {

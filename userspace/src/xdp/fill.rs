@@ -102,18 +102,25 @@ impl FillRing {
         self.max_entries - self.entries
     }
 
-    /// Records that the kernel has handed over a packet that starts at this address, and returns its offset.
+    /// Records that the kernel has handed over these packets, and turns their addresses into offsets.
     #[inline]
-    pub(super) fn take(&mut self, address: u32) -> u32 {
-        toggle(&mut self.held, address);
-        let packet = self.first_frame + address;
-        self.entries = self.entries.saturating_sub(1);
-
-        let frame = packet - packet % FRAME_BYTES;
-        if let Some(pair) = self.pairs.pop_front_if(|pair| pair.stand_in == frame || pair.displaced == frame) {
-            self.passed_over.push(if frame == pair.stand_in { pair.displaced } else { pair.stand_in });
+    pub(super) fn take(&mut self, packets: &mut [Span]) {
+        self.entries = self.entries.saturating_sub(packets.len() as u32);
+        let (held, first_frame) = (&mut *self.held, self.first_frame);
+        for packet in &mut *packets {
+            toggle(held, packet.offset);
+            packet.offset += first_frame;
         }
-        packet
+
+        if self.pairs.is_empty() {
+            return;
+        }
+        for packet in packets {
+            let frame = packet.offset - packet.offset % FRAME_BYTES;
+            if let Some(pair) = self.pairs.pop_front_if(|pair| pair.stand_in == frame || pair.displaced == frame) {
+                self.passed_over.push(if frame == pair.stand_in { pair.displaced } else { pair.stand_in });
+            }
+        }
     }
 
     /// Tops the kernel up from the end of `free`, where the warmest frames are.
@@ -123,9 +130,11 @@ impl FillRing {
         let requeued = push(&mut self.ring, self.first_frame, &mut self.passed_over, wanted).len() as u32;
         self.entries += requeued;
 
-        for frame in push(&mut self.ring, self.first_frame, free, wanted - requeued) {
-            toggle(&mut self.held, frame - self.first_frame);
-            self.entries += 1;
+        let (held, first_frame) = (&mut *self.held, self.first_frame);
+        let given = push(&mut self.ring, first_frame, free, wanted - requeued);
+        self.entries += given.len() as u32;
+        for frame in given {
+            toggle(held, frame - first_frame);
         }
 
         if self.uses_stand_ins && self.passed_over.is_empty() {
@@ -191,6 +200,13 @@ mod tests {
         (fill, Consumer::new(map()), (0..frames).map(|n| FIRST_FRAME + n * FRAME_BYTES).collect())
     }
 
+    /// Takes a packet that the kernel has put in the frame at this address, and returns the frame's offset.
+    fn take(fill: &mut FillRing, address: u32) -> u32 {
+        let mut packets = [Span { offset: address + 256, len: 64 }];
+        fill.take(&mut packets);
+        packets[0].offset - 256
+    }
+
     #[test]
     fn steady_traffic_uses_few_frames_and_leaves_the_whole_ring_for_a_burst() {
         let (mut fill, mut kernel, mut free) = fill(RING_ENTRIES, 6000);
@@ -200,7 +216,7 @@ mod tests {
             assert_eq!(kernel.waiting(), RING_ENTRIES);
             kernel.pop(100, |frame| {
                 used.insert(frame);
-                free.push(fill.take(frame as u32 + 256) - 256);
+                free.push(take(&mut fill, frame as u32));
             });
         }
         assert_eq!(used.len(), STAND_INS as usize);
@@ -229,7 +245,7 @@ mod tests {
                     }
                     2 => {
                         for frame in filled.drain(..filled.len().min(count as usize)) {
-                            lent.push(fill.take(frame + 256) - 256);
+                            lent.push(take(&mut fill, frame));
                         }
                     }
                     _ => {

@@ -63,8 +63,10 @@ impl Receiver {
     /// Appends up to `limit` Ethernet frames to `packets`. Their frames are the caller's from now on.
     #[inline]
     pub fn receive(&mut self, packets: &mut Vec<Span>, limit: u32) {
-        self.rx
-            .pop(limit, |entry| packets.push(Span { offset: self.fill.take(entry.packet_address()), len: entry.len }));
+        let start = packets.len();
+        let span = |entry: &Descriptor| Span { offset: entry.packet_address(), len: entry.len };
+        self.rx.pop_runs(limit, |run| packets.extend(run.iter().map(span)));
+        self.fill.take(&mut packets[start..]);
     }
 
     /// Tops the kernel up from the end of `free`, which must be frames of the socket's window.

@@ -157,25 +157,30 @@ impl<T: Pod> Consumer<T> {
     /// Passes up to `limit` entries to `take`, and returns how many there were.
     #[inline]
     pub fn pop(&mut self, limit: u32, mut take: impl FnMut(T)) -> u32 {
-        let count = self.waiting().min(limit);
-        if count == 0 {
-            return 0;
-        }
-        let base = self.ring.entries();
-        let mask = self.ring.mask;
-        let first = self.next;
+        self.pop_runs(limit, |run| run.iter().for_each(|&entry| take(entry)))
+    }
 
-        // Another core may have written these, and fetching the lines together costs little more than one.
-        for n in (0..count).step_by(64 / size_of::<T>()) {
-            net64_abi::memory::prefetch(base.wrapping_add((first.wrapping_add(n) & mask) as usize));
+    /// Passes up to `limit` entries to `take`, in two runs if they wrap, and returns how many there were.
+    #[inline]
+    pub fn pop_runs(&mut self, limit: u32, mut take: impl FnMut(&[T])) -> u32 {
+        let count = self.waiting().min(limit).min(self.ring.mask + 1);
+        let mut left = count;
+        while left > 0 {
+            let start = self.next & self.ring.mask;
+            let len = left.min(self.ring.mask + 1 - start);
+            let first = self.ring.entries().wrapping_add(start as usize);
+            // SAFETY: these slots are inside the mapping. The kernel has published them, and leaves them alone until the
+            // store below.
+            let run = unsafe { std::slice::from_raw_parts(first, len as usize) };
+            // Another core may have written these, and fetching the lines together costs little more than one.
+            for entry in run.iter().step_by(64 / size_of::<T>()) {
+                net64_abi::memory::prefetch(entry);
+            }
+            take(run);
+            left -= len;
+            self.next = self.next.wrapping_add(len);
+            self.ring.word(self.ring.consumer_at).store(self.next, Ordering::Release);
         }
-        for n in 0..count {
-            // SAFETY: a masked index is inside the mapping, and the kernel has published this slot.
-            take(unsafe { base.wrapping_add((first.wrapping_add(n) & mask) as usize).read() });
-        }
-
-        self.next = first.wrapping_add(count);
-        self.ring.word(self.ring.consumer_at).store(self.next, Ordering::Release);
         count
     }
 }

@@ -11,7 +11,7 @@ use net64_bench_kit::{Bound, Summary, Targets, print_table};
 use super::Bench;
 use super::games::{Game, inputs_lost};
 use super::results::{Results, Series};
-use crate::clients::Traffic;
+use crate::clients::{Schedule, Traffic};
 use crate::contenders::{
     BASELINE, Contender, IO_URING, Job, LIBXDP, NET64, RECVFROM, RECVMMSG, SOCKET_SERVERS, TOKIO, XDP_TX,
 };
@@ -24,6 +24,8 @@ const CONTENDERS: &[Contender] = &[XDP_TX, LIBXDP, NET64, RECVFROM, RECVMMSG, IO
 const TARGET_SIZE: u16 = 64;
 const WINDOW: u16 = 192;
 const SETTLING_TIME: Duration = Duration::from_millis(10);
+/// The players all join at once, and it takes a few seconds until each has its leases and is established.
+const SETTLING_TURNS: u32 = 4;
 
 /// What one turn took.
 struct Count {
@@ -41,15 +43,20 @@ pub(super) fn echo(bench: &Bench<'_>, targets: &mut Targets) -> Result<()> {
     for &size in &bench.options.size {
         println!("\n## Instructions for a {size}-byte echo: {flows} flows, {WINDOW} packets under way\n");
         let traffic = Traffic { flows, ports: 1, request_bytes: size, reply_bytes: size, poll: Duration::ZERO };
-        let results = measure(bench, bench.runners(CONTENDERS, Job::ECHO, |_| traffic)?, |turn| {
-            turn.clients.start_loop(WINDOW)?;
-            bench.run.sleep(SETTLING_TIME)?;
-            let before = (turn.cpu_time()?, turn.clients.loop_progress()?.echoes);
-            bench.run.sleep(bench.run.round_time)?;
-            let (cpu, echoes) = (turn.cpu_time()? - before.0, turn.clients.loop_progress()?.echoes - before.1);
-            ensure!(echoes > 0, "nothing was echoed");
-            Ok(Count { instructions: cpu.as_nanos() as f64 / echoes as f64, lost: turn.clients.stop_loop(WINDOW)? })
-        })?;
+        let results = measure(
+            bench,
+            bench.runners(CONTENDERS, Job::ECHO, |_| traffic)?,
+            |_| Ok(()),
+            |turn| {
+                turn.clients.start_loop(WINDOW)?;
+                bench.run.sleep(SETTLING_TIME)?;
+                let before = (turn.cpu_time()?, turn.clients.loop_progress()?.echoes);
+                bench.run.sleep(bench.run.round_time)?;
+                let (cpu, echoes) = (turn.cpu_time()? - before.0, turn.clients.loop_progress()?.echoes - before.1);
+                ensure!(echoes > 0, "nothing was echoed");
+                Ok(Count { instructions: cpu.as_nanos() as f64 / echoes as f64, lost: turn.clients.stop_loop(WINDOW)? })
+            },
+        )?;
         if let Some(ours) = results.of(&NET64).filter(|_| size == TARGET_SIZE) {
             targets.judge("Instructions for an echo", &Summary::by(ours, instructions), Bound::AtMost(1700.0));
             if let Some(ratio) = results.ratio(&RECVMMSG, &NET64, instructions) {
@@ -66,7 +73,10 @@ pub(super) fn game(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target
     let (job, traffic, schedule) = game.plan(bench);
     let mut runners = bench.runners(game.contenders, job, |_| traffic)?;
     runners.retain(|runner| [&BASELINE].into_iter().chain(CONTENDERS).any(|it| it.name == runner.contender.name));
-    let results = measure(bench, runners, |turn| {
+    let settle = |turn: &mut Turn<'_>| {
+        turn.send(Schedule { requests: SETTLING_TURNS * schedule.requests, ..schedule }).map(drop)
+    };
+    let results = measure(bench, runners, settle, |turn| {
         let measurement = turn.send(schedule)?;
         ensure!(measurement.outcome.answered > 0, "it answered nothing");
         Ok(Count { instructions: super::games::cpu_per_packet(&measurement), lost: inputs_lost(&measurement) })
@@ -80,15 +90,19 @@ pub(super) fn game(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target
     Ok(())
 }
 
-/// Has the runners take turns at `count`, and prints their figures.
+/// Has the runners take turns at `count`, and prints their figures. A server with a router does `settle` first.
 fn measure(
     bench: &Bench<'_>,
     mut runners: Vec<Runner<'_>>,
+    settle: impl Fn(&mut Turn<'_>) -> Result<()>,
     count: impl Fn(&mut Turn<'_>) -> Result<Count>,
 ) -> Result<Results<Count>> {
     let results = Results::measure(bench.run, &mut runners, |runner| {
         let name = runner.contender.name;
         let counted = runner.take_turn(|turn| {
+            if turn.server.router.is_some() {
+                settle(turn)?;
+            }
             let counted = count(turn)?;
             // Sampling costs instructions too, so it has a run of its own.
             if bench.options.profile {

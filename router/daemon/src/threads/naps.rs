@@ -20,6 +20,27 @@ const BUSY_WINDOW: Duration = Duration::from_millis(100);
 const BUSY_NODES: u32 = 4;
 const BUSY_PACKETS: usize = 600;
 
+/// How far a turn has got, which decides whether its thread may sleep.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Progress {
+    /// There was nothing to do.
+    Idle,
+    /// All work is done, but for any that shows in a ring.
+    Finished,
+    Unfinished,
+}
+
+impl Progress {
+    #[inline]
+    pub(super) fn of(was_busy: bool, is_finished: impl FnOnce() -> bool) -> Self {
+        match was_busy {
+            false => Self::Idle,
+            true if is_finished() => Self::Finished,
+            true => Self::Unfinished,
+        }
+    }
+}
+
 /// How a packet thread's sleep will end.
 #[derive(Clone, Copy)]
 pub(super) enum Sleep {

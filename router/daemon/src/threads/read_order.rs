@@ -45,6 +45,12 @@ impl ReadOrder {
         self.step_turns.is_some()
     }
 
+    /// Whether the last turn has read the queues to their end.
+    #[inline]
+    pub(super) fn has_read_all(&self) -> bool {
+        self.are_queues_empty
+    }
+
     /// Notes that a turn of a step has read the sockets, and ends the step if they are empty.
     pub(super) fn continue_step(&mut self, ingress: &mut Ingress<'_>, are_sockets_empty: bool, now: Nanos) {
         self.step_turns = self.step_turns.map(|turns| turns + 1);

@@ -15,7 +15,7 @@ use net64_userspace::udp::Socket;
 use net64_userspace::xdp;
 
 use super::command_sockets::CommandSockets;
-use super::naps::Naps;
+use super::naps::{Naps, Progress};
 use super::node_ports::NodePort;
 use super::poller::{Poller, Ready};
 use super::read_order::{self, ReadOrder};
@@ -90,8 +90,8 @@ impl<'a> ReceiveLoop<'a> {
         self.read_order.start_step(&mut self.ingress, ready.are_sockets_empty(), self.clocks.engine_time(time))
     }
 
-    /// Takes a batch from every source, and shows the nodes what came. Returns whether there was any work.
-    pub(super) fn turn(&mut self, time: Instant, ready: &mut Ready) -> bool {
+    /// Takes a batch from every source, and shows the nodes what came.
+    pub(super) fn turn(&mut self, time: Instant, ready: &mut Ready) -> Progress {
         let now = self.clocks.engine_time(time);
         let received_before = self.received();
         let mut busy = false;
@@ -127,7 +127,12 @@ impl<'a> ReceiveLoop<'a> {
         if packets > 0 {
             self.naps.record(time, packets as usize, published);
         }
-        busy
+        Progress::of(busy, || {
+            self.read_order.has_read_all()
+                && ready.are_sockets_empty()
+                && !self.sockets.uses_io_uring()
+                && !self.ingress.has_unfinished_commands()
+        })
     }
 
     /// Takes a batch from the queues and from the sockets, as far as the order allows. Returns whether there was any work.

@@ -9,7 +9,7 @@ use net64_abi::packet::{Datagram, Span, Written};
 use net64_engine::{Counters, Egress, Ethernet, NodeSlot, OutboxReader, PortCount, Transmit};
 use net64_userspace::{udp, xdp};
 
-use super::naps::Sleep;
+use super::naps::{Progress, Sleep};
 use super::node_ports::{NodePort, NodePorts};
 use super::poller::Poller;
 use super::snapshot::TxSnapshot;
@@ -60,15 +60,15 @@ impl<'a> TxWorker<'a> {
         Self { egress, outputs }
     }
 
-    /// Sends a batch from each node, and gives back what has been sent. Returns whether any node had something to send.
-    pub(super) fn turn(&mut self) -> bool {
+    /// Sends a batch from each node, and gives back what has been sent.
+    pub(super) fn turn(&mut self) -> Progress {
         let busy = self.egress.send(&mut self.outputs);
         let dropped = self.outputs.queues.reap(|offset| self.egress.complete(offset));
         if dropped > 0 {
             self.egress.count_failed(dropped);
         }
         self.egress.report_completed();
-        busy
+        Progress::of(busy, || !self.egress.has_unsent())
     }
 
     pub(super) fn has_work(&self) -> bool {

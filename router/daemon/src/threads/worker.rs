@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use shm_ring::{WaitStrategy, Waiter};
 
-use super::naps::Sleep;
+use super::naps::{Progress, Sleep};
 use super::poller::Poller;
 use super::receive_loop::ReceiveLoop;
 use super::tx_worker::TxWorker;
@@ -72,23 +72,22 @@ impl<'a> Worker<'a> {
     pub(super) fn run(mut self) {
         loop {
             let now = Instant::now();
-            let busy = self.turn(now);
+            let progress = self.turn(now);
             match self.jobs.try_recv() {
                 Ok(job) => job(&mut self),
                 Err(TryRecvError::Disconnected) => return,
-                Err(TryRecvError::Empty) if busy => {}
-                Err(TryRecvError::Empty) => match self.receive.as_ref().and_then(|receive| receive.nap_due(now)) {
-                    Some(time) => self.nap(now, time),
-                    None => self.wait_for_work(now),
-                },
+                Err(TryRecvError::Empty) if progress == Progress::Unfinished => {}
+                Err(TryRecvError::Empty) if progress == Progress::Idle => self.rest(now),
+                // A turn that finds nothing costs as much as dozens of packets, so none is taken just to make sure.
+                Err(TryRecvError::Empty) => self.rest_after_work(),
             }
         }
     }
 
-    /// Receives a batch and sends a batch, and returns whether there was any work.
+    /// Receives a batch and sends a batch.
     #[inline]
-    fn turn(&mut self, now: Instant) -> bool {
-        let mut busy = false;
+    fn turn(&mut self, now: Instant) -> Progress {
+        let mut progress = Progress::Idle;
         self.is_in_nap = self.is_in_nap
             && self.receive.as_ref().is_some_and(|receive| receive.resumes_nap(now, self.poller.ready()));
         if let Some(receive) = self.receive.as_mut().filter(|_| !self.is_in_nap) {
@@ -98,12 +97,32 @@ impl<'a> Worker<'a> {
                 self.poller.wait(Some(Duration::ZERO));
                 *next_poll = now + interval;
             }
-            busy |= receive.turn(now, self.poller.ready());
+            progress = receive.turn(now, self.poller.ready());
         }
         if let Some(transmit) = &mut self.transmit {
-            busy |= transmit.turn();
+            progress = progress.max(transmit.turn());
         }
-        busy
+        progress
+    }
+
+    /// Naps, spins or sleeps.
+    fn rest(&mut self, now: Instant) {
+        match self.nap_due(now) {
+            Some(time) => self.nap(now, time),
+            None => self.wait_for_work(now),
+        }
+    }
+
+    /// Rests, unless the last turn has lasted long enough for more work to come.
+    fn rest_after_work(&mut self) {
+        let now = Instant::now();
+        if self.nap_due(now).is_some() || !self.rings_have_work() {
+            self.rest(now);
+        }
+    }
+
+    fn nap_due(&self, now: Instant) -> Option<Duration> {
+        self.receive.as_ref()?.nap_due(now)
     }
 
     /// Sleeps through packets, and through the replies of a preloaded node until that goes to sleep itself.

@@ -20,6 +20,9 @@ const SLOTS: usize = 2 * CAPACITY;
 /// starts at this offset.
 const DONE: u32 = u32::MAX;
 
+/// Sessions share this many places in [`InFlight::last_batches`], by their index. Sharing only makes a datagram wait longer.
+const SESSION_PLACES: usize = 4096;
+
 /// Packets are counted from zero, and a packet's count is its *position*.
 pub(super) struct InFlight {
     /// By position, modulo the length.
@@ -30,6 +33,8 @@ pub(super) struct InFlight {
     /// The position of the last packet that was completed ahead of an earlier one.
     overtaker: u64,
     batches: VecDeque<Batch>,
+    /// For each session, the low half of the first position of the last batch that had a packet for it.
+    last_batches: Box<[u32; SESSION_PLACES]>,
 }
 
 struct Batch {
@@ -42,7 +47,8 @@ struct Batch {
 impl InFlight {
     pub(super) fn new() -> Self {
         let frames = Box::new([Span { offset: DONE, len: 0 }; SLOTS]);
-        Self { frames, oldest: 0, next: 0, overtaker: 0, batches: VecDeque::with_capacity(CAPACITY) }
+        let batches = VecDeque::with_capacity(CAPACITY);
+        Self { frames, oldest: 0, next: 0, overtaker: 0, batches, last_batches: bytemuck::zeroed_box() }
     }
 
     /// How many more packets one batch can add.
@@ -65,6 +71,20 @@ impl InFlight {
     #[inline]
     pub(super) fn may_have_any_before(&self, position: u64) -> bool {
         self.oldest < position
+    }
+
+    /// Notes that the next batch to be [added](Self::add) has a packet for this session.
+    #[inline(always)]
+    pub(super) fn note_session(&mut self, session_index: u32) {
+        self.last_batches[session_index as usize % SESSION_PLACES] = self.next as u32;
+    }
+
+    /// A position from which on no packet in flight is this session's.
+    pub(super) fn end_of_session(&self, session_index: u32) -> u64 {
+        let age = (self.next as u32).wrapping_sub(self.last_batches[session_index as usize % SESSION_PLACES]);
+        let start = self.next.saturating_sub(age.into());
+        let begun = self.batches.partition_point(|batch| batch.positions.start <= start);
+        begun.checked_sub(1).map_or(0, |last| self.batches[last].positions.end)
     }
 
     /// Adds a node's frames, for which there must be room, and returns the position after them.

@@ -83,6 +83,7 @@ impl Sender<'_> {
             wires: self.wires,
             outbox,
             framer: self.framer.clone(),
+            in_flight: &mut self.in_flight,
             copies: &mut self.copies,
             counters: &mut self.counters,
             sent: &mut self.sent,
@@ -143,8 +144,8 @@ impl<'a> Egress<'a> {
                     first_starved = Some(outbox.node());
                 }
             }
-            // A datagram must not overtake the frames before it.
-            if outbox.has_unsent() && transmit.flush(outbox.frames_since_last(&self.sender.in_flight)) {
+            // A datagram must not overtake its session's frames.
+            if outbox.has_unsent() && transmit.flush(outbox.frames_to_overtake(&self.sender.in_flight)) {
                 let written = outbox.write_unsent(transmit);
                 self.sender.counters.sent_socket += written.sent as u64;
                 if written.failed > 0 {

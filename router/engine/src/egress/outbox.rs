@@ -64,6 +64,8 @@ pub struct OutboxReader {
     unsent: Vec<Datagram>,
     /// The session index of each datagram that the last batch queued.
     unsent_sessions: Vec<u32>,
+    /// Those datagrams must follow the frames before this [position](InFlight).
+    unsent_follow: u64,
     /// The barriers that have been taken and not yet passed.
     waiting_barriers: u64,
 }
@@ -88,6 +90,7 @@ impl OutboxReader {
             first_in_flight: 0,
             unsent: Vec::with_capacity(BATCH),
             unsent_sessions: Vec::with_capacity(BATCH),
+            unsent_follow: 0,
             waiting_barriers: 0,
         }
     }
@@ -163,6 +166,8 @@ impl OutboxReader {
             }
             self.in_flight_end = in_flight.add(self.node, self.batch_start, frames);
         }
+        self.unsent_follow =
+            self.unsent_sessions.iter().map(|&index| in_flight.end_of_session(index)).max().unwrap_or(0);
         self.in_flight_end
     }
 
@@ -178,9 +183,9 @@ impl OutboxReader {
         !self.unsent_sessions.is_empty() && self.unsent_sessions.contains(&session_index)
     }
 
-    /// How many frames of other nodes have been put in flight since this node's last.
-    pub(super) fn frames_since_last(&self, in_flight: &InFlight) -> u64 {
-        in_flight.next_position() - self.in_flight_end
+    /// How many of the latest frames the queued datagrams may overtake, because they are for other sessions.
+    pub(super) fn frames_to_overtake(&self, in_flight: &InFlight) -> u64 {
+        in_flight.next_position() - self.unsent_follow
     }
 
     /// Offers the queued datagrams to the kernel, and keeps those for which it has no room.

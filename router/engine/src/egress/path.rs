@@ -11,6 +11,7 @@ use net64_abi::packet::{Datagram, MAX_PAYLOAD, Span};
 use net64_abi::record::SendRecord;
 
 use super::copies::Copies;
+use super::in_flight::InFlight;
 use super::outbox::{OutboxReader, is_send, read_record};
 use super::wires::{Wires, on_wire};
 use crate::counters::{Counters, DropReason};
@@ -37,6 +38,7 @@ pub(super) struct SendPath<'p, 'a> {
     pub(super) outbox: &'p mut OutboxReader,
     /// A copy, so that the compiler knows that no write to a frame changes it.
     pub(super) framer: Framer,
+    pub(super) in_flight: &'p mut InFlight,
     pub(super) copies: &'p mut Copies,
     pub(super) counters: &'p mut Counters,
     pub(super) sent: &'p mut PortCounts,
@@ -221,6 +223,7 @@ impl<'a> SendPath<'_, 'a> {
             return Err(NoFrame::ForKernel);
         }
 
+        self.in_flight.note_session(to.session.index());
         let headers = to.lease.headers();
         let ecn = record.options().tos & ECN_MASK;
         if record.request() == SendRecord::SHARE || self.outbox.is_isolated() {

@@ -313,6 +313,12 @@ impl Ingress<'_> {
         self.commands.has_news(&self.tables.nodes) || self.opener.cookies().has_waiting()
     }
 
+    /// Whether a command or a message has had to wait, and so must be tried again.
+    #[inline]
+    pub fn has_unfinished_commands(&self) -> bool {
+        self.commands.has_unfinished_work()
+    }
+
     /// Asks every node to ring its bell when it next has a command. Look at [`has_commands`](Self::has_commands) after
     /// this and before sleeping.
     ///

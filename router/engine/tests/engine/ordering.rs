@@ -52,7 +52,7 @@ fn send(receive_loop: &mut Loop, frames: usize) -> Vec<Reply> {
 }
 
 #[test]
-fn a_datagram_waits_for_its_nodes_earlier_frames_and_keeps_only_its_own_session_off_the_fast_path() {
+fn a_datagram_waits_for_its_sessions_earlier_frames_and_keeps_only_its_own_session_off_the_fast_path() {
     let mut router = Router::new();
     let mut node = router.attach(0);
     let [first, second] = Client::of_each_family().map(|client| router.connect_leased(&mut node, client));
@@ -66,6 +66,23 @@ fn a_datagram_waits_for_its_nodes_earlier_frames_and_keeps_only_its_own_session_
 
     node.send(&first, b"in the next batch");
     assert_eq!(ways(1), [true]);
+}
+
+#[test]
+fn a_datagram_waits_for_no_other_sessions_frames() {
+    let mut router = Router::new();
+    let mut node = router.attach(0);
+    let [first, second] = Client::of_each_family().map(|client| router.connect_leased(&mut node, client));
+    let mut ways = |frames| send(&mut router.loops[0], frames).iter().map(Reply::is_frame).collect::<Vec<_>>();
+    node.send(&first, b"a frame");
+    assert_eq!(ways(1), [true]);
+
+    node.send(&second, b"a frame");
+    node.send(&first, &[0; 2000]);
+    assert_eq!(ways(0), [false]);
+    node.send(&second, &[0; 2000]);
+    assert_eq!(ways(0), []);
+    assert_eq!(ways(1), [true, false]);
 }
 
 /// One session. Each of its replies starts with its number, and is padded with the number of the stream.

@@ -3,6 +3,8 @@
 //! It is ours and not a library's because it never resizes or leaves tombstones, so churn causes no pause, and because
 //! a batch's slots can be prefetched.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use net64_abi::memory::prefetch;
 
@@ -31,6 +33,8 @@ const EMPTY_SLOT: Slot = Slot { next_allowed_ns: 0, hash: 0, session: EMPTY };
 pub(super) struct FlowIndex {
     /// At most half of the slots are used, so every probe ends.
     slots: Pages<Slot>,
+    /// A bit for each slot that is used. Most tables are nearly empty, and a scan then reads only these.
+    used: Box<[u64]>,
     len: u32,
     capacity: u32,
 }
@@ -56,7 +60,7 @@ impl FlowIndex {
     pub(super) fn new(capacity: u32) -> Self {
         let mut slots = Pages::zeroed((2 * capacity as usize).next_power_of_two());
         slots.fill(EMPTY_SLOT);
-        Self { slots, len: 0, capacity }
+        Self { used: bytemuck::zeroed_slice_box(slots.len().div_ceil(64)), slots, len: 0, capacity }
     }
 
     #[inline(always)]
@@ -102,6 +106,18 @@ impl FlowIndex {
         self.slots.get(position).map(|slot| slot.session)
     }
 
+    /// The first of these positions that has a session.
+    #[inline]
+    pub(super) fn first_used(&self, mut positions: Range<usize>) -> Option<usize> {
+        while !positions.is_empty() {
+            match self.used.get(positions.start / 64)? >> (positions.start % 64) {
+                0 => positions.start = (positions.start + 1).next_multiple_of(64),
+                bits => return positions.nth(bits.trailing_zeros() as usize),
+            }
+        }
+        None
+    }
+
     /// The position of the first slot that has this hash or is empty, and the session index there.
     #[inline(always)]
     pub(super) fn guess(&self, hash: u32) -> (usize, u32) {
@@ -133,6 +149,7 @@ impl FlowIndex {
             position = self.wrap(position + 1);
         }
         self.slots[position] = slot;
+        self.used[position / 64] |= 1 << (position % 64);
         self.len += 1;
     }
 
@@ -149,6 +166,7 @@ impl FlowIndex {
             position = self.wrap(position + 1);
         }
         self.slots[gap] = EMPTY_SLOT;
+        self.used[gap / 64] &= !(1 << (gap % 64));
         self.len -= 1;
     }
 
@@ -169,20 +187,23 @@ mod tests {
     #[test]
     fn every_session_stays_findable_through_collisions_and_removals() {
         let mut random = fastrand::Rng::with_seed(1);
-        let mut index = FlowIndex::new(16);
+        let mut index = FlowIndex::new(40);
         let mut present = Vec::new();
-        for session in 0..20_000 {
+        for session in 0..10_000 {
             if index.is_full() || (random.bool() && !present.is_empty()) {
                 let gone = present.swap_remove(random.usize(..present.len()));
                 index.remove(position_of(&index, &gone).unwrap());
                 assert_eq!(position_of(&index, &gone), None);
             } else {
                 // Hashes crowd around the end of the table, so that runs are long and wrap.
-                let slot = Slot { next_allowed_ns: 0, hash: random.u32(26..38), session };
+                let slot = Slot { next_allowed_ns: 0, hash: random.u32(122..134), session };
                 index.insert(slot);
                 present.push(slot);
             }
             assert!(present.iter().all(|slot| position_of(&index, slot).is_some()));
+
+            let mut positions = random.usize(..index.positions())..random.usize(..=index.positions());
+            assert_eq!(index.first_used(positions.clone()), positions.find(|&at| index.slot(at).session != EMPTY));
         }
     }
 }

@@ -367,8 +367,8 @@ impl Scan {
 
     pub(crate) fn next<'a>(&mut self, flows: &FlowTable<'a>) -> Option<LocalSession<'a>> {
         // A removal may have moved another session into the last position, so that is looked at again.
-        while !self.positions.is_empty() && !flows.is_empty() {
-            let position = self.positions.start;
+        while let Some(position) = flows.index.first_used(self.positions.clone()) {
+            self.positions.start = position;
             let index = flows.index.session_at(position)?;
             if self.visited != Some(index)
                 && let Some(session) = flows.entries.at_index(index)
