@@ -157,6 +157,8 @@ pub struct Flow {
     pub destination: [u64; 2],
     /// The client's port in the high half, and the served port in the low half.
     pub ports: u32,
+    /// Whether the addresses are IPv4's. The program knows that without looking, which spares the verifier many paths.
+    pub is_ipv4: bool,
 }
 
 /// Where a flow's session is, if it has one.
@@ -192,10 +194,12 @@ impl<M: LineTable> Guard<M> {
 
     /// Where to look for a flow.
     #[inline(always)]
-    pub fn place(self, Flow { source, destination, ports }: &Flow) -> Place {
-        let hash = match (mapped_ipv4(*source), mapped_ipv4(*destination)) {
-            (Some(source), Some(destination)) => self.hash([destination << 32 | source, u64::from(*ports)]),
-            _ => self.hash([source[0], source[1], destination[0], destination[1], u64::from(*ports)]),
+    pub fn place(self, &Flow { source, destination, ports, is_ipv4 }: &Flow) -> Place {
+        let hash = if is_ipv4 {
+            let [source, destination] = [source, destination].map(|[_, low]| u64::from_le(low) >> 32);
+            self.hash([ports.into(), destination << 32 | source])
+        } else {
+            self.hash([ports.into(), source[0], source[1], destination[0], destination[1]])
         };
         let mask = self.settings.get(SHAPE) as u32;
         let buckets = [BUCKETS + (hash as u32 & mask), BUCKETS + ((hash.wrapping_mul(ODD) >> 32) as u32 & mask)];
@@ -317,7 +321,9 @@ impl<M: LineTable> Guard<M> {
     #[inline(always)]
     fn hash<const N: usize>(self, words: [u64; N]) -> u64 {
         let mut sum = 0_u64;
-        for (number, word) in words.into_iter().enumerate() {
+        // Hashes of any length end with the same word of the key. The compiler merges their last steps, and without
+        // CAP_PERFMON the verifier refuses a load whose offset depends on the path.
+        for (number, word) in words.into_iter().enumerate().rev() {
             let key = self.settings.get(number);
             let [low, high] = [0, 32].map(|shift| ((word >> shift) as u32).wrapping_add((key >> shift) as u32));
             sum = sum.wrapping_add(u64::from(low) * u64::from(high));
@@ -345,13 +351,6 @@ pub fn take_frame(memory: impl LineTable, queue: u32) -> bool {
         line.set(STEERED, steered + 1);
     }
     has_room
-}
-
-/// The bytes of the IPv4 address that this IPv6 address maps, if it maps one.
-#[inline(always)]
-fn mapped_ipv4([high, low]: [u64; 2]) -> Option<u64> {
-    let low = u64::from_le(low);
-    (high == 0 && low as u32 == 0xffff_0000).then_some(low >> 32)
 }
 
 /// 2^64 over the golden ratio.

@@ -19,6 +19,8 @@ pub mod name {
     pub const FRAGS_FILTER: &str = "FRAGS_FILTER";
     /// A `u32` constant, set at load: longer frames are left to the kernel.
     pub const MAX_FRAME_LEN: &str = "MAX_FRAME_LEN";
+    /// A `u32` constant, set at load: the length of the kernel's timer tick.
+    pub const TICK_NS: &str = "TICK_NS";
     /// The AF_XDP socket of each receive queue. The loader sets its size.
     pub const SOCKETS: &str = "SOCKETS";
     /// The served ports: an array of `u64`, with the bits laid out by [`port_bit`](super::port_bit).

@@ -1,12 +1,12 @@
 //! Applies the [guard](crate::guard) to a datagram for a served port.
 
-use core::num::NonZeroU64;
+use core::num::NonZeroU32;
 
 use crate::guard::{
     ACCEPTED, ESTABLISHED, Flow, Guard, HANDSHAKES, HARD_SESSION_RATE, HAS_RULES, LEASED, Line, LineTable, OPENINGS,
-    PASSED, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
+    PASSED, Place, Refusal, Rule, SESSION_INTERVAL, SHAPE, STATE_BITS, UNUSUAL, WAYS, tag_at,
 };
-use crate::lines::{GuardMap, now};
+use crate::lines::{GuardMap, SharedLine, now, ticked_time};
 use crate::lists;
 
 /// A meter counts in units of 2^8 ns, so it wraps every 18 minutes. Its two lowest bits are [`MARKS`].
@@ -28,7 +28,7 @@ pub enum Way {
 #[inline(always)]
 pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Result<Way, Refusal> {
     let Some(guard) = Guard::new(GuardMap) else { return Ok(Way::Kernel) };
-    let session = find_session(guard, flow);
+    let Some((bucket, session)) = find_session(guard, flow) else { return Ok(Way::Kernel) };
     if session.is_none() && !guard.knows_destination(flow, now()) {
         return Ok(Way::Kernel);
     }
@@ -45,9 +45,8 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
 
     let total_budget = match session {
         Some(session) if session.state() & ACCEPTED != 0 => {
-            let Some(bucket) = GuardMap.line(session.bucket()) else { return Ok(Way::Kernel) };
             let state = session.state();
-            let now = now();
+            let now = ticked_time();
             let way = with_unknown_bounds(session.way(), shape);
             let meter = bucket.meter(way);
             let mut marks = if is_ordinary { meter & MARKS } else { PASSED | UNUSUAL };
@@ -75,44 +74,47 @@ pub fn check(flow: &Flow, payload_len: u32, is_ordinary: bool, queue: u32) -> Re
     Ok(Way::Kernel)
 }
 
-/// Where a session's tag is, and the [`STATE_BITS`] of that tag.
+/// The way of a session's tag in its bucket, and the [`STATE_BITS`] of that tag.
 ///
 /// Without CAP_PERFMON, the verifier also follows the path on which `None` is taken for `Some`. So this is one word and no
 /// pointer, which leaves nothing undefined there.
 #[derive(Clone, Copy)]
-pub struct Session(NonZeroU64);
+pub struct Session(NonZeroU32);
 
 impl Session {
-    fn new(bucket: u32, way: usize, state: u32) -> Option<Self> {
-        NonZeroU64::new(u64::from(bucket) << 32 | (way as u64) << 16 | u64::from(state)).map(Self)
-    }
+    /// A bit that keeps the word from being zero.
+    const FOUND: u32 = STATE_BITS + 1;
 
-    fn bucket(self) -> u32 {
-        (self.0.get() >> 32) as u32
+    fn new(way: usize, state: u32) -> Option<Self> {
+        NonZeroU32::new((way as u32) << 16 | Self::FOUND | state).map(Self)
     }
 
     fn way(self) -> usize {
-        usize::from((self.0.get() >> 16) as u16)
+        (self.0.get() >> 16) as usize
     }
 
     fn state(self) -> u32 {
-        self.0.get() as u32 & STATE_BITS
+        self.0.get() & STATE_BITS
+    }
+}
+
+/// Returns the last bucket that was searched for a flow, and the flow's session if it is there.
+#[inline(always)]
+pub fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<(SharedLine, Option<Session>)> {
+    let Place { tag, buckets } = guard.place(flow);
+    let search = |number| GuardMap.line(number).map(|bucket| (bucket, find_in_bucket(bucket, tag)));
+    match search(buckets[0])? {
+        (_, None) => search(buckets[1]),
+        found => Some(found),
     }
 }
 
 #[inline(always)]
-pub fn find_session(guard: Guard<GuardMap>, flow: &Flow) -> Option<Session> {
-    let place = guard.place(flow);
-    find_in_bucket(place.buckets[0], place.tag).or_else(|| find_in_bucket(place.buckets[1], place.tag))
-}
-
-#[inline(always)]
-fn find_in_bucket(number: u32, tag: u32) -> Option<Session> {
-    let bucket = GuardMap.line(number)?;
+fn find_in_bucket(bucket: SharedLine, tag: u32) -> Option<Session> {
     for way in 0..WAYS {
         let difference = tag_at(bucket, way) ^ tag;
         if difference <= STATE_BITS {
-            return Session::new(number, way, difference);
+            return Session::new(way, difference);
         }
     }
     None

@@ -29,7 +29,7 @@ impl<I: Ip> Headers<I> {
     #[inline(always)]
     pub fn flow(&self) -> Flow {
         let ports = word_sum(&self.udp.source_port) << 16 | word_sum(&self.udp.destination_port);
-        Flow { source: self.ip.source(), destination: self.ip.destination(), ports }
+        Flow { source: self.ip.source(), destination: self.ip.destination(), ports, is_ipv4: I::IS_V4 }
     }
 
     /// The length of the UDP payload. It means nothing unless there is an [`unpadded_len`](Self::unpadded_len).
@@ -62,6 +62,8 @@ pub struct Ethernet {
 
 /// What the two versions of IP have in common.
 pub trait Ip {
+    const IS_V4: bool = false;
+
     /// Whether a UDP header follows this header directly, as it does in a first fragment too.
     fn precedes_udp(&self) -> bool;
     /// Whether the packet is not a fragment.
@@ -89,6 +91,8 @@ pub struct Ipv4 {
 }
 
 impl Ip for Ipv4 {
+    const IS_V4: bool = true;
+
     fn precedes_udp(&self) -> bool {
         const VERSION_4_WITHOUT_OPTIONS: u8 = 0x45;
         const OFFSET: u16 = 0x1fff;

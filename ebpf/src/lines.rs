@@ -6,7 +6,7 @@ use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
 use aya_ebpf::btf_maps::{Array, PerCpuArray, PerCpuHashMap};
-use aya_ebpf::helpers::generated::bpf_ktime_get_coarse_ns;
+use aya_ebpf::helpers::generated::{bpf_jiffies64, bpf_ktime_get_coarse_ns};
 use aya_ebpf::macros::btf_map;
 
 use crate::abi::MAX_COUNTED_PORTS;
@@ -118,4 +118,11 @@ fn count_one(count: Option<*mut u64>) {
 pub fn now() -> u64 {
     // SAFETY: the helper takes no argument and cannot fail.
     unsafe { bpf_ktime_get_coarse_ns() }
+}
+
+/// A time that moves as [`now`] does, from another start, so that only the program can compare it. It takes no call.
+#[inline(always)]
+pub fn ticked_time() -> u64 {
+    // SAFETY: the helper takes no argument and cannot fail. The kernel turns it into a load.
+    unsafe { bpf_jiffies64() }.wrapping_mul(crate::maps::tick_ns())
 }

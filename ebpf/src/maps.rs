@@ -12,6 +12,10 @@ use crate::abi::{GENERIC, MAX_WIRES, PORT_WORDS, Wiring, interface_word, port_bi
 #[unsafe(no_mangle)]
 static MAX_FRAME_LEN: Global<u32> = Global::new(0);
 
+#[allow(unsafe_code)]
+#[unsafe(no_mangle)]
+static TICK_NS: Global<u32> = Global::new(0);
+
 // Every frame reads these two. To the loader each section is an array of one value, and the program needs no lookup.
 #[allow(unsafe_code)]
 #[unsafe(no_mangle)]
@@ -100,6 +104,10 @@ impl Interface {
 
 pub fn max_frame_len() -> u64 {
     MAX_FRAME_LEN.load().into()
+}
+
+pub fn tick_ns() -> u64 {
+    TICK_NS.load().into()
 }
 
 pub fn serves_port(port: u16) -> bool {

@@ -12,9 +12,9 @@ use crate::{Corrupt, RETRIES, Ring, Signal, WaitStrategy, Waiter};
 /// The cap on time-outs. A longer one, such as `Duration::MAX`, would overflow an `Instant`.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
 
-/// A consumer that has lost a race pauses for a few microseconds, in which the winner has the ring's cache lines to itself.
+/// A consumer that has lost a race pauses for some 15 µs, in which the winner has the ring's cache lines to itself.
 /// If it tried again at once, the two would keep taking those from each other.
-const PAUSES_AFTER_LOST_RACE: u32 = 256;
+const PAUSES_AFTER_LOST_RACE: u32 = 768;
 
 /// Pops values from a [`Ring`], oldest first. Each value goes to one consumer.
 ///
@@ -76,7 +76,7 @@ impl Consumer {
 
     /// Like [`Consumer::pop_batch`], but returns zero as soon as another consumer wins a race.
     ///
-    /// The other calls pause for a few microseconds before they try again, and this one lets you use that time. Zero does not
+    /// The other calls pause for some 15 µs before they try again, and this one lets you use that time. Zero does not
     /// show that the ring is empty, so ask [`Consumer::is_empty`] before you sleep.
     ///
     /// ```

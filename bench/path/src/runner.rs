@@ -14,7 +14,7 @@ use crate::link::{Medium, NetworkLink};
 
 /// The packets a second of a warm-up: slow enough for any server to open its sessions without loss.
 const WARM_UP_RATE: u32 = 50_000;
-const WARM_UP_TRIES: u32 = 3;
+const WARM_UP_TRIES: u32 = 4;
 
 /// Starts a contender's server when its turn comes, and keeps it out of the way in between.
 pub struct Runner<'a> {
@@ -114,15 +114,15 @@ impl<'a> Turn<'a> {
         &self.link.namespace
     }
 
-    /// Sends `requests` slowly, so that every flow has a session. Tries again if the link or the router dropped any, as
-    /// they do when the host pauses a core.
+    /// Sends `requests` slowly, so that every flow has a session. Tries again at half the rate if the link or the router
+    /// dropped any, as they do when the host is busy or pauses a core.
     fn warm_up(&mut self, requests: u32, flows: u32) -> Result<()> {
         if requests == 0 {
             return Ok(());
         }
-        let schedule =
-            Schedule { requests, rate: WARM_UP_RATE / self.link.slowdown(), random: false, moderation: Duration::ZERO };
-        for _ in 0..WARM_UP_TRIES {
+        for attempt in 0..WARM_UP_TRIES {
+            let rate = (WARM_UP_RATE / self.link.slowdown()) >> attempt;
+            let schedule = Schedule { requests, rate, random: false, moderation: Duration::ZERO };
             let link_drops = self.send(schedule)?.outcome.link_drops;
             let sessions = self.server.router.as_ref().map(Router::accepted_sessions).transpose()?;
             if link_drops == 0 && sessions.is_none_or(|sessions| sessions >= flows) {

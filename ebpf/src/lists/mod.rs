@@ -78,7 +78,8 @@ fn stops_unusual(frame: &Frame<'_>) -> bool {
     let port = packet.flow.ports as u16;
     let is_stopped = maps::serves_port(port)
         && rule_for(packet.flow.source, port) == Rule::Deny as u8
-        && (guard.knows_destination(&packet.flow, now()) || filter::find_session(guard, &packet.flow).is_some());
+        && (guard.knows_destination(&packet.flow, now())
+            || matches!(filter::find_session(guard, &packet.flow), Some((_, Some(_)))));
     if packet.part == Part::FirstFragment {
         fragments::note_first(&packet, is_stopped, is_denied_on_every_port);
     }

@@ -73,13 +73,13 @@ impl Packet {
         let udp_at = size_of::<Ethernet>() as u32 + 4 * u32::from(ip.version_and_header_len & 0xf);
         let ports = if part == Part::LaterFragment { 0 } else { ports_at(frame, udp_at) };
 
-        let flow = Flow { source: ip.source(), destination: ip.destination(), ports };
+        let flow = Flow { source: ip.source(), destination: ip.destination(), ports, is_ipv4: true };
         Self { flow, part, identification: u16::from_be_bytes(ip.identification).into() }
     }
 
     #[inline(always)]
     fn of_ipv6(frame: &Frame<'_>, ip: &Ipv6) -> Option<Self> {
-        let flow = Flow { source: ip.source(), destination: ip.destination(), ports: 0 };
+        let flow = Flow { source: ip.source(), destination: ip.destination(), ports: 0, is_ipv4: false };
         let mut packet = Self { flow, part: Part::Whole, identification: 0 };
         let mut protocol = ip.next_header;
         let mut at = (size_of::<Ethernet>() + size_of::<Ipv6>()) as u32;

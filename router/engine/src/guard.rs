@@ -212,6 +212,7 @@ impl Guard {
             source: cast(flow.peer_ip),
             destination: cast(flow.local_ip),
             ports,
+            is_ipv4: !key.is_v6(),
         });
         Some((tag, [lines.line(first)?, lines.line(second)?]))
     }

@@ -123,7 +123,12 @@ impl XdpProgram {
 
 fn guard_flow(flow: Flow) -> guard::Flow {
     let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
-    guard::Flow { source: cast(flow.peer_ip), destination: cast(flow.local_ip), ports }
+    guard::Flow {
+        source: cast(flow.peer_ip),
+        destination: cast(flow.local_ip),
+        ports,
+        is_ipv4: flow.peer_ip.as_v4().is_some(),
+    }
 }
 
 fn tags(bucket: &'static [AtomicU64; 8]) -> impl Iterator<Item = u32> {

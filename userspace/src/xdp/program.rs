@@ -89,11 +89,13 @@ impl Program {
     }
 
     fn load_object(queues: u32, max_frame_len: u32, guard_lines: u32) -> Result<Self, Box<dyn Error>> {
+        let tick_ns = rustix::time::clock_getres(rustix::time::ClockId::MonotonicCoarse).tv_nsec as u32;
         let mut object = EbpfLoader::new()
             .btf(None)
             .map_max_entries(name::SOCKETS, queues)
             .map_max_entries(name::GUARD, guard_lines)
             .override_global(name::MAX_FRAME_LEN, &max_frame_len, true)
+            .override_global(name::TICK_NS, &tick_ns, true)
             .load(OBJECT)?;
 
         let plain = load_program(&mut object, name::PROGRAM)?;

@@ -49,7 +49,12 @@ fn flow_of(frame: &[u8]) -> Option<Flow> {
         (bytemuck::pod_read_unaligned(frame.get(IP + 8..UDP_V6)?), UDP_V6)
     };
     let ports = u32::from_be_bytes(*frame[udp..].first_chunk()?);
-    Some(Flow { source: bytemuck::cast(source), destination: bytemuck::cast(destination), ports })
+    Some(Flow {
+        source: bytemuck::cast(source),
+        destination: bytemuck::cast(destination),
+        ports,
+        is_ipv4: udp == UDP_V4,
+    })
 }
 
 /// As much of a guard's memory as it takes to find a flow's place.

@@ -36,7 +36,8 @@ impl Steering {
     fn load_in_mode(generic: bool) -> Self {
         let mut open = ObjectBuilder::default().open_memory(include_bytes!("../../src/xdp/program.o")).unwrap();
         let mut constants = open.maps_mut().find(|map| map.name().to_string_lossy().ends_with(".rodata")).unwrap();
-        constants.set_initial_value(&(MAX_FRAME_LEN as u32).to_ne_bytes()).unwrap();
+        // The other constant is the length of a tick, which only rate limits need.
+        constants.set_initial_value([MAX_FRAME_LEN as u32, 0].map(u32::to_ne_bytes).as_flattened()).unwrap();
         open.maps_mut().find(|map| map.name() == name::GUARD).unwrap().set_max_entries(GUARD_LINES).unwrap();
         let object = open.load().unwrap();
 

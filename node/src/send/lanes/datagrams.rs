@@ -26,7 +26,7 @@ struct SharedPayload {
 impl SendLanes {
     /// Queues the datagram that `write` makes, for an open session.
     ///
-    /// The usual send is for an accepted session and fits in the lane's open frame. That case is handled here, inlined
+    /// The usual send is for an accepted session and fits in a frame. That case is handled here, inlined
     /// into the caller. [`send_in_general`](Self::send_in_general) handles every case.
     #[inline(always)]
     pub(crate) fn send(
@@ -44,7 +44,7 @@ impl SendLanes {
             && max_len <= attachment.welcome().max_payload.into()
             && let Some(ring) = rings.get_mut(status.lane())
             && ring.has_room(Purpose::Send)
-            && let Some(offset) = ring.frames().in_open_frame(headroom + max_len as u32)
+            && let Some(offset) = ring.reserve_in_frame(frames, headroom + max_len as u32)
             && let Some(bytes) = area.reserved(offset as usize, headroom as usize + max_len)
             && let Some((headroom_bytes, buffer)) = bytes.split_at_mut_checked(headroom as usize)
             && let Some(record) = headroom_bytes.first_chunk_mut::<{ RECORD_BYTES as usize }>()

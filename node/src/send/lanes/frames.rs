@@ -113,13 +113,21 @@ impl SendFrames {
     /// [`commit`](Self::commit).
     #[inline]
     pub(super) fn reserve(&mut self, ring: &mut RingFrames, len: u32, entry: u64) -> Option<u32> {
-        if let Some(offset) = ring.in_open_frame(len) {
-            return Some(offset);
-        }
         if self.is_large(len) {
-            return self.free_large_buffers.last().copied();
+            self.free_large_buffers.last().copied()
+        } else {
+            self.reserve_in_frame(ring, len, entry)
         }
+    }
 
+    /// Does what [`reserve`](Self::reserve) does, unless that would take a large buffer.
+    #[inline(always)]
+    pub(super) fn reserve_in_frame(&mut self, ring: &mut RingFrames, len: u32, entry: u64) -> Option<u32> {
+        ring.in_open_frame(len).or_else(|| if self.is_large(len) { None } else { self.open_frame(ring, entry) })
+    }
+
+    #[inline(never)]
+    fn open_frame(&mut self, ring: &mut RingFrames, entry: u64) -> Option<u32> {
         let frame = self.free_frames.pop()?;
         if ring.end != 0 {
             ring.full.push_back(FullBuffer { offset: ring.end - self.frame_bytes, free_after: entry });

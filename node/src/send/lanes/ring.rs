@@ -118,6 +118,12 @@ impl SendRing {
         pool.reserve(&mut self.frames, len, self.queued)
     }
 
+    /// Does what [`reserve`](Self::reserve) does, unless that would take a large buffer.
+    #[inline(always)]
+    pub(super) fn reserve_in_frame(&mut self, pool: &mut SendFrames, len: u32) -> Option<u32> {
+        pool.reserve_in_frame(&mut self.frames, len, self.queued)
+    }
+
     /// Marks the first `len` bytes of the last reservation as used by the next entry.
     #[inline]
     pub(super) fn commit(&mut self, pool: &mut SendFrames, offset: u32, len: u32) {
