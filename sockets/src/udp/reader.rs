@@ -1,5 +1,7 @@
 //! Receiving from kernel sockets into frames.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use net64_abi::drops::DropReason;
 use net64_abi::memory::Memory;
 use net64_abi::packet::{Datagram, FRAME_BYTES, Flow, MAX_PAYLOAD, SOCKET_HEADROOM, Span};
@@ -12,7 +14,7 @@ const FRAME_ROOM: u32 = FRAME_BYTES - SOCKET_HEADROOM;
 /// How much of the longest payload does not fit a frame.
 const OVERFLOW_BYTES: usize = MAX_PAYLOAD as usize - FRAME_ROOM as usize;
 
-/// How many frames a read offers after one that found fewer datagrams. Preparing a full batch costs as much as reading one.
+/// How many frames a quiet socket is offered. Preparing a full batch costs as much as reading one.
 const FEW: usize = 8;
 
 /// A datagram that was read and could not be kept.
@@ -31,8 +33,6 @@ pub struct Reader<'a> {
     /// A datagram's size is not known until it is read, so the end of one that outgrows its frame lands here, and the
     /// whole is then copied to a large buffer. The pages cost nothing until that happens.
     overflow: Box<[u8]>,
-    /// How many frames the next read offers.
-    offer: usize,
     /// What has been discarded. It never grows if the caller empties it after each read.
     pub discarded: Vec<Discarded>,
 }
@@ -41,7 +41,7 @@ impl<'a> Reader<'a> {
     /// Makes a reader that fills frames of `memory`.
     pub fn new(memory: Memory<'a>) -> Self {
         let overflow = vec![0; BATCH * OVERFLOW_BYTES].into();
-        Self { memory, messages: Messages::new(), overflow, offer: BATCH, discarded: Vec::with_capacity(BATCH) }
+        Self { memory, messages: Messages::new(), overflow, discarded: Vec::with_capacity(BATCH) }
     }
 
     /// Makes one system call, and appends up to [`BATCH`] datagrams to `datagrams`. Each takes its buffer from the end
@@ -54,8 +54,9 @@ impl<'a> Reader<'a> {
         datagrams: &mut Vec<Datagram>,
     ) -> bool {
         self.messages.clear();
+        let offer = if socket.is_quiet.load(Relaxed) { FEW } else { BATCH };
         let mut offered = [0; BATCH];
-        for (slot, &frame) in offered[..self.offer].iter_mut().zip(frames.iter().rev()) {
+        for (slot, &frame) in offered[..offer].iter_mut().zip(frames.iter().rev()) {
             let Some(room) = self.memory.slice(frame + SOCKET_HEADROOM, FRAME_ROOM) else { break };
             self.messages.push(room);
             *slot = frame;
@@ -74,7 +75,10 @@ impl<'a> Reader<'a> {
                 datagrams.push(datagram);
             }
         }
-        count == std::mem::replace(&mut self.offer, if count < FEW { FEW } else { BATCH })
+        if count > 0 {
+            socket.is_quiet.store(count < FEW, Relaxed);
+        }
+        count == offer
     }
 
     /// Describes message `n`, which starts in `frame`, unless it is to be discarded.

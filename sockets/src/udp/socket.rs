@@ -3,7 +3,7 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use net64_abi::packet::Ip;
 use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
@@ -20,6 +20,8 @@ pub struct Socket {
     drops: AtomicU64,
     /// How many of those drops [`take_new_drops`](Self::take_new_drops) has returned.
     drops_taken: AtomicU64,
+    /// Whether the last read that found any datagrams found only a few.
+    pub(super) is_quiet: AtomicBool,
 }
 
 /// Which datagrams a socket delivers.
@@ -75,7 +77,14 @@ impl Socket {
         sys::enlarge_send_buffer(&fd, SEND_BUFFER_BYTES)?;
         let interface = sys::bound_interface(&fd)?;
         let binding = Binding { address, hears_groups: !sockopt::socket_reuseaddr(&fd)? };
-        Ok(Self { fd, binding, interface, drops: AtomicU64::new(0), drops_taken: AtomicU64::new(0) })
+        Ok(Self {
+            fd,
+            binding,
+            interface,
+            drops: AtomicU64::new(0),
+            drops_taken: AtomicU64::new(0),
+            is_quiet: AtomicBool::new(false),
+        })
     }
 
     /// Leaves the datagrams that are sent to a group to an earlier socket of the same address.

@@ -8,7 +8,7 @@ use net64_testbed::Process;
 
 use super::setup::{ServerSetup, spawn_on};
 use crate::clients::programs::Programs;
-use crate::link::Medium;
+use crate::link::{Medium, run_in};
 use crate::servers::{Program, READY};
 
 /// Starts the job's processes as copies of this program, and returns once they serve.
@@ -31,6 +31,13 @@ pub(super) fn tune_host(ServerSetup { link, options, .. }: &ServerSetup<'_>) -> 
         return Ok(None);
     }
     let (gro, medium) = (options.gro, link.medium);
+    if medium == Medium::Emulated {
+        run_in(
+            &link.namespace,
+            "ethtool",
+            &format!("--features {} gro {}", link.iface, if gro { "on" } else { "off" }),
+        )?;
+    }
     link.on_server(|iface| {
         // Early demultiplexing finds only connected sockets, so for a server it is a wasted look-up.
         fs::write("/proc/sys/net/ipv4/udp_early_demux", "0")

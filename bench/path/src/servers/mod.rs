@@ -24,6 +24,9 @@ pub use self::game::{GameRules, SNAPSHOT_BYTES};
 /// What a server prints once it serves.
 pub const READY: &str = "serving";
 
+/// What a server on libxdp prints if its socket is in zero-copy mode.
+pub const ZERO_COPY: &str = "in zero-copy mode";
+
 /// The size of a buffer that holds any datagram within the MTU. It is not a power of two, which would crowd the payloads
 /// into few cache sets.
 const DATAGRAM_BYTES: usize = 1472;

@@ -11,8 +11,10 @@ use anyhow::{Context, Result};
 use libc::xdp_desc;
 use memmap2::{Advice, MmapMut};
 use net64_bench_kit::sys;
+use rustix::net::xdp::XdpOptionsFlags;
 use rustix::net::{SendFlags, sockopt};
 
+use super::ZERO_COPY;
 use crate::clients::programs::Programs;
 
 /// The size of a frame. libxdp's default is 4,096 bytes, but smaller frames are kinder to the caches.
@@ -160,6 +162,9 @@ impl Socket {
         let fd = unsafe { xsk_socket__fd(xsk) };
         // SAFETY: the socket is never deleted, so its descriptor is never closed.
         let fd = unsafe { BorrowedFd::borrow_raw(fd) };
+        if sockopt::xdp_options(fd)?.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY) {
+            println!("{ZERO_COPY}");
+        }
         sockopt::set_socket_send_buffer_size_force(fd, 32 << 20)?;
         _ = sys::set_option(fd, libc::SOL_XDP, XDP_MAX_TX_SKB_BUDGET, BATCH as c_int);
 

@@ -205,6 +205,7 @@ fn comparisons(results: &Results<Sample>) -> Vec<Comparison<'_>> {
         compare(&NET64, best_socket_server, None),
         compare(&NET64, &LIBXDP, None),
         compare(&NET64_SOCKET, &RECVMMSG, Some(0.9)),
+        compare(&NET64_SOCKET, &NET64_IO_URING, Some(1.0)),
         compare(&NET64_IO_URING, &RECVMMSG, None),
         compare(&ISOLATED, &NET64, Some(0.91)),
         compare(&WATCHED, &NET64, Some(0.98)),

@@ -40,7 +40,7 @@ impl Game {
     /// What the servers and the clients do in a turn.
     pub(super) fn plan(&self, bench: &Bench<'_>) -> (Job, Traffic, Schedule) {
         let slowdown = bench.real_link.as_ref().map_or(1, |link| link.slowdown());
-        let rules = GameRules { ticks_per_second: self.rules.ticks_per_second.div_ceil(slowdown), ..self.rules };
+        let rules = GameRules { ticks_per_second: self.rules.ticks_per_second / slowdown, ..self.rules };
         let flows = rules.players * u32::from(self.processes);
         let (ports, poll) = (self.processes, CLIENT_POLL * slowdown);
         let traffic = Traffic { flows, ports, request_bytes: INPUT_BYTES, reply_bytes: SNAPSHOT_BYTES as u16, poll };

@@ -17,6 +17,7 @@ use crate::contenders::{
 };
 use crate::profile::Profile;
 use crate::runner::{Runner, Turn};
+use crate::servers::ZERO_COPY;
 
 const CONTENDERS: &[Contender] = &[XDP_TX, LIBXDP, NET64, RECVFROM, RECVMMSG, IO_URING, TOKIO];
 
@@ -79,7 +80,9 @@ pub(super) fn game(bench: &Bench<'_>, targets: &mut Targets, game: &Game, target
     let results = measure(bench, runners, settle, |turn| {
         let measurement = turn.send(schedule)?;
         ensure!(measurement.outcome.answered > 0, "it answered nothing");
-        Ok(Count { instructions: super::games::cpu_per_packet(&measurement), lost: inputs_lost(&measurement) })
+        let lost = inputs_lost(&measurement);
+        ensure!(lost <= measurement.outcome.sent / 100, "it lost {lost} inputs, so its count is void");
+        Ok(Count { instructions: super::games::cpu_per_packet(&measurement), lost })
     })?;
     if let Some(rival) = results.best(&SOCKET_SERVERS, instructions)
         && let Some(ratio) = results.ratio(&NET64, rival, instructions)
@@ -100,6 +103,8 @@ fn measure(
     let results = Results::measure(bench.run, &mut runners, |runner| {
         let name = runner.contender.name;
         let counted = runner.take_turn(|turn| {
+            let says_zero_copy = turn.server.processes.iter().any(|process| process.output().contains(ZERO_COPY));
+            ensure!(name != LIBXDP.name || says_zero_copy, "it is not in zero-copy mode");
             if turn.server.router.is_some() {
                 settle(turn)?;
             }

@@ -63,6 +63,12 @@ impl Sender<'_> {
         transmit.room().min(self.in_flight.room()).min(self.copies.room()).min(BATCH)
     }
 
+    /// Has the devices take the frames before a position, and returns whether they have.
+    fn flush_before(&self, position: u64, transmit: &mut impl Transmit) -> bool {
+        let later_frames = if self.wires.keep_order() { self.in_flight.next_position() - position } else { 0 };
+        !self.in_flight.has_any_before(position) || transmit.flush(later_frames)
+    }
+
     /// Serves up to `limit` of a node's entries, and submits the frames that they make.
     fn serve_batch(
         &mut self,
@@ -145,7 +151,7 @@ impl<'a> Egress<'a> {
                 }
             }
             // A datagram must not overtake its session's frames.
-            if outbox.has_unsent() && transmit.flush(outbox.frames_to_overtake(&self.sender.in_flight)) {
+            if outbox.has_unsent() && self.sender.flush_before(outbox.unsent_follow(), transmit) {
                 let written = outbox.write_unsent(transmit);
                 self.sender.counters.sent_socket += written.sent as u64;
                 if written.failed > 0 {

@@ -183,9 +183,9 @@ impl OutboxReader {
         !self.unsent_sessions.is_empty() && self.unsent_sessions.contains(&session_index)
     }
 
-    /// How many of the latest frames the queued datagrams may overtake, because they are for other sessions.
-    pub(super) fn frames_to_overtake(&self, in_flight: &InFlight) -> u64 {
-        in_flight.next_position() - self.unsent_follow
+    /// The [position](InFlight) before which the queued datagrams' sessions may have frames.
+    pub(super) fn unsent_follow(&self) -> u64 {
+        self.unsent_follow
     }
 
     /// Offers the queued datagrams to the kernel, and keeps those for which it has no room.

@@ -41,6 +41,11 @@ impl Wires {
         self.usable != 0
     }
 
+    /// Whether frames leave in the order in which they were submitted, as they do on a single wire.
+    pub(super) fn keep_order(self) -> bool {
+        self.usable.is_power_of_two()
+    }
+
     #[inline(always)]
     pub(super) fn has(self, wire: u32) -> bool {
         self.usable >> wire & 1 != 0

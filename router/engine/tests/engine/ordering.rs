@@ -1,9 +1,9 @@
 //! A session's replies reach the wire in order, though some are frames and some go through the kernel.
 
 use net64_abi::packet::{Datagram, Span, Written};
-use net64_engine::{Affected, NodeSlot, Transmit};
+use net64_engine::{Affected, Ethernet, NodeSlot, Transmit};
 
-use crate::harness::{Client, Event, Loop, RecordingBackend, Reply, Router, for_seeds};
+use crate::harness::{Client, Event, INTERFACE, Loop, ROUTER_MAC, RecordingBackend, Reply, Router, for_seeds};
 
 /// A device that takes only so many frames, and a kernel that sends datagrams at once.
 struct SlowDevice<'a> {
@@ -82,6 +82,28 @@ fn a_datagram_waits_for_no_other_sessions_frames() {
     assert_eq!(ways(0), [false]);
     node.send(&second, &[0; 2000]);
     assert_eq!(ways(0), []);
+    assert_eq!(ways(1), [true, false]);
+}
+
+#[test]
+fn a_datagram_waits_for_its_sessions_frame_though_another_wire_has_taken_later_ones() {
+    let mut router = Router::new();
+    let mut node = router.attach(0);
+    let [first, second] = Client::of_each_family().map(|client| router.connect_leased(&mut node, client));
+    let receive_loop = &mut router.loops[0];
+    let mut bond = Ethernet::plain(INTERFACE, ROUTER_MAC, 1500);
+    bond.wires[1] = bond.wires[0] + 1;
+    receive_loop.egress.set_ethernet(Some(bond));
+    node.send(&first, b"held up");
+    assert!(send(receive_loop, 0).is_empty());
+    node.send(&second, b"on the other wire");
+    node.send(&first, &[0; 2000]);
+    assert!(send(receive_loop, 0).is_empty());
+
+    let overtaker = receive_loop.backend.finish(1);
+    receive_loop.egress.complete(overtaker);
+    let mut ways = |frames| send(receive_loop, frames).iter().map(Reply::is_frame).collect::<Vec<_>>();
+    assert_eq!(ways(0), [true]);
     assert_eq!(ways(1), [true, false]);
 }
 
