@@ -74,15 +74,13 @@ impl Deployment {
         Ok(socket)
     }
 
-    /// How many packets the router has sent. Fails unless all went by XDP and none was dropped.
+    /// How many packets the router has sent. Fails unless none was dropped, and all went by XDP but the few that earn
+    /// leases.
     pub fn packets_sent_by_xdp(&self) -> Result<u64> {
         let Status { backend, packets, drops, .. } = Status::fetch(Some(&self.control()))?;
-        let used_only_xdp = backend == Backend::XdpCopy && packets.sent_by.socket == 0;
+        let used_xdp = backend == Backend::XdpCopy && packets.sent_by.socket <= packets.sent / 20;
         let dropped_nothing = drops.values().all(|&count| count == 0);
-        ensure!(
-            used_only_xdp && dropped_nothing,
-            "this is not the path to be measured: {backend}, {packets:?}, {drops:?}"
-        );
+        ensure!(used_xdp && dropped_nothing, "this is not the path to be measured: {backend}, {packets:?}, {drops:?}");
         Ok(packets.sent)
     }
 

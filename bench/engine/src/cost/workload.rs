@@ -28,8 +28,13 @@ pub struct Workload<'a> {
 
 #[allow(clippy::large_enum_variant, reason = "there are only a few, and none is moved while it is measured")]
 enum RunningServer<'a> {
-    Net64(Router<'a>, Responder),
-    Swap { nic: Nic<'a>, memory: Memory<'a>, free: Vec<u32> },
+    /// The node comes first, so that it leaves before its router.
+    Net64(Responder, Router<'a>),
+    Swap {
+        nic: Nic<'a>,
+        memory: Memory<'a>,
+        free: Vec<u32>,
+    },
 }
 
 impl<'a> Workload<'a> {
@@ -47,7 +52,7 @@ impl<'a> Workload<'a> {
                 }
                 router.connect_all(|_| node.accept())?;
                 router.lease_replies(&mut node)?;
-                RunningServer::Net64(router, node)
+                RunningServer::Net64(node, router)
             }
             Server::Swap => {
                 let memory = host.umem().memory();
@@ -77,7 +82,7 @@ impl<'a> Workload<'a> {
             meter.end(part);
         };
         match &mut self.server {
-            RunningServer::Net64(router, node) => {
+            RunningServer::Net64(node, router) => {
                 let mut answered = Ok(());
                 let move_to_other_core = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.server));
                 let move_to_engines_core = || self.cores.map_or(Ok(()), |cores| cores::pin(None, cores.client));
@@ -90,7 +95,7 @@ impl<'a> Workload<'a> {
                 move_to_engines_core()?;
                 measure(Part::Send, &mut || router.send());
                 answered?;
-                router.nic.count_replies()?;
+                router.nic.count_replies().context(self.row.name)?;
             }
             RunningServer::Swap { nic, memory, free } => {
                 nic.receive_any(free, self.row.batch)?;
@@ -113,7 +118,7 @@ impl<'a> Workload<'a> {
     /// Checks every byte of the last batch's replies.
     pub fn check(&self) -> Result<()> {
         let (nic, reply) = match &self.server {
-            RunningServer::Net64(router, node) => (&router.nic, node.reply.as_deref()),
+            RunningServer::Net64(node, router) => (&router.nic, node.reply.as_deref()),
             RunningServer::Swap { nic, .. } => (nic, None),
         };
         nic.check_replies(reply.unwrap_or(nic.clients.payload())).context(self.row.name)
@@ -155,7 +160,7 @@ mod tests {
         let host = Host::new()?;
         let mut workload = Workload::new(&host, Row { batch: 1, ..rows::BASELINE })?;
         workload.batch(&mut Stopwatch::new())?;
-        let RunningServer::Net64(router, _) = &workload.server else { unreachable!() };
+        let RunningServer::Net64(_, router) = &workload.server else { unreachable!() };
         let Span { offset, len } = router.nic.sent[0];
         let memory = host.umem().memory();
         let flip = |at| memory.write(at, memory.read::<u8>(at).unwrap() ^ 1).unwrap();

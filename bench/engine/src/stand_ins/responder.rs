@@ -20,11 +20,17 @@ impl Responder {
         Self { inbox, out, reply: None, past: Instant::now() }
     }
 
+    /// Answers each first packet, and accepts a session at its second. That establishes it. Otherwise the engine would send
+    /// some later replies through the kernel, to see whether they still flow.
     pub fn accept(&mut self) -> Result<()> {
+        let mut is_first = false;
         for event in &self.inbox.try_recv()? {
-            if let Event::Opened { session, .. } = event {
-                self.out.accept(session)?;
+            match event {
+                Event::Packet { session, .. } if is_first => self.out.send(session, b"?")?,
+                Event::Packet { session, .. } => self.out.accept(session)?,
+                _ => {}
             }
+            is_first = matches!(event, Event::Opened { .. });
         }
         self.out.flush();
         Ok(())

@@ -120,10 +120,8 @@ impl<'a> Router<'a> {
     /// Gets every client an accepted session that XDP steers. `node` is given the size of each batch, and must accept
     /// the sessions that it opens.
     pub fn connect_all(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
-        // A first packet opens a session, and a second earns its lease.
-        for _ in 0..2 {
-            self.round_through_kernel(&mut node)?;
-        }
+        // A first packet opens a session, a second may have it accepted, and a third earns its lease.
+        self.rounds_through_kernel(3, &mut node)?;
         let count = self.nic.clients.count();
         let steered = self.host.program.leases();
         ensure!(steered == count, "XDP would steer {steered} of {count} sessions");
@@ -132,15 +130,16 @@ impl<'a> Router<'a> {
 
     /// Has a node answer every client once, which earns the leases for its replies.
     pub fn lease_replies(&mut self, node: &mut Responder) -> Result<()> {
-        self.round_through_kernel(|_| node.answer())
+        self.rounds_through_kernel(1, |_| node.answer())
     }
 
-    /// Has a packet of every client come through the kernel, in batches, and the node's replies leave that way.
-    fn round_through_kernel(&mut self, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
+    /// Has packets of every client come through the kernel, and the node's replies leave that way. Each batch of clients has
+    /// all its rounds at once, so few sessions are ever pending.
+    fn rounds_through_kernel(&mut self, rounds: usize, mut node: impl FnMut(usize) -> Result<()>) -> Result<()> {
         const BATCH: usize = 200;
         let mut kernel = Kernel::new(self.host.umem.memory());
         let count = self.nic.clients.count();
-        for first in (0..count).step_by(BATCH) {
+        for first in (0..count).step_by(BATCH).flat_map(|first| std::iter::repeat_n(first, rounds)) {
             let free = self.ingress.free_buffers().frames;
             let clients = first..count.min(first + BATCH);
             let datagrams = clients.map(|n| kernel.receive(free, &self.nic.clients, n)).collect::<Result<Vec<_>>>()?;
