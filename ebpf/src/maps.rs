@@ -89,8 +89,9 @@ pub struct Interface(u64);
 impl Interface {
     #[allow(unsafe_code)]
     pub fn get() -> Self {
+        let word = &raw const INTERFACE;
         // SAFETY: the word is aligned, so the loader's store cannot tear it.
-        Self(unsafe { (&raw const INTERFACE).read_volatile() })
+        Self(unsafe { word.read_volatile() })
     }
 
     pub fn has_mac(self, mac: [u8; 6]) -> bool {
