@@ -42,7 +42,7 @@ it_installs_and_starts_nothing() {
 as_packaged_it_serves_loopback() {
     systemctl start net64-node@echo
     eventually curl -fsS 'http://127.0.0.1:9464/ready?nodes=1'
-    status_is '.backend == "io-uring"'
+    status_is '.backend == "socket"'
     net64 load 127.0.0.1:7777 --clients 1 --rate 10 --duration 1s --linger 5s >/dev/null
     systemctl stop net64-node@echo net64
 }
