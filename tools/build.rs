@@ -8,8 +8,16 @@ use std::process::Command;
 use std::{env, fs};
 
 /// The library's crate and those of ours that it needs, each with its folder in a checkout.
-const CRATES: [(&str, &str); 4] =
-    [("net64-preload", "preload"), ("net64-node", "node"), ("net64-abi", "abi"), ("shm-ring", "shm-ring")];
+const CRATES: [(&str, &str); 8] = [
+    ("net64-abi", "abi"),
+    ("net64-attach", "router/attach"),
+    ("net64-engine", "router/engine"),
+    ("net64-local", "router/local"),
+    ("net64-node", "node"),
+    ("net64-preload", "preload"),
+    ("net64-sockets", "sockets"),
+    ("shm-ring", "shm-ring"),
+];
 
 /// A panic must not unwind into a C program.
 const PROFILE: [&str; 4] = ["lto=true", "codegen-units=1", "panic='abort'", "debug=false"];
