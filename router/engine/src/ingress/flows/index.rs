@@ -189,7 +189,7 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         let mut index = FlowIndex::new(40);
         let mut present = Vec::new();
-        for session in 0..10_000 {
+        for session in 0..20_000 {
             if index.is_full() || (random.bool() && !present.is_empty()) {
                 let gone = present.swap_remove(random.usize(..present.len()));
                 index.remove(position_of(&index, &gone).unwrap());
