@@ -1,5 +1,6 @@
 //! What nodes and clients can rely on, whichever backend and threads the router has.
 
+use std::iter::repeat_with;
 use std::net::UdpSocket;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -47,21 +48,28 @@ fn echoed_clients(router: &TestRouter, count: usize, len: usize) -> Vec<Client> 
 fn every_payload_that_fits_a_packet_comes_back_intact(setup: Setup) {
     let router = TestRouter::start(setup, "");
     let _echo = router.echo("");
+    let mut bytes = fastrand::Rng::with_seed(0);
     for (ipv6, longest) in [(false, 1472), (true, 1452)] {
         let client = router.client_over(ipv6);
         if setup.is_xdp() {
             router.assert_echoes_by_xdp(&client);
         }
         // A run is tried again if a packet went by the kernel, as one does for each lease. Generic mode leaves it one
-        // finished checksum in 65,536 too, which looks unfinished. The longest comes first, so that the lease covers all.
+        // finished checksum in 65,536 too, which looks unfinished, so each try has other bytes. Only the empty payload
+        // cannot change. The longest comes first, so that the lease covers all.
         for lens in Vec::from_iter((0..=longest).rev()).chunks(100) {
             until("a run of lengths to go by XDP", || {
                 let before = router.status().packets;
-                client.assert_echoes(lens.iter().copied());
+                for &len in lens {
+                    let payload: Vec<u8> = repeat_with(|| bytes.u8(..)).take(len).collect();
+                    client.send(&payload);
+                    assert!(client.recv() == payload, "the echo of {len} bytes differs");
+                }
                 let after = router.status().packets;
                 let by_xdp =
                     (after.received_by.xdp - before.received_by.xdp).min(after.sent_by.xdp - before.sent_by.xdp);
-                !setup.is_xdp() || by_xdp + u64::from(setup == Setup::XdpGeneric) >= lens.len() as u64
+                let is_one_excused = setup == Setup::XdpGeneric && lens.contains(&0);
+                !setup.is_xdp() || by_xdp + u64::from(is_one_excused) >= lens.len() as u64
             });
         }
     }
