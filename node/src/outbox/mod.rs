@@ -111,7 +111,7 @@ impl Outbox {
     }
 
     /// Queues a copy of `payload` as a datagram for the session's client.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, session: Session, payload: &[u8]) -> Result<(), SendError> {
         self.send_with(session, payload.len(), copy_of(payload))
     }
@@ -138,7 +138,7 @@ impl Outbox {
     /// })?;
     /// # Ok::<(), net64_node::Error>(())
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn send_with(
         &mut self,
         session: Session,

@@ -275,7 +275,7 @@ impl Router {
             self.ingress.receive_datagrams(datagrams, self.now);
             self.ingress.expire(self.now);
             self.ingress.publish(|wake| match wake {
-                Wake::Node(waker) => waker.notify(),
+                Wake::Node(_, waker) => waker.notify(),
                 Wake::Loop(_) | Wake::Corrupt(_) => panic!("only the node should be woken"),
             });
         })

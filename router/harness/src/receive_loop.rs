@@ -103,7 +103,7 @@ impl Loop {
             self.ingress.end_due_leases(self.now);
         }
         self.ingress.publish(|wake| match wake {
-            Wake::Node(waker) => waker.notify(),
+            Wake::Node(_, waker) => waker.notify(),
             Wake::Loop(index) => self.woken.push(index),
             Wake::Corrupt(node) => self.corrupt.push(node),
         });

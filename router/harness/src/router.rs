@@ -310,6 +310,7 @@ impl Router {
     pub fn transmit(&mut self) -> Vec<Reply> {
         let mut replies = Vec::new();
         for receive_loop in &mut self.loops {
+            receive_loop.egress.watch_all();
             while receive_loop.egress.send(&mut receive_loop.backend) {}
             receive_loop.complete_all();
             replies.append(&mut receive_loop.backend.sent);

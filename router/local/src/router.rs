@@ -200,6 +200,7 @@ impl Router {
             }
             let mut receives = receives;
             let is_waiting = loop {
+                egress.watch_all();
                 ingress.reclaim();
                 let is_busy = ingress.run_commands(&mut outputs, now) | egress.send(&mut outputs);
                 egress.report_completed();
@@ -208,7 +209,7 @@ impl Router {
                     ingress.expire(now);
                 }
                 ingress.publish(|wake| match wake {
-                    Wake::Node(waker) => waker.notify(),
+                    Wake::Node(_, waker) => waker.notify(),
                     Wake::Corrupt(node) => outputs.corrupt.push(node),
                     Wake::Loop(_) => {}
                 });

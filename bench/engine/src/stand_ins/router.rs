@@ -175,7 +175,7 @@ impl<'a> Router<'a> {
         self.ingress.receive_frames(&self.nic.received, self.now);
         self.ingress.expire(self.now);
         self.ingress.publish(|wake| {
-            if let Wake::Node(waker) = wake {
+            if let Wake::Node(_, waker) = wake {
                 waker.notify();
             }
         });

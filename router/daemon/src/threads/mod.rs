@@ -30,6 +30,7 @@ mod naps;
 mod node_ports;
 mod pinning;
 mod poller;
+mod progress;
 mod read_order;
 mod receive_loop;
 mod remote;

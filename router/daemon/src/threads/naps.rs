@@ -20,35 +20,6 @@ const BUSY_WINDOW: Duration = Duration::from_millis(100);
 const BUSY_NODES: u32 = 4;
 const BUSY_PACKETS: usize = 600;
 
-/// How far a turn has got, which decides whether its thread may sleep.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Progress {
-    /// There was nothing to do.
-    Idle,
-    /// All work is done, but for any that shows in a ring.
-    Finished,
-    Unfinished,
-}
-
-impl Progress {
-    #[inline]
-    pub(super) fn of(was_busy: bool, is_finished: impl FnOnce() -> bool) -> Self {
-        match was_busy {
-            false => Self::Idle,
-            true if is_finished() => Self::Finished,
-            true => Self::Unfinished,
-        }
-    }
-}
-
-/// How a packet thread's sleep will end.
-#[derive(Clone, Copy)]
-pub(super) enum Sleep {
-    /// By a timer, in a moment.
-    Nap,
-    UntilWoken,
-}
-
 /// A node limits the naps until it has had no packet for this long. One without players thus costs the others nothing.
 const QUIET_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -149,6 +120,12 @@ impl Naps {
         self.last_packets = now;
         self.pays =
             self.length >= SHORTEST && packets as u128 * self.length.as_nanos() >= FEWEST_PACKETS * gap.as_nanos();
+    }
+
+    /// Returns whether a nap would have paid after the last packets.
+    #[inline]
+    pub(super) fn pay(&self) -> bool {
+        self.pays
     }
 
     /// Returns whether a nap goes on after it has been broken for replies. Taking in packets would wake preloaded nodes.

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use net64_engine::NodeSlot;
+use net64_engine::{MAX_NODES, NodeSlot};
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 
@@ -27,18 +27,22 @@ enum Token {
     Wake,
     /// The descriptor is a node's bell for commands.
     Commands(NodeSlot),
+    /// The descriptor is the doorbell of a node's outbox.
+    Outbox(NodeSlot),
     Socket(SocketId),
 }
 
 impl Token {
     const WAKE: u64 = u64::MAX;
-    /// The bit that marks a node's slot. A [`SocketId`] lies below it.
+    /// The bits that mark a node's slot. A [`SocketId`] lies below them.
     const COMMANDS: u64 = 1 << 32;
+    const OUTBOX: u64 = 1 << 33;
 
     fn encode(self) -> EventData {
         EventData::new_u64(match self {
             Self::Wake => Self::WAKE,
             Self::Commands(node) => Self::COMMANDS | u64::from(node),
+            Self::Outbox(node) => Self::OUTBOX | u64::from(node),
             Self::Socket(SocketId { port, index }) => u64::from(port) << 16 | u64::from(index),
         })
     }
@@ -46,13 +50,14 @@ impl Token {
     fn decode(data: EventData) -> Self {
         match data.u64() {
             Self::WAKE => Self::Wake,
+            bits if bits >= Self::OUTBOX => Self::Outbox(bits as NodeSlot),
             bits if bits >= Self::COMMANDS => Self::Commands(bits as NodeSlot),
             bits => Self::Socket(SocketId { port: (bits >> 16) as u16, index: bits as u16 }),
         }
     }
 }
 
-/// What a poller has found, for a receive loop to work off.
+/// What a poller has found, for its thread to work off.
 #[derive(Default)]
 pub(super) struct Ready {
     /// The sockets that may have datagrams. The loop removes each as it finds it empty.
@@ -61,6 +66,8 @@ pub(super) struct Ready {
     pub(super) sent_frames: Vec<SocketId>,
     /// The nodes that have rung for commands. The loop empties this before it waits again.
     pub(super) commands: Vec<NodeSlot>,
+    /// The nodes that have rung for their outboxes, or are likely to. It is emptied in each turn.
+    pub(super) outboxes: Vec<NodeSlot>,
 }
 
 impl Ready {
@@ -69,6 +76,7 @@ impl Ready {
             match Token::decode(event.data) {
                 Token::Wake => {}
                 Token::Commands(node) => self.commands.push(node),
+                Token::Outbox(node) => self.outboxes.push(node),
                 Token::Socket(socket) => {
                     let flags = event.flags;
                     if flags.contains(EventFlags::IN) {
@@ -106,6 +114,7 @@ impl Poller {
                 sockets: Vec::with_capacity(MAX_EVENTS),
                 sent_frames: Vec::with_capacity(MAX_EVENTS),
                 commands: Vec::with_capacity(2 * MAX_EVENTS),
+                outboxes: Vec::with_capacity(2 * MAX_EVENTS + usize::from(MAX_NODES)),
             },
         })
     }
@@ -123,6 +132,11 @@ impl Poller {
     /// Ends a wait or a nap each time that a node's bell for commands rings, and lists the node as [`Ready`].
     pub(super) fn wake_on_commands(&self, bell: impl AsFd, node: NodeSlot) -> io::Result<()> {
         self.add_bell(bell, Token::Commands(node))
+    }
+
+    /// Ends a wait or a nap each time that the doorbell of a node's outbox rings, and lists the node as [`Ready`].
+    pub(super) fn wake_on_outbox(&self, bell: impl AsFd, node: NodeSlot) -> io::Result<()> {
+        self.add_bell(bell, Token::Outbox(node))
     }
 
     fn add_bell(&self, bell: impl AsFd, token: Token) -> io::Result<()> {

@@ -15,9 +15,10 @@ use net64_userspace::udp::Socket;
 use net64_userspace::xdp;
 
 use super::command_sockets::CommandSockets;
-use super::naps::{Naps, Progress};
+use super::naps::Naps;
 use super::node_ports::NodePort;
 use super::poller::{Poller, Ready};
+use super::progress::Progress;
 use super::read_order::{self, ReadOrder};
 use super::rx_queues::RxQueues;
 use super::rx_sockets::{Delivery, RxSockets};
@@ -118,7 +119,13 @@ impl<'a> ReceiveLoop<'a> {
             self.ingress.expire(now);
         }
         let published = self.ingress.publish(|wake| match wake {
-            Wake::Node(waker) => waker.notify(),
+            Wake::Node(node, waker) => {
+                waker.notify();
+                // On this core, the node may have answered already. While naps pay, no node is waiting to.
+                if !self.naps.pay() {
+                    ready.outboxes.push(node);
+                }
+            }
             Wake::Loop(index) => self.wakers.wake_loop(index.into()),
             Wake::Corrupt(node) => self.wakers.report_corrupt(node),
         });

@@ -9,9 +9,9 @@ use net64_abi::packet::{Datagram, Span, Written};
 use net64_engine::{Counters, Egress, Ethernet, NodeSlot, OutboxReader, PortCount, Transmit};
 use net64_userspace::{udp, xdp};
 
-use super::naps::{Progress, Sleep};
 use super::node_ports::{NodePort, NodePorts};
 use super::poller::Poller;
+use super::progress::{Progress, Sleep};
 use super::snapshot::TxSnapshot;
 use super::taps::{CaptureSink, Tap, Taps};
 use super::tx_queues::TxQueues;
@@ -60,7 +60,21 @@ impl<'a> TxWorker<'a> {
         Self { egress, outputs }
     }
 
-    /// Sends a batch from each node, and gives back what has been sent.
+    /// Looks at these nodes' outboxes, from now until the worker is next armed.
+    #[inline]
+    pub(super) fn watch(&mut self, nodes: impl Iterator<Item = NodeSlot>) {
+        for node in nodes {
+            self.egress.watch(node);
+        }
+    }
+
+    /// Looks at every outbox, from now until the worker is next armed.
+    #[inline]
+    pub(super) fn watch_all(&mut self) {
+        self.egress.watch_all();
+    }
+
+    /// Sends a batch from each node that is watched, and gives back what has been sent.
     pub(super) fn turn(&mut self) -> Progress {
         let busy = self.egress.send(&mut self.outputs);
         let dropped = self.outputs.queues.reap(|offset| self.egress.complete(offset));
@@ -76,7 +90,7 @@ impl<'a> TxWorker<'a> {
     }
 
     /// Prepares for sleep, and returns how long that may last.
-    pub(super) fn arm(&self, sleep: Sleep) -> Option<Duration> {
+    pub(super) fn arm(&mut self, sleep: Sleep) -> Option<Duration> {
         match sleep {
             Sleep::Nap => self.egress.arm_urgent_doorbells(),
             Sleep::UntilWoken => self.egress.arm_doorbells(),
@@ -144,7 +158,7 @@ impl TxWorker<'_> {
         poller: &Poller,
     ) -> io::Result<()> {
         self.egress.attach(outbox);
-        let watched = poller.wake_on(&port.bell);
+        let watched = poller.wake_on_outbox(&port.bell, node);
         self.outputs.ports.insert(node, port);
         watched
     }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use shm_ring::{WaitStrategy, Waiter};
 
-use super::naps::{Progress, Sleep};
 use super::poller::Poller;
+use super::progress::{Progress, Sleep};
 use super::receive_loop::ReceiveLoop;
 use super::tx_worker::TxWorker;
 use super::wakers::Bell;
@@ -73,14 +73,29 @@ impl<'a> Worker<'a> {
         loop {
             let now = Instant::now();
             let progress = self.turn(now);
-            match self.jobs.try_recv() {
-                Ok(job) => job(&mut self),
+            let has_slept = match self.jobs.try_recv() {
+                Ok(job) => {
+                    job(&mut self);
+                    false
+                }
                 Err(TryRecvError::Disconnected) => return,
-                Err(TryRecvError::Empty) if progress == Progress::Unfinished => {}
-                Err(TryRecvError::Empty) if progress == Progress::Idle => self.rest(now),
-                // A turn that finds nothing costs as much as dozens of packets, so none is taken just to make sure.
-                Err(TryRecvError::Empty) => self.rest_after_work(),
+                Err(TryRecvError::Empty) => match progress {
+                    Progress::Unfinished => false,
+                    Progress::Idle => self.rest(now),
+                    // A turn that finds nothing costs as much as dozens of packets, so none is taken just to make sure.
+                    Progress::Finished => self.rest(Instant::now()),
+                },
+            };
+            // Only a sleep tells which nodes have rung.
+            if !has_slept {
+                self.watch_all_outboxes();
             }
+        }
+    }
+
+    fn watch_all_outboxes(&mut self) {
+        if let Some(transmit) = &mut self.transmit {
+            transmit.watch_all();
         }
     }
 
@@ -99,51 +114,42 @@ impl<'a> Worker<'a> {
             }
             progress = receive.turn(now, self.poller.ready());
         }
+        let senders = self.poller.ready().outboxes.drain(..);
         if let Some(transmit) = &mut self.transmit {
+            transmit.watch(senders);
             progress = progress.max(transmit.turn());
         }
         progress
     }
 
-    /// Naps, spins or sleeps.
-    fn rest(&mut self, now: Instant) {
-        match self.nap_due(now) {
+    /// Naps, spins or sleeps, unless there is work. Returns whether the poller has been asked for the bells.
+    fn rest(&mut self, now: Instant) -> bool {
+        match self.receive.as_ref().and_then(|receive| receive.nap_due(now)) {
             Some(time) => self.nap(now, time),
             None => self.wait_for_work(now),
         }
     }
 
-    /// Rests, unless the last turn has lasted long enough for more work to come.
-    fn rest_after_work(&mut self) {
-        let now = Instant::now();
-        if self.nap_due(now).is_some() || !self.rings_have_work() {
-            self.rest(now);
-        }
-    }
-
-    fn nap_due(&self, now: Instant) -> Option<Duration> {
-        self.receive.as_ref()?.nap_due(now)
-    }
-
     /// Sleeps through packets, and through the replies of a preloaded node until that goes to sleep itself.
-    fn nap(&mut self, now: Instant, time: Duration) {
+    fn nap(&mut self, now: Instant, time: Duration) -> bool {
         self.is_in_nap = true;
         let time = self.arm(now, Sleep::Nap).map_or(time, |timeout| timeout.min(time));
         if self.transmit.as_ref().is_some_and(TxWorker::has_work)
             || self.receive.as_ref().is_some_and(ReceiveLoop::has_urgent_work)
         {
-            return;
+            return false;
         }
         self.is_in_nap = self.poller.nap(time);
         if self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets) {
             self.next_poll = Some(now);
         }
+        true
     }
 
     /// Asks to be woken for work, and returns how long a sleep may last.
     fn arm(&mut self, now: Instant, sleep: Sleep) -> Option<Duration> {
         let for_receive = self.receive.as_mut().and_then(|receive| receive.arm(now));
-        let for_transmit = self.transmit.as_ref().and_then(|transmit| transmit.arm(sleep));
+        let for_transmit = self.transmit.as_mut().and_then(|transmit| transmit.arm(sleep));
         match (for_receive, for_transmit) {
             (Some(first), Some(second)) => Some(first.min(second)),
             (first, second) => first.or(second),
@@ -157,9 +163,9 @@ impl<'a> Worker<'a> {
     }
 
     /// Spins for as long as the wait strategy allows, and then sleeps.
-    fn wait_for_work(&mut self, now: Instant) {
+    fn wait_for_work(&mut self, now: Instant) -> bool {
         if self.spin(now) {
-            return;
+            return false;
         }
 
         let timeout = if self.strategy == WaitStrategy::Spin {
@@ -168,25 +174,29 @@ impl<'a> Worker<'a> {
             let timeout = self.arm(now, Sleep::UntilWoken);
             // Whoever added work before the arming rang no bell.
             if self.rings_have_work() {
-                return;
+                return false;
             }
             timeout
         };
         self.poller.wait(timeout);
         self.next_poll = None;
+        true
     }
 
     /// Looks for work again and again, and returns whether any came.
     fn spin(&mut self, now: Instant) -> bool {
         let has_only_sockets = self.receive.as_ref().is_some_and(ReceiveLoop::has_only_sockets);
-        // The first look leaves the sockets out: if there is no spin, the sleep that follows looks at them anyway.
-        let mut polls_sockets = false;
+        // The first look leaves out the sockets and the outboxes that are not watched. If there is no spin, the sleep that
+        // follows hears of them anyway.
+        let mut is_first_look = true;
 
         let mut waiter = std::mem::take(&mut self.waiter);
         let found = waiter.spin(now + LONGEST_SPIN, || {
-            let found = self.rings_have_work() || (polls_sockets && self.poller.wait(Some(Duration::ZERO)));
-            polls_sockets = has_only_sockets;
-            found
+            if std::mem::take(&mut is_first_look) {
+                return self.rings_have_work();
+            }
+            self.watch_all_outboxes();
+            self.rings_have_work() || (has_only_sockets && self.poller.wait(Some(Duration::ZERO)))
         });
         self.waiter = waiter;
         found

@@ -5,6 +5,7 @@
 mod copies;
 mod in_flight;
 mod outbox;
+mod outboxes;
 mod path;
 mod transmit;
 mod wires;
@@ -17,6 +18,7 @@ use net64_abi::record::SendRecord;
 use outbox::BATCH;
 pub(crate) use outbox::OutboxParts;
 pub use outbox::OutboxReader;
+use outboxes::Outboxes;
 use path::{STAGE, SendPath};
 pub use transmit::Transmit;
 use wires::Wires;
@@ -31,10 +33,7 @@ use crate::wire::Framer;
 
 /// The sending side of one loop: all that its TX worker decides.
 pub struct Egress<'a> {
-    /// By node slot.
-    outboxes: Box<[Option<OutboxReader>]>,
-    /// The slot at which the next turn starts, so that no node is always last when the NIC is short of room.
-    first_served: usize,
+    outboxes: Outboxes,
     sender: Sender<'a>,
 }
 
@@ -129,15 +128,17 @@ impl<'a> Egress<'a> {
             records: bytemuck::zeroed_box(),
             frames: bytemuck::zeroed_box(),
         };
-        Self { outboxes: (0..shared.layout.max_nodes).map(|_| None).collect(), first_served: 0, sender }
+        Self { outboxes: Outboxes::new(shared.layout.max_nodes), sender }
     }
 
-    /// Serves a batch from each node, and returns whether anything was done.
+    /// Serves a batch from each node that is [watched](Self::arm_doorbells), and returns whether anything was done.
     pub fn send(&mut self, transmit: &mut impl Transmit) -> bool {
         let mut is_busy = false;
         let mut first_starved = None;
-        let (served_last, served_first) = self.outboxes.split_at_mut(self.first_served);
-        for outbox in served_first.iter_mut().chain(served_last).flatten().filter(|outbox| outbox.is_open()) {
+        self.outboxes.visit_watched(|outbox| {
+            if !outbox.is_open() {
+                return;
+            }
             if outbox.has_entries() {
                 let room = self.sender.room(transmit);
                 if room > 0 {
@@ -163,9 +164,10 @@ impl<'a> Egress<'a> {
             if outbox.pass_barriers() {
                 transmit.wake_loop();
             }
-        }
+        });
+        // No node is always last when the NIC is short of room.
         if let Some(node) = first_starved {
-            self.first_served = node.into();
+            self.outboxes.start_at(node);
         }
         is_busy
     }
@@ -184,10 +186,13 @@ impl<'a> Egress<'a> {
     /// Gives nodes back the bytes of all that has been sent.
     #[inline]
     pub fn report_completed(&mut self) {
-        self.settle();
-        for outbox in self.outboxes.iter_mut().flatten() {
-            outbox.report_completed(&self.sender.in_flight);
-        }
+        self.sender.in_flight.settle(|node, entry| {
+            if let Some(outbox) = self.outboxes.watch(node) {
+                outbox.note_sent_before(entry);
+            }
+        });
+        self.sender.copies.reclaim(&self.sender.in_flight);
+        self.outboxes.visit_watched(|outbox| outbox.report_completed(&self.sender.in_flight));
     }
 
     /// Whether [`send`](Self::send) would take anything from a node.
@@ -201,41 +206,50 @@ impl<'a> Egress<'a> {
         self.open_outboxes().any(OutboxReader::has_unsent)
     }
 
-    /// Asks every node to ring its doorbell when it next sends. Look at [`has_work`](Self::has_work) after this and
-    /// before sleeping.
-    pub fn arm_doorbells(&self) {
-        for outbox in self.open_outboxes() {
-            outbox.arm_doorbell();
-        }
+    /// Asks every node to ring its doorbell when it next sends, and stops watching those that have nothing to send. Look at
+    /// [`has_work`](Self::has_work) after this and before sleeping, and [`watch`](Self::watch) each node that rings.
+    #[inline]
+    pub fn arm_doorbells(&mut self) {
+        self.outboxes.retain_watched(OutboxReader::arm_doorbell);
     }
 
     /// Does what [`arm_doorbells`](Self::arm_doorbells) does, for a sleep so short that preloaded nodes can wait for its end.
     /// Such a node flushes each datagram, and would otherwise wake the worker for every one. It rings unasked before it sleeps.
-    pub fn arm_urgent_doorbells(&self) {
-        for outbox in self.open_outboxes().filter(|outbox| !outbox.is_preloaded()) {
-            outbox.arm_doorbell();
-        }
+    #[inline]
+    pub fn arm_urgent_doorbells(&mut self) {
+        self.outboxes.retain_watched(|outbox| outbox.is_preloaded() || outbox.arm_doorbell());
+    }
+
+    /// Looks at a node's outbox again, because it has rung its doorbell.
+    #[inline]
+    pub fn watch(&mut self, node: NodeSlot) {
+        self.outboxes.watch(node);
+    }
+
+    /// Looks at every outbox again, for a caller that does not know who has rung.
+    #[inline]
+    pub fn watch_all(&mut self) {
+        self.outboxes.watch_all();
     }
 
     /// Starts serving a node.
     pub fn attach(&mut self, outbox: OutboxReader) {
-        let slot = usize::from(outbox.node());
-        self.outboxes[slot] = Some(outbox);
+        self.outboxes.insert(outbox);
     }
 
     /// How many entries of a node's outbox have yet to go to the kernel.
     pub fn backlog_of(&self, node: NodeSlot) -> u32 {
-        self.outbox(node).map_or(0, |outbox| outbox.backlog() as u32)
+        self.outboxes.get(node).map_or(0, |outbox| outbox.backlog() as u32)
     }
 
     /// Whether all that a node has asked to send has gone to the kernel, or never will.
     pub fn is_drained(&self, node: NodeSlot) -> bool {
-        self.outbox(node).is_none_or(|outbox| !outbox.is_open() || !(outbox.has_entries() || outbox.has_unsent()))
+        self.outboxes.get(node).is_none_or(|outbox| !outbox.is_open() || !(outbox.has_entries() || outbox.has_unsent()))
     }
 
     /// Stops serving a node, and drops what it has not yet sent.
     pub fn withdraw(&mut self, node: NodeSlot) {
-        if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
+        if let Some(outbox) = self.outboxes.get_mut(node) {
             let dropped = outbox.withdraw(self.sender.memory);
             self.sender.counters.count_drops(DropReason::NodeLeft, dropped as u64);
         }
@@ -243,14 +257,14 @@ impl<'a> Egress<'a> {
 
     /// Whether the NIC may still read from a node's send area.
     pub fn has_in_flight(&self, node: NodeSlot) -> bool {
-        self.outbox(node).is_some_and(|outbox| outbox.has_in_flight(&self.sender.in_flight))
+        self.outboxes.get(node).is_some_and(|outbox| outbox.has_in_flight(&self.sender.in_flight))
     }
 
     /// Empties the slot of a node that has been withdrawn and has nothing [in flight](Self::has_in_flight).
     pub fn detach(&mut self, node: NodeSlot) -> Option<OutboxReader> {
         // The node's last batches must not be put down to the slot's next node.
-        self.settle();
-        self.outboxes[usize::from(node)].take()
+        self.report_completed();
+        self.outboxes.remove(node)
     }
 
     /// Names the interface for which frames are sent. With `None`, everything leaves through kernel sockets.
@@ -263,7 +277,7 @@ impl<'a> Egress<'a> {
 
     /// Changes how many bytes a second a node may vouch for.
     pub fn set_vouch_budget(&mut self, node: NodeSlot, bytes_per_second: u32) {
-        if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
+        if let Some(outbox) = self.outboxes.get_mut(node) {
             outbox.set_vouch_budget(bytes_per_second);
         }
     }
@@ -286,7 +300,7 @@ impl<'a> Egress<'a> {
 
     /// Changes the port to which a node's lost replies are put down.
     pub fn set_port(&mut self, node: NodeSlot, port: u16) {
-        if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
+        if let Some(outbox) = self.outboxes.get_mut(node) {
             outbox.set_port(port);
         }
     }
@@ -300,22 +314,7 @@ impl<'a> Egress<'a> {
         counters.count_drops(DropReason::SendFailed, packets);
     }
 
-    /// Works out which entries and copies the completed packets came from.
-    #[inline]
-    fn settle(&mut self) {
-        self.sender.in_flight.settle(|node, entry| {
-            if let Some(outbox) = &mut self.outboxes[usize::from(node)] {
-                outbox.note_sent_before(entry);
-            }
-        });
-        self.sender.copies.reclaim(&self.sender.in_flight);
-    }
-
-    fn outbox(&self, node: NodeSlot) -> Option<&OutboxReader> {
-        self.outboxes[usize::from(node)].as_ref()
-    }
-
     fn open_outboxes(&self) -> impl Iterator<Item = &OutboxReader> {
-        self.outboxes.iter().flatten().filter(|outbox| outbox.is_open())
+        self.outboxes.watched().filter(|outbox| outbox.is_open())
     }
 }

@@ -141,8 +141,13 @@ impl OutboxReader {
         self.shared.ring.len() + self.unsent.len()
     }
 
-    pub(super) fn arm_doorbell(&self) {
-        self.shared.doorbell.arm();
+    /// Asks the node to ring when it next sends, and returns whether it has anything to send already.
+    #[inline]
+    pub(super) fn arm_doorbell(&self) -> bool {
+        self.is_open && {
+            self.shared.doorbell.arm();
+            self.has_unsent() || self.has_entries()
+        }
     }
 
     /// Takes as many entries as fit. [`end_batch`](Self::end_batch) must follow.

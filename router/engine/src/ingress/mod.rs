@@ -90,7 +90,7 @@ use crate::wire::Shape;
 /// Somebody who must be told of new work. Telling may take a system call, which is the daemon's to make.
 pub enum Wake<'a> {
     /// A node has new events.
-    Node(&'a Waker),
+    Node(NodeSlot, &'a Waker),
     /// Another loop has been forwarded packets.
     Loop(u8),
     /// This node should be detached, because its lane is corrupt.
@@ -231,7 +231,7 @@ impl<'a> Ingress<'a> {
         for node in self.tables.nodes.iter_mut() {
             match node.inbox.publish(self.tables.frame_pool.memory()) {
                 Ok(true) => {
-                    wake(Wake::Node(node.inbox.waker()));
+                    wake(Wake::Node(node.slot(), node.inbox.waker()));
                     if node.is_preloaded() {
                         preloaded |= 1 << (node.slot() % 64);
                     } else {

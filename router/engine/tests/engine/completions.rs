@@ -146,6 +146,25 @@ fn nodes_take_turns_at_a_device_that_is_short_of_room() {
 }
 
 #[test]
+fn an_idle_outbox_is_left_alone_until_its_node_rings_and_still_hears_of_its_completions() {
+    let mut router = Router::new();
+    let [mut early, mut late] = senders(&mut router);
+    let receive_loop = &mut router.loops[0];
+    early.node.send(&early.session, b"before the arming");
+    receive_loop.egress.arm_doorbells();
+    late.node.send(&late.session, b"after it");
+    assert!(receive_loop.egress.send(&mut receive_loop.backend));
+    assert_eq!([0, 1].map(|node| receive_loop.egress.backlog_of(node)), [0, 1]);
+    assert!(!receive_loop.egress.has_work(&receive_loop.backend));
+
+    receive_loop.egress.watch(1);
+    assert!(receive_loop.egress.send(&mut receive_loop.backend));
+    receive_loop.egress.arm_doorbells();
+    receive_loop.complete_all();
+    assert_eq!([early, late].map(|sender| sender.node.completed(0) - sender.pushed), [1, 1]);
+}
+
+#[test]
 fn a_full_socket_holds_up_only_the_node_that_needs_it() {
     let mut router = Router::new();
     let [mut blocked, mut free] = senders(&mut router);
