@@ -102,24 +102,39 @@ impl<'a> Worker<'a> {
     /// Receives a batch and sends a batch.
     #[inline]
     fn turn(&mut self, now: Instant) -> Progress {
-        let mut progress = Progress::Idle;
-        self.is_in_nap = self.is_in_nap
-            && self.receive.as_ref().is_some_and(|receive| receive.resumes_nap(now, self.poller.ready()));
-        if let Some(receive) = self.receive.as_mut().filter(|_| !self.is_in_nap) {
-            let interval = if receive.has_only_sockets() { SOCKET_POLL_INTERVAL } else { COMPANION_POLL_INTERVAL };
-            let next_poll = self.next_poll.get_or_insert(now + interval);
-            if receive.start_lease_step(now, self.poller.ready()) || now >= *next_poll {
-                self.poller.wait(Some(Duration::ZERO));
-                *next_poll = now + interval;
-            }
-            progress = receive.turn(now, self.poller.ready());
-        }
-        let senders = self.poller.ready().outboxes.drain(..);
-        if let Some(transmit) = &mut self.transmit {
-            transmit.watch(senders);
-            progress = progress.max(transmit.turn());
+        // The replies of a node that has woken this thread go first.
+        let has_replies = !self.poller.ready().outboxes.is_empty();
+        let mut progress = if has_replies { self.transmit() } else { Progress::Idle };
+        progress = progress.max(self.receive(now));
+        if !has_replies || !self.poller.ready().outboxes.is_empty() {
+            progress = progress.max(self.transmit());
         }
         progress
+    }
+
+    #[inline]
+    fn receive(&mut self, now: Instant) -> Progress {
+        let Some(receive) = &mut self.receive else { return Progress::Idle };
+        self.is_in_nap = self.is_in_nap && receive.resumes_nap(now, self.poller.ready());
+        if self.is_in_nap {
+            return Progress::Idle;
+        }
+
+        let interval = if receive.has_only_sockets() { SOCKET_POLL_INTERVAL } else { COMPANION_POLL_INTERVAL };
+        let next_poll = self.next_poll.get_or_insert(now + interval);
+        if receive.start_lease_step(now, self.poller.ready()) || now >= *next_poll {
+            self.poller.wait(Some(Duration::ZERO));
+            *next_poll = now + interval;
+        }
+        receive.turn(now, self.poller.ready())
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self) -> Progress {
+        let senders = self.poller.ready().outboxes.drain(..);
+        let Some(transmit) = &mut self.transmit else { return Progress::Idle };
+        transmit.watch(senders);
+        transmit.turn()
     }
 
     /// Naps, spins or sleeps, unless there is work. Returns whether the poller has been asked for the bells.
