@@ -44,7 +44,9 @@ pub struct Binding {
     /// The port.
     pub port: u16,
     /// One if the router is to take the packets, and zero if they are still to go to the program's socket.
-    pub is_active: u16,
+    pub is_active: u8,
+    /// The socket's TTL, or IPv6's hop limit. The router gives it to the sockets that it binds for this one.
+    pub hop_limit: u8,
 }
 
 /// An address and port whose packets the router takes.
@@ -57,8 +59,10 @@ pub struct Served {
     pub interface: u32,
     /// The port.
     pub port: u16,
+    /// The TTL or hop limit of the router's socket. A datagram that needs another must leave by the program's own.
+    pub hop_limit: u8,
     /// Reserved, and zero.
-    pub unused: u16,
+    pub unused: u8,
 }
 
 const _: () =

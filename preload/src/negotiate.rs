@@ -44,7 +44,11 @@ struct Failure {
 impl Failure {
     fn new(error: Error, pause: Duration) -> Self {
         match error {
-            Error::NoRouter { .. } | Error::RouterGone => Self { reason: error.to_string(), pause: ROUTER_RETRY },
+            // The SDK's own message offers a standalone node, which this program cannot be.
+            Error::NoRouter { searched, .. } => {
+                Self { reason: format!("no router answers at {searched}"), pause: ROUTER_RETRY }
+            }
+            Error::RouterGone => Self { reason: error.to_string(), pause: ROUTER_RETRY },
             Error::Refused(reason) => Self { reason, pause },
             _ => Self { reason: error.to_string(), pause },
         }
@@ -68,7 +72,9 @@ pub(crate) fn reconcile(state: Locked) -> Locked {
         (state, outcome) = change(state, number, &claim);
         conclude(&mut state, number, claim, outcome);
     }
-    state.ports.retain(|_, port| !port.members().is_empty());
+    let State { ports, sockets, .. } = &mut *state;
+    ports.retain(|_, port| !port.members().is_empty());
+    ports.values().for_each(|port| port.share_hop_limits(sockets));
     state.is_negotiating = false;
     state
 }
@@ -76,7 +82,7 @@ pub(crate) fn reconcile(state: Locked) -> Locked {
 /// Asks whether the router has its own sockets on a port of this user's, which would stand in the way of a bind. The answer
 /// waits until the port's last node has gone, if that is leaving.
 pub(crate) fn is_bound_by_router(state: Locked, port: u16) -> (Locked, bool) {
-    let binding = Binding { ip: [0; _], socket: 0, port, is_active: 0 };
+    let binding = Binding { ip: [0; _], socket: 0, port, is_active: 0, hop_limit: 0 };
     state.unlocked(|| CALLER.ask(Ticket::default(), &[binding]).is_ok_and(|served| !served.is_empty()))
 }
 

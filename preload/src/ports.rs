@@ -140,6 +140,17 @@ impl Port {
         self.stage() == Stage::Active && self.served.iter().any(|served| covers(Ip(served.ip).into()))
     }
 
+    /// Tells each of the port's sockets with which hop limits the router sends for it.
+    pub(crate) fn share_hop_limits(&self, sockets: &mut Sockets) {
+        for id in &self.members {
+            let Some(socket) = sockets.get_mut(id) else { continue };
+            socket.routers_hop_limits = [true, false].map(|is_ipv4| {
+                let is_own = |ip: IpAddr| ip.is_ipv4() == is_ipv4 && socket.has_ip(ip);
+                self.served.iter().find(|served| is_own(Ip(served.ip).into())).map(|served| served.hop_limit)
+            });
+        }
+    }
+
     /// The index of the interface by which a packet for this address has come, or zero if that is not known.
     pub(crate) fn interface_of(&self, ip: IpAddr) -> u32 {
         if ip.is_loopback() { LOOPBACK_INDEX } else { self.served.first().map_or(0, |served| served.interface) }
@@ -172,9 +183,11 @@ impl Port {
     pub(crate) fn next_claim(&self, sockets: &Sockets, has_read: bool, now: Instant) -> Option<Vec<Binding>> {
         let mut bindings: Vec<Binding> = Vec::new();
         for socket in self.sockets(sockets) {
-            for ip in socket.bound_ips().map(|ip| Ip::from(ip).0) {
+            for ip in socket.bound_ips() {
+                let (hop_limit, ip) = (socket.options.of_family(ip.is_ipv4()).hop_limit, Ip::from(ip).0);
                 if bindings.iter().all(|binding| binding.ip != ip) {
-                    bindings.push(Binding { ip, socket: socket.identity.1 as u32, port: self.number, is_active: 0 });
+                    let socket = socket.identity.1 as u32;
+                    bindings.push(Binding { ip, socket, port: self.number, is_active: 0, hop_limit });
                 }
             }
         }

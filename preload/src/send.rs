@@ -52,7 +52,8 @@ impl Request {
             dont_fragment: options.dont_fragment,
             segment_len: socket.options.segment_len,
             is_plain: flags & !PLAIN_FLAGS == 0
-                && !options.sends_by_kernel
+                && !socket.options.sends_by_kernel
+                && socket.routers_hop_limits[usize::from(peer.is_ipv6())].is_none_or(|it| it == options.hop_limit)
                 && !socket.has_partial_send
                 && !socket.is_connected(),
         };

@@ -79,6 +79,7 @@ scenarios! {
     daemonising,
     executing,
     timestamps: "the program uses IP_RECVTTL",
+    hearing_of_errors: "the program uses IP_RECVERR",
     escaping_the_library: "an epoll set that it has not changed through the C library",
 }
 
@@ -88,6 +89,17 @@ fn reusing_a_port_in_several_processes() {
     let program = compile(&router, "scenarios", &[]);
     run_on_kernel(&program, "reusing_a_port_in_several_processes");
     run_under_library(&router, &[&program, "reusing_a_port_in_several_processes"]);
+}
+
+#[test]
+fn the_router_sends_with_the_programs_hop_limit() {
+    let Some(router) = xdp_router() else { return };
+    let program = compile(&router, "scenarios", &[]);
+    run_on_kernel(&program, "hop_limits");
+    assert_eq!(run_under_library(&router, &[&program, "hop_limits"]), "");
+    // Those are the replies with the limits that the program began with.
+    let sent = router.status().packets.sent;
+    assert!(sent >= 100, "{sent}");
 }
 
 #[test]

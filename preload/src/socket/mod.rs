@@ -37,6 +37,9 @@ pub(crate) struct Socket {
 
     /// Whether the router knows of the socket's port. If not, calls go straight to the kernel once the queue is empty.
     pub(crate) is_attached: bool,
+    /// The hop limit with which the router sends from the socket's port, over IPv4 and over IPv6. Until the router has
+    /// said, it is taken to have the socket's own, as it was asked.
+    pub(crate) routers_hop_limits: [Option<u8>; 2],
     pub(crate) queue: Queue,
     pub(crate) kernel: KernelQueue,
     /// Where the datagram is that the program has been told of, and must get next.
@@ -78,6 +81,7 @@ impl Socket {
             is_inherited: false,
             habits: Habits::default(),
             is_attached: false,
+            routers_hop_limits: [None; 2],
             queue: Queue::default(),
             kernel: KernelQueue::new(),
             announced: None,

@@ -11,22 +11,20 @@ use rustix::net::sockopt::{self, Timeout};
 use crate::ffi::sys;
 
 /// Options that only the kernel can honour when it receives. A socket that has one of them set is left to the kernel.
-const KERNEL_ONLY: [(c_int, c_int, &str); 10] = [
+const KERNEL_ONLY: [(c_int, c_int, &str); 12] = [
     (SOL_SOCKET, libc::SO_BINDTOIFINDEX, "SO_BINDTODEVICE"),
     (SOL_SOCKET, libc::SO_TIMESTAMPING, "SO_TIMESTAMPING"),
+    (IPPROTO_IP, libc::IP_RECVERR, "IP_RECVERR"),
     (IPPROTO_IP, libc::IP_RECVTTL, "IP_RECVTTL"),
     (IPPROTO_IP, libc::IP_RECVOPTS, "IP_RECVOPTS"),
     (IPPROTO_IP, libc::IP_RECVORIGDSTADDR, "IP_RECVORIGDSTADDR"),
     (IPPROTO_IP, libc::IP_TRANSPARENT, "IP_TRANSPARENT"),
+    (IPPROTO_IPV6, libc::IPV6_RECVERR, "IPV6_RECVERR"),
     (IPPROTO_IPV6, libc::IPV6_RECVHOPLIMIT, "IPV6_RECVHOPLIMIT"),
     (IPPROTO_IPV6, libc::IPV6_RECVORIGDSTADDR, "IPV6_RECVORIGDSTADDR"),
     (IPPROTO_IPV6, libc::IPV6_2292PKTINFO, "IPV6_2292PKTINFO"),
     (SOL_UDP, libc::UDP_ENCAP, "UDP_ENCAP"),
 ];
-
-/// A datagram that leaves by the router has the host's TTL. A program that asks for less than this, which is the usual
-/// default, means its datagrams not to get far, so the kernel sends them.
-const USUAL_TTL: c_int = 64;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Options {
@@ -41,6 +39,8 @@ pub(crate) struct Options {
     pub(crate) timestamps: Timestamps,
     /// The length of the datagrams into which each send is cut, or zero.
     pub(crate) segment_len: usize,
+    /// Whether only the kernel can send as the options ask.
+    pub(crate) sends_by_kernel: bool,
     /// What keeps the library from receiving for the socket, if anything.
     pub(crate) obstacle: Option<&'static str>,
 }
@@ -52,8 +52,7 @@ pub(crate) struct FamilyOptions {
     pub(crate) reports_tos: bool,
     pub(crate) tos: u8,
     pub(crate) dont_fragment: bool,
-    /// Whether only the kernel can send as the options ask.
-    pub(crate) sends_by_kernel: bool,
+    pub(crate) hop_limit: u8,
 }
 
 /// In what unit each datagram comes with the time of its arrival.
@@ -70,7 +69,6 @@ impl Options {
         let is_set = |level, name| value(level, name) != 0;
         let flags = rustix::fs::fcntl_getfl(sys::borrow(fd)).unwrap_or(OFlags::empty());
         let forbids_fragments = |mode| matches!(mode, libc::IP_PMTUDISC_DO | libc::IP_PMTUDISC_PROBE);
-        let is_special = is_set(SOL_SOCKET, libc::SO_MARK) || is_set(SOL_UDP, libc::UDP_CORK);
 
         let others = [
             (flags.contains(OFlags::ASYNC), "O_ASYNC"),
@@ -90,7 +88,7 @@ impl Options {
                 reports_tos: is_set(IPPROTO_IP, libc::IP_RECVTOS),
                 tos: value(IPPROTO_IP, libc::IP_TOS) as u8,
                 dont_fragment: forbids_fragments(value(IPPROTO_IP, libc::IP_MTU_DISCOVER)),
-                sends_by_kernel: is_special || value(IPPROTO_IP, libc::IP_TTL) < USUAL_TTL,
+                hop_limit: value(IPPROTO_IP, libc::IP_TTL) as u8,
             },
             ipv6: FamilyOptions {
                 reports_destination: is_set(IPPROTO_IPV6, libc::IPV6_RECVPKTINFO),
@@ -98,7 +96,7 @@ impl Options {
                 tos: value(IPPROTO_IPV6, libc::IPV6_TCLASS) as u8,
                 dont_fragment: is_set(IPPROTO_IPV6, libc::IPV6_DONTFRAG)
                     || forbids_fragments(value(IPPROTO_IPV6, libc::IPV6_MTU_DISCOVER)),
-                sends_by_kernel: is_special || value(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) < USUAL_TTL,
+                hop_limit: value(IPPROTO_IPV6, libc::IPV6_UNICAST_HOPS) as u8,
             },
             timestamps: match (is_set(SOL_SOCKET, libc::SO_TIMESTAMPNS), is_set(SOL_SOCKET, libc::SO_TIMESTAMP)) {
                 (true, _) => Timestamps::Nanos,
@@ -106,6 +104,7 @@ impl Options {
                 (false, false) => Timestamps::None,
             },
             segment_len: value(SOL_UDP, libc::UDP_SEGMENT) as usize,
+            sends_by_kernel: is_set(SOL_SOCKET, libc::SO_MARK) || is_set(SOL_UDP, libc::UDP_CORK),
             obstacle: obstacles.find_map(|(is_set, text)| is_set.then_some(text)),
         }
     }

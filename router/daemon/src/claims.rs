@@ -68,7 +68,7 @@ impl PortClaim<'_, '_> {
             let ours = bindings.active_ips(port);
             let theirs = record.bindings.active_ips(port);
             ensure!(
-                ours.is_empty() || theirs.is_empty() || ours == theirs,
+                ours.is_empty() || theirs.is_empty() || ours.keys().eq(theirs.keys()),
                 "port {port} is served for {}, on other addresses: give each server a port of its own",
                 self.describe(other)
             );

@@ -1,8 +1,8 @@
 //! The kernel sockets of one served port.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,6 +12,9 @@ use net64_userspace::udp::{Socket, Spread};
 
 /// How long it is before a port tries again for an address that another program had.
 const REFUSAL_LIFETIME: Duration = Duration::from_secs(1);
+
+/// The addresses on which a preloaded program has a port, each with the hop limit of the program's socket.
+pub(crate) type ProgramIps = BTreeMap<IpAddr, u8>;
 
 /// Which sockets every port should have. All addresses here have port zero.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -31,10 +34,10 @@ pub(crate) struct SocketPlan {
 
 impl SocketPlan {
     /// Returns the part of this plan that a program with sockets on `ips` would hear. It hears groups by itself.
-    fn within(&self, ips: &BTreeSet<IpAddr>) -> Self {
+    fn within(&self, ips: &ProgramIps) -> Self {
         let mut addresses = Vec::new();
         for &served in &self.addresses {
-            let of_family = ips.iter().copied().filter(|ip| ip.is_ipv4() == served.is_ipv4());
+            let of_family = ips.keys().copied().filter(|ip| ip.is_ipv4() == served.is_ipv4());
             if of_family.clone().any(|ip| ip.is_unspecified() || ip == served.ip()) {
                 addresses.push(served);
             } else if served.ip().is_unspecified() {
@@ -57,9 +60,8 @@ pub(crate) struct Port {
     reaches_out: bool,
     /// The addresses to which the port could not be bound for sending first, and when it last tried each.
     refusals: BTreeMap<IpAddr, Instant>,
-    /// The addresses on which a preloaded program has the port. If there are any, the router's sockets are bound over that
-    /// program's, and on no other address.
-    program_ips: BTreeSet<IpAddr>,
+    /// If there are any, the router's sockets are bound over that program's, and on no other address.
+    program_ips: ProgramIps,
 }
 
 impl Port {
@@ -75,7 +77,7 @@ impl Port {
     }
 
     /// Returns this port for a program that has it on `ips`. Its sockets change when it is next [moved](Self::moved_to).
-    pub(crate) fn for_program_on(&self, ips: BTreeSet<IpAddr>) -> Self {
+    pub(crate) fn for_program_on(&self, ips: ProgramIps) -> Self {
         Self { program_ips: ips, ..Self::new(self.number, self.by_address.clone(), &SocketPlan::default()) }
     }
 
@@ -106,7 +108,7 @@ impl Port {
             is_spread: plan.spread.is_some(),
             reaches_out: plan.reaches_out,
             refusals: BTreeMap::new(),
-            program_ips: BTreeSet::new(),
+            program_ips: ProgramIps::new(),
         }
     }
 
@@ -114,7 +116,10 @@ impl Port {
     /// bound is left out, and its error is returned.
     pub(crate) fn moved_to(&self, plan: &SocketPlan) -> (Self, Vec<anyhow::Error>) {
         let plan = &self.part_of(plan);
-        let bind = if self.is_over_program() { Socket::bind_over } else { Socket::bind };
+        let bind = |address: SocketAddr| match self.programs_hop_limit(address.ip()) {
+            Some(hop_limit) => Socket::bind_over(address, hop_limit),
+            None => Socket::bind(address),
+        };
         let mut by_address = Vec::new();
         let mut errors = Vec::new();
         for address in plan.addresses.iter().map(|&address| with_port(address, self.number)) {
@@ -145,6 +150,12 @@ impl Port {
     /// Returns whether the port's sockets are bound over those of a preloaded program.
     pub(crate) fn is_over_program(&self) -> bool {
         !self.program_ips.is_empty()
+    }
+
+    /// Returns the hop limit of the preloaded program's socket that has this address, if there is one.
+    fn programs_hop_limit(&self, ip: IpAddr) -> Option<u8> {
+        let wildcard = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        self.program_ips.get(&ip).or_else(|| self.program_ips.get(&wildcard)).copied()
     }
 
     /// Returns the part of a plan that concerns this port.

@@ -407,6 +407,7 @@ impl Router<'_> {
                 ip: Ip::from(socket.address().ip()).0,
                 interface: port.interface(),
                 port: port.number(),
+                hop_limit: socket.hop_limit().unwrap_or(0),
                 unused: 0,
             }));
         }

@@ -44,8 +44,9 @@ impl Socket {
 
     /// Binds beside another program's socket, which must have `SO_REUSEADDR` at this moment. The new socket gets the
     /// address's datagrams, except those that are sent to a group. The other socket still decides who else may bind.
-    pub fn bind_over(address: SocketAddr) -> io::Result<Self> {
+    pub fn bind_over(address: SocketAddr, hop_limit: u8) -> io::Result<Self> {
         let fd = open(address)?;
+        set_hop_limit(&fd, address, hop_limit)?;
         sockopt::set_socket_reuseaddr(&fd, true)?;
         rustix::net::bind(&fd, &address)?;
         Self::adopt(fd)
@@ -62,6 +63,7 @@ impl Socket {
     /// Binds another socket to this one's address. It gets no datagrams that are sent to a group.
     pub fn bind_beside(&self) -> io::Result<Self> {
         let fd = open(self.address())?;
+        set_hop_limit(&fd, self.address(), self.hop_limit()?)?;
         // This socket was bound without the option, so that it could not join another program's sockets.
         sockopt::set_socket_reuseport(&self.fd, true)?;
         sockopt::set_socket_reuseport(&fd, true)?;
@@ -112,6 +114,11 @@ impl Socket {
     /// Returns the address to which the socket is bound.
     pub fn address(&self) -> SocketAddr {
         self.binding.address
+    }
+
+    /// Returns the TTL, or IPv6's hop limit, of what the socket sends.
+    pub fn hop_limit(&self) -> io::Result<u8> {
+        hop_limit(&self.fd, self.address())
     }
 
     /// Returns the index of the interface to which the socket is bound, or zero.
@@ -179,6 +186,19 @@ fn open(address: SocketAddr) -> io::Result<OwnedFd> {
     }
     set_options(&fd, address)?;
     Ok(fd)
+}
+
+fn hop_limit(fd: &OwnedFd, address: SocketAddr) -> io::Result<u8> {
+    Ok(if address.is_ipv4() { sockopt::ip_ttl(fd)? as u8 } else { sockopt::ipv6_unicast_hops(fd)? })
+}
+
+/// A new socket that has this limit already is left alone, so that it goes on following the host's default and its routes.
+fn set_hop_limit(fd: &OwnedFd, address: SocketAddr, limit: u8) -> io::Result<()> {
+    match address {
+        _ if hop_limit(fd, address)? == limit => Ok(()),
+        SocketAddr::V4(_) => Ok(sockopt::set_ip_ttl(fd, limit.into())?),
+        SocketAddr::V6(_) => Ok(sockopt::set_ipv6_unicast_hops(fd, Some(limit))?),
+    }
 }
 
 /// Lets a socket send to groups, and has it report the local address, interface and TOS of what it receives.

@@ -306,11 +306,13 @@ fn describe_structs(protocol: &mut Description) {
         socket: "socket",
         port: "port",
         is_active: "is active",
+        hop_limit: "hop limit",
     });
     record_struct!(protocol, preload::Served as "served address", {
         ip: "IP",
         interface: "interface",
         port: "port",
+        hop_limit: "hop limit",
     }; spare unused);
     record_struct!(protocol, record::MessageHeader as "message header", {
         node: "node",

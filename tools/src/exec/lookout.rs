@@ -116,7 +116,8 @@ impl Lookout {
 
     /// Whether a router would take this port. Without a router, any port but one that the kernel has chosen may be meant.
     fn is_routers(&self, port: u16) -> bool {
-        match self.router.ask(Ticket::default(), &[Binding { ip: [0; _], socket: 0, port, is_active: 0 }]) {
+        match self.router.ask(Ticket::default(), &[Binding { ip: [0; _], socket: 0, port, is_active: 0, hop_limit: 0 }])
+        {
             Err(Error::NoRouter { .. }) => !crate::bridge::ephemeral_ports().contains(&port),
             answer => answer.is_ok_and(|served| served.is_empty()),
         }

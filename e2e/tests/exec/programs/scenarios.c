@@ -559,6 +559,43 @@ static void timestamps(void) {
     CHECK(recvmsg(server, &message, 0) == 0 && CMSG_FIRSTHDR(&message)->cmsg_type == IP_TTL);
 }
 
+// Echoes until the reply has had time to earn a lease, and checks each one's TTL or hop limit.
+static void expect_hop_limit(int limit) {
+    for (int round = 0; round < 50; round++, usleep(200)) {
+        char control[64];
+        struct msghdr message = {.msg_control = control, .msg_controllen = sizeof control};
+        say(client, "how far?");
+        reply(server, expect(server, "how far?"), "so far");
+        CHECK(recvmsg(client, &message, 0) == 0 && *(int *)CMSG_DATA(CMSG_FIRSTHDR(&message)) == limit);
+    }
+}
+
+static void hop_limits(void) {
+    server = bound("::", PORT, 0);
+    set_option(server, IPPROTO_IP, IP_TTL, 255);
+    set_option(server, IPPROTO_IPV6, IPV6_UNICAST_HOPS, 200);
+    for (int is_v6 = 0; is_v6 < 2; is_v6++) {
+        int level = is_v6 ? IPPROTO_IPV6 : IPPROTO_IP;
+        client = client_of(is_v6 ? SERVER_IPV6 : SERVER_IPV4, PORT);
+        set_option(client, level, is_v6 ? IPV6_RECVHOPLIMIT : IP_RECVTTL, 1);
+        warm(server, client);
+        expect_hop_limit(is_v6 ? 200 : 255);
+        set_option(server, level, is_v6 ? IPV6_UNICAST_HOPS : IP_TTL, 100);
+        expect_hop_limit(100);
+    }
+}
+
+static void hearing_of_errors(void) {
+    open_pair();
+    set_option(server, IPPROTO_IP, IP_RECVERR, 1);
+    Address gone = local_address(client);
+    close(client);
+    struct pollfd entry = {server, 0, 0};
+    UNTIL((sendto(server, "still there?", 12, 0, NAME(gone), gone.len), poll(&entry, 1, 50) == 1));
+    CHECK(entry.revents == POLLERR);
+    CHECK(recv(server, (char[64]){0}, 64, MSG_ERRQUEUE) == 12);
+}
+
 // Serves a client whose datagrams always find the server asleep in the kernel, where the library cannot wake it.
 static void serve_unseen(bool (*wait)(void), ssize_t (*receive)(int, void *, size_t, int)) {
     client = client_of(SERVER_IPV4, PORT);
@@ -641,7 +678,7 @@ int main(int count, char **arguments) {
         SCENARIO(forking_for_each_datagram), SCENARIO(forking_for_each_client), SCENARIO(passing_the_socket),
         SCENARIO(executing_while_connected), SCENARIO(inheriting_a_connection), SCENARIO(jumping_out_of_a_handler),
         SCENARIO(a_signal_beside_a_busy_port), SCENARIO(ending_the_main_thread_first), SCENARIO(looking_at_an_empty_socket),
-        SCENARIO(interrupting_an_unserved_port),
+        SCENARIO(interrupting_an_unserved_port), SCENARIO(hop_limits), SCENARIO(hearing_of_errors),
     };
     CHECK(count == 2 && setenv("SELF", arguments[0], 1) == 0);
     for (size_t i = 0; i < COUNT(scenarios); i++) {

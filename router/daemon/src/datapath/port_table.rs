@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use tracing::{info, warn};
 
 use crate::config::{Config, PortRange};
-use crate::port::{Port, SocketPlan};
+use crate::port::{Port, ProgramIps, SocketPlan};
 use crate::threads::Threads;
 
 /// For how long after its start a router tries a taken port again. A router that is killed while it uses io_uring keeps
@@ -58,7 +58,7 @@ impl<'a> PortTable<'a> {
     }
 
     /// Returns a port with the sockets that a preloaded program on `ips` needs. It shares those that are served already.
-    pub(crate) fn bind_over(&self, number: u16, ips: BTreeSet<IpAddr>) -> Result<Arc<Port>> {
+    pub(crate) fn bind_over(&self, number: u16, ips: ProgramIps) -> Result<Arc<Port>> {
         let unbound = Port::unbound(number);
         let before = self.served.get(&number).map_or(&unbound, Arc::as_ref);
         let (port, mut errors) = before.for_program_on(ips).moved_to(&self.plan);
@@ -110,7 +110,7 @@ impl<'a> PortTable<'a> {
     }
 
     /// Binds a port that another router has handed over, and keeps its sockets as far as it has the addresses.
-    pub(crate) fn bind_handed_over(&self, old: &Port, program_ips: BTreeSet<IpAddr>) -> Result<Arc<Port>> {
+    pub(crate) fn bind_handed_over(&self, old: &Port, program_ips: ProgramIps) -> Result<Arc<Port>> {
         let (port, mut errors) = old.for_program_on(program_ips).moved_to(&self.plan_of(old.number()));
         // An address that the old router could not have either is no reason to stop.
         let keeps_all = old.sockets().all(|socket| socket.is_for_group() || port.is_bound_to(socket.address()));

@@ -1,6 +1,6 @@
 //! The sockets that a preloaded node has bound itself.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use net64_abi::packet::Ip;
@@ -17,15 +17,17 @@ struct Binding {
     port: u16,
     socket: u32,
     is_active: bool,
+    hop_limit: u8,
 }
 
 impl Bindings {
     pub(crate) fn new(bindings: &[preload::Binding]) -> Self {
-        let convert = |&preload::Binding { ip, socket, port, is_active }| Binding {
+        let convert = |&preload::Binding { ip, socket, port, is_active, hop_limit }| Binding {
             ip: Ip(ip).into(),
             port,
             socket,
             is_active: is_active != 0,
+            hop_limit,
         };
         Self(bindings.iter().map(convert).collect())
     }
@@ -43,9 +45,9 @@ impl Bindings {
         self.active().map(|binding| binding.port).collect()
     }
 
-    /// Returns the addresses of one port whose packets the router is to take.
-    pub(crate) fn active_ips(&self, port: u16) -> BTreeSet<IpAddr> {
-        self.active().filter(|binding| binding.port == port).map(|binding| binding.ip).collect()
+    /// Returns the addresses of one port whose packets the router is to take, each with the hop limit of its socket.
+    pub(crate) fn active_ips(&self, port: u16) -> BTreeMap<IpAddr, u8> {
+        self.active().filter(|binding| binding.port == port).map(|binding| (binding.ip, binding.hop_limit)).collect()
     }
 
     /// Returns whether both have the very same socket, as a process and its child do.
