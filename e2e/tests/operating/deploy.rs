@@ -92,8 +92,9 @@ fn a_build_that_hangs_after_a_good_start_is_killed() {
 
 #[test]
 fn a_new_build_that_crashes_while_the_old_one_ends_is_started_again() {
-    // The script takes as long to end as `net64 run` lives, and then leaves nothing behind.
-    let script = "trap 'echo ending; tail -f --pid $PPID /dev/null; kill -KILL 0' TERM; $0 echo --port $PORT & wait $!";
+    // The script never ends by itself, and all that it starts dies with it.
+    let script = "own='setpriv --pdeathsig KILL'; trap 'echo ending; $own sleep infinity' TERM
+        $own $0 echo --port $PORT & wait $!";
     let host = Host::start("--restart on-failure", script);
     let deploy = host.deploy("--drain-timeout 0s");
     host.run.wait_for_output("ending").unwrap();
