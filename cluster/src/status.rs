@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use net64_abi::gateway::NAME;
-use net64_node::{Event, Node};
+use net64_node::{Error, Event, Node};
 use serde::{Deserialize, Serialize};
 
 use crate::etcd::{Directory, Pools};
@@ -82,7 +82,11 @@ impl Status {
     /// Attaches as a node of the gateway's pool, and asks it. The answer comes in parts, of which the last is empty.
     fn fetch(port: u16) -> Result<Self> {
         let node = Node::builder().pool(port).name(format!("{NAME} status")).draining().timeout(Duration::ZERO);
-        let (mut inbox, mut outbox) = node.attach()?;
+        let (mut inbox, mut outbox) = match node.attach() {
+            // The SDK's own message offers a standalone node, which has no cluster.
+            Err(Error::NoRouter { searched, .. }) => bail!("no router answers at {searched}"),
+            attached => attached?,
+        };
 
         let deadline = Instant::now() + ANSWER_TIMEOUT;
         let mut has_asked = false;

@@ -9,6 +9,7 @@ use net64_attach::umem::Umem;
 use net64_engine::{Engine, ExternalMemory, Layout, Policy, session_file_words};
 use net64_userspace::uring;
 use rustix::thread::CapabilitySet;
+use tracing::info;
 
 use crate::config::{BackendChoice, Config, Plan, Source};
 use crate::control::Control;
@@ -67,6 +68,12 @@ fn open_listeners(config: &Config, users: &Users) -> Result<(Listeners, Option<P
     let deadline = Instant::now() + CONTROL_PATH_TIMEOUT;
     loop {
         if let Some(listeners) = Listeners::open(config, &control, users, account)? {
+            if config.takeover {
+                info!(
+                    "there is no router to take over from at {}, so this one starts as usual",
+                    control.path().display()
+                );
+            }
             return Ok((listeners, None));
         }
         let left = deadline.saturating_duration_since(Instant::now());

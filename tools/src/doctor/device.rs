@@ -88,6 +88,7 @@ fn mode(device: &Device) -> Finding {
 fn program(device: &Device) -> Finding {
     let topic = Topic("xdp program");
     match device.other_program().map(|(name, id)| (shell_word(name), id)) {
+        None if device.has_router => topic.finding(Level::Ok, "the running router's is attached", "net64 status"),
         None => topic.finding(Level::Ok, "none is attached", &format!("ip link show {}", device.shell_name())),
         Some((name, id)) => topic.finding(
             Level::Warning,

@@ -135,6 +135,8 @@ pub struct Device {
     pub has_address: bool,
     pub mtu: u32,
     pub xdp_program: Option<u32>,
+    /// Whether a running router serves the interface with XDP, so that the program is its own.
+    pub has_router: bool,
     /// What the driver advertises; `None` before Linux 6.3.
     pub advertised: Option<XdpFeatures>,
     /// The numbers of queues; `None` if the driver does not say.
@@ -174,7 +176,8 @@ impl Device {
 
     /// Returns the name of the interface or of a device beneath it that has an XDP program, and that program's id.
     pub fn other_program(&self) -> Option<(&str, u32)> {
-        [self].into_iter().chain(&self.beneath).find_map(|device| Some((device.name.as_str(), device.xdp_program?)))
+        let mut devices = [self].into_iter().chain(&self.beneath).filter(|_| !self.has_router);
+        devices.find_map(|device| Some((device.name.as_str(), device.xdp_program?)))
     }
 
     /// Returns the queues of all of the [`wires`](Self::wires).

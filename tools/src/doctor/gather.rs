@@ -1,11 +1,10 @@
 //! Reading the host. Nothing here judges, and nothing writes.
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::{fs, io, thread};
 
 use anyhow::Context;
-use net64_router::status::Status;
+use net64_router::status::{Backend, Status};
 use net64_router::{Config, PortRange};
 use net64_userspace::ethtool;
 use net64_userspace::interface::{Interface, Stack};
@@ -40,8 +39,7 @@ pub fn host(max_nodes: u16) -> Host {
 }
 
 /// Returns the ports of the router that is running, or else those that a router serves by default.
-pub fn served_ports(control: Option<&Path>) -> Vec<PortRange> {
-    let running = Status::fetch(control).ok();
+pub fn served_ports(running: Option<&Status>) -> Vec<PortRange> {
     let ports = running.and_then(|status| status.ports.iter().map(|ports| ports.parse().ok()).collect());
     ports.unwrap_or_else(|| Config::default().ports)
 }
@@ -51,7 +49,7 @@ pub fn firewall(ports: Vec<PortRange>) -> Firewall {
 }
 
 /// Describes the interface with this name, or else all those that a router might be given.
-pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
+pub fn devices(name: Option<&str>, running: Option<&Status>) -> anyhow::Result<Vec<Device>> {
     let named = name.map(Interface::by_name).transpose()?;
     let links =
         Interface::all().context("cannot list the network interfaces; let this process open AF_NETLINK sockets")?;
@@ -63,7 +61,9 @@ pub fn devices(name: Option<&str>) -> anyhow::Result<Vec<Device>> {
     let describe_stack = |interface| {
         let Stack { top, wires, why_not_native, .. } = Stack::of(interface)?;
         let beneath = wires.iter().filter(|wire| wire.index != top.index).map(|wire| describe(wire, &links)).collect();
-        Ok(Device { beneath, why_not_native, ..describe(&top, &links) })
+        let has_router =
+            running.is_some_and(|it| it.iface.as_ref() == Some(&top.name) && it.backend <= Backend::XdpGeneric);
+        Ok(Device { beneath, why_not_native, has_router, ..describe(&top, &links) })
     };
     interfaces.into_iter().map(describe_stack).collect()
 }
@@ -85,6 +85,7 @@ fn describe(interface: &Interface, links: &[Interface]) -> Device {
         has_address: !interface.addresses.is_empty(),
         mtu: interface.mtu,
         xdp_program: interface.xdp_program,
+        has_router: false,
         advertised: device::xdp_features(interface.index).ok(),
         channels: ethtool::channels(&interface.name).ok().or(interface.is_aggregate().then(|| interface.channels())),
         rx_ring: ethtool::rx_ring_entries(&interface.name).ok(),

@@ -18,6 +18,7 @@ mod tests;
 use std::io::{self, Write};
 
 use facts::{Device, Firewall, Host};
+use net64_router::status::Status;
 use net64_router::{Config, PortRange};
 use report::{InterfaceReport, Report};
 
@@ -47,8 +48,9 @@ pub struct Args {
 
 /// Prints the report. No finding makes it fail.
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let devices = gather::devices(args.iface.as_deref())?;
-    let ports = if args.port.is_empty() { gather::served_ports(args.control.path().as_deref()) } else { args.port };
+    let running = Status::fetch(args.control.path().as_deref()).ok();
+    let devices = gather::devices(args.iface.as_deref(), running.as_ref())?;
+    let ports = if args.port.is_empty() { gather::served_ports(running.as_ref()) } else { args.port };
     let report = judge(&gather::host(args.max_nodes), &gather::firewall(ports), &devices, args.iface.is_some());
     if args.json {
         writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&report)?)?;

@@ -58,6 +58,7 @@ fn nic(driver: &str, advertised: impl Into<Option<XdpFeatures>>) -> Device {
         has_address: true,
         mtu: 1500,
         xdp_program: None,
+        has_router: false,
         advertised: advertised.into(),
         channels: Some(Channels { combined: 4, max_combined: 8, ..Channels::default() }),
         rx_ring: Some(1024),

@@ -94,7 +94,7 @@ impl Rollouts {
             waiting.caller.tell(News::Kept(ABORTED.to_owned()));
         }
         let Some(rollout) = self.queue.front_mut() else {
-            return caller.tell(News::Failed("no deploy is under way".to_owned()));
+            return caller.write(&News::Failed("no deploy is under way".to_owned()));
         };
         rollout.jobs.end = rollout.jobs.start + 1;
         match &mut rollout.replacement {

@@ -145,10 +145,15 @@ fn the_command_given_for_an_offload_mends_it() {
 }
 
 #[test]
-fn a_program_that_is_attached_already_is_reported() {
+fn a_program_that_is_attached_already_is_reported_unless_it_is_the_running_routers() {
     let Some(server) = Server::new(1) else { return };
     let _router = server.router("server0");
     let report = server.doctor("server0");
+    assert_eq!([&finding(&report, "xdp program")["level"], &report["backend"]], ["ok", "xdp-copy"]);
+
+    let elsewhere = server.folder.path().join("other");
+    let arguments = format!("doctor --json --iface server0 --control {}", elsewhere.display());
+    let report: Value = serde_json::from_str(&server.run(NET64, &arguments)).unwrap();
     assert_eq!(finding(&report, "xdp program")["level"], "warning");
     assert!(!report["backend"].as_str().unwrap().starts_with("xdp"), "{report:#}");
 }
