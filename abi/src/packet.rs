@@ -2,8 +2,9 @@
 
 use core::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 
+use crate::guard;
 use crate::record::IpOptions;
 
 /// The size of a frame, which is the smallest chunk that AF_XDP allows.
@@ -107,6 +108,18 @@ impl Flow {
             local_ip: local.ip().into(),
             peer_port: peer.port(),
             local_port: local.port(),
+        }
+    }
+}
+
+impl From<Flow> for guard::Flow {
+    #[inline]
+    fn from(flow: Flow) -> Self {
+        Self {
+            source: cast(flow.peer_ip),
+            destination: cast(flow.local_ip),
+            ports: u32::from(flow.peer_port) << 16 | u32::from(flow.local_port),
+            is_ipv4: flow.peer_ip.as_v4().is_some(),
         }
     }
 }

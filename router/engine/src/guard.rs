@@ -206,14 +206,7 @@ impl Guard {
     /// A flow's tag and its two buckets, or `None` if there is no XDP program.
     fn buckets_of(&self, key: &FlowKey) -> Option<(u32, [AtomicLine<'_>; 2])> {
         let lines = self.program_lines()?;
-        let flow = key.flow();
-        let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
-        let Place { tag, buckets: [first, second] } = self.program_guard()?.place(&guard::Flow {
-            source: cast(flow.peer_ip),
-            destination: cast(flow.local_ip),
-            ports,
-            is_ipv4: !key.is_v6(),
-        });
+        let Place { tag, buckets: [first, second] } = self.program_guard()?.place(&key.flow().into());
         Some((tag, [lines.line(first)?, lines.line(second)?]))
     }
 }

@@ -46,7 +46,7 @@ impl XdpProgram {
     }
 
     pub fn standing(self, flow: Flow) -> Standing {
-        let place = self.guard().place(&guard_flow(flow));
+        let place = self.guard().place(&flow.into());
         let buckets = place.buckets.map(|number| &self.lines[number as usize]);
         let mut states = buckets.into_iter().flat_map(tags).map(|tag| tag ^ place.tag);
         match states.find(|&state| state <= STATE_BITS).map(|state| state & !ESTABLISHED) {
@@ -87,7 +87,7 @@ impl XdpProgram {
     }
 
     fn way_of(self, flow: Flow) -> Option<(GuardLine, usize)> {
-        let place = self.guard().place(&guard_flow(flow));
+        let place = self.guard().place(&flow.into());
         let buckets = place.buckets.map(|number| GuardLine(&self.lines[number as usize]));
         let mut ways = buckets.into_iter().flat_map(|bucket| (0..WAYS).map(move |way| (bucket, way)));
         ways.find(|&(bucket, way)| tag_at(bucket, way) & !STATE_BITS == place.tag)
@@ -108,7 +108,7 @@ impl XdpProgram {
 
     /// Whether a packet for this flow's address and port is guarded even if it has no session.
     pub fn knows_destination(self, flow: Flow, now: Nanos) -> bool {
-        self.guard().knows_destination(&guard_flow(flow), now)
+        self.guard().knows_destination(&flow.into(), now)
     }
 
     /// Charges the program's budgets for the first packet of a flow.
@@ -118,16 +118,6 @@ impl XdpProgram {
 
     fn guard(self) -> Guard<Self> {
         Guard::new(self).unwrap()
-    }
-}
-
-fn guard_flow(flow: Flow) -> guard::Flow {
-    let ports = u32::from(flow.peer_port) << 16 | u32::from(flow.local_port);
-    guard::Flow {
-        source: cast(flow.peer_ip),
-        destination: cast(flow.local_ip),
-        ports,
-        is_ipv4: flow.peer_ip.as_v4().is_some(),
     }
 }
 
