@@ -145,7 +145,7 @@ impl Port {
         for id in &self.members {
             let Some(socket) = sockets.get_mut(id) else { continue };
             socket.routers_hop_limits = [true, false].map(|is_ipv4| {
-                let is_own = |ip: IpAddr| ip.is_ipv4() == is_ipv4 && socket.has_ip(ip);
+                let is_own = |ip: IpAddr| ip.is_ipv4() == is_ipv4 && (ip.is_unspecified() || socket.has_ip(ip));
                 self.served.iter().find(|served| is_own(Ip(served.ip).into())).map(|served| served.hop_limit)
             });
         }

@@ -98,8 +98,8 @@ fn the_router_sends_with_the_programs_hop_limit() {
     run_on_kernel(&program, "hop_limits");
     assert_eq!(run_under_library(&router, &[&program, "hop_limits"]), "");
     // Those are the replies with the limits that the program began with.
-    let sent = router.status().packets.sent;
-    assert!(sent >= 100, "{sent}");
+    let packets = router.status().packets;
+    assert!(packets.sent >= 100 && packets.sent_by.xdp > 0, "{packets:?}");
 }
 
 #[test]
