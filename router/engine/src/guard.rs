@@ -17,8 +17,9 @@ use crate::shared_words::{Words, private_words};
 use crate::time::{Nanos, SECOND};
 
 /// A session goes in its first bucket while that has fewer than this, and otherwise in the emptier of its two. Most
-/// packets thus read one line, and with every session open about one opening in a million finds both full.
-const CROWDED: usize = 6;
+/// packets thus read one line. With a higher number, a table that is nearly full would now and then refuse a flow because
+/// both of its buckets are.
+const CROWDED: usize = 4;
 
 /// How many lines of memory the XDP program's guard needs for so many sessions.
 pub fn guard_lines(max_sessions: u32) -> u32 {

@@ -5,7 +5,7 @@
 
 use net64_abi::record::EventRecord;
 
-use super::flows::LocalSession;
+use super::flows::{LocalSession, Scan};
 use super::shares::{Shortage, shortage_for};
 use super::tables::Tables;
 use crate::counters::DropReason;
@@ -16,12 +16,12 @@ use crate::time::{Nanos, SECOND};
 /// A session has this long to answer before it can be evicted, which is a round trip to almost anywhere.
 pub(super) const TIME_TO_ANSWER: Nanos = SECOND * 3 / 10;
 
-/// About how many sessions a sample has.
+/// How many sessions a sample has. They are counted, because similar flows can leave long stretches of the flow table empty.
 const SAMPLE_SESSIONS: usize = 60;
 
 /// The most positions of the flow table that a sample covers. Each loop's table could hold all sessions, so with many
 /// loops most positions are empty.
-const MAX_SAMPLE_POSITIONS: usize = 4096;
+const MAX_SAMPLE_POSITIONS: usize = 65_536;
 
 /// Makes sure that `node` can have another session. `hash` is that of the new flow.
 pub(super) fn make_room(tables: &mut Tables<'_>, node: NodeSlot, hash: u32, now: Nanos) -> Result<(), DropReason> {
@@ -51,11 +51,12 @@ fn choose_victim<'a>(
     let mut listener = None;
     let mut heard_by = now.checked_sub(TIME_TO_ANSWER)?;
     let positions = tables.flows.positions();
-    let sample = (SAMPLE_SESSIONS * positions / tables.flows.len().max(1) as usize).min(MAX_SAMPLE_POSITIONS);
-    for position in (start..start + sample.min(positions)).map(|position| position & (positions - 1)) {
-        if let Some(local) = tables.flows.unheard_since(position, heard_by)
-            && can_make_way(tables, local, shortage)
-        {
+    let start = start % positions;
+    let end = start + positions.min(MAX_SAMPLE_POSITIONS);
+    let mut scans = [start..end.min(positions), 0..end.saturating_sub(positions)].map(Scan::new);
+    for _ in 0..SAMPLE_SESSIONS {
+        let Some(local) = scans.iter_mut().find_map(|scan| scan.next(&tables.flows)) else { break };
+        if tables.flows.is_unheard_since(local, heard_by) && can_make_way(tables, local, shortage) {
             let last_heard = tables.flows.last_heard(local);
             if local.session.state() == State::Accepted
                 && tables.sessions.standing(local.session).is_listening((now - last_heard) / SECOND)

@@ -148,6 +148,31 @@ fn a_flood_of_accepted_flows_refuses_no_newcomer_and_evicts_no_player() {
     });
 }
 
+/// With the key of seed 49, the guard's buckets fill unevenly. With that of 284, long stretches of the flow table stay empty.
+#[test]
+fn a_table_that_one_address_has_filled_makes_room_whatever_the_hash_key() {
+    for seed in (0..10).chain([49, 284]) {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut router = Router::with(|settings| {
+            settings.sizes.max_sessions = 2048;
+            settings.policy.hash_key = std::array::from_fn(|_| random.u64(..));
+        });
+        let mut node = router.attach(0);
+        for number in 0..2048 + 400 {
+            if number == 2048 {
+                router.pass(SECOND / 2);
+            }
+            let mut client = Client::v4(0);
+            client.address.set_port(20_000 + number);
+            router.receive(client, b"query");
+            let opened =
+                node.take().pop().unwrap_or_else(|| panic!("seed {seed}, flow {number}: {:?}", router.drops()));
+            node.accept(&opened);
+            router.transmit();
+        }
+    }
+}
+
 #[test]
 fn a_table_full_of_established_sessions_refuses_newcomers() {
     let mut router = Router::with(|settings| settings.sizes.max_sessions = 4);

@@ -179,13 +179,9 @@ impl<'a> FlowTable<'a> {
         self.find_open(address).filter(|session| session.node() == node)
     }
 
-    /// The session at a position, if there is one and it was last heard no later than `time`.
-    pub(crate) fn unheard_since(&self, position: usize, time: Nanos) -> Option<LocalSession<'a>> {
-        let slot = self.index.slot(position);
-        if slot.next_allowed_ns.saturating_sub(self.interval_ns) > time {
-            return None;
-        }
-        Some(LocalSession { session: self.entries.at_index(slot.session)?, position })
+    /// Whether a session was last heard no later than `time`. This does not read the session's entry.
+    pub(crate) fn is_unheard_since(&self, local: LocalSession<'_>, time: Nanos) -> bool {
+        self.index.slot(local.position).next_allowed_ns.saturating_sub(self.interval_ns) <= time
     }
 
     /// Counts one more packet against a session's rate limit. Returns false, and counts nothing, if it is over that.
