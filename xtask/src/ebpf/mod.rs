@@ -109,7 +109,7 @@ fn build(sh: &Shell, toolchain: &Toolchain, program: &Program) -> Result<Vec<u8>
         .env("CARGO_TARGET_BPFEL_UNKNOWN_NONE_LINKER", &toolchain.linker)
         .run()?;
     let linked = sh.read_binary_file(target_dir().join("ebpf").join(TARGET).join("release").join(program.binary))?;
-    strip::without_dwarf(&linked).with_context(|| format!("cannot strip {}", program.binary))
+    strip::without_mangled_names(&linked).with_context(|| format!("cannot strip {}", program.binary))
 }
 
 /// Returns a fixed name for each folder that source comes from, because BTF records the file of every instruction.
